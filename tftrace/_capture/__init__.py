@@ -1,0 +1,1 @@
+"""Passive recording: hooks that write events and keep witnesses."""

@@ -1,0 +1,1 @@
+"""The only code that knows the private parts of TensorFlow and Keras."""

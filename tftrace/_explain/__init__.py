@@ -1,0 +1,1 @@
+"""Events in, findings out. No TensorFlow."""

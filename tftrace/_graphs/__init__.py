@@ -1,0 +1,1 @@
+"""Copying, tapping and reading graphs."""

@@ -1,0 +1,235 @@
+"""What a recording writes. A saved log holds these fields by name: add fields with defaults, rename none."""
+
+import math
+from typing import Optional
+
+import numpy as np
+from msgspec import Struct
+
+Shape = Optional[tuple[Optional[int], ...]]
+
+
+class Location(Struct, frozen=True):
+    """A line of source. The text travels with it, so a log reads the same on another machine."""
+
+    file: str
+    line: int
+    function: str = ""
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Event(Struct, kw_only=True, tag=True, tag_field="event"):
+    order: int = 0
+    time: float = 0.0
+    thread: int = 0
+    step: int = 0
+    call: Optional[int] = None
+
+
+class Started(Event):
+    versions: dict[str, str]
+    location: Optional[Location] = None
+    taps: bool = True
+    worker: Optional[str] = None
+
+
+class Progress(Event):
+    """Exact totals so far, which thinning the per-step events does not disturb."""
+
+    calls_by_trace: dict[int, int]
+    finished: bool = False
+
+
+class Section(Event):
+    name: str
+    opens: bool
+
+
+class Failure(Struct, frozen=True):
+    type: str
+    message: str
+    location: Optional[Location] = None
+
+
+class StateAccess(Struct, frozen=True):
+    """Python state that a trace read or wrote, or an impure call that it made."""
+
+    path: str
+    value: str
+    location: Location
+    before: str = ""
+    # The tensor-dependent `if` or loop that the access was traced under.
+    under: Optional[Location] = None
+    # A read that is only printed, or a write that stores a tensor.
+    only_printed: bool = False
+    holds_tensor: bool = False
+
+
+class SignatureChange(Struct, frozen=True):
+    argument: str
+    how: str  # shape, dtype, value, object, structure, type or context
+    before: str
+    after: str
+
+
+class Trace(Event):
+    id: int
+    function: str
+    # Shared by the traces of one tf.function object.
+    function_id: int
+    definition: Optional[Location] = None
+    call_site: Optional[Location] = None
+    parent: Optional[int] = None
+    for_dataset: bool = False
+    user_defined: bool = True
+    # False for a trace made before the block: its Python was not seen.
+    observed: bool = True
+    jit_compile: bool = False
+    inputs: dict[str, str] = {}
+    outputs: str = ""
+    variables: tuple[str, ...] = ()
+    tensors: tuple[str, ...] = ()
+    seconds: float = 0.0
+    ops: int = 0
+    # Equal for traces whose graphs hold the same ops and constants.
+    digest: str = ""
+    closest: Optional[int] = None
+    changes: tuple[SignatureChange, ...] = ()
+    reads: tuple[StateAccess, ...] = ()
+    writes: tuple[StateAccess, ...] = ()
+    impure_calls: tuple[StateAccess, ...] = ()
+    failure: Optional[Failure] = None
+
+
+class Call(Event):
+    function: str
+    trace: Optional[int] = None
+    eager: bool = False
+    seconds: float = 0.0
+
+
+class StateChange(Event):
+    """A call was served by a trace although state that the trace read has changed."""
+
+    trace: int
+    read: StateAccess
+    value: str
+    written_at: Optional[Location] = None
+
+
+class Seeded(Event):
+    seed: Optional[int]
+    location: Optional[Location] = None
+
+
+class Source(Struct, frozen=True):
+    """Something that a gradient was taken with respect to."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    is_variable: bool = True
+    missing: bool = False
+    sparse: bool = False
+
+
+class GradientSite(Struct, frozen=True):
+    """What stays the same from step to step at one `tape.gradient` call."""
+
+    id: int
+    sources: tuple[Source, ...]
+    location: Optional[Location] = None
+    tape: Optional[Location] = None
+    in_graph: bool = False
+    replica: Optional[int] = None
+
+
+class Gradient(Event):
+    site: GradientSite
+    # The sum of the target, which is what the tape differentiates. None where no value came out.
+    target: Optional[float] = None
+    target_shape: Shape = ()
+    # Little-endian float64 norms, one for each source that is not missing.
+    packed_norms: bytes = b""
+    tensors: Optional[dict[str, np.ndarray]] = None
+
+    @property
+    def norms(self) -> dict[str, Optional[float]]:
+        """L2 norm by source name; None for a missing gradient. Empty where no value came out."""
+        if self.target is None:
+            return {}
+        values = iter(np.frombuffer(self.packed_norms, "<f8").tolist())
+        return {source.name: None if source.missing else next(values, None) for source in self.site.sources}
+
+    @property
+    def non_finite(self) -> tuple[str, ...]:
+        return tuple(name for name, norm in self.norms.items() if norm is not None and not math.isfinite(norm))
+
+
+class OptimizerInfo(Struct, frozen=True):
+    """What stays the same from step to step at one optimizer update."""
+
+    id: int
+    class_name: str
+    hyperparameters: dict[str, str]
+    variables: tuple[str, ...]
+    # Variables that were handed over with a gradient of None.
+    without_gradient: tuple[str, ...] = ()
+    scales_loss: bool = False
+    location: Optional[Location] = None
+    created_at: Optional[Location] = None
+
+
+class Update(Event):
+    optimizer: OptimizerInfo
+    # The optimizer's own count of finished updates before this one.
+    iteration: Optional[int] = None
+    learning_rate: Optional[float] = None
+
+
+class Summary(Struct, frozen=True):
+    shape: tuple[int, ...]
+    dtype: str
+    minimum: Optional[float] = None
+    maximum: Optional[float] = None
+    mean: Optional[float] = None
+    non_finite: int = 0
+
+
+class Watching(Event):
+    """A function, layer or model was named in `record(watch=...)`."""
+
+    name: str
+
+
+class Value(Event):
+    name: str
+    summary: Summary
+    # None once the value has been dropped for the memory budget.
+    array: Optional[np.ndarray] = None
+
+
+class Raised(Event):
+    failure: Failure
+    function: Optional[str] = None
+    trace: Optional[int] = None
+    left_block: bool = False
+
+
+class InternalError(Event):
+    where: str
+    failure: Failure
+
+
+class Unchecked(Event):
+    subject: str
+    reason: str
+
+
+class Dropped(Event):
+    what: str
+    count: int
+    reason: str

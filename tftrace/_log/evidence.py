@@ -1,0 +1,57 @@
+"""What a replay writes. Findings are worded from these events alone."""
+
+from typing import Optional
+
+from msgspec import Struct
+
+from tftrace._log.events import Event, Location
+
+
+class Difference(Struct, frozen=True):
+    """One result of a call, as each mode gave it."""
+
+    what: str
+    eager: str
+    graph: str
+
+
+class ReplayStarted(Event):
+    """Replay events before the latest of these are superseded."""
+
+
+class Replayed(Event):
+    """One witness was run in both modes."""
+
+    trace: int
+    function: str
+    outcome: str  # same, rounding, differs or stopped
+    detail: str = ""
+
+
+class Cleared(Event):
+    """An experiment showed that a suspect changes nothing."""
+
+    kind: str
+    trace: int
+    subject: str
+
+
+class Evidence(Event):
+    """A cause that a replay found. `variant` picks the wording and `facts` fill it in."""
+
+    kind: str
+    variant: str
+    subject: str
+    function: str = ""
+    trace: Optional[int] = None
+    location: Optional[Location] = None
+    related: tuple[Location, ...] = ()
+    facts: dict[str, str] = {}
+    differences: tuple[Difference, ...] = ()
+    confirmed: bool = False
+    at_step: int = 0
+
+
+class NotReplayed(Event):
+    subject: str
+    reason: str

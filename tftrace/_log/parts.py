@@ -1,0 +1,56 @@
+"""Cuts a part out of a run, by section or by steps."""
+
+from typing import Union
+
+from tftrace._log import evidence
+from tftrace._log.events import Call, Dropped, Event, InternalError, Section, Started, Trace, Unchecked, Watching
+
+# These describe the recording as a whole, so every part keeps them.
+_CONTEXT = (Started, Watching, Dropped, Unchecked, InternalError, evidence.ReplayStarted, evidence.NotReplayed)
+_ABOUT_A_TRACE = (evidence.Replayed, evidence.Cleared, evidence.Evidence)
+
+
+def select(events: list[Event], selector: Union[str, slice]) -> list[Event]:
+    """The part's own events, with the traces that served it and what replays found about it."""
+    if isinstance(selector, str):
+        own = _section(events, selector)
+    elif isinstance(selector, slice):
+        own = _steps(events, selector)
+    else:
+        raise TypeError(f"index a log by a section name or a range of steps such as [10:20], not by {selector!r}")
+    own = [event for event in own if not isinstance(event, _ABOUT_A_TRACE)]
+    orders = {event.order for event in own}
+    steps = {event.step for event in own}
+    traces = {event.trace for event in own if isinstance(event, Call)}
+    traces |= {event.id for event in own if isinstance(event, Trace)}
+
+    def belongs(event: Event) -> bool:
+        if isinstance(event, evidence.Evidence) and event.trace is None:
+            return event.at_step in steps
+        if isinstance(event, _ABOUT_A_TRACE):
+            return event.trace in traces
+        return event.order in orders or isinstance(event, _CONTEXT) or (isinstance(event, Trace) and event.id in traces)
+
+    return [event for event in events if belongs(event)]
+
+
+def _section(events: list[Event], name: str) -> list[Event]:
+    own, depth = [], 0
+    for event in events:
+        marks = isinstance(event, Section) and event.name == name
+        if marks or depth:
+            own.append(event)
+        if isinstance(event, Section) and marks:
+            depth += 1 if event.opens else -1
+    if not own:
+        known = sorted({event.name for event in events if isinstance(event, Section)})
+        raise KeyError(f"no section named {name!r}; known sections: {', '.join(known) or 'none'}")
+    return own
+
+
+def _steps(events: list[Event], steps: slice) -> list[Event]:
+    if steps.step not in (None, 1):
+        raise ValueError("a range of steps cannot have a stride")
+    last = max((event.step for event in events), default=0)
+    start, stop, _ = steps.indices(last)
+    return [event for event in events if start <= event.step and (steps.stop is None or event.step < stop)]

@@ -1,0 +1,133 @@
+"""The log, as users hold it."""
+
+import contextlib
+import difflib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Optional, Protocol, TypeVar, Union
+
+import numpy as np
+
+from tftrace._explain.one_run import explain_run
+from tftrace._log import parts, store
+from tftrace._log.events import Call, Event, Gradient, Trace, Update, Value, Watching
+from tftrace._report import Report
+
+E = TypeVar("E", bound=Event)
+PathLike = Union[str, os.PathLike]
+
+
+class Recording(Protocol):
+    """What a log needs from the recorder that is writing it, or wrote it."""
+
+    @property
+    def path(self) -> Optional[Path]: ...
+
+    def events(self) -> list[Event]: ...
+
+    def mark_section(self, name: str, opens: bool) -> None: ...
+
+    def replay(self, events: list[Event], seconds: float) -> None: ...
+
+
+class Log:
+    """The events of one recording, or of a part of one. Made by `record` and `load`."""
+
+    def __init__(
+        self,
+        source: Union[Recording, list[Event]],
+        path: Optional[Path] = None,
+        selectors: tuple[Union[str, slice], ...] = (),
+    ) -> None:
+        self._source = source
+        self._path = path
+        self._selectors = selectors
+
+    @property
+    def path(self) -> Optional[Path]:
+        """The file that this log streams to or was loaded from."""
+        return self._path if isinstance(self._source, list) else self._source.path
+
+    @property
+    def events(self) -> list[Event]:
+        events = list(self._source) if isinstance(self._source, list) else self._source.events()
+        for selector in self._selectors:
+            events = parts.select(events, selector)
+        return events
+
+    @property
+    def traces(self) -> list[Trace]:
+        return self._of(Trace)
+
+    @property
+    def calls(self) -> list[Call]:
+        return self._of(Call)
+
+    @property
+    def gradients(self) -> list[Gradient]:
+        return self._of(Gradient)
+
+    @property
+    def updates(self) -> list[Update]:
+        return self._of(Update)
+
+    def values(self, name: str) -> dict[int, np.ndarray]:
+        """The last value of a watched tensor in each step. Raises KeyError for an unknown name."""
+        values = self._of(Value)
+        known = sorted({value.name for value in values})
+        if name in known:
+            return {value.step: value.array for value in values if value.name == name and value.array is not None}
+        for watched in self._of(Watching):
+            prefixes = (f"{watched.name}.", f"{watched.name}/")
+            if f"{name}.".startswith(prefixes) and not any(other.startswith(prefixes) for other in known):
+                raise KeyError(f"{watched.name} was watched, but it never ran, or ran only in a graph without taps")
+        closest = difflib.get_close_matches(name, known, n=40, cutoff=0) if len(known) > 40 else known
+        raise KeyError(f"no value named {name!r} was watched; known names: {', '.join(closest) or 'none'}")
+
+    @contextlib.contextmanager
+    def section(self, name: str) -> Iterator[None]:
+        """Names a part of the recording, which `log[name]` returns later."""
+        if not isinstance(name, str):
+            raise TypeError(f"a section's name must be a string, not {type(name).__name__}")
+        if isinstance(self._source, list):
+            raise RuntimeError("a section can be opened only inside the record() block")
+        self._source.mark_section(name, True)
+        try:
+            yield
+        finally:
+            self._source.mark_section(name, False)
+
+    def __getitem__(self, selector: Union[str, slice]) -> "Log":
+        parts.select(self.events, selector)
+        return Log(self._source, self._path, (*self._selectors, selector))
+
+    def save(self, path: PathLike, *, overwrite: bool = False, omit: Iterable[str] = ()) -> None:
+        store.save(self.events, Path(path), overwrite=overwrite, omit=omit)
+
+    def explain_divergence(
+        self, reference: Optional["Log"] = None, *, replay: bool = True, time_budget: float = 120.0
+    ) -> Report:
+        """Explains this run's graphs against eager, or this run against a reference that should match it.
+
+        With `replay`, saved calls are run again for up to `time_budget` seconds, and everything is put back.
+        """
+        if reference is not None and not isinstance(reference, Log):
+            raise TypeError(f"reference must be a Log, not {type(reference).__name__}; tftrace.load(path) opens one")
+        if isinstance(time_budget, bool) or not isinstance(time_budget, (int, float)) or not time_budget > 0:
+            raise ValueError(f"time_budget must be a positive number of seconds, not {time_budget!r}")
+        if replay:
+            self._replay(time_budget)
+        return Report(explain_run(self.events))
+
+    def _replay(self, seconds: float) -> None:
+        if not isinstance(self._source, list):
+            self._source.replay(self.events, seconds)
+
+    def _of(self, event_type: type[E]) -> list[E]:
+        return [event for event in self.events if isinstance(event, event_type)]
+
+
+def load(path: PathLike) -> Log:
+    """Opens a saved log. Needs no TensorFlow."""
+    return Log(store.read(Path(path)), Path(path))

@@ -1,0 +1,1 @@
+"""Views of logs and reports. No TensorFlow."""

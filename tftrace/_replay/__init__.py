@@ -1,0 +1,1 @@
+"""Runs witnesses again in a sandbox and writes what it saw as events."""

@@ -1,0 +1,1 @@
+"""Finds the Python state that a function reads and writes. No TensorFlow."""
