@@ -1,0 +1,176 @@
+"""Events to lines of JSON and back. Works from the field types, so a new event needs nothing here."""
+
+import hashlib
+import math
+import typing
+from typing import Any, Optional
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from tftrace._log import arrays, limits
+from tftrace._log.events import Event, Gradient, GradientSite, OptimizerInfo
+from tftrace._log.privacy import Redactor, holds_arrays
+from tftrace._log.schema import EVENT_TYPES
+from tftrace._version import __version__
+
+FORMAT, VERSION = "tftrace", 1
+END = b'{"end":true}\n'
+
+# An event's field of one of these types is written once and referred to by number afterwards.
+SHARED_TYPES: tuple[type[Struct], ...] = (GradientSite, OptimizerInfo)
+
+_SHARED_BY_NAME = {shared.__name__: shared for shared in SHARED_TYPES}
+_EVENTS_BY_NAME = {event_type.__name__: event_type for event_type in EVENT_TYPES}
+_SHARED_FIELDS = {
+    event_type: [
+        field.name
+        for field in msgspec.structs.fields(event_type)
+        if any(option in SHARED_TYPES for option in (field.type, *typing.get_args(field.type)))
+        if typing.get_origin(field.type) in (None, typing.Union)
+    ]
+    for event_type in EVENT_TYPES
+}
+_ALREADY_PLAIN = frozenset({int, bool, bytes, type(None)})
+_REMEMBERED_OBJECTS = 1024
+_MAX_COUNT = 2**53
+
+
+def header(omit: frozenset[str]) -> bytes:
+    return _line({"format": FORMAT, "version": VERSION, "tftrace": __version__, "omitted": sorted(omit)})
+
+
+def without_arrays(event: Event) -> Optional[Event]:
+    """The event with its optional arrays taken out, or None if it has none."""
+    emptied = {
+        field.name: field.default_factory() if callable(field.default_factory) else field.default
+        for field in msgspec.structs.fields(event)
+        if not field.required and holds_arrays(field.type) and getattr(event, field.name) is not None
+    }
+    return msgspec.structs.replace(event, **emptied) if emptied else None
+
+
+class Encoder:
+    """Encodes the events of one file, in order."""
+
+    def __init__(self, omit: frozenset[str]) -> None:
+        self._redactor = Redactor(omit)
+        self._numbers_by_digest: dict[bytes, int] = {}
+        # Holds each object, so that its id is not given to another.
+        self._numbers_by_id: dict[int, tuple[int, Struct]] = {}
+
+    def encode(self, event: Event, room: float = math.inf) -> Optional[bytes]:
+        """The event's line, after any definitions that it needs; None if that passes `room` bytes or a limit."""
+        fields = self._fields(event)
+        definitions: dict[bytes, bytes] = {}
+        referred = []
+        for name in _SHARED_FIELDS[type(event)]:
+            if isinstance(fields[name], SHARED_TYPES):
+                number = self._number(fields[name], definitions)
+                referred.append((number, fields[name]))
+                fields[name] = {"ref": number}
+        lines = [*definitions.values(), _line({"event": type(event).__name__, **self._plain(fields)})]
+        if sum(map(len, lines)) > room or any(map(limits.exceeded, lines)):
+            return None
+        # Only now is it certain that the definitions reach the file.
+        for digest in definitions:
+            self._numbers_by_digest[digest] = len(self._numbers_by_digest)
+        if len(self._numbers_by_id) > _REMEMBERED_OBJECTS:
+            self._numbers_by_id.clear()
+        self._numbers_by_id.update((id(shared), (number, shared)) for number, shared in referred)
+        return b"".join(lines)
+
+    def _number(self, shared: Struct, definitions: dict[bytes, bytes]) -> int:
+        if id(shared) in self._numbers_by_id:
+            return self._numbers_by_id[id(shared)][0]
+        content = {"type": type(shared).__name__, "value": self._plain(shared)}
+        digest = hashlib.blake2b(_line(content), digest_size=16).digest()
+        if digest in self._numbers_by_digest:
+            return self._numbers_by_digest[digest]
+        definitions.setdefault(digest, b"")
+        number = len(self._numbers_by_digest) + list(definitions).index(digest)
+        definitions[digest] = _line({"define": number, **content})
+        return number
+
+    def _fields(self, struct: Struct) -> dict[str, Any]:
+        fields = msgspec.structs.asdict(struct)
+        self._redactor.redact(type(struct), fields)
+        return fields
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, float):
+            # JSON has no token for these, and msgspec would write null.
+            return float(value) if math.isfinite(value) else str(float(value))
+        if isinstance(value, str):
+            # A file name can hold lone surrogates, which UTF-8 cannot.
+            return value if type(value) is str and value.isascii() else value.encode(errors="backslashreplace").decode()
+        if isinstance(value, dict):
+            return {
+                key if type(key) is str and key.isascii() else self._plain(key): (
+                    item if type(item) in _ALREADY_PLAIN else self._plain(item)
+                )
+                for key, item in value.items()
+            }
+        if isinstance(value, (tuple, list, set, frozenset)):
+            return [self._plain(item) for item in value]
+        if isinstance(value, Struct):
+            return self._plain(self._fields(value))
+        if isinstance(value, np.ndarray):
+            return arrays.pack(value)
+        return self._plain(value.item()) if isinstance(value, np.generic) else value
+
+
+class Decoder:
+    """Decodes the records of one file, in order."""
+
+    def __init__(self) -> None:
+        self._shared: dict[int, Struct] = {}
+        self.ended = False
+
+    def decode(self, record: Any) -> Optional[Event]:
+        """The event in a parsed line, or None for the format's own records. Raises ValueError."""
+        if not isinstance(record, dict):
+            raise ValueError("a record must be a JSON object")
+        if "event" in record:
+            return self._event(record)
+        if type(record.get("define")) is int:
+            self._shared[record["define"]] = _build(record.get("value"), _named(_SHARED_BY_NAME, record.get("type")))
+        elif record.get("end") is True:
+            self.ended = True
+        else:
+            raise ValueError("the record is neither an event nor a definition")
+        return None
+
+    def _event(self, record: dict[str, Any]) -> Event:
+        event_type = _named(_EVENTS_BY_NAME, record["event"])
+        for name in _SHARED_FIELDS[event_type]:
+            reference = record.get(name)
+            if isinstance(reference, dict) and "ref" in reference:
+                if type(reference["ref"]) is not int or reference["ref"] not in self._shared:
+                    raise ValueError(f"its {name} refers to a definition that is missing")
+                record[name] = self._shared[reference["ref"]]
+        event: Event = _build(record, event_type)
+        if not (0 <= event.step < _MAX_COUNT and 0 <= event.order < _MAX_COUNT and abs(event.time) < _MAX_COUNT):
+            raise ValueError("its step, order or time is out of range")
+        if isinstance(event, Gradient) and len(event.packed_norms) % 8:
+            raise ValueError("its norms are cut short")
+        return event
+
+
+def _line(record: dict[str, Any]) -> bytes:
+    return msgspec.json.encode(record) + b"\n"
+
+
+def _named(types: dict[str, Any], name: object) -> Any:
+    if not isinstance(name, str) or name not in types:
+        raise ValueError(f"tftrace {__version__} knows no record of type {name!r:.60}")
+    return types[name]
+
+
+def _build(fields: Any, struct_type: type) -> Any:
+    try:
+        # Lax conversion is what reads "nan" and "inf" as floats, and "3" as an integer key.
+        return msgspec.convert(fields, struct_type, strict=False, dec_hook=lambda _, packed: arrays.unpack(packed))
+    except (msgspec.ValidationError, OverflowError) as error:
+        raise ValueError(f"{error!s:.200}") from None

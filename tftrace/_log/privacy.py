@@ -1,0 +1,93 @@
+"""Which fields of a log may be private, and what is written in their place."""
+
+import functools
+import hashlib
+import os
+import re
+import typing
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tftrace._log import events, evidence
+
+SOURCE, DATA, WEIGHTS = CATEGORIES = ("source", "data", "weights")
+
+# Declare private fields here. A field is left out when any of its categories is omitted.
+# A field that holds arrays and is not listed counts as both data and weights.
+PRIVATE: dict[type, dict[str, tuple[str, ...]]] = {
+    events.Location: {"source": (SOURCE,)},
+    # Error messages quote both lines of code and values.
+    events.Failure: {"message": (SOURCE, DATA)},
+    events.StateAccess: {"value": (DATA,), "before": (DATA,)},
+    events.StateChange: {"value": (DATA,)},
+    events.SignatureChange: {"before": (DATA,), "after": (DATA,)},
+    events.Trace: {"inputs": (DATA,)},
+    events.Summary: {"minimum": (DATA,), "maximum": (DATA,), "mean": (DATA,)},
+    events.Value: {"array": (DATA,)},
+    events.Gradient: {"tensors": (WEIGHTS,)},
+    evidence.Difference: {"eager": (DATA, WEIGHTS), "graph": (DATA, WEIGHTS)},
+    evidence.Evidence: {"facts": (DATA,)},
+    evidence.Replayed: {"detail": (DATA,)},
+}
+
+# The one part of a source line that is kept, so that a log gives the same findings without its source.
+IGNORE_COMMENT = re.compile(r"#\s*tftrace:\s*ignore\[([\w\s,-]{0,500})\]")
+
+
+def check_omit(omit: Iterable[str]) -> frozenset[str]:
+    """The categories named by an `omit` argument, which may be one word."""
+    if not isinstance(omit, Iterable):
+        raise TypeError(f"omit must be a list of words from {', '.join(CATEGORIES)}, not {type(omit).__name__}")
+    words = [omit] if isinstance(omit, str) else list(omit)
+    for word in words:
+        if word not in CATEGORIES:
+            raise ValueError(f"cannot omit {word!r}; choose from {', '.join(CATEGORIES)}")
+    return frozenset(words)
+
+
+def holds_arrays(annotation: Any) -> bool:
+    return annotation is np.ndarray or any(map(holds_arrays, typing.get_args(annotation)))
+
+
+@functools.cache
+def _omitted_fields(struct_type: type, omit: frozenset[str]) -> dict[str, Any]:
+    declared = PRIVATE.get(struct_type, {})
+    return {
+        field.name: field.type
+        for field in msgspec.structs.fields(struct_type)
+        if omit.intersection(declared.get(field.name, (DATA, WEIGHTS) if holds_arrays(field.type) else ()))
+    }
+
+
+class Redactor:
+    """Replaces private fields. Within one file, equal text gets the same placeholder."""
+
+    def __init__(self, omit: frozenset[str]) -> None:
+        self._omit = omit
+        # Never written down, so a placeholder cannot be matched against guesses.
+        self._key = os.urandom(16)
+
+    def redact(self, struct_type: type, fields: dict[str, Any]) -> None:
+        if not self._omit:
+            return
+        for name, annotation in _omitted_fields(struct_type, self._omit).items():
+            if struct_type is events.Location:
+                fields[name] = " ".join(match.group() for match in IGNORE_COMMENT.finditer(fields[name]))
+            else:
+                fields[name] = self._blank(fields[name], annotation)
+
+    def _blank(self, value: Any, annotation: Any) -> Any:
+        if type(None) in typing.get_args(annotation):
+            return None
+        if isinstance(value, str):
+            return self._placeholder(value)
+        if annotation == dict[str, str]:
+            return {key: self._placeholder(text) for key, text in value.items()}
+        return np.empty(0, np.float32) if isinstance(value, np.ndarray) else type(value)()
+
+    def _placeholder(self, text: str) -> str:
+        digest = hashlib.blake2b(text.encode("utf-8", "backslashreplace"), key=self._key, digest_size=3)
+        return text and f"<omitted {digest.hexdigest()}>"
