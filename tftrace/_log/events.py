@@ -63,9 +63,11 @@ class StateAccess(Struct, frozen=True):
     before: str = ""
     # The tensor-dependent `if` or loop that the access was traced under.
     under: Optional[Location] = None
-    # A read that is only printed, or a write that stores a tensor.
     only_printed: bool = False
+    # For a write: it stores a tensor; it builds on the old value; code outside the trace reads it.
     holds_tensor: bool = False
+    accumulates: bool = False
+    read_outside: Optional[Location] = None
 
 
 class SignatureChange(Struct, frozen=True):
@@ -169,6 +171,18 @@ class Gradient(Event):
         return tuple(name for name, norm in self.norms.items() if norm is not None and not math.isfinite(norm))
 
 
+class PathCut(Event):
+    """Why some sources of a gradient get None."""
+
+    site: int
+    sources: tuple[str, ...]
+    # before-tape, after-tape, numpy, no-gradient, stop-gradient, assigned, unwatched, dead-end or unused
+    how: str
+    op: str = ""
+    location: Optional[Location] = None
+    in_library: bool = False
+
+
 class OptimizerInfo(Struct, frozen=True):
     """What stays the same from step to step at one optimizer update."""
 
@@ -185,7 +199,7 @@ class OptimizerInfo(Struct, frozen=True):
 
 class Update(Event):
     optimizer: OptimizerInfo
-    # The optimizer's own count of finished updates before this one.
+    # The optimizer's own count of updates, this one included.
     iteration: Optional[int] = None
     learning_rate: Optional[float] = None
 

@@ -1,0 +1,196 @@
+"""What is inside tf.function objects, their graphs and tf.data pipelines."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any, Callable, Optional
+
+import tensorflow as tf
+from tensorflow.python.data.util import structure
+
+from tftrace._compat import tensors
+from tftrace._compat.internals import FuncGraph, Function
+from tftrace._state.places import Spot
+from tftrace._state.slots import attributes_of
+
+
+def function_being_traced() -> Optional[Any]:
+    """The tracing code is not told which tf.function it works for, but that object's method is on the stack."""
+    frame: Any = sys._getframe(1)
+    for _ in range(12):
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Function):
+            return frame.f_locals["self"]
+        frame = frame.f_back or frame
+    return None
+
+
+def innermost(python_function: Any) -> tuple[Any, Optional[Any]]:
+    """The function under any decorators, and the instance that it is bound to, which tf.function holds weakly."""
+    instance = None
+    for _ in range(32):
+        if isinstance(python_function, functools.partial):
+            python_function = python_function.func
+        elif hasattr(type(python_function), "__func__"):
+            instance = python_function.__self__
+            instance = instance.target if type(instance).__name__ == "TfMethodTarget" else instance
+            python_function = python_function.__func__
+        elif "_tf_decorator" in (attributes_of(python_function) or {}):
+            python_function = python_function._tf_decorator.decorated_target
+        elif "__wrapped__" in (attributes_of(python_function) or {}):
+            python_function = python_function.__wrapped__
+        elif not hasattr(type(python_function), "__code__") and hasattr(type(python_function).__call__, "__code__"):
+            instance, python_function = python_function, type(python_function).__call__
+        else:
+            break
+    return python_function, instance
+
+
+def name_of(function: Any) -> str:
+    return function._name
+
+
+def atomic_of(concrete: Any) -> Any:
+    return concrete._inference_function
+
+
+def graph_of(atomic: Any) -> Optional[Any]:
+    return atomic._cached_graph
+
+
+def called_functions(atomic: Any) -> dict[str, Any]:
+    """The function and all that it calls, by name."""
+    found, pending = {}, [atomic]
+    while pending:
+        current = pending.pop()
+        name = tf.compat.as_str(current.name)
+        if name not in found:
+            found[name] = current
+            graph = graph_of(current)
+            pending += [*current.children, *(graph._functions.values() if graph else ())]
+    return found
+
+
+def runtime_of(atomic: Any) -> Any:
+    """The object whose `call_function` runs this function."""
+    return atomic._bound_context
+
+
+def set_runtime(atomic: Any, runtime: Any) -> None:
+    atomic._bound_context = runtime
+
+
+def is_tape_forward(atomic: Any) -> bool:
+    return atomic.name.startswith(b"__forward")
+
+
+def is_control_flow_graph(graph: Any) -> bool:
+    return isinstance(graph, FuncGraph) and graph.is_control_flow_graph
+
+
+def generated_origins(converted: Any) -> dict[int, Spot]:
+    return {
+        place.lineno: (origin.loc.filename, origin.loc.lineno, origin.function_name or "")
+        for place, origin in converted.ag_source_map.items()
+    }
+
+
+def op_stack(op: Any) -> list[Spot]:
+    """Where a graph op was made, innermost first."""
+    return [(frame.filename, frame.lineno, frame.name) for frame in reversed(list(op.traceback or ()))]
+
+
+def op_position(op: Any) -> int:
+    """Comparable with `graph.version`."""
+    return op._id
+
+
+def eager_original(graph: Any, tensor: Any) -> Any:
+    """What a captured tensor stands for outside all graphs."""
+    while tensors.is_symbolic(tensor) and isinstance(tensor.graph, FuncGraph):
+        outside = next((outer for outer, inner in tensor.graph.captures if inner is tensor), None)
+        if outside is None:
+            break
+        tensor = outside
+    return tensor
+
+
+def captured_handle(graph: Any, variable: Any) -> Optional[Any]:
+    """The placeholder through which a graph already reaches a variable."""
+    handles = [part.handle for part in tensors.components(variable)]
+    for outer, inner in graph.captures:
+        if inner.dtype == tf.resource and any(eager_original(graph, outer) is handle for handle in handles):
+            return inner
+    return None
+
+
+def dataset_functions(dataset: Any) -> Iterator[tuple[Any, Any]]:
+    """Each (dataset, function wrapper) of a pipeline."""
+    seen, pending = set(), [dataset]
+    while pending:
+        current = pending.pop()
+        if id(current) not in seen:
+            seen.add(id(current))
+            for wrapper in current._functions():
+                yield current, wrapper
+            pending += current._inputs()
+
+
+def dataset_python_function(wrapper: Any) -> Callable[..., Any]:
+    """The user's function of a `map` or `filter`, taking and giving flat tensors as its graph does."""
+
+    def run(*flat: Any) -> list[Any]:
+        element = structure.from_compatible_tensor_list(wrapper._input_structure, list(flat))
+        result = wrapper._func(*element) if type(element) is tuple else wrapper._func(element)
+        result = tuple(result) if type(result) is list else result
+        result = structure.normalize_element(result)
+        return structure.to_tensor_list(structure.type_spec_from_value(result), result)
+
+    return run
+
+
+def dataset_user_function(wrapper: Any) -> Any:
+    return wrapper._func
+
+
+def dataset_input_specs(wrapper: Any) -> list[Any]:
+    return structure.get_flat_tensor_specs(wrapper._input_structure)
+
+
+def dataset_parts(dataset: Any) -> tuple[str, list[Any], dict[str, Any]]:
+    """A pipeline stage's kind, its inputs, and its attributes without their underscores."""
+    attributes = {name.lstrip("_"): value for name, value in vars(dataset).items()}
+    return type(dataset).__name__.lstrip("_"), dataset._inputs(), attributes
+
+
+def iterator_parts(iterator: Any) -> tuple[Any, Optional[Any]]:
+    """A tf.data iterator's handle and dataset."""
+    return iterator._iterator_resource, vars(iterator).get("_dataset")
+
+
+@contextlib.contextmanager
+def running_functions_eagerly(eagerly: bool) -> Iterator[None]:
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(eagerly)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(before)
+
+
+def fresh_copy(function: Any) -> Any:
+    """A tf.function with the same code and options, and no traces."""
+    return Function(
+        function.python_function,
+        function._name,
+        input_signature=function.input_signature,
+        autograph=function._autograph,
+        jit_compile=function._jit_compile,
+        experimental_autograph_options=function._experimental_autograph_options,
+    )
+
+
+def fresh_trace(function: Any, like: Any) -> Any:
+    """Traces the function again, with the signature of one of its traces, outside its cache."""
+    args, kwargs = like.structured_input_signature
+    return fresh_copy(function).get_concrete_function(*args, **kwargs)

@@ -1,0 +1,133 @@
+"""TensorFlow's private names, and where each one is patched."""
+
+import inspect
+from typing import Any, Callable
+
+import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.autograph.impl import api as autograph_api
+from tensorflow.python.data.ops import iterator_ops
+from tensorflow.python.eager import context, core, record
+from tensorflow.python.eager.polymorphic_function import (
+    atomic_function,
+    concrete_function,
+    polymorphic_function,
+    tracing_compilation,
+)
+from tensorflow.python.framework import (
+    auto_control_deps,
+    composite_tensor_gradient,
+    constant_op,
+    func_graph,
+    op_def_library,
+    op_def_registry,
+    ops,
+)
+from tensorflow.python.ops import custom_gradient, resource_variable_ops
+from tensorflow.python.util import tf_stack
+
+Function = polymorphic_function.Function
+ConcreteFunction = concrete_function.ConcreteFunction
+FuncGraph = func_graph.FuncGraph
+EagerTensor = ops.EagerTensor
+ResourceVariable = resource_variable_ops.BaseResourceVariable
+StackTraceFilter = tf_stack.StackTraceFilter
+# Raised from the fast path, it makes an op take the slow one, which converts its inputs first.
+FallbackException = core._FallbackException
+
+eager_context = context.context
+default_graph = ops.get_default_graph
+stop_recording = record.stop_recording
+under_tape = record.could_possibly_record
+op_def = op_def_registry.get
+attr_value = op_def_library.value_to_attr_value
+differentiable_parts = composite_tensor_gradient.get_flat_tensors_for_gradients
+
+# name -> (owner, attribute, the leading parameters that tftrace relies on)
+TARGETS: dict[str, tuple[Any, str, tuple[str, ...]]] = {
+    "call": (Function, "__call__", ()),
+    "trace": (
+        tracing_compilation,
+        "_create_concrete_function",
+        ("function_type", "type_context", "func_graph", "tracing_options"),
+    ),
+    "run": (ConcreteFunction, "_call_flat", ("self", "tensor_inputs", "captured_inputs")),
+    "define": (atomic_function, "from_func_graph", ("name", "graph")),
+    "convert": (autograph_api, "_convert_actual", ("entity",)),
+    "tape_on": (tf.GradientTape, "_push_tape", ()),
+    "tape_off": (tf.GradientTape, "_pop_tape", ()),
+    "gradient": (tf.GradientTape, "gradient", ("self", "target", "sources")),
+    "custom_gradient": (custom_gradient, "_eager_mode_decorator", ("f", "args", "kwargs")),
+    "v1_update": (tf.compat.v1.train.Optimizer, "apply_gradients", ()),
+    "iterate": (iterator_ops.OwnedIterator, "_create_iterator", ("self", "dataset")),
+    "next": (iterator_ops.OwnedIterator, "_next_internal", ()),
+    "next_optional": (iterator_ops.OwnedIterator, "get_next_as_optional", ()),
+    "seed": (context.Context, "_set_global_seed", ("self", "seed")),
+    "fast_op": (pywrap_tfe, "TFE_Py_FastPathExecute", ()),
+    "slow_op": (pywrap_tfe, "TFE_Py_Execute", ()),
+    "to_numpy": (ops._EagerTensorBase, "_numpy", ()),
+}
+# Where most of the time of tracing goes, and none of the user's code runs.
+TRACING_HOT_SPOTS = (
+    (op_def_library, "_apply_op_helper"),
+    (autograph_api, "_convert_actual"),
+    (constant_op, "_constant_impl"),
+    (auto_control_deps.AutomaticControlDependencies, "__exit__"),
+    (atomic_function, "from_func_graph"),
+)
+
+
+def verify() -> None:
+    """Raises AttributeError where a private name is gone or takes other parameters."""
+    for owner, name, leading in TARGETS.values():
+        target = getattr(owner, name)
+        if leading and tuple(inspect.signature(target).parameters)[: len(leading)] != leading:
+            raise AttributeError(f"{name} no longer takes {', '.join(leading)}")
+    for owner, name in (*TRACING_HOT_SPOTS, (context.Context, "call_function"), (context.Context, "get_function_def")):
+        getattr(owner, name)
+
+
+def execute(op_type: str, inputs: list[Any], attrs: tuple[Any, ...], output_count: int) -> list[Any]:
+    """Runs one op or function eagerly, unseen by any tape."""
+    current = eager_context()
+    current.ensure_initialized()
+    try:
+        return pywrap_tfe.TFE_Py_Execute(current._handle, current.device_name, op_type, inputs, attrs, output_count)
+    except core._NotOkStatusException as error:
+        raise public_error(error) from None
+
+
+def public_error(error: BaseException) -> BaseException:
+    return core._status_to_exception(error) if isinstance(error, core._NotOkStatusException) else error
+
+
+def call_attrs(config: Any = None) -> tuple[Any, ...]:
+    """The attrs of a function call, with another ConfigProto if one is given."""
+    attrs = eager_context().function_call_options.as_attrs()
+    if config is not None:
+        attrs["config_proto"] = config.SerializeToString(deterministic=True)
+    return tuple(part for pair in attrs.items() for part in pair)
+
+
+def seed_state() -> tuple[Any, Any]:
+    current = eager_context()
+    generator = vars(current).get("_rng")
+    return current._seed, generator and (generator, generator.getstate())
+
+
+def restore_seed_state(state: tuple[Any, Any]) -> None:
+    current = eager_context()
+    current._seed = state[0]
+    if state[1]:
+        current._rng = state[1][0]
+        current._rng.setstate(state[1][1])
+
+
+def reseed_without_clearing_kernels(seed: Any, generator: Any) -> None:
+    """`tf.random.set_seed` also drops every cached kernel, and with them the state of the user's random ops."""
+    current = eager_context()
+    current._seed, current._rng = seed, generator
+
+
+def reword(error: Any, change: Callable[[str], str]) -> None:
+    error._message = change(error.message)

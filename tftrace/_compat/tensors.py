@@ -1,0 +1,103 @@
+"""Tensors and variables, whichever library wraps them."""
+
+from typing import Any, Optional
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._compat import internals
+from tftrace._compat.internals import EagerTensor
+
+# Bound now, so that tftrace's own reads do not pass through its hook.
+_host_view = EagerTensor._numpy_internal
+
+
+def is_eager(value: Any) -> bool:
+    return type(value) is EagerTensor
+
+
+def is_symbolic(value: Any) -> bool:
+    return issubclass(type(value), tf.Tensor) and type(value) is not EagerTensor
+
+
+def host_view(tensor: Any) -> np.ndarray:
+    """The tensor's values; on the CPU this shares its memory."""
+    return np.asarray(_host_view(tensor))
+
+
+def on_host(tensor: Any) -> bool:
+    return "CPU" in tensor.backing_device
+
+
+def to_host(tensor: Any) -> Any:
+    if on_host(tensor) or tensor.dtype in (tf.resource, tf.variant):
+        return tensor
+    with tf.device("CPU:0"):
+        return internals.execute("Identity", [tensor], ("T", tensor.dtype.as_datatype_enum), 1)[0]
+
+
+def byte_size(tensor: Any) -> int:
+    return 0 if tensor.dtype in (tf.resource, tf.variant) else tensor._num_elements() * max(tensor.dtype.size, 1)
+
+
+def key_of(tensor: Any) -> int:
+    """Never reused, unlike `id`."""
+    return tensor._id
+
+
+def python_attributes(tensor: Any) -> dict[str, Any]:
+    """What Python code has hung on a tensor; tf.function passes none of it in or out."""
+    own = ("_id", "_name", "_shape_val", "_handle_data", "_dtype", "_op", "_value_index", "_tf_output", "_consumers")
+    return {name: value for name, value in getattr(tensor, "__dict__", {}).items() if name not in own}
+
+
+def as_variable(value: Any) -> Optional[Any]:
+    """The tf.Variable behind a Keras 3 variable or Keras 2's casting wrapper."""
+    names = {base.__name__ for base in type(value).__mro__}
+    if "KerasVariable" in names or ("Variable" in names and type(value).__module__.startswith("keras.")):
+        value = vars(value).get("_value", value)
+    if "AutoCastVariable" in names:
+        value = value._variable
+    return value if issubclass(type(value), tf.Variable) else None
+
+
+def components(variable: Any) -> list[Any]:
+    """The plain variables, one for each replica."""
+    parts = vars(variable).get("_values") or [variable]
+    return [part for part in parts if isinstance(part, internals.ResourceVariable)]
+
+
+def variable_name(value: Any) -> str:
+    return getattr(value, "path", None) or str(value.name).split(":")[0]
+
+
+def read(handle: Any, dtype: Any) -> Any:
+    """On the CPU this costs no copy until the variable is next written."""
+    return internals.execute("ReadVariableOp", [handle], ("dtype", dtype.as_datatype_enum), 1)[0]
+
+
+def assign(handle: Any, value: Any) -> None:
+    internals.execute("AssignVariableOp", [handle, value], ("dtype", value.dtype.as_datatype_enum), 0)
+
+
+def variable_dtype(handle: Any) -> Optional[Any]:
+    """The dtype of the variable behind a resource handle; None for a table, an iterator and the like."""
+    if handle.dtype != tf.resource:
+        return None
+    data = getattr(handle, "_handle_data", None)
+    if not data or len(data.shape_and_type) != 1 or data.shape_and_type[0].dtype == tf.variant.as_datatype_enum:
+        return None
+    return tf.as_dtype(data.shape_and_type[0].dtype)
+
+
+def static_shape(value: Any) -> Optional[tuple[Optional[int], ...]]:
+    shape = tf.TensorShape(value.shape)
+    return None if shape.rank is None else tuple(shape.as_list())
+
+
+def replica_index() -> Optional[int]:
+    replica = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
+    if replica is None or replica.num_replicas_in_sync == 1:
+        return None
+    index = replica._replica_id
+    return index if isinstance(index, int) else None

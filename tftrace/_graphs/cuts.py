@@ -1,0 +1,59 @@
+"""Finds where the path from a source to a gradient's target is cut."""
+
+from typing import NamedTuple, Optional
+
+from tftrace._graphs.dataflow import PASSING, TO_NUMPY, Flow, Node, carries_values
+
+_WITHOUT_GRADIENT = frozenset(
+    {"Round", "Rint", "Floor", "Ceil", "FloorDiv", "OneHot", "Bucketize", "PyFunc", "PyFuncStateless", "Range"}
+    | {"HistogramFixedWidth", "Bincount", "DenseBincount", "Unique", "UniqueV2", "ResizeArea", "RGBToHSV"}
+)
+_ASSIGNMENTS = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
+
+
+class Cut(NamedTuple):
+    how: str
+    node: Optional[Node]
+
+
+def find_cut(flow: Flow, source: list[int], targets: list[int], taped: range) -> Cut:
+    """`source` holds the keys that stand for one source; `taped` the positions of the ops that the tape saw."""
+    downstream = flow.descendants(source, carries_values)
+    upstream = set(flow.ancestors(targets, carries_values))
+    between = [node for node in downstream if node in upstream]
+    if between:
+        return _cut_on_the_way(flow, source, between, taped)
+    # What is read after the gradient, such as a loss for a log, has no part in it.
+    downstream = [node for node in downstream if node.position < taped.stop]
+    inside = [node for node in downstream if node.position in taped]
+    for node in [*inside, *reversed(downstream)]:
+        if node.type == TO_NUMPY:
+            return Cut("numpy", node)
+        if node.type.startswith(_ASSIGNMENTS) and not set(source) & set(node.inputs):
+            return Cut("assigned", node)
+    working = [node for node in inside if node.type not in PASSING]
+    return Cut("dead-end", working[-1]) if working else Cut("unused", None)
+
+
+def _cut_on_the_way(flow: Flow, source: list[int], between: list[Node], taped: range) -> Cut:
+    on_the_way = set(between)
+
+    def passes(node: Node) -> bool:
+        return node in on_the_way and _obstacle(node, taped) is None
+
+    reached = flow.descendants(source, passes)
+    keys = {*source, *(key for node in reached for key in node.outputs)}
+    blocked = [node for node in between if not passes(node) and keys.intersection(node.inputs)]
+    if not blocked:
+        return Cut("unwatched", between[0])
+    # A stop_gradient is meant; any other obstacle is the likelier mistake.
+    node = min(blocked, key=lambda node: node.type == "StopGradient")
+    return Cut(_obstacle(node, taped) or "", node)
+
+
+def _obstacle(node: Node, taped: range) -> Optional[str]:
+    if node.position not in taped:
+        return "before-tape" if node.position < taped.start else "after-tape"
+    if node.type == "StopGradient":
+        return "stop-gradient"
+    return "no-gradient" if not node.makes_floats or node.type in _WITHOUT_GRADIENT else None

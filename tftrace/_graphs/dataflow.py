@@ -1,0 +1,92 @@
+"""Ops as plain data, so that eager runs and graphs can be read in the same way."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Callable, Optional
+
+from tftrace._compat import functions, tensors
+from tftrace._log.events import Location, Shape
+from tftrace._state import places
+from tftrace._state.places import Spot
+
+TO_NUMPY = "(to NumPy)"
+# Their results depend on the shape of the input and not on its values.
+SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "VariableShape"})
+# They hand a value on as it is.
+PASSING = frozenset({"Identity", "IdentityN", "ReadVariableOp", "Const", "_EagerConst", "NoOp", "Placeholder"})
+
+
+@dataclass(eq=False)
+class Node:
+    """One op. Tensors are named by keys: see `tensors.key_of`."""
+
+    type: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    # Looked up late: most nodes are never shown.
+    stack: Callable[[], list[Spot]]
+    input_shapes: tuple[Shape, ...] = ()
+    output_shapes: tuple[Shape, ...] = ()
+    makes_floats: bool = True
+    position: int = 0
+
+    @property
+    def location(self) -> Optional[Location]:
+        return places.user_location(self.stack())
+
+
+@dataclass
+class Flow:
+    nodes: list[Any]
+    producers: dict[int, Any] = field(init=False)
+    consumers: defaultdict[int, list[Any]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.producers, self.consumers = {}, defaultdict(list)
+        for node in self.nodes:
+            for key in node.outputs:
+                self.producers.setdefault(key, node)
+            for key in node.inputs:
+                self.consumers[key].append(node)
+
+    def ancestors(self, keys: Iterable[int], through: Callable[[Any], bool] = lambda _: True) -> list[Any]:
+        """The nodes that the tensors depend on, in order."""
+        return self._reach(keys, lambda key: filter(None, [self.producers.get(key)]), "inputs", through)
+
+    def descendants(self, keys: Iterable[int], through: Callable[[Any], bool] = lambda _: True) -> list[Any]:
+        return self._reach(keys, lambda key: self.consumers.get(key, ()), "outputs", through)
+
+    def _reach(self, keys: Iterable[int], step: Callable[[int], Any], side: str, through: Callable[[Any], bool]) -> list[Any]:
+        found, pending = set(), list(keys)
+        while pending:
+            for node in step(pending.pop()):
+                if node not in found and through(node):
+                    found.add(node)
+                    pending += getattr(node, side)
+        return sorted(found, key=lambda node: node.position)
+
+
+def carries_values(node: Node) -> bool:
+    return node.type not in SHAPE_ONLY
+
+
+def node_of(op_type: str, inputs: list[Any], outputs: list[Any], stack: Callable[[], list[Spot]], position: int) -> Node:
+    return Node(
+        op_type,
+        tuple(map(tensors.key_of, inputs)),
+        tuple(map(tensors.key_of, outputs)),
+        stack,
+        tuple(map(tensors.static_shape, inputs)),
+        tuple(map(tensors.static_shape, outputs)),
+        any(not (out.dtype.is_integer or out.dtype.is_bool or out.dtype.name == "string") for out in outputs),
+        position,
+    )
+
+
+def flow_of_graph(graph: Any) -> Flow:
+    return Flow([_graph_node(op) for op in graph.get_operations()])
+
+
+def _graph_node(op: Any) -> Node:
+    return node_of(op.type, list(op.inputs), op.outputs, lambda: functions.op_stack(op), functions.op_position(op))

@@ -1,0 +1,119 @@
+"""Adds nodes, inputs and outputs to a copy of a FunctionDef."""
+
+from typing import Any, NamedTuple, Optional
+
+import tensorflow as tf
+
+from tftrace._compat import internals
+from tftrace._graphs import library
+
+
+class Ref(NamedTuple):
+    """A tensor inside a FunctionDef. The shape is None unless it is fully known."""
+
+    name: str
+    dtype: Any
+    shape: Optional[tuple[int, ...]] = None
+
+
+class Editor:
+    def __init__(self, definition: Any) -> None:
+        self.definition = library.copy_of(definition)
+        self.nodes = {node.name: node for node in self.definition.node_def}
+        self._constants: dict[Any, Ref] = {}
+
+    @property
+    def name(self) -> str:
+        return self.definition.signature.name
+
+    def ref(self, graph: Any, tensor_name: str) -> Ref:
+        """A tensor of the graph that the definition was made from."""
+        tensor = graph.get_tensor_by_name(tensor_name)
+        shape = tuple(tensor.shape.as_list()) if tensor.shape.is_fully_defined() else None
+        if tensor.op.type == "Placeholder":
+            index = next(index for index, given in enumerate(graph.inputs) if given is tensor)
+            return Ref(self.definition.signature.input_arg[index].name, tensor.dtype, shape)
+        return Ref(library.output_names(self.nodes[tensor.op.name])[tensor.value_index], tensor.dtype, shape)
+
+    def add(
+        self,
+        op: str,
+        inputs: list[Ref],
+        dtype: Any,
+        shape: Optional[tuple[int, ...]] = None,
+        /,
+        *,
+        after: Optional[str] = None,
+        **attrs: Any,
+    ) -> Ref:
+        """The first output of a new node."""
+        node = self.definition.node_def.add(name=f"tftrace/{op}_{len(self.definition.node_def)}", op=op)
+        node.input.extend([*(ref.name for ref in inputs), *([f"^{after}"] if after else [])])
+        for attr in internals.op_def(op).attr:
+            if attr.name in attrs:
+                node.attr[attr.name].CopyFrom(internals.attr_value(attrs[attr.name], attr.type, attr.name))
+            elif attr.HasField("default_value"):
+                node.attr[attr.name].CopyFrom(attr.default_value)
+        return Ref(library.output_names(node)[0], dtype, shape)
+
+    def constant(self, value: Any, dtype: Any) -> Ref:
+        key = (repr(value), dtype)
+        if key not in self._constants:
+            proto = tf.make_tensor_proto(value, dtype)
+            shape = tuple(dim.size for dim in proto.tensor_shape.dim)
+            self._constants[key] = self.add("Const", [], dtype, shape, value=proto, dtype=dtype)
+        return self._constants[key]
+
+    def zeros_like(self, ref: Ref) -> Ref:
+        sizes = self.constant(list(ref.shape or ()), tf.int32)
+        zero = self.constant(ref.dtype.as_numpy_dtype(0), ref.dtype)
+        return self.add("Fill", [sizes, zero], ref.dtype, ref.shape, T=ref.dtype)
+
+    def cast(self, ref: Ref, dtype: Any) -> Ref:
+        return ref if ref.dtype == dtype else self.add("Cast", [ref], dtype, ref.shape, SrcT=ref.dtype, DstT=dtype)
+
+    def flatten(self, ref: Ref) -> Ref:
+        size = None if ref.shape is None else (int(tf.TensorShape(ref.shape).num_elements()),)
+        return self.add("Reshape", [ref, self.constant([-1], tf.int32)], ref.dtype, size, T=ref.dtype)
+
+    def pack(self, scalars: list[Ref]) -> Ref:
+        dtype = scalars[0].dtype
+        return self.add("Pack", scalars, dtype, (len(scalars),), N=len(scalars), T=dtype)
+
+    def concat(self, vectors: list[Ref]) -> Ref:
+        if len(vectors) < 2:
+            return vectors[0] if vectors else self.constant([], tf.float64)
+        sizes = [vector.shape[0] for vector in vectors if vector.shape]
+        shape = (sum(sizes),) if len(sizes) == len(vectors) else None
+        inputs = [*vectors, self.constant(0, tf.int32)]
+        return self.add("ConcatV2", inputs, tf.float64, shape, N=len(vectors), T=tf.float64)
+
+    def add_input(self, like: Ref) -> Ref:
+        inputs = self.definition.signature.input_arg
+        name = f"tftrace_in_{len(inputs)}"
+        inputs.add(name=name, type=like.dtype.as_datatype_enum)
+        if "_input_shapes" in self.definition.attr:
+            self.definition.attr["_input_shapes"].list.shape.append(tf.TensorShape(like.shape).as_proto())
+        return like._replace(name=name)
+
+    def add_output(self, ref: Ref) -> None:
+        outputs = self.definition.signature.output_arg
+        name = f"tftrace_out_{len(outputs)}"
+        outputs.add(name=name, type=ref.dtype.as_datatype_enum)
+        self.definition.ret[name] = ref.name
+
+    def extend_node(self, node: Any, added: list[Ref], inputs: Optional[list[Ref]] = None) -> list[Ref]:
+        """Gives a call, branch or loop node the outputs that its functions have gained."""
+        node.attr["T" if node.op in library.LOOPS else "Tout"].list.type.extend(
+            ref.dtype.as_datatype_enum for ref in added
+        )
+        if "output_shapes" in node.attr and node.attr["output_shapes"].list.shape:
+            node.attr["output_shapes"].list.shape.extend(tf.TensorShape(ref.shape).as_proto() for ref in added)
+        if "_output_shapes" in node.attr:
+            del node.attr["_output_shapes"]
+        node.ClearField("experimental_type")
+        controls = [name for name in node.input if name.startswith("^")]
+        data = [name for name in node.input if not name.startswith("^")]
+        node.input[:] = [*data, *(ref.name for ref in inputs or ()), *controls]
+        names = library.output_names(node)
+        return [ref._replace(name=name) for ref, name in zip(added, names[len(names) - len(added) :])]

@@ -1,0 +1,158 @@
+"""How a twin's extra outputs are laid out, and how to read them.
+
+A twin returns a vector of numbers and, for each channel, either one variant that wraps the tensors
+without copying them, or the tensors themselves where XLA allows no variant.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Callable, Optional, Union
+
+import tensorflow as tf
+
+from tftrace._compat import internals
+from tftrace._graphs.taps import CHANNELS, Tap
+
+# Gives the items of one channel when called; None where they were not kept.
+Opener = Callable[[], Optional[list[Any]]]
+Firing = tuple[Tap, Optional[list[float]], Opener]
+
+
+def nothing() -> None:
+    return None
+
+
+@dataclass
+class Layout:
+    """One function's share."""
+
+    # Inside XLA every size is fixed: a branch not taken leaves zeros, and a loop leaves its last round.
+    fixed: bool
+    entries: list["Entry"] = field(default_factory=list)
+    dtypes: tuple[list[Any], ...] = field(default_factory=lambda: tuple([] for _ in CHANNELS))
+    size: int = 0
+
+    def width(self, channel: int) -> int:
+        """How many outputs the channel takes."""
+        return len(self.dtypes[channel]) if self.fixed else min(1, len(self.dtypes[channel]))
+
+    def taps(self) -> Iterator[Tap]:
+        for entry in self.entries:
+            if isinstance(entry.what, Tap):
+                yield entry.what
+            for child in entry.children:
+                yield from child.taps()
+
+
+@dataclass
+class Entry:
+    # A tap, or "call", "branch" or "loop".
+    what: Union[Tap, str]
+    children: list[Layout]
+    # For each channel, the entry's items among the function's.
+    spans: list[slice]
+    rounds_kept: int = 0
+
+
+def firings(layout: Layout, numbers: list[float], outputs: list[Any]) -> list[Firing]:
+    """Each tap that ran, in program order. Tensors are unwrapped only when an opener is called."""
+    openers, start = [], 0
+    for channel in CHANNELS:
+        openers.append(_held(outputs[start : start + layout.width(channel)]))
+        start += layout.width(channel)
+    found: list[Firing] = []
+    _read(layout, numbers, 0, openers, found)
+    return found
+
+
+def _read(layout: Layout, numbers: list[float], at: int, outputs: list[Opener], found: list[Firing]) -> int:
+    items = outputs if layout.fixed else [_unwrap(outputs[c], layout.dtypes[c]) for c in CHANNELS]
+    for entry in layout.entries:
+        what = entry.what
+        if isinstance(what, Tap):
+            end = at + len(what.numbers)
+            found.append((what, numbers[at:end], _part(items[what.channel], entry.spans[what.channel])))
+            at = end
+            continue
+        own = [_part(items[channel], entry.spans[channel]) for channel in CHANNELS]
+        if what == "call":
+            at = _read(entry.children[0], numbers, at, own, found)
+        elif what == "branch":
+            at = _read_branch(layout, entry, numbers, at, own, found)
+        elif layout.fixed:
+            body, rounds = entry.children[0], int(numbers[at])
+            last: list[Firing] = []
+            at = _read(body, numbers, at + 1, own, last)
+            found += [(tap, None, nothing) for tap, _, _ in last] * (rounds - 1) + (last if rounds else [])
+        else:
+            at = _read_loop(entry, numbers, at, own, found)
+    return at
+
+
+def _read_branch(
+    layout: Layout, entry: Entry, numbers: list[float], at: int, own: list[Opener], found: list[Firing]
+) -> int:
+    taken, at = int(numbers[at]), at + 1
+    child = entry.children[taken]
+    if not layout.fixed:
+        return _read(child, numbers, at, own, found)
+    before = entry.children[:taken]
+    starts = [sum(other.width(channel) for other in before) for channel in CHANNELS]
+    own = [_part(own[c], slice(starts[c], starts[c] + child.width(c))) for c in CHANNELS]
+    _read(child, numbers, at + sum(other.size for other in before), own, found)
+    return at + sum(other.size for other in entry.children)
+
+
+def _read_loop(entry: Entry, numbers: list[float], at: int, own: list[Opener], found: list[Firing]) -> int:
+    """Each round starts with a 1, and a 0 follows the last. Late rounds share one place for their tensors."""
+    body, starts = entry.children[0], []
+    while numbers[at]:
+        starts.append(at + 1)
+        at = _read(body, numbers, at + 1, [nothing, nothing], [])
+    for index, start in enumerate(starts):
+        kept = index < entry.rounds_kept or index == len(starts) - 1
+        place = min(index, entry.rounds_kept)
+        _read(body, numbers, start, [_round(opener, place) if kept else nothing for opener in own], found)
+    return at + 1
+
+
+def _held(items: list[Any]) -> Opener:
+    return lambda: items
+
+
+def _part(opener: Opener, span: slice) -> Opener:
+    def part() -> Optional[list[Any]]:
+        items = opener()
+        return None if items is None else items[span]
+
+    return part
+
+
+def _unwrap(opener: Opener, dtypes: list[Any]) -> Opener:
+    opened: list[Any] = []
+
+    def unwrap() -> Optional[list[Any]]:
+        if not opened:
+            wrapped = opener()
+            if not wrapped:
+                return None
+            opened.extend(optional_value(wrapped[0], dtypes))
+        return opened
+
+    return unwrap
+
+
+def _round(opener: Opener, index: int) -> Opener:
+    def item() -> Optional[list[Any]]:
+        rounds = opener()
+        if not rounds:
+            return None
+        inputs = [rounds[0], tf.constant(index), tf.constant(-1)]
+        return internals.execute("TensorListGetItem", inputs, ("element_dtype", tf.variant.as_datatype_enum), 1)
+
+    return item
+
+
+def optional_value(optional: Any, dtypes: list[Any]) -> list[Any]:
+    attrs = ("output_types", [dtype.as_datatype_enum for dtype in dtypes], "output_shapes", [None] * len(dtypes))
+    return internals.execute("OptionalGetValue", [optional], attrs, len(dtypes))

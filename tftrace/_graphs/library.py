@@ -1,0 +1,141 @@
+"""The FunctionDefs behind one traced function, and private copies of them."""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any, Optional
+
+import tensorflow as tf
+
+from tftrace._compat import functions, internals
+from tftrace._state.places import Spot
+
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
+LOOPS = ("While", "StatelessWhile")
+ITERATOR_READS = ("IteratorGetNext", "IteratorGetNextAsOptional", "IteratorGetNextSync")
+XLA_ATTR = "_XlaMustCompile"
+_copy_numbers = itertools.count()
+_COPY_SUFFIX = re.compile(r"_tftrace\d+")
+
+
+def callee_refs(node: Any) -> list[Any]:
+    """The attr entries that name the functions which a call, branch or loop node runs."""
+    if node.op in CALLS:
+        return [node.attr["f"].func]
+    if node.op in LOOPS:
+        return [node.attr["cond"].func, node.attr["body"].func]
+    if node.op in BRANCHES:
+        if "branches" in node.attr:
+            return list(node.attr["branches"].list.func)
+        # In the order of the index that selects them: False is 0.
+        return [node.attr["else_branch"].func, node.attr["then_branch"].func]
+    return []
+
+
+def is_compiled(definition: Any) -> bool:
+    return XLA_ATTR in definition.attr and definition.attr[XLA_ATTR].b
+
+
+def has_random_kernel(node: Any) -> bool:
+    """The node keeps its place in a random stream inside its kernel."""
+    return "seed2" in node.attr or (node.op.endswith(("Dataset", "DatasetV2", "DatasetV3")) and "Shuffle" in node.op)
+
+
+def output_names(node: Any) -> list[str]:
+    """How other nodes of a FunctionDef refer to each output of this one."""
+    names = []
+    for arg in internals.op_def(node.op).output_arg:
+        if arg.number_attr:
+            count = node.attr[arg.number_attr].i
+        else:
+            count = len(node.attr[arg.type_list_attr].list.type) if arg.type_list_attr else 1
+        names += [f"{node.name}:{arg.name}:{index}" for index in range(count)]
+    return names
+
+
+def producer_name(reference: str) -> str:
+    return reference.lstrip("^").split(":")[0]
+
+
+def copy_of(definition: Any) -> Any:
+    """A copy under a new name, whose kernels are its own."""
+    copy = type(definition)()
+    copy.CopyFrom(definition)
+    copy.signature.name = f"{original_name(definition.signature.name)}_tftrace{next(_copy_numbers)}"
+    return copy
+
+
+def original_name(text: str) -> str:
+    """The text, with the names of copies changed back."""
+    return _COPY_SUFFIX.sub("", text)
+
+
+class Library:
+    def __init__(self, atomic: Any) -> None:
+        self.root = tf.compat.as_str(atomic.name)
+        self._atomics = functions.called_functions(atomic)
+        self._definitions: dict[str, Any] = {}
+
+    def definition(self, name: str) -> Any:
+        if name not in self._definitions:
+            atomic = self._atomics.get(name)
+            definition = atomic.cached_definition if atomic else internals.eager_context().get_function_def(name)
+            self._definitions[name] = definition
+        return self._definitions[name]
+
+    def graph(self, name: str) -> Optional[Any]:
+        return functions.graph_of(self._atomics[name]) if name in self._atomics else None
+
+    def graphs(self) -> list[Any]:
+        return [graph for graph in map(self.graph, self._atomics) if graph is not None]
+
+    def op(self, function: str, node: str) -> Optional[Any]:
+        graph = self.graph(function)
+        try:
+            return graph.get_operation_by_name(node) if graph else None
+        except KeyError:
+            return None
+
+    def stack(self, function: str, node: str) -> list[Spot]:
+        op = self.op(function, node)
+        return functions.op_stack(op) if op is not None else []
+
+    def names(self) -> list[str]:
+        """The root and every function that it runs through calls, branches and loops."""
+        found = [self.root]
+        for name in found:
+            called = {ref.name: None for node in self.definition(name).node_def for ref in callee_refs(node)}
+            found += [callee for callee in called if callee not in found]
+        return found
+
+    def nodes(self) -> Iterator[tuple[str, Any]]:
+        for name in self.names():
+            for node in self.definition(name).node_def:
+                yield name, node
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for _, node in self.nodes():
+            digest.update(node.op.encode() + (node.attr["value"].SerializeToString() if node.op == "Const" else b""))
+        return digest.hexdigest()[:16]
+
+
+class Registered:
+    """Keeps FunctionDefs in the runtime for as long as this object lives."""
+
+    def __init__(self, definitions: list[Any]) -> None:
+        self._context = internals.eager_context()
+        self._names: list[str] = []
+        for definition in definitions:
+            self._context.add_function_def(definition)
+            self._names.append(definition.signature.name)
+
+    def __del__(self) -> None:
+        for name in self._names:
+            try:
+                self._context.remove_function(name)
+            except Exception:
+                # The interpreter is shutting down, or the context was reset.
+                return

@@ -1,0 +1,140 @@
+"""What to take out of a graph at one point: a few numbers on every call, and tensors for when they are wanted."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Optional
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._compat import functions, tensors
+from tftrace._graphs.editor import Editor, Ref
+
+# Batches travel apart from other tensors, so that holding a few of them does not hold gradients too.
+BATCHES, DETAILS = CHANNELS = (0, 1)
+
+
+class Number(NamedTuple):
+    """`how` is sum, half_square, sparse_half_square, dim, or read (a variable's value)."""
+
+    how: str
+    operands: tuple[Any, ...]
+    argument: Any = None
+
+
+class Corner(NamedTuple):
+    """The first few values of each row: a fingerprint that does not keep the tensor alive."""
+
+    tensor: Any
+    width: int = 4
+
+    def slices(self, rank: int) -> tuple[slice, ...]:
+        return (slice(None), *[slice(0, 1)] * (rank - 2), slice(0, self.width))[:rank]
+
+
+@dataclass(eq=False)
+class Tap:
+    """Names tensors and holds none, so it keeps no graph alive. The receiver is told the values."""
+
+    receiver: Any
+    position: int
+    numbers: list[Number] = field(default_factory=list)
+    tensors: list[Any] = field(default_factory=list)
+    channel: int = DETAILS
+
+
+_taps: "weakref.WeakKeyDictionary[Any, list[Tap]]" = weakref.WeakKeyDictionary()
+
+
+def taps_of(graph: Optional[Any]) -> list[Tap]:
+    return _taps.get(graph, []) if graph is not None else []
+
+
+def place_tap(graph: Any, receiver: Any, numbers: list[Number], kept: list[Any]) -> None:
+    """Notes a tap. The graph is not changed: only its twin will compute it."""
+    named = [number._replace(operands=tuple(operand.name for operand in number.operands)) for number in numbers]
+    names = [item._replace(tensor=item.tensor.name) if isinstance(item, Corner) else item.name for item in kept]
+    _taps.setdefault(graph, []).append(Tap(receiver, graph.version, named, names))
+
+
+def build_numbers(editor: Editor, graph: Any, numbers: list[Number], compiled: bool) -> list[Ref]:
+    """Scalars, in order."""
+    return [_build(editor, graph, number, compiled) for number in numbers]
+
+
+def build_tensor(editor: Editor, graph: Any, item: Any) -> Ref:
+    if not isinstance(item, Corner):
+        return editor.ref(graph, item)
+    ref, static = editor.ref(graph, item.tensor), graph.get_tensor_by_name(item.tensor).shape
+    slices = item.slices(static.rank)
+    bounds = [[0] * len(slices), [part.stop or 0 for part in slices], [1] * len(slices)]
+    shape = ref.shape and tuple(len(range(size)[part]) for size, part in zip(ref.shape, slices))
+    inputs = [ref, *(editor.constant(bound, tf.int32) for bound in bounds)]
+    return editor.add("StridedSlice", inputs, ref.dtype, shape, T=ref.dtype, Index=tf.int32, end_mask=1)
+
+
+def _build(editor: Editor, graph: Any, number: Number, compiled: bool) -> Ref:
+    refs = [editor.ref(graph, name) for name in number.operands]
+    value = refs[0]
+    if number.how == "read":
+        dtype, after = number.argument
+        return editor.add("ReadVariableOp", [value], dtype, (), after=after, dtype=dtype)
+    if number.how == "dim":
+        sizes = editor.add("Shape", [value], tf.int32, T=value.dtype)
+        inputs = [sizes, editor.constant(number.argument, tf.int32), editor.constant(0, tf.int32)]
+        return editor.add("GatherV2", inputs, tf.int32, (), Tparams=tf.int32, Tindices=tf.int32, Taxis=tf.int32)
+    if value.dtype.is_complex:
+        real = value.dtype.real_dtype
+        value = editor.add("Real" if number.how == "sum" else "ComplexAbs", [value], real, T=value.dtype, Tout=real)
+    value = editor.cast(value, tf.float64 if value.dtype == tf.float64 else tf.float32)
+    if number.how == "sum":
+        inputs = [editor.flatten(value), editor.constant(0, tf.int32)] if value.shape != () else []
+        return editor.add("Sum", inputs, value.dtype, (), T=value.dtype) if inputs else value
+    if number.how == "sparse_half_square":
+        value = _merge_repeated_rows(editor, value, refs[1], number.argument if compiled else None)
+    return editor.add("L2Loss", [value], value.dtype, (), T=value.dtype)
+
+
+def _merge_repeated_rows(editor: Editor, values: Ref, indices: Ref, dense_rows: Optional[int]) -> Ref:
+    """XLA needs the number of rows in advance; elsewhere only the rows that occur are made."""
+    if dense_rows is None:
+        distinct = editor.add("Unique", [indices], indices.dtype, T=indices.dtype)
+        rows = editor.add("Size", [distinct], tf.int32, (), T=indices.dtype)
+        indices = Ref(distinct.name.replace(":y:", ":idx:"), tf.int32)
+    else:
+        rows = editor.constant(dense_rows, tf.int32)
+    inputs = [values, indices, rows]
+    return editor.add("UnsortedSegmentSum", inputs, values.dtype, T=values.dtype, Tindices=indices.dtype)
+
+
+def read_number(graph: Any, variable: Any) -> Optional[Number]:
+    """A scalar variable's value after its last use so far, if the graph uses it at all."""
+    if tf.executing_eagerly():
+        part = tensors.components(variable)[0]
+        return Number("sum", (tensors.read(part.handle, part.dtype),))
+    handle = functions.captured_handle(graph, variable)
+    if handle is None or not handle.consumers():
+        return None
+    last = max(handle.consumers(), key=functions.op_position)
+    written = last.type != "ReadVariableOp"
+    return Number("read", (handle,), (variable.dtype, last.name if written else None))
+
+
+def eager_number(number: Number) -> Any:
+    """A float, or on an accelerator a scalar tensor, so that nothing waits for the device."""
+    value = number.operands[0]
+    if number.how == "dim":
+        return value.shape[number.argument]
+    if number.how == "sparse_half_square":
+        distinct, positions = tf.unique(number.operands[1])
+        value = tf.math.unsorted_segment_sum(value, positions, tf.size(distinct))
+    if not tensors.on_host(value):
+        value = tf.cast(tf.abs(value) if value.dtype.is_complex else value, tf.float32)
+        return tf.reduce_sum(value) if number.how == "sum" else tf.nn.l2_loss(value)
+    array = tensors.host_view(value)
+    if array.dtype.itemsize < 4:
+        array = array.astype(np.float32)
+    if number.how != "sum":
+        return float(np.vdot(array, array).real) / 2
+    with np.errstate(all="ignore"):
+        return float(array.real if not array.ndim else array.sum(dtype=np.complex128 if value.dtype.is_complex else float).real)

@@ -1,0 +1,225 @@
+"""Lists the access paths, such as `self.config["warmup"]`, in a function's source."""
+
+import ast
+import dis
+import enum
+import functools
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any, Optional
+
+from tftrace._state.syntax import MUTATORS, Definition
+
+
+class Hop(enum.Enum):
+    ATTRIBUTE = enum.auto()
+    ITEM = enum.auto()
+    # The key or the attribute's name is itself a Path.
+    COMPUTED_ITEM = enum.auto()
+    COMPUTED_ATTRIBUTE = enum.auto()
+    EACH = enum.auto()
+
+
+@dataclass(frozen=True)
+class Path:
+    root: str
+    hops: tuple[tuple[Hop, Any], ...] = ()
+
+    def then(self, hop: Hop, key: Any = None) -> "Path":
+        return Path(self.root, (*self.hops, (hop, key)))
+
+
+class Use(enum.Enum):
+    READ = enum.auto()
+    PRINT = enum.auto()
+    CALL = enum.auto()
+    ITERATE = enum.auto()
+    WRITE = enum.auto()
+    # A write that builds on the old value: `+=`, `append`.
+    MUTATE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Access:
+    path: Path
+    use: Use
+    line: int
+    # The arguments of a call, where each is a plain path.
+    arguments: tuple[Optional[Path], ...] = ()
+
+
+_PRINTERS = {"print", "debug", "info", "warning", "warn", "error"}
+_CONTAINER_VIEWS = {"items", "values", "keys", "copy"}
+
+
+@functools.lru_cache(maxsize=2048)
+def accesses_in(definition: Definition) -> tuple[Access, ...]:
+    finder = _Finder()
+    for node in definition.body if isinstance(definition.body, list) else [definition.body]:
+        finder.visit(node)
+    return tuple(dict.fromkeys(finder.found))
+
+
+def accesses_in_bytecode(code: CodeType) -> tuple[Access, ...]:
+    """For code without source: chains of attributes and constant keys."""
+    found: list[Access] = []
+    path: Optional[Path] = None
+    key: list[Any] = []
+    line = code.co_firstlineno
+    lines = dict(dis.findlinestarts(code))
+    for instruction in dis.get_instructions(code):
+        name, argument = instruction.opname, instruction.argval
+        if path and not key and name in ("LOAD_ATTR", "LOAD_METHOD"):
+            path = path.then(Hop.ATTRIBUTE, argument)
+        elif path and not key and name == "LOAD_CONST":
+            key = [argument]
+        elif path and key and name == "BINARY_SUBSCR":
+            path, key = path.then(Hop.ITEM, key[0]), []
+        else:
+            if path and not key and name == "STORE_ATTR":
+                found.append(Access(path.then(Hop.ATTRIBUTE, argument), Use.WRITE, line))
+            elif path:
+                found += [Access(path, Use.READ, line), Access(path, Use.CALL, line)]
+            line = lines.get(instruction.offset) or line
+            loads = name.startswith(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST"))
+            path, key = Path(argument if isinstance(argument, str) else argument[-1]) if loads else None, []
+    return tuple(found)
+
+
+class _Finder(ast.NodeVisitor):
+    def __init__(self) -> None:
+        self.found: list[Access] = []
+        # Locals that stand for a longer path: `cfg = self.config`, `for block in self.blocks`.
+        self._aliases: dict[str, Path] = {}
+        self._reading = Use.READ
+
+    def _path(self, node: ast.AST) -> Optional[Path]:
+        if isinstance(node, ast.Name):
+            return self._aliases.get(node.id, Path(node.id))
+        if isinstance(node, ast.Attribute):
+            base = self._path(node.value)
+            return base and base.then(Hop.ATTRIBUTE, node.attr)
+        if isinstance(node, ast.Subscript):
+            return self._keyed(node.value, node.slice, Hop.ITEM, Hop.COMPUTED_ITEM)
+        if isinstance(node, ast.Call) and node.args:
+            if isinstance(node.func, ast.Name) and node.func.id == "getattr" and len(node.args) > 1:
+                return self._keyed(node.args[0], node.args[1], Hop.ATTRIBUTE, Hop.COMPUTED_ATTRIBUTE)
+            if isinstance(node.func, ast.Attribute) and node.func.attr == "get":
+                return self._keyed(node.func.value, node.args[0], Hop.ITEM, Hop.COMPUTED_ITEM)
+        return None
+
+    def _keyed(self, holder: ast.AST, key: ast.AST, fixed: Hop, computed: Hop) -> Optional[Path]:
+        base = self._path(holder)
+        if base is None:
+            return None
+        if isinstance(key, ast.Constant):
+            return base.then(fixed, key.value)
+        if isinstance(key, ast.UnaryOp) and isinstance(key.op, ast.USub) and isinstance(key.operand, ast.Constant):
+            return base.then(fixed, -key.operand.value) if isinstance(key.operand.value, int) else None
+        return base.then(computed, self._path(key))
+
+    def _note(self, node: ast.expr, use: Use, arguments: tuple[Optional[Path], ...] = ()) -> None:
+        writes = use in (Use.WRITE, Use.MUTATE)
+        path = Path(node.id) if isinstance(node, ast.Name) and use is Use.WRITE else self._path(node)
+        if path is None:
+            self.generic_visit(node)
+            return
+        self.found.append(Access(path, use if writes or self._reading is Use.READ else Use.PRINT, node.lineno, arguments))
+        while not isinstance(node, ast.Name):
+            if isinstance(node, ast.Call):
+                inner = node.func.value if isinstance(node.func, ast.Attribute) else node.args[0]
+                for argument in node.args:
+                    if argument is not inner:
+                        self.visit(argument)
+                node = inner
+            elif isinstance(node, (ast.Attribute, ast.Subscript)):
+                if isinstance(node, ast.Subscript):
+                    self.visit(node.slice)
+                node = node.value
+
+    def _visit_reference(self, node: Any) -> None:
+        stores = not isinstance(node.ctx, ast.Load)
+        self._note(node, Use.WRITE if stores else Use.READ)
+        if stores and isinstance(node, ast.Name):
+            self._aliases.pop(node.id, None)
+
+    visit_Name = visit_Attribute = visit_Subscript = _visit_reference
+
+    def visit_Call(self, node: ast.Call) -> None:
+        if self._path(node):
+            self._note(node, Use.READ)
+            return
+        name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+        if isinstance(node.func, ast.Attribute) and name in MUTATORS and self._path(node.func.value):
+            self._note(node.func.value, Use.MUTATE)
+        self._note(node.func, Use.CALL, tuple(map(self._path, node.args)))
+        outer = self._reading
+        # tf.print runs on every call, so a stale value in it does show.
+        if name in _PRINTERS and not (name == "print" and isinstance(node.func, ast.Attribute)):
+            self._reading = Use.PRINT
+        for argument in [*node.args, *node.keywords]:
+            self.visit(argument)
+        self._reading = outer
+
+    def visit_Assign(self, node: ast.Assign) -> None:
+        path = self._path(node.value)
+        target = node.targets[0]
+        if path and isinstance(target, ast.Name) and len(node.targets) == 1:
+            # The alias's own uses say which part of the object is read.
+            self._note(node.value, Use.CALL)
+            self.visit(target)
+            self._aliases[target.id] = path
+            return
+        self.visit(node.value)
+        for target in node.targets:
+            builds_on_itself = any(self._path(part) == self._path(target) for part in ast.walk(node.value))
+            if builds_on_itself and self._path(target):
+                self._note(target, Use.MUTATE)
+            self.visit(target)
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
+        self.visit(node.value)
+        self._note(node.target, Use.MUTATE)
+
+    def _visit_loop_head(self, target: ast.expr, iterable: ast.expr) -> None:
+        self._note(iterable, Use.ITERATE) if self._path(iterable) else self.visit(iterable)
+        self.visit(target)
+        self._alias_elements(target, iterable)
+
+    def _alias_elements(self, target: ast.expr, iterable: ast.expr) -> None:
+        if isinstance(iterable, ast.Call):
+            name = getattr(iterable.func, "attr", None) or getattr(iterable.func, "id", "")
+            parts = target.elts if isinstance(target, ast.Tuple) else []
+            if name == "zip":
+                for part, argument in zip(parts, iterable.args):
+                    self._alias_elements(part, argument)
+            elif name == "enumerate" and len(parts) == 2 and iterable.args:
+                self._alias_elements(parts[1], iterable.args[0])
+            elif name in _CONTAINER_VIEWS and isinstance(iterable.func, ast.Attribute):
+                self._alias_elements(parts[-1] if name == "items" and parts else target, iterable.func.value)
+            return
+        path = self._path(iterable)
+        if path and isinstance(target, ast.Name):
+            self._aliases[target.id] = path.then(Hop.EACH)
+
+    def visit_For(self, node: ast.For) -> None:
+        self._visit_loop_head(node.target, node.iter)
+        for statement in [*node.body, *node.orelse]:
+            self.visit(statement)
+
+    def _visit_comprehension(self, node: Any) -> None:
+        outer = dict(self._aliases)
+        for generator in node.generators:
+            self._visit_loop_head(generator.target, generator.iter)
+            for condition in generator.ifs:
+                self.visit(condition)
+        for part in (node.key, node.value) if isinstance(node, ast.DictComp) else (node.elt,):
+            self.visit(part)
+        self._aliases = outer
+
+    visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = _visit_comprehension
+
+    def _skip(self, node: ast.AST) -> None:
+        """A nested function is read when it is called."""
+
+    visit_FunctionDef = visit_AsyncFunctionDef = visit_ClassDef = _skip

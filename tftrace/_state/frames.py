@@ -1,0 +1,115 @@
+"""Reports frames as they start and end, leaving `sys.settrace` to debuggers and coverage."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any, Callable, Optional
+
+from tftrace._state.places import Owner, owner_of
+
+Listener = Callable[[FrameType], None]
+_monitoring: Any = getattr(sys, "monitoring", None)
+# The ids that Python reserves for no kind of tool.
+_FREE_TOOL_IDS = (3, 4)
+
+
+class FrameHook:
+    """Calls `on_enter` and `on_leave` for frames outside TensorFlow and the standard library."""
+
+    def __init__(self, on_enter: Listener, on_leave: Listener) -> None:
+        self._on_enter, self._on_leave = on_enter, on_leave
+        self._lock = threading.Lock()
+        self._users = 0
+        self._tool: Optional[int] = None
+        self._profile = self._make_profile()
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[bool]:
+        """Yields False where a profiler has taken the hook."""
+        if _monitoring:
+            with self._monitored() as works:
+                yield works
+        elif sys.getprofile() is not None:
+            yield sys.getprofile() is self._profile
+        else:
+            for_threads = vars(threading).get("_profile_hook")
+            threading.setprofile(for_threads or self._profile_replica)
+            sys.setprofile(self._profile)
+            try:
+                yield True
+            finally:
+                sys.setprofile(None)
+                threading.setprofile(for_threads)
+
+    def deaf(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function, with the hook off while it runs. For hot code that calls none of the user's."""
+        profile, getprofile, setprofile = self._profile, sys.getprofile, sys.setprofile
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if getprofile() is not profile:
+                return function(*args, **kwargs)
+            setprofile(None)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                setprofile(profile)
+
+        return run
+
+    def _make_profile(self) -> Callable[[FrameType, str, Any], None]:
+        on_enter, on_leave, plumbing = self._on_enter, self._on_leave, Owner.PLUMBING
+
+        def profile(frame: FrameType, event: str, _: Any) -> None:
+            if event == "call":
+                if owner_of(frame.f_code.co_filename) is not plumbing:
+                    on_enter(frame)
+            elif event == "return" and owner_of(frame.f_code.co_filename) is not plumbing:
+                on_leave(frame)
+
+        return profile
+
+    def _profile_replica(self, frame: FrameType, event: str, _: Any) -> None:
+        sys.setprofile(self._profile if is_replica_thread() else None)
+
+    @contextlib.contextmanager
+    def _monitored(self) -> Iterator[bool]:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._claim_tool()
+        try:
+            yield self._tool is not None
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users and self._tool is not None:
+                    _monitoring.set_events(self._tool, 0)
+                    for event in (_monitoring.events.PY_START, _monitoring.events.PY_RETURN):
+                        _monitoring.register_callback(self._tool, event, None)
+                    _monitoring.free_tool_id(self._tool)
+
+    def _claim_tool(self) -> None:
+        self._tool = next((tool for tool in _FREE_TOOL_IDS if _monitoring.get_tool(tool) is None), None)
+        if self._tool is None:
+            return
+
+        def callback(listener: Listener) -> Callable[..., Any]:
+            def on_event(code: CodeType, *_: Any) -> Any:
+                if owner_of(code.co_filename) is Owner.PLUMBING:
+                    return _monitoring.DISABLE
+                return listener(sys._getframe(1))
+
+            return on_event
+
+        events = _monitoring.events
+        _monitoring.use_tool_id(self._tool, "tftrace")
+        _monitoring.register_callback(self._tool, events.PY_START, callback(self._on_enter))
+        _monitoring.register_callback(self._tool, events.PY_RETURN, callback(self._on_leave))
+        _monitoring.set_events(self._tool, events.PY_START | events.PY_RETURN)
+
+
+def is_replica_thread() -> bool:
+    """MirroredStrategy runs each replica's Python on a thread of its own, one at a time."""
+    return type(threading.current_thread()).__name__ == "_MirroredReplicaThread"

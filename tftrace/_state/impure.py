@@ -1,0 +1,73 @@
+"""Recognises Python calls that answer differently each time."""
+
+import datetime
+import io
+import queue
+import random
+import sys
+from types import BuiltinFunctionType, MethodType
+from typing import Any, Optional
+
+import numpy as np
+
+from tftrace._state.places import Owner, owner_of
+from tftrace._state.slots import is_a
+
+RANDOM_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_NOT_DRAWS = {"seed", "getstate", "setstate", "get_state", "set_state"}
+_CLOCKS = {"time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime", "strftime", "localtime"}
+_BY_MODULE = {
+    "uuid": {"uuid1", "uuid4"},
+    "posix": {"urandom"},
+    "nt": {"urandom"},
+    "secrets": {"randbelow", "token_bytes", "token_hex"},
+    "timeit": {"default_timer"},
+    "numpy.random": {"default_rng", "RandomState"},
+    "random": {"Random"},
+}
+
+RANDOM, CLOCK, ITERATOR, OUTPUT = "random", "clock", "iterator", "output"
+
+
+def source_of_call(callee: Any, receiver: Any, name: str, has_arguments: bool) -> Optional[str]:
+    """What `receiver.name(...)` draws on, given what it resolves to."""
+    if is_a(callee, (MethodType, BuiltinFunctionType)):
+        receiver, name = callee.__self__, getattr(callee, "__name__", name)
+    if is_a(receiver, RANDOM_GENERATORS):
+        return None if name in _NOT_DRAWS else RANDOM
+    if receiver is sys.modules["time"]:
+        return CLOCK if name.removesuffix("_ns") in _CLOCKS else None
+    if receiver in _identities(datetime.datetime, datetime.date):
+        return CLOCK if name in ("now", "today", "utcnow") else None
+    if is_a(receiver, io.IOBase) and receiver not in _identities(sys.stdout, sys.stderr):
+        return ITERATOR if name.startswith("read") else OUTPUT if name.startswith("write") else None
+    if is_a(receiver, (queue.Queue, queue.SimpleQueue)):
+        return ITERATOR if name.startswith("get") else OUTPUT if name.startswith("put") else None
+    if name in ("__next__", "send") and is_python_iterator(receiver):
+        return ITERATOR
+    for module, names in _BY_MODULE.items():
+        if name in names and getattr(sys.modules.get(module), name, None) is callee:
+            # A generator made from a seed repeats itself in both modes.
+            return None if has_arguments and module.endswith("random") else RANDOM
+    return None
+
+
+def is_python_iterator(value: Any) -> bool:
+    """An iterator that Python advances, as against one of tf.data, which the graph advances."""
+    advance = next((vars(base)["__next__"] for base in type(value).__mro__ if "__next__" in vars(base)), None)
+    code = getattr(advance, "__code__", None)
+    return advance is not None and (code is None or owner_of(code.co_filename) is not Owner.PLUMBING or _is_numpy(value))
+
+
+def _is_numpy(iterator: Any) -> bool:
+    return "NumpyIterator" in type(iterator).__name__
+
+
+class _identities:
+    """`in` by identity: `==` could run the user's code."""
+
+    def __init__(self, *members: Any) -> None:
+        self._members = members
+
+    def __contains__(self, value: Any) -> bool:
+        return any(value is member for member in self._members)

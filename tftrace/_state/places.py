@@ -1,0 +1,140 @@
+"""Whose code a frame runs, and the line of source that it stands for."""
+
+import enum
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType, TracebackType
+from typing import Optional
+
+from tftrace._log.events import Failure, Location
+
+# File, line and function, before the source text is looked up.
+Spot = tuple[str, int, str]
+
+PACKAGE_DIR = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STDLIB_DIR = os.path.dirname(os.__file__) + os.sep
+_INSTALL_DIRS = ("site-packages", "dist-packages")
+_SCRIPTS_DIR = sysconfig.get_path("scripts") + os.sep
+_KERAS = {"keras", "tf_keras"}
+# Packages that TensorFlow itself runs on, and tools that host a user's program.
+_PLUMBING = {
+    *("tensorflow", "numpy", "wrapt", "absl", "google", "optree", "tree", "gast", "astunparse", "ml_dtypes"),
+    *("six.py", "typing_extensions.py", "packaging", "opt_einsum", "rich", "h5py", "msgspec", "namex", "tensorboard"),
+    *("_pytest", "pytest", "pluggy", "xdist", "execnet", "hypothesis", "coverage", "IPython", "ipykernel", "tornado"),
+    *("traitlets", "ipykernel_launcher.py", "debugpy", "_distutils_hack", "pkg_resources", "setuptools"),
+}
+_LONGEST_LINE = 300
+_LONGEST_MESSAGE = 4000
+
+
+class Owner(enum.Enum):
+    USER = enum.auto()
+    LIBRARY = enum.auto()
+    KERAS = enum.auto()
+    PLUMBING = enum.auto()
+    GENERATED = enum.auto()
+
+
+# AutoGraph's output: file -> line -> the line that it was made from.
+_origins: dict[str, dict[int, Spot]] = {}
+
+
+def register_generated(file: str, origins: dict[int, Spot]) -> None:
+    _origins[file] = origins
+
+
+def knows_generated(file: str) -> bool:
+    return file in _origins
+
+
+@functools.cache
+def owner_of(file: str) -> Owner:
+    if "__autograph_generated_file" in file:
+        return Owner.GENERATED
+    if file.startswith((PACKAGE_DIR, "<frozen", "<embedded", "<__array_function__", _SCRIPTS_DIR)):
+        return Owner.PLUMBING
+    parts = file.replace("\\", "/").split("/")
+    for index in range(len(parts) - 2, -1, -1):
+        if parts[index] in _INSTALL_DIRS:
+            package = parts[index + 1]
+            return Owner.KERAS if package in _KERAS else Owner.PLUMBING if package in _PLUMBING else Owner.LIBRARY
+    return Owner.PLUMBING if file.startswith(_STDLIB_DIR) or file.endswith(".pyx") else Owner.USER
+
+
+def original(spot: Spot) -> Spot:
+    """The line that AutoGraph made this one from, or the line itself."""
+    lines = _origins.get(spot[0])
+    if not lines:
+        return spot
+    for line in range(spot[1], 0, -1):
+        if line in lines:
+            return lines[line]
+    return lines[min(lines)]
+
+
+def locate(spot: Spot) -> Location:
+    file, line, function = spot
+    return Location(file, line, function, linecache.getline(file, line).strip()[:_LONGEST_LINE])
+
+
+def locate_code(code: CodeType) -> Location:
+    """The `def` line of a function, below its decorators."""
+    file, line, _ = original((code.co_filename, code.co_firstlineno, code.co_name))
+    if linecache.getline(file, line).lstrip().startswith("@"):
+        below = range(line, line + 30)
+        line = next((n for n in below if linecache.getline(file, n).lstrip().startswith("def ")), line)
+    return locate((file, line, code.co_name))
+
+
+def stack(frame: Optional[FrameType]) -> Iterator[Spot]:
+    """Innermost first."""
+    while frame is not None:
+        code = frame.f_code
+        yield original((code.co_filename, frame.f_lineno or 0, code.co_name))
+        frame = frame.f_back
+
+
+def user_spot(spots: Iterable[Spot]) -> Optional[Spot]:
+    """The first of the user's lines, or failing that, of a library built on TensorFlow."""
+    fallback = None
+    for spot in spots:
+        owner = owner_of(spot[0])
+        if owner is Owner.USER:
+            return spot
+        if owner is Owner.LIBRARY and fallback is None:
+            fallback = spot
+    return fallback
+
+
+def user_location(spots: Iterable[Spot]) -> Optional[Location]:
+    spot = user_spot(spots)
+    return locate(spot) if spot else None
+
+
+def here() -> Optional[Location]:
+    """The user's line that led to the caller."""
+    return user_location(stack(sys._getframe(1)))
+
+
+def traceback_spots(traceback: Optional[TracebackType]) -> list[Spot]:
+    """Innermost first."""
+    spots = []
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        spots.append(original((code.co_filename, traceback.tb_lineno or 0, code.co_name)))
+        traceback = traceback.tb_next
+    return spots[::-1]
+
+
+def failure_of(error: BaseException, location: Optional[Location] = None) -> Failure:
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its message cannot be printed)"
+    if len(message) > _LONGEST_MESSAGE:
+        message = f"{message[: _LONGEST_MESSAGE // 4]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
+    return Failure(type(error).__name__, message, location or user_location(traceback_spots(error.__traceback__)))

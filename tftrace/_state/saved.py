@@ -1,0 +1,187 @@
+"""A Python value as it was at one moment: to compare, to describe and to put back."""
+
+import itertools
+import operator
+from collections import OrderedDict
+from typing import Any, Callable
+
+import numpy as np
+
+from tftrace._state.slots import (
+    CONTAINERS,
+    MISSING,
+    attributes_of,
+    base_type,
+    entries,
+    is_a,
+    is_scalar,
+    length,
+    unwrapped,
+)
+
+MOST_ITEMS = 10_000
+MOST_ARRAY_BYTES = 16 << 20
+_MOST_CONTAINERS = 200
+_DEEPEST = 4
+# What a check on every call looks at; the rest waits for a thorough one.
+_QUICK_ITEMS = 32
+_QUICK_ELEMENTS = 256
+
+
+class Contents:
+    """A shallow copy of one container or array."""
+
+    def __init__(self, container: Any, most_items: int = MOST_ITEMS, most_bytes: int = MOST_ARRAY_BYTES) -> None:
+        self.container = container
+        self.copy: Any = None
+        if is_a(container, np.ndarray):
+            self._array = np.ndarray.view(container, np.ndarray)
+            self._stride = max(1, self._array.size // _QUICK_ELEMENTS) | 1
+            self._sample = self._array_sample()
+            self.copy = self._array.copy() if self._array.nbytes <= most_bytes else None
+            self.bytes = self._array.nbytes if self.copy is not None else len(self._sample)
+            self.seems_same: Callable[[], bool] = lambda: self._array_sample() == self._sample
+            return
+        base = base_type(container)
+        size = length(container)
+        first = list(itertools.islice(entries(container), _QUICK_ITEMS))
+        if size <= most_items:
+            ordered = OrderedDict if is_a(container, OrderedDict) else dict
+            self.copy = dict(ordered.items(container)) if base is dict else list(entries(container))
+        self.bytes = 64 + (16 * size if self.copy is not None else 0)
+        values: Any = dict.values if base is dict else base.__iter__
+        self.seems_same = lambda: base.__len__(container) == size and all(map(operator.is_, values(container), first))
+
+    def _array_sample(self) -> bytes:
+        array = self._array
+        return (array if self._stride == 1 else array.flat[:: self._stride]).tobytes()
+
+    def is_same(self) -> bool:
+        if not self.seems_same():
+            return False
+        if self.copy is None:
+            return True
+        if is_a(self.container, np.ndarray):
+            return self._stride == 1 or self._array.tobytes() == self.copy.tobytes()
+        if is_a(self.container, dict):
+            held = self.container
+            return all(dict.get(held, key, MISSING) is value for key, value in self.copy.items())
+        return all(map(operator.is_, entries(self.container), self.copy))
+
+    def restore(self) -> None:
+        container = self.container
+        if self.copy is None or self.is_same():
+            return
+        if is_a(container, np.ndarray):
+            self._array[...] = self.copy
+        elif is_a(container, dict):
+            base: Any = OrderedDict if is_a(container, OrderedDict) else dict
+            # Never emptied on the way: this may be a module's globals, which other threads read.
+            for key in [key for key in dict.keys(container) if key not in self.copy]:
+                base.__delitem__(container, key)
+            for key, value in self.copy.items():
+                base.__setitem__(container, key, value)
+        else:
+            base = base_type(container)
+            base.clear(container)
+            (base.update if base is set else base.extend)(container, self.copy)
+
+
+class Saved:
+    """A value with the contents of the containers and arrays inside it."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self._contents: dict[int, Contents] = {}
+        if not is_scalar(value):
+            self._collect(value, _DEEPEST)
+        self.contents = list(self._contents.values())
+        self.bytes = 100 + sum(part.bytes for part in self.contents)
+
+    def _collect(self, value: Any, depth: int) -> None:
+        value = unwrapped(value)
+        if id(value) in self._contents or len(self._contents) >= _MOST_CONTAINERS:
+            return
+        if is_a(value, (*CONTAINERS, np.ndarray)):
+            self._contents[id(value)] = Contents(value)
+        if depth and is_a(value, (*CONTAINERS, tuple)):
+            for item in itertools.islice(entries(value), _MOST_CONTAINERS):
+                if not is_scalar(item):
+                    self._collect(item, depth - 1)
+
+    @property
+    def complete(self) -> bool:
+        return all(part.copy is not None for part in self.contents)
+
+    def restore(self) -> None:
+        for part in self.contents:
+            part.restore()
+
+    def equals(self, other: "Saved") -> bool:
+        return self._shape_of(self.value, _DEEPEST) == other._shape_of(other.value, _DEEPEST)
+
+    def _shape_of(self, value: Any, depth: int) -> Any:
+        """Plain data that is equal for equal values and calls no `__eq__` of the user's."""
+        value = unwrapped(value)
+        if is_scalar(value):
+            return (type(value), repr(value)) if type(value).__module__ in ("builtins", "numpy") else id(value)
+        part = self._contents.get(id(value))
+        if part is not None and is_a(value, np.ndarray):
+            return part._sample if part.copy is None else (part.copy.shape, part.copy.tobytes())
+        if part is not None and part.copy is None:
+            return id(part)
+        items = self._items(value)
+        if items is None or not depth:
+            return id(value)
+        return [(self._shape_of(key, 1), self._shape_of(item, depth - 1)) for key, item in items]
+
+    def _items(self, value: Any) -> Any:
+        part = self._contents.get(id(value))
+        if part is not None and part.copy is not None:
+            return part.copy.items() if is_a(value, dict) else [(None, item) for item in part.copy]
+        return [(None, item) for item in itertools.islice(entries(value), MOST_ITEMS)] if is_a(value, tuple) else None
+
+    def leaves(self) -> list[Any]:
+        found = [self.value]
+        for value in found:
+            if len(found) < MOST_ITEMS and not is_a(value, np.ndarray):
+                found += [item for _, item in self._items(unwrapped(value)) or ()]
+        return found
+
+    def describe(self) -> str:
+        return self._text(self.value, 2)[:200]
+
+    def _text(self, value: Any, depth: int) -> str:
+        value = unwrapped(value)
+        part = self._contents.get(id(value))
+        if value is MISSING or type(value) in (bool, int, float, complex, type(None), range):
+            return repr(value)
+        if type(value) in (str, bytes):
+            return repr(value[:60])
+        if is_a(value, np.generic):
+            return str(value)
+        if is_a(value, np.ndarray):
+            array = np.ndarray.view(value, np.ndarray) if part is None or part.copy is None else part.copy
+            if array.dtype == object:
+                return f"array of shape {array.shape}"
+            return "array " + " ".join(np.array2string(array, precision=4, threshold=6, edgeitems=2).split())
+        if is_a(value, (*CONTAINERS, tuple)):
+            items = self._items(value)
+            if items is None or not depth:
+                return f"{base_type(value).__name__} of {length(value)} items"
+            shown = [
+                (f"{self._text(key, 1)}: " if is_a(value, dict) else "") + self._text(item, depth - 1)
+                for key, item in itertools.islice(items, 4)
+            ]
+            shown += [f"... {len(items)} items"] if len(items) > 4 else []
+            brackets = "{}" if is_a(value, (dict, set)) else "()" if is_a(value, tuple) else "[]"
+            return brackets[0] + ", ".join(shown) + brackets[1]
+        attributes = attributes_of(value) or {}
+        name = next((attributes[key] for key in ("_name_", "name", "_name") if type(attributes.get(key)) is str), None)
+        if type(value).__name__ == "function":
+            name = value.__name__
+        return f"<{type(value).__name__} {name or hex(id(value))}>"
+
+
+def describe(value: Any) -> str:
+    return Saved(value).describe()

@@ -1,0 +1,94 @@
+"""Finds the lasting slot behind a name in a running frame."""
+
+import functools
+import gc
+from collections import defaultdict
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, Optional
+
+import numpy as np
+
+from tftrace._state.slots import CONTAINERS, MISSING, Slot, attributes_of, is_a, is_scalar
+
+# Python gives no sign when one of these is created, so one counts as lasting only if lasting state leads to it.
+_SILENTLY_MADE = (*CONTAINERS, tuple, np.ndarray, SimpleNamespace, FunctionType, MethodType, functools.partial)
+
+
+class Scopes:
+    """What one run of Python has shown about which objects were there before it."""
+
+    def __init__(self) -> None:
+        self._lasting: dict[int, Any] = {}
+        self._created: dict[int, Any] = {}
+        self._functions: defaultdict[CodeType, list[FunctionType]] = defaultdict(list)
+        self._inherited_cells: dict[CodeType, dict[str, CellType]] = {}
+
+    def mark_created(self, value: Any) -> None:
+        if id(value) not in self._lasting:
+            self._created[id(value)] = value
+
+    def was_created(self, value: Any) -> bool:
+        return id(value) in self._created
+
+    def mark_lasting(self, value: Any) -> None:
+        if id(value) in self._lasting or is_scalar(value):
+            return
+        self._lasting[id(value)] = value
+        inner: list[Any] = []
+        if type(value) is FunctionType:
+            self._functions[value.__code__].append(value)
+            inner = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        elif is_a(value, (MethodType, staticmethod, classmethod)):
+            inner = [value.__func__]
+        elif type(value) is functools.partial:
+            inner = [value.func, *value.args, *value.keywords.values()]
+        if callable(value) and not is_a(value, type):
+            inner.append((attributes_of(value) or {}).get("__wrapped__"))
+        for part in inner:
+            self.mark_lasting(part)
+
+    def is_lasting(self, value: Any) -> bool:
+        if id(value) in self._lasting:
+            return True
+        if id(value) in self._created or is_scalar(value) or is_a(value, _SILENTLY_MADE):
+            return False
+        return is_a(value, (type, ModuleType)) or bool(type(value).__flags__ & _HEAP_TYPE)
+
+    def cells(self, code: CodeType, local_values: dict[str, Any], function: Optional[Any]) -> dict[str, CellType]:
+        """The closure cells of a frame that outlive the run. A frame does not say which function it runs."""
+        names = set(code.co_freevars) - {"__class__"}
+        cells: dict[str, CellType] = {}
+        if function is not None:
+            self.mark_lasting(function)
+            cells = _closure(function)
+        elif names:
+            found = self._matching(self._functions.get(code, []), local_values)
+            if found is None and code in self._inherited_cells:
+                found = {name: cell for name, cell in self._inherited_cells[code].items() if name in names}
+            elif found is None:
+                self._functions[code] = [other for other in gc.get_referrers(code) if type(other) is FunctionType]
+                found = self._matching(self._functions[code], local_values)
+            cells = found or {}
+        self._hand_down(code, cells)
+        return cells
+
+    def _hand_down(self, code: CodeType, cells: dict[str, CellType]) -> None:
+        for inner in code.co_consts:
+            if type(inner) is CodeType:
+                self._inherited_cells[inner] = cells
+                self._hand_down(inner, cells)
+
+    @staticmethod
+    def _matching(functions: list[FunctionType], local_values: dict[str, Any]) -> Optional[dict[str, CellType]]:
+        for function in functions:
+            cells = _closure(function)
+            if all(Slot(cell, None).get() is local_values.get(name, MISSING) for name, cell in cells.items()):
+                return cells
+        return None
+
+
+_HEAP_TYPE = 1 << 9
+
+
+def _closure(function: Any) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))

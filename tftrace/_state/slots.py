@@ -1,0 +1,126 @@
+"""Reads and writes Python state without running any of the user's code."""
+
+import enum
+from collections import deque
+from types import CellType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple, Optional
+
+import numpy as np
+import wrapt
+
+MISSING: Any = type("Missing", (), {"__repr__": lambda self: "(not set)"})()
+_SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, enum.Enum, range)
+CONTAINERS = (list, dict, set, deque, bytearray)
+
+
+def is_a(value: Any, classes: Any) -> bool:
+    """`isinstance` would consult a user-defined `__class__`."""
+    return issubclass(type(value), classes)
+
+
+def is_scalar(value: Any) -> bool:
+    return issubclass(type(value), _SCALARS)
+
+
+def unwrapped(value: Any) -> Any:
+    """The container behind the proxies that tf.Module and Keras 2 put around attributes."""
+    if type(value).__name__ in ("_DictWrapper", "_TupleWrapper") and is_a(value, wrapt.ObjectProxy.__mro__[-2]):
+        return value.__wrapped__
+    return value
+
+
+def attributes_of(value: Any) -> Optional[dict[str, Any]]:
+    for base in type.__dict__["__mro__"].__get__(type(value)):
+        descriptor = vars(base).get("__dict__")
+        if descriptor is not None:
+            native = is_a(descriptor, (GetSetDescriptorType, MemberDescriptorType))
+            found = descriptor.__get__(value) if native else None
+            return found if is_a(found, dict) else None
+    return None
+
+
+class Slot(NamedTuple):
+    """One place that holds a value: a dict entry, list item, closure cell, class attribute or `__slots__` member."""
+
+    holder: Any
+    key: Any
+
+    @property
+    def identity(self) -> tuple[int, Any]:
+        return id(self.holder), self.key
+
+    def get(self) -> Any:
+        holder, key = self
+        try:
+            if is_a(holder, dict):
+                return dict.get(holder, key, MISSING)
+            if type(holder) is CellType:
+                return holder.cell_contents
+            if type(key) is MemberDescriptorType:
+                return key.__get__(holder)
+            if is_a(holder, type):
+                return vars(holder).get(key, MISSING)
+            return next(base for base in (list, tuple, deque) if is_a(holder, base)).__getitem__(holder, key)
+        except (ValueError, AttributeError, IndexError):
+            return MISSING
+
+    def set(self, value: Any) -> None:
+        holder, key = self
+        if self.get() is value:
+            return
+        if is_a(holder, dict):
+            dict.pop(holder, key) if value is MISSING else dict.__setitem__(holder, key, value)
+        elif type(holder) is CellType:
+            delattr(holder, "cell_contents") if value is MISSING else setattr(holder, "cell_contents", value)
+        elif type(key) is MemberDescriptorType:
+            key.__delete__(holder) if value is MISSING else key.__set__(holder, value)
+        elif is_a(holder, type):
+            type.__delattr__(holder, key) if value is MISSING else type.__setattr__(holder, key, value)
+        elif value is not MISSING and self.get() is not MISSING and not is_a(holder, tuple):
+            (list if is_a(holder, list) else deque).__setitem__(holder, key, value)
+
+
+def attribute_slots(value: Any, name: str) -> list[Slot]:
+    """The slots that decide `value.name`; the last one holds it. Empty where code would have to run."""
+    own = attributes_of(value)
+    if is_a(value, ModuleType):
+        return [Slot(own, name)]
+    bases = value.__mro__ if is_a(value, type) else type(value).__mro__
+    on_class = next((Slot(base, name) for base in bases if name in vars(base)), None)
+    inherited = on_class.get() if on_class else MISSING
+    if not is_a(value, type):
+        if type(inherited) is MemberDescriptorType:
+            return [Slot(value, inherited)]
+        if is_a(value, tuple) and type(inherited).__name__ == "_tuplegetter":
+            return [Slot(value, inherited.__reduce__()[1][0])]
+        if hasattr(type(inherited), "__set__"):
+            return []
+    if own is None:
+        return [on_class] if on_class else [Slot(value, name)] if is_a(value, type) else []
+    if name in own or on_class is None:
+        # Attribute-style dicts answer from their items.
+        return [Slot(value if name not in own and is_a(value, dict) and dict.__contains__(value, name) else own, name)]
+    return [Slot(own, name), on_class]
+
+
+def item_slots(value: Any, key: Any) -> list[Slot]:
+    if is_a(value, dict) and (is_scalar(key) or (type(key) is tuple and all(map(is_scalar, key)))):
+        return [Slot(value, key)]
+    if is_a(value, (list, tuple, deque)) and is_a(key, (int, np.integer)):
+        return [Slot(value, int(key))]
+    return []
+
+
+def entries(container: Any) -> Any:
+    """The container's own iterator over its values, whatever a subclass overrides."""
+    if is_a(container, dict):
+        return iter(dict.values(container))
+    return base_type(container).__iter__(container)
+
+
+def base_type(container: Any) -> Any:
+    return next(base for base in (*CONTAINERS, tuple, frozenset) if is_a(container, base))
+
+
+def length(container: Any) -> int:
+    return base_type(container).__len__(container)

@@ -1,0 +1,90 @@
+"""Parsed source files, and questions about them."""
+
+import ast
+import functools
+import linecache
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Optional, Union
+
+from tftrace._state.places import Spot
+
+Definition = Union[ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda]
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+
+
+class SourceFile:
+    def __init__(self, text: str) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self.tree = ast.parse(text)
+        except (SyntaxError, ValueError, RecursionError):
+            self.tree = ast.Module([], [])
+        self.nodes = list(ast.walk(self.tree))
+        self._definitions = [node for node in self.nodes if isinstance(node, _DEFINITIONS)]
+
+    def definitions(self, name: str, line: int) -> list[Definition]:
+        """The innermost function of that name around the line; every lambda that starts on it."""
+        if name == "<lambda>":
+            return [node for node in self._definitions if isinstance(node, ast.Lambda) and node.lineno == line]
+        return [node for node in self._around(line) if getattr(node, "name", None) == name][-1:]
+
+    def enclosing(self, line: int) -> Optional[Definition]:
+        named = [node for node in self._around(line) if not isinstance(node, ast.Lambda)]
+        return named[-1] if named else None
+
+    def _around(self, line: int) -> list[Definition]:
+        return [node for node in self._definitions if _first_line(node) <= line <= (node.end_lineno or 0)]
+
+
+def source_file(file: str) -> SourceFile:
+    return _parsed("".join(linecache.getlines(file)))
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(text: str) -> SourceFile:
+    return SourceFile(text)
+
+
+def text_of(node: ast.AST, limit: int = 120) -> str:
+    text = " ".join(ast.unparse(node).split())
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def mentions(files: Iterable[str], name: str, *, writing: bool) -> Iterator[Spot]:
+    """Lines that write, or read, a variable, attribute or key of this name."""
+    for file in files:
+        source = source_file(file)
+        for node in source.nodes:
+            if _writes(node, name) if writing else _reads(node, name):
+                line = getattr(node, "lineno", 0)
+                yield file, line, getattr(source.enclosing(line), "name", "<module>")
+
+
+MUTATORS = frozenset(
+    {"append", "extend", "insert", "add", "update", "pop", "remove", "clear", "setdefault", "appendleft", "popleft"}
+    | {"discard", "sort", "reverse", "fill", "rotate", "popitem", "subtract"}
+)
+
+
+def _is_named(node: ast.AST, name: str) -> bool:
+    if isinstance(node, ast.Subscript):
+        return isinstance(node.slice, ast.Constant) and str(node.slice.value) == name
+    return getattr(node, "attr", None) == name or getattr(node, "id", None) == name
+
+
+def _reads(node: ast.AST, name: str) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Load) and _is_named(node, name)
+
+
+def _writes(node: ast.AST, name: str) -> bool:
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in MUTATORS:
+        return _is_named(node.func.value, name) or any(keyword.arg == name for keyword in node.keywords)
+    if not isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)):
+        return False
+    return _is_named(node, name) or (isinstance(node, ast.Subscript) and _is_named(node.value, name))
+
+
+def _first_line(node: Definition) -> int:
+    return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
