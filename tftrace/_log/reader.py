@@ -60,7 +60,8 @@ def _read_header(file: BinaryIO, path: Path) -> dict[str, Any]:
 
 
 def _read_records(file: BinaryIO, path: Path) -> tuple[list[Event], list[tuple[str, str]]]:
-    decoder, events = codec.Decoder(), []
+    decoder = codec.Decoder()
+    events: list[Event] = []
     # Two bytes more than the limit: one shows that it was passed, and one may be a carriage return.
     for number, line in enumerate(iter(lambda: file.readline(limits.MAX_RECORD_BYTES + 2), b""), start=2):
         if line.isspace():

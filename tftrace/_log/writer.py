@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tftrace._log import codec, files
-from tftrace._log.events import Call, Dropped, Event, Gradient, Update, Value
+from tftrace._log.events import Call, Dropped, Event, Gradient, Raised, Seeded, Update, Value
 from tftrace._log.privacy import check_omit
 
-_PER_STEP = (Call, Gradient, Update, Value)
+_PER_STEP = (Call, Gradient, Raised, Seeded, Update, Value)
 # Shares of the budget. Steps are thinned between the two; the rest is kept for rarer events.
 _THIN_FROM, _STEPS_UNTIL = 0.75, 0.9
 _OVER_BUDGET = "the log file reached its disk budget"
@@ -41,7 +41,7 @@ class Writer:
         lines = self._encoder.encode(event, room) if room > 0 else None
         if lines is None and room > 0:
             lighter = codec.without_arrays(event)
-            lines = lighter and self._encoder.encode(lighter, room)
+            lines = None if lighter is None else self._encoder.encode(lighter, room)
             if lines:
                 self.count_dropped(f"arrays of {type(event).__name__} events", _TOO_LARGE)
         if lines is None:

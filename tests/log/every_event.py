@@ -1,0 +1,32 @@
+"""One event of every type with every field filled in, made from the schema so that new types are tested too."""
+
+import typing
+
+import msgspec
+import numpy as np
+
+from tftrace._log.schema import EVENT_TYPES
+
+_SCALARS = {int: 1, float: 0.5, bool: True, bytes: np.ones(1).tobytes(), type(None): None}
+
+
+def filled(annotation, name=""):
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if annotation is str:
+        return f"text of {name}"
+    if annotation is np.ndarray:
+        return np.array([[1234.5, 2.0]], np.float32)
+    if origin is typing.Union:
+        return filled(arguments[0], name)
+    if origin is dict:
+        return {filled(arguments[0], "a key"): filled(arguments[1], name)}
+    if origin in (tuple, list, set, frozenset):
+        return origin(filled(argument, name) for argument in arguments if argument is not ...)
+    if issubclass(annotation, msgspec.Struct):
+        fields = msgspec.structs.fields(annotation)
+        return annotation(**{f.name: filled(f.type, f"{annotation.__name__}.{f.name}") for f in fields})
+    return _SCALARS[annotation]
+
+
+def every_event():
+    return [msgspec.structs.replace(filled(event_type), order=order) for order, event_type in enumerate(EVENT_TYPES)]
