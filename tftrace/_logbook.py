@@ -5,13 +5,17 @@ import difflib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Optional, Protocol, TypeVar, Union
+from typing import Any, Optional, Protocol, TypeVar, Union
 
 import numpy as np
 
 from tftrace._explain.one_run import explain_run
+from tftrace._explain.silence import parse_rules, silence
 from tftrace._log import parts, store
 from tftrace._log.events import Call, Event, Gradient, Trace, Update, Value, Watching
+from tftrace._render import chrome_trace, dataframe, overview, tensorboard
+from tftrace._render.html import page
+from tftrace._render.outline import Outline
 from tftrace._report import Report
 
 E = TypeVar("E", bound=Event)
@@ -103,22 +107,57 @@ class Log:
         return Log(self._source, self._path, (*self._selectors, selector))
 
     def save(self, path: PathLike, *, overwrite: bool = False, omit: Iterable[str] = ()) -> None:
+        """Writes the log as one file. `omit` leaves out any of "source", "data" and "weights"."""
         store.save(self.events, Path(path), overwrite=overwrite, omit=omit)
 
     def explain_divergence(
-        self, reference: Optional["Log"] = None, *, replay: bool = True, time_budget: float = 120.0
+        self,
+        reference: Optional["Log"] = None,
+        *,
+        replay: bool = True,
+        time_budget: float = 120.0,
+        ignore: Iterable[str] = (),
     ) -> Report:
         """Explains this run's graphs against eager, or this run against a reference that should match it.
 
         With `replay`, saved calls are run again for up to `time_budget` seconds, and everything is put back.
+        `ignore` silences intended behaviour, by "kind" or by "kind@file:line".
         """
         if reference is not None and not isinstance(reference, Log):
             raise TypeError(f"reference must be a Log, not {type(reference).__name__}; tftrace.load(path) opens one")
         if isinstance(time_budget, bool) or not isinstance(time_budget, (int, float)) or not time_budget > 0:
             raise ValueError(f"time_budget must be a positive number of seconds, not {time_budget!r}")
+        rules = parse_rules(ignore)
         if replay:
             self._replay(time_budget)
-        return Report(explain_run(self.events))
+        events = self.events
+        reference_events = None if reference is None else reference.events
+        verdict = explain_run(events)
+        return Report(silence(verdict, rules), events, reference_events)
+
+    def to_dataframe(self, event: Optional[str] = None) -> Any:
+        """A pandas DataFrame of all events, or of one type such as "Call"; "Gradient" has a row for each variable."""
+        return dataframe.to_dataframe(self.events, event)
+
+    def export_tensorboard(self, directory: PathLike, report: Optional[Report] = None) -> Path:
+        """Adds an event file to a TensorBoard directory. Without `report`, it explains with no replay."""
+        if report is not None and not isinstance(report, Report):
+            raise TypeError(f"report must be what explain_divergence() returns, not {type(report).__name__}")
+        verdict = (report or self.explain_divergence(replay=False))._verdict
+        return tensorboard.write_tensorboard(self.events, verdict, Path(directory))
+
+    def export_chrome_trace(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Writes the timeline as JSON for Perfetto."""
+        chrome_trace.write_chrome_trace(self.events, Path(path), overwrite=overwrite)
+
+    def __str__(self) -> str:
+        return overview.render_overview(self.events)
+
+    def __repr__(self) -> str:
+        return f"<tftrace.Log: {Outline(self.events).sentence()}>"
+
+    def _repr_html_(self) -> str:
+        return page.render_log_fragment(self.events)
 
     def _replay(self, seconds: float) -> None:
         if not isinstance(self._source, list):

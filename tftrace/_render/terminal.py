@@ -1,19 +1,88 @@
 """A report as text."""
 
+import os
 import textwrap
+from typing import TextIO
 
-from tftrace._explain.finding import Finding, Verdict
+from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding, Verdict
+from tftrace._log.events import Location
+from tftrace._render import text
+
+WIDTH = 100
+_SOURCE_WIDTH = 200
+_STYLES = {DIVERGENCE: "1;31", WARNING: "1;33", NOTE: "1;36", "strong": "1", "frame": "34", "fix": "1;32"}
 
 
-def render_verdict(verdict: Verdict) -> str:
-    gaps = [f"unchecked: {gap}" for gap in verdict.unchecked]
-    return "\n\n".join([verdict.headline, *map(_finding, verdict.findings), "\n".join([verdict.coverage, *gaps])])
+class Painter:
+    def __init__(self, colour: bool) -> None:
+        self._colour = colour
+
+    def __call__(self, style: str, words: str) -> str:
+        return f"\x1b[{_STYLES[style]}m{words}\x1b[0m" if self._colour else words
 
 
-def _finding(finding: Finding) -> str:
-    lines = [f"{finding.severity}[{finding.kind}]" + (", confirmed" if finding.confirmed else "")]
-    for place in filter(None, [finding.location, *finding.related]):
-        lines += [f"  --> {place}", f"   |  {place.source}"]
-    lines.append(textwrap.fill(finding.message, 100, initial_indent="  ", subsequent_indent="  "))
-    lines += ["  " + "   ".join(row) for row in finding.numbers]
-    return "\n".join([*lines, f"  fix: {finding.fix}"])
+def wants_colour(stream: TextIO) -> bool:
+    return not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb" and stream.isatty()
+
+
+def render_verdict(verdict: Verdict, *, colour: bool = False) -> str:
+    paint = Painter(colour)
+    headline = "\n".join(paint("strong", line) for line in wrapped(verdict.headline))
+    footer = wrapped(coverage_of(verdict))
+    for gap in verdict.unchecked:
+        footer += _labelled("unchecked:", str(gap), paint, WARNING, indent="")
+    return "\n\n".join([headline, *(_finding(finding, paint) for finding in verdict.findings), "\n".join(footer)])
+
+
+def coverage_of(verdict: Verdict) -> str:
+    return verdict.coverage + (f" Silenced {text.counted(verdict.silenced, 'finding')}." if verdict.silenced else "")
+
+
+def remarks_on(finding: Finding) -> list[str]:
+    return ["confirmed"] * finding.confirmed + ([f"from step {finding.step}"] if finding.step else [])
+
+
+def wrapped(words: str, first: str = "", rest: str = "") -> list[str]:
+    """Lines of at most `WIDTH` that never split a name. Line breaks in `words` are kept, and indented."""
+    lines: list[str] = []
+    for paragraph in words.split("\n"):
+        lines += textwrap.wrap(
+            text.printable(paragraph),
+            WIDTH,
+            initial_indent=rest if lines else first,
+            subsequent_indent=rest,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+    return lines
+
+
+def columns(rows: list[tuple[str, ...]], indent: str) -> list[str]:
+    cells = [[text.printable(cell) for cell in row] for row in rows]
+    # One very long cell should not push every other row off the screen.
+    widths = [min(max(map(len, column)), WIDTH // 2) for column in zip(*cells)]
+    return [(indent + "   ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
+
+
+def _finding(finding: Finding, paint: Painter) -> str:
+    title = paint(finding.severity, text.printable(f"{finding.severity}[{finding.kind}]"))
+    lines = [", ".join([title, *remarks_on(finding)])]
+    if finding.location:
+        lines += _source("-->", finding.location, paint)
+    for related in finding.related:
+        lines += _source(":::", related, paint)
+    lines += wrapped(finding.message, "  ", "  ")
+    lines += columns(list(finding.numbers), "  ")
+    return "\n".join(lines + _labelled("fix:", finding.fix, paint, "fix", indent="  "))
+
+
+def _source(arrow: str, location: Location, paint: Painter) -> list[str]:
+    lines = [f"  {paint('frame', arrow)} {text.printable(text.place(location))}"]
+    for line in location.source.splitlines():
+        lines.append(f"   {paint('frame', '|')}  {text.printable(text.shortened(line, _SOURCE_WIDTH))}")
+    return lines
+
+
+def _labelled(label: str, words: str, paint: Painter, style: str, indent: str) -> list[str]:
+    lines = wrapped(words, f"{indent}{label} ", f"{indent}  ")
+    return [line.replace(label, paint(style, label), 1) for line in lines[:1]] + lines[1:]

@@ -1,0 +1,144 @@
+"""Curves as inline SVG."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from tftrace._render import text
+from tftrace._render.html.curves import Curve
+from tftrace._render.html.markup import Markup, join, tag
+
+# Keeps differences of coordinates finite.
+_HUGE = 1e300
+_RUN_STYLES = ("run", "reference")
+
+
+class StepAxis(NamedTuple):
+    """The steps that every chart of a page spans, and the first divergent one."""
+
+    first: int
+    last: int
+    divergent: Optional[int]
+    # The field of an event that the axis measures.
+    field: str = "step"
+
+
+class Frame:
+    """The plotting area of one SVG, with steps along it."""
+
+    def __init__(self, axis: StepAxis, left: int, top: int, width: int, height: int) -> None:
+        self.axis = axis
+        self.left, self.top, self.right, self.bottom = left, top, left + width, top + height
+
+    def x(self, step: float) -> float:
+        share = (step - self.axis.first) / max(self.axis.last - self.axis.first, 1)
+        return round(self.left + min(max(share, 0), 1) * (self.right - self.left), 1)
+
+    def step_labels(self) -> Iterator[Markup]:
+        first, last = self.axis.first, self.axis.last
+        spacing = max(int(_round_spacing(max(last - first, 1) / 5)), 1)
+        for step in range(math.ceil(first / spacing) * spacing, last + 1, spacing):
+            yield tag("text", f"{step:,}", x=self.x(step), y=self.bottom + 16, text_anchor="middle")
+        yield tag("text", self.axis.field, x=self.left - 14, y=self.bottom + 16, text_anchor="end")
+
+    def divergence_mark(self, *, labelled: bool) -> Iterator[Markup]:
+        if self.axis.divergent is None:
+            return
+        x = self.x(self.axis.divergent)
+        yield tag("path", d=f"M{x},{self.top}V{self.bottom}", class_="divergent")
+        if labelled:
+            anchor = "start" if x < (self.left + self.right) / 2 else "end"
+            label = f"first divergent step: {self.axis.divergent:,}"
+            yield tag("text", label, x=x, y=self.top - 5, text_anchor=anchor, class_="alarm")
+
+
+class _Scale:
+    """Values up a frame: logarithmic when they are positive and span more than two decades."""
+
+    def __init__(self, curves: Sequence[Curve], frame: Frame) -> None:
+        values = np.concatenate([part for curve in curves for part in (curve.low, curve.high)])
+        values = values[np.isfinite(values)].clip(-_HUGE, _HUGE)
+        low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 1.0)
+        self.logarithmic = low > 0 and high > 100 * low
+        self._low, self._high = (math.log10(low), math.log10(high)) if self.logarithmic else (low, high)
+        if self._high - self._low <= max(1e-9 * abs(self._high), 1 / _HUGE):
+            margin = max(abs(self._high) / 10, 1e-12)
+            self._low, self._high = self._low - margin, self._high + margin
+        self._frame = frame
+
+    def y(self, value: float) -> float:
+        level = math.log10(max(value, 1 / _HUGE)) if self.logarithmic else value
+        share = min(max((level - self._low) / (self._high - self._low), 0), 1)
+        return round(self._frame.bottom - share * (self._frame.bottom - self._frame.top), 1)
+
+    def ticks(self) -> list[float]:
+        spacing = _round_spacing((self._high - self._low) / 5)
+        spacing = max(spacing, 1) if self.logarithmic else spacing
+        levels = [n * spacing for n in range(math.ceil(self._low / spacing), math.floor(self._high / spacing) + 1)]
+        return [10.0**level for level in levels] if self.logarithmic else levels
+
+
+def chart(title: str, curves: Sequence[Curve], axis: StepAxis) -> Markup:
+    """This run's curve, over the reference's if there is one."""
+    frame = Frame(axis, left=62, top=20, width=410, height=150)
+    scale = _Scale(curves, frame)
+    grid = (
+        join(
+            tag("path", d=f"M{frame.left},{scale.y(tick)}H{frame.right}", class_="grid"),
+            tag("text", f"{tick:.5g}", x=frame.left - 6, y=scale.y(tick) + 4, text_anchor="end"),
+        )
+        for tick in scale.ticks()
+    )
+    marks = [frame.step_labels(), frame.divergence_mark(labelled=True), _lines(curves, frame, scale)]
+    picture = tag("svg", grid, marks, _tooltips(curves, frame), viewBox="0 0 496 194", role="img", aria_label=title)
+    broken = tag("span", " (red ticks: NaN or Inf)", class_="alarm") if any(c.broken.any() for c in curves) else ""
+    return tag("figure", tag("figcaption", title, " (log scale)" * scale.logarithmic, broken), picture)
+
+
+def sparkline(curves: Sequence[Curve], axis: StepAxis) -> Markup:
+    frame = Frame(axis, left=3, top=3, width=254, height=24)
+    lines = _lines(curves, frame, _Scale(curves, frame))
+    return tag("svg", frame.divergence_mark(labelled=False), lines, viewBox="0 0 260 30", class_="sparkline")
+
+
+def _lines(curves: Sequence[Curve], frame: Frame, scale: _Scale) -> Iterator[Markup]:
+    for curve, style in reversed(list(zip(curves, _RUN_STYLES))):
+        drawn = np.isfinite(curve.mean) & np.isfinite(curve.low) & np.isfinite(curve.high)
+        xs = [frame.x(step) for step in curve.steps[drawn].tolist()]
+        low, mean, high = (
+            [f"{x:g},{scale.y(value):g}" for x, value in zip(xs, part[drawn].tolist())]
+            for part in (curve.low, curve.mean, curve.high)
+        )
+        if low != high:
+            yield tag("path", d=f"M{' '.join(low + high[::-1])}Z", class_=f"band {style}")
+        if mean:
+            # The closing stroke of no length shows a lone point as a dot.
+            yield tag("path", d=f"M{' '.join(mean)}h0", class_=f"line {style}" + " lone" * (len(mean) == 1))
+        if curve.broken.any():
+            ticks = "".join(f"M{frame.x(step):g},{frame.top}v6" for step in curve.steps[curve.broken].tolist())
+            yield tag("path", tag("title", "NaN or Inf"), d=ticks, class_="broken")
+
+
+def _tooltips(curves: Sequence[Curve], frame: Frame) -> Iterator[Markup]:
+    run = curves[0]
+    xs = [frame.x(step) for step in run.steps.tolist()]
+    edges = [frame.left, *((left + right) / 2 for left, right in zip(xs, xs[1:])), frame.right]
+    for index, step in enumerate(run.steps.tolist()):
+        lines = [f"step {step:,}: {_reading(run, index)}"]
+        for reference in curves[1:]:
+            same_step = np.flatnonzero(reference.steps == step).tolist()
+            lines += [f"reference: {_reading(reference, at)}" for at in same_step]
+        box = {"x": f"{edges[index]:.1f}", "y": frame.top, "width": f"{edges[index + 1] - edges[index]:.1f}"}
+        yield tag("rect", tag("title", "\n".join(lines)), **box, height=frame.bottom - frame.top, class_="hover")
+
+
+def _reading(curve: Curve, index: int) -> str:
+    low, mean, high = (text.number(part[index]) for part in (curve.low, curve.mean, curve.high))
+    return mean + f" ({low} to {high})" * (low != high) + ", NaN or Inf" * bool(curve.broken[index])
+
+
+def _round_spacing(at_least: float) -> float:
+    decade = 10.0 ** math.floor(math.log10(at_least))
+    return next(factor * decade for factor in (1, 2, 5, 10, 20) if factor * decade >= at_least)

@@ -1,0 +1,38 @@
+"""The findings of a report."""
+
+from tftrace._explain.finding import DIVERGENCE, Finding, Verdict
+from tftrace._log.events import Location
+from tftrace._render import text
+from tftrace._render.html.markup import Markup, highlighted, join, table, tag
+from tftrace._render.terminal import coverage_of, remarks_on
+
+
+def findings_section(verdict: Verdict) -> Markup:
+    diverged = any(finding.severity == DIVERGENCE for finding in verdict.findings)
+    gaps = [tag("li", tag("b", gap.subject), ": ", gap.reason) for gap in verdict.unchecked]
+    return join(
+        tag("h1", verdict.headline, class_="alarm" if diverged else None),
+        tag("p", coverage_of(verdict), class_="quiet"),
+        map(_finding, verdict.findings),
+        tag("article", tag("h3", "Not checked"), tag("ul", gaps), class_="finding") if gaps else "",
+    )
+
+
+def _finding(finding: Finding) -> Markup:
+    remarks = (tag("span", remark, class_="remark") for remark in remarks_on(finding))
+    return tag(
+        "article",
+        tag("h3", tag("span", f"{finding.severity}[{finding.kind}]", class_="kind"), " ", finding.subject, remarks),
+        _source(finding.location, "primary") if finding.location else "",
+        (_source(related, "related") for related in finding.related),
+        tag("p", finding.message, class_="prose"),
+        table(finding.numbers),
+        tag("p", tag("b", "Fix: "), finding.fix, class_="prose") if finding.fix else "",
+        class_=f"finding {finding.severity}",
+    )
+
+
+def _source(location: Location, role: str) -> Markup:
+    where = text.place(location) + (f" in {location.function}" if location.function else "")
+    code = tag("pre", highlighted(location.source)) if location.source else ""
+    return tag("div", tag("div", where, class_="quiet", title=location), code, class_=f"source {role}")

@@ -1,0 +1,160 @@
+"""What a log holds, as text: functions, signatures, retraces, state, gradients and values."""
+
+import math
+from collections.abc import Iterator
+from typing import TypeVar
+
+from tftrace._log.events import Dropped, Event, InternalError, Raised, Started, StateChange, Trace, Unchecked, Update
+from tftrace._render import text
+from tftrace._render.outline import GradientSeries, Outline
+from tftrace._render.terminal import Painter, columns, wrapped
+
+T = TypeVar("T")
+_SHOWN = 12
+
+
+def render_overview(events: list[Event], *, colour: bool = False, everything: bool = False) -> str:
+    return _Overview(Outline(events), Painter(colour), everything).render()
+
+
+def trace_facts(trace: Trace) -> list[tuple[str, str]]:
+    """Labelled lines about one trace, apart from its inputs."""
+    facts = [("returns", trace.outputs), ("variables", ", ".join(trace.variables))]
+    facts.append(("tensors", ", ".join(trace.tensors)))
+    for label, accesses in (("reads", trace.reads), ("writes", trace.writes), ("impure", trace.impure_calls)):
+        facts += [(label, f"{each.path} = {each.value}  ({text.place(each.location)})") for each in accesses]
+    if trace.failure:
+        facts.append(("failed", f"{trace.failure.type}: {trace.failure.message}"))
+    return [(label, fact) for label, fact in facts if fact]
+
+
+def trace_title(trace: Trace, calls: int) -> str:
+    made = f"at step {trace.step} in {text.duration(trace.seconds)}" if trace.observed else "before the recording"
+    remarks = [f"trace {trace.id}, made {made}", text.counted(trace.ops, "op")]
+    if calls or (trace.parent is None and not trace.for_dataset):
+        remarks.append(text.counted(calls, "call"))
+    remarks += ["XLA"] * trace.jit_compile + ["for tf.data"] * trace.for_dataset
+    return ", ".join(remarks + [f"inside trace {trace.parent}"] * (trace.parent is not None))
+
+
+def state_changes(outline: Outline) -> list[tuple[str, ...]]:
+    return [
+        (f"step {change.step}", change.read.path, f"{change.read.value} -> {change.value}", f"trace {change.trace}")
+        for change in outline.of(StateChange)
+    ]
+
+
+def problems(outline: Outline) -> list[tuple[str, ...]]:
+    return [
+        *(("raised", f"step {e.step}: {e.failure.type}: {e.failure.message}") for e in outline.of(Raised)),
+        *(("tftrace error", f"{e.where}: {e.failure.type}: {e.failure.message}") for e in outline.of(InternalError)),
+        *(("unchecked", f"{e.subject}: {e.reason}") for e in outline.of(Unchecked)),
+        *(("dropped", f"{e.what} ({e.count:,}): {e.reason}") for e in outline.of(Dropped)),
+    ]
+
+
+def versions(outline: Outline) -> str:
+    return ", ".join(
+        f"{name} {version}" for start in outline.of(Started)[:1] for name, version in start.versions.items()
+    )
+
+
+class _Overview:
+    def __init__(self, outline: Outline, paint: Painter, everything: bool) -> None:
+        self._outline = outline
+        self._paint = paint
+        self._everything = everything
+
+    def render(self) -> str:
+        outline = self._outline
+        sections = {
+            "Functions": list(self._functions()),
+            "State that changed after tracing": self._table(state_changes(outline)),
+            "Gradients": list(self._gradients()),
+            "Optimizers": self._table(self._optimizers()),
+            "Watched values": self._table(self._values()),
+            "Problems and gaps": self._table(problems(outline)),
+        }
+        blocks = [[self._paint("strong", outline.sentence()), *wrapped(versions(outline))]]
+        blocks += [[self._paint("strong", title), *lines] for title, lines in sections.items() if lines]
+        return "\n\n".join("\n".join(block) for block in blocks)
+
+    def _functions(self) -> Iterator[str]:
+        functions, more = self._some(self._outline.functions(), "  ", limit=4 * _SHOWN)
+        for function in functions:
+            name = self._paint("frame", text.printable(function.name))
+            yield f"  {name}  {text.printable(text.place(function.definition))}".rstrip()
+            traces, more_traces = self._some(function.traces, "    ")
+            for trace in traces:
+                yield "    " + trace_title(trace, self._outline.calls_by_trace[trace.id])
+                rows: list[tuple[str, ...]] = [("takes", f"{name}: {spec}") for name, spec in trace.inputs.items()]
+                rows += [
+                    ("retraced", f"{change.how} of {change.argument}: {change.before} -> {change.after}")
+                    for change in trace.changes
+                ]
+                yield from self._table([*rows, *trace_facts(trace)], "      ")
+            yield from more_traces
+        yield from more
+        eager = self._outline.eager_calls.items()
+        yield from self._table([(name, f"run eagerly, {text.counted(count, 'call')}") for name, count in eager])
+
+    def _gradients(self) -> Iterator[str]:
+        shown, more = self._some(self._outline.gradient_series(), "  ")
+        for series in shown:
+            yield f"  {text.printable(series.title)}, {text.counted(len(series.gradients), 'time')}"
+            yield from self._table(_norm_rows(series), "    ")
+        yield from more
+
+    def _optimizers(self) -> list[tuple[str, ...]]:
+        latest = {update.optimizer.id: update for update in self._outline.of(Update)}
+        return [
+            (
+                update.optimizer.class_name,
+                text.counted(len(update.optimizer.variables), "variable"),
+                f"learning rate {text.number(update.learning_rate)} at step {update.step}",
+            )
+            for update in latest.values()
+        ]
+
+    def _values(self) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = []
+        for name, values in self._outline.watched().items():
+            last = values[-1].summary
+            spread = f"{text.number(last.minimum)} to {text.number(last.maximum)} at step {values[-1].step}"
+            broken = next((f"not finite at step {value.step}" for value in values if value.summary.non_finite), "")
+            rows.append((name, f"{last.dtype} {last.shape}", text.counted(len(values), "value"), spread, broken))
+        return rows
+
+    def _table(self, rows: list[tuple[str, ...]], indent: str = "  ") -> list[str]:
+        shown, more = self._some(rows, indent)
+        if not self._everything:
+            shown = [tuple(text.shortened(cell, 160) for cell in row) for row in shown]
+        return columns(shown, indent) + more
+
+    def _some(self, items: list[T], indent: str, limit: int = _SHOWN) -> tuple[list[T], list[str]]:
+        if self._everything or len(items) <= limit + 1:
+            return items, []
+        return items[:limit], [f"{indent}and {len(items) - limit:,} more (tftrace show --all)"]
+
+
+def _norm_rows(series: GradientSeries) -> list[tuple[str, ...]]:
+    measured = [gradient for gradient in series.gradients if gradient.target is not None]
+    if not measured:
+        sources = series.site.sources
+        return [(each.name, text.shape(each.shape), "None" if each.missing else "not measured") for each in sources]
+    first, last = measured[0], measured[-1]
+    first_norms, last_norms = first.norms, last.norms
+
+    def is_healthy(name: str) -> bool:
+        norm = last_norms[name]
+        return norm is not None and math.isfinite(norm)
+
+    return [
+        ("", "shape", f"step {first.step}", f"step {last.step}"),
+        ("target", text.shape(last.target_shape), text.number(first.target), text.number(last.target)),
+        # Trouble first, since a long table is cut short.
+        *(
+            (each.name, text.shape(each.shape), *(text.number(norms[each.name]) for norms in (first_norms, last_norms)))
+            for each in sorted(series.site.sources, key=lambda source: is_healthy(source.name))
+        ),
+    ]

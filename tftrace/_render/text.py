@@ -1,0 +1,55 @@
+"""Small pieces of wording that every view shares."""
+
+import os
+import sys
+from typing import Optional
+
+from tftrace._log.events import Location, Shape
+
+
+def printable(text: str) -> str:
+    """One line of text with control and direction characters spelled out, so that they cannot act."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text.replace("\t", "    "))
+
+
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def number(value: Optional[float]) -> str:
+    return "None" if value is None else f"{value:.4g}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:,.1f} s"
+
+
+def shape(sizes: Shape) -> str:
+    return "unknown" if sizes is None else str(sizes)
+
+
+def place(location: Optional[Location]) -> str:
+    """`file:line`, with the shortest name that finds the file from here."""
+    if location is None:
+        return ""
+    return f"{_cell_name(location.file) or short_path(location.file)}:{location.line}"
+
+
+def short_path(file: str) -> str:
+    try:
+        return min(file, os.path.relpath(file), key=len) if os.path.isabs(file) else file
+    except (OSError, ValueError):  # the directory is gone, or is on another drive
+        return file
+
+
+def _cell_name(file: str) -> Optional[str]:
+    """What IPython's own tracebacks call a cell, whose file name means nothing to its author."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    label = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(file)
+    return " ".join(label) if label else None
