@@ -16,6 +16,14 @@ class Function:
     definition: Optional[Location]
     traces: list[Trace] = field(default_factory=list)
 
+    @property
+    def is_plumbing(self) -> bool:
+        """A library's own function that is traced for tf.data or inside another, and is not the user's concern."""
+        return not any(
+            trace.user_defined or trace.failure or (trace.parent is None and not trace.for_dataset)
+            for trace in self.traces
+        )
+
 
 @dataclass
 class GradientSeries:
@@ -52,7 +60,7 @@ class Outline:
         for trace in self.of(Trace):
             key = (trace.function, trace.definition)
             functions.setdefault(key, Function(*key)).traces.append(trace)
-        return list(functions.values())
+        return sorted(functions.values(), key=lambda function: function.is_plumbing)
 
     def gradient_series(self) -> list[GradientSeries]:
         by_meaning: dict[tuple, GradientSeries] = {}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Optional, TypeVar
 
 from tftrace._log.events import Dropped, Event, InternalError, Raised, Started, StateChange, Trace, Unchecked, Update
 from tftrace._render import text
@@ -17,14 +17,23 @@ def render_overview(events: list[Event], *, colour: bool = False, everything: bo
     return _Overview(Outline(events), Painter(colour), everything).render()
 
 
-def trace_facts(trace: Trace) -> list[tuple[str, str]]:
-    """Labelled lines about one trace, apart from its inputs."""
+def trace_facts(trace: Trace, previous: Optional[Trace]) -> list[tuple[str, str]]:
+    """Labelled lines about one trace, apart from its inputs. What it shares with the one before takes one line."""
+    facts = _facts(trace)
+    known = set(_facts(previous)) if previous else set()
+    new = [fact for fact in facts if fact not in known]
+    if previous is None or len(facts) - len(new) <= 3:
+        return facts
+    return [*new, ("and", f"{len(facts) - len(new)} more lines as in trace {previous.id}")]
+
+
+def _facts(trace: Trace) -> list[tuple[str, str]]:
     facts = [("returns", trace.outputs), ("variables", ", ".join(trace.variables))]
     facts.append(("tensors", ", ".join(trace.tensors)))
-    for label, accesses in (("reads", trace.reads), ("writes", trace.writes), ("impure", trace.impure_calls)):
+    for label, accesses in (("writes", trace.writes), ("impure", trace.impure_calls), ("reads", trace.reads)):
         facts += [(label, f"{each.path} = {each.value}  ({text.place(each.location)})") for each in accesses]
     if trace.failure:
-        facts.append(("failed", f"{trace.failure.type}: {trace.failure.message}"))
+        facts.insert(0, ("failed", f"{trace.failure.type}: {trace.failure.message}"))
     return [(label, fact) for label, fact in facts if fact]
 
 
@@ -80,19 +89,21 @@ class _Overview:
         return "\n\n".join("\n".join(block) for block in blocks)
 
     def _functions(self) -> Iterator[str]:
-        functions, more = self._some(self._outline.functions(), "  ", limit=4 * _SHOWN)
+        functions = self._outline.functions()
+        wanted = sum(not function.is_plumbing for function in functions)
+        functions, more = self._some(functions, "  ", limit=min(wanted, 4 * _SHOWN))
         for function in functions:
             name = self._paint("frame", text.printable(function.name))
             yield f"  {name}  {text.printable(text.place(function.definition))}".rstrip()
             traces, more_traces = self._some(function.traces, "    ")
-            for trace in traces:
+            for trace, previous in zip(traces, [None, *traces]):
                 yield "    " + trace_title(trace, self._outline.calls_by_trace[trace.id])
                 rows: list[tuple[str, ...]] = [("takes", f"{name}: {spec}") for name, spec in trace.inputs.items()]
                 rows += [
                     ("retraced", f"{change.how} of {change.argument}: {change.before} -> {change.after}")
                     for change in trace.changes
                 ]
-                yield from self._table([*rows, *trace_facts(trace)], "      ")
+                yield from self._table([*rows, *trace_facts(trace, previous)], "      ")
             yield from more_traces
         yield from more
         eager = self._outline.eager_calls.items()

@@ -1,6 +1,7 @@
 """Each function's traces, with a retrace's signature beside its closest neighbour's."""
 
 from collections.abc import Sequence
+from typing import Optional
 
 from tftrace._log.events import Trace
 from tftrace._render import text
@@ -25,15 +26,19 @@ def _function(function: Function, outline: Outline) -> Markup:
     return tag(
         "details",
         tag("summary", tag("b", function.name), " ", tag("span", remarks, class_="quiet")),
-        (_trace(trace, outline) for trace in function.traces[:_TRACES]),
+        (_trace(*pair, outline) for pair in zip(function.traces[:_TRACES], [None, *function.traces])),
         left_out(len(function.traces) - _TRACES, "trace"),
         open="" if retraced and len(function.traces) <= 5 else None,
     )
 
 
-def _trace(trace: Trace, outline: Outline) -> Markup:
+def _trace(trace: Trace, previous: Optional[Trace], outline: Outline) -> Markup:
     title = tag("h4", trace_title(trace, outline.calls_by_trace[trace.id]))
-    return tag("div", title, _signature(trace, outline), table(trace_facts(trace), limit=50), class_="trace")
+    facts = trace_facts(trace, previous)
+    captured = table(facts, limit=100)
+    if len(facts) > 6:
+        captured = tag("details", tag("summary", f"Results and captured state ({len(facts):,})"), captured)
+    return tag("div", title, _signature(trace, outline), captured, class_="trace")
 
 
 def _signature(trace: Trace, outline: Outline) -> Markup:

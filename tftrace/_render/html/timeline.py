@@ -29,8 +29,8 @@ def timeline(outline: Outline, axis: StepAxis) -> Markup:
         # Without optimizer updates everything happens in one step, so events are spread out by their order.
         orders = [event.order for event in outline.events]
         axis = StepAxis(min(orders), max(orders), None, field="order")
-    # Functions that only run inside others come last, and are the first to be left out.
-    names = sorted(rows, key=lambda name: list(rows[name]) == ["traced"])[:_ROWS]
+    plumbing = {function.name for function in outline.functions() if function.is_plumbing}
+    names = [name for name in rows if name not in plumbing or list(rows[name]) != ["traced"]][:_ROWS]
     frame = Frame(axis, left=230, top=20, width=750, height=_ROW_HEIGHT * len(names))
     picture = tag(
         "svg",

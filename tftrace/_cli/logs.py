@@ -1,0 +1,73 @@
+"""The commands that read saved logs. None of them imports TensorFlow."""
+
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from tftrace._cli.output import AGREEMENT, DIVERGENCE, BadInput, emit, emit_report, tell, writing
+from tftrace._explain.silence import parse_rules, silence
+from tftrace._logbook import load
+from tftrace._render.overview import render_overview
+from tftrace._render.terminal import wants_colour
+from tftrace._report import Report
+
+
+def explain(arguments: Namespace) -> int:
+    logs = [load(path) for path in arguments.logs]
+    if len(logs) == 1:
+        return _conclude(logs[0].explain_divergence(ignore=arguments.ignore), arguments)
+    from tftrace._explain.workers import explain_workers
+
+    verdict = explain_workers([log.events for log in logs])
+    return _conclude(Report(silence(verdict, parse_rules(arguments.ignore))), arguments)
+
+
+def diff(arguments: Namespace) -> int:
+    reference, candidate = load(arguments.reference), load(arguments.candidate)
+    return _conclude(candidate.explain_divergence(reference, ignore=arguments.ignore), arguments)
+
+
+def show(arguments: Namespace) -> int:
+    events = load(arguments.log).events
+    emit(render_overview(events, colour=wants_colour(sys.stdout), everything=arguments.all), sys.stdout)
+    return AGREEMENT
+
+
+def report(arguments: Namespace) -> int:
+    log, reference = load(arguments.log), load(arguments.reference) if arguments.reference else None
+    output = arguments.output or str(Path(arguments.log).with_suffix(".html"))
+    _protect(output, [arguments.log, arguments.reference or arguments.log])
+    explained = log.explain_divergence(reference, ignore=arguments.ignore)
+    with writing(output):
+        explained.save_html(output, overwrite=arguments.force)
+    tell(f"wrote {output}")
+    return AGREEMENT
+
+
+def export(arguments: Namespace) -> int:
+    if not (arguments.tensorboard or arguments.chrome_trace):
+        raise BadInput("say what to export: --tensorboard DIRECTORY, --chrome-trace FILE or both")
+    log = load(arguments.log)
+    if arguments.chrome_trace:
+        _protect(arguments.chrome_trace, [arguments.log])
+        with writing(arguments.chrome_trace):
+            log.export_chrome_trace(arguments.chrome_trace, overwrite=arguments.force)
+        tell(f"wrote {arguments.chrome_trace}")
+    if arguments.tensorboard:
+        with writing(arguments.tensorboard):
+            tell(f"wrote {log.export_tensorboard(arguments.tensorboard)}")
+    return AGREEMENT
+
+
+def _conclude(explained: Report, arguments: Namespace) -> int:
+    if arguments.json:
+        emit(json.dumps(explained.to_dict(), indent=2), sys.stdout)
+    else:
+        emit_report(explained, sys.stdout)
+    return DIVERGENCE if explained.diverged else AGREEMENT
+
+
+def _protect(output: str, logs: list[str]) -> None:
+    if Path(output).exists() and any(map(Path(output).samefile, logs)):
+        raise BadInput(f"{output} is the log itself; choose another name for the output")

@@ -1,0 +1,93 @@
+"""The commands and their arguments."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Callable, Optional
+
+from tftrace._cli import logs, run
+from tftrace._cli.output import BAD_INPUT, BadInput, tell
+from tftrace._errors import LogError
+from tftrace._explain.silence import parse_rules
+from tftrace._log.privacy import CATEGORIES
+from tftrace._version import __version__
+
+_EXIT_STATUS = "Exits with 0 for agreement, 1 for divergence and 2 for bad input."
+
+
+def main(argv: Optional[Sequence[str]] = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        status = arguments.action(arguments)
+    except (BadInput, LogError) as error:
+        tell(str(error))
+        return BAD_INPUT
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`; Python would try again on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except ValueError:  # the recorded program closed it
+        pass
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tftrace", description="Explains why a TensorFlow graph diverged from eager.")
+    parser.add_argument("--version", action="version", version=f"tftrace {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, action: Callable, purpose: str, epilog: Optional[str] = None) -> argparse.ArgumentParser:
+        description = f"{purpose[0].upper()}{purpose[1:]}."
+        added = commands.add_parser(name, help=purpose, description=description, epilog=epilog, allow_abbrev=False)
+        added.set_defaults(action=action)
+        return added
+
+    record = command("run", run.run, "record an unedited program, then explain it", "Exits as the program does.")
+    record.usage = "tftrace run [options] (script.py | -m module) [arguments ...]"
+    record.add_argument("-o", "--output", metavar="LOG", help="the log to write (default: PROGRAM.tftrace)")
+    record.add_argument("--omit", action="append", default=[], choices=CATEGORIES, help="leave this out of the log")
+    record.add_argument("--no-taps", action="store_true", help="take no values out of graphs")
+    record.add_argument("--no-replay", action="store_true", help="explain without running any code again")
+    record.add_argument("--warn", action="store_true", help="warn as soon as a suspect is seen")
+    record.add_argument("--check", action="store_true", help="exit with 1 if the program succeeds but diverges")
+    record.add_argument("-m", dest="module", action="store_true", help="the program is a module, as in python -m")
+    record.add_argument("program", nargs=argparse.REMAINDER, help="the program and its own arguments")
+
+    explain = command("explain", logs.explain, "explain a log: its graphs against eager", _EXIT_STATUS)
+    explain.add_argument("logs", nargs="+", metavar="LOG", help="one log, or one for each worker of a job")
+
+    diff = command("diff", logs.diff, "explain why two runs that should match do not", _EXIT_STATUS)
+    diff.add_argument("reference", metavar="REFERENCE", help="the log of the run that is right")
+    diff.add_argument("candidate", metavar="CANDIDATE", help="the log of the run in doubt")
+
+    show = command("show", logs.show, "list a log's functions, retraces, state and gradients")
+    show.add_argument("--all", action="store_true", help="cut no list short")
+
+    report = command("report", logs.report, "write the explanation as one HTML page")
+    report.add_argument("-o", "--output", metavar="FILE", help="the page to write (default: LOG with .html)")
+    report.add_argument("--reference", metavar="LOG", help="compare with this run, and draw both")
+
+    export = command("export", logs.export, "convert a log for TensorBoard or Perfetto")
+    export.add_argument("--tensorboard", metavar="DIRECTORY", help="add an event file to this directory")
+    export.add_argument("--chrome-trace", metavar="FILE", help="write the timeline as Chrome trace JSON")
+
+    for each in (show, report, export):
+        each.add_argument("log", metavar="LOG")
+    for each in (report, export):
+        each.add_argument("-f", "--force", action="store_true", help="replace the output file if it exists")
+    for each in (explain, diff):
+        each.add_argument("--json", action="store_true", help="print the report as JSON")
+    for each in (record, explain, diff, report):
+        each.add_argument(
+            "--ignore", action="append", default=[], type=_rule, metavar="KIND[@FILE:LINE]", help="silence a finding"
+        )
+    return parser
+
+
+def _rule(text: str) -> str:
+    try:
+        parse_rules(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text

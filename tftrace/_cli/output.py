@@ -1,0 +1,42 @@
+"""What the commands print, and how they exit."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import TextIO
+
+from tftrace._render import text
+from tftrace._render.terminal import render_verdict, wants_colour
+from tftrace._report import Report
+
+AGREEMENT, DIVERGENCE, BAD_INPUT = 0, 1, 2
+
+
+class BadInput(Exception):
+    """Ends a command with a message and no traceback."""
+
+
+def emit(words: str, stream: TextIO) -> None:
+    # A name that the terminal cannot encode should not cost the whole report.
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    with contextlib.suppress(BrokenPipeError):
+        print(words.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def emit_report(report: Report, stream: TextIO) -> None:
+    emit(render_verdict(report._verdict, colour=wants_colour(stream)), stream)
+
+
+def tell(message: str) -> None:
+    emit(f"tftrace: {text.printable(message)}", sys.stderr)
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[None]:
+    """Turns a failure to write `path`, or the lack of an optional package, into bad input."""
+    try:
+        yield
+    except FileExistsError:
+        raise BadInput(f"{path} already exists; pass --force to replace it") from None
+    except (OSError, ImportError) as error:
+        raise BadInput(str(error)) from None

@@ -1,0 +1,76 @@
+"""`tftrace run`: records an unedited program, then explains it."""
+
+import contextlib
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Optional
+
+from tftrace._cli.output import BAD_INPUT, DIVERGENCE, BadInput, emit, emit_report, tell, writing
+from tftrace._cli.program import Program, wait_for_threads
+from tftrace._deferred import DeferredRecording
+from tftrace._log import files
+from tftrace._render import text
+
+
+def run(arguments: Namespace) -> int:
+    argv = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
+    if not argv:
+        raise BadInput("name the program to run: tftrace run script.py, or tftrace run -m module")
+    program = Program(argv, is_module=arguments.module)
+    path = _free_path(arguments.output or f"{program.name}.tftrace")
+    recording = DeferredRecording(path=path, taps=not arguments.no_taps, warn=arguments.warn, omit=arguments.omit)
+    process, stderr = os.getpid(), sys.stderr
+
+    recording.start()
+    ending = program.run()
+    crash = None if isinstance(ending, SystemExit) else ending
+    if crash:
+        sys.excepthook(type(crash), crash, crash.__traceback__)
+    verdict = 0
+    # A forked child that runs to the end of the script also arrives here.
+    if os.getpid() == process:
+        with contextlib.suppress(KeyboardInterrupt):
+            wait_for_threads()
+        recording.stop(crash)
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            sys.stdout.flush()
+        with contextlib.redirect_stderr(stderr):
+            verdict = _explain(recording, arguments)
+    return _exit_status(ending) or (verdict if arguments.check else 0)
+
+
+def _free_path(wanted: str) -> Path:
+    """Fails before the program starts if no log can be written. Absolute, as the program may change directory."""
+    with writing(wanted):
+        path, file = files.create_at_free_name(Path(wanted).absolute())
+    file.close()
+    path.unlink()
+    return path
+
+
+def _explain(recording: DeferredRecording, arguments: Namespace) -> int:
+    log = recording.log
+    if log is None:
+        tell(f"nothing was recorded: {recording.error or 'the program never imported TensorFlow'}")
+        return BAD_INPUT
+    try:
+        report = log.explain_divergence(replay=not arguments.no_replay, ignore=arguments.ignore)
+    except KeyboardInterrupt:
+        tell("the replay was interrupted; explaining from the events so far")
+        report = log.explain_divergence(replay=False, ignore=arguments.ignore)
+    emit("", sys.stderr)
+    emit_report(report, sys.stderr)
+    tell(f"the log is in {text.short_path(str(log.path))}")
+    return DIVERGENCE if report.diverged else 0
+
+
+def _exit_status(ending: Optional[BaseException]) -> int:
+    if ending is None or (isinstance(ending, SystemExit) and ending.code in (None, 0)):
+        return 0
+    if isinstance(ending, (SystemExit, KeyboardInterrupt)):
+        # Python does the rest: it prints an exit message, or dies of SIGINT. The traceback is already out.
+        sys.excepthook = lambda *_: None
+        raise ending
+    return 1
