@@ -19,6 +19,7 @@ from tftrace._log.events import (
     StateAccess,
     StateChange,
     Summary,
+    Trace,
     Unchecked,
     Update,
     Value,
@@ -161,6 +162,12 @@ def test_omitted_values_can_still_be_told_apart(path):
     same, changed, _ = round_trip([StateChange(1, read, "0.125"), StateChange(1, read, "0.5")], path, omit=["data"])
     assert same.read.value == same.value != changed.value
     assert "0.125" not in path.read_text()
+
+
+def test_omitting_data_keeps_the_shapes_in_a_signature(path):
+    inputs = {"x": "float32[32, None]", "y": "int32[]", "name": "'Ada'"}
+    trace, _ = round_trip([Trace(1, "f", 1, inputs=inputs)], path, omit=["data"])
+    assert [name for name in inputs if trace.inputs[name] == inputs[name]] == ["x", "y"]
 
 
 def test_omitting_source_keeps_only_the_ignore_comment(path):

@@ -35,6 +35,8 @@ PRIVATE: dict[type, dict[str, tuple[str, ...]]] = {
 
 # The one part of a source line that is kept, so that a log gives the same findings without its source.
 IGNORE_COMMENT = re.compile(r"#\s*tftrace:\s*ignore\[([\w\s,-]{0,500})\]")
+# A tensor's type, such as float32[32, None], holds no values, and explains a retrace.
+_TENSOR_TYPE = re.compile(r"(bool|string|(b?float|u?int|complex)[0-9]+)\[(\.\.\.|((None|[0-9]+)(, |(?=\])))*)\]")
 
 
 def check_omit(omit: Iterable[str]) -> frozenset[str]:
@@ -89,5 +91,7 @@ class Redactor:
         return np.empty(0, np.float32) if isinstance(value, np.ndarray) else type(value)()
 
     def _placeholder(self, text: str) -> str:
+        if not text or _TENSOR_TYPE.fullmatch(text):
+            return text
         digest = hashlib.blake2b(text.encode("utf-8", "backslashreplace"), key=self._key, digest_size=3)
-        return text and f"<omitted {digest.hexdigest()}>"
+        return f"<omitted {digest.hexdigest()}>"

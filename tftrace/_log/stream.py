@@ -42,8 +42,8 @@ class Stream:
         self._overflow_counted: Counter[type] = Counter()
         self._lost = False
         self._closed = False
-        # Re-entrant, because `on_loss` may put an event.
-        self._lock = threading.RLock()
+        # Never held while `on_loss` runs, since that takes the recorder's lock and may put an event.
+        self._lock = threading.Lock()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tftrace-writer", daemon=True)
         self._thread.start()
@@ -71,13 +71,12 @@ class Stream:
         self._stop.set()
         atexit.unregister(self.close)
         self._thread.join()
-        with self._lock:
-            self._closed = True
-            try:
-                with self._file:
-                    self._drain(self._file, ending=codec.END)
-            except OSError as error:
-                self._lose(error)
+        try:
+            with self._lock, self._file:
+                self._closed = True
+                self._drain(self._file, ending=codec.END)
+        except OSError as error:
+            self._lose(error)
 
     def _run(self) -> None:
         while not self._lost and not self._stop.wait(_WRITE_EVERY_SECONDS):
