@@ -3,6 +3,7 @@
 from tftrace._errors import DivergenceError, DivergenceWarning, LogError, UnsupportedError
 from tftrace._explain.finding import Finding
 from tftrace._logbook import Log, load
+from tftrace._record import record, watch
 from tftrace._report import Report
 from tftrace._version import __version__
 
@@ -16,4 +17,6 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "load",
+    "record",
+    "watch",
 ]

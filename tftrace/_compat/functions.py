@@ -10,19 +10,47 @@ import tensorflow as tf
 from tensorflow.python.data.util import structure
 
 from tftrace._compat import tensors
-from tftrace._compat.internals import FuncGraph, Function
-from tftrace._state.places import Spot
+from tftrace._compat.internals import ConcreteFunction, FuncGraph, Function
+from tftrace._state.places import Owner, Spot, knows_generated, owner_of, register_generated, traceback_spots
 from tftrace._state.slots import attributes_of
 
 
-def function_being_traced() -> Optional[Any]:
-    """The tracing code is not told which tf.function it works for, but that object's method is on the stack."""
+def _locals_of_method(class_name: str, depth: int = 20) -> dict[str, Any]:
+    """The tracing code is not told what it works for, but that object's method is on the stack."""
     frame: Any = sys._getframe(1)
-    for _ in range(12):
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Function):
-            return frame.f_locals["self"]
+    for _ in range(depth):
+        if frame.f_code.co_varnames[:1] == ("self",):
+            values = frame.f_locals
+            if any(base.__name__ == class_name for base in type(values.get("self")).__mro__):
+                return values
         frame = frame.f_back or frame
-    return None
+    return {}
+
+
+def function_being_traced(depth: int = 20) -> Optional[Any]:
+    return _locals_of_method("Function", depth).get("self")
+
+
+def dataset_stage_being_traced() -> tuple[Optional[Any], Optional[Any]]:
+    """The wrapper of the function, and the dataset whose elements it gets."""
+    values = _locals_of_method("StructuredFunctionWrapper")
+    return values.get("self"), values.get("dataset")
+
+
+def traces_for_dataset(options: Any) -> bool:
+    return bool((options.attributes or {}).get("_tf_data_function"))
+
+
+def traces_for_xla(options: Any) -> bool:
+    return bool((options.attributes or {}).get("_XlaMustCompile"))
+
+
+def error_stack(error: BaseException) -> list[Spot]:
+    """Where a tracing error came from, innermost first. AutoGraph keeps this apart from the traceback."""
+    frames = getattr(getattr(error, "ag_error_metadata", None), "translated_stack", ())
+    return [(frame.filename, frame.lineno, frame.function_name) for frame in frames] + traceback_spots(
+        error.__traceback__
+    )
 
 
 def innermost(python_function: Any) -> tuple[Any, Optional[Any]]:
@@ -44,6 +72,10 @@ def innermost(python_function: Any) -> tuple[Any, Optional[Any]]:
         else:
             break
     return python_function, instance
+
+
+def made_variables(function: Any) -> bool:
+    return bool(function._created_variables)
 
 
 def name_of(function: Any) -> str:
@@ -84,15 +116,32 @@ def is_tape_forward(atomic: Any) -> bool:
     return atomic.name.startswith(b"__forward")
 
 
+def is_tape_backward(concrete: Any) -> bool:
+    return "forward_function_name" in concrete._attrs
+
+
 def is_control_flow_graph(graph: Any) -> bool:
     return isinstance(graph, FuncGraph) and graph.is_control_flow_graph
 
 
-def generated_origins(converted: Any) -> dict[int, Spot]:
-    return {
-        place.lineno: (origin.loc.filename, origin.loc.lineno, origin.function_name or "")
-        for place, origin in converted.ag_source_map.items()
-    }
+def register_conversion(original: Any, converted: Any, by_code: dict[Any, Any]) -> None:
+    """Notes which function, and which lines, a piece of AutoGraph's output stands for."""
+    by_code[converted.__code__] = getattr(original, "__func__", original)
+    file = converted.__code__.co_filename
+    if not knows_generated(file):
+        origins = converted.ag_source_map.items()
+        register_generated(
+            file, {at.lineno: (o.loc.filename, o.loc.lineno, o.function_name or "") for at, o in origins}
+        )
+
+
+def is_compiled(concrete: Any) -> bool:
+    return "_XlaMustCompile" in concrete._attrs and concrete._attrs["_XlaMustCompile"].b
+
+
+def variables_of(concrete: Any) -> list[Any]:
+    """The variables that a trace uses and that are still alive."""
+    return [variable for variable in (ref() for ref in concrete.graph._weak_variables) if variable is not None]
 
 
 def op_stack(op: Any) -> list[Spot]:
@@ -101,11 +150,16 @@ def op_stack(op: Any) -> list[Spot]:
 
 
 def op_position(op: Any) -> int:
-    """Comparable with `graph.version`."""
     return op._id
 
 
-def eager_original(graph: Any, tensor: Any) -> Any:
+def last_position(graph: Any) -> int:
+    """The position of the op that was added last."""
+    operations = graph.get_operations()
+    return op_position(operations[-1]) if operations else 0
+
+
+def eager_original(tensor: Any) -> Any:
     """What a captured tensor stands for outside all graphs."""
     while tensors.is_symbolic(tensor) and isinstance(tensor.graph, FuncGraph):
         outside = next((outer for outer, inner in tensor.graph.captures if inner is tensor), None)
@@ -119,20 +173,20 @@ def captured_handle(graph: Any, variable: Any) -> Optional[Any]:
     """The placeholder through which a graph already reaches a variable."""
     handles = [part.handle for part in tensors.components(variable)]
     for outer, inner in graph.captures:
-        if inner.dtype == tf.resource and any(eager_original(graph, outer) is handle for handle in handles):
+        if inner.dtype == tf.resource and any(eager_original(outer) is handle for handle in handles):
             return inner
     return None
 
 
 def dataset_functions(dataset: Any) -> Iterator[tuple[Any, Any]]:
-    """Each (dataset, function wrapper) of a pipeline."""
+    """Each function wrapper of a pipeline, after the dataset that feeds it."""
     seen, pending = set(), [dataset]
     while pending:
         current = pending.pop()
         if id(current) not in seen:
             seen.add(id(current))
             for wrapper in current._functions():
-                yield current, wrapper
+                yield next(iter(current._inputs()), None), wrapper
             pending += current._inputs()
 
 
@@ -151,6 +205,12 @@ def dataset_python_function(wrapper: Any) -> Callable[..., Any]:
 
 def dataset_user_function(wrapper: Any) -> Any:
     return wrapper._func
+
+
+def is_user_stage(wrapper: Any) -> bool:
+    code = getattr(innermost(wrapper._func)[0], "__code__", None)
+    traced = isinstance(wrapper.function, ConcreteFunction)
+    return traced and code is not None and owner_of(code.co_filename) in (Owner.USER, Owner.LIBRARY)
 
 
 def dataset_input_specs(wrapper: Any) -> list[Any]:

@@ -1,6 +1,8 @@
 """TensorFlow's private names, and where each one is patched."""
 
+import functools
 import inspect
+from pathlib import Path
 from typing import Any, Callable
 
 import tensorflow as tf
@@ -26,19 +28,22 @@ from tensorflow.python.framework import (
 from tensorflow.python.ops import custom_gradient, resource_variable_ops
 from tensorflow.python.util import tf_stack
 
+from tftrace._state.places import PACKAGE_DIR
+
 Function = polymorphic_function.Function
 ConcreteFunction = concrete_function.ConcreteFunction
 FuncGraph = func_graph.FuncGraph
 EagerTensor = ops.EagerTensor
 ResourceVariable = resource_variable_ops.BaseResourceVariable
-StackTraceFilter = tf_stack.StackTraceFilter
 # Raised from the fast path, it makes an op take the slow one, which converts its inputs first.
 FallbackException = core._FallbackException
 
+_unhooked_execute = pywrap_tfe.TFE_Py_Execute
 eager_context = context.context
+executing_eagerly = context.executing_eagerly
+functions_run_eagerly = tf.config.functions_run_eagerly
 default_graph = ops.get_default_graph
 stop_recording = record.stop_recording
-under_tape = record.could_possibly_record
 op_def = op_def_registry.get
 attr_value = op_def_library.value_to_attr_value
 differentiable_parts = composite_tensor_gradient.get_flat_tensors_for_gradients
@@ -92,7 +97,7 @@ def execute(op_type: str, inputs: list[Any], attrs: tuple[Any, ...], output_coun
     current = eager_context()
     current.ensure_initialized()
     try:
-        return pywrap_tfe.TFE_Py_Execute(current._handle, current.device_name, op_type, inputs, attrs, output_count)
+        return _unhooked_execute(current._handle, current.device_name, op_type, inputs, attrs, output_count)
     except core._NotOkStatusException as error:
         raise public_error(error) from None
 
@@ -131,3 +136,26 @@ def reseed_without_clearing_kernels(seed: Any, generator: Any) -> None:
 
 def reword(error: Any, change: Callable[[str], str]) -> None:
     error._message = change(error.message)
+
+
+class hiding_own_frames(tf_stack.StackTraceFilter):
+    """Keeps tftrace out of the stacks that graph ops carry into error messages and exports."""
+
+    _files: frozenset[str] = frozenset()
+
+    def get_filtered_filenames(self) -> frozenset[str]:
+        self._files = self._files or _own_files() | frozenset(self.parent.get_filtered_filenames())
+        return self._files
+
+
+@functools.cache
+def _own_files() -> frozenset[str]:
+    return frozenset(map(str, Path(PACKAGE_DIR).rglob("*.py")))
+
+
+def is_persistent(tape: Any) -> bool:
+    return tape._persistent
+
+
+def is_recording(tape: Any) -> bool:
+    return tape._recording

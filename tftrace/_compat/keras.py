@@ -30,14 +30,7 @@ _TARGETS = (
     ("layer_set", "layers.layer", "Layer", "__setattr__"),
     ("layer_set", "engine.base_layer", "Layer", "__setattr__"),
 )
-_STEP_NAMES = {
-    "train_step": "fit",
-    "train_function": "fit",
-    "test_step": "evaluate",
-    "test_function": "evaluate",
-    "predict_step": "predict",
-    "predict_function": "predict",
-}
+ENTRY_POINTS = {"fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"}
 _NOT_HYPERPARAMETERS = {"name", "built", "jit_compile", "mesh"}
 
 
@@ -55,11 +48,6 @@ def targets(package: str) -> Iterator[tuple[str, Any, str]]:
 
 def versions() -> dict[str, str]:
     return {name: str(getattr(sys.modules[name], "__version__", "")) for name in loaded_packages()}
-
-
-def step_name(function_name: str) -> Optional[str]:
-    """`fit`, `evaluate` or `predict`, for the methods that they trace."""
-    return _STEP_NAMES.get(function_name)
 
 
 def is_layer(value: Any) -> bool:

@@ -101,3 +101,15 @@ def replica_index() -> Optional[int]:
         return None
     index = replica._replica_id
     return index if isinstance(index, int) else None
+
+
+def building_legacy_graph() -> bool:
+    """Inside a `tf.Graph` of TensorFlow 1, which no tf.function call will run."""
+    return not tf.executing_eagerly() and not isinstance(internals.default_graph(), internals.FuncGraph)
+
+
+def is_local(tensor: Any) -> bool:
+    """A tensor of the graph being traced, or an eager one when none is."""
+    if tf.executing_eagerly():
+        return is_eager(tensor)
+    return is_symbolic(tensor) and tensor.graph is internals.default_graph()

@@ -57,7 +57,9 @@ class Flow:
     def descendants(self, keys: Iterable[int], through: Callable[[Any], bool] = lambda _: True) -> list[Any]:
         return self._reach(keys, lambda key: self.consumers.get(key, ()), "outputs", through)
 
-    def _reach(self, keys: Iterable[int], step: Callable[[int], Any], side: str, through: Callable[[Any], bool]) -> list[Any]:
+    def _reach(
+        self, keys: Iterable[int], step: Callable[[int], Any], side: str, through: Callable[[Any], bool]
+    ) -> list[Any]:
         found, pending = set(), list(keys)
         while pending:
             for node in step(pending.pop()):
@@ -71,7 +73,9 @@ def carries_values(node: Node) -> bool:
     return node.type not in SHAPE_ONLY
 
 
-def node_of(op_type: str, inputs: list[Any], outputs: list[Any], stack: Callable[[], list[Spot]], position: int) -> Node:
+def node_of(
+    op_type: str, inputs: list[Any], outputs: list[Any], stack: Callable[[], list[Spot]], position: int
+) -> Node:
     return Node(
         op_type,
         tuple(map(tensors.key_of, inputs)),

@@ -1,5 +1,6 @@
 """Adds nodes, inputs and outputs to a copy of a FunctionDef."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Optional
 
 import tensorflow as tf
@@ -43,12 +44,12 @@ class Editor:
         shape: Optional[tuple[int, ...]] = None,
         /,
         *,
-        after: Optional[str] = None,
+        after: Iterable[str] = (),
         **attrs: Any,
     ) -> Ref:
         """The first output of a new node."""
         node = self.definition.node_def.add(name=f"tftrace/{op}_{len(self.definition.node_def)}", op=op)
-        node.input.extend([*(ref.name for ref in inputs), *([f"^{after}"] if after else [])])
+        node.input.extend([*(ref.name for ref in inputs), *(f"^{name}" for name in after)])
         for attr in internals.op_def(op).attr:
             if attr.name in attrs:
                 node.attr[attr.name].CopyFrom(internals.attr_value(attrs[attr.name], attr.type, attr.name))

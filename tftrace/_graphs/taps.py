@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Optional
 import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import functions, tensors
+from tftrace._compat import functions, internals, tensors
+from tftrace._graphs import library
 from tftrace._graphs.editor import Editor, Ref
 
 # Batches travel apart from other tensors, so that holding a few of them does not hold gradients too.
@@ -15,11 +16,19 @@ BATCHES, DETAILS = CHANNELS = (0, 1)
 
 
 class Number(NamedTuple):
-    """`how` is sum, half_square, sparse_half_square, dim, or read (a variable's value)."""
+    """`how` is sum, half_square, sparse_half_square or dim."""
 
     how: str
     operands: tuple[Any, ...]
     argument: Any = None
+
+
+class Reading(NamedTuple):
+    """A variable's value at the point of the tap."""
+
+    tensor: Any
+    dtype: Any
+    shape: Any
 
 
 class Corner(NamedTuple):
@@ -52,17 +61,26 @@ def taps_of(graph: Optional[Any]) -> list[Tap]:
 
 def place_tap(graph: Any, receiver: Any, numbers: list[Number], kept: list[Any]) -> None:
     """Notes a tap. The graph is not changed: only its twin will compute it."""
-    named = [number._replace(operands=tuple(operand.name for operand in number.operands)) for number in numbers]
-    names = [item._replace(tensor=item.tensor.name) if isinstance(item, Corner) else item.name for item in kept]
-    _taps.setdefault(graph, []).append(Tap(receiver, graph.version, named, names))
+    named = [number._replace(operands=tuple(map(_named, number.operands))) for number in numbers]
+    _taps.setdefault(graph, []).append(Tap(receiver, functions.last_position(graph), named, list(map(_named, kept))))
 
 
-def build_numbers(editor: Editor, graph: Any, numbers: list[Number], compiled: bool) -> list[Ref]:
-    """Scalars, in order."""
-    return [_build(editor, graph, number, compiled) for number in numbers]
+def _named(item: Any) -> Any:
+    return item._replace(tensor=item.tensor.name) if isinstance(item, (Corner, Reading)) else item.name
 
 
-def build_tensor(editor: Editor, graph: Any, item: Any) -> Ref:
+def current_value(variable: Any) -> Optional[Any]:
+    """Something to tap for a variable's value; None in a graph that does not use the variable."""
+    if tf.executing_eagerly():
+        part = tensors.components(variable)[0]
+        return tensors.read(part.handle, part.dtype)
+    handle = functions.captured_handle(internals.default_graph(), variable)
+    return None if handle is None else Reading(handle, variable.dtype, tensors.static_shape(variable))
+
+
+def build_tensor(editor: Editor, graph: Any, item: Any, position: int) -> Ref:
+    if isinstance(item, Reading):
+        return _build_reading(editor, graph, item, position)
     if not isinstance(item, Corner):
         return editor.ref(graph, item)
     ref, static = editor.ref(graph, item.tensor), graph.get_tensor_by_name(item.tensor).shape
@@ -73,12 +91,21 @@ def build_tensor(editor: Editor, graph: Any, item: Any) -> Ref:
     return editor.add("StridedSlice", inputs, ref.dtype, shape, T=ref.dtype, Index=tf.int32, end_mask=1)
 
 
-def _build(editor: Editor, graph: Any, number: Number, compiled: bool) -> Ref:
-    refs = [editor.ref(graph, name) for name in number.operands]
+def _build_reading(editor: Editor, graph: Any, reading: Reading, position: int) -> Ref:
+    writers = [op for op in graph.get_tensor_by_name(reading.tensor).consumers() if op.type != "ReadVariableOp"]
+    earlier = [op.name for op in writers if functions.op_position(op) <= position]
+    shape = reading.shape if reading.shape is not None and None not in reading.shape else None
+    handle = editor.ref(graph, reading.tensor)
+    value = editor.add("ReadVariableOp", [handle], reading.dtype, shape, after=earlier, dtype=reading.dtype)
+    for op in writers:
+        if op.name not in earlier:
+            editor.nodes[op.name].input.append(f"^{library.producer_name(value.name)}")
+    return value
+
+
+def build_number(editor: Editor, graph: Any, number: Number, position: int, compiled: bool) -> Ref:
+    refs = [build_tensor(editor, graph, operand, position) for operand in number.operands]
     value = refs[0]
-    if number.how == "read":
-        dtype, after = number.argument
-        return editor.add("ReadVariableOp", [value], dtype, (), after=after, dtype=dtype)
     if number.how == "dim":
         sizes = editor.add("Shape", [value], tf.int32, T=value.dtype)
         inputs = [sizes, editor.constant(number.argument, tf.int32), editor.constant(0, tf.int32)]
@@ -86,7 +113,7 @@ def _build(editor: Editor, graph: Any, number: Number, compiled: bool) -> Ref:
     if value.dtype.is_complex:
         real = value.dtype.real_dtype
         value = editor.add("Real" if number.how == "sum" else "ComplexAbs", [value], real, T=value.dtype, Tout=real)
-    value = editor.cast(value, tf.float64 if value.dtype == tf.float64 else tf.float32)
+    value = editor.cast(value, tf.float64 if value.dtype == tf.float64 or value.dtype.is_integer else tf.float32)
     if number.how == "sum":
         inputs = [editor.flatten(value), editor.constant(0, tf.int32)] if value.shape != () else []
         return editor.add("Sum", inputs, value.dtype, (), T=value.dtype) if inputs else value
@@ -107,19 +134,6 @@ def _merge_repeated_rows(editor: Editor, values: Ref, indices: Ref, dense_rows: 
     return editor.add("UnsortedSegmentSum", inputs, values.dtype, T=values.dtype, Tindices=indices.dtype)
 
 
-def read_number(graph: Any, variable: Any) -> Optional[Number]:
-    """A scalar variable's value after its last use so far, if the graph uses it at all."""
-    if tf.executing_eagerly():
-        part = tensors.components(variable)[0]
-        return Number("sum", (tensors.read(part.handle, part.dtype),))
-    handle = functions.captured_handle(graph, variable)
-    if handle is None or not handle.consumers():
-        return None
-    last = max(handle.consumers(), key=functions.op_position)
-    written = last.type != "ReadVariableOp"
-    return Number("read", (handle,), (variable.dtype, last.name if written else None))
-
-
 def eager_number(number: Number) -> Any:
     """A float, or on an accelerator a scalar tensor, so that nothing waits for the device."""
     value = number.operands[0]
@@ -134,7 +148,11 @@ def eager_number(number: Number) -> Any:
     array = tensors.host_view(value)
     if array.dtype.itemsize < 4:
         array = array.astype(np.float32)
-    if number.how != "sum":
-        return float(np.vdot(array, array).real) / 2
     with np.errstate(all="ignore"):
-        return float(array.real if not array.ndim else array.sum(dtype=np.complex128 if value.dtype.is_complex else float).real)
+        if number.how == "sum":
+            return float(array.real.sum(dtype=np.float64))
+        return float(np.vdot(array, array).real) / 2
+
+
+def eager_tensor(item: Any) -> Any:
+    return item.tensor[item.slices(item.tensor.shape.rank)] if isinstance(item, Corner) else item

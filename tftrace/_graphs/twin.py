@@ -7,10 +7,10 @@ from typing import Any, Optional
 
 import tensorflow as tf
 
-from tftrace._compat import functions
+from tftrace._compat import functions, internals
 from tftrace._graphs import library, taps
 from tftrace._graphs.editor import Editor, Ref
-from tftrace._graphs.layout import Entry, Layout
+from tftrace._graphs.layout import Entry, Layout, Opener, optional_value
 from tftrace._graphs.library import Library
 from tftrace._graphs.taps import BATCHES, CHANNELS, Tap
 
@@ -25,6 +25,14 @@ class BatchRead:
 
     dtypes: tuple[Any, ...]
     optional: bool
+
+    def tensors(self, opener: Opener) -> Optional[list[Any]]:
+        """The batch; empty at the end of the data, None where it was not kept."""
+        held = opener()
+        if not held or not self.optional:
+            return held or None
+        has_value = internals.execute("OptionalHasValue", held, (), 1)[0]
+        return optional_value(held[0], list(self.dtypes)) if has_value else []
 
 
 @dataclass
@@ -120,8 +128,9 @@ class TwinBuilder:
         return draft
 
     def _tap(self, draft: Draft, graph: Any, tap: Tap, needs_shapes: bool) -> None:
-        draft.scalars += taps.build_numbers(draft.editor, graph, tap.numbers, draft.layout.fixed)
-        refs = [taps.build_tensor(draft.editor, graph, item) for item in tap.tensors]
+        editor, fixed = draft.editor, draft.layout.fixed
+        draft.scalars += [taps.build_number(editor, graph, number, tap.position, fixed) for number in tap.numbers]
+        refs = [taps.build_tensor(editor, graph, item, tap.position) for item in tap.tensors]
         if needs_shapes and any(ref.shape is None for ref in refs):
             self.withheld.append(tap)
             refs = []

@@ -124,7 +124,9 @@ class _Finder(ast.NodeVisitor):
         if path is None:
             self.generic_visit(node)
             return
-        self.found.append(Access(path, use if writes or self._reading is Use.READ else Use.PRINT, node.lineno, arguments))
+        self.found.append(
+            Access(path, use if writes or self._reading is Use.READ else Use.PRINT, node.lineno, arguments)
+        )
         while not isinstance(node, ast.Name):
             if isinstance(node, ast.Call):
                 inner = node.func.value if isinstance(node.func, ast.Attribute) else node.args[0]

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, Callable, Optional
 
-from tftrace._state.places import Owner, owner_of
+from tftrace._state.places import Owner, hide_own_frames, owner_of
 
 Listener = Callable[[FrameType], None]
 _monitoring: Any = getattr(sys, "monitoring", None)
 # The ids that Python reserves for no kind of tool.
 _FREE_TOOL_IDS = (3, 4)
+USES_PROFILER = _monitoring is None
 
 
 class FrameHook:
@@ -48,13 +49,17 @@ class FrameHook:
         profile, getprofile, setprofile = self._profile, sys.getprofile, sys.setprofile
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            if getprofile() is not profile:
-                return function(*args, **kwargs)
-            setprofile(None)
+            listening = getprofile() is profile
+            if listening:
+                setprofile(None)
             try:
                 return function(*args, **kwargs)
+            except BaseException as error:
+                hide_own_frames(error)
+                raise
             finally:
-                setprofile(profile)
+                if listening:
+                    setprofile(profile)
 
         return run
 

@@ -56,7 +56,9 @@ def is_python_iterator(value: Any) -> bool:
     """An iterator that Python advances, as against one of tf.data, which the graph advances."""
     advance = next((vars(base)["__next__"] for base in type(value).__mro__ if "__next__" in vars(base)), None)
     code = getattr(advance, "__code__", None)
-    return advance is not None and (code is None or owner_of(code.co_filename) is not Owner.PLUMBING or _is_numpy(value))
+    return advance is not None and (
+        code is None or owner_of(code.co_filename) is not Owner.PLUMBING or _is_numpy(value)
+    )
 
 
 def _is_numpy(iterator: Any) -> bool:

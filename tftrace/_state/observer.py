@@ -81,7 +81,9 @@ class Observer:
         function = self._converted.get(code)
         source = function.__code__ if function else code
         generated_lambda = function is None and code.co_name == "<lambda>" and places.knows_generated(code.co_filename)
-        if code.co_name in _COMPREHENSIONS or generated_lambda:
+        # dataclass and namedtuple write their methods with exec.
+        boilerplate = code.co_filename == "<string>" and (code.co_name.startswith("__") or first_argument == "_cls")
+        if code.co_name in _COMPREHENSIONS or generated_lambda or boilerplate:
             return
         file, line, _ = places.original((source.co_filename, source.co_firstlineno, ""))
         if places.owner_of(file) not in (Owner.USER, Owner.LIBRARY):
@@ -241,7 +243,9 @@ def _local_names(code: CodeType) -> set[str]:
 
 
 def _is_setting(value: Any) -> bool:
-    return is_scalar(value) or type(value).__name__ == "function" or (type(value) is tuple and all(map(is_scalar, value)))
+    return (
+        is_scalar(value) or type(value).__name__ == "function" or (type(value) is tuple and all(map(is_scalar, value)))
+    )
 
 
 def _keras_name(owner: Any, attributes: dict[str, Any]) -> str:

@@ -138,3 +138,17 @@ def failure_of(error: BaseException, location: Optional[Location] = None) -> Fai
     if len(message) > _LONGEST_MESSAGE:
         message = f"{message[: _LONGEST_MESSAGE // 4]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
     return Failure(type(error).__name__, message, location or user_location(traceback_spots(error.__traceback__)))
+
+
+def hide_own_frames(error: BaseException) -> None:
+    """AutoGraph copies tracebacks into its messages, so a frame of ours would change the text too."""
+    kept: list[TracebackType] = []
+    link = error.__traceback__
+    while link is not None:
+        if not link.tb_frame.f_code.co_filename.startswith(PACKAGE_DIR):
+            kept.append(link)
+        link = link.tb_next
+    if kept:
+        for link, following in zip(kept, [*kept[1:], None]):
+            link.tb_next = following
+        error.__traceback__ = kept[0]

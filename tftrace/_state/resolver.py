@@ -43,7 +43,9 @@ class Resolver:
         start = self._start(path.root)
         if start is not None:
             foreign = start.holder is self._frame.f_builtins
-            yield from self._walk(Reached(path.root, path.root, Route(start), start, start.get(), None, None, foreign), path.hops)
+            yield from self._walk(
+                Reached(path.root, path.root, Route(start), start, start.get(), None, None, foreign), path.hops
+            )
 
     def _start(self, name: str) -> Optional[Slot]:
         if name in self._cells:
@@ -83,7 +85,9 @@ class Resolver:
             self._scopes.mark_lasting(found)
             yield at._replace(rest=(hop, key))
             return
-        text = f"{at.text}.{key}" if is_attribute else f'{at.text}["{key}"]' if type(key) is str else f"{at.text}[{key}]"
+        text = (
+            f"{at.text}.{key}" if is_attribute else f'{at.text}["{key}"]' if type(key) is str else f"{at.text}[{key}]"
+        )
         route = Route(at.route.start, (*at.route.hops, (hop, key)))
         name = at.name if type(key) is int else str(key)
         foreign = _is_foreign_module(value) or (at.foreign and not is_a(value, ModuleType))

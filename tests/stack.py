@@ -1,0 +1,28 @@
+"""The TensorFlow and Keras under test: Keras 3, Keras 2, or tf-keras with TF_USE_LEGACY_KERAS=1."""
+
+import inspect
+import os
+
+import numpy as np
+import tensorflow as tf
+
+if os.environ.get("TF_USE_LEGACY_KERAS") == "1":
+    import tf_keras as keras
+else:
+    import keras
+
+KERAS_3 = keras.__version__.startswith("3.")
+
+__all__ = ["KERAS_3", "keras", "line_of", "loud", "np", "tf"]
+
+
+def loud(report):
+    """The findings above a note."""
+    return [finding for finding in report.findings if finding.severity != "note"]
+
+
+def line_of(function, text):
+    """The number of the one line in a function's source that holds the text."""
+    lines, first = inspect.getsourcelines(function)
+    (offset,) = [index for index, line in enumerate(lines) if text in line and "line_of" not in line]
+    return first + offset

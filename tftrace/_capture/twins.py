@@ -1,0 +1,113 @@
+"""Puts twins in place of traced functions, and passes on what comes out of them."""
+
+import threading
+import weakref
+from typing import Any, Callable
+
+from tftrace._capture.gradients import GradientTap
+from tftrace._capture.probes import Probes
+from tftrace._capture.timeline import Timeline
+from tftrace._capture.traced import Traced
+from tftrace._capture.updates import UpdateSite
+from tftrace._compat import functions, internals, tensors
+from tftrace._graphs import layout, library, runtime, taps
+from tftrace._graphs.layout import Layout
+from tftrace._graphs.library import Library
+from tftrace._graphs.taps import Tap
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.batches: list[Any] = []
+        self.outputs: list[tuple[Layout, list[Any]]] = []
+        self.iterations = 0
+
+
+class Twins:
+    def __init__(self, timeline: Timeline, probes: Probes) -> None:
+        self._timeline, self._probes = timeline, probes
+        self._attached: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Traces that run untapped: their taps, and the counter that tells how often those inside loops ran.
+        self._untapped: weakref.WeakKeyDictionary[Traced, tuple[list[Tap], Any]] = weakref.WeakKeyDictionary()
+        self._thread = _ThreadState()
+
+    def prepare(self, traced: Traced) -> None:
+        atomic = functions.atomic_of(traced.concrete)
+        source = Library(atomic)
+        placed = [tap for graph in source.graphs() for tap in taps.taps_of(graph)]
+        kinds = {node.op for _, node in source.nodes()}
+        traced.takes_gradients = any(isinstance(tap.receiver, GradientTap) for tap in placed)
+        traced.updates_variables = any(kind.startswith(("Assign", "ResourceApply", "ResourceSc")) for kind in kinds)
+        traced.reads_iterator = not kinds.isdisjoint(library.ITERATOR_READS)
+        name = traced.event.function
+        self._untapped[traced] = placed, _counter(placed) if kinds & {*library.LOOPS, *library.BRANCHES} else None
+        if not self._timeline.options.taps:
+            if placed:
+                self._timeline.unchecked(f"values inside {name}", "taps=False keeps gradients and losses in the graph")
+        elif not traced.event.observed and not runtime.attached_twin(atomic) and runtime.draws_randomly(source):
+            reason = "it draws random numbers and may have run before the block, so a tap would restart its streams"
+            self._timeline.unchecked(f"values inside {name}", reason)
+        elif traced.replayable or placed:
+            self._attach(atomic, source, name)
+            del self._untapped[traced]
+
+    def _attach(self, atomic: Any, source: Library, name: str) -> None:
+        twin = runtime.attached_twin(atomic) or runtime.attach_twin(atomic, source)
+        reached = set(twin.layout.taps()) if twin else set()
+        if any(tap not in reached for graph in source.graphs() for tap in taps.taps_of(graph)):
+            reason = "some lie in a function that an op calls by itself, such as one of Dataset.map or Dataset.reduce"
+            self._timeline.unchecked(f"values inside {name}", reason)
+        if twin is None:
+            return
+        if twin.withheld:
+            self._timeline.unchecked(f"values inside {name}", "a tensor in XLA control flow needs a static shape")
+        twin.listener = self._collect
+        self._attached.add(atomic)
+
+    def on_define(self, wrapped: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        atomic = wrapped(*args, **kwargs)
+        if self._timeline.options.taps and functions.is_tape_forward(atomic) and internals.executing_eagerly():
+            self._timeline.safely(self._attach_forward, atomic)
+        return atomic
+
+    def _attach_forward(self, atomic: Any) -> None:
+        """Under a tape, a call runs another function made from the same graph."""
+        self._attach(atomic, Library(atomic), atomic.graph.name)
+
+    def _collect(self, shape: Layout, outputs: list[Any]) -> None:
+        if self._timeline.thread.call is not None:
+            self._thread.outputs.append((shape, outputs))
+
+    def before_call(self, traced: Traced, batches: list[Any]) -> None:
+        self._thread.batches = batches
+        if self._untapped and self._untapped.get(traced, (None, None))[1] is not None:
+            self._thread.iterations = _count(self._untapped[traced][1])
+
+    def after_call(self, traced: Traced) -> None:
+        thread = self._thread
+        while thread.outputs:
+            self._probes.deliver(*thread.outputs.pop(0), thread.batches)
+        thread.batches = []
+        if self._untapped and traced in self._untapped:
+            placed, counter = self._untapped[traced]
+            for _ in range(1 if counter is None else _count(counter) - thread.iterations):
+                for tap in placed:
+                    self._probes.handlers[type(tap.receiver)].receive(tap.receiver, None, layout.nothing)
+
+    def detach_all(self) -> None:
+        for atomic in list(self._attached):
+            twin = runtime.attached_twin(atomic)
+            if twin:
+                twin.detach(atomic)
+
+
+def _counter(placed: list[Tap]) -> Any:
+    counters = [
+        tap.receiver.counter() for tap in placed if isinstance(tap.receiver, UpdateSite) and tap.receiver.counter
+    ]
+    return counters[0] if counters else None
+
+
+def _count(variable: Any) -> int:
+    part = tensors.components(variable)[0]
+    return int(tensors.host_view(tensors.read(part.handle, part.dtype)))

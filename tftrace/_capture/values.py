@@ -1,0 +1,163 @@
+"""Records watched tensors: by `watch`, and in the functions, layers and models given to `record`."""
+
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any, Callable, Optional
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._capture.gradients import Taken
+from tftrace._capture.probes import Probes
+from tftrace._capture.timeline import Timeline
+from tftrace._compat import functions, internals, keras, tensors
+from tftrace._graphs import taps
+from tftrace._graphs.layout import Opener
+from tftrace._log.events import Summary, Value, Watching
+
+_COMPOSITES = (tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices)
+
+
+@dataclass(frozen=True)
+class ValueTap:
+    name: str
+    # The TypeSpec that puts a sparse or ragged tensor together again.
+    spec: Optional[Any]
+    constant: tuple[Any, ...] = ()
+
+
+class ValueRecorder:
+    def __init__(self, timeline: Timeline, probes: Probes, converted: dict[CodeType, Any]) -> None:
+        self._timeline, self._probes, self._converted = timeline, probes, converted
+        probes.handlers[ValueTap] = self
+        self.functions: dict[CodeType, str] = {}
+        self.layers: dict[int, Any] = {}
+        self._roots = [item for item in timeline.options.watch if keras.is_layer(item)]
+        self.names = [layer.name for layer in self._roots]
+        self._find_layers()
+        for item in timeline.options.watch:
+            if not keras.is_layer(item):
+                function, _ = functions.innermost(item)
+                if not hasattr(function, "__code__"):
+                    raise TypeError(f"cannot watch {item!r}: it has no Python code")
+                self.functions[function.__code__] = function.__name__
+                self.names.append(function.__name__)
+
+    def _find_layers(self) -> None:
+        self.layers = {id(layer): layer for root in self._roots for layer in keras.sublayers(root)}
+
+    def announce(self) -> None:
+        for name in self.names:
+            self._timeline.emit(Watching(name))
+
+    def watch(self, name: str, value: Any) -> None:
+        if tf.nest.is_nested(value):
+            for path, leaf in _with_paths(value):
+                self.watch(f"{name}.{path}", leaf)
+            return
+        variable = tensors.as_variable(value)
+        if variable is not None:
+            self._take(ValueTap(name, None), [taps.current_value(variable)])
+        elif isinstance(value, _COMPOSITES):
+            self._take(ValueTap(name, tf.type_spec_from_value(value)), tf.nest.flatten(value, expand_composites=True))
+        elif isinstance(value, tf.Tensor) and value.dtype not in (tf.resource, tf.variant):
+            self._take(ValueTap(name, None), [value])
+        elif isinstance(value, (np.ndarray, np.generic, int, float)):
+            self._emit(name, np.array(value))
+
+    def _take(self, tap: ValueTap, parts: list[Any]) -> None:
+        if all(isinstance(part, taps.Reading) or tensors.is_local(part) for part in parts):
+            self._probes.take(tap, [], parts)
+        elif all(map(tensors.is_eager, parts)):
+            # A constant that the graph captures.
+            self._probes.take(ValueTap(tap.name, tap.spec, tuple(parts)), [], [])
+        elif all(map(tensors.is_symbolic, parts)) and all(part.graph is parts[0].graph for part in parts):
+            taps.place_tap(parts[0].graph, tap, [], parts)
+        else:
+            self._timeline.unchecked(f"watched value {tap.name}", "the graph does not use this variable at that point")
+
+    def on_frame_end(self, frame: FrameType) -> None:
+        original = self._converted.get(frame.f_code)
+        name = self.functions.get(original.__code__ if original else frame.f_code)
+        if name is None:
+            return
+        code = original.__code__ if original else frame.f_code
+        own = {*code.co_varnames, *code.co_cellvars}
+        for local, value in list(frame.f_locals.items()):
+            if local in own and (isinstance(value, (tf.Tensor, *_COMPOSITES)) or _is_tensor_structure(value)):
+                self.watch(f"{name}.{local}", value)
+
+    def on_layer_call(self, wrapped: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        outputs = wrapped(*args, **kwargs)
+        if id(layer) in self.layers:
+            self._timeline.safely(self._watch_outputs, layer, outputs)
+        return outputs
+
+    def _watch_outputs(self, layer: Any, outputs: Any) -> None:
+        if not any(map(keras.is_placeholder, tf.nest.flatten(outputs))):
+            self.watch(layer.name, outputs)
+
+    def on_gradient(self, taken: Taken) -> None:
+        if not self._roots:
+            return
+        self._find_layers()
+        names = {}
+        # Inner layers come later, so a weight is named after the layer that owns it.
+        for layer in self.layers.values():
+            for weight in layer.weights:
+                names[id(tensors.as_variable(weight))] = f"{layer.name}/{tensors.variable_name(weight).split('/')[-1]}"
+        for source, gradient in zip(taken.sources, taken.gradients):
+            name = names.get(id(tensors.as_variable(source)))
+            if name and gradient is not None:
+                self.watch(name, source)
+                self.watch(f"{name}.gradient", gradient)
+
+    def wants_tensors(self, _: ValueTap) -> bool:
+        return True
+
+    def receive(self, tap: ValueTap, _: Optional[list[float]], opener: Opener) -> None:
+        parts = list(tap.constant) or opener()
+        if not parts:
+            self._timeline.unchecked(f"watched value {tap.name}", "some of its values could not leave the graph")
+        elif tap.spec is None:
+            self._emit(tap.name, tensors.host_view(parts[0]).copy())
+        else:
+            with internals.stop_recording():
+                self._emit_composite(tap.name, tf.nest.pack_sequence_as(tap.spec, parts, expand_composites=True))
+
+    def _emit_composite(self, name: str, value: Any) -> None:
+        if isinstance(value, tf.RaggedTensor):
+            self._emit(name, value.numpy(), tensors.host_view(value.flat_values))
+            return
+        held, indices = tensors.host_view(value.values), tensors.host_view(value.indices)
+        shape = tuple(tensors.host_view(value.dense_shape).tolist())
+        if held.itemsize * np.prod(shape, dtype=float) > self._timeline.options.value_bytes:
+            self._timeline.emit(Value(name, _summary(shape, held)))
+            return
+        dense = np.full(shape, b"" if held.dtype == object else 0, held.dtype)
+        np.add.at(dense, tuple(indices.T) if isinstance(value, tf.SparseTensor) else indices, held)
+        self._emit(name, dense)
+
+    def _emit(self, name: str, array: np.ndarray, flat: Optional[np.ndarray] = None) -> None:
+        self._timeline.emit(Value(name, _summary(array.shape, array if flat is None else flat), array))
+
+
+def _with_paths(structure: Any) -> list[tuple[str, Any]]:
+    items = structure.items() if hasattr(structure, "items") else enumerate(structure)
+    return [(str(key), item) for key, item in items]
+
+
+def _is_tensor_structure(value: Any) -> bool:
+    leaves = tf.nest.flatten(value) if type(value) in (list, tuple, dict) else []
+    return 0 < len(leaves) <= 64 and all(isinstance(leaf, (tf.Tensor, *_COMPOSITES)) for leaf in leaves)
+
+
+def _summary(shape: tuple[int, ...], array: np.ndarray) -> Summary:
+    if array.dtype.kind in "OSUc":
+        return Summary(shape, "string" if array.dtype.kind != "c" else array.dtype.name)
+    numbers = array if array.dtype.kind in "iuf" and array.itemsize > 2 else array.astype(np.float32)
+    finite = numbers[np.isfinite(numbers)]
+    if not finite.size:
+        return Summary(shape, array.dtype.name, non_finite=numbers.size)
+    extremes = float(finite.min()), float(finite.max()), float(finite.mean(dtype=np.float64))
+    return Summary(shape, array.dtype.name, *extremes, numbers.size - finite.size)

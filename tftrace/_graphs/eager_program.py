@@ -1,0 +1,102 @@
+"""Ops that ran eagerly, kept whole so that they can be read and run again."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, Optional
+
+import tensorflow as tf
+
+from tftrace._compat import internals, tensors
+from tftrace._graphs import dataflow
+from tftrace._graphs.dataflow import Flow, Node
+from tftrace._state.places import Spot
+
+# As the hooks see an op: (took the fast path, the arguments of the C call, its result, the stack)
+RawOp = tuple[bool, tuple[Any, ...], Any, list[Spot]]
+
+
+@dataclass(eq=False)
+class EagerOp(Node):
+    # Keyword arguments of `tf.raw_ops`; None for the call of a function.
+    arguments: Optional[dict[str, Any]] = None
+    input_values: tuple[Any, ...] = ()
+    output_values: tuple[Any, ...] = ()
+
+    def rerun(self, replacements: dict[int, Any]) -> list[Any]:
+        """Runs the op, or adds it to the current graph, with some tensors replaced by key."""
+        if self.arguments is None:
+            return list(self.output_values)
+
+        def replace(value: Any) -> Any:
+            if isinstance(value, (list, tuple)):
+                return type(value)(map(replace, value)) if any(map(tensors.is_eager, value)) else value
+            return replacements.get(tensors.key_of(value), value) if tensors.is_eager(value) else value
+
+        function = getattr(tf.raw_ops, self.type)
+        accepted = inspect.signature(function).parameters
+        result = function(**{name: replace(value) for name, value in self.arguments.items() if name in accepted})
+        return [value for value in tf.nest.flatten(result) if tf.is_tensor(value)]
+
+
+class EagerProgram(Flow):
+    """Variables that ops took directly are read now, so build it before they are updated."""
+
+    def __init__(self, entries: list[Any]) -> None:
+        nodes: list[Node] = []
+        for position, entry in enumerate(entries):
+            nodes += [entry] if isinstance(entry, Node) else parse(entry, position)
+        super().__init__(nodes)
+
+
+def parse(raw: RawOp, position: int) -> list[EagerOp]:
+    """The op, after a read for each variable that it took directly."""
+    fast, args, result, stack = raw
+    op_type = tf.compat.as_str(args[1] if fast else args[2])
+    definition = internals.op_def(op_type)
+    ops = []
+
+    def as_tensor(value: Any) -> Any:
+        if isinstance(value, (list, tuple)) and any(isinstance(item, tf.Variable) for item in value):
+            return [as_tensor(item) for item in value]
+        if not isinstance(value, internals.ResourceVariable):
+            return value
+        read = tensors.read(value.handle, value.dtype)
+        arguments = {"resource": value.handle, "dtype": value.dtype}
+        ops.append(_op("ReadVariableOp", [value.handle], [read], arguments, stack, position))
+        return read
+
+    if definition is None:
+        inputs, arguments = list(args[3]), None
+    else:
+        count = len(definition.input_arg)
+        attrs = args[3 + count :] if fast else args[4] or ()
+        arguments = dict(zip(attrs[::2], attrs[1::2]))
+        grouped = list(map(as_tensor, args[3 : 3 + count])) if fast else _group(definition, list(args[3]), arguments)
+        arguments.update(zip((arg.name for arg in definition.input_arg), grouped))
+        inputs = [item for value in grouped for item in (value if isinstance(value, (list, tuple)) else [value])]
+    outputs = [] if result is None else tf.nest.flatten(result)
+    return [*ops, _op(op_type, inputs, outputs, arguments, stack, position)]
+
+
+def _op(
+    op_type: str, inputs: list[Any], outputs: list[Any], arguments: Any, stack: list[Spot], position: int
+) -> EagerOp:
+    inputs = list(filter(tensors.is_eager, inputs))
+    node = dataflow.node_of(op_type, inputs, outputs, lambda: stack, position)
+    return EagerOp(**vars(node), arguments=arguments, input_values=tuple(inputs), output_values=tuple(outputs))
+
+
+def _group(definition: Any, flat: list[Any], attrs: dict[str, Any]) -> list[Any]:
+    grouped = []
+    for arg in definition.input_arg:
+        if arg.number_attr or arg.type_list_attr:
+            count = attrs[arg.number_attr] if arg.number_attr else len(attrs[arg.type_list_attr])
+            grouped.append(flat[:count])
+            del flat[:count]
+        else:
+            grouped.append(flat.pop(0))
+    return grouped
+
+
+def without_values(op: Node) -> Node:
+    return Node(**{name: getattr(op, name) for name in Node.__dataclass_fields__})

@@ -1,0 +1,96 @@
+"""`record` and `watch`. TensorFlow is imported only when a block is entered."""
+
+import threading
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Optional, TypeVar, Union
+
+from tftrace._capture.options import Options, check_options
+from tftrace._compat.check import require_supported_stack
+from tftrace._log.events import Event
+from tftrace._logbook import Log, PathLike
+
+T = TypeVar("T")
+_only_one = threading.Lock()
+_active: list[Any] = []
+
+
+class _Recording:
+    """The context manager, and afterwards the log's way to its recorder."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._recorder: Any = None
+
+    def __enter__(self) -> Log:
+        if self._recorder is not None:
+            raise RuntimeError("a record() block cannot be entered twice; call record() again")
+        require_supported_stack()
+        from tftrace._capture.recorder import Recorder
+
+        if not _only_one.acquire(blocking=False):
+            raise RuntimeError(
+                "tftrace is already recording in this process, on every thread; name a part with log.section(name)"
+            )
+        try:
+            self._recorder = Recorder(self._options)
+            self._recorder.start()
+            _active.append(self._recorder)
+        except BaseException:
+            _only_one.release()
+            raise
+        return Log(self)
+
+    def __exit__(self, _: Any, error: Optional[BaseException], traceback: Optional[TracebackType]) -> None:
+        try:
+            _active.clear()
+            self._recorder.stop(error)
+        finally:
+            _only_one.release()
+
+    @property
+    def path(self) -> Optional[Path]:
+        stream = self._recorder.timeline.stream
+        return stream.path if stream else None
+
+    def events(self) -> list[Event]:
+        return self._recorder.events()
+
+    def mark_section(self, name: str, opens: bool) -> None:
+        if opens and not self._recorder.running:
+            raise RuntimeError("a section can be opened only inside the record() block")
+        self._recorder.mark_section(name, opens)
+
+    def replay(self, events: list[Event], seconds: float) -> None:
+        pass
+
+
+def record(
+    path: Optional[PathLike] = None,
+    *,
+    taps: bool = True,
+    watch: Sequence[Any] = (),
+    warn: bool = False,
+    keep_gradients: Union[int, Collection[int]] = 2,
+    memory_mb: float = 512,
+    disk_mb: float = 1024,
+    omit: Iterable[str] = (),
+    strict: bool = False,
+) -> _Recording:
+    """Records the training inside a `with` block, and yields its `Log`. See docs/api.md for the arguments."""
+    return _Recording(check_options(**locals()))
+
+
+def watch(name: str, value: T) -> T:
+    """Returns its argument. Inside `record()`, its value at each step goes to `log.values(name)`."""
+    if not isinstance(name, str):
+        raise TypeError(f"watch takes a name and then a tensor, but the name is a {type(name).__name__}")
+    for recorder in _active:
+        if recorder.patches.enabled:
+            recorder.timeline.safely(recorder.values.watch, name, value)
+    return value
+
+
+# AutoGraph calls a function with this mark as it is, and so does not convert tftrace.
+watch.autograph_info__ = None  # type: ignore[attr-defined]
