@@ -63,7 +63,9 @@ class _Recording:
         self._recorder.mark_section(name, opens)
 
     def replay(self, events: list[Event], seconds: float) -> None:
-        pass
+        from tftrace._replay.session import replay
+
+        replay(self._recorder, events, seconds)
 
 
 def record(

@@ -35,6 +35,7 @@ class DatasetRecorder:
             if functions.is_user_stage(wrapper):
                 traced = self._traces.lookup(wrapper.function, None, (wrapper, source))
                 traced.variables = functions.variables_of(traced.concrete)
+                traced.passes += 1
                 stages.append(traced)
                 if taps.taps_of(wrapper.function.graph):
                     self._timeline.unchecked(f"values inside {traced.event.function}", "tf.data runs it, not a call")

@@ -34,8 +34,8 @@ _MOST_EAGER_STEPS = 4
 class GradientTap:
     site: GradientSite
     target_shape: Shape
-    # The names of the tapped tensors, for a replay: the target, then each gradient's values.
-    tensor_names: tuple[str, ...] = ()
+    # For a replay, the names of the target and of each gradient's parts.
+    tensor_names: tuple[tuple[str, ...], ...] = ()
 
 
 @dataclass
@@ -148,8 +148,9 @@ class GradientRecorder:
         numbers = [_norm_of(*pair) for pair in zip(taken.gradients, taken.site.sources) if pair[0] is not None]
         numbers += [Number("dim", (target,), axis) for axis, size in enumerate(shape or ()) if size is None]
         numbers += [Number("sum", (tensor,)) for tensor in taken.targets]
-        kept = [part for gradient in present for part in _parts(gradient)]
-        names = () if tf.executing_eagerly() else (target.name, *(_parts(gradient)[0].name for gradient in present))
+        kept = [part for gradient in present for part in gradient_parts(gradient)]
+        groups = [] if tf.executing_eagerly() else [[target], *map(gradient_parts, present)]
+        names = tuple(tuple(part.name for part in group) for group in groups)
         size = sum(4 * math.prod(size or 1 for size in s.shape or ()) for s in taken.site.sources if not s.sparse)
         wanted = self._timeline.options.gradient_steps
         if wanted and size > self._timeline.options.gradient_bytes:
@@ -259,7 +260,7 @@ def _describe(name: str, shape: Shape, source: Any, gradient: Any) -> Source:
     return Source(name, shape, tf.as_dtype(source.dtype).name, is_variable, gradient is None, sparse)
 
 
-def _parts(gradient: Any) -> list[Any]:
+def gradient_parts(gradient: Any) -> list[Any]:
     if isinstance(gradient, tf.IndexedSlices):
         return [gradient.values, gradient.indices]
     return internals.differentiable_parts([gradient])[:1]
@@ -267,5 +268,5 @@ def _parts(gradient: Any) -> list[Any]:
 
 def _norm_of(gradient: Any, source: Source) -> Number:
     if source.sparse:
-        return Number("sparse_half_square", tuple(_parts(gradient)), source.shape[0] if source.shape else None)
-    return Number("half_square", tuple(_parts(gradient)))
+        return Number("sparse_half_square", tuple(gradient_parts(gradient)), source.shape[0] if source.shape else None)
+    return Number("half_square", tuple(gradient_parts(gradient)))

@@ -105,7 +105,7 @@ class Timeline:
             raise
         except Exception as error:
             if self.options.strict:
-                raise RuntimeError(f"tftrace failed in {work.__qualname__}") from error
+                raise RuntimeError(f"tftrace failed in {work.__qualname__}: {error!r}") from error
             if self.first_time((work.__qualname__, type(error))):
                 spot = places.traceback_spots(error.__traceback__)[0]
                 self.emit(InternalError(work.__qualname__, places.failure_of(error, places.locate(spot))))

@@ -51,6 +51,8 @@ class Traced:
     replayable: bool = True
 
     calls: int = 0
+    # For a tf.data function: how many iterators have run it.
+    passes: int = 0
     last_call: int = -1
     guard_set: Optional[GuardSet] = None
     witnesses: list[Witness] = field(default_factory=list)

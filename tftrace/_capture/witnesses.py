@@ -75,7 +75,7 @@ class Witnesses:
         state = [(guard.route, guard.current) for _, guard in traced.owned_guards()]
         state += [(write.route, write.route.save()) for write in traced.all_writes()]
         inputs = [tensors.to_host(tensor) if tensors.is_eager(tensor) else tensor for tensor in inputs]
-        copied = arguments and _detached(arguments)
+        copied = arguments and detached(arguments)
         witness = Witness(reason, self._timeline.step, traced.calls, copied, inputs, variables, state, bytes=size)
         traced.witnesses.append(witness)
         self._bytes += size
@@ -154,12 +154,12 @@ def _snapshot(traced: Traced, inputs: list[Any]) -> dict[int, tuple[Any, Any]]:
     return snapshot
 
 
-def _detached(value: Any, depth: int = 8) -> Any:
+def detached(value: Any, depth: int = 8) -> Any:
     """The arguments, safe from a caller who refills its arrays and lists. Tensors keep their attributes."""
     if is_a(value, np.ndarray):
         return value.copy()
     if depth and type(value) in (list, tuple):
-        return type(value)(_detached(item, depth - 1) for item in value)
+        return type(value)(detached(item, depth - 1) for item in value)
     if depth and type(value) is dict:
-        return {key: _detached(item, depth - 1) for key, item in value.items()}
+        return {key: detached(item, depth - 1) for key, item in value.items()}
     return value

@@ -1,16 +1,18 @@
 """What is inside tf.function objects, their graphs and tf.data pipelines."""
 
-import contextlib
 import functools
 import sys
 from collections.abc import Iterator
 from typing import Any, Callable, Optional
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.data.util import structure
+from tensorflow.python.eager.polymorphic_function import function_type_utils
+from tensorflow.python.util import nest
 
 from tftrace._compat import tensors
-from tftrace._compat.internals import ConcreteFunction, FuncGraph, Function
+from tftrace._compat.internals import ConcreteFunction, FuncGraph, Function, autograph_api, op_def
 from tftrace._state.places import Owner, Spot, knows_generated, owner_of, register_generated, traceback_spots
 from tftrace._state.slots import attributes_of
 
@@ -195,7 +197,9 @@ def dataset_python_function(wrapper: Any) -> Callable[..., Any]:
 
     def run(*flat: Any) -> list[Any]:
         element = structure.from_compatible_tensor_list(wrapper._input_structure, list(flat))
-        result = wrapper._func(*element) if type(element) is tuple else wrapper._func(element)
+        function = wrapper._func if tf.executing_eagerly() else autograph_api.convert(recursive=True)(wrapper._func)
+        with ag_ctx.ControlStatusCtx(ag_ctx.Status.DISABLED if tf.executing_eagerly() else ag_ctx.Status.ENABLED):
+            result = function(*element) if type(element) is tuple else function(element)
         result = tuple(result) if type(result) is list else result
         result = structure.normalize_element(result)
         return structure.to_tensor_list(structure.type_spec_from_value(result), result)
@@ -214,7 +218,7 @@ def is_user_stage(wrapper: Any) -> bool:
 
 
 def dataset_input_specs(wrapper: Any) -> list[Any]:
-    return structure.get_flat_tensor_specs(wrapper._input_structure)
+    return flat_specs(wrapper._input_structure)
 
 
 def dataset_parts(dataset: Any) -> tuple[str, list[Any], dict[str, Any]]:
@@ -226,16 +230,6 @@ def dataset_parts(dataset: Any) -> tuple[str, list[Any], dict[str, Any]]:
 def iterator_parts(iterator: Any) -> tuple[Any, Optional[Any]]:
     """A tf.data iterator's handle and dataset."""
     return iterator._iterator_resource, vars(iterator).get("_dataset")
-
-
-@contextlib.contextmanager
-def running_functions_eagerly(eagerly: bool) -> Iterator[None]:
-    before = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(eagerly)
-    try:
-        yield
-    finally:
-        tf.config.run_functions_eagerly(before)
 
 
 def fresh_copy(function: Any) -> Any:
@@ -250,7 +244,55 @@ def fresh_copy(function: Any) -> Any:
     )
 
 
-def fresh_trace(function: Any, like: Any) -> Any:
-    """Traces the function again, with the signature of one of its traces, outside its cache."""
-    args, kwargs = like.structured_input_signature
-    return fresh_copy(function).get_concrete_function(*args, **kwargs)
+def flat_inputs(concrete: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    bound = function_type_utils.canonicalize_function_inputs(args, kwargs, concrete.function_type)
+    return [*concrete.function_type.unpack_inputs(bound), *concrete.captured_inputs]
+
+
+def pack_outputs(concrete: Any, flat: list[Any]) -> Any:
+    return concrete.function_type.pack_output(flat)
+
+
+def without_autograph() -> Any:
+    """Once traced, a method's `python_function` converts itself even when it is called eagerly."""
+    return ag_ctx.ControlStatusCtx(status=ag_ctx.Status.DISABLED)
+
+
+def leaves_with_paths(value: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    return nest.flatten_with_tuple_paths(value, expand_composites=True)
+
+
+def private_iterator(batches: list[list[Any]], repeat: bool) -> Any:
+    """An iterator over these flat batches, whatever their shapes."""
+    specs = tuple(tf.TensorSpec(None, tensor.dtype) for tensor in batches[0])
+    parts = [tf.data.Dataset.from_tensors(tuple(batch)) for batch in batches]
+    for part in parts:
+        part._structure = specs
+    dataset = functools.reduce(tf.data.Dataset.concatenate, parts)
+    return iter(dataset.repeat() if repeat else dataset)
+
+
+def flat_specs(element_spec: Any) -> list[Any]:
+    return structure.get_flat_tensor_specs(element_spec)
+
+
+def is_stateful(op_type: str) -> bool:
+    definition = op_def(op_type)
+    return definition is None or definition.is_stateful
+
+
+def has_state(concrete: Any) -> bool:
+    return atomic_of(concrete).call_options.is_stateful
+
+
+def unrecorded_gradient(tape: Any, target: Any, sources: Any) -> Any:
+    """`tape.gradient` beneath every patch, with zeros where there is no path."""
+    method = tf.GradientTape.gradient
+    while hasattr(method, "__wrapped__"):
+        method = method.__wrapped__
+    return method(tape, target, sources, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+
+
+def as_function(python_function: Callable[..., Any]) -> Any:
+    """A tf.function around a wrapper of tftrace's own; AutoGraph converts only the user's code inside it."""
+    return tf.function(python_function, autograph=False)

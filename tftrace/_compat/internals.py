@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 import tensorflow as tf
+from tensorflow.core.framework import function_pb2
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.data.ops import iterator_ops
@@ -25,6 +26,7 @@ from tensorflow.python.framework import (
     op_def_registry,
     ops,
 )
+from tensorflow.python.lib.io import file_io
 from tensorflow.python.ops import custom_gradient, resource_variable_ops
 from tensorflow.python.util import tf_stack
 
@@ -44,6 +46,7 @@ executing_eagerly = context.executing_eagerly
 functions_run_eagerly = tf.config.functions_run_eagerly
 default_graph = ops.get_default_graph
 stop_recording = record.stop_recording
+under_tape = record.could_possibly_record
 op_def = op_def_registry.get
 attr_value = op_def_library.value_to_attr_value
 differentiable_parts = composite_tensor_gradient.get_flat_tensors_for_gradients
@@ -159,3 +162,26 @@ def is_persistent(tape: Any) -> bool:
 
 def is_recording(tape: Any) -> bool:
     return tape._recording
+
+
+def file_system_writes() -> set[Any]:
+    """The code of `tf.io.gfile` that changes files, natively and so unseen by an audit hook."""
+    names = (
+        "delete_file_v2",
+        "create_dir_v2",
+        "recursive_create_dir_v2",
+        "copy_v2",
+        "rename_v2",
+        "delete_recursively_v2",
+    )
+    return {file_io.FileIO._prewrite_check.__code__, *(getattr(file_io, name).__code__ for name in names)}
+
+
+def session_config() -> Any:
+    return tf.compat.v1.ConfigProto.FromString(eager_context().function_call_options.as_attrs()["config_proto"])
+
+
+def new_function_def(name: str) -> Any:
+    definition = function_pb2.FunctionDef()
+    definition.signature.name = name
+    return definition

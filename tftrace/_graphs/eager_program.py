@@ -34,7 +34,10 @@ class EagerOp(Node):
 
         function = getattr(tf.raw_ops, self.type)
         accepted = inspect.signature(function).parameters
-        result = function(**{name: replace(value) for name, value in self.arguments.items() if name in accepted})
+        # The Python function takes the op's inputs first and in order, though some under other names.
+        renamed = dict(zip((arg.name for arg in internals.op_def(self.type).input_arg), accepted))
+        given = {renamed.get(name, name): replace(value) for name, value in self.arguments.items()}
+        result = function(**{name: value for name, value in given.items() if name in accepted})
         return [value for value in tf.nest.flatten(result) if tf.is_tensor(value)]
 
 

@@ -31,10 +31,7 @@ class Editor:
         """A tensor of the graph that the definition was made from."""
         tensor = graph.get_tensor_by_name(tensor_name)
         shape = tuple(tensor.shape.as_list()) if tensor.shape.is_fully_defined() else None
-        if tensor.op.type == "Placeholder":
-            index = next(index for index, given in enumerate(graph.inputs) if given is tensor)
-            return Ref(self.definition.signature.input_arg[index].name, tensor.dtype, shape)
-        return Ref(library.output_names(self.nodes[tensor.op.name])[tensor.value_index], tensor.dtype, shape)
+        return Ref(library.reference(self.definition, self.nodes, graph, tensor_name), tensor.dtype, shape)
 
     def add(
         self,

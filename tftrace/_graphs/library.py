@@ -55,6 +55,15 @@ def output_names(node: Any) -> list[str]:
     return names
 
 
+def reference(definition: Any, nodes: dict[str, Any], graph: Any, tensor_name: str) -> str:
+    """How a FunctionDef refers to a tensor of the graph that it was made from."""
+    tensor = graph.get_tensor_by_name(tensor_name)
+    if tensor.op.type == "Placeholder":
+        index = next(index for index, given in enumerate(graph.inputs) if given is tensor)
+        return definition.signature.input_arg[index].name
+    return output_names(nodes[tensor.op.name])[tensor.value_index]
+
+
 def producer_name(reference: str) -> str:
     return reference.lstrip("^").split(":")[0]
 
@@ -73,10 +82,17 @@ def original_name(text: str) -> str:
 
 
 class Library:
-    def __init__(self, atomic: Any) -> None:
-        self.root = tf.compat.as_str(atomic.name)
-        self._atomics = functions.called_functions(atomic)
+    def __init__(self, atomic: Optional[Any]) -> None:
+        self._atomics = functions.called_functions(atomic) if atomic else {}
+        self.root = next(iter(self._atomics), "")
         self._definitions: dict[str, Any] = {}
+
+    @classmethod
+    def by_name(cls, name: str) -> "Library":
+        """A function that the runtime knows, without its graphs and so without its lines."""
+        source = cls(None)
+        source.root = name
+        return source
 
     def definition(self, name: str) -> Any:
         if name not in self._definitions:

@@ -37,6 +37,9 @@ class Route:
     def save(self) -> Saved:
         return Saved(self.slots()[-1].get())
 
+    def holds(self, saved: Saved) -> bool:
+        return self.slots()[-1].get() is saved.value and all(part.is_same() for part in saved.contents)
+
     @contextlib.contextmanager
     def holding(self, saved: Saved) -> Iterator[None]:
         """Puts an earlier value in place for a while."""

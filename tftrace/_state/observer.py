@@ -56,7 +56,8 @@ class Impurity:
 class Observer:
     """Give it each frame as it starts and ends. It runs none of the user's code."""
 
-    def __init__(self, roots: list[Any], converted: dict[CodeType, Any]) -> None:
+    def __init__(self, roots: list[Any], converted: dict[CodeType, Any], keras_settings: bool = True) -> None:
+        self._keras_settings = keras_settings
         self.scopes = Scopes()
         for root in roots:
             self.scopes.mark_lasting(root)
@@ -65,7 +66,7 @@ class Observer:
         self.touched: dict[Any, Touched] = {}
         self.impurities: dict[tuple[str, Spot], Impurity] = {}
         self.functions: dict[tuple[str, str], Location] = {}
-        self.on_touch: Optional[Callable[[Any], None]] = None
+        self.on_touch: Optional[Callable[[Reached, Use, Spot], None]] = None
         self._open: dict[int, tuple[Resolver, tuple[Access, ...], Spot]] = {}
         self._keras_seen: set[tuple[CodeType, int]] = set()
 
@@ -75,7 +76,7 @@ class Observer:
         if code.co_name == "__init__" and first_argument:
             self.scopes.mark_created(frame.f_locals.get(first_argument))
         if places.owner_of(code.co_filename) is Owner.KERAS:
-            if first_argument == "self" and code.co_name != "__init__":
+            if self._keras_settings and first_argument == "self" and code.co_name != "__init__":
                 self._read_keras_settings(code, frame.f_locals.get("self"), frame)
             return
         function = self._converted.get(code)
@@ -142,7 +143,7 @@ class Observer:
         value = unwrapped(reached.value)
         has_contents = is_a(value, (*CONTAINERS, np.ndarray))
         if self.on_touch:
-            self.on_touch(reached)
+            self.on_touch(reached, use, spot)
         is_argument = not reached.route.hops and type(reached.slot.holder) is tuple
         if is_a(value, ModuleType) or (is_argument and not has_contents):
             return

@@ -65,6 +65,14 @@ def owner_of(file: str) -> Owner:
     return Owner.PLUMBING if file.startswith(_STDLIB_DIR) or file.endswith(".pyx") else Owner.USER
 
 
+def is_stdlib(file: str) -> bool:
+    return file.startswith("<frozen") or (file.startswith(_STDLIB_DIR) and not any(d in file for d in _INSTALL_DIRS))
+
+
+def is_tensorflow(file: str) -> bool:
+    return owner_of(file) is Owner.PLUMBING and "/tensorflow/" in file.replace("\\", "/")
+
+
 def original(spot: Spot) -> Spot:
     """The line that AutoGraph made this one from, or the line itself."""
     lines = _origins.get(spot[0])
@@ -74,6 +82,14 @@ def original(spot: Spot) -> Spot:
         if line in lines:
             return lines[line]
     return lines[min(lines)]
+
+
+def exact_original(file: str, line: int) -> Optional[tuple[str, int]]:
+    """None for a line that AutoGraph added."""
+    if file not in _origins:
+        return file, line
+    spot = _origins[file].get(line)
+    return spot and spot[:2]
 
 
 def locate(spot: Spot) -> Location:

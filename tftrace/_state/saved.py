@@ -118,7 +118,10 @@ class Saved:
             part.restore()
 
     def equals(self, other: "Saved") -> bool:
-        return self._shape_of(self.value, _DEEPEST) == other._shape_of(other.value, _DEEPEST)
+        return self.comparable() == other.comparable()
+
+    def comparable(self) -> Any:
+        return self._shape_of(self.value, _DEEPEST)
 
     def _shape_of(self, value: Any, depth: int) -> Any:
         """Plain data that is equal for equal values and calls no `__eq__` of the user's."""

@@ -8,10 +8,12 @@ from typing import Any, Optional
 
 import numpy as np
 
+from tftrace._state.impure import RANDOM_GENERATORS
 from tftrace._state.slots import CONTAINERS, MISSING, Slot, attributes_of, is_a, is_scalar
 
 # Python gives no sign when one of these is created, so one counts as lasting only if lasting state leads to it.
 _SILENTLY_MADE = (*CONTAINERS, tuple, np.ndarray, SimpleNamespace, FunctionType, MethodType, functools.partial)
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 class Scopes:
@@ -50,9 +52,9 @@ class Scopes:
     def is_lasting(self, value: Any) -> bool:
         if id(value) in self._lasting:
             return True
-        if id(value) in self._created or is_scalar(value) or is_a(value, _SILENTLY_MADE):
+        if id(value) in self._created or is_scalar(value) or is_a(value, (*_SILENTLY_MADE, *RANDOM_GENERATORS)):
             return False
-        return is_a(value, (type, ModuleType)) or bool(type(value).__flags__ & _HEAP_TYPE)
+        return is_a(value, (type, ModuleType)) or type(value).__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
     def cells(self, code: CodeType, local_values: dict[str, Any], function: Optional[Any]) -> dict[str, CellType]:
         """The closure cells of a frame that outlive the run. A frame does not say which function it runs."""
@@ -85,9 +87,6 @@ class Scopes:
             if all(Slot(cell, None).get() is local_values.get(name, MISSING) for name, cell in cells.items()):
                 return cells
         return None
-
-
-_HEAP_TYPE = 1 << 9
 
 
 def _closure(function: Any) -> dict[str, CellType]:

@@ -88,3 +88,28 @@ def _writes(node: ast.AST, name: str) -> bool:
 
 def _first_line(node: Definition) -> int:
     return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
+
+
+def _statements_at(file: str, line: int) -> list[ast.stmt]:
+    nodes = source_file(file).nodes
+    return [node for node in nodes if isinstance(node, ast.stmt) and node.lineno == line]
+
+
+def is_loop(file: str, line: int) -> bool:
+    return any(isinstance(node, (ast.For, ast.While)) for node in _statements_at(file, line))
+
+
+def raises(file: str, line: int) -> bool:
+    """Whether the line is part of a `raise` or an `assert`."""
+    nodes = [node for node in source_file(file).nodes if isinstance(node, (ast.Raise, ast.Assert))]
+    return any(node.lineno <= line <= (node.end_lineno or 0) for node in nodes)
+
+
+def mutations_under(file: str, line: int) -> Iterator[tuple[str, int]]:
+    """Each container that the statement's body adds to, with the line."""
+    for statement in _statements_at(file, line):
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in MUTATORS:
+                yield text_of(node.func.value), node.lineno
+            elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+                yield text_of(node.value), node.lineno

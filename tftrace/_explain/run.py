@@ -1,0 +1,50 @@
+"""One run's events, indexed for the questions that findings ask."""
+
+from collections import Counter, defaultdict
+from typing import Optional, TypeVar
+
+from tftrace._log import evidence
+from tftrace._log.events import Call, Event, Progress, Section, Trace
+
+E = TypeVar("E", bound=Event)
+_FROM_REPLAY = (evidence.Replayed, evidence.Cleared, evidence.Evidence, evidence.NotReplayed)
+
+
+class Run:
+    def __init__(self, events: list[Event]) -> None:
+        self._by_type: defaultdict[type, list] = defaultdict(list)
+        for event in events:
+            if isinstance(event, evidence.ReplayStarted):
+                for superseded in _FROM_REPLAY:
+                    self._by_type.pop(superseded, None)
+            self._by_type[type(event)].append(event)
+        self.traces = {trace.id: trace for trace in self.of(Trace)}
+        self.calls: Counter[Optional[int]] = Counter(call.trace for call in self.of(Call))
+        totals = self.of(Progress)[-1].calls_by_trace if self.of(Progress) else {}
+        for trace, count in totals.items():
+            # Totals cover the whole recording, and a part of it must not claim them.
+            if trace in self.traces and (self.traces[trace].for_dataset or not self.of(Section)):
+                self.calls[trace] = max(count, self.calls[trace])
+        self._cleared = {(event.kind, event.trace, event.subject) for event in self.of(evidence.Cleared)}
+        self._explained = {event.trace for event in self.of(evidence.Evidence)}
+
+    def of(self, event_type: type[E]) -> list[E]:
+        return self._by_type.get(event_type, [])
+
+    def evidence_of(self, *kinds: str) -> list[evidence.Evidence]:
+        return [event for event in self.of(evidence.Evidence) if event.kind in kinds]
+
+    def root_of(self, trace: Trace) -> Trace:
+        """The outermost trace that this one was made in."""
+        for _ in self.traces:
+            if trace.parent not in self.traces or self.calls[trace.id]:
+                break
+            trace = self.traces[trace.parent]
+        return trace
+
+    def is_cleared(self, kind: str, trace: int, subject: str) -> bool:
+        return (kind, trace, subject) in self._cleared
+
+    def is_explained(self, trace: int) -> bool:
+        """A replay found a cause in this trace, so its other suspects could not be tested apart."""
+        return trace in self._explained

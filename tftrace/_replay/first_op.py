@@ -1,0 +1,56 @@
+"""Walks back from a result that differs to the op at which the difference begins."""
+
+from collections import defaultdict
+from typing import Any, Optional
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._compat import tensors
+from tftrace._graphs.dataflow import PASSING, carries_values
+from tftrace._replay.differences import widened
+from tftrace._replay.noise import EPSILON
+from tftrace._replay.op_runner import RanOp
+from tftrace._replay.outcome import Outcome
+
+
+def first_unmatched(outcome: Outcome, key: Optional[int], other: Outcome) -> Optional[RanOp]:
+    """The earliest op on the way to `key` whose value, and every one after it, the other run never had."""
+    flow, known = outcome.flow, _Values(other)
+
+    def unmatched(op: RanOp) -> bool:
+        values = [tensor for tensor in op.output_values if tensor.dtype not in (tf.resource, tf.variant)]
+        return carries_values(op) and (not values or not all(map(known.has, values)))
+
+    chain = flow.ancestors([key] if key is not None else [], unmatched)
+    working = [op for op in chain if op.type not in PASSING]
+    floats = [op for op in working if any(tensor.dtype.is_floating for tensor in op.output_values)]
+    return next(iter(floats or working or chain), None)
+
+
+class _Values:
+    """Finds tensors by shape and by two sums, so that none has to be compared with all the others."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self._marks: defaultdict[Any, list[Any]] = defaultdict(list)
+        seen = {tensors.key_of(t): t for op in outcome.runner.log or () for t in (*op.input_values, *op.output_values)}
+        for tensor in seen.values():
+            if tensor.dtype not in (tf.resource, tf.variant):
+                self._marks[tuple(tensor.shape), tensor.dtype].append(_mark(tensor))
+
+    def has(self, tensor: Any) -> bool:
+        mark, candidates = _mark(tensor), self._marks.get((tuple(tensor.shape), tensor.dtype), [])
+        if not isinstance(mark, np.ndarray) or not candidates:
+            return mark in candidates if candidates else False
+        slack = 16 * EPSILON.get(tensor.dtype.name, 0.0) * mark[0]
+        return bool((np.abs(np.array(candidates) - mark) <= slack).all(axis=1).any())
+
+
+def _mark(tensor: Any) -> Any:
+    array = tensors.host_view(tensor)
+    if array.dtype.kind in "OSU":
+        return array.ravel().tolist()
+    flat = np.nan_to_num(
+        np.real(widened(array)).ravel()[:: array.size // 4096 | 1].astype(float), nan=7.0, posinf=1e30, neginf=-1e30
+    )
+    return np.array([np.abs(flat).sum(), flat @ np.cos(np.arange(flat.size))])

@@ -1,0 +1,191 @@
+"""Finds the op that first made a NaN or Inf which reached a loss, a gradient or a weight."""
+
+from dataclasses import dataclass
+from typing import Any, Optional
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._capture.gradients import EagerStep
+from tftrace._capture.witnesses import RunUp
+from tftrace._compat import tensors
+from tftrace._graphs.dataflow import PASSING, Flow, carries_values
+from tftrace._graphs.eager_program import EagerOp
+from tftrace._log.events import Location
+from tftrace._replay.bench import Bench
+from tftrace._replay.differences import excerpt, non_finite_word, widened
+from tftrace._replay.finite_differences import rerunnable
+from tftrace._replay.op_runner import Feed
+from tftrace._replay.outcome import GRADIENT, LOSS, Outcome
+from tftrace._replay.sandbox import Sandbox
+from tftrace._replay.subject import feed_of, handles
+from tftrace._replay.trial import Trial
+
+# Ops whose slope is infinite or undefined somewhere.
+_SINGULAR = ("Sqrt", "Rsqrt", "Log", "Log1p", "Pow", "RealDiv", "Div", "Reciprocal", "Acos", "Asin", "Atanh", "Acosh")
+_SINGULAR += ("Atan2", "Xlogy", "Exp", "Svd", "SelfAdjointEigV2", "Cholesky", "MatrixInverse", "EuclideanNorm")  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class Origin:
+    # forward, backward, update, input or weight
+    variant: str
+    op: str
+    location: Optional[Location]
+    related: tuple[Optional[Location], ...]
+    facts: dict[str, str]
+    step: int = 0
+
+
+def in_outcome(outcome: Outcome, names: dict[int, str], step: int) -> Optional[Origin]:
+    """The outcome must have a log of its ops."""
+    losses = [(name, result) for name, result in outcome.results.items() if result.role == LOSS]
+    results = [(name, r.array, r.key) for name, r in outcome.results.items() if r.role in (LOSS, GRADIENT)]
+    results += [(names.get(handle, "a variable"), after, key) for handle, (_, after, key) in outcome.written.items()]
+    flow = outcome.flow
+    for name, array, key in results:
+        if key is not None and array is not None and non_finite_word([array]):
+            # Under steps_per_execution, each loss before this one is a step.
+            position = flow.producers[key].position if key in flow.producers else 0
+            earlier = [
+                r.key for _, r in losses if r.key in flow.producers and flow.producers[r.key].position <= position
+            ]
+            stage = "forward" if name.startswith("loss") else "backward" if name.startswith("gradient") else "update"
+            return trace_back(flow, key, name, stage, earlier[-1:], step)
+    return None
+
+
+def trace_back(flow: Flow, key: int, reached: str, stage: str, losses: list[Any], step: int) -> Optional[Origin]:
+    def is_bad(op: Any) -> bool:
+        held = [t for t in getattr(op, "output_values", ()) if t.dtype not in (tf.variant, tf.resource)]
+        return carries_values(op) and (bool(non_finite_word(held)) or (not held and hasattr(op, "input_values")))
+
+    chain = [op for op in flow.ancestors([key], is_bad) if non_finite_word([*op.input_values, *op.output_values])]
+    if not chain:
+        return None
+    makers = [op for op in chain if op.type not in PASSING and not non_finite_word(op.input_values) and op.input_values]
+    makers = [op for op in makers if not op.type.startswith(("Iterator", "Optional", "TensorList", "ResourceGather"))]
+    # An Inf that was written on purpose, such as a mask, does harm only where it turns into NaN.
+    turning = [
+        op for op in chain if non_finite_word(op.output_values) == "NaN" and non_finite_word(op.input_values) == "Inf"
+    ]
+    from_constant = chain[0].type in ("Const", "_EagerConst") or any(_is_fill(t) for t in chain[0].input_values)
+    op = next(iter(turning if from_constant and turning else makers or [None]))
+    facts = {"reached": reached}
+    if op is None or (
+        makers
+        and not from_constant
+        and chain[0].position < op.position
+        and chain[0] not in makers
+        and _feeds(flow, chain[0], op)
+    ):
+        first = next((op for op in chain if op.type not in PASSING and op.location), chain[0])
+        facts["value"] = non_finite_word([*chain[0].input_values, *chain[0].output_values]) or "NaN"
+        variant = "weight" if chain[0].type in ("ReadVariableOp", "ResourceGather") else "input"
+        return Origin(variant, first.type, first.location, (), facts, step)
+    facts.update(value=non_finite_word(op.output_values) or "NaN", operands=_operands(op))
+    if any(tensor.dtype == tf.float16 for tensor in op.output_values):
+        facts["narrow"] = "float16"
+    forward = set(flow.ancestors(losses))
+    if stage == "forward" or op in forward:
+        return Origin("forward", op.type, op.location, tuple(later.location for later in turning[:1]), facts, step)
+    if stage == "update":
+        return Origin("update", op.type, op.location, (), facts, step)
+    source = _differentiated(flow, op, forward)
+    facts["backward_op"] = op.type
+    return Origin("backward", (source or op).type, (source or op).location, (op.location,), facts, step)
+
+
+def _feeds(flow: Flow, first: Any, later: Any) -> bool:
+    return later in flow.descendants(first.outputs)
+
+
+def _is_fill(tensor: Any) -> bool:
+    return not tensor.shape.rank and non_finite_word([tensor]) == "Inf"
+
+
+def _differentiated(flow: Flow, op: Any, forward: set[Any]) -> Optional[Any]:
+    """The forward op that a backward op belongs to, judged by the forward tensors that it reads."""
+    level, fallback = [op], None
+    for _ in range(4):
+        keys = [key for current in level for key in current.inputs]
+        producers = [flow.producers[key] for key in keys if flow.producers.get(key) in forward]
+        consumers = [other for key in keys for other in flow.consumers.get(key, ()) if other in forward]
+        named = [other for other in producers if op.type == f"{other.type}Grad"]
+        singular = [other for other in (*consumers, *producers) if other.type in _SINGULAR]
+        if named or singular:
+            return (named or singular)[0]
+        fallback = fallback or next((other for other in producers if other.type not in PASSING), None)
+        level = [flow.producers[key] for key in keys if key in flow.producers and flow.producers[key] not in forward]
+    return fallback
+
+
+def _operands(op: Any) -> str:
+    """The inputs at the first element that went wrong, for an elementwise op."""
+    output = next((tensors.host_view(t) for t in op.output_values if non_finite_word([t])), None)
+    inputs = [tensors.host_view(t) for t in op.input_values if t.dtype.is_floating]
+    if output is None or not inputs or any(array.shape not in ((), output.shape) for array in inputs):
+        return ""
+    index = int(np.argmin(np.isfinite(widened(output)).ravel()))
+    return ", ".join(excerpt(np.asarray(array.ravel()[index if array.ndim else 0])) for array in inputs)
+
+
+def in_run_up(sandbox: Sandbox, run_up: RunUp, bench_for: Any) -> Optional[tuple[Bench, Origin]]:
+    """Runs every call since the last snapshot, then looks closely at the first that goes wrong."""
+    with Trial(sandbox, Feed([], False), {}, []).entered(run_up.variables.values()) as outer:
+        for traced, step, inputs, batches in run_up.calls:
+            bench = bench_for(traced)
+            program, given = bench.program(traced.concrete), handles(inputs)
+            with Trial(sandbox, feed_of(batches), {}, []).entered() as trial:
+                outcome = trial.interpret(program, traced.concrete, given, log=True)
+                origin = in_outcome(outcome, bench.names, step)
+                after = [
+                    (handle, tf.constant(outcome.written[key][1]))
+                    for key, (handle, _) in outcome.runner.variables.saved.items()
+                ]
+            if outcome.stop:
+                raise outcome.stop
+            if origin and (origin.variant != "backward" or not bench.scales_loss(traced.concrete)):
+                return bench, origin
+            outer.set_variables(after)
+    return None
+
+
+def in_eager_step(sandbox: Sandbox, step: EagerStep) -> Optional[Origin]:
+    program, losses = step.program, list(map(tensors.key_of, step.targets))
+    if non_finite_word(step.targets):
+        return trace_back(program, losses[0], "loss", "forward", losses, step.step)
+    # The backward pass was not kept, so the forward pass is run again under a tape, and then differentiated.
+    ops = [op for op in map(rerunnable, program.ancestors(losses)) if op]
+    made = {key for op in ops for key in op.outputs}
+    reads = {
+        key for keys in step.source_keys for op in program.descendants(keys, _reads_variable) for key in op.outputs
+    }
+    wanted = reads | {key for keys in step.source_keys for key in keys}
+    used = {tensors.key_of(t): t for op in ops for t in op.input_values if t.dtype.is_floating}
+    leaves = [tensor for key, tensor in used.items() if key in wanted and key not in made]
+    originals: dict[int, EagerOp] = {}
+
+    def differentiate() -> None:
+        values: dict[int, Any] = {}
+        with tf.GradientTape() as tape:
+            tape.watch(leaves)
+            for op in ops:
+                outputs = op.rerun(values)
+                values.update(zip(op.outputs, outputs))
+                originals.update((tensors.key_of(output), op) for output in outputs)
+        tape.gradient([values[key] for key in losses if key in values], leaves)
+
+    with Trial(sandbox, Feed([], False), {}, []).entered() as trial:
+        outcome = trial.python(differentiate, log=True)[0]
+    for op in outcome.runner.log or ():
+        original = originals.get(op.outputs[0]) if op.outputs else None
+        op.stack = original.stack if original else list
+    origin = in_outcome(outcome, {}, step.step)
+    if origin:
+        origin.facts["reached"] = "the gradients"
+    return origin
+
+
+def _reads_variable(op: Any) -> bool:
+    return op.type in ("ReadVariableOp", "ResourceGather", "ResourceGatherNd")

@@ -1,0 +1,191 @@
+"""One `explain_divergence`: decides what to replay, within the time budget."""
+
+import contextlib
+import sys
+import time
+from functools import partial
+from typing import Any, Callable, Optional
+
+from tftrace._capture.recorder import Recorder
+from tftrace._capture.traced import Traced
+from tftrace._compat import internals, tensors
+from tftrace._log.events import Event, Trace
+from tftrace._log.evidence import Evidence, NotReplayed, ReplayStarted
+from tftrace._replay import finite_differences, non_finite, trace_error
+from tftrace._replay.bench import Bench
+from tftrace._replay.examination import Examination, slip_facts
+from tftrace._replay.non_finite import Origin
+from tftrace._replay.op_runner import Feed
+from tftrace._replay.sandbox import Sandbox
+from tftrace._replay.stops import OutOfTime, Stop
+from tftrace._replay.trial import Trial
+
+# Traces of one function differ only in their arguments, so the first and the last few stand for all.
+_TRACES_PER_FUNCTION = 8
+_QUIET_SECONDS = 2.0
+
+
+def replay(recorder: Recorder, events: list[Event], seconds: float) -> None:
+    if not internals.executing_eagerly() or internals.under_tape():
+        raise RuntimeError("explain_divergence cannot replay inside a tf.function or a tape; call it between steps")
+    was_enabled = recorder.patches.enabled, recorder.eager_ops.enabled
+    recorder.patches.enabled = recorder.eager_ops.enabled = False
+    on_frame_end, recorder.traces.on_frame_end = recorder.traces.on_frame_end, None
+    try:
+        _Session(recorder, events, Sandbox(seconds)).run()
+    finally:
+        recorder.traces.on_frame_end = on_frame_end
+        recorder.patches.enabled, recorder.eager_ops.enabled = was_enabled
+
+
+class _Session:
+    def __init__(self, recorder: Recorder, events: list[Event], sandbox: Sandbox) -> None:
+        self._recorder, self._events, self._sandbox = recorder, events, sandbox
+        self._benches: dict[Traced, Bench] = {}
+        self._said: set[tuple[str, str]] = set()
+
+    def run(self) -> None:
+        self._emit(ReplayStarted())
+        jobs, progress = self._jobs(), _Progress()
+        with self._sandbox.entered(), contextlib.closing(progress):
+            for index, (subject, job) in enumerate(jobs):
+                progress.show(f"tftrace: replaying {subject} ({index + 1} of {len(jobs)})")
+                try:
+                    self._recorder.timeline.safely(self._attempt, subject, job)
+                except (OutOfTime, KeyboardInterrupt) as halt:
+                    reason = "the time budget ran out" if isinstance(halt, OutOfTime) else "the replay was interrupted"
+                    for left, _ in jobs[index:]:
+                        self._emit(NotReplayed(left, reason))
+                    if isinstance(halt, KeyboardInterrupt):
+                        raise
+                    return
+
+    def _attempt(self, subject: str, job: Callable[[], None]) -> None:
+        try:
+            self._sandbox.check()
+            job()
+        except Stop as stop:
+            self._emit(NotReplayed(subject, f"the replay stopped because {stop.reason}"))
+
+    def _emit(self, event: Event) -> None:
+        if isinstance(event, NotReplayed):
+            if (event.subject, event.reason) in self._said:
+                return
+            self._said.add((event.subject, event.reason))
+        self._recorder.timeline.emit(event)
+
+    def _bench(self, traced: Traced) -> Bench:
+        if traced not in self._benches:
+            self._benches[traced] = Bench(self._sandbox, traced, self._recorder.gradients.names_by_handle, self._emit)
+        return self._benches[traced]
+
+    def _jobs(self) -> list[tuple[str, Callable[[], None]]]:
+        recorder = self._recorder
+        wanted = {event.id for event in self._events if isinstance(event, Trace)}
+        jobs: list[tuple[str, Callable[[], None]]] = []
+        for traced in recorder.calls.refused:
+            if traced.event.id in wanted and traced.witnesses:
+                jobs.append((traced.event.function, partial(trace_error.examine, self._bench(traced))))
+        examinations = [
+            (
+                traced.event.function,
+                Examination(self._bench(traced), self._events, partial(recorder.state.written_at, traced)),
+            )
+            for traced in self._chosen(wanted)
+        ]
+        jobs += [(name, examination.begin) for name, examination in examinations]
+        if recorder.calls.witnesses.before_non_finite is not None:
+            jobs.append(("the first NaN or Inf", self._find_non_finite))
+        if recorder.gradients.first_eager_steps:
+            jobs.append(("eager gradients", self._check_eager_gradients))
+        return jobs + [(f"later calls of {name}", examination.go_on) for name, examination in examinations]
+
+    def _chosen(self, wanted: set[int]) -> list[Traced]:
+        by_function: dict[int, list[Traced]] = {}
+        for traced in self._recorder.traces.known.values():
+            if traced.witnesses and traced.event.id in wanted:
+                by_function.setdefault(traced.event.function_id, []).append(traced)
+        chosen = []
+        for traces in by_function.values():
+            ranked = sorted(traces, key=lambda traced: (not _has_suspects(traced), -traced.calls))
+            chosen += ranked[:_TRACES_PER_FUNCTION]
+            if len(ranked) > _TRACES_PER_FUNCTION:
+                reason = f"{_TRACES_PER_FUNCTION} of its {len(ranked)} traces were replayed"
+                self._emit(NotReplayed(ranked[0].event.function, reason))
+        return sorted(chosen, key=lambda traced: (not _has_suspects(traced), traced.event.id))
+
+    def _find_non_finite(self) -> None:
+        recorder = self._recorder
+        found: list[tuple[Optional[Bench], Origin]] = []
+        for step in recorder.gradients.non_finite_steps:
+            if origin := non_finite.in_eager_step(self._sandbox, step):
+                found.append((None, origin))
+        run_up = recorder.calls.witnesses.before_non_finite
+        if run_up and (pair := non_finite.in_run_up(self._sandbox, run_up, self._bench)):
+            found.append(pair)
+        for traced in recorder.traces.known.values():
+            bench = self._bench(traced)
+            for witness in [witness for witness in traced.witnesses if witness.reason == "non-finite"]:
+                outcome = bench.graph(bench.subject(witness), log=True)
+                if origin := non_finite.in_outcome(outcome, bench.names, witness.step):
+                    found.append((bench, origin))
+        # A weight that was already NaN only shows that the true origin lies earlier.
+        for bench, origin in sorted(found, key=lambda pair: (pair[1].variant == "weight", pair[1].step)):
+            event = bench.traced.event if bench else None
+            related = tuple(place for place in origin.related if place and place != origin.location)
+            self._emit(
+                Evidence(
+                    "non-finite",
+                    origin.variant,
+                    origin.op,
+                    event.function if event else "",
+                    event.id if event else None,
+                    origin.location or (event.call_site if event else None),
+                    related,
+                    origin.facts,
+                    confirmed=True,
+                    at_step=origin.step,
+                )
+            )
+
+    def _check_eager_gradients(self) -> None:
+        recorder = self._recorder
+        customs = list(recorder.eager_ops.custom_gradients.values())
+        with Trial(self._sandbox, Feed([], False), {}, []).entered() as trial:
+            slips = trial.python(lambda: finite_differences.custom_gradient_slips(customs), bare=True)[1] or []
+        for step in recorder.gradients.first_eager_steps.values():
+            slips += finite_differences.fused_op_slips(step.program, list(map(tensors.key_of, step.targets)))
+        for slip in slips:
+            facts = slip_facts(slip)
+            self._emit(
+                Evidence(
+                    "wrong-gradient", slip.variant, slip.subject, location=slip.location, facts=facts, confirmed=True
+                )
+            )
+
+
+def _has_suspects(traced: Traced) -> bool:
+    changed = any(guard.changes for _, guard in traced.owned_guards())
+    return changed or any(witness.reason == "raised" for witness in traced.witnesses)
+
+
+class _Progress:
+    """One line on a terminal, and only once the work has proved long."""
+
+    def __init__(self) -> None:
+        self._stream: Any = sys.stderr
+        self._started = time.monotonic()
+        self._width = 0
+
+    def show(self, text: str) -> None:
+        if time.monotonic() - self._started > _QUIET_SECONDS and self._stream and self._stream.isatty():
+            self._write("".join(filter(str.isprintable, text))[:79])
+
+    def close(self) -> None:
+        if self._width:
+            self._write("")
+
+    def _write(self, text: str) -> None:
+        self._stream.write(f"\r{' ' * self._width}\r{text}")
+        self._stream.flush()
+        self._width = len(text)

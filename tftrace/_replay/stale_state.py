@@ -1,0 +1,123 @@
+"""Finds the first call at which a changed value makes eager code act differently."""
+
+import time
+from collections import defaultdict
+from typing import Any, Callable, Optional
+
+from tftrace._capture.traced import Witness
+from tftrace._log.events import Location
+from tftrace._replay.bench import Bench
+from tftrace._replay.differences import Gap
+from tftrace._replay.outcome import Outcome
+from tftrace._state.guards import Guard
+
+# After this long, the remaining moments of a history are sampled, not all tried.
+_EXHAUSTIVE_SECONDS = 5.0
+Group = list[Guard]
+
+
+def examine(bench: Bench, written_at: Callable[[Guard], Optional[Location]]) -> None:
+    search = _Search(bench)
+    groups = _groups([guard for _, guard in bench.traced.owned_guards() if guard.changes])
+    while groups:
+        found = search.first_difference(groups)
+        if found is None:
+            break
+        call, last_clean = found
+        guilty = list(groups)
+        for group in groups if len(groups) > 1 else ():
+            rest = [other for other in guilty if other is not group]
+            if rest and search.gaps(rest, call):
+                guilty = rest
+        _report(bench, guilty, call, last_clean, search.gaps(guilty, call), written_at)
+        groups = [group for group in groups if not any(group is other for other in guilty)]
+    for group in groups if not search.stopped else ():
+        for guard in group:
+            bench.clear("stale-state", guard.access.path)
+    if groups and not search.stopped and not search.tried_all:
+        paths = ", ".join(group[0].access.path for group in groups[:5])
+        bench.skip(f"{paths} took too many values to try each; those tried changed nothing")
+
+
+def _groups(guards: list[Guard]) -> list[Group]:
+    """One slot read in several places is one cause, and so is a setting that Keras hands down to sublayers."""
+    grouped: defaultdict[Any, Group] = defaultdict(list)
+    for guard in guards:
+        slot = guard.route.slots()[-1].identity
+        grouped[slot if guard.owner is None else (guard.name, guard.history[0].call)].append(guard)
+    return list(grouped.values())
+
+
+def _moment(guard: Guard, call: int) -> Any:
+    return next((moment for moment in reversed(guard.history) if moment.call <= call), None)
+
+
+class _Search:
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self._as_traced: dict[Witness, Outcome] = {}
+        self.stopped = False
+        self.tried_all = True
+
+    def gaps(self, groups: list[Group], call: int) -> list[Gap]:
+        bench = self._bench
+        witness = min(bench.traced.witnesses, key=lambda witness: abs(witness.call - call))
+        subject = bench.subject(witness)
+        if witness not in self._as_traced:
+            self._as_traced[witness] = bench.eager(subject)
+        moments = [(guard, _moment(guard, call)) for group in groups for guard in group]
+        changed = bench.eager(subject, [(guard.route, moment.value) for guard, moment in moments if moment])
+        if changed.stop or self._as_traced[witness].stop:
+            self.stopped = True
+            return []
+        return bench.apart(changed, self._as_traced[witness])
+
+    def first_difference(self, groups: list[Group]) -> Optional[tuple[int, Optional[int]]]:
+        """The call, and the last one before it that was tried and found the same."""
+        guards = [guard for group in groups for guard in group]
+        calls = sorted({moment.call for guard in guards for moment in guard.history})
+        whole = all(guard.history_is_whole and guard.traced.complete for guard in guards)
+        self.tried_all = whole
+        clean, index, stride, started = -1, 0, 1, time.monotonic()
+        while not self.gaps(groups, calls[index]):
+            if index == len(calls) - 1 or self.stopped:
+                return None
+            if time.monotonic() - started > _EXHAUSTIVE_SECONDS:
+                stride, self.tried_all = stride * 2, False
+            clean, index = index, min(index + stride, len(calls) - 1)
+        while index - clean > 1:
+            middle = (clean + index) // 2
+            clean, index = (clean, middle) if self.gaps(groups, calls[middle]) else (middle, index)
+        return calls[index], calls[clean] if clean >= 0 and not whole and calls[clean] < calls[index] - 1 else None
+
+
+def _report(
+    bench: Bench,
+    groups: list[Group],
+    call: int,
+    last_clean: Optional[int],
+    gaps: list[Gap],
+    written_at: Callable[[Guard], Optional[Location]],
+) -> None:
+    guards = [guard for group in groups for guard in group if _moment(guard, call)]
+    # A layer's own setting reads better than its variables' copies of it.
+    guard = min(guards, key=lambda guard: (guard.owner is not None, "/" in guard.access.path))
+    moment, write = _moment(guard, call), written_at(guard)
+    in_keras = guard.owner is not None
+    others = [group[0].access.path for group in groups if guard not in group]
+    bench.report(
+        "stale-state",
+        "setting" if in_keras else "value",
+        guard.access.path,
+        write if in_keras and write else guard.access.location,
+        related=[write, guard.access.location],
+        gaps=gaps,
+        step=moment.step,
+        traced=guard.access.value,
+        now=moment.value.describe(),
+        form=type(guard.traced.value).__name__,
+        call=call,
+        first_change=guard.history[0].call,
+        last_clean=last_clean,
+        together_with=", ".join(others) or None,
+    )
