@@ -7,6 +7,8 @@ import pytest
 from made_logs import FINDING, finding, training, verdict
 
 import tftrace
+from tftrace._log import sketches
+from tftrace._log.comparison import ForwardPass, VariableInfo, Weights
 from tftrace._log.events import Section, Summary, Value
 from tftrace._render import tensorboard
 
@@ -50,6 +52,16 @@ def test_histograms_take_constant_non_finite_and_text_arrays(tmp_path):
     board = read_back(tmp_path)
     counts = {tag: sum(board.Histograms(tag)[0].histogram_value.bucket) for tag in board.Tags()["histograms"]}
     assert counts == {"watched/same": 3, "watched/nan": 1}
+
+
+def test_weights_get_a_histogram_only_where_the_log_holds_their_values(tmp_path):
+    pytest.importorskip("tensorboard")
+    forward = ForwardPass(1, (VariableInfo(0, "bias", (3,)), VariableInfo(1, "kernel", (1000,))), (0, 1))
+    weights = Weights({0: sketches.of_weights(np.arange(3.0)), 1: sketches.of_weights(np.ones(1000))})
+    tftrace.Log([forward, weights]).export_tensorboard(tmp_path)
+    board = read_back(tmp_path)
+    assert board.Tags()["histograms"] == ["weights/bias"]
+    assert board.Histograms("weights/bias")[0].histogram_value.sum == 3
 
 
 def test_the_chrome_trace_has_a_span_for_each_call_and_trace(tmp_path):

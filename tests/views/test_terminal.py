@@ -33,6 +33,13 @@ def test_a_report_reads_as_a_compiler_message():
     ]
 
 
+def test_numbers_too_wide_to_stand_side_by_side_are_stacked():
+    eager, graph = "eager " + "1" * 50, "graph " + "2" * 50
+    assert f"  loss   {eager}\n         {graph}\n" in render_verdict(
+        verdict(finding(numbers=(("loss", eager, graph),)))
+    )
+
+
 def test_paths_are_relative_only_where_that_is_shorter(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     near, far = Location(os.path.abspath("train.py"), 1), Location(os.path.abspath("/a.py"), 2)

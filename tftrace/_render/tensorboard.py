@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Optional
 
-import msgspec
 import numpy as np
 
 from tftrace._explain.finding import Verdict
 from tftrace._log import files
+from tftrace._log.comparison import ForwardPass, VariableInfo, Weights
 from tftrace._log.events import Event, Gradient, Update, Value
 from tftrace._render.outline import Outline
 from tftrace._render.terminal import render_verdict
@@ -54,10 +54,15 @@ def _summaries(outline: Outline) -> Iterator[tuple[Event, list[dict[str, Any]]]]
     series = outline.gradient_series()
     suffixes = {id(g): f"/{index}" * (len(series) > 1) for index, each in enumerate(series) for g in each.gradients}
     several_optimizers = len({update.optimizer.id for update in outline.of(Update)}) > 1
+    variables = {variable.key: variable for forward in outline.of(ForwardPass) for variable in forward.variables}
     steps = _kept_steps(outline)
     for event in outline.events:
         scalars: dict[str, Optional[float]] = {}
-        arrays = _named_arrays(event, suffixes.get(id(event), ""))
+        arrays: dict[str, np.ndarray] = {}
+        if isinstance(event, Weights):
+            arrays = _whole_weights(event, variables)
+        elif isinstance(event, Gradient) and event.tensors:
+            arrays = {f"gradient{suffixes[id(event)]}/{name}": array for name, array in event.tensors.items()}
         if isinstance(event, Gradient) and event.step in steps:
             scalars = {f"gradient_norm{suffixes[id(event)]}/{name}": norm for name, norm in event.norms.items()}
             scalars[f"loss{suffixes[id(event)]}"] = event.target
@@ -81,14 +86,12 @@ def _kept_steps(outline: Outline) -> set[int]:
     return {*steps[:: math.ceil(len(steps) / MAX_STEPS) or 1], *steps[-1:], *broken[:1]}
 
 
-def _named_arrays(event: Event, suffix: str) -> dict[str, np.ndarray]:
-    """Whole tensors by variable name, from any event that keeps some."""
+def _whole_weights(weights: Weights, variables: dict[int, VariableInfo]) -> dict[str, np.ndarray]:
+    """The sketch of a small variable is its values. That of a large one is sums, whose histogram would mislead."""
     return {
-        f"{type(event).__name__.lower()}{suffix}/{name}": array
-        for field in msgspec.structs.astuple(event)
-        if isinstance(field, dict)
-        for name, array in field.items()
-        if isinstance(array, np.ndarray)
+        f"weights/{variables[key].name}": sketch
+        for key, sketch in weights.sketches.items()
+        if key in variables and sketch.size == math.prod(variables[key].shape)
     }
 
 

@@ -72,8 +72,16 @@ def _finding(finding: Finding, paint: Painter) -> str:
     for related in finding.related:
         lines += _source(":::", related, paint)
     lines += wrapped(finding.message, "  ", "  ")
-    lines += columns(list(finding.numbers), "  ")
+    lines += _numbers(finding)
     return "\n".join(lines + _labelled("fix:", finding.fix, paint, "fix", indent="  "))
+
+
+def _numbers(finding: Finding) -> list[str]:
+    """Side by side where that fits, and otherwise one side above the other."""
+    lines = columns(list(finding.numbers), "  ")
+    if all(len(line) <= WIDTH for line in lines):
+        return lines
+    return columns([row for what, one, other in finding.numbers for row in ((what, one), ("", other))], "  ")
 
 
 def _source(arrow: str, location: Location, paint: Painter) -> list[str]:
