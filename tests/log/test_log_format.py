@@ -24,6 +24,7 @@ from tftrace._log.events import (
     Update,
     Value,
 )
+from tftrace._log.evidence import Evidence
 
 SITE = GradientSite(1, (Source("kernel", (2, None), "float32"),))
 
@@ -168,6 +169,16 @@ def test_omitting_data_keeps_the_shapes_in_a_signature(path):
     inputs = {"x": "float32[32, None]", "y": "int32[]", "name": "'Ada'"}
     trace, _ = round_trip([Trace(1, "f", 1, inputs=inputs)], path, omit=["data"])
     assert [name for name in inputs if trace.inputs[name] == inputs[name]] == ["x", "y"]
+
+
+@pytest.mark.parametrize(("category", "gone"), [("source", {"condition", "subject"}), ("data", {"now", "unlisted"})])
+def test_evidence_keeps_the_facts_that_choose_its_wording(path, category, gone):
+    facts = {"eager_took": "False", "condition": "x > limit", "now": "0.5", "unlisted": "7"}
+    line = Location("a.py", 1, source="raise Secret")
+    loaded = round_trip([Evidence("control-flow", "raise", line.source, location=line, facts=facts)], path, [category])[
+        0
+    ]
+    assert {name for name, text in {**loaded.facts, "subject": loaded.subject}.items() if "omitted" in text} == gone
 
 
 def test_omitting_source_keeps_only_the_ignore_comment(path):

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tftrace._log import events, evidence
+from tftrace._log import comparison, events, evidence
 
 SOURCE, DATA, WEIGHTS = CATEGORIES = ("source", "data", "weights")
 
@@ -28,14 +28,27 @@ PRIVATE: dict[type, dict[str, tuple[str, ...]]] = {
     events.Summary: {"minimum": (DATA,), "maximum": (DATA,), "mean": (DATA,)},
     events.Value: {"array": (DATA,)},
     events.Gradient: {"tensors": (WEIGHTS,)},
+    comparison.Column: {"rows": (DATA,), "extent": (DATA,)},
+    comparison.Weights: {"sketches": (WEIGHTS,)},
     evidence.Difference: {"eager": (DATA, WEIGHTS), "graph": (DATA, WEIGHTS)},
-    evidence.Evidence: {"facts": (DATA,)},
     evidence.Replayed: {"detail": (DATA,)},
+}
+
+# `Evidence.facts`, by name. One that is not listed counts as data.
+_FACTS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("condition", "origins"), (SOURCE,)),
+    "operands": (DATA, WEIGHTS),
+    # Counts, names and fixed words, which an explanation needs in order to say the right thing.
+    **dict.fromkeys(("call", "calls", "first", "first_change", "last_clean", "replayed"), ()),
+    **dict.fromkeys(("backward_op", "eager_op", "graph_op", "grappler_pass", "ops", "option"), ()),
+    **dict.fromkeys(("boundary", "form", "leaked", "library", "together_with"), ()),
+    **dict.fromkeys(("before_block", "eager_took", "hint", "narrow", "reached", "right_side"), ()),
 }
 
 # The one part of a source line that is kept, so that a log gives the same findings without its source.
 IGNORE_COMMENT = re.compile(r"#\s*tftrace:\s*ignore\[([\w\s,-]{0,500})\]")
-# A tensor's type, such as float32[32, None], holds no values, and explains a retrace.
+# Text that is kept in a private field, because it says what sort of thing was there and not its value.
+_SORTS = frozenset({"", "random", "clock", "iterator", "NaN", "Inf"})
 _TENSOR_TYPE = re.compile(r"(bool|string|(b?float|u?int|complex)[0-9]+)\[(\.\.\.|((None|[0-9]+)(, |(?=\])))*)\]")
 
 
@@ -75,11 +88,21 @@ class Redactor:
     def redact(self, struct_type: type, fields: dict[str, Any]) -> None:
         if not self._omit:
             return
+        if struct_type is evidence.Evidence:
+            self._redact_evidence(fields)
         for name, annotation in _omitted_fields(struct_type, self._omit).items():
             if struct_type is events.Location:
                 fields[name] = " ".join(match.group() for match in IGNORE_COMMENT.finditer(fields[name]))
             else:
                 fields[name] = self._blank(fields[name], annotation)
+
+    def _redact_evidence(self, fields: dict[str, Any]) -> None:
+        fields["facts"] = {
+            name: self._placeholder(fact) if self._omit.intersection(_FACTS.get(name, (DATA,))) else fact
+            for name, fact in fields["facts"].items()
+        }
+        if SOURCE in self._omit and fields["location"] and fields["subject"] == fields["location"].source:
+            fields["subject"] = self._placeholder(fields["subject"])
 
     def _blank(self, value: Any, annotation: Any) -> Any:
         if type(None) in typing.get_args(annotation):
@@ -91,7 +114,7 @@ class Redactor:
         return np.empty(0, np.float32) if isinstance(value, np.ndarray) else type(value)()
 
     def _placeholder(self, text: str) -> str:
-        if not text or _TENSOR_TYPE.fullmatch(text):
+        if text in _SORTS or _TENSOR_TYPE.fullmatch(text):
             return text
         digest = hashlib.blake2b(text.encode("utf-8", "backslashreplace"), key=self._key, digest_size=3)
         return f"<omitted {digest.hexdigest()}>"
