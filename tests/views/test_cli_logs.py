@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from made_logs import training
 
 import tftrace
 from tftrace._cli.main import main
+from tftrace._log.comparison import ForwardPass, VariableInfo, Weights
 from tftrace._log.events import StateChange
 
 
@@ -39,7 +41,11 @@ def test_explain_takes_the_logs_of_several_workers(capsys):
 
 
 def test_diff_explains_the_candidate_against_the_reference(capsys):
-    tftrace.Log(training(scale=2.0)).save("doubled.tftrace")
+    variables = (VariableInfo(0, "dense/kernel", (2,)), VariableInfo(1, "dense/bias", (2,)))
+    for name, scale in (("clean.tftrace", 1.0), ("doubled.tftrace", 2.0)):
+        events = [ForwardPass(1, variables, (0, 1, None)), Weights({0: np.full(2, scale), 1: np.zeros(2)})]
+        events += [event for event in training(scale=scale) if not isinstance(event, StateChange)]
+        tftrace.Log(events).save(name, overwrite=True)
     expected = tftrace.load("doubled.tftrace").explain_divergence(tftrace.load("clean.tftrace"))
     assert main(["diff", "--json", "clean.tftrace", "doubled.tftrace"]) == 1
     assert json.loads(capsys.readouterr().out) == expected.to_dict()
