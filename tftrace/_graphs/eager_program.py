@@ -77,7 +77,8 @@ def parse(raw: RawOp, position: int) -> list[EagerOp]:
         grouped = list(map(as_tensor, args[3 : 3 + count])) if fast else _group(definition, list(args[3]), arguments)
         arguments.update(zip((arg.name for arg in definition.input_arg), grouped))
         inputs = [item for value in grouped for item in (value if isinstance(value, (list, tuple)) else [value])]
-    outputs = [] if result is None else tf.nest.flatten(result)
+    # The caller of a function may have put None into the list that it got back.
+    outputs = [output for output in tf.nest.flatten(result) if output is not None]
     return [*ops, _op(op_type, inputs, outputs, arguments, stack, position)]
 
 
