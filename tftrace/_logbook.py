@@ -11,6 +11,7 @@ import numpy as np
 
 from tftrace._explain.one_run import explain_run
 from tftrace._explain.silence import parse_rules, silence
+from tftrace._explain.two_runs import explain_pair
 from tftrace._log import parts, store
 from tftrace._log.events import Call, Event, Gradient, Trace, Update, Value, Watching
 from tftrace._render import chrome_trace, dataframe, overview, tensorboard
@@ -129,10 +130,10 @@ class Log:
             raise ValueError(f"time_budget must be a positive number of seconds, not {time_budget!r}")
         rules = parse_rules(ignore)
         if replay:
-            self._replay(time_budget)
+            self._replay_with(reference, time_budget)
         events = self.events
         reference_events = None if reference is None else reference.events
-        verdict = explain_run(events)
+        verdict = explain_run(events) if reference_events is None else explain_pair(events, reference_events)
         return Report(silence(verdict, rules), events, reference_events)
 
     def to_dataframe(self, event: Optional[str] = None) -> Any:
@@ -158,6 +159,16 @@ class Log:
 
     def _repr_html_(self) -> str:
         return page.render_log_fragment(self.events)
+
+    def _replay_with(self, reference: Optional["Log"], seconds: float) -> None:
+        if reference is None:
+            self._replay(seconds)
+        elif reference._source is self._source:
+            # A second replay of one recording would supersede the first.
+            Log(self._source)._replay(seconds)
+        else:
+            self._replay(seconds / 2)
+            reference._replay(seconds / 2)
 
     def _replay(self, seconds: float) -> None:
         if not isinstance(self._source, list):

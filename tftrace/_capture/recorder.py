@@ -9,6 +9,7 @@ from typing import Any, Callable, Optional
 import tensorflow as tf
 
 from tftrace._capture.calls import CallRecorder
+from tftrace._capture.comparison.recorder import ComparisonRecorder
 from tftrace._capture.datasets import DatasetRecorder
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.gradients import GradientRecorder
@@ -21,7 +22,7 @@ from tftrace._capture.tracing import TraceRecorder
 from tftrace._capture.twins import Twins
 from tftrace._capture.updates import UpdateRecorder
 from tftrace._capture.values import ValueRecorder
-from tftrace._compat import check, internals, keras
+from tftrace._compat import check, internals, keras, training
 from tftrace._compat.patching import Hook, Patches
 from tftrace._log.events import Event, Progress, Raised, Section, Seeded, Started
 from tftrace._state import frames, places
@@ -41,6 +42,9 @@ class Recorder:
         self.updates = UpdateRecorder(timeline, self.probes, self.eager_ops)
         self.datasets = DatasetRecorder(timeline, self.traces, self.calls)
         self.values = ValueRecorder(timeline, self.probes, self.traces.converted)
+        self.comparison = ComparisonRecorder(timeline, self.probes, self.eager_ops, self.traces)
+        self.gradients.listeners.append(self.comparison.on_gradient)
+        self.calls.before_call.append(self.comparison.before_call)
         self.traces.on_traced = self._on_traced
         self.gradients.on_non_finite = self.calls.saw_non_finite
         self.gradients.listeners.append(self.values.on_gradient)
@@ -61,7 +65,7 @@ class Recorder:
             "gradient": self.gradients.on_gradient,
             "custom_gradient": self.eager_ops.on_custom_gradient,
             "v1_update": self.updates.hook_for("apply_gradients"),
-            "iterate": self.datasets.on_iterate,
+            "iterate": self._on_iterate,
             "next": self.datasets.on_next,
             "next_optional": self.datasets.on_next,
             "seed": self._on_seed,
@@ -79,8 +83,12 @@ class Recorder:
             "update": [self.updates.hook_for(method)],
             "learning_rate": [self.updates.on_learning_rate],
             "new_optimizer": [self.updates.on_new_optimizer],
-            "layer_set": [self.state.on_layer_set],
-            "layer_call": [self.values.on_layer_call] if self.values.layers else [],
+            "layer_set": [self._on_layer_set],
+            "layer_call": [self.comparison.layers.on_call, *[self.values.on_layer_call] * bool(self.values.layers)],
+            "new_layer": [self.comparison.origins.on_new_layer],
+            "add_weight": [self.comparison.origins.on_add_weight],
+            "compile": [self.comparison.origins.on_compile],
+            "fit": [self.comparison.feeds.on_fit],
         }
 
     def start(self) -> None:
@@ -95,6 +103,8 @@ class Recorder:
                 self.patches.wrap(*internals.TARGETS[role][:2], hook)
             for role, make in self._hot_hooks().items():
                 self.patches.replace(*internals.TARGETS[role][:2], make)
+            for owner, name in training.CONSTRUCTORS:
+                self.patches.wrap(owner, name, self.comparison.origins.on_new)
             self._patch_keras()
             versions = {"tftrace": __version__, "python": platform.python_version(), "tensorflow": tf.__version__}
             self.timeline.emit(
@@ -115,6 +125,7 @@ class Recorder:
             self.eager_ops.settle()
             self.calls.witnesses.forget_run_up()
             self.timeline.flush()
+            self.timeline.safely(self.comparison.stop)
             if error is not None:
                 self.timeline.emit(Raised(places.failure_of(error), left_block=True))
             self.timeline.emit(Progress(dict(self.calls.calls_by_trace), finished=True))
@@ -129,6 +140,7 @@ class Recorder:
         return events
 
     def mark_section(self, name: str, opens: bool) -> None:
+        self.timeline.safely(self.comparison.begin_section if opens else self.comparison.end_section)
         self.timeline.emit(Section(name, opens))
 
     def _patch_keras(self) -> None:
@@ -154,6 +166,17 @@ class Recorder:
     def _on_traced(self, traced: Traced) -> None:
         self.state.follow_layers(traced)
         self.calls.witnesses.limit_traces()
+        if traced.event.parent is None:
+            self.comparison.layers.forget()
+
+    def _on_iterate(self, wrapped: Callable[..., Any], iterator: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        self.timeline.safely(self.comparison.feeds.note_pipeline, args[0])
+        return self.datasets.on_iterate(wrapped, iterator, args, kwargs)
+
+    def _on_layer_set(self, wrapped: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        if args[0] == "trainable":
+            self.timeline.safely(self.comparison.origins.note_trainable, layer)
+        return self.state.on_layer_set(wrapped, layer, args, kwargs)
 
     def _on_seed(self, wrapped: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = wrapped(*args, **kwargs)

@@ -3,7 +3,19 @@
 from typing import Union
 
 from tftrace._log import evidence
-from tftrace._log.events import Call, Dropped, Event, InternalError, Section, Started, Trace, Unchecked, Watching
+from tftrace._log.comparison import Fit, ForwardPass, Hints, Pipeline
+from tftrace._log.events import (
+    Call,
+    Dropped,
+    Event,
+    Gradient,
+    InternalError,
+    Section,
+    Started,
+    Trace,
+    Unchecked,
+    Watching,
+)
 
 # These describe the recording as a whole, so every part keeps them.
 _CONTEXT = (Started, Watching, Dropped, Unchecked, InternalError, evidence.ReplayStarted, evidence.NotReplayed)
@@ -20,6 +32,8 @@ def select(events: list[Event], selector: Union[str, slice]) -> list[Event]:
         raise TypeError(f"index a log by a section name or a range of steps such as [10:20], not by {selector!r}")
     own = [event for event in own if not isinstance(event, _ABOUT_A_TRACE)]
     orders = {event.order for event in own}
+    if isinstance(selector, slice):
+        orders |= _setup_before(events, own)
     steps = {event.step for event in own}
     traces = {event.trace for event in own if isinstance(event, Call)}
     traces |= {event.id for event in own if isinstance(event, Trace)}
@@ -32,6 +46,21 @@ def select(events: list[Event], selector: Union[str, slice]) -> list[Event]:
         return event.order in orders or isinstance(event, _CONTEXT) or (isinstance(event, Trace) and event.id in traces)
 
     return [event for event in events if belongs(event)]
+
+
+def _setup_before(events: list[Event], own: list[Event]) -> set[int]:
+    """The orders of the events that describe training which was under way when a range of steps began."""
+    first = next((event for event in own if isinstance(event, Gradient)), None)
+    if first is None or any(
+        isinstance(e, ForwardPass) and e.site == first.site.id for e in own if e.order < first.order
+    ):
+        return set()
+    setup = [e for e in events if isinstance(e, (ForwardPass, Fit, Hints, Pipeline)) and e.order < first.order]
+    # A call of fit says nothing about a loop that came after it.
+    ours = [
+        e for e in setup if not isinstance(e, Fit) or first.site.location in (None, e.location) or first.site.in_graph
+    ]
+    return {event.order for event in ours}
 
 
 def _section(events: list[Event], name: str) -> list[Event]:

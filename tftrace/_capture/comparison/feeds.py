@@ -1,0 +1,60 @@
+"""Records where batches come from: the arguments of `fit`, and the stages of tf.data pipelines."""
+
+import sys
+from typing import Any, Callable
+
+from tftrace._capture.comparison import hints, loss
+from tftrace._capture.comparison.origins import Origins
+from tftrace._capture.timeline import Timeline
+from tftrace._compat import internals, training
+from tftrace._log.comparison import Fit, Hints, Pipeline, Stage
+from tftrace._log.events import Event
+from tftrace._state import places
+
+_MOST_EVENTS = 512
+_MOST_STAGES = 32
+_MOST_READINGS = 16
+
+
+class Feeds:
+    def __init__(self, timeline: Timeline, origins: Origins) -> None:
+        self._timeline, self._origins = timeline, origins
+        self._events = 0
+        self.begin_section()
+
+    def begin_section(self) -> None:
+        """A section is read without what came before it, so it is told everything again."""
+        self._said: set[Any] = set()
+        self._readings = 0
+
+    def on_fit(self, wrapped: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        self._timeline.safely(self._note_fit, wrapped, model, args, kwargs)
+        return wrapped(*args, **kwargs)
+
+    def _note_fit(self, fit: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._emit(Fit(training.fit_arguments(fit, args, kwargs), places.here(), self._origins.compiled.get(model)))
+        self.note_hints()
+
+    def note_hints(self) -> None:
+        stack = tuple(s for s in places.stack(sys._getframe()) if places.owner_of(s[0]) is places.Owner.USER)
+        if stack and stack not in self._said and self._events < _MOST_EVENTS:
+            self._said.add(stack)
+            self._emit(Hints(hints.hints_for(stack)))
+
+    def note_pipeline(self, dataset: Any) -> None:
+        if self._readings >= _MOST_READINGS or not internals.executing_eagerly():
+            return
+        self._readings += 1
+        stages = tuple(
+            Stage(name, size, any(loss.is_draw(op.type) for graph in graphs for op in graph.get_operations()), line)
+            for stage, name, size, graphs in training.pipeline_stages(dataset)
+            for line in [self._origins.created.get(stage)]
+        )[:_MOST_STAGES]
+        if stages not in self._said:
+            self._said.add(stages)
+            self._emit(Pipeline(stages))
+
+    def _emit(self, event: Event) -> None:
+        self._events += 1
+        if self._events <= _MOST_EVENTS:
+            self._timeline.emit(event)

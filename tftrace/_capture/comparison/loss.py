@@ -1,0 +1,122 @@
+"""Reads from the ops of a forward pass how the loss is put together."""
+
+from typing import Any
+
+from tftrace._compat import tensors
+from tftrace._graphs import dataflow, library
+from tftrace._graphs.dataflow import Flow, Node
+from tftrace._log.comparison import Draw, LossOp, Penalty
+
+_READS = frozenset({"ReadVariableOp", "ResourceGather"})
+_SUMS = frozenset({"AddV2", "Add", "AddN", "Sub", "Pack"})
+_LINEAR = frozenset({"Identity", "Cast", "Reshape", "Squeeze", "Sum", "Mean", "Mul", "RealDiv", "DivNoNan", "Neg"})
+_BOOKKEEPING = dataflow.PASSING | dataflow.SHAPE_ONLY | {"Cast", "Range"}
+_MOST_OPS = 200
+_MOST_LISTED = 32
+
+
+def is_draw(op_type: str) -> bool:
+    words = ("Random", "TruncatedNormal", "Multinomial", "CandidateSampler")
+    return any(word in op_type for word in words) and not any(word in op_type for word in ("Get", "Shuffle", "Dataset"))
+
+
+def _is_call(node: Node) -> bool:
+    """Eagerly, the type of a call is the name of its function."""
+    return node.type in library.CALLS or node.type.startswith("__")
+
+
+class LossReader:
+    """Tensors are given by their keys in the flow."""
+
+    def __init__(self, flow: Flow, targets: list[int], callees: list[Any]) -> None:
+        self._flow, self._targets, self._callees = flow, targets, callees
+        self.nodes = flow.ancestors(targets, dataflow.carries_values)
+        reads = [key for node in self.nodes if node.type in _READS or _is_call(node) for key in node.outputs]
+        self.learned = self.downstream(reads)
+
+    def downstream(self, keys: list[int]) -> set[int]:
+        nodes = self._flow.descendants(keys, dataflow.carries_values)
+        return {*keys, *(key for node in nodes for key in node.outputs)}
+
+    def ops(self, predictions: list[int], first_position: int) -> tuple[LossOp, ...]:
+        model = set(self._flow.ancestors(predictions))
+        own = [node for node in self.nodes if node not in model and node.position >= first_position]
+        first_call = next((at for at, node in enumerate(own) if _is_call(node)), None)
+        if first_call is not None:
+            own[first_call:first_call] = self._inside_calls()
+        own = [n for n in own if n.makes_floats and n.outputs and n.type not in _BOOKKEEPING and not _is_call(n)]
+        if len(own) > _MOST_OPS:
+            own = own[: _MOST_OPS // 2] + own[-_MOST_OPS // 2 :]
+        return tuple(LossOp(node.type, node.input_shapes[:2], node.output_shapes[0], node.location) for node in own)
+
+    def _inside_calls(self) -> list[Node]:
+        found = []
+        for graph in self._callees:
+            results = [tensors.key_of(output) for output in graph.outputs]
+            found += dataflow.flow_of_graph(graph).ancestors(results, dataflow.carries_values)
+        return found
+
+    def draws(self, inputs: list[int], predictions: list[int]) -> tuple[Draw, ...]:
+        # A variable's initializer is not reached: assigning it makes no tensor.
+        drawing = [node for node in self.nodes if is_draw(node.type)][:_MOST_LISTED]
+        if not drawing:
+            return ()
+        before, model = set(self._flow.ancestors(inputs)), set(self._flow.ancestors(predictions))
+        return tuple(
+            Draw(node.type, "inputs" if node in before else "model" if node in model else "loss", node.location)
+            for node in drawing
+        )
+
+    def penalties(self, predictions: list[int], labels: list[int], variables: dict[int, int]) -> tuple[Penalty, ...]:
+        """`variables` gives the variable behind each handle."""
+        terms = self._terms(set(predictions))
+        if len(terms) < 2:
+            return ()
+        predicted, labelled = self.downstream(predictions), self.downstream(labels)
+        supervised = not labelled.isdisjoint(terms)
+        found = [
+            term
+            for term, is_scalar in terms.items()
+            if (predictions and term not in predicted) or (is_scalar and supervised and term not in labelled)
+        ]
+        if len(found) == len(terms):
+            return ()
+        grouped: dict[Any, dict[int, None]] = {}
+        for term in found:
+            nodes = self._flow.ancestors([term], dataflow.carries_values)
+            reached = [variables[key] for node in nodes for key in node.inputs if key in variables]
+            own = next((node for node in reversed(nodes) if node.type not in _LINEAR | _SUMS), None)
+            grouped.setdefault(own and own.location, {}).update(dict.fromkeys(reached))
+        return tuple(Penalty(tuple(keys), location) for location, keys in grouped.items() if keys)[:_MOST_LISTED]
+
+    def _terms(self, predictions: set[int]) -> dict[int, bool]:
+        """The summands of the target that depend on variables, each with whether it was added as a scalar."""
+        terms, seen = {}, set()
+        pending = [(key, False) for key in self._targets]
+        while pending:
+            key, is_scalar = pending.pop()
+            if key in seen:
+                continue
+            seen.add(key)
+            node = self._flow.producers.get(key)
+            parts = [] if node is None or key in predictions else self._learned_inputs(node)
+            if node is not None and node.type in _SUMS and len(parts) > 1:
+                pending += [(part, shape == ()) for part, shape in parts]
+            elif node is not None and len(parts) == 1 and self._leads_to_sum(parts[0][0], node, predictions):
+                pending.append((parts[0][0], is_scalar and parts[0][1] == ()))
+            else:
+                terms[key] = is_scalar
+        return terms
+
+    def _leads_to_sum(self, key: int, node: Any, predictions: set[int]) -> bool:
+        """Whether a sum worth splitting lies behind linear ops. Inside a term, only one with a scalar part is."""
+        while node.type in _LINEAR | _SUMS and key not in predictions:
+            node = self._flow.producers.get(key)
+            parts = self._learned_inputs(node) if node else []
+            if len(parts) != 1:
+                return bool(parts) and node.type in _SUMS and any(shape == () for _, shape in parts)
+            key = parts[0][0]
+        return False
+
+    def _learned_inputs(self, node: Node) -> list[tuple[int, Any]]:
+        return [pair for pair in zip(node.inputs, node.input_shapes) if pair[0] in self.learned]

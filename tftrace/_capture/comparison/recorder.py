@@ -1,0 +1,206 @@
+"""Joins the parts: for each gradient, what it was computed from."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, Optional
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._capture.comparison import description, samples
+from tftrace._capture.comparison.description import Description
+from tftrace._capture.comparison.feeds import Feeds
+from tftrace._capture.comparison.layer_calls import Called, LayerCalls
+from tftrace._capture.comparison.origins import Origins
+from tftrace._capture.comparison.schedule import Schedule
+from tftrace._capture.eager_ops import EagerOps
+from tftrace._capture.gradients import Taken
+from tftrace._capture.probes import Probes
+from tftrace._capture.timeline import Timeline
+from tftrace._capture.traced import Traced
+from tftrace._capture.tracing import TraceRecorder
+from tftrace._compat import functions, internals, tensors, training
+from tftrace._graphs import taps
+from tftrace._graphs.layout import Opener
+from tftrace._graphs.library import Library
+from tftrace._log import sketches
+from tftrace._log.comparison import Batch, Weights
+
+_MOST_EAGER_DESCRIPTIONS = 24
+_MOST_ANNOUNCEMENTS = 256
+_MOST_MODELS = 4
+_MOST_CALLEES = 8
+_WIDEST_PREDICTION = 1 << 14
+# A new site this early belongs to the same loop, as a GAN's second gradient does.
+_SETTLING_STEPS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class ForwardTap:
+    """Its tensors are the inputs, the other leaves, the predictions, and a corner of each named layer's output."""
+
+    described: Description
+    counts: tuple[int, int, int]
+    layers: tuple[str, ...]
+    replica: Optional[int]
+
+
+class ComparisonRecorder:
+    def __init__(self, timeline: Timeline, probes: Probes, eager_ops: EagerOps, traces: TraceRecorder) -> None:
+        self._timeline, self._probes, self._traces, self._ops = timeline, probes, traces, eager_ops.thread
+        probes.handlers[ForwardTap] = self
+        self.origins = Origins(timeline)
+        self.layers = LayerCalls(timeline, eager_ops)
+        self.feeds = Feeds(timeline, self.origins)
+        self._schedule = Schedule(timeline)
+        self._by_signature: dict[Any, Description] = {}
+        self._by_trace: dict[int, list[Description]] = {}
+        self._current: dict[int, Description] = {}
+        self._called_under_tape: dict[Traced, None] = {}
+        self._announcements = 0
+        # By line and variables. Held strongly, as the last weights are read after the user's function has returned.
+        self._models: dict[Any, list[tuple[int, Any]]] = {}
+
+    def on_gradient(self, taken: Taken) -> None:
+        if not any(source.is_variable for source in taken.site.sources):
+            return
+        calls = self.layers.under(taken)
+        if tf.executing_eagerly():
+            self._on_eager_gradient(taken, calls)
+            self._called_under_tape.clear()
+        else:
+            self.feeds.note_hints()
+            self._place_tap(taken, calls, self._describe(taken, calls))
+
+    def _describe(self, taken: Taken, calls: list[Called]) -> Description:
+        tracing = self._traces.current
+        callees = tracing.traced.callees if tracing else list(self._called_under_tape)
+        graphs = [callee.concrete.graph for callee in callees if callee.concrete and callee.event.user_defined]
+        return description.describe(taken, calls, self.origins, graphs[:_MOST_CALLEES])
+
+    def _on_eager_gradient(self, taken: Taken, calls: list[Called]) -> None:
+        site, span = taken.site, taken.span
+        signature = site.id, span and span.stop - span.start, *[(id(call.layer), call.flag) for call in calls]
+        described = self._by_signature.get(signature)
+        if described is None and len(self._by_signature) < _MOST_EAGER_DESCRIPTIONS:
+            described = self._by_signature[signature] = self._describe(taken, calls)
+            earlier = self._current.get(site.id)
+            if earlier is not None and not calls:
+                # The layers are inside a tf.function, and were seen only while it was traced.
+                described.variables, described.event.variables = earlier.variables, earlier.event.variables
+                described.event.layers = earlier.event.layers
+        if described is not None:
+            if self._current.get(site.id) is not described:
+                self.feeds.note_hints()
+            self._before_gradients([described], site.location, not site.replica)
+            if self._schedule.wants_batch():
+                tap, kept = self._choose(taken, calls, described)
+                plain = len(kept) - len(tap.layers)
+                self._emit_batch(tap, [*map(samples.on_host, kept[:plain]), *map(samples.corner_of, kept[plain:])])
+        self._schedule.gradients += not site.replica
+
+    def _choose(self, taken: Taken, calls: list[Called], described: Description) -> tuple[ForwardTap, list[Any]]:
+        inputs = description.inputs_at(calls, described.inputs)
+        others = description.outside_tensors(taken, described, inputs)
+        predictions = description.predictions_at(calls, described.predictions)
+        layers = [calls[index] for index in described.fingerprinted]
+        if not tf.executing_eagerly():
+            inputs = list(filter(tensors.is_local, inputs))
+            if any((output.shape[1:].num_elements() or 0) > _WIDEST_PREDICTION for output in predictions):
+                predictions = []
+            # Taking out a tensor with a single reader, or any from inside XLA, could keep ops from being fused.
+            compiled = training.compiles(internals.default_graph())
+            layers = [c for c in layers if not compiled and tensors.is_local(c.outputs) and c.outputs.consumers()[1:]]
+        counts = len(inputs), len(others), len(predictions)
+        tap = ForwardTap(described, counts, tuple(call.layer.name for call in layers), taken.site.replica)
+        return tap, [*inputs, *others, *predictions, *(call.outputs for call in layers)]
+
+    def _place_tap(self, taken: Taken, calls: list[Called], described: Description) -> None:
+        tap, kept = self._choose(taken, calls, described)
+        plain = len(kept) - len(tap.layers)
+        corners = [taps.Corner(output, samples.CORNER_WIDTH) for output in kept[plain:]]
+        self._probes.take(tap, [], [*kept[:plain], *corners])
+
+    def before_call(self, traced: Traced, _: list[Any]) -> None:
+        if traced.takes_gradients:
+            self._timeline.safely(self._before_graph, traced)
+        elif self._ops.open_tapes:
+            self._called_under_tape[traced] = None
+
+    def _before_graph(self, traced: Traced) -> None:
+        if traced.event.id not in self._by_trace:
+            graphs = Library(functions.atomic_of(traced.concrete)).graphs()
+            placed = [tap.receiver for graph in graphs for tap in taps.taps_of(graph)]
+            self._by_trace[traced.event.id] = [tap.described for tap in placed if isinstance(tap, ForwardTap)]
+        self._before_gradients(self._by_trace[traced.event.id], traced.event.definition, True)
+
+    def _before_gradients(self, descriptions: list[Description], line: Any, may_sample: bool) -> None:
+        fresh = False
+        for described in descriptions:
+            if self._current.get(described.event.site) is not described and self._announcements < _MOST_ANNOUNCEMENTS:
+                fresh = self._announce(described, line) or fresh
+        if fresh and self._schedule.step >= _SETTLING_STEPS:
+            self._schedule.restart()
+        if (may_sample and self._schedule.weights_are_due()) or fresh:
+            self._emit_weights()
+
+    def _announce(self, described: Description, line: Any) -> bool:
+        """Whether this is other training than any seen so far."""
+        event = described.event
+        self._announcements += 1
+        self._current[event.site] = described
+        self._timeline.emit(copy.copy(event))
+        model = line, tuple(info.key for info in event.variables)
+        if model in self._models:
+            return False
+        alive = [(info.key, reference()) for info, reference in zip(event.variables, described.variables)]
+        self._models[model] = [pair for pair in alive if pair[1] is not None]
+        if len(self._models) > _MOST_MODELS:
+            del self._models[next(iter(self._models))]
+        return True
+
+    def _emit_weights(self) -> None:
+        found = samples.weight_sketches({key: v for model in self._models.values() for key, v in model}.items())
+        if found:
+            self._timeline.emit(Weights(found))
+            self._schedule.spend(sum(sketch.nbytes + 200 for sketch in found.values()))
+
+    def wants_tensors(self, _: ForwardTap) -> bool:
+        return self._schedule.wants_batch()
+
+    def receive(self, tap: ForwardTap, numbers: Optional[list[float]], opener: Opener) -> None:
+        if numbers is not None and self._schedule.wants_batch():
+            self._timeline.safely(self._open, tap, opener)
+        self._schedule.gradients += not tap.replica
+
+    def _open(self, tap: ForwardTap, opener: Opener) -> None:
+        held = opener()
+        if held:
+            self._emit_batch(tap, list(map(samples.on_host, held)))
+
+    def _emit_batch(self, tap: ForwardTap, arrays: list[np.ndarray]) -> None:
+        inputs, others, predictions = np.cumsum(tap.counts).tolist()
+        with np.errstate(all="ignore"):
+            batch = Batch(tap.described.event.site, samples.columns_of(arrays[:inputs], arrays[inputs:others]))
+            if self._schedule.wants_outputs() and all(array.size for array in arrays[others:]):
+                batch.predictions = tuple(map(sketches.fingerprint, arrays[others:predictions]))
+                batch.layer_outputs = dict(zip(tap.layers, map(sketches.fingerprint, arrays[predictions:])))
+        rows = batch.columns[0].rows if batch.columns else None
+        self._schedule.note_rows([] if rows is None else rows.view(np.int64).ravel().tolist())
+        self._schedule.spend((400 + (0 if rows is None else rows.nbytes)) * len(batch.columns) + 300 * len(arrays))
+        self._timeline.emit(batch)
+
+    def begin_section(self) -> None:
+        self._current.clear()
+        self._schedule.restart()
+        self.feeds.begin_section()
+
+    def end_section(self) -> None:
+        if internals.executing_eagerly():
+            self._timeline.flush()
+            self._emit_weights()
+
+    def stop(self) -> None:
+        self.end_section()
+        self._models.clear()
+        self.layers.forget()

@@ -1,0 +1,69 @@
+"""Turns tensors and variables into the sketches that a log keeps."""
+
+from collections.abc import Iterable
+from typing import Any, Optional
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._compat import internals, tensors
+from tftrace._graphs.taps import Corner
+from tftrace._log import sketches
+from tftrace._log.comparison import Column
+
+CORNER_WIDTH = 8
+
+
+def on_host(value: Any) -> np.ndarray:
+    return value if isinstance(value, np.ndarray) else tensors.host_view(value)
+
+
+def corner_of(value: Any) -> np.ndarray:
+    slices = Corner(value, CORNER_WIDTH).slices(len(value.shape))
+    if isinstance(value, np.ndarray) or tensors.on_host(value):
+        return on_host(value)[slices]
+    with internals.stop_recording():
+        return on_host(value[slices])
+
+
+def columns_of(inputs: list[np.ndarray], others: list[np.ndarray]) -> tuple[Column, ...]:
+    """Without a Keras model, the first tensor to enter the tape counts as the input."""
+    others = [array for array in others if array.size]
+    if not inputs:
+        inputs, others = others[:1], others[1:]
+    columns: list[Column] = []
+    for index, array in enumerate([*inputs, *others]):
+        is_input = index < len(inputs)
+        if not array.size or len(array) != len(inputs[0]):
+            continue
+        table = sketches.as_table(array)
+        extent = np.array([table.min(), table.max(), np.sqrt(np.vdot(table, table) / table.size)], np.float32)
+        rows = sketches.of_rows(table)
+        # Neither a recurrent layer's empty state nor a converted copy is news.
+        is_blank = table.shape[1] > 1 and not extent[2]
+        if is_input or not (is_blank or any(_same(rows, column) for column in columns)):
+            columns.append(Column(is_input, array.shape, rows, extent))
+    return tuple(columns)
+
+
+def _same(rows: np.ndarray, column: Column) -> bool:
+    assert column.rows is not None and column.extent is not None
+    return bool(np.abs(rows - column.rows).max() <= 1e-6 * column.extent[2])
+
+
+def weight_sketches(variables: Iterable[tuple[int, Any]]) -> dict[int, np.ndarray]:
+    found = {key: _sketch(variable) for key, variable in variables}
+    return {key: sketch for key, sketch in found.items() if sketch is not None}
+
+
+def _sketch(variable: Any) -> Optional[np.ndarray]:
+    try:
+        with tf.device(variable.device):
+            value = tensors.read(variable.handle, variable.dtype)
+    except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+        # The call that is about to run will initialise it.
+        return None
+    if not tensors.on_host(value):
+        with internals.stop_recording():
+            value = tf.reshape(value, [-1])[:: sketches.stride_for(value.shape.num_elements())]
+    return sketches.of_weights(tensors.host_view(value)).astype(np.float32)

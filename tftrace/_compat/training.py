@@ -1,0 +1,120 @@
+"""What layers, `fit` and tf.data pipelines are set up to do."""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any, Optional
+
+import tensorflow as tf
+from tensorflow.python.data.ops import dataset_ops
+from tensorflow.python.ops import control_flow_util, resource_variable_ops
+
+from tftrace._compat import functions, keras, tensors
+from tftrace._state.saved import describe
+from tftrace._state.slots import is_scalar
+
+CONSTRUCTORS = ((dataset_ops.DatasetV2, "__init__"), (resource_variable_ops.ResourceVariable, "__init__"))
+_NOISE_LEVELS = ("rate", "dropout", "recurrent_dropout", "stddev", "_dropout")
+_NOT_SETTINGS = {"name", "built", "trainable", "supports_jit", "supports_masking", "autocast", "input_spec"}
+_FIT_ARGUMENTS = ("batch_size", "epochs", "shuffle", "steps_per_epoch", "validation_split", "initial_epoch")
+
+
+def own_weights(layer: Any) -> Iterator[tuple[Any, bool]]:
+    """The weights that are not a sublayer's, each with whether it was made to hold state."""
+    attributes = vars(layer)
+    for prefix in ("_trainable", "_non_trainable"):
+        for weight in attributes.get(f"{prefix}_variables") or attributes.get(f"{prefix}_weights") or ():
+            yield weight, prefix == "_non_trainable"
+
+
+def is_frozen(layer: Any) -> bool:
+    return not vars(layer).get("_trainable", True)
+
+
+def is_metric(layer: Any) -> bool:
+    """In Keras 2 a metric is a layer."""
+    return hasattr(type(layer), "update_state")
+
+
+def is_model(layer: Any) -> bool:
+    return hasattr(type(layer), "fit")
+
+
+@functools.lru_cache(maxsize=512)
+def training_parameter(layer_type: Any) -> Optional[tuple[int, Any]]:
+    """The position and default of `training` among the arguments of a layer's call."""
+    parameters = list(inspect.signature(layer_type.call).parameters.values())[1:]
+    return next(((at, p.default) for at, p in enumerate(parameters) if p.name == "training"), None)
+
+
+def mode_of(layer: Any) -> str:
+    """What the training flag switches on in this layer itself."""
+    layer_type: Any = type(layer)
+    if not layer_type.call.__module__.startswith(keras.PACKAGES):
+        return "unknown" if training_parameter(layer_type) else ""
+    if any(base.__name__.startswith("BatchNormalization") for base in layer_type.__mro__):
+        return "statistics"
+    levels = [vars(part).get(name) for part in (layer, vars(layer).get("cell", layer)) for name in _NOISE_LEVELS]
+    noisy = any(isinstance(level, float) and level > 0 for level in levels)
+    return "draws" if noisy or layer_type.__name__.startswith("Random") else ""
+
+
+def settings_of(layer: Any) -> dict[str, str]:
+    policy = vars(layer).get("_dtype_policy")
+    found = {"compute_dtype": str(policy.compute_dtype)} if getattr(policy, "compute_dtype", None) else {}
+    for name, value in vars(layer).items():
+        if name.startswith("_") or name in _NOT_SETTINGS:
+            continue
+        if is_scalar(value):
+            found[name] = describe(value)
+        elif name.endswith("activation"):
+            found[name] = getattr(value, "__name__", type(value).__name__)
+        elif name.endswith(("_regularizer", "_initializer", "_constraint")):
+            numbers = [
+                f"{key}={float(item):.6g}"
+                for key, item in getattr(value, "__dict__", {}).items()
+                if not key.startswith("_") and (isinstance(item, (int, float)) or type(item).__module__ == "numpy")
+                if getattr(item, "size", 1) == 1
+            ]
+            found[name] = f"{getattr(value, '__name__', type(value).__name__)}({', '.join(numbers)})"
+    return found
+
+
+def logits_of(output: Any) -> Any:
+    """Keras's losses read past a final softmax or sigmoid."""
+    return getattr(output, "__dict__", {}).get("_keras_logits", output)
+
+
+def fit_arguments(fit: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
+    """Empty for a call that `fit` will refuse."""
+    try:
+        given = inspect.signature(fit).bind(*args, **kwargs).arguments
+    except TypeError:
+        return {}
+    found = {name: describe(given[name]) for name in _FIT_ARGUMENTS if is_scalar(given.get(name, ()))}
+    found.update({name: "given" for name in ("class_weight", "sample_weight") if given.get(name) is not None})
+    callbacks = given.get("callbacks")
+    if isinstance(callbacks, (list, tuple)):
+        found["callbacks"] = ", ".join(type(callback).__name__ for callback in callbacks)
+    data = given.get("x")
+    arrays = isinstance(data, (list, tuple, dict)) or hasattr(type(data), "shape")
+    found["x"] = "arrays" if arrays else "dataset" if isinstance(data, tf.data.Dataset) else "generator"
+    return found
+
+
+def pipeline_stages(dataset: Any) -> Iterator[tuple[Any, str, Optional[int], list[Any]]]:
+    """Each stage with its name, its buffer or batch size, and the graphs of its functions; last first."""
+    seen, pending = set(), [dataset]
+    while pending:
+        current = pending.pop()
+        if id(current) not in seen:
+            seen.add(id(current))
+            name, inputs, attributes = functions.dataset_parts(current)
+            size = attributes.get("batch_size", attributes.get("buffer_size"))
+            graphs = [wrapper.function.graph for wrapper in current._functions()]
+            yield current, name, int(tensors.host_view(size)) if tensors.is_eager(size) else None, graphs
+            pending += inputs
+
+
+def compiles(graph: Any) -> bool:
+    return control_flow_util.GraphOrParentsInXlaContext(graph)

@@ -1,0 +1,86 @@
+"""Tells whether two runs saw the same rows. Rows match when they are close, so a cast or a rounding is no change."""
+
+from dataclasses import dataclass
+from typing import Optional
+
+import numpy as np
+
+from tftrace._explain.two_runs.run import Run, Step
+from tftrace._log.comparison import Column
+
+_CLOSE = 3e-6
+_NEIGHBOURS = 4
+
+
+@dataclass(eq=False)
+class Table:
+    """One tensor of a step's batch, its pieces put together."""
+
+    is_input: bool
+    shape: tuple[int, ...]
+    rows: np.ndarray
+    low: float
+    high: float
+    scale: float
+
+    @property
+    def width(self) -> int:
+        return int(np.prod(self.shape[1:]))
+
+
+def tables_of(step: Step) -> list[Table]:
+    """Empty where the batch was not kept."""
+    batches = step.batches
+    if not batches or any(column.rows is None or column.extent is None for b in batches for column in b.columns):
+        return []
+    if not step.is_split:
+        return [_table([column]) for batch in batches for column in batch.columns]
+    return [_table(list(pieces)) for pieces in zip(*(batch.columns for batch in batches))]
+
+
+def _table(pieces: list[Column]) -> Table:
+    rows = np.nan_to_num(np.concatenate([piece.rows for piece in pieces if piece.rows is not None]).astype(np.float64))
+    extents = np.nan_to_num(np.array([piece.extent for piece in pieces]))
+    low, high, scale = float(extents[:, 0].min()), float(extents[:, 1].max()), float(extents[:, 2].max())
+    return Table(pieces[0].is_input, (len(rows), *pieces[0].shape[1:]), rows, low, high, scale)
+
+
+def inputs_of(tables: list[Table]) -> np.ndarray:
+    """The rows of all inputs as one, whatever order the inputs come in."""
+    inputs = [table for table in tables if table.is_input and len(table.rows) == len(tables[0].rows)]
+    return sum((table.rows for table in inputs[1:]), inputs[0].rows)
+
+
+def scale_of(tables: list[Table]) -> float:
+    return sum(table.scale for table in tables if table.is_input)
+
+
+def found_in(rows: np.ndarray, others: np.ndarray, scale: float) -> np.ndarray:
+    """For each row, whether it is among the others."""
+    if not len(others):
+        return np.zeros(len(rows), bool)
+    others = np.unique(others, axis=0)
+    around = np.searchsorted(others[:, 0], rows[:, 0])[:, None] + np.arange(-_NEIGHBOURS, _NEIGHBOURS)
+    nearby = others[np.clip(around, 0, len(others) - 1)]
+    return (np.abs(nearby - rows[:, None]) <= _CLOSE * scale).all(axis=2).any(axis=1)
+
+
+def same_rows(own: np.ndarray, other: np.ndarray, scale: float) -> bool:
+    """In any order."""
+    return own.shape == other.shape and bool((np.abs(np.sort(own, 0) - np.sort(other, 0)) <= _CLOSE * scale).all())
+
+
+def all_inputs(run: Run, last: int) -> np.ndarray:
+    """The inputs of every kept batch up to a step."""
+    tables = [tables_of(step) for index, step in run.steps.items() if index <= last]
+    return np.concatenate([inputs_of(batch) for batch in tables if batch])
+
+
+def linear_relation(own: Table, other: Table) -> Optional[tuple[float, bool]]:
+    """The factor, and whether there is a shift too, if one table is the other rescaled."""
+    mine, theirs = own.rows[:, 0], other.rows[:, 0]
+    if mine.shape != theirs.shape or len(mine) < 3 or not theirs.std() or not mine.std():
+        return None
+    factor = float(np.mean((mine - mine.mean()) * (theirs - theirs.mean())) / theirs.var())
+    rest = mine - factor * theirs
+    return (factor, bool(abs(rest.mean()) > 1e-3 * own.scale)) if rest.std() <= 1e-3 * mine.std() else None

@@ -1,0 +1,119 @@
+"""What every recording keeps so that it can later be compared with another."""
+
+from typing import Optional
+
+import numpy as np
+from msgspec import Struct, field
+
+from tftrace._log.events import Event, Location, Shape
+
+
+class VariableInfo(Struct, frozen=True):
+    key: int
+    name: str
+    shape: tuple[int, ...]
+    layer: str = ""
+    # Written by the forward pass and not by an optimizer, as a moving mean is.
+    is_state: bool = False
+    created_at: Optional[Location] = None
+    frozen_at: Optional[Location] = None
+
+
+class LayerCall(Struct, frozen=True):
+    name: str
+    class_name: str
+    training: bool
+    # What the flag switches on: "draws", "statistics", "unknown" in the user's own layer, or nothing.
+    mode: str = ""
+    settings: dict[str, str] = {}
+    # The call that decided the flag, and whether it gave one.
+    called_at: Optional[Location] = None
+    flag_given: bool = False
+    created_at: Optional[Location] = None
+    frozen_at: Optional[Location] = None
+
+
+class LossOp(Struct, frozen=True):
+    type: str
+    input_shapes: tuple[Shape, ...]
+    shape: Shape
+    location: Optional[Location] = None
+
+
+class Penalty(Struct, frozen=True):
+    """A term of the loss that does not compare predictions with labels."""
+
+    variables: tuple[int, ...]
+    location: Optional[Location] = None
+
+
+class Draw(Struct, frozen=True):
+    op: str
+    feeds: str  # inputs, model or loss
+    location: Optional[Location] = None
+
+
+class ForwardPass(Event):
+    """How the target of a gradient site is computed, from here on."""
+
+    site: int
+    variables: tuple[VariableInfo, ...]
+    # The key of each of the site's sources; None where it is no variable.
+    source_keys: tuple[Optional[int], ...]
+    layers: tuple[LayerCall, ...] = ()
+    loss_ops: tuple[LossOp, ...] = ()
+    penalties: tuple[Penalty, ...] = ()
+    draws: tuple[Draw, ...] = ()
+
+
+class Column(Struct, frozen=True):
+    """One tensor of a batch."""
+
+    # An input of the model, or else something that only the loss reads.
+    is_input: bool
+    shape: tuple[int, ...]
+    # Two numbers for each row; see `sketches.of_rows`.
+    rows: Optional[np.ndarray] = None
+    # Minimum, maximum and root mean square.
+    extent: Optional[np.ndarray] = None
+
+
+class Batch(Event):
+    """What the next gradient of a site was computed from."""
+
+    site: int
+    columns: tuple[Column, ...]
+    # Fingerprints, in the order of the forward pass.
+    layer_outputs: dict[str, np.ndarray] = field(default_factory=dict)
+    predictions: tuple[np.ndarray, ...] = ()
+
+
+class Weights(Event):
+    """Sketches of variables by key, between two steps."""
+
+    sketches: dict[int, np.ndarray] = field(default_factory=dict)
+
+
+class Fit(Event):
+    arguments: dict[str, str]
+    location: Optional[Location] = None
+    compiled_at: Optional[Location] = None
+
+
+class Stage(Struct, frozen=True):
+    name: str
+    size: Optional[int] = None
+    draws: bool = False
+    location: Optional[Location] = None
+
+
+class Pipeline(Event):
+    """The stages of a tf.data pipeline that the user built, last first."""
+
+    stages: tuple[Stage, ...]
+
+
+class Hints(Event):
+    """Lines of the running program that touch a topic, found by their words. They never decide a cause."""
+
+    lines: dict[str, tuple[Location, ...]]
