@@ -90,6 +90,10 @@ def variable_dtype(handle: Any) -> Optional[Any]:
     return tf.as_dtype(data.shape_and_type[0].dtype)
 
 
+def variable_shape(handle: Any) -> list[int]:
+    return [max(dim.size, 0) for dim in handle._handle_data.shape_and_type[0].shape.dim]
+
+
 def static_shape(value: Any) -> Optional[tuple[Optional[int], ...]]:
     shape = tf.TensorShape(value.shape)
     return None if shape.rank is None else tuple(shape.as_list())

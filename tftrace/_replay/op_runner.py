@@ -90,6 +90,8 @@ class OpRunner:
         self.failed: Optional[RanOp] = None
         # The latest write of each variable, as a key in the log.
         self.versions: dict[int, int] = {}
+        # Set for a trace that failed: the variables that it created never got their values.
+        self.stand_ins: Optional[dict[int, Any]] = None
         self._draw_counts: Counter[Any] = Counter()
         self._own_resources: set[int] = set()
         self._aliases: dict[int, Any] = {}
@@ -108,6 +110,8 @@ class OpRunner:
         self._check()
         self.count += 1
         self.types.add(op_type)
+        if self.stand_ins is not None:
+            inputs = [self._initialised(t) if t.dtype == tf.resource else t for t in inputs]
         handles = [self._aliases.get(tensors.key_of(t), t) for t in inputs if t.dtype == tf.resource]
         try:
             outputs = self._dispatch(op_type, inputs, handles, attrs, count, stack, kernel)
@@ -137,6 +141,13 @@ class OpRunner:
         keys = tuple(map(tensors.key_of, inputs)), tuple(map(tensors.key_of, outputs))
         position = len(self.log or ())
         return RanOp(op_type, *keys, stack, (), (), True, position, attrs, tuple(inputs), tuple(outputs), node)
+
+    def _initialised(self, handle: Any) -> Any:
+        assert self.stand_ins is not None
+        key, dtype = tensors.key_of(handle), tensors.variable_dtype(handle)
+        if key not in self.stand_ins and dtype and not internals.execute("VarIsInitializedOp", [handle], (), 1)[0]:
+            self.stand_ins[key] = tf.Variable(tf.zeros(tensors.variable_shape(handle), dtype))
+        return self.stand_ins[key].handle if key in self.stand_ins else handle
 
     def _adopt(self, handle: Any, original: Optional[Any]) -> None:
         if original is None:

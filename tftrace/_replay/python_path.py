@@ -2,6 +2,7 @@
 
 from typing import Any, Callable, Optional
 
+from tftrace._capture.traced import Traced
 from tftrace._compat import functions
 from tftrace._log.events import Location
 from tftrace._replay import branches, finite_differences
@@ -12,8 +13,10 @@ from tftrace._replay.first_op import first_unmatched
 from tftrace._replay.op_runner import RanOp
 from tftrace._replay.outcome import GRADIENT, LOSS, Outcome
 from tftrace._replay.subject import Subject
+from tftrace._replay.trial import State
 from tftrace._state import places
 from tftrace._state.places import Owner, Spot
+from tftrace._state.slots import MISSING
 
 Judge = Callable[[Outcome], list[Gap]]
 
@@ -177,19 +180,19 @@ def retrace(bench: Bench, subject: Subject) -> tuple[Outcome, Optional[tuple[Any
         args, kwargs = subject.traced_signature()
         return subject.as_graph(copy.get_concrete_function(*args, **kwargs))
 
-    with bench.trial(
-        subject, [(write.route, write.before) for write in traced.all_writes() if _is_plain(write)]
-    ) as trial:
+    with bench.trial(subject, before_tracing(traced)) as trial:
         return trial.python(trace, tracing=True)
 
 
-def _is_plain(write: Any) -> bool:
-    """Undoing what a `build` set would leave a built layer without its attributes."""
-    return write.access.before != "(not set)"
+def before_tracing(traced: Traced) -> State:
+    """Undoes what tracing wrote, but not what it added: a built layer needs the attributes that `build` gave it."""
+    return [(write.route, write.before) for write in traced.all_writes() if write.before.value is not MISSING]
 
 
 def _own_spot(stack: list[Spot]) -> Optional[Spot]:
-    """The user's line, if it called TensorFlow directly and not through Keras or another library."""
+    """The user's line, if it called TensorFlow directly: not through a library, and not for a gradient."""
+    if any(function == "imperative_grad" for _, _, function in stack):
+        return None
     spot = next((spot for spot in stack if places.owner_of(spot[0]) is not Owner.PLUMBING), None)
     return spot if spot and places.owner_of(spot[0]) is Owner.USER else None
 

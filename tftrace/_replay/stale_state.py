@@ -60,8 +60,20 @@ class _Search:
         self.tried_all = True
 
     def gaps(self, groups: list[Group], call: int) -> list[Gap]:
+        """A value may matter for some inputs only, so the first changes are tried on more than one."""
+        witnesses = sorted(
+            self._bench.traced.witnesses, key=lambda witness: (witness.call < call, abs(witness.call - call))
+        )
+        thorough = any(
+            call == moment.call for group in groups for moment in [*group[0].history[:3], group[0].history[-1]]
+        )
+        for witness in dict.fromkeys([*witnesses[:3], witnesses[-1]] if thorough else witnesses[:1]):
+            if gaps := self._gaps_on(witness, groups, call):
+                return gaps
+        return []
+
+    def _gaps_on(self, witness: Witness, groups: list[Group], call: int) -> list[Gap]:
         bench = self._bench
-        witness = min(bench.traced.witnesses, key=lambda witness: abs(witness.call - call))
         subject = bench.subject(witness)
         if witness not in self._as_traced:
             self._as_traced[witness] = bench.eager(subject)

@@ -4,7 +4,9 @@ from typing import Optional
 
 from tftrace._log.events import Location
 from tftrace._replay.bench import Bench
-from tftrace._replay.python_path import retrace
+from tftrace._replay.differences import error_text
+from tftrace._replay.python_path import before_tracing, retrace
+from tftrace._replay.stops import Stop
 from tftrace._state import places, syntax
 
 
@@ -13,11 +15,13 @@ def examine(bench: Bench) -> None:
     failure = traced.event.failure
     assert failure is not None
     subject = bench.subject(traced.witnesses[0])
-    before = [(write.route, write.before) for write in traced.all_writes()]
-    eager = bench.eager(subject, before)
+    eager = bench.eager(subject, before_tracing(traced), after_failure=True)
     if eager.stop:
         raise eager.stop
     if eager.error:
+        other = places.failure_of(eager.error)
+        if other.type != failure.type and other.location != failure.location:
+            raise Stop(f"eagerly it {error_text(eager.error)}")
         bench.clear("trace-error", traced.event.function)
         return
     tracer = retrace(bench, subject)[0].tracer

@@ -68,6 +68,7 @@ class Trial:
         strip: Iterable[str] = (),
         tracing: bool = False,
         bare: bool = False,
+        after_failure: bool = False,
     ) -> tuple[Outcome, Any]:
         """Runs Python with every tf.function called eagerly, or with `tracing`, traced afresh.
 
@@ -75,6 +76,7 @@ class Trial:
         """
         with self._running(log) as guest:
             guest.strip, guest.tracing, guest.intercepts_ops = frozenset(strip), tracing, True
+            guest.outcome.runner.stand_ins = {} if after_failure else None
             assert guest.outcome.tracer is not None
             guest.outcome.tracer.with_keras_lines = log or tracing
             mode = contextlib.nullcontext() if tracing else functions.without_autograph()

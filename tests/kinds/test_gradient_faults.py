@@ -1,0 +1,236 @@
+import pytest
+from programs import X, assert_found, assert_quiet, cases, explained, fit, regression_data, small_model
+from stack import keras, np, tf
+
+MODES = {"eager": lambda f: f, "graph": tf.function, "xla": tf.function(jit_compile=True)}
+
+
+def descend(loss_of, mode, batches=(X, X), rate=0.01):
+    scale, shift = tf.Variable([0.5, 0.4, 0.3], name="scale"), tf.Variable(0.1, name="shift")
+    optimizer = keras.optimizers.SGD(rate)
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = loss_of(x * scale, shift)
+        optimizer.apply_gradients(zip(tape.gradient(loss, [scale, shift]), [scale, shift]))
+
+    step = MODES[mode](step)
+    for batch in batches:
+        step(batch)
+
+
+def through_argmax(y, shift):
+    return tf.cast(tf.argmax(y), tf.float32) * shift  # here
+
+
+def through_round(y, shift):
+    return tf.reduce_sum(tf.round(y)) * shift  # here
+
+
+def through_a_comparison(y, shift):
+    hits = tf.cast(y > 0, tf.float32)  # here
+    return tf.reduce_mean(hits) * shift
+
+
+def forgotten_term(y, shift):
+    tf.reduce_sum(tf.square(y))  # here
+    return tf.square(shift)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+@pytest.mark.parametrize(
+    ("loss_of", "word"),
+    [(through_argmax, "ArgMax"), (through_round, "Round"), (through_a_comparison, "Greater"), (forgotten_term, "ends")],
+)
+def test_missing_gradient(loss_of, word, mode):
+    assert_found(explained(descend, loss_of, mode), "missing-gradient", "scale", word, confirmed=False)
+
+
+def loss_finished_after_the_tape(faulty):
+    weight = tf.Variable(1.0, name="weight")
+    with tf.GradientTape() as tape:
+        errors = tf.square(weight * X)
+        inside = tf.reduce_mean(errors)
+    loss = tf.reduce_mean(errors) if faulty else inside  # here
+    tape.gradient(loss, [weight])
+
+
+def input_not_watched(faulty):
+    with tf.GradientTape() as tape:  # here
+        faulty or tape.watch(X)
+        score = tf.reduce_sum(tf.square(X))
+    tape.gradient(score, X)
+
+
+def value_passed_through_assign(faulty):
+    weight, state = tf.Variable(1.0, name="weight"), tf.Variable(tf.zeros(3), trainable=False)
+    with tf.GradientTape() as tape:
+        hidden = weight * X
+        state.assign(hidden)  # here
+        loss = tf.reduce_sum(state if faulty else hidden)
+    tape.gradient(loss, [weight])
+
+
+def numpy_function_in_the_loss(faulty):
+    weight = tf.Variable(1.0, name="weight")
+    with tf.GradientTape() as tape:
+        hidden = weight * X
+        loss = tf.reduce_sum(np.square(hidden) if faulty else tf.square(hidden))  # here
+    tape.gradient(loss, [weight])
+
+
+def variable_replaced_by_a_tensor(faulty):
+    weight = tf.Variable(1.0)
+    for _ in range(2):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weight * X)  # here
+        gradient = tape.gradient(loss, weight)
+        if gradient is not None:
+            weight = weight - gradient if faulty else weight.assign_sub(gradient)
+
+
+def layer_left_out_under_fit(faulty):
+    class Hard(keras.layers.Layer):
+        def call(self, x):
+            return tf.cast(tf.cast(x * 4, tf.int32), tf.float32) if faulty else x  # here
+
+    fit(small_model(Hard()))
+
+
+test_cut_paths = cases(
+    "missing-gradient",
+    {
+        loss_finished_after_the_tape: ["after the tape"],
+        input_not_watched: ["watch"],
+        value_passed_through_assign: ["assign"],
+        numpy_function_in_the_loss: ["NumPy"],
+        variable_replaced_by_a_tensor: ["watch"],
+        layer_left_out_under_fit: ["Cast", "kernel"],
+    },
+    confirmed=False,
+)
+
+
+def test_experts_that_take_turns_are_not_cut_off():
+    def program():
+        experts, optimizer = [tf.Variable(1.0), tf.Variable(2.0)], keras.optimizers.SGD()
+        for turn in range(4):
+            with tf.GradientTape() as tape:
+                loss = tf.square(experts[turn % 2])
+            optimizer.apply_gradients(zip(tape.gradient(loss, experts), experts))
+
+    assert_quiet(program)
+
+
+def distance(y, shift):
+    return tf.norm(y) + shift  # here
+
+
+def guarded_on_the_outside_only(y, shift):
+    return tf.reduce_sum(tf.where(y != 0, tf.math.log(tf.abs(y)), 0.0)) + shift  # here
+
+
+def share_of_nothing(y, shift):
+    return tf.reduce_sum(y) / tf.reduce_sum(tf.abs(y)) + shift  # here
+
+
+def everything_masked(y, shift):
+    masked = tf.where(y != 0, y, -np.inf)
+    weights = tf.nn.softmax(masked)  # here
+    return tf.reduce_sum(weights * y) + shift
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("loss_of", "op"),
+    [
+        (distance, "Sqrt"),
+        (guarded_on_the_outside_only, "Log"),
+        (share_of_nothing, "RealDiv"),
+        (everything_masked, "Softmax"),
+    ],
+)
+def test_non_finite(loss_of, op, mode):
+    batches = [X] * 70 + [X * 0, X, X]
+    assert_found(explained(descend, loss_of, mode, batches, 1e-4), "non-finite", op, "step 70")
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_mask_of_minus_infinity_that_reaches_nothing_is_no_fault(mode):
+    assert_quiet(descend, everything_masked, mode, [X * [1, 0, 1]] * 2)
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 3])
+def test_a_nan_in_the_data_under_fit(steps_per_execution):
+    def program():
+        x, y = regression_data(rows=48)
+        x[35, 1] = np.nan
+        model = small_model()
+        model.compile("sgd", "mse", steps_per_execution=steps_per_execution)
+        model.fit(x, y, batch_size=8, shuffle=False, verbose=0)  # here
+
+    assert_found(explained(program), "non-finite", "comes in with the data", "step 4")
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_an_update_that_makes_the_nan(mode):
+    def program():
+        weight = tf.Variable([1.0, 1.0, 1.0], name="weight")
+
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(weight * x)
+            gradient = tape.gradient(loss, weight)
+            weight.assign_sub(gradient / tf.abs(gradient))  # here
+
+        step = MODES[mode](step)
+        for x in (X, X * [1, 0, 1], X):
+            step(x)
+
+    words = ["RealDiv", "step 0"] if mode == "graph" else ["already holds NaN"]
+    report = explained(program)
+    assert [finding.kind for finding in report.findings if finding.severity != "note"] == ["non-finite"]
+    assert all(word in report.findings[0].message for word in words), str(report)
+
+
+def softplus_with(derivative):
+    @tf.custom_gradient
+    def softplus(x):  # here
+        return tf.math.log1p(tf.exp(x)), lambda upstream: upstream * derivative(x)
+
+    return lambda y, shift: tf.reduce_sum(softplus(y)) + shift
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_wrong_custom_gradient(mode):
+    assert_found(explained(descend, softplus_with(lambda x: 1 - tf.sigmoid(x)), mode), "wrong-gradient", "softplus")
+    assert_quiet(descend, softplus_with(tf.sigmoid), mode)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_labels_that_do_not_sum_to_one(mode):
+    def loss_with(labels):
+        return lambda y, shift: tf.nn.softmax_cross_entropy_with_logits(labels, y + shift)  # here
+
+    assert_found(explained(descend, loss_with([0.0, 0.2, 0.0]), mode), "wrong-gradient", "sum to 1")
+    assert_quiet(descend, loss_with([0.1, 0.8, 0.1]), mode)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_gradients_that_are_bent_on_purpose(mode):
+    @tf.custom_gradient
+    def reverse(x):
+        return tf.identity(x), lambda upstream: -upstream
+
+    @tf.custom_gradient
+    def straight_through(x):
+        return tf.round(x), lambda upstream: upstream
+
+    @tf.custom_gradient
+    def magnitude(x):
+        return tf.abs(x), lambda upstream: upstream * tf.sign(x)
+
+    def loss_of(y, shift):
+        return tf.reduce_sum(reverse(y) + straight_through(y * 3) + magnitude(y) * tf.stop_gradient(y)) + shift
+
+    assert_quiet(descend, loss_of, mode, [X * [1, 0, 1]] * 2)

@@ -1,0 +1,292 @@
+import collections
+import datetime
+import itertools
+import random
+import time
+
+from programs import X, assert_found, assert_quiet, cases, explained, fit, regression_data, small_model
+from stack import keras, np, tf
+
+
+def _three_calls(function):
+    for _ in range(3):
+        function(X)
+
+
+def coin_flip(faulty):
+    @tf.function
+    def augment(x):
+        flip = random.random() < 0.5 if faulty else tf.random.uniform(()) < 0.5  # here
+        return -x if flip else x
+
+    _three_calls(augment)
+
+
+def own_generator_in_a_layer(faulty):
+    class Jitter(keras.layers.Layer):
+        generator = np.random.default_rng(0)
+
+        def call(self, x):
+            return x + (float(self.generator.normal()) if faulty else tf.random.normal(()))  # here
+
+    fit(small_model(Jitter()))
+
+
+def mixup_in_a_pipeline(faulty):
+    def mix(x, y):
+        share = (
+            np.random.beta(2, 2)
+            if faulty
+            else tf.numpy_function(lambda: np.float32(np.random.beta(2, 2)), [], tf.float32)
+        )  # here
+        return x * share, y
+
+    list(tf.data.Dataset.from_tensor_slices(regression_data()).batch(8).map(mix))
+
+
+def unseeded_local_generator(faulty):
+    @tf.function
+    def sample(x):
+        generator = np.random.default_rng() if faulty else np.random.default_rng(3)  # here
+        return x + generator.normal(size=3).astype("float32")
+
+    _three_calls(sample)
+
+
+def wall_clock_in_float32(faulty):
+    _three_calls(tf.function(lambda x: x + (time.time() if faulty else tf.cast(tf.timestamp(), tf.float32))))  # here
+
+
+def date_stamp(faulty):
+    _three_calls(tf.function(lambda x: tf.constant(datetime.datetime.now().isoformat() if faulty else "fixed")))  # here
+
+
+def counter_from_itertools(faulty):
+    ids = itertools.count()
+
+    @tf.function
+    def tag(x):
+        local = itertools.count()
+        return x + (next(ids) if faulty else next(local))  # here
+
+    _three_calls(tag)
+
+
+def own_iterator_class(faulty):
+    class Ramp:
+        value = 0.0
+
+        def __next__(self):
+            self.value += 1
+            return self.value
+
+    ramp = Ramp()
+    _three_calls(tf.function(lambda x: x * next(ramp if faulty else Ramp())))  # here
+
+
+def numpy_iterator_of_a_dataset(faulty):
+    data = tf.data.Dataset.range(9)
+    batches = data.as_numpy_iterator() if faulty else iter(data)
+    _three_calls(tf.function(lambda x: next(batches) + 1))  # here
+
+
+def replay_buffer_sample(faulty):
+    class Buffer:
+        rows = tuple(float(n) for n in range(50))
+
+        def sample(self):
+            return random.sample(self.rows, 3)  # here
+
+    buffer = Buffer()
+    learn = tf.function(lambda x, batch: x * (buffer.sample() if faulty else batch))
+    for _ in range(3):
+        learn(X, tf.constant(buffer.sample()))
+
+
+test_frozen_value = cases(
+    "frozen-value",
+    {
+        coin_flip: ["random.random"],
+        own_generator_in_a_layer: ["self.generator.normal"],
+        mixup_in_a_pipeline: ["np.random.beta"],
+        unseeded_local_generator: ["default_rng"],
+        wall_clock_in_float32: ["time.time"],
+        date_stamp: ["now"],
+        counter_from_itertools: ["next(ids)"],
+        own_iterator_class: ["next("],
+        numpy_iterator_of_a_dataset: ["next(batches)"],
+        replay_buffer_sample: ["random.sample"],
+    },
+)
+
+CALLS = 0
+
+
+def global_counter(faulty):
+    seen = tf.Variable(0)
+
+    @tf.function
+    def step(x):
+        global CALLS
+        if faulty:
+            CALLS += 1  # here
+        seen.assign_add(1)
+        return x
+
+    _three_calls(step)
+
+
+def history_of_losses(faulty):
+    history = []
+
+    @tf.function
+    def step(x):
+        loss = tf.reduce_sum(x)
+        if faulty:
+            history.append(loss)  # here
+        else:
+            tf.py_function(lambda value: history.append(float(value)), [loss], [])
+        return loss
+
+    _three_calls(step)
+
+
+def state_carried_in_an_attribute(faulty):
+    class Smoother:
+        def __init__(self):
+            self.average = tf.zeros(3) if faulty else tf.Variable(tf.zeros(3))
+
+        @tf.function
+        def update(self, x):
+            if faulty:
+                self.average = 0.9 * self.average + 0.1 * x  # here
+            else:
+                self.average.assign(0.9 * self.average + 0.1 * x)
+            return self.average + 0
+
+    _three_calls(Smoother().update)
+
+
+def first_call_flag(faulty):
+    class Normaliser:
+        def __init__(self):
+            self.ready, self.mean = not faulty, tf.Variable(0.0)
+
+        @tf.function
+        def __call__(self, x):
+            if not self.ready:
+                self.mean.assign(tf.reduce_mean(x))
+                self.ready = True  # here
+            return x - self.mean
+
+    normalise = Normaliser()
+    for shift in range(3):
+        normalise(X + shift)
+
+
+def counter_object_through_a_helper(faulty):
+    counts = collections.Counter()
+
+    def tally(counter, name):
+        counter[name] += 1  # here
+
+    @tf.function
+    def step(x):
+        tally(counts if faulty else collections.Counter(), "steps")
+        return x
+
+    _three_calls(step)
+
+
+def array_accumulator(faulty):
+    totals = np.zeros(2)
+
+    @tf.function
+    def step(x):
+        target = totals if faulty else np.zeros(2)
+        if faulty:
+            totals[0] += x.shape[0]  # here
+        return x + float(target[1])
+
+    _three_calls(step)
+
+
+def metric_with_python_state(faulty):
+    class Seen(keras.metrics.Mean):
+        batches = 0
+
+        def update_state(self, y, prediction, sample_weight=None):
+            if faulty:
+                self.batches += 1  # here
+            super().update_state(prediction)
+
+    fit(small_model(), metrics=[Seen()])
+
+
+def last_value_read_outside(faulty):
+    class Probe:
+        @tf.function
+        def step(self, x):
+            self.last_total = tf.reduce_sum(x)  # here
+            return self.last_total
+
+    def report(probe):
+        return tf.is_tensor(probe.last_total)
+
+    probe = Probe()
+    _three_calls(probe.step if faulty else tf.function(tf.reduce_sum))
+    faulty and report(probe)
+
+
+test_lost_side_effect = cases(
+    "lost-side-effect",
+    {
+        global_counter: ["CALLS"],
+        history_of_losses: ["history"],
+        state_carried_in_an_attribute: ["self.average"],
+        first_call_flag: ["self.ready"],
+        counter_object_through_a_helper: ["count"],
+        array_accumulator: ["totals"],
+        metric_with_python_state: ["self.batches"],
+        last_value_read_outside: ["self.last_total"],
+    },
+)
+
+
+def test_caches_scratch_lists_and_timing_prints_are_no_fault():
+    class Encoder(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.tables, self.offset = {}, None
+
+        def call(self, x):
+            started, parts = time.perf_counter(), []
+            if self.offset is None:
+                self.offset = float(np.random.rand())
+            if "ramp" not in self.tables:
+                self.tables["ramp"] = np.arange(5, dtype="float32")
+            for scale in (1.0, 2.0):
+                parts.append(x * scale)
+            self.latest_scores = tf.nn.softmax(x)
+            print("took", time.perf_counter() - started)
+            return tf.add_n(parts) * self.latest_scores + self.tables["ramp"] + self.offset
+
+    assert_quiet(lambda: fit(small_model(Encoder())))
+
+
+def test_a_function_called_once_loses_nothing():
+    seen = []
+    assert_quiet(lambda: tf.function(lambda x: (seen.append(1), x * np.random.rand())[1])(X))
+
+
+def test_a_file_is_not_written_again(tmp_path):
+    path = tmp_path / "steps.txt"
+
+    @tf.function
+    def step(x):
+        with open(path, "a") as file:  # here
+            file.write("step\n")
+        return x
+
+    assert_found(explained(_three_calls, step), "lost-side-effect", "open(path")
+    assert path.read_text() == "step\n"

@@ -1,0 +1,385 @@
+import argparse
+import dataclasses
+import enum
+import functools
+import os
+import types
+
+from programs import X, assert_found, assert_quiet, cases, each_epoch, explained, fit, regression_data, small_model
+from stack import keras, loud, np, tf
+
+import tftrace
+
+SCALE = 1.0
+
+
+def a_global(faulty):
+    global SCALE
+    SCALE = 1.0
+    scaled = tf.function(lambda x: x * SCALE)  # here
+    for _ in range(3):
+        scaled(X)
+        SCALE += faulty
+
+
+def slots_behind_a_property(faulty):
+    class Schedule:
+        __slots__ = ("_epoch",)
+
+        @property
+        def weight(self):
+            return min(1.0, self._epoch / 4)  # here
+
+    schedule = Schedule()
+    step = tf.function(lambda x: x * schedule.weight)
+    for epoch in range(4):
+        schedule._epoch = epoch if faulty else 2
+        step(X)
+
+
+def nested_dataclass_in_a_helper(faulty):
+    @dataclasses.dataclass
+    class Loss:
+        margin: float = 0.5
+
+    config = argparse.Namespace(loss=Loss())
+
+    def hinge(x, settings):
+        return tf.nn.relu(settings.margin - x)  # here
+
+    @tf.function
+    def step(x):
+        return hinge(x, config.loss)
+
+    step(X)
+    config.loss = Loss(1.5 if faulty else 0.5)
+    step(X)
+
+
+def array_changed_in_place(faulty):
+    weights = np.ones(3, "float32")
+
+    @tf.function
+    def step(x):
+        return x * weights  # here
+
+    step(X)
+    weights[1] = 3 if faulty else 1
+    step(X)
+
+
+def one_element_of_a_large_array(faulty):
+    table = np.ones(100_000, "float32")
+    step = tf.function(lambda x: x * tf.reduce_sum(table))  # here
+    step(X)
+    table[12_345] += 5000 * faulty
+    step(X)
+
+
+def computed_key(faulty):
+    rates = {"train": 0.1, "eval": 0.0}
+
+    @tf.function
+    def step(x, phase):
+        return x * rates[phase]  # here
+
+    step(X, "train")
+    rates["train" if faulty else "eval"] = 0.7
+    step(X, "train")
+
+
+def rebound_variable(faulty):
+    class Meter:
+        def __init__(self):
+            self.total = tf.Variable(0.0)
+
+        @tf.function
+        def add(self, x):
+            self.total.assign_add(tf.reduce_sum(x))  # here
+
+    meter = Meter()
+    for _ in range(2):
+        meter.add(X)
+        if faulty:
+            old, meter.total = meter.total, tf.Variable(0.0)  # noqa: RUF059
+        else:
+            meter.total.assign(0.0)
+
+
+def rebound_tensor(faulty):
+    state = types.SimpleNamespace(target=tf.zeros(3) if faulty else tf.Variable(tf.zeros(3)))
+    step = tf.function(lambda x: x - state.target)  # here
+    step(X)
+    if faulty:
+        state.target = X
+    else:
+        state.target.assign(X)
+    step(X)
+
+
+def class_attribute_and_enum(faulty):
+    class Mode(enum.Enum):
+        SUM = 1
+        MAX = 2
+
+    class Base:
+        mode = Mode.SUM
+
+        def pool(self, x):
+            return tf.reduce_sum(x) if self.mode is Mode.SUM else tf.reduce_max(x)  # here
+
+    class Pool(Base):
+        pass
+
+    step = tf.function(Pool().pool)
+    step(X)
+    Base.mode = Mode.MAX if faulty else Mode.SUM
+    step(X)
+
+
+def swapped_function(faulty):
+    options = {"activation": tf.nn.relu}
+    step = tf.function(lambda x: options["activation"](x))  # here
+    step(X)
+    options["activation"] = tf.tanh if faulty else tf.nn.relu
+    step(X)
+
+
+def partial_with_keywords(faulty):
+    def clip(x, bounds):
+        return tf.clip_by_value(x, **bounds)  # here
+
+    bounds = {"clip_value_min": -1.0, "clip_value_max": 1.0}
+    clipped = functools.partial(clip, bounds=bounds)
+    step = tf.function(lambda x: clipped(x))
+    step(X)
+    bounds["clip_value_max"] += faulty
+    step(X)
+
+
+def element_of_a_list_of_objects(faulty):
+    heads = [types.SimpleNamespace(weight=1.0) for _ in range(3)]
+    step = tf.function(lambda x: sum(head.weight * x for head in heads))  # here
+    step(X)
+    heads[1].weight += faulty
+    step(X)
+
+
+def every_tenth_step(faulty):
+    class Agent:
+        steps, target = 1, tf.Variable(tf.zeros(3))
+
+        @tf.function
+        def learn(self, x):
+            if self.steps % 10 == 0:  # here
+                self.target.assign(x)
+            return x - self.target
+
+    agent = Agent()
+    for _ in range(25 if faulty else 8):
+        agent.learn(X)
+        agent.steps += 1
+
+
+def inner_function_traced_earlier(faulty):
+    settings = {"shift": 0.0}
+    inner = tf.function(lambda x: x + settings["shift"])  # here
+    inner(X)
+    settings["shift"] += faulty
+    tf.function(lambda x: inner(x) * 2)(X)
+
+
+def custom_layer_under_fit(faulty):
+    class Gate(keras.layers.Layer):
+        alpha = 0.0
+
+        def call(self, x):
+            return x * (1 - self.alpha)  # here
+
+    gate = Gate()
+    fit(small_model(gate), callbacks=[each_epoch(lambda epoch: setattr(gate, "alpha", 0.3 * faulty))])
+
+
+def loss_closure_under_fit(faulty):
+    beta = [0.0]
+
+    def loss(y, prediction):
+        return tf.square(y - prediction) + beta[0] * tf.abs(prediction)  # here
+
+    fit(
+        small_model(),
+        loss,
+        callbacks=[each_epoch(lambda epoch: beta.__setitem__(0, 0.5 * faulty))],
+        steps_per_execution=2,
+    )
+
+
+def noise_layer_setting(faulty):
+    noise = keras.layers.GaussianNoise(0.5)
+
+    def anneal(epoch):
+        noise.stddev = 0.1 if faulty else 0.5  # here
+
+    fit(small_model(noise), callbacks=[each_epoch(anneal)])
+
+
+def optimizer_setting(faulty):
+    optimizer = keras.optimizers.SGD(0.1, momentum=0.5)
+
+    def ramp(epoch):
+        optimizer.momentum = 0.9 if faulty else 0.5  # here
+
+    fit(small_model(), optimizer=optimizer, callbacks=[each_epoch(ramp)])
+
+
+def schedule_attribute(faulty):
+    class Plateau(keras.optimizers.schedules.LearningRateSchedule):
+        factor = 1.0
+
+        def __call__(self, step):
+            return 0.1 * self.factor + 0 * tf.cast(step, tf.float32)  # here
+
+    schedule = Plateau()
+    halve = each_epoch(lambda epoch: setattr(schedule, "factor", 0.5 if faulty else 1.0))
+    fit(small_model(), optimizer=keras.optimizers.SGD(schedule), callbacks=[halve])
+
+
+def regularizer_strength(faulty):
+    penalty = keras.regularizers.L2(0.1)
+
+    def relax(epoch):
+        penalty.l2 = 0.0 if faulty else penalty.l2  # here
+
+    fit(small_model(keras.layers.Dense(3, kernel_regularizer=penalty)), callbacks=[each_epoch(relax)])
+
+
+def replaced_optimizer(faulty):
+    model, (x, y) = small_model(), regression_data()
+    optimizer = keras.optimizers.SGD(0.1)
+
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(x) - y))
+        optimizer.apply_gradients(
+            zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+        )  # here
+
+    step()
+    kept = optimizer
+    if faulty:
+        optimizer = keras.optimizers.SGD(0.01)
+    else:
+        kept.learning_rate.assign(0.01)
+    step()
+
+
+def augmentation_in_a_pipeline_under_fit(faulty):
+    strength = {"value": 1.0}
+    data = tf.data.Dataset.from_tensor_slices(regression_data()).shuffle(8).batch(8)
+    data = data.map(lambda x, y: (x * strength["value"], y)).prefetch(1)  # here
+    model = small_model()
+    model.compile("sgd", "mse")
+    model.fit(data, epochs=2, verbose=0, callbacks=[each_epoch(lambda epoch: strength.update(value=1.0 + faulty))])
+
+
+def environment_variable(faulty):
+    step = tf.function(lambda x: x * float(os.environ["TFTRACE_TEST_GAIN"]))  # here
+    os.environ["TFTRACE_TEST_GAIN"] = "1"
+    step(X)
+    os.environ["TFTRACE_TEST_GAIN"] = "2" if faulty else "1"
+    step(X)
+
+
+def under_xla_without_autograph(faulty):
+    config = types.SimpleNamespace(power=2)
+    step = tf.function(lambda x: x**config.power, jit_compile=True, autograph=False)  # here
+    step(X)
+    config.power += faulty
+    step(X)
+
+
+def concrete_function(faulty):
+    config = {"bias": 1.0}
+    serve = tf.function(lambda x: x + config["bias"]).get_concrete_function(tf.TensorSpec([None]))  # here
+    config["bias"] += faulty
+    serve(X)
+
+
+test_stale_state = cases(
+    "stale-state",
+    {
+        a_global: ["SCALE", "1.0", "2.0"],
+        slots_behind_a_property: ["self._epoch"],
+        nested_dataclass_in_a_helper: ["config.loss"],
+        array_changed_in_place: ["weights"],
+        one_element_of_a_large_array: ["table"],
+        computed_key: ['rates["train"]'],
+        rebound_variable: ["self.total"],
+        rebound_tensor: ["state.target"],
+        class_attribute_and_enum: ["self.mode", "MAX"],
+        swapped_function: ["relu", "tanh"],
+        partial_with_keywords: ["bounds"],
+        element_of_a_list_of_objects: ["heads[1].weight"],
+        every_tenth_step: ["self.steps", "call 9"],
+        inner_function_traced_earlier: ["shift"],
+        custom_layer_under_fit: ["self.alpha", "step 3"],
+        loss_closure_under_fit: ["beta[0]"],
+        noise_layer_setting: ["stddev"],
+        optimizer_setting: ["momentum"],
+        schedule_attribute: ["self.factor"],
+        regularizer_strength: ["l2"],
+        replaced_optimizer: ["optimizer"],
+        augmentation_in_a_pipeline_under_fit: ['strength["value"]'],
+        environment_variable: ["TFTRACE_TEST_GAIN"],
+        under_xla_without_autograph: ["config.power"],
+        concrete_function: ["bias"],
+    },
+)
+
+
+def _only_printed():
+    progress = {"epoch": 0}
+
+    @tf.function
+    def step(x):
+        print("tracing in epoch", progress["epoch"])
+        return x + 1
+
+    for progress["epoch"] in range(3):
+        step(X)
+
+
+def test_a_value_that_is_only_printed_is_a_note():
+    assert [finding.kind for finding in assert_quiet(_only_printed).findings] == ["stale-state"]
+
+
+def test_without_a_replay_a_change_is_an_unconfirmed_suspect_and_a_print_is_not():
+    with tftrace.record() as log:
+        _only_printed()
+        a_global(True)
+    report = log.explain_divergence(replay=False)
+    assert_found(report, "stale-state", "SCALE", confirmed=False)
+    assert any("not replayed" in gap.reason for gap in report.unchecked)
+
+
+def test_two_independent_causes_are_two_findings():
+    def program():
+        config = {"scale": 1.0, "shift": 0.0, "label": "a"}
+        step = tf.function(lambda x: x * config["scale"] + config["shift"] + 0 * len(config["label"]))
+        step(X)
+        config.update(scale=2.0, shift=1.0, label="b")
+        step(X)
+
+    assert {finding.subject for finding in loud(explained(program))} == {'config["scale"]', 'config["shift"]'}
+
+
+def test_a_threshold_crossed_late_in_a_long_run_is_bracketed():
+    def program():
+        clock = {"step": 0}
+        step = tf.function(lambda x: x * 2 if clock["step"] >= 700 else x)  # here
+        for clock["step"] in range(1000):
+            step(X)
+
+    (finding,) = loud(explained(program))
+    assert "At call 701 " in finding.message and "after call 697" in finding.message
