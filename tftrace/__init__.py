@@ -1,5 +1,6 @@
 """Tells you why a TensorFlow graph diverged from eager, or why two training runs disagree."""
 
+from tftrace._compare import compare
 from tftrace._errors import DivergenceError, DivergenceWarning, LogError, UnsupportedError
 from tftrace._explain.finding import Finding
 from tftrace._logbook import Log, load
@@ -16,6 +17,7 @@ __all__ = [
     "Report",
     "UnsupportedError",
     "__version__",
+    "compare",
     "load",
     "record",
     "watch",

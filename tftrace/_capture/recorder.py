@@ -166,8 +166,15 @@ class Recorder:
     def _on_traced(self, traced: Traced) -> None:
         self.state.follow_layers(traced)
         self.calls.witnesses.limit_traces()
+        self.timeline.safely(self._keep_from_replay_alone, traced)
         if traced.event.parent is None:
             self.comparison.layers.forget()
+
+    def _keep_from_replay_alone(self, traced: Traced) -> None:
+        """Replaying a collective would wait for the other workers, and even tracing one again uses up its key."""
+        if traced.replayable and training.has_collectives(traced.concrete):
+            traced.replayable = False
+            self.timeline.unchecked(traced.event.function, "it talks to other workers, so it cannot be replayed alone")
 
     def _on_iterate(self, wrapped: Callable[..., Any], iterator: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         self.timeline.safely(self.comparison.feeds.note_pipeline, args[0])

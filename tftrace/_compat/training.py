@@ -1,15 +1,19 @@
 """What layers, `fit` and tf.data pipelines are set up to do."""
 
+import contextlib
 import functools
 import inspect
+import random
+import sys
 from collections.abc import Iterator
 from typing import Any, Optional
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 
-from tftrace._compat import functions, keras, tensors
+from tftrace._compat import functions, internals, keras, tensors
 from tftrace._state.saved import describe
 from tftrace._state.slots import is_scalar
 
@@ -73,7 +77,8 @@ def settings_of(layer: Any) -> dict[str, str]:
             numbers = [
                 f"{key}={float(item):.6g}"
                 for key, item in getattr(value, "__dict__", {}).items()
-                if not key.startswith("_") and (isinstance(item, (int, float)) or type(item).__module__ == "numpy")
+                if not key.startswith(("_", "seed"))
+                and (isinstance(item, (int, float)) or type(item).__module__ == "numpy")
                 if getattr(item, "size", 1) == 1
             ]
             found[name] = f"{getattr(value, '__name__', type(value).__name__)}({', '.join(numbers)})"
@@ -116,5 +121,28 @@ def pipeline_stages(dataset: Any) -> Iterator[tuple[Any, str, Optional[int], lis
             pending += inputs
 
 
+def has_collectives(concrete: Any) -> bool:
+    called = functions.called_functions(functions.atomic_of(concrete)).values()
+    graphs = filter(None, map(functions.graph_of, called))
+    return any(op.type.startswith("Collective") for graph in graphs for op in graph.get_operations())
+
+
 def compiles(graph: Any) -> bool:
     return control_flow_util.GraphOrParentsInXlaContext(graph)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds every global stream, and puts the seeds back afterwards."""
+    python, numpy, tensorflow = random.getstate(), np.random.get_state(), internals.seed_state()
+    try:
+        random.seed(seed)
+        np.random.seed(seed)
+        tf.random.set_seed(seed)
+        for package in keras.loaded_packages():
+            sys.modules[package].utils.set_random_seed(seed)
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        internals.restore_seed_state(tensorflow)

@@ -11,12 +11,15 @@ from tftrace._log.events import Location
 from tftrace._state import places
 from tftrace._state.places import Owner, Spot
 
+_NO_LOSS = r"^(?!.*(loss|tf\.reduce_|grad|optimizer|range\(|start)).*"
 _TOPICS = {
     "order": r"shuffle|permut|sort|::\s*-1|choice\(|revers|\.integers\(|randint|roll\(|\[(order|idx|ind\w+|perm)\b",
     "batching": r"batch_size|batch\(|^BATCH|drop_remainder|split|\brange\(.*(,|//)|(slice|take|skip|iter)\(",
-    "values": r"\w[\])]* *(/|\*|-|\+)=? *[\w(]|astype|\.map\(|normali[sz]|scale|\.std\(|\.mean\(|clip\(|log1p|pad_",
+    "scaling": _NO_LOSS + r"([/*]=? *\d|/ *[\w.]*(std|max|scale)|(?i:normali[sz]|rescal|standardi[sz])|\.map\()",
+    "values": _NO_LOSS + r"(\w[\])]* *(/|\*|-|\+)=? *[\w(]|astype|cast\(|\.std\(|\.mean\(|clip\(|log|pad_|::|where\()",
     "loop": r"^for .* in ",
     "start": r"_weights\(|initializer|set_\w*seed|clone_model|restore\(|load_model|\.assign\(",
+    "writes": r"(set|load)_weights\(|restore\(|(?<!rate)\.assign(_add|_sub)?\(|aggregat",
     "variables": r"trainable|_variables\[|_weights\[|\.variables\b|\.weights\b|stop_gradient",
     "rate": r"learning_rate|(\b|_)lr\b|\brate\b|^[A-Z_]*(RATE|LR)\b|[Ss]chedul|Decay|Plateau|momentum|beta_|epsilon",
     "update": r"clip|decay|assign_sub|assign_add|\.assign\(|constraint|accum|for \w+ in (grad|tape)",
@@ -30,6 +33,7 @@ _TOPICS = {
 }
 _PATTERNS = {topic: re.compile(pattern) for topic, pattern in _TOPICS.items()}
 _NOT_CODE = re.compile(r"$|#|import |from |def |class |@|print\(|[\"']{3}")
+_TEXT = re.compile(r"\"[^\"]+\"|'[^']+'")
 _OPENS_A_RUN = re.compile(r"\b(record|section)\(")
 _MOST_LINES = 12
 _LONGEST_FILE = 5000
@@ -38,13 +42,15 @@ _LONGEST_FILE = 5000
 def hints_for(stack: Iterable[Spot]) -> dict[str, tuple[Location, ...]]:
     """From the user's functions on the stack, out to the recorded block, and the definitions that they name."""
     lines: list[tuple[str, int]] = []
+    callers = []
     for file, line, _ in stack:
         if places.owner_of(file) is Owner.USER:
             numbers, is_outermost = _lines_around(file, "".join(linecache.getlines(file)), line)
             lines += [(file, number) for number in numbers]
+            callers.append(places.locate((file, line, "")))
             if is_outermost:
                 break
-    found: dict[str, list[Location]] = {}
+    found = {"callers": callers}
     for file, number in dict.fromkeys(lines):
         location = places.locate((file, number, ""))
         for topic in _topics_of(location.source):
@@ -54,7 +60,7 @@ def hints_for(stack: Iterable[Spot]) -> dict[str, tuple[Location, ...]]:
 
 @functools.lru_cache(maxsize=4096)
 def _topics_of(source: str) -> list[str]:
-    code = source.partition("  #")[0]
+    code = _TEXT.sub('""', source).partition("#")[0]
     return [] if _NOT_CODE.match(code) else [topic for topic, pattern in _PATTERNS.items() if pattern.search(code)]
 
 

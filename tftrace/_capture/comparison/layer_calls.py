@@ -68,7 +68,7 @@ class LayerCalls:
             self._place(call)
         if len(thread.calls) >= _MOST_CALLS:
             return None
-        flag, parameter = kwargs.get("training"), training.training_parameter(type(layer))
+        flag, parameter = kwargs.get("training"), training.training_parameter(layer.__class__)
         if parameter and len(args) > parameter[0]:
             flag = args[parameter[0]]
         if call.parent is None or (isinstance(flag, int) and bool(flag) != bool(call.flag)):

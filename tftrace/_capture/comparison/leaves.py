@@ -63,7 +63,7 @@ def of_graph(graph: Any, span: TapeSpan, positions: set[int], rows: Optional[int
     def fits(tensor: Any) -> bool:
         return tensor.shape[0] in (None, rows) or (rows is None and tensor.op.type != "Const")
 
-    found = {}
+    found: dict[str, Any] = {}
     for op in graph.get_operations():
         position = functions.op_position(op)
         if position >= span.start and position in positions:

@@ -102,6 +102,9 @@ def _other_inputs(pair: Pair, index: int, own: list[Table], other: list[Table]) 
     now = [rows.found_in(rows.inputs_of(tables), seen[1 - side], scale) for side, tables in enumerate((own, other))]
     if known[0].all() and known[1].all():
         return _order(pair, index, "sees the same rows as the {}, in another order")
+    strays = [len(np.unique(rows.all_inputs(run, last)[~found], axis=0)) for run, found in zip(pair.runs, known)]
+    if max(strays) < len(own[0].rows) and not _same_rows_in_place(own, other) and min(map(np.mean, known)) > 0.5:
+        return _order(pair, index, "sees the same rows as the {} in another order, but for a dropped remainder")
     if not any(_covers_an_epoch(run, seen[side], scale) for side, run in enumerate(pair.runs)):
         if known[0].any() and not _same_labels(own, other):
             return _order(pair, index, "draws from the same rows as the {}, as far as the logs go, in another order")
@@ -129,6 +132,12 @@ def _covers_an_epoch(run: Run, seen: np.ndarray, scale: float) -> bool:
     last = run.steps[max(run.steps)]
     cut_short = run.fit_argument(last, "steps_per_epoch") not in (None, "None") or _stages(run, last, "Take")
     return len(np.unique(seen, axis=0)) < 0.8 * len(seen) or bool(last.batches and not cut_short)
+
+
+def _same_rows_in_place(own: list[Table], other: list[Table]) -> bool:
+    """Whether the batches have the same labels, or begin alike: then rows were changed or left out, not moved."""
+    first_rows = (rows.inputs_of(tables)[:1] for tables in (own, other))
+    return _same_labels(own, other) or rows.same_rows(next(first_rows), next(first_rows), rows.scale_of(other))
 
 
 def _draws_with_replacement(own: list[Table], other: list[Table]) -> bool:
@@ -163,10 +172,19 @@ def _order(pair: Pair, index: int, what: str) -> Finding:
 
 def _starts_with_one_class(run: Run) -> bool:
     batches = [rows.tables_of(run.steps[index]) for index in list(run.steps)[:2]]
-    labels = [next((table.rows for table in tables if not table.is_input), None) for tables in batches]
-    if len(labels) < 2 or labels[0] is None or labels[1] is None:
-        return False
-    return len(labels[0]) > 3 and len(np.unique(np.concatenate([labels[0], labels[1]]), axis=0)) == 1
+    labels = [table.rows for tables in batches for table in tables[-1:] if not table.is_input]
+    return len(labels) == 2 and len(labels[0]) > 3 and len(np.unique(np.concatenate(labels), axis=0)) == 1
+
+
+def swapped_inputs(pair: Pair, index: int) -> Optional[Finding]:
+    """A dict and a list order the same inputs differently, so this counts only where nothing else does."""
+    own, other = ([table for table in rows.tables_of(step) if table.is_input] for step in pair.steps(index))
+    if len(own) != len(other) or all(rows.same_rows(a.rows, b.rows, b.scale) for a, b in zip(own, other)):
+        return None
+    message = f"At step {index} the models get the same {len(own)} input tensors, but swapped among their inputs."
+    lines = [call.called_at for step in pair.steps(index) for call in step.layers[:1]]
+    fix = "Pass the inputs in the same order in both runs, or as a dict keyed by the names of the inputs."
+    return wording.finding("data-values", "inputs", message, fix, [*lines, *_lines(pair, index, "Map")], index)
 
 
 def _changed_inputs(pair: Pair, index: int, own: list[Table], other: list[Table]) -> Finding:
@@ -187,8 +205,8 @@ def _changed_inputs(pair: Pair, index: int, own: list[Table], other: list[Table]
         return wording.finding("random-draws", "noise in the inputs", message, fix, lines, index, numbers)
     message = f"At step {index} the model's inputs have other values. {_relation(pair, 'inputs', mine, theirs)}"
     fix = "Prepare the inputs with the same code in both runs: the same scaling, normalization and augmentation."
-    lines = [*wording.alternate(*draws)[:1], *_lines(pair, index, "Map", "values")]
-    return wording.finding("data-values", "inputs", message, fix, lines, index, numbers)
+    suspects = [*wording.alternate(*draws)[:1], *_lines(pair, index, "Map", "scaling", "values")]
+    return wording.finding("data-values", "inputs", message, fix, suspects, index, numbers)
 
 
 def _other_labels(pair: Pair, index: int, own: list[Table], other: list[Table]) -> Optional[Finding]:
@@ -214,7 +232,7 @@ def _other_labels(pair: Pair, index: int, own: list[Table], other: list[Table]) 
     if weighted and len(unmatched) == 1 and all(sum(not table.is_input for table in side) > 1 for side in (own, other)):
         return None
     message = f"At step {index} the inputs match, but the labels do not. {_relation(pair, 'labels', mine, theirs)}"
-    topics = ["values"]
+    topics = ["scaling", "values"]
     if rows.same_rows(mine.rows, theirs.rows, theirs.scale) or _are_reordered(
         pair, own.index(mine), other.index(theirs)
     ):

@@ -102,7 +102,8 @@ def random_draws(pair: Pair, index: int) -> Optional[Finding]:
     elif settings:
         message += f"the dropout masks or noise differ: {settings[0]}."
     else:
-        message += f"{subject} draws other random numbers (dropout masks or noise). Either the seeds differ, or one"
+        message += f"other random numbers (dropout masks or noise) are drawn in {subject}."
+        message += " Either the seeds differ, or one"
         message += " run has drawn more often, as an extra call with training=True does. Neither draw is wrong."
     fix = "Give each random layer or op the same seed= in both runs, and call it equally often; or compare with it off."
     return wording.finding("random-draws", subject, message, fix, lines, index, wording.step_numbers(pair, index))

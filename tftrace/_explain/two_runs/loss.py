@@ -79,13 +79,20 @@ def loss_factor(pair: Pair, index: int) -> Optional[float]:
         pieces = len(own.parts) / len(other.parts)
         return ratio if pair.close(ratio, moved, 100) or (on_replicas and pair.close(ratio, pieces, 10)) else None
     penalized = frozenset().union(*_penalized(pair, index))
-    factor = pair.common_factor(index) or pair.common_factor(index, penalized)
+    # A penalty has no slope at zero, where biases start.
+    weights = pair.candidate.weights.get(index, {})
+    pulled = frozenset(key for key in penalized if key not in weights or weights[key].any())
+    factor = pair.common_factor(index) or pair.common_factor(index, pulled)
     return factor if penalized or pair.close(ratio, factor, 10) else None
 
 
 def reduction(pair: Pair, index: int, factor: Optional[float]) -> Optional[Finding]:
     if factor is None or pair.close(factor, 1.0, 10):
         return None
+    return _reduction(pair, index, factor, "gradients")
+
+
+def _reduction(pair: Pair, index: int, factor: float, what: str) -> Finding:
     run, step, other, other_step = pair.sides(index)[factor < 1]
     larger, count = max(factor, 1 / factor), step.rows
     shape = step.parts[0].gradient.target_shape
@@ -109,8 +116,8 @@ def reduction(pair: Pair, index: int, factor: Optional[float]) -> Optional[Findi
         why = "it scales the same loss by a constant, or divides its sum by another count, such as a fixed batch size,"
         why += " the sum of the weights or the number of unmasked elements"
     message = (
-        f"At step {index} the {pair.candidate.name}'s gradients are {wording.times(factor)} the {pair.reference.name}'s."
-        f" The {run.name}'s are the larger: {why}."
+        f"At step {index} the {pair.candidate.name}'s {what} are {wording.times(factor)} the "
+        f"{pair.reference.name}'s. The {run.name}'s are the larger: {why}."
     )
     reducing = [[op.location for op in reversed(_ops(s)) if op.type in _REDUCING] for s in (step, other_step)]
     own, others = loss_lines(run, step), loss_lines(other, other_step)
@@ -118,6 +125,25 @@ def reduction(pair: Pair, index: int, factor: Optional[float]) -> Optional[Findi
     sides = (own, others) if factor > 1 else (others, own)
     lines = [*alternate(*sides)[:2], *wording.hints(pair, "reduction"), *alternate(*sides)]
     return wording.finding("loss-reduction", "loss", message, fix, lines, index, wording.step_numbers(pair, index))
+
+
+def partial_reduction(pair: Pair, index: int) -> Optional[Finding]:
+    """One of several terms is summed, which shows in the variables that no other term reaches."""
+    steps = pair.steps(index)
+    shapes = {
+        op.input_shapes[0] for step in steps for op in _ops(step) if op.type in ("Sum", "Mean") and op.input_shapes
+    }
+    sizes = [[steps[0].rows or 1 if n is None else n for n in shape] for shape in shapes if shape]
+    counts = {int(n) for dims in sizes for n in (dims[0], dims[-1], np.prod(dims), np.prod(dims[1:]))}
+    if any("loss_weights" in line.source for line in wording.hints(pair, "loss_choice")):
+        return None
+    for factor in (n**power for n in sorted(counts) if n > 2 for power in (1.0, -1.0)):
+        gaps = pair.gradient_gaps(index, factor)
+        scaled = [key for key, gap in gaps.items() if gap < pair.tolerance and min(pair.norm_pairs(index)[key]) > 1e-6]
+        if scaled:
+            names = wording.listed(wording.short(pair.candidate.variables[key].name) for key in scaled)
+            return _reduction(pair, index, factor, f"gradients of {names}")
+    return None
 
 
 def unreduced(pair: Pair, index: int) -> Optional[Finding]:
@@ -133,7 +159,7 @@ def regularization(pair: Pair, index: int, factor: float = 1.0, by_numbers: bool
     penalized, steps = own | other, pair.steps(index)
     gaps = pair.gradient_gaps(index, factor) if by_numbers else {}
     differing = {key for key, gap in gaps.items() if gap > pair.tolerance}
-    only_penalized = bool(differing) and differing <= penalized and not penalized >= gaps.keys()
+    only_penalized = bool(differing) and differing <= penalized and differing != gaps.keys()
     decays = bool(differing) and _is_along_weights(pair, index, differing, factor)
     if not (decays or only_penalized or (own != other and (not by_numbers or differing <= penalized))):
         return None

@@ -129,7 +129,8 @@ def state(pair: Pair, index: int) -> Optional[Finding]:
             what = f"makes a new optimizer at step {index}, which forgets its state: momentum, moments and iterations"
             fix = "Create the optimizer once, outside the loop. Compiling with a new optimizer starts afresh too."
         elif not index:
-            what = f"starts with an optimizer that has already made {count} updates, and keeps their state"
+            made = wording.counted(count or 0, "update")
+            what = f"starts with an optimizer that has already made {made}, and keeps their state"
             fix = "Give each run a fresh optimizer, or restore the optimizer's state in both."
         elif len(run.steps[index].updates) > len(other_run.steps[index].updates):
             what = "calls one optimizer several times in a step, and each call advances its state"
@@ -138,8 +139,8 @@ def state(pair: Pair, index: int) -> Optional[Finding]:
             what = f"has its optimizer's state reset or moved on at step {index}"
             fix = "Leave the optimizer's variables alone between steps, and use it for this training only."
         message = (
-            f"The {run.name} {what}. Its {update.optimizer.class_name} counts {count} iterations so far, "
-            f"and the {other_run.name}'s {counts[1 - side]}."
+            f"The {run.name} {what}. Its {update.optimizer.class_name} has its count of iterations at {count}, "
+            f"and the {other_run.name}'s at {counts[1 - side]}."
         )
         lines = [update.optimizer.created_at, *wording.hints(pair, "state"), update.optimizer.location]
         lines += _lines(pair, own, other)

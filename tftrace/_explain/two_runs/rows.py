@@ -33,9 +33,13 @@ def tables_of(step: Step) -> list[Table]:
     batches = step.batches
     if not batches or any(column.rows is None or column.extent is None for b in batches for column in b.columns):
         return []
-    if not step.is_split:
-        return [_table([column]) for batch in batches for column in batch.columns]
-    return [_table(list(pieces)) for pieces in zip(*(batch.columns for batch in batches))]
+    if step.is_split:
+        tables = [_table(list(pieces)) for pieces in zip(*(batch.columns for batch in batches))]
+    else:
+        tables = [_table([column]) for batch in batches for column in batch.columns]
+    # Losses make tensors of zeros and ones for their own use. Labels can be constant too, in a batch of one class.
+    varied = [table for table in tables if table.is_input or table.low != table.high]
+    return tables if all(table.is_input for table in varied) else varied
 
 
 def _table(pieces: list[Column]) -> Table:

@@ -7,6 +7,7 @@ from typing import Optional, TypeVar
 
 import numpy as np
 
+from tftrace._explain.two_runs.successors import merge_successors
 from tftrace._log.comparison import Batch, Fit, ForwardPass, Hints, LayerCall, Pipeline, VariableInfo, Weights
 from tftrace._log.events import Dropped, Event, Gradient, Location, Update
 
@@ -96,7 +97,8 @@ def accumulation_of(update: Update) -> int:
 
 class Run:
     def __init__(self, name: str, events: list[Event]) -> None:
-        self.name, self.events = name, events
+        self.name = name
+        self.events, self._rebuilt_sites = merge_successors(events)
         self.has_updates = any(isinstance(event, Update) for event in events)
         self.steps: dict[int, Step] = {}
         # By the index of the step that they came before.
@@ -155,6 +157,11 @@ class Run:
         keys, replica = set(part.keys.values()), part.gradient.site.replica or 0
         earlier = [other for other in step.parts if (other.gradient.site.replica or 0) == replica]
         return not keys or any(not keys.isdisjoint(other.keys.values()) for other in earlier)
+
+    def is_rebuilt_at(self, index: int) -> bool:
+        """Whether this is the first step of a model that takes the place of an earlier one."""
+        now, before = ({part.forward.site for part in self.steps.get(at, Step(at)).parts} for at in (index, index - 1))
+        return bool((now - before) & self._rebuilt_sites)
 
     def of(self, event_type: type[E]) -> list[E]:
         return [event for event in self.events if isinstance(event, event_type)]

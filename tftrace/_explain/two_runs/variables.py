@@ -89,6 +89,18 @@ def initial_weights(pair: Pair) -> Optional[Finding]:
     return wording.finding("initial-weights", names, message, fix, lines, 0, numbers)
 
 
+def rebuilt_weights(pair: Pair, index: int) -> Optional[Finding]:
+    """For weights that are known to differ before this step."""
+    run = next((run for run in pair.runs if run.is_rebuilt_at(index)), None)
+    if run is None:
+        return None
+    step, name = run.steps[index], short(pair.candidate.variables[pair.weight_gaps[index].worst_key].name)
+    message = f"The {run.name} builds its model again before step {index}, and {name} does not get its trained values."
+    fix = "Restore all the weights after the new model has been built, from the latest checkpoint."
+    lines = [*wording.hints(pair, "start", most=3), step.passes[0].variables[0].created_at]
+    return wording.finding("initial-weights", name, message, fix, [*lines, wording.training_line(run, step)], index)
+
+
 def _initializers(steps: tuple[Step, Step], *infos: VariableInfo) -> list[tuple[str, str, str]]:
     own, other = (
         next((call.settings for call in step.layers if call.name == info.layer), {}) for step, info in zip(steps, infos)

@@ -57,11 +57,14 @@ def _findings(pair: Pair) -> list[Finding]:
     for other in filter(None, walk.other_causes(pair, index or 0)):
         if _is_a_second_cause(cause, other, search):
             causes.setdefault(other.kind, other)
-    return _with_one_run_causes(pair, sorted(causes.values(), key=_causal_order))
+    ranked = sorted(causes.values(), key=_causal_order)
+    return _with_one_run_causes(pair, [wording.with_callers(pair, finding) for finding in ranked])
 
 
 def _is_a_second_cause(first: Finding, other: Finding, search: walk.Walk) -> bool:
     if first.kind == "loss-broadcast" and other.kind == "loss-reduction":
+        return False
+    if first.kind == "variable-set" and other.kind == "training-flag" and first.location == other.location:
         return False
     if {first.kind, other.kind} == {"optimizer-config", "optimizer-state"} and first.step == other.step:
         return False
@@ -140,7 +143,8 @@ def _gaps(pair: Pair) -> list[Gap]:
     for run, step, other, _ in pair.sides(pair.indices[0]):
         if max(run.steps) > last:
             why = f"the {other.name} ends there" if pair.both_move else "only one of the runs updates its weights"
-            gaps.append(Gap(f"steps {last + 1} to {max(run.steps)} of the {run.name}", why))
+            steps = f"steps {last + 1} to {max(run.steps)}" if max(run.steps) > last + 1 else f"step {last + 1}"
+            gaps.append(Gap(f"{steps} of the {run.name}", why))
         if not run.weights.get(0):
             gaps.append(Gap(f"the starting weights of the {run.name}", "this log, or part of one, does not hold them"))
         if not rows.tables_of(step):

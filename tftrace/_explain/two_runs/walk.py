@@ -1,5 +1,6 @@
 """Walks two runs in causal order, to the first stage that explains why they part."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Optional
@@ -107,7 +108,7 @@ class Walk:
     def _computation(self, index: int, gap: float) -> Optional[Finding]:
         pair = self._pair
         same_outputs = pair.same_predictions(index)
-        same_loss = pair.close(*(step.loss for step in pair.steps(index)))
+        same_loss = pair.close(pair.candidate.steps[index].loss, pair.reference.steps[index].loss)
         if same_loss and gap < _KINK and index > 0 and self._ever_rounded(index):
             return None
         if not same_outputs and index != self.settled:
@@ -122,7 +123,10 @@ class Walk:
             cause = loss.reduction(pair, index, factor)
         cause = cause or loss.regularization(pair, index, self._factor) or forward.random_draws(pair, index)
         if cause is None and same_outputs is False:
-            cause = forward.different_model(pair, index) if index == self.settled else self._unsampled_update(index)
+            cause = data.swapped_inputs(pair, index)
+            cause = cause or (self._unsampled_update(index) if index != self.settled else None)
+            cause = cause or forward.different_model(pair, index)
+        cause = cause or loss.partial_reduction(pair, index)
         return cause or loss.definition(pair, index) or _unexplained(pair, index, "gradients")
 
     def _ever_rounded(self, index: int) -> bool:
@@ -133,12 +137,16 @@ class Walk:
         """Late batches are only sampled. They do not depend on the weights, so the next sample serves."""
         pair = self._pair
         kept = next((at for at in pair.indices if at >= index and all(step.batches for step in pair.steps(at))), None)
-        return None if kept in (None, index) else data.batch(pair, kept or 0)
+        cause = None if kept is None or kept == index else data.batch(pair, kept)
+        if cause is None:
+            return None
+        message = f"The gradients part at step {index}, whose batch was not kept. {cause.message}"
+        return dataclasses.replace(cause, step=index, message=message)
 
-    def _unsampled_update(self, index: int) -> Finding:
+    def _unsampled_update(self, index: int) -> Optional[Finding]:
         pair = self._pair
         if self.parted is None or not all(index - 1 in run.steps for run in pair.runs):
-            return forward.different_model(pair, index)
+            return None
         return optimizer.different_update(pair, index - 1, pair.weight_gaps[self.parted])
 
     def _after_step(self, index: int) -> Optional[Finding]:
@@ -148,6 +156,7 @@ class Walk:
             return None
         is_first = index + 1 == self.parted
         cause = self._updates_before(index + 1, by_hand_too=is_first and pair.differ(gap, 3))
+        cause = cause or (variables.rebuilt_weights(pair, index + 1) if is_first else None)
         if cause is not None or not is_first or self._noise > pair.tolerance:
             return cause
         before = pair.weight_gaps.get(self.settled)

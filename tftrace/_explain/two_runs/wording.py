@@ -1,5 +1,6 @@
 """Builds findings: picks the lines to show, and puts numbers and names into words."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterable
@@ -24,12 +25,9 @@ def finding(
     numbers: Iterable[tuple[str, str, str]] = (),
 ) -> Finding:
     """`lines` are in order of suspicion."""
-    distinct: dict[tuple[str, int], Location] = {}
-    for line in filter(None, lines):
-        distinct.setdefault((line.file, line.line), line)
-    first, *related = [*distinct.values()][:_MOST_LINES] or [None]  # type: ignore[list-item]
-    message = message[:1].upper() + message[1:] if message.startswith("the ") else message
-    return Finding(kind, DIVERGENCE, subject, message, fix, first, tuple(related), False, step, tuple(numbers))
+    shown = alternate(lines)[:_MOST_LINES]
+    first, related = next(iter(shown), None), tuple(shown[1:])
+    return Finding(kind, DIVERGENCE, subject, message, fix, first, related, False, step, tuple(numbers))
 
 
 def own_hints(run: Run, other: Run, *topics: str) -> list[Location]:
@@ -39,11 +37,32 @@ def own_hints(run: Run, other: Run, *topics: str) -> list[Location]:
 
 
 def hints(pair: Pair, *topics: str, most: int = 2) -> list[Location]:
-    return alternate(*(own_hints(run, other, *topics) for run, other in (pair.runs, pair.runs[::-1])))[:most]
+    found = alternate(*(own_hints(run, other, *topics) for run, other in (pair.runs, pair.runs[::-1])))
+    if not found and shares_code(pair):
+        found = alternate([line for topic in topics for line in pair.candidate.hints.get(topic, ())])
+    return found[:most]
+
+
+def shares_code(pair: Pair) -> bool:
+    """Both runs train at one line, so they can differ only in what they pass to it."""
+    own, other = (training_line(run, step) for run, step, _, _ in pair.sides(pair.indices[0]))
+    return own is not None and own == other
+
+
+def with_callers(pair: Pair, found: Finding) -> Finding:
+    """Adds the calls that tell two runs of the same code apart."""
+    callers = [own_hints(run, other, "callers")[:1] for run, other in (pair.runs, pair.runs[::-1])]
+    added = alternate(*callers) if shares_code(pair) and found.location else []
+    lines = alternate([found.location, *found.related[: _MOST_LINES - 1 - len(added)], *added, *found.related])
+    return dataclasses.replace(found, related=tuple(lines[1:_MOST_LINES]))
 
 
 def alternate(*groups: Lines) -> list[Location]:
-    return list(dict.fromkeys(line for rank in itertools.zip_longest(*groups) for line in rank if line))
+    """The first of each group, then the second, with no line twice."""
+    distinct: dict[tuple[str, int], Location] = {}
+    for line in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*groups))):
+        distinct.setdefault((line.file, line.line), line)
+    return list(distinct.values())
 
 
 def training_line(run: Run, step: Step) -> Optional[Location]:
@@ -56,7 +75,7 @@ def loss_lines(run: Run, step: Step) -> list[Location]:
     fit = run.fit_at(step)
     written = [op.location for forward in step.passes for op in reversed(forward.loss_ops)]
     lines = [line for line in written if not (fit and fit.location and line and line.line == fit.location.line)]
-    return alternate([*lines, fit and fit.compiled_at, step.parts[0].gradient.site.location])
+    return alternate([*lines, fit.compiled_at if fit else None, step.parts[0].gradient.site.location])
 
 
 def compared(pair: Pair, what: str, own: object, other: object) -> tuple[str, str, str]:
@@ -95,9 +114,9 @@ def counted(count: int, noun: str) -> str:
 
 
 def times(factor: float) -> str:
-    """Such as "12 times" or "1/12 of"."""
+    """Such as "12 times" or "0.125 times (1/8)"."""
     if 0 < factor < 0.7 and abs(1 / factor - round(1 / factor)) < 2e-3 / factor:
-        return f"1/{round(1 / factor)} of ({factor:.3g} times)"
+        return f"{factor:.3g} times (1/{round(1 / factor)})"
     return f"{round(factor)} times" if abs(factor - round(factor)) < 1e-3 * factor else f"{factor:.3g} times"
 
 

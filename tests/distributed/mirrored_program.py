@@ -1,0 +1,75 @@
+"""Trains on two logical CPU devices, and prints what the tests need as JSON."""
+
+import json
+
+from stack import keras, np, tf
+
+import tftrace
+
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+mirrored = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+x = np.random.default_rng(0).normal(size=(32, 4)).astype("float32")
+data = tf.data.Dataset.from_tensor_slices((x, x[:, :1] * x[:, 1:2])).batch(8)
+
+
+def build(strategy):
+    keras.utils.set_random_seed(1)
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(5, "tanh"), keras.layers.Dense(1)])
+        return model, keras.optimizers.SGD(0.1)
+
+
+def over_all_rows(per_row):
+    return tf.nn.compute_average_loss(per_row, global_batch_size=8)
+
+
+def loop(strategy, reduce, wrap=tf.function, settings=None):
+    model, optimizer = build(strategy)
+    settings = settings or {"scale": 1.0}
+
+    def on_replica(x, y):
+        with tf.GradientTape() as tape:
+            loss = settings["scale"] * reduce(tf.square(y - model(x, training=True))[:, 0])
+        optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables))
+
+    step = wrap(lambda batch: strategy.run(on_replica, batch))
+    for batch in strategy.experimental_distribute_dataset(data):
+        step(batch)
+        settings["scale"] = settings.get("later", 1.0)
+    return model.get_weights()
+
+
+def fit(strategy):
+    model, optimizer = build(strategy)
+    with strategy.scope():
+        model.compile(optimizer, "mse")
+    model.fit(data, shuffle=False, verbose=0)
+    return model.get_weights()
+
+
+def summary(program, reference):
+    plain = program()
+    with tftrace.record() as log:
+        weights = program()
+    report = log.explain_divergence(reference)
+    return {
+        "unchanged": all(map(np.array_equal, plain, weights)),
+        "gradients": [[event.step, event.site.replica, len(event.norms)] for event in log.gradients],
+        "updates": len(log.updates),
+        "kinds": [finding.kind for finding in report.findings if finding.severity != "note"],
+        "text": str(report),
+    }
+
+
+with tftrace.record() as one_device:
+    loop(tf.distribute.get_strategy(), over_all_rows)
+programs = {
+    "scaled": lambda: loop(mirrored, over_all_rows),
+    "eager": lambda: loop(mirrored, over_all_rows, wrap=lambda step: step),
+    "unscaled": lambda: loop(mirrored, tf.reduce_mean),
+    "fit": lambda: fit(mirrored),
+}
+results = {name: summary(program, one_device) for name, program in programs.items()}
+results["stale"] = summary(lambda: loop(mirrored, over_all_rows, settings={"scale": 1.0, "later": 0.5}), None)
+print(json.dumps(results))

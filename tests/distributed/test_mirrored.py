@@ -1,0 +1,45 @@
+"""MirroredStrategy on two logical devices, which must be set up in a fresh process."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="module")
+def results():
+    done = subprocess.run(
+        [sys.executable, HERE / "mirrored_program.py"],
+        env={**os.environ, "PYTHONPATH": str(HERE.parent), "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("name", ["scaled", "eager", "fit"])
+def test_each_replica_has_its_gradients_and_the_run_matches_one_device(results, name):
+    result = results[name]
+    assert result["unchanged"]
+    assert sorted(result["gradients"]) == [[step, replica, 4] for step in range(4) for replica in (0, 1)]
+    assert result["updates"] == 4
+    assert result["kinds"] == [], result["text"]
+    assert "agree over 4 steps" in result["text"]
+
+
+def test_loss_not_scaled_by_the_global_batch_size(results):
+    result = results["unscaled"]
+    assert result["kinds"] == ["loss-reduction"], result["text"]
+    assert "2 times" in result["text"]
+    assert "compute_average_loss" in result["text"]
+
+
+def test_stale_state_on_the_replicas(results):
+    assert results["stale"]["kinds"] == ["stale-state"], results["stale"]["text"]

@@ -1,0 +1,201 @@
+"""Runs that part in their data or their forward pass."""
+
+import pair_kit as kit
+from pair_kit import assert_agree, batches, layers, loop, mlp, only_cause, table
+from stack import keras, np, tf
+
+
+def test_rows_sorted_by_label():
+    def candidate():
+        x, y = kit.images()
+        order = np.argsort(y)
+        loop(kit.convnet(), batches((x[order], y[order]), size=8), kit.adam(), kit.cross_entropy)
+
+    only_cause(candidate, kit.fit_convnet, "data-order", "another order", line="argsort")
+
+
+def test_shuffled_batches_of_dict_inputs():
+    def candidate():
+        feed = tf.data.Dataset.from_tensor_slices(kit.two_head_data()).shuffle(32, seed=1).batch(8).repeat(2)
+        loop(kit.two_heads(), feed, loss=kit.both_heads, wrap=tf.function)
+
+    only_cause(candidate, kit.fit_two_heads, "data-order", "buffer of 32", line="shuffle(32")
+
+
+def test_shuffling_that_begins_after_step_50():
+    def candidate():
+        x, y = table()
+        order = np.random.default_rng(0).permutation(len(x))
+        feed = [*batches((x, y), 15), *batches((x[order], y[order]), 5)]
+        loop(mlp(), feed, kit.adam(), wrap=tf.function)
+
+    only_cause(candidate, kit.fit_for_long, "data-order", line="permutation", step=60)
+
+
+def test_order_is_told_from_values_in_a_long_epoch():
+    x, y = table(1200)
+
+    def reference():
+        loop(mlp(), batches((x, y), 1), wrap=tf.function)
+
+    only_cause(lambda: loop(mlp(), batches((x[::-1], y[::-1]), 1), wrap=tf.function), reference, "data-order")
+
+
+def test_other_shuffle_seed_with_a_dropped_remainder():
+    def train(seed):
+        loop(mlp(), tf.data.Dataset.from_tensor_slices(table(28)).shuffle(28, seed).batch(8, drop_remainder=True))
+
+    only_cause(lambda: train(1), lambda: train(2), "data-order", line="shuffle(28")
+
+
+def test_inputs_swapped():
+    def train(order):
+        inputs = [keras.Input((2,)), keras.Input((2,))]
+        model, (x, y) = keras.Model(inputs, layers.Dense(1)(layers.Concatenate()(inputs))), table()
+        loop(model, batches(([x[:, :2], x[:, 2:4]][::order], y), 1))
+
+    only_cause(lambda: train(-1), lambda: train(1), "data-values", "swapped")
+
+
+def test_inputs_on_another_scale():
+    def candidate():
+        x, y = kit.images()
+        pixels = x * 255
+        loop(kit.convnet(), batches((pixels, y)), kit.adam(), kit.cross_entropy, wrap=tf.function)
+
+    report = kit.explain(candidate, kit.fit_convnet)
+    assert report.findings[0].kind == "data-values"
+    assert "255 times" in report.findings[0].message
+    assert "x * 255" in report.findings[0].location.source
+
+
+def test_labels_on_another_scale():
+    def candidate():
+        x, y = table()
+        loop(mlp(), batches((x, y / 10)))
+
+    only_cause(candidate, kit.fit_mlp, "data-values", "labels", "1/10", line="y / 10")
+
+
+def test_second_head_with_shifted_labels():
+    def candidate():
+        x, (price, size) = kit.two_head_data()
+        kit.fit(kit.two_heads(), (x, (price, size + 1)), loss=["mse", "mse"])
+
+    only_cause(candidate, kit.fit_two_heads, "data-values", "labels", "shifted by 1")
+
+
+def test_labels_shuffled_without_their_inputs():
+    def candidate():
+        x, y = table()
+        np.random.shuffle(y)
+        loop(mlp(), batches((x, y)))
+
+    only_cause(candidate, kit.fit_mlp, "data-values", "other labels", line="shuffle(y)")
+
+
+def test_validation_split():
+    def candidate():
+        kit.fit(mlp(), table(), validation_split=0.25)
+
+    only_cause(candidate, kit.fit_mlp, "data-values", "validation_split", step=3)
+
+
+def test_iterator_made_anew_for_each_step():
+    def candidate():
+        dataset = tf.data.Dataset.from_tensor_slices(table()).batch(8)
+        loop(mlp(), (next(iter(dataset)) for _ in range(8)))
+
+    only_cause(candidate, kit.fit_mlp, "data-values", "same batch again", line="next(iter(", step=1)
+
+
+def test_remainder_dropped():
+    def train(epochs, drop):
+        loop(mlp(), tf.data.Dataset.from_tensor_slices(table(28)).batch(8, drop_remainder=drop).repeat(epochs))
+
+    only_cause(lambda: train(2, True), lambda: train(2, False), "data-values", "remainder", "4", step=3)
+    only_cause(lambda: train(1, True), lambda: train(1, False), "data-values", "remainder", "4 rows", step=3)
+
+
+def test_normalization_without_the_flag():
+    def candidate():
+        loop(kit.convnet(), batches(kit.images()), kit.adam(), kit.cross_entropy, tf.function, training=None)
+
+    only_cause(candidate, kit.fit_convnet, "training-flag", "norm", "moving statistics", line="training=training")
+
+
+class Jitter(layers.Layer):
+    def call(self, x, training=False):
+        return x + tf.random.normal(tf.shape(x), seed=4) if training else x
+
+
+class Block(layers.Layer):
+    def __init__(self, forced):
+        super().__init__()
+        self.forced, self.dropout = forced, layers.Dropout(0.5, seed=2)
+
+    def call(self, x, training=None):
+        return self.dropout(x, training=False if self.forced else training)
+
+
+def test_flag_read_by_a_layer_of_the_user():
+    def reference():
+        loop(mlp(Jitter()), batches(table()))
+
+    only_cause(lambda: loop(mlp(Jitter()), batches(table()), training=False), reference, "training-flag", "jitter")
+
+
+def test_flag_fixed_inside_a_layer():
+    def reference():
+        kit.fit(mlp(Block(False)), table())
+
+    only_cause(lambda: kit.fit(mlp(Block(True)), table()), reference, "training-flag", line="self.dropout(x")
+
+
+def test_evaluation_that_moves_the_statistics():
+    def candidate():
+        model, (x, y) = kit.convnet(), kit.images()
+        loop(model, batches((x, y)), kit.adam(), kit.cross_entropy)
+        for _ in range(3):
+            model(x, training=True)
+
+    only_cause(candidate, kit.fit_convnet, "training-flag", "moving_", line="model(x, training=True)")
+
+
+def with_dropout(seed, wrap=tf.function):
+    loop(mlp(layers.Dropout(0.3, seed=seed)), batches(table()), wrap=wrap)
+
+
+def dropout_with_seed_1():
+    with_dropout(1)
+
+
+def test_other_dropout_seed():
+    assert_agree(lambda: with_dropout(1), dropout_with_seed_1)
+    only_cause(lambda: with_dropout(2), dropout_with_seed_1, "random-draws", "dropout", line="Dropout(0.3")
+
+
+def test_other_masks_inside_a_recurrent_layer():
+    def train(skipped):
+        model, (x, y) = kit.recurrent(dropout=0.4), kit.sentences()
+        for _ in range(skipped):
+            model(x, training=True)
+        loop(model, batches((x, y), 1), loss=kit.binary)
+
+    only_cause(lambda: train(1), lambda: train(0), "random-draws", "simple_rnn", line="SimpleRNN(")
+
+
+def test_other_noise_in_the_inputs():
+    def train(seed):
+        noisy = tf.data.Dataset.from_tensor_slices(table()).map(lambda x, y: (x + tf.random.normal([5], seed=seed), y))
+        loop(mlp(), noisy.batch(8))
+
+    only_cause(lambda: train(1), lambda: train(2), "random-draws", "noise", line="tf.random.normal")
+
+
+def test_other_activation_names_the_layer():
+    def candidate():
+        model = keras.Sequential([keras.Input((5,)), layers.Dense(6, "relu", name="hidden"), layers.Dense(1)])
+        loop(model, batches(table()))
+
+    only_cause(candidate, kit.fit_mlp, "unexplained", "hidden", "activation=relu", line='"relu"')

@@ -1,0 +1,184 @@
+"""Runs that part in their loss."""
+
+import pair_kit as kit
+import pytest
+from pair_kit import assert_agree, batches, loop, mlp, only_cause, table
+from stack import keras, np, tf
+
+
+def test_sum_reduction_in_compile():
+    def candidate():
+        kit.fit(mlp(), table(), loss=keras.losses.MeanSquaredError(reduction="sum"))
+
+    only_cause(candidate, kit.fit_mlp, "loss-reduction", "8 times", line='reduction="sum"')
+
+
+def test_sum_over_the_outputs():
+    x, _ = table()
+
+    def wide():
+        return keras.Sequential([keras.Input((5,)), kit.layers.Dense(3, "tanh"), kit.layers.Dense(5)])
+
+    def per_row(y, predicted):
+        return tf.reduce_mean(tf.reduce_sum(tf.square(y - predicted), axis=1))
+
+    def candidate():
+        loop(wide(), batches((x, x)), loss=per_row, wrap=tf.function(jit_compile=True))
+
+    only_cause(candidate, lambda: kit.fit(wide(), (x, x)), "loss-reduction", "5 times", "axis", line="reduce_sum")
+
+
+def test_one_of_two_losses_summed():
+    def uneven(y, predicted):
+        return tf.reduce_sum(tf.square(y[0] - predicted[0])) + kit.mse(y[1], predicted[1])
+
+    def candidate():
+        loop(kit.two_heads(), batches(kit.two_head_data()), loss=uneven)
+
+    only_cause(candidate, kit.fit_two_heads, "loss-reduction", "price/kernel", "8 times", line="reduce_sum")
+
+
+def test_fixed_divisor_and_a_short_last_batch():
+    def over_eight(y, predicted):
+        return tf.reduce_sum(tf.square(y - predicted)) / 8
+
+    def candidate():
+        loop(mlp(), batches(table(28)), loss=over_eight)
+
+    only_cause(candidate, lambda: kit.fit(mlp(), table(28)), "loss-reduction", "1/2", line="/ 8", step=3)
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, tf.function(reduce_retracing=True)])
+def test_flat_labels_against_a_column(wrap):
+    x, y = table()
+    only_cause(lambda: loop(mlp(), batches((x, y[:, 0])), wrap=wrap), kit.fit_mlp, "loss-broadcast", "(8, 8)")
+
+
+def test_broadcast_under_fit_with_an_unknown_batch_size():
+    def flat(y, predicted):
+        return tf.square(tf.reshape(y, [-1]) - predicted)
+
+    def candidate():
+        kit.fit(mlp(), table(28), loss=flat)
+
+    only_cause(candidate, lambda: kit.fit(mlp(), table(28)), "loss-broadcast", "(8,)", "(8, 1)", line="tf.reshape(y")
+
+
+def test_broadcast_inside_a_compiled_loss():
+    x, y = table()
+
+    def candidate():
+        loop(mlp(), batches((x, y[:, 0])), loss=tf.function(kit.mse))
+
+    only_cause(candidate, kit.fit_mlp, "loss-broadcast", "(8, 8)", line="tf.square(y - predicted)")
+
+
+def test_logits_taken_for_probabilities():
+    def candidate():
+        loop(kit.recurrent(), batches(kit.sentences()), loss=keras.losses.BinaryCrossentropy())
+
+    only_cause(candidate, kit.fit_recurrent, "loss-definition", "from_logits", line="BinaryCrossentropy()")
+
+
+def test_softmax_applied_twice():
+    def twice(y, logits):
+        return kit.cross_entropy(y, tf.nn.softmax(logits))
+
+    def candidate():
+        loop(kit.convnet(), batches(kit.images()), kit.adam(), twice)
+
+    only_cause(candidate, kit.fit_convnet, "loss-definition", "Softmax", line="tf.nn.softmax")
+
+
+def test_weights_of_two_losses():
+    def candidate():
+        kit.fit(kit.two_heads(), kit.two_head_data(), loss=["mse", "mse"], compiling={"loss_weights": [1.0, 0.2]})
+
+    only_cause(candidate, kit.fit_two_heads, "loss-definition", "loss_weights", line="loss_weights")
+
+
+def test_sample_weights_in_one_run():
+    def candidate():
+        kit.fit(mlp(), table(), sample_weight=np.linspace(0.2, 2, 32))
+
+    only_cause(candidate, kit.fit_mlp, "loss-definition", "sample_weight")
+
+
+def test_loss_switched_after_step_50():
+    def candidate():
+        model, optimizer = mlp(), kit.adam()
+        loop(model, batches(table(), 14), optimizer, wrap=tf.function)
+        loop(model, batches(table(), 6), optimizer, lambda y, out: tf.reduce_mean(tf.abs(y - out)), tf.function)
+
+    only_cause(candidate, kit.fit_for_long, "loss-definition", "Abs", line="tf.abs", step=56)
+
+
+def decayed():
+    return mlp(kernel_regularizer=keras.regularizers.L2(0.05))
+
+
+def fit_decayed():
+    kit.fit(decayed(), table())
+
+
+def with_penalty(build, penalty, **options):
+    model = build()
+    loop(model, batches(table()), loss=lambda y, out: kit.mse(y, out) + penalty(model), **options)
+
+
+def test_layer_losses_left_out():
+    assert_agree(lambda: with_penalty(decayed, lambda model: sum(model.losses)), fit_decayed)
+    only_cause(lambda: loop(decayed(), batches(table())), fit_decayed, "regularization", "kernel", "L2", line="Dense(6")
+
+
+def test_penalty_by_hand_that_is_half_as_strong():
+    def half(model):
+        return 0.05 * tf.nn.l2_loss(model.layers[0].kernel)
+
+    assert_agree(lambda: with_penalty(mlp, lambda model: 2 * half(model)), fit_decayed)
+    only_cause(lambda: with_penalty(mlp, half, wrap=tf.function), fit_decayed, "regularization", line="l2_loss")
+
+
+def test_penalty_on_every_variable():
+    def everything(strength):
+        return lambda model: strength * tf.add_n([tf.reduce_sum(tf.abs(v)) for v in model.trainable_variables])
+
+    def reference():
+        with_penalty(mlp, everything(0.01))
+
+    only_cause(lambda: with_penalty(mlp, everything(0.02)), reference, "regularization", "strength")
+    only_cause(reference, kit.fit_mlp, "regularization", "lacks")
+
+
+def test_summed_loss_beside_a_penalty():
+    def candidate():
+        model = decayed()
+        loop(model, batches(table()), loss=lambda y, out: tf.reduce_sum(tf.square(y - out)) + sum(model.losses))
+
+    only_cause(candidate, fit_decayed, "loss-reduction", "8 times")
+
+
+def test_two_causes_in_the_loss():
+    def candidate():
+        loop(decayed(), batches(table()), loss=lambda y, out: tf.square(y - out))
+
+    assert [finding.kind for finding in kit.explain(candidate, fit_decayed).findings] == [
+        "loss-reduction",
+        "regularization",
+    ]
+
+
+def test_stale_value_in_one_graph_is_the_root():
+    def train(wrap):
+        scale = {"value": 1.0}
+
+        def feed():
+            for index, batch in enumerate(batches(table())):
+                scale["value"] = 1.0 if index < 3 else 0.5
+                yield batch
+
+        loop(mlp(), feed(), loss=lambda y, out: scale["value"] * kit.mse(y, out), wrap=wrap)
+
+    report = kit.explain(lambda: train(tf.function), lambda: train(lambda step: step), replay=True)
+    assert report.findings[0].kind == "stale-state"
+    assert "In the candidate" in report.findings[0].message

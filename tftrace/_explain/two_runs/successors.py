@@ -1,0 +1,48 @@
+"""A model that is built again part-way, as on resuming from a checkpoint, counts as the same model."""
+
+from msgspec.structs import replace
+
+from tftrace._log.comparison import ForwardPass, Weights
+from tftrace._log.events import Event, Gradient
+
+
+def merge_successors(events: list[Event]) -> tuple[list[Event], set[int]]:
+    """The events with each new variable under the key of the one that it replaces, and the sites that do so."""
+    last_use = {event.site.id: event.order for event in events if isinstance(event, Gradient)}
+    passes = [event for event in events if isinstance(event, ForwardPass) and event.site in last_use]
+    retired: dict[int, int] = {}
+    for forward in passes:
+        retired.update((info.key, max(retired.get(info.key, 0), last_use[forward.site])) for info in forward.variables)
+    aliases: dict[int, int] = {}
+    models: list[ForwardPass] = []
+    seen: set[int] = set()
+    sites = set()
+    for forward in passes:
+        keys = [info.key for info in forward.variables]
+        if seen.isdisjoint(keys):
+            for earlier in reversed(models):
+                alike = [info.shape for info in earlier.variables] == [info.shape for info in forward.variables]
+                if alike and all(retired[info.key] < forward.order for info in earlier.variables):
+                    aliases.update(zip(keys, [aliases.get(info.key, info.key) for info in earlier.variables]))
+                    sites.add(forward.site)
+                    break
+            models.append(forward)
+        seen.update(keys)
+    return [_renamed(event, aliases) for event in events] if aliases else events, sites
+
+
+def _renamed(event: Event, aliases: dict[int, int]) -> Event:
+    if isinstance(event, Weights):
+        # Keys rise with time, so the newest variable of a line wins.
+        return replace(event, sketches={aliases.get(key, key): event.sketches[key] for key in sorted(event.sketches)})
+    if not isinstance(event, ForwardPass):
+        return event
+    return replace(
+        event,
+        variables=tuple(replace(info, key=aliases.get(info.key, info.key)) for info in event.variables),
+        source_keys=tuple(None if key is None else aliases.get(key, key) for key in event.source_keys),
+        penalties=tuple(
+            replace(penalty, variables=tuple(aliases.get(key, key) for key in penalty.variables))
+            for penalty in event.penalties
+        ),
+    )
