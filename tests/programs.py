@@ -7,6 +7,7 @@ import pytest
 from stack import keras, loud, np, tf
 
 import tftrace
+from tftrace._state.syntax import statement_lines
 
 
 def explained(program, *args, **options):
@@ -21,7 +22,8 @@ def assert_found(report, kind, *words, confirmed=True):
     findings = loud(report)
     assert [finding.kind for finding in findings] == [kind], str(report)
     finding = findings[0]
-    lines = [linecache.getline(place.file, place.line) for place in (finding.location, *finding.related)]
+    places = (finding.location, *finding.related)
+    lines = [linecache.getline(at.file, line) for at in places for line in statement_lines(at.file, at.line)]
     assert any("# here" in line for line in lines), str(report)
     for word in words:
         assert word in f"{finding.subject} {finding.message}", str(report)

@@ -1,6 +1,6 @@
 import pytest
-from programs import X, assert_quiet, cases
-from stack import np, tf
+from programs import X, assert_quiet, cases, explained, fit, small_model
+from stack import keras, np, tf
 
 
 def small_term_survives_in_the_graph(faulty):
@@ -9,20 +9,19 @@ def small_term_survives_in_the_graph(faulty):
 
 
 def overflow_folded_away(faulty):
-    big = 1e38 if faulty else 1e3
-    tf.function(lambda x: (x * 10 * big) * (1 / big))(X)  # here
+    tf.function(lambda x: (x * 1e30) * 1e-30)(X * (1e10 if faulty else 1))  # here
 
 
 def log_of_one_plus_a_tiny_number(faulty):
     tf.function(lambda x: tf.math.log(1.0 + x) * 1e9)(tf.constant([1e-9, 2e-9]) if faulty else tf.abs(X))  # here
 
 
-def nan_times_a_constant_zero(faulty):
-    @tf.function
-    def masked(x):
-        return x * tf.zeros(3) + 1  # here
+def negated_comparison_with_nan(faulty):
+    tf.function(lambda x: tf.logical_not(x < 1))(X * (np.nan if faulty else 1))  # here
 
-    masked(X * (np.inf if faulty else 1))
+
+def log_of_a_softmax_that_underflows(faulty):
+    tf.function(lambda x: tf.math.log(tf.nn.softmax(x)))(X * (100 if faulty else 1))  # here
 
 
 def deep_inside_a_loop_of_a_nested_function(faulty):
@@ -44,7 +43,8 @@ test_graph_rewrite = cases(
         small_term_survives_in_the_graph: ["constant_folding"],
         overflow_folded_away: ["constant_folding"],
         log_of_one_plus_a_tiny_number: ["arithmetic_optimization", "Log"],
-        nan_times_a_constant_zero: ["constant_folding", "Mul"],
+        negated_comparison_with_nan: ["LogicalNot", "NaN"],
+        log_of_a_softmax_that_underflows: ["Softmax, Log"],
         deep_inside_a_loop_of_a_nested_function: ["Sqrt", "call 5"],
     },
 )
@@ -155,9 +155,6 @@ def test_rounding_is_no_divergence(dtype, jit_compile):
 
 
 def test_an_error_of_one_part_in_ten_thousand_is_seen():
-    from programs import explained, fit, small_model
-    from stack import keras
-
     class Drift(keras.layers.Layer):
         def call(self, x):
             return x * 1.0001 if tf.executing_eagerly() else x

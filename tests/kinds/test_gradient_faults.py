@@ -85,8 +85,10 @@ def variable_replaced_by_a_tensor(faulty):
         with tf.GradientTape() as tape:
             loss = tf.reduce_sum(weight * X)  # here
         gradient = tape.gradient(loss, weight)
-        if gradient is not None:
-            weight = weight - gradient if faulty else weight.assign_sub(gradient)
+        if not faulty:
+            weight.assign_sub(gradient)
+        elif gradient is not None:
+            weight = weight - gradient
 
 
 def layer_left_out_under_fit(faulty):
@@ -123,7 +125,7 @@ def test_experts_that_take_turns_are_not_cut_off():
 
 
 def distance(y, shift):
-    return tf.norm(y) + shift  # here
+    return tf.sqrt(tf.reduce_sum(y * y)) + shift  # here
 
 
 def guarded_on_the_outside_only(y, shift):

@@ -67,7 +67,9 @@ def counter_from_itertools(faulty):
     @tf.function
     def tag(x):
         local = itertools.count()
-        return x + (next(ids) if faulty else next(local))  # here
+        if faulty:
+            return x + next(ids)  # here
+        return x + next(local)
 
     _three_calls(tag)
 
@@ -81,13 +83,26 @@ def own_iterator_class(faulty):
             return self.value
 
     ramp = Ramp()
-    _three_calls(tf.function(lambda x: x * next(ramp if faulty else Ramp())))  # here
+
+    @tf.function
+    def step(x):
+        if faulty:
+            return x * next(ramp)  # here
+        return x * next(Ramp())
+
+    _three_calls(step)
 
 
-def numpy_iterator_of_a_dataset(faulty):
-    data = tf.data.Dataset.range(9)
-    batches = data.as_numpy_iterator() if faulty else iter(data)
-    _three_calls(tf.function(lambda x: next(batches) + 1))  # here
+def generator_in_a_for_loop(faulty):
+    batches = (float(n) for n in range(9)) if faulty else iter(tf.data.Dataset.range(9, output_type=tf.float32))
+
+    def step(x):
+        for batch in batches:  # here
+            x *= batch
+            break
+        return x
+
+    _three_calls(tf.function(step))
 
 
 def replay_buffer_sample(faulty):
@@ -114,7 +129,7 @@ test_frozen_value = cases(
         date_stamp: ["now"],
         counter_from_itertools: ["next(ids)"],
         own_iterator_class: ["next("],
-        numpy_iterator_of_a_dataset: ["next(batches)"],
+        generator_in_a_for_loop: ["batches"],
         replay_buffer_sample: ["random.sample"],
     },
 )
@@ -164,7 +179,8 @@ def state_carried_in_an_attribute(faulty):
                 self.average.assign(0.9 * self.average + 0.1 * x)
             return self.average + 0
 
-    _three_calls(Smoother().update)
+    smoother = Smoother()
+    _three_calls(smoother.update)
 
 
 def first_call_flag(faulty):

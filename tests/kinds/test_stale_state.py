@@ -45,11 +45,11 @@ def nested_dataclass_in_a_helper(faulty):
     config = argparse.Namespace(loss=Loss())
 
     def hinge(x, settings):
-        return tf.nn.relu(settings.margin - x)  # here
+        return tf.nn.relu(settings.margin - x)
 
     @tf.function
     def step(x):
-        return hinge(x, config.loss)
+        return hinge(x, config.loss)  # here
 
     step(X)
     config.loss = Loss(1.5 if faulty else 0.5)
@@ -311,7 +311,7 @@ test_stale_state = cases(
     {
         a_global: ["SCALE", "1.0", "2.0"],
         slots_behind_a_property: ["self._epoch"],
-        nested_dataclass_in_a_helper: ["config.loss"],
+        nested_dataclass_in_a_helper: ["config.loss", "margin=1.5"],
         array_changed_in_place: ["weights"],
         one_element_of_a_large_array: ["table"],
         computed_key: ['rates["train"]'],

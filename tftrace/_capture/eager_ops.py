@@ -59,6 +59,7 @@ class EagerOps:
         self._spans: weakref.WeakKeyDictionary[Any, TapeSpan] = weakref.WeakKeyDictionary()
         self.custom_gradients: dict[Any, CustomGradient] = {}
         self.enabled = True
+        self.on_early_op: Callable[[], None] = lambda: None
         self._fits = True
         self._detailed_gradients = _DETAILED_GRADIENTS
         self._detailed_ops = _MOST_DETAILED_OPS
@@ -101,6 +102,7 @@ class EagerOps:
             entries.append((fast, args, result, _user_line()))
             return
         self._detailed_ops -= 1
+        self.on_early_op()
         raw: RawOp = (fast, args, result, list(places.stack(sys._getframe(3))))
         if self.thread.open_tapes:
             entries.append(raw)

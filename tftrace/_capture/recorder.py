@@ -45,6 +45,7 @@ class Recorder:
         self.comparison = ComparisonRecorder(timeline, self.probes, self.eager_ops, self.traces)
         self.gradients.listeners.append(self.comparison.on_gradient)
         self.calls.before_call.append(self.comparison.before_call)
+        self.eager_ops.on_early_op = self._patch_keras
         self.traces.on_traced = self._on_traced
         self.gradients.on_non_finite = self.calls.saw_non_finite
         self.gradients.listeners.append(self.values.on_gradient)

@@ -5,7 +5,7 @@ from typing import Any, Optional
 
 from tftrace._graphs.eager_program import EagerProgram
 from tftrace._graphs.layout import Opener
-from tftrace._graphs.twin import BatchRead
+from tftrace._graphs.draft import BatchRead
 from tftrace._log.events import Trace
 from tftrace._state.guards import Guard, GuardSet, Route
 from tftrace._state.observer import Impurity, Write
@@ -49,6 +49,8 @@ class Traced:
     # For a tf.data function: its wrapper and the dataset that feeds it.
     stage: Optional[tuple[Any, Any]] = None
     replayable: bool = True
+    # For a failed trace: the state of what it began to build.
+    unbuilt: list[tuple[Route, Saved]] = field(default_factory=list)
 
     calls: int = 0
     # For a tf.data function: how many iterators have run it.

@@ -225,10 +225,14 @@ class TraceRecorder:
     def _finish(self, tracing: _Tracing, concrete: Any) -> None:
         self._conclude(tracing)
         self._describe_graph(tracing.traced, concrete)
+        if self.current and tracing.traced.stage:
+            # No call will link it to the function that it runs in.
+            self.current.traced.callees.append(tracing.traced)
 
     def _fail(self, tracing: _Tracing, error: Exception) -> None:
         self._conclude(tracing)
         traced = tracing.traced
+        traced.unbuilt = list(tracing.observer.unbuilt.values())
         traced.event.failure = places.failure_of(error, places.user_location(functions.error_stack(error)))
         if self.current:
             self.current.traced.callees.append(traced)

@@ -40,7 +40,10 @@ class Twins:
         traced.updates_variables = any(kind.startswith(("Assign", "ResourceApply", "ResourceSc")) for kind in kinds)
         traced.reads_iterator = not kinds.isdisjoint(library.ITERATOR_READS)
         name = traced.event.function
-        self._untapped[traced] = placed, _counter(placed) if kinds & {*library.LOOPS, *library.BRANCHES} else None
+        self._untapped[traced] = (
+            placed,
+            _counter(placed) if kinds & {*library.LOOPS, *library.BRANCHES, "ReduceDataset"} else None,
+        )
         if not self._timeline.options.taps:
             if placed:
                 self._timeline.unchecked(f"values inside {name}", "taps=False keeps gradients and losses in the graph")

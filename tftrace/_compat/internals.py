@@ -2,11 +2,12 @@
 
 import functools
 import inspect
+import itertools
 from pathlib import Path
 from typing import Any, Callable
 
 import tensorflow as tf
-from tensorflow.core.framework import function_pb2
+from tensorflow.core.framework import function_pb2, op_def_pb2
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.data.ops import iterator_ops
@@ -25,6 +26,7 @@ from tensorflow.python.framework import (
     op_def_library,
     op_def_registry,
     ops,
+    random_seed,
 )
 from tensorflow.python.lib.io import file_io
 from tensorflow.python.ops import custom_gradient, resource_variable_ops
@@ -32,6 +34,7 @@ from tensorflow.python.util import tf_stack
 
 from tftrace._state.places import PACKAGE_DIR
 
+SEED_WITHOUT_GLOBAL_SEED = random_seed.DEFAULT_GRAPH_SEED
 Function = polymorphic_function.Function
 ConcreteFunction = concrete_function.ConcreteFunction
 FuncGraph = func_graph.FuncGraph
@@ -89,7 +92,11 @@ def verify() -> None:
     """Raises AttributeError where a private name is gone or takes other parameters."""
     for owner, name, leading in TARGETS.values():
         target = getattr(owner, name)
-        if leading and tuple(inspect.signature(target).parameters)[: len(leading)] != leading:
+        parameters = list(inspect.signature(target).parameters.values()) if leading else []
+        # Another library's patch may take `*args`, and then says nothing about the original.
+        named = [item.name for item in itertools.takewhile(lambda item: item.kind != item.VAR_POSITIONAL, parameters)]
+        expected = leading if len(named) == len(parameters) else leading[: len(named)]
+        if tuple(named[: len(leading)]) != expected:
             raise AttributeError(f"{name} no longer takes {', '.join(leading)}")
     for owner, name in (*TRACING_HOT_SPOTS, (context.Context, "call_function"), (context.Context, "get_function_def")):
         getattr(owner, name)
@@ -185,3 +192,7 @@ def new_function_def(name: str) -> Any:
     definition = function_pb2.FunctionDef()
     definition.signature.name = name
     return definition
+
+
+def arg_def(name: str, dtype: Any) -> Any:
+    return op_def_pb2.OpDef.ArgDef(name=name, type=dtype.as_datatype_enum)

@@ -1,5 +1,6 @@
 """pruned-op, graph-rewrite, xla and unexplained: the trace is right, and running it is not. Also rounding."""
 
+import re
 from collections.abc import Iterator
 
 from tftrace._explain.finding import NOTE, Finding
@@ -27,7 +28,11 @@ def findings(run: Run) -> Iterator[Finding]:
 
 def _finding(evidence: Evidence) -> Finding:
     facts, kind, variant = evidence.facts, evidence.kind, evidence.variant
-    if kind == "pruned-op":
+    if kind == "pruned-op" and variant == "python":
+        message = "This {subject} calls Python for its effect, but it is marked stateless and nothing uses its result, "
+        message += "so the graph of {function} never runs it. Eagerly it runs on every call."
+        fix = "Leave out stateful=False, or use the result."
+    elif kind == "pruned-op":
         message = "Eagerly {subject} raises on call {call} of {function}. Nothing that the function returns or assigns "
         message += "needs its result, so the graph leaves the op out and never sees the bad input."
         fix = "Check the input with an assertion from tf.debugging, which always runs, or compute only what is used."
@@ -70,8 +75,10 @@ def _changed_value(evidence: Evidence) -> tuple[str, str]:
         )
         message += f"also with Grappler off, which leaves the runtime's own rewrites, such as oneDNN's.{special}"
         return message, f"{keep_out}, or try TF_ENABLE_ONEDNN_OPTS=0."
-    which = "Grappler" if name == "every pass" else "Grappler's {grappler_pass} pass"
-    option = 'disable_meta_optimizer": True' if name == "every pass" else '{grappler_pass}": False'
+    passes = re.findall(r"\w+", name)
+    whole = passes == ["disable_meta_optimizer"]
+    which = "Grappler" if whole else f"Grappler's {listed(passes)} pass"
+    options = ", ".join(f'"{one}": {whole}' for one in passes)
     message = f"{which} rewrites {ops} in {{function}}, and on call {{call}} that changes the result beyond rounding."
     message += f"{special} With it off, the graph agrees with eager."
-    return message, f'{keep_out}, or call tf.config.optimizer.set_experimental_options({{{{"{option}}}}}).'
+    return message, f"{keep_out}, or call tf.config.optimizer.set_experimental_options({{{{{options}}}}})."

@@ -24,6 +24,11 @@ _WORDING = {
         "Draw from a tf.random.Generator made outside, or give a stateless op a seed that changes with the epoch; "
         "build a shuffled dataset once, outside the function.",
     ),
+    "every-trace": (
+        "{function} was traced {traces} times, and each trace gave {subject} the same seeds {seeds} and a new kernel, so "
+        "each starts with the same numbers. Eagerly every call gets new ones.",
+        "Pass what varies as a tensor, so that one trace serves all calls, or draw from a tf.random.Generator.",
+    ),
     "seed-outside": (
         "The global seed {traced} was built into {subject} when {function} was traced. A later set_seed({later}) only "
         "restarts that op, so the graph repeats the first seed's numbers. Eagerly each seed gives its own.",

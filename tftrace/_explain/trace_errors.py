@@ -7,7 +7,7 @@ from typing import Optional
 from tftrace._explain.finding import DIVERGENCE, Finding
 from tftrace._explain.run import Run
 from tftrace._explain.wording import others
-from tftrace._log.events import Raised, Trace
+from tftrace._log.events import Failure, Raised, Trace
 from tftrace._log.evidence import Evidence
 
 _NO_VALUE = "While tracing, a tensor is symbolic and has no value"
@@ -83,6 +83,8 @@ _CAUSES = (
         "Pass and return tensors, tuples, dicts or a tf.experimental.ExtensionType.",
     ),
 )
+# So many of the first causes are errors that only tracing raises.
+_GRAPH_ONLY = 7
 _FALLBACK = (
     "Tracing runs this line with symbolic tensors, which have a dtype and a shape but no value.",
     ("Write this line with TensorFlow ops, or move it out of the function."),
@@ -99,6 +101,13 @@ def findings(run: Run) -> Iterator[Finding]:
         known = _cause(trace) is not None and trace.parent is None and (trace.user_defined or trace.id in raised)
         if evidence or (known and not run.is_explained(trace.id)):
             yield _finding(trace, evidence)
+
+
+def is_graph_only(failure: Failure) -> bool:
+    """Eager code cannot raise this error, whatever else is wrong with it."""
+    return any(
+        re.search(pattern, f"{failure.type} {_gist(failure.message)}") for pattern, _, _ in _CAUSES[:_GRAPH_ONLY]
+    )
 
 
 def _cause(trace: Trace) -> Optional[tuple[str, str]]:

@@ -3,6 +3,8 @@
 from typing import NamedTuple, Optional
 
 from tftrace._graphs.dataflow import PASSING, TO_NUMPY, Flow, Node, carries_values
+from tftrace._state import syntax
+from tftrace._state.places import Owner, Spot, owner_of
 
 _WITHOUT_GRADIENT = frozenset(
     {"Round", "Rint", "Floor", "Ceil", "FloorDiv", "OneHot", "Bucketize", "PyFunc", "PyFuncStateless", "Range"}
@@ -32,7 +34,22 @@ def find_cut(flow: Flow, source: list[int], targets: list[int], taped: range) ->
         if node.type.startswith(_ASSIGNMENTS) and not set(source) & set(node.inputs):
             return Cut("assigned", node)
     working = [node for node in inside if node.type not in PASSING]
-    return Cut("dead-end", working[-1]) if working else Cut("unused", None)
+    if not working:
+        return Cut("unused", None)
+    resumed = next((node for node in flow.nodes if node in upstream and node.position > working[-1].position), None)
+    spot = _numpy_call_between(working[-1], resumed) if resumed else None
+    return Cut("numpy", Node(TO_NUMPY, (), (), lambda: [spot])) if spot else Cut("dead-end", working[-1])
+
+
+def _numpy_call_between(ended: Node, resumed: Node) -> Optional[Spot]:
+    """NumPy reads a tensor's memory directly, unseen, so this looks in the source before the loss's next op."""
+    earlier = {(file, function): line for file, line, function in reversed(ended.stack())}
+    for file, line, function in resumed.stack():
+        if owner_of(file) is Owner.USER:
+            found = syntax.numpy_calls(file, earlier.get((file, function), 0), line)
+            if found:
+                return file, found[0], function
+    return None
 
 
 def _cut_on_the_way(flow: Flow, source: list[int], between: list[Node], taped: range) -> Cut:

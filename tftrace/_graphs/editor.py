@@ -1,5 +1,6 @@
 """Adds nodes, inputs and outputs to a copy of a FunctionDef."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Optional
 
@@ -27,6 +28,14 @@ class Editor:
     def name(self) -> str:
         return self.definition.signature.name
 
+    @functools.cached_property
+    def _gate(self) -> str:
+        """New nodes wait for the original ones. In what order AddN adds depends on which ops have finished."""
+        definition = self.definition
+        last = {*map(library.producer_name, definition.ret.values()), *definition.control_ret.values()}
+        waits = [f"^{name}" for name in self.nodes if name in last]
+        return definition.node_def.add(name="tftrace/gate", op="NoOp", input=waits).name
+
     def ref(self, graph: Any, tensor_name: str) -> Ref:
         """A tensor of the graph that the definition was made from."""
         tensor = graph.get_tensor_by_name(tensor_name)
@@ -41,11 +50,13 @@ class Editor:
         shape: Optional[tuple[int, ...]] = None,
         /,
         *,
-        after: Iterable[str] = (),
+        after: Optional[Iterable[str]] = None,
         **attrs: Any,
     ) -> Ref:
         """The first output of a new node."""
         node = self.definition.node_def.add(name=f"tftrace/{op}_{len(self.definition.node_def)}", op=op)
+        if after is None:
+            after = [self._gate] if any(library.producer_name(ref.name) in self.nodes for ref in inputs) else []
         node.input.extend([*(ref.name for ref in inputs), *(f"^{name}" for name in after)])
         for attr in internals.op_def(op).attr:
             if attr.name in attrs:
@@ -86,19 +97,26 @@ class Editor:
         inputs = [*vectors, self.constant(0, tf.int32)]
         return self.add("ConcatV2", inputs, tf.float64, shape, N=len(vectors), T=tf.float64)
 
-    def add_input(self, like: Ref) -> Ref:
-        inputs = self.definition.signature.input_arg
-        name = f"tftrace_in_{len(inputs)}"
-        inputs.add(name=name, type=like.dtype.as_datatype_enum)
-        if "_input_shapes" in self.definition.attr:
-            self.definition.attr["_input_shapes"].list.shape.append(tf.TensorShape(like.shape).as_proto())
-        return like._replace(name=name)
+    def add_inputs(self, like: list[Ref], at: Optional[int] = None) -> list[Ref]:
+        """At the end, or before the input with this index."""
+        definition, inputs = self.definition, self.definition.signature.input_arg
+        at = len(inputs) if at is None else at
+        added = [ref._replace(name=f"tftrace_in_{len(inputs) + offset}") for offset, ref in enumerate(like)]
+        for index in sorted((index for index in definition.arg_attr if index >= at), reverse=True):
+            definition.arg_attr[index + len(added)].CopyFrom(definition.arg_attr[index])
+            del definition.arg_attr[index]
+        for index, ref in enumerate(added, at):
+            inputs.insert(index, internals.arg_def(ref.name, ref.dtype))
+            if "_input_shapes" in definition.attr:
+                definition.attr["_input_shapes"].list.shape.insert(index, tf.TensorShape(ref.shape).as_proto())
+        return added
 
-    def add_output(self, ref: Ref) -> None:
+    def add_outputs(self, refs: list[Ref], at: Optional[int] = None) -> None:
         outputs = self.definition.signature.output_arg
-        name = f"tftrace_out_{len(outputs)}"
-        outputs.add(name=name, type=ref.dtype.as_datatype_enum)
-        self.definition.ret[name] = ref.name
+        for index, ref in enumerate(refs, len(outputs) if at is None else at):
+            name = f"tftrace_out_{len(outputs)}"
+            outputs.insert(index, internals.arg_def(name, ref.dtype))
+            self.definition.ret[name] = ref.name
 
     def extend_node(self, node: Any, added: list[Ref], inputs: Optional[list[Ref]] = None) -> list[Ref]:
         """Gives a call, branch or loop node the outputs that its functions have gained."""

@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterator
 from typing import Any, Optional
 
-import tensorflow as tf
-
 from tftrace._compat import functions, internals
 from tftrace._state.places import Spot
 
@@ -32,6 +30,25 @@ def callee_refs(node: Any) -> list[Any]:
         # In the order of the index that selects them: False is 0.
         return [node.attr["else_branch"].func, node.attr["then_branch"].func]
     return []
+
+
+def loop_stages(nodes: dict[str, Any], node: Any) -> list[Any]:
+    """The scan, any take-while, and the reduce of a `for` over a dataset, given the last; else empty."""
+    stages = [node] if node.op == "ReduceDataset" else []
+    while stages and stages[0].op != "ScanDataset":
+        before = nodes.get(producer_name(stages[0].input[0]))
+        stages = [before, *stages] if before is not None and before.op in ("TakeWhileDataset", "ScanDataset") else []
+    return stages if stages and not stages[0].attr["use_default_device"].b else []
+
+
+def stage_ref(node: Any) -> Any:
+    return node.attr["predicate" if node.op == "TakeWhileDataset" else "f"].func
+
+
+def element_span(scan: Any, body: Any) -> slice:
+    """The inputs of a scan's function that hold the element: they follow the state and precede the captures."""
+    captured = len(scan.attr["Targuments"].list.type)
+    return slice(len(scan.attr["Tstate"].list.type), len(body.signature.input_arg) - captured)
 
 
 def is_compiled(definition: Any) -> bool:
@@ -66,6 +83,19 @@ def reference(definition: Any, nodes: dict[str, Any], graph: Any, tensor_name: s
 
 def producer_name(reference: str) -> str:
     return reference.lstrip("^").split(":")[0]
+
+
+def needed_nodes(definition: Any) -> set[str]:
+    """The nodes that survive pruning: the stateful ones, and all that they and the outputs depend on."""
+    nodes = {node.name: node for node in definition.node_def}
+    stateful = [name for name, node in nodes.items() if functions.is_stateful(node.op)]
+    needed, pending = set(), [*map(producer_name, definition.ret.values()), *definition.control_ret.values(), *stateful]
+    while pending:
+        name = pending.pop()
+        if name in nodes and name not in needed:
+            needed.add(name)
+            pending += map(producer_name, nodes[name].input)
+    return needed
 
 
 def copy_of(definition: Any) -> Any:
@@ -122,7 +152,13 @@ class Library:
         """The root and every function that it runs through calls, branches and loops."""
         found = [self.root]
         for name in found:
-            called = {ref.name: None for node in self.definition(name).node_def for ref in callee_refs(node)}
+            nodes = {node.name: node for node in self.definition(name).node_def}
+            refs = [
+                ref
+                for node in nodes.values()
+                for ref in (*callee_refs(node), *map(stage_ref, loop_stages(nodes, node)))
+            ]
+            called = dict.fromkeys(ref.name for ref in refs)
             found += [callee for callee in called if callee not in found]
         return found
 

@@ -1,79 +1,16 @@
 """Builds a twin: a copy of a traced function that also returns what its taps ask for."""
 
-import itertools
-import math
-from dataclasses import dataclass, field
 from typing import Any, Optional
 
 import tensorflow as tf
 
-from tftrace._compat import functions, internals
-from tftrace._graphs import library, taps
+from tftrace._compat import functions
+from tftrace._graphs import library, loops, taps
+from tftrace._graphs.draft import END_OF_DATA, BatchRead, Draft, guessed_bytes
 from tftrace._graphs.editor import Editor, Ref
-from tftrace._graphs.layout import Entry, Layout, Opener, optional_value
+from tftrace._graphs.layout import Layout
 from tftrace._graphs.library import Library
 from tftrace._graphs.taps import BATCHES, CHANNELS, Tap
-
-_LOOP_BYTES = 64 << 20
-_MOST_ROUNDS = 1024
-_GUESSED_DIMENSION = 64
-
-
-@dataclass(frozen=True)
-class BatchRead:
-    """The receiver of a tap on an iterator. With `optional`, the one tensor wraps the batch or nothing."""
-
-    dtypes: tuple[Any, ...]
-    optional: bool
-
-    def tensors(self, opener: Opener) -> Optional[list[Any]]:
-        """The batch; empty at the end of the data, None where it was not kept."""
-        held = opener()
-        if not held or not self.optional:
-            return held or None
-        has_value = internals.execute("OptionalHasValue", held, (), 1)[0]
-        return optional_value(held[0], list(self.dtypes)) if has_value else []
-
-
-@dataclass
-class Draft:
-    """A function being copied, with what it has to return so far."""
-
-    editor: Editor
-    layout: Layout
-    vectors: list[Ref] = field(default_factory=list)
-    scalars: list[Ref] = field(default_factory=list)
-    items: tuple[list[Ref], ...] = field(default_factory=lambda: tuple([] for _ in CHANNELS))
-    bytes: int = 0
-
-    def add(self, what: Any, children: list[Layout], items: list[list[Ref]], rounds_kept: int = 0) -> None:
-        spans = []
-        for channel in CHANNELS:
-            spans.append(slice(len(self.items[channel]), len(self.items[channel]) + len(items[channel])))
-            self.items[channel].extend(items[channel])
-            self.layout.dtypes[channel].extend(ref.dtype for ref in items[channel])
-        self.layout.entries.append(Entry(what, children, spans, rounds_kept))
-
-    def add_vector(self, vector: Ref) -> None:
-        self._pack_scalars()
-        self.vectors.append(vector)
-
-    def _pack_scalars(self) -> None:
-        for _, group in itertools.groupby(self.scalars, lambda ref: ref.dtype):
-            self.vectors.append(self.editor.cast(self.editor.pack(list(group)), tf.float64))
-        self.scalars = []
-
-    def numbers(self) -> Ref:
-        self._pack_scalars()
-        vector = self.editor.concat(self.vectors)
-        self.layout.size = vector.shape[0] if vector.shape else 0
-        return vector
-
-    def channel(self, channel: int) -> list[Ref]:
-        items = self.items[channel]
-        if self.layout.fixed or not items:
-            return items
-        return [self.editor.add("OptionalFromValue", items, tf.variant, (), Toutput_types=[r.dtype for r in items])]
 
 
 class TwinBuilder:
@@ -101,17 +38,22 @@ class TwinBuilder:
         return self._calls[key]
 
     def _finish(self, draft: Draft, outputs: list[Ref]) -> None:
-        for ref in outputs:
-            draft.editor.add_output(ref)
+        draft.editor.add_outputs(outputs)
         self.definitions.append(draft.editor.definition)
 
-    def _draft(self, name: str, compiled: bool, needs_shapes: bool) -> Draft:
+    def _draft(self, name: str, compiled: bool, needs_shapes: bool, element: Optional[slice] = None) -> Draft:
         definition, graph = self._source.definition(name), self._source.graph(name)
         compiled = compiled or library.is_compiled(definition)
         draft = Draft(Editor(definition), Layout(compiled))
+        if element is not None:
+            given = definition.signature.input_arg[element]
+            refs = [Ref(arg.name, tf.as_dtype(arg.type)) for arg in given]
+            shapes = [tensor.shape for tensor in graph.inputs[element]] if graph else []
+            draft.add_batch(BatchRead(tuple(ref.dtype for ref in refs), False), refs, shapes)
         work: list[tuple[float, Any]] = [(tap.position + 0.5, tap) for tap in taps.taps_of(graph)]
-        for index, node in enumerate(list(draft.editor.nodes.values())):
-            if node.op in library.ITERATOR_READS or library.callee_refs(node):
+        nodes = draft.editor.nodes
+        for index, node in enumerate(nodes.values()):
+            if node.op in library.ITERATOR_READS or library.callee_refs(node) or library.loop_stages(nodes, node):
                 op = self._source.op(name, node.name)
                 work.append((functions.op_position(op) if op is not None else index, node))
         for _, item in sorted(work, key=lambda pair: pair[0]):
@@ -123,8 +65,10 @@ class TwinBuilder:
                 self._call(draft, item, needs_shapes)
             elif item.op in library.BRANCHES:
                 self._branch(draft, item)
-            else:
+            elif item.op in library.LOOPS:
                 self._loop(draft, item)
+            else:
+                self._dataset_loop(draft, library.loop_stages(nodes, item))
         return draft
 
     def _tap(self, draft: Draft, graph: Any, tap: Tap, needs_shapes: bool) -> None:
@@ -135,7 +79,7 @@ class TwinBuilder:
             self.withheld.append(tap)
             refs = []
         shapes = [graph.get_tensor_by_name(item).shape for item in tap.tensors if isinstance(item, str)]
-        draft.bytes += sum(map(_guessed_bytes, shapes))
+        draft.bytes += sum(map(guessed_bytes, shapes))
         draft.add(tap, [], [refs if channel == tap.channel else [] for channel in CHANNELS])
 
     def _iterator(self, draft: Draft, node: Any) -> None:
@@ -144,9 +88,7 @@ class TwinBuilder:
         dtypes = tuple(map(tf.as_dtype, node.attr["output_types"].list.type))
         optional = node.op.endswith("Optional")
         refs = [Ref(*pair) for pair in zip(library.output_names(node), [tf.variant] if optional else dtypes)]
-        draft.bytes += sum(_guessed_bytes(tf.TensorShape(shape)) for shape in node.attr["output_shapes"].list.shape)
-        tap = Tap(BatchRead(dtypes, optional), 0, channel=BATCHES)
-        draft.add(tap, [], [refs if channel == BATCHES else [] for channel in CHANNELS])
+        draft.add_batch(BatchRead(dtypes, optional), refs, map(tf.TensorShape, node.attr["output_shapes"].list.shape))
 
     def _call(self, draft: Draft, node: Any, needs_shapes: bool) -> None:
         (callee,) = library.callee_refs(node)
@@ -190,59 +132,25 @@ class TwinBuilder:
 
     def _loop(self, draft: Draft, node: Any) -> None:
         condition, body_ref = library.callee_refs(node)
-        body = self._draft(body_ref.name, draft.layout.fixed, draft.layout.fixed)
+        fixed = draft.layout.fixed
+        body = self._draft(body_ref.name, fixed, fixed)
         if not body.layout.entries:
             return
-        kept = min(_MOST_ROUNDS, max(2, _LOOP_BYTES // max(1, body.bytes)))
-        carry = _carry_last_round if draft.layout.fixed else _carry_every_round
-        initial, updated = carry(draft.editor, body, kept)
+        initial, updated = (loops.carry_last_round if fixed else loops.carry_every_round)(draft.editor, body)
         self._finish(body, updated)
         test = Editor(self._source.definition(condition.name))
-        for ref in initial:
-            test.add_input(ref)
+        test.add_inputs(initial)
         self.definitions.append(test.definition)
         condition.name, body_ref.name = test.name, body.editor.name
-        first, second, *tensors = draft.editor.extend_node(node, initial, initial)
-        editor = draft.editor
-        if draft.layout.fixed:
-            vector = editor.concat([first, second])
-        else:
-            inputs = [second, editor.constant([-1], tf.int32), editor.constant([], tf.int64)]
-            rounds = editor.add("TensorListConcatV2", inputs, tf.float64, element_dtype=tf.float64, shape_type=tf.int32)
-            vector = editor.concat([rounds, editor.constant([0.0], tf.float64)])
-        self._adopt(draft, "loop", [body], [vector, *tensors], body.layout.width(BATCHES), kept)
+        outputs = loops.carried_out(draft.editor, draft.editor.extend_node(node, initial, initial), fixed)
+        self._adopt(draft, "loop", [body], outputs, body.layout.width(BATCHES), loops.rounds_kept(body))
 
-
-def _carry_last_round(outer: Editor, body: Draft, _: int) -> tuple[list[Ref], list[Ref]]:
-    """Loop variables: the number of rounds, then the last round's numbers and tensors."""
-    editor, one = body.editor, body.editor.constant([1.0], tf.float64)
-    latest = [body.numbers(), *(ref for channel in CHANNELS for ref in body.channel(channel))]
-    count, *_ = [editor.add_input(ref) for ref in [one, *latest]]  # type: ignore[assignment]
-    counted = editor.add("AddV2", [count, one], tf.float64, (1,), T=tf.float64)
-    return [outer.zeros_like(ref) for ref in [one, *latest]], [counted, *latest]
-
-
-def _carry_every_round(outer: Editor, body: Draft, kept: int) -> tuple[list[Ref], list[Ref]]:
-    """Loop variables: the place of the next round's tensors, a list of numbers, and a list for each channel."""
-    editor, unknown = body.editor, outer.constant(-1, tf.int32)
-    numbers = editor.concat([editor.constant([1.0], tf.float64), body.numbers()])
-    wrapped = [ref for channel in CHANNELS for ref in body.channel(channel)]
-    initial = [outer.constant(0, tf.int32)]
-    for ref in [numbers, *wrapped]:
-        attrs = {"element_dtype": ref.dtype, "shape_type": tf.int32}
-        initial.append(outer.add("EmptyTensorList", [unknown, unknown], tf.variant, (), **attrs))
-    place, vectors, *lists = [editor.add_input(ref) for ref in initial]
-    following = editor.add("AddV2", [place, editor.constant(1, tf.int32)], tf.int32, (), T=tf.int32)
-    updated = [
-        editor.add("Minimum", [following, editor.constant(kept, tf.int32)], tf.int32, (), T=tf.int32),
-        editor.add("TensorListPushBack", [vectors, numbers], tf.variant, (), element_dtype=tf.float64),
-    ]
-    for rounds, ref in zip(lists, wrapped):
-        attrs = {"element_dtype": tf.variant, "resize_if_index_out_of_bounds": True}
-        updated.append(editor.add("TensorListSetItem", [rounds, place, ref], tf.variant, (), **attrs))
-    return initial, updated
-
-
-def _guessed_bytes(shape: Any) -> int:
-    sizes = shape.as_list() if shape.rank is not None else [None] * 2
-    return 4 * math.prod(_GUESSED_DIMENSION if size is None else size for size in sizes)
+    def _dataset_loop(self, draft: Draft, stages: list[Any]) -> None:
+        names = [library.stage_ref(node).name for node in stages]
+        body = self._draft(names[0], False, False, library.element_span(stages[0], self._source.definition(names[0])))
+        editors = [body.editor, *(Editor(self._source.definition(name)) for name in names[1:])]
+        final = loops.thread_through_dataset(draft.editor, stages, editors, body)
+        self.definitions += [editor.definition for editor in editors]
+        outputs = loops.carried_out(draft.editor, final, False)
+        self._adopt(draft, "loop", [body], outputs, body.layout.width(BATCHES), loops.rounds_kept(body))
+        draft.add_batch(END_OF_DATA, [])

@@ -61,6 +61,8 @@ def _portable(array: np.ndarray) -> np.ndarray:
 
 
 def _pack_item(item: object) -> object:
+    if isinstance(item, np.ndarray):  # a row of a ragged tensor
+        return pack(item)
     if isinstance(item, bytes):
         return {"base64": bytes(item)}
     return str(item).encode("utf-8", "backslashreplace").decode()
@@ -70,7 +72,9 @@ def _unpack_items(items: Any, shape: list[int]) -> np.ndarray:
     if not isinstance(items, list) or len(items) != math.prod(shape):
         raise ValueError("an array's items do not fit its shape")
     array = np.empty(len(items), object)
-    array[:] = [item if isinstance(item, str) else _bytes_of(item) for item in items]
+    for index, item in enumerate(items):
+        is_row = isinstance(item, dict) and "dtype" in item
+        array[index] = item if isinstance(item, str) else unpack(item) if is_row else _bytes_of(item)
     return array.reshape(shape)
 
 

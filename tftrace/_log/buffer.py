@@ -3,6 +3,8 @@
 import operator
 from collections import Counter, deque
 
+import numpy as np
+
 from tftrace._log.events import Call, Dropped, Event, Gradient, Raised, Seeded, Update, Value
 
 _PER_STEP = (Call, Gradient, Update, Value, Raised, Seeded)
@@ -91,5 +93,9 @@ def _size(event: Event) -> int:
 def _array_bytes(value: Value) -> int:
     if value.array is None:
         return 0
-    text = sum(len(item) for item in value.array.flat if isinstance(item, bytes)) if value.array.dtype == object else 0
-    return value.array.nbytes + text + 128
+    return _deep_bytes(value.array) + 128
+
+
+def _deep_bytes(array: np.ndarray) -> int:
+    items = array.flat if array.dtype == object else ()
+    return array.nbytes + sum(_deep_bytes(item) if isinstance(item, np.ndarray) else len(item) for item in items)

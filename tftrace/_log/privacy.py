@@ -39,8 +39,8 @@ _FACTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("condition", "origins"), (SOURCE,)),
     "operands": (DATA, WEIGHTS),
     # Counts, names and fixed words, which an explanation needs in order to say the right thing.
-    **dict.fromkeys(("call", "calls", "first", "first_change", "last_clean", "replayed"), ()),
-    **dict.fromkeys(("backward_op", "eager_op", "graph_op", "grappler_pass", "ops", "option"), ()),
+    **dict.fromkeys(("call", "calls", "first", "first_change", "last_clean", "traces", "seeds"), ()),
+    **dict.fromkeys(("backward_op", "eager_op", "graph_op", "grappler_pass", "ops", "sources"), ()),
     **dict.fromkeys(("boundary", "form", "leaked", "library", "together_with"), ()),
     **dict.fromkeys(("before_block", "eager_took", "hint", "narrow", "reached", "right_side"), ()),
 }

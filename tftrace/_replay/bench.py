@@ -31,6 +31,8 @@ class Bench:
         self.names = {tensors.key_of(part.handle): tensors.variable_name(part) for part in traced.variables} | names
         self.found: list[Evidence] = []
         self.ops_run = 0
+        # The traces of the same function that were called, this one included.
+        self.siblings: list[Traced] = []
         self._subjects: dict[Witness, Subject] = {}
         self._programs: dict[int, tuple[Any, Program]] = {}
 

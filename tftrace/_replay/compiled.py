@@ -27,16 +27,14 @@ PASSES = (
     "auto_mixed_precision",
     "auto_mixed_precision_onednn_bfloat16",
 )
-EVERY_PASS = "every pass"
+EVERY_PASS = "disable_meta_optimizer"
 
 
-def config_without(grappler_pass: Optional[str]) -> Any:
+def config_without(passes: tuple[str, ...]) -> Any:
     config = internals.session_config()
     options = config.graph_options.rewrite_options
-    if grappler_pass == EVERY_PASS:
-        options.disable_meta_optimizer = True
-    elif grappler_pass:
-        setattr(options, grappler_pass, options.OFF)
+    for name in passes:
+        setattr(options, name, True if name == EVERY_PASS else options.OFF)
     return config
 
 
@@ -63,8 +61,8 @@ class CompiledCopy:
     def _neutralise(name: str, definition: Any, pins: dict[NodeId, list[Any]]) -> None:
         renamed: dict[str, str] = {}
         for node in list(definition.node_def):
-            if node.op == "MakeIterator":
-                raise Stop("it makes its own iterator, which a compiled copy would have to read")
+            if node.op in ("MakeIterator", "ReduceDataset"):
+                raise Stop("it loops over a dataset, which a compiled copy would have to read")
             if node.op in OUTSIDE_EFFECTS or node.op == "Print":
                 renamed.update(zip(library.output_names(node), node.input))
             elif is_unrepeatable(node) and (name, node.name) in pins:

@@ -3,10 +3,12 @@
 import re
 from typing import Any, Callable, Optional
 
+from tftrace._graphs import library
 from tftrace._replay import differences
 from tftrace._replay.bench import Bench
 from tftrace._replay.compiled import EVERY_PASS, PASSES, CompiledCopy, config_without
 from tftrace._replay.differences import ERROR, Gap
+from tftrace._replay.op_runner import PYTHON_CALLS
 from tftrace._replay.outcome import Outcome
 from tftrace._replay.rewritten_op import rewritten_ops
 from tftrace._replay.stops import Stop
@@ -23,6 +25,7 @@ class CompilerCheck:
     def examine(self, subject: Subject, interpreted: Outcome) -> tuple[list[Gap], list[Gap]]:
         """All gaps between the two, and those beyond rounding, for which it has reported a cause."""
         bench = self._bench
+        self._report_pruned_python(subject, interpreted)
         interpreted = self._pinned(subject, interpreted)
         judge = bench.judge(subject, interpreted, pins=self._pins)
         real = self._run(subject, interpreted)
@@ -35,6 +38,15 @@ class CompilerCheck:
         if gaps:
             self._explain(subject, interpreted, real, gaps, judge)
         return every, gaps
+
+    def _report_pruned_python(self, subject: Subject, interpreted: Outcome) -> None:
+        """A Python call whose result nothing uses was there for its effect."""
+        bench = self._bench
+        source = bench.program(bench.graph_of(subject)[0]).source
+        for function, name in interpreted.interpreter.unrepeatable:
+            node = next(node for node in source.definition(function).node_def if node.name == name)
+            if node.op in PYTHON_CALLS and name not in library.needed_nodes(source.definition(function)):
+                bench.report("pruned-op", "python", node.op, places.user_location(source.stack(function, name)))
 
     def _pinned(self, subject: Subject, interpreted: Outcome) -> Outcome:
         """One set of draws serves every witness that it fits, so that the copy is compiled once."""
@@ -50,7 +62,7 @@ class CompilerCheck:
         exact = not fresh or (not reusable and all(len(runs) == 1 for runs in seen.values()))
         return interpreted if exact else self._bench.graph(subject, pins=self._pins)
 
-    def _run(self, subject: Subject, interpreted: Outcome, xla: bool = True, without: Optional[str] = None) -> Outcome:
+    def _run(self, subject: Subject, interpreted: Outcome, xla: bool = True, without: tuple[str, ...] = ()) -> Outcome:
         bench = self._bench
         concrete, inputs = bench.graph_of(subject)
         key = (id(concrete), xla, without)
@@ -94,10 +106,9 @@ class CompilerCheck:
             kind = "xla" if xla_is_guilty else "unexplained"
             bench.report(kind, "raises", node.op if node else "the graph", location, confirmed=xla_is_guilty, **details)
             return
-        guilty = None
-        if not xla_is_guilty:
-            fixes = (name for name in (*PASSES, EVERY_PASS) if not judge(self._run(subject, interpreted, False, name)))
-            guilty = next(fixes, None)
+        guilty = (
+            "" if xla_is_guilty else _guilty_passes(lambda off: not judge(self._run(subject, interpreted, False, off)))
+        )
         logged = bench.graph(subject, log=True, pins=self._pins)
         gap = gaps[0]
         key = logged.results[gap.name].key if gap.handle is None else logged.written.get(gap.handle, (None,) * 3)[2]
@@ -118,9 +129,23 @@ class CompilerCheck:
                 name,
                 last and last.location,
                 confirmed=bool(guilty or ops),
-                grappler_pass=guilty,
+                grappler_pass=guilty or None,
                 **details,
             )
+
+
+def _guilty_passes(agrees_without: Callable[[tuple[str, ...]], bool]) -> str:
+    """The fewest passes that must be off. Two passes can each make the same rewrite."""
+    if not agrees_without((EVERY_PASS,)):
+        return ""
+    single = next((name for name in PASSES if agrees_without((name,))), None)
+    if single or not agrees_without(PASSES):
+        return single or EVERY_PASS
+    needed: tuple[str, ...] = PASSES
+    for name in PASSES:
+        rest = tuple(other for other in needed if other != name)
+        needed = rest if agrees_without(rest) else needed
+    return " ".join(needed)
 
 
 def _special_inputs(op: Any) -> Optional[str]:

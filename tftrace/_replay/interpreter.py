@@ -35,6 +35,7 @@ class _Step:
     # The values that no later step needs.
     frees: list[str]
     constant: Any = None
+    in_dataset_loop: bool = False
 
 
 class Program:
@@ -48,6 +49,10 @@ class Program:
         if name not in self._plans:
             definition = self.source.definition(name)
             steps = self._plans[name] = [self._step(name, node) for node in _in_order(definition.node_def)]
+            nodes = {step.node.name: step.node for step in steps}
+            looping = {stage.name for node in nodes.values() for stage in library.loop_stages(nodes, node)}
+            for step in steps:
+                step.in_dataset_loop = step.node.name in looping
             kept = {*definition.ret.values(), *(ref for _, groups in self.gradients(name) for g in groups for ref in g)}
             last_use = {ref: step for step in steps for ref in (*step.outputs, *step.inputs) if ref not in kept}
             for ref, step in last_use.items():
@@ -102,6 +107,9 @@ class Interpreter:
         node = step.node
         if step.callees:
             return self._run_functions(step, inputs, path)
+        if step.in_dataset_loop:
+            stages = [*inputs[0], (node, inputs[1:])] if node.op != "ScanDataset" else [(node, inputs[1:])]
+            return self._run_dataset_loop(step, stages, path) if node.op == "ReduceDataset" else [stages]
         if node.op == "NoOp":
             return []
         if node.op == "Const":
@@ -117,6 +125,23 @@ class Interpreter:
         if step.pinnable:
             self.unrepeatable.setdefault((function, node.name), []).append(outputs)
         return outputs
+
+    def _run_dataset_loop(self, step: _Step, stages: list[tuple[Any, list[Any]]], path: tuple[str, ...]) -> list[Any]:
+        """Each stage comes with its state and captures. The elements are those that the recorded call read."""
+        self.control_flow.append(step)
+        (scan, scan_inputs), *tests, (reduce, reduce_inputs) = stages
+        body = self._program.source.definition(library.stage_ref(scan).name)
+        span, reduced = library.element_span(scan, body), len(reduce.attr["Tstate"].list.type)
+        state, result = scan_inputs[: span.start], reduce_inputs[:reduced]
+        while element := self._runner.take_batch([arg.type for arg in body.signature.input_arg[span]]):
+            outputs = self.call(body.signature.name, [*state, *element, *scan_inputs[span.start :]], path)
+            state, scanned = outputs[: span.start], outputs[span.start :]
+            if not all(
+                _truth(self.call(library.stage_ref(test).name, [*scanned, *given], path)[0]) for test, given in tests
+            ):
+                break
+            result = self.call(library.stage_ref(reduce).name, [*result, *scanned, *reduce_inputs[reduced:]], path)
+        return result
 
     def _run_functions(self, step: _Step, inputs: list[Any], path: tuple[str, ...]) -> list[Any]:
         op = step.node.op

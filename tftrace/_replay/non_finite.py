@@ -16,7 +16,7 @@ from tftrace._replay.bench import Bench
 from tftrace._replay.differences import excerpt, non_finite_word, widened
 from tftrace._replay.finite_differences import rerunnable
 from tftrace._replay.op_runner import Feed
-from tftrace._replay.outcome import GRADIENT, LOSS, Outcome
+from tftrace._replay.outcome import GRADIENT, LOSS, VARIABLE, Outcome
 from tftrace._replay.sandbox import Sandbox
 from tftrace._replay.subject import feed_of, handles
 from tftrace._replay.trial import Trial
@@ -24,6 +24,7 @@ from tftrace._replay.trial import Trial
 # Ops whose slope is infinite or undefined somewhere.
 _SINGULAR = ("Sqrt", "Rsqrt", "Log", "Log1p", "Pow", "RealDiv", "Div", "Reciprocal", "Acos", "Asin", "Atanh", "Acosh")
 _SINGULAR += ("Atan2", "Xlogy", "Exp", "Svd", "SelfAdjointEigV2", "Cholesky", "MatrixInverse", "EuclideanNorm")  # type: ignore[assignment]
+_FETCHES = ("Iterator", "Optional", "TensorList", "ResourceGather")
 
 
 @dataclass(frozen=True)
@@ -39,69 +40,67 @@ class Origin:
 
 def in_outcome(outcome: Outcome, names: dict[int, str], step: int) -> Optional[Origin]:
     """The outcome must have a log of its ops."""
-    losses = [(name, result) for name, result in outcome.results.items() if result.role == LOSS]
-    results = [(name, r.array, r.key) for name, r in outcome.results.items() if r.role in (LOSS, GRADIENT)]
-    results += [(names.get(handle, "a variable"), after, key) for handle, (_, after, key) in outcome.written.items()]
     flow = outcome.flow
-    for name, array, key in results:
+    results = [(r.role, name, r.array, r.key) for name, r in outcome.results.items() if r.role in (LOSS, GRADIENT)]
+    results += [(VARIABLE, names.get(key, "a variable"), *values[1:]) for key, values in outcome.written.items()]
+    losses: list[int] = []
+    for role, name, array, key in results:
+        losses += [key] if role == LOSS and key is not None else []
         if key is not None and array is not None and non_finite_word([array]):
-            # Under steps_per_execution, each loss before this one is a step.
-            position = flow.producers[key].position if key in flow.producers else 0
-            earlier = [
-                r.key for _, r in losses if r.key in flow.producers and flow.producers[r.key].position <= position
-            ]
-            stage = "forward" if name.startswith("loss") else "backward" if name.startswith("gradient") else "update"
-            return trace_back(flow, key, name, stage, earlier[-1:], step)
+            # A call that reads several batches takes a step for each.
+            batches = sum(map(len, outcome.runner.served.values()))
+            offset = max(0, len(losses) - 1) if batches > 1 and role != VARIABLE else 0
+            reached = name.split(" (number")[0]
+            return trace_back(
+                flow, key, reached if role == VARIABLE else f"the {reached}", role, losses[-1:], step + offset
+            )
     return None
 
 
-def trace_back(flow: Flow, key: int, reached: str, stage: str, losses: list[Any], step: int) -> Optional[Origin]:
-    def is_bad(op: Any) -> bool:
-        held = [t for t in getattr(op, "output_values", ()) if t.dtype not in (tf.variant, tf.resource)]
-        return carries_values(op) and (bool(non_finite_word(held)) or (not held and hasattr(op, "input_values")))
-
-    chain = [op for op in flow.ancestors([key], is_bad) if non_finite_word([*op.input_values, *op.output_values])]
+def trace_back(flow: Flow, key: int, reached: str, role: str, losses: list[int], step: int) -> Optional[Origin]:
+    chain = [op for op in flow.ancestors([key], _passes_it_on) if non_finite_word([*_inputs(op), *op.output_values])]
     if not chain:
         return None
-    makers = [op for op in chain if op.type not in PASSING and not non_finite_word(op.input_values) and op.input_values]
-    makers = [op for op in makers if not op.type.startswith(("Iterator", "Optional", "TensorList", "ResourceGather"))]
-    # An Inf that was written on purpose, such as a mask, does harm only where it turns into NaN.
+    op, facts = chain[0], {"reached": reached}
     turning = [
-        op for op in chain if non_finite_word(op.output_values) == "NaN" and non_finite_word(op.input_values) == "Inf"
+        op for op in chain if non_finite_word(op.output_values) == "NaN" and non_finite_word(_inputs(op)) == "Inf"
     ]
-    from_constant = chain[0].type in ("Const", "_EagerConst") or any(_is_fill(t) for t in chain[0].input_values)
-    op = next(iter(turning if from_constant and turning else makers or [None]))
-    facts = {"reached": reached}
-    if op is None or (
-        makers
-        and not from_constant
-        and chain[0].position < op.position
-        and chain[0] not in makers
-        and _feeds(flow, chain[0], op)
-    ):
-        first = next((op for op in chain if op.type not in PASSING and op.location), chain[0])
-        facts["value"] = non_finite_word([*chain[0].input_values, *chain[0].output_values]) or "NaN"
-        variant = "weight" if chain[0].type in ("ReadVariableOp", "ResourceGather") else "input"
-        return Origin(variant, first.type, first.location, (), facts, step)
+    if op.type in PASSING or op.type.startswith(_FETCHES) or non_finite_word(_inputs(op)):
+        is_weight = op.type in ("ReadVariableOp", "ResourceGather")
+        facts["value"] = non_finite_word([*_inputs(op), *op.output_values]) or "NaN"
+        is_literal = op.type == "Const" or any(not np.ndim(value) and non_finite_word([value]) for value in _inputs(op))
+        if is_weight or not (is_literal and turning):
+            user = next((op for op in chain if op.type not in PASSING and not op.type.startswith(_FETCHES)), op)
+            return Origin("weight" if is_weight else "input", user.type, user.location, (), facts, step)
+        # An Inf that was written on purpose, such as a mask, does harm only where it turns into NaN.
+        op = turning[0]
     facts.update(value=non_finite_word(op.output_values) or "NaN", operands=_operands(op))
     if any(tensor.dtype == tf.float16 for tensor in op.output_values):
         facts["narrow"] = "float16"
     forward = set(flow.ancestors(losses))
-    if stage == "forward" or op in forward:
-        return Origin("forward", op.type, op.location, tuple(later.location for later in turning[:1]), facts, step)
-    if stage == "update":
+    if role == LOSS or op in forward:
+        return Origin(
+            "forward", op.type, op.location, (chain[0].location, *(o.location for o in turning[:1])), facts, step
+        )
+    if role == VARIABLE:
         return Origin("update", op.type, op.location, (), facts, step)
-    source = _differentiated(flow, op, forward)
-    facts["backward_op"] = op.type
-    return Origin("backward", (source or op).type, (source or op).location, (op.location,), facts, step)
+    source = _differentiated(flow, op, forward) or op
+    return Origin("backward", source.type, source.location, (op.location,), {**facts, "backward_op": op.type}, step)
 
 
-def _feeds(flow: Flow, first: Any, later: Any) -> bool:
-    return later in flow.descendants(first.outputs)
+def _passes_it_on(op: Any) -> bool:
+    """Its output is not finite, or cannot be looked into, as a list of tensors or a variable cannot."""
+    if not hasattr(op, "output_values") or not carries_values(op):
+        return False
+    plain = [tensor for tensor in op.output_values if tensor.dtype not in (tf.variant, tf.resource)]
+    return not plain or bool(non_finite_word(plain))
 
 
-def _is_fill(tensor: Any) -> bool:
-    return not tensor.shape.rank and non_finite_word([tensor]) == "Inf"
+def _inputs(op: Any) -> list[Any]:
+    """An eager op can also take Python numbers and arrays."""
+    given = (getattr(op, "arguments", None) or {}).values()
+    literals = [np.asarray(value) for value in given if isinstance(value, (float, np.ndarray, np.generic))]
+    return [*(tensors.host_view(t) for t in op.input_values if t.dtype.is_floating), *literals]
 
 
 def _differentiated(flow: Flow, op: Any, forward: set[Any]) -> Optional[Any]:
@@ -132,7 +131,7 @@ def _operands(op: Any) -> str:
 
 def in_run_up(sandbox: Sandbox, run_up: RunUp, bench_for: Any) -> Optional[tuple[Bench, Origin]]:
     """Runs every call since the last snapshot, then looks closely at the first that goes wrong."""
-    with Trial(sandbox, Feed([], False), {}, []).entered(run_up.variables.values()) as outer:
+    with Trial(sandbox, Feed(), {}, []).entered(run_up.variables.values()) as outer:
         for traced, step, inputs, batches in run_up.calls:
             bench = bench_for(traced)
             program, given = bench.program(traced.concrete), handles(inputs)
@@ -154,7 +153,7 @@ def in_run_up(sandbox: Sandbox, run_up: RunUp, bench_for: Any) -> Optional[tuple
 def in_eager_step(sandbox: Sandbox, step: EagerStep) -> Optional[Origin]:
     program, losses = step.program, list(map(tensors.key_of, step.targets))
     if non_finite_word(step.targets):
-        return trace_back(program, losses[0], "loss", "forward", losses, step.step)
+        return trace_back(program, losses[0], "the loss", LOSS, losses, step.step)
     # The backward pass was not kept, so the forward pass is run again under a tape, and then differentiated.
     ops = [op for op in map(rerunnable, program.ancestors(losses)) if op]
     made = {key for op in ops for key in op.outputs}
@@ -176,7 +175,7 @@ def in_eager_step(sandbox: Sandbox, step: EagerStep) -> Optional[Origin]:
                 originals.update((tensors.key_of(output), op) for output in outputs)
         tape.gradient([values[key] for key in losses if key in values], leaves)
 
-    with Trial(sandbox, Feed([], False), {}, []).entered() as trial:
+    with Trial(sandbox, Feed(), {}, []).entered() as trial:
         outcome = trial.python(differentiate, log=True)[0]
     for op in outcome.runner.log or ():
         original = originals.get(op.outputs[0]) if op.outputs else None

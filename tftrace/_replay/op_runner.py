@@ -53,9 +53,12 @@ class Draw:
 class Feed:
     """The batches that a call took from iterators, in order."""
 
-    batches: list[list[Any]]
-    # Whether the call read to the end of its data; if not, the batches repeat.
-    ends: bool
+    # An empty batch is the end of a dataset. Where there is none, the batches repeat.
+    batches: list[list[Any]] = field(default_factory=list)
+
+    @property
+    def ends(self) -> bool:
+        return any(not batch for batch in self.batches)
 
 
 @dataclass
@@ -192,21 +195,25 @@ class OpRunner:
             raise Stop(f"{op_type} changes a resource that cannot be put back")
         self.variables.save(handle, dtype)
 
-    def _next_batch(self, op_type: str, handle: Any, attrs: Any) -> list[Any]:
-        feed, settings = self._feed, dict(zip(attrs[::2], attrs[1::2]))
-        if not feed.batches and not feed.ends:
+    def take_batch(self, dtypes: list[Any]) -> list[Any]:
+        feed = self._feed
+        if not feed.batches:
             raise Stop("it reads from an iterator, and the batch was not kept")
-        ended = feed.ends and self._fed >= len(feed.batches)
-        batch = [] if ended else feed.batches[self._fed % len(feed.batches)]
+        batch = [] if self._fed >= len(feed.batches) and feed.ends else feed.batches[self._fed % len(feed.batches)]
         self._fed += 1
-        if batch and [tensor.dtype for tensor in batch] != list(map(tf.as_dtype, settings["output_types"])):
+        if batch and [tensor.dtype for tensor in batch] != list(map(tf.as_dtype, dtypes)):
             raise Stop("it reads from its iterators in another order than the graph did")
+        return batch
+
+    def _next_batch(self, op_type: str, handle: Any, attrs: Any) -> list[Any]:
+        settings = dict(zip(attrs[::2], attrs[1::2]))
+        batch = self.take_batch(settings["output_types"])
         if batch and tensors.key_of(handle) not in self._own_resources:
             self.served.setdefault(tensors.key_of(handle), []).append(batch)
         if op_type.endswith("Optional"):
             wrap = ("OptionalFromValue", batch, ("Toutput_types", settings["output_types"]))
             return internals.execute(*(wrap if batch else ("OptionalNone", [], ())), 1)
-        if ended:
+        if not batch:
             raise tf.errors.OutOfRangeError(None, None, "End of sequence")
         return batch
 

@@ -186,7 +186,8 @@ def retrace(bench: Bench, subject: Subject) -> tuple[Outcome, Optional[tuple[Any
 
 def before_tracing(traced: Traced) -> State:
     """Undoes what tracing wrote, but not what it added: a built layer needs the attributes that `build` gave it."""
-    return [(write.route, write.before) for write in traced.all_writes() if write.before.value is not MISSING]
+    unbuilt = [pair for member in traced.family() for pair in member.unbuilt]
+    return [(write.route, write.before) for write in traced.all_writes() if write.before.value is not MISSING] + unbuilt
 
 
 def _own_spot(stack: list[Spot]) -> Optional[Spot]:

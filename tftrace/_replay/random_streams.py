@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from typing import Any, Optional
 
+from tftrace._compat import internals
 from tftrace._log.events import Call, Event, Location, Seeded
 from tftrace._replay.bench import Bench
 from tftrace._replay.op_runner import Draw
@@ -12,6 +13,8 @@ from tftrace._replay.subject import Subject
 from tftrace._state import places
 
 _UNSEEDED = (0, 0)
+# A second trace, as for a short last batch, is everyday use.
+_RESTARTS = 3
 _unique = itertools.count()
 
 
@@ -54,15 +57,31 @@ def examine(bench: Bench, subject: Subject, graph: Outcome, events: list[Event])
             return report(
                 "shared-seed", drawn[second], also=lines[1], seeds=drawn[first].seeds, first=lines[0] and lines[0].line
             )
+    siblings = _traces_sharing_a_stream(bench, subject) if eager[0] != eager[1] else 0
+    if siblings >= _RESTARTS and drawn[0].seeds != _UNSEEDED:
+        return report("every-trace", drawn[0], seeds=drawn[0].seeds, traces=siblings)
     between = _seeds_between_calls(events, traced.event.id)
-    for draw, eager_draw in zip(drawn, (item for item in runs[0] if isinstance(item, Draw))):
+    for draw in drawn:
         values = [event.seed for event in between]
-        follows_seed = draw.seeds == _UNSEEDED or draw.seeds[0] != 87654321 or eager_draw.seeds[0] == draw.seeds[0]
+        follows_seed = draw.seeds[0] != internals.SEED_WITHOUT_GLOBAL_SEED
         if draw.seeds != _UNSEEDED and follows_seed and len(set(values)) > 1 and not bench.uses_xla(subject):
             return report("seed-outside", draw, between[-1].location, traced=draw.seeds[0], later=values[-1])
         if draw.seeds == _UNSEEDED and len(values) > len(set(values)) and None not in values:
             return report("seed-too-late", draw, between[-1].location, later=values[-1])
     return None
+
+
+def _traces_sharing_a_stream(bench: Bench, subject: Subject) -> int:
+    """How many traces of the function give their random ops the same seeds and shapes as this one."""
+
+    def kernels(traced: Any) -> list[Any]:
+        source = bench.program(traced.concrete).source
+        found = [(name, node) for name, node in source.nodes() if "seed2" in node.attr]
+        ops = [source.op(name, node.name) for name, node in found]
+        shapes = [op and str(op.outputs[0].shape) for op in ops]
+        return [(node.attr["seed"].i, node.attr["seed2"].i, shape) for (_, node), shape in zip(found, shapes)]
+
+    return 0 if bench.uses_xla(subject) else [kernels(other) for other in bench.siblings].count(kernels(bench.traced))
 
 
 def _streams(runs: list[list[Any]]) -> list[list[Any]]:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Callable, Optional
 
 from tftrace._capture.recorder import Recorder
-from tftrace._capture.traced import Traced
+from tftrace._capture.traced import Traced, Witness
 from tftrace._compat import internals, tensors
 from tftrace._log.events import Event, Trace
 from tftrace._log.evidence import Evidence, NotReplayed, ReplayStarted
@@ -83,7 +83,10 @@ class _Session:
         recorder = self._recorder
         wanted = {event.id for event in self._events if isinstance(event, Trace)}
         jobs: list[tuple[str, Callable[[], None]]] = []
-        for traced in recorder.calls.refused:
+        failed_stages = [traced for traced in recorder.traces.failed if traced.stage and traced.replayable]
+        for traced in failed_stages:
+            traced.witnesses = [Witness("raised", traced.event.step, 0, None, [], [], [])]
+        for traced in [*recorder.calls.refused, *failed_stages]:
             if traced.event.id in wanted and traced.witnesses:
                 jobs.append((traced.event.function, partial(trace_error.examine, self._bench(traced))))
         examinations = [
@@ -109,6 +112,7 @@ class _Session:
         for traces in by_function.values():
             ranked = sorted(traces, key=lambda traced: (not _has_suspects(traced), -traced.calls))
             chosen += ranked[:_TRACES_PER_FUNCTION]
+            self._bench(ranked[0]).siblings = traces
             if len(ranked) > _TRACES_PER_FUNCTION:
                 reason = f"{_TRACES_PER_FUNCTION} of its {len(ranked)} traces were replayed"
                 self._emit(NotReplayed(ranked[0].event.function, reason))
@@ -151,7 +155,7 @@ class _Session:
     def _check_eager_gradients(self) -> None:
         recorder = self._recorder
         customs = list(recorder.eager_ops.custom_gradients.values())
-        with Trial(self._sandbox, Feed([], False), {}, []).entered() as trial:
+        with Trial(self._sandbox, Feed(), {}, []).entered() as trial:
             slips = trial.python(lambda: finite_differences.custom_gradient_slips(customs), bare=True)[1] or []
         for step in recorder.gradients.first_eager_steps.values():
             slips += finite_differences.fused_op_slips(step.program, list(map(tensors.key_of, step.targets)))

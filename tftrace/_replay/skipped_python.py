@@ -4,6 +4,7 @@ from typing import Any
 
 from tftrace._compat import tensors
 from tftrace._replay.bench import Bench
+from tftrace._replay.op_runner import PYTHON_CALLS
 from tftrace._replay.outcome import Outcome
 from tftrace._replay.stops import Stop
 from tftrace._replay.subject import Subject
@@ -39,6 +40,10 @@ def examine_impurities(bench: Bench, subject: Subject, first: Outcome) -> bool:
     candidates = {(item.text, item.spot): item for item in bench.traced.all_impurities()}
     candidates.update(first.tracer.observer.impurities)
     ran = [item for item in candidates.values() if item.spot[:2] in first.lines]
+    if ran and not first.runner.types.isdisjoint(PYTHON_CALLS):
+        # The body of a py_function runs on every call of the graph too.
+        in_graph = bench.graph(subject).lines
+        ran = [item for item in ran if not _ran(item.spot[:2], in_graph)]
     guilty: list[Impurity] = []
     gaps: list[Any] = []
     if clocks := [item for item in ran if item.source == impure.CLOCK]:
@@ -65,6 +70,10 @@ def examine_impurities(bench: Bench, subject: Subject, first: Outcome) -> bool:
     return bool(guilty)
 
 
+def _ran(line: tuple[str, int], lines: dict[tuple[str, int], None]) -> bool:
+    return any((line[0], number) in lines for number in syntax.statement_lines(*line))
+
+
 def examine_writes(bench: Bench, subjects: list[Subject]) -> None:
     traced = bench.traced
     writes = traced.all_writes() if traced.event.observed else _writes_seen_eagerly(bench, subjects[0])
@@ -79,7 +88,9 @@ def _writes_seen_eagerly(bench: Bench, subject: Subject) -> list[Write]:
         tracer = bench.eager_in(trial, subject).tracer
         assert tracer is not None
         writes = tracer.observer.conclude(tensors.is_eager, lambda _: None)[1]
-    return [write for write in writes if (write.access.location.file, write.access.location.line) not in graph.lines]
+    return [
+        write for write in writes if not _ran((write.access.location.file, write.access.location.line), graph.lines)
+    ]
 
 
 def _examine_write(bench: Bench, subjects: list[Subject], write: Write) -> None:

@@ -96,7 +96,7 @@ def handles(inputs: list[Any]) -> list[Any]:
 
 def feed_of(batches: list[Any]) -> Feed:
     read = [batch.tensors(opener) for batch, opener in batches]
-    return Feed([batch for batch in read if batch], ends=[] in read)
+    return Feed([batch for batch in read if batch is not None])
 
 
 def _feed(witness: Witness) -> Feed:

@@ -2,6 +2,7 @@
 
 from typing import Optional
 
+from tftrace._explain.trace_errors import is_graph_only
 from tftrace._log.events import Location
 from tftrace._replay.bench import Bench
 from tftrace._replay.differences import error_text
@@ -20,7 +21,7 @@ def examine(bench: Bench) -> None:
         raise eager.stop
     if eager.error:
         other = places.failure_of(eager.error)
-        if other.type != failure.type and other.location != failure.location:
+        if is_graph_only(failure) or (other.type != failure.type and other.location != failure.location):
             raise Stop(f"eagerly it {error_text(eager.error)}")
         bench.clear("trace-error", traced.event.function)
         return

@@ -67,6 +67,8 @@ class Observer:
         self.impurities: dict[tuple[str, Spot], Impurity] = {}
         self.functions: dict[tuple[str, str], Location] = {}
         self.on_touch: Optional[Callable[[Reached, Use, Spot], None]] = None
+        # Keras objects as they were before the trace built them, which a failed trace leaves half done.
+        self.unbuilt: dict[int, tuple[Route, Saved]] = {}
         self._open: dict[int, tuple[Resolver, tuple[Access, ...], Spot]] = {}
         self._keras_seen: set[tuple[CodeType, int]] = set()
 
@@ -164,6 +166,8 @@ class Observer:
             return
         self._keras_seen.add((code, id(owner)))
         self.scopes.mark_lasting(owner)
+        if attributes.get("built", attributes.get("_built")) is False and id(owner) not in self.unbuilt:
+            self.unbuilt[id(owner)] = Route(Slot((attributes,), 0)), Saved(attributes)
         for name in ("_trainable", *code.co_names):
             value = attributes.get(name, MISSING)
             if value is MISSING or (id(attributes), name) in self.touched:

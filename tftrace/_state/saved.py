@@ -45,6 +45,8 @@ class Contents:
         base = base_type(container)
         size = length(container)
         first = list(itertools.islice(entries(container), _QUICK_ITEMS))
+        # All that is known of a container too large to copy.
+        self.outline = size, list(map(id, first))
         if size <= most_items:
             ordered = OrderedDict if is_a(container, OrderedDict) else dict
             self.copy = dict(ordered.items(container)) if base is dict else list(entries(container))
@@ -132,7 +134,7 @@ class Saved:
         if part is not None and is_a(value, np.ndarray):
             return part._sample if part.copy is None else (part.copy.shape, part.copy.tobytes())
         if part is not None and part.copy is None:
-            return id(part)
+            return id(value), part.outline
         items = self._items(value)
         if items is None or not depth:
             return id(value)
@@ -183,6 +185,9 @@ class Saved:
         name = next((attributes[key] for key in ("_name_", "name", "_name") if type(attributes.get(key)) is str), None)
         if type(value).__name__ == "function":
             name = value.__name__
+        fields = [(key, item) for key, item in attributes.items() if is_scalar(item) and not key.startswith("_")]
+        if depth and not name and fields and len(attributes) <= 8:
+            return f"{type(value).__name__}({', '.join(f'{key}={self._text(item, 0)}' for key, item in fields)})"
         return f"<{type(value).__name__} {name or hex(id(value))}>"
 
 

@@ -113,3 +113,18 @@ def mutations_under(file: str, line: int) -> Iterator[tuple[str, int]]:
                 yield text_of(node.func.value), node.lineno
             elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
                 yield text_of(node.value), node.lineno
+
+
+def numpy_calls(file: str, first: int, last: int) -> list[int]:
+    """The lines in this range, within the function that holds the last, that call `np.something`."""
+    source = source_file(file)
+    calls = [node for node in ast.walk(source.enclosing(last) or source.tree) if isinstance(node, ast.Call)]
+    from_numpy = [call for call in calls if text_of(call.func).startswith(("np.", "numpy.", "scipy."))]
+    return sorted(call.lineno for call in from_numpy if first <= call.lineno <= last)
+
+
+def statement_lines(file: str, line: int) -> range:
+    """The lines of the simple statement that holds this one; AutoGraph maps all of them to the first."""
+    simple = [node for node in source_file(file).nodes if isinstance(node, ast.stmt) and not hasattr(node, "body")]
+    spans = (range(node.lineno, (node.end_lineno or 0) + 1) for node in simple)
+    return next((span for span in spans if line in span), range(line, line + 1))

@@ -1,0 +1,80 @@
+"""Explains real architectures under fit: no alarm as they are, and a planted mistake found at its line.
+
+    python perf/explain_models.py [MODEL ...] [--policy mixed_float16] [--xla] [--plant]
+
+The last column is the time of the explanation over that of one trace plus one eager step.
+"""
+
+import argparse
+import inspect
+import sys
+import time
+
+import models
+from models import keras, np, tf
+
+import tftrace
+
+MODELS = ("lstm", "transformer", "mobilenet_v2", "efficientnet_b0", "resnet50")
+STEPS = 3
+
+
+def plant(model):
+    """Makes a layer in the middle of the model clip its output, but only eagerly. Returns the line."""
+    inner = [layer for layer in model._flatten_layers() if layer.weights and not isinstance(layer, keras.Model)]
+    layer = next(layer for layer in inner[len(inner) // 2 :] if not type(layer).__name__.endswith("Cell"))
+    call = layer.call
+
+    def clipping(inputs, *args, **kwargs):
+        outputs = call(inputs, *args, **kwargs)
+        if tf.executing_eagerly():
+            outputs = tf.minimum(outputs, tf.reduce_mean(outputs))
+        return outputs
+
+    layer.call = clipping
+    return inspect.getsourcelines(clipping)[1] + 2
+
+
+def eager_step_seconds(model, x, y):
+    for _ in range(2):
+        started = time.perf_counter()
+        model.train_step((tf.constant(x), tf.constant(y)))
+    return time.perf_counter() - started
+
+
+def check(name, policy, xla, planted):
+    keras.mixed_precision.set_global_policy(policy)
+    keras.utils.set_random_seed(0)
+    model, (x, y) = getattr(models, name)()
+    line = plant(model) if planted else None
+    model.compile("adam", models.loss(), jit_compile=xla)
+    with tftrace.record(strict=True, memory_mb=2048) as log:
+        model.fit(np.concatenate([x] * STEPS), np.tile(y, STEPS), batch_size=len(x), verbose=0)
+    started = time.perf_counter()
+    report = log.explain_divergence(time_budget=900)
+    seconds = time.perf_counter() - started
+    loud = [finding for finding in report.findings if finding.severity != "note"]
+    right = [finding.location.line for finding in loud] == ([line] if planted else [])
+    right = right and len(log.gradients) == STEPS and all(gradient.norms for gradient in log.gradients)
+    trace = max(trace.seconds for trace in log.traces if trace.id in {call.trace for call in log.calls})
+    ratio = seconds / (trace + eager_step_seconds(model, x, y))
+    print(
+        f"{name:16} {policy:15} xla={xla!s:5} planted={planted!s:5} {'right' if right else 'WRONG'} {seconds:6.1f} s {ratio:5.1f}x"
+    )
+    print(*(f"    unchecked: {gap}\n" for gap in report.unchecked), "" if right else report, sep="", end="", flush=True)
+    return right
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", default=MODELS)
+    parser.add_argument("--policy", default="float32")
+    parser.add_argument("--xla", action="store_true")
+    parser.add_argument("--plant", action="store_true")
+    args = parser.parse_args()
+    results = [check(name, args.policy, args.xla, args.plant) for name in args.names]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
