@@ -83,7 +83,9 @@ def _lines_around(file: str, text: str, line: int) -> tuple[list[int], bool]:
     blocks = [n for n in around if isinstance(n, ast.With) and _OPENS_A_RUN.search(linecache.getline(file, n.lineno))]
     definitions = {name: node for node in body for name in _defined_names(node)}
     reached = [blocks[-1] if blocks else top]
-    if blocks and isinstance(top, ast.FunctionDef):
+    if isinstance(top, ast.FunctionDef):
+        # Two runs can be defined side by side in one function.
+        reached = blocks[-1:] or [node for node in around if isinstance(node, ast.FunctionDef)][:2][-1:]
         definitions.update((name, node) for node in top.body for name in _defined_names(node))
     for node in reached:
         for name in ast.walk(node):

@@ -167,7 +167,7 @@ def different_update(pair: Pair, first: int, gap: WeightGap) -> Finding:
     ratio, edits, resets = (
         update_ratio(pair, first, first + 1),
         wording.hints(pair, "update", most=3),
-        wording.hints(pair, "state"),
+        wording.hints(pair, "state", most=3),
     )
     message = f"The runs get the same gradients at step {first}, but change the weights differently, {name} most."
     if ratio:
