@@ -82,7 +82,7 @@ def _lines_around(file: str, text: str, line: int) -> tuple[list[int], bool]:
     around: list[Any] = [node for node in ast.walk(top) if isinstance(node, ast.stmt) and line in _span(node)]
     blocks = [n for n in around if isinstance(n, ast.With) and _OPENS_A_RUN.search(linecache.getline(file, n.lineno))]
     definitions = {name: node for node in body for name in _defined_names(node)}
-    reached = [blocks[-1] if blocks else top]
+    reached: list[Any] = [blocks[-1] if blocks else top]
     if isinstance(top, ast.FunctionDef):
         # Two runs can be defined side by side in one function.
         reached = blocks[-1:] or [node for node in around if isinstance(node, ast.FunctionDef)][:2][-1:]
