@@ -59,7 +59,8 @@ def check(name, policy, xla, planted):
     trace = max(trace.seconds for trace in log.traces if trace.id in {call.trace for call in log.calls})
     ratio = seconds / (trace + eager_step_seconds(model, x, y))
     print(
-        f"{name:16} {policy:15} xla={xla!s:5} planted={planted!s:5} {'right' if right else 'WRONG'} {seconds:6.1f} s {ratio:5.1f}x"
+        f"{name:16} {policy:15} xla={xla!s:5} planted={planted!s:5} {'right' if right else 'WRONG'} "
+        f"{seconds:6.1f} s {ratio:5.1f}x"
     )
     print(*(f"    unchecked: {gap}\n" for gap in report.unchecked), "" if right else report, sep="", end="", flush=True)
     return right

@@ -97,11 +97,12 @@ def rebound_variable(faulty):
         def add(self, x):
             self.total.assign_add(tf.reduce_sum(x))  # here
 
-    meter = Meter()
+    meter, retired = Meter(), []
     for _ in range(2):
         meter.add(X)
         if faulty:
-            old, meter.total = meter.total, tf.Variable(0.0)  # noqa: RUF059
+            retired.append(meter.total)
+            meter.total = tf.Variable(0.0)
         else:
             meter.total.assign(0.0)
 

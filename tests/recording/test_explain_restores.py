@@ -73,7 +73,7 @@ def train(pause):
 
 @pytest.fixture(scope="module")
 def never_recorded():
-    # The first run in a process has Keras set up its global random state.
+    # The first run in a process differs from later ones, recorded or not.
     train(lambda: None)
     return train(lambda: None)
 

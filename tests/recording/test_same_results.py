@@ -33,7 +33,7 @@ def test_weights_and_random_streams_are_bit_identical_inside_and_after_the_block
         model.fit(*regression_data(), batch_size=8, shuffle=False, verbose=0)
         return as_bytes([*model.get_weights(), tf.random.uniform([2]), np.random.rand()])
 
-    # The first fit in a process has Keras set up its global random state.
+    # The first fit in a process differs from later ones, recorded or not.
     fit(noisy_model(), epochs=1)
     plain = carry_on(fit(noisy_model(), optimizer="adam", **options))
     with tftrace.record(taps=taps):

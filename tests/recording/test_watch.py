@@ -50,7 +50,7 @@ def test_inside_branches_loops_and_nested_functions(jit_compile):
 
     @tf.function(jit_compile=jit_compile)
     def step(x, rounds):
-        if tf.reduce_sum(x) > 0:  # noqa: SIM108
+        if tf.reduce_sum(x) > 0:
             x = tftrace.watch("taken", x * 2)
         else:
             x = tftrace.watch("not taken", x * 3)

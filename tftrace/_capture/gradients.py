@@ -135,7 +135,7 @@ class GradientRecorder:
             described = tuple(map(_describe, names, shapes, sources, gradients))
             location = spot and places.locate(spot)
             self._sites[key] = GradientSite(
-                next(_site_ids), described, location, span and span.location, not eager, key[2]
+                next(_site_ids), described, location, span.location if span else None, not eager, key[2]
             )
             for name, variable in zip(names, map(tensors.as_variable, sources)):
                 for part in tensors.components(variable) if variable is not None else ():
@@ -220,7 +220,7 @@ class GradientRecorder:
                 owners = [places.owner_of(spot[0]) for spot in (node.stack() if node else ())]
                 in_library = next((o for o in owners if o in (Owner.USER, Owner.LIBRARY)), None) is Owner.LIBRARY
                 op = node.type if node and cut.how == "no-gradient" else ""
-                grouped[cut.how, op, node and node.location, in_library].append(source.name)
+                grouped[cut.how, op, node.location if node else None, in_library].append(source.name)
         for (how, op, location, in_library), names in grouped.items():
             self._timeline.emit(PathCut(taken.site.id, tuple(names), how, op, location, in_library))
 

@@ -7,9 +7,9 @@ import tensorflow as tf
 from tftrace._capture.timeline import Timeline
 from tftrace._compat import internals, tensors
 from tftrace._graphs import layout, taps
+from tftrace._graphs.draft import BatchRead
 from tftrace._graphs.layout import Layout, Opener
 from tftrace._graphs.taps import BATCHES, Number
-from tftrace._graphs.draft import BatchRead
 
 
 class Handler(Protocol):

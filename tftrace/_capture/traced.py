@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
+from tftrace._graphs.draft import BatchRead
 from tftrace._graphs.eager_program import EagerProgram
 from tftrace._graphs.layout import Opener
-from tftrace._graphs.draft import BatchRead
 from tftrace._log.events import Trace
 from tftrace._state.guards import Guard, GuardSet, Route
 from tftrace._state.observer import Impurity, Write

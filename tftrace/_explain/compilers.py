@@ -22,7 +22,7 @@ def findings(run: Run) -> Iterator[Finding]:
             f"Graph and eager differ in their last bits in {names} (for one, by {rounded[0].detail}). That is within "
             "the measured rounding of the same ops, but over many steps it lets two runs drift apart.",
             "Nothing. Compare such runs with a tolerance, and over few steps.",
-            trace and (trace.definition if trace.user_defined else trace.call_site),
+            (trace.definition if trace.user_defined else trace.call_site) if trace else None,
         )
 
 

@@ -10,8 +10,8 @@ from tftrace._log.evidence import NotReplayed, Replayed, ReplayStarted
 
 
 def gaps(run: Run) -> Iterator[Gap]:
-    for event in (*run.of(Unchecked), *run.of(NotReplayed)):
-        yield Gap(event.subject, event.reason)
+    yield from (Gap(event.subject, event.reason) for event in run.of(Unchecked))
+    yield from (Gap(event.subject, event.reason) for event in run.of(NotReplayed))
     for error in run.of(InternalError):
         yield Gap(f"tftrace's own {error.where}", f"it failed with {error.failure.type}: {error.failure.message[:200]}")
     for what, dropped in {event.what: event for event in run.of(Dropped)}.items():

@@ -59,7 +59,8 @@ _WRONG = {
     ),
 }
 _SAFER = {
-    "Log": "Keep the argument above 0, or use a loss that takes logits, such as tf.nn.sigmoid_cross_entropy_with_logits.",
+    "Log": "Keep the argument above 0, or use a loss that takes logits, such as "
+    "tf.nn.sigmoid_cross_entropy_with_logits.",
     "Sqrt": "Keep the argument above 0: tf.sqrt(x + 1e-12).",
     "Rsqrt": "Add a small constant under the root.",
     "RealDiv": "Use tf.math.divide_no_nan, or add a small constant to the divisor.",
@@ -148,7 +149,10 @@ def _non_finite(run: Run) -> Iterator[Finding]:
         and not lost
         and not (len(gradients) >= _MOST_OVERFLOWS and bad[-_MOST_OVERFLOWS:] == gradients[-_MOST_OVERFLOWS:])
     ):
-        message = f"Scaled gradients overflowed in {len(bad)} of {len(gradients)} steps, and the loss scaler skipped those, as it is meant to."
+        message = (
+            f"Scaled gradients overflowed in {len(bad)} of {len(gradients)} steps, and the loss scaler "
+            "skipped those, as it is meant to."
+        )
         yield Finding("non-finite", NOTE, "loss scale", message, "Nothing.", bad[0].site.location, step=bad[0].step)
         return
     first = (lost if scaled and lost else bad)[0]

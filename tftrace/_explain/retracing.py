@@ -88,7 +88,10 @@ def _new_signatures(run: Run, traces: list[Trace]) -> Iterator[Finding]:
 
 def _new_functions(run: Run, traces: list[Trace]) -> Finding:
     last = traces[-1]
-    message = f"A new tf.function was made from {last.function} {len(traces)} times, for {count(_calls(run, traces), 'call')} "
+    message = (
+        f"A new tf.function was made from {last.function} {len(traces)} times, for "
+        f"{count(_calls(run, traces), 'call')} "
+    )
     message += f"with the same signature, and each was traced anew. {_cost(traces)}"
     fix = "Make the tf.function once, outside the loop, and pass what varies as tensors."
     related = others(last.call_site, last.definition)

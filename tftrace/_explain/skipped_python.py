@@ -12,7 +12,8 @@ _FROZEN = {
     "random": (
         "{subject} ran only while {function} was traced, so its draw became a constant that all {calls} calls share. "
         "Eagerly each call draws anew.",
-        "Draw with tf.random or a tf.random.Generator, or draw outside the function and pass the result in as a tensor.",
+        "Draw with tf.random or a tf.random.Generator, or draw outside the function and pass the "
+        "result in as a tensor.",
     ),
     "clock": (
         "{subject} read the time only while {function} was traced, so all {calls} calls see that one moment. "

@@ -59,11 +59,17 @@ def _fix(path: str, form: str, variant: str, for_dataset: bool) -> str:
     if path.endswith(".trainable"):
         return f"After changing trainable, {again}."
     if variant == "setting":
-        return f"Keras reads this setting only while tracing. After changing it, {again}, or use a layer that keeps it in a variable."
+        return (
+            f"Keras reads this setting only while tracing. After changing it, {again}, or use a layer "
+            "that keeps it in a variable."
+        )
     if "Variable" in form:
         return "Update the variable with assign. Binding the name to a new variable leaves the graph with the old one."
     if form in ("int", "float", "bool", "ndarray", "EagerTensor", "") or form.startswith(("float", "int")):
-        return f"Keep {{subject}} in a tf.Variable and change it with assign, or pass it in as a tensor; or {again} after changing it."
+        return (
+            f"Keep {{subject}} in a tf.Variable and change it with assign, or pass it in as a tensor; or "
+            f"{again} after changing it."
+        )
     return f"Pass {{subject}} in as an argument, or {again} after changing it."
 
 
@@ -72,7 +78,10 @@ def _suspect(run: Run, changes: list[StateChange]) -> Finding:
     trace = run.traces.get(first.trace)
     function = trace.function if trace else "a function"
     values = listed(dict.fromkeys(change.value for change in changes), 3)
-    message = f"{read.path} was {read.value} when {function} was traced, and has since been {values} (first at step {first.step}). "
+    message = (
+        f"{read.path} was {read.value} when {function} was traced, and has since been {values} (first at "
+        f"step {first.step}). "
+    )
     if run.is_cleared("stale-state", first.trace, read.path):
         severity, message = NOTE, message + "Run eagerly with those values, the function gives the same results."
     elif read.only_printed:

@@ -2,7 +2,7 @@
 
 from typing import Optional
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tftrace._log.events import Event, Location
 
@@ -46,7 +46,7 @@ class Evidence(Event):
     trace: Optional[int] = None
     location: Optional[Location] = None
     related: tuple[Location, ...] = ()
-    facts: dict[str, str] = {}
+    facts: dict[str, str] = field(default_factory=dict)
     differences: tuple[Difference, ...] = ()
     confirmed: bool = False
     at_step: int = 0

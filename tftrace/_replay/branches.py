@@ -27,7 +27,7 @@ def differing_branches(first: Lines, second: Lines) -> list[Branch]:
     """In the order in which the first run met them."""
     one_sided = {file for file, _ in set(first) ^ set(second)}
     order = {line: index for index, line in enumerate(first)}
-    found = []
+    found: list[Branch] = []
     for file in one_sided:
         if places.owner_of(file) is not Owner.GENERATED:
             found += _in_file(file, *({line for name, line in lines if name == file} for lines in (first, second)))

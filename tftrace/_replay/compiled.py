@@ -1,6 +1,6 @@
 """Runs a private copy of the real graph, through Grappler or XLA, with no taps."""
 
-from typing import Any, Optional
+from typing import Any
 
 import tensorflow as tf
 

@@ -118,16 +118,17 @@ class CompilerCheck:
         details["related"] = [op.location for op in [*reversed(ops), *feeding] if op and op.type != "Const"]
         details["ops"] = ", ".join(op.type for op in ops) or None
         details["inputs"] = _special_inputs(ops[0]) if ops else None
+        location = last.location if last else None
         name = ops[-1].type if ops else bench.traced.event.function
         if xla_is_guilty:
-            bench.report("xla", "value", name, last and last.location, **details)
+            bench.report("xla", "value", name, location, **details)
         else:
             kind = "graph-rewrite" if guilty or ops else "unexplained"
             bench.report(
                 kind,
                 "value",
                 name,
-                last and last.location,
+                location,
                 confirmed=bool(guilty or ops),
                 grappler_pass=guilty or None,
                 **details,

@@ -100,15 +100,14 @@ def fused_op_slips(flow: Flow, losses: list[int]) -> list[Slip]:
     slips = []
     for op in {(op.type, op.location): op for op in map(rerunnable, fused) if op}.values():
         weights = _upstream(flow, op, losses)
-        wide = {tensors.key_of(t): tf.cast(t, tf.float64) for t in op.input_values if t.dtype.is_floating}
-        key = op.inputs[0]
-        if weights is not None and (
-            pair := slope_mismatch(
-                lambda x, op=op, wide=wide, key=key: op.rerun({**wide, key: x})[0], wide[key], weights
-            )
-        ):
+        if weights is not None and (pair := _check_op(op, weights)):
             slips.append(Slip(op.type, op.location, "op", *pair, _hint(op)))
     return slips
+
+
+def _check_op(op: EagerOp, weights: np.ndarray) -> Optional[tuple[float, float]]:
+    wide = {tensors.key_of(t): tf.cast(t, tf.float64) for t in op.input_values if t.dtype.is_floating}
+    return slope_mismatch(lambda point: op.rerun({**wide, op.inputs[0]: point})[0], wide[op.inputs[0]], weights)
 
 
 def computes_own_gradient(op_type: str) -> bool:
@@ -140,7 +139,10 @@ def _hint(op: EagerOp) -> Optional[str]:
     if op.type != "SoftmaxCrossEntropyWithLogits":
         return None
     sums = widened(tensors.host_view(op.input_values[1])).sum(axis=-1)
-    return f"{op.type} needs each row of labels to sum to 1, and here they sum to between {sums.min():.3g} and {sums.max():.3g}"
+    return (
+        f"{op.type} needs each row of labels to sum to 1, and here they sum to between {sums.min():.3g} "
+        f"and {sums.max():.3g}"
+    )
 
 
 def loss_keys(outcome: Outcome) -> list[int]:

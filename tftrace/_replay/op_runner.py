@@ -1,6 +1,5 @@
 """Runs the single ops of a replay, for eager code and for the interpreter alike."""
 
-import contextlib
 import itertools
 import zlib
 from collections import Counter
@@ -86,7 +85,7 @@ class OpRunner:
         self.types: set[str] = set()
         # Each Draw, and between them the line of each `set_seed`.
         self.draws: list[Any] = []
-        self.around_python: Callable[[], Any] = contextlib.nullcontext
+        self.around_python: Callable[[Callable[[], Any]], Any] = lambda work: work()
         # The inputs of prints, summaries and file writes, which are skipped.
         self.effects: list[tuple[str, list[Any]]] = []
         self.served: dict[int, list[list[Any]]] = {}
@@ -181,8 +180,7 @@ class OpRunner:
         if "seed2" in attrs[::2] or op_type == "Timestamp":
             return self._draw(op_type, inputs, attrs, count, stack, kernel)
         if op_type in PYTHON_CALLS:
-            with self.around_python():
-                return internals.execute(op_type, inputs, attrs, count) or []
+            return self.around_python(lambda: internals.execute(op_type, inputs, attrs, count)) or []
         if self.noise:
             return self.noise.run(op_type, inputs, lambda given: internals.execute(op_type, given, attrs, count) or [])
         return internals.execute(op_type, inputs, attrs, count) or []
@@ -211,8 +209,9 @@ class OpRunner:
         if batch and tensors.key_of(handle) not in self._own_resources:
             self.served.setdefault(tensors.key_of(handle), []).append(batch)
         if op_type.endswith("Optional"):
-            wrap = ("OptionalFromValue", batch, ("Toutput_types", settings["output_types"]))
-            return internals.execute(*(wrap if batch else ("OptionalNone", [], ())), 1)
+            if not batch:
+                return internals.execute("OptionalNone", [], (), 1)
+            return internals.execute("OptionalFromValue", batch, ("Toutput_types", settings["output_types"]), 1)
         if not batch:
             raise tf.errors.OutOfRangeError(None, None, "End of sequence")
         return batch

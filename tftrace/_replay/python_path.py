@@ -123,10 +123,16 @@ class Inquiry:
         zeros = self._zeros_for_none()
         if staged and (zeros or branch not in own or _inside(branch, staged)):
             related = [places.locate(branch.spot)] if branch and branch in own else []
-            location = places.locate(self._nearest(staged))
+            statement = places.locate(self._nearest(staged))
             variant = "zero-gradient" if zeros else "staged"
             self._report(
-                "control-flow", variant, location.source, location, related=related, sources=zeros, confirmed=confirmed
+                "control-flow",
+                variant,
+                statement.source,
+                statement,
+                related=related,
+                sources=zeros,
+                confirmed=confirmed,
             )
         elif branch:
             self._report_branch(branch, branch in own)

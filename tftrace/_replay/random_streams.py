@@ -89,7 +89,7 @@ def _streams(runs: list[list[Any]]) -> list[list[Any]]:
     positions: Counter[Any] = Counter()
     places_by_run = []
     for run in runs:
-        found = []
+        found: list[Any] = []
         for item in run:
             if not isinstance(item, Draw):
                 # set_seed drops every kernel.

@@ -134,8 +134,8 @@ class _Session:
                 if origin := non_finite.in_outcome(outcome, bench.names, witness.step):
                     found.append((bench, origin))
         # A weight that was already NaN only shows that the true origin lies earlier.
-        for bench, origin in sorted(found, key=lambda pair: (pair[1].variant == "weight", pair[1].step)):
-            event = bench.traced.event if bench else None
+        for home, origin in sorted(found, key=lambda pair: (pair[1].variant == "weight", pair[1].step)):
+            event = home.traced.event if home else None
             related = tuple(place for place in origin.related if place and place != origin.location)
             self._emit(
                 Evidence(

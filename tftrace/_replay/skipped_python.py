@@ -96,7 +96,7 @@ def _writes_seen_eagerly(bench: Bench, subject: Subject) -> list[Write]:
 def _examine_write(bench: Bench, subjects: list[Subject], write: Write) -> None:
     access, traced = write.access, bench.traced
     line = (access.location.file, access.location.line)
-    facts = {"before": access.before, "traced": access.value, "calls": traced.calls}
+    facts: dict[str, Any] = {"before": access.before, "traced": access.value, "calls": traced.calls}
     skipped_somewhere, overwritten = False, False
     for subject in subjects:
         with bench.trial(subject) as trial:

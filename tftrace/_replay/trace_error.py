@@ -31,9 +31,14 @@ def examine(bench: Bench) -> None:
     step = subject.witness.step
     if location and syntax.raises(location.file, location.line) and tracer.staged_at_raise:
         condition = places.locate(tracer.staged_at_raise[0])
-        related = [condition]
         bench.report(
-            "control-flow", "raise", location.source, location, related=related, step=step, condition=condition.source
+            "control-flow",
+            "raise",
+            location.source,
+            location,
+            related=[condition],
+            step=step,
+            condition=condition.source,
         )
         return
     leak = _leak(bench, tracer.staged, failure.type, failure.message)

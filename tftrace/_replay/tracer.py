@@ -1,13 +1,11 @@
 """Follows replayed Python: saves its state, notes its lines, and stops it before a step that cannot be undone."""
 
-import contextlib
 import io
 import socket
 import sys
 import threading
-from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any, Callable, Optional
+from typing import Any, Callable, Optional, TypeVar
 
 from tftrace._compat import internals
 from tftrace._replay.journal import Journal
@@ -20,6 +18,7 @@ from tftrace._state.places import Owner, Spot
 from tftrace._state.resolver import Reached
 from tftrace._state.slots import is_a
 
+T = TypeVar("T")
 # AutoGraph's ways of staging a statement whose condition or range is a tensor.
 _STAGING = ("_tf_if_stmt", "_tf_while_stmt", "_tf_if_exp", "_for_stmt")
 
@@ -42,13 +41,13 @@ class Tracer:
         self._last_error: Optional[BaseException] = None
         self._impurities_seen = 0
 
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
+    def follow(self, work: Callable[[], T]) -> T:
+        """One frame swaps the trace function in and out, so that coverage sees as many returns as calls."""
         previous, for_threads = sys.gettrace(), vars(threading).get("_trace_hook")
         threading.settrace(lambda *event: self._on_call(*event) if is_replica_thread() else sys.settrace(None))
         sys.settrace(self._on_call)
         try:
-            yield
+            return work()
         finally:
             sys.settrace(previous)
             threading.settrace(for_threads)

@@ -80,8 +80,8 @@ class Trial:
             assert guest.outcome.tracer is not None
             guest.outcome.tracer.with_keras_lines = log or tracing
             mode = contextlib.nullcontext() if tracing else functions.without_autograph()
-            with mode, guest.outcome.tracer.following():
-                returned = work()
+            with mode:
+                returned = guest.outcome.tracer.follow(work)
             guest.intercepts_ops = False
             if not tracing and not bare:
                 guest.outcome.add_outputs(returned)
@@ -133,7 +133,7 @@ class Trial:
             outcome.error = error
         finally:
             sandbox.guest = None
-            outcome.stop = outcome.stop or (outcome.tracer and outcome.tracer.stop)
+            outcome.stop = outcome.stop or (outcome.tracer.stop if outcome.tracer else None)
             try:
                 _collect_writes(outcome)
             finally:
@@ -159,7 +159,7 @@ class _Guest:
         self._copies: dict[int, tuple[Any, Any]] = {}
 
     def op(self, op_type: str, inputs: list[Any], attrs: tuple[Any, ...], count: int) -> Any:
-        runner, tracer = self.outcome.runner, sys.gettrace()
+        runner = self.outcome.runner
         wanted = runner.log is not None or "seed2" in attrs[::2] or "Shuffle" in op_type
         stack = list(places.stack(sys._getframe(2))) if wanted else []
         inputs = [value.handle if isinstance(value, tf.Variable) else value for value in inputs]
@@ -173,23 +173,18 @@ class _Guest:
             self.halt(stop)
         finally:
             self.intercepts_ops = True
-            if sys.gettrace() is not tracer:
-                sys.settrace(tracer)
 
-    @contextlib.contextmanager
-    def _as_eager_code(self) -> Iterator[None]:
+    def _as_eager_code(self, work: Callable[[], Any]) -> Any:
         before, self.intercepts_ops = self.intercepts_ops, True
         try:
-            yield
+            return work()
         finally:
             self.intercepts_ops = before
 
-    @contextlib.contextmanager
-    def following_python(self) -> Iterator[None]:
+    def following_python(self, work: Callable[[], Any]) -> Any:
         """For the body of a py_function, which a graph does run on every call."""
         assert self.outcome.tracer is not None
-        with self._as_eager_code(), self.outcome.tracer.following():
-            yield
+        return self.outcome.tracer.follow(lambda: self._as_eager_code(work))
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
         if not internals.executing_eagerly():

@@ -1,0 +1,50 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tftrace
+
+PACKAGE = Path(tftrace.__file__).parent
+# What each layer may import besides itself and the package's top-level leaves.
+ALLOWED = {
+    "_log": set(),
+    "_state": {"_log"},
+    "_explain": {"_log"},
+    "_render": {"_log", "_explain"},
+    "_compat": {"_state"},
+    "_graphs": {"_log", "_state", "_compat"},
+    "_capture": {"_log", "_state", "_compat", "_graphs"},
+    "_replay": {"_log", "_state", "_compat", "_graphs", "_capture", "_explain"},
+}
+WITHOUT_TENSORFLOW = ("_log", "_state", "_explain", "_render")
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", ALLOWED)
+def test_imports_go_one_way(layer):
+    imported = {name for path in (PACKAGE / layer).rglob("*.py") for name in imports_of(path)}
+    inner = {name.split(".")[1] for name in imported if name.startswith("tftrace.")}
+    assert inner - {layer, "_errors", "_version"} <= ALLOWED[layer]
+    if layer in WITHOUT_TENSORFLOW:
+        assert not [name for name in imported if name.split(".")[0] in ("tensorflow", "keras", "tf_keras")]
+
+
+def test_only_compat_imports_private_parts():
+    outside = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "_compat"]
+    private = ("tensorflow.python", "tensorflow.core", "keras.src", "tf_keras.src")
+    assert [(path.name, name) for path in outside for name in imports_of(path) if name.startswith(private)] == []
+
+
+def test_importing_the_package_imports_no_tensorflow():
+    program = "import sys, tftrace; tftrace.record(); sys.exit('tensorflow' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

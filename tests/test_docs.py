@@ -1,0 +1,60 @@
+"""Runs the README's example and the Python blocks of the guides, each page as one script."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tftrace
+from tftrace._explain.finding import KINDS
+
+ROOT = Path(__file__).parent.parent
+GUIDES = ["graph-against-eager.md", "kinds.md", "seeing-values.md", "retracing.md", "fit-against-a-loop.md"]
+
+
+def page(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def printed_by(folder, *arguments):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=folder, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("guide", GUIDES)
+def test_the_examples_of_a_guide_run(guide, tmp_path):
+    blocks = re.findall(r"^```python\n(.*?)^```", page(f"docs/{guide}"), re.S | re.M)
+    assert blocks
+    (tmp_path / "guide.py").write_text("\n".join(blocks), encoding="utf-8")
+    printed_by(tmp_path, "guide.py")
+
+
+def test_the_readme_shows_what_its_example_prints():
+    def words(text):
+        """Names and figures differ a little from one Keras to another."""
+        start = text[text.index("divergence[stale-state]") :].splitlines()[:5]
+        return [line.strip() for line in start]
+
+    assert words(printed_by(ROOT, "examples/digits.py")) == words(page("README.md"))
+    assert printed_by(ROOT, "examples/digits.py", "--fixed").startswith("Graph and eager agree.\n")
+
+
+def test_every_kind_and_public_name_is_documented():
+    guides = "".join(page(path) for path in (ROOT / "docs").glob("*.md"))
+    assert [kind for kind in KINDS if not re.search(rf"^#+ .*\b{kind}\b", guides, re.M)] == []
+    members = [name for owner in (tftrace.Log, tftrace.Report) for name in vars(owner) if not name.startswith("_")]
+    assert [name for name in (*tftrace.__all__, *members) if name not in page("docs/api.md")] == []
+
+
+def test_links_between_pages_lead_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [(path, link) for path in pages for link in re.findall(r"\]\(([^)#:]+)[^)]*\)", page(path))]
+    assert (
+        links
+        and [link for path, link in links if not link.startswith("http") and not (path.parent / link).exists()] == []
+    )
