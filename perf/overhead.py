@@ -25,7 +25,7 @@ from tftrace._compat import keras as keras_internals
 WORKLOADS = ("tiny_mlp", "large_mlp", "convolutional", "transformer", "sparse_embedding", "many_variables")
 MODES = ("loop", "fit", "xla", "eager")
 # Steps before timing starts in a block. Its first steps are recorded in more detail.
-SETTLING_STEPS = 40
+SETTLING_STEPS = 140
 
 
 class Trainer:
@@ -49,8 +49,10 @@ class Trainer:
     def seconds_per_step(self, steps, untimed=0):
         marks = []
         if self.mode == "fit":
-            clock = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: marks.append(time.perf_counter()))
-            self.model.fit(self.data, steps_per_epoch=untimed + steps + 1, verbose=0, callbacks=[clock])
+            clock = keras.callbacks.LambdaCallback(
+                on_train_batch_begin=lambda *_, **__: marks.append(time.perf_counter())
+            )
+            self.model.fit(self.data, steps_per_epoch=untimed + steps + 1, shuffle=False, verbose=0, callbacks=[clock])
             return (marks[-1] - marks[untimed]) / steps
         for _ in range(untimed + steps):
             marks.append(time.perf_counter())

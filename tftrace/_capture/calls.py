@@ -124,7 +124,7 @@ class CallRecorder:
             witness.before = self._eager_ops.program_so_far()
         if traced.takes_gradients and traced.updates_variables:
             self.witnesses.extend_run_up(traced, running.inputs, running.batches)
-        self._twins.before_call(traced, running.batches)
+        self._twins.before_call(traced)
         running.started = time.perf_counter()
         return running
 
@@ -138,9 +138,7 @@ class CallRecorder:
             self._eager_ops.settle()
 
     def _end(self, running: _Running) -> None:
-        traced = running.traced
-        self._timeline.emit(Call(traced.event.function, traced.event.id, False, time.perf_counter() - running.started))
-        self._twins.after_call(traced)
+        self._twins.after_call(running.traced, time.perf_counter() - running.started, running.batches)
         if self._non_finite_pending:
             self._non_finite_pending = False
             self._keep_late(running, "non-finite")

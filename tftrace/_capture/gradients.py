@@ -21,7 +21,7 @@ from tftrace._graphs.eager_program import EagerProgram
 from tftrace._graphs.layout import Opener
 from tftrace._graphs.taps import Number
 from tftrace._log.events import Gradient, GradientSite, PathCut, Shape, Source
-from tftrace._state import places
+from tftrace._state import frames, places
 from tftrace._state.places import Owner
 
 # Sites outlive a recording inside traced graphs, so their ids are unique in the process.
@@ -99,7 +99,9 @@ class GradientRecorder:
         try:
             result = wrapped(*args, **kwargs)
             thread.paused = True
-            self._timeline.safely(self._record, tape, {**dict(zip(("target", "sources"), args)), **kwargs}, result)
+            frames.unprofiled(
+                self._timeline.safely, self._record, tape, {**dict(zip(("target", "sources"), args)), **kwargs}, result
+            )
         finally:
             thread.paused = paused
         return result
@@ -261,6 +263,8 @@ def _describe(name: str, shape: Shape, source: Any, gradient: Any) -> Source:
 
 
 def gradient_parts(gradient: Any) -> list[Any]:
+    if isinstance(gradient, tf.Tensor):
+        return [gradient]
     if isinstance(gradient, tf.IndexedSlices):
         return [gradient.values, gradient.indices]
     return internals.differentiable_parts([gradient])[:1]

@@ -1,6 +1,7 @@
 """One way to ask for values, whether the code is running eagerly or being traced."""
 
-from typing import Any, Optional, Protocol
+import functools
+from typing import Any, Callable, NamedTuple, Optional, Protocol
 
 import tensorflow as tf
 
@@ -25,6 +26,8 @@ class Probes:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self.handlers: dict[type, Handler] = {}
+        # The type of receiver whose handler emits an update, and so ends a step.
+        self.update_type: Optional[type] = None
 
     def take(self, receiver: Any, numbers: list[Number], kept: list[Any]) -> None:
         if not tf.executing_eagerly():
@@ -39,30 +42,37 @@ class Probes:
         def deliver() -> None:
             handler.receive(receiver, list(map(float, values)), lambda: held)
 
-        self._schedule(deliver, waits=not wanted and any(map(tensors.is_eager, values)))
-
-    def deliver(self, shape: Layout, outputs: list[Any], batches: list[tuple[BatchRead, Opener]]) -> None:
-        """Hands a twin's extra outputs to the handlers, and adds what it read from iterators to `batches`."""
-        vector, held = outputs[0], outputs[1:]
-        waits = not tensors.on_host(vector) and not shape.width(BATCHES) and not self._wants_tensors(shape)
-        held = [] if waits else held
-
-        def deliver() -> None:
-            for tap, numbers, opener in layout.firings(shape, tensors.host_view(vector).tolist(), held):
-                if tap.channel == BATCHES:
-                    batches.append((tap.receiver, opener))
-                handler = self.handlers.get(type(tap.receiver))
-                if handler:
-                    handler.receive(tap.receiver, numbers, opener)
-
-        self._schedule(deliver, waits)
-
-    def _wants_tensors(self, shape: Layout) -> bool:
-        return any(self.handlers[type(tap.receiver)].wants_tensors(tap.receiver) for tap in shape.taps() if tap.tensors)
-
-    def _schedule(self, deliver: Any, waits: bool) -> None:
-        if waits:
-            self._timeline.later(deliver)
+        if not wanted and any(map(tensors.is_eager, values)):
+            self._timeline.later(type(receiver) is self.update_type, deliver)
         else:
             self._timeline.flush()
             deliver()
+
+    def deliver(self, shape: Layout, outputs: list[Any], batches: list[tuple[BatchRead, Opener]]) -> None:
+        """Hands a twin's extra outputs to the handlers, and adds what it read from iterators to `batches`."""
+        for tap, numbers, opener in layout.firings(shape, tensors.host_view(outputs[0]).tolist(), outputs[1:]):
+            if tap.channel == BATCHES:
+                batches.append((tap.receiver, opener))
+            handler = self.handlers.get(type(tap.receiver))
+            if handler:
+                handler.receive(tap.receiver, numbers, opener)
+
+    def plan(self, shape: Layout) -> Optional["Plan"]:
+        """None where the number of updates in a call is not known before its numbers are read."""
+        placed = list(shape.taps())
+        updates = sum(type(tap.receiver) is self.update_type for tap in placed)
+        if not updates or not shape.is_straight():
+            return None
+        askers = {type(tap.receiver): tap.receiver for tap in placed if tap.tensors}
+        questions = [functools.partial(self.handlers[kind].wants_tensors, asker) for kind, asker in askers.items()]
+        return Plan(updates, questions, 1 + shape.width(BATCHES))
+
+
+class Plan(NamedTuple):
+    """What it takes to read a twin's outputs later."""
+
+    updates: int
+    # Each says whether a handler wants this step's tensors, which cannot wait.
+    questions: list[Callable[[], bool]]
+    # How many outputs to hold: the numbers and the batches.
+    held: int

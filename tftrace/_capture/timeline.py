@@ -3,7 +3,6 @@
 import threading
 import time
 import warnings
-from collections import deque
 from typing import Any, Callable, Optional, TypeVar
 
 from tftrace._capture.options import Options
@@ -30,8 +29,9 @@ class Timeline:
         self.thread = _ThreadState()
         self.order = 0
         self._lock = threading.RLock()
-        self._pending: deque[tuple[Callable[[], None], Optional[int]]] = deque()
-        self._flushing = False
+        self._pending: list[tuple[int, Optional[int], float, Callable[..., None], tuple[Any, ...]]] = []
+        # While work that was put off runs: when it was due.
+        self._time = 0.0
         self._said: set[Any] = set()
 
     def open_stream(self) -> None:
@@ -48,11 +48,10 @@ class Timeline:
 
     def emit(self, event: Event) -> None:
         with self._lock:
-            if self._pending and not self._flushing:
-                self.later(lambda: self.emit(event))
-                return
+            if self._pending:
+                self.flush()
             event.order, event.step, event.call = self.order, self.step, self.thread.call
-            event.time, event.thread = time.time(), threading.get_ident()
+            event.time, event.thread = self._time or time.time(), threading.get_ident()
             self.order += 1
             if type(event) is Update:
                 self.step += 1
@@ -60,23 +59,27 @@ class Timeline:
             if self.stream:
                 self.stream.put(event)
 
-    def later(self, work: Callable[[], None]) -> None:
-        """For values still on an accelerator: reading them now would wait for the device. Order is kept."""
-        self._pending.append((work, self.thread.call))
-        if len(self._pending) > _LONGEST_LAG:
-            self.flush()
+    def later(self, updates: int, work: Callable[..., None], *args: Any) -> None:
+        """Puts off work that will emit this many updates, keeping its place among the events.
+
+        Reading a value from an accelerator now would wait for the device, and on a CPU, Python that runs
+        between two short graphs finds its caches cold: a batch of it costs much less.
+        """
+        with self._lock:
+            self._pending.append((self.step, self.thread.call, time.time(), work, args))
+            self.step += updates
+            if len(self._pending) >= _LONGEST_LAG:
+                self.flush()
 
     def flush(self) -> None:
         with self._lock:
-            if self._flushing:
-                return
-            self._flushing, call = True, self.thread.call
+            pending, self._pending = self._pending, []
+            step, call = self.step, self.thread.call
             try:
-                while self._pending:
-                    work, self.thread.call = self._pending.popleft()
-                    self.safely(work)
+                for self.step, self.thread.call, self._time, work, args in pending:
+                    self.safely(work, *args)
             finally:
-                self._flushing, self.thread.call = False, call
+                self.step, self.thread.call, self._time = max(step, self.step), call, 0.0
 
     def events(self) -> list[Event]:
         with self._lock:

@@ -61,6 +61,8 @@ class Traced:
     variables: list[Any] = field(default_factory=list)
     variable_bytes: int = 0
     updates_variables: bool = False
+    # Where it runs without a twin: its taps, and the counter that tells how often those in loops ran.
+    untapped: Optional[tuple[list[Any], Any]] = None
     reads_iterator: bool = False
     takes_gradients: bool = False
 

@@ -20,7 +20,7 @@ from tftrace._compat import functions, internals, keras, tensors
 from tftrace._graphs.library import Library
 from tftrace._log.events import Location, StateAccess, Trace
 from tftrace._state import places
-from tftrace._state.frames import FrameHook, is_replica_thread
+from tftrace._state.frames import FrameHook, is_replica_thread, unprofiled
 from tftrace._state.observer import Observer
 from tftrace._state.places import Owner, Spot
 
@@ -86,7 +86,7 @@ class TraceRecorder:
         except Exception as error:
             safely(self._fail, tracing, error)
             raise
-        safely(self._finish, tracing, concrete)
+        unprofiled(safely, self._finish, tracing, concrete)
         return concrete
 
     def on_convert(self, wrapped: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -129,6 +129,9 @@ class TraceRecorder:
                 self.converted.clear()
 
     def _on_enter(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if code.co_varnames[:1] != ("self",) and places.owner_of(code.co_filename) is Owner.KERAS:
+            return
         tracing = self.current
         if tracing is not None:
             self._timeline.safely(self._observe, tracing, frame)
@@ -148,7 +151,7 @@ class TraceRecorder:
 
     def _on_leave(self, frame: FrameType) -> None:
         tracing = self.current
-        if tracing is not None:
+        if tracing is not None and places.owner_of(frame.f_code.co_filename) is not Owner.KERAS:
             self._timeline.safely(tracing.observer.leave, frame)
         if self.on_frame_end:
             self._timeline.safely(self.on_frame_end, frame)

@@ -1,11 +1,12 @@
 """Puts twins in place of traced functions, and passes on what comes out of them."""
 
+import functools
 import threading
 import weakref
-from typing import Any, Callable
+from typing import Any, Callable, Optional
 
 from tftrace._capture.gradients import GradientTap
-from tftrace._capture.probes import Probes
+from tftrace._capture.probes import Plan, Probes
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Traced
 from tftrace._capture.updates import UpdateSite
@@ -14,21 +15,20 @@ from tftrace._graphs import layout, library, runtime, taps
 from tftrace._graphs.layout import Layout
 from tftrace._graphs.library import Library
 from tftrace._graphs.taps import Tap
+from tftrace._log.events import Call
+
+_SHORT_SECONDS = 0.05
 
 
 class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        self.batches: list[Any] = []
-        self.outputs: list[tuple[Layout, list[Any]]] = []
-        self.iterations = 0
+    outputs: Optional[tuple[Layout, Any, list[Any]]] = None
+    iterations = 0
 
 
 class Twins:
     def __init__(self, timeline: Timeline, probes: Probes) -> None:
         self._timeline, self._probes = timeline, probes
         self._attached: weakref.WeakSet[Any] = weakref.WeakSet()
-        # Traces that run untapped: their taps, and the counter that tells how often those inside loops ran.
-        self._untapped: weakref.WeakKeyDictionary[Traced, tuple[list[Tap], Any]] = weakref.WeakKeyDictionary()
         self._thread = _ThreadState()
 
     def prepare(self, traced: Traced) -> None:
@@ -40,7 +40,7 @@ class Twins:
         traced.updates_variables = any(kind.startswith(("Assign", "ResourceApply", "ResourceSc")) for kind in kinds)
         traced.reads_iterator = not kinds.isdisjoint(library.ITERATOR_READS)
         name = traced.event.function
-        self._untapped[traced] = (
+        traced.untapped = (
             placed,
             _counter(placed) if kinds & {*library.LOOPS, *library.BRANCHES, "ReduceDataset"} else None,
         )
@@ -52,7 +52,7 @@ class Twins:
             self._timeline.unchecked(f"values inside {name}", reason)
         elif traced.replayable or placed:
             self._attach(atomic, source, name)
-            del self._untapped[traced]
+            traced.untapped = None
 
     def _attach(self, atomic: Any, source: Library, name: str) -> None:
         twin = runtime.attached_twin(atomic) or runtime.attach_twin(atomic, source)
@@ -64,7 +64,7 @@ class Twins:
             return
         if twin.withheld:
             self._timeline.unchecked(f"values inside {name}", "a tensor in XLA control flow needs a static shape")
-        twin.listener = self._collect
+        twin.listener = functools.partial(self._collect, twin.layout, self._probes.plan(twin.layout))
         self._attached.add(atomic)
 
     def on_define(self, wrapped: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -77,25 +77,37 @@ class Twins:
         """Under a tape, a call runs another function made from the same graph."""
         self._attach(atomic, Library(atomic), atomic.graph.name)
 
-    def _collect(self, shape: Layout, outputs: list[Any]) -> None:
+    def _collect(self, shape: Layout, plan: Optional[Plan], outputs: list[Any]) -> None:
         if self._timeline.thread.call is not None:
-            self._thread.outputs.append((shape, outputs))
+            self._thread.outputs = shape, plan, outputs
 
-    def before_call(self, traced: Traced, batches: list[Any]) -> None:
-        self._thread.batches = batches
-        if self._untapped and self._untapped.get(traced, (None, None))[1] is not None:
-            self._thread.iterations = _count(self._untapped[traced][1])
+    def before_call(self, traced: Traced) -> None:
+        self._thread.outputs = None
+        if traced.untapped and traced.untapped[1] is not None:
+            self._thread.iterations = _count(traced.untapped[1])
 
-    def after_call(self, traced: Traced) -> None:
-        thread = self._thread
-        while thread.outputs:
-            self._probes.deliver(*thread.outputs.pop(0), thread.batches)
-        thread.batches = []
-        if self._untapped and traced in self._untapped:
-            placed, counter = self._untapped[traced]
+    def after_call(self, traced: Traced, seconds: float, batches: list[Any]) -> None:
+        """Emits the call, and then what came out of it."""
+        timeline, thread = self._timeline, self._thread
+        collected, thread.outputs = thread.outputs, None
+        if collected and collected[1]:
+            shape, plan, outputs = collected
+            # A stream must be at most a second behind, whatever the program does next.
+            is_short = seconds < _SHORT_SECONDS and not timeline.stream
+            if (is_short or not tensors.on_host(outputs[0])) and not any(ask() for ask in plan.questions):
+                timeline.later(plan.updates, self._emit, traced, seconds, shape, outputs[: plan.held], batches)
+                return
+        self._emit(traced, seconds, collected and collected[0], collected and collected[2], batches)
+        if traced.untapped:
+            placed, counter = traced.untapped
             for _ in range(1 if counter is None else _count(counter) - thread.iterations):
                 for tap in placed:
                     self._probes.handlers[type(tap.receiver)].receive(tap.receiver, None, layout.nothing)
+
+    def _emit(self, traced: Traced, seconds: float, shape: Any, outputs: Any, batches: list[Any]) -> None:
+        self._timeline.emit(Call(traced.event.function, traced.event.id, False, seconds))
+        if shape:
+            self._probes.deliver(shape, outputs, batches)
 
     def detach_all(self) -> None:
         for atomic in list(self._attached):

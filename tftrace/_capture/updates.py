@@ -7,6 +7,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any, Callable, Optional
 
+import numpy as np
 import tensorflow as tf
 
 from tftrace._capture.eager_ops import EagerOps
@@ -22,6 +23,7 @@ from tftrace._log.events import Location, OptimizerInfo, Update
 from tftrace._state import places
 
 _optimizer_ids = itertools.count()
+_PLAIN = {bool, int, float, str, type(None), np.float32, np.float64}
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class _Known:
     id: int
     created_at: Optional[Location]
     latest: Optional[OptimizerInfo] = None
+    # Cheaper to make than `latest`, and different whenever that would be.
+    outline: Any = None
 
 
 class _ThreadState(threading.local):
@@ -49,7 +53,7 @@ class _ThreadState(threading.local):
 class UpdateRecorder:
     def __init__(self, timeline: Timeline, probes: Probes, eager_ops: EagerOps) -> None:
         self._timeline, self._probes, self._eager_ops = timeline, probes, eager_ops
-        probes.handlers[UpdateSite] = self
+        probes.handlers[UpdateSite], probes.update_type = self, UpdateSite
         # Run after each update, with the optimizer and its (gradient, variable) pairs.
         self.listeners: list[Callable[[Any, list[tuple[Any, Any]]], None]] = []
         self._known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
@@ -97,18 +101,7 @@ class UpdateRecorder:
             return
         optimizer = keras.inner_optimizer(outer)
         known = self._known.get(optimizer) or self._known.setdefault(optimizer, _Known(next(_optimizer_ids), None))
-        names = source_names([variable for _, variable in pairs])
-        info = OptimizerInfo(
-            known.id,
-            type(optimizer).__name__,
-            keras.hyperparameters(optimizer),
-            tuple(names),
-            tuple(name for name, (gradient, _) in zip(names, pairs) if gradient is None),
-            optimizer is not outer,
-            places.user_location(places.stack(sys._getframe())),
-            known.created_at,
-        )
-        info = known.latest = known.latest if known.latest is not None and known.latest == info else info
+        info = known.latest = self._describe(known, optimizer, optimizer is not outer, pairs)
         counter, rate = keras.iteration_variable(optimizer), keras.learning_rate(optimizer)
         iteration = None if counter is None else taps.current_value(counter)
         tapped_rate = taps.current_value(rate) if isinstance(rate, tf.Variable) else self._computed_rate()
@@ -124,6 +117,17 @@ class UpdateRecorder:
         )
         for listener in self.listeners:
             self._timeline.safely(listener, optimizer, pairs)
+
+    def _describe(self, known: _Known, optimizer: Any, scaled: bool, pairs: list[tuple[Any, Any]]) -> OptimizerInfo:
+        spot = places.user_spot(places.stack(sys._getframe()))
+        names = source_names([variable for _, variable in pairs])
+        missing = tuple(name for name, (gradient, _) in zip(names, pairs) if gradient is None)
+        outline = spot, names, missing, [value for value in vars(optimizer).values() if type(value) in _PLAIN]
+        if known.latest is not None and outline == known.outline:
+            return known.latest
+        known.outline, location = outline, places.locate(spot) if spot else None
+        settings, name = keras.hyperparameters(optimizer), type(optimizer).__name__
+        return OptimizerInfo(known.id, name, settings, tuple(names), missing, scaled, location, known.created_at)
 
     def _computed_rate(self) -> Optional[Any]:
         rate = self._thread.computed_rate

@@ -45,6 +45,8 @@ class Witnesses:
 
     def wants_sample(self, traced: Traced) -> bool:
         calls = traced.calls
+        if calls >= _FIRST_CALLS and calls & (calls - 1):
+            return False
         if not traced.witnesses or self._bytes > self._budget // 2:
             return False
         if (
@@ -91,6 +93,7 @@ class Witnesses:
             run_up = self._run_up = RunUp()
         size = run_up.call_bytes.get(traced)
         if size is None:
+            self._timeline.flush()
             run_up.variables = {**_snapshot(traced, inputs), **run_up.variables}
             size = run_up.call_bytes[traced] = _call_bytes(traced, inputs)
         run_up.calls.append((traced, self._timeline.step, inputs, batches))

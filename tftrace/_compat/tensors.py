@@ -1,5 +1,6 @@
 """Tensors and variables, whichever library wraps them."""
 
+import functools
 from typing import Any, Optional
 
 import numpy as np
@@ -53,12 +54,18 @@ def python_attributes(tensor: Any) -> dict[str, Any]:
 
 def as_variable(value: Any) -> Optional[Any]:
     """The tf.Variable behind a Keras 3 variable or Keras 2's casting wrapper."""
-    names = {base.__name__ for base in type(value).__mro__}
-    if "KerasVariable" in names or ("Variable" in names and type(value).__module__.startswith("keras.")):
-        value = vars(value).get("_value", value)
-    if "AutoCastVariable" in names:
-        value = value._variable
+    inner = _wrapped_variable_attribute(type(value))
+    if inner:
+        value = vars(value).get(inner, value)
     return value if issubclass(type(value), tf.Variable) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _wrapped_variable_attribute(kind: Any) -> Optional[str]:
+    bases = {(base.__module__.split(".")[0], base.__name__) for base in kind.__mro__}
+    if bases & {("keras", "KerasVariable"), ("keras", "Variable")}:
+        return "_value"
+    return "_variable" if any(name == "AutoCastVariable" for _, name in bases) else None
 
 
 def components(variable: Any) -> list[Any]:
@@ -95,7 +102,9 @@ def variable_shape(handle: Any) -> list[int]:
 
 
 def static_shape(value: Any) -> Optional[tuple[Optional[int], ...]]:
-    shape = tf.TensorShape(value.shape)
+    if type(value) is EagerTensor:
+        return value._shape_tuple()
+    shape = value.shape if type(value.shape) is tf.TensorShape else tf.TensorShape(value.shape)
     return None if shape.rank is None else tuple(shape.as_list())
 
 

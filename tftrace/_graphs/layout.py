@@ -22,7 +22,7 @@ def nothing() -> None:
     return None
 
 
-@dataclass
+@dataclass(eq=False)
 class Layout:
     """One function's share."""
 
@@ -35,6 +35,11 @@ class Layout:
     def width(self, channel: int) -> int:
         """How many outputs the channel takes."""
         return len(self.dtypes[channel]) if self.fixed else min(1, len(self.dtypes[channel]))
+
+    def is_straight(self) -> bool:
+        """Whether every tap runs exactly once in a call."""
+        calls = [entry for entry in self.entries if not isinstance(entry.what, Tap)]
+        return all(entry.what == "call" and entry.children[0].is_straight() for entry in calls)
 
     def taps(self) -> Iterator[Tap]:
         for entry in self.entries:

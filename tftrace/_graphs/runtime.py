@@ -10,7 +10,7 @@ from tftrace._graphs.layout import Layout
 from tftrace._graphs.library import Library, Registered
 from tftrace._graphs.twin import TwinBuilder
 
-Listener = Callable[[Layout, list[Any]], None]
+Listener = Callable[[list[Any]], None]
 
 
 class TwinRuntime:
@@ -38,7 +38,7 @@ class TwinRuntime:
             internals.reword(error, library.original_name)
             raise
         if self.listener:
-            self.listener(self.layout, outputs[output_count:])
+            self.listener(outputs[output_count:])
         return outputs[:output_count] or None
 
     def detach(self, atomic: Any) -> None:

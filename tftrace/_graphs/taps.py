@@ -13,6 +13,7 @@ from tftrace._graphs.editor import Editor, Ref
 
 # Batches travel apart from other tensors, so that holding a few of them does not hold gradients too.
 BATCHES, DETAILS = CHANNELS = (0, 1)
+_BLOCK = 4096
 
 
 class Number(NamedTuple):
@@ -151,7 +152,12 @@ def eager_number(number: Number) -> Any:
     with np.errstate(all="ignore"):
         if number.how == "sum":
             return float(array.real.sum(dtype=np.float64))
-        return float(np.vdot(array, array).real) / 2
+        flat = np.abs(array).reshape(-1) if array.dtype.kind == "c" else array.reshape(-1)
+        # In blocks, to keep float32 exact, and without BLAS, whose threads would go on spinning.
+        whole = flat.size - flat.size % _BLOCK
+        blocks, rest = flat[:whole].reshape(-1, _BLOCK), flat[whole:]
+        total = np.einsum("bi,bi->b", blocks, blocks).sum(dtype=np.float64) if whole else 0.0
+        return float(total + np.einsum("i,i->", rest, rest)) / 2
 
 
 def eager_tensor(item: Any) -> Any:

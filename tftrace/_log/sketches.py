@@ -35,18 +35,23 @@ def as_table(array: np.ndarray) -> np.ndarray:
 
 def of_rows(table: np.ndarray) -> np.ndarray:
     """Two fixed projections of each row. For rows of one value, both are that value."""
-    return (table @ _directions(table.shape[1])).astype(np.float32)
+    return _projected(table).astype(np.float32)
 
 
 def fingerprint(array: np.ndarray) -> np.ndarray:
     """The same for any order of the rows."""
     table = as_table(array)
-    projected = np.sort(table @ _directions(table.shape[1])[:, 0])
+    projected = np.sort(_projected(table)[:, 0])
     return projected[:: -(-len(projected) // _MOST_PRINTED_ROWS)].astype(np.float32)
+
+
+def _projected(table: np.ndarray) -> np.ndarray:
+    """Not `@`: the threads of BLAS would go on spinning, and take cores from the training."""
+    return np.einsum("rc,dc->rd", table, _directions(table.shape[1]))
 
 
 @functools.lru_cache(maxsize=64)
 def _directions(width: int) -> np.ndarray:
     """From a formula, since NumPy does not promise the same random stream in every version."""
     directions = np.cos(np.arange(width)[:, None] ** 2 * np.array([0.7548776662, 1.3247179572]))
-    return directions / np.linalg.norm(directions, axis=0)
+    return np.ascontiguousarray((directions / np.linalg.norm(directions, axis=0)).T)

@@ -115,6 +115,18 @@ class FrameHook:
         _monitoring.set_events(self._tool, events.PY_START | events.PY_RETURN)
 
 
+def unprofiled(work: Callable[..., Any], *args: Any) -> Any:
+    """Runs tftrace's own work without the frame hook, which would only slow it."""
+    profile = sys.getprofile()
+    if getattr(profile, "__module__", None) != __name__:
+        return work(*args)
+    sys.setprofile(None)
+    try:
+        return work(*args)
+    finally:
+        sys.setprofile(profile)
+
+
 def is_replica_thread() -> bool:
     """MirroredStrategy runs each replica's Python on a thread of its own, one at a time."""
     return type(threading.current_thread()).__name__ == "_MirroredReplicaThread"

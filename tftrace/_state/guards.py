@@ -127,15 +127,16 @@ class GuardSet:
         self._holders = [slot.holder for slot, _ in in_dicts]
         self._keys = [slot.key for slot, _ in in_dicts]
         self._values = [value for _, value in in_dicts]
-        self._others = [(slot, value) for slot, value in seen.values() if not is_a(slot.holder, (dict, tuple))]
+        others = [(slot, value) for slot, value in seen.values() if not is_a(slot.holder, (dict, tuple))]
+        self._others = [(slot.get, value) for slot, value in others]
         self._probes = [part.seems_same for guard in self._steady for part in guard.current.contents]
 
     def _seems_steady(self) -> bool:
         found = map(dict.get, self._holders, self._keys, itertools.repeat(MISSING))
         if not all(map(operator.is_, found, self._values)):
             return False
-        for slot, value in self._others:
-            if slot.get() is not value:
+        for read, value in self._others:
+            if read() is not value:
                 return False
         return not self._probes or all(probe() for probe in self._probes)
 

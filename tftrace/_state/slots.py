@@ -52,10 +52,10 @@ class Slot(NamedTuple):
     def get(self) -> Any:
         holder, key = self
         try:
-            if is_a(holder, dict):
-                return dict.get(holder, key, MISSING)
             if type(holder) is CellType:
                 return holder.cell_contents
+            if is_a(holder, dict):
+                return dict.get(holder, key, MISSING)
             if type(key) is MemberDescriptorType:
                 return key.__get__(holder)
             if is_a(holder, type):

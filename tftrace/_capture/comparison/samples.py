@@ -37,7 +37,9 @@ def columns_of(inputs: list[np.ndarray], others: list[np.ndarray]) -> tuple[Colu
         if not array.size or len(array) != len(inputs[0]):
             continue
         table = sketches.as_table(array)
-        extent = np.array([table.min(), table.max(), np.sqrt(np.vdot(table, table) / table.size)], np.float32)
+        extent = np.array(
+            [table.min(), table.max(), np.sqrt(np.einsum("rc,rc->", table, table) / table.size)], np.float32
+        )
         rows = sketches.of_rows(table)
         # Neither a recurrent layer's empty state nor a converted copy is news.
         is_blank = table.shape[1] > 1 and not extent[2]
