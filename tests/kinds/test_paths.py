@@ -183,9 +183,9 @@ def momentum_moves_an_unused_head(faulty):
 test_control_flow = cases(
     "control-flow",
     {
-        list_filled_in_a_tensor_loop: [],
+        list_filled_in_a_tensor_loop: ["marks"],
         python_iterator_in_a_tensor_loop: [],
-        dict_set_in_both_branches: [],
+        dict_set_in_both_branches: ["chosen"],
         flag_set_in_a_branch_not_taken: ["self.stop"],
         raise_in_a_helper_under_a_tensor_condition: ["bad batch"],
         momentum_moves_an_unused_head: ["None"],

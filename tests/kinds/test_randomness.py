@@ -1,5 +1,5 @@
 import pytest
-from programs import X, assert_quiet, cases, fit, small_model
+from programs import X, assert_quiet, cases, fit, regression_data, small_model
 from stack import keras, np, tf
 
 
@@ -82,7 +82,17 @@ def retraced_and_so_restarted(faulty):
     assert np.array_equal(drawn[0], drawn[2]) == faulty
 
 
+def reseeded_under_xla(faulty):
+    sample = tf.function(lambda: tf.random.normal([4]), jit_compile=faulty)  # here
+    drawn = []
+    for _ in range(2):
+        tf.random.set_seed(5)
+        drawn.append(sample())
+    assert np.array_equal(*drawn) != faulty
+
+
 PROGRAMS = {
+    reseeded_under_xla: ["XLA"],
     two_masks_with_one_seed: ["same seeds"],
     one_function_called_twice_in_another: ["same seeds"],
     reseeded_for_each_episode: ["set_seed"],
@@ -104,3 +114,14 @@ def test_dropout_is_compared_and_not_excused(jit_compile):
     layers = keras.layers.Dropout(0.3), keras.layers.GaussianNoise(0.1), keras.layers.Dropout(0.3)
     report = assert_quiet(lambda: fit(small_model(*layers), optimizer="adam", epochs=1, jit_compile=jit_compile))
     assert "3 of 3 calls replayed" in str(report) and not report.unchecked
+
+
+def test_one_epoch_or_a_cached_pipeline_repeats_nothing():
+    def program():
+        model = small_model()
+        model.compile("sgd", "mse")
+        data = tf.data.Dataset.from_tensor_slices(regression_data()).batch(8)
+        for epochs, finish in ((1, lambda noisy: noisy), (2, tf.data.Dataset.cache)):
+            model.fit(finish(data.map(lambda x, y: (x + tf.random.normal(()), y))), epochs=epochs, verbose=0)
+
+    assert_quiet(program)

@@ -306,3 +306,18 @@ def test_a_file_is_not_written_again(tmp_path):
 
     assert_found(explained(_three_calls, step), "lost-side-effect", "open(path")
     assert path.read_text() == "step\n"
+
+
+def test_scores_kept_for_a_look_after_an_eager_call_are_no_fault():
+    class Attention(keras.layers.Layer):
+        def call(self, x):
+            self.kept_scores = tf.nn.softmax(x)
+            return x * self.kept_scores
+
+    def program():
+        layer = Attention()
+        model = fit(small_model(layer))
+        model(regression_data()[0])
+        assert layer.kept_scores.numpy().shape == (24, 5)
+
+    assert_quiet(program)

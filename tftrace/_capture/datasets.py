@@ -15,6 +15,8 @@ class DatasetRecorder:
     def __init__(self, timeline: Timeline, traces: TraceRecorder, calls: CallRecorder) -> None:
         self._timeline, self._traces, self._calls = timeline, traces, calls
         self._by_iterator: weakref.WeakKeyDictionary[Any, list[Traced]] = weakref.WeakKeyDictionary()
+        # Not for a cached pipeline, whose functions run in the first pass only.
+        self._reads: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         calls.before_call.append(self._before_call)
 
     def on_iterate(self, wrapped: Callable[..., Any], iterator: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -35,15 +37,21 @@ class DatasetRecorder:
             if functions.is_user_stage(wrapper):
                 traced = self._traces.lookup(wrapper.function, None, (wrapper, source))
                 traced.variables = functions.variables_of(traced.concrete)
-                traced.passes += 1
                 stages.append(traced)
                 if taps.taps_of(wrapper.function.graph):
                     self._timeline.unchecked(f"values inside {traced.event.function}", "tf.data runs it, not a call")
         if stages:
             self._by_iterator[iterator] = stages
+            if not functions.has_cache(dataset):
+                self._reads[iterator] = 0
 
     def _note_read(self, iterator: Any) -> None:
-        for traced in self._by_iterator.get(iterator, ()):
+        stages = self._by_iterator.get(iterator, ())
+        if stages and iterator in self._reads:
+            self._reads[iterator] += 1
+        for traced in stages:
+            # One read is a peek, or the iterator that Keras makes ready for an epoch that never comes.
+            traced.passes += self._reads.get(iterator) == 2
             self._calls.note_use(traced, None, [])
 
     def _before_call(self, traced: Traced, inputs: list[Any]) -> None:

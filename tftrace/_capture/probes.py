@@ -1,6 +1,7 @@
 """One way to ask for values, whether the code is running eagerly or being traced."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple, Optional, Protocol
 
 import tensorflow as tf
@@ -73,6 +74,6 @@ class Plan(NamedTuple):
 
     updates: int
     # Each says whether a handler wants this step's tensors, which cannot wait.
-    questions: list[Callable[[], bool]]
+    questions: Sequence[Callable[[], bool]]
     # How many outputs to hold: the numbers and the batches.
     held: int

@@ -59,6 +59,7 @@ class TraceRecorder:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self.known: dict[int, Traced] = {}
+        self.python_functions: set[tuple[str, str]] = set()
         self.failed: list[Traced] = []
         self.frame_hook = FrameHook(self._on_enter, self._on_leave)
         # AutoGraph's code -> the function that it was made from.
@@ -216,6 +217,7 @@ class TraceRecorder:
         traced.impurities = [
             item for item in observer.impurities.values() if places.owner_of(item.spot[0]) is Owner.USER
         ]
+        self.python_functions.update(observer.functions)
         traced.user_files = {file for file, _ in observer.functions if places.owner_of(file) is Owner.USER}
         traced.replayable = traced.replayable or bool(traced.user_files and (traced.function or traced.stage))
         listed = sorted(traced.guards, key=lambda guard: guard.owner is not None)[:_MOST_LISTED]

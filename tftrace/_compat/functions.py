@@ -180,16 +180,22 @@ def captured_handle(graph: Any, variable: Any) -> Optional[Any]:
     return None
 
 
+def _stages(dataset: Any) -> list[Any]:
+    found = [dataset]
+    for current in found:
+        found += [source for source in current._inputs() if not any(source is seen for seen in found)]
+    return found
+
+
 def dataset_functions(dataset: Any) -> Iterator[tuple[Any, Any]]:
     """Each function wrapper of a pipeline, after the dataset that feeds it."""
-    seen, pending = set(), [dataset]
-    while pending:
-        current = pending.pop()
-        if id(current) not in seen:
-            seen.add(id(current))
-            for wrapper in current._functions():
-                yield next(iter(current._inputs()), None), wrapper
-            pending += current._inputs()
+    return (
+        (next(iter(stage._inputs()), None), wrapper) for stage in _stages(dataset) for wrapper in stage._functions()
+    )
+
+
+def has_cache(dataset: Any) -> bool:
+    return any("Cache" in type(stage).__name__ for stage in _stages(dataset))
 
 
 def dataset_python_function(wrapper: Any) -> Callable[..., Any]:

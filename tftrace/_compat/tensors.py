@@ -54,7 +54,8 @@ def python_attributes(tensor: Any) -> dict[str, Any]:
 
 def as_variable(value: Any) -> Optional[Any]:
     """The tf.Variable behind a Keras 3 variable or Keras 2's casting wrapper."""
-    inner = _wrapped_variable_attribute(type(value))
+    kind: Any = type(value)
+    inner = _wrapped_variable_attribute(kind)
     if inner:
         value = vars(value).get(inner, value)
     return value if issubclass(type(value), tf.Variable) else None

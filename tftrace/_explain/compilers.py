@@ -33,11 +33,11 @@ def _finding(evidence: Evidence) -> Finding:
         message += "so the graph of {function} never runs it. Eagerly it runs on every call."
         fix = "Leave out stateful=False, or use the result."
     elif kind == "pruned-op":
-        message = "Eagerly {subject} raises on call {call} of {function}. Nothing that the function returns or assigns "
+        message = "Eagerly {subject} raises in {line}. Nothing that {function} returns or assigns "
         message += "needs its result, so the graph leaves the op out and never sees the bad input."
         fix = "Check the input with an assertion from tf.debugging, which always runs, or compute only what is used."
     elif variant == "skips-error":
-        message = "Eagerly {subject} raises on call {call} of {function}. "
+        message = "Eagerly {subject} raises in {line}, on call {call} of {function}. "
         if evidence.subject == "Assert":
             message += "XLA compiles an assert to nothing, so the compiled call accepts the input."
             fix = "Check the input outside the compiled function, or return a flag and test it."
@@ -59,7 +59,7 @@ def _finding(evidence: Evidence) -> Finding:
 
 def _changed_value(evidence: Evidence) -> tuple[str, str]:
     facts = evidence.facts
-    ops = "{ops}" if "ops" in facts else "an op that could not be singled out"
+    ops = "{ops} ({line})" if "ops" in facts else "an op that could not be singled out"
     special = " Its input holds {inputs}, which the two treat differently." if "inputs" in facts else ""
     keep_out = "Keep {inputs} out of this op's input" if "inputs" in facts else "Write this expression another way"
     if evidence.kind == "xla":

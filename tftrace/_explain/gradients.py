@@ -9,35 +9,35 @@ import numpy as np
 
 from tftrace._explain.finding import NOTE, WARNING, Finding
 from tftrace._explain.run import Run
-from tftrace._explain.wording import finding_from, from_table, listed, others
+from tftrace._explain.wording import finding_from, from_table, listed, others, quoted
 from tftrace._log.events import Gradient, GradientSite, PathCut, Update
 from tftrace._log.evidence import Evidence
 
 _CUTS = {
     "before-tape": (
-        "this line uses them before the tape is opened",
+        "{line} uses them before the tape is opened",
         "Move this line inside the `with tf.GradientTape()` block.",
     ),
     "after-tape": (
-        "this line runs after the tape has closed",
+        "{line} runs after the tape has closed",
         "Move this line inside the `with tf.GradientTape()` block.",
     ),
     "numpy": (
-        "this line turns a tensor into a NumPy or Python value, as .numpy() does, and the tape cannot follow that",
+        "{line} turns a tensor into a NumPy or Python value, as .numpy() does, and the tape cannot follow that",
         "Keep the value a tensor, and use TensorFlow ops on it.",
     ),
     "no-gradient": (
-        "their only path to the loss leads through {op}, which has no gradient",
+        "their only path to the loss leads through {op} in {line}, which has no gradient",
         "Use a smooth stand-in for {op} in the loss.",
     ),
     "stop-gradient": ("stop_gradient cuts their only path to the loss", "Nothing, if that is meant."),
     "assigned": (
-        "this line passes their effect on through a variable's assign, which the tape does not follow",
+        "{line} passes their effect on through a variable's assign, which the tape does not follow",
         "Use the computed tensor itself in the loss.",
     ),
     "unwatched": ("the tape does not watch them", "Call tape.watch on a tensor, or make the variable trainable."),
     "dead-end": (
-        "what is computed from them ends at this line, and reaches the loss, if at all, only by way of NumPy or Python",
+        "what is computed from them ends at {line}, and reaches the loss, if at all, only by way of NumPy or Python",
         "Make the loss depend on this result as a tensor, or leave these variables out of the sources.",
     ),
     "unused": ("nothing under the tape uses them", "Use them under the tape, or leave them out of the sources."),
@@ -122,9 +122,10 @@ def _is_named(name: str) -> bool:
 def _missing_finding(site: GradientSite, cut: PathCut, names: list[str], severity: str, step: int) -> Finding:
     why, fix = _CUTS.get(cut.how, _CUTS[""])
     location = cut.location or site.location
-    message = f"{listed(names)} get{'s' * (len(names) == 1)} a gradient of None: {why.format(op=cut.op)}."
     if len(names) == 1:
-        message = message.replace(" them", " it").replace(" their ", " its ")
+        why = why.replace(" them", " it").replace("their ", "its ")
+    reason = why.format(op=cut.op, line=quoted(location))
+    message = f"{listed(names)} get{'s' * (len(names) == 1)} a gradient of None: {reason}."
     related = others(location, site.tape, site.location)
     return Finding(
         "missing-gradient", severity, listed(names), message, fix.format(op=cut.op), location, related, step=step
@@ -208,4 +209,6 @@ def _origin(evidence: Evidence, severity: str, ending: str) -> Finding:
             "a variable already holds {value} when {subject} reads it",
             "Check how the variable is initialised, loaded and assigned.",
         )
-    return finding_from(evidence, f"At step {evidence.at_step}, {what}. It reaches {{reached}}.{ending}", fix, severity)
+    return finding_from(
+        evidence, f"At step {evidence.at_step}, {what}, in {{line}}. It reaches {{reached}}.{ending}", fix, severity
+    )

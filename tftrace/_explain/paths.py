@@ -48,8 +48,15 @@ _PATH_FIXES = (
 
 
 def findings(run: Run) -> Iterator[Finding]:
-    yield from (from_table(evidence, _CONTROL_FLOW) for evidence in run.evidence_of("control-flow"))
+    yield from map(_control_flow, run.evidence_of("control-flow"))
     yield from map(_other_path, run.evidence_of("mode-dependent-path"))
+
+
+def _control_flow(evidence: Evidence) -> Finding:
+    if evidence.variant == "staged" and "sources" in evidence.facts:
+        message, fix = _CONTROL_FLOW["staged"]
+        return finding_from(evidence, message + " The body changes {sources} in Python.", fix)
+    return from_table(evidence, _CONTROL_FLOW)
 
 
 def _other_path(evidence: Evidence) -> Finding:

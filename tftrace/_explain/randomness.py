@@ -35,6 +35,11 @@ _WORDING = {
         "restarts that op, so the graph repeats the first seed's numbers. Eagerly each seed gives its own.",
         _STATELESS,
     ),
+    "seed-under-xla": (
+        "XLA ignores the seed of {subject}, so set_seed({later}) does not make {function} repeat its numbers. "
+        "Eagerly the same seed gives the same numbers.",
+        _STATELESS,
+    ),
     "seed-too-late": (
         "{function} was traced before any seed was set, so its {subject} has none, and set_seed({later}) does not "
         "make it repeat. Eagerly the same seed gives the same numbers.",

@@ -6,7 +6,7 @@ from typing import Optional
 
 from tftrace._explain.finding import DIVERGENCE, Finding
 from tftrace._explain.run import Run
-from tftrace._explain.wording import others
+from tftrace._explain.wording import others, quoted
 from tftrace._log.events import Failure, Raised, Trace
 from tftrace._log.evidence import Evidence
 
@@ -138,7 +138,7 @@ def _finding(trace: Trace, evidence: Optional[Evidence]) -> Finding:
         "trace-error",
         DIVERGENCE,
         trace.function,
-        f'{opening} {trace.failure.type} under tf.function ("{gist}"). {what}',
+        f'{opening} {trace.failure.type} under tf.function, at {quoted(location)}: "{gist}". {what}',
         fix,
         location,
         others(location, *(evidence.related if evidence else [trace.call_site])),

@@ -16,7 +16,7 @@ class Facts(dict):
 
 
 def facts_of(evidence: Evidence) -> Facts:
-    return Facts(evidence.facts, subject=evidence.subject, function=evidence.function)
+    return Facts(evidence.facts, subject=evidence.subject, function=evidence.function, line=quoted(evidence.location))
 
 
 def finding_from(evidence: Evidence, message: str, fix: str, severity: str = DIVERGENCE) -> Finding:
@@ -39,6 +39,14 @@ def finding_from(evidence: Evidence, message: str, fix: str, severity: str = DIV
 def from_table(evidence: Evidence, table: dict[str, tuple[str, str]], severity: str = DIVERGENCE) -> Finding:
     unknown = "A replay of {function} found a difference at {subject}.", "Open this log with a newer tftrace."
     return finding_from(evidence, *table.get(evidence.variant, unknown), severity)
+
+
+def quoted(location: Optional[Location]) -> str:
+    """A line as a sentence can name it."""
+    if location is None:
+        return "a line that is not known"
+    code = location.source.split("  #")[0]
+    return f"`{code}`" if 0 < len(code) <= 90 and not code.startswith("#") else f"line {location.line}"
 
 
 def count(number: int, noun: str) -> str:

@@ -1,7 +1,7 @@
 """What the experiments on one trace share: ways to run it, and a place to write what they find."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, Callable, Optional
 
 from tftrace._capture.traced import Traced, Witness
@@ -33,6 +33,8 @@ class Bench:
         self.ops_run = 0
         # The traces of the same function that were called, this one included.
         self.siblings: list[Traced] = []
+        # (file, name) of every Python function that any trace ran.
+        self.traced_functions: Container[tuple[str, str]] = ()
         self._subjects: dict[Witness, Subject] = {}
         self._programs: dict[int, tuple[Any, Program]] = {}
 

@@ -14,7 +14,7 @@ from tftrace._replay.op_runner import RanOp
 from tftrace._replay.outcome import GRADIENT, LOSS, Outcome
 from tftrace._replay.subject import Subject
 from tftrace._replay.trial import State
-from tftrace._state import places
+from tftrace._state import places, syntax
 from tftrace._state.places import Owner, Spot
 from tftrace._state.slots import MISSING
 
@@ -125,13 +125,15 @@ class Inquiry:
             related = [places.locate(branch.spot)] if branch and branch in own else []
             statement = places.locate(self._nearest(staged))
             variant = "zero-gradient" if zeros else "staged"
+            changed = list(syntax.mutations_under(statement.file, statement.line))[:2] if not zeros else []
+            related += [places.locate((statement.file, line, statement.function)) for _, line in changed]
             self._report(
                 "control-flow",
                 variant,
                 statement.source,
                 statement,
                 related=related,
-                sources=zeros,
+                sources=zeros or ", ".join(dict(changed)) or None,
                 confirmed=confirmed,
             )
         elif branch:

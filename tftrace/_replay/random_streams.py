@@ -66,8 +66,13 @@ def examine(bench: Bench, subject: Subject, graph: Outcome, events: list[Event])
         follows_seed = draw.seeds[0] != internals.SEED_WITHOUT_GLOBAL_SEED
         if draw.seeds != _UNSEEDED and follows_seed and len(set(values)) > 1 and not bench.uses_xla(subject):
             return report("seed-outside", draw, between[-1].location, traced=draw.seeds[0], later=values[-1])
-        if draw.seeds == _UNSEEDED and len(values) > len(set(values)) and None not in values:
-            return report("seed-too-late", draw, between[-1].location, later=values[-1])
+        if (
+            (draw.seeds == _UNSEEDED or bench.uses_xla(subject))
+            and len(values) > len(set(values))
+            and None not in values
+        ):
+            variant = "seed-under-xla" if bench.uses_xla(subject) else "seed-too-late"
+            return report(variant, draw, between[-1].location, later=values[-1])
     return None
 
 

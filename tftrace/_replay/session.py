@@ -77,6 +77,7 @@ class _Session:
     def _bench(self, traced: Traced) -> Bench:
         if traced not in self._benches:
             self._benches[traced] = Bench(self._sandbox, traced, self._recorder.gradients.names_by_handle, self._emit)
+            self._benches[traced].traced_functions = self._recorder.traces.python_functions
         return self._benches[traced]
 
     def _jobs(self) -> list[tuple[str, Callable[[], None]]]:

@@ -120,11 +120,20 @@ def _examine_write(bench: Bench, subjects: list[Subject], write: Write) -> None:
         bench.report("control-flow", "branch-write", access.path, access.location, related=[access.under], **facts)
     elif runs_more_than_traced(bench) and (gaps := _first_call_differs(bench, subjects[0], write)):
         bench.report("lost-side-effect", "first-call", access.path, access.location, gaps=gaps, **facts)
-    elif overwritten and access.read_outside:
+    elif overwritten and access.read_outside and not _set_or_read_elsewhere(bench, write):
         variant = "tensor" if access.holds_tensor else "latest"
         bench.report("lost-side-effect", variant, access.path, access.location, related=[access.read_outside], **facts)
     else:
         bench.clear("lost-side-effect", access.path)
+
+
+def _set_or_read_elsewhere(bench: Bench, write: Write) -> bool:
+    """The reader may be another traced function, or may follow an eager call, which does store a real tensor."""
+    reader = write.access.read_outside
+    if reader is not None and (reader.file, reader.function) in bench.traced_functions:
+        return True
+    held = [saved for witness in bench.traced.witnesses for route, saved in witness.state if route is write.route]
+    return any(tensors.is_eager(leaf) for saved in (*held, write.route.save()) for leaf in saved.leaves())
 
 
 def _first_call_differs(bench: Bench, subject: Subject, write: Write) -> list[Any]:
