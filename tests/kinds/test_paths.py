@@ -321,3 +321,21 @@ def test_loops_conditions_and_composite_tensors_that_are_right():
     data = tf.data.Dataset.range(4).shuffle(4)
     report = assert_quiet(lambda: [step(X, tf.constant(["a b", "c"]), data) for _ in range(2)])
     assert "2 of 2 calls replayed" in str(report)
+
+
+def test_a_loaded_model_and_a_jacobian_are_replayed(tmp_path):
+    module = tf.Module()
+    module.weight = tf.Variable(X)
+    module.scale = tf.function(lambda x: x * module.weight, input_signature=[tf.TensorSpec([3])])
+    tf.saved_model.save(module, str(tmp_path))
+    loaded = tf.saved_model.load(str(tmp_path))
+
+    @tf.function
+    def step():
+        with tf.GradientTape(persistent=True) as tape:
+            scaled, cubed = loaded.scale(X), loaded.weight**3
+        loaded.weight.assign_sub(0.1 * tape.gradient(scaled, loaded.weight))
+        return tape.jacobian(cubed, loaded.weight)
+
+    report = assert_quiet(lambda: (step(), step()))
+    assert "2 of 2 calls replayed" in str(report)

@@ -254,10 +254,24 @@ def last_value_read_outside(faulty):
     faulty and report(probe)
 
 
+def counted_in_one_pass_over_a_dataset(faulty):
+    sizes, total = [], tf.Variable(0)
+
+    @tf.function
+    def epoch(data):
+        for batch in data:
+            total.assign_add(tf.size(batch))
+            if faulty:
+                sizes.append(2)  # here
+
+    epoch(tf.data.Dataset.range(6).batch(2))
+
+
 test_lost_side_effect = cases(
     "lost-side-effect",
     {
         global_counter: ["CALLS"],
+        counted_in_one_pass_over_a_dataset: ["sizes"],
         history_of_losses: ["history"],
         state_carried_in_an_attribute: ["self.average"],
         first_call_flag: ["self.ready"],

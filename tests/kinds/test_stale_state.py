@@ -384,3 +384,14 @@ def test_a_threshold_crossed_late_in_a_long_run_is_bracketed():
 
     (finding,) = loud(explained(program))
     assert "At call 701 " in finding.message and "after call 697" in finding.message
+
+
+def test_fine_tuning_with_a_second_compile_is_right():
+    def program():
+        model = small_model(keras.layers.BatchNormalization())
+        for trainable in (False, True):
+            model.layers[0].trainable = trainable
+            fit(model, "mae" if trainable else "mse", "adam", epochs=1, metrics=["mae"])
+
+    report = assert_quiet(program)
+    assert "6 of 6 calls replayed" in str(report) and not report.unchecked

@@ -87,7 +87,7 @@ def test_training_resumed_after_an_explanation_is_bit_identical(never_recorded):
     assert len(log.updates) == 6
 
 
-@pytest.mark.parametrize("after_ops", [3, 150, 500])
+@pytest.mark.parametrize("after_ops", [3, 150, 300])
 def test_ctrl_c_at_any_point_puts_everything_back(never_recorded, after_ops, monkeypatch):
     run, count = OpRunner.run, iter(range(10**9))
 

@@ -49,6 +49,7 @@ class Traced:
     # For a tf.data function: its wrapper and the dataset that feeds it.
     stage: Optional[tuple[Any, Any]] = None
     replayable: bool = True
+    models: list[tuple[Route, Saved]] = field(default_factory=list)
     # For a failed trace: the state of what it began to build.
     unbuilt: list[tuple[Route, Saved]] = field(default_factory=list)
 

@@ -44,6 +44,7 @@ class _Tracing:
     traced: Traced
     graph: Any
     observer: Observer
+    outer: Optional["_Tracing"]
     started: float = field(default_factory=time.perf_counter)
     # (file, line) -> the tensor-dependent statement that the line was traced under.
     staged: dict[tuple[str, int], Optional[Location]] = field(default_factory=dict)
@@ -143,7 +144,9 @@ class TraceRecorder:
         if places.owner_of(code.co_filename) is Owner.KERAS:
             return
         graph = internals.default_graph()
-        if graph is not tracing.graph and functions.is_control_flow_graph(graph):
+        # The body of a `for` over a dataset is traced as a function of its own.
+        in_dataset_loop = tracing.traced.stage is not None and tracing.outer is not None
+        if in_dataset_loop or (graph is not tracing.graph and functions.is_control_flow_graph(graph)):
             if id(graph) not in tracing.branches:
                 tracing.branches[id(graph)] = places.user_location(places.stack(frame.f_back))
             for _, line in dis.findlinestarts(code):
@@ -169,7 +172,8 @@ class TraceRecorder:
         if self.current:
             traced.event.parent = self.current.traced.event.id
             observer.scopes = self.current.observer.scopes
-        return _Tracing(traced, graph, observer)
+        outer = self.current
+        return _Tracing(traced, graph, observer, outer, staged=outer.staged if outer and traced.stage else {})
 
     def _new(self, function: Optional[Any], name: str, function_type: Any, stage: Optional[tuple[Any, Any]]) -> Traced:
         python_function = (
@@ -217,6 +221,7 @@ class TraceRecorder:
         traced.impurities = [
             item for item in observer.impurities.values() if places.owner_of(item.spot[0]) is Owner.USER
         ]
+        traced.models = observer.compiled_models()
         self.python_functions.update(observer.functions)
         traced.user_files = {file for file, _ in observer.functions if places.owner_of(file) is Owner.USER}
         traced.replayable = traced.replayable or bool(traced.user_files and (traced.function or traced.stage))

@@ -13,7 +13,15 @@ from tensorflow.python.util import nest
 
 from tftrace._compat import tensors
 from tftrace._compat.internals import ConcreteFunction, FuncGraph, Function, autograph_api, op_def
-from tftrace._state.places import Owner, Spot, knows_generated, owner_of, register_generated, traceback_spots
+from tftrace._state.places import (
+    Owner,
+    Spot,
+    is_tensorflow,
+    knows_generated,
+    owner_of,
+    register_generated,
+    traceback_spots,
+)
 from tftrace._state.slots import attributes_of
 
 
@@ -302,3 +310,8 @@ def unrecorded_gradient(tape: Any, target: Any, sources: Any) -> Any:
 def as_function(python_function: Callable[..., Any]) -> Any:
     """A tf.function around a wrapper of tftrace's own; AutoGraph converts only the user's code inside it."""
     return tf.function(python_function, autograph=False)
+
+
+def belongs_to_tensorflow(function: Any) -> bool:
+    code = getattr(innermost(function.python_function)[0], "__code__", None)
+    return code is not None and is_tensorflow(code.co_filename)

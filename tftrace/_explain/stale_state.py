@@ -11,7 +11,8 @@ from tftrace._log.evidence import Evidence
 
 _UNSEEN = (
     "Tracing {function} again gives another graph than the one that is running, and eager code agrees with the new "
-    "one. A Python value that `{subject}` uses has changed since the function was traced."
+    "one. A Python value that `{subject}` uses has changed since the function was traced. No guard saw when: if it "
+    "was after the last call, nothing is wrong."
 )
 
 
@@ -33,12 +34,8 @@ def findings(run: Run) -> Iterator[Finding]:
 
 def _proven(run: Run, evidence: Evidence) -> Finding:
     if evidence.variant == "unseen":
-        hedged = evidence.facts.get("before_block")
-        caveat = (
-            " It was traced before the block, so the change may also have come after its last call." if hedged else ""
-        )
         fix = "Keep the value in a tf.Variable, or make a new tf.function after changing it."
-        return finding_from(evidence, _UNSEEN + caveat, fix)
+        return finding_from(evidence, _UNSEEN, fix)
     facts, trace = evidence.facts, run.traces.get(evidence.trace or 0)
     for_dataset = bool(trace and trace.for_dataset)
     unit = (

@@ -42,7 +42,7 @@ _FACTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("call", "calls", "first", "first_change", "last_clean", "traces", "seeds"), ()),
     **dict.fromkeys(("backward_op", "eager_op", "graph_op", "grappler_pass", "ops", "sources"), ()),
     **dict.fromkeys(("boundary", "form", "leaked", "library", "together_with"), ()),
-    **dict.fromkeys(("before_block", "eager_took", "hint", "narrow", "reached", "right_side"), ()),
+    **dict.fromkeys(("eager_took", "hint", "narrow", "reached", "right_side"), ()),
 }
 
 # The one part of a source line that is kept, so that a log gives the same findings without its source.

@@ -50,13 +50,15 @@ class Bench:
     def trial(self, subject: Subject, state: State = ()) -> Iterator[Trial]:
         """From the witness's variables, with what the trace read as it was when traced, unless `state` differs."""
         traced, witness = self.traced, subject.witness
-        held: dict[Any, Saved] = dict(witness.state)
+        held: dict[Any, Saved] = dict(pair for member in reversed(traced.family()) for pair in member.models)
+        held.update(witness.state)
         held.update((guard.route, guard.traced) for _, guard in traced.owned_guards())
         # A tensor that tracing left in Python state is of no use to eager code.
         held.update((write.route, write.before) for write in traced.all_writes() if write.access.holds_tensor)
         changed = dict(state)
         ordered = [*((route, saved) for route, saved in held.items() if route not in changed), *changed.items()]
         roots = [subject.function, getattr(subject.function, "python_function", None), traced.instance]
+        roots += [functions.dataset_user_function(traced.stage[0])] if traced.stage else []
         trial = Trial(self.sandbox, subject.feed, subject.random_draws, roots)
         with trial.entered(witness.variables or (), ordered):
             yield trial
@@ -86,6 +88,9 @@ class Bench:
     def uses_xla(self, subject: Subject) -> bool:
         source = self.program(self.graph_of(subject)[0]).source
         return any(library.is_compiled(source.definition(name)) for name in source.names())
+
+    def holds_any(self, subject: Subject, op_types: Container[str]) -> bool:
+        return any(node.op in op_types for _, node in self.program(self.graph_of(subject)[0]).source.nodes())
 
     def scales_loss(self, concrete: Any) -> bool:
         placed = [tap.receiver for graph in self.program(concrete).source.graphs() for tap in taps.taps_of(graph)]

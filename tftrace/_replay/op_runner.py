@@ -126,6 +126,9 @@ class OpRunner:
         self.note(op_type, inputs, outputs, attrs, stack, node, handles)
         return outputs
 
+    def identity(self, tensor: Any) -> Any:
+        return self.run("Identity", [tensor], ("T", tensor.dtype.as_datatype_enum), 1, list)[0]
+
     def note(
         self, op_type: str, inputs: Any, outputs: Any, attrs: Any, stack: Any, node: Any, handles: Any = ()
     ) -> None:

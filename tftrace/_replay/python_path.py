@@ -109,7 +109,7 @@ class Inquiry:
             self._report("stale-state", "unseen", text, location)
         else:
             # The replay used today's Python state, which may have changed only after the last call.
-            self._report("stale-state", "unseen", text, location, confirmed=False, before_block=True)
+            self._report("stale-state", "unseen", text, location, confirmed=False)
 
     def _other_path(self, tracing: Outcome, confirmed: bool) -> None:
         assert tracing.tracer is not None

@@ -40,7 +40,7 @@ def examine_impurities(bench: Bench, subject: Subject, first: Outcome) -> bool:
     candidates = {(item.text, item.spot): item for item in bench.traced.all_impurities()}
     candidates.update(first.tracer.observer.impurities)
     ran = [item for item in candidates.values() if item.spot[:2] in first.lines]
-    if ran and not first.runner.types.isdisjoint(PYTHON_CALLS):
+    if ran and bench.holds_any(subject, PYTHON_CALLS):
         # The body of a py_function runs on every call of the graph too.
         in_graph = bench.graph(subject).lines
         ran = [item for item in ran if not _ran(item.spot[:2], in_graph)]

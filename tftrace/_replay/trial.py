@@ -167,7 +167,9 @@ class _Guest:
         runner.around_python = self._as_eager_code
         try:
             if is_function(op_type):
-                return Interpreter(Program(Library.by_name(op_type)), runner).call(op_type, inputs) or None
+                outputs = Interpreter(Program(Library.by_name(op_type)), runner).call(op_type, inputs)
+                # A tape needs each output to be a tensor of its own.
+                return [runner.identity(tensor) for tensor in outputs] or None
             return runner.run(op_type, inputs, attrs, count, lambda: stack) or None
         except Stop as stop:
             self.halt(stop)
@@ -192,6 +194,9 @@ class _Guest:
             if any(function is copy for _, copy in self._copies.values()):
                 return run(*args, **kwargs)
             return self._copies.setdefault(id(function), (function, functions.fresh_copy(function)))[1](*args, **kwargs)
+        if functions.belongs_to_tensorflow(function):
+            # Such as the one inside `jacobian`, which works only as a graph.
+            return run(*args, **kwargs)
         args, kwargs = self._cross_boundary(function, (args, kwargs))
         return self._cross_boundary(function, function.python_function(*args, **kwargs))
 

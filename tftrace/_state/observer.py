@@ -70,6 +70,7 @@ class Observer:
         # Keras objects as they were before the trace built them, which a failed trace leaves half done.
         self.unbuilt: dict[int, tuple[Route, Saved]] = {}
         self._open: dict[int, tuple[Resolver, tuple[Access, ...], Spot]] = {}
+        self._keras_objects: dict[int, dict[str, Any]] = {}
         self._keras_seen: set[tuple[CodeType, int]] = set()
 
     def enter(self, frame: FrameType) -> None:
@@ -166,22 +167,30 @@ class Observer:
             return
         self._keras_seen.add((code, id(owner)))
         self.scopes.mark_lasting(owner)
-        if attributes.get("built", attributes.get("_built")) is False and id(owner) not in self.unbuilt:
+        self._keras_objects[id(owner)] = attributes
+        # A Keras 2 optimizer has no flag until it is built.
+        built = attributes.get("built", attributes.get("_built", "_iterations" not in attributes))
+        if built is False and id(owner) not in self.unbuilt:
             self.unbuilt[id(owner)] = Route(Slot((attributes,), 0)), Saved(attributes)
-        for name in ("_trainable", *code.co_names):
+        for name in ("_trainable", *_names_in(code)):
             value = attributes.get(name, MISSING)
             if value is MISSING or (id(attributes), name) in self.touched:
                 continue
             if callable(value):
                 self.scopes.mark_lasting(value)
             is_private = name.startswith("_") and name not in _KERAS_PRIVATE_SETTINGS
-            if is_private or name in _KERAS_BOOKKEEPING or not _is_setting(value):
+            if is_private or name in _KERAS_BOOKKEEPING or not (_is_setting(value) or name == "optimizer"):
                 continue
             shown = _KERAS_PRIVATE_SETTINGS.get(name, name)
             slot = Slot(attributes, name)
             reached = Reached(f"{_keras_name(owner, attributes)}.{shown}", shown, Route(slot), slot, value)
             spot = places.user_spot(places.stack(frame)) or (code.co_filename, code.co_firstlineno, code.co_name)
             self._touch(reached, Use.READ, spot, owner)
+
+    def compiled_models(self) -> list[tuple[Route, Saved]]:
+        """A later `compile` replaces a model's optimizer, loss and metrics, and a replay needs those of its trace."""
+        models = [attributes for attributes in self._keras_objects.values() if attributes.get("optimizer") is not None]
+        return [(Route(Slot((attributes,), 0)), Saved(attributes, depth=1)) for attributes in models]
 
     def conclude(
         self, is_graph_tensor: Callable[[Any], bool], staged_at: Callable[[Spot], Optional[Location]]
@@ -247,7 +256,14 @@ def _local_names(code: CodeType) -> set[str]:
     return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
 
 
+def _names_in(code: CodeType) -> list[str]:
+    inner = [name for constant in code.co_consts if type(constant) is CodeType for name in _names_in(constant)]
+    return [*code.co_names, *inner]
+
+
 def _is_setting(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return not value.ndim
     return (
         is_scalar(value) or type(value).__name__ == "function" or (type(value) is tuple and all(map(is_scalar, value)))
     )

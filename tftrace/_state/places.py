@@ -121,6 +121,9 @@ def user_spot(spots: Iterable[Spot]) -> Optional[Spot]:
         owner = owner_of(spot[0])
         if owner is Owner.USER:
             return spot
+        if spot[2] == "follow" and spot[0].startswith(PACKAGE_DIR):
+            # A replay starts here. Beyond it lies only the line that asked for an explanation.
+            break
         if owner is Owner.LIBRARY and fallback is None:
             fallback = spot
     return fallback

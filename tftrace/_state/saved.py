@@ -92,11 +92,11 @@ class Contents:
 class Saved:
     """A value with the contents of the containers and arrays inside it."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, depth: int = _DEEPEST) -> None:
         self.value = value
         self._contents: dict[int, Contents] = {}
         if not is_scalar(value):
-            self._collect(value, _DEEPEST)
+            self._collect(value, depth)
         self.contents = list(self._contents.values())
         self.bytes = 100 + sum(part.bytes for part in self.contents)
 

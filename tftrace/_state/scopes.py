@@ -2,6 +2,8 @@
 
 import functools
 import gc
+import itertools
+import operator
 from collections import defaultdict
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Optional
@@ -68,7 +70,7 @@ class Scopes:
             if found is None and code in self._inherited_cells:
                 found = {name: cell for name, cell in self._inherited_cells[code].items() if name in names}
             elif found is None:
-                self._functions[code] = [other for other in gc.get_referrers(code) if type(other) is FunctionType]
+                self._functions[code] = [other for other in _every_function() if other.__code__ is code]
                 found = self._matching(self._functions[code], local_values)
             cells = found or {}
         self._hand_down(code, cells)
@@ -87,6 +89,12 @@ class Scopes:
             if all(Slot(cell, None).get() is local_values.get(name, MISSING) for name, cell in cells.items()):
                 return cells
         return None
+
+
+def _every_function() -> list[FunctionType]:
+    """Not `gc.get_referrers`, which crashes the interpreter when a collection starts during its walk."""
+    objects = gc.get_objects()
+    return list(itertools.compress(objects, map(operator.is_, map(type, objects), itertools.repeat(FunctionType))))
 
 
 def _closure(function: Any) -> dict[str, CellType]:
