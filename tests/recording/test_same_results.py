@@ -214,3 +214,10 @@ def test_a_tensorflow_whose_internals_differ_is_refused_with_nothing_patched(mon
     with pytest.raises(tftrace.UnsupportedError, match="_call_flat no longer takes"), tftrace.record():
         pass
     assert all(now is then for now, then in zip(_patch_points(), before))
+
+
+@pytest.mark.skipif(not KERAS_3, reason="only Keras 3 has other backends")
+def test_keras_on_another_backend_is_refused(monkeypatch):
+    monkeypatch.setattr(sys.modules["keras.src.backend.config"], "_BACKEND", "jax")
+    with pytest.raises(tftrace.UnsupportedError, match="Keras is running on jax"), tftrace.record():
+        pass

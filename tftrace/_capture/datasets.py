@@ -7,7 +7,7 @@ from tftrace._capture.calls import CallRecorder
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Traced
 from tftrace._capture.tracing import TraceRecorder
-from tftrace._compat import functions, internals
+from tftrace._compat import functions, internals, pipelines
 from tftrace._graphs import taps
 
 
@@ -33,8 +33,8 @@ class DatasetRecorder:
         if not internals.executing_eagerly():
             return
         stages = []
-        for source, wrapper in functions.dataset_functions(dataset):
-            if functions.is_user_stage(wrapper):
+        for source, wrapper in pipelines.functions_of(dataset):
+            if pipelines.is_user_stage(wrapper):
                 traced = self._traces.lookup(wrapper.function, None, (wrapper, source))
                 traced.variables = functions.variables_of(traced.concrete)
                 stages.append(traced)
@@ -42,7 +42,7 @@ class DatasetRecorder:
                     self._timeline.unchecked(f"values inside {traced.event.function}", "tf.data runs it, not a call")
         if stages:
             self._by_iterator[iterator] = stages
-            if not functions.has_cache(dataset):
+            if not pipelines.has_cache(dataset):
                 self._reads[iterator] = 0
 
     def _note_read(self, iterator: Any) -> None:
@@ -58,5 +58,5 @@ class DatasetRecorder:
         if traced.reads_iterator and self._by_iterator:
             given = set(map(id, inputs))
             for iterator in list(self._by_iterator):
-                if id(functions.iterator_parts(iterator)[0]) in given:
+                if id(pipelines.iterator_parts(iterator)[0]) in given:
                     self._note_read(iterator)

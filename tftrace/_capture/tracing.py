@@ -16,7 +16,7 @@ from typing import Any, Callable, Optional
 from tftrace._capture import signatures
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Traced
-from tftrace._compat import functions, internals, keras, tensors
+from tftrace._compat import functions, internals, keras, pipelines, tensors
 from tftrace._graphs.library import Library
 from tftrace._log.events import Location, StateAccess, Trace
 from tftrace._state import places
@@ -165,7 +165,7 @@ class TraceRecorder:
         stage = functions.dataset_stage_being_traced() if functions.traces_for_dataset(options) else None
         traced = self._new(function, graph.name, function_type, stage if stage and stage[0] else None)
         traced.event.jit_compile = functions.traces_for_xla(options)
-        roots = [functions.dataset_user_function(traced.stage[0])] if traced.stage else []
+        roots = [pipelines.user_function(traced.stage[0])] if traced.stage else []
         observer = Observer(
             [*roots, None if function is None else function.python_function, traced.instance], self.converted
         )
@@ -177,11 +177,7 @@ class TraceRecorder:
 
     def _new(self, function: Optional[Any], name: str, function_type: Any, stage: Optional[tuple[Any, Any]]) -> Traced:
         python_function = (
-            functions.dataset_user_function(stage[0])
-            if stage
-            else None
-            if function is None
-            else function.python_function
+            pipelines.user_function(stage[0]) if stage else None if function is None else function.python_function
         )
         python_function, instance = functions.innermost(python_function)
         code = getattr(python_function, "__code__", None)

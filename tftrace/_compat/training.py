@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 
-from tftrace._compat import functions, internals, keras, tensors
+from tftrace._compat import functions, internals, keras, pipelines, tensors
 from tftrace._state.saved import describe
 from tftrace._state.slots import is_scalar
 
@@ -114,7 +114,7 @@ def pipeline_stages(dataset: Any) -> Iterator[tuple[Any, str, Optional[int], lis
         current = pending.pop()
         if id(current) not in seen:
             seen.add(id(current))
-            name, inputs, attributes = functions.dataset_parts(current)
+            name, inputs, attributes = pipelines.stage_parts(current)
             size = attributes.get("batch_size", attributes.get("buffer_size"))
             graphs = [wrapper.function.graph for wrapper in current._functions()]
             yield current, name, int(tensors.host_view(size)) if tensors.is_eager(size) else None, graphs

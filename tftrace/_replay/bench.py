@@ -6,7 +6,7 @@ from typing import Any, Callable, Optional
 
 from tftrace._capture.traced import Traced, Witness
 from tftrace._capture.updates import UpdateSite
-from tftrace._compat import functions, tensors
+from tftrace._compat import functions, pipelines, tensors
 from tftrace._graphs import library, taps
 from tftrace._graphs.library import Library
 from tftrace._log.events import Event, Location
@@ -58,7 +58,7 @@ class Bench:
         changed = dict(state)
         ordered = [*((route, saved) for route, saved in held.items() if route not in changed), *changed.items()]
         roots = [subject.function, getattr(subject.function, "python_function", None), traced.instance]
-        roots += [functions.dataset_user_function(traced.stage[0])] if traced.stage else []
+        roots += [pipelines.user_function(traced.stage[0])] if traced.stage else []
         trial = Trial(self.sandbox, subject.feed, subject.random_draws, roots)
         with trial.entered(witness.variables or (), ordered):
             yield trial

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tftrace._compat import functions, internals, tensors
+from tftrace._compat import internals, pipelines, tensors
 from tftrace._graphs import library
 from tftrace._graphs.library import Library, Registered
 from tftrace._replay.interpreter import NodeId, is_unrepeatable
@@ -84,8 +84,8 @@ class CompiledCopy:
 
     def run(self, inputs: list[Any], served: dict[int, list[list[Any]]], ends: bool, config: Any = None) -> list[Any]:
         """`served` holds, for each of the user's iterators, the batches that a private one gives instead."""
-        private = {key: functions.private_iterator(batches, not ends) for key, batches in served.items()}
+        private = {key: pipelines.private_iterator(batches, not ends) for key, batches in served.items()}
         swapped = [private.get(tensors.key_of(tensor)) for tensor in inputs]
-        given = [tensor if own is None else functions.iterator_parts(own)[0] for tensor, own in zip(inputs, swapped)]
+        given = [tensor if own is None else pipelines.iterator_parts(own)[0] for tensor, own in zip(inputs, swapped)]
         signature = self._root.signature
         return internals.execute(signature.name, given, internals.call_attrs(config), len(signature.output_arg)) or []

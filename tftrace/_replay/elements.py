@@ -5,7 +5,7 @@ from typing import Any, Optional
 import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import functions
+from tftrace._compat import functions, pipelines
 from tftrace._replay.stops import Stop
 
 _SAME_ELEMENTS = ("Shuffle", "Repeat", "Prefetch", "Cache", "Take", "Skip", "Shard", "Options", "Filter", "Concatenate")
@@ -25,7 +25,7 @@ def element_of(dataset: Any, specs: list[Any], index: int) -> list[Any]:
 def _real(dataset: Any, index: int) -> Optional[list[Any]]:
     if dataset is None:
         return None
-    kind, inputs, attributes = functions.dataset_parts(dataset)
+    kind, inputs, attributes = pipelines.stage_parts(dataset)
     if kind == "TensorSliceDataset":
         rows = attributes["tensors"]
         return [tensor[index % len(tensor)] for tensor in rows] if all(t.dtype != tf.variant for t in rows) else None

@@ -51,7 +51,6 @@ class Sandbox:
     def __init__(self, seconds: float) -> None:
         self.guest: Optional[Guest] = None
         self.converted: dict[CodeType, Any] = {}
-        self.clock_offset = 0.0
         self._deadline = time.monotonic() + seconds
         self._thread = threading.get_ident()
         self._interrupted = False

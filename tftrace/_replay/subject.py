@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tftrace._capture.traced import Traced, Witness
 from tftrace._capture.witnesses import detached
-from tftrace._compat import functions, tensors
+from tftrace._compat import functions, pipelines, tensors
 from tftrace._graphs.eager_program import EagerOp
 from tftrace._replay import elements
 from tftrace._replay.op_runner import Feed
@@ -76,8 +76,8 @@ def subject_of(traced: Traced, witness: Witness, names: dict[int, str]) -> Subje
     concrete, feed = traced.concrete, _feed(witness)
     if traced.stage:
         wrapper, dataset = traced.stage
-        element = elements.element_of(dataset, functions.dataset_input_specs(wrapper), witness.call)
-        subject = Subject(traced, witness, functions.dataset_python_function(wrapper), (tuple(element), {}), feed)
+        element = elements.element_of(dataset, pipelines.input_specs(wrapper), witness.call)
+        subject = Subject(traced, witness, pipelines.python_function(wrapper), (tuple(element), {}), feed)
         subject.graph = concrete and (concrete, handles([*element, *concrete.captured_inputs]))
         return subject
     if traced.function is None:
@@ -104,8 +104,8 @@ def _feed(witness: Witness) -> Feed:
     iterators = [leaf for leaf in tf.nest.flatten(witness.arguments) if isinstance(leaf, tf.data.Iterator)]
     if not witness.batches and len(iterators) == 1:
         # Without taps, or where tracing failed, no batch came out: take one from the iterator's source.
-        dataset = functions.iterator_parts(iterators[0])[1]
-        feed.batches.append(elements.element_of(dataset, functions.flat_specs(iterators[0].element_spec), 0))
+        dataset = pipelines.iterator_parts(iterators[0])[1]
+        feed.batches.append(elements.element_of(dataset, pipelines.flat_specs(iterators[0].element_spec), 0))
     return feed
 
 

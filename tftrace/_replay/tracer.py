@@ -53,6 +53,13 @@ class Tracer:
             threading.settrace(for_threads)
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        try:
+            return self._enter(frame)
+        except Exception as error:
+            # Python drops a trace function that raises, and the code might catch the error and go on unwatched.
+            self.halt(Stop(f"tftrace could not follow {frame.f_code.co_name}: {error!r}"))
+
+    def _enter(self, frame: FrameType) -> Any:
         code = frame.f_code
         if self._importing:
             return None
@@ -86,7 +93,7 @@ class Tracer:
                 self.lines[line] = None
                 if line in self._forbidden:
                     self.halt(self._forbidden[line])
-        elif event == "exception" and argument[1] is not self._last_error and argument[2].tb_next is None:
+        elif event == "exception" and argument[1] is not self._last_error and argument[2] and not argument[2].tb_next:
             self._last_error = argument[1]
             self.staged_at_raise = _staged_around(frame)
         return self._on_event
