@@ -31,6 +31,8 @@ def _everything():
 
 
 def test_a_failure_in_any_hook_leaves_training_alone_and_is_reported(monkeypatch):
+    # The first fit in a process differs from later ones, recorded or not.
+    _everything()
     plain, safely, hooks, broken = _everything(), Timeline.safely, {}, set()
 
     def sabotaged(timeline, work, *args):
@@ -180,7 +182,8 @@ def test_a_debuggers_trace_function_keeps_working():
 def test_a_profiler_keeps_its_hook():
     with cProfile.Profile() as profile:
         report = _stale()
-    assert any("_stale" in str(entry.code) for entry in profile.getstats())
+        loud(report)
+    assert any(entry.code is loud.__code__ for entry in profile.getstats())
     assert report.diverged and (
         sys.version_info >= (3, 12) or any("profiler" in gap.reason for gap in report.unchecked)
     )

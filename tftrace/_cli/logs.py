@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tftrace._cli.output import AGREEMENT, DIVERGENCE, BadInput, emit, emit_report, tell, writing
 from tftrace._explain.silence import parse_rules, silence
+from tftrace._explain.workers import explain_workers
 from tftrace._logbook import load
 from tftrace._render.overview import render_overview
 from tftrace._render.terminal import wants_colour
@@ -17,8 +18,6 @@ def explain(arguments: Namespace) -> int:
     logs = [load(path) for path in arguments.logs]
     if len(logs) == 1:
         return _conclude(logs[0].explain_divergence(ignore=arguments.ignore), arguments)
-    from tftrace._explain.workers import explain_workers
-
     verdict = explain_workers([log.events for log in logs])
     return _conclude(Report(silence(verdict, parse_rules(arguments.ignore))), arguments)
 

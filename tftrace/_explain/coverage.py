@@ -27,6 +27,9 @@ def gaps(run: Run) -> Iterator[Gap]:
 
 def summary(run: Run) -> str:
     served = [trace for trace in run.traces.values() if run.calls[trace.id] or (trace.failure and trace.parent is None)]
+    # TensorFlow runs functions of its own, such as the one that initialises variables.
+    replayed_traces = {event.trace for event in run.of(Replayed)}
+    served = [trace for trace in served if trace.user_defined or "/" in trace.function or trace.id in replayed_traces]
     gradients = count(len(run.of(Gradient)), "gradient")
     if not served:
         return f"No graph ran. Checked {gradients}."

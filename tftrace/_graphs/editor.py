@@ -97,6 +97,11 @@ class Editor:
         inputs = [*vectors, self.constant(0, tf.int32)]
         return self.add("ConcatV2", inputs, tf.float64, shape, N=len(vectors), T=tf.float64)
 
+    def finish_before_returning(self, ref: Ref) -> None:
+        name = f"tftrace_control_{len(self.definition.signature.control_output)}"
+        self.definition.signature.control_output.append(name)
+        self.definition.control_ret[name] = library.producer_name(ref.name)
+
     def add_inputs(self, like: list[Ref], at: Optional[int] = None) -> list[Ref]:
         """At the end, or before the input with this index."""
         definition, inputs = self.definition, self.definition.signature.input_arg

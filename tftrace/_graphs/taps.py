@@ -98,6 +98,8 @@ def _build_reading(editor: Editor, graph: Any, reading: Reading, position: int) 
     shape = reading.shape if reading.shape is not None and None not in reading.shape else None
     handle = editor.ref(graph, reading.tensor)
     value = editor.add("ReadVariableOp", [handle], reading.dtype, shape, after=earlier, dtype=reading.dtype)
+    # Otherwise the next round of a loop, or a later call, could write first.
+    editor.finish_before_returning(value)
     for op in writers:
         if op.name not in earlier:
             editor.nodes[op.name].input.append(f"^{library.producer_name(value.name)}")

@@ -31,7 +31,7 @@ class Table:
 def tables_of(step: Step) -> list[Table]:
     """Empty where the batch was not kept."""
     batches = step.batches
-    if not batches or any(column.rows is None or column.extent is None for b in batches for column in b.columns):
+    if not batches or not all(_is_whole(column) for batch in batches for column in batch.columns):
         return []
     if step.is_split:
         tables = [_table(list(pieces)) for pieces in zip(*(batch.columns for batch in batches))]
@@ -40,6 +40,14 @@ def tables_of(step: Step) -> list[Table]:
     # Losses make tensors of zeros and ones for their own use. Labels can be constant too, in a batch of one class.
     varied = [table for table in tables if table.is_input or table.low != table.high]
     return tables if all(table.is_input for table in varied) else varied
+
+
+def _is_whole(column: Column) -> bool:
+    """Neither left out as private nor damaged."""
+    rows, extent = column.rows, column.extent
+    if rows is None or extent is None or rows.dtype.kind != "f" or extent.dtype.kind != "f":
+        return False
+    return extent.shape == (3,) and rows.shape[1:] == (2,) and len(rows) > 0
 
 
 def _table(pieces: list[Column]) -> Table:
