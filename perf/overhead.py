@@ -156,15 +156,15 @@ def measure(workload, mode, rounds, turn_seconds, peers):
 def peer_ratio(workload, mode, name, plain, steps):
     if name == "run_eagerly" and mode == "eager":
         return "-"
-    trainer, ratios = Trainer(workload, mode, run_eagerly=name == "run_eagerly"), []
+    trainer = Trainer(workload, mode, run_eagerly=name == "run_eagerly")
+    before = plain.seconds_per_step(steps, untimed=1)
     try:
-        for _ in range(3):
-            with PEERS[name]():
-                seconds = trainer.seconds_per_step(max(1, steps // 8), untimed=1 if ratios else 2)
-            ratios.append(seconds / plain.seconds_per_step(steps, untimed=1))
-    except (tf.errors.OpError, ValueError, TypeError):
-        return "fails"
-    return f"{statistics.median(ratios):.1f}"
+        # One block for all turns: a graph goes on writing to the folder that it was traced with.
+        with PEERS[name]():
+            turns = [trainer.seconds_per_step(max(1, steps // 8), untimed=2) for _ in range(3)]
+    except (tf.errors.OpError, ValueError, TypeError) as error:
+        return f"raises {type(error).__name__}"
+    return f"{2 * statistics.median(turns) / (before + plain.seconds_per_step(steps, untimed=1)):.1f}"
 
 
 def main():
