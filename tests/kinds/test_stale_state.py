@@ -56,6 +56,55 @@ def nested_dataclass_in_a_helper(faulty):
     step(X)
 
 
+def item_of_what_a_getter_returns(faulty):
+    settings = {"gain": 1.0, "epoch": 0}
+
+    def current():
+        return settings
+
+    step = tf.function(lambda x: x * current()["gain"])  # here
+    for settings["epoch"] in range(3):
+        step(X)
+        settings["gain"] += faulty
+
+
+def attribute_of_what_a_class_method_returns(faulty):
+    class Registry:
+        @classmethod
+        def named(cls, name):
+            return cls.made[name]
+
+    Registry.made = {name: types.SimpleNamespace(gain=1.0) for name in ("train", "test")}
+
+    @tf.function
+    def step(x):
+        x = x * Registry.named("test").gain
+        return x * Registry.named("train").gain  # here
+
+    for _ in range(3):
+        step(X)
+        Registry.made["train"].gain += faulty
+
+
+def attribute_behind_a_property_and_getattr(faulty):
+    class Section:
+        def __init__(self, **parts):
+            self.parts = parts
+
+        def __getattr__(self, name):
+            return self.parts[name]
+
+    class Trainer:
+        _config = Section(loss=types.SimpleNamespace(margin=1.0))
+        config = property(lambda self: self._config)
+
+    trainer = Trainer()
+    step = tf.function(lambda x: x * trainer.config.loss.margin)  # here
+    for _ in range(3):
+        step(X)
+        trainer.config.loss.margin += faulty
+
+
 def array_changed_in_place(faulty):
     weights = np.ones(3, "float32")
 
@@ -313,6 +362,9 @@ test_stale_state = cases(
         a_global: ["SCALE", "1.0", "2.0"],
         slots_behind_a_property: ["self._epoch"],
         nested_dataclass_in_a_helper: ["config.loss", "margin=1.5"],
+        item_of_what_a_getter_returns: ['current()["gain"]'],
+        attribute_of_what_a_class_method_returns: ["Registry.named().gain"],
+        attribute_behind_a_property_and_getattr: ["trainer.config.loss.margin"],
         array_changed_in_place: ["weights"],
         one_element_of_a_large_array: ["table"],
         computed_key: ['rates["train"]'],

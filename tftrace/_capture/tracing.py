@@ -153,10 +153,10 @@ class TraceRecorder:
                 spot = places.original((code.co_filename, line or 0, ""))
                 tracing.staged[spot[:2]] = tracing.branches[id(graph)]
 
-    def _on_leave(self, frame: FrameType) -> None:
+    def _on_leave(self, frame: FrameType, returned: Any) -> None:
         tracing = self.current
         if tracing is not None and places.owner_of(frame.f_code.co_filename) is not Owner.KERAS:
-            self._timeline.safely(tracing.observer.leave, frame)
+            self._timeline.safely(tracing.observer.leave, frame, returned)
         if self.on_frame_end:
             self._timeline.safely(self.on_frame_end, frame)
 

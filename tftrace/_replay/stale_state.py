@@ -18,7 +18,9 @@ Group = list[Guard]
 
 def examine(bench: Bench, written_at: Callable[[Guard], Optional[Location]]) -> None:
     search = _Search(bench)
-    groups = _groups([guard for _, guard in bench.traced.owned_guards() if guard.changes])
+    changed = _groups([guard for _, guard in bench.traced.owned_guards() if guard.changes])
+    # Those listed first are ruled out first, so one item is blamed and not the whole container that holds it.
+    groups = sorted(changed, key=lambda group: not _contains(group, changed))
     while groups:
         found = search.first_difference(groups)
         if found is None:
@@ -30,7 +32,7 @@ def examine(bench: Bench, written_at: Callable[[Guard], Optional[Location]]) -> 
             if rest and search.gaps(rest, call):
                 guilty = rest
         _report(bench, guilty, call, last_clean, search.gaps(guilty, call), written_at)
-        groups = [group for group in groups if not any(group is other for other in guilty)]
+        groups = [group for group in groups if group not in guilty and not _contains(group, guilty)]
     for group in groups if not search.stopped else ():
         for guard in group:
             bench.clear("stale-state", guard.access.path)
@@ -46,6 +48,12 @@ def _groups(guards: list[Guard]) -> list[Group]:
         slot = guard.route.slots()[-1].identity
         grouped[slot if guard.owner is None else (guard.name, guard.history[0].call)].append(guard)
     return list(grouped.values())
+
+
+def _contains(group: Group, others: list[Group]) -> bool:
+    """Whether the group guards a container of which one of the others guards an item."""
+    holders = {id(other[0].route.slots()[-1].holder) for other in others if other is not group}
+    return any(id(part.container) in holders for part in group[0].traced.contents)
 
 
 def _moment(guard: Guard, call: int) -> Any:

@@ -18,6 +18,8 @@ class Hop(enum.Enum):
     COMPUTED_ITEM = enum.auto()
     COMPUTED_ATTRIBUTE = enum.auto()
     EACH = enum.auto()
+    # What a call returns, which is known only once it has run.
+    RESULT = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,15 @@ def accesses_in_bytecode(code: CodeType) -> tuple[Access, ...]:
     return tuple(found)
 
 
+def _as_lookup(call: ast.Call) -> Optional[tuple[ast.expr, ast.expr, Hop, Hop]]:
+    """For `getattr(holder, key)` and `holder.get(key)`: both, and the hops for a constant and a computed key."""
+    if isinstance(call.func, ast.Name) and call.func.id == "getattr" and len(call.args) > 1:
+        return call.args[0], call.args[1], Hop.ATTRIBUTE, Hop.COMPUTED_ATTRIBUTE
+    if isinstance(call.func, ast.Attribute) and call.func.attr == "get" and call.args:
+        return call.func.value, call.args[0], Hop.ITEM, Hop.COMPUTED_ITEM
+    return None
+
+
 class _Finder(ast.NodeVisitor):
     def __init__(self) -> None:
         self.found: list[Access] = []
@@ -93,23 +104,22 @@ class _Finder(ast.NodeVisitor):
         self._aliases: dict[str, Path] = {}
         self._reading = Use.READ
 
-    def _path(self, node: ast.AST) -> Optional[Path]:
+    def _path(self, node: ast.AST, through_calls: bool = False) -> Optional[Path]:
         if isinstance(node, ast.Name):
             return self._aliases.get(node.id, Path(node.id))
         if isinstance(node, ast.Attribute):
-            base = self._path(node.value)
+            base = self._path(node.value, through_calls)
             return base and base.then(Hop.ATTRIBUTE, node.attr)
         if isinstance(node, ast.Subscript):
-            return self._keyed(node.value, node.slice, Hop.ITEM, Hop.COMPUTED_ITEM)
-        if isinstance(node, ast.Call) and node.args:
-            if isinstance(node.func, ast.Name) and node.func.id == "getattr" and len(node.args) > 1:
-                return self._keyed(node.args[0], node.args[1], Hop.ATTRIBUTE, Hop.COMPUTED_ATTRIBUTE)
-            if isinstance(node.func, ast.Attribute) and node.func.attr == "get":
-                return self._keyed(node.func.value, node.args[0], Hop.ITEM, Hop.COMPUTED_ITEM)
+            return self._keyed(self._path(node.value, through_calls), node.slice, Hop.ITEM, Hop.COMPUTED_ITEM)
+        if isinstance(node, ast.Call) and (lookup := _as_lookup(node)):
+            return self._keyed(self._path(lookup[0], through_calls), *lookup[1:])
+        if isinstance(node, ast.Call) and through_calls:
+            callee = self._path(node.func, through_calls)
+            return callee and callee.then(Hop.RESULT)
         return None
 
-    def _keyed(self, holder: ast.AST, key: ast.AST, fixed: Hop, computed: Hop) -> Optional[Path]:
-        base = self._path(holder)
+    def _keyed(self, base: Optional[Path], key: ast.AST, fixed: Hop, computed: Hop) -> Optional[Path]:
         if base is None:
             return None
         if isinstance(key, ast.Constant):
@@ -120,20 +130,23 @@ class _Finder(ast.NodeVisitor):
 
     def _note(self, node: ast.expr, use: Use, arguments: tuple[Optional[Path], ...] = ()) -> None:
         writes = use in (Use.WRITE, Use.MUTATE)
-        path = Path(node.id) if isinstance(node, ast.Name) and use is Use.WRITE else self._path(node)
+        path = Path(node.id) if isinstance(node, ast.Name) and use is Use.WRITE else self._path(node, True)
         if path is None:
-            self.generic_visit(node)
+            self.visit(node) if isinstance(node, ast.Call) else self.generic_visit(node)
             return
         self.found.append(
             Access(path, use if writes or self._reading is Use.READ else Use.PRINT, node.lineno, arguments)
         )
         while not isinstance(node, ast.Name):
             if isinstance(node, ast.Call):
-                inner = node.func.value if isinstance(node.func, ast.Attribute) else node.args[0]
+                lookup = _as_lookup(node)
+                if lookup is None:
+                    self.visit(node)
+                    return
                 for argument in node.args:
-                    if argument is not inner:
+                    if argument is not lookup[0]:
                         self.visit(argument)
-                node = inner
+                node = lookup[0]
             elif isinstance(node, (ast.Attribute, ast.Subscript)):
                 if isinstance(node, ast.Subscript):
                     self.visit(node.slice)
@@ -148,11 +161,11 @@ class _Finder(ast.NodeVisitor):
     visit_Name = visit_Attribute = visit_Subscript = _visit_reference
 
     def visit_Call(self, node: ast.Call) -> None:
-        if self._path(node):
+        if _as_lookup(node) and self._path(node, True):
             self._note(node, Use.READ)
             return
         name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
-        if isinstance(node.func, ast.Attribute) and name in MUTATORS and self._path(node.func.value):
+        if isinstance(node.func, ast.Attribute) and name in MUTATORS and self._path(node.func.value, True):
             self._note(node.func.value, Use.MUTATE)
         self._note(node.func, Use.CALL, tuple(map(self._path, node.args)))
         outer = self._reading

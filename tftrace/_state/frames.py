@@ -9,7 +9,6 @@ from typing import Any, Callable, Optional
 
 from tftrace._state.places import Owner, hide_own_frames, owner_of
 
-Listener = Callable[[FrameType], None]
 _monitoring: Any = getattr(sys, "monitoring", None)
 # The ids that Python reserves for no kind of tool.
 _FREE_TOOL_IDS = (3, 4)
@@ -17,9 +16,9 @@ USES_PROFILER = _monitoring is None
 
 
 class FrameHook:
-    """Calls `on_enter` and `on_leave` for frames outside TensorFlow and the standard library."""
+    """Reports frames outside TensorFlow and the standard library. `on_leave` also gets what one returns."""
 
-    def __init__(self, on_enter: Listener, on_leave: Listener) -> None:
+    def __init__(self, on_enter: Callable[[FrameType], None], on_leave: Callable[[FrameType, Any], None]) -> None:
         self._on_enter, self._on_leave = on_enter, on_leave
         self._lock = threading.Lock()
         self._users = 0
@@ -66,12 +65,12 @@ class FrameHook:
     def _make_profile(self) -> Callable[[FrameType, str, Any], None]:
         on_enter, on_leave, plumbing = self._on_enter, self._on_leave, Owner.PLUMBING
 
-        def profile(frame: FrameType, event: str, _: Any) -> None:
+        def profile(frame: FrameType, event: str, returned: Any) -> None:
             if event == "call":
                 if owner_of(frame.f_code.co_filename) is not plumbing:
                     on_enter(frame)
             elif event == "return" and owner_of(frame.f_code.co_filename) is not plumbing:
-                on_leave(frame)
+                on_leave(frame, returned)
 
         return profile
 
@@ -100,11 +99,11 @@ class FrameHook:
         if self._tool is None:
             return
 
-        def callback(listener: Listener) -> Callable[..., Any]:
-            def on_event(code: CodeType, *_: Any) -> Any:
+        def callback(listener: Callable[..., None]) -> Callable[..., Any]:
+            def on_event(code: CodeType, _: int, *returned: Any) -> Any:
                 if owner_of(code.co_filename) is Owner.PLUMBING:
                     return _monitoring.DISABLE
-                return listener(sys._getframe(1))
+                return listener(sys._getframe(1), *returned)
 
             return on_event
 

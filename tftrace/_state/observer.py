@@ -1,6 +1,7 @@
 """Works out, from the frames that run, which lasting Python state a function reads and writes."""
 
 import builtins
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, ModuleType
 from typing import Any, Callable, Optional
@@ -9,10 +10,10 @@ import numpy as np
 
 from tftrace._log.events import Location, StateAccess
 from tftrace._state import impure, places, syntax
-from tftrace._state.accesses import Access, Use, accesses_in, accesses_in_bytecode
+from tftrace._state.accesses import Access, Hop, Use, accesses_in, accesses_in_bytecode
 from tftrace._state.guards import Guard, Route
 from tftrace._state.places import Owner, Spot
-from tftrace._state.resolver import Reached, Resolver
+from tftrace._state.resolver import Reached, Resolver, Sequel
 from tftrace._state.saved import Saved
 from tftrace._state.scopes import Scopes
 from tftrace._state.slots import CONTAINERS, MISSING, Slot, attributes_of, is_a, is_scalar, unwrapped
@@ -53,6 +54,16 @@ class Impurity:
     receiver: Any
 
 
+@dataclass
+class _OpenFrame:
+    resolver: Resolver
+    accesses: tuple[Access, ...]
+    file: str
+    code: CodeType
+    # Paths that wait for what a callee returns.
+    waiting: list[tuple[Sequel, Access]] = field(default_factory=list)
+
+
 class Observer:
     """Give it each frame as it starts and ends. It runs none of the user's code."""
 
@@ -69,7 +80,7 @@ class Observer:
         self.on_touch: Optional[Callable[[Reached, Use, Spot], None]] = None
         # Keras objects as they were before the trace built them, which a failed trace leaves half done.
         self.unbuilt: dict[int, tuple[Route, Saved]] = {}
-        self._open: dict[int, tuple[Resolver, tuple[Access, ...], Spot]] = {}
+        self._open: dict[int, _OpenFrame] = {}
         self._keras_objects: dict[int, dict[str, Any]] = {}
         self._keras_seen: set[tuple[CodeType, int]] = set()
 
@@ -100,29 +111,46 @@ class Observer:
             self.functions[file, source.co_name] = places.locate_code(source)
         cells = self.scopes.cells(code, frame.f_locals, function)
         resolver = Resolver(frame, cells, _local_names(code) | _local_names(source), self.scopes)
-        self._open[id(frame)] = resolver, accesses, (file, line, source.co_name)
-        self._resolve(*self._open[id(frame)])
-
-    def leave(self, frame: FrameType) -> None:
-        """Locals that were set on the way may lead to more lasting state."""
-        opened = self._open.pop(id(frame), None)
-        if opened:
-            resolver, accesses, where = opened
-            at_entry = resolver.locals
-            resolver.refresh()
-            fresh = {name for name, value in resolver.locals.items() if at_entry.get(name, MISSING) is not value}
-            self._resolve(resolver, tuple(access for access in accesses if access.path.root in fresh), where)
-
-    def _resolve(self, resolver: Resolver, accesses: tuple[Access, ...], where: Spot) -> None:
+        opened = self._open[id(frame)] = _OpenFrame(resolver, accesses, file, source)
         for access in accesses:
-            spot = (where[0], access.line, where[2])
-            for reached in resolver.follow(access.path):
-                if access.use is Use.CALL:
-                    self._check_call(resolver, access, reached, spot)
-                elif access.use is Use.ITERATE and reached.rest is None:
-                    self._check_iteration(reached, f"for ... in {reached.text}", spot)
-                if not reached.foreign:
-                    self._touch(reached, access.use, spot)
+            self._resolve(opened, access, resolver.follow(access.path))
+
+    def leave(self, frame: FrameType, returned: Any) -> None:
+        """Locals that were set on the way, and what the frame returns, may lead to more lasting state."""
+        opened = self._open.pop(id(frame), None)
+        if opened is None:
+            return
+        resolver, at_entry = opened.resolver, opened.resolver.locals
+        resolver.refresh()
+        fresh = {name for name, value in resolver.locals.items() if at_entry.get(name, MISSING) is not value}
+        for access in opened.accesses:
+            if access.path.root in fresh:
+                self._resolve(opened, access, resolver.follow(access.path))
+        if self._open and self.scopes.is_lasting(returned):
+            self._resume_caller(frame, opened.code, returned)
+
+    def _resume_caller(self, frame: FrameType, callee: CodeType, returned: Any) -> None:
+        caller = next(reversed(self._open.values()))
+        waiting = [(sequel, access) for sequel, access in caller.waiting if sequel.code is callee]
+        line = next((spot[1] for spot in places.stack(frame.f_back) if spot[0] == caller.file), 0) if waiting else 0
+        running = syntax.statement_lines(caller.file, line) if line else ()
+        for sequel, access in [pair for pair in waiting if pair[1].line in running] or waiting:
+            self._resolve(caller, access, caller.resolver.resume(sequel, returned))
+
+    def _resolve(self, opened: _OpenFrame, access: Access, found: Iterable[Reached]) -> None:
+        spot = (opened.file, access.line, opened.code.co_name)
+        for reached in found:
+            if reached.sequel:
+                opened.waiting.append((reached.sequel, access))
+            if reached.rest and reached.rest[0] is Hop.RESULT:
+                # The call is an access of its own.
+                continue
+            if access.use is Use.CALL:
+                self._check_call(opened.resolver, access, reached, spot)
+            elif access.use is Use.ITERATE and reached.rest is None:
+                self._check_iteration(reached, f"for ... in {reached.text}", spot)
+            if not reached.foreign:
+                self._touch(reached, access.use, spot)
 
     def _check_call(self, resolver: Resolver, access: Access, reached: Reached, spot: Spot) -> None:
         if reached.value is builtins.next and access.arguments and access.arguments[0]:

@@ -3,16 +3,37 @@
 import itertools
 from collections import deque
 from collections.abc import Iterator
-from types import CellType, FrameType, ModuleType
+from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, Optional
 
 from tftrace._state.accesses import Hop, Path
 from tftrace._state.guards import Route
 from tftrace._state.places import Owner, owner_of
 from tftrace._state.scopes import Scopes
-from tftrace._state.slots import MISSING, Slot, attribute_slots, attributes_of, is_a, is_scalar, item_slots, unwrapped
+from tftrace._state.slots import (
+    MISSING,
+    Slot,
+    attribute_slots,
+    attributes_of,
+    class_member,
+    is_a,
+    is_scalar,
+    item_slots,
+    unwrapped,
+)
 
 _MOST_ELEMENTS = 256
+
+
+Hops = tuple[tuple[Hop, Any], ...]
+
+
+class Sequel(NamedTuple):
+    """The rest of a path, to be followed from what a function, property or `__getitem__` returns."""
+
+    code: CodeType
+    text: str
+    hops: Hops
 
 
 class Reached(NamedTuple):
@@ -26,6 +47,7 @@ class Reached(NamedTuple):
     holder: Any = None
     # The slot belongs to TensorFlow, NumPy or the standard library.
     foreign: bool = False
+    sequel: Optional[Sequel] = None
 
 
 class Resolver:
@@ -47,6 +69,11 @@ class Resolver:
                 Reached(path.root, path.root, Route(start), start, start.get(), None, None, foreign), path.hops
             )
 
+    def resume(self, sequel: Sequel, returned: Any) -> Iterator[Reached]:
+        if self._scopes.is_lasting(returned):
+            start = Slot((returned,), 0)
+            yield from self._walk(Reached(sequel.text, sequel.code.co_name, Route(start), start, returned), sequel.hops)
+
     def _start(self, name: str) -> Optional[Slot]:
         if name in self._cells:
             return Slot(self._cells[name], None)
@@ -57,7 +84,7 @@ class Resolver:
             return Slot(self._frame.f_builtins, name)
         return Slot(self._frame.f_globals, name)
 
-    def _walk(self, at: Reached, hops: tuple[tuple[Hop, Any], ...]) -> Iterator[Reached]:
+    def _walk(self, at: Reached, hops: Hops) -> Iterator[Reached]:
         value = unwrapped(at.value)
         if self._scopes.was_created(value):
             return
@@ -66,6 +93,9 @@ class Resolver:
             yield at
             return
         hop, key = hops[0]
+        if hop is Hop.RESULT:
+            yield at._replace(rest=hops[0], sequel=_sequel(value, f"{at.text}()", hops[1:]))
+            return
         if hop in (Hop.COMPUTED_ITEM, Hop.COMPUTED_ATTRIBUTE):
             key = self._key(key)
             hop = Hop.EACH if key is MISSING else Hop.ITEM if hop is Hop.COMPUTED_ITEM else Hop.ATTRIBUTE
@@ -81,13 +111,13 @@ class Resolver:
         is_attribute = hop is Hop.ATTRIBUTE and type(key) is str
         slots = attribute_slots(value, key) if is_attribute else item_slots(value, key)
         found = slots[-1].get() if slots else MISSING
-        if not slots or (is_a(slots[-1].holder, type) and hasattr(type(found), "__get__")):
+        text = _text_after(at.text, is_attribute, key)
+        sequel = _computed(value, is_attribute, key, text, hops[1:]) if len(hops) > 1 else None
+        is_method = slots and is_a(slots[-1].holder, type) and hasattr(type(found), "__get__")
+        if not slots or is_method or (sequel and found is MISSING):
             self._scopes.mark_lasting(found)
-            yield at._replace(rest=(hop, key))
+            yield at._replace(rest=(hop, key), sequel=sequel)
             return
-        text = (
-            f"{at.text}.{key}" if is_attribute else f'{at.text}["{key}"]' if type(key) is str else f"{at.text}[{key}]"
-        )
         route = Route(at.route.start, (*at.route.hops, (hop, key)))
         name = at.name if type(key) is int else str(key)
         foreign = _is_foreign_module(value) or (at.foreign and not is_a(value, ModuleType))
@@ -102,6 +132,30 @@ class Resolver:
             found = list(self.follow(path))
             key = found[0].value if len(found) == 1 and found[0].rest is None else MISSING
         return key if is_scalar(key) else MISSING
+
+
+def _text_after(text: str, is_attribute: bool, key: Any) -> str:
+    if is_attribute:
+        return f"{text}.{key}"
+    if type(key) is str:
+        return f'{text}["{key}"]'
+    return f"{text}[{key if is_scalar(key) or (type(key) is tuple and all(map(is_scalar, key))) else '...'}]"
+
+
+def _computed(holder: Any, is_attribute: bool, key: Any, text: str, hops: Hops) -> Optional[Sequel]:
+    """For a step that runs the holder's own code."""
+    member = class_member(holder, key) if is_attribute else MISSING
+    if is_a(member, property):
+        return _sequel(member.fget, text, hops)
+    if member is not MISSING:
+        return _sequel(member, f"{text}()", hops[1:]) if hops[0][0] is Hop.RESULT else None
+    return _sequel(class_member(holder, "__getattr__" if is_attribute else "__getitem__"), text, hops)
+
+
+def _sequel(function: Any, text: str, hops: Hops) -> Optional[Sequel]:
+    if is_a(function, (MethodType, staticmethod, classmethod)):
+        function = function.__func__
+    return Sequel(function.__code__, text, hops) if hops and type(function) is FunctionType else None
 
 
 def _is_foreign_module(value: Any) -> bool:

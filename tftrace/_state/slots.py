@@ -80,13 +80,22 @@ class Slot(NamedTuple):
             (list if is_a(holder, list) else deque).__setitem__(holder, key, value)
 
 
+def _class_slot(value: Any, name: str) -> Optional[Slot]:
+    bases = value.__mro__ if is_a(value, type) else type(value).__mro__
+    return next((Slot(base, name) for base in bases if name in vars(base)), None)
+
+
+def class_member(value: Any, name: str) -> Any:
+    slot = _class_slot(value, name)
+    return slot.get() if slot else MISSING
+
+
 def attribute_slots(value: Any, name: str) -> list[Slot]:
     """The slots that decide `value.name`; the last one holds it. Empty where code would have to run."""
     own = attributes_of(value)
     if is_a(value, ModuleType):
         return [Slot(own, name)]
-    bases = value.__mro__ if is_a(value, type) else type(value).__mro__
-    on_class = next((Slot(base, name) for base in bases if name in vars(base)), None)
+    on_class = _class_slot(value, name)
     inherited = on_class.get() if on_class else MISSING
     if not is_a(value, type):
         if type(inherited) is MemberDescriptorType:
