@@ -1,4 +1,6 @@
 # Shared by .ci/run and .ci/matrix: makes throwaway environments with the package installed.
+# Many tests start a process, and without bytecode each would compile TensorFlow again.
+unset PYTHONDONTWRITEBYTECODE
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 python3 -m venv "$work/tools"

@@ -4,7 +4,9 @@ import functools
 import gc
 import itertools
 import operator
+import weakref
 from collections import defaultdict
+from collections.abc import Iterable
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Optional
 
@@ -16,6 +18,8 @@ from tftrace._state.slots import CONTAINERS, MISSING, Slot, attributes_of, is_a,
 # Python gives no sign when one of these is created, so one counts as lasting only if lasting state leads to it.
 _SILENTLY_MADE = (*CONTAINERS, tuple, np.ndarray, SimpleNamespace, FunctionType, MethodType, functools.partial)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+# A search walks the whole heap, so what it found serves later traces too.
+_searched: "weakref.WeakKeyDictionary[CodeType, weakref.WeakSet[FunctionType]]" = weakref.WeakKeyDictionary()
 
 
 class Scopes:
@@ -70,11 +74,14 @@ class Scopes:
             if found is None and code in self._inherited_cells:
                 found = {name: cell for name, cell in self._inherited_cells[code].items() if name in names}
             elif found is None:
-                self._functions[code] = [other for other in _every_function() if other.__code__ is code]
-                found = self._matching(self._functions[code], local_values)
+                found = self._matching(_searched.get(code, ()), local_values) or self._search(code, local_values)
             cells = found or {}
         self._hand_down(code, cells)
         return cells
+
+    def _search(self, code: CodeType, local_values: dict[str, Any]) -> Optional[dict[str, CellType]]:
+        _searched[code] = weakref.WeakSet(other for other in _every_function() if other.__code__ is code)
+        return self._matching(_searched[code], local_values)
 
     def _hand_down(self, code: CodeType, cells: dict[str, CellType]) -> None:
         for inner in code.co_consts:
@@ -83,7 +90,7 @@ class Scopes:
                 self._hand_down(inner, cells)
 
     @staticmethod
-    def _matching(functions: list[FunctionType], local_values: dict[str, Any]) -> Optional[dict[str, CellType]]:
+    def _matching(functions: Iterable[FunctionType], local_values: dict[str, Any]) -> Optional[dict[str, CellType]]:
         for function in functions:
             cells = _closure(function)
             if all(Slot(cell, None).get() is local_values.get(name, MISSING) for name, cell in cells.items()):
