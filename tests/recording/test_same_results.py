@@ -14,8 +14,8 @@ from programs import X, fit, regression_data, small_model
 from stack import KERAS_3, keras, np, tf
 
 import tftrace
+from tftrace._capture.recorder import patch_points
 from tftrace._compat import internals
-from tftrace._compat import keras as keras_compat
 
 
 def noisy_model():
@@ -106,9 +106,7 @@ def test_errors_read_the_same(program):
 
 
 def _patch_points():
-    points = [target[:2] for target in internals.TARGETS.values()] + list(internals.TRACING_HOT_SPOTS)
-    points += [target[1:] for package in keras_compat.loaded_packages() for target in keras_compat.targets(package)]
-    return [vars(owner)[name] for owner, name in points] + [sys.getprofile(), sys.gettrace(), print]
+    return [*patch_points().values(), sys.getprofile(), sys.gettrace(), print]
 
 
 def test_every_patched_name_is_the_original_object_again():

@@ -8,12 +8,12 @@ from typing import Any, Callable, Optional
 import tensorflow as tf
 
 from tftrace._capture.eager_ops import EagerOps
-from tftrace._capture.state_changes import StateWatcher
+from tftrace._capture.state_changes import LONGEST_UNCHECKED, StateWatcher, next_thorough_call
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Traced, Witness
 from tftrace._capture.tracing import TraceRecorder
 from tftrace._capture.twins import Twins
-from tftrace._capture.witnesses import Witnesses
+from tftrace._capture.witnesses import FIRST_CALLS, Witnesses
 from tftrace._compat import functions, internals, tensors
 from tftrace._log.events import Call, Raised
 from tftrace._state import places
@@ -25,13 +25,14 @@ class _ThreadState(threading.local):
 
 
 class _Running:
-    __slots__ = ("arguments", "batches", "inputs", "outer_call", "started", "traced", "witness")
+    __slots__ = ("arguments", "batches", "inputs", "outer_call", "routine", "started", "traced", "witness")
 
     def __init__(self, traced: Traced, arguments: Any, inputs: list[Any], outer_call: Optional[int]) -> None:
         self.traced, self.arguments, self.inputs, self.outer_call = traced, arguments, inputs, outer_call
         self.batches: list[Any] = []
         self.witness: Optional[Witness] = None
         self.started = 0.0
+        self.routine = False
 
 
 class CallRecorder:
@@ -44,14 +45,17 @@ class CallRecorder:
         self.calls_by_trace: Counter[int] = Counter()
         # Calls that raised before any graph ran, each with its witness.
         self.refused: list[Traced] = []
-        # Run before each call of a graph, with its trace and its inputs.
-        self.before_call: list[Callable[[Traced, list[Any]], None]] = []
+        # Not run for a routine call.
+        self.before_call: Callable[[Traced], None] = lambda _: None
+        self.before_iterator_read: Callable[[list[Any]], None] = lambda _: None
+        self.steps_to_next_look: Callable[[], int] = lambda: 0
         self._thread = _ThreadState()
+        self._is_eager = internals.eager_context().executing_eagerly
         self._count = 0
         self._non_finite_pending = False
 
     def on_call(self, wrapped: Callable[..., Any], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not internals.executing_eagerly():
+        if not self._is_eager():
             return wrapped(*args, **kwargs)
         if internals.functions_run_eagerly():
             self._timeline.safely(self._note_eager_call, function)
@@ -69,7 +73,7 @@ class CallRecorder:
 
     def on_run(self, wrapped: Callable[..., Any], concrete: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         safely = self._timeline.safely
-        if not internals.executing_eagerly():
+        if not self._is_eager():
             safely(self._note_nested_call, concrete)
             return wrapped(*args, **kwargs)
         if functions.is_tape_backward(concrete):
@@ -99,10 +103,13 @@ class CallRecorder:
         witness = None
         if traced.replayable and (reason or self.witnesses.wants_sample(traced)):
             witness = self.witnesses.keep(traced, reason or "sample", arguments, inputs)
+        self._count_use(traced)
+        return witness
+
+    def _count_use(self, traced: Traced) -> None:
         traced.calls += 1
         traced.last_call = self._timeline.order
         self.calls_by_trace[traced.event.id] += 1
-        return witness
 
     def _begin(self, concrete: Any, given: list[Any], captured: list[Any]) -> _Running:
         entering, function, arguments = self._thread.entering, None, None
@@ -113,20 +120,31 @@ class CallRecorder:
         traced = traced or self._traces.lookup(concrete, function)
         if not traced.calls:
             self._prepare(traced)
-        running = _Running(traced, arguments, given + captured, self._timeline.thread.call)
-        for listener in self.before_call:
-            listener(traced, running.inputs)
-        self._timeline.thread.call = self._count
+        timeline = self._timeline
+        running = _Running(traced, arguments, given + captured, timeline.thread.call)
+        if traced.reads_iterator:
+            self.before_iterator_read(running.inputs)
+        is_due = traced.calls >= traced.routine_calls or timeline.step >= timeline.routine_steps
+        running.routine = not is_due and traced.guard_set is not None and traced.guard_set.seems_unchanged()
+        if not running.routine:
+            self.before_call(traced)
+        timeline.thread.call = self._count
         self._count += 1
-        witness = running.witness = self.note_use(traced, arguments, running.inputs)
+        if running.routine:
+            self._count_use(traced)
+        else:
+            self._look_closely(running)
+        if traced.takes_gradients and traced.updates_variables:
+            self.witnesses.extend_run_up(traced, running.inputs, running.batches)
+        running.started = time.perf_counter()
+        return running
+
+    def _look_closely(self, running: _Running) -> None:
+        witness = running.witness = self.note_use(running.traced, running.arguments, running.inputs)
         if witness is not None:
             witness.batches = running.batches
             witness.before = self._eager_ops.program_so_far()
-        if traced.takes_gradients and traced.updates_variables:
-            self.witnesses.extend_run_up(traced, running.inputs, running.batches)
-        self._twins.before_call(traced)
-        running.started = time.perf_counter()
-        return running
+        self._twins.before_call(running.traced)
 
     def _prepare(self, traced: Traced) -> None:
         traced.variables = [
@@ -138,10 +156,21 @@ class CallRecorder:
             self._eager_ops.settle()
 
     def _end(self, running: _Running) -> None:
-        self._twins.after_call(running.traced, time.perf_counter() - running.started, running.batches)
+        seconds = time.perf_counter() - running.started
+        if self._twins.after_call(running.traced, seconds, running.batches, running.routine) and not running.routine:
+            self._plan_routine(running.traced)
         if self._non_finite_pending:
             self._non_finite_pending = False
             self._keep_late(running, "non-finite")
+
+    def _plan_routine(self, traced: Traced) -> None:
+        """Between two short graphs Python finds its caches cold, so asking each part on each call is dear."""
+        if traced.calls >= FIRST_CALLS and traced.takes_gradients:
+            timeline = self._timeline
+            ahead = range(timeline.step, timeline.step + min(self.steps_to_next_look(), LONGEST_UNCHECKED))
+            timeline.routine_steps = next(filter(timeline.options.gradient_steps.__contains__, ahead), ahead.stop)
+            # Samples are taken at powers of two, which are among these.
+            traced.routine_calls = next_thorough_call(traced.calls)
 
     def _keep_late(self, running: _Running, reason: str) -> None:
         """Only now is the call known to matter; its variables are as it left them."""

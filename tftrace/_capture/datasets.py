@@ -17,7 +17,7 @@ class DatasetRecorder:
         self._by_iterator: weakref.WeakKeyDictionary[Any, list[Traced]] = weakref.WeakKeyDictionary()
         # Not for a cached pipeline, whose functions run in the first pass only.
         self._reads: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        calls.before_call.append(self._before_call)
+        calls.before_iterator_read = self._before_call
 
     def on_iterate(self, wrapped: Callable[..., Any], iterator: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         result = wrapped(*args, **kwargs)
@@ -54,8 +54,8 @@ class DatasetRecorder:
             traced.passes += self._reads.get(iterator) == 2
             self._calls.note_use(traced, None, [])
 
-    def _before_call(self, traced: Traced, inputs: list[Any]) -> None:
-        if traced.reads_iterator and self._by_iterator:
+    def _before_call(self, inputs: list[Any]) -> None:
+        if self._by_iterator:
             given = set(map(id, inputs))
             for iterator in list(self._by_iterator):
                 if id(pipelines.iterator_parts(iterator)[0]) in given:

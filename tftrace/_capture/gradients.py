@@ -1,5 +1,6 @@
 """Records each `GradientTape.gradient`."""
 
+import functools
 import itertools
 import math
 import struct
@@ -34,6 +35,8 @@ _MOST_EAGER_STEPS = 4
 class GradientTap:
     site: GradientSite
     target_shape: Shape
+    # How many of its numbers are norms.
+    norms: int
     # For a replay, the names of the target and of each gradient's parts.
     tensor_names: tuple[tuple[str, ...], ...] = ()
 
@@ -48,6 +51,7 @@ class Taken:
     gradients: list[Any]
     span: Optional[TapeSpan]
 
+    @functools.cached_property
     def flow(self) -> Optional[Flow]:
         if not tf.executing_eagerly():
             return dataflow.flow_of_graph(internals.default_graph())
@@ -159,7 +163,7 @@ class GradientRecorder:
             self._timeline.unchecked("whole gradient tensors", "they do not fit the memory budget; norms are kept")
         if not wanted or size > self._timeline.options.gradient_bytes or taken.site.replica:
             kept = []
-        self._probes.take(GradientTap(taken.site, shape, names), numbers, kept)
+        self._probes.take(GradientTap(taken.site, shape, len(present), names), numbers, kept)
 
     def wants_tensors(self, _: GradientTap) -> bool:
         options = self._timeline.options
@@ -170,7 +174,7 @@ class GradientRecorder:
         if numbers is None:
             self._timeline.emit(Gradient(site, None, shape))
             return
-        count = sum(not source.missing for source in site.sources)
+        count = tap.norms
         rest = numbers[count:]
         if shape and None in shape:
             shape = tuple(int(rest.pop(0)) if size is None else size for size in shape)
@@ -210,7 +214,7 @@ class GradientRecorder:
                 self._eager_ops.look_closer()
             return
         self._cut_sites.add(taken.site.id)
-        flow = taken.flow() if span else None
+        flow = taken.flow if span else None
         if flow is None or span is None:
             return
         targets = list(map(tensors.key_of, taken.targets))
@@ -229,7 +233,7 @@ class GradientRecorder:
     def _keep_eager_step(self, taken: Taken, non_finite: bool) -> None:
         first = taken.site.location not in self.first_eager_steps and len(self.first_eager_steps) < _MOST_EAGER_STEPS
         non_finite = non_finite and len(self.non_finite_steps) < _MOST_EAGER_STEPS
-        program = taken.flow() if first or non_finite else None
+        program = taken.flow if first or non_finite else None
         if program is not None:
             keys = [taken.source_keys(index) for index in range(len(taken.sources))]
             step = EagerStep(program, taken.site, taken.targets, keys, self._timeline.step)

@@ -58,6 +58,14 @@ class Probes:
             if handler:
                 handler.receive(tap.receiver, numbers, opener)
 
+    def deliver_numbers(self, plan: "Plan", outputs: list[Any], batches: list[tuple[BatchRead, Opener]]) -> None:
+        """Like `deliver`, for a call whose tensors no handler wanted."""
+        numbers = tensors.host_view(outputs[0]).tolist()
+        for receive, receiver, span in plan.readers:
+            receive(receiver, numbers[span], layout.nothing)
+        for receiver, index in plan.batches:
+            batches.append((receiver, functools.partial(layout.open_firing, plan.layout, numbers, outputs[1:], index)))
+
     def plan(self, shape: Layout) -> Optional["Plan"]:
         """None where the number of updates in a call is not known before its numbers are read."""
         placed = list(shape.taps())
@@ -66,14 +74,25 @@ class Probes:
             return None
         askers = {type(tap.receiver): tap.receiver for tap in placed if tap.tensors}
         questions = [functools.partial(self.handlers[kind].wants_tensors, asker) for kind, asker in askers.items()]
-        return Plan(updates, questions, 1 + shape.width(BATCHES))
+        readers, start = [], 0
+        for tap in placed:
+            span, start = slice(start, start + len(tap.numbers)), start + len(tap.numbers)
+            if type(tap.receiver) in self.handlers:
+                readers.append((self.handlers[type(tap.receiver)].receive, tap.receiver, span))
+        batches = [(tap.receiver, index) for index, tap in enumerate(placed) if tap.channel == BATCHES]
+        return Plan(shape, updates, questions, 1 + shape.width(BATCHES), readers, batches)
 
 
 class Plan(NamedTuple):
     """What it takes to read a twin's outputs later."""
 
+    layout: Layout
     updates: int
     # Each says whether a handler wants this step's tensors, which cannot wait.
     questions: Sequence[Callable[[], bool]]
     # How many outputs to hold: the numbers and the batches.
     held: int
+    # For each tap: its handler's `receive`, its receiver, and its share of the numbers.
+    readers: Sequence[tuple[Callable[..., None], Any, slice]]
+    # The taps on iterators, each with its place among the firings.
+    batches: Sequence[tuple[BatchRead, int]]

@@ -44,7 +44,8 @@ class Recorder:
         self.values = ValueRecorder(timeline, self.probes, self.traces.converted)
         self.comparison = ComparisonRecorder(timeline, self.probes, self.eager_ops, self.traces)
         self.gradients.listeners.append(self.comparison.on_gradient)
-        self.calls.before_call.append(self.comparison.before_call)
+        self.calls.before_call = self.comparison.before_call
+        self.calls.steps_to_next_look = self.comparison.steps_to_next_look
         self.eager_ops.on_early_op = self._patch_keras
         self.traces.on_traced = self._on_traced
         self.gradients.on_non_finite = self.calls.saw_non_finite
@@ -202,3 +203,11 @@ def _worker() -> Optional[str]:
         return f"{task['type']} {task['index']}"
     except (KeyError, TypeError, ValueError):
         return None
+
+
+def patch_points() -> dict[tuple[Any, str], Any]:
+    """What stands now at each (owner, name) that a recording may patch."""
+    points = [*(target[:2] for target in internals.TARGETS.values()), *internals.TRACING_HOT_SPOTS]
+    points += training.CONSTRUCTORS
+    points += [target[1:] for package in keras.loaded_packages() for target in keras.targets(package)]
+    return {(owner, name): vars(owner)[name] for owner, name in points}

@@ -13,6 +13,7 @@ from tftrace._state.places import Owner
 
 _CHANGES_LISTED = 16
 _THOROUGH_CALLS = 4
+LONGEST_UNCHECKED = 1024
 
 
 class StateWatcher:
@@ -43,8 +44,7 @@ class StateWatcher:
         if calls == 1 and self._timeline.options.warn:
             self._warn_of_skipped_python(traced)
         fresh = False
-        thorough = calls < _THOROUGH_CALLS or calls & (calls - 1) == 0 or calls % 1024 == 0
-        for guard in traced.guard_set.changed(thorough):
+        for guard in traced.guard_set.changed(thorough=calls == next_thorough_call(calls)):
             fresh = fresh or not guard.changes
             guard.remember(self._timeline.step, calls)
             if guard.changes <= _CHANGES_LISTED or guard.changes & (guard.changes - 1) == 0:
@@ -77,6 +77,13 @@ class StateWatcher:
                 if write.accumulates:
                     message = f"{write.path} was written only when {name} was traced"
                     self._timeline.suspect("lost-side-effect", message, write.location)
+
+
+def next_thorough_call(calls: int) -> int:
+    """The first call, from this one on, that checks whole containers."""
+    if calls < _THOROUGH_CALLS:
+        return calls
+    return min(1 << (calls - 1).bit_length(), calls + -calls % LONGEST_UNCHECKED)
 
 
 def _search_for_write(traced: Traced, guard: Guard) -> Optional[Location]:

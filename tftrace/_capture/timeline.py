@@ -26,6 +26,8 @@ class Timeline:
         self.buffer = EventBuffer(options.event_bytes, options.value_bytes)
         self.stream: Optional[Stream] = None
         self.step = 0
+        # Before this step, nothing wants tensors or weights.
+        self.routine_steps = 0
         self.thread = _ThreadState()
         self.order = 0
         self._lock = threading.RLock()

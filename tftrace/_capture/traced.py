@@ -54,6 +54,8 @@ class Traced:
     unbuilt: list[tuple[Route, Saved]] = field(default_factory=list)
 
     calls: int = 0
+    # Before this many calls, one needs no more than its guards checked and its numbers read.
+    routine_calls: int = 0
     # For a tf.data function: how many iterators have run it.
     passes: int = 0
     last_call: int = -1

@@ -86,28 +86,31 @@ class Twins:
         if traced.untapped and traced.untapped[1] is not None:
             self._thread.iterations = _count(traced.untapped[1])
 
-    def after_call(self, traced: Traced, seconds: float, batches: list[Any]) -> None:
-        """Emits the call, and then what came out of it."""
+    def after_call(self, traced: Traced, seconds: float, batches: list[Any], routine: bool) -> bool:
+        """Emits the call, and then what came out of it. Returns whether that was put off."""
         timeline, thread = self._timeline, self._thread
         collected, thread.outputs = thread.outputs, None
         if collected and collected[1]:
-            shape, plan, outputs = collected
+            _, plan, outputs = collected
             # A stream must be at most a second behind, whatever the program does next.
             is_short = seconds < _SHORT_SECONDS and not timeline.stream
-            if (is_short or not tensors.on_host(outputs[0])) and not any(ask() for ask in plan.questions):
-                timeline.later(plan.updates, self._emit, traced, seconds, shape, outputs[: plan.held], batches)
-                return
-        self._emit(traced, seconds, collected and collected[0], collected and collected[2], batches)
+            can_wait = is_short or not tensors.on_host(outputs[0])
+            if can_wait and (routine or not any(ask() for ask in plan.questions)):
+                timeline.later(plan.updates, self._emit_late, traced, seconds, plan, outputs[: plan.held], batches)
+                return True
+        timeline.emit(Call(traced.event.function, traced.event.id, False, seconds))
+        if collected:
+            self._probes.deliver(collected[0], collected[2], batches)
         if traced.untapped:
             placed, counter = traced.untapped
             for _ in range(1 if counter is None else _count(counter) - thread.iterations):
                 for tap in placed:
                     self._probes.handlers[type(tap.receiver)].receive(tap.receiver, None, layout.nothing)
+        return False
 
-    def _emit(self, traced: Traced, seconds: float, shape: Any, outputs: Any, batches: list[Any]) -> None:
+    def _emit_late(self, traced: Traced, seconds: float, plan: Plan, outputs: list[Any], batches: list[Any]) -> None:
         self._timeline.emit(Call(traced.event.function, traced.event.id, False, seconds))
-        if shape:
-            self._probes.deliver(shape, outputs, batches)
+        self._probes.deliver_numbers(plan, outputs, batches)
 
     def detach_all(self) -> None:
         for atomic in list(self._attached):

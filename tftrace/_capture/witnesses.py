@@ -12,12 +12,14 @@ from tftrace._compat import tensors
 from tftrace._state.slots import is_a
 
 # A small function keeps all of its first calls: a fault may need one particular input.
-_FIRST_CALLS = 32
+FIRST_CALLS = 32
 _SMALL_BYTES = 1 << 20
 _SMALL_VARIABLES = 64
 _MOST_PER_REASON = 4
 _MOST_LATER_SAMPLES = 6
+# A search for the first NaN runs every op of a run-up, so a small graph can have a longer one.
 _RUN_UP_CALLS = 64
+_RUN_UP_OPS = 50_000
 _MOST_TRACES = 256
 _RECENT_TRACES = 8
 
@@ -31,6 +33,7 @@ class RunUp:
     # The bytes of one call's tensors, for each trace that the snapshot covers.
     call_bytes: dict[Traced, int] = field(default_factory=dict)
     bytes: int = 0
+    ops: int = 0
 
 
 class Witnesses:
@@ -45,12 +48,12 @@ class Witnesses:
 
     def wants_sample(self, traced: Traced) -> bool:
         calls = traced.calls
-        if calls >= _FIRST_CALLS and calls & (calls - 1):
+        if calls >= FIRST_CALLS and calls & (calls - 1):
             return False
         if not traced.witnesses or self._bytes > self._budget // 2:
             return False
         if (
-            calls < _FIRST_CALLS
+            calls < FIRST_CALLS
             and traced.witnesses[0].bytes < _SMALL_BYTES
             and len(traced.variables) < _SMALL_VARIABLES
         ):
@@ -60,7 +63,7 @@ class Witnesses:
     def keep(self, traced: Traced, reason: str, arguments: Any, inputs: list[Any]) -> Optional[Witness]:
         alike = [witness for witness in traced.witnesses if witness.reason == reason]
         if reason == "sample":
-            later = alike[_FIRST_CALLS - 1 :] if traced.witnesses[0].bytes < _SMALL_BYTES else alike[1:]
+            later = alike[FIRST_CALLS - 1 :] if traced.witnesses[0].bytes < _SMALL_BYTES else alike[1:]
             if len(later) >= _MOST_LATER_SAMPLES:
                 traced.witnesses.remove(later[0])
                 self._bytes -= later[0].bytes
@@ -88,7 +91,7 @@ class Witnesses:
         if self.before_non_finite or traced.variable_bytes > self._run_up_budget:
             return
         run_up = self._run_up
-        if len(run_up.calls) >= _RUN_UP_CALLS or run_up.bytes > self._run_up_budget:
+        if (run_up.ops >= _RUN_UP_OPS and len(run_up.calls) >= _RUN_UP_CALLS) or run_up.bytes > self._run_up_budget:
             self._timeline.flush()
             run_up = self._run_up = RunUp()
         size = run_up.call_bytes.get(traced)
@@ -98,6 +101,7 @@ class Witnesses:
             size = run_up.call_bytes[traced] = _call_bytes(traced, inputs)
         run_up.calls.append((traced, self._timeline.step, inputs, batches))
         run_up.bytes += size
+        run_up.ops += max(traced.event.ops, 200)
 
     def pin_run_up(self) -> None:
         self.before_non_finite = self.before_non_finite or self._run_up

@@ -20,6 +20,8 @@ from tftrace._state.places import (
 )
 from tftrace._state.slots import attributes_of
 
+XLA_ATTR = "_XlaMustCompile"
+
 
 def _locals_of_method(class_name: str, depth: int = 20) -> dict[str, Any]:
     """The tracing code is not told what it works for, but that object's method is on the stack."""
@@ -48,7 +50,7 @@ def traces_for_dataset(options: Any) -> bool:
 
 
 def traces_for_xla(options: Any) -> bool:
-    return bool((options.attributes or {}).get("_XlaMustCompile"))
+    return bool((options.attributes or {}).get(XLA_ATTR))
 
 
 def error_stack(error: BaseException) -> list[Spot]:
@@ -142,7 +144,7 @@ def register_conversion(original: Any, converted: Any, by_code: dict[Any, Any]) 
 
 
 def is_compiled(concrete: Any) -> bool:
-    return "_XlaMustCompile" in concrete._attrs and concrete._attrs["_XlaMustCompile"].b
+    return XLA_ATTR in concrete._attrs and concrete._attrs[XLA_ATTR].b
 
 
 def variables_of(concrete: Any) -> list[Any]:

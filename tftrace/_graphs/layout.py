@@ -70,6 +70,10 @@ def firings(layout: Layout, numbers: list[float], outputs: list[Any]) -> list[Fi
     return found
 
 
+def open_firing(layout: Layout, numbers: list[float], outputs: list[Any], index: int) -> Optional[list[Any]]:
+    return firings(layout, numbers, outputs)[index][2]()
+
+
 def _read(layout: Layout, numbers: list[float], at: int, outputs: list[Opener], found: list[Firing]) -> int:
     items = outputs if layout.fixed else [_unwrap(outputs[c], layout.dtypes[c]) for c in CHANNELS]
     for entry in layout.entries:

@@ -13,7 +13,6 @@ CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 LOOPS = ("While", "StatelessWhile")
 ITERATOR_READS = ("IteratorGetNext", "IteratorGetNextAsOptional", "IteratorGetNextSync")
-XLA_ATTR = "_XlaMustCompile"
 _copy_numbers = itertools.count()
 _COPY_SUFFIX = re.compile(r"_tftrace\d+")
 
@@ -52,7 +51,7 @@ def element_span(scan: Any, body: Any) -> slice:
 
 
 def is_compiled(definition: Any) -> bool:
-    return XLA_ATTR in definition.attr and definition.attr[XLA_ATTR].b
+    return functions.XLA_ATTR in definition.attr and definition.attr[functions.XLA_ATTR].b
 
 
 def has_random_kernel(node: Any) -> bool:

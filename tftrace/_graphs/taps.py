@@ -126,13 +126,18 @@ def build_number(editor: Editor, graph: Any, number: Number, position: int, comp
 
 
 def _merge_repeated_rows(editor: Editor, values: Ref, indices: Ref, dense_rows: Optional[int]) -> Ref:
-    """XLA needs the number of rows in advance; elsewhere only the rows that occur are made."""
+    """XLA needs the number of rows in advance, so there each row is added to the first with its index."""
     if dense_rows is None:
         distinct = editor.add("Unique", [indices], indices.dtype, T=indices.dtype)
         rows = editor.add("Size", [distinct], tf.int32, (), T=indices.dtype)
         indices = Ref(distinct.name.replace(":y:", ":idx:"), tf.int32)
     else:
-        rows = editor.constant(dense_rows, tf.int32)
+        rows = editor.add("Size", [indices], tf.int32, (), T=indices.dtype)
+        zero, one, every = (editor.constant(number, tf.int32) for number in (0, 1, dense_rows))
+        places = editor.add("Range", [zero, rows, one], tf.int32)
+        first = editor.add("UnsortedSegmentMin", [places, indices, every], tf.int32, T=tf.int32, Tindices=indices.dtype)
+        types: dict[str, Any] = {"Tparams": tf.int32, "Tindices": indices.dtype, "Taxis": tf.int32}
+        indices = editor.add("GatherV2", [first, indices, zero], tf.int32, **types)
     inputs = [values, indices, rows]
     return editor.add("UnsortedSegmentSum", inputs, values.dtype, T=values.dtype, Tindices=indices.dtype)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tftrace._compat import internals, pipelines, tensors
+from tftrace._compat import functions, internals, pipelines, tensors
 from tftrace._graphs import library
 from tftrace._graphs.library import Library, Registered
 from tftrace._replay.interpreter import NodeId, is_unrepeatable
@@ -46,7 +46,7 @@ class CompiledCopy:
         for name, definition in copies.items():
             self._neutralise(name, definition, pins)
             for holder in (definition, *definition.node_def) if not xla else ():
-                for attr in (library.XLA_ATTR, "_XlaCompile", "_XlaScope", "_noinline"):
+                for attr in (functions.XLA_ATTR, "_XlaCompile", "_XlaScope", "_noinline"):
                     holder.attr.pop(attr, None)
             # Copies must not pass for the forward or backward half of another function.
             for attr in ("api_implements", "api_preferred_device"):

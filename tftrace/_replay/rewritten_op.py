@@ -74,7 +74,7 @@ class _Probe:
         for tensor in results:
             self._ref(tensor)
         if xla:
-            definition.attr[library.XLA_ATTR].b = True
+            definition.attr[functions.XLA_ATTR].b = True
 
     def _ref(self, tensor: Any) -> str:
         key = tensors.key_of(tensor)

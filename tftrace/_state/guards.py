@@ -140,6 +140,9 @@ class GuardSet:
                 return False
         return not self._probes or all(probe() for probe in self._probes)
 
+    def seems_unchanged(self) -> bool:
+        return not self._restless and self._seems_steady()
+
     def changed(self, thorough: bool) -> list[Guard]:
         """The guards whose value differs from the last check. A thorough check reads whole containers."""
         changed = [guard for guard in self._restless if guard.refresh(thorough)] if self._restless else []

@@ -78,7 +78,7 @@ def describe(taken: Taken, calls: list[Called], origins: Origins, callees: list[
         tuple(_layer_call(call, origins) for call in list(distinct.values())[:_MOST_LAYERS]),
     )
     description = Description(event, [weakref.ref(variable) for _, variable in variables])
-    flow = taken.flow()
+    flow = taken.flow
     if flow is not None and taken.span is not None:
         reader = LossReader(flow, _keys(taken.targets), callees)
         _find_slots(description, calls, here, reader)

@@ -121,7 +121,7 @@ class ComparisonRecorder:
         corners = [taps.Corner(output, samples.CORNER_WIDTH) for output in kept[plain:]]
         self._probes.take(tap, [], [*kept[:plain], *corners])
 
-    def before_call(self, traced: Traced, _: list[Any]) -> None:
+    def before_call(self, traced: Traced) -> None:
         if traced.takes_gradients:
             self._timeline.safely(self._before_graph, traced)
         elif self._ops.open_tapes:
@@ -164,6 +164,9 @@ class ComparisonRecorder:
         if found:
             self._timeline.emit(Weights(found))
             self._schedule.spend(sum(sketch.nbytes + 200 for sketch in found.values()))
+
+    def steps_to_next_look(self) -> int:
+        return self._schedule.steps_to_next_look()
 
     def wants_tensors(self, _: ForwardTap) -> bool:
         return self._schedule.wants_batch()

@@ -1,5 +1,7 @@
 """Says at which steps to look: at all of the first, and then ever more rarely. Two runs pick the same steps."""
 
+import sys
+
 from tftrace._capture.timeline import Timeline
 
 _DENSE_STEPS = 128
@@ -20,6 +22,8 @@ class Schedule:
 
     def restart(self) -> None:
         """Another stretch of training begins, which may be compared by itself."""
+        self._timeline.flush()
+        self._timeline.routine_steps = 0
         if self._restarts < _MOST_RESTARTS:
             self._restarts += 1
             self._first_step, self._first_gradient = self._timeline.step, self.gradients
@@ -35,11 +39,17 @@ class Schedule:
 
     def wants_outputs(self) -> bool:
         step = self.step
-        return self._bytes_left > 0 and (step < _DENSE_STEPS or not step % (1 << step.bit_length() - 4))
+        return self._bytes_left > 0 and (step < _DENSE_STEPS or not step % _spacing(step))
 
     def wants_batch(self) -> bool:
         in_first_epoch = self._unrepeated > 0 and self._rows < _LONGEST_EPOCH_ROWS and self.step < _LONGEST_EPOCH_STEPS
         return (in_first_epoch and self._bytes_left > 0) or self.wants_outputs()
+
+    def steps_to_next_look(self) -> int:
+        if self._bytes_left <= 0:
+            return sys.maxsize
+        step = self.step
+        return 0 if self.wants_batch() else min(-step % _spacing(step), self._next_weights - step)
 
     def note_rows(self, rows: list[int]) -> None:
         """The first epoch is over once all the rows of its first batch have come again."""
@@ -66,3 +76,8 @@ class Schedule:
         self._bytes_left -= size + _BYTES_PER_EVENT
         if self._bytes_left <= 0:
             self._timeline.unchecked("batches and weights of later steps", "they do not fit the memory budget")
+
+
+def _spacing(step: int) -> int:
+    """Eight looks for each doubling of the step."""
+    return 1 << step.bit_length() - 4
