@@ -2,10 +2,12 @@
 
     python perf/explain_models.py [MODEL ...] [--policy mixed_float16] [--xla] [--plant]
 
-The last column is the time of the explanation over that of one trace plus one eager step.
+Each line gives the time of the explanation, its ratio to one trace plus one eager step, and where that time went.
 """
 
 import argparse
+import collections
+import contextlib
 import inspect
 import sys
 import time
@@ -14,6 +16,8 @@ import models
 from models import keras, np, tf
 
 import tftrace
+from tftrace._compat.patching import Patches
+from tftrace._replay.trial import Trial
 
 MODELS = ("lstm", "transformer", "mobilenet_v2", "efficientnet_b0", "resnet50")
 STEPS = 3
@@ -42,6 +46,30 @@ def eager_step_seconds(model, x, y):
     return time.perf_counter() - started
 
 
+@contextlib.contextmanager
+def timed_runs():
+    """Yields the seconds that each kind of run took, one entry a run."""
+    runs, patches = collections.defaultdict(list), Patches()
+
+    def timer(kind_of):
+        def hook(wrapped, _, args, kwargs):
+            started = time.perf_counter()
+            try:
+                return wrapped(*args, **kwargs)
+            finally:
+                runs[kind_of(kwargs)].append(time.perf_counter() - started)
+
+        return hook
+
+    patches.wrap(Trial, "python", timer(lambda options: "retraced" if options.get("tracing") else "eager"))
+    patches.wrap(Trial, "interpret", timer(lambda options: "noisy" if options.get("noise") else "interpreted"))
+    patches.wrap(Trial, "compiled", timer(lambda _: "compiled"))
+    try:
+        yield runs
+    finally:
+        patches.undo()
+
+
 def check(name, policy, xla, planted):
     keras.mixed_precision.set_global_policy(policy)
     keras.utils.set_random_seed(0)
@@ -51,16 +79,18 @@ def check(name, policy, xla, planted):
     with tftrace.record(strict=True, memory_mb=2048) as log:
         model.fit(np.concatenate([x] * STEPS), np.tile(y, STEPS), batch_size=len(x), verbose=0)
     started = time.perf_counter()
-    report = log.explain_divergence(time_budget=900)
+    with timed_runs() as runs:
+        report = log.explain_divergence(time_budget=900)
     seconds = time.perf_counter() - started
     loud = [finding for finding in report.findings if finding.severity != "note"]
     right = [finding.location.line for finding in loud] == ([line] if planted else [])
     right = right and len(log.gradients) == STEPS and all(gradient.norms for gradient in log.gradients)
     trace = max(trace.seconds for trace in log.traces if trace.id in {call.trace for call in log.calls})
     ratio = seconds / (trace + eager_step_seconds(model, x, y))
+    shares = ", ".join(f"{len(spent)} {kind} {sum(spent) / seconds:.0%}" for kind, spent in runs.items())
     print(
         f"{name:16} {policy:15} xla={xla!s:5} planted={planted!s:5} {'right' if right else 'WRONG'} "
-        f"{seconds:6.1f} s {ratio:5.1f}x"
+        f"{seconds:6.1f} s {ratio:5.1f}x  {shares}"
     )
     print(*(f"    unchecked: {gap}\n" for gap in report.unchecked), "" if right else report, sep="", end="", flush=True)
     return right

@@ -156,15 +156,20 @@ def eager_number(number: Number) -> Any:
     array = tensors.host_view(value)
     if array.dtype.itemsize < 4:
         array = array.astype(np.float32)
-    with np.errstate(all="ignore"):
-        if number.how == "sum":
-            return float(array.real.sum(dtype=np.float64))
-        flat = np.abs(array).reshape(-1) if array.dtype.kind == "c" else array.reshape(-1)
-        # In blocks, to keep float32 exact, and without BLAS, whose threads would go on spinning.
-        whole = flat.size - flat.size % _BLOCK
-        blocks, rest = flat[:whole].reshape(-1, _BLOCK), flat[whole:]
-        total = np.einsum("bi,bi->b", blocks, blocks).sum(dtype=np.float64) if whole else 0.0
-        return float(total + np.einsum("i,i->", rest, rest)) / 2
+    # einsum neither warns of NaN and Inf nor wakes BLAS, whose threads would go on spinning.
+    if number.how == "sum":
+        return float(np.einsum("i->", array.real.reshape(-1), dtype=np.float64) if array.ndim else array.real)
+    flat = np.ascontiguousarray(array).view(array.real.dtype) if array.dtype.kind == "c" else array
+    return _sum_of_squares(flat.reshape(-1)) / 2
+
+
+def _sum_of_squares(flat: np.ndarray) -> float:
+    """In blocks, so that float32 loses no digits."""
+    if flat.size <= _BLOCK:
+        return float(np.einsum("i,i->", flat, flat))
+    whole = flat.size - flat.size % _BLOCK
+    blocks = flat[:whole].reshape(-1, _BLOCK)
+    return sum(np.einsum("bi,bi->b", blocks, blocks).tolist(), _sum_of_squares(flat[whole:]))
 
 
 def eager_tensor(item: Any) -> Any:
