@@ -8,6 +8,7 @@ from typing import Any, Optional, TypeVar, Union
 
 from tftrace._capture.options import Options, check_options
 from tftrace._compat.check import require_supported_stack
+from tftrace._interrupts import HeldInterrupt
 from tftrace._log.events import Event
 from tftrace._logbook import Log, PathLike
 
@@ -22,6 +23,7 @@ class _Recording:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._recorder: Any = None
+        self._has_lock = False
 
     def __enter__(self) -> Log:
         if self._recorder is not None:
@@ -29,24 +31,41 @@ class _Recording:
         require_supported_stack()
         from tftrace._capture.recorder import Recorder
 
-        if not _only_one.acquire(blocking=False):
-            raise RuntimeError(
-                "tftrace is already recording in this process, on every thread; name a part with log.section(name)"
-            )
         try:
-            self._recorder = Recorder(self._options)
-            self._recorder.start()
-            _active.append(self._recorder)
-        except BaseException:
-            _only_one.release()
+            with HeldInterrupt():
+                self._start(Recorder(self._options))
+            return Log(self)
+        except BaseException as error:
+            self._stop(error)
             raise
-        return Log(self)
 
     def __exit__(self, _: Any, error: Optional[BaseException], traceback: Optional[TracebackType]) -> None:
         try:
-            _active.clear()
-            self._recorder.stop(error)
+            with HeldInterrupt():
+                self._stop(error)
         finally:
+            # For a Ctrl-C that came just before it was held back.
+            self._stop(error)
+
+    def _start(self, recorder: Any) -> None:
+        self._has_lock = _only_one.acquire(blocking=False)
+        if not self._has_lock:
+            raise RuntimeError(
+                "tftrace is already recording in this process, on every thread; name a part with log.section(name)"
+            )
+        self._recorder = recorder
+        recorder.start()
+        _active.append(recorder)
+
+    def _stop(self, error: Optional[BaseException]) -> None:
+        if not self._has_lock:
+            return
+        try:
+            _active.clear()
+            if self._recorder.running:
+                self._recorder.stop(error)
+        finally:
+            self._has_lock = False
             _only_one.release()
 
     @property

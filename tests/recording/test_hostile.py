@@ -237,3 +237,23 @@ def test_under_coverage_with_a_fork_and_keras_imported_late(tmp_path):
     data = coverage.CoverageData(str(tmp_path / ".coverage"))
     data.read()
     assert max(data.lines(str(tmp_path / "script.py"))) == len(source.rstrip().splitlines())
+
+
+def test_pdb_stops_at_a_breakpoint_while_a_function_is_traced(tmp_path):
+    source = """
+        import io, pdb, tensorflow as tf, tftrace
+        config = {"gain": 1.0}
+        def scale(x):
+            return x * config["gain"]
+        def main():
+            step = tf.function(scale, autograph=False)
+            with tftrace.record() as log:
+                for config["gain"] in (1.0, 2.0):
+                    step(tf.ones(2))
+            return log.explain_divergence()
+        typed = io.StringIO("tbreak scale\\ncontinue\\np config\\ncontinue\\n")
+        finding = pdb.Pdb(stdin=typed, nosigint=True, readrc=False).runcall(main).findings[0]
+        print(finding.kind, finding.confirmed)
+    """
+    printed = _run_script(tmp_path, source)
+    assert "{'gain': 1.0}" in printed and printed.split()[-2:] == ["stale-state", "True"]

@@ -129,7 +129,12 @@ class EagerOps:
 
     def on_tape_on(self, wrapped: Callable[..., Any], tape: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         wrapped(*args, **kwargs)
-        self._timeline.safely(self._open, tape)
+        try:
+            self._timeline.safely(self._open, tape)
+        except KeyboardInterrupt:
+            # The tape's `with` block is not entered, so nothing else would stop it.
+            tape.__exit__(None, None, None)
+            raise
 
     def _open(self, tape: Any) -> None:
         thread, span = self.thread, self._spans.get(tape)

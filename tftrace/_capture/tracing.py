@@ -27,6 +27,7 @@ from tftrace._state.places import Owner, Spot
 _MOST_TRACE_EVENTS = 5000
 _SIGNATURES_COMPARED = 50
 _MOST_LISTED = 500
+_SUSPECT_TRACES = 5
 
 
 @dataclass
@@ -60,6 +61,7 @@ class TraceRecorder:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self.known: dict[int, Traced] = {}
+        # (file, name) of every Python function that any trace ran.
         self.python_functions: set[tuple[str, str]] = set()
         self.failed: list[Traced] = []
         self.frame_hook = FrameHook(self._on_enter, self._on_leave)
@@ -105,6 +107,10 @@ class TraceRecorder:
             traced.event.jit_compile = functions.is_compiled(concrete)
             self._describe_graph(traced, concrete)
         return traced
+
+    def lineage(self, event: Trace) -> list[Traced]:
+        """The traces of the same function that are still held, this one included."""
+        return [other for other in self.known.values() if other.event.function_id == event.function_id]
 
     def failed_trace(self, function: Any, error: Exception) -> Traced:
         """The trace that a call failed in. A call can also fail before tracing, as on a wrong signature."""
@@ -266,11 +272,9 @@ class TraceRecorder:
             self._timeline.emit(event)
         else:
             self._timeline.buffer.count_dropped("traces", 1, event)
-        if event.closest is not None and event.user_defined and event.changes:
-            lineage = [other for other in self.known.values() if other.event.function_id == event.function_id]
-            if len(lineage) >= 5:
-                message = f"{event.function} is traced again whenever {event.changes[0].argument} changes"
-                self._timeline.suspect("retracing", message, event.call_site)
+        if event.user_defined and event.changes and len(self.lineage(event)) >= _SUSPECT_TRACES:
+            message = f"{event.function} is traced again whenever {event.changes[0].argument} changes"
+            self._timeline.suspect("retracing", message, event.call_site)
 
 
 def _is_keras(spot: Spot) -> bool:

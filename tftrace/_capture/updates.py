@@ -70,8 +70,8 @@ class UpdateRecorder:
                 return wrapped(*args, **kwargs)
             # Not contained: an error here comes from the user's own iterator.
             args, kwargs, pairs = keras.update_arguments(method, optimizer, args, kwargs)
-            paused, thread.updating, ops_thread.paused = ops_thread.paused, True, True
             inner = {id(keras.inner_optimizer(optimizer))} - {id(optimizer)}
+            paused, thread.updating, ops_thread.paused = ops_thread.paused, True, True
             self._wrapped |= inner
             try:
                 result = wrapped(*args, **kwargs)

@@ -176,12 +176,13 @@ class Library:
 class Registered:
     """Keeps FunctionDefs in the runtime for as long as this object lives."""
 
+    _names: tuple[str, ...] = ()
+
     def __init__(self, definitions: list[Any]) -> None:
         self._context = internals.eager_context()
-        self._names: list[str] = []
         for definition in definitions:
             self._context.add_function_def(definition)
-            self._names.append(definition.signature.name)
+            self._names += (definition.signature.name,)
 
     def __del__(self) -> None:
         for name in self._names:

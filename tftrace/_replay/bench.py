@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, Callable, Optional
 
+from tftrace._capture.recorder import Recorder
 from tftrace._capture.traced import Traced, Witness
 from tftrace._capture.updates import UpdateSite
 from tftrace._compat import functions, pipelines, tensors
@@ -26,15 +27,13 @@ _MOST_DIFFERENCES = 3
 
 
 class Bench:
-    def __init__(self, sandbox: Sandbox, traced: Traced, names: dict[int, str], emit: Callable[[Event], None]) -> None:
+    def __init__(self, sandbox: Sandbox, traced: Traced, recorder: Recorder, emit: Callable[[Event], None]) -> None:
         self.sandbox, self.traced, self.emit = sandbox, traced, emit
+        self.traces = recorder.traces
+        names = recorder.gradients.names_by_handle
         self.names = {tensors.key_of(part.handle): tensors.variable_name(part) for part in traced.variables} | names
         self.found: list[Evidence] = []
         self.ops_run = 0
-        # The traces of the same function that were called, this one included.
-        self.siblings: list[Traced] = []
-        # (file, name) of every Python function that any trace ran.
-        self.traced_functions: Container[tuple[str, str]] = ()
         self._subjects: dict[Witness, Subject] = {}
         self._programs: dict[int, tuple[Any, Program]] = {}
 

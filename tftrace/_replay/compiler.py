@@ -31,9 +31,7 @@ class CompilerCheck:
         real = self._run(subject, interpreted)
         every = differences.all_gaps(real, interpreted, bench.names)
         if self._loss_scale_overflowed(subject, every):
-            raise Stop(
-                "a loss scale overflowed in one mode only, as rounding allows, so one of them skipped the update"
-            )
+            raise Stop("rounding made a loss scale overflow in one mode only, which then skipped its update")
         gaps = [_swapped(gap) for gap in judge(real)]
         if gaps:
             self._explain(subject, interpreted, real, gaps, judge)
@@ -123,16 +121,9 @@ class CompilerCheck:
         if xla_is_guilty:
             bench.report("xla", "value", name, location, **details)
         else:
-            kind = "graph-rewrite" if guilty or ops else "unexplained"
-            bench.report(
-                kind,
-                "value",
-                name,
-                location,
-                confirmed=bool(guilty or ops),
-                grappler_pass=guilty or None,
-                **details,
-            )
+            confirmed = bool(guilty or ops)
+            kind = "graph-rewrite" if confirmed else "unexplained"
+            bench.report(kind, "value", name, location, confirmed=confirmed, grappler_pass=guilty or None, **details)
 
 
 def _guilty_passes(agrees_without: Callable[[tuple[str, ...]], bool]) -> str:

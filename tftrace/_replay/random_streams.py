@@ -86,7 +86,8 @@ def _traces_sharing_a_stream(bench: Bench, subject: Subject) -> int:
         shapes = [op and str(op.outputs[0].shape) for op in ops]
         return [(node.attr["seed"].i, node.attr["seed2"].i, shape) for (_, node), shape in zip(found, shapes)]
 
-    return 0 if bench.uses_xla(subject) else [kernels(other) for other in bench.siblings].count(kernels(bench.traced))
+    called = [other for other in bench.traces.lineage(bench.traced.event) if other.witnesses]
+    return 0 if bench.uses_xla(subject) else list(map(kernels, called)).count(kernels(bench.traced))
 
 
 def _streams(runs: list[list[Any]]) -> list[list[Any]]:

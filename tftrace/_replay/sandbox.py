@@ -5,7 +5,6 @@ import contextlib
 import io
 import logging
 import os
-import signal
 import sys
 import threading
 import time
@@ -16,6 +15,7 @@ from typing import Any, Callable, Optional, Protocol
 
 from tftrace._compat import functions, internals
 from tftrace._compat.patching import Patches
+from tftrace._interrupts import HeldInterrupt
 from tftrace._replay.stops import OutOfTime, Stop
 from tftrace._state import impure, places
 from tftrace._state.frames import is_replica_thread
@@ -53,11 +53,11 @@ class Sandbox:
         self.converted: dict[CodeType, Any] = {}
         self._deadline = time.monotonic() + seconds
         self._thread = threading.get_ident()
-        self._interrupted = False
+        self._interrupt = HeldInterrupt(self._on_second_interrupt)
 
     def check(self) -> None:
         """Ctrl-C and the time budget take effect only here, never while state is being put back."""
-        if self._interrupted:
+        if self._interrupt.arrived:
             raise KeyboardInterrupt
         if time.monotonic() > self._deadline:
             raise OutOfTime
@@ -69,9 +69,7 @@ class Sandbox:
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         patches = Patches()
-        with contextlib.ExitStack() as undo:
-            if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) is not None:
-                undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self._on_interrupt))
+        with self._interrupt, contextlib.ExitStack() as undo:
             undo.callback(patches.undo)
             self._patch(patches)
             undo.callback(logging.disable, logging.root.manager.disable)
@@ -85,14 +83,11 @@ class Sandbox:
             _audited.append(self)
             undo.callback(_audited.remove, self)
             yield
-        if self._interrupted:
-            raise KeyboardInterrupt
 
-    def _on_interrupt(self, *_: Any) -> None:
-        if self._interrupted and self.guest is not None:
-            # A second Ctrl-C, for code that never reaches a check.
+    def _on_second_interrupt(self) -> None:
+        """For code that never reaches a check."""
+        if self.guest is not None:
             raise KeyboardInterrupt
-        self._interrupted = True
 
     def _patch(self, patches: Patches) -> None:
         hooks = {

@@ -76,8 +76,7 @@ class _Session:
 
     def _bench(self, traced: Traced) -> Bench:
         if traced not in self._benches:
-            self._benches[traced] = Bench(self._sandbox, traced, self._recorder.gradients.names_by_handle, self._emit)
-            self._benches[traced].traced_functions = self._recorder.traces.python_functions
+            self._benches[traced] = Bench(self._sandbox, traced, self._recorder, self._emit)
         return self._benches[traced]
 
     def _jobs(self) -> list[tuple[str, Callable[[], None]]]:
@@ -113,7 +112,6 @@ class _Session:
         for traces in by_function.values():
             ranked = sorted(traces, key=lambda traced: (not _has_suspects(traced), -traced.calls))
             chosen += ranked[:_TRACES_PER_FUNCTION]
-            self._bench(ranked[0]).siblings = traces
             if len(ranked) > _TRACES_PER_FUNCTION:
                 reason = f"{_TRACES_PER_FUNCTION} of its {len(ranked)} traces were replayed"
                 self._emit(NotReplayed(ranked[0].event.function, reason))

@@ -130,7 +130,7 @@ def _examine_write(bench: Bench, subjects: list[Subject], write: Write) -> None:
 def _set_or_read_elsewhere(bench: Bench, write: Write) -> bool:
     """The reader may be another traced function, or may follow an eager call, which does store a real tensor."""
     reader = write.access.read_outside
-    if reader is not None and (reader.file, reader.function) in bench.traced_functions:
+    if reader is not None and (reader.file, reader.function) in bench.traces.python_functions:
         return True
     held = [saved for witness in bench.traced.witnesses for route, saved in witness.state if route is write.route]
     return any(tensors.is_eager(leaf) for saved in (*held, write.route.save()) for leaf in saved.leaves())
