@@ -241,7 +241,7 @@ def test_under_coverage_with_a_fork_and_keras_imported_late(tmp_path):
 
 def test_pdb_stops_at_a_breakpoint_while_a_function_is_traced(tmp_path):
     source = """
-        import io, pdb, tensorflow as tf, tftrace
+        import io, pdb, sys, tensorflow as tf, tftrace
         config = {"gain": 1.0}
         def scale(x):
             return x * config["gain"]
@@ -252,7 +252,7 @@ def test_pdb_stops_at_a_breakpoint_while_a_function_is_traced(tmp_path):
                     step(tf.ones(2))
             return log.explain_divergence()
         typed = io.StringIO("tbreak scale\\ncontinue\\np config\\ncontinue\\n")
-        finding = pdb.Pdb(stdin=typed, nosigint=True, readrc=False).runcall(main).findings[0]
+        finding = pdb.Pdb(stdin=typed, stdout=sys.stdout, readrc=False).runcall(main).findings[0]
         print(finding.kind, finding.confirmed)
     """
     printed = _run_script(tmp_path, source)

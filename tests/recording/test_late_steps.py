@@ -66,7 +66,7 @@ def test_a_nan_is_found_at_its_step():
 def test_a_section_is_recorded_in_detail_from_its_first_step():
     training = Training()
     with tftrace.record() as log:
-        training.run(LATE)
+        training.run(LATE, x=[4.0, 4.0])
         with log.section("late"):
-            training.run(3)
+            training.run(3, x=[4.0, 4.0])
     assert [event.step for event in log["late"].events if type(event).__name__ == "Batch"] == [LATE, LATE + 1, LATE + 2]

@@ -180,6 +180,8 @@ class ComparisonRecorder:
         held = opener()
         if held:
             self._emit_batch(tap, list(map(samples.on_host, held)))
+        else:
+            self._schedule.note_rows([])
 
     def _emit_batch(self, tap: ForwardTap, arrays: list[np.ndarray]) -> None:
         inputs, others, predictions = np.cumsum(tap.counts).tolist()
