@@ -195,6 +195,41 @@ def test_an_update_that_makes_the_nan(mode):
     assert all(word in report.findings[0].message for word in words), str(report)
 
 
+def test_a_weight_spoiled_where_no_gradient_follows():
+    def program(divide):
+        centres = tf.Variable([0.0, 9.0], name="centres")
+
+        @tf.function
+        def move(x):
+            nearest = tf.one_hot(tf.argmin(tf.abs(x[:, None] - centres), 1), 2)
+            centres.assign(divide(tf.reduce_sum(nearest * x[:, None], 0), tf.reduce_sum(nearest, 0)))  # here
+
+        move(X * 3), move(X)
+
+    assert_found(explained(program, tf.divide), "non-finite", "centres", "RealDiv")
+    assert_quiet(program, tf.math.divide_no_nan)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_a_custom_gradient_that_is_wrong_for_a_variable(mode):
+    def program(reduce):
+        weight = tf.Variable(X)
+
+        @tf.custom_gradient
+        def scale(x):  # here
+            return x * weight, lambda upstream, variables: (upstream * weight, [reduce(upstream * x, 0)])
+
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(scale(x) ** 2)
+            weight.assign_sub(0.01 * tape.gradient(loss, weight))
+
+        MODES[mode](step)(tf.stack([X, X + 4]))
+
+    assert_found(explained(program, tf.reduce_mean), "wrong-gradient", "scale")
+    assert_quiet(program, tf.reduce_sum)
+
+
 def softplus_with(derivative):
     @tf.custom_gradient
     def softplus(x):  # here

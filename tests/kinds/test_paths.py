@@ -1,3 +1,5 @@
+import functools
+
 from programs import X, assert_quiet, cases, explained, fit, regression_data, small_model
 from stack import keras, loud, np, tf
 
@@ -40,6 +42,15 @@ def unknown_batch_size_in_one_line(faulty):
         return tf.reduce_sum(x) / ((x.shape[0] or 1) if faulty else tf.cast(tf.shape(x)[0], tf.float32))  # here
 
     mean(X)
+
+
+def result_equal_to_another_value_of_the_run(faulty):
+    @tf.function(input_signature=[tf.TensorSpec([None])])
+    def mean(x):
+        count = (x.shape[0] or 1) if faulty else tf.cast(tf.size(x), tf.float32)
+        return tf.reduce_sum(x) / count  # here
+
+    mean(tf.ones(2))
 
 
 def swallowed_numpy_error(faulty):
@@ -88,6 +99,7 @@ test_mode_dependent_path = cases(
         own_attribute_on_a_tensor: ["valid_length"],
         keras_mask_lost_at_the_boundary: ["_keras_mask"],
         numpy_argument_becomes_a_tensor: ["isinstance"],
+        result_equal_to_another_value_of_the_run: ["count"],
         unknown_batch_size_in_one_line: ["x.shape[0]"],
         swallowed_numpy_error: ["numpy"],
         eager_only_branch_in_a_layer: ["hasattr"],
@@ -267,6 +279,27 @@ def signature_that_does_not_fit(faulty):
     step(X)  # here
 
 
+def tensor_cached_by_an_earlier_trace(faulty):
+    cache = {} if faulty else {"ramp": tf.range(3.0)}
+
+    @tf.function
+    def shift(x):
+        if "ramp" not in cache:
+            cache["ramp"] = tf.range(3.0)
+        return x + cache["ramp"]  # here
+
+    shift(X), shift(X[None])
+
+
+def tensor_in_an_lru_cache(faulty):
+    @functools.cache
+    def window(size):
+        return tf.signal.hann_window(size) if faulty else np.hanning(size).astype("float32")
+
+    tf.function(lambda x: x * window(3))(X)
+    tf.function(lambda x: x + window(3))(X)  # here
+
+
 test_trace_error = cases(
     "trace-error",
     {
@@ -280,6 +313,8 @@ test_trace_error = cases(
         numpy_in_a_loss_under_fit: ["NumPy"],
         second_optimizer_for_one_function: ["creates variables"],
         signature_that_does_not_fit: ["input_signature"],
+        tensor_cached_by_an_earlier_trace: ['cache["ramp"]'],
+        tensor_in_an_lru_cache: ["the cache of window"],
     },
 )
 

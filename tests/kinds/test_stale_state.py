@@ -3,6 +3,7 @@ import dataclasses
 import enum
 import functools
 import os
+import threading
 import types
 
 from programs import X, assert_found, assert_quiet, cases, each_epoch, explained, fit, regression_data, small_model
@@ -356,9 +357,20 @@ def concrete_function(faulty):
     serve(X)
 
 
+def thread_local_set_for_one_call(faulty):
+    scope = threading.local()
+    scope.gain = 1.0
+    step = tf.function(lambda x: x * scope.gain)  # here
+    step(X)
+    scope.gain = 2.0 if faulty else 1.0
+    step(X)
+    scope.gain = 1.0
+
+
 test_stale_state = cases(
     "stale-state",
     {
+        thread_local_set_for_one_call: ["scope.gain"],
         a_global: ["SCALE", "1.0", "2.0"],
         slots_behind_a_property: ["self._epoch"],
         nested_dataclass_in_a_helper: ["config.loss", "margin=1.5"],

@@ -15,7 +15,7 @@ from tftrace._capture.tracing import TraceRecorder
 from tftrace._capture.twins import Twins
 from tftrace._capture.witnesses import FIRST_CALLS, Witnesses
 from tftrace._compat import functions, internals, tensors
-from tftrace._log.events import Call, Raised
+from tftrace._log.events import Call, Location, Raised
 from tftrace._state import places
 
 
@@ -182,14 +182,19 @@ class CallRecorder:
                 witness.batches, witness.call = running.batches, witness.call - 1
 
     def _note_failure(self, running: _Running, error: Exception) -> None:
-        event = running.traced.event
+        traced, event = running.traced, running.traced.event
+        stray = functions.stray_capture_stack(traced.concrete)
+        if stray is not None and running.arguments is not None:
+            self.witnesses.drop(traced)
+            self._note_refusal(traced.function, running.arguments, error, places.user_location(stray))
+            return
         self._timeline.emit(Call(event.function, event.id, False, time.perf_counter() - running.started))
         self._timeline.emit(Raised(places.failure_of(error, places.here()), event.function, event.id))
         if not isinstance(error, tf.errors.OutOfRangeError):
             self._keep_late(running, "raised")
 
-    def _note_refusal(self, function: Any, arguments: Any, error: Exception) -> None:
-        traced = self._traces.failed_trace(function, error)
+    def _note_refusal(self, function: Any, arguments: Any, error: Exception, at: Optional[Location] = None) -> None:
+        traced = self._traces.failed_trace(function, error, at)
         self._timeline.emit(
             Raised(traced.event.failure or places.failure_of(error), traced.event.function, traced.event.id)
         )

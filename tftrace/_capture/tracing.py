@@ -112,12 +112,12 @@ class TraceRecorder:
         """The traces of the same function that are still held, this one included."""
         return [other for other in self.known.values() if other.event.function_id == event.function_id]
 
-    def failed_trace(self, function: Any, error: Exception) -> Traced:
+    def failed_trace(self, function: Any, error: Exception, location: Optional[Location]) -> Traced:
         """The trace that a call failed in. A call can also fail before tracing, as on a wrong signature."""
         if self.failed and self.failed[-1].function is function:
             return self.failed.pop()
         traced = self._new(function, functions.name_of(function), None, None)
-        traced.event.failure = places.failure_of(error, places.here())
+        traced.event.failure = places.failure_of(error, location or places.here())
         self._emit(traced.event)
         return traced
 

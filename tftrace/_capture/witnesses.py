@@ -124,9 +124,12 @@ class Witnesses:
 
     def _let_go(self, traced: Traced) -> None:
         del self._known[id(traced.concrete)]
-        self._bytes -= sum(witness.bytes for witness in traced.witnesses)
         if traced.witnesses:
             self._timeline.unchecked(traced.event.function, "older traces were let go to stay in the memory budget")
+        self.drop(traced)
+
+    def drop(self, traced: Traced) -> None:
+        self._bytes -= sum(witness.bytes for witness in traced.witnesses)
         traced.witnesses = []
 
     def _make_room(self, size: int) -> bool:

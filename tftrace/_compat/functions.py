@@ -177,6 +177,12 @@ def eager_original(tensor: Any) -> Any:
     return tensor
 
 
+def stray_capture_stack(concrete: Any) -> Optional[list[Spot]]:
+    """Where a trace uses a tensor of another trace. TensorFlow notices that only when the graph is run."""
+    strays = [inner for outer, inner in concrete.graph.captures if tensors.is_symbolic(outer)]
+    return [spot for op in strays[0].consumers()[:1] for spot in op_stack(op)] if strays else None
+
+
 def captured_handle(graph: Any, variable: Any) -> Optional[Any]:
     """The placeholder through which a graph already reaches a variable."""
     handles = [part.handle for part in tensors.components(variable)]

@@ -33,7 +33,8 @@ _CAUSES = (
         r"out of scope|InaccessibleTensorError",
         "A tensor that was made inside a traced loop, branch or other function{leaked} is used outside it, where it "
         "does not exist.",
-        "Collect a loop's results in a tf.TensorArray or use tf.scan; hand other tensors on as return values.",
+        "Collect a loop's results in a tf.TensorArray or use tf.scan; hand other tensors on as return values, and fill "
+        "a cache before tracing or under tf.init_scope().",
     ),
     (
         r"singleton tf.Variables|variables on a non-first call",
@@ -88,7 +89,7 @@ _CAUSES = (
 _GRAPH_ONLY = 7
 _FALLBACK = (
     "Tracing runs this line with symbolic tensors, which have a dtype and a shape but no value.",
-    ("Write this line with TensorFlow ops, or move it out of the function."),
+    "Write this line with TensorFlow ops, or move it out of the function.",
 )
 
 

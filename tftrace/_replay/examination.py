@@ -5,6 +5,7 @@ from typing import Any, Callable, Optional
 import tensorflow as tf
 
 from tftrace._capture.traced import Witness
+from tftrace._compat import tensors
 from tftrace._log.events import Event, Location
 from tftrace._log.evidence import Replayed
 from tftrace._replay import differences, finite_differences, random_streams, skipped_python, stale_state
@@ -91,6 +92,8 @@ class Examination:
             Inquiry(bench, subject, gaps, judge).explain()
             self._note(witness, "differs")
             return None
+        if _spoils_a_weight(bench, graph):
+            witness.reason = "non-finite"
         every: list[Gap] = differences.all_gaps(eager, graph, bench.names)
         try:
             compiled, gaps = self._compiler.examine(subject, graph) if self._compiler else ([], [])
@@ -132,6 +135,14 @@ class Examination:
 def slip_facts(slip: Slip) -> dict[str, Any]:
     facts = {"stated": f"{slip.stated:.4g}", "measured": f"{slip.measured:.4g}"}
     return {**facts, "hint": slip.hint} if slip.hint else facts
+
+
+def _spoils_a_weight(bench: Bench, graph: Outcome) -> bool:
+    """Recording notices a NaN in a loss or a gradient, which the last update, or one by hand, may never reach."""
+    keys = [tensors.key_of(variable.handle) for variable in bench.traced.variables if variable.trainable]
+    written = [graph.written[key] for key in keys if key in graph.written]
+    word = differences.non_finite_word
+    return any(word([after]) == "NaN" and not word([before]) for before, after, _ in written)
 
 
 def _needs_a_graph(error: BaseException) -> bool:

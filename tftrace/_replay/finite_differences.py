@@ -1,6 +1,8 @@
 """Checks gradients against the slope of the values that they are gradients of."""
 
-from collections.abc import Iterable
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Callable, Optional
 
@@ -21,6 +23,7 @@ from tftrace._state import places
 
 # The step, relative to the size of the input, and the disagreement that counts.
 _STEP = {"float64": (1e-6, 1e-3), "float32": (3e-3, 3e-2)}
+_MOST_VARIABLES = 8
 _OWN_GRADIENT_OUTPUTS = {"backprop", "gradient"}
 
 
@@ -34,7 +37,9 @@ class Slip:
     hint: Optional[str] = None
 
 
-def slope_mismatch(function: Callable[[Any], Any], point: Any, weights: Any = None) -> Optional[tuple[float, float]]:
+def slope_mismatch(
+    function: Callable[[Any], Any], point: Any, weights: Any = None, source: Any = None
+) -> Optional[tuple[float, float]]:
     """(The tape's slope, the measured slope) along one direction, if the function is smooth there and they differ."""
     step, tolerance = _STEP[point.dtype.name]
     generator = np.random.default_rng(0)
@@ -44,7 +49,7 @@ def slope_mismatch(function: Callable[[Any], Any], point: Any, weights: Any = No
     if weights is None:
         # Small, so that a gradient which clips what it is given is not mistaken for a wrong one.
         weights = 1e-3 * generator.uniform(0.5, 1.5, value.shape)
-    gradient = tape.gradient(value, point, output_gradients=tf.cast(weights, value.dtype))
+    gradient = tape.gradient(value, point if source is None else source, output_gradients=tf.cast(weights, value.dtype))
     if gradient is None or np.array_equal(value, point):
         # A gradient that is withheld, reversed or scaled around an identity is meant.
         return None
@@ -70,12 +75,29 @@ def custom_gradient_slips(found: Iterable[CustomGradient]) -> list[Slip]:
     """Runs the user's code, so call it inside a trial."""
     slips = []
     for custom in found:
-        for index, argument in enumerate(custom.args):
-            if tensors.is_eager(argument) and argument.dtype.name in _STEP and (pair := _check_argument(custom, index)):
-                location = places.locate_code(custom.function.__code__)
-                slips.append(Slip(custom.function.__name__, location, "custom", *pair))
-                break
+        floats = [index for index, arg in enumerate(custom.args) if tensors.is_eager(arg) and arg.dtype.name in _STEP]
+        pairs = itertools.chain((_check_argument(custom, index) for index in floats), _check_variables(custom))
+        if pair := next(filter(None, pairs), None):
+            slips.append(Slip(custom.function.__name__, places.locate_code(custom.function.__code__), "custom", *pair))
     return slips
+
+
+def _check_variables(custom: CustomGradient) -> Iterator[Optional[tuple[float, float]]]:
+    """A custom gradient also answers for the variables that its function reads."""
+    function = tf.custom_gradient(custom.function)
+
+    def value(variable: Any, point: Any) -> Any:
+        variable.assign(point)
+        return tf.nest.flatten(function(*custom.args, **custom.kwargs))[0]
+
+    with tf.GradientTape() as tape:
+        custom.function(*custom.args, **custom.kwargs)
+    for variable in [found for found in tape.watched_variables() if found.dtype.name in _STEP][:_MOST_VARIABLES]:
+        start = variable.read_value()
+        try:
+            yield slope_mismatch(functools.partial(value, variable), start, source=variable)
+        finally:
+            variable.assign(start)
 
 
 def _check_argument(custom: CustomGradient, index: int) -> Optional[tuple[float, float]]:

@@ -22,8 +22,11 @@ def first_unmatched(outcome: Outcome, key: Optional[int], other: Outcome) -> Opt
         values = [tensor for tensor in op.output_values if tensor.dtype not in (tf.resource, tf.variant)]
         return carries_values(op) and (not values or not all(map(known.has, values)))
 
-    chain = flow.ancestors([key] if key is not None else [], unmatched)
-    working = [op for op in chain if op.type not in PASSING]
+    keys = [key] if key is not None else []
+    chain = flow.ancestors(keys, unmatched)
+    # The result differs even if the other run had the same value somewhere else, as happens with small numbers.
+    last = [op for op in flow.ancestors(keys, carries_values) if op.type not in PASSING][-1:] if not chain else []
+    working = [op for op in chain if op.type not in PASSING] or last
     floats = [op for op in working if any(tensor.dtype.is_floating for tensor in op.output_values)]
     return next(iter(floats or working or chain), None)
 

@@ -97,11 +97,15 @@ class _Session:
             for traced in self._chosen(wanted)
         ]
         jobs += [(name, examination.begin) for name, examination in examinations]
-        if recorder.calls.witnesses.before_non_finite is not None:
+        saw_non_finite = recorder.calls.witnesses.before_non_finite is not None
+        if saw_non_finite:
             jobs.append(("the first NaN or Inf", self._find_non_finite))
         if recorder.gradients.first_eager_steps:
             jobs.append(("eager gradients", self._check_eager_gradients))
-        return jobs + [(f"later calls of {name}", examination.go_on) for name, examination in examinations]
+        jobs += [(f"later calls of {name}", examination.go_on) for name, examination in examinations]
+        if examinations and not saw_non_finite:
+            jobs.append(("updates that may write NaN", self._find_non_finite))
+        return jobs
 
     def _chosen(self, wanted: set[int]) -> list[Traced]:
         by_function: dict[int, list[Traced]] = {}
@@ -127,8 +131,8 @@ class _Session:
         if run_up and (pair := non_finite.in_run_up(self._sandbox, run_up, self._bench)):
             found.append(pair)
         for traced in recorder.traces.known.values():
-            bench = self._bench(traced)
             for witness in [witness for witness in traced.witnesses if witness.reason == "non-finite"]:
+                bench = self._bench(traced)
                 outcome = bench.graph(bench.subject(witness), log=True)
                 if origin := non_finite.in_outcome(outcome, bench.names, witness.step):
                     found.append((bench, origin))

@@ -1,6 +1,7 @@
 """Reads and writes Python state without running any of the user's code."""
 
 import enum
+import threading
 from collections import deque
 from types import CellType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple, Optional
@@ -30,6 +31,8 @@ def unwrapped(value: Any) -> Any:
 
 
 def attributes_of(value: Any) -> Optional[dict[str, Any]]:
+    if is_a(value, threading.local):
+        return threading.local.__getattribute__(value, "__dict__")
     for base in type.__dict__["__mro__"].__get__(type(value)):
         descriptor = vars(base).get("__dict__")
         if descriptor is not None:
