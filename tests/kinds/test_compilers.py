@@ -8,6 +8,10 @@ def small_term_survives_in_the_graph(faulty):
     tf.function(lambda x: (x + big) - big)(X)  # here
 
 
+def exp_minus_one_of_a_tiny_number(faulty):
+    tf.function(lambda x: tf.exp(x) - 1.0)(X * (1e-9 if faulty else 0.01))  # here
+
+
 def overflow_folded_away(faulty):
     tf.function(lambda x: (x * 1e30) * 1e-30)(X * (1e10 if faulty else 1))  # here
 
@@ -40,6 +44,7 @@ def deep_inside_a_loop_of_a_nested_function(faulty):
 test_graph_rewrite = cases(
     "graph-rewrite",
     {
+        exp_minus_one_of_a_tiny_number: ["arithmetic_optimization"],
         small_term_survives_in_the_graph: ["constant_folding"],
         overflow_folded_away: ["constant_folding"],
         log_of_one_plus_a_tiny_number: ["arithmetic_optimization", "Log"],
@@ -87,9 +92,15 @@ def compiled_inside_a_plain_function(faulty):
     tf.function(lambda x: pick(x) + 1)(tf.constant([1.0, 2.0, np.nan if faulty else 0.0]))
 
 
+def rewrite_that_grappler_would_make_too(faulty):
+    scale = tf.function(lambda x: x * np.float16(1024) / np.float16(1024), jit_compile=True)  # here
+    scale(tf.cast(X * (100 if faulty else 1), tf.float16))
+
+
 test_xla = cases(
     "xla",
     {
+        rewrite_that_grappler_would_make_too: [],
         label_out_of_range: ["SparseSoftmaxCrossEntropyWithLogits"],
         slice_past_the_end: ["GatherNd"],
         integer_division_by_zero: ["FloorDiv"],

@@ -118,9 +118,32 @@ def replay_buffer_sample(faulty):
         learn(X, tf.constant(buffer.sample()))
 
 
+def draw_in_a_tensor_loop_of_one_call(faulty):
+    @tf.function
+    def walk(x):
+        for _ in tf.range(5):
+            x += tf.random.uniform(()) if not faulty else np.random.rand()  # here
+        return x
+
+    walk(X)
+
+
+def draw_in_a_dataset_loop_of_one_call(faulty):
+    @tf.function
+    def epoch(data):
+        total = 0.0
+        for x in data:
+            total += x * (tf.random.uniform(()) if not faulty else np.random.rand())  # here
+        return total
+
+    epoch(tf.data.Dataset.from_tensor_slices(X))
+
+
 test_frozen_value = cases(
     "frozen-value",
     {
+        draw_in_a_tensor_loop_of_one_call: ["np.random.rand", "tf.range(5)"],
+        draw_in_a_dataset_loop_of_one_call: ["np.random.rand", "for x in data"],
         coin_flip: ["random.random"],
         own_generator_in_a_layer: ["self.generator.normal"],
         mixup_in_a_pipeline: ["np.random.beta"],

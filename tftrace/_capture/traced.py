@@ -6,7 +6,7 @@ from typing import Any, Optional
 from tftrace._graphs.draft import BatchRead
 from tftrace._graphs.eager_program import EagerProgram
 from tftrace._graphs.layout import Opener
-from tftrace._log.events import Trace
+from tftrace._log.events import Location, Trace
 from tftrace._state.guards import Guard, GuardSet, Route
 from tftrace._state.observer import Impurity, Write
 from tftrace._state.saved import Saved
@@ -44,6 +44,8 @@ class Traced:
     guards: list[Guard] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
     impurities: list[Impurity] = field(default_factory=list)
+    # (file, line) -> the loop in the graph that the line was traced in, once for all its passes.
+    loops: dict[tuple[str, int], Optional[Location]] = field(default_factory=dict)
     callees: list["Traced"] = field(default_factory=list)
     user_files: set[str] = field(default_factory=set)
     # For a tf.data function: its wrapper and the dataset that feeds it.

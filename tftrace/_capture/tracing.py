@@ -155,9 +155,11 @@ class TraceRecorder:
         if in_dataset_loop or (graph is not tracing.graph and functions.is_control_flow_graph(graph)):
             if id(graph) not in tracing.branches:
                 tracing.branches[id(graph)] = places.user_location(places.stack(frame.f_back))
-            for _, line in dis.findlinestarts(code):
-                spot = places.original((code.co_filename, line or 0, ""))
-                tracing.staged[spot[:2]] = tracing.branches[id(graph)]
+            lines = [places.original((code.co_filename, line or 0, ""))[:2] for _, line in dis.findlinestarts(code)]
+            staged = dict.fromkeys(lines, tracing.branches[id(graph)])
+            tracing.staged.update(staged)
+            if in_dataset_loop or functions.is_in_loop_body(graph):
+                tracing.traced.loops.update(staged)
 
     def _on_leave(self, frame: FrameType, returned: Any) -> None:
         tracing = self.current

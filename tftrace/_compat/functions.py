@@ -7,6 +7,7 @@ from typing import Any, Callable, Optional
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager.polymorphic_function import function_type_utils
+from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 from tensorflow.python.util import nest
 
 from tftrace._compat import tensors
@@ -130,6 +131,12 @@ def is_tape_backward(concrete: Any) -> bool:
 
 def is_control_flow_graph(graph: Any) -> bool:
     return isinstance(graph, FuncGraph) and graph.is_control_flow_graph
+
+
+def is_in_loop_body(graph: Any) -> bool:
+    while is_control_flow_graph(graph) and not isinstance(graph, WhileBodyFuncGraph):
+        graph = graph.outer_graph
+    return isinstance(graph, WhileBodyFuncGraph)
 
 
 def register_conversion(original: Any, converted: Any, by_code: dict[Any, Any]) -> None:

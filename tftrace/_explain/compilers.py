@@ -64,10 +64,10 @@ def _changed_value(evidence: Evidence) -> tuple[str, str]:
     keep_out = "Keep {inputs} out of this op's input" if "inputs" in facts else "Write this expression another way"
     if evidence.kind == "xla":
         message = f"On call {{call}} of {{function}}, XLA computes {ops} differently from TensorFlow's own kernels, "
-        return (
-            f"{message}beyond rounding.{special} Without jit_compile the graph agrees with eager.",
-            f"{keep_out}, or set jit_compile=False.",
-        )
+        message += f"beyond rounding.{special} Without jit_compile the graph "
+        if "also_without" in facts:
+            return f"{message}differs from eager too.", f"{keep_out}."
+        return f"{message}agrees with eager.", f"{keep_out}, or set jit_compile=False."
     name = facts.get("grappler_pass")
     if name is None:
         message = (

@@ -141,7 +141,7 @@ def _non_finite(run: Run) -> Iterator[Finding]:
     bad = [gradient for gradient in gradients if not _is_finite(gradient)]
     origins = run.evidence_of("non-finite")
     if not bad:
-        yield from (_origin(origin, WARNING, "") for origin in origins[:1])
+        yield from (_origin(origin, WARNING, "", trains=bool(gradients)) for origin in origins[:1])
         return
     scaled = any(update.optimizer.scales_loss for update in run.of(Update))
     lost = [gradient for gradient in bad if not math.isfinite(gradient.target or 0)]
@@ -180,13 +180,13 @@ def _non_finite(run: Run) -> Iterator[Finding]:
     )
 
 
-def _origin(evidence: Evidence, severity: str, ending: str) -> Finding:
+def _origin(evidence: Evidence, severity: str, ending: str, trains: bool = True) -> Finding:
     given = " from {operands}" if evidence.facts.get("operands") else ""
     default = (
         "Keep the inputs of this op in range; if values have been growing, lower the learning rate or clip gradients."
     )
     fix = _SAFER.get(evidence.subject, default)
-    if evidence.variant == "forward":
+    if evidence.variant == "forward" or (evidence.variant == "update" and not trains):
         what = f"{{subject}} first makes {{value}}{given}"
     elif evidence.variant == "backward":
         what = (

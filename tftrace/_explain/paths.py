@@ -89,7 +89,8 @@ def _other_path(evidence: Evidence) -> Finding:
         message += ", so the graph holds only the other branch."
     else:
         message = "`{subject}` computes something else while {function} is traced than it does eagerly, from the same "
-        message += "inputs: a Python value on the way to it depends on the mode."
+        message += "inputs: a Python value on the way to it depends on the mode"
+        message += ", most likely in `{origins}`." if "origins" in facts else "."
     said = f"{evidence.subject} {facts.get('origins', '')}"
     if variant in ("branch", "op"):
         fix = next((text for word, text in _PATH_FIXES if word in said), fix)

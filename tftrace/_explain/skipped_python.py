@@ -25,6 +25,11 @@ _FROZEN = {
         "calls share. Eagerly each call takes the next item.",
         "Fetch the item outside the function and pass it in as a tensor, or pass in a tf.data iterator.",
     ),
+    "in-loop": (
+        "The body of `{loop}` is traced once, so {subject} ran once, and its result became a constant that all passes "
+        "of the loop share. Eagerly it runs in every pass.",
+        "Use a TensorFlow op, such as one of tf.random, or pass in a tensor with one value for each pass.",
+    ),
     "unseen": (
         "Python that `{subject}` calls answers differently each time, but it ran only while {function} was traced, so "
         "all {calls} calls share its first answer.",

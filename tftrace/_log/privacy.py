@@ -36,13 +36,13 @@ PRIVATE: dict[type, dict[str, tuple[str, ...]]] = {
 
 # `Evidence.facts`, by name. One that is not listed counts as data.
 _FACTS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("condition", "origins"), (SOURCE,)),
+    **dict.fromkeys(("condition", "loop", "origins"), (SOURCE,)),
     "operands": (DATA, WEIGHTS),
     # Counts, names and fixed words, which an explanation needs in order to say the right thing.
     **dict.fromkeys(("call", "calls", "first", "first_change", "last_clean", "traces", "seeds"), ()),
     **dict.fromkeys(("backward_op", "eager_op", "graph_op", "grappler_pass", "ops", "sources"), ()),
     **dict.fromkeys(("boundary", "form", "leaked", "library", "together_with"), ()),
-    **dict.fromkeys(("eager_took", "hint", "narrow", "reached", "right_side"), ()),
+    **dict.fromkeys(("also_without", "eager_took", "hint", "narrow", "reached", "right_side"), ()),
 }
 
 # The one part of a source line that is kept, so that a log gives the same findings without its source.

@@ -9,6 +9,9 @@ from tftrace._state import places, syntax
 from tftrace._state.places import Owner, Spot
 
 Lines = Collection[tuple[str, int]]
+_SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr)
+_KNOWS_THE_MODE = {"shape", "executing_eagerly", "inside_function", "get_static_value", "is_tensor"}
+_KNOWS_THE_MODE |= {"isinstance", "type", "hasattr", "getattr", "str", "repr"}
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,25 @@ def _origins(function: Optional[ast.AST], head: ast.AST, lines: set[int], before
             found.append(node)
             names = (names - targets) | {part.id for part in ast.walk(node.value) if isinstance(part, ast.Name)}
     return found
+
+
+def inline_choices(stack: list[Spot], lines: Lines) -> list[tuple[str, Spot]]:
+    """Statements on the way to an op that can go two ways within one line."""
+    found = []
+    for file, line, function in [spot for spot in stack if places.owner_of(spot[0]) is Owner.USER]:
+        source, ran = syntax.source_file(file), {number for name, number in lines if name == file}
+        first = syntax.statement_lines(file, line)[0]
+        for node in source.nodes if line in ran or first in ran else ():
+            if isinstance(node, _SIMPLE) and node.lineno == first:
+                for statement in (node, *_origins(source.enclosing(line), node, ran, first)):
+                    if any(map(_may_choose, ast.walk(statement))):
+                        found.append((syntax.text_of(statement), (file, statement.lineno, function)))
+    return list(dict.fromkeys(found))[:2]
+
+
+def _may_choose(node: ast.AST) -> bool:
+    name = node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else None
+    return isinstance(node, (ast.IfExp, ast.BoolOp, ast.JoinedStr)) or name in _KNOWS_THE_MODE
 
 
 def contains(statement: Spot, inner: Spot) -> bool:

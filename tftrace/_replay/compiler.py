@@ -104,6 +104,13 @@ class CompilerCheck:
             kind = "xla" if xla_is_guilty else "unexplained"
             bench.report(kind, "raises", node.op if node else "the graph", location, confirmed=xla_is_guilty, **details)
             return
+        if (
+            not xla_is_guilty
+            and bench.uses_xla(subject)
+            and judge(self._run(subject, interpreted, True, (EVERY_PASS,)))
+        ):
+            # Switching a pass off would not help while XLA is on.
+            xla_is_guilty = details["also_without"] = True
         guilty = (
             "" if xla_is_guilty else _guilty_passes(lambda off: not judge(self._run(subject, interpreted, False, off)))
         )

@@ -92,8 +92,6 @@ class Examination:
             Inquiry(bench, subject, gaps, judge).explain()
             self._note(witness, "differs")
             return None
-        if _spoils_a_weight(bench, graph):
-            witness.reason = "non-finite"
         every: list[Gap] = differences.all_gaps(eager, graph, bench.names)
         try:
             compiled, gaps = self._compiler.examine(subject, graph) if self._compiler else ([], [])
@@ -103,6 +101,8 @@ class Examination:
         if gaps:
             self._note(witness, "differs")
             return None
+        if _spoils_a_weight(bench, graph):
+            witness.reason = "non-finite"
         sized = [gap for gap in [*every, *compiled] if gap.scale]
         largest = max(sized, key=lambda gap: gap.size, default=None)
         self._note(

@@ -48,7 +48,10 @@ class Noise:
         exact = execute([self._exact.get(key, tensor) for key, tensor in zip(keys, inputs)])
         if op_type in _STEPS or not any(tensor.dtype.is_floating or tensor.dtype.is_complex for tensor in exact):
             return exact
-        outputs = self._disturbed(op_type, inputs, execute if shadowed else lambda _: exact, False)
+        run = execute if shadowed else lambda _: exact
+        # As with additions: `exp(x) - 1` rewritten to `expm1(x)` is not rounding.
+        waits = op_type == "Exp" and not self._in_additions
+        outputs = run(inputs) if waits else self._disturbed(op_type, inputs, run, False)
         self._exact.update((tensors.key_of(out), clean) for out, clean in zip(outputs, exact) if out is not clean)
         return outputs
 

@@ -141,9 +141,24 @@ class Inquiry:
         elif sorted(_kinds(self._eager)) != sorted(_kinds(self._graph)):
             self._bench.skip("the two modes use different random ops, so their draws cannot be made the same")
         else:
-            location = self._op_location()
-            kind = "mode-dependent-path" if confirmed and location else "unexplained"
-            self._report(kind, "op", location.source if location else self._gaps[0].name, location, confirmed=confirmed)
+            self._report_op(confirmed)
+
+    def _report_op(self, confirmed: bool) -> None:
+        location = self._op_location()
+        stacks = [spot for op in (self._eager_op, self._graph_op) if op for spot in op.stack()]
+        choices = [(text, places.locate(spot)) for text, spot in branches.inline_choices(stacks, self._eager.lines)]
+        choices = [
+            (text, at) for text, at in choices if location and (at.file, at.line) != (location.file, location.line)
+        ]
+        self._report(
+            "mode-dependent-path" if confirmed and location else "unexplained",
+            "op",
+            location.source if location else self._gaps[0].name,
+            location,
+            related=[at for _, at in choices],
+            origins="; ".join(text for text, _ in choices) or None,
+            confirmed=confirmed,
+        )
 
     def _report_branch(self, branch: Branch, is_own: bool) -> None:
         where = places.locate(branch.spot)

@@ -59,12 +59,15 @@ def examine_impurities(bench: Bench, subject: Subject, first: Outcome) -> bool:
     for item in candidates.values():
         if item not in guilty:
             bench.clear("frozen-value", item.text)
-    if guilty and runs_more_than_traced(bench):
+    loops = [member.loops.get(item.spot[:2]) for item in guilty[:1] for member in bench.traced.family()]
+    loop = next(filter(None, loops), None)
+    if guilty and (loop or runs_more_than_traced(bench)):
         item = guilty[0]
-        related = [places.locate(other.spot) for other in guilty[1:]]
+        related = [loop, *(places.locate(other.spot) for other in guilty[1:])]
         gaps = bench.apart(first, bench.graph(subject)) or gaps
-        location, calls = places.locate(item.spot), bench.traced.calls
-        bench.report("frozen-value", item.source, item.text, location, related=related, gaps=gaps, calls=calls)
+        facts: dict[str, Any] = {"calls": bench.traced.calls, "loop": loop and loop.source}
+        variant = item.source if runs_more_than_traced(bench) else "in-loop"
+        bench.report("frozen-value", variant, item.text, places.locate(item.spot), related=related, gaps=gaps, **facts)
     elif guilty:
         bench.skip(f"{guilty[0].text} answers differently each time, so its one call cannot be compared")
     return bool(guilty)
