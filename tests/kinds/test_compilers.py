@@ -140,9 +140,18 @@ def python_call_marked_stateless(faulty):
     step(X)
 
 
+def unused_parse_in_a_pipeline(faulty):
+    def parse(text):
+        tf.strings.to_number(text)  # here
+        return tf.strings.length(text)
+
+    list(tf.data.Dataset.from_tensor_slices(["1", "x" if faulty else "2", "3"]).map(parse))
+
+
 test_pruned_op = cases(
     "pruned-op",
     {
+        unused_parse_in_a_pipeline: ["StringToNumber"],
         unused_lookup_as_a_check: ["Gather"],
         unused_shape_check: ["EnsureShape"],
         python_call_marked_stateless: ["PyFunc"],

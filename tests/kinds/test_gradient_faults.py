@@ -2,6 +2,8 @@ import pytest
 from programs import X, assert_found, assert_quiet, cases, explained, fit, regression_data, small_model
 from stack import keras, np, tf
 
+import tftrace
+
 MODES = {"eager": lambda f: f, "graph": tf.function, "xla": tf.function(jit_compile=True)}
 
 
@@ -228,6 +230,32 @@ def test_a_custom_gradient_that_is_wrong_for_a_variable(mode):
 
     assert_found(explained(program, tf.reduce_mean), "wrong-gradient", "scale")
     assert_quiet(program, tf.reduce_sum)
+
+
+def test_a_variable_filled_with_nan_on_purpose_is_no_fault():
+    unknown = tf.Variable(X)
+    assert_quiet(tf.function(lambda: unknown.assign(tf.fill([3], np.nan))))
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_the_tape_inside_a_py_function_counts_only_where_it_is_cut(mode):
+    def program(by_numpy):
+        weight = tf.Variable(2.0)
+
+        def square(value, _):  # here
+            return np.square(value.numpy()) if by_numpy else tf.square(value)  # here
+
+        def step():
+            with tf.GradientTape() as tape:
+                loss = tf.py_function(square, [weight * 1, X[0]], tf.float32)
+            tape.gradient(loss, weight)
+
+        MODES[mode](step)()
+
+    assert_found(explained(program, True), "missing-gradient", "py_function", confirmed=False)
+    with tftrace.record() as log:
+        program(False)
+    assert [gradient.norms for gradient in log.gradients] == [{"Variable": 4.0}]
 
 
 def softplus_with(derivative):

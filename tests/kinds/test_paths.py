@@ -192,9 +192,27 @@ def momentum_moves_an_unused_head(faulty):
         step(tf.constant(go_left) if faulty else go_left)
 
 
+def written_in_a_branch_of_tf_cond(faulty):
+    state = {"gain": 1.0 if faulty else tf.Variable(1.0)}
+
+    @tf.function
+    def step(x):
+        def double():
+            if faulty:
+                state["gain"] *= 2  # here
+            else:
+                state["gain"].assign_add(state["gain"])
+            return x
+
+        return tf.cond(x[0] < 0, double, lambda: x) * state["gain"]
+
+    step(X)
+
+
 test_control_flow = cases(
     "control-flow",
     {
+        written_in_a_branch_of_tf_cond: ['state["gain"]'],
         list_filled_in_a_tensor_loop: ["marks"],
         python_iterator_in_a_tensor_loop: [],
         dict_set_in_both_branches: ["chosen"],
@@ -300,6 +318,14 @@ def tensor_in_an_lru_cache(faulty):
     tf.function(lambda x: x + window(3))(X)  # here
 
 
+def recursion_ended_by_a_tensor(faulty):
+    @tf.function
+    def factorial(n):
+        return n * factorial(n - 1) if n > 0 else 1  # here
+
+    factorial(tf.constant(3) if faulty else 3)
+
+
 test_trace_error = cases(
     "trace-error",
     {
@@ -314,6 +340,7 @@ test_trace_error = cases(
         second_optimizer_for_one_function: ["creates variables"],
         signature_that_does_not_fit: ["input_signature"],
         tensor_cached_by_an_earlier_trace: ['cache["ramp"]'],
+        recursion_ended_by_a_tensor: ["never ends"],
         tensor_in_an_lru_cache: ["the cache of window"],
     },
 )

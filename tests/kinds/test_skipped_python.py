@@ -139,11 +139,24 @@ def draw_in_a_dataset_loop_of_one_call(faulty):
     epoch(tf.data.Dataset.from_tensor_slices(X))
 
 
+def iterator_in_a_tensor_loop_of_one_call(faulty):
+    offsets = iter([1.0, 2.0, 3.0])
+
+    @tf.function
+    def walk(x):
+        for _ in tf.range(3) if faulty else range(3):
+            x += next(offsets)  # here
+        return x
+
+    walk(X)
+
+
 test_frozen_value = cases(
     "frozen-value",
     {
         draw_in_a_tensor_loop_of_one_call: ["np.random.rand", "tf.range(5)"],
         draw_in_a_dataset_loop_of_one_call: ["np.random.rand", "for x in data"],
+        iterator_in_a_tensor_loop_of_one_call: ["next(offsets)", "all passes"],
         coin_flip: ["random.random"],
         own_generator_in_a_layer: ["self.generator.normal"],
         mixup_in_a_pipeline: ["np.random.beta"],

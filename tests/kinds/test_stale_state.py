@@ -367,10 +367,25 @@ def thread_local_set_for_one_call(faulty):
     scope.gain = 1.0
 
 
+def read_in_a_nested_def(faulty):
+    config = {"gain": 1.0}
+
+    @tf.function
+    def step(x):
+        def scaled():
+            return x * config["gain"]  # here
+
+        return tf.cond(x[0] > 0, scaled, lambda: x)
+
+    for config["gain"] in (1.0, 2.0 if faulty else 1.0, 1.0):
+        step(X)
+
+
 test_stale_state = cases(
     "stale-state",
     {
         thread_local_set_for_one_call: ["scope.gain"],
+        read_in_a_nested_def: ['config["gain"]', "2.0"],
         a_global: ["SCALE", "1.0", "2.0"],
         slots_behind_a_property: ["self._epoch"],
         nested_dataclass_in_a_helper: ["config.loss", "margin=1.5"],

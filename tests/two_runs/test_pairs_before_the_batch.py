@@ -123,6 +123,21 @@ def test_wrong_rate_in_an_update_by_hand():
     only_cause(candidate, kit.fit_mlp, "optimizer-config", "1/2", "by hand", line="assign_sub")
 
 
+def test_constraint_that_an_update_by_hand_leaves_out():
+    def constrained():
+        return mlp(kernel_constraint=keras.constraints.NonNeg())
+
+    def candidate():
+        model = constrained()
+        for x, y in batches(table()):
+            with tf.GradientTape() as tape:
+                loss = kit.mse(y, model(x))
+            for weight, gradient in zip(model.trainable_weights, tape.gradient(loss, model.trainable_weights)):
+                weight.assign_sub(0.1 * gradient)
+
+    only_cause(candidate, lambda: kit.fit(constrained(), table()), "optimizer-config", "kernel_constraint=NonNeg")
+
+
 def test_callback_that_lowers_the_rate_after_step_50():
     def candidate():
         lower = keras.callbacks.LearningRateScheduler(lambda epoch: 0.01 if epoch < 14 else 0.005)

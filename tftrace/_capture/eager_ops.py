@@ -3,7 +3,7 @@
 import sys
 import threading
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Callable, Optional
 
 from tftrace._capture.timeline import Timeline
@@ -29,6 +29,8 @@ class TapeSpan:
     start: int
     stop: int = sys.maxsize
     detailed: bool = False
+    # The tape is TensorFlow's own, and `location` is the function that it was given.
+    in_py_function: bool = False
 
 
 @dataclass
@@ -143,10 +145,12 @@ class EagerOps:
         else:
             if span is None and not thread.open_tapes and thread.stretch and thread.stretch.taped:
                 thread.stretch = None
-            entries = self._entries()
-            self._spans.setdefault(
-                tape, TapeSpan(places.here(), entries, len(entries), detailed=self._detailed_ops > 0)
+            entries, body = self._entries(), functions.py_function_being_run()
+            location = places.locate_code(body) if body else places.here()
+            fresh = TapeSpan(
+                location, entries, len(entries), detailed=self._detailed_ops > 0, in_py_function=bool(body)
             )
+            self._spans.setdefault(tape, fresh)
             thread.stretch.taped = True  # type: ignore[union-attr]
             thread.open_tapes += 1
         self._spans[tape].stop = sys.maxsize
@@ -165,7 +169,11 @@ class EagerOps:
 
     def span_of(self, tape: Any) -> Optional[TapeSpan]:
         span = self._spans.get(tape)
-        return span if span is None or self._fits or span.entries is None else TapeSpan(span.location, None, 0)
+        return (
+            span
+            if span is None or self._fits or span.entries is None
+            else replace(span, entries=None, start=0, detailed=False)
+        )
 
     def gradient_taken(self, tape: Any) -> None:
         """Lets go of the step's tensors: one that still shares a variable's memory would make the update copy it."""

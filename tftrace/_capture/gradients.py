@@ -119,8 +119,11 @@ class GradientRecorder:
         sources, gradients = tf.nest.flatten(arguments["sources"]), tf.nest.flatten(result)
         if not targets or len(sources) != len(gradients) or tensors.building_legacy_graph():
             return
+        is_inner = span is not None and span.in_py_function
+        if is_inner and any(gradient is not None for gradient in gradients):
+            return
         taken = Taken(self._site(sources, gradients, span), targets, sources, gradients, span)
-        for listener in self.listeners:
+        for listener in self.listeners if not is_inner else ():
             self._timeline.safely(listener, taken)
         before = self._non_finite
         self._tap(taken)
@@ -133,6 +136,9 @@ class GradientRecorder:
         eager = tf.executing_eagerly()
         spot = places.user_spot(places.stack(sys._getframe()))
         names = source_names(sources)
+        if span is not None and span.in_py_function and span.location:
+            spot = span.location.file, span.location.line, span.location.function
+            names = [f"argument {index} of the py_function" for index in range(len(sources))]
         shapes = tuple(map(tensors.static_shape, sources))
         key = (spot, eager, tensors.replica_index(), tuple(names), shapes, tuple(map(type, gradients)))
         if key not in self._sites or not eager:

@@ -109,7 +109,8 @@ class Timeline:
         except DivergenceWarning:
             raise
         except Exception as error:
-            if self.options.strict:
+            # With the stack used up, the user's code is about to fail in the same way.
+            if self.options.strict and not isinstance(error, RecursionError):
                 raise RuntimeError(f"tftrace failed in {work.__qualname__}: {error!r}") from error
             if self.first_time((work.__qualname__, type(error))):
                 spot = places.traceback_spots(error.__traceback__)[0]

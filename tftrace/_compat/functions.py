@@ -2,11 +2,13 @@
 
 import functools
 import sys
+from types import CodeType
 from typing import Any, Callable, Optional
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager.polymorphic_function import function_type_utils
+from tensorflow.python.ops import script_ops
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 from tensorflow.python.util import nest
 
@@ -22,6 +24,7 @@ from tftrace._state.places import (
 from tftrace._state.slots import attributes_of
 
 XLA_ATTR = "_XlaMustCompile"
+_PY_FUNCTION_CALL = script_ops.EagerFunc.__call__.__code__
 
 
 def _locals_of_method(class_name: str, depth: int = 20) -> dict[str, Any]:
@@ -44,6 +47,18 @@ def dataset_stage_being_traced() -> tuple[Optional[Any], Optional[Any]]:
     """The wrapper of the function, and the dataset whose elements it gets."""
     values = _locals_of_method("StructuredFunctionWrapper")
     return values.get("self"), values.get("dataset")
+
+
+def py_function_being_run() -> Optional[CodeType]:
+    """tf.py_function opens a tape of its own around the user's function."""
+    frame: Any = sys._getframe(1)
+    for _ in range(10):
+        if frame.f_code is _PY_FUNCTION_CALL:
+            return getattr(innermost(frame.f_locals["self"]._func)[0], "__code__", _PY_FUNCTION_CALL)
+        if frame.f_code.co_name == "__enter__" and frame.f_back.f_code is not _PY_FUNCTION_CALL:
+            break
+        frame = frame.f_back or frame
+    return None
 
 
 def traces_for_dataset(options: Any) -> bool:

@@ -46,6 +46,7 @@ _CUTS = {
         "Check that the loss is computed from them under the tape, with TensorFlow ops only.",
     ),
 }
+_SLIPS = ("numpy", "before-tape", "after-tape", "assigned")
 _WRONG = {
     "custom": (
         "The custom gradient of {subject} is not the slope of its value: along one direction it says {stated}, and "
@@ -98,15 +99,14 @@ def _missing(run: Run) -> Iterator[Finding]:
         sometimes = served | {source.name for other in same_line for source in other.sources if not source.missing}
         missing = [source.name for source in site.sources if source.missing]
         cuts = [cut for cut in run.of(PathCut) if cut.site == site.id] or [PathCut(site.id, tuple(missing), "")]
+        partly = len(missing) < len(site.sources)
         for cut in cuts:
-            is_a_slip = cut.how in ("numpy", "before-tape", "after-tape", "assigned")
+            is_a_slip = cut.how in _SLIPS
             names = [name for name in cut.sources if is_a_slip or name not in sometimes]
             if names:
-                harmless = cut.how in ("unused", "dead-end", "") and len(missing) < len(site.sources)
+                harmless = cut.how in ("unused", "dead-end", "") and (partly or any(c.how in _SLIPS for c in cuts))
                 unnoticed = handed_over.isdisjoint(names) and (bool(run.of(Update)) or cut.how != "dead-end")
-                meant = (
-                    cut.how == "stop-gradient" and len(missing) < len(site.sources) and handed_over.isdisjoint(names)
-                )
+                meant = cut.how == "stop-gradient" and partly and handed_over.isdisjoint(names)
                 quiet = (
                     meant
                     or (harmless and (cut.in_library or unnoticed))
@@ -116,7 +116,7 @@ def _missing(run: Run) -> Iterator[Finding]:
 
 
 def _is_named(name: str) -> bool:
-    return not name.startswith(("Variable", "source "))
+    return not name.startswith(("Variable", "source ", "argument "))
 
 
 def _missing_finding(site: GradientSite, cut: PathCut, names: list[str], severity: str, step: int) -> Finding:

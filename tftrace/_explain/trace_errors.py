@@ -60,6 +60,11 @@ _CAUSES = (
         "Cast or reshape the arguments, or loosen the signature.",
     ),
     (
+        r"maximum recursion depth",
+        "Tracing follows both branches of a condition that is a tensor, so a recursion that it should end never ends.",
+        "Write the recursion as a while loop, or end it on a Python number.",
+    ),
+    (
         r"should not modify",
         "It changes a list or dict that it was given, and tf.function works on a copy.",
         "Return a new container instead.",

@@ -12,12 +12,14 @@ _SAME_ELEMENTS = ("Shuffle", "Repeat", "Prefetch", "Cache", "Take", "Skip", "Sha
 _MADE_UP_SIZE = 8
 
 
-def element_of(dataset: Any, specs: list[Any], index: int) -> list[Any]:
-    """A real element where the pipeline starts from tensors in memory; else numbers of the right shapes."""
-    element = _real(dataset, index)
-    fits = element is not None and len(element) == len(specs)
-    if element is not None and fits and all(spec.is_compatible_with(part) for spec, part in zip(specs, element)):
-        return element
+def real_element(dataset: Any, specs: list[Any], index: int) -> Optional[list[Any]]:
+    """None unless the pipeline starts from tensors in memory."""
+    element = _real(dataset, index) or []
+    fits = len(element) == len(specs) and all(spec.is_compatible_with(part) for spec, part in zip(specs, element))
+    return element if fits else None
+
+
+def made_up_element(specs: list[Any], index: int) -> list[Any]:
     generator = np.random.default_rng(index)
     return [_made_up(spec, generator) for spec in specs]
 

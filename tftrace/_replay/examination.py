@@ -85,7 +85,7 @@ class Examination:
             raise Stop(f"it cannot run eagerly: it {differences.error_text(eager.error)}")
         if graph.error and not isinstance(graph.error, tf.errors.OpError):
             raise graph.error
-        if eager.error and graph.error and bench.traced.stage:
+        if eager.error and graph.error and subject.is_made_up:
             raise Stop("both modes reject the element that stood in for its data")
         judge = bench.judge(subject, graph)
         if gaps := judge(eager):

@@ -69,6 +69,9 @@ def trace_back(flow: Flow, key: int, reached: str, role: str, losses: list[int],
         is_weight = op.type in ("ReadVariableOp", "ResourceGather")
         facts["value"] = non_finite_word([*_inputs(op), *op.output_values]) or "NaN"
         is_literal = op.type == "Const" or any(not np.ndim(value) and non_finite_word([value]) for value in _inputs(op))
+        if is_literal and not turning and role == VARIABLE:
+            # A variable that is filled with NaN or Inf on purpose.
+            return None
         if is_weight or not (is_literal and turning):
             user = next((op for op in chain if op.type not in PASSING and not op.type.startswith(_FETCHES)), op)
             return Origin("weight" if is_weight else "input", user.type, user.location, (), facts, step)

@@ -1,15 +1,19 @@
 """Python that runs on every eager call and only once in a graph: impure calls and writes to lasting state."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Optional
 
 from tftrace._compat import tensors
+from tftrace._log.events import Location
 from tftrace._replay.bench import Bench
+from tftrace._replay.differences import Gap
 from tftrace._replay.op_runner import PYTHON_CALLS
 from tftrace._replay.outcome import Outcome
 from tftrace._replay.stops import Stop
 from tftrace._replay.subject import Subject
 from tftrace._state import impure, places, syntax
 from tftrace._state.observer import Impurity, Write
+from tftrace._state.places import Spot
 from tftrace._state.saved import Saved
 
 _RANDOM_RUNS = 12
@@ -23,13 +27,16 @@ def runs_more_than_traced(bench: Bench) -> bool:
 def examine_stop(bench: Bench, subject: Subject, stop: Stop) -> None:
     """Eager code reached for an iterator or a file. If the graph does not, that is the divergence."""
     bench.skip(f"the replay stopped because {stop.reason}" + (f" ({stop.spot[0]}:{stop.spot[1]})" if stop.spot else ""))
-    if not stop.source or not stop.spot or not runs_more_than_traced(bench) or bench.graph(subject).stop:
+    if not stop.source or not stop.spot:
+        return
+    loop = _loop_around(bench, stop.spot) if stop.source == impure.ITERATOR else None
+    if not (loop or runs_more_than_traced(bench)) or bench.graph(subject).stop:
         return
     location = places.locate(stop.spot)
     known = next((item for item in bench.traced.all_impurities() if item.spot[:2] == stop.spot[:2]), None)
     text, calls = known.text if known else location.source, bench.traced.calls
     if stop.source == impure.ITERATOR:
-        bench.report("frozen-value", impure.ITERATOR, text, location, calls=calls)
+        _report_frozen(bench, Impurity(stop.source, text, stop.spot, None))
     elif places.owner_of(stop.spot[0]) is places.Owner.USER:
         bench.report("lost-side-effect", "outside", text, location, calls=calls)
 
@@ -45,7 +52,7 @@ def examine_impurities(bench: Bench, subject: Subject, first: Outcome) -> bool:
         in_graph = bench.graph(subject).lines
         ran = [item for item in ran if not _ran(item.spot[:2], in_graph)]
     guilty: list[Impurity] = []
-    gaps: list[Any] = []
+    gaps: list[Gap] = []
     if clocks := [item for item in ran if item.source == impure.CLOCK]:
         with bench.sandbox.clock_moved(_LATER_SECONDS):
             gaps = bench.apart(bench.eager(subject), first)
@@ -59,18 +66,23 @@ def examine_impurities(bench: Bench, subject: Subject, first: Outcome) -> bool:
     for item in candidates.values():
         if item not in guilty:
             bench.clear("frozen-value", item.text)
-    loops = [member.loops.get(item.spot[:2]) for item in guilty[:1] for member in bench.traced.family()]
-    loop = next(filter(None, loops), None)
-    if guilty and (loop or runs_more_than_traced(bench)):
-        item = guilty[0]
-        related = [loop, *(places.locate(other.spot) for other in guilty[1:])]
-        gaps = bench.apart(first, bench.graph(subject)) or gaps
-        facts: dict[str, Any] = {"calls": bench.traced.calls, "loop": loop and loop.source}
-        variant = item.source if runs_more_than_traced(bench) else "in-loop"
-        bench.report("frozen-value", variant, item.text, places.locate(item.spot), related=related, gaps=gaps, **facts)
+    if guilty and (_loop_around(bench, guilty[0].spot) or runs_more_than_traced(bench)):
+        _report_frozen(bench, *guilty, gaps=bench.apart(first, bench.graph(subject)) or gaps)
     elif guilty:
         bench.skip(f"{guilty[0].text} answers differently each time, so its one call cannot be compared")
     return bool(guilty)
+
+
+def _loop_around(bench: Bench, spot: Spot) -> Optional[Location]:
+    return next(filter(None, (member.loops.get(spot[:2]) for member in bench.traced.family())), None)
+
+
+def _report_frozen(bench: Bench, item: Impurity, *others: Impurity, gaps: Iterable[Gap] = ()) -> None:
+    loop = _loop_around(bench, item.spot)
+    related = [loop, *(places.locate(other.spot) for other in others)]
+    facts: dict[str, Any] = {"calls": bench.traced.calls, "loop": loop and loop.source}
+    variant = item.source if runs_more_than_traced(bench) else "in-loop"
+    bench.report("frozen-value", variant, item.text, places.locate(item.spot), related=related, gaps=gaps, **facts)
 
 
 def _ran(line: tuple[str, int], lines: dict[tuple[str, int], None]) -> bool:

@@ -30,6 +30,8 @@ class Subject:
     # The trace and inputs to run as a graph. With a tape outside, these are made on first use.
     graph: Optional[tuple[Any, list[Any]]] = None
     random_draws: dict[Any, list[Any]] = field(default_factory=dict)
+    # For a tf.data function whose elements are not at hand.
+    is_made_up: bool = False
 
     @property
     def has_loose_arguments(self) -> bool:
@@ -76,8 +78,11 @@ def subject_of(traced: Traced, witness: Witness, names: dict[int, str]) -> Subje
     concrete, feed = traced.concrete, _feed(witness)
     if traced.stage:
         wrapper, dataset = traced.stage
-        element = elements.element_of(dataset, pipelines.input_specs(wrapper), witness.call)
+        specs = pipelines.input_specs(wrapper)
+        real = elements.real_element(dataset, specs, witness.call)
+        element = real or elements.made_up_element(specs, witness.call)
         subject = Subject(traced, witness, pipelines.python_function(wrapper), (tuple(element), {}), feed)
+        subject.is_made_up = real is None
         subject.graph = concrete and (concrete, handles([*element, *concrete.captured_inputs]))
         return subject
     if traced.function is None:
@@ -105,7 +110,8 @@ def _feed(witness: Witness) -> Feed:
     if not witness.batches and len(iterators) == 1:
         # Without taps, or where tracing failed, no batch came out: take one from the iterator's source.
         dataset = pipelines.iterator_parts(iterators[0])[1]
-        feed.batches.append(elements.element_of(dataset, pipelines.flat_specs(iterators[0].element_spec), 0))
+        specs = pipelines.flat_specs(iterators[0].element_spec)
+        feed.batches.append(elements.real_element(dataset, specs, 0) or elements.made_up_element(specs, 0))
     return feed
 
 

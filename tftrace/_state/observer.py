@@ -100,7 +100,7 @@ class Observer:
         boilerplate = code.co_filename == "<string>" and (code.co_name.startswith("__") or first_argument == "_cls")
         if code.co_name in _COMPREHENSIONS or generated_lambda or boilerplate:
             return
-        file, line, _ = places.original((source.co_filename, source.co_firstlineno, ""))
+        file, line = places.line_inside(source)
         if places.owner_of(file) not in (Owner.USER, Owner.LIBRARY):
             return
         definitions = syntax.source_file(file).definitions(source.co_name, line)

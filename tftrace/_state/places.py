@@ -1,5 +1,6 @@
 """Whose code a frame runs, and the line of source that it stands for."""
 
+import dis
 import enum
 import functools
 import linecache
@@ -90,6 +91,13 @@ def exact_original(file: str, line: int) -> Optional[tuple[str, int]]:
         return file, line
     spot = _origins[file].get(line)
     return spot and spot[:2]
+
+
+def line_inside(code: CodeType) -> tuple[str, int]:
+    """A line of a function's source. AutoGraph puts a decorator, which stands for no line, above a nested one."""
+    lines = [line for _, line in dis.findlinestarts(code) if line] if code.co_filename in _origins else []
+    exact = next(filter(None, (exact_original(code.co_filename, line) for line in reversed(lines))), None)
+    return exact or original((code.co_filename, code.co_firstlineno, ""))[:2]
 
 
 def locate(spot: Spot) -> Location:

@@ -180,6 +180,12 @@ def different_update(pair: Pair, first: int, gap: WeightGap) -> Finding:
         message += " Their settings agree, so what they remember of earlier steps, such as momentum, must differ."
         fix = "Keep the optimizer's state (its slots) from step to step, and save and restore it with the weights."
         return wording.finding("optimizer-state", "optimizer state", message, fix, [*resets, *edits[:1], *lines], first)
+    layers = [call for step in steps for call in step.layers]
+    constrained = [(call, key) for call in layers for key, text in call.settings.items() if _is_constraint(key, text)]
+    if len(by_hand) == 1 and constrained and not ratio:
+        call, key = constrained[0]
+        message += f" {call.name} has {key}={call.settings[key]}, which an optimizer applies after each update."
+        lines.insert(0, call.created_at)
     if by_hand:
         message += f" The {by_hand[0].name} updates by hand: its learning rate, momentum or formula is another."
         message += "".join(
@@ -191,3 +197,7 @@ def different_update(pair: Pair, first: int, gap: WeightGap) -> Finding:
         message += " applying them, or decays, constrains or assigns the weights besides."
     fix = "Make the same update in both runs: the same rate, and the same clipping and weight decay."
     return wording.finding("optimizer-config", "the update", message, fix, [*edits, *lines], first)
+
+
+def _is_constraint(setting: str, value: str) -> bool:
+    return setting.endswith("_constraint") and value != "None"
