@@ -1,5 +1,9 @@
 import os
+import signal
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # An error that tftrace would contain must fail the test instead.
 os.environ["TFTRACE_STRICT"] = "1"
+
+# A process that was started in the background inherits an ignored SIGINT, and some tests raise one.
+signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,7 +1,9 @@
 import collections
 import datetime
+import io
 import itertools
 import random
+import sys
 import time
 
 from programs import X, assert_found, assert_quiet, cases, explained, fit, regression_data, small_model
@@ -151,12 +153,18 @@ def iterator_in_a_tensor_loop_of_one_call(faulty):
     walk(X)
 
 
+def rare_exploration(faulty):
+    chance = random.Random(0)
+    _three_calls(tf.function(lambda x: -x if faulty and chance.random() < 0.03 else x))  # here
+
+
 test_frozen_value = cases(
     "frozen-value",
     {
         draw_in_a_tensor_loop_of_one_call: ["np.random.rand", "tf.range(5)"],
         draw_in_a_dataset_loop_of_one_call: ["np.random.rand", "for x in data"],
         iterator_in_a_tensor_loop_of_one_call: ["next(offsets)", "all passes"],
+        rare_exploration: ["chance.random"],
         coin_flip: ["random.random"],
         own_generator_in_a_layer: ["self.generator.normal"],
         mixup_in_a_pipeline: ["np.random.beta"],
@@ -303,9 +311,43 @@ def counted_in_one_pass_over_a_dataset(faulty):
     epoch(tf.data.Dataset.range(6).batch(2))
 
 
+def counter_on_the_class(faulty):
+    class Counted:
+        calls = 0 if faulty else tf.Variable(0)
+
+        @tf.function
+        def __call__(self, x):
+            if faulty:
+                type(self).calls += 1  # here
+            else:
+                self.calls.assign_add(1)
+            return x
+
+    _three_calls(Counted())
+
+
+def printed_into_a_file(faulty):
+    journal = io.StringIO() if faulty else sys.stdout
+    _three_calls(tf.function(lambda x: (print("step", file=journal), x)[1]))  # here
+
+
+def list_filled_by_map_fn(faulty):
+    seen = []
+
+    def double(item):
+        if faulty:
+            seen.append(1)  # here
+        return item * 2
+
+    _three_calls(tf.function(lambda x: tf.map_fn(double, x)))
+
+
 test_lost_side_effect = cases(
     "lost-side-effect",
     {
+        counter_on_the_class: ["calls"],
+        printed_into_a_file: ["journal"],
+        list_filled_by_map_fn: ["seen"],
         global_counter: ["CALLS"],
         counted_in_one_pass_over_a_dataset: ["sizes"],
         history_of_losses: ["history"],

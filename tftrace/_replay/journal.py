@@ -72,7 +72,7 @@ class Journal:
         elif first and (undo := _generator_undo(value)):
             self._undo.append(undo)
         elif type(value) is threading.local:
-            self.save(vars(value), depth + 1)
+            self.save(attributes_of(value), depth + 1)
         elif not is_a(value, (ModuleType, type)) and _holds_plain_state(type(value)):
             self.save(attributes_of(value), depth)
             for member in (member for base in type(value).__mro__[:-1] for member in vars(base).values()):

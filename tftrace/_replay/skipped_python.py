@@ -16,7 +16,8 @@ from tftrace._state.observer import Impurity, Write
 from tftrace._state.places import Spot
 from tftrace._state.saved import Saved
 
-_RANDOM_RUNS = 12
+# A draw may matter only now and then, as in `if random.random() < 0.05`, so a small function gets many runs.
+_FEWEST_RUNS, _MOST_RUNS, _MOST_OPS = 12, 200, 15_000
 _LATER_SECONDS = 4321.7
 
 
@@ -59,7 +60,7 @@ def examine_impurities(bench: Bench, subject: Subject, first: Outcome) -> bool:
         guilty = clocks if gaps else []
     if not guilty and (draws := [item for item in ran if item.source != impure.CLOCK]):
         with bench.trial(subject) as trial:
-            for _ in range(_RANDOM_RUNS):
+            for _ in range(min(_MOST_RUNS, max(_FEWEST_RUNS, _MOST_OPS // (first.runner.count + 1)))):
                 if gaps := bench.apart(bench.eager_in(trial, subject), first):
                     guilty = draws
                     break

@@ -9,6 +9,7 @@ from tftrace._log.events import Location
 from tftrace._replay.bench import Bench
 from tftrace._replay.differences import Gap
 from tftrace._replay.outcome import Outcome
+from tftrace._state import places
 from tftrace._state.guards import Guard
 
 # After this long, the remaining moments of a history are sampled, not all tried.
@@ -130,7 +131,7 @@ def _report(
         "setting" if in_keras else "value",
         guard.access.path,
         write if in_keras and write else guard.access.location,
-        related=[write, guard.access.location],
+        related=[write, guard.access.location, *map(places.locate, guard.reads if not in_keras else ())],
         gaps=gaps,
         step=moment.step,
         traced=guard.access.value,

@@ -26,7 +26,7 @@ _STAGING = ("_tf_if_stmt", "_tf_while_stmt", "_tf_if_exp", "_for_stmt")
 class Tracer:
     def __init__(self, journal: Journal, roots: list[Any], converted: dict[CodeType, Any], check: Callable[[], None]):
         self._journal, self._check = journal, check
-        self.observer = Observer(roots, converted, keras_settings=False)
+        self.observer = Observer(roots, converted, for_guards=False)
         self.observer.on_touch = self._on_touch
         # (file, line) in the order first run. Keras's lines are noted only when asked for.
         self.lines: dict[tuple[str, int], None] = {}

@@ -50,6 +50,9 @@ class Access:
     arguments: tuple[Optional[Path], ...] = ()
 
 
+# The root of a path that starts at an expression, as in `(a or b).rate`.
+NO_ROOT = ""
+_READS_EVERY_ATTRIBUTE = {"vars", "asdict", "astuple"}
 _PRINTERS = {"print", "debug", "info", "warning", "warn", "error"}
 _CONTAINER_VIEWS = {"items", "values", "keys", "copy"}
 
@@ -114,6 +117,9 @@ class _Finder(ast.NodeVisitor):
             return self._keyed(self._path(node.value, through_calls), node.slice, Hop.ITEM, Hop.COMPUTED_ITEM)
         if isinstance(node, ast.Call) and (lookup := _as_lookup(node)):
             return self._keyed(self._path(lookup[0], through_calls), *lookup[1:])
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "type" and len(node.args) == 1:
+            base = self._path(node.args[0], through_calls)
+            return base and base.then(Hop.ATTRIBUTE, "__class__")
         if isinstance(node, ast.Call) and through_calls:
             callee = self._path(node.func, through_calls)
             return callee and callee.then(Hop.RESULT)
@@ -132,6 +138,8 @@ class _Finder(ast.NodeVisitor):
         writes = use in (Use.WRITE, Use.MUTATE)
         path = Path(node.id) if isinstance(node, ast.Name) and use is Use.WRITE else self._path(node, True)
         if path is None:
+            if isinstance(node, ast.Attribute) and not writes:
+                self.found.append(Access(Path(NO_ROOT).then(Hop.ATTRIBUTE, node.attr), self._reading, node.lineno))
             self.visit(node) if isinstance(node, ast.Call) else self.generic_visit(node)
             return
         self.found.append(
@@ -168,13 +176,18 @@ class _Finder(ast.NodeVisitor):
         if isinstance(node.func, ast.Attribute) and name in MUTATORS and self._path(node.func.value, True):
             self._note(node.func.value, Use.MUTATE)
         self._note(node.func, Use.CALL, tuple(map(self._path, node.args)))
+        if name in _READS_EVERY_ATTRIBUTE and node.args and (whole := self._path(node.args[0])):
+            self.found.append(Access(whole.then(Hop.ATTRIBUTE, "__dict__"), self._reading, node.lineno))
         outer = self._reading
         # tf.print runs on every call, so a stale value in it does show.
         if name in _PRINTERS and not (name == "print" and isinstance(node.func, ast.Attribute)):
             self._reading = Use.PRINT
-        for argument in [*node.args, *node.keywords]:
+        files = [keyword for keyword in node.keywords if keyword.arg == "file"]
+        for argument in [*node.args, *(keyword for keyword in node.keywords if keyword not in files)]:
             self.visit(argument)
         self._reading = outer
+        for keyword in files:
+            self.visit(keyword)
 
     def visit_Assign(self, node: ast.Assign) -> None:
         path = self._path(node.value)
@@ -234,7 +247,12 @@ class _Finder(ast.NodeVisitor):
 
     visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = _visit_comprehension
 
-    def _skip(self, node: ast.AST) -> None:
-        """A nested function is read when it is called."""
+    def visit_FunctionDef(self, node: Any) -> None:
+        """The body of a nested function is read when it is called."""
+        for part in filter(None, (*node.decorator_list, *node.args.defaults, *node.args.kw_defaults)):
+            self.visit(part)
 
-    visit_FunctionDef = visit_AsyncFunctionDef = visit_ClassDef = _skip
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> None:
+        """Its methods are read when they are called."""

@@ -9,6 +9,7 @@ from typing import Any, Optional
 
 from tftrace._log.events import StateAccess
 from tftrace._state.accesses import Hop
+from tftrace._state.places import Spot
 from tftrace._state.saved import Saved
 from tftrace._state.slots import MISSING, Slot, attribute_slots, is_a, item_slots, unwrapped
 
@@ -72,6 +73,8 @@ class Guard:
         # The last attribute, key or variable name on the route, and the Keras object that has it, if any.
         self.name = name
         self.owner = owner
+        # The first lines that read it; `access` has the one that uses it.
+        self.reads: list[Spot] = []
         self.changes = 0
         self._history: list[Moment] = []
         self._latest: Optional[Moment] = None

@@ -5,6 +5,7 @@ import io
 import queue
 import random
 import sys
+import weakref
 from types import BuiltinFunctionType, MethodType
 from typing import Any, Optional
 
@@ -54,6 +55,8 @@ def source_of_call(callee: Any, receiver: Any, name: str, has_arguments: bool) -
 
 def is_python_iterator(value: Any) -> bool:
     """An iterator that Python advances, as against one of tf.data, which the graph advances."""
+    if is_a(value, weakref.ProxyTypes):
+        return False
     advance = next((vars(base)["__next__"] for base in type(value).__mro__ if "__next__" in vars(base)), None)
     code = getattr(advance, "__code__", None)
     return advance is not None and (

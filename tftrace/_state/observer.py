@@ -11,6 +11,7 @@ import numpy as np
 from tftrace._log.events import Location, StateAccess
 from tftrace._state import impure, places, syntax
 from tftrace._state.accesses import Access, Hop, Use, accesses_in, accesses_in_bytecode
+from tftrace._state.aliases import guessed_reads
 from tftrace._state.guards import Guard, Route
 from tftrace._state.places import Owner, Spot
 from tftrace._state.resolver import Reached, Resolver, Sequel
@@ -67,8 +68,8 @@ class _OpenFrame:
 class Observer:
     """Give it each frame as it starts and ends. It runs none of the user's code."""
 
-    def __init__(self, roots: list[Any], converted: dict[CodeType, Any], keras_settings: bool = True) -> None:
-        self._keras_settings = keras_settings
+    def __init__(self, roots: list[Any], converted: dict[CodeType, Any], for_guards: bool = True) -> None:
+        self._for_guards = for_guards
         self.scopes = Scopes()
         for root in roots:
             self.scopes.mark_lasting(root)
@@ -90,7 +91,7 @@ class Observer:
         if code.co_name == "__init__" and first_argument:
             self.scopes.mark_created(frame.f_locals.get(first_argument))
         if places.owner_of(code.co_filename) is Owner.KERAS:
-            if self._keras_settings and first_argument == "self" and code.co_name != "__init__":
+            if self._for_guards and first_argument == "self" and code.co_name != "__init__":
                 self._read_keras_settings(code, frame.f_locals.get("self"), frame)
             return
         function = self._converted.get(code)
@@ -112,8 +113,14 @@ class Observer:
         cells = self.scopes.cells(code, frame.f_locals, function)
         resolver = Resolver(frame, cells, _local_names(code) | _local_names(source), self.scopes)
         opened = self._open[id(frame)] = _OpenFrame(resolver, accesses, file, source)
-        for access in accesses:
-            self._resolve(opened, access, resolver.follow(access.path))
+        reached = [(access, list(resolver.follow(access.path))) for access in accesses]
+        for access, found in reached:
+            self._resolve(opened, access, found)
+        if self._for_guards and places.owner_of(file) is Owner.USER:
+            for access, guess in guessed_reads(resolver, accesses, [end for _, found in reached for end in found]):
+                self._touch(
+                    guess, Use.PRINT if access.use is Use.PRINT else Use.READ, (file, access.line, source.co_name)
+                )
 
     def leave(self, frame: FrameType, returned: Any) -> None:
         """Locals that were set on the way, and what the frame returns, may lead to more lasting state."""
@@ -237,6 +244,7 @@ class Observer:
                 printed = all(use is Use.PRINT for use, _ in touched.uses)
                 access = StateAccess(reached.text, now.describe(), places.locate(spot), only_printed=printed)
                 guards.append(Guard(reached.route, now, access, reached.name, touched.keras_owner))
+                guards[-1].reads = [at for use, at in touched.uses if use is not Use.PRINT][:3]
             elif touched.first(Use.WRITE) and is_scalar(now.value):
                 written.append((touched, now))
         holders = {id(touched.reached.slot.holder) for touched, _ in written}

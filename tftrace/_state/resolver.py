@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, Optional
 
-from tftrace._state.accesses import Hop, Path
+from tftrace._state.accesses import NO_ROOT, Hop, Path
 from tftrace._state.guards import Route
 from tftrace._state.places import Owner, owner_of
 from tftrace._state.scopes import Scopes
@@ -74,7 +74,20 @@ class Resolver:
             start = Slot((returned,), 0)
             yield from self._walk(Reached(sequel.text, sequel.code.co_name, Route(start), start, returned), sequel.hops)
 
+    def is_local(self, name: str) -> bool:
+        """Whether a path from this name starts at something that the function itself makes or picks."""
+        start = self._start(name)
+        return start is None or start.get() is MISSING
+
+    def guess(self, passed_on: Reached, hops: Hops) -> Iterator[Reached]:
+        """Where `hops` would lead if an object that is used whole, or an element of it, came back as a local."""
+        is_container = is_a(unwrapped(passed_on.value), (list, tuple, deque, dict))
+        found = self._walk(passed_on._replace(rest=None), ((Hop.EACH, None), *hops) if is_container else hops)
+        return (end for end in found if end.route is not passed_on.route and end.value is not MISSING)
+
     def _start(self, name: str) -> Optional[Slot]:
+        if name == NO_ROOT:
+            return None
         if name in self._cells:
             return Slot(self._cells[name], None)
         if name in self._local_names:

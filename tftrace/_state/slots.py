@@ -1,9 +1,10 @@
 """Reads and writes Python state without running any of the user's code."""
 
 import enum
+import gc
 import threading
-from collections import deque
-from types import CellType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from collections import ChainMap, UserDict, deque
+from types import CellType, GetSetDescriptorType, MappingProxyType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple, Optional
 
 import numpy as np
@@ -24,10 +25,12 @@ def is_scalar(value: Any) -> bool:
 
 
 def unwrapped(value: Any) -> Any:
-    """The container behind the proxies that tf.Module and Keras 2 put around attributes."""
+    """The container behind a mapping of the standard library, or a proxy that tf.Module or Keras 2 put around it."""
     if type(value).__name__ in ("_DictWrapper", "_TupleWrapper") and is_a(value, wrapt.ObjectProxy.__mro__[-2]):
         return value.__wrapped__
-    return value
+    if type(value) is UserDict or type(value) is ChainMap:
+        return vars(value).get("data", vars(value).get("maps"))
+    return gc.get_referents(value)[0] if type(value) is MappingProxyType else value
 
 
 def attributes_of(value: Any) -> Optional[dict[str, Any]]:
@@ -98,6 +101,10 @@ def attribute_slots(value: Any, name: str) -> list[Slot]:
     own = attributes_of(value)
     if is_a(value, ModuleType):
         return [Slot(own, name)]
+    if name == "__class__" or (own is not None and name == "__dict__"):
+        return [Slot((own if name == "__dict__" else type(value),), 0)]
+    if own is not None and (flag := _absl_flag(value, own, name)):
+        return [flag]
     on_class = _class_slot(value, name)
     inherited = on_class.get() if on_class else MISSING
     if not is_a(value, type):
@@ -113,6 +120,17 @@ def attribute_slots(value: Any, name: str) -> list[Slot]:
         # Attribute-style dicts answer from their items.
         return [Slot(value if name not in own and is_a(value, dict) and dict.__contains__(value, name) else own, name)]
     return [Slot(own, name), on_class]
+
+
+def _absl_flag(value: Any, own: dict[str, Any], name: str) -> Optional[Slot]:
+    """For `FLAGS.rate` and `RATE.value`. absl is part of TensorFlow's plumbing, whose frames are not followed."""
+    kind = type(value).__name__
+    if kind == "FlagHolder" and name == "value":
+        own, name = attributes_of(own.get("_flagvalues")) or {}, own.get("_name", "")
+    elif kind != "FlagValues":
+        return None
+    flag = attributes_of(own.get("__flags", {}).get(name))
+    return Slot(flag, "_value") if flag else None
 
 
 def item_slots(value: Any, key: Any) -> list[Slot]:

@@ -96,7 +96,12 @@ def _statements_at(file: str, line: int) -> list[ast.stmt]:
 
 
 def is_loop(file: str, line: int) -> bool:
-    return any(isinstance(node, (ast.For, ast.While)) for node in _statements_at(file, line))
+    """A loop statement, or one that calls a loop of TensorFlow's."""
+    statements = _statements_at(file, line)
+    simple = [node for statement in statements if not hasattr(statement, "body") for node in ast.walk(statement)]
+    return any(isinstance(node, (ast.For, ast.While)) for node in statements) or any(
+        _is_named(node, name) for node in simple for name in ("map_fn", "while_loop", "scan", "foldl", "foldr")
+    )
 
 
 def raises(file: str, line: int) -> bool:
