@@ -179,10 +179,10 @@ class Sandbox:
 
 class _Muffled(io.TextIOBase):
     def __init__(self, stream: Any, guest: Callable[[], Any]) -> None:
-        self._stream, self._guest = stream, guest
+        self.muffles, self._guest = stream, guest
 
     def write(self, text: str) -> int:
-        return len(text) if self._guest() or self._stream is None else self._stream.write(text)
+        return len(text) if self._guest() or self.muffles is None else self.muffles.write(text)
 
 
 @contextlib.contextmanager

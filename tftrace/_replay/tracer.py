@@ -105,7 +105,7 @@ class Tracer:
     def _on_touch(self, reached: Reached, use: Use, spot: Spot) -> None:
         self._journal.save_route(reached.route, use in (Use.WRITE, Use.MUTATE))
         value = reached.value
-        if use is Use.PRINT or value is sys.stdout or value is sys.stderr:
+        if use is Use.PRINT or impure.is_console(value):
             return
         if _is_outlet(value):
             self._forbidden[spot[:2]] = Stop(f"it uses {reached.text}, which is open for writing", impure.OUTPUT, spot)

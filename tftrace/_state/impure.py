@@ -40,7 +40,7 @@ def source_of_call(callee: Any, receiver: Any, name: str, has_arguments: bool) -
         return CLOCK if name.removesuffix("_ns") in _CLOCKS else None
     if receiver in _identities(datetime.datetime, datetime.date):
         return CLOCK if name in ("now", "today", "utcnow") else None
-    if is_a(receiver, io.IOBase) and receiver not in _identities(sys.stdout, sys.stderr):
+    if is_a(receiver, io.IOBase) and not is_console(receiver):
         return ITERATOR if name.startswith("read") else OUTPUT if name.startswith("write") else None
     if is_a(receiver, (queue.Queue, queue.SimpleQueue)):
         return ITERATOR if name.startswith("get") else OUTPUT if name.startswith("put") else None
@@ -51,6 +51,12 @@ def source_of_call(callee: Any, receiver: Any, name: str, has_arguments: bool) -
             # A generator made from a seed repeats itself in both modes.
             return None if has_arguments and module.endswith("random") else RANDOM
     return None
+
+
+def is_console(value: Any) -> bool:
+    """During a replay the standard streams are wrapped, and `muffles` is what they were."""
+    current = sys.stdout, sys.stderr
+    return value in _identities(*current, sys.__stdout__, sys.__stderr__, *(getattr(s, "muffles", s) for s in current))
 
 
 def is_python_iterator(value: Any) -> bool:
