@@ -13,7 +13,12 @@ else:
 
 KERAS_3 = keras.__version__.startswith("3.")
 
-__all__ = ["KERAS_3", "keras", "line_of", "loud", "np", "tf"]
+_RELEASE = tuple(map(int, keras.__version__.split(".")[:2]))
+# Faults of early Keras 3 under tf.distribute, which tftrace rightly reports.
+SUMS_OVER_REPLICAS = not (3, 0) <= _RELEASE < (3, 5)
+FIT_SCALES_FOR_REPLICAS = not (3, 0) <= _RELEASE < (3, 8)
+
+__all__ = ["FIT_SCALES_FOR_REPLICAS", "KERAS_3", "SUMS_OVER_REPLICAS", "keras", "line_of", "loud", "np", "tf"]
 
 
 def loud(report):

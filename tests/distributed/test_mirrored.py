@@ -7,8 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from stack import FIT_SCALES_FOR_REPLICAS, SUMS_OVER_REPLICAS
 
 HERE = Path(__file__).parent
+pytestmark = pytest.mark.skipif(not SUMS_OVER_REPLICAS, reason="this Keras does not add up the gradients of replicas")
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +26,7 @@ def results():
     return json.loads(done.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize("name", ["scaled", "eager", "fit"])
+@pytest.mark.parametrize("name", ["scaled", "eager", *["fit"] * FIT_SCALES_FOR_REPLICAS])
 def test_each_replica_has_its_gradients_and_the_run_matches_one_device(results, name):
     result = results[name]
     assert result["unchanged"]

@@ -9,11 +9,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from stack import KERAS_3, SUMS_OVER_REPLICAS
 
 import tftrace
 from tftrace._explain.workers import explain_workers
 
 HERE = Path(__file__).parent
+pytestmark = pytest.mark.skipif(not SUMS_OVER_REPLICAS, reason="this Keras does not add up the gradients of replicas")
 
 
 def free_addresses():
@@ -83,6 +85,12 @@ def test_drift_names_the_worker_the_step_and_the_cause(job, fault, severity, ste
     assert "worker 1" in finding.subject
     assert words in finding.message
     assert finding.location.file.endswith("worker_program.py")
+
+
+@pytest.mark.skipif(KERAS_3, reason="fit in Keras 3 does not run on several workers")
+def test_a_callback_on_one_worker_under_fit(job):
+    (finding,) = loud_findings(job, "fit")
+    assert (finding.kind, finding.severity, finding.step) == ("replica-drift", "divergence", 3)
 
 
 def test_command_line_takes_the_logs_together(job):

@@ -3,7 +3,7 @@
 import json
 import os
 
-from stack import keras, np, tf
+from stack import KERAS_3, keras, np, tf
 
 import tftrace
 
@@ -47,6 +47,15 @@ def train(fault):
     return [array.tolist() for array in layer.get_weights()], sum("Collective" in node.op for node in nodes)
 
 
+def fit():
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+    x = np.random.default_rng(0).normal(size=(24, 3)).astype("float32")
+    lower = keras.callbacks.LearningRateScheduler(lambda epoch: 0.05 if epoch and index else 0.1)
+    model.fit(tf.data.Dataset.from_tensor_slices((x, x[:, :1])).batch(8), epochs=2, verbose=0, callbacks=[lower])
+
+
 results = {"plain": train(None)}
 for fault in ("none", "rate", "weights", "state", "traces"):
     with tftrace.record() as log:
@@ -55,4 +64,7 @@ for fault in ("none", "rate", "weights", "state", "traces"):
         # The other worker has gone on, so a replay that entered a collective would wait for ever.
         results["alone"] = str(log.explain_divergence(time_budget=20))
     log.save(f"{fault}-{index}.log")
+if not KERAS_3:
+    with tftrace.record(f"fit-{index}.log"):
+        fit()
 print(json.dumps(results))

@@ -1,6 +1,6 @@
 import pytest
 from programs import X, assert_found, assert_quiet, cases, explained, fit, regression_data, small_model
-from stack import keras, np, tf
+from stack import keras, loud, np, tf
 
 import tftrace
 
@@ -256,6 +256,28 @@ def test_the_tape_inside_a_py_function_counts_only_where_it_is_cut(mode):
     with tftrace.record() as log:
         program(False)
     assert [gradient.norms for gradient in log.gradients] == [{"Variable": 4.0}]
+
+
+def test_a_gradient_passed_straight_through_a_clip_is_meant():
+    clip = tf.custom_gradient(lambda x: (tf.clip_by_value(x, -1.5, 1.5), lambda upstream: upstream))
+    assert_quiet(descend, lambda y, shift: tf.reduce_sum(clip(y)) + shift, "graph")
+
+
+def test_the_tape_inside_recompute_grad_is_not_the_users():
+    weight, bend = tf.Variable(1.0), tf.function(tf.recompute_grad(lambda x: tf.tanh(x) * x))
+    with tftrace.record() as log:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.function(lambda x: bend(x))(X * weight))
+        tape.gradient(loss, weight)
+    assert len(log.gradients) == 1 and not loud(log.explain_divergence())
+
+
+def test_an_op_built_from_functions_of_tensorflow_1_is_replayed():
+    def ctc(y, shift):
+        logits = tf.tile(y[None, None], [1, 4, 1]) * tf.range(4.0)[:, None]
+        return tf.nn.ctc_loss([[1, 2]], logits, [2], [4], logits_time_major=False, blank_index=0)[0] + shift
+
+    assert not assert_quiet(descend, ctc, "graph").unchecked
 
 
 def softplus_with(derivative):

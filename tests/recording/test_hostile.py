@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 import tracemalloc
 
 import coverage
@@ -201,6 +202,22 @@ def test_a_generator_may_hold_the_block_open():
     running.close()
     tf.function(tf.abs)(X)
     assert len(log.calls) == 1
+
+
+def test_a_critical_section_under_an_eager_tape_is_unlocked_again():
+    weight, section = tf.Variable(1.0), tf.CriticalSection()
+
+    def train():
+        for _ in range(2):
+            with tf.GradientTape() as tape:
+                loss = section.execute(lambda: weight * weight)
+            tape.gradient(loss, weight)
+
+    thread = threading.Thread(target=train, daemon=True)
+    with tftrace.record() as log:
+        thread.start()
+        thread.join(30)
+    assert len(log.gradients) == 2
 
 
 def _run_script(folder, source, *runner, **environment):

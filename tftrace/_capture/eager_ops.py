@@ -15,6 +15,8 @@ from tftrace._state import places
 from tftrace._state.places import Owner, Spot, owner_of
 
 _MOST_OPS = 50_000
+# A CriticalSection stays locked for as long as the tensor of its lock is held.
+_LOCK_OPS = frozenset({"MutexLock", "ConsumeMutexLock", b"MutexLock", b"ConsumeMutexLock"})
 # For this many gradients, ops outside tapes are noted too, and every op with its whole stack.
 _DETAILED_GRADIENTS = 4
 _MOST_DETAILED_OPS = 20_000
@@ -98,7 +100,7 @@ class EagerOps:
 
     def _note(self, fast: bool, args: tuple[Any, ...], result: Any) -> None:
         entries = self._entries()
-        if not self._fits or len(entries) >= _MOST_OPS:
+        if not self._fits or len(entries) >= _MOST_OPS or args[1 if fast else 2] in _LOCK_OPS:
             return
         if not self._detailed_ops:
             entries.append((fast, args, result, _user_line()))

@@ -119,7 +119,7 @@ class GradientRecorder:
         sources, gradients = tf.nest.flatten(arguments["sources"]), tf.nest.flatten(result)
         if not targets or len(sources) != len(gradients) or tensors.building_legacy_graph():
             return
-        is_inner = span is not None and span.in_py_function
+        is_inner = functions.gradient_is_for_an_op()
         if is_inner and any(gradient is not None for gradient in gradients):
             return
         taken = Taken(self._site(sources, gradients, span), targets, sources, gradients, span)

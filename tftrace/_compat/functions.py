@@ -15,6 +15,7 @@ from tensorflow.python.util import nest
 from tftrace._compat import tensors
 from tftrace._compat.internals import FuncGraph, Function, op_def
 from tftrace._state.places import (
+    PACKAGE_DIR,
     Spot,
     is_tensorflow,
     knows_generated,
@@ -59,6 +60,15 @@ def py_function_being_run() -> Optional[CodeType]:
             break
         frame = frame.f_back or frame
     return None
+
+
+def gradient_is_for_an_op() -> bool:
+    """Whether `tape.gradient` was called by py_function or recompute_grad, as a part of some other gradient."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(PACKAGE_DIR) and frame.f_back:
+        frame = frame.f_back
+    code = frame.f_code
+    return code.co_name in ("eagerly_executed_grad", "inner_recompute_grad") and is_tensorflow(code.co_filename)
 
 
 def traces_for_dataset(options: Any) -> bool:
@@ -111,7 +121,8 @@ def atomic_of(concrete: Any) -> Any:
 
 
 def graph_of(atomic: Any) -> Optional[Any]:
-    return atomic._cached_graph
+    """None also for a function of TensorFlow 1's kind, which a few ops such as `ctc_loss` still make."""
+    return getattr(atomic, "_cached_graph", None)
 
 
 def called_functions(atomic: Any) -> dict[str, Any]:
@@ -123,7 +134,7 @@ def called_functions(atomic: Any) -> dict[str, Any]:
         if name not in found:
             found[name] = current
             graph = graph_of(current)
-            pending += [*current.children, *(graph._functions.values() if graph else ())]
+            pending += [*getattr(current, "children", ()), *(graph._functions.values() if graph else ())]
     return found
 
 

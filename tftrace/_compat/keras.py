@@ -117,7 +117,8 @@ def hyperparameters(optimizer: Any) -> dict[str, str]:
 
 
 def iteration_variable(optimizer: Any) -> Optional[Any]:
-    return tensors.as_variable(vars(optimizer).get("_iterations"))
+    """Early releases of Keras 3 keep it under its public name."""
+    return tensors.as_variable(vars(optimizer).get("_iterations", vars(optimizer).get("iterations")))
 
 
 def learning_rate(optimizer: Any) -> Any:

@@ -60,6 +60,11 @@ _CAUSES = (
         "Cast or reshape the arguments, or loosen the signature.",
     ),
     (
+        r"started as non-Tensor|break.* in a Python|not supported in Python for",
+        "The loop begins on Python values, so it is unrolled, and then a tensor decides whether it goes on.",
+        "Make it a TensorFlow loop from the start: count with tf.range, or start the counter as a tf.constant.",
+    ),
+    (
         r"maximum recursion depth",
         "Tracing follows both branches of a condition that is a tensor, so a recursion that it should end never ends.",
         "Write the recursion as a while loop, or end it on a Python number.",

@@ -62,7 +62,9 @@ def has_random_kernel(node: Any) -> bool:
 def output_names(node: Any) -> list[str]:
     """How other nodes of a FunctionDef refer to each output of this one."""
     names = []
-    for arg in internals.op_def(node.op).output_arg:
+    # A function of TensorFlow 1's kind is called as an op that bears its name.
+    signature = internals.op_def(node.op) or internals.eager_context().get_function_def(node.op).signature
+    for arg in signature.output_arg:
         if arg.number_attr:
             count = node.attr[arg.number_attr].i
         else:

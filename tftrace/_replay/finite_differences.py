@@ -49,6 +49,8 @@ def slope_mismatch(
     if weights is None:
         # Small, so that a gradient which clips what it is given is not mistaken for a wrong one.
         weights = 1e-3 * generator.uniform(0.5, 1.5, value.shape)
+        # Passing a gradient on where the value is flat, as through a clip, is a straight-through estimator.
+        weights = weights * (function(point + step * (tf.abs(point) + 1) * _uneven(point)) != value).numpy()
     gradient = tape.gradient(value, point if source is None else source, output_gradients=tf.cast(weights, value.dtype))
     if gradient is None or np.array_equal(value, point):
         # A gradient that is withheld, reversed or scaled around an identity is meant.
@@ -64,11 +66,15 @@ def slope_mismatch(
         measured, claimed = (left + right) / 2, np.sum(stated * direction)
         rounding = 8 * np.finfo(below.dtype).eps * np.sum(np.abs(middle * weights))
         scale = max(np.sum(np.abs(stated * direction)), abs(measured))
-        # A flat function with a gradient is a straight-through estimator; unequal sides mean a kink.
+        # Unequal sides mean a kink.
         if measured and abs(measured - claimed) > tolerance * scale + 2 * abs(left - right) + rounding:
             length = np.linalg.norm(direction) * np.abs(weights).mean()
             return float(claimed / length), float(measured / length)
     return None
+
+
+def _uneven(point: Any) -> Any:
+    return tf.cast(np.random.default_rng(1).uniform(0.5, 1, point.shape), point.dtype)
 
 
 def custom_gradient_slips(found: Iterable[CustomGradient]) -> list[Slip]:

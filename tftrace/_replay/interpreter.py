@@ -107,6 +107,8 @@ class Interpreter:
         node = step.node
         if step.callees:
             return self._run_functions(step, inputs, path)
+        if is_function(node.op):
+            return self.call(node.op, inputs, path)
         if step.in_dataset_loop:
             stages = [*inputs[0], (node, inputs[1:])] if node.op != "ScanDataset" else [(node, inputs[1:])]
             return self._run_dataset_loop(step, stages, path) if node.op == "ReduceDataset" else [stages]

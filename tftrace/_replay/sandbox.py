@@ -157,7 +157,7 @@ class Sandbox:
 
     def _on_gradient(self, wrapped: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result, guest = wrapped(*args, **kwargs), self._guest()
-        if guest and internals.executing_eagerly():
+        if guest and internals.executing_eagerly() and not functions.gradient_is_for_an_op():
             guest.gradient({**dict(zip(("target", "sources"), args)), **kwargs}, result)
         return result
 
