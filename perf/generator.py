@@ -26,12 +26,14 @@ HOMES = {
     "class attribute": ("class Defaults:\n    value = 1.0", "Defaults.value", ""),
     "default argument": ("def cell(held=[1.0]):\n    return held", "cell()[0]", ""),
     "module attribute": ("settings = ModuleType('settings')\nsettings.value = 1.0", "settings.value", ""),
+    "thread-local": ("scope = threading.local()\nscope.value = 1.0", "scope.value", ""),
     "array": ("weights = np.ones(3, 'float32')", "weights[1]", ""),
 }
 # Each defines `apply(x)` around {body}, the statements that compute `y` from `x`.
 REACHES = {
     "helper": "def helper(x):\n{body}\n    return y\ndef apply(x):\n    return helper(x)",
     "lambda": "def helper(x):\n{body}\n    return y\napply = lambda x: (lambda z: helper(z))(x)",
+    "nested def": "def apply(z):\n    def inner(x):\n{deep}\n        return y\n    return inner(z)",
     "comprehension": "def helper(x):\n{body}\n    return y\ndef apply(x):\n    return [helper(z) for z in [x]][0]",
     "decorator": (
         "def logged(function):\n    @functools.wraps(function)\n    def wrapper(*args):\n        "
@@ -93,6 +95,7 @@ PLOTS = {
     "scratch list": (None, "parts = []\nparts.append(x * {value})\ny = parts[0]", "pass"),
 }
 _HEAD = """import functools
+import threading
 from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
 import numpy as np

@@ -25,9 +25,8 @@ _WORDING = {
         "build a shuffled dataset once, outside the function.",
     ),
     "every-trace": (
-        "{function} was traced {traces} times, and each trace gave {subject} the same seeds {seeds} "
-        "and a new kernel, so "
-        "each starts with the same numbers. Eagerly every call gets new ones.",
+        "{function} was traced {traces} times, and each trace gave {subject} the same seeds {seeds} and a new kernel, "
+        "so each starts with the same numbers. Eagerly every call gets new ones.",
         "Pass what varies as a tensor, so that one trace serves all calls, or draw from a tf.random.Generator.",
     ),
     "seed-outside": (
