@@ -148,10 +148,24 @@ def unused_parse_in_a_pipeline(faulty):
     list(tf.data.Dataset.from_tensor_slices(["1", "x" if faulty else "2", "3"]).map(parse))
 
 
+def tensor_array_write_thrown_away(faulty):
+    @tf.function
+    def doubled(x):
+        array = tf.TensorArray(tf.float32, size=3, element_shape=[])
+        for index in tf.range(3):
+            written = array.write(index, x[index] * 2)  # here
+            if not faulty:
+                array = written
+        return array.stack()
+
+    doubled(X)
+
+
 test_pruned_op = cases(
     "pruned-op",
     {
         unused_parse_in_a_pipeline: ["StringToNumber"],
+        tensor_array_write_thrown_away: ["in place"],
         unused_lookup_as_a_check: ["Gather"],
         unused_shape_check: ["EnsureShape"],
         python_call_marked_stateless: ["PyFunc"],

@@ -280,6 +280,18 @@ def test_an_op_built_from_functions_of_tensorflow_1_is_replayed():
     assert not assert_quiet(descend, ctc, "graph").unchecked
 
 
+def test_a_custom_gradient_that_is_wrong_for_its_second_output():
+    def loss_with(factor):
+        @tf.custom_gradient
+        def both(x):  # here
+            return (tf.sin(x), x * x), lambda first, second: first * tf.cos(x) + second * factor * x
+
+        return lambda y, shift: tf.reduce_sum(both(y)) + shift
+
+    assert_found(explained(descend, loss_with(1.0), "graph"), "wrong-gradient", "both")
+    assert_quiet(descend, loss_with(2.0), "graph")
+
+
 def softplus_with(derivative):
     @tf.custom_gradient
     def softplus(x):  # here

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 
 from programs import X, assert_quiet, cases, explained, fit, regression_data, small_model
@@ -93,6 +94,23 @@ def unknown_rank(faulty):
     total(X)
 
 
+def end_of_data_caught_inside(faulty):
+    items = iter(tf.data.Dataset.range(40))
+
+    @tf.function
+    def take():
+        if not faulty:
+            return next(items)
+        try:
+            return next(items)  # here
+        except StopIteration:
+            return tf.constant(-1, tf.int64)
+
+    with contextlib.suppress(tf.errors.OutOfRangeError):
+        for _ in range(41):
+            take()
+
+
 test_mode_dependent_path = cases(
     "mode-dependent-path",
     {
@@ -100,6 +118,7 @@ test_mode_dependent_path = cases(
         keras_mask_lost_at_the_boundary: ["_keras_mask"],
         numpy_argument_becomes_a_tensor: ["isinstance"],
         result_equal_to_another_value_of_the_run: ["x.shape[0] or 1"],
+        end_of_data_caught_inside: ["handler"],
         unknown_batch_size_in_one_line: ["x.shape[0]"],
         swallowed_numpy_error: ["numpy"],
         eager_only_branch_in_a_layer: ["hasattr"],

@@ -192,6 +192,8 @@ class CallRecorder:
         self._timeline.emit(Raised(places.failure_of(error, places.here()), event.function, event.id))
         if not isinstance(error, tf.errors.OutOfRangeError):
             self._keep_late(running, "raised")
+        elif running.witness or (event.user_defined and all(kept.reason != "exhausted" for kept in traced.witnesses)):
+            self._keep_late(running, "exhausted" if traced.reads_iterator else "raised")
 
     def _note_refusal(self, function: Any, arguments: Any, error: Exception, at: Optional[Location] = None) -> None:
         traced = self._traces.failed_trace(function, error, at)

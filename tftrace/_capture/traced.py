@@ -16,7 +16,7 @@ from tftrace._state.saved import Saved
 class Witness:
     """One call, saved completely enough to run again."""
 
-    # first, sample, state-changed, raised or non-finite
+    # first, sample, state-changed, raised, exhausted (its iterator was at its end) or non-finite
     reason: str
     step: int
     call: int

@@ -32,6 +32,10 @@ def _finding(evidence: Evidence) -> Finding:
         message = "This {subject} calls Python for its effect, but it is marked stateless and nothing uses its result, "
         message += "so the graph of {function} never runs it. Eagerly it runs on every call."
         fix = "Leave out stateful=False, or use the result."
+    elif variant == "tensor-array":
+        message = "Eagerly {subject} changes the array in place. In a graph it returns a new array, and {line} throws "
+        message += "that away, so the graph of {function} leaves the write out."
+        fix = "Keep the result: array = array.write(index, value)."
     elif kind == "pruned-op":
         message = "Eagerly {subject} raises in {line}. Nothing that {function} returns or assigns "
         message += "needs its result, so the graph leaves the op out and never sees the bad input."

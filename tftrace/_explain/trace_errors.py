@@ -44,7 +44,7 @@ _CAUSES = (
     ),
     (
         r"must also (be initialized|have a return)|must be defined before the loop"
-        r"|must have the same .* in the main and",
+        r"|must have the same .* in the main and|is None at the end of",
         "A condition or loop that depends on a tensor becomes one op, so every path through it must give the same "
         "names, with the same types.",
         "Give the name a value of the right type before the statement, and return from all branches or from none.",

@@ -92,6 +92,9 @@ class Examination:
             Inquiry(bench, subject, gaps, judge).explain()
             self._note(witness, "differs")
             return None
+        if witness.reason == "exhausted":
+            self._note(witness, "same")
+            return graph
         every: list[Gap] = differences.all_gaps(eager, graph, bench.names)
         try:
             compiled, gaps = self._compiler.examine(subject, graph) if self._compiler else ([], [])

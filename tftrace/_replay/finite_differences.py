@@ -94,7 +94,7 @@ def _check_variables(custom: CustomGradient) -> Iterator[Optional[tuple[float, f
 
     def value(variable: Any, point: Any) -> Any:
         variable.assign(point)
-        return tf.nest.flatten(function(*custom.args, **custom.kwargs))[0]
+        return _as_one(function(*custom.args, **custom.kwargs))
 
     with tf.GradientTape() as tape:
         custom.function(*custom.args, **custom.kwargs)
@@ -112,7 +112,7 @@ def _check_argument(custom: CustomGradient, index: int) -> Optional[tuple[float,
     for args in (wide, list(custom.args)):
 
         def value(point: Any, args: list[Any] = args) -> Any:
-            return tf.nest.flatten(function(*args[:index], point, *args[index + 1 :], **custom.kwargs))[0]
+            return _as_one(function(*args[:index], point, *args[index + 1 :], **custom.kwargs))
 
         try:
             return slope_mismatch(value, args[index])
@@ -120,6 +120,12 @@ def _check_argument(custom: CustomGradient, index: int) -> Optional[tuple[float,
             # It mixes its argument with float32 values of its own.
             continue
     return None
+
+
+def _as_one(outputs: Any) -> Any:
+    first, *rest = tf.nest.flatten(outputs)
+    alike = [output for output in rest if output.dtype == first.dtype]
+    return tf.concat([tf.reshape(output, [-1]) for output in (first, *alike)], 0) if alike else first
 
 
 def fused_op_slips(flow: Flow, losses: list[int]) -> list[Slip]:

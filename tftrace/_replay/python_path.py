@@ -4,6 +4,7 @@ from typing import Any, Callable, Optional
 
 from tftrace._capture.traced import Traced
 from tftrace._compat import functions
+from tftrace._graphs import library
 from tftrace._log.events import Location
 from tftrace._replay import branches, finite_differences
 from tftrace._replay.bench import Bench
@@ -18,6 +19,7 @@ from tftrace._state import places, syntax
 from tftrace._state.places import Owner, Spot
 from tftrace._state.slots import MISSING
 
+_LIST_WRITES = ("TensorListSetItem", "TensorListScatter")
 Judge = Callable[[Outcome], list[Gap]]
 
 
@@ -29,7 +31,7 @@ class Inquiry:
         self._eager_op, self._graph_op = self._first_ops()
 
     def explain(self) -> None:
-        if self._lost_attribute():
+        if self._lost_attribute() or self._discarded_write():
             return
         tracing, fresh = retrace(self._bench, self._subject)
         again = fresh and self._bench.graph(self._subject, fresh)
@@ -93,6 +95,19 @@ class Inquiry:
             condition=branch and branch.text,
         )
         return True
+
+    def _discarded_write(self) -> bool:
+        """An eager TensorArray is changed in place. In a graph, `write` only returns a changed one."""
+        source = self._bench.program(self._bench.graph_of(self._subject)[0]).source
+        for function in source.names():
+            definition = source.definition(function)
+            writes = [node for node in definition.node_def if node.op.startswith(_LIST_WRITES)]
+            needed = library.needed_nodes(definition) if writes else set()
+            for node in writes:
+                if node.name not in needed and (spot := _own_spot(source.stack(function, node.name))):
+                    self._report("pruned-op", "tensor-array", "TensorArray.write", places.locate(spot))
+                    return True
+        return False
 
     def _changed_since_tracing(self, again: Outcome) -> None:
         """A new trace differs from the old one, through something that no guard saw."""

@@ -105,6 +105,8 @@ def feed_of(batches: list[Any]) -> Feed:
 
 
 def _feed(witness: Witness) -> Feed:
+    if witness.reason == "exhausted":
+        return Feed([[]])
     feed = feed_of(witness.batches)
     iterators = [leaf for leaf in tf.nest.flatten(witness.arguments) if isinstance(leaf, tf.data.Iterator)]
     if not witness.batches and len(iterators) == 1:
