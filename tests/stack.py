@@ -17,8 +17,20 @@ _RELEASE = tuple(map(int, keras.__version__.split(".")[:2]))
 # Faults of early Keras 3 under tf.distribute, which tftrace rightly reports.
 SUMS_OVER_REPLICAS = not (3, 0) <= _RELEASE < (3, 5)
 FIT_SCALES_FOR_REPLICAS = not (3, 0) <= _RELEASE < (3, 8)
+# Before that, the last call of an epoch fails when it runs out of batches, and so gives no values.
+FIT_ENDS_CALLS_CLEANLY = not (3, 0) <= _RELEASE < (3, 8)
 
-__all__ = ["FIT_SCALES_FOR_REPLICAS", "KERAS_3", "SUMS_OVER_REPLICAS", "keras", "line_of", "loud", "np", "tf"]
+__all__ = [
+    "FIT_ENDS_CALLS_CLEANLY",
+    "FIT_SCALES_FOR_REPLICAS",
+    "KERAS_3",
+    "SUMS_OVER_REPLICAS",
+    "keras",
+    "line_of",
+    "loud",
+    "np",
+    "tf",
+]
 
 
 def loud(report):

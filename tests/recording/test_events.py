@@ -3,7 +3,7 @@ import warnings
 
 import pytest
 from programs import X, fit, regression_data, small_model
-from stack import keras, line_of, np, tf
+from stack import FIT_ENDS_CALLS_CLEANLY, keras, line_of, np, tf
 
 import tftrace
 
@@ -49,6 +49,8 @@ def assert_matches_hand(log, steps=14):
     ids=str,
 )
 def test_every_step_of_fit_has_the_gradients_computed_by_hand(options):
+    if "steps_per_execution" in options and not FIT_ENDS_CALLS_CLEANLY:
+        pytest.skip("see the test of a call that runs out of data")
     model = small_model()
     model.compile(keras.optimizers.SGD(0.05), "mse", **options)
     with tftrace.record(keep_gradients=[0, 8]) as log:
@@ -88,6 +90,22 @@ def test_a_loop_over_a_dataset_inside_the_function():
     assert "2 of 2 calls replayed" in str(log.explain_divergence())
 
 
+@pytest.mark.parametrize("taps", [True, False])
+def test_a_call_that_runs_out_of_data_is_said_to_lose_its_steps(taps):
+    step, data = _training_step(), tf.data.Dataset.from_tensor_slices(regression_data(rows=40)).batch(8)
+    one_step = tf.function(lambda batches: step(*next(batches)))
+    three_steps = tf.function(lambda batches: [one_step(batches) for _ in range(3)])
+    with tftrace.record(taps=taps) as log:
+        for batches in (iter(data), iter(data)):
+            three_steps(batches)
+            with pytest.raises(tf.errors.OutOfRangeError):
+                three_steps(batches)
+    assert [gradient.target is not None for gradient in log.gradients] == [taps] * 6
+    assert [update.step for update in log.updates] == list(range(6))
+    report = log.explain_divergence()
+    assert not report.diverged and any("ran out of data" in gap.reason for gap in report.unchecked)
+
+
 def test_a_loop_inside_xla_counts_its_steps_and_keeps_the_last():
     step, (x, y) = _training_step(), regression_data(rows=56)
 
@@ -104,7 +122,7 @@ def test_a_loop_inside_xla_counts_its_steps_and_keeps_the_last():
     ]
 
 
-@pytest.mark.parametrize("steps_per_execution", [1, 2])
+@pytest.mark.parametrize("steps_per_execution", [1, 2 if FIT_ENDS_CALLS_CLEANLY else 3])
 def test_without_taps_steps_are_counted_and_no_value_comes_out(steps_per_execution):
     with tftrace.record(taps=False) as log:
         fit(small_model(), steps_per_execution=steps_per_execution)

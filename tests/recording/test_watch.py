@@ -1,6 +1,6 @@
 import pytest
 from programs import X, fit, regression_data, small_model
-from stack import keras, np, tf
+from stack import FIT_ENDS_CALLS_CLEANLY, keras, np, tf
 
 import tftrace
 
@@ -21,6 +21,8 @@ def masked_loss(labels, prediction):
 
 @pytest.mark.parametrize("options", COMPILE_OPTIONS, ids=str)
 def test_the_locals_of_a_masked_loss_under_fit_equal_numpy(options):
+    if "steps_per_execution" in options and not FIT_ENDS_CALLS_CLEANLY:
+        pytest.skip("the third step gives no values")
     x, y = regression_data()
     model = small_model()
     plain = fit(small_model(), masked_loss, epochs=1, **options).get_weights()

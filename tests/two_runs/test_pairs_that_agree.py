@@ -3,7 +3,7 @@
 import pair_kit as kit
 import pytest
 from pair_kit import assert_agree, batches, loop, mlp, table
-from stack import KERAS_3, keras, np, tf
+from stack import FIT_ENDS_CALLS_CLEANLY, KERAS_3, keras, np, tf
 
 
 @pytest.mark.parametrize("wrap", [lambda step: step, tf.function, tf.function(jit_compile=True)])
@@ -26,7 +26,8 @@ def test_dict_inputs_and_two_outputs():
 
 
 def test_several_steps_per_execution():
-    assert_agree(lambda: kit.fit(mlp(), table(), compiling={"steps_per_execution": 3}), kit.fit_mlp)
+    steps = 3 if FIT_ENDS_CALLS_CLEANLY else 2
+    assert_agree(lambda: kit.fit(mlp(), table(), compiling={"steps_per_execution": steps}), kit.fit_mlp)
 
 
 def test_long_run():

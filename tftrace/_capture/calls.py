@@ -192,7 +192,9 @@ class CallRecorder:
         self._timeline.emit(Raised(places.failure_of(error, places.here()), event.function, event.id))
         if not isinstance(error, tf.errors.OutOfRangeError):
             self._keep_late(running, "raised")
-        elif running.witness or (event.user_defined and all(kept.reason != "exhausted" for kept in traced.witnesses)):
+            return
+        self._twins.after_end_of_data(traced)
+        if running.witness or (event.user_defined and all(kept.reason != "exhausted" for kept in traced.witnesses)):
             self._keep_late(running, "exhausted" if traced.reads_iterator else "raised")
 
     def _note_refusal(self, function: Any, arguments: Any, error: Exception, at: Optional[Location] = None) -> None:

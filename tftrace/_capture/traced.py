@@ -66,8 +66,10 @@ class Traced:
     variables: list[Any] = field(default_factory=list)
     variable_bytes: int = 0
     updates_variables: bool = False
-    # Where it runs without a twin: its taps, and the counter that tells how often those in loops ran.
-    untapped: Optional[tuple[list[Any], Any]] = None
+    taps: list[Any] = field(default_factory=list)
+    untapped: bool = False
+    # Where a call may take any number of steps: the update whose optimizer counts them.
+    counted_by: Optional[Any] = None
     reads_iterator: bool = False
     takes_gradients: bool = False
 

@@ -14,7 +14,6 @@ from tftrace._compat import functions, internals, tensors
 from tftrace._graphs import layout, library, runtime, taps
 from tftrace._graphs.layout import Layout
 from tftrace._graphs.library import Library
-from tftrace._graphs.taps import Tap
 from tftrace._log.events import Call
 
 _SHORT_SECONDS = 0.05
@@ -40,10 +39,11 @@ class Twins:
         traced.updates_variables = any(kind.startswith(("Assign", "ResourceApply", "ResourceSc")) for kind in kinds)
         traced.reads_iterator = not kinds.isdisjoint(library.ITERATOR_READS)
         name = traced.event.function
-        traced.untapped = (
-            placed,
-            _counter(placed) if kinds & {*library.LOOPS, *library.BRANCHES, "ReduceDataset"} else None,
-        )
+        traced.taps, traced.untapped = placed, True
+        called = [ref.name for _, node in source.nodes() for ref in library.callee_refs(node)]
+        if kinds & {*library.LOOPS, *library.BRANCHES, "ReduceDataset"} or len(called) > len(set(called)):
+            sites = [tap.receiver for tap in placed if isinstance(tap.receiver, UpdateSite)]
+            traced.counted_by = next((site for site in sites if site.counter), None)
         if not self._timeline.options.taps:
             if placed:
                 self._timeline.unchecked(f"values inside {name}", "taps=False keeps gradients and losses in the graph")
@@ -52,7 +52,7 @@ class Twins:
             self._timeline.unchecked(f"values inside {name}", reason)
         elif traced.replayable or placed:
             self._attach(atomic, source, name)
-            traced.untapped = None
+            traced.untapped = False
 
     def _attach(self, atomic: Any, source: Library, name: str) -> None:
         twin = runtime.attached_twin(atomic) or runtime.attach_twin(atomic, source)
@@ -83,8 +83,8 @@ class Twins:
 
     def before_call(self, traced: Traced) -> None:
         self._thread.outputs = None
-        if traced.untapped and traced.untapped[1] is not None:
-            self._thread.iterations = _count(traced.untapped[1])
+        if traced.untapped and traced.counted_by:
+            self._thread.iterations = _count(traced.counted_by)
 
     def after_call(self, traced: Traced, seconds: float, batches: list[Any], routine: bool) -> bool:
         """Emits the call, and then what came out of it. Returns whether that was put off."""
@@ -102,11 +102,18 @@ class Twins:
         if collected:
             self._probes.deliver(collected[0], collected[2], batches)
         if traced.untapped:
-            placed, counter = traced.untapped
-            for _ in range(1 if counter is None else _count(counter) - thread.iterations):
-                for tap in placed:
-                    self._probes.handlers[type(tap.receiver)].receive(tap.receiver, None, layout.nothing)
+            steps = _count(traced.counted_by) - thread.iterations if traced.counted_by else 1
+            for tap in traced.taps * steps:
+                self._probes.handlers[type(tap.receiver)].receive(tap.receiver, None, layout.nothing)
         return False
+
+    def after_end_of_data(self, traced: Traced) -> None:
+        """Such a call gives no outputs, and the optimizer's count may have run ahead of the steps that it took."""
+        twin = runtime.attached_twin(functions.atomic_of(traced.concrete))
+        plan = twin and self._probes.plan(twin.layout)
+        if traced.counted_by and not (plan and plan.updates == 1):
+            reason = "a call ran out of data, and any steps that it took before are not recorded or counted"
+            self._timeline.unchecked(traced.event.function, reason)
 
     def _emit_late(self, traced: Traced, seconds: float, plan: Plan, outputs: list[Any], batches: list[Any]) -> None:
         self._timeline.emit(Call(traced.event.function, traced.event.id, False, seconds))
@@ -119,13 +126,6 @@ class Twins:
                 twin.detach(atomic)
 
 
-def _counter(placed: list[Tap]) -> Any:
-    counters = [
-        tap.receiver.counter() for tap in placed if isinstance(tap.receiver, UpdateSite) and tap.receiver.counter
-    ]
-    return counters[0] if counters else None
-
-
-def _count(variable: Any) -> int:
-    part = tensors.components(variable)[0]
+def _count(site: Any) -> int:
+    part = tensors.components(site.counter())[0]
     return int(tensors.host_view(tensors.read(part.handle, part.dtype)))
