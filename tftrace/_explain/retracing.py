@@ -90,9 +90,8 @@ def _new_functions(run: Run, traces: list[Trace]) -> Finding:
     last = traces[-1]
     message = (
         f"A new tf.function was made from {last.function} {len(traces)} times, for "
-        f"{count(_calls(run, traces), 'call')} "
+        f"{count(_calls(run, traces), 'call')} with the same signature, and each was traced anew. {_cost(traces)}"
     )
-    message += f"with the same signature, and each was traced anew. {_cost(traces)}"
     fix = "Make the tf.function once, outside the loop, and pass what varies as tensors."
     related = others(last.call_site, last.definition)
     return Finding("retracing", WARNING, last.function, message, fix, last.call_site, related, step=traces[1].step)

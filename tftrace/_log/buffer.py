@@ -5,9 +5,8 @@ from collections import Counter, deque
 
 import numpy as np
 
-from tftrace._log.events import Call, Dropped, Event, Gradient, Raised, Seeded, Update, Value
+from tftrace._log.events import Dropped, Event, Gradient, Raised, Seeded, Value, is_per_step
 
-_PER_STEP = (Call, Gradient, Update, Value, Raised, Seeded)
 # Measured with tracemalloc: a struct, its boxed numbers and its slot in a list.
 _EVENT_BYTES = 240
 
@@ -29,7 +28,7 @@ class EventBuffer:
         self._reports: dict[str, Dropped] = {}
 
     def add(self, event: Event) -> None:
-        if not (isinstance(event, _PER_STEP) or getattr(event, "per_step", False)):
+        if not is_per_step(event):
             self._lasting.append(event)
             return
         self._per_step.append(event)

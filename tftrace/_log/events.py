@@ -247,3 +247,8 @@ class Dropped(Event):
     what: str
     count: int
     reason: str
+
+
+def is_per_step(event: Event) -> bool:
+    """These come with every step, so a long run thins them."""
+    return isinstance(event, (Call, Gradient, Raised, Seeded, Update, Value))

@@ -6,18 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tftrace._log import codec, files
-from tftrace._log.events import Call, Dropped, Event, Gradient, Raised, Seeded, Update, Value
+from tftrace._log.events import Dropped, Event, is_per_step
 from tftrace._log.privacy import check_omit
 
-_PER_STEP = (Call, Gradient, Raised, Seeded, Update, Value)
 # Shares of the budget. Steps are thinned between the two; the rest is kept for rarer events.
 _THIN_FROM, _STEPS_UNTIL = 0.75, 0.9
 _OVER_BUDGET = "the log file reached its disk budget"
 _TOO_LARGE = "too large for the log file"
-
-
-def is_per_step(event: Event) -> bool:
-    return isinstance(event, _PER_STEP) or getattr(event, "per_step", False)
 
 
 class Writer:
