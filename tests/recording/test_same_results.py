@@ -105,6 +105,22 @@ def test_errors_read_the_same(program):
     assert recorded == plain
 
 
+@pytest.mark.parametrize(("axis", "index", "loss"), [(0, 1, 14 + 3), (-1, 2, 14 + 4), (-1, -1, 14 + 4), (1, 7, 14 - 1)])
+def test_a_lookup_that_only_the_recorded_loss_needs_does_not_raise(axis, index, loss):
+    weight = tf.Variable(X)
+
+    @tf.function
+    def step(index):
+        with tf.GradientTape() as tape:
+            offset = tf.gather(tf.stack([X, tf.ones(3)]), index, axis=axis)
+            value = tf.reduce_sum(weight * weight) + tf.reduce_sum(offset)
+        return tape.gradient(value, weight)
+
+    with tftrace.record() as log:
+        assert step(tf.constant(index)).numpy().tolist() == [2, -4, 6]
+    assert log.gradients[0].target == loss
+
+
 def _patch_points():
     return [*patch_points().values(), sys.getprofile(), sys.gettrace(), print]
 

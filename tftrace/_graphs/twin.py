@@ -5,7 +5,7 @@ from typing import Any, Optional
 import tensorflow as tf
 
 from tftrace._compat import functions
-from tftrace._graphs import library, loops, taps
+from tftrace._graphs import library, lookups, loops, taps
 from tftrace._graphs.draft import END_OF_DATA, BatchRead, Draft, guessed_bytes
 from tftrace._graphs.editor import Editor, Ref
 from tftrace._graphs.layout import Layout
@@ -51,6 +51,8 @@ class TwinBuilder:
             shapes = [tensor.shape for tensor in graph.inputs[element]] if graph else []
             draft.add_batch(BatchRead(tuple(ref.dtype for ref in refs), False), refs, shapes)
         work: list[tuple[float, Any]] = [(tap.position + 0.5, tap) for tap in taps.taps_of(graph)]
+        if work and not compiled:
+            lookups.make_unneeded_lookups_safe(draft.editor)
         nodes = draft.editor.nodes
         for index, node in enumerate(nodes.values()):
             if node.op in library.ITERATOR_READS or library.callee_refs(node) or library.loop_stages(nodes, node):
