@@ -127,7 +127,9 @@ def test_recording_changes_no_bit(compiled):
         return model.get_weights()
 
     plain = train()
-    with tftrace.record():
+    # The documented exception: there, taking whole gradients out changes XLA's fusions.
+    options = {"keep_gradients": 0} if compiled and tf.__version__.startswith("2.21.") else {}
+    with tftrace.record(**options):
         recorded = train()
     assert all(np.array_equal(*both) for both in zip(plain, recorded))
 
