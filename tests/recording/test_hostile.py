@@ -3,6 +3,7 @@
 import cProfile
 import inspect
 import os
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -274,3 +275,17 @@ def test_pdb_stops_at_a_breakpoint_while_a_function_is_traced(tmp_path):
     """
     printed = _run_script(tmp_path, source)
     assert "{'gain': 1.0}" in printed and printed.split()[-2:] == ["stale-state", "True"]
+
+
+def test_an_equal_function_in_a_second_file_is_reported_there(tmp_path):
+    source = "config = {'gain': 1.0}\ndef scale(x):\n    return x * config['gain']\n"
+    modules = []
+    for name in ("first.py", "second.py"):
+        (tmp_path / name).write_text(source)
+        modules.append(runpy.run_path(str(tmp_path / name)))
+        scale = modules[-1]["scale"]
+        step = tf.function(scale)
+        with tftrace.record() as log:
+            for modules[-1]["config"]["gain"] in (1.0, 2.0):
+                step(X)
+        assert log.explain_divergence().findings[0].location.file.endswith(name)

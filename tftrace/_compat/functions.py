@@ -17,8 +17,8 @@ from tftrace._compat.internals import FuncGraph, Function, op_def
 from tftrace._state.places import (
     PACKAGE_DIR,
     Spot,
+    generated_from,
     is_tensorflow,
-    knows_generated,
     register_generated,
     traceback_spots,
 )
@@ -169,11 +169,12 @@ def register_conversion(original: Any, converted: Any, by_code: dict[Any, Any]) 
     """Notes which function, and which lines, a piece of AutoGraph's output stands for."""
     by_code[converted.__code__] = getattr(original, "__func__", original)
     file = converted.__code__.co_filename
-    if not knows_generated(file):
-        origins = converted.ag_source_map.items()
-        register_generated(
-            file, {at.lineno: (o.loc.filename, o.loc.lineno, o.function_name or "") for at, o in origins}
-        )
+    # AutoGraph reuses its output for an equal function in another file, as in a notebook cell that is run again.
+    home = None if hasattr(original, "__wrapped__") else original.__code__.co_filename
+    if generated_from(file) is None or home not in (None, generated_from(file)):
+        origins = {at.lineno: (origin.loc, origin.function_name) for at, origin in converted.ag_source_map.items()}
+        lines = {line: (home or loc.filename, loc.lineno, name or "") for line, (loc, name) in origins.items()}
+        register_generated(file, lines)
 
 
 def is_compiled(concrete: Any) -> bool:

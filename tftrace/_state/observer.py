@@ -96,7 +96,7 @@ class Observer:
             return
         function = self._converted.get(code)
         source = function.__code__ if function else code
-        generated_lambda = function is None and code.co_name == "<lambda>" and places.knows_generated(code.co_filename)
+        generated_lambda = function is None and code.co_name == "<lambda>" and places.generated_from(code.co_filename)
         # dataclass and namedtuple write their methods with exec.
         boilerplate = code.co_filename == "<string>" and (code.co_name.startswith("__") or first_argument == "_cls")
         if code.co_name in _COMPREHENSIONS or generated_lambda or boilerplate:

@@ -48,8 +48,8 @@ def register_generated(file: str, origins: dict[int, Spot]) -> None:
     _origins[file] = origins
 
 
-def knows_generated(file: str) -> bool:
-    return file in _origins
+def generated_from(file: str) -> Optional[str]:
+    return next((spot[0] for spot in _origins.get(file, {}).values()), None)
 
 
 @functools.cache
