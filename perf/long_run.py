@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -72,9 +73,8 @@ def _seconds(count, **sizes):
     explaining = time.perf_counter() - started
     with tempfile.TemporaryDirectory() as folder:
         log.save(Path(folder, "log"))
-        started = time.perf_counter()
-        tftrace.load(Path(folder, "log")).explain_divergence()
-        return explaining, time.perf_counter() - started
+        loads = timeit.repeat(lambda: tftrace.load(Path(folder, "log")).explain_divergence(), number=1, repeat=7)
+        return explaining, min(loads)
 
 
 def scaling():

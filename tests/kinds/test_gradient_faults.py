@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from programs import X, assert_found, assert_quiet, cases, explained, fit, regression_data, small_model
 from stack import keras, loud, np, tf
@@ -227,8 +229,12 @@ def test_a_custom_gradient_that_is_wrong_for_a_variable(mode):
             weight.assign_sub(0.01 * tape.gradient(loss, weight))
 
         MODES[mode](step)(tf.stack([X, X + 4]))
+        trained.append((weight, weight.numpy().tolist()))
 
+    trained = []
     assert_found(explained(program, tf.reduce_mean), "wrong-gradient", "scale")
+    gc.collect()
+    assert trained[0][0].numpy().tolist() == trained[0][1]
     assert_quiet(program, tf.reduce_sum)
 
 

@@ -100,10 +100,9 @@ def _check_variables(custom: CustomGradient) -> Iterator[Optional[tuple[float, f
         custom.function(*custom.args, **custom.kwargs)
     for variable in [found for found in tape.watched_variables() if found.dtype.name in _STEP][:_MOST_VARIABLES]:
         start = variable.read_value()
-        try:
-            yield slope_mismatch(functools.partial(value, variable), start, source=variable)
-        finally:
-            variable.assign(start)
+        pair = slope_mismatch(functools.partial(value, variable), start, source=variable)
+        variable.assign(start)
+        yield pair
 
 
 def _check_argument(custom: CustomGradient, index: int) -> Optional[tuple[float, float]]:
