@@ -171,11 +171,9 @@ class EagerOps:
 
     def span_of(self, tape: Any) -> Optional[TapeSpan]:
         span = self._spans.get(tape)
-        return (
-            span
-            if span is None or self._fits or span.entries is None
-            else replace(span, entries=None, start=0, detailed=False)
-        )
+        if span is None or self._fits or span.entries is None:
+            return span
+        return replace(span, entries=None, start=0, detailed=False)
 
     def gradient_taken(self, tape: Any) -> None:
         """Lets go of the step's tensors: one that still shares a variable's memory would make the update copy it."""

@@ -171,7 +171,8 @@ def register_conversion(original: Any, converted: Any, by_code: dict[Any, Any]) 
     file = converted.__code__.co_filename
     # AutoGraph reuses its output for an equal function in another file, as in a notebook cell that is run again.
     home = None if hasattr(original, "__wrapped__") else original.__code__.co_filename
-    if generated_from(file) is None or home not in (None, generated_from(file)):
+    known = generated_from(file)
+    if known is None or home not in (None, known):
         origins = {at.lineno: (origin.loc, origin.function_name) for at, origin in converted.ag_source_map.items()}
         lines = {line: (home or loc.filename, loc.lineno, name or "") for line, (loc, name) in origins.items()}
         register_generated(file, lines)

@@ -99,6 +99,13 @@ def needed_nodes(definition: Any) -> set[str]:
     return needed
 
 
+def unneeded_nodes(definition: Any, op_prefixes: tuple[str, ...]) -> list[Any]:
+    """The nodes of these kinds that pruning leaves out."""
+    found = [node for node in definition.node_def if node.op.startswith(op_prefixes)]
+    needed = needed_nodes(definition) if found else set()
+    return [node for node in found if node.name not in needed]
+
+
 def copy_of(definition: Any) -> Any:
     """A copy under a new name, whose kernels are its own."""
     copy = type(definition)()

@@ -10,10 +10,8 @@ from tftrace._graphs.editor import Editor, Ref
 
 def make_unneeded_lookups_safe(editor: Editor) -> None:
     """Wraps their indices round, so that a bad one cannot raise where the user's own graph does not."""
-    lookups = [node for node in editor.nodes.values() if node.op == "GatherV2"]
-    needed = library.needed_nodes(editor.definition) if lookups else set()
-    for node in lookups:
-        if node.name not in needed and tf.as_dtype(node.attr["Tindices"].type) in (tf.int32, tf.int64):
+    for node in library.unneeded_nodes(editor.definition, ("GatherV2",)):
+        if tf.as_dtype(node.attr["Tindices"].type) in (tf.int32, tf.int64):
             node.input[1] = _wrapped_indices(editor, node).name
 
 

@@ -81,8 +81,8 @@ def inline_choices(stack: list[Spot], lines: Lines) -> list[tuple[str, Spot]]:
     for file, line, function in [spot for spot in stack if places.owner_of(spot[0]) is Owner.USER]:
         source, ran = syntax.source_file(file), {number for name, number in lines if name == file}
         first = syntax.statement_lines(file, line)[0]
-        for node in source.nodes if line in ran or first in ran else ():
-            if isinstance(node, _SIMPLE) and node.lineno == first:
+        for node in syntax.statements_at(file, first) if line in ran or first in ran else ():
+            if isinstance(node, _SIMPLE):
                 for statement in (node, *_origins(source.enclosing(line), node, ran, first)):
                     if any(map(_may_choose, ast.walk(statement))):
                         found.append((syntax.text_of(statement), (file, statement.lineno, function)))

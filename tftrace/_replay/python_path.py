@@ -100,11 +100,8 @@ class Inquiry:
         """An eager TensorArray is changed in place. In a graph, `write` only returns a changed one."""
         source = self._bench.program(self._bench.graph_of(self._subject)[0]).source
         for function in source.names():
-            definition = source.definition(function)
-            writes = [node for node in definition.node_def if node.op.startswith(_LIST_WRITES)]
-            needed = library.needed_nodes(definition) if writes else set()
-            for node in writes:
-                if node.name not in needed and (spot := _own_spot(source.stack(function, node.name))):
+            for node in library.unneeded_nodes(source.definition(function), _LIST_WRITES):
+                if spot := _own_spot(source.stack(function, node.name)):
                     self._report("pruned-op", "tensor-array", "TensorArray.write", places.locate(spot))
                     return True
         return False

@@ -90,14 +90,14 @@ def _first_line(node: Definition) -> int:
     return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
 
 
-def _statements_at(file: str, line: int) -> list[ast.stmt]:
+def statements_at(file: str, line: int) -> list[ast.stmt]:
     nodes = source_file(file).nodes
     return [node for node in nodes if isinstance(node, ast.stmt) and node.lineno == line]
 
 
 def is_loop(file: str, line: int) -> bool:
     """A loop statement, or one that calls a loop of TensorFlow's."""
-    statements = _statements_at(file, line)
+    statements = statements_at(file, line)
     simple = [node for statement in statements if not hasattr(statement, "body") for node in ast.walk(statement)]
     return any(isinstance(node, (ast.For, ast.While)) for node in statements) or any(
         _is_named(node, name) for node in simple for name in ("map_fn", "while_loop", "scan", "foldl", "foldr")
@@ -112,7 +112,7 @@ def raises(file: str, line: int) -> bool:
 
 def mutations_under(file: str, line: int) -> Iterator[tuple[str, int]]:
     """Each container that the statement's body adds to, with the line."""
-    for statement in _statements_at(file, line):
+    for statement in statements_at(file, line):
         for node in ast.walk(statement):
             if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in MUTATORS:
                 yield text_of(node.func.value), node.lineno
