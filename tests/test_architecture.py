@@ -16,8 +16,9 @@ ALLOWED = {
     "_render": {"_log", "_explain"},
     "_compat": {"_state"},
     "_graphs": {"_log", "_state", "_compat"},
-    "_capture": {"_log", "_state", "_compat", "_graphs"},
-    "_replay": {"_log", "_state", "_compat", "_graphs", "_capture", "_explain"},
+    "_witness": {"_log", "_state", "_compat", "_graphs"},
+    "_capture": {"_log", "_state", "_compat", "_graphs", "_witness"},
+    "_replay": {"_log", "_state", "_compat", "_graphs", "_witness", "_explain"},
 }
 WITHOUT_TENSORFLOW = ("_log", "_state", "_explain", "_render")
 

@@ -133,8 +133,8 @@ class Log:
             self._replay_with(reference, time_budget)
         events = self.events
         reference_events = None if reference is None else reference.events
-        verdict = explain_run(events) if reference_events is None else explain_pair(events, reference_events)
-        return Report(silence(verdict, rules), events, reference_events)
+        explanation = explain_run(events) if reference_events is None else explain_pair(events, reference_events)
+        return Report(silence(explanation, rules), events, reference_events)
 
     def to_dataframe(self, event: Optional[str] = None) -> Any:
         """A pandas DataFrame of all events, or of one type such as "Call"; "Gradient" has a row for each variable."""
@@ -144,8 +144,8 @@ class Log:
         """Adds an event file to a TensorBoard directory. Without `report`, it explains with no replay."""
         if report is not None and not isinstance(report, Report):
             raise TypeError(f"report must be what explain_divergence() returns, not {type(report).__name__}")
-        verdict = (report or self.explain_divergence(replay=False))._verdict
-        return tensorboard.write_tensorboard(self.events, verdict, Path(directory))
+        explanation = (report or self.explain_divergence(replay=False))._explanation
+        return tensorboard.write_tensorboard(self.events, explanation, Path(directory))
 
     def export_chrome_trace(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Writes the timeline as JSON for Perfetto."""

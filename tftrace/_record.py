@@ -82,9 +82,15 @@ class _Recording:
         self._recorder.mark_section(name, opens)
 
     def replay(self, events: list[Event], seconds: float) -> None:
-        from tftrace._replay.session import replay
+        from tftrace._capture.handover import hand_over
+        from tftrace._replay import session
 
-        replay(self._recorder, events, seconds)
+        session.require_eager_code()
+        timeline = self._recorder.timeline
+        with self._recorder.paused():
+            recorded = timeline.safely(hand_over, self._recorder)
+            if recorded is not None:
+                session.replay(recorded, events, seconds, timeline)
 
 
 def record(

@@ -16,7 +16,7 @@ def filled(annotation, name=""):
         return f"text of {name}"
     if annotation is np.ndarray:
         return np.array([[1234.5, 2.0]], np.float32)
-    if origin is typing.Union:
+    if origin in (typing.Union, typing.Annotated):
         return filled(arguments[0], name)
     if origin is dict:
         return {filled(arguments[0], "a key"): filled(arguments[1], name)}

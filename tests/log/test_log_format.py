@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from every_event import every_event
 
-from tftrace._log import limits, privacy, store
+from tftrace._log import limits, store
 from tftrace._log.events import (
     Call,
     Dropped,
@@ -184,11 +184,6 @@ def test_evidence_keeps_the_facts_that_choose_its_wording(path, category, gone):
 def test_omitting_source_keeps_only_the_ignore_comment(path):
     place = Location("a.py", 1, source="secret()  # tftrace: ignore[xla] more secrets")
     assert round_trip([Seeded(1, place)], path, omit=["source"])[0].location.source == "# tftrace: ignore[xla]"
-
-
-def test_private_fields_are_declared_by_their_real_names():
-    for struct_type, fields in privacy.PRIVATE.items():
-        assert set(fields) <= set(struct_type.__struct_fields__)
 
 
 def test_omit_is_checked():

@@ -5,7 +5,8 @@ import dataclasses
 import msgspec
 import numpy as np
 
-from tftrace._explain.finding import Finding, Gap, Verdict
+from tftrace._explain.explanation import Explanation, Gap, Headlines
+from tftrace._explain.finding import Finding
 from tftrace._log import events as e
 
 LINE = e.Location("train.py", 14, "train_step", 'if step < config["warmup"]:  # ramp up')
@@ -29,7 +30,10 @@ def finding(**changes):
 
 def verdict(*findings, gaps=()):
     unchecked = tuple(Gap(*gap) for gap in gaps)
-    return Verdict(findings, unchecked, "Graph and eager diverge in train_step.", "Checked 1 function.")
+    headline = "Graph and eager diverge in train_step."
+    return Explanation(
+        findings, unchecked, Headlines("graph and eager agree", headline, headline), "Checked 1 function."
+    )
 
 
 def training(steps=6, names=("dense/kernel", "dense/bias"), scale=1.0, watched="mask"):

@@ -7,7 +7,7 @@ from made_logs import FINDING, finding, training, verdict
 import tftrace
 from tftrace._log.events import Location, Progress
 from tftrace._render.overview import render_overview
-from tftrace._render.terminal import render_verdict
+from tftrace._render.terminal import render_explanation
 
 HOSTILE = "a\x1b[2J\r\x07\x9b\u202eb"
 
@@ -35,7 +35,7 @@ def test_a_report_reads_as_a_compiler_message():
 
 def test_numbers_too_wide_to_stand_side_by_side_are_stacked():
     eager, graph = "eager " + "1" * 50, "graph " + "2" * 50
-    assert f"  loss   {eager}\n         {graph}\n" in render_verdict(
+    assert f"  loss   {eager}\n         {graph}\n" in render_explanation(
         verdict(finding(numbers=(("loss", eager, graph),)))
     )
 
@@ -43,7 +43,7 @@ def test_numbers_too_wide_to_stand_side_by_side_are_stacked():
 def test_paths_are_relative_only_where_that_is_shorter(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     near, far = Location(os.path.abspath("train.py"), 1), Location(os.path.abspath("/a.py"), 2)
-    printed = render_verdict(verdict(finding(location=near, related=(far,))))
+    printed = render_explanation(verdict(finding(location=near, related=(far,))))
     assert "--> train.py:1\n" in printed
     assert f"::: {far}\n" in printed
 
@@ -52,7 +52,7 @@ def test_control_characters_in_a_users_text_are_spelled_out():
     place = Location(HOSTILE, 1, source=HOSTILE)
     hostile = finding(message=HOSTILE, fix=HOSTILE, location=place, numbers=((HOSTILE,) * 3,))
     for printed in (
-        render_verdict(verdict(hostile, gaps=[(HOSTILE, HOSTILE)])),
+        render_explanation(verdict(hostile, gaps=[(HOSTILE, HOSTILE)])),
         render_overview(training(names=(HOSTILE,), watched=HOSTILE)),
     ):
         assert printed.replace("\n", "").isprintable()

@@ -10,13 +10,14 @@ import tensorflow as tf
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.state_changes import LONGEST_UNCHECKED, StateWatcher, next_thorough_call
 from tftrace._capture.timeline import Timeline
-from tftrace._capture.traced import Traced, Witness
+from tftrace._capture.traced import KeptCall, Traced
 from tftrace._capture.tracing import TraceRecorder
 from tftrace._capture.twins import Twins
 from tftrace._capture.witnesses import FIRST_CALLS, Witnesses
 from tftrace._compat import functions, internals, tensors
 from tftrace._log.events import Call, Location, Raised
 from tftrace._state import places
+from tftrace._witness.calls import Reason
 
 
 class _ThreadState(threading.local):
@@ -30,7 +31,7 @@ class _Running:
     def __init__(self, traced: Traced, arguments: Any, inputs: list[Any], outer_call: Optional[int]) -> None:
         self.traced, self.arguments, self.inputs, self.outer_call = traced, arguments, inputs, outer_call
         self.batches: list[Any] = []
-        self.witness: Optional[Witness] = None
+        self.witness: Optional[KeptCall] = None
         self.started = 0.0
         self.routine = False
 
@@ -96,13 +97,13 @@ class CallRecorder:
         self._non_finite_pending = True
         self.witnesses.pin_run_up()
 
-    def note_use(self, traced: Traced, arguments: Any, inputs: list[Any]) -> Optional[Witness]:
+    def note_use(self, traced: Traced, arguments: Any, inputs: list[Any]) -> Optional[KeptCall]:
         """Checks the guards of a trace that is about to run, and keeps the call if it is worth keeping."""
         changed = self._state.check(traced)
-        reason = "first" if not traced.calls else "state-changed" if changed else None
+        reason = Reason.FIRST if not traced.calls else Reason.STATE_CHANGED if changed else None
         witness = None
         if traced.replayable and (reason or self.witnesses.wants_sample(traced)):
-            witness = self.witnesses.keep(traced, reason or "sample", arguments, inputs)
+            witness = self.witnesses.keep(traced, reason or Reason.SAMPLE, arguments, inputs)
         self._count_use(traced)
         return witness
 
@@ -161,7 +162,7 @@ class CallRecorder:
             self._plan_routine(running.traced)
         if self._non_finite_pending:
             self._non_finite_pending = False
-            self._keep_late(running, "non-finite")
+            self._keep_late(running, Reason.NON_FINITE)
 
     def _plan_routine(self, traced: Traced) -> None:
         """Between two short graphs Python finds its caches cold, so asking each part on each call is dear."""
@@ -172,7 +173,7 @@ class CallRecorder:
             # Samples are taken at powers of two, which are among these.
             traced.routine_calls = next_thorough_call(traced.calls)
 
-    def _keep_late(self, running: _Running, reason: str) -> None:
+    def _keep_late(self, running: _Running, reason: Reason) -> None:
         """Only now is the call known to matter; its variables are as it left them."""
         if running.witness is not None:
             running.witness.reason = reason
@@ -191,11 +192,13 @@ class CallRecorder:
         self._timeline.emit(Call(event.function, event.id, False, time.perf_counter() - running.started))
         self._timeline.emit(Raised(places.failure_of(error, places.here()), event.function, event.id))
         if not isinstance(error, tf.errors.OutOfRangeError):
-            self._keep_late(running, "raised")
+            self._keep_late(running, Reason.RAISED)
             return
         self._twins.after_end_of_data(traced)
-        if running.witness or (event.user_defined and all(kept.reason != "exhausted" for kept in traced.witnesses)):
-            self._keep_late(running, "exhausted" if traced.reads_iterator else "raised")
+        if running.witness or (
+            event.user_defined and all(kept.reason != Reason.EXHAUSTED for kept in traced.witnesses)
+        ):
+            self._keep_late(running, Reason.EXHAUSTED if traced.reads_iterator else Reason.RAISED)
 
     def _note_refusal(self, function: Any, arguments: Any, error: Exception, at: Optional[Location] = None) -> None:
         traced = self._traces.failed_trace(function, error, at)
@@ -203,7 +206,7 @@ class CallRecorder:
             Raised(traced.event.failure or places.failure_of(error), traced.event.function, traced.event.id)
         )
         seen = any(other.event.failure == traced.event.failure for other in self.refused)
-        if not seen and len(self.refused) < 16 and self.witnesses.keep(traced, "raised", arguments, []):
+        if not seen and len(self.refused) < 16 and self.witnesses.keep(traced, Reason.RAISED, arguments, []):
             self.refused.append(traced)
 
     def _note_eager_call(self, function: Any) -> None:

@@ -13,6 +13,7 @@ from tftrace._graphs.eager_program import EagerProgram, RawOp
 from tftrace._log.events import Location
 from tftrace._state import places
 from tftrace._state.places import Owner, Spot, owner_of
+from tftrace._witness.gradients import CustomGradient, note_custom_gradient
 
 _MOST_OPS = 50_000
 # A CriticalSection stays locked for as long as the tensor of its lock is held.
@@ -33,13 +34,6 @@ class TapeSpan:
     detailed: bool = False
     # The tape is TensorFlow's own, and `location` is the function that it was given.
     in_py_function: bool = False
-
-
-@dataclass
-class CustomGradient:
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
 
 
 @dataclass
@@ -202,12 +196,6 @@ class EagerOps:
         if self.thread.open_tapes and len(self.custom_gradients) < _MOST_CUSTOM_GRADIENTS:
             self._timeline.safely(note_custom_gradient, self.custom_gradients, *args)
         return wrapped(*args, **kwargs)
-
-
-def note_custom_gradient(found: dict[Any, CustomGradient], function: Any, args: Any, kwargs: Any) -> None:
-    code = getattr(function, "__code__", None)
-    if code is not None and owner_of(code.co_filename) is Owner.USER:
-        found.setdefault(code, CustomGradient(function, args, kwargs))
 
 
 def _next_graph_position() -> int:

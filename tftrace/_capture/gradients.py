@@ -5,7 +5,7 @@ import itertools
 import math
 import struct
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Callable, Optional
 
@@ -19,26 +19,18 @@ from tftrace._compat import functions, internals, tensors
 from tftrace._graphs import cuts, dataflow
 from tftrace._graphs.dataflow import Flow
 from tftrace._graphs.eager_program import EagerProgram
+from tftrace._graphs.gradients import densify, gradient_parts, source_names
 from tftrace._graphs.layout import Opener
 from tftrace._graphs.taps import Number
 from tftrace._log.events import Gradient, GradientSite, PathCut, Shape, Source
 from tftrace._state import frames, places
 from tftrace._state.places import Owner
+from tftrace._witness.gradients import EagerStep, GradientTap
 
 # Sites outlive a recording inside traced graphs, so their ids are unique in the process.
 _site_ids = itertools.count()
 _MOST_SITES = 1024
 _MOST_EAGER_STEPS = 4
-
-
-@dataclass(frozen=True)
-class GradientTap:
-    site: GradientSite
-    target_shape: Shape
-    # How many of its numbers are norms.
-    norms: int
-    # For a replay, the names of the target and of each gradient's parts.
-    tensor_names: tuple[tuple[str, ...], ...] = ()
 
 
 @dataclass
@@ -68,17 +60,6 @@ class Taken:
         else:
             found = [functions.captured_handle(internals.default_graph(), variable)]
         return [tensors.key_of(tensor) for tensor in found if isinstance(tensor, tf.Tensor)]
-
-
-@dataclass
-class EagerStep:
-    """The forward pass behind one eager gradient."""
-
-    program: Flow
-    site: GradientSite
-    targets: list[Any]
-    source_keys: list[list[int]]
-    step: int
 
 
 class GradientRecorder:
@@ -249,35 +230,10 @@ class GradientRecorder:
                 self.non_finite_steps.append(step)
 
 
-def source_names(sources: list[Any]) -> list[str]:
-    """Distinct names: unnamed variables are all called `Variable`."""
-    seen: Counter[str] = Counter()
-    names = []
-    for index, source in enumerate(sources):
-        name = f"source {index}" if tensors.as_variable(source) is None else tensors.variable_name(source)
-        seen[name] += 1
-        names.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
-    return names
-
-
-def densify(values: np.ndarray, indices: np.ndarray, shape: Any) -> np.ndarray:
-    dense = np.zeros((shape[0] or int(indices.max(initial=-1)) + 1, *values.shape[1:]), values.dtype)
-    np.add.at(dense, indices, values)
-    return dense
-
-
 def _describe(name: str, shape: Shape, source: Any, gradient: Any) -> Source:
     is_variable = tensors.as_variable(source) is not None
     sparse = isinstance(gradient, tf.IndexedSlices)
     return Source(name, shape, tf.as_dtype(source.dtype).name, is_variable, gradient is None, sparse)
-
-
-def gradient_parts(gradient: Any) -> list[Any]:
-    if isinstance(gradient, tf.Tensor):
-        return [gradient]
-    if isinstance(gradient, tf.IndexedSlices):
-        return [gradient.values, gradient.indices]
-    return internals.differentiable_parts([gradient])[:1]
 
 
 def _norm_of(gradient: Any, source: Source) -> Number:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import platform
+from collections.abc import Iterator
 from typing import Any, Callable, Optional
 
 import tensorflow as tf
@@ -131,6 +132,19 @@ class Recorder:
             if error is not None:
                 self.timeline.emit(Raised(places.failure_of(error), left_block=True))
             self.timeline.emit(Progress(dict(self.calls.calls_by_trace), finished=True))
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Nothing is recorded inside this block, in which a replay runs the user's code again."""
+        was_enabled = self.patches.enabled, self.eager_ops.enabled
+        on_frame_end = self.traces.on_frame_end
+        try:
+            self.patches.enabled = self.eager_ops.enabled = False
+            self.traces.on_frame_end = None
+            yield
+        finally:
+            self.traces.on_frame_end = on_frame_end
+            self.patches.enabled, self.eager_ops.enabled = was_enabled
 
     def events(self) -> list[Event]:
         events = self.timeline.events()

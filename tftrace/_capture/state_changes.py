@@ -54,8 +54,9 @@ class StateWatcher:
     def _report(self, traced: Traced, guard: Guard) -> None:
         value, access = guard.current.describe(), guard.access
         written_at = self.written_at(traced, guard)
-        self._timeline.emit(StateChange(traced.event.id, access, value, written_at))
-        if not access.only_printed and not guard.current.equals(guard.traced):
+        differs = not guard.current.equals(guard.traced)
+        self._timeline.emit(StateChange(traced.event.id, access, value, written_at, differs))
+        if differs and not access.only_printed:
             message = f"{access.path} is now {value}, but the graph of {traced.event.function} keeps {access.value}"
             self._timeline.suspect("stale-state", message, (guard.owner is not None and written_at) or access.location)
 

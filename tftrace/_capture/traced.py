@@ -10,14 +10,14 @@ from tftrace._log.events import Location, Trace
 from tftrace._state.guards import Guard, GuardSet, Route
 from tftrace._state.observer import Impurity, Write
 from tftrace._state.saved import Saved
+from tftrace._witness.calls import Reason
 
 
 @dataclass(eq=False)
-class Witness:
+class KeptCall:
     """One call, saved completely enough to run again."""
 
-    # first, sample, state-changed, raised, exhausted (its iterator was at its end) or non-finite
-    reason: str
+    reason: Reason
     step: int
     call: int
     # As the user passed them, where the call came through a tf.function.
@@ -62,7 +62,7 @@ class Traced:
     passes: int = 0
     last_call: int = -1
     guard_set: Optional[GuardSet] = None
-    witnesses: list[Witness] = field(default_factory=list)
+    witnesses: list[KeptCall] = field(default_factory=list)
     variables: list[Any] = field(default_factory=list)
     variable_bytes: int = 0
     updates_variables: bool = False

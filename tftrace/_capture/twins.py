@@ -5,7 +5,6 @@ import threading
 import weakref
 from typing import Any, Callable, Optional
 
-from tftrace._capture.gradients import GradientTap
 from tftrace._capture.probes import Plan, Probes
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Traced
@@ -15,6 +14,7 @@ from tftrace._graphs import layout, library, runtime, taps
 from tftrace._graphs.layout import Layout
 from tftrace._graphs.library import Library
 from tftrace._log.events import Call
+from tftrace._witness.gradients import GradientTap
 
 _SHORT_SECONDS = 0.05
 

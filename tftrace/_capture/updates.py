@@ -11,12 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from tftrace._capture.eager_ops import EagerOps
-from tftrace._capture.gradients import source_names
 from tftrace._capture.probes import Probes
 from tftrace._capture.timeline import Timeline
 from tftrace._compat import keras, tensors
 from tftrace._compat.patching import Hook
 from tftrace._graphs import taps
+from tftrace._graphs.gradients import source_names
 from tftrace._graphs.layout import Opener
 from tftrace._graphs.taps import Number
 from tftrace._log.events import Location, OptimizerInfo, Update

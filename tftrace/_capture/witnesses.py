@@ -3,13 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
-import numpy as np
 import tensorflow as tf
 
 from tftrace._capture.timeline import Timeline
-from tftrace._capture.traced import Traced, Witness
+from tftrace._capture.traced import KeptCall, Traced
 from tftrace._compat import tensors
-from tftrace._state.slots import is_a
+from tftrace._witness.calls import Reason, detached
 
 # A small function keeps all of its first calls: a fault may need one particular input.
 FIRST_CALLS = 32
@@ -60,9 +59,9 @@ class Witnesses:
             return True
         return calls == 1 or (calls >= 16 and calls & (calls - 1) == 0)
 
-    def keep(self, traced: Traced, reason: str, arguments: Any, inputs: list[Any]) -> Optional[Witness]:
+    def keep(self, traced: Traced, reason: Reason, arguments: Any, inputs: list[Any]) -> Optional[KeptCall]:
         alike = [witness for witness in traced.witnesses if witness.reason == reason]
-        if reason == "sample":
+        if reason == Reason.SAMPLE:
             later = alike[FIRST_CALLS - 1 :] if traced.witnesses[0].bytes < _SMALL_BYTES else alike[1:]
             if len(later) >= _MOST_LATER_SAMPLES:
                 traced.witnesses.remove(later[0])
@@ -81,7 +80,7 @@ class Witnesses:
         state += [(write.route, write.route.save()) for write in traced.all_writes()]
         inputs = [tensors.to_host(tensor) if tensors.is_eager(tensor) else tensor for tensor in inputs]
         copied = arguments and detached(arguments)
-        witness = Witness(reason, self._timeline.step, traced.calls, copied, inputs, variables, state, bytes=size)
+        witness = KeptCall(reason, self._timeline.step, traced.calls, copied, inputs, variables, state, bytes=size)
         traced.witnesses.append(witness)
         self._bytes += size
         return witness
@@ -134,7 +133,7 @@ class Witnesses:
 
     def _make_room(self, size: int) -> bool:
         for traced in list(self._known.values()) if self._bytes + size > self._budget else ():
-            for witness in [witness for witness in traced.witnesses if witness.reason == "sample"]:
+            for witness in [witness for witness in traced.witnesses if witness.reason == Reason.SAMPLE]:
                 if size <= self._budget < self._bytes + size:
                     traced.witnesses.remove(witness)
                     self._bytes -= witness.bytes
@@ -162,14 +161,3 @@ def _snapshot(traced: Traced, inputs: list[Any]) -> dict[int, tuple[Any, Any]]:
             # Not initialised yet, or deleted.
             continue
     return snapshot
-
-
-def detached(value: Any, depth: int = 8) -> Any:
-    """The arguments, safe from a caller who refills its arrays and lists. Tensors keep their attributes."""
-    if is_a(value, np.ndarray):
-        return value.copy()
-    if depth and type(value) in (list, tuple):
-        return type(value)(detached(item, depth - 1) for item in value)
-    if depth and type(value) is dict:
-        return {key: detached(item, depth - 1) for key, item in value.items()}
-    return value

@@ -18,8 +18,8 @@ def explain(arguments: Namespace) -> int:
     logs = [load(path) for path in arguments.logs]
     if len(logs) == 1:
         return _conclude(logs[0].explain_divergence(ignore=arguments.ignore), arguments)
-    verdict = explain_workers([log.events for log in logs])
-    return _conclude(Report(silence(verdict, parse_rules(arguments.ignore))), arguments)
+    explanation = explain_workers([log.events for log in logs])
+    return _conclude(Report(silence(explanation, parse_rules(arguments.ignore))), arguments)
 
 
 def diff(arguments: Namespace) -> int:

@@ -10,7 +10,7 @@ from tftrace._cli import logs, run
 from tftrace._cli.output import BAD_INPUT, BadInput, tell
 from tftrace._errors import LogError
 from tftrace._explain.silence import parse_rules
-from tftrace._log.privacy import CATEGORIES
+from tftrace._log.marks import CATEGORIES
 from tftrace._version import __version__
 
 _EXIT_STATUS = "Exits with 0 for agreement, 1 for divergence and 2 for bad input."

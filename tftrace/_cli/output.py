@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from tftrace._render import text
-from tftrace._render.terminal import render_verdict, wants_colour
+from tftrace._render.terminal import render_explanation, wants_colour
 from tftrace._report import Report
 
 AGREEMENT, DIVERGENCE, BAD_INPUT = 0, 1, 2
@@ -24,7 +24,7 @@ def emit(words: str, stream: TextIO) -> None:
 
 
 def emit_report(report: Report, stream: TextIO) -> None:
-    emit(render_verdict(report._verdict, colour=wants_colour(stream)), stream)
+    emit(render_explanation(report._explanation, colour=wants_colour(stream)), stream)
 
 
 def tell(message: str) -> None:

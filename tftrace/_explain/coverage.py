@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tftrace._explain.finding import Gap
+from tftrace._explain.explanation import Gap
 from tftrace._explain.run import Run
 from tftrace._explain.wording import count, listed
 from tftrace._log.events import Dropped, Gradient, InternalError, Unchecked

@@ -11,7 +11,8 @@ from tftrace._explain import (
     stale_state,
     trace_errors,
 )
-from tftrace._explain.finding import DIVERGENCE, ONE_RUN_KINDS, SEVERITIES, WARNING, Finding, Verdict
+from tftrace._explain.explanation import Explanation, Headlines
+from tftrace._explain.finding import DIVERGENCE, ONE_RUN_KINDS, SEVERITIES, WARNING, Finding
 from tftrace._explain.run import Run
 from tftrace._explain.wording import count, listed
 from tftrace._log.events import Event, Gradient
@@ -21,7 +22,7 @@ from tftrace._log.evidence import Evidence, Replayed
 _FAMILIES = (trace_errors, paths, skipped_python, stale_state, randomness, compilers, gradients, retracing)
 
 
-def explain_run(events: list[Event]) -> Verdict:
+def explain_run(events: list[Event]) -> Explanation:
     run = Run(events)
     ranked = sorted((finding for family in _FAMILIES for finding in family.findings(run)), key=_rank)
     # One cause can show in several traces.
@@ -29,7 +30,12 @@ def explain_run(events: list[Event]) -> Verdict:
     for finding in ranked:
         causes.setdefault((finding.kind, finding.location or finding.subject, _name(finding)), finding)
     findings = tuple(causes.values())
-    return Verdict(findings, tuple(dict.fromkeys(coverage.gaps(run))), _headline(run, findings), coverage.summary(run))
+    return Explanation(
+        findings,
+        tuple(dict.fromkeys(coverage.gaps(run))),
+        Headlines("graph and eager agree", _headline(run, findings), _headline(run, findings)),
+        coverage.summary(run),
+    )
 
 
 def _name(finding: Finding) -> str:

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import NamedTuple, Optional
 
-from tftrace._explain.finding import DIVERGENCE, KINDS, Finding, Gap, Verdict
+from tftrace._explain.explanation import Explanation, Gap, Headlines
+from tftrace._explain.finding import DIVERGENCE, KINDS, Finding
 from tftrace._log.events import Location
 from tftrace._log.privacy import IGNORE_COMMENT
 
@@ -27,8 +28,8 @@ def parse_rules(ignore: Iterable[str]) -> tuple[Rule, ...]:
     return tuple(map(_parse_rule, [ignore] if isinstance(ignore, str) else ignore))
 
 
-def silence(verdict: Verdict, rules: tuple[Rule, ...] = ()) -> Verdict:
-    kept = tuple(finding for finding in verdict.findings if not _is_silenced(finding, rules))
+def silence(explanation: Explanation, rules: tuple[Rule, ...] = ()) -> Explanation:
+    kept = tuple(finding for finding in explanation.findings if not _is_silenced(finding, rules))
     misspelt = dict.fromkeys(
         Gap(f"the ignore comment at {place}", f"it silences nothing: {_unknown(kind)}")
         for finding in kept
@@ -36,14 +37,13 @@ def silence(verdict: Verdict, rules: tuple[Rule, ...] = ()) -> Verdict:
         for kind in _kinds_in_comment(place)
         if kind not in KINDS
     )
-    count = len(verdict.findings) - len(kept)
+    count = len(explanation.findings) - len(kept)
     return dataclasses.replace(
-        verdict,
+        explanation,
         findings=kept,
-        unchecked=(*verdict.unchecked, *misspelt),
-        silenced=verdict.silenced + count,
-        # The headline may describe a finding that is now gone.
-        headline=_headline(kept, count) if count else verdict.headline,
+        unchecked=(*explanation.unchecked, *misspelt),
+        silenced=explanation.silenced + count,
+        headlines=_headlines(explanation.headlines, kept, count),
     )
 
 
@@ -89,9 +89,11 @@ def _same_file(recorded: str, wanted: str) -> bool:
     return bool(tail) and whole[-len(tail) :] == tail
 
 
-def _headline(kept: tuple[Finding, ...], silenced: int) -> str:
+def _headlines(before: Headlines, kept: tuple[Finding, ...], silenced: int) -> Headlines:
+    """The earlier words may describe a finding that is now gone."""
+    if not silenced:
+        return before
     aside = f"{silenced} silenced finding{'s' if silenced > 1 else ''}"
     first = next((finding for finding in kept if finding.severity == DIVERGENCE), None)
-    if first is None:
-        return f"No divergence found, apart from {aside}."
-    return f"Divergence found: {first.kind} ({first.subject}), besides {aside}."
+    diverge = f"Divergence found: {first.kind} ({first.subject}), besides {aside}." if first else ""
+    return dataclasses.replace(before, agree=f"No divergence found, apart from {aside}.", diverge=diverge)

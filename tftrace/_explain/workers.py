@@ -7,7 +7,8 @@ from typing import Optional
 
 import numpy as np
 
-from tftrace._explain.finding import DIVERGENCE, SEVERITIES, WARNING, Finding, Gap, Verdict
+from tftrace._explain.explanation import Explanation, Gap, Headlines
+from tftrace._explain.finding import DIVERGENCE, SEVERITIES, WARNING, Finding
 from tftrace._explain.one_run import explain_run
 from tftrace._explain.two_runs import optimizer, variables, wording
 from tftrace._explain.two_runs.pair import Pair
@@ -18,7 +19,7 @@ _KIND = "replica-drift"
 _SAME_EVERYWHERE = "Compute it from something that all workers share, such as the step, or all-reduce it first."
 
 
-def explain_workers(logs: list[list[Event]]) -> Verdict:
+def explain_workers(logs: list[list[Event]]) -> Explanation:
     """Each worker is held against the first. Batches, losses and local gradients differ by design."""
     if len(logs) < 2:
         raise ValueError(f"comparing workers takes at least two logs, not {len(logs)}")
@@ -32,15 +33,17 @@ def explain_workers(logs: list[list[Event]]) -> Verdict:
             findings += _drift(pair)
             gaps += _gaps(pair)
             steps.append(pair.indices[-1] + 1 if pair.indices else 0)
-    verdicts = {name: explain_run(events) for name, events in named}
-    findings += _own_findings(verdicts)
-    gaps += [Gap(f"{gap.subject}, on {name}", gap.reason) for name, one in verdicts.items() for gap in one.unchecked]
+    explanations = {name: explain_run(events) for name, events in named}
+    findings += _own_findings(explanations)
+    gaps += [
+        Gap(f"{gap.subject}, on {name}", gap.reason) for name, one in explanations.items() for gap in one.unchecked
+    ]
     findings.sort(key=lambda finding: (SEVERITIES.index(finding.severity), finding.kind != _KIND, finding.step or 0))
     coverage = f"Compared the weights, optimizers, traces and Python state of {len(logs)} workers"
-    return Verdict(
+    return Explanation(
         tuple(findings),
         tuple(dict.fromkeys(gaps)),
-        _headline(findings, min(steps)),
+        Headlines("the workers stay together", _headline([], min(steps)), _headline(findings, min(steps))),
         f"{coverage} over {wording.counted(min(steps), 'step')}.",
     )
 
@@ -180,11 +183,11 @@ def _extra_traces(pair: Pair) -> list[Finding]:
     return []
 
 
-def _own_findings(verdicts: dict[str, Verdict]) -> list[Finding]:
+def _own_findings(explanations: dict[str, Explanation]) -> list[Finding]:
     """A cause that several workers share is said once."""
     grouped: dict[object, tuple[Finding, list[str]]] = {}
-    for name, verdict in verdicts.items():
-        for finding in verdict.findings:
+    for name, explanation in explanations.items():
+        for finding in explanation.findings:
             key = finding.kind, finding.subject, finding.location and finding.location.line
             grouped.setdefault(key, (finding, []))[1].append(name)
     return [

@@ -54,11 +54,6 @@ def is_compiled(definition: Any) -> bool:
     return functions.XLA_ATTR in definition.attr and definition.attr[functions.XLA_ATTR].b
 
 
-def has_random_kernel(node: Any) -> bool:
-    """The node keeps its place in a random stream inside its kernel."""
-    return "seed2" in node.attr or (node.op.endswith(("Dataset", "DatasetV2", "DatasetV3")) and "Shuffle" in node.op)
-
-
 def output_names(node: Any) -> list[str]:
     """How other nodes of a FunctionDef refer to each output of this one."""
     names = []

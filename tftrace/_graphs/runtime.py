@@ -4,7 +4,7 @@ from typing import Any, Callable, Optional
 
 import tensorflow as tf
 
-from tftrace._compat import functions, internals
+from tftrace._compat import functions, internals, op_traits
 from tftrace._graphs import library
 from tftrace._graphs.layout import Layout
 from tftrace._graphs.library import Library, Registered
@@ -53,7 +53,7 @@ def attached_twin(atomic: Any) -> Optional[TwinRuntime]:
 
 
 def draws_randomly(source: Library) -> bool:
-    return any(library.has_random_kernel(node) for _, node in source.nodes())
+    return any(op_traits.keeps_random_state(node.op) for _, node in source.nodes())
 
 
 def attach_twin(atomic: Any, source: Library) -> Optional[TwinRuntime]:

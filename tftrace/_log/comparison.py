@@ -1,11 +1,12 @@
 """What every recording keeps so that it can later be compared with another."""
 
-from typing import Optional
+from typing import Annotated, Optional
 
 import numpy as np
 from msgspec import Struct, field
 
 from tftrace._log.events import Event, Location, Shape
+from tftrace._log.marks import DATA, WEIGHTS
 
 
 class VariableInfo(Struct, frozen=True):
@@ -73,9 +74,9 @@ class Column(Struct, frozen=True):
     is_input: bool
     shape: tuple[int, ...]
     # Two numbers for each row; see `sketches.of_rows`.
-    rows: Optional[np.ndarray] = None
+    rows: Annotated[Optional[np.ndarray], DATA] = None
     # Minimum, maximum and root mean square.
-    extent: Optional[np.ndarray] = None
+    extent: Annotated[Optional[np.ndarray], DATA] = None
 
 
 class Batch(Event):
@@ -91,7 +92,7 @@ class Batch(Event):
 class Weights(Event):
     """Sketches of variables by key, between two steps."""
 
-    sketches: dict[int, np.ndarray] = field(default_factory=dict)
+    sketches: Annotated[dict[int, np.ndarray], WEIGHTS] = field(default_factory=dict)
 
 
 class Fit(Event):

@@ -1,10 +1,12 @@
 """What a recording writes. A saved log holds these fields by name: add fields with defaults, rename none."""
 
 import math
-from typing import Optional
+from typing import Annotated, Optional
 
 import numpy as np
 from msgspec import Struct
+
+from tftrace._log.marks import DATA, SOURCE, WEIGHTS
 
 Shape = Optional[tuple[Optional[int], ...]]
 
@@ -15,7 +17,7 @@ class Location(Struct, frozen=True):
     file: str
     line: int
     function: str = ""
-    source: str = ""
+    source: Annotated[str, SOURCE] = ""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -50,7 +52,8 @@ class Section(Event):
 
 class Failure(Struct, frozen=True):
     type: str
-    message: str
+    # Error messages quote both lines of code and values.
+    message: Annotated[str, SOURCE, DATA]
     location: Optional[Location] = None
 
 
@@ -58,9 +61,9 @@ class StateAccess(Struct, frozen=True):
     """Python state that a trace read or wrote, or an impure call that it made."""
 
     path: str
-    value: str
+    value: Annotated[str, DATA]
     location: Location
-    before: str = ""
+    before: Annotated[str, DATA] = ""
     # The tensor-dependent `if` or loop that the access was traced under.
     under: Optional[Location] = None
     only_printed: bool = False
@@ -68,13 +71,17 @@ class StateAccess(Struct, frozen=True):
     holds_tensor: bool = False
     accumulates: bool = False
     read_outside: Optional[Location] = None
+    # That line's path was followed to the very slot that is written. Otherwise it only has the same name.
+    reader_is_certain: bool = False
+    # For a write: the value is not what it was. The two descriptions are cut short, and cannot tell.
+    changed: bool = True
 
 
 class SignatureChange(Struct, frozen=True):
     argument: str
     how: str  # shape, dtype, value, object, structure, type or context
-    before: str
-    after: str
+    before: Annotated[str, DATA]
+    after: Annotated[str, DATA]
 
 
 class Trace(Event):
@@ -90,7 +97,7 @@ class Trace(Event):
     # False for a trace made before the block: its Python was not seen.
     observed: bool = True
     jit_compile: bool = False
-    inputs: dict[str, str] = {}
+    inputs: Annotated[dict[str, str], DATA] = {}
     outputs: str = ""
     variables: tuple[str, ...] = ()
     tensors: tuple[str, ...] = ()
@@ -118,8 +125,10 @@ class StateChange(Event):
 
     trace: int
     read: StateAccess
-    value: str
+    value: Annotated[str, DATA]
     written_at: Optional[Location] = None
+    # False where the value has come back to what the trace read.
+    differs: bool = True
 
 
 class Seeded(Event):
@@ -156,7 +165,7 @@ class Gradient(Event):
     target_shape: Shape = ()
     # Little-endian float64 norms, one for each source that is not missing.
     packed_norms: bytes = b""
-    tensors: Optional[dict[str, np.ndarray]] = None
+    tensors: Annotated[Optional[dict[str, np.ndarray]], WEIGHTS] = None
 
     @property
     def norms(self) -> dict[str, Optional[float]]:
@@ -207,9 +216,9 @@ class Update(Event):
 class Summary(Struct, frozen=True):
     shape: tuple[int, ...]
     dtype: str
-    minimum: Optional[float] = None
-    maximum: Optional[float] = None
-    mean: Optional[float] = None
+    minimum: Annotated[Optional[float], DATA] = None
+    maximum: Annotated[Optional[float], DATA] = None
+    mean: Annotated[Optional[float], DATA] = None
     non_finite: int = 0
 
 
@@ -223,7 +232,7 @@ class Value(Event):
     name: str
     summary: Summary
     # None once the value has been dropped for the memory budget.
-    array: Optional[np.ndarray] = None
+    array: Annotated[Optional[np.ndarray], DATA] = None
 
 
 class Raised(Event):

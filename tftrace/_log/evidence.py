@@ -1,18 +1,19 @@
 """What a replay writes. Findings are worded from these events alone."""
 
-from typing import Optional
+from typing import Annotated, Optional
 
 from msgspec import Struct, field
 
 from tftrace._log.events import Event, Location
+from tftrace._log.marks import DATA, WEIGHTS
 
 
 class Difference(Struct, frozen=True):
     """One result of a call, as each mode gave it."""
 
     what: str
-    eager: str
-    graph: str
+    eager: Annotated[str, DATA, WEIGHTS]
+    graph: Annotated[str, DATA, WEIGHTS]
 
 
 class ReplayStarted(Event):
@@ -25,7 +26,7 @@ class Replayed(Event):
     trace: int
     function: str
     outcome: str  # same, rounding, differs or stopped
-    detail: str = ""
+    detail: Annotated[str, DATA] = ""
 
 
 class Cleared(Event):

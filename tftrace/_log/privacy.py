@@ -11,28 +11,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tftrace._log import comparison, events, evidence
-
-SOURCE, DATA, WEIGHTS = CATEGORIES = ("source", "data", "weights")
-
-# Declare private fields here. A field is left out when any of its categories is omitted.
-# A field that holds arrays and is not listed counts as both data and weights.
-PRIVATE: dict[type, dict[str, tuple[str, ...]]] = {
-    events.Location: {"source": (SOURCE,)},
-    # Error messages quote both lines of code and values.
-    events.Failure: {"message": (SOURCE, DATA)},
-    events.StateAccess: {"value": (DATA,), "before": (DATA,)},
-    events.StateChange: {"value": (DATA,)},
-    events.SignatureChange: {"before": (DATA,), "after": (DATA,)},
-    events.Trace: {"inputs": (DATA,)},
-    events.Summary: {"minimum": (DATA,), "maximum": (DATA,), "mean": (DATA,)},
-    events.Value: {"array": (DATA,)},
-    events.Gradient: {"tensors": (WEIGHTS,)},
-    comparison.Column: {"rows": (DATA,), "extent": (DATA,)},
-    comparison.Weights: {"sketches": (WEIGHTS,)},
-    evidence.Difference: {"eager": (DATA, WEIGHTS), "graph": (DATA, WEIGHTS)},
-    evidence.Replayed: {"detail": (DATA,)},
-}
+from tftrace._log import events, evidence
+from tftrace._log.marks import CATEGORIES, DATA, SOURCE, WEIGHTS
 
 # `Evidence.facts`, by name. One that is not listed counts as data.
 _FACTS: dict[str, tuple[str, ...]] = {
@@ -69,12 +49,16 @@ def holds_arrays(annotation: Any) -> bool:
 
 @functools.cache
 def _omitted_fields(struct_type: type, omit: frozenset[str]) -> dict[str, Any]:
-    declared = PRIVATE.get(struct_type, {})
-    return {
-        field.name: field.type
-        for field in msgspec.structs.fields(struct_type)
-        if omit.intersection(declared.get(field.name, (DATA, WEIGHTS) if holds_arrays(field.type) else ()))
-    }
+    """The fields to leave out, each with its type."""
+    omitted = {}
+    for field in msgspec.structs.fields(struct_type):
+        if typing.get_origin(field.type) is typing.Annotated:
+            annotation, *marks = typing.get_args(field.type)
+        else:
+            annotation, marks = field.type, [DATA, WEIGHTS] if holds_arrays(field.type) else []
+        if omit.intersection(marks):
+            omitted[field.name] = annotation
+    return omitted
 
 
 class Redactor:

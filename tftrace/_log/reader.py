@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from tftrace._errors import LogError
-from tftrace._log import codec, limits, privacy
+from tftrace._log import codec, limits, marks
 from tftrace._log.events import Event, Unchecked
 
 _END_OF_LOG = "the end of the log"
@@ -32,9 +32,7 @@ def read(path: Path) -> list[Event]:
         raise LogError(f"cannot read {path}: {error.strerror or error}") from None
     omitted = header.get("omitted")
     if isinstance(omitted, list):
-        gaps += [
-            (word, "left out of this log on request") for word in (privacy.DATA, privacy.WEIGHTS) if word in omitted
-        ]
+        gaps += [(word, "left out of this log on request") for word in (marks.DATA, marks.WEIGHTS) if word in omitted]
     return _with_gaps(events, gaps)
 
 

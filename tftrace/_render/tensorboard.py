@@ -10,19 +10,19 @@ from typing import Any, Optional
 
 import numpy as np
 
-from tftrace._explain.finding import Verdict
+from tftrace._explain.explanation import Explanation
 from tftrace._log import files
 from tftrace._log.comparison import ForwardPass, VariableInfo, Weights
 from tftrace._log.events import Event, Gradient, Update, Value
 from tftrace._render.outline import Outline
-from tftrace._render.terminal import render_verdict
+from tftrace._render.terminal import render_explanation
 
 # TensorBoard itself samples each curve down to this many points.
 MAX_STEPS = 1000
 _BINS = 30
 
 
-def write_tensorboard(events: list[Event], verdict: Verdict, directory: Path) -> Path:
+def write_tensorboard(events: list[Event], explanation: Explanation, directory: Path) -> Path:
     try:
         from tensorboard.compat.proto import event_pb2, types_pb2
         from tensorboard.summary.writer.record_writer import RecordWriter
@@ -34,7 +34,7 @@ def write_tensorboard(events: list[Event], verdict: Verdict, directory: Path) ->
     now = time.time()
     path = directory / f"events.out.tfevents.{int(now)}.{secrets.token_hex(4)}.tftrace"
     # TensorBoard renders text as Markdown, which leaves the inside of a <pre> block alone.
-    words = f"<pre>{html.escape(render_verdict(verdict))}</pre>".encode()
+    words = f"<pre>{html.escape(render_explanation(explanation))}</pre>".encode()
     report = {
         "tag": "findings",
         "metadata": {"plugin_data": {"plugin_name": "text"}},

@@ -4,7 +4,8 @@ import os
 import textwrap
 from typing import TextIO
 
-from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding, Verdict
+from tftrace._explain.explanation import Explanation
+from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding
 from tftrace._log.events import Location
 from tftrace._render import text
 
@@ -25,17 +26,19 @@ def wants_colour(stream: TextIO) -> bool:
     return not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb" and stream.isatty()
 
 
-def render_verdict(verdict: Verdict, *, colour: bool = False) -> str:
+def render_explanation(explanation: Explanation, *, colour: bool = False) -> str:
     paint = Painter(colour)
-    headline = "\n".join(paint("strong", line) for line in wrapped(verdict.headline))
-    footer = wrapped(coverage_of(verdict))
-    for gap in verdict.unchecked:
+    headline = "\n".join(paint("strong", line) for line in wrapped(explanation.headline))
+    footer = wrapped(coverage_of(explanation))
+    for gap in explanation.unchecked:
         footer += _labelled("unchecked:", str(gap), paint, WARNING, indent="")
-    return "\n\n".join([headline, *(_finding(finding, paint) for finding in verdict.findings), "\n".join(footer)])
+    return "\n\n".join([headline, *(_finding(finding, paint) for finding in explanation.findings), "\n".join(footer)])
 
 
-def coverage_of(verdict: Verdict) -> str:
-    return verdict.coverage + (f" Silenced {text.counted(verdict.silenced, 'finding')}." if verdict.silenced else "")
+def coverage_of(explanation: Explanation) -> str:
+    return explanation.coverage + (
+        f" Silenced {text.counted(explanation.silenced, 'finding')}." if explanation.silenced else ""
+    )
 
 
 def remarks_on(finding: Finding) -> list[str]:
@@ -73,6 +76,8 @@ def _finding(finding: Finding, paint: Painter) -> str:
         lines += _source(":::", related, paint)
     lines += wrapped(finding.message, "  ", "  ")
     lines += _numbers(finding)
+    if finding.proof:
+        lines += _labelled("proof:", finding.proof, paint, "strong", indent="  ")
     return "\n".join(lines + _labelled("fix:", finding.fix, paint, "fix", indent="  "))
 
 

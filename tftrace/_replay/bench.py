@@ -4,11 +4,8 @@ import contextlib
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, Callable, Optional
 
-from tftrace._capture.recorder import Recorder
-from tftrace._capture.traced import Traced, Witness
-from tftrace._capture.updates import UpdateSite
 from tftrace._compat import functions, pipelines, tensors
-from tftrace._graphs import library, taps
+from tftrace._graphs import library
 from tftrace._graphs.library import Library
 from tftrace._log.events import Event, Location
 from tftrace._log.evidence import Cleared, Evidence, NotReplayed
@@ -22,15 +19,19 @@ from tftrace._replay.stops import Stop
 from tftrace._replay.subject import Subject, subject_of
 from tftrace._replay.trial import State, Trial
 from tftrace._state.saved import Saved
+from tftrace._witness.calls import Witness
+from tftrace._witness.recorded import Recorded
+from tftrace._witness.traces import TraceFacts
 
 _MOST_DIFFERENCES = 3
 
 
 class Bench:
-    def __init__(self, sandbox: Sandbox, traced: Traced, recorder: Recorder, emit: Callable[[Event], None]) -> None:
+    def __init__(self, sandbox: Sandbox, traced: TraceFacts, recorded: Recorded, emit: Callable[[Event], None]) -> None:
         self.sandbox, self.traced, self.emit = sandbox, traced, emit
-        self.traces = recorder.traces
-        names = recorder.gradients.names_by_handle
+        self.recorded = recorded
+        self.spoiled: list[Witness] = []
+        names = dict(recorded.variable_names)
         self.names = {tensors.key_of(part.handle): tensors.variable_name(part) for part in traced.variables} | names
         self.found: list[Evidence] = []
         self.ops_run = 0
@@ -49,11 +50,11 @@ class Bench:
     def trial(self, subject: Subject, state: State = ()) -> Iterator[Trial]:
         """From the witness's variables, with what the trace read as it was when traced, unless `state` differs."""
         traced, witness = self.traced, subject.witness
-        held: dict[Any, Saved] = dict(pair for member in reversed(traced.family()) for pair in member.models)
+        held: dict[Any, Saved] = dict(traced.models)
         held.update(witness.state)
-        held.update((guard.route, guard.traced) for _, guard in traced.owned_guards())
+        held.update((guard.route, guard.traced) for guard in traced.reads)
         # A tensor that tracing left in Python state is of no use to eager code.
-        held.update((write.route, write.before) for write in traced.all_writes() if write.access.holds_tensor)
+        held.update((write.route, write.before) for write in traced.writes if write.access.holds_tensor)
         changed = dict(state)
         ordered = [*((route, saved) for route, saved in held.items() if route not in changed), *changed.items()]
         roots = [subject.function, getattr(subject.function, "python_function", None), traced.instance]
@@ -90,10 +91,6 @@ class Bench:
 
     def holds_any(self, subject: Subject, op_types: Container[str]) -> bool:
         return any(node.op in op_types for _, node in self.program(self.graph_of(subject)[0]).source.nodes())
-
-    def scales_loss(self, concrete: Any) -> bool:
-        placed = [tap.receiver for graph in self.program(concrete).source.graphs() for tap in taps.taps_of(graph)]
-        return any(isinstance(site, UpdateSite) and site.optimizer.scales_loss for site in placed)
 
     def graph(self, subject: Subject, other: Optional[tuple[Any, list[Any]]] = None, **options: Any) -> Outcome:
         """The trace, interpreted."""

@@ -75,7 +75,7 @@ class CompilerCheck:
             )
 
     def _loss_scale_overflowed(self, subject: Subject, gaps: list[Gap]) -> bool:
-        return self._bench.scales_loss(self._bench.graph_of(subject)[0]) and any(
+        return self._bench.traced.scales_loss and any(
             re.search(r"(dynamic|loss)_scale afterwards", gap.name) for gap in gaps
         )
 

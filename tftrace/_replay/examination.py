@@ -1,12 +1,11 @@
 """Takes one trace through every experiment."""
 
-from typing import Any, Callable, Optional
+from typing import Any, Optional
 
 import tensorflow as tf
 
-from tftrace._capture.traced import Witness
 from tftrace._compat import tensors
-from tftrace._log.events import Event, Location
+from tftrace._log.events import Event
 from tftrace._log.evidence import Replayed
 from tftrace._replay import differences, finite_differences, random_streams, skipped_python, stale_state
 from tftrace._replay.bench import Bench
@@ -18,18 +17,18 @@ from tftrace._replay.python_path import Inquiry
 from tftrace._replay.stops import Stop
 from tftrace._replay.subject import Subject
 from tftrace._state import places, syntax
-from tftrace._state.guards import Guard
+from tftrace._witness.calls import Reason, Witness
 
 # Calls that were only sampled are replayed until this many ops have run for the trace.
 _SAMPLE_OPS = 12_000
 
 
 class Examination:
-    def __init__(self, bench: Bench, events: list[Event], written_at: Callable[[Guard], Optional[Location]]) -> None:
-        self._bench, self._events, self._written_at = bench, events, written_at
+    def __init__(self, bench: Bench, events: list[Event]) -> None:
+        self._bench, self._events = bench, events
         self._compiler: Optional[CompilerCheck] = CompilerCheck(bench)
         witnesses = bench.traced.witnesses
-        self._waiting = sorted(witnesses, key=lambda w: (w is not witnesses[0], w.reason == "sample", w.call))
+        self._waiting = sorted(witnesses, key=lambda w: (w is not witnesses[0], w.reason is Reason.SAMPLE, w.call))
         self._ops_before = 0
 
     def begin(self) -> None:
@@ -45,9 +44,9 @@ class Examination:
         if skipped_python.examine_impurities(bench, subject, eager):
             self._note(witness, "differs")
             return
-        stale_state.examine(bench, self._written_at)
+        stale_state.examine(bench)
         found = len(bench.found)
-        spread = [bench.subject(other) for other in [*waiting[:6], *waiting[-1:]]] if bench.traced.all_writes() else []
+        spread = [bench.subject(other) for other in [*waiting[:6], *waiting[-1:]]] if bench.traced.writes else []
         skipped_python.examine_writes(bench, [subject, *spread])
         if len(bench.found) > found:
             self._note(witness, "differs")
@@ -63,7 +62,7 @@ class Examination:
         """Later calls: a fault may need a particular input."""
         bench = self._bench
         for witness in self._waiting:
-            if witness.reason == "sample" and bench.ops_run - self._ops_before > _SAMPLE_OPS:
+            if witness.reason is Reason.SAMPLE and bench.ops_run - self._ops_before > _SAMPLE_OPS:
                 return
             subject = bench.subject(witness)
             eager = bench.eager(subject)
@@ -92,7 +91,7 @@ class Examination:
             Inquiry(bench, subject, gaps, judge).explain()
             self._note(witness, "differs")
             return None
-        if witness.reason == "exhausted":
+        if witness.reason is Reason.EXHAUSTED:
             self._note(witness, "same")
             return graph
         every: list[Gap] = differences.all_gaps(eager, graph, bench.names)
@@ -105,7 +104,7 @@ class Examination:
             self._note(witness, "differs")
             return None
         if _spoils_a_weight(bench, graph):
-            witness.reason = "non-finite"
+            bench.spoiled.append(witness)
         sized = [gap for gap in [*every, *compiled] if gap.scale]
         largest = max(sized, key=lambda gap: gap.size, default=None)
         self._note(

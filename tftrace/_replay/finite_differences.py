@@ -9,7 +9,6 @@ from typing import Any, Callable, Optional
 import numpy as np
 import tensorflow as tf
 
-from tftrace._capture.eager_ops import CustomGradient
 from tftrace._compat import functions, internals, tensors
 from tftrace._graphs.dataflow import Flow
 from tftrace._graphs.eager_program import EagerOp, parse
@@ -20,6 +19,7 @@ from tftrace._replay.op_runner import RanOp
 from tftrace._replay.outcome import GRADIENT, Outcome
 from tftrace._replay.subject import Subject
 from tftrace._state import places
+from tftrace._witness.gradients import CustomGradient
 
 # The step, relative to the size of the input, and the disagreement that counts.
 _STEP = {"float64": (1e-6, 1e-3), "float32": (3e-3, 3e-2)}

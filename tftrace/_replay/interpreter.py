@@ -7,12 +7,12 @@ from typing import Any, Callable, Optional
 import numpy as np
 import tensorflow as tf
 
-from tftrace._capture.gradients import GradientTap
 from tftrace._compat import internals, tensors
 from tftrace._graphs import library, taps
 from tftrace._graphs.library import Library
 from tftrace._replay.op_runner import PYTHON_CALLS, OpRunner
 from tftrace._state.places import Spot
+from tftrace._witness.gradients import GradientTap
 
 NodeId = tuple[str, str]
 

@@ -6,8 +6,6 @@ from typing import Any, Optional
 import numpy as np
 import tensorflow as tf
 
-from tftrace._capture.gradients import EagerStep
-from tftrace._capture.witnesses import RunUp
 from tftrace._compat import tensors
 from tftrace._graphs.dataflow import PASSING, Flow, carries_values
 from tftrace._graphs.eager_program import EagerOp
@@ -20,6 +18,8 @@ from tftrace._replay.outcome import GRADIENT, LOSS, VARIABLE, Outcome
 from tftrace._replay.sandbox import Sandbox
 from tftrace._replay.subject import feed_of, handles
 from tftrace._replay.trial import Trial
+from tftrace._witness.gradients import EagerStep
+from tftrace._witness.recorded import RunUp
 
 # Ops whose slope is infinite or undefined somewhere.
 _SINGULAR = ("Sqrt", "Rsqrt", "Log", "Log1p", "Pow", "RealDiv", "Div", "Reciprocal", "Acos", "Asin", "Atanh", "Acosh")
@@ -134,7 +134,7 @@ def _operands(op: Any) -> str:
 
 def in_run_up(sandbox: Sandbox, run_up: RunUp, bench_for: Any) -> Optional[tuple[Bench, Origin]]:
     """Runs every call since the last snapshot, then looks closely at the first that goes wrong."""
-    with Trial(sandbox, Feed(), {}, []).entered(run_up.variables.values()) as outer:
+    with Trial(sandbox, Feed(), {}, []).entered(run_up.variables) as outer:
         for traced, step, inputs, batches in run_up.calls:
             bench = bench_for(traced)
             program, given = bench.program(traced.concrete), handles(inputs)
@@ -147,7 +147,7 @@ def in_run_up(sandbox: Sandbox, run_up: RunUp, bench_for: Any) -> Optional[tuple
                 ]
             if outcome.stop:
                 raise outcome.stop
-            if origin and (origin.variant != "backward" or not bench.scales_loss(traced.concrete)):
+            if origin and (origin.variant != "backward" or not traced.scales_loss):
                 return bench, origin
             outer.set_variables(after)
     return None

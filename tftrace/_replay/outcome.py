@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Optional
 import numpy as np
 import tensorflow as tf
 
-from tftrace._capture.gradients import densify
 from tftrace._compat import functions, tensors
 from tftrace._graphs.dataflow import Flow
+from tftrace._graphs.gradients import densify
 from tftrace._replay.op_runner import OpRunner
 from tftrace._replay.stops import Stop
 from tftrace._replay.tracer import Tracer

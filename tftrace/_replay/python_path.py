@@ -2,7 +2,6 @@
 
 from typing import Any, Callable, Optional
 
-from tftrace._capture.traced import Traced
 from tftrace._compat import functions
 from tftrace._graphs import library
 from tftrace._log.events import Location
@@ -18,6 +17,7 @@ from tftrace._replay.trial import State
 from tftrace._state import places, syntax
 from tftrace._state.places import Owner, Spot
 from tftrace._state.slots import MISSING
+from tftrace._witness.traces import TraceFacts
 
 _LIST_WRITES = ("TensorListSetItem", "TensorListScatter")
 Judge = Callable[[Outcome], list[Gap]]
@@ -219,10 +219,10 @@ def retrace(bench: Bench, subject: Subject) -> tuple[Outcome, Optional[tuple[Any
         return trial.python(trace, tracing=True)
 
 
-def before_tracing(traced: Traced) -> State:
+def before_tracing(traced: TraceFacts) -> State:
     """Undoes what tracing wrote, but not what it added: a built layer needs the attributes that `build` gave it."""
-    unbuilt = [pair for member in traced.family() for pair in member.unbuilt]
-    return [(write.route, write.before) for write in traced.all_writes() if write.before.value is not MISSING] + unbuilt
+    unbuilt = list(traced.unbuilt)
+    return [(write.route, write.before) for write in traced.writes if write.before.value is not MISSING] + unbuilt
 
 
 def _own_spot(stack: list[Spot]) -> Optional[Spot]:

@@ -86,7 +86,7 @@ def _traces_sharing_a_stream(bench: Bench, subject: Subject) -> int:
         shapes = [op and str(op.outputs[0].shape) for op in ops]
         return [(node.attr["seed"].i, node.attr["seed2"].i, shape) for (_, node), shape in zip(found, shapes)]
 
-    called = [other for other in bench.traces.lineage(bench.traced.event) if other.witnesses]
+    called = [o for o in bench.recorded.traces if o.witnesses and o.event.function_id == bench.traced.event.function_id]
     return 0 if bench.uses_xla(subject) else list(map(kernels, called)).count(kernels(bench.traced))
 
 

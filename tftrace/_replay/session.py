@@ -6,8 +6,6 @@ import time
 from functools import partial
 from typing import Any, Callable, Optional
 
-from tftrace._capture.recorder import Recorder
-from tftrace._capture.traced import Traced, Witness
 from tftrace._compat import internals, tensors
 from tftrace._log.events import Event, Trace
 from tftrace._log.evidence import Evidence, NotReplayed, ReplayStarted
@@ -19,29 +17,29 @@ from tftrace._replay.op_runner import Feed
 from tftrace._replay.sandbox import Sandbox
 from tftrace._replay.stops import OutOfTime, Stop
 from tftrace._replay.trial import Trial
+from tftrace._witness.calls import Reason
+from tftrace._witness.recorded import Recorded
+from tftrace._witness.traces import TraceFacts
 
 # Traces of one function differ only in their arguments, so the first and the last few stand for all.
 _TRACES_PER_FUNCTION = 8
 _QUIET_SECONDS = 2.0
 
 
-def replay(recorder: Recorder, events: list[Event], seconds: float) -> None:
+def require_eager_code() -> None:
     if not internals.executing_eagerly() or internals.under_tape():
         raise RuntimeError("explain_divergence cannot replay inside a tf.function or a tape; call it between steps")
-    was_enabled = recorder.patches.enabled, recorder.eager_ops.enabled
-    recorder.patches.enabled = recorder.eager_ops.enabled = False
-    on_frame_end, recorder.traces.on_frame_end = recorder.traces.on_frame_end, None
-    try:
-        _Session(recorder, events, Sandbox(seconds)).run()
-    finally:
-        recorder.traces.on_frame_end = on_frame_end
-        recorder.patches.enabled, recorder.eager_ops.enabled = was_enabled
+
+
+def replay(recorded: Recorded, events: list[Event], seconds: float, timeline: Any) -> None:
+    _Session(recorded, events, Sandbox(seconds), timeline).run()
 
 
 class _Session:
-    def __init__(self, recorder: Recorder, events: list[Event], sandbox: Sandbox) -> None:
+    def __init__(self, recorder: Recorded, events: list[Event], sandbox: Sandbox, timeline: Any) -> None:
+        self._timeline = timeline
         self._recorder, self._events, self._sandbox = recorder, events, sandbox
-        self._benches: dict[Traced, Bench] = {}
+        self._benches: dict[TraceFacts, Bench] = {}
         self._said: set[tuple[str, str]] = set()
 
     def run(self) -> None:
@@ -51,7 +49,7 @@ class _Session:
             for index, (subject, job) in enumerate(jobs):
                 progress.show(f"tftrace: replaying {subject} ({index + 1} of {len(jobs)})")
                 try:
-                    self._recorder.timeline.safely(self._attempt, subject, job)
+                    self._timeline.safely(self._attempt, subject, job)
                 except (OutOfTime, KeyboardInterrupt) as halt:
                     reason = "the time budget ran out" if isinstance(halt, OutOfTime) else "the replay was interrupted"
                     for left, _ in jobs[index:]:
@@ -72,9 +70,9 @@ class _Session:
             if (event.subject, event.reason) in self._said:
                 return
             self._said.add((event.subject, event.reason))
-        self._recorder.timeline.emit(event)
+        self._timeline.emit(event)
 
-    def _bench(self, traced: Traced) -> Bench:
+    def _bench(self, traced: TraceFacts) -> Bench:
         if traced not in self._benches:
             self._benches[traced] = Bench(self._sandbox, traced, self._recorder, self._emit)
         return self._benches[traced]
@@ -83,33 +81,30 @@ class _Session:
         recorder = self._recorder
         wanted = {event.id for event in self._events if isinstance(event, Trace)}
         jobs: list[tuple[str, Callable[[], None]]] = []
-        failed_stages = [traced for traced in recorder.traces.failed if traced.stage and traced.replayable]
-        for traced in failed_stages:
-            traced.witnesses = [Witness("raised", traced.event.step, 0, None, [], [], [])]
-        for traced in [*recorder.calls.refused, *failed_stages]:
+        for traced in recorder.refused:
             if traced.event.id in wanted and traced.witnesses:
                 jobs.append((traced.event.function, partial(trace_error.examine, self._bench(traced))))
         examinations = [
             (
                 traced.event.function,
-                Examination(self._bench(traced), self._events, partial(recorder.state.written_at, traced)),
+                Examination(self._bench(traced), self._events),
             )
             for traced in self._chosen(wanted)
         ]
         jobs += [(name, examination.begin) for name, examination in examinations]
-        saw_non_finite = recorder.calls.witnesses.before_non_finite is not None
+        saw_non_finite = recorder.run_up is not None
         if saw_non_finite:
             jobs.append(("the first NaN or Inf", self._find_non_finite))
-        if recorder.gradients.first_eager_steps:
+        if recorder.first_eager_steps:
             jobs.append(("eager gradients", self._check_eager_gradients))
         jobs += [(f"later calls of {name}", examination.go_on) for name, examination in examinations]
         if examinations and not saw_non_finite:
             jobs.append(("updates that may write NaN", self._find_non_finite))
         return jobs
 
-    def _chosen(self, wanted: set[int]) -> list[Traced]:
-        by_function: dict[int, list[Traced]] = {}
-        for traced in self._recorder.traces.known.values():
+    def _chosen(self, wanted: set[int]) -> list[TraceFacts]:
+        by_function: dict[int, list[TraceFacts]] = {}
+        for traced in self._recorder.traces:
             if traced.witnesses and traced.event.id in wanted:
                 by_function.setdefault(traced.event.function_id, []).append(traced)
         chosen = []
@@ -124,14 +119,15 @@ class _Session:
     def _find_non_finite(self) -> None:
         recorder = self._recorder
         found: list[tuple[Optional[Bench], Origin]] = []
-        for step in recorder.gradients.non_finite_steps:
+        for step in recorder.non_finite_eager_steps:
             if origin := non_finite.in_eager_step(self._sandbox, step):
                 found.append((None, origin))
-        run_up = recorder.calls.witnesses.before_non_finite
+        run_up = recorder.run_up
         if run_up and (pair := non_finite.in_run_up(self._sandbox, run_up, self._bench)):
             found.append(pair)
-        for traced in recorder.traces.known.values():
-            for witness in [witness for witness in traced.witnesses if witness.reason == "non-finite"]:
+        for traced in recorder.traces:
+            spoiled = self._benches[traced].spoiled if traced in self._benches else []
+            for witness in [w for w in traced.witnesses if w.reason is Reason.NON_FINITE or w in spoiled]:
                 bench = self._bench(traced)
                 outcome = bench.graph(bench.subject(witness), log=True)
                 if origin := non_finite.in_outcome(outcome, bench.names, witness.step):
@@ -157,10 +153,10 @@ class _Session:
 
     def _check_eager_gradients(self) -> None:
         recorder = self._recorder
-        customs = list(recorder.eager_ops.custom_gradients.values())
+        customs = recorder.custom_gradients
         with Trial(self._sandbox, Feed(), {}, []).entered() as trial:
             slips = trial.python(lambda: finite_differences.custom_gradient_slips(customs), bare=True)[1] or []
-        for step in recorder.gradients.first_eager_steps.values():
+        for step in recorder.first_eager_steps:
             slips += finite_differences.fused_op_slips(step.program, list(map(tensors.key_of, step.targets)))
         for slip in slips:
             facts = slip_facts(slip)
@@ -171,9 +167,9 @@ class _Session:
             )
 
 
-def _has_suspects(traced: Traced) -> bool:
-    changed = any(guard.changes for _, guard in traced.owned_guards())
-    return changed or any(witness.reason == "raised" for witness in traced.witnesses)
+def _has_suspects(traced: TraceFacts) -> bool:
+    changed = any(read.history for read in traced.reads)
+    return changed or any(witness.reason is Reason.RAISED for witness in traced.witnesses)
 
 
 class _Progress:

@@ -34,7 +34,7 @@ def examine_stop(bench: Bench, subject: Subject, stop: Stop) -> None:
     if not (loop or runs_more_than_traced(bench)) or bench.graph(subject).stop:
         return
     location = places.locate(stop.spot)
-    known = next((item for item in bench.traced.all_impurities() if item.spot[:2] == stop.spot[:2]), None)
+    known = next((item for item in bench.traced.impurities if item.spot[:2] == stop.spot[:2]), None)
     text, calls = known.text if known else location.source, bench.traced.calls
     if stop.source == impure.ITERATOR:
         _report_frozen(bench, Impurity(stop.source, text, stop.spot, None))
@@ -45,7 +45,7 @@ def examine_stop(bench: Bench, subject: Subject, stop: Stop) -> None:
 def examine_impurities(bench: Bench, subject: Subject, first: Outcome) -> bool:
     """Whether eager calls differ among themselves, which makes any other comparison meaningless."""
     assert first.tracer is not None
-    candidates = {(item.text, item.spot): item for item in bench.traced.all_impurities()}
+    candidates = {(item.text, item.spot): item for item in bench.traced.impurities}
     candidates.update(first.tracer.observer.impurities)
     ran = [item for item in candidates.values() if item.spot[:2] in first.lines]
     if ran and bench.holds_any(subject, PYTHON_CALLS):
@@ -75,7 +75,7 @@ def examine_impurities(bench: Bench, subject: Subject, first: Outcome) -> bool:
 
 
 def _loop_around(bench: Bench, spot: Spot) -> Optional[Location]:
-    return next(filter(None, (member.loops.get(spot[:2]) for member in bench.traced.family())), None)
+    return bench.traced.loops.get(spot[:2])
 
 
 def _report_frozen(bench: Bench, item: Impurity, *others: Impurity, gaps: Iterable[Gap] = ()) -> None:
@@ -92,7 +92,7 @@ def _ran(line: tuple[str, int], lines: dict[tuple[str, int], None]) -> bool:
 
 def examine_writes(bench: Bench, subjects: list[Subject]) -> None:
     traced = bench.traced
-    writes = traced.all_writes() if traced.event.observed else _writes_seen_eagerly(bench, subjects[0])
+    writes = traced.writes if traced.event.observed else _writes_seen_eagerly(bench, subjects[0])
     for write in {(write.access.path, write.access.location): write for write in writes}.values():
         _examine_write(bench, subjects, write)
 
@@ -146,7 +146,7 @@ def _examine_write(bench: Bench, subjects: list[Subject], write: Write) -> None:
 def _set_or_read_elsewhere(bench: Bench, write: Write) -> bool:
     """The reader may be another traced function, or may follow an eager call, which does store a real tensor."""
     reader = write.access.read_outside
-    if reader is not None and (reader.file, reader.function) in bench.traces.python_functions:
+    if reader is not None and (reader.file, reader.function) in bench.recorded.traced_functions:
         return True
     held = [saved for witness in bench.traced.witnesses for route, saved in witness.state if route is write.route]
     return any(tensors.is_eager(leaf) for saved in (*held, write.route.save()) for leaf in saved.leaves())

@@ -2,24 +2,23 @@
 
 import time
 from collections import defaultdict
-from typing import Any, Callable, Optional
+from typing import Any, Optional
 
-from tftrace._capture.traced import Witness
-from tftrace._log.events import Location
 from tftrace._replay.bench import Bench
 from tftrace._replay.differences import Gap
 from tftrace._replay.outcome import Outcome
 from tftrace._state import places
-from tftrace._state.guards import Guard
+from tftrace._witness.calls import Witness
+from tftrace._witness.traces import Read
 
 # After this long, the remaining moments of a history are sampled, not all tried.
 _EXHAUSTIVE_SECONDS = 5.0
-Group = list[Guard]
+Group = list[Read]
 
 
-def examine(bench: Bench, written_at: Callable[[Guard], Optional[Location]]) -> None:
+def examine(bench: Bench) -> None:
     search = _Search(bench)
-    changed = _groups([guard for _, guard in bench.traced.owned_guards() if guard.changes])
+    changed = _groups([guard for guard in bench.traced.reads if guard.history])
     # Those listed first are ruled out first, so one item is blamed and not the whole container that holds it.
     groups = sorted(changed, key=lambda group: not _contains(group, changed))
     while groups:
@@ -32,7 +31,7 @@ def examine(bench: Bench, written_at: Callable[[Guard], Optional[Location]]) -> 
             rest = [other for other in guilty if other is not group]
             if rest and search.gaps(rest, call):
                 guilty = rest
-        _report(bench, guilty, call, last_clean, search.gaps(guilty, call), written_at)
+        _report(bench, guilty, call, last_clean, search.gaps(guilty, call))
         groups = [group for group in groups if group not in guilty and not _contains(group, guilty)]
     for group in groups if not search.stopped else ():
         for guard in group:
@@ -42,12 +41,12 @@ def examine(bench: Bench, written_at: Callable[[Guard], Optional[Location]]) -> 
         bench.skip(f"{paths} took too many values to try each; those tried changed nothing")
 
 
-def _groups(guards: list[Guard]) -> list[Group]:
+def _groups(guards: list[Read]) -> list[Group]:
     """One slot read in several places is one cause, and so is a setting that Keras hands down to sublayers."""
     grouped: defaultdict[Any, Group] = defaultdict(list)
     for guard in guards:
         slot = guard.route.slots()[-1].identity
-        grouped[slot if guard.owner is None else (guard.name, guard.history[0].call)].append(guard)
+        grouped[slot if not guard.is_keras_setting else (guard.name, guard.history[0].call)].append(guard)
     return list(grouped.values())
 
 
@@ -57,7 +56,7 @@ def _contains(group: Group, others: list[Group]) -> bool:
     return any(id(part.container) in holders for part in group[0].traced.contents)
 
 
-def _moment(guard: Guard, call: int) -> Any:
+def _moment(guard: Read, call: int) -> Any:
     return next((moment for moment in reversed(guard.history) if moment.call <= call), None)
 
 
@@ -118,20 +117,19 @@ def _report(
     call: int,
     last_clean: Optional[int],
     gaps: list[Gap],
-    written_at: Callable[[Guard], Optional[Location]],
 ) -> None:
     guards = [guard for group in groups for guard in group if _moment(guard, call)]
     # A layer's own setting reads better than its variables' copies of it.
-    guard = min(guards, key=lambda guard: (guard.owner is not None, "/" in guard.access.path))
-    moment, write = _moment(guard, call), written_at(guard)
-    in_keras = guard.owner is not None
+    guard = min(guards, key=lambda guard: (guard.is_keras_setting, "/" in guard.access.path))
+    moment, write = _moment(guard, call), guard.written_at
+    in_keras = guard.is_keras_setting
     others = [group[0].access.path for group in groups if guard not in group]
     bench.report(
         "stale-state",
         "setting" if in_keras else "value",
         guard.access.path,
         write if in_keras and write else guard.access.location,
-        related=[write, guard.access.location, *map(places.locate, guard.reads if not in_keras else ())],
+        related=[write, guard.access.location, *map(places.locate, guard.lines if not in_keras else ())],
         gaps=gaps,
         step=moment.step,
         traced=guard.access.value,

@@ -7,21 +7,21 @@ from typing import Any, Callable, Optional
 import numpy as np
 import tensorflow as tf
 
-from tftrace._capture.traced import Traced, Witness
-from tftrace._capture.witnesses import detached
 from tftrace._compat import functions, pipelines, tensors
 from tftrace._graphs.eager_program import EagerOp
 from tftrace._replay import elements
 from tftrace._replay.op_runner import Feed
 from tftrace._replay.outcome import with_gradients
 from tftrace._replay.stops import Stop
+from tftrace._witness.calls import Reason, Witness, detached
+from tftrace._witness.traces import TraceFacts
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(eq=False)
 class Subject:
-    traced: Traced
+    traced: TraceFacts
     witness: Witness
     function: Callable[..., Any]
     arguments: Arguments
@@ -74,7 +74,7 @@ class Subject:
         return tf.nest.pack_sequence_as(self.arguments, leaves)
 
 
-def subject_of(traced: Traced, witness: Witness, names: dict[int, str]) -> Subject:
+def subject_of(traced: TraceFacts, witness: Witness, names: dict[int, str]) -> Subject:
     concrete, feed = traced.concrete, _feed(witness)
     if traced.stage:
         wrapper, dataset = traced.stage
@@ -88,28 +88,27 @@ def subject_of(traced: Traced, witness: Witness, names: dict[int, str]) -> Subje
     if traced.function is None:
         raise Stop("it was called as a concrete function, and its Python is not known")
     subject = Subject(traced, witness, traced.function, witness.arguments or _from_signature(concrete, witness), feed)
-    if witness.before is not None:
+    if witness.ops_before is not None:
         subject.outer_tape = OuterTape(subject, names)
     elif concrete is not None:
         subject.graph = concrete, handles(witness.inputs)
     return subject
 
 
-def handles(inputs: list[Any]) -> list[Any]:
+def handles(inputs: Any) -> list[Any]:
     return [value.handle if isinstance(value, tf.Variable) else value for value in inputs]
 
 
-def feed_of(batches: list[Any]) -> Feed:
-    read = [batch.tensors(opener) for batch, opener in batches]
-    return Feed([batch for batch in read if batch is not None])
+def feed_of(batches: Any) -> Feed:
+    return Feed([list(batch) for batch in batches or ()])
 
 
 def _feed(witness: Witness) -> Feed:
-    if witness.reason == "exhausted":
+    if witness.reason is Reason.EXHAUSTED:
         return Feed([[]])
     feed = feed_of(witness.batches)
     iterators = [leaf for leaf in tf.nest.flatten(witness.arguments) if isinstance(leaf, tf.data.Iterator)]
-    if not witness.batches and len(iterators) == 1:
+    if witness.batches is None and len(iterators) == 1:
         # Without taps, or where tracing failed, no batch came out: take one from the iterator's source.
         dataset = pipelines.iterator_parts(iterators[0])[1]
         specs = pipelines.flat_specs(iterators[0].element_spec)
@@ -132,7 +131,7 @@ class OuterTape:
     """Repeats the ops that led to a call under the user's tape, so that gradients reach the same variables."""
 
     def __init__(self, subject: Subject, names: dict[int, str]) -> None:
-        program = subject.witness.before
+        program = subject.witness.ops_before
         assert program is not None
         self._arguments = subject.arguments
         self._variables = [variable for variable in subject.traced.variables if variable.trainable]

@@ -59,9 +59,9 @@ def examine(bench: Bench) -> None:
 
 def _stores_of_tensors(bench: Bench) -> Iterator[Write]:
     """Where this trace or an earlier one may have left a symbolic tensor, and what eager code would find there."""
-    latest_first = [*bench.traced.family(), *reversed(bench.traces.known.values())]
+    latest_first = [bench.traced, *reversed(bench.recorded.traces)]
     yield from (write for traced in latest_first for write in traced.writes if write.access.holds_tensor)
-    for guard in (guard for traced in latest_first for guard in traced.guards):
+    for guard in (guard for traced in latest_first for guard in traced.reads):
         if type(guard.traced.value) is _CACHED and hasattr(guard.traced.value.__wrapped__, "__code__"):
             uncached = guard.traced.value.__wrapped__
             access = StateAccess(f"the cache of {guard.access.path}", "", places.locate_code(uncached.__code__))

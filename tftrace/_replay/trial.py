@@ -9,9 +9,8 @@ from typing import Any, Callable, Optional
 import numpy as np
 import tensorflow as tf
 
-from tftrace._capture.eager_ops import note_custom_gradient
-from tftrace._capture.gradients import GradientTap, gradient_parts, source_names
 from tftrace._compat import functions, internals, keras, tensors
+from tftrace._graphs.gradients import gradient_parts, source_names
 from tftrace._graphs.library import Library
 from tftrace._replay.interpreter import Interpreter, Program, is_function
 from tftrace._replay.journal import Journal
@@ -24,6 +23,7 @@ from tftrace._replay.tracer import Tracer
 from tftrace._state import places
 from tftrace._state.guards import Route
 from tftrace._state.saved import Saved
+from tftrace._witness.gradients import GradientTap, note_custom_gradient
 
 State = Iterable[tuple[Route, Saved]]
 

@@ -275,6 +275,7 @@ class Observer:
             before=touched.before.describe(),
             under=staged_at(spot),
             holds_tensor=holds_tensor,
+            changed=not now.equals(touched.before),
             accumulates=touched.first(Use.MUTATE) is not None and not now.equals(touched.before),
             read_outside=self._read_outside(touched.reached.name),
         )

@@ -5,7 +5,8 @@ from typing import Optional
 
 import numpy as np
 
-from tftrace._explain.finding import DIVERGENCE, NOTE, SEVERITIES, TWO_RUN_KINDS, Finding, Gap, Verdict
+from tftrace._explain.explanation import Explanation, Gap, Headlines
+from tftrace._explain.finding import DIVERGENCE, NOTE, SEVERITIES, TWO_RUN_KINDS, Finding
 from tftrace._explain.one_run import explain_run
 from tftrace._explain.two_runs import wording
 from tftrace._explain.two_runs.pair import distance, size
@@ -18,11 +19,13 @@ Results = tuple[list[np.ndarray], list[np.ndarray]]
 _ROUNDING = 1e-3
 
 
-def explain_modes(graph: list[Event], eager: list[Event], results: Optional[Results]) -> Verdict:
+def explain_modes(graph: list[Event], eager: list[Event], results: Optional[Results]) -> Explanation:
     """`results` are the numbers that each run returned; None if the graph run raised."""
     alone = explain_run(graph)
     trains = all(any(isinstance(event, ForwardPass) for event in events) for events in (graph, eager))
-    pair = explain_pair(graph, eager, ("graph run", "eager run")) if trains else Verdict((), (), "", "")
+    pair = (
+        explain_pair(graph, eager, ("graph run", "eager run")) if trains else Explanation((), (), alone.headlines, "")
+    )
     stages = [_fair(finding) for finding in pair.findings if finding.kind in (*TWO_RUN_KINDS, "unexplained")]
     if any(finding.severity == DIVERGENCE for finding in alone.findings):
         # In one program, what the stages see is the effect of what the replay found.
@@ -39,8 +42,11 @@ def explain_modes(graph: list[Event], eager: list[Event], results: Optional[Resu
     first = next((finding for finding in findings if finding.severity == DIVERGENCE), None)
     headline = f"The graph run and the eager run {f'differ: {first.subject}' if first else 'show no divergence'}."
     returned = f"Compared {wording.counted(len(results[0]), 'returned value')}." if results and results[0] else ""
-    return Verdict(
-        tuple(findings), tuple(gaps), headline, " ".join(filter(None, [pair.coverage, returned, alone.coverage]))
+    return Explanation(
+        tuple(findings),
+        tuple(gaps),
+        Headlines("the graph run and the eager run agree", headline, headline),
+        " ".join(filter(None, [pair.coverage, returned, alone.coverage])),
     )
 
 

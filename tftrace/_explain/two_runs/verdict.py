@@ -5,7 +5,8 @@ from typing import Optional
 
 import numpy as np
 
-from tftrace._explain.finding import DIVERGENCE, NOTE, TWO_RUN_KINDS, Finding, Gap, Verdict
+from tftrace._explain.explanation import Explanation, Gap, Headlines
+from tftrace._explain.finding import DIVERGENCE, NOTE, TWO_RUN_KINDS, Finding
 from tftrace._explain.one_run import explain_run
 from tftrace._explain.two_runs import data, forward, loss, rows, variables, walk, wording
 from tftrace._explain.two_runs.pair import Pair
@@ -20,23 +21,29 @@ _NEGLIGIBLE = 0.02
 
 def explain_pair(
     candidate: list[Event], reference: list[Event], names: tuple[str, str] = ("candidate", "reference")
-) -> Verdict:
+) -> Explanation:
     with np.errstate(all="ignore"):
         pair = Pair(candidate, reference, names)
         if not pair.indices:
             return _nothing_to_compare(pair)
         findings = _findings(pair)
         first = next((finding for finding in findings if finding.severity == DIVERGENCE), None)
-        return Verdict(tuple(findings), tuple(_gaps(pair)), _headline(pair, first), _coverage(pair))
+        headlines = Headlines("the runs agree", _headline(pair, None), _headline(pair, first))
+        return Explanation(tuple(findings), tuple(_gaps(pair)), headlines, _coverage(pair))
 
 
-def _nothing_to_compare(pair: Pair) -> Verdict:
+def _nothing_to_compare(pair: Pair) -> Explanation:
     reason = (
         "it holds no gradient of a variable; train inside the record() block, with functions first traced inside one"
     )
     empty = [run.name for run in pair.runs if not run.steps]
     headline = f"Nothing was compared: the {' and the '.join(empty)} recorded no training."
-    return Verdict((), tuple(Gap(f"the {name}", reason) for name in empty), headline, "Compared 0 steps.")
+    return Explanation(
+        (),
+        tuple(Gap(f"the {name}", reason) for name in empty),
+        Headlines("the runs agree", "", "", nothing_to_judge=headline),
+        "Compared 0 steps.",
+    )
 
 
 def _findings(pair: Pair) -> list[Finding]:

@@ -1,19 +1,20 @@
 """The findings of a report."""
 
-from tftrace._explain.finding import DIVERGENCE, Finding, Verdict
+from tftrace._explain.explanation import Explanation
+from tftrace._explain.finding import DIVERGENCE, Finding
 from tftrace._log.events import Location
 from tftrace._render import text
 from tftrace._render.html.markup import Markup, highlighted, join, table, tag
 from tftrace._render.terminal import coverage_of, remarks_on
 
 
-def findings_section(verdict: Verdict) -> Markup:
-    diverged = any(finding.severity == DIVERGENCE for finding in verdict.findings)
-    gaps = [tag("li", tag("b", gap.subject), ": ", gap.reason) for gap in verdict.unchecked]
+def findings_section(explanation: Explanation) -> Markup:
+    diverged = any(finding.severity == DIVERGENCE for finding in explanation.findings)
+    gaps = [tag("li", tag("b", gap.subject), ": ", gap.reason) for gap in explanation.unchecked]
     return join(
-        tag("h1", verdict.headline, class_="alarm" if diverged else None),
-        tag("p", coverage_of(verdict), class_="quiet"),
-        map(_finding, verdict.findings),
+        tag("h1", explanation.headline, class_="alarm" if diverged else None),
+        tag("p", coverage_of(explanation), class_="quiet"),
+        map(_finding, explanation.findings),
         tag("article", tag("h3", "Not checked"), tag("ul", gaps), class_="finding") if gaps else "",
     )
 
@@ -27,6 +28,7 @@ def _finding(finding: Finding) -> Markup:
         (_source(related, "related") for related in finding.related),
         tag("p", finding.message, class_="prose"),
         table(finding.numbers),
+        tag("p", tag("b", "Proof: "), finding.proof, class_="prose") if finding.proof else "",
         tag("p", tag("b", "Fix: "), finding.fix, class_="prose") if finding.fix else "",
         class_=f"finding {finding.severity}",
     )

@@ -3,7 +3,8 @@
 from importlib import resources
 from typing import Optional
 
-from tftrace._explain.finding import DIVERGENCE, Verdict
+from tftrace._explain.explanation import Explanation
+from tftrace._explain.finding import DIVERGENCE
 from tftrace._log.events import Event
 from tftrace._render import overview
 from tftrace._render.html.charts import StepAxis
@@ -22,16 +23,16 @@ _HEAD = Markup(
 )
 
 
-def render_page(verdict: Verdict, events: list[Event], reference: Optional[list[Event]] = None) -> str:
-    steps = (finding.step for finding in verdict.findings if finding.severity == DIVERGENCE)
+def render_page(explanation: Explanation, events: list[Event], reference: Optional[list[Event]] = None) -> str:
+    steps = (finding.step for finding in explanation.findings if finding.severity == DIVERGENCE)
     divergent = min((step for step in steps if step is not None), default=None)
     run = _run(Outline(events), None if reference is None else Outline(reference), divergent)
-    head = tag("head", _HEAD, tag("title", f"tftrace: {verdict.headline}"))
-    return "<!DOCTYPE html>\n" + tag("html", head, tag("body", _styled(findings_section(verdict), run)), lang="en")
+    head = tag("head", _HEAD, tag("title", f"tftrace: {explanation.headline}"))
+    return "<!DOCTYPE html>\n" + tag("html", head, tag("body", _styled(findings_section(explanation), run)), lang="en")
 
 
-def render_report_fragment(verdict: Verdict) -> str:
-    return str(_styled(findings_section(verdict)))
+def render_report_fragment(explanation: Explanation) -> str:
+    return str(_styled(findings_section(explanation)))
 
 
 def render_log_fragment(events: list[Event]) -> str:

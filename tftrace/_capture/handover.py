@@ -1,0 +1,129 @@
+"""Freezes what a recording has kept, as the input of a replay."""
+
+from collections.abc import Iterable
+from types import MappingProxyType
+from typing import Optional
+
+from tftrace._capture.recorder import Recorder
+from tftrace._capture.traced import KeptCall, Traced
+from tftrace._capture.updates import UpdateSite
+from tftrace._compat import functions
+from tftrace._graphs import taps
+from tftrace._graphs.draft import BatchRead
+from tftrace._graphs.layout import Opener
+from tftrace._graphs.library import Library
+from tftrace._state.guards import Guard
+from tftrace._witness.calls import Batch, Reason, VariableValue, Witness
+from tftrace._witness.recorded import Recorded, RunUp, RunUpCall
+from tftrace._witness.traces import DatasetStage, Read, TraceFacts
+
+
+def hand_over(recorder: Recorder) -> Recorded:
+    recorder.timeline.flush()
+    return _Handover(recorder).recorded()
+
+
+class _Handover:
+    """Lives for one call of `hand_over`, and freezes each trace once."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._frozen: dict[Traced, TraceFacts] = {}
+
+    def recorded(self) -> Recorded:
+        recorder = self._recorder
+        refused = [self._facts(traced) for traced in recorder.calls.refused if traced.witnesses]
+        for traced in recorder.traces.failed:
+            if traced.stage and traced.replayable:
+                # Nothing calls a tf.data function, so there was no call to keep.
+                refused.append(self._freeze(traced, (Witness(Reason.RAISED, traced.event.step, 0),)))
+        return Recorded(
+            traces=tuple(map(self._facts, recorder.traces.known.values())),
+            refused=tuple(refused),
+            run_up=self._run_up(),
+            first_eager_steps=tuple(recorder.gradients.first_eager_steps.values()),
+            non_finite_eager_steps=tuple(recorder.gradients.non_finite_steps),
+            custom_gradients=tuple(recorder.eager_ops.custom_gradients.values()),
+            variable_names=MappingProxyType(dict(recorder.gradients.names_by_handle)),
+            traced_functions=frozenset(recorder.traces.python_functions),
+        )
+
+    def _run_up(self) -> Optional[RunUp]:
+        kept = self._recorder.calls.witnesses.before_non_finite
+        if kept is None:
+            return None
+        calls = [
+            RunUpCall(self._facts(traced), step, tuple(inputs), _opened(batches))
+            for traced, step, inputs, batches in kept.calls
+        ]
+        return RunUp(tuple(VariableValue(*pair) for pair in kept.variables.values()), tuple(calls))
+
+    def _facts(self, traced: Traced) -> TraceFacts:
+        if traced not in self._frozen:
+            self._frozen[traced] = self._freeze(traced, tuple(map(_witness, traced.witnesses)))
+        return self._frozen[traced]
+
+    def _freeze(self, traced: Traced, witnesses: tuple[Witness, ...]) -> TraceFacts:
+        family = traced.family()
+        # The outermost trace has the last word on a line's loop, and on a model's state.
+        inside_out = family[::-1]
+        loops = {line: loop for member in inside_out for line, loop in member.loops.items() if loop}
+        return TraceFacts(
+            event=traced.event,
+            concrete=traced.concrete,
+            function=traced.function,
+            instance=traced.instance,
+            stage=DatasetStage(*traced.stage) if traced.stage else None,
+            reads=tuple(self._read(traced, guard) for _, guard in traced.owned_guards()),
+            writes=tuple(traced.all_writes()),
+            impurities=tuple(traced.all_impurities()),
+            loops=MappingProxyType(loops),
+            models=tuple(held for member in inside_out for held in member.models),
+            unbuilt=tuple(held for member in family for held in member.unbuilt),
+            variables=tuple(traced.variables),
+            reads_iterator=traced.reads_iterator,
+            scales_loss=_scales_loss(traced),
+            calls=traced.calls,
+            passes=traced.passes,
+            witnesses=witnesses,
+        )
+
+    def _read(self, traced: Traced, guard: Guard) -> Read:
+        return Read(
+            route=guard.route,
+            traced=guard.traced,
+            access=guard.access,
+            name=guard.name,
+            is_keras_setting=guard.owner is not None,
+            lines=tuple(guard.reads),
+            history=tuple(guard.history),
+            history_is_whole=guard.history_is_whole,
+            written_at=self._recorder.state.written_at(traced, guard) if guard.changes else None,
+        )
+
+
+def _witness(kept: KeptCall) -> Witness:
+    return Witness(
+        reason=kept.reason,
+        step=kept.step,
+        call=kept.call,
+        arguments=kept.arguments,
+        inputs=tuple(kept.inputs),
+        variables=None if kept.variables is None else tuple(VariableValue(*pair) for pair in kept.variables),
+        state=tuple(kept.state),
+        batches=_opened(kept.batches) if kept.batches else None,
+        ops_before=kept.before,
+    )
+
+
+def _opened(reads: Iterable[tuple[BatchRead, Opener]]) -> tuple[Batch, ...]:
+    batches = [read.tensors(opener) for read, opener in reads]
+    return tuple(tuple(batch) for batch in batches if batch is not None)
+
+
+def _scales_loss(traced: Traced) -> bool:
+    if traced.concrete is None:
+        return False
+    graphs = Library(functions.atomic_of(traced.concrete)).graphs()
+    receivers = [tap.receiver for graph in graphs for tap in taps.taps_of(graph)]
+    return any(isinstance(site, UpdateSite) and site.optimizer.scales_loss for site in receivers)

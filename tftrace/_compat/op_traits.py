@@ -1,0 +1,48 @@
+"""What tftrace must know about a type of op, read from the op's registered definition."""
+
+import enum
+import functools
+
+from tftrace._compat.internals import op_def
+
+# The two attributes, or inputs, that seed a random kernel.
+SEED, OP_SEED = "seed", "seed2"
+
+
+class Randomness(enum.Enum):
+    """Where an op's random numbers come from."""
+
+    NONE = enum.auto()
+    # The kernel keeps its place in a stream, as that of `tf.random.normal` does.
+    KERNEL = enum.auto()
+    # A tf.data stage, such as `shuffle`, whose iterator draws.
+    DATASET = enum.auto()
+    # The seed or the generator is an input, as in `tf.random.stateless_normal` and `tf.random.Generator`.
+    INPUT = enum.auto()
+
+
+@functools.cache
+def randomness_of(op_type: str) -> Randomness:
+    definition = op_def(op_type)
+    if definition is None:
+        return Randomness.NONE
+    inputs = {arg.name for arg in definition.input_arg}
+    outputs = {arg.name for arg in definition.output_arg}
+    if any(attr.name == OP_SEED for attr in definition.attr):
+        return Randomness.KERNEL
+    if inputs & {OP_SEED, "seed_generator"}:
+        return Randomness.DATASET if outputs == {"handle"} and "Dataset" in op_type else Randomness.NONE
+    is_seeded = SEED in inputs or {"key", "counter"} <= inputs or {"resource", "algorithm", "shape"} <= inputs
+    # Ops that only turn a seed into a key and a counter draw nothing.
+    draws = bool(outputs) and "counter" not in outputs
+    return Randomness.INPUT if is_seeded and draws else Randomness.NONE
+
+
+def draws_numbers(op_type: str) -> bool:
+    """Whether the op's result is a random tensor."""
+    return randomness_of(op_type) in (Randomness.KERNEL, Randomness.INPUT)
+
+
+def keeps_random_state(op_type: str) -> bool:
+    """Whether a copy of the op would start its random stream again."""
+    return randomness_of(op_type) in (Randomness.KERNEL, Randomness.DATASET)

@@ -1,0 +1,82 @@
+"""What an explanation found and what it could not check. The verdict and the headline follow from these, here."""
+
+import enum
+from dataclasses import dataclass
+from typing import Optional
+
+from tftrace._explain.finding import DIVERGENCE, Finding
+
+
+class Verdict(enum.Enum):
+    """The answer to the question that was asked."""
+
+    AGREE = "agree"
+    DIVERGE = "diverge"
+    INCONCLUSIVE = "inconclusive"
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Something that could not be checked."""
+
+    subject: str
+    reason: str
+    # Set where a divergence could hide in the gap, which rules out "agree": a sentence on what the user can do.
+    remedy: Optional[str] = None
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Headlines:
+    """The words for each verdict. `Explanation` picks among them."""
+
+    # Completes "Could not tell whether ...", as "graph and eager agree" does.
+    question: str
+    agree: str
+    diverge: str
+    # Set when the input holds nothing to judge; it is then the headline.
+    nothing_to_judge: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Everything that an explanation found, root cause first."""
+
+    findings: tuple[Finding, ...]
+    unchecked: tuple[Gap, ...]
+    headlines: Headlines
+    # A sentence that says how far the check went.
+    coverage: str
+    silenced: int = 0
+
+    @property
+    def open_gaps(self) -> list[Gap]:
+        """The gaps in which a divergence could hide."""
+        return [gap for gap in self.unchecked if gap.remedy is not None]
+
+    @property
+    def has_nothing_to_judge(self) -> bool:
+        return self.headlines.nothing_to_judge is not None and self.verdict is not Verdict.DIVERGE
+
+    @property
+    def verdict(self) -> Verdict:
+        if any(finding.severity == DIVERGENCE for finding in self.findings):
+            return Verdict.DIVERGE
+        if self.open_gaps or self.headlines.nothing_to_judge is not None:
+            return Verdict.INCONCLUSIVE
+        return Verdict.AGREE
+
+    @property
+    def headline(self) -> str:
+        if self.verdict is Verdict.DIVERGE:
+            return self.headlines.diverge
+        if self.verdict is Verdict.AGREE:
+            return self.headlines.agree
+        if self.headlines.nothing_to_judge is not None:
+            return self.headlines.nothing_to_judge
+        first, *others = self.open_gaps
+        more = f" {len(others)} more of this sort {'is' if len(others) == 1 else 'are'} listed below." if others else ""
+        reason = first.reason.rstrip(".")
+        return f"Could not tell whether {self.headlines.question}. {first.subject}: {reason}. {first.remedy}{more}"

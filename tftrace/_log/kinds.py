@@ -1,0 +1,39 @@
+"""The kinds of finding. Among findings of equal rank, the one whose kind is listed first comes first."""
+
+import enum
+
+
+class Kind(enum.Enum):
+    """The stable name of a cause, as reports print it and as `ignore` takes it."""
+
+    # One run: its graphs against eager.
+    TRACE_ERROR = "trace-error"
+    CONTROL_FLOW = "control-flow"
+    LOST_SIDE_EFFECT = "lost-side-effect"
+    STALE_STATE = "stale-state"
+    FROZEN_VALUE = "frozen-value"
+    MODE_DEPENDENT_PATH = "mode-dependent-path"
+    RANDOM_SEED = "random-seed"
+    PRUNED_OP = "pruned-op"
+    GRAPH_REWRITE = "graph-rewrite"
+    XLA = "xla"
+    UNEXPLAINED = "unexplained"
+    MISSING_GRADIENT = "missing-gradient"
+    NON_FINITE = "non-finite"
+    WRONG_GRADIENT = "wrong-gradient"
+    RETRACING = "retracing"
+    ROUNDING = "rounding"
+    # Two runs that should match.
+    INITIAL_WEIGHTS = "initial-weights"
+    VARIABLE_SET = "variable-set"
+    OPTIMIZER_CONFIG = "optimizer-config"
+    OPTIMIZER_STATE = "optimizer-state"
+    DATA_ORDER = "data-order"
+    DATA_VALUES = "data-values"
+    TRAINING_FLAG = "training-flag"
+    RANDOM_DRAWS = "random-draws"
+    LOSS_REDUCTION = "loss-reduction"
+    LOSS_BROADCAST = "loss-broadcast"
+    LOSS_DEFINITION = "loss-definition"
+    REGULARIZATION = "regularization"
+    REPLICA_DRIFT = "replica-drift"

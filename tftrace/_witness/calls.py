@@ -1,0 +1,86 @@
+"""Calls that were saved completely enough to run again."""
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Optional, Union
+
+import numpy as np
+
+from tftrace._compat import tensors
+from tftrace._compat.aliases import Arguments, Handle, Nest, Tensor, Variable
+from tftrace._graphs.eager_program import EagerProgram
+from tftrace._state.guards import Route
+from tftrace._state.saved import Saved
+from tftrace._state.slots import is_a
+
+# The flat tensors that one read of an iterator gave. An empty batch is the end of the data.
+Batch = tuple[Tensor, ...]
+# A place in Python state, and a value that it held.
+Held = tuple[Route, Saved]
+
+
+class Reason(enum.Enum):
+    """Why a call was kept."""
+
+    FIRST = enum.auto()
+    SAMPLE = enum.auto()
+    STATE_CHANGED = enum.auto()
+    RAISED = enum.auto()
+    # Its iterator was at its end.
+    EXHAUSTED = enum.auto()
+    NON_FINITE = enum.auto()
+
+
+class VariableValue(NamedTuple):
+    """What a variable held before a call."""
+
+    handle: Handle
+    value: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Witness:
+    """One call of a trace, with everything that it started from."""
+
+    reason: Reason
+    step: int
+    # How many calls the trace had served before this one.
+    call: int
+    # As the user passed them, where the call came through a tf.function.
+    arguments: Optional[Arguments] = None
+    # The tensors that the graph was given, its captures included.
+    inputs: tuple[Union[Tensor, Variable], ...] = ()
+    # None where they did not fit the memory budget.
+    variables: Optional[tuple[VariableValue, ...]] = ()
+    state: tuple[Held, ...] = ()
+    # None where no tap saw what the call read from its iterators.
+    batches: Optional[tuple[Batch, ...]] = None
+    # The eager ops that led to the call, when a tape outside it was recording.
+    ops_before: Optional[EagerProgram] = None
+
+    @property
+    def bytes(self) -> int:
+        """The size of the tensors and the Python state that it holds."""
+        held = [*self.inputs, *(variable.value for variable in self.variables or ())]
+        held += [tensor for batch in self.batches or () for tensor in batch]
+        if self.ops_before is not None:
+            held += [tensor for op in self.ops_before.nodes for tensor in getattr(op, "output_values", ())]
+        return size_of(held) + sum(saved.bytes for _, saved in self.state)
+
+
+def size_of(values: Iterable[object]) -> int:
+    """The bytes of the eager tensors among these values. A tensor that appears twice counts once."""
+    distinct = {tensors.key_of(value): value for value in values if tensors.is_eager(value)}
+    return sum(map(tensors.byte_size, distinct.values()))
+
+
+def detached(value: Nest, depth: int = 8) -> Nest:
+    """A call's arguments, safe from code that refills its arrays and lists. Tensors keep their attributes."""
+    if is_a(value, np.ndarray):
+        return value.copy()
+    if depth and type(value) in (list, tuple):
+        return type(value)(detached(item, depth - 1) for item in value)
+    if depth and type(value) is dict:
+        return {key: detached(item, depth - 1) for key, item in value.items()}
+    return value

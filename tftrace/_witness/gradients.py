@@ -1,0 +1,60 @@
+"""What a replay needs in order to find and check gradients."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import CodeType
+from typing import Callable
+
+from tftrace._compat.aliases import Nest, Tensor, TensorKey
+from tftrace._graphs.dataflow import Flow
+from tftrace._log.events import GradientSite, Shape
+from tftrace._state.places import Owner, owner_of
+from tftrace._witness.calls import size_of
+
+
+@dataclass(frozen=True)
+class GradientTap:
+    """Marks the place in a graph where a tape was asked for gradients."""
+
+    site: GradientSite
+    target_shape: Shape
+    # How many of its numbers are norms.
+    norms: int
+    # The names of the target and of each gradient's parts.
+    tensor_names: tuple[tuple[str, ...], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class EagerStep:
+    """The forward pass behind one eager gradient."""
+
+    program: Flow
+    site: GradientSite
+    targets: list[Tensor]
+    source_keys: list[list[TensorKey]]
+    step: int
+
+    @property
+    def bytes(self) -> int:
+        return size_of(tensor for op in self.program.nodes for tensor in getattr(op, "output_values", ()))
+
+
+@dataclass(frozen=True, eq=False)
+class CustomGradient:
+    """One call of a function of the user's that is decorated with `tf.custom_gradient`."""
+
+    function: Callable[..., Nest]
+    args: tuple[Nest, ...]
+    kwargs: Mapping[str, Nest]
+
+
+def note_custom_gradient(
+    found: dict[CodeType, CustomGradient],
+    function: Callable[..., Nest],
+    args: tuple[Nest, ...],
+    kwargs: Mapping[str, Nest],
+) -> None:
+    """Keeps the first call of each function that the user wrote."""
+    code = getattr(function, "__code__", None)
+    if code is not None and owner_of(code.co_filename) is Owner.USER:
+        found.setdefault(code, CustomGradient(function, args, kwargs))

@@ -1,0 +1,74 @@
+"""What is known about one trace, and about the traces that it calls."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Optional
+
+from tftrace._compat.aliases import ConcreteFunction, Dataset, DatasetFunction, Function, Variable
+from tftrace._log.events import Location, StateAccess, Trace
+from tftrace._state.guards import Moment, Route
+from tftrace._state.observer import Impurity, Write
+from tftrace._state.places import Spot
+from tftrace._state.saved import Saved
+from tftrace._witness.calls import Held, Witness
+
+
+class DatasetStage(NamedTuple):
+    """The function of a `map` or a `filter`, and the dataset whose elements it gets."""
+
+    function: DatasetFunction
+    source: Optional[Dataset]
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    """A Python value that a trace read, and what it became afterwards."""
+
+    route: Route
+    traced: Saved
+    access: StateAccess
+    # The last attribute, key or variable name on the route.
+    name: str
+    # Keras itself read it, from one of its layers, optimizers or variables.
+    is_keras_setting: bool
+    lines: tuple[Spot, ...]
+    # Empty if it never changed. A long history is thinned.
+    history: tuple[Moment, ...]
+    history_is_whole: bool
+    written_at: Optional[Location]
+
+
+@dataclass(frozen=True, eq=False)
+class TraceFacts:
+    """One trace. Its reads, writes, impurities and loops include those of the traces that it calls."""
+
+    event: Trace
+    # None where tracing failed.
+    concrete: Optional[ConcreteFunction]
+    # None for a tf.data function, and for a trace that was called as a concrete function.
+    function: Optional[Function]
+    # The object whose method was traced.
+    instance: Optional[object]
+    stage: Optional[DatasetStage]
+
+    reads: tuple[Read, ...]
+    writes: tuple[Write, ...]
+    impurities: tuple[Impurity, ...]
+    # For each (file, line) that was traced inside a loop of the graph, that loop.
+    loops: Mapping[tuple[str, int], Location]
+    # The Keras models that it used, as they were compiled then.
+    models: tuple[Held, ...]
+    # For a failed trace: the Keras objects that it began to build, as they were before.
+    unbuilt: tuple[Held, ...]
+
+    variables: tuple[Variable, ...]
+    reads_iterator: bool
+    scales_loss: bool
+    calls: int
+    # For a tf.data function: how many iterators have run it.
+    passes: int
+    witnesses: tuple[Witness, ...]
+
+    @property
+    def bytes(self) -> int:
+        return sum(witness.bytes for witness in self.witnesses)
