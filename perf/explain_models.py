@@ -17,7 +17,8 @@ from models import keras, np, tf
 
 import tftrace
 from tftrace._compat.patching import Patches
-from tftrace._replay.trial import Trial
+from tftrace._replay.engine.executors import CompiledGraph, EagerPython, InterpretedGraph
+from tftrace._replay.engine.scope import Scope
 
 MODELS = ("lstm", "transformer", "mobilenet_v2", "efficientnet_b0", "resnet50")
 STEPS = 3

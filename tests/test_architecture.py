@@ -18,7 +18,7 @@ ALLOWED = {
     "_graphs": {"_log", "_state", "_compat"},
     "_witness": {"_log", "_state", "_compat", "_graphs"},
     "_capture": {"_log", "_state", "_compat", "_graphs", "_witness"},
-    "_replay": {"_log", "_state", "_compat", "_graphs", "_witness", "_explain"},
+    "_replay": {"_log", "_state", "_compat", "_graphs", "_witness"},
 }
 WITHOUT_TENSORFLOW = ("_log", "_state", "_explain", "_render")
 
@@ -38,6 +38,12 @@ def test_imports_go_one_way(layer):
     assert inner - {layer, "_errors", "_interrupts", "_version"} <= ALLOWED[layer]
     if layer in WITHOUT_TENSORFLOW:
         assert not [name for name in imported if name.split(".")[0] in ("tensorflow", "keras", "tf_keras")]
+
+
+def test_the_engine_of_replay_knows_no_experiment():
+    imported = {name for path in (PACKAGE / "_replay" / "engine").glob("*.py") for name in imports_of(path)}
+    from_replay = {name for name in imported if name.startswith("tftrace._replay")}
+    assert from_replay and [name for name in from_replay if not name.startswith("tftrace._replay.engine")] == []
 
 
 def test_only_compat_imports_private_parts():

@@ -146,8 +146,11 @@ def iterator_in_a_tensor_loop_of_one_call(faulty):
 
     @tf.function
     def walk(x):
-        for _ in tf.range(3) if faulty else range(3):
-            x += next(offsets)  # here
+        for index in tf.range(3):
+            if faulty:
+                x += next(offsets)  # here
+            else:
+                x += tf.gather([1.0, 2.0, 3.0], index)
         return x
 
     walk(X)

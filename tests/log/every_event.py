@@ -1,10 +1,15 @@
 """One event of every type with every field filled in, made from the schema so that new types are tested too."""
 
+import enum
+import itertools
 import typing
 
 import msgspec
 import numpy as np
 
+from tftrace._log.basis import Basis
+from tftrace._log.causes import CAUSE_TYPES
+from tftrace._log.evidence import Evidence
 from tftrace._log.schema import EVENT_TYPES
 
 _SCALARS = {int: 1, float: 0.5, bool: True, bytes: np.ones(1).tobytes(), type(None): None}
@@ -22,6 +27,8 @@ def filled(annotation, name=""):
         return {filled(arguments[0], "a key"): filled(arguments[1], name)}
     if origin in (tuple, list, set, frozenset):
         return origin(filled(argument, name) for argument in arguments if argument is not ...)
+    if issubclass(annotation, enum.Enum):
+        return list(annotation)[-1]
     if issubclass(annotation, msgspec.Struct):
         fields = msgspec.structs.fields(annotation)
         return annotation(**{f.name: filled(f.type, f"{annotation.__name__}.{f.name}") for f in fields})
@@ -29,4 +36,7 @@ def filled(annotation, name=""):
 
 
 def every_event():
-    return [msgspec.structs.replace(filled(event_type), order=order) for order, event_type in enumerate(EVENT_TYPES)]
+    bases = itertools.cycle(typing.get_args(Basis))
+    events = [filled(event_type) for event_type in EVENT_TYPES]
+    events += [Evidence(filled(cause_type), filled(next(bases))) for cause_type in CAUSE_TYPES]
+    return [msgspec.structs.replace(event, order=order) for order, event in enumerate(events)]

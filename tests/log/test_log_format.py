@@ -1,12 +1,15 @@
 import json
 import math
+import typing
 
 import msgspec
 import numpy as np
 import pytest
 from every_event import every_event
 
-from tftrace._log import limits, store
+from tftrace import LogError
+from tftrace._log import causes, limits, store
+from tftrace._log.basis import Intervention, Observation
 from tftrace._log.events import (
     Call,
     Dropped,
@@ -134,7 +137,7 @@ def test_a_failed_save_leaves_the_earlier_file_and_nothing_else(path):
     ("category", "gone", "kept"),
     [
         ("source", ["Location.source", "Failure.message"], ["Location.file", "StateAccess.value"]),
-        ("data", ["StateAccess.value", "StateChange.value", "Evidence.facts"], ["Location.source", "StateAccess.path"]),
+        ("data", ["StateAccess.value", "StateChange.value", "StaleValue.now"], ["Location.source", "StateAccess.path"]),
         ("weights", ["Difference.eager"], ["Location.source", "StateAccess.value"]),
     ],
 )
@@ -171,14 +174,30 @@ def test_omitting_data_keeps_the_shapes_in_a_signature(path):
     assert [name for name in inputs if trace.inputs[name] == inputs[name]] == ["x", "y"]
 
 
-@pytest.mark.parametrize(("category", "gone"), [("source", {"condition", "subject"}), ("data", {"now", "unlisted"})])
-def test_evidence_keeps_the_facts_that_choose_its_wording(path, category, gone):
-    facts = {"eager_took": "False", "condition": "x > limit", "now": "0.5", "unlisted": "7"}
-    line = Location("a.py", 1, source="raise Secret")
-    loaded = round_trip([Evidence("control-flow", "raise", line.source, location=line, facts=facts)], path, [category])[
-        0
-    ]
-    assert {name for name, text in {**loaded.facts, "subject": loaded.subject}.items() if "omitted" in text} == gone
+def test_every_text_in_a_cause_is_marked_public_or_private():
+    def unmarked_text(annotation):
+        if typing.get_origin(annotation) is typing.Annotated:
+            return False
+        if isinstance(annotation, type) and issubclass(annotation, msgspec.Struct):
+            return any(unmarked_text(field.type) for field in msgspec.structs.fields(annotation))
+        return annotation in (str, float) or any(map(unmarked_text, typing.get_args(annotation)))
+
+    assert unmarked_text(Location)
+    assert [cause_type for cause_type in causes.CAUSE_TYPES if unmarked_text(cause_type)] == []
+
+
+def test_a_cause_keeps_the_facts_that_choose_its_wording(path):
+    cause = causes.OtherBranch("x > secret", causes.Mode.GRAPH, ("x = secret",), test=causes.ModeTest.TYPE)
+    loaded = round_trip([Evidence(cause, Intervention("loss", 0.5, 0.0))], path, ["source", "data", "weights"])[0]
+    assert "secret" not in path.read_text() and "0.5" not in path.read_text()
+    assert (loaded.cause.true_in, loaded.cause.test, loaded.confirmed) == (cause.true_in, cause.test, True)
+
+
+def test_a_misspelt_cause_is_an_error_and_no_agreement(path):
+    round_trip([Evidence(causes.DiscardedWrite(), Observation())], path)
+    path.write_text(path.read_text().replace("DiscardedWrite", "DiscardedRite"))
+    with pytest.raises(LogError, match="DiscardedRite"):
+        store.read(path)
 
 
 def test_omitting_source_keeps_only_the_ignore_comment(path):

@@ -13,7 +13,7 @@ from programs import X, assert_found, regression_data, small_model
 from stack import keras, np, tf
 
 import tftrace
-from tftrace._replay.op_runner import OpRunner
+from tftrace._replay.engine.op_runner import OpRunner
 
 
 def train(pause):

@@ -231,9 +231,11 @@ class GradientRecorder:
 
 
 def _describe(name: str, shape: Shape, source: Any, gradient: Any) -> Source:
-    is_variable = tensors.as_variable(source) is not None
+    variable = tensors.as_variable(source)
+    parts = [] if variable is None else tensors.components(variable)
+    key = tensors.key_of(parts[0].handle) if parts else None
     sparse = isinstance(gradient, tf.IndexedSlices)
-    return Source(name, shape, tf.as_dtype(source.dtype).name, is_variable, gradient is None, sparse)
+    return Source(name, shape, tf.as_dtype(source.dtype).name, variable is not None, gradient is None, sparse, key)
 
 
 def _norm_of(gradient: Any, source: Source) -> Number:

@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from types import MappingProxyType
 from typing import Optional
 
+from tftrace._capture.holders import holder_of
 from tftrace._capture.recorder import Recorder
 from tftrace._capture.traced import KeptCall, Traced
 from tftrace._capture.updates import UpdateSite
-from tftrace._compat import functions
+from tftrace._compat import functions, tensors
+from tftrace._compat.replaying import is_loss_scale
 from tftrace._graphs import taps
 from tftrace._graphs.draft import BatchRead
 from tftrace._graphs.layout import Opener
@@ -82,6 +84,7 @@ class _Handover:
             unbuilt=tuple(held for member in family for held in member.unbuilt),
             variables=tuple(traced.variables),
             reads_iterator=traced.reads_iterator,
+            loss_scales=frozenset(tensors.key_of(part.handle) for part in traced.variables if is_loss_scale(part)),
             scales_loss=_scales_loss(traced),
             calls=traced.calls,
             passes=traced.passes,
@@ -95,6 +98,7 @@ class _Handover:
             access=guard.access,
             name=guard.name,
             is_keras_setting=guard.owner is not None,
+            holder=holder_of(guard),
             lines=tuple(guard.reads),
             history=tuple(guard.history),
             history_is_whole=guard.history_is_whole,

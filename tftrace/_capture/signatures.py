@@ -17,6 +17,7 @@ class Leaf(NamedTuple):
     # "tensor", "value", "object" or "structure"
     form: str
     dtype: str = ""
+    is_number: bool = False
 
 
 def input_leaves(function_type: Any) -> dict[str, Leaf]:
@@ -53,7 +54,9 @@ def _leaf(trace_type: Any, attributes: dict[str, Any]) -> Leaf:
     for name in ("value", "_ref"):
         if name in attributes:
             value = attributes[name]() if is_a(attributes[name], weakref.ref) else attributes[name]
-            return Leaf(describe(value), "value" if is_scalar(value) else "object")
+            return Leaf(
+                describe(value), "value" if is_scalar(value) else "object", is_number=type(value) in (int, float)
+            )
     return Leaf(type(trace_type).__name__, "object")
 
 
@@ -82,7 +85,7 @@ def changes(before: dict[str, Leaf], after: dict[str, Leaf]) -> tuple[SignatureC
         elif old != new:
             how = new.form if old.form == new.form else "type"
             how = ("dtype" if old.dtype != new.dtype else "shape") if how == "tensor" else how
-            found.append(SignatureChange(path, how, old.text, new.text))
+            found.append(SignatureChange(path, how, old.text, new.text, how == "value" and new.is_number))
     if found:
         return tuple(found)
     # A new object can take the address of a dead one, and then looks the same.

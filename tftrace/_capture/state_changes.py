@@ -4,6 +4,7 @@ import sys
 import weakref
 from typing import Any, Callable, Optional
 
+from tftrace._capture.holders import holder_of
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Traced
 from tftrace._log.events import Location, StateChange
@@ -55,7 +56,7 @@ class StateWatcher:
         value, access = guard.current.describe(), guard.access
         written_at = self.written_at(traced, guard)
         differs = not guard.current.equals(guard.traced)
-        self._timeline.emit(StateChange(traced.event.id, access, value, written_at, differs))
+        self._timeline.emit(StateChange(traced.event.id, access, value, written_at, differs, holder_of(guard)))
         if differs and not access.only_printed:
             message = f"{access.path} is now {value}, but the graph of {traced.event.function} keeps {access.value}"
             self._timeline.suspect("stale-state", message, (guard.owner is not None and written_at) or access.location)

@@ -202,6 +202,7 @@ class TraceRecorder:
             call_site=places.user_location(spots),
             for_dataset=stage is not None,
             user_defined=owner in (Owner.USER, Owner.LIBRARY),
+            for_user=owner in (Owner.USER, Owner.LIBRARY) or (owner is Owner.KERAS and stage is None),
         )
         leaves = signatures.input_leaves(function_type) if function_type else {}
         event.inputs = {path: leaf.text for path, leaf in leaves.items()}
@@ -229,6 +230,7 @@ class TraceRecorder:
         self.python_functions.update(observer.functions)
         traced.user_files = {file for file, _ in observer.functions if places.owner_of(file) is Owner.USER}
         traced.replayable = traced.replayable or bool(traced.user_files and (traced.function or traced.stage))
+        event.for_user = event.for_user or bool(traced.user_files)
         listed = sorted(traced.guards, key=lambda guard: guard.owner is not None)[:_MOST_LISTED]
         event.reads = tuple(guard.access for guard in listed)
         event.writes = tuple(write.access for write in traced.writes)

@@ -82,7 +82,7 @@ def traces_for_xla(options: Any) -> bool:
 def error_stack(error: BaseException) -> list[Spot]:
     """Where a tracing error came from, innermost first. AutoGraph keeps this apart from the traceback."""
     frames = getattr(getattr(error, "ag_error_metadata", None), "translated_stack", ())
-    return [(frame.filename, frame.lineno, frame.function_name) for frame in frames] + traceback_spots(
+    return [(frame.filename, frame.lineno, frame.function_name or "<lambda>") for frame in frames] + traceback_spots(
         error.__traceback__
     )
 

@@ -1,39 +1,137 @@
-"""Says how far an explanation went, so that silence does not pass for agreement."""
+"""Says how far an explanation went, and where a divergence could still hide."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import Optional
 
 from tftrace._explain.explanation import Gap
 from tftrace._explain.run import Run
 from tftrace._explain.wording import count, listed
-from tftrace._log.events import Dropped, Gradient, InternalError, Unchecked
-from tftrace._log.evidence import NotReplayed, Replayed, ReplayStarted
+from tftrace._log.events import Dropped, Gradient, InternalError, Raised, Trace, Unchecked
+from tftrace._log.evidence import Agreement, NotReplayed, Obstacle, Replayed, ReplayStarted
+from tftrace._log.kinds import Kind
+
+_COMPARE = "Try tftrace.compare, which runs the whole program in both modes."
+_REMEDIES = {
+    Obstacle.STOPPED: _COMPARE,
+    Obstacle.OUT_OF_TIME: "Explain again with a larger time_budget.",
+    Obstacle.UNREPEATABLE: "For one run, pass those values in as arguments.",
+    Obstacle.NOT_COMPILED: _COMPARE,
+}
+_REPLAY = "Call explain_divergence() with replay on, in the process that trains, and save the log after that."
+# Reading to the end of a dataset is how a loop over it ends.
+_END_OF_DATA = "OutOfRangeError"
 
 
-def gaps(run: Run) -> Iterator[Gap]:
-    yield from (Gap(event.subject, event.reason) for event in run.of(Unchecked))
-    yield from (Gap(event.subject, event.reason) for event in run.of(NotReplayed))
-    for error in run.of(InternalError):
-        yield Gap(f"tftrace's own {error.where}", f"it failed with {error.failure.type}: {error.failure.message[:200]}")
-    for what, dropped in {event.what: event for event in run.of(Dropped)}.items():
-        yield Gap(what, f"{dropped.count:,} were dropped ({dropped.reason})")
-    for trace in run.traces.values():
-        if not trace.observed and (trace.user_defined or "/" in trace.function):
-            reason = "it was traced before the block, so the Python state that it read is not guarded"
-            yield Gap(trace.function, reason + ("" if run.of(Gradient) else ", and no gradient inside it is recorded"))
-    served = [trace.function for trace in run.traces.values() if run.calls[trace.id]]
-    if served and not run.of(ReplayStarted):
-        yield Gap(listed(dict.fromkeys(served)), "not replayed, so nothing compared its results with eager execution")
+def gaps(run: Run) -> tuple[Gap, ...]:
+    found = [*_of_replay(run), *_of_recording(run)]
+    # What can hide a divergence comes first, and each gap once.
+    by_text: dict[str, Gap] = {}
+    for gap in sorted(found, key=lambda gap: gap.remedy is None):
+        by_text.setdefault(str(gap), gap)
+    return tuple(by_text.values())
 
 
 def summary(run: Run) -> str:
-    served = [trace for trace in run.traces.values() if run.calls[trace.id] or (trace.failure and trace.parent is None)]
-    # TensorFlow runs functions of its own, such as the one that initialises variables.
-    replayed_traces = {event.trace for event in run.of(Replayed)}
-    served = [trace for trace in served if trace.user_defined or "/" in trace.function or trace.id in replayed_traces]
+    traces = _users_traces(run)
     gradients = count(len(run.of(Gradient)), "gradient")
-    if not served:
+    if not traces:
         return f"No graph ran. Checked {gradients}."
-    functions = count(len({trace.function_id for trace in served}), "function")
-    calls = sum(run.calls[trace.id] for trace in served)
+    functions = count(len({trace.function_id for trace in traces}), "function")
+    calls = sum(run.calls[trace.id] for trace in traces)
     replayed = f"{len(run.of(Replayed))} of {count(calls, 'call')} replayed"
-    return f"Checked {functions}, {count(len(served), 'trace')} and {gradients}; {replayed}."
+    return f"Checked {functions}, {count(len(traces), 'trace')} and {gradients}; {replayed}."
+
+
+def _users_traces(run: Run) -> list[Trace]:
+    """Those that served a call, or that failed in one."""
+    replayed = {event.trace for event in run.of(Replayed)}
+    used = [trace for trace in run.traces.values() if run.calls[trace.id] or (trace.failure and trace.parent is None)]
+    return [trace for trace in used if trace.for_user or trace.id in replayed]
+
+
+def _of_recording(run: Run) -> Iterator[Gap]:
+    yield from (Gap(event.subject, event.reason) for event in run.of(Unchecked))
+    for error in run.of(InternalError):
+        reason = f"it failed with {error.failure.type}: {error.failure.message[:200]}"
+        yield Gap(
+            f"tftrace's own {error.where}", reason, "This is a fault in tftrace; strict=True gives its traceback."
+        )
+    for what, dropped in {event.what: event for event in run.of(Dropped)}.items():
+        yield Gap(what, f"{dropped.count:,} were dropped ({dropped.reason})")
+    for trace in run.traces.values():
+        if not trace.observed and trace.for_user:
+            reason = "it was traced before the block, so the Python state that it read is not guarded"
+            yield Gap(trace.function, reason + ("" if run.of(Gradient) else ", and no gradient inside it is recorded"))
+
+
+def _of_replay(run: Run) -> Iterator[Gap]:
+    traces = _users_traces(run)
+    if not run.of(ReplayStarted):
+        if traces:
+            names = listed(dict.fromkeys(trace.function for trace in traces))
+            yield Gap(names, "not replayed, so nothing compared its results with eager execution", _REPLAY)
+        return
+    comparisons = _Comparisons(run)
+    for event in run.of(NotReplayed):
+        is_open = event.obstacle is not Obstacle.SAMPLED and comparisons.is_open(event.trace)
+        yield Gap(event.subject, event.reason, _REMEDIES[event.obstacle] if is_open else None)
+    blocked = {event.trace for event in run.of(NotReplayed) if event.obstacle is not Obstacle.SAMPLED}
+    for trace in traces:
+        if trace.id not in blocked and (reason := comparisons.why_open(trace)):
+            yield Gap(trace.function, reason, _COMPARE)
+    yield from _unreproduced_errors(run, comparisons)
+    for replayed in run.of(Replayed):
+        if replayed.made_up_input:
+            yield Gap(replayed.function, "its real input was not at hand, so it was replayed on made-up numbers")
+
+
+def _unreproduced_errors(run: Run, comparisons: "_Comparisons") -> Iterator[Gap]:
+    """A call that raised is compared only if a replay raised too."""
+    reproduced = {event.trace for event in run.of(Replayed) if event.raised}
+    for event in run.of(Raised):
+        trace = None if event.trace is None else run.traces.get(event.trace)
+        if trace is None or not trace.for_user or trace.failure or event.failure.type == _END_OF_DATA:
+            continue
+        if trace.id not in reproduced and not run.is_explained(trace.id) and not comparisons.is_open(trace.id):
+            yield Gap(trace.function, f"a call raised {event.failure.type}, and no replay raised it again", _COMPARE)
+
+
+class _Comparisons:
+    """Which traces of a run were compared with eager execution, and how that came out."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._replays: defaultdict[int, list[Replayed]] = defaultdict(list)
+        for event in run.of(Replayed):
+            self._replays[event.trace].append(event)
+        self._settled = {trace.id for trace in run.traces.values() if self._is_settled(trace)}
+        self._settled_functions = {_function_of(run.traces[trace]) for trace in self._settled}
+
+    def _is_settled(self, trace: Trace) -> bool:
+        if self._run.is_explained(trace.id) or self._run.is_cleared(Kind.TRACE_ERROR, trace.id, trace.function):
+            return True
+        replays = self._replays[trace.id]
+        differs = any(event.outcome is Agreement.DIFFERS for event in replays)
+        return not differs and any(event.compiled for event in replays)
+
+    def is_open(self, trace: Optional[int]) -> bool:
+        return trace in self._run.traces and trace not in self._settled
+
+    def why_open(self, trace: Trace) -> Optional[str]:
+        """None for a trace that is settled, or that was left out because another of its function stands for it."""
+        if trace.id in self._settled:
+            return None
+        replays = self._replays[trace.id]
+        if any(event.outcome is Agreement.DIFFERS for event in replays):
+            return "a replay differed, and no experiment found why"
+        if _function_of(trace) in self._settled_functions:
+            return None
+        if replays:
+            return "no call of it was run through Grappler or XLA"
+        return "no call of it could be replayed"
+
+
+def _function_of(trace: Trace) -> object:
+    """A program may make a new tf.function from the same code for each call. Keras's code serves every model."""
+    return trace.definition if trace.user_defined and trace.definition else trace.function_id

@@ -1,67 +1,67 @@
 """Explains one run: its graphs against eager."""
 
-from tftrace._explain import (
-    compilers,
-    coverage,
-    gradients,
-    paths,
-    randomness,
-    retracing,
-    skipped_python,
-    stale_state,
-    trace_errors,
-)
+import importlib
+import pkgutil
+
+from tftrace._explain import coverage, kinds
 from tftrace._explain.explanation import Explanation, Headlines
-from tftrace._explain.finding import DIVERGENCE, ONE_RUN_KINDS, SEVERITIES, WARNING, Finding
+from tftrace._explain.finding import DIVERGENCE, KINDS, SEVERITIES, WARNING, Finding
 from tftrace._explain.run import Run
 from tftrace._explain.wording import count, listed
 from tftrace._log.events import Event, Gradient
 from tftrace._log.evidence import Evidence, Replayed
 
-# To add a kind, add a module with `findings(run)`.
-_FAMILIES = (trace_errors, paths, skipped_python, stale_state, randomness, compilers, gradients, retracing)
+_KIND_MODULES = [
+    importlib.import_module(f"{kinds.__name__}.{found.name}") for found in pkgutil.iter_modules(kinds.__path__)
+]
 
 
 def explain_run(events: list[Event]) -> Explanation:
     run = Run(events)
-    ranked = sorted((finding for family in _FAMILIES for finding in family.findings(run)), key=_rank)
+    ranked = sorted((finding for module in _KIND_MODULES for finding in module.findings(run)), key=_rank)
     # One cause can show in several traces.
-    causes: dict[object, Finding] = {}
+    by_cause: dict[object, Finding] = {}
     for finding in ranked:
-        causes.setdefault((finding.kind, finding.location or finding.subject, _name(finding)), finding)
-    findings = tuple(causes.values())
-    return Explanation(
-        findings,
-        tuple(dict.fromkeys(coverage.gaps(run))),
-        Headlines("graph and eager agree", _headline(run, findings), _headline(run, findings)),
-        coverage.summary(run),
-    )
+        by_cause.setdefault(_identity(finding), finding)
+    findings = tuple(by_cause.values())
+    return Explanation(findings, coverage.gaps(run), _headlines(run, findings), coverage.summary(run))
 
 
-def _name(finding: Finding) -> str:
-    """Keras objects that share a line share the write that changed them."""
-    return finding.subject.rsplit(".", 1)[-1]
+def _identity(finding: Finding) -> object:
+    """Keras objects whose setting one line changes are one cause, so only the last part of a path counts."""
+    return finding.kind, finding.location or finding.subject, finding.subject.rsplit(".", 1)[-1]
 
 
 def _rank(finding: Finding) -> tuple[int, bool, int, int]:
-    untested = finding.severity == DIVERGENCE and not finding.confirmed
-    step = 0 if finding.severity != DIVERGENCE else finding.step or 0
-    return SEVERITIES.index(finding.severity), untested, step, ONE_RUN_KINDS.index(finding.kind)
+    is_divergence = finding.severity == DIVERGENCE
+    is_suspect = is_divergence and not finding.confirmed
+    step = (finding.step or 0) if is_divergence else 0
+    return SEVERITIES.index(finding.severity), is_suspect, step, KINDS.index(finding.kind)
 
 
-def _headline(run: Run, findings: tuple[Finding, ...]) -> str:
-    divergences = [finding for finding in findings if finding.severity == DIVERGENCE]
-    if divergences:
-        kinds = {finding.kind for finding in divergences}
-        names = listed(dict.fromkeys(event.function for event in run.of(Evidence) if event.kind in kinds))
-        verb = "diverge" if divergences[0].confirmed else "probably diverge"
-        return f"Graph and eager {verb}{f' in {names}' if names else ''}: {count(len(divergences), 'cause')}."
-    warnings = sum(finding.severity == WARNING for finding in findings)
-    if not run.traces and not run.of(Gradient):
-        return "Nothing to explain: no tf.function ran and no gradient was taken."
-    agree = "Graph and eager agree" if run.of(Replayed) else "No divergence found"
-    return (
-        f"{agree}, but there {'is' if warnings == 1 else 'are'} {count(warnings, 'warning')}."
-        if warnings
-        else f"{agree}."
+def _headlines(run: Run, findings: tuple[Finding, ...]) -> Headlines:
+    has_graphs = any(trace.for_user for trace in run.traces.values()) or bool(run.of(Replayed))
+    is_empty = not has_graphs and not run.of(Gradient)
+    return Headlines(
+        question="graph and eager agree",
+        agree=_agreement(run, sum(finding.severity == WARNING for finding in findings)),
+        diverge=_divergence(run, [finding for finding in findings if finding.severity == DIVERGENCE]),
+        nothing_to_judge="Nothing to explain: no tf.function of yours ran and no gradient was taken."
+        if is_empty
+        else None,
     )
+
+
+def _agreement(run: Run, warnings: int) -> str:
+    opening = "Graph and eager agree" if run.of(Replayed) else "No divergence found"
+    if not warnings:
+        return f"{opening}."
+    return f"{opening}, but there {'is' if warnings == 1 else 'are'} {count(warnings, 'warning')}."
+
+
+def _divergence(run: Run, divergences: list[Finding]) -> str:
+    found = {finding.kind for finding in divergences}
+    functions = listed(dict.fromkeys(event.function for event in run.of(Evidence) if event.kind.value in found))
+    verb = "diverge" if any(finding.confirmed for finding in divergences) else "probably diverge"
+    where = f" in {functions}" if functions else ""
+    return f"Graph and eager {verb}{where}: {count(len(divergences), 'cause')}."

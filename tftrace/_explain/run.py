@@ -1,16 +1,20 @@
 """One run's events, indexed for the questions that findings ask."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Optional, TypeVar
 
 from tftrace._log import evidence
 from tftrace._log.events import Call, Event, Progress, Section, Trace
+from tftrace._log.kinds import Kind
 
 E = TypeVar("E", bound=Event)
 _FROM_REPLAY = (evidence.Replayed, evidence.Cleared, evidence.Evidence, evidence.NotReplayed)
 
 
 class Run:
+    """The events of one log by type, without those of a replay that a later one has superseded."""
+
     def __init__(self, events: list[Event]) -> None:
         self._by_type: defaultdict[type, list] = defaultdict(list)
         for event in events:
@@ -31,10 +35,17 @@ class Run:
     def of(self, event_type: type[E]) -> list[E]:
         return self._by_type.get(event_type, [])
 
-    def evidence_of(self, *kinds: str) -> list[evidence.Evidence]:
-        return [event for event in self.of(evidence.Evidence) if event.kind in kinds]
+    def evidence_of(self, kind: Kind) -> list[evidence.Evidence]:
+        return [event for event in self.of(evidence.Evidence) if event.kind is kind]
 
-    def root_of(self, trace: Trace) -> Trace:
+    def untested_traces(self) -> Iterator[tuple[Trace, Trace]]:
+        """Each trace, after its outermost one, where that served several calls and no replay found a cause in it."""
+        for trace in self.traces.values():
+            root = self._root_of(trace)
+            if self.calls[root.id] >= 2 and not self.is_explained(root.id):
+                yield root, trace
+
+    def _root_of(self, trace: Trace) -> Trace:
         """The outermost trace that this one was made in."""
         for _ in self.traces:
             if trace.parent not in self.traces or self.calls[trace.id]:
@@ -42,7 +53,7 @@ class Run:
             trace = self.traces[trace.parent]
         return trace
 
-    def is_cleared(self, kind: str, trace: int, subject: str) -> bool:
+    def is_cleared(self, kind: Kind, trace: int, subject: str) -> bool:
         return (kind, trace, subject) in self._cleared
 
     def is_explained(self, trace: int) -> bool:

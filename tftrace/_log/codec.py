@@ -1,5 +1,6 @@
 """Events to lines of JSON and back. Works from the field types, so a new event needs nothing here."""
 
+import enum
 import hashlib
 import math
 import typing
@@ -11,11 +12,13 @@ from msgspec import Struct
 
 from tftrace._log import arrays, limits
 from tftrace._log.events import Event, Gradient, GradientSite, OptimizerInfo
+from tftrace._log.format_1 import records as format_1
+from tftrace._log.format_1.upgrade import Upgrade, repair
 from tftrace._log.privacy import Redactor, holds_arrays
 from tftrace._log.schema import EVENT_TYPES
 from tftrace._version import __version__
 
-FORMAT, VERSION = "tftrace", 1
+FORMAT, VERSION = "tftrace", 2
 END = b'{"end":true}\n'
 
 # An event's field of one of these types is written once and referred to by number afterwards.
@@ -102,6 +105,8 @@ class Encoder:
         if isinstance(value, float):
             # JSON has no token for these, and msgspec would write null.
             return float(value) if math.isfinite(value) else str(float(value))
+        if isinstance(value, enum.Enum):
+            return value.value
         if isinstance(value, str):
             # A file name can hold lone surrogates, which UTF-8 cannot.
             return value if type(value) is str and value.isascii() else value.encode(errors="backslashreplace").decode()
@@ -115,7 +120,9 @@ class Encoder:
         if isinstance(value, (tuple, list, set, frozenset)):
             return [self._plain(item) for item in value]
         if isinstance(value, Struct):
-            return self._plain(self._fields(value))
+            config = value.__struct_config__
+            tag = {config.tag_field: config.tag} if config.tag_field else {}
+            return self._plain({**tag, **self._fields(value)})
         if isinstance(value, np.ndarray):
             return arrays.pack(value)
         return self._plain(value.item()) if isinstance(value, np.generic) else value
@@ -124,8 +131,13 @@ class Encoder:
 class Decoder:
     """Decodes the records of one file, in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, version: int) -> None:
         self._shared: dict[int, Struct] = {}
+        self._event_types = dict(_EVENTS_BY_NAME)
+        self._upgrade: Optional[Upgrade] = None
+        if version == 1:
+            self._event_types.update((old.__name__, old) for old in format_1.EVENT_TYPES)
+            self._upgrade = Upgrade()
         self.ended = False
 
     def decode(self, record: Any) -> Optional[Event]:
@@ -143,8 +155,10 @@ class Decoder:
         return None
 
     def _event(self, record: dict[str, Any]) -> Event:
-        event_type = _named(_EVENTS_BY_NAME, record["event"])
-        for name in _SHARED_FIELDS[event_type]:
+        event_type = _named(self._event_types, record["event"])
+        if self._upgrade:
+            repair(record)
+        for name in _SHARED_FIELDS.get(event_type, ()):
             reference = record.get(name)
             if isinstance(reference, dict) and "ref" in reference:
                 if type(reference["ref"]) is not int or reference["ref"] not in self._shared:
@@ -155,7 +169,7 @@ class Decoder:
             raise ValueError("its step, order or time is out of range")
         if isinstance(event, Gradient) and len(event.packed_norms) % 8:
             raise ValueError("its norms are cut short")
-        return event
+        return self._upgrade.event(event) if self._upgrade else event
 
 
 def _line(record: dict[str, Any]) -> bytes:

@@ -1,5 +1,6 @@
 """What a recording writes. A saved log holds these fields by name: add fields with defaults, rename none."""
 
+import enum
 import math
 from typing import Annotated, Optional
 
@@ -7,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from tftrace._log.marks import DATA, SOURCE, WEIGHTS
+from tftrace._log.trace_problems import TraceProblem
 
 Shape = Optional[tuple[Optional[int], ...]]
 
@@ -55,6 +57,7 @@ class Failure(Struct, frozen=True):
     # Error messages quote both lines of code and values.
     message: Annotated[str, SOURCE, DATA]
     location: Optional[Location] = None
+    problem: Optional[TraceProblem] = None
 
 
 class StateAccess(Struct, frozen=True):
@@ -82,6 +85,8 @@ class SignatureChange(Struct, frozen=True):
     how: str  # shape, dtype, value, object, structure, type or context
     before: Annotated[str, DATA]
     after: Annotated[str, DATA]
+    # For a Python value: the new one is a number.
+    is_number: bool = False
 
 
 class Trace(Event):
@@ -111,6 +116,8 @@ class Trace(Event):
     writes: tuple[StateAccess, ...] = ()
     impure_calls: tuple[StateAccess, ...] = ()
     failure: Optional[Failure] = None
+    # It runs the user's code or model. TensorFlow also traces functions of its own, as for making variables.
+    for_user: bool = True
 
 
 class Call(Event):
@@ -118,6 +125,16 @@ class Call(Event):
     trace: Optional[int] = None
     eager: bool = False
     seconds: float = 0.0
+
+
+class Holder(enum.Enum):
+    """What sort of value went stale, which decides the fix."""
+
+    NUMBERS = "numbers"
+    VARIABLE = "variable"
+    TRAINABLE_FLAG = "trainable-flag"
+    KERAS_SETTING = "keras-setting"
+    OTHER = "other"
 
 
 class StateChange(Event):
@@ -129,6 +146,7 @@ class StateChange(Event):
     written_at: Optional[Location] = None
     # False where the value has come back to what the trace read.
     differs: bool = True
+    holder: Holder = Holder.NUMBERS
 
 
 class Seeded(Event):
@@ -145,6 +163,8 @@ class Source(Struct, frozen=True):
     is_variable: bool = True
     missing: bool = False
     sparse: bool = False
+    # Equal wherever one variable is a source, whatever it is named. None for a tensor.
+    variable: Optional[int] = None
 
 
 class GradientSite(Struct, frozen=True):

@@ -1,10 +1,14 @@
 """What a replay writes. Findings are worded from these events alone."""
 
+import enum
 from typing import Annotated, Optional
 
-from msgspec import Struct, field
+from msgspec import Struct
 
+from tftrace._log.basis import Basis, is_proof
+from tftrace._log.causes import AnyCause
 from tftrace._log.events import Event, Location
+from tftrace._log.kinds import Kind
 from tftrace._log.marks import DATA, WEIGHTS
 
 
@@ -20,39 +24,79 @@ class ReplayStarted(Event):
     """Replay events before the latest of these are superseded."""
 
 
+class Agreement(str, enum.Enum):
+    """How the modes compared on one witness."""
+
+    SAME = "same"
+    ROUNDING = "rounding"
+    DIFFERS = "differs"
+
+
 class Replayed(Event):
     """One witness was run in both modes."""
 
     trace: int
     function: str
-    outcome: str  # same, rounding, differs or stopped
-    detail: Annotated[str, DATA] = ""
+    outcome: Agreement
+    # Whether a copy of the real graph took part, and so Grappler or XLA.
+    compiled: bool = True
+    # Both modes raised.
+    raised: bool = False
+    # The call's real input was not at hand.
+    made_up_input: bool = False
+    # For rounding: the largest difference, and the result that has it.
+    largest: Annotated[Optional[float], DATA] = None
+    largest_in: str = ""
 
 
 class Cleared(Event):
     """An experiment showed that a suspect changes nothing."""
 
-    kind: str
+    kind: Kind
     trace: int
     subject: str
 
 
 class Evidence(Event):
-    """A cause that a replay found. `variant` picks the wording and `facts` fill it in."""
+    """A cause that a replay found, and what shows it."""
 
-    kind: str
-    variant: str
-    subject: str
+    cause: AnyCause
+    basis: Basis
     function: str = ""
     trace: Optional[int] = None
     location: Optional[Location] = None
     related: tuple[Location, ...] = ()
-    facts: dict[str, str] = field(default_factory=dict)
     differences: tuple[Difference, ...] = ()
-    confirmed: bool = False
     at_step: int = 0
+    made_up_input: bool = False
+
+    @property
+    def kind(self) -> Kind:
+        return self.cause.kind
+
+    @property
+    def confirmed(self) -> bool:
+        return is_proof(self.basis)
+
+
+class Obstacle(enum.Enum):
+    """Why a replay left something out."""
+
+    # Going on would have had an effect outside, or needed something that was not kept.
+    STOPPED = "stopped"
+    OUT_OF_TIME = "out-of-time"
+    # The two modes cannot be given the same random numbers, time or items.
+    UNREPEATABLE = "unrepeatable"
+    # No copy of the real graph could be run.
+    NOT_COMPILED = "not-compiled"
+    # Only some of the calls, traces or values were tried.
+    SAMPLED = "sampled"
 
 
 class NotReplayed(Event):
+    """Something that a replay left out."""
+
     subject: str
     reason: str
+    obstacle: Obstacle
+    trace: Optional[int] = None

@@ -3,7 +3,7 @@
 import enum
 
 
-class Kind(enum.Enum):
+class Kind(str, enum.Enum):
     """The stable name of a cause, as reports print it and as `ignore` takes it."""
 
     # One run: its graphs against eager.

@@ -1,4 +1,4 @@
-"""Which fields of a log may be private, and what is written in their place."""
+"""Leaves out the fields that are marked as private, and writes something harmless in their place."""
 
 import functools
 import hashlib
@@ -11,24 +11,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tftrace._log import events, evidence
-from tftrace._log.marks import CATEGORIES, DATA, SOURCE, WEIGHTS
-
-# `Evidence.facts`, by name. One that is not listed counts as data.
-_FACTS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("condition", "loop", "origins"), (SOURCE,)),
-    "operands": (DATA, WEIGHTS),
-    # Counts, names and fixed words, which an explanation needs in order to say the right thing.
-    **dict.fromkeys(("call", "calls", "first", "first_change", "last_clean", "traces", "seeds"), ()),
-    **dict.fromkeys(("backward_op", "eager_op", "graph_op", "grappler_pass", "ops", "sources"), ()),
-    **dict.fromkeys(("boundary", "form", "leaked", "library", "together_with"), ()),
-    **dict.fromkeys(("also_without", "eager_took", "hint", "narrow", "reached", "right_side"), ()),
-}
+from tftrace._log import events
+from tftrace._log.marks import CATEGORIES, DATA, WEIGHTS
 
 # The one part of a source line that is kept, so that a log gives the same findings without its source.
 IGNORE_COMMENT = re.compile(r"#\s*tftrace:\s*ignore\[([\w\s,-]{0,500})\]")
 # Text that is kept in a private field, because it says what sort of thing was there and not its value.
-_SORTS = frozenset({"", "random", "clock", "iterator", "NaN", "Inf"})
+_SORTS = frozenset({"", "random", "clock", "iterator"})
 _TENSOR_TYPE = re.compile(r"(bool|string|(b?float|u?int|complex)[0-9]+)\[(\.\.\.|((None|[0-9]+)(, |(?=\])))*)\]")
 
 
@@ -72,21 +61,11 @@ class Redactor:
     def redact(self, struct_type: type, fields: dict[str, Any]) -> None:
         if not self._omit:
             return
-        if struct_type is evidence.Evidence:
-            self._redact_evidence(fields)
         for name, annotation in _omitted_fields(struct_type, self._omit).items():
             if struct_type is events.Location:
                 fields[name] = " ".join(match.group() for match in IGNORE_COMMENT.finditer(fields[name]))
             else:
                 fields[name] = self._blank(fields[name], annotation)
-
-    def _redact_evidence(self, fields: dict[str, Any]) -> None:
-        fields["facts"] = {
-            name: self._placeholder(fact) if self._omit.intersection(_FACTS.get(name, (DATA,))) else fact
-            for name, fact in fields["facts"].items()
-        }
-        if SOURCE in self._omit and fields["location"] and fields["subject"] == fields["location"].source:
-            fields["subject"] = self._placeholder(fields["subject"])
 
     def _blank(self, value: Any, annotation: Any) -> Any:
         if type(None) in typing.get_args(annotation):

@@ -25,7 +25,7 @@ def read(path: Path) -> list[Event]:
             raise LogError(f"{path} is {'a directory' if stat.S_ISDIR(mode) else 'not a regular file'}, not a log")
         with path.open("rb") as file:
             header = _read_header(file, path)
-            events, gaps = _read_records(file, path)
+            events, gaps = _read_records(file, path, header["version"])
     except FileNotFoundError:
         raise LogError(f"{path} does not exist") from None
     except OSError as error:
@@ -57,8 +57,8 @@ def _read_header(file: BinaryIO, path: Path) -> dict[str, Any]:
     return header
 
 
-def _read_records(file: BinaryIO, path: Path) -> tuple[list[Event], list[tuple[str, str]]]:
-    decoder = codec.Decoder()
+def _read_records(file: BinaryIO, path: Path, version: int) -> tuple[list[Event], list[tuple[str, str]]]:
+    decoder = codec.Decoder(version)
     events: list[Event] = []
     # Two bytes more than the limit: one shows that it was passed, and one may be a carriage return.
     for number, line in enumerate(iter(lambda: file.readline(limits.MAX_RECORD_BYTES + 2), b""), start=2):

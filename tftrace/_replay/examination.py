@@ -1,154 +1,214 @@
 """Takes one trace through every experiment."""
 
-from typing import Any, Optional
+from typing import Callable, Optional
 
 import tensorflow as tf
 
-from tftrace._compat import tensors
 from tftrace._log.events import Event
-from tftrace._log.evidence import Replayed
-from tftrace._replay import differences, finite_differences, random_streams, skipped_python, stale_state
-from tftrace._replay.bench import Bench
-from tftrace._replay.compiler import CompilerCheck
-from tftrace._replay.differences import Gap
-from tftrace._replay.finite_differences import Slip
-from tftrace._replay.outcome import Outcome
-from tftrace._replay.python_path import Inquiry
-from tftrace._replay.stops import Stop
-from tftrace._replay.subject import Subject
+from tftrace._log.evidence import Agreement, Obstacle, Replayed
+from tftrace._replay.engine import comparison
+from tftrace._replay.engine.comparison import Mismatch, error_text
+from tftrace._replay.engine.outcome import Outcome
+from tftrace._replay.engine.prepared_call import PreparedCall
+from tftrace._replay.engine.replayer import Replayer
+from tftrace._replay.engine.stops import Stop
+from tftrace._replay.experiments import (
+    control_flow,
+    frozen_value,
+    graph_rewrite,
+    lost_side_effect,
+    mode_dependent_path,
+    non_finite,
+    pruned_op,
+    random_seed,
+    stale_state,
+    unexplained,
+    wrong_gradient,
+    xla,
+)
+from tftrace._replay.experiments.compiler_mismatch import CompiledRuns, CompilerMismatch
+from tftrace._replay.experiments.python_mismatch import PythonMismatch
+from tftrace._replay.experiments.reporter import Reporter
 from tftrace._state import places, syntax
+from tftrace._state.places import Owner
 from tftrace._witness.calls import Reason, Witness
+from tftrace._witness.recorded import Recorded
 
+# Tried in this order until one has explained the difference. Those that can only name a suspect come last.
+_WHY_PYTHON_DIFFERS: tuple[Callable[[PythonMismatch], bool], ...] = (
+    mode_dependent_path.lost_attribute,
+    pruned_op.discarded_write,
+    frozen_value.unseen_impurity,
+    stale_state.unseen_change,
+    mode_dependent_path.uncaught_in_graph,
+    control_flow.unstaged_statement,
+    mode_dependent_path.forced_branch,
+    control_flow.nearest_statement,
+    mode_dependent_path.nearest_branch,
+    random_seed.different_random_ops,
+    mode_dependent_path.other_value,
+    unexplained.in_python,
+)
+_WHY_A_COMPILER_DIFFERS: tuple[Callable[[CompilerMismatch], bool], ...] = (
+    xla.explain,
+    pruned_op.skipped_error,
+    graph_rewrite.explain,
+    unexplained.in_compiler,
+)
 # Calls that were only sampled are replayed until this many ops have run for the trace.
 _SAMPLE_OPS = 12_000
 
 
 class Examination:
-    def __init__(self, bench: Bench, events: list[Event]) -> None:
-        self._bench, self._events = bench, events
-        self._compiler: Optional[CompilerCheck] = CompilerCheck(bench)
-        witnesses = bench.traced.witnesses
-        self._waiting = sorted(witnesses, key=lambda w: (w is not witnesses[0], w.reason is Reason.SAMPLE, w.call))
+    """Lives for one explanation. Every trace gets its `begin` before any gets its `go_on`."""
+
+    def __init__(
+        self, replayer: Replayer, recorded: Recorded, events: list[Event], emit: Callable[[Event], None]
+    ) -> None:
+        self._replayer, self._recorded, self._events, self._emit = replayer, recorded, events, emit
+        self._trace = replayer.trace
+        self._reporter = Reporter(self._trace, emit)
+        self._compiled_runs = CompiledRuns(replayer)
+        self._first, *later = self._trace.witnesses
+        self._later = sorted(later, key=lambda witness: (witness.reason is Reason.SAMPLE, witness.call))
+        self._first_call_agreed = False
         self._ops_before = 0
+        # The witnesses whose replay turned a weight into NaN.
+        self.spoiling: list[Witness] = []
 
     def begin(self) -> None:
         """The first call, and every suspect."""
-        bench = self._bench
-        witness = self._waiting.pop(0)
-        waiting, self._waiting = self._waiting, []
-        subject = bench.subject(witness)
-        eager = bench.eager(subject)
-        if eager.stop:
-            skipped_python.examine_stop(bench, subject, eager.stop)
+        replayer, reporter = self._replayer, self._reporter
+        call = replayer.prepare(self._first)
+        eager = self._eager(call)
+        if eager is None:
             return
-        if skipped_python.examine_impurities(bench, subject, eager):
-            self._note(witness, "differs")
+        if frozen_value.impure_calls(replayer, reporter, call, eager):
+            self._note(call, Agreement.DIFFERS)
             return
-        stale_state.examine(bench)
-        found = len(bench.found)
-        spread = [bench.subject(other) for other in [*waiting[:6], *waiting[-1:]]] if bench.traced.writes else []
-        skipped_python.examine_writes(bench, [subject, *spread])
-        if len(bench.found) > found:
-            self._note(witness, "differs")
+        stale_state.changed_reads(replayer, reporter)
+        found_before = reporter.causes_found
+        others = [*self._later[:6], *self._later[-1:]] if self._trace.writes else []
+        lost_side_effect.python_writes(replayer, reporter, [call, *map(replayer.prepare, others)], self._recorded)
+        if reporter.causes_found > found_before:
+            self._note(call, Agreement.DIFFERS)
             return
-        self._ops_before = bench.ops_run
-        graph = self._compare(subject, eager)
+        self._ops_before = replayer.ops_run
+        graph = self._compare(call, eager)
         if graph is not None:
-            self._waiting = waiting
-            random_streams.examine(bench, subject, graph, self._events)
-            self._check_gradients(subject, eager)
+            self._first_call_agreed = True
+            random_seed.repeated_draws(replayer, reporter, call, graph, self._recorded, self._events)
+            wrong_gradient.in_call(replayer, reporter, call, eager)
 
     def go_on(self) -> None:
         """Later calls: a fault may need a particular input."""
-        bench = self._bench
-        for witness in self._waiting:
-            if witness.reason is Reason.SAMPLE and bench.ops_run - self._ops_before > _SAMPLE_OPS:
+        if not self._first_call_agreed:
+            return
+        for witness in self._later:
+            if witness.reason is Reason.SAMPLE and self._replayer.ops_run - self._ops_before > _SAMPLE_OPS:
                 return
-            subject = bench.subject(witness)
-            eager = bench.eager(subject)
-            if eager.stop:
-                skipped_python.examine_stop(bench, subject, eager.stop)
-                return
-            if self._compare(subject, eager) is None:
+            call = self._replayer.prepare(witness)
+            eager = self._eager(call)
+            if eager is None or self._compare(call, eager) is None:
                 return
 
-    def _compare(self, subject: Subject, eager: Outcome) -> Optional[Outcome]:
-        """The interpreted graph's outcome, if all three agree."""
-        bench, witness = self._bench, subject.witness
-        if witness.variables is None:
-            bench.skip("its variables did not fit the memory budget, so both modes ran from today's values")
-        graph = bench.graph(subject)
-        if graph.stop:
-            raise graph.stop
-        if eager.error and not graph.error and _needs_a_graph(eager.error):
-            raise Stop(f"it cannot run eagerly: it {differences.error_text(eager.error)}")
-        if graph.error and not isinstance(graph.error, tf.errors.OpError):
-            raise graph.error
-        if eager.error and graph.error and subject.is_made_up:
-            raise Stop("both modes reject the element that stood in for its data")
-        judge = bench.judge(subject, graph)
-        if gaps := judge(eager):
-            Inquiry(bench, subject, gaps, judge).explain()
-            self._note(witness, "differs")
+    def _eager(self, call: PreparedCall) -> Optional[Outcome]:
+        """None if the run had to be stopped. What it was about to do may itself be the divergence."""
+        outcome = self._replayer.eager(call)
+        stop = outcome.stop
+        if stop is None:
+            return outcome
+        where = f" ({stop.spot[0]}:{stop.spot[1]})" if stop.spot else ""
+        self._reporter.leave_out(Obstacle.STOPPED, f"the replay stopped because {stop.reason}{where}")
+        frozen_value.advanced_iterator(self._replayer, self._reporter, call, stop)
+        lost_side_effect.outside_write(self._replayer, self._reporter, call, stop)
+        return None
+
+    def _compare(self, call: PreparedCall, eager: Outcome) -> Optional[Outcome]:
+        """The interpreted graph's outcome, if eager code and the compiled graph agree with it."""
+        replayer, reporter = self._replayer, self._reporter
+        if call.witness.variables is None:
+            reason = "its variables did not fit the memory budget, so both modes ran from today's values"
+            reporter.leave_out(Obstacle.SAMPLED, reason)
+        graph = replayer.interpreted(call)
+        _require_comparable(call, eager, graph)
+        reference = replayer.reference(call, graph)
+        if found := reference.mismatches(eager):
+            mismatch = PythonMismatch(replayer, reporter, call, reference, found)
+            any(experiment(mismatch) for experiment in _WHY_PYTHON_DIFFERS)
+            self._note(call, Agreement.DIFFERS)
             return None
-        if witness.reason is Reason.EXHAUSTED:
-            self._note(witness, "same")
+        if call.witness.reason is Reason.EXHAUSTED:
+            self._note(call, Agreement.SAME, graph)
             return graph
-        every: list[Gap] = differences.all_gaps(eager, graph, bench.names)
+        rounding, compiled = comparison.mismatches(eager, graph, replayer.variable_names), True
         try:
-            compiled, gaps = self._compiler.examine(subject, graph) if self._compiler else ([], [])
+            in_compiler = self._compare_compiled(call, graph)
         except Stop as stop:
-            bench.skip(f"Grappler and XLA were not checked: {stop.reason}")
-            compiled = []
-        if gaps:
-            self._note(witness, "differs")
+            reporter.leave_out(Obstacle.NOT_COMPILED, f"Grappler and XLA were not checked: {stop.reason}")
+            in_compiler, compiled = [], False
+        if in_compiler is None:
+            self._note(call, Agreement.DIFFERS, compiled=True)
             return None
-        if _spoils_a_weight(bench, graph):
-            bench.spoiled.append(witness)
-        sized = [gap for gap in [*every, *compiled] if gap.scale]
-        largest = max(sized, key=lambda gap: gap.size, default=None)
-        self._note(
-            witness, "rounding" if largest else "same", f"{largest.size:.1e} in {largest.name}" if largest else ""
-        )
+        if non_finite.spoils_a_weight(self._trace, graph):
+            self.spoiling.append(call.witness)
+        sized = [mismatch for mismatch in (*rounding, *in_compiler) if mismatch.scale]
+        largest = max(sized, key=lambda mismatch: mismatch.size, default=None)
+        self._note(call, Agreement.ROUNDING if largest else Agreement.SAME, graph, compiled, largest)
         return graph
 
-    def _check_gradients(self, subject: Subject, eager: Outcome) -> None:
-        bench = self._bench
-        if not finite_differences.loss_keys(eager):
-            return
-        with bench.trial(subject) as trial:
-            slips = trial.python(
-                lambda: finite_differences.custom_gradient_slips(eager.custom_gradients.values()), bare=True
-            )[1]
-        if any(map(finite_differences.computes_own_gradient, eager.runner.types)):
-            logged = bench.eager(subject, log=True)
-            slips = [
-                *(slips or ()),
-                *finite_differences.fused_op_slips(logged.flow, finite_differences.loss_keys(logged)),
-            ]
-        for slip in slips or ():
-            bench.report("wrong-gradient", slip.variant, slip.subject, slip.location, **slip_facts(slip))
+    def _compare_compiled(self, call: PreparedCall, graph: Outcome) -> Optional[list[Mismatch]]:
+        """The differences that rounding explains; None if there are others, for which a cause has been reported."""
+        replayer, runs = self._replayer, self._compiled_runs
+        pruned_op.skipped_python(runs, self._reporter, call, graph)
+        interpreted = runs.pinned(call, graph)
+        compiled = runs.run(call, interpreted)
+        every = comparison.mismatches(compiled, interpreted, replayer.variable_names)
+        if self._trace.scales_loss and any(mismatch.id in self._trace.loss_scales for mismatch in every):
+            raise Stop("rounding made a loss scale overflow in one mode only, which then skipped its update")
+        reference = replayer.reference(call, interpreted, runs.pins)
+        found = [mismatch.swapped() for mismatch in reference.mismatches(compiled)]
+        if not found:
+            return every
+        mismatch = CompilerMismatch(runs, self._reporter, call, reference, compiled, found)
+        any(experiment(mismatch) for experiment in _WHY_A_COMPILER_DIFFERS)
+        return None
 
-    def _note(self, witness: Witness, outcome: str, detail: str = "") -> None:
-        event = self._bench.traced.event
-        self._bench.emit(Replayed(event.id, event.function, outcome, detail))
+    def _note(
+        self,
+        call: PreparedCall,
+        agreement: Agreement,
+        graph: Optional[Outcome] = None,
+        compiled: bool = False,
+        largest: Optional[Mismatch] = None,
+    ) -> None:
+        self._emit(
+            Replayed(
+                trace=self._trace.event.id,
+                function=self._trace.event.function,
+                outcome=agreement,
+                compiled=compiled,
+                raised=graph is not None and graph.error is not None,
+                made_up_input=call.is_made_up,
+                largest=largest.size if largest else None,
+                largest_in=largest.name if largest else "",
+            )
+        )
 
 
-def slip_facts(slip: Slip) -> dict[str, Any]:
-    facts = {"stated": f"{slip.stated:.4g}", "measured": f"{slip.measured:.4g}"}
-    return {**facts, "hint": slip.hint} if slip.hint else facts
-
-
-def _spoils_a_weight(bench: Bench, graph: Outcome) -> bool:
-    """Recording notices a NaN in a loss or a gradient, which the last update, or one by hand, may never reach."""
-    keys = [tensors.key_of(variable.handle) for variable in bench.traced.variables if variable.trainable]
-    written = [graph.written[key] for key in keys if key in graph.written]
-    word = differences.non_finite_word
-    return any(word([after]) == "NaN" and not word([before]) for before, after, _ in written)
+def _require_comparable(call: PreparedCall, eager: Outcome, graph: Outcome) -> None:
+    if graph.stop:
+        raise graph.stop
+    if eager.error and not graph.error and _needs_a_graph(eager.error):
+        raise Stop(f"it cannot run eagerly: it {error_text(eager.error)}")
+    if graph.error and not isinstance(graph.error, tf.errors.OpError):
+        raise graph.error
+    if eager.error and graph.error and call.is_made_up:
+        raise Stop("both modes reject the element that stood in for its data")
 
 
 def _needs_a_graph(error: BaseException) -> bool:
     """Neither a failed op nor a check of the user's own: code such as `tf.gradients` or `tensor.op`."""
     file, line, _ = places.traceback_spots(error.__traceback__)[0]
-    is_own_check = places.owner_of(file) is places.Owner.USER and syntax.raises(file, line)
+    is_own_check = places.owner_of(file) is Owner.USER and syntax.raises(file, line)
     return not isinstance(error, tf.errors.OpError) and not is_own_check

@@ -1,29 +1,43 @@
 """One `explain_divergence`: decides what to replay, within the time budget."""
 
 import contextlib
-import sys
-import time
-from functools import partial
-from typing import Any, Callable, Optional
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import Callable, NamedTuple, Optional, Protocol, TypeVar
 
-from tftrace._compat import internals, tensors
+from tftrace._compat import internals
 from tftrace._log.events import Event, Trace
-from tftrace._log.evidence import Evidence, NotReplayed, ReplayStarted
-from tftrace._replay import finite_differences, non_finite, trace_error
-from tftrace._replay.bench import Bench
-from tftrace._replay.examination import Examination, slip_facts
-from tftrace._replay.non_finite import Origin
-from tftrace._replay.op_runner import Feed
-from tftrace._replay.sandbox import Sandbox
-from tftrace._replay.stops import OutOfTime, Stop
-from tftrace._replay.trial import Trial
+from tftrace._log.evidence import NotReplayed, Obstacle, ReplayStarted
+from tftrace._replay.engine.replayer import Replayer
+from tftrace._replay.engine.sandbox import Sandbox
+from tftrace._replay.engine.stops import OutOfTime, Stop
+from tftrace._replay.examination import Examination
+from tftrace._replay.experiments import non_finite, trace_error, wrong_gradient
+from tftrace._replay.experiments.reporter import Reporter
+from tftrace._replay.progress import ProgressLine
 from tftrace._witness.calls import Reason
 from tftrace._witness.recorded import Recorded
 from tftrace._witness.traces import TraceFacts
 
-# Traces of one function differ only in their arguments, so the first and the last few stand for all.
+T = TypeVar("T")
+# Traces of one function differ only in their arguments, so a few stand for all.
 _TRACES_PER_FUNCTION = 8
-_QUIET_SECONDS = 2.0
+
+
+class Sink(Protocol):
+    """Where a replay's events go, and what turns a failure of tftrace's own into one."""
+
+    def emit(self, event: Event) -> None: ...
+    def safely(self, work: Callable[..., T], *args: object) -> Optional[T]: ...
+
+
+class _Job(NamedTuple):
+    """A piece of a replay that is done, or left out, as a whole."""
+
+    subject: str
+    work: Callable[[], None]
+    trace: Optional[int] = None
 
 
 def require_eager_code() -> None:
@@ -31,164 +45,105 @@ def require_eager_code() -> None:
         raise RuntimeError("explain_divergence cannot replay inside a tf.function or a tape; call it between steps")
 
 
-def replay(recorded: Recorded, events: list[Event], seconds: float, timeline: Any) -> None:
-    _Session(recorded, events, Sandbox(seconds), timeline).run()
+def replay(recorded: Recorded, events: list[Event], seconds: float, sink: Sink) -> None:
+    """Replays the traces that `events` hold, which may be a part of the recording."""
+    _Session(recorded, events, Sandbox(seconds), sink).run()
 
 
 class _Session:
-    def __init__(self, recorder: Recorded, events: list[Event], sandbox: Sandbox, timeline: Any) -> None:
-        self._timeline = timeline
-        self._recorder, self._events, self._sandbox = recorder, events, sandbox
-        self._benches: dict[TraceFacts, Bench] = {}
-        self._said: set[tuple[str, str]] = set()
+    """Lives for one replay: plans its jobs, and runs them in one sandbox."""
+
+    def __init__(self, recorded: Recorded, events: list[Event], sandbox: Sandbox, sink: Sink) -> None:
+        self._recorded, self._events, self._sandbox, self._sink = recorded, events, sandbox, sink
+        self._replayers: dict[TraceFacts, Replayer] = {}
+        self._left_out: set[Hashable] = set()
 
     def run(self) -> None:
         self._emit(ReplayStarted())
-        jobs, progress = self._jobs(), _Progress()
+        jobs, progress = self._jobs(), ProgressLine()
         with self._sandbox.entered(), contextlib.closing(progress):
-            for index, (subject, job) in enumerate(jobs):
-                progress.show(f"tftrace: replaying {subject} ({index + 1} of {len(jobs)})")
+            for index, job in enumerate(jobs):
+                progress.show(f"tftrace: replaying {job.subject} ({index + 1} of {len(jobs)})")
                 try:
-                    self._timeline.safely(self._attempt, subject, job)
-                except (OutOfTime, KeyboardInterrupt) as halt:
-                    reason = "the time budget ran out" if isinstance(halt, OutOfTime) else "the replay was interrupted"
-                    for left, _ in jobs[index:]:
-                        self._emit(NotReplayed(left, reason))
-                    if isinstance(halt, KeyboardInterrupt):
-                        raise
+                    self._sink.safely(self._attempt, job)
+                except OutOfTime:
+                    self._give_up(jobs[index:], "the time budget ran out")
                     return
+                except KeyboardInterrupt:
+                    self._give_up(jobs[index:], "the replay was interrupted")
+                    raise
 
-    def _attempt(self, subject: str, job: Callable[[], None]) -> None:
+    def _attempt(self, job: _Job) -> None:
         try:
             self._sandbox.check()
-            job()
+            job.work()
         except Stop as stop:
-            self._emit(NotReplayed(subject, f"the replay stopped because {stop.reason}"))
+            reason = f"the replay stopped because {stop.reason}"
+            self._emit(NotReplayed(job.subject, reason, Obstacle.STOPPED, job.trace))
+
+    def _give_up(self, jobs: list[_Job], reason: str) -> None:
+        for job in jobs:
+            self._emit(NotReplayed(job.subject, reason, Obstacle.OUT_OF_TIME, job.trace))
 
     def _emit(self, event: Event) -> None:
         if isinstance(event, NotReplayed):
-            if (event.subject, event.reason) in self._said:
+            key = event.subject, event.reason, event.trace
+            if key in self._left_out:
                 return
-            self._said.add((event.subject, event.reason))
-        self._timeline.emit(event)
+            self._left_out.add(key)
+        self._sink.emit(event)
 
-    def _bench(self, traced: TraceFacts) -> Bench:
-        if traced not in self._benches:
-            self._benches[traced] = Bench(self._sandbox, traced, self._recorder, self._emit)
-        return self._benches[traced]
+    def _replayer(self, trace: TraceFacts) -> Replayer:
+        if trace not in self._replayers:
+            self._replayers[trace] = Replayer(self._sandbox, trace, self._recorded.variable_names)
+        return self._replayers[trace]
 
-    def _jobs(self) -> list[tuple[str, Callable[[], None]]]:
-        recorder = self._recorder
+    def _jobs(self) -> list[_Job]:
+        recorded, jobs = self._recorded, []
         wanted = {event.id for event in self._events if isinstance(event, Trace)}
-        jobs: list[tuple[str, Callable[[], None]]] = []
-        for traced in recorder.refused:
-            if traced.event.id in wanted and traced.witnesses:
-                jobs.append((traced.event.function, partial(trace_error.examine, self._bench(traced))))
-        examinations = [
-            (
-                traced.event.function,
-                Examination(self._bench(traced), self._events),
-            )
-            for traced in self._chosen(wanted)
-        ]
-        jobs += [(name, examination.begin) for name, examination in examinations]
-        saw_non_finite = recorder.run_up is not None
-        if saw_non_finite:
-            jobs.append(("the first NaN or Inf", self._find_non_finite))
-        if recorder.first_eager_steps:
-            jobs.append(("eager gradients", self._check_eager_gradients))
-        jobs += [(f"later calls of {name}", examination.go_on) for name, examination in examinations]
-        if examinations and not saw_non_finite:
-            jobs.append(("updates that may write NaN", self._find_non_finite))
+        for trace in recorded.refused:
+            if trace.event.id in wanted:
+                reporter = Reporter(trace, self._emit)
+                work = functools.partial(trace_error.refused_call, self._replayer(trace), reporter, recorded)
+                jobs.append(_Job(trace.event.function, work, trace.event.id))
+        examinations = {
+            trace: Examination(self._replayer(trace), recorded, self._events, self._emit)
+            for trace in self._chosen(wanted)
+        }
+        for trace, examination in examinations.items():
+            jobs.append(_Job(trace.event.function, examination.begin, trace.event.id))
+        find_non_finite = functools.partial(self._find_non_finite, examinations.values())
+        if recorded.run_up is not None:
+            jobs.append(_Job("the first NaN or Inf", find_non_finite))
+        if recorded.first_eager_steps:
+            reporter = Reporter(None, self._emit)
+            work = functools.partial(wrong_gradient.in_eager_code, self._sandbox, reporter, recorded)
+            jobs.append(_Job("eager gradients", work))
+        for trace, examination in examinations.items():
+            jobs.append(_Job(f"later calls of {trace.event.function}", examination.go_on))
+        if examinations and recorded.run_up is None:
+            jobs.append(_Job("updates that may write NaN", find_non_finite))
         return jobs
 
     def _chosen(self, wanted: set[int]) -> list[TraceFacts]:
-        by_function: dict[int, list[TraceFacts]] = {}
-        for traced in self._recorder.traces:
-            if traced.witnesses and traced.event.id in wanted:
-                by_function.setdefault(traced.event.function_id, []).append(traced)
+        by_function: defaultdict[int, list[TraceFacts]] = defaultdict(list)
+        for trace in self._recorded.traces:
+            if trace.witnesses and trace.event.id in wanted:
+                by_function[trace.event.function_id].append(trace)
         chosen = []
         for traces in by_function.values():
-            ranked = sorted(traces, key=lambda traced: (not _has_suspects(traced), -traced.calls))
+            ranked = sorted(traces, key=lambda trace: (not _has_suspects(trace), -trace.calls))
             chosen += ranked[:_TRACES_PER_FUNCTION]
             if len(ranked) > _TRACES_PER_FUNCTION:
                 reason = f"{_TRACES_PER_FUNCTION} of its {len(ranked)} traces were replayed"
-                self._emit(NotReplayed(ranked[0].event.function, reason))
-        return sorted(chosen, key=lambda traced: (not _has_suspects(traced), traced.event.id))
+                self._emit(NotReplayed(ranked[0].event.function, reason, Obstacle.SAMPLED))
+        return sorted(chosen, key=lambda trace: (not _has_suspects(trace), trace.event.id))
 
-    def _find_non_finite(self) -> None:
-        recorder = self._recorder
-        found: list[tuple[Optional[Bench], Origin]] = []
-        for step in recorder.non_finite_eager_steps:
-            if origin := non_finite.in_eager_step(self._sandbox, step):
-                found.append((None, origin))
-        run_up = recorder.run_up
-        if run_up and (pair := non_finite.in_run_up(self._sandbox, run_up, self._bench)):
-            found.append(pair)
-        for traced in recorder.traces:
-            spoiled = self._benches[traced].spoiled if traced in self._benches else []
-            for witness in [w for w in traced.witnesses if w.reason is Reason.NON_FINITE or w in spoiled]:
-                bench = self._bench(traced)
-                outcome = bench.graph(bench.subject(witness), log=True)
-                if origin := non_finite.in_outcome(outcome, bench.names, witness.step):
-                    found.append((bench, origin))
-        # A weight that was already NaN only shows that the true origin lies earlier.
-        for home, origin in sorted(found, key=lambda pair: (pair[1].variant == "weight", pair[1].step)):
-            event = home.traced.event if home else None
-            related = tuple(place for place in origin.related if place and place != origin.location)
-            self._emit(
-                Evidence(
-                    "non-finite",
-                    origin.variant,
-                    origin.op,
-                    event.function if event else "",
-                    event.id if event else None,
-                    origin.location or (event.call_site if event else None),
-                    related,
-                    origin.facts,
-                    confirmed=True,
-                    at_step=origin.step,
-                )
-            )
-
-    def _check_eager_gradients(self) -> None:
-        recorder = self._recorder
-        customs = recorder.custom_gradients
-        with Trial(self._sandbox, Feed(), {}, []).entered() as trial:
-            slips = trial.python(lambda: finite_differences.custom_gradient_slips(customs), bare=True)[1] or []
-        for step in recorder.first_eager_steps:
-            slips += finite_differences.fused_op_slips(step.program, list(map(tensors.key_of, step.targets)))
-        for slip in slips:
-            facts = slip_facts(slip)
-            self._emit(
-                Evidence(
-                    "wrong-gradient", slip.variant, slip.subject, location=slip.location, facts=facts, confirmed=True
-                )
-            )
+    def _find_non_finite(self, examinations: Iterable[Examination]) -> None:
+        spoiling = {witness for examination in examinations for witness in examination.spoiling}
+        non_finite.first_origins(self._sandbox, self._recorded, spoiling, self._replayer, self._emit)
 
 
-def _has_suspects(traced: TraceFacts) -> bool:
-    changed = any(read.history for read in traced.reads)
-    return changed or any(witness.reason is Reason.RAISED for witness in traced.witnesses)
-
-
-class _Progress:
-    """One line on a terminal, and only once the work has proved long."""
-
-    def __init__(self) -> None:
-        self._stream: Any = sys.stderr
-        self._started = time.monotonic()
-        self._width = 0
-
-    def show(self, text: str) -> None:
-        if time.monotonic() - self._started > _QUIET_SECONDS and self._stream and self._stream.isatty():
-            self._write("".join(filter(str.isprintable, text))[:79])
-
-    def close(self) -> None:
-        if self._width:
-            self._write("")
-
-    def _write(self, text: str) -> None:
-        self._stream.write(f"\r{' ' * self._width}\r{text}")
-        self._stream.flush()
-        self._width = len(text)
+def _has_suspects(trace: TraceFacts) -> bool:
+    has_changed = any(read.history for read in trace.reads)
+    return has_changed or any(witness.reason is Reason.RAISED for witness in trace.witnesses)

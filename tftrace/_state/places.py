@@ -12,6 +12,7 @@ from types import CodeType, FrameType, TracebackType
 from typing import Optional
 
 from tftrace._log.events import Failure, Location
+from tftrace._log.trace_problems import problem_of
 
 # File, line and function, before the source text is looked up.
 Spot = tuple[str, int, str]
@@ -164,7 +165,9 @@ def failure_of(error: BaseException, location: Optional[Location] = None) -> Fai
         message = "(its message cannot be printed)"
     if len(message) > _LONGEST_MESSAGE:
         message = f"{message[: _LONGEST_MESSAGE // 4]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
-    return Failure(type(error).__name__, message, location or user_location(traceback_spots(error.__traceback__)))
+    name = type(error).__name__
+    location = location or user_location(traceback_spots(error.__traceback__))
+    return Failure(name, message, location, problem_of(name, message))
 
 
 def hide_own_frames(error: BaseException) -> None:

@@ -80,7 +80,7 @@ class Scopes:
         return cells
 
     def _search(self, code: CodeType, local_values: dict[str, Any]) -> Optional[dict[str, CellType]]:
-        _searched[code] = weakref.WeakSet(other for other in _every_function() if other.__code__ is code)
+        _searched[code] = weakref.WeakSet(other for other in every_function() if other.__code__ is code)
         return self._matching(_searched[code], local_values)
 
     def _hand_down(self, code: CodeType, cells: dict[str, CellType]) -> None:
@@ -98,7 +98,7 @@ class Scopes:
         return None
 
 
-def _every_function() -> list[FunctionType]:
+def every_function() -> list[FunctionType]:
     """Not `gc.get_referrers`, which crashes the interpreter when a collection starts during its walk."""
     objects = gc.get_objects()
     return list(itertools.compress(objects, map(operator.is_, map(type, objects), itertools.repeat(FunctionType))))

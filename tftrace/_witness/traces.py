@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Optional
 
-from tftrace._compat.aliases import ConcreteFunction, Dataset, DatasetFunction, Function, Variable
-from tftrace._log.events import Location, StateAccess, Trace
+from tftrace._compat.aliases import ConcreteFunction, Dataset, DatasetFunction, Function, TensorKey, Variable
+from tftrace._log.events import Holder, Location, StateAccess, Trace
 from tftrace._state.guards import Moment, Route
 from tftrace._state.observer import Impurity, Write
 from tftrace._state.places import Spot
@@ -31,6 +31,7 @@ class Read:
     name: str
     # Keras itself read it, from one of its layers, optimizers or variables.
     is_keras_setting: bool
+    holder: Holder
     lines: tuple[Spot, ...]
     # Empty if it never changed. A long history is thinned.
     history: tuple[Moment, ...]
@@ -63,11 +64,21 @@ class TraceFacts:
 
     variables: tuple[Variable, ...]
     reads_iterator: bool
+    # The keys of the handles of the variables that hold a dynamic loss scale.
+    loss_scales: frozenset[TensorKey]
     scales_loss: bool
     calls: int
     # For a tf.data function: how many iterators have run it.
     passes: int
     witnesses: tuple[Witness, ...]
+
+    @property
+    def is_reused(self) -> bool:
+        """Eagerly, its Python would have run more often than the one time that it was traced."""
+        return self.calls > 1 or self.event.for_dataset
+
+    def impure_call_at(self, spot: Spot) -> Optional[str]:
+        return next((item.text for item in self.impurities if item.spot[:2] == spot[:2]), None)
 
     @property
     def bytes(self) -> int:

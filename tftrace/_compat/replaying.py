@@ -1,0 +1,143 @@
+"""The private names of TensorFlow that only a replay needs."""
+
+from collections.abc import Sequence
+from types import CodeType
+from typing import Callable, NamedTuple, Optional
+
+import tensorflow as tf
+from tensorflow.python.autograph.operators import conditional_expressions, control_flow
+from tensorflow.python.data.ops import dataset_autograph
+from tensorflow.python.eager import imperative_grad
+from tensorflow.python.ops import cond_v2, tensor_array_ops, while_v2
+from tensorflow.python.ops.ragged import ragged_autograph
+
+from tftrace._compat.aliases import Attrs, FunctionDef, Nest, Tensor, Variable
+from tftrace._compat.internals import op_def
+
+# (owner, name) of the functions that turn Python callables into one op of a graph.
+COND = (cond_v2, "cond_v2")
+WHILE = (while_v2, "while_loop")
+# (owner, name) of the methods that change an eager TensorArray in place.
+ARRAY_WRITES = tuple((tensor_array_ops._EagerTensorArray, name) for name in ("write", "scatter", "unstack"))
+# The code that AutoGraph runs for a statement whose condition or range is a tensor. It has one for each sort of
+# range, and those differ between versions.
+_FOR_STATEMENTS = [
+    function
+    for module in (control_flow, dataset_autograph, ragged_autograph)
+    for name, function in vars(module).items()
+    if "_tf_" in name and name.endswith("_for_stmt")
+]
+STAGING_CODE: frozenset[CodeType] = frozenset(
+    function.__code__
+    for function in (
+        control_flow._tf_if_stmt,
+        control_flow._tf_while_stmt,
+        control_flow._tf_range_for_stmt,
+        conditional_expressions._tf_if_exp,
+        *_FOR_STATEMENTS,
+    )
+)
+# The code of a symbolic tensor's `shape`, whose first argument is the tensor.
+STATIC_SHAPE_CODE: CodeType = tf.Tensor.shape.fget.__code__
+# The function that is on the stack of every op which a tape made for a gradient.
+TAPE_BACKWARD_FUNCTION: str = imperative_grad.imperative_grad.__name__
+# The op that makes a tensor from a Python value eagerly.
+EAGER_CONSTANT_OP = "_EagerConst"
+
+_XLA_ATTRS = ("_XlaMustCompile", "_XlaCompile", "_XlaScope", "_noinline")
+_IMPLEMENTATION_ATTRS = ("api_implements", "api_preferred_device")
+
+
+class OpCall(NamedTuple):
+    """An eager op, as TensorFlow's slow path gets it."""
+
+    type: str
+    inputs: list[Tensor]
+    attrs: Attrs
+    output_count: int
+
+    @property
+    def settings(self) -> dict[str, Nest]:
+        """Its attributes, by name."""
+        return dict(zip(self.attrs[::2], self.attrs[1::2]))
+
+    @property
+    def named_inputs(self) -> dict[str, Tensor]:
+        """For an op that takes no lists of tensors."""
+        return dict(zip((arg.name for arg in op_def(self.type).input_arg), self.inputs))
+
+
+def op_call(args: Sequence[Nest]) -> OpCall:
+    """From the arguments of `TFE_Py_Execute`."""
+    _, _, op_type, inputs, attrs, output_count = args
+    return OpCall(tf.compat.as_str(op_type), list(inputs), tuple(attrs or ()), output_count)
+
+
+def gradient_arguments(args: Sequence[Nest], kwargs: dict[str, Nest]) -> tuple[Nest, Nest]:
+    """The target and the sources, from the arguments of `GradientTape.gradient`."""
+    named = {**dict(zip(("target", "sources"), args)), **kwargs}
+    return named["target"], named["sources"]
+
+
+def cond_branches(
+    pred: Tensor, true_fn: Callable[[], Nest], false_fn: Callable[[], Nest], name: Optional[str] = None
+) -> tuple[Callable[[], Nest], Callable[[], Nest]]:
+    """From the arguments of `COND`, in the order of the index that selects them: False is 0."""
+    return false_fn, true_fn
+
+
+def unrolled_loop(
+    passes: int, cond: Callable[..., Nest], body: Callable[..., Nest], loop_vars: Nest, **options: object
+) -> Nest:
+    """What `WHILE` returns for these arguments, made by calling its body so many times in Python."""
+    values = tf.nest.map_structure(_as_loop_variable, list(loop_vars))
+    for _ in range(passes):
+        cond(*values)
+        result = body(*values)
+        values = list(result) if isinstance(result, (list, tuple)) else [result]
+    cond(*values)
+    flat = tf.nest.flatten(values)
+    if len(flat) == 1 and not options.get("return_same_structure", True):
+        return flat[0]
+    return tf.nest.pack_sequence_as(loop_vars, flat)
+
+
+def _as_loop_variable(value: Nest) -> Nest:
+    return tf.convert_to_tensor(value) if isinstance(value, (int, float)) else value
+
+
+def without_effect_on_items(array: Nest, write: Callable[[], Nest]) -> Nest:
+    """Makes one of `ARRAY_WRITES` as a graph does: the array learns the element's shape, and keeps its items."""
+    items = list(array._tensor_array)
+    result = write()
+    array._tensor_array = items
+    return result
+
+
+def is_loss_scale(variable: Variable) -> bool:
+    """By the names that Keras 3 and Keras 2 give the variable of their LossScaleOptimizer."""
+    return variable.name.split(":")[0].endswith(("dynamic_scale", "current_loss_scale"))
+
+
+def switch_off_xla(definition: FunctionDef) -> None:
+    for holder in (definition, *definition.node_def):
+        for attr in _XLA_ATTRS:
+            holder.attr.pop(attr, None)
+
+
+def forget_implemented_api(definition: FunctionDef) -> None:
+    """Grappler may swap a function for any other that names the same API, and a copy must not be a candidate."""
+    for attr in _IMPLEMENTATION_ATTRS:
+        definition.attr.pop(attr, None)
+
+
+def add_input(definition: FunctionDef, name: str, like: Tensor) -> None:
+    """Adds an argument whose static shape Grappler can see."""
+    index = len(definition.signature.input_arg)
+    definition.signature.input_arg.add(name=name, type=like.dtype.as_datatype_enum)
+    definition.arg_attr[index].attr["_output_shapes"].list.shape.append(like.shape.as_proto())
+
+
+def is_runtime_attr(name: str) -> bool:
+    """Such an attribute of a node is for the runtime, and the op's kernel does not take it."""
+    return name.startswith("_")

@@ -1,0 +1,67 @@
+"""random-seed: draws repeat in one mode and not in the other."""
+
+from collections.abc import Iterator
+
+from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Words, finding_from
+from tftrace._explain.run import Run
+from tftrace._log import causes
+from tftrace._log.kinds import Kind
+
+_STATELESS = "Pass the seed in as a tensor and use a tf.random.stateless_* op, or reset a tf.random.Generator."
+
+
+def findings(run: Run) -> Iterator[Finding]:
+    for evidence in run.evidence_of(Kind.RANDOM_SEED):
+        cause = evidence.cause
+        assert isinstance(cause, causes.RepeatedDraws)
+        message, fix = _message_and_fix(cause, evidence.function)
+        observation = (
+            f"Private copies of the {cause.op} kernels were run with the seeds that each mode gave them. The two draws "
+            "came out equal in one mode only, and so did the draws that follow them."
+        )
+        doubt = "This follows from the seeds; running the kernels did not show it."
+        yield finding_from(evidence, Words(cause.op, message, fix, observation=observation, doubt=doubt))
+
+
+def _message_and_fix(cause: causes.RepeatedDraws, function: str) -> tuple[str, str]:
+    op, seeds, pattern = cause.op, cause.seeds, causes.SeedPattern
+    reseeding = f"set_seed({'...' if cause.later_seed is None else cause.later_seed})"
+    return {
+        pattern.SEED_INSIDE: (
+            f"Eagerly, set_seed inside {function} restarts the stream, so {op} repeats its numbers. In the graph "
+            "set_seed ran only while tracing, and the op moves on to new numbers each time.",
+            "For the same numbers each time, use a tf.random.stateless_* op with a fixed seed.",
+        ),
+        pattern.SHARED_SEED: (
+            f"Two {op} ops in the graph of {function} have the same seeds {seeds}. Each keeps its own place in the "
+            "stream, so both give the same numbers. Eagerly the second draw follows on from the first, and differs.",
+            "Give each draw its own seed, or draw from one tf.random.Generator.",
+        ),
+        pattern.EVERY_PASS: (
+            f"The seeds {seeds} of {op} were fixed when {function} was traced, and its kernel starts afresh with each "
+            "pass over the data, so every pass gets the same numbers. Eagerly each pass gets new ones.",
+            "Draw from a tf.random.Generator made outside, or give a stateless op a seed that changes with the epoch; "
+            "build a shuffled dataset once, outside the function.",
+        ),
+        pattern.EVERY_TRACE: (
+            f"{function} was traced {cause.traces} times, and each trace gave {op} the same seeds {seeds} and a new "
+            "kernel, so each starts with the same numbers. Eagerly every call gets new ones.",
+            "Pass what varies as a tensor, so that one trace serves all calls, or draw from a tf.random.Generator.",
+        ),
+        pattern.SEED_OUTSIDE: (
+            f"The global seed {seeds[0]} was built into {op} when {function} was traced. A later {reseeding} only "
+            "restarts that op, so the graph repeats the first seed's numbers. Eagerly each seed gives its own.",
+            _STATELESS,
+        ),
+        pattern.SEED_UNDER_XLA: (
+            f"XLA ignores the seed of {op}, so {reseeding} does not make {function} repeat its numbers. "
+            "Eagerly the same seed gives the same numbers.",
+            _STATELESS,
+        ),
+        pattern.SEED_TOO_LATE: (
+            f"{function} was traced before any seed was set, so its {op} has none, and {reseeding} does not "
+            "make it repeat. Eagerly the same seed gives the same numbers.",
+            _STATELESS,
+        ),
+    }[cause.pattern]

@@ -1,0 +1,124 @@
+"""trace-error: runs eagerly, raises under tf.function. TensorFlow's message seldom says what happened."""
+
+import re
+from collections.abc import Iterator
+
+import msgspec
+
+from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Words, finding_from
+from tftrace._explain.run import Run
+from tftrace._explain.wording import others, quoted
+from tftrace._log.basis import Rule
+from tftrace._log.causes import TraceFailed
+from tftrace._log.events import Failure, Raised, Trace
+from tftrace._log.evidence import Evidence
+from tftrace._log.kinds import Kind
+from tftrace._log.trace_problems import TraceProblem, gist
+
+_NO_VALUE = "While tracing, a tensor is symbolic and has no value"
+# What happened, and the fix.
+_WORDING = {
+    TraceProblem.READS_VALUE: (
+        f"{_NO_VALUE}, so neither .numpy() nor a NumPy function can read it.",
+        "Use TensorFlow ops here, or wrap the NumPy code in tf.numpy_function.",
+    ),
+    TraceProblem.ITERATES: (
+        f"{_NO_VALUE}, so Python cannot iterate over it. AutoGraph converts for statements, but not comprehensions, "
+        "unpacking, or code that runs with AutoGraph off.",
+        "Use vectorised ops, tf.map_fn, or tf.unstack where the length is fixed.",
+    ),
+    TraceProblem.BRANCHES: (
+        f"{_NO_VALUE}, so Python cannot branch on it, and AutoGraph did not convert this test.",
+        "Use tf.cond, tf.where or tf.logical_and.",
+    ),
+    TraceProblem.LEAKED_TENSOR: (
+        "A tensor that was made inside a traced loop, branch or other function{leaked} is used outside it, where it "
+        "does not exist.",
+        "Collect a loop's results in a tf.TensorArray or use tf.scan; hand other tensors on as return values, and fill "
+        "a cache before tracing or under tf.init_scope().",
+    ),
+    TraceProblem.CREATES_VARIABLES: (
+        "It creates variables, and a tf.function may do so only on its first call, and then only once. A layer or "
+        "optimizer creates its variables when it is first used.",
+        "Build layers, optimizers and variables before the call, or give each its own tf.function.",
+    ),
+    TraceProblem.UNEVEN_PATHS: (
+        "A condition or loop that depends on a tensor becomes one op, so every path through it must give the same "
+        "names, with the same types.",
+        "Give the name a value of the right type before the statement, and return from all branches or from none.",
+    ),
+    TraceProblem.LOOP_VARIABLE_CHANGES: (
+        "A loop over a tensor is traced once, so a value that it carries must keep its shape and dtype.",
+        "Collect results in a tf.TensorArray, or declare the shape with tf.autograph.experimental.set_loop_options.",
+    ),
+    TraceProblem.SIGNATURE: (
+        "The arguments do not fit the function's input_signature, which eager execution ignores.",
+        "Cast or reshape the arguments, or loosen the signature.",
+    ),
+    TraceProblem.PYTHON_LOOP: (
+        "The loop begins on Python values, so it is unrolled, and then a tensor decides whether it goes on.",
+        "Make it a TensorFlow loop from the start: count with tf.range, or start the counter as a tf.constant.",
+    ),
+    TraceProblem.RECURSION: (
+        "Tracing follows both branches of a condition that is a tensor, so a recursion that it should end never ends.",
+        "Write the recursion as a while loop, or end it on a Python number.",
+    ),
+    TraceProblem.MODIFIES_ARGUMENT: (
+        "It changes a list or dict that it was given, and tf.function works on a copy.",
+        "Return a new container instead.",
+    ),
+    TraceProblem.UNKNOWN_SIZE: (
+        "While tracing, a size that depends on the data or on the batch is None.",
+        "Use tf.shape(x) in place of x.shape or len(x).",
+    ),
+    TraceProblem.NEEDS_PYTHON_VALUE: (
+        f"{_NO_VALUE}, so it cannot stand in for a Python number, index, key or array.",
+        "Use TensorFlow ops such as tf.cast, tf.gather and tf.range, or pass the value in as a Python argument.",
+    ),
+    TraceProblem.NUMPY_DTYPE: (
+        "tf.function turns a NumPy argument into a tensor of its own dtype, where eager ops convert it to fit.",
+        "Cast the argument, for example with astype('float32').",
+    ),
+    TraceProblem.NOT_A_TENSOR: (
+        "A tf.function can take and return only tensors, structures of them, and values that it can compare.",
+        "Pass and return tensors, tuples, dicts or a tf.experimental.ExtensionType.",
+    ),
+}
+_FALLBACK = (
+    "Tracing runs this line with symbolic tensors, which have a dtype and a shape but no value.",
+    "Write this line with TensorFlow ops, or move it out of the function.",
+)
+
+
+def findings(run: Run) -> Iterator[Finding]:
+    replayed = {evidence.trace: evidence for evidence in run.evidence_of(Kind.TRACE_ERROR)}
+    raised = {event.trace for event in run.of(Raised)}
+    for trace in run.traces.values():
+        if trace.failure is None or run.is_cleared(Kind.TRACE_ERROR, trace.id, trace.function):
+            continue
+        reached_the_user = trace.parent is None and (trace.user_defined or trace.id in raised)
+        if trace.id in replayed:
+            yield _finding(trace, trace.failure, replayed[trace.id])
+        elif trace.failure.problem is not None and reached_the_user and not run.is_explained(trace.id):
+            related = others(None, trace.call_site)
+            yield _finding(trace, trace.failure, Evidence(TraceFailed(), Rule(), related=related))
+
+
+def _finding(trace: Trace, failure: Failure, evidence: Evidence) -> Finding:
+    what, fix = _WORDING[failure.problem] if failure.problem else _FALLBACK
+    container = evidence.cause.leaked_through if isinstance(evidence.cause, TraceFailed) else None
+    what = what.replace("{leaked}", f" and put into {container}" if container else "")
+    first_sentence = re.split(r"(?<=[a-z'`]\.) ", gist(failure.message))[0][:200].rstrip(".")
+    opening = f"{trace.function} runs eagerly but raises" if evidence.confirmed else f"{trace.function} raises"
+    location = failure.location or trace.call_site
+    words = Words(
+        trace.function,
+        f'{opening} {failure.type} under tf.function, at {quoted(location)}: "{first_sentence}". {what}',
+        fix,
+        observation="The call that raised was run again eagerly, with the same arguments, and it returned.",
+        doubt="No replay has shown that the same call works eagerly.",
+    )
+    related = others(location, *evidence.related)
+    placed = msgspec.structs.replace(evidence, location=location, related=related, at_step=trace.step)
+    return finding_from(placed, words)

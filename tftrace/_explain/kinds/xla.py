@@ -1,0 +1,56 @@
+"""xla: the compiled function gives another result, or another error, than TensorFlow's own kernels."""
+
+from collections.abc import Iterator
+
+from tftrace._explain.finding import Finding
+from tftrace._explain.kinds.graph_rewrite import changed_ops
+from tftrace._explain.proof import Words, finding_from
+from tftrace._explain.run import Run
+from tftrace._explain.wording import quoted
+from tftrace._log import causes
+from tftrace._log.evidence import Evidence
+from tftrace._log.kinds import Kind
+
+RAISES_FIX = "Move this op out of the compiled function, or set jit_compile=False."
+_WITHOUT_XLA = "In a copy of the real graph with XLA off"
+
+
+def findings(run: Run) -> Iterator[Finding]:
+    for evidence in run.evidence_of(Kind.XLA):
+        yield finding_from(evidence, _words(evidence))
+
+
+def _words(evidence: Evidence) -> Words:
+    cause = evidence.cause
+    if isinstance(cause, causes.XlaSkipsError):
+        return _skips_error(evidence, cause)
+    if isinstance(cause, causes.XlaRaises):
+        op = cause.op or "the graph"
+        message = f"{evidence.function} runs eagerly, but its graph fails at {op} under XLA, and runs without it."
+        return Words(op, message, RAISES_FIX, intervention=_WITHOUT_XLA)
+    assert isinstance(cause, causes.XlaValue)
+    changed = changed_ops(evidence, cause)
+    message = (
+        f"On call {cause.call} of {evidence.function}, XLA computes {changed.ops} differently from TensorFlow's own "
+        f"kernels, beyond rounding.{changed.special_input} Without jit_compile the graph "
+    )
+    if cause.differs_without_xla:
+        observation = (
+            "With Grappler off, a copy of the real graph under XLA still differed from its ops run one by one."
+        )
+        return Words(
+            changed.subject, f"{message}differs from eager too.", f"{changed.advice}.", observation=observation
+        )
+    fix = f"{changed.advice}, or set jit_compile=False."
+    return Words(changed.subject, f"{message}agrees with eager.", fix, intervention=_WITHOUT_XLA)
+
+
+def _skips_error(evidence: Evidence, cause: causes.XlaSkipsError) -> Words:
+    message = f"Eagerly {cause.op} raises in {quoted(evidence.location)}, on call {cause.call} of {evidence.function}. "
+    if cause.op == "Assert":
+        message += "XLA compiles an assert to nothing, so the compiled call accepts the input."
+        fix = "Check the input outside the compiled function, or return a flag and test it."
+    else:
+        message += "XLA's version of the op makes no such check, and goes on with some value."
+        fix = "Make the input valid before this op, or check it outside the compiled function."
+    return Words(cause.op, message, fix, intervention=_WITHOUT_XLA)

@@ -1,0 +1,463 @@
+"""The causes that a replay can find: one struct for each, holding the facts that its wording needs.
+
+A saved log holds each class and field by name: add fields with defaults, and rename none. Every field of text has a
+mark that says whether `omit` leaves it out.
+"""
+
+import enum
+from typing import TYPE_CHECKING, Annotated, ClassVar, Optional, Union
+
+from msgspec import Struct
+
+from tftrace._log.events import Holder
+from tftrace._log.kinds import Kind
+from tftrace._log.marks import DATA, PUBLIC, SOURCE, WEIGHTS
+
+# The name of a function or an op, or the path to a value, such as `config["rate"]`.
+Name = Annotated[str, PUBLIC]
+Names = Annotated[tuple[str, ...], PUBLIC]
+OptionalName = Annotated[Optional[str], PUBLIC]
+# A piece of the user's source.
+Code = Annotated[str, SOURCE]
+# A Python value, described for a reader.
+Shown = Annotated[str, DATA]
+
+
+class Cause(Struct, frozen=True, kw_only=True, tag=True, tag_field="cause"):
+    """Why graph and eager differ, or what is wrong in both."""
+
+    kind: ClassVar[Kind]
+
+
+class Mode(enum.Enum):
+    """One of the two ways to run a function."""
+
+    EAGER = "eager"
+    GRAPH = "graph"
+
+
+class NotFinite(enum.Enum):
+    """A value that is no ordinary number."""
+
+    NAN = "NaN"
+    INF = "Inf"
+
+
+class LabelSums(Struct, frozen=True):
+    """An op that needs each row of its labels to sum to 1 got rows that do not."""
+
+    op: Name
+    lowest: Annotated[Optional[float], DATA]
+    highest: Annotated[Optional[float], DATA]
+
+
+class GradientDispute(Struct, frozen=True):
+    """The modes give the same loss and different gradients."""
+
+    loss: Shown
+    # The mode whose gradient finite differences agree with.
+    right_side: Optional[Mode] = None
+    label_sums: Optional[LabelSums] = None
+
+
+# trace-error
+
+
+class TraceFailed(Cause, frozen=True):
+    """A call that works eagerly raises under tf.function. The trace's event holds the error."""
+
+    kind = Kind.TRACE_ERROR
+    # The container through which a tensor left the loop, branch or function that made it.
+    leaked_through: OptionalName = None
+
+
+# control-flow
+
+
+class RaiseInBranch(Cause, frozen=True):
+    """A `raise` under a tensor condition fires while tracing."""
+
+    kind = Kind.CONTROL_FLOW
+    statement: Code
+    condition: Code
+
+
+class WriteInBranch(Cause, frozen=True):
+    """Python state is written under a tensor condition."""
+
+    kind = Kind.CONTROL_FLOW
+    path: Name
+    before: Shown
+    traced: Shown
+
+
+class ZeroGradient(Cause, frozen=True):
+    """A variable that a tensor branch does not use gets zeros in the graph, and None eagerly."""
+
+    kind = Kind.CONTROL_FLOW
+    statement: Code
+    variables: Names
+
+
+class StagedBody(Cause, frozen=True):
+    """The body of a tensor loop or branch is traced once, and its Python counts on running as it does eagerly."""
+
+    kind = Kind.CONTROL_FLOW
+    statement: Code
+    changed_containers: Names = ()
+
+
+# lost-side-effect
+
+
+class LostCount(Cause, frozen=True):
+    """Each eager call changes a Python value further."""
+
+    kind = Kind.LOST_SIDE_EFFECT
+    path: Name
+    calls: int
+    traced: Shown
+    start: Shown
+    once: Shown
+    twice: Shown
+
+
+class LostTensor(Cause, frozen=True):
+    """A tensor is stored in Python state."""
+
+    kind = Kind.LOST_SIDE_EFFECT
+    path: Name
+
+
+class LostLatest(Cause, frozen=True):
+    """Each eager call sets a Python value that other code reads."""
+
+    kind = Kind.LOST_SIDE_EFFECT
+    path: Name
+
+
+class LostFirstCall(Cause, frozen=True):
+    """The function acts on a value that its first call changes."""
+
+    kind = Kind.LOST_SIDE_EFFECT
+    path: Name
+    calls: int
+    before: Shown
+    traced: Shown
+
+
+class LostOutput(Cause, frozen=True):
+    """Python writes to a file, a socket or a queue."""
+
+    kind = Kind.LOST_SIDE_EFFECT
+    # None where only its line is known.
+    call: OptionalName
+    calls: int
+
+
+# stale-state
+
+
+class StaleValue(Cause, frozen=True):
+    """A value changed after a trace had read it."""
+
+    kind = Kind.STALE_STATE
+    path: Name
+    holder: Holder
+    traced: Shown
+    now: Shown
+    # The first call at which it makes a difference, and the first at which it had changed.
+    call: int
+    first_change: int
+    # Where only some calls were tried: the last one that showed no difference.
+    last_clean_call: Optional[int] = None
+    # Other values that must have changed too.
+    together_with: Names = ()
+    # Every path that this cause accounts for, such as a layer's setting and its sublayers' copies.
+    covers: Names = ()
+
+
+class UnseenChange(Cause, frozen=True):
+    """A new trace differs from the old one, through a value that had no guard."""
+
+    kind = Kind.STALE_STATE
+    statement: Code
+
+
+# frozen-value
+
+
+class Impurity(enum.Enum):
+    """Why a Python call answers differently each time."""
+
+    RANDOM = "random"
+    CLOCK = "clock"
+    ITERATOR = "iterator"
+
+
+class FrozenCall(Cause, frozen=True):
+    """The result of an impure call became a constant of the graph."""
+
+    kind = Kind.FROZEN_VALUE
+    # None where only its line is known.
+    call: OptionalName
+    impurity: Impurity
+    calls: int
+
+
+class FrozenInLoop(Cause, frozen=True):
+    """The result of an impure call became a constant that all passes of a tensor loop share."""
+
+    kind = Kind.FROZEN_VALUE
+    call: OptionalName
+    loop: Code
+
+
+class UnseenImpurity(Cause, frozen=True):
+    """Eager calls differ among themselves, through a call that is not known to be impure."""
+
+    kind = Kind.FROZEN_VALUE
+    statement: Code
+    calls: int
+
+
+# mode-dependent-path
+
+
+class ModeTest(enum.Enum):
+    """What the code asked, that is answered differently while tracing."""
+
+    EXECUTING_EAGERLY = "executing-eagerly"
+    INSIDE_FUNCTION = "inside-function"
+    STATIC_VALUE = "static-value"
+    STATIC_SHAPE = "static-shape"
+    TYPE = "type"
+    ATTRIBUTE = "attribute"
+    TEXT = "text"
+
+
+class OtherPath(Cause, frozen=True, kw_only=True):
+    """What is common to Python that goes another way while it is traced."""
+
+    kind = Kind.MODE_DEPENDENT_PATH
+    # The first op of each mode whose result the other never had.
+    eager_op: OptionalName = None
+    graph_op: OptionalName = None
+    dispute: Optional[GradientDispute] = None
+
+
+class LostAttribute(OtherPath, frozen=True):
+    """A Python attribute of a tensor does not pass in or out of a tf.function."""
+
+    attribute: Name
+    boundary: Name
+    condition: Annotated[Optional[str], SOURCE] = None
+
+
+class CaughtInOneMode(OtherPath, frozen=True):
+    """A statement raises in one mode only, and a handler catches the error."""
+
+    statement: Code
+    raises_in: Mode
+
+
+class OtherBranch(OtherPath, frozen=True):
+    """A Python condition is true in one mode only."""
+
+    condition: Code
+    true_in: Mode
+    # The assignments that the condition's names come from.
+    origins: Annotated[tuple[str, ...], SOURCE] = ()
+    # The function that holds the condition, where that is not the user's.
+    library: OptionalName = None
+    test: Optional[ModeTest] = None
+
+
+class OtherValue(OtherPath, frozen=True):
+    """One statement computes something else in each mode."""
+
+    statement: Code
+    origins: Annotated[tuple[str, ...], SOURCE] = ()
+    test: Optional[ModeTest] = None
+
+
+# random-seed
+
+
+class SeedPattern(enum.Enum):
+    """Which two draws are equal in one mode and not in the other."""
+
+    SEED_INSIDE = "seed-inside"
+    SHARED_SEED = "shared-seed"
+    EVERY_PASS = "every-pass"
+    EVERY_TRACE = "every-trace"
+    SEED_OUTSIDE = "seed-outside"
+    SEED_UNDER_XLA = "seed-under-xla"
+    SEED_TOO_LATE = "seed-too-late"
+
+
+class RepeatedDraws(Cause, frozen=True):
+    """Draws repeat in one mode only."""
+
+    kind = Kind.RANDOM_SEED
+    pattern: SeedPattern
+    op: Name
+    # The global seed and the op's own, as the graph has them.
+    seeds: tuple[int, int] = (0, 0)
+    # The argument of the last `set_seed` between calls.
+    later_seed: Optional[int] = None
+    traces: int = 1
+
+
+# pruned-op
+
+
+class PrunedPython(Cause, frozen=True):
+    """A Python call that is marked stateless is left out of the graph."""
+
+    kind = Kind.PRUNED_OP
+    op: Name
+
+
+class DiscardedWrite(Cause, frozen=True):
+    """The array that `TensorArray.write` returns is thrown away."""
+
+    kind = Kind.PRUNED_OP
+
+
+class PrunedError(Cause, frozen=True):
+    """An op that raises eagerly is left out of the graph."""
+
+    kind = Kind.PRUNED_OP
+    op: Name
+
+
+# graph-rewrite and xla
+
+
+class ChangedValue(Cause, frozen=True, kw_only=True):
+    """What is common to results that a compiler changes."""
+
+    call: int
+    # In program order; the last is where the value first goes wrong. Empty if none could be singled out.
+    ops: Names = ()
+    special_input: Optional[NotFinite] = None
+
+
+class RewrittenValue(ChangedValue, frozen=True):
+    """Grappler, or the runtime, rewrites ops into something with another result."""
+
+    kind = Kind.GRAPH_REWRITE
+    # The options that must be switched for the graph to agree. Empty if it differs with Grappler off.
+    passes: Names = ()
+
+
+class XlaValue(ChangedValue, frozen=True):
+    """XLA computes another result than TensorFlow's kernels."""
+
+    kind = Kind.XLA
+    differs_without_xla: bool = False
+
+
+class XlaSkipsError(Cause, frozen=True):
+    """An op that raises eagerly accepts the same input under XLA."""
+
+    kind = Kind.XLA
+    op: Name
+    call: int
+
+
+class XlaRaises(Cause, frozen=True):
+    """The graph fails under XLA only."""
+
+    kind = Kind.XLA
+    op: OptionalName
+
+
+# unexplained
+
+
+class GraphRaises(Cause, frozen=True):
+    """The real graph fails where its ops, run one by one, do not."""
+
+    kind = Kind.UNEXPLAINED
+    op: OptionalName
+
+
+class UnexplainedCompiled(ChangedValue, frozen=True):
+    """The real graph differs from its ops run one by one, and no compiler stage could be blamed."""
+
+    kind = Kind.UNEXPLAINED
+
+
+class UnexplainedPython(Cause, frozen=True):
+    """Eager code differs from its trace, and no line could be blamed."""
+
+    kind = Kind.UNEXPLAINED
+    # The line at which the difference begins, or else the result that differs.
+    where: Code
+    eager_op: OptionalName = None
+
+
+# non-finite
+
+
+class Phase(enum.Enum):
+    """The part of a training step in which a value arose."""
+
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UPDATE = "update"
+    INPUT = "input"
+    WEIGHT = "weight"
+
+
+class FirstNonFinite(Cause, frozen=True):
+    """The op at which a NaN or Inf began."""
+
+    kind = Kind.NON_FINITE
+    phase: Phase
+    op: Name
+    value: NotFinite
+    # The loss, gradient or variable that it spoils.
+    reached: Name
+    operands: Annotated[str, DATA, WEIGHTS] = ""
+    # In the backward pass: the op that made it, which belongs to the gradient of `op`.
+    backward_op: OptionalName = None
+    in_float16: bool = False
+
+
+# wrong-gradient
+
+
+class WrongSlope(Cause, frozen=True, kw_only=True):
+    """What is common to gradients that finite differences contradict."""
+
+    kind = Kind.WRONG_GRADIENT
+    stated: Annotated[Optional[float], DATA]
+    measured: Annotated[Optional[float], DATA]
+
+
+class WrongCustomGradient(WrongSlope, frozen=True):
+    """The gradient function of a `tf.custom_gradient` is wrong."""
+
+    function: Name
+
+
+class WrongOpGradient(WrongSlope, frozen=True):
+    """An op that computes its own gradient got inputs that it does not allow for."""
+
+    op: Name
+    label_sums: Optional[LabelSums] = None
+
+
+def _leaves(base: type[Cause]) -> list[type[Cause]]:
+    return [leaf for child in base.__subclasses__() for leaf in _leaves(child) or [child]]
+
+
+# Classes that only hold what others have in common are never written.
+CAUSE_TYPES = tuple(_leaves(Cause))
+if TYPE_CHECKING:
+    AnyCause = Cause
+else:
+    AnyCause = Union[CAUSE_TYPES]

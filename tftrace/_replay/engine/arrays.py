@@ -1,0 +1,88 @@
+"""Measures and describes the arrays that runs give."""
+
+from collections.abc import Iterable
+from typing import Optional, Union
+
+import numpy as np
+
+from tftrace._compat import tensors
+from tftrace._compat.aliases import Tensor
+from tftrace._log.causes import NotFinite
+
+EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
+EPSILON.update(complex64=EPSILON["float32"], complex128=EPSILON["float64"])
+
+
+def distance(first: Optional[np.ndarray], second: Optional[np.ndarray]) -> tuple[float, float]:
+    """The largest difference and the largest value. A gradient of None counts as zeros."""
+    if first is None or second is None:
+        other = second if first is None else first
+        return (0.0, 0.0) if other is None else distance(np.zeros_like(other), other)
+    if first.shape != second.shape:
+        return np.inf, 0.0
+    if first.dtype.kind in "OSU" or second.dtype.kind in "OSU":
+        return (0.0 if np.array_equal(first, second) else np.inf), 0.0
+    first, second = widened(first), widened(second)
+    if np.array_equal(first, second):
+        return 0.0, 0.0
+    with np.errstate(all="ignore"):
+        size, scale = np.abs(first - second).max(), max(np.abs(first).max(), np.abs(second).max())
+        if np.isfinite(size) and np.isfinite(scale):
+            return float(size), float(scale)
+        finite = np.isfinite(first)
+        if not np.array_equal(finite, np.isfinite(second)) or not np.array_equal(first[~finite], second[~finite], True):
+            return np.inf, 0.0
+    return distance(first[finite], second[finite])
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind in "biu":
+        return array.astype(np.float64)
+    return array.astype(np.float32) if array.itemsize < 4 else array
+
+
+def clearly_differ(first: np.ndarray, second: np.ndarray) -> bool:
+    """A coarse test for intermediate values, used only to place a divergence that is already proven."""
+    size, scale = distance(first, second)
+    return size > 4 * np.sqrt(EPSILON.get(first.dtype.name, 0.0)) * scale
+
+
+def excerpts(first: Optional[np.ndarray], second: Optional[np.ndarray]) -> tuple[str, str]:
+    """A few values from each, around the largest difference, with enough digits to show it."""
+    if first is None or second is None:
+        return excerpt(first), excerpt(second)
+    if first.shape != second.shape:
+        return f"shape {first.shape}", f"shape {second.shape}"
+    if first.dtype.kind in "OSU" or second.dtype.kind in "OSU":
+        apart = (first != second).ravel()
+    else:
+        with np.errstate(all="ignore"):
+            one, other = widened(first).ravel(), widened(second).ravel()
+            apart = np.where(np.isnan(one) & np.isnan(other) | (one == other), 0, np.abs(one - other))
+    start = max(0, min(int(np.argmax(apart)), first.size - 4))
+    texts = [(excerpt(first, start, digits), excerpt(second, start, digits)) for digits in (4, 7, 17)]
+    return next((pair for pair in texts if pair[0] != pair[1]), texts[0])
+
+
+def excerpt(array: Optional[np.ndarray], start: int = 0, digits: int = 4) -> str:
+    if array is None:
+        return "None"
+    items = array.ravel()[start : start + 4]
+    items = widened(items) if array.dtype.name in EPSILON else items
+    text = " ".join(
+        f"{item:.{digits}g}" if isinstance(item, (float, complex)) else repr(item)[:40] for item in items.tolist()
+    )
+    if not array.ndim:
+        return text
+    before, after = "... " if start else "", " ..." if start + 4 < array.size else ""
+    return f"[{before}{text}{after}]"
+
+
+def not_finite(values: Iterable[Union[Tensor, np.ndarray]]) -> Optional[NotFinite]:
+    """What the tensors or arrays hold that is no ordinary number. NaN counts before Inf."""
+    floats = [value for value in values if value.dtype.name in EPSILON]
+    arrays = [widened(value if isinstance(value, np.ndarray) else tensors.host_view(value)) for value in floats]
+    bad = [array for array in arrays if not np.isfinite(array).all()]
+    if not bad:
+        return None
+    return NotFinite.NAN if any(np.isnan(array).any() for array in bad) else NotFinite.INF

@@ -1,0 +1,120 @@
+"""Finds the statements at which two runs of the same Python went different ways."""
+
+import ast
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Optional, Union
+
+from tftrace._replay.engine.follower import Line
+from tftrace._state import places, syntax
+from tftrace._state.places import Owner, Spot
+
+_SIMPLE_STATEMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr)
+_MOST_ORIGINS = 2
+
+
+class Piece(NamedTuple):
+    """A statement or an expression of the source, and where it is."""
+
+    node: Union[ast.stmt, ast.expr]
+    spot: Spot
+
+    @property
+    def text(self) -> str:
+        return syntax.text_of(self.node)
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A statement at which two runs parted."""
+
+    # The condition of an `if` or `while`, what a `for` runs over, or the statement of a `try` that raised.
+    head: Piece
+    # Whether the first run went into the body; for a `try`, into the handler.
+    first_took: bool
+    handler: Optional[Spot] = None
+    # The assignments that the condition's names come from.
+    origins: tuple[Piece, ...] = ()
+
+    @property
+    def spot(self) -> Spot:
+        return self.head.spot
+
+    @property
+    def is_users(self) -> bool:
+        return places.owner_of(self.spot[0]) is Owner.USER
+
+
+def differing_branches(first: Collection[Line], second: Collection[Line]) -> list[Branch]:
+    """In the order in which the first run met them."""
+    order = {line: index for index, line in enumerate(first)}
+    found: list[Branch] = []
+    for file in {file for file, _ in set(first) ^ set(second)}:
+        if places.owner_of(file) is not Owner.GENERATED:
+            found += _in_file(file, _numbers_in(file, first), _numbers_in(file, second))
+    return sorted(found, key=lambda branch: (order.get(branch.spot[:2], len(order)), branch.spot))
+
+
+def statements_behind(stack: Sequence[Spot], lines: Collection[Line]) -> list[Piece]:
+    """The user's simple statements on the way to an op, each followed by the assignments that it uses."""
+    found = []
+    for file, line, _ in [spot for spot in stack if places.owner_of(spot[0]) is Owner.USER]:
+        ran, start = _numbers_in(file, lines), syntax.statement_lines(file, line)[0]
+        if line in ran or start in ran:
+            for node in syntax.statements_at(file, start):
+                if isinstance(node, _SIMPLE_STATEMENTS):
+                    found += [Piece(node, _spot(file, node)), *_origins(file, node, ran, start)]
+    return list(dict.fromkeys(found))
+
+
+def contains(statement: Spot, inner: Spot) -> bool:
+    """Whether a line lies in the body of the statement that starts on another."""
+    if statement[0] != inner[0]:
+        return False
+    blocks = [node for node in syntax.statements_at(*statement[:2]) if isinstance(node, (ast.If, ast.While, ast.For))]
+    return any(node.lineno < inner[1] <= (node.end_lineno or 0) for node in blocks)
+
+
+def _numbers_in(file: str, lines: Collection[Line]) -> set[int]:
+    return {number for name, number in lines if name == file}
+
+
+def _spot(file: str, node: Union[ast.stmt, ast.excepthandler]) -> Spot:
+    return file, node.lineno, getattr(syntax.source_file(file).enclosing(node.lineno), "name", "<module>")
+
+
+def _in_file(file: str, first: set[int], second: set[int]) -> Iterator[Branch]:
+    for node in syntax.source_file(file).nodes:
+        if isinstance(node, (ast.If, ast.While, ast.For)):
+            head = node.iter if isinstance(node, ast.For) else node.test
+            both_reached = all(_ran([head], lines) or node.lineno in lines for lines in (first, second))
+            if both_reached and _ran(node.body, first) != _ran(node.body, second):
+                origins = _origins(file, head, first | second, node.lineno)
+                yield Branch(Piece(head, _spot(file, node)), _ran(node.body, first), origins=origins)
+        elif isinstance(node, ast.Try) and _ran(node.body, first) and _ran(node.body, second):
+            for handler in node.handlers:
+                first_took = _ran(handler.body, first)
+                if first_took != _ran(handler.body, second):
+                    last = [part for part in node.body if _ran([part], first if first_took else second)][-1]
+                    yield Branch(Piece(last, _spot(file, last)), first_took, _spot(file, handler))
+
+
+def _ran(nodes: Sequence[Union[ast.stmt, ast.expr]], lines: set[int]) -> bool:
+    return not lines.isdisjoint(range(nodes[0].lineno, (nodes[-1].end_lineno or 0) + 1))
+
+
+def _origins(file: str, head: ast.AST, ran: set[int], before: int) -> tuple[Piece, ...]:
+    """The latest assignments, in the same function, to the names that an expression uses."""
+    function = syntax.source_file(file).enclosing(before)
+    assignments = [node for node in ast.walk(function) if isinstance(node, ast.Assign)] if function else []
+    names, found = _names(head), []
+    for node in sorted(assignments, key=lambda node: -node.lineno):
+        targets = set().union(*map(_names, node.targets))
+        if node.lineno < before and node.lineno in ran and targets & names:
+            found.append(Piece(node, _spot(file, node)))
+            names = (names - targets) | _names(node.value)
+    return tuple(found[:_MOST_ORIGINS])
+
+
+def _names(node: ast.AST) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}

@@ -1,0 +1,156 @@
+"""Compares two outcomes, and tells rounding from divergence."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Callable, Optional, Union
+
+import numpy as np
+
+from tftrace._compat.aliases import TensorKey
+from tftrace._log.evidence import Difference
+from tftrace._replay.engine.arrays import EPSILON, distance, excerpts
+from tftrace._replay.engine.noise import Noise
+from tftrace._replay.engine.outcome import Outcome, Result, Role, Written
+
+# Differences up to this many units in the last place of a result's largest value need no measurement.
+_FLOOR_ULPS = 4
+# How far above the measured noise a difference must be.
+_MARGIN = 6
+# The runs that measure rounding: (how many units in the last place are disturbed, whether additions are too).
+_NOISE_LEVELS = ((1, False), (2, False), (2, False), (3, False), (3, True))
+
+# A result's name, or for a variable the key of its handle.
+ResultId = Union[str, TensorKey]
+
+
+@dataclass(frozen=True, eq=False)
+class Mismatch:
+    """One result in which two outcomes differ. The first of the two is the eager one, or stands for it."""
+
+    id: ResultId
+    name: str
+    first: Result
+    second: Result
+    # The largest difference, which is infinite where it is not one of degree, and the largest value.
+    size: float = np.inf
+    scale: float = 0.0
+    # Where one of the two raised: what each did.
+    texts: Optional[tuple[str, str]] = None
+
+    @property
+    def role(self) -> Role:
+        return self.first.role
+
+    @property
+    def epsilon(self) -> float:
+        return 0.0 if self.first.array is None else EPSILON.get(self.first.array.dtype.name, 0.0)
+
+    def difference(self) -> Difference:
+        return Difference(self.name, *(self.texts or excerpts(self.first.array, self.second.array)))
+
+    def swapped(self) -> "Mismatch":
+        texts = None if self.texts is None else (self.texts[1], self.texts[0])
+        return dataclasses.replace(self, first=self.second, second=self.first, texts=texts)
+
+    def key_in(self, outcome: Outcome) -> Optional[TensorKey]:
+        """The key under which the log of another run knows this result."""
+        found = outcome.results.get(self.id) if isinstance(self.id, str) else outcome.written.get(self.id)
+        return None if found is None else found.key
+
+
+def mismatches(
+    first: Outcome, second: Outcome, names: Mapping[TensorKey, str], effects: bool = False
+) -> list[Mismatch]:
+    """Every result that is not equal bit for bit, the most telling first."""
+    if first.error and second.error:
+        return []
+    if first.error or second.error:
+        nothing = Result(Role.ERROR, None)
+        return [Mismatch("the call", "the call", nothing, nothing, texts=(_ending(first), _ending(second)))]
+    found = []
+    for result_id, one, other in _pairs(first, second):
+        size, scale = distance(one.array, other.array)
+        if size and (effects or one.role is not Role.EFFECT):
+            name = result_id if isinstance(result_id, str) else f"{names.get(result_id, 'a variable')} afterwards"
+            found.append(Mismatch(result_id, name, one, other, size, scale))
+    return sorted(found, key=lambda mismatch: mismatch.role)
+
+
+def above_floor(found: list[Mismatch]) -> list[Mismatch]:
+    return [mismatch for mismatch in found if mismatch.size > _FLOOR_ULPS * mismatch.epsilon * mismatch.scale]
+
+
+def size_in(result: Mismatch, first: Outcome, second: Outcome) -> float:
+    """How far two other outcomes are apart in the same result."""
+    for mismatch in mismatches(first, second, {}, effects=True):
+        if mismatch.id == result.id or mismatch.role is Role.ERROR:
+            return mismatch.size
+    return 0.0
+
+
+class Reference:
+    """The outcome that others are held against, and how far rounding alone can move each of its results."""
+
+    def __init__(
+        self, outcome: Outcome, names: Mapping[TensorKey, str], run_with_noise: Callable[[Noise], Outcome]
+    ) -> None:
+        self.outcome = outcome
+        self._names, self._run_with_noise = names, run_with_noise
+        self._spreads: dict[int, dict[ResultId, float]] = {}
+
+    def mismatches(self, other: Outcome) -> list[Mismatch]:
+        """Those that are much larger than what disturbing every op's last bits does to the same result."""
+        found = above_floor(mismatches(other, self.outcome, self._names))
+        for level, (_, in_additions) in enumerate(_NOISE_LEVELS):
+            doubtful = [mismatch for mismatch in found if _may_be_rounding(mismatch, in_additions)]
+            if not doubtful:
+                break
+            spread = self._spread(level)
+            explained = [mismatch for mismatch in doubtful if _is_within(mismatch, spread.get(mismatch.id, 0.0))]
+            found = [mismatch for mismatch in found if mismatch not in explained]
+        return found
+
+    def agrees(self, other: Outcome) -> bool:
+        """A run that was stopped has few results, or none, and so must not pass for agreement."""
+        return other.stop is None and not self.mismatches(other)
+
+    def _spread(self, level: int) -> dict[ResultId, float]:
+        if level not in self._spreads:
+            noisy = self._run_with_noise(Noise(level, *_NOISE_LEVELS[level]))
+            pairs = () if noisy.error or noisy.stop else _pairs(self.outcome, noisy)
+            self._spreads[level] = {at: distance(one.array, other.array)[0] for at, one, other in pairs}
+        return self._spreads[level]
+
+
+def error_text(error: BaseException) -> str:
+    """The last line of the message, without the names of nodes that TensorFlow puts around it."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip() and "[[" not in line[:4].strip()]
+    message = lines[-1].rsplit("}} ", 1)[-1].split(" [Op:")[0] if lines else ""
+    return f"raises {type(error).__name__}: {message[:200]}".rstrip(": ")
+
+
+def _ending(outcome: Outcome) -> str:
+    return error_text(outcome.error) if outcome.error else "returns"
+
+
+def _may_be_rounding(mismatch: Mismatch, in_additions: bool) -> bool:
+    if mismatch.role is Role.ERROR:
+        return False
+    return not in_additions or mismatch.size <= np.sqrt(mismatch.epsilon) * mismatch.scale
+
+
+def _is_within(mismatch: Mismatch, noise: float) -> bool:
+    if not np.isfinite(noise):
+        return not np.isfinite(mismatch.size)
+    return mismatch.size <= _MARGIN * noise
+
+
+def _pairs(first: Outcome, second: Outcome) -> Iterator[tuple[ResultId, Result, Result]]:
+    for name, result in first.results.items():
+        if name in second.results:
+            yield name, result, second.results[name]
+    for handle, written in {**first.written, **second.written}.items():
+        untouched = Written(written.before, written.before, None)
+        one, other = first.written.get(handle, untouched), second.written.get(handle, untouched)
+        yield handle, Result(Role.VARIABLE, one.after, one.key), Result(Role.VARIABLE, other.after, other.key)

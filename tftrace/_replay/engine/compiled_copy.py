@@ -1,0 +1,153 @@
+"""Runs a private copy of the real graph, through Grappler or XLA, with no taps."""
+
+from collections.abc import Container, Mapping
+
+import tensorflow as tf
+
+from tftrace._compat import internals, pipelines, replaying, tensors
+from tftrace._compat.aliases import ConfigProto, FunctionDef, NodeDef, Tensor, TensorKey
+from tftrace._graphs import library
+from tftrace._graphs.library import Library, Registered
+from tftrace._replay.engine.interpreter import NodeId, Pins
+from tftrace._replay.engine.op_runner import OUTSIDE_EFFECTS
+from tftrace._replay.engine.stops import Stop
+from tftrace._witness.calls import Batch
+
+# In the order in which they most often change results.
+PASSES = (
+    "arithmetic_optimization",
+    "remapping",
+    "constant_folding",
+    "common_subgraph_elimination",
+    "dependency_optimization",
+    "layout_optimizer",
+    "shape_optimization",
+    "loop_optimization",
+    "function_optimization",
+    "implementation_selector",
+    "debug_stripper",
+    "auto_mixed_precision",
+    "auto_mixed_precision_onednn_bfloat16",
+)
+EVERY_PASS = "disable_meta_optimizer"
+
+
+def config_without(passes: tuple[str, ...]) -> ConfigProto:
+    config = internals.session_config()
+    options = config.graph_options.rewrite_options
+    for name in passes:
+        setattr(options, name, True if name == EVERY_PASS else options.OFF)
+    return config
+
+
+class CompiledCopy:
+    """The functions of a graph, registered under new names for as long as this object lives.
+
+    Random draws and Python calls are replaced by `pins`, datasets by their `elements`, and prints and file writes
+    are left out. The Python calls in `tripwires` stay, but raise if they are reached.
+    """
+
+    def __init__(
+        self,
+        source: Library,
+        pins: Pins,
+        elements: Mapping[NodeId, list[Batch]],
+        xla: bool = True,
+        tripwires: Container[NodeId] = (),
+    ) -> None:
+        copies = {name: library.copy_of(source.definition(name)) for name in source.names()}
+        for name, definition in copies.items():
+            _replace_datasets(name, definition, elements)
+            _neutralise(name, definition, pins, tripwires)
+            if not xla:
+                replaying.switch_off_xla(definition)
+            replaying.forget_implemented_api(definition)
+            nodes = {node.name: node for node in definition.node_def}
+            for node in nodes.values():
+                for callee in (*library.callee_refs(node), *map(library.stage_ref, library.loop_stages(nodes, node))):
+                    callee.name = copies[callee.name].signature.name
+        self._root = copies[source.root]
+        self._registered = Registered(list(copies.values()))
+
+    def run(
+        self, inputs: list[Tensor], batches: Mapping[TensorKey, list[Batch]], ends: bool, config: ConfigProto
+    ) -> list[Tensor]:
+        """`batches` holds, for each of the user's iterators, what a private one gives instead."""
+        private = {
+            key: pipelines.private_iterator(list(map(list, served)), not ends) for key, served in batches.items()
+        }
+        handles = {key: pipelines.iterator_parts(iterator)[0] for key, iterator in private.items()}
+        given = [handles.get(tensors.key_of(tensor), tensor) for tensor in inputs]
+        signature = self._root.signature
+        return internals.execute(signature.name, given, internals.call_attrs(config), len(signature.output_arg)) or []
+
+
+def _replace_datasets(name: str, definition: FunctionDef, elements: Mapping[NodeId, list[Batch]]) -> None:
+    """Reading the user's dataset could reshuffle it or run its source."""
+    nodes = {node.name: node for node in definition.node_def}
+    for node in nodes.values():
+        if node.op not in ("MakeIterator", "ReduceDataset"):
+            continue
+        reader = (library.loop_stages(nodes, node) or [node])[0]
+        if elements.get((name, reader.name)):
+            reader.input[0] = _add_dataset(definition, f"{reader.name}/elements", elements[name, reader.name])
+        else:
+            # The interpreted run read nothing here. If the copy tries to, it fails on this tensor, which is no dataset.
+            nothing = definition.node_def.add(name=f"{reader.name}/nothing", op="OptionalNone")
+            reader.input[0] = library.output_names(nothing)[0]
+
+
+def _add_dataset(definition: FunctionDef, name: str, elements: list[Batch]) -> str:
+    """Adds a dataset of constants. Halving keeps the chain of stages short."""
+    dtypes = [tensor.dtype.as_datatype_enum for tensor in elements[0]]
+    if len(elements) == 1:
+        inputs = [_add_constant(definition, f"{name}/{index}", part) for index, part in enumerate(elements[0])]
+        node = definition.node_def.add(name=name, op="TensorDataset", input=inputs)
+        node.attr["Toutput_types"].list.type.extend(dtypes)
+        node.attr["output_shapes"].list.shape.extend(tensor.shape.as_proto() for tensor in elements[0])
+    else:
+        middle = len(elements) // 2
+        halves = [
+            _add_dataset(definition, f"{name}/a", elements[:middle]),
+            _add_dataset(definition, f"{name}/b", elements[middle:]),
+        ]
+        node = definition.node_def.add(name=name, op="ConcatenateDataset", input=halves)
+        node.attr["output_types"].list.type.extend(dtypes)
+        node.attr["output_shapes"].list.shape.extend(tf.TensorShape(None).as_proto() for _ in dtypes)
+    return library.output_names(node)[0]
+
+
+def _neutralise(name: str, definition: FunctionDef, pins: Pins, tripwires: Container[NodeId]) -> None:
+    renamed: dict[str, str] = {}
+    for node in list(definition.node_def):
+        if (name, node.name) in tripwires:
+            node.attr["token"].s = b"no callback has this token"
+        elif node.op in OUTSIDE_EFFECTS or node.op == "Print":
+            renamed.update(zip(library.output_names(node), node.input))
+            _make_no_op(node)
+        elif (name, node.name) in pins:
+            for index, (output, value) in enumerate(zip(library.output_names(node), pins[name, node.name])):
+                renamed[output] = _add_constant(definition, f"{node.name}/pinned_{index}", value)
+            _make_no_op(node)
+    if renamed:
+        for node in definition.node_def:
+            node.input[:] = [renamed.get(given, given) for given in node.input]
+        for output, given in list(definition.ret.items()):
+            definition.ret[output] = renamed.get(given, given)
+
+
+def _add_constant(definition: FunctionDef, name: str, value: Tensor) -> str:
+    if value.dtype in (tf.variant, tf.resource):
+        raise Stop("it reads or draws a ragged or sparse tensor, which a copy of the graph cannot hold")
+    constant = definition.node_def.add(name=name, op="Const")
+    constant.attr["dtype"].type = value.dtype.as_datatype_enum
+    constant.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(tensors.host_view(value), value.dtype))
+    return f"{name}:output:0"
+
+
+def _make_no_op(node: NodeDef) -> None:
+    """It keeps its name and its control inputs, so that the order of the other nodes stays."""
+    node.op = "NoOp"
+    node.input[:] = [given for given in node.input if given.startswith("^")]
+    node.ClearField("attr")
+    node.ClearField("experimental_type")

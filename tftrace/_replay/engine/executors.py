@@ -1,0 +1,81 @@
+"""The ways to turn a prepared call into results. Any two can be compared."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Optional, Protocol
+
+from tftrace._compat import functions, tensors
+from tftrace._compat.aliases import ConfigProto, TensorKey
+from tftrace._replay.engine.compiled_copy import CompiledCopy
+from tftrace._replay.engine.interpreter import Pins
+from tftrace._replay.engine.noise import Noise
+from tftrace._replay.engine.op_runner import RunOptions
+from tftrace._replay.engine.outcome import Outcome
+from tftrace._replay.engine.prepared_call import BoundGraph, PreparedCall
+from tftrace._replay.engine.run import RunInProgress
+from tftrace._replay.engine.scope import Scope
+from tftrace._witness.calls import Batch
+
+
+class Executor(Protocol):
+    """One call, ready to be run in one mode."""
+
+    def run(self, scope: Scope) -> Outcome: ...
+
+
+@dataclass(frozen=True)
+class EagerPython:
+    """The user's Python, with every tf.function in it called eagerly."""
+
+    call: PreparedCall
+    log: bool = False
+    # Python attributes that tensors lose at each tf.function, as they do in a graph.
+    stripped_attributes: Collection[str] = ()
+    after_failed_trace: bool = False
+
+    def run(self, scope: Scope) -> Outcome:
+        def work(run: RunInProgress) -> None:
+            with functions.without_autograph():
+                returned = run.python(self.call.run_python)
+            run.results.add_outputs(returned)
+
+        options = RunOptions(self.log, stands_in_for_variables=self.after_failed_trace)
+        return scope.run(work, options, self.stripped_attributes)
+
+
+@dataclass(frozen=True)
+class InterpretedGraph:
+    """The graph as it was traced, op by op with the eager kernels. Nothing is rewritten or pruned."""
+
+    graph: BoundGraph
+    log: bool = False
+    noise: Optional[Noise] = None
+    pins: Optional[Pins] = None
+
+    def run(self, scope: Scope) -> Outcome:
+        def work(run: RunInProgress) -> None:
+            flat = run.interpret(self.graph.program, self.graph.inputs, self.pins)
+            run.results.add_outputs(functions.pack_outputs(self.graph.concrete, flat))
+
+        return scope.run(work, RunOptions(self.log, self.noise))
+
+
+@dataclass(frozen=True)
+class CompiledGraph:
+    """A private copy of the real graph, through Grappler or XLA. It touches nothing but its input variables."""
+
+    graph: BoundGraph
+    copy: CompiledCopy
+    # For each of the user's iterators, the batches that a private one gives instead.
+    batches: Mapping[TensorKey, list[Batch]]
+    config: ConfigProto
+
+    def run(self, scope: Scope) -> Outcome:
+        def work(run: RunInProgress) -> None:
+            for handle in self.graph.inputs:
+                if dtype := tensors.variable_dtype(handle):
+                    run.ops.variables.save(handle, dtype)
+            flat = self.copy.run(self.graph.inputs, self.batches, run.ops.feed.ends, self.config)
+            run.results.add_outputs(functions.pack_outputs(self.graph.concrete, flat))
+
+        return scope.run(work)

@@ -1,0 +1,127 @@
+"""Makes a statement of replayed Python go the way that it went in the other mode."""
+
+import ast
+import contextlib
+import linecache
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+from typing import Callable, Optional
+
+from tftrace._state.scopes import every_function
+
+
+@dataclass(frozen=True)
+class Forced:
+    """What the statement that starts on a line is to do: have `condition` as its test, or else raise `error`."""
+
+    file: str
+    line: int
+    condition: bool = False
+    error: Optional[BaseException] = None
+
+
+class Switch:
+    """Edited code calls this. It acts only on the replay, so other threads run the same code as they always did."""
+
+    def __init__(self, forced: Forced, is_replaying: Callable[[], bool]) -> None:
+        self._forced, self._is_replaying = forced, is_replaying
+        self.is_on = True
+        self.uses = 0
+
+    def _acts(self) -> bool:
+        acts = self.is_on and self._is_replaying()
+        self.uses += acts
+        return acts
+
+    def test(self, value: object) -> object:
+        return self._forced.condition if self._acts() else value
+
+    def items(self, value: object) -> object:
+        """A loop can be made to skip its body, but not to enter it."""
+        return () if not self._forced.condition and self._acts() else value
+
+    def fail(self) -> None:
+        if self._forced.error is not None and self._acts():
+            raise self._forced.error
+
+
+@contextlib.contextmanager
+def forcing(statements: Sequence[Forced], is_replaying: Callable[[], bool]) -> Iterator[list[Switch]]:
+    """For a while, gives the functions around these statements code that is compiled from an edited source.
+
+    A switch that was never used shows that its statement could not be forced.
+    """
+    switches = [Switch(forced, is_replaying) for forced in statements]
+    originals: list[tuple[FunctionType, CodeType]] = []
+    try:
+        for file in {forced.file for forced in statements}:
+            in_file = {forced: switch for forced, switch in zip(statements, switches) if forced.file == file}
+            edited = _edited_code(file, in_file)
+            for function in every_function():
+                old = function.__code__
+                new = edited.get((old.co_name, old.co_firstlineno)) if old.co_filename == file else None
+                if new is not None and new.co_freevars == old.co_freevars:
+                    originals.append((function, old))
+                    function.__code__ = new
+        yield switches
+    finally:
+        for function, code in originals:
+            function.__code__ = code
+        for switch in switches:
+            switch.is_on = False
+
+
+def _edited_code(file: str, switches: dict[Forced, Switch]) -> dict[tuple[str, int], CodeType]:
+    """By name and first line, the code of each function of the file that holds a switch."""
+    by_mark = {_mark(forced): switch for forced, switch in switches.items()}
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+        _Editor(list(switches)).generic_visit(tree)
+        module = compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        # A notebook cell need not be plain Python.
+        return {}
+    found: dict[tuple[str, int], CodeType] = {}
+
+    def with_switches(constant: object) -> object:
+        if not isinstance(constant, CodeType):
+            return by_mark.get(constant, constant) if type(constant) is str else constant
+        constants = tuple(map(with_switches, constant.co_consts))
+        if all(new is old for new, old in zip(constants, constant.co_consts)):
+            return constant
+        code = found[constant.co_name, constant.co_firstlineno] = constant.replace(co_consts=constants)
+        return code
+
+    with_switches(module)
+    return found
+
+
+def _mark(forced: Forced) -> str:
+    """The compiler takes only literals, so this text stands for the switch until the code is made."""
+    return f"tftrace's switch for line {forced.line}"
+
+
+class _Editor(ast.NodeTransformer):
+    """Puts a call of its switch into each forced statement."""
+
+    def __init__(self, statements: list[Forced]) -> None:
+        self._by_line = {forced.line: forced for forced in statements}
+
+    def visit(self, node: ast.AST) -> object:
+        forced = self._by_line.pop(node.lineno, None) if isinstance(node, ast.stmt) else None
+        self.generic_visit(node)
+        if forced is None:
+            return node
+        if forced.error is not None:
+            return [ast.copy_location(ast.Expr(_call(forced, "fail", node)), node), node]
+        if isinstance(node, (ast.If, ast.While)):
+            node.test = _call(forced, "test", node.test, node.test)
+        elif isinstance(node, ast.For):
+            node.iter = _call(forced, "items", node.iter, node.iter)
+        return node
+
+
+def _call(forced: Forced, method: str, place: ast.AST, *arguments: ast.expr) -> ast.expr:
+    function = ast.Attribute(ast.Constant(_mark(forced)), method, ast.Load())
+    return ast.copy_location(ast.Call(function, list(arguments), []), place)

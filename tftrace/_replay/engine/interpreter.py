@@ -1,0 +1,265 @@
+"""Runs a traced graph op by op with eager kernels: as traced, with nothing rewritten and nothing pruned."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Callable, NamedTuple, Optional
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._compat import internals, op_traits, replaying, tensors
+from tftrace._compat.aliases import Attrs, AttrValue, NodeDef, Tensor
+from tftrace._compat.replaying import OpCall
+from tftrace._graphs import library, taps
+from tftrace._graphs.library import Library
+from tftrace._replay.engine.op_runner import PYTHON_CALLS, OpOrigin, OpRunner
+from tftrace._state.places import Spot
+from tftrace._witness.calls import Batch
+from tftrace._witness.gradients import GradientTap
+
+# The name of a function, and of a node in it.
+NodeId = tuple[str, str]
+# Outputs that nodes are to give without being run.
+Pins = dict[NodeId, list[Tensor]]
+GradientListener = Callable[[GradientTap, list[list[Tensor]]], None]
+
+
+def is_unrepeatable(op_type: str) -> bool:
+    """A compiled copy of such an op would not give what the interpreter got, even when all is well."""
+    return op_traits.draws_numbers(op_type) or op_type in (*PYTHON_CALLS, "Timestamp")
+
+
+@dataclass(eq=False)
+class Turn:
+    """One run of a branch or a loop of a graph."""
+
+    stack: Callable[[], list[Spot]]
+    # The index of the branch that was taken, or the number of passes.
+    taken: int = 0
+
+
+@dataclass(eq=False)
+class GraphPath:
+    """The way that one interpreted run took through its graph."""
+
+    # In the order in which they began.
+    turns: list[Turn] = field(default_factory=list)
+    # The outputs of each run of each node that `is_unrepeatable`.
+    unrepeatable: dict[NodeId, list[list[Tensor]]] = field(default_factory=dict)
+    # For each run of each node that begins to read a dataset: the elements that were then read.
+    elements: dict[NodeId, list[list[Batch]]] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class _Step:
+    """One node, with what is needed to run it."""
+
+    node: NodeDef
+    inputs: list[str]
+    outputs: list[str]
+    attrs: Attrs
+    callees: list[str]
+    stack: Callable[[], list[Spot]]
+    in_dataset_loop: bool
+    # The values that no later step needs.
+    frees: list[str] = field(default_factory=list)
+
+    @functools.cached_property
+    def constant(self) -> Tensor:
+        return tf.constant(tf.make_ndarray(self.node.attr["value"].tensor), self.node.attr["dtype"].type)
+
+
+class _Stage(NamedTuple):
+    """A node of a loop over a dataset, with its state and captures."""
+
+    node: NodeDef
+    inputs: list[Tensor]
+
+
+class Program:
+    """The functions of a library, prepared once for many runs."""
+
+    def __init__(self, source: Library) -> None:
+        self.source = source
+        self._plans: dict[str, list[_Step]] = {}
+
+    def plan(self, name: str) -> list[_Step]:
+        if name not in self._plans:
+            self._plans[name] = self._new_plan(name)
+        return self._plans[name]
+
+    def _new_plan(self, name: str) -> list[_Step]:
+        definition = self.source.definition(name)
+        nodes = {node.name: node for node in _in_order(definition.node_def)}
+        looping = {stage.name for node in nodes.values() for stage in library.loop_stages(nodes, node)}
+        steps = [self._step(name, node, node.name in looping) for node in nodes.values()]
+        kept = set(definition.ret.values())
+        kept.update(ref for _, groups in self.gradients(name) for group in groups for ref in group)
+        last_use = {ref: step for step in steps for ref in (*step.outputs, *step.inputs) if ref not in kept}
+        for ref, step in last_use.items():
+            step.frees.append(ref)
+        return steps
+
+    def gradients(self, name: str) -> list[tuple[GradientTap, list[list[str]]]]:
+        graph, definition = self.source.graph(name), self.source.definition(name)
+        placed = [tap.receiver for tap in taps.taps_of(graph) if isinstance(tap.receiver, GradientTap)]
+        nodes = {node.name: node for node in definition.node_def} if placed else {}
+        return [
+            (tap, [[library.reference(definition, nodes, graph, part) for part in group] for group in tap.tensor_names])
+            for tap in placed
+        ]
+
+    def _step(self, function: str, node: NodeDef, in_dataset_loop: bool) -> _Step:
+        callees = [ref.name for ref in library.callee_refs(node)]
+        attrs: list[object] = []
+        if not callees and node.op != "Const":
+            for name, value in node.attr.items():
+                if not replaying.is_runtime_attr(name):
+                    attrs += [name, _python(value)]
+        return _Step(
+            node=node,
+            inputs=[name for name in node.input if not name.startswith("^")],
+            outputs=library.output_names(node),
+            attrs=tuple(attrs),
+            callees=callees,
+            stack=lambda: self.source.stack(function, node.name),
+            in_dataset_loop=in_dataset_loop,
+        )
+
+
+class Interpreter:
+    """Lives for one run of a program, whose ops it hands to a runner."""
+
+    def __init__(
+        self,
+        program: Program,
+        runner: OpRunner,
+        graph_path: GraphPath,
+        pins: Optional[Pins] = None,
+        on_gradient: Optional[GradientListener] = None,
+    ) -> None:
+        self._program, self._runner, self._graph_path = program, runner, graph_path
+        self._pins, self._on_gradient = pins or {}, on_gradient
+
+    def call(self, name: str, inputs: list[Tensor], path: tuple[str, ...] = ()) -> list[Tensor]:
+        definition = self._program.source.definition(name)
+        values = {arg.name: tensor for arg, tensor in zip(definition.signature.input_arg, inputs)}
+        for step in self._program.plan(name):
+            given = [values[ref] for ref in step.inputs]
+            values.update(zip(step.outputs, self._run(name, step, given, (*path, step.node.name))))
+            for ref in step.frees:
+                values.pop(ref, None)
+        if self._on_gradient is not None:
+            for tap, groups in self._program.gradients(name):
+                self._on_gradient(tap, [[values[ref] for ref in group] for group in groups])
+        return [values[definition.ret[arg.name]] for arg in definition.signature.output_arg]
+
+    def _run(self, function: str, step: _Step, inputs: list[Tensor], path: tuple[str, ...]) -> list[Tensor]:
+        node = step.node
+        if step.callees:
+            return self._run_functions(step, inputs, path)
+        if is_function(node.op):
+            return self.call(node.op, inputs, path)
+        if step.in_dataset_loop:
+            # Until the last of its nodes, a loop is passed on as the list of its stages, in place of a dataset.
+            stages = [*([] if node.op == "ScanDataset" else inputs[0]), _Stage(node, inputs[1:])]
+            return self._run_dataset_loop(function, step, stages, path) if node.op == "ReduceDataset" else [stages]
+        if node.op == "NoOp":
+            return []
+        origin = OpOrigin(step.stack, node, path)
+        if node.op == "Const":
+            self._runner.note(OpCall("Const", [], (), 1), [step.constant], origin)
+            return [step.constant]
+        if node.op in ("Identity", "IdentityN") and any(tensor.dtype == tf.resource for tensor in inputs):
+            return inputs
+        if (function, node.name) in self._pins:
+            return self._pins[function, node.name]
+        if node.op == "MakeIterator" and self._runner.owns(inputs[1]):
+            self._graph_path.elements.setdefault((function, node.name), []).append(self._runner.feed.begin(inputs[1]))
+        outputs = self._runner.run(OpCall(node.op, inputs, step.attrs, len(step.outputs)), origin)
+        if is_unrepeatable(node.op):
+            self._graph_path.unrepeatable.setdefault((function, node.name), []).append(outputs)
+        return outputs
+
+    def _begin_turn(self, step: _Step) -> Turn:
+        self._graph_path.turns.append(Turn(step.stack))
+        return self._graph_path.turns[-1]
+
+    def _run_dataset_loop(
+        self, function: str, step: _Step, stages: list[_Stage], path: tuple[str, ...]
+    ) -> list[Tensor]:
+        """The elements are those that the recorded call read."""
+        turn = self._begin_turn(step)
+        scan, *tests, reduce = stages
+        body = self._program.source.definition(library.stage_ref(scan.node).name)
+        span, reduced = library.element_span(scan.node, body), len(reduce.node.attr["Tstate"].list.type)
+        state, result = scan.inputs[: span.start], reduce.inputs[:reduced]
+        elements: list[Batch] = []
+        self._graph_path.elements.setdefault((function, scan.node.name), []).append(elements)
+        while element := self._runner.feed.take([arg.type for arg in body.signature.input_arg[span]]):
+            turn.taken += 1
+            elements.append(element)
+            outputs = self._call_stage(scan, [*state, *element, *scan.inputs[span.start :]], path)
+            state, scanned = outputs[: span.start], outputs[span.start :]
+            if not all(_truth(self._call_stage(test, [*scanned, *test.inputs], path)[0]) for test in tests):
+                break
+            result = self._call_stage(reduce, [*result, *scanned, *reduce.inputs[reduced:]], path)
+        return result
+
+    def _call_stage(self, stage: _Stage, inputs: list[Tensor], path: tuple[str, ...]) -> list[Tensor]:
+        return self.call(library.stage_ref(stage.node).name, inputs, path)
+
+    def _run_functions(self, step: _Step, inputs: list[Tensor], path: tuple[str, ...]) -> list[Tensor]:
+        op_type = step.node.op
+        if op_type in library.CALLS:
+            return self.call(step.callees[0], inputs, path)
+        turn = self._begin_turn(step)
+        if op_type in library.LOOPS:
+            condition, body = step.callees
+            while _truth(self.call(condition, inputs, path)[0]):
+                turn.taken += 1
+                inputs = self.call(body, inputs, path)
+            return inputs
+        index = int(_truth(inputs[0])) if op_type.endswith("If") else int(tensors.host_view(inputs[0]))
+        # An index out of range selects the last branch.
+        turn.taken = index if 0 <= index < len(step.callees) else len(step.callees) - 1
+        return self.call(step.callees[turn.taken], inputs[1:], path)
+
+
+def _truth(tensor: Tensor) -> bool:
+    array = tensors.host_view(tensor)
+    return bool(array) if not array.ndim else bool(np.size(array))
+
+
+def _in_order(nodes: Sequence[NodeDef]) -> Iterator[NodeDef]:
+    """As they were made, except where a gradient has since given an old node a new input."""
+    by_name, done = {node.name: node for node in nodes}, set()
+    for root in nodes:
+        pending = [root]
+        while pending:
+            node = pending[-1]
+            needed = [name for name in map(library.producer_name, node.input) if name in by_name and name not in done]
+            if needed:
+                pending.append(by_name[needed[0]])
+            elif pending.pop().name not in done:
+                done.add(node.name)
+                yield node
+
+
+def _python(value: AttrValue) -> object:
+    kind = value.WhichOneof("value")
+    if kind != "list":
+        return _python_item(kind, getattr(value, kind)) if kind else []
+    filled = value.list.ListFields()
+    return [_python_item(field.name, item) for field, items in filled for item in items]
+
+
+def _python_item(kind: str, item: Any) -> object:
+    if kind == "shape":
+        return None if item.unknown_rank else [None if dim.size < 0 else dim.size for dim in item.dim]
+    return item.name if kind == "func" else item
+
+
+def is_function(op_type: str) -> bool:
+    return internals.op_def(op_type) is None

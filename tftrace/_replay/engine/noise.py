@@ -1,0 +1,105 @@
+"""Measures rounding: runs ops with their last bits disturbed, as another correct kernel might leave them."""
+
+import math
+from typing import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._compat import tensors
+from tftrace._compat.aliases import Tensor, TensorKey
+from tftrace._replay.engine.arrays import EPSILON
+
+_ADDS = {"Add", "AddV2", "Sub", "BiasAdd"}
+_ELEMENTWISE = frozenset(
+    {"Mul", "MulNoNan", "RealDiv", "Div", "DivNoNan", "Reciprocal", "Inv", "Square", "SquaredDifference", "Pow"}
+    | {"Sqrt", "Rsqrt", "Exp", "Expm1", "Log", "Log1p", "Xlogy", "Xlog1py", "Xdivy", "Erf", "Erfc", "Erfinv", "Ndtri"}
+    | {"Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Atan2", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"}
+    | {"Sigmoid", "Softplus", "Softsign", "Elu", "Selu", "LeakyRelu", "Lgamma", "Digamma", "Igamma", "Igammac"}
+    | {"Zeta", "Polygamma", "Betainc", "BesselI0e", "BesselI1e", "ComplexAbs", "Angle", "LinSpace", "Range"}
+)
+# Ops that add many numbers up have one of these in their names.
+_SUMMING = (
+    *("MatMul", "Conv", "Sum", "Mean", "Prod", "AddN", "Einsum", "Softmax", "BatchNorm", "AvgPool", "L2Loss"),
+    *("BiasAddGrad", "Cum", "FFT", "Resize", "Matrix", "Cholesky", "Svd", "Qr", "Eig", "LRN", "CTC", "Norm"),
+)
+_STEPS = {"Floor", "Ceil", "Round", "Rint", "FloorDiv", "FloorMod", "Mod", "Sign"}
+_POOL = 1 << 18
+
+Execute = Callable[[list[Tensor]], list[Tensor]]
+
+
+class Noise:
+    """Disturbs the ops of one run.
+
+    `in_additions` is off at first: `(x + 1e8) - 1e8` rewritten to `x` is a rewrite, not rounding.
+    """
+
+    def __init__(self, seed: int, ulps: float, in_additions: bool) -> None:
+        self._generator = np.random.default_rng(seed)
+        self._pool = self._generator.uniform(-ulps, ulps, _POOL + 17).astype(np.float32)
+        self._in_additions = in_additions
+        self._after_sum: set[TensorKey] = set()
+        # Until a sum is met, a step such as floor sees exact values: a flip there is a visible change, not noise.
+        self._exact: dict[TensorKey, Tensor] = {}
+
+    def run(self, op_type: str, inputs: list[Tensor], execute: Execute) -> list[Tensor]:
+        keys = list(map(tensors.key_of, inputs))
+        sums = any(part in op_type for part in _SUMMING)
+        if sums or not self._after_sum.isdisjoint(keys):
+            outputs = self._disturbed(op_type, inputs, execute, sums)
+            self._after_sum.update(map(tensors.key_of, outputs))
+            return outputs
+        if any(tensor.dtype in (tf.resource, tf.variant) for tensor in inputs):
+            return execute(inputs)
+        shadowed = any(key in self._exact for key in keys)
+        exact = execute([self._exact.get(key, tensor) for key, tensor in zip(keys, inputs)])
+        if op_type in _STEPS or not any(tensor.dtype.is_floating or tensor.dtype.is_complex for tensor in exact):
+            return exact
+        run = execute if shadowed else lambda _: exact
+        # As with additions: `exp(x) - 1` rewritten to `expm1(x)` is not rounding.
+        waits = op_type == "Exp" and not self._in_additions
+        outputs = run(inputs) if waits else self._disturbed(op_type, inputs, run, False)
+        self._exact.update((tensors.key_of(out), clean) for out, clean in zip(outputs, exact) if out is not clean)
+        return outputs
+
+    def _disturbed(self, op_type: str, inputs: list[Tensor], execute: Execute, sums: bool) -> list[Tensor]:
+        if sums:
+            # Terms that cancel leave an error of their own size, not of the result's.
+            outputs = execute([self._shake(tensor) if index < 2 else tensor for index, tensor in enumerate(inputs)])
+            terms = [_terms(op_type, inputs, output) for output in outputs]
+            return [self._shake(output, count) for output, count in zip(outputs, terms)]
+        outputs = execute(inputs)
+        narrow = any(tensor.dtype.is_floating and tensor.dtype.size == 2 for tensor in outputs)
+        scalar_operand = any(not tensor.shape.rank for tensor in inputs)
+        # XLA keeps 16-bit intermediates in 32 bits.
+        noisy_add = op_type in _ADDS and (self._in_additions or (narrow and not scalar_operand))
+        gradient = op_type.endswith("Grad") and op_type[:-4] in _ELEMENTWISE
+        if op_type in _ELEMENTWISE or gradient or noisy_add or (op_type == "Cast" and narrow):
+            return list(map(self._shake, outputs))
+        return outputs
+
+    def _shake(self, tensor: Tensor, terms: float = 1) -> Tensor:
+        epsilon = EPSILON.get(tensor.dtype.name)
+        if epsilon is None or not tensors.byte_size(tensor):
+            return tensor
+        array = tensors.host_view(tensor)
+        # 16-bit sums are accumulated in 32 bits.
+        size = max(epsilon, min(epsilon, EPSILON["float32"]) * math.sqrt(terms) / 4)
+        start = self._generator.integers(_POOL)
+        factors = self._pool[start : start + array.size]
+        if factors.size < array.size:
+            factors = np.resize(np.roll(self._pool, start), array.size)
+        wide = array.astype(np.float32) if array.itemsize == 2 else array
+        with np.errstate(all="ignore"):
+            shaken = (wide + wide * (factors.reshape(array.shape) * np.float32(size))).astype(array.dtype)
+            return tf.constant(np.where(np.isfinite(shaken), shaken, array), tensor.dtype)
+
+
+def _terms(op_type: str, inputs: list[Tensor], output: Tensor) -> float:
+    """Roughly how many numbers were added up for each element of the output."""
+    sizes = [tensor.shape.num_elements() or 1 for tensor in inputs]
+    produced = output.shape.num_elements() or 1
+    if "MatMul" in op_type:
+        return math.sqrt(sizes[0] * sizes[1] / produced)
+    return max(sizes[0] if "Cum" in op_type else 1, max(sizes, default=1) / produced)

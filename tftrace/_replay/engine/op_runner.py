@@ -1,0 +1,210 @@
+"""Runs the single ops of a replay, for eager code and for the interpreter alike."""
+
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Callable, NamedTuple, Optional, Union
+
+import tensorflow as tf
+
+from tftrace._compat import functions, internals, op_traits, tensors
+from tftrace._compat.aliases import Attrs, Handle, NodeDef, Tensor, TensorKey
+from tftrace._compat.op_traits import OP_SEED, SEED, Randomness
+from tftrace._compat.replaying import EAGER_CONSTANT_OP, OpCall
+from tftrace._graphs import library
+from tftrace._graphs.dataflow import Node
+from tftrace._graphs.eager_program import EagerOp, parse
+from tftrace._replay.engine.draws import Draw, Reseeding, SharedDraws, form_of
+from tftrace._replay.engine.feed import Feed
+from tftrace._replay.engine.noise import Noise
+from tftrace._replay.engine.stops import Stop
+from tftrace._replay.engine.variables import SavedVariables, StandIns
+from tftrace._state.places import Spot
+
+OUTSIDE_EFFECTS = frozenset(
+    {"PrintV2", "WriteFile", "Save", "SaveV2", "SaveSlices", "MergeV2Checkpoints", "DatasetToTFRecord", "SaveDataset"}
+    | {"CreateSummaryFileWriter", "FlushSummaryWriter", "CloseSummaryWriter", "WriteSummary", "WriteRawProtoSummary"}
+    | {f"Write{kind}Summary" for kind in ("Scalar", "Histogram", "Image", "Audio", "Graph")}
+)
+PYTHON_CALLS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+# Ops whose names start so leave a resource as it is.
+_READ_ONLY = (
+    *("Identity", "ReadVariableOp", "ResourceGather", "VariableShape", "VarIsInitializedOp", "LookupTableFind"),
+    *("LookupTableSize", "LookupTableExport", "DisableCopyOnRead", EAGER_CONSTANT_OP),
+)
+_READS_DATASET = ("ReduceDataset", "DatasetToSingleElement")
+# A variable's value after each write gets a key too. These are negative, so that no tensor has the same.
+_version_keys = itertools.count(-1, -1)
+
+Work = Callable[[], list[Tensor]]
+
+
+@dataclass(eq=False)
+class RanOp(Node):
+    """An op in the log of a run, with the tensors that it took and gave."""
+
+    attrs: Attrs = ()
+    input_values: tuple[Tensor, ...] = ()
+    output_values: tuple[Tensor, ...] = ()
+    # None for an op of eager code.
+    node: Optional[NodeDef] = None
+
+
+class OpOrigin(NamedTuple):
+    """Where an op comes from."""
+
+    stack: Callable[[], list[Spot]] = list
+    # For an op of a graph: its node, and the names of the nodes that lead to it through calls.
+    node: Optional[NodeDef] = None
+    path: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """How one run treats its ops."""
+
+    # Keep every op with its values.
+    log: bool = False
+    noise: Optional[Noise] = None
+    # The run follows a trace that failed.
+    stands_in_for_variables: bool = False
+
+
+class OpRunner:
+    """Lives for one run. Leaves out what would have an effect outside, and notes what the run did."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        shared_draws: SharedDraws,
+        options: RunOptions,
+        check: Callable[[], None],
+        run_python_call: Callable[[Work], list[Tensor]],
+    ) -> None:
+        self.feed = feed
+        self._shared_draws, self._noise = shared_draws, options.noise
+        self._check, self._run_python_call = check, run_python_call
+        self._stand_ins = StandIns() if options.stands_in_for_variables else None
+        self.variables = SavedVariables()
+        self.log: Optional[list[RanOp]] = [] if options.log else None
+        self.count = 0
+        self.types: set[str] = set()
+        self.draws: list[Union[Draw, Reseeding]] = []
+        # Prints, summaries and file writes, which are skipped.
+        self.effects: list[OpCall] = []
+        self.failed: Optional[RanOp] = None
+        # For each variable, the key that the log has for its latest value.
+        self.versions: dict[TensorKey, TensorKey] = {}
+        self._draw_counts: Counter[Hashable] = Counter()
+        self._own_resources: set[TensorKey] = set()
+        self._aliases: dict[TensorKey, Handle] = {}
+
+    def run(self, op: OpCall, origin: OpOrigin) -> list[Tensor]:
+        self._check()
+        self.count += 1
+        self.types.add(op.type)
+        if self._stand_ins is not None:
+            op = op._replace(inputs=[self._stand_ins.initialised(tensor) for tensor in op.inputs])
+        handles = [self._aliases.get(tensors.key_of(t), t) for t in op.inputs if t.dtype == tf.resource]
+        try:
+            outputs = self._dispatch(op, handles, origin)
+        except tf.errors.OpError:
+            self.failed = self._entry(op, [], origin)
+            raise
+        for output in outputs:
+            if output.dtype != tf.resource:
+                continue
+            if op.type in ("Identity", EAGER_CONSTANT_OP):
+                self._aliases[tensors.key_of(output)] = handles[0]
+            else:
+                self._own_resources.add(tensors.key_of(output))
+        self.note(op, outputs, origin, handles)
+        return outputs
+
+    def owns(self, handle: Handle) -> bool:
+        """Whether the resource was made in this run."""
+        return tensors.key_of(handle) in self._own_resources
+
+    def identity(self, tensor: Tensor) -> Tensor:
+        return self.run(OpCall("Identity", [tensor], ("T", tensor.dtype.as_datatype_enum), 1), OpOrigin())[0]
+
+    def note(self, op: OpCall, outputs: list[Tensor], origin: OpOrigin, handles: Sequence[Handle] = ()) -> None:
+        """Adds an op to the log. It depends on the latest write of each variable that it takes."""
+        if self.log is None:
+            return
+        entry = self._entry(op, outputs, origin)
+        keys = [tensors.key_of(handle) for handle in handles]
+        entry.inputs += tuple(self.versions[key] for key in keys if key in self.versions)
+        if not op.type.startswith(_READ_ONLY):
+            for key in keys:
+                self.versions[key] = next(_version_keys)
+                entry.outputs += (self.versions[key],)
+        self.log.append(entry)
+
+    def _entry(self, op: OpCall, outputs: list[Tensor], origin: OpOrigin) -> RanOp:
+        return RanOp(
+            type=op.type,
+            inputs=tuple(map(tensors.key_of, op.inputs)),
+            outputs=tuple(map(tensors.key_of, outputs)),
+            stack=origin.stack,
+            position=len(self.log or ()),
+            attrs=op.attrs,
+            input_values=tuple(op.inputs),
+            output_values=tuple(outputs),
+            node=origin.node,
+        )
+
+    def _dispatch(self, op: OpCall, handles: list[Handle], origin: OpOrigin) -> list[Tensor]:
+        if op.type in OUTSIDE_EFFECTS or op.type in ("MakeIterator", "DeleteIterator"):
+            self.effects.append(op)
+            return []
+        if op.type == "Print":
+            return op.inputs[:1]
+        if op.type in library.ITERATOR_READS:
+            return self.feed.read(op, handles[0], is_users=not self.owns(handles[0]))
+        if op.type.startswith(("Collective", "Nccl")):
+            raise Stop("it needs its peers for a collective op")
+        if op.type in _READS_DATASET:
+            raise Stop(f"{op.type} would read through a dataset, which can change its order or run its source")
+        if not op.type.startswith(_READ_ONLY) and "Dataset" not in op.type:
+            for handle in handles:
+                self._before_write(op.type, handle)
+        randomness = op_traits.randomness_of(op.type)
+        if op_traits.keeps_random_state(op.type):
+            self._note_draw(op, origin, randomness is Randomness.DATASET)
+        if randomness is Randomness.KERNEL or op.type == "Timestamp":
+            return self._shared_draws.draw(op, self._draw_counts)
+        if op.type in PYTHON_CALLS:
+            return self._run_python_call(lambda: _execute(op, op.inputs))
+        if self._noise:
+            return self._noise.run(op.type, op.inputs, lambda given: _execute(op, given))
+        return _execute(op, op.inputs)
+
+    def _before_write(self, op_type: str, handle: Handle) -> None:
+        if self.owns(handle):
+            return
+        dtype = tensors.variable_dtype(handle)
+        if dtype is None:
+            raise Stop(f"{op_type} changes a resource that cannot be put back")
+        self.variables.save(handle, dtype)
+
+    def _note_draw(self, op: OpCall, origin: OpOrigin, is_dataset: bool) -> None:
+        given = op.named_inputs if is_dataset else op.settings
+        if is_dataset and OP_SEED not in given:
+            return
+        seeds = int(given.get(SEED, 0)), int(given.get(OP_SEED, 0))
+        form = op.type if is_dataset else form_of(op)
+        self.draws.append(Draw(op, seeds, form, origin.path or (op.type, seeds), tuple(origin.stack()), is_dataset))
+
+
+def _execute(op: OpCall, inputs: list[Tensor]) -> list[Tensor]:
+    return internals.execute(op.type, inputs, op.attrs, op.output_count) or []
+
+
+def rerunnable(op: Node) -> Optional[EagerOp]:
+    """A logged op in a form that a tape can follow when it is run again. None if it has state."""
+    if isinstance(op, RanOp) and op.type != "Const":
+        call = (None, None, op.type, op.input_values, op.attrs)
+        op = parse((False, call, list(op.output_values), op.stack()), op.position)[-1]
+    return op if isinstance(op, EagerOp) and not functions.is_stateful(op.type) else None

@@ -1,0 +1,152 @@
+"""A witness made ready to run: as Python, and as a graph with its inputs."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Callable, NamedTuple, Optional, Union
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._compat import functions, pipelines
+from tftrace._compat.aliases import Arguments, ConcreteFunction, Nest, Tensor, TensorKey, Variable
+from tftrace._replay.engine import elements
+from tftrace._replay.engine.draws import SharedDraws
+from tftrace._replay.engine.interpreter import Program
+from tftrace._replay.engine.outer_tape import OuterTape
+from tftrace._replay.engine.stops import Stop
+from tftrace._witness.calls import Batch, Reason, Witness, detached
+from tftrace._witness.traces import DatasetStage, TraceFacts
+
+
+class GraphCall(NamedTuple):
+    """A trace and the flat inputs to call it with, its captures included."""
+
+    concrete: ConcreteFunction
+    inputs: list[Tensor]
+
+
+class BoundGraph(NamedTuple):
+    """A graph call whose functions are ready to be interpreted."""
+
+    concrete: ConcreteFunction
+    inputs: list[Tensor]
+    program: Program
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedCall:
+    """Everything that the runs of one witness share, their random numbers included."""
+
+    trace: TraceFacts
+    witness: Witness
+    function: Callable[..., Nest]
+    arguments: Arguments
+    batches: tuple[Batch, ...]
+    # None where tracing failed, or where a tape outside means that the graph has to be made first.
+    graph: Optional[GraphCall]
+    outer_tape: Optional[OuterTape] = None
+    # Its element or batch was not at hand, and random numbers stand in for it.
+    is_made_up: bool = False
+    draws: SharedDraws = field(default_factory=SharedDraws)
+
+    @property
+    def has_loose_arguments(self) -> bool:
+        """Whether tf.function would convert an argument before the body sees it."""
+        given = tf.nest.flatten(self.arguments)
+        has_signature = bool(getattr(self.trace.function, "input_signature", None))
+        if has_signature and not all(map(tf.is_tensor, given)):
+            return True
+        return any(isinstance(leaf, (np.ndarray, np.generic)) for leaf in given)
+
+    def run_python(self) -> Nest:
+        if self.outer_tape:
+            return self.outer_tape.run(self.function, self.outer_tape.leaves)
+        args, kwargs = detached(self.arguments)
+        return self.function(*args, **kwargs)
+
+    def graph_call(self, concrete: ConcreteFunction) -> GraphCall:
+        """This call of a trace of its function. With a tape outside, the graph also takes the gradients."""
+        if self.outer_tape is None:
+            return GraphCall(concrete, handles(functions.flat_inputs(concrete, *self.arguments)))
+        leaves = self.outer_tape.leaves
+        with_tape = functions.as_function(functools.partial(self.outer_tape.run, concrete))
+        traced = with_tape.get_concrete_function(leaves)
+        return GraphCall(traced, handles(functions.flat_inputs(traced, (leaves,), {})))
+
+    def with_tensor_arguments(self) -> "PreparedCall":
+        """tf.function converts arrays before the body sees them, and the body may count on it."""
+        args, kwargs = tf.nest.map_structure(_converted, self.arguments)
+        signature = getattr(self.trace.function, "input_signature", None)
+        if signature:
+            typed = [tf.convert_to_tensor(arg, spec.dtype) for arg, spec in zip(self.arguments[0], signature)]
+            args = (*typed, *args[len(typed) :])
+        return dataclasses.replace(self, arguments=(args, kwargs))
+
+    def traced_signature(self) -> Arguments:
+        """The arguments, with each tensor as loosely typed as the trace had it."""
+        specs = tf.nest.flatten(self.trace.concrete.structured_input_signature) if self.trace.concrete else []
+        specs = [spec for spec in specs if type(spec) is tf.TensorSpec]
+        leaves = tf.nest.flatten(self.arguments)
+        given = [index for index, leaf in enumerate(leaves) if isinstance(leaf, (tf.Tensor, np.ndarray))]
+        pairs = list(zip(given, specs))
+        if len(given) == len(specs) and all(spec.shape.is_compatible_with(leaves[at].shape) for at, spec in pairs):
+            for at, spec in pairs:
+                leaves[at] = tf.TensorSpec(spec.shape, spec.dtype)
+        return tf.nest.pack_sequence_as(self.arguments, leaves)
+
+
+def prepare(trace: TraceFacts, witness: Witness, variable_names: Mapping[TensorKey, str]) -> PreparedCall:
+    if trace.stage:
+        return _prepare_element(trace, trace.stage, witness)
+    if trace.function is None:
+        raise Stop("it was called as a concrete function, and its Python is not known")
+    arguments = witness.arguments or _from_signature(trace.concrete, witness)
+    batches, is_made_up = _batches(witness)
+    graph, outer_tape = None, None
+    if witness.ops_before is not None:
+        outer_tape = OuterTape(witness.ops_before, arguments, trace.variables, variable_names)
+    elif trace.concrete is not None:
+        graph = GraphCall(trace.concrete, handles(witness.inputs))
+    return PreparedCall(trace, witness, trace.function, arguments, batches, graph, outer_tape, is_made_up)
+
+
+def handles(inputs: Iterable[Union[Tensor, Variable]]) -> list[Tensor]:
+    return [value.handle if isinstance(value, tf.Variable) else value for value in inputs]
+
+
+def _prepare_element(trace: TraceFacts, stage: DatasetStage, witness: Witness) -> PreparedCall:
+    specs = pipelines.input_specs(stage.function)
+    real = elements.real_element(stage.source, specs, witness.call)
+    element = real or elements.made_up_element(specs, witness.call)
+    graph = None
+    if trace.concrete is not None:
+        graph = GraphCall(trace.concrete, handles([*element, *trace.concrete.captured_inputs]))
+    function = pipelines.python_function(stage.function)
+    return PreparedCall(trace, witness, function, (tuple(element), {}), (), graph, is_made_up=real is None)
+
+
+def _batches(witness: Witness) -> tuple[tuple[Batch, ...], bool]:
+    """The batches to serve, and whether they are made up."""
+    if witness.reason is Reason.EXHAUSTED:
+        return ((),), False
+    iterators = [leaf for leaf in tf.nest.flatten(witness.arguments) if isinstance(leaf, tf.data.Iterator)]
+    if witness.batches is not None or len(iterators) != 1:
+        return witness.batches or (), False
+    # Without taps, or where tracing failed, no batch came out: take one from the iterator's source.
+    dataset = pipelines.iterator_parts(iterators[0])[1]
+    specs = pipelines.flat_specs(iterators[0].element_spec)
+    real = elements.real_element(dataset, specs, 0)
+    return (tuple(real or elements.made_up_element(specs, 0)),), real is None
+
+
+def _from_signature(concrete: ConcreteFunction, witness: Witness) -> Arguments:
+    signature, given = concrete.structured_input_signature, iter(witness.inputs)
+    leaves = tf.nest.flatten(signature, expand_composites=True)
+    filled = [next(given) if isinstance(leaf, tf.TypeSpec) else leaf for leaf in leaves]
+    return tf.nest.pack_sequence_as(signature, filled, expand_composites=True)
+
+
+def _converted(leaf: object) -> object:
+    return tf.convert_to_tensor(leaf) if isinstance(leaf, (np.ndarray, np.generic)) else leaf

@@ -1,0 +1,144 @@
+"""Runs the witnesses of one trace, each from its own state, with any executor."""
+
+import contextlib
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import NamedTuple, Optional
+
+from tftrace._compat import functions, pipelines, tensors
+from tftrace._compat.aliases import ConcreteFunction, TensorKey
+from tftrace._graphs import library
+from tftrace._graphs.library import Library
+from tftrace._replay.engine import comparison
+from tftrace._replay.engine.comparison import Mismatch, Reference
+from tftrace._replay.engine.executors import EagerPython, Executor, InterpretedGraph
+from tftrace._replay.engine.interpreter import Pins, Program
+from tftrace._replay.engine.noise import Noise
+from tftrace._replay.engine.outcome import Outcome
+from tftrace._replay.engine.prepared_call import BoundGraph, GraphCall, PreparedCall, prepare
+from tftrace._replay.engine.sandbox import Sandbox
+from tftrace._replay.engine.scope import Scope
+from tftrace._replay.engine.stops import Stop
+from tftrace._state.slots import MISSING
+from tftrace._witness.calls import Held, Witness
+from tftrace._witness.traces import TraceFacts
+
+
+class Retrace(NamedTuple):
+    """What tracing a function again did, and the graph that it gave, if any."""
+
+    tracing: Outcome
+    graph: Optional[BoundGraph]
+
+
+class Replayer:
+    """Lives for one explanation, and keeps what all runs of its trace can share."""
+
+    def __init__(self, sandbox: Sandbox, trace: TraceFacts, variable_names: Mapping[TensorKey, str]) -> None:
+        self.sandbox, self.trace = sandbox, trace
+        own_names = {tensors.key_of(part.handle): tensors.variable_name(part) for part in trace.variables}
+        self.variable_names = {**own_names, **variable_names}
+        self.ops_run = 0
+        self._calls: dict[Witness, PreparedCall] = {}
+        self._graphs: dict[PreparedCall, BoundGraph] = {}
+        # Holds each trace, so that its id is not given to another.
+        self._programs: dict[int, tuple[ConcreteFunction, Program]] = {}
+
+    def prepare(self, witness: Witness) -> PreparedCall:
+        if witness not in self._calls:
+            call = prepare(self.trace, witness, self.variable_names)
+            may_need_tensors = call.has_loose_arguments and self.trace.concrete is not None
+            if may_need_tensors and isinstance(self.eager(call).error, (TypeError, AttributeError)):
+                call = call.with_tensor_arguments()
+            self._calls[witness] = call
+        return self._calls[witness]
+
+    @contextlib.contextmanager
+    def scope(self, call: PreparedCall, changes: Iterable[Held] = ()) -> Iterator[Scope]:
+        """The witness's variables, and Python state as the trace read it, apart from `changes`."""
+        trace = self.trace
+        held = dict(trace.models)
+        held.update(call.witness.state)
+        held.update((read.route, read.traced) for read in trace.reads)
+        # A tensor that tracing left in Python state is of no use to eager code.
+        held.update((write.route, write.before) for write in trace.writes if write.access.holds_tensor)
+        changed = dict(changes)
+        # The changes come last, so that a container which is put back does not undo a change to its item.
+        state = [*((route, saved) for route, saved in held.items() if route not in changed), *changed.items()]
+        roots = [call.function, getattr(call.function, "python_function", None), trace.instance]
+        if trace.stage:
+            roots.append(pipelines.user_function(trace.stage.function))
+        with Scope(self.sandbox, call.batches, call.draws, roots).entered(call.witness.variables or (), state) as scope:
+            yield scope
+
+    def run(self, call: PreparedCall, executor: Executor, changes: Iterable[Held] = ()) -> Outcome:
+        with self.scope(call, changes) as scope:
+            outcome = executor.run(scope)
+        self.ops_run += outcome.ops.count
+        return outcome
+
+    def eager(self, call: PreparedCall, *, log: bool = False) -> Outcome:
+        return self.run(call, EagerPython(call, log))
+
+    def interpreted(self, call: PreparedCall, *, log: bool = False, pins: Optional[Pins] = None) -> Outcome:
+        return self.run(call, InterpretedGraph(self.graph_of(call), log, pins=pins))
+
+    def reference(
+        self, call: PreparedCall, interpreted: Outcome, pins: Optional[Pins] = None, graph: Optional[BoundGraph] = None
+    ) -> Reference:
+        """An interpreted outcome, of the call's own graph or of another, ready to judge others beyond rounding."""
+
+        def run_with(noise: Noise) -> Outcome:
+            return self.run(call, InterpretedGraph(graph or self.graph_of(call), noise=noise, pins=pins))
+
+        return Reference(interpreted, self.variable_names, run_with)
+
+    def apart(self, first: Outcome, second: Outcome) -> list[Mismatch]:
+        """For two runs with the same kernels, and so the same rounding."""
+        return comparison.above_floor(comparison.mismatches(first, second, self.variable_names, effects=True))
+
+    def graph_of(self, call: PreparedCall) -> BoundGraph:
+        if call not in self._graphs:
+            self._graphs[call] = self._bound(call.graph or self._graph_with_tape(call))
+        return self._graphs[call]
+
+    def program(self, concrete: ConcreteFunction) -> Program:
+        if id(concrete) not in self._programs:
+            self._programs[id(concrete)] = concrete, Program(Library(functions.atomic_of(concrete)))
+        return self._programs[id(concrete)][1]
+
+    def uses_xla(self, call: PreparedCall) -> bool:
+        source = self.graph_of(call).program.source
+        return any(library.is_compiled(source.definition(name)) for name in source.names())
+
+    def holds_any(self, call: PreparedCall, op_types: Container[str]) -> bool:
+        return any(node.op in op_types for _, node in self.graph_of(call).program.source.nodes())
+
+    def retrace(self, call: PreparedCall) -> Retrace:
+        """Traces the Python again, outside the user's caches."""
+
+        def trace() -> GraphCall:
+            if self.trace.stage:
+                copy = functions.as_function(call.function)
+            else:
+                copy = functions.fresh_copy(self.trace.function)
+            args, kwargs = call.traced_signature()
+            return call.graph_call(copy.get_concrete_function(*args, **kwargs))
+
+        with self.scope(call, self.state_before_tracing()) as scope:
+            tracing, graph = scope.trace(trace)
+        return Retrace(tracing, None if graph is None else self._bound(graph))
+
+    def state_before_tracing(self) -> list[Held]:
+        """Undoes what tracing wrote, but not what it added: a built layer needs the attributes that `build` gave it."""
+        written = [(write.route, write.before) for write in self.trace.writes if write.before.value is not MISSING]
+        return [*written, *self.trace.unbuilt]
+
+    def _graph_with_tape(self, call: PreparedCall) -> GraphCall:
+        with self.scope(call) as scope:
+            tracing, graph = scope.trace(lambda: call.graph_call(self.trace.concrete))
+        if graph is None:
+            raise tracing.stop or Stop(f"its gradient could not be traced: {tracing.error}")
+        return graph
+
+    def _bound(self, graph: GraphCall) -> BoundGraph:
+        return BoundGraph(graph.concrete, graph.inputs, self.program(graph.concrete))

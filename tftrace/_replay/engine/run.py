@@ -1,0 +1,179 @@
+"""One run in progress: gets what the sandbox intercepts, and ends as an outcome."""
+
+import random
+import sys
+from collections.abc import Collection, Mapping
+from types import CodeType
+from typing import Callable, NoReturn, Optional, TypeVar
+
+import tensorflow as tf
+
+from tftrace._compat import functions, internals, op_traits, tensors
+from tftrace._compat.aliases import Arguments, Function, Nest, Tensor
+from tftrace._compat.replaying import OpCall
+from tftrace._graphs.gradients import gradient_parts, source_names
+from tftrace._graphs.library import Library
+from tftrace._replay.engine.draws import Reseeding, SharedDraws
+from tftrace._replay.engine.feed import Feed
+from tftrace._replay.engine.follower import PythonFollower
+from tftrace._replay.engine.interpreter import GraphPath, Interpreter, Pins, Program, is_function
+from tftrace._replay.engine.op_runner import OpOrigin, OpRunner, RunOptions, Work
+from tftrace._replay.engine.outcome import Carried, Outcome, Results, Role, Written
+from tftrace._replay.engine.stops import Stop
+from tftrace._state import places
+from tftrace._witness.gradients import CustomGradient, GradientTap, note_custom_gradient
+
+T = TypeVar("T")
+
+
+class RunInProgress:
+    """The sandbox's guest while an executor runs. Every tf.function that Python calls in it runs eagerly."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        draws: SharedDraws,
+        options: RunOptions,
+        follower: PythonFollower,
+        check: Callable[[], None],
+        stripped_attributes: Collection[str],
+    ) -> None:
+        self.ops = OpRunner(feed, draws, options, check, self._run_python_call)
+        self.results = Results()
+        # True while the user's Python runs, and false while tftrace runs an op for it.
+        self.intercepts_ops = False
+        self._follower = follower
+        self._stripped_attributes = frozenset(stripped_attributes)
+        self._graph_path = GraphPath()
+        self._carried: list[Carried] = []
+        self._custom_gradients: dict[CodeType, CustomGradient] = {}
+        # By the id of each of the user's tf.functions: that function, and its private copy.
+        self._copies: dict[int, tuple[Function, Function]] = {}
+
+    # What executors call.
+
+    def python(self, work: Callable[[], T]) -> T:
+        """Runs the user's Python, with its state followed and its ops intercepted."""
+        before, self.intercepts_ops = self.intercepts_ops, True
+        try:
+            return self._follower.follow(work)
+        finally:
+            self.intercepts_ops = before
+
+    def interpret(self, program: Program, inputs: list[Tensor], pins: Optional[Pins]) -> list[Tensor]:
+        interpreter = Interpreter(program, self.ops, self._graph_path, pins, self._note_graph_gradient)
+        return interpreter.call(program.source.root, inputs)
+
+    def outcome(self, error: Optional[BaseException], stop: Optional[Stop]) -> Outcome:
+        """Call this before the run's variables are put back."""
+        written = {}
+        for key, (handle, before) in self.ops.variables.by_key.items():
+            after = tensors.read(handle, before.dtype)
+            written[key] = Written(tensors.host_view(before), tensors.host_view(after), self.ops.versions.get(key))
+        for effect in self.ops.effects:
+            for tensor in effect.inputs:
+                self.results.add_tensor(Role.EFFECT, f"input of {effect.type}", tensor)
+        return Outcome(
+            ops=self.ops,
+            python=self._follower,
+            graph_path=self._graph_path,
+            results=self.results.by_name,
+            written=written,
+            carried=tuple(self._carried),
+            custom_gradients=self._custom_gradients,
+            error=error,
+            # The user's code may have swallowed the stop with a bare `except`.
+            stop=stop or self._follower.stop,
+        )
+
+    # What the sandbox calls.
+
+    def op(self, op: OpCall) -> Optional[list[Tensor]]:
+        needs_stack = self.ops.log is not None or op_traits.keeps_random_state(op.type)
+        stack = list(places.stack(sys._getframe(2))) if needs_stack else []
+        inputs = [value.handle if isinstance(value, tf.Variable) else value for value in op.inputs]
+        self.intercepts_ops = False
+        try:
+            if is_function(op.type):
+                outputs = Interpreter(Program(Library.by_name(op.type)), self.ops, GraphPath()).call(op.type, inputs)
+                # A tape needs each output to be a tensor of its own.
+                return [self.ops.identity(tensor) for tensor in outputs] or None
+            return self.ops.run(op._replace(inputs=inputs), OpOrigin(lambda: stack)) or None
+        except Stop as stop:
+            self.halt(stop)
+        finally:
+            self.intercepts_ops = True
+
+    def call(self, function: Function, arguments: Arguments, run_as_graph: Callable[..., Nest]) -> Nest:
+        args, kwargs = arguments
+        if not internals.executing_eagerly():
+            if any(function is copy for _, copy in self._copies.values()):
+                return run_as_graph(*args, **kwargs)
+            # The user's own function would keep the trace, and count it.
+            _, copy = self._copies.setdefault(id(function), (function, functions.fresh_copy(function)))
+            return copy(*args, **kwargs)
+        if functions.belongs_to_tensorflow(function):
+            # Such as the one inside `jacobian`, which works only as a graph.
+            return run_as_graph(*args, **kwargs)
+        args, kwargs = self._cross_boundary(function, arguments)
+        return self._cross_boundary(function, function.python_function(*args, **kwargs))
+
+    def gradient(self, target: Nest, sources: Nest, result: Nest) -> None:
+        targets = internals.differentiable_parts(tf.nest.flatten(target))
+        if not targets or not tensors.is_eager(targets[0]):
+            return
+        self.results.add_tensor(Role.LOSS, "loss", targets[0])
+        flat_sources = tf.nest.flatten(sources)
+        for name, source, gradient in zip(source_names(flat_sources), flat_sources, tf.nest.flatten(result)):
+            parts = None if gradient is None else gradient_parts(gradient)
+            self.results.add_gradient(name, tensors.static_shape(source), parts)
+
+    def custom_gradient(
+        self, function: Callable[..., Nest], args: tuple[Nest, ...], kwargs: Mapping[str, Nest]
+    ) -> None:
+        note_custom_gradient(self._custom_gradients, function, args, kwargs)
+
+    def seed(self, seed: Optional[int]) -> None:
+        set_private_seed(None if seed is None else int(seed))
+        self.ops.draws.append(Reseeding(places.user_spot(places.stack(sys._getframe()))))
+
+    def halt(self, stop: Stop) -> NoReturn:
+        self._follower.halt(stop)
+
+    def _run_python_call(self, work: Work) -> list[Tensor]:
+        """The body of a py_function is Python in both modes."""
+        return self.python(work)
+
+    def _note_graph_gradient(self, tap: GradientTap, groups: list[list[Tensor]]) -> None:
+        self.results.add_tensor(Role.LOSS, "loss", groups[0][0])
+        present = iter(groups[1:])
+        for source in tap.site.sources:
+            self.results.add_gradient(source.name, source.shape, None if source.missing else next(present))
+
+    def _cross_boundary(self, function: Function, value: Nest) -> Nest:
+        """Notes the Python attributes of the tensors that pass, and takes off those that this run is to lose."""
+        names = [name for leaf in _leaves(value) if tensors.is_eager(leaf) for name in tensors.python_attributes(leaf)]
+        self._carried += [Carried(name, function) for name in names]
+        if self._stripped_attributes.isdisjoint(names):
+            return value
+        return tf.nest.map_structure(lambda leaf: self._stripped(leaf) if tensors.is_eager(leaf) else leaf, value)
+
+    def _stripped(self, tensor: Tensor) -> Tensor:
+        bare = tf.raw_ops.Identity(input=tensor)
+        for name, value in tensors.python_attributes(tensor).items():
+            if name not in self._stripped_attributes:
+                vars(bare)[name] = value
+        return bare
+
+
+def set_private_seed(seed: Optional[int]) -> None:
+    """Sets the global seed inside a scope, which puts it back, and leaves the user's kernels as they are."""
+    internals.reseed_without_clearing_kernels(seed, random.Random(seed))
+
+
+def _leaves(value: Nest) -> list[Nest]:
+    try:
+        return tf.nest.flatten(value)
+    except (TypeError, ValueError):
+        # A dict whose keys cannot be sorted: tf.function refuses it, but eager code need not.
+        return []

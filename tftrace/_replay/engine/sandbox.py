@@ -1,0 +1,233 @@
+"""Keeps a replay from touching anything outside itself."""
+
+import builtins
+import contextlib
+import io
+import logging
+import os
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any, Callable, Optional, Protocol, TextIO
+
+from tftrace._compat import functions, internals, replaying
+from tftrace._compat.aliases import Arguments, Function, Nest, Tensor
+from tftrace._compat.patching import Patches
+from tftrace._compat.replaying import OpCall
+from tftrace._interrupts import HeldInterrupt
+from tftrace._replay.engine.stops import OutOfTime, Stop
+from tftrace._state import impure, places
+from tftrace._state.frames import is_replica_thread
+from tftrace._state.places import Owner
+
+_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
+_OUTSIDE_EVENTS = {
+    *("os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.truncate", "os.link", "os.symlink", "os.chmod"),
+    *("os.system", "os.exec", "os.fork", "os.posix_spawn", "os.kill", "os.putenv", "subprocess.Popen"),
+    *("socket.connect", "socket.bind", "socket.sendto", "socket.getaddrinfo", "sqlite3.connect", "builtins.input"),
+    *("_thread.start_new_thread", "_thread.start_joinable_thread"),
+}
+_CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
+# An audit hook cannot be removed, so one is added for good and does nothing while this is empty.
+_audited: list["Sandbox"] = []
+_audit_hook_added = threading.Event()
+
+# The function that a hook stands in front of, and the arguments that it was called with.
+Original = Callable[..., Nest]
+Args = tuple[Nest, ...]
+Kwargs = dict[str, Nest]
+
+
+class Guest(Protocol):
+    """The run in progress, to which the sandbox hands what it intercepts."""
+
+    intercepts_ops: bool
+
+    def op(self, op: OpCall) -> Optional[list[Tensor]]: ...
+    def call(self, function: Function, arguments: Arguments, run_as_graph: Callable[..., Nest]) -> Nest: ...
+    def gradient(self, target: Nest, sources: Nest, result: Nest) -> None: ...
+    def custom_gradient(self, function: Original, args: Args, kwargs: Kwargs) -> None: ...
+    def seed(self, seed: Optional[int]) -> None: ...
+    def halt(self, stop: Stop) -> None: ...
+
+
+class Sandbox:
+    """Lives for one explanation. Its patches act only on the replaying thread, and only while it hosts a run."""
+
+    def __init__(self, seconds: float) -> None:
+        self._hosted: Optional[Guest] = None
+        self.converted: dict[CodeType, FunctionType] = {}
+        self._deadline = time.monotonic() + seconds
+        self._thread = threading.get_ident()
+        self._interrupt = HeldInterrupt(self._on_second_interrupt)
+
+    def check(self) -> None:
+        """Ctrl-C and the time budget take effect only here, never while state is being put back."""
+        if self._interrupt.arrived:
+            raise KeyboardInterrupt
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
+
+    @contextlib.contextmanager
+    def hosting(self, guest: Guest) -> Iterator[None]:
+        self._hosted = guest
+        try:
+            yield
+        finally:
+            self._hosted = None
+
+    def is_replaying_thread(self) -> bool:
+        return self._guest() is not None
+
+    def _guest(self) -> Optional[Guest]:
+        """Other threads, such as those that feed tf.data, go on as if nothing were happening."""
+        return self._hosted if threading.get_ident() == self._thread or is_replica_thread() else None
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        patches = Patches()
+        with self._interrupt, contextlib.ExitStack() as undo:
+            undo.callback(patches.undo)
+            self._patch(patches)
+            undo.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.CRITICAL)
+            undo.enter_context(_without_warnings())
+            undo.enter_context(contextlib.redirect_stdout(_Muffled(sys.stdout, self._guest)))
+            undo.enter_context(contextlib.redirect_stderr(_Muffled(sys.stderr, self._guest)))
+            if not _audit_hook_added.is_set():
+                _audit_hook_added.set()
+                sys.addaudithook(_audit)
+            _audited.append(self)
+            undo.callback(_audited.remove, self)
+            yield
+
+    def _on_second_interrupt(self) -> None:
+        """For code that never reaches a check."""
+        if self._hosted is not None:
+            raise KeyboardInterrupt
+
+    def _patch(self, patches: Patches) -> None:
+        hooks = {
+            "call": self._on_call,
+            "gradient": self._on_gradient,
+            "custom_gradient": self._on_custom_gradient,
+            "convert": self._on_convert,
+            "seed": self._on_seed,
+        }
+        for role, hook in hooks.items():
+            patches.wrap(*internals.TARGETS[role][:2], hook)
+        patches.replace(*internals.TARGETS["fast_op"][:2], self._fast_op)
+        patches.replace(*internals.TARGETS["slow_op"][:2], self._slow_op)
+        patches.replace(builtins, "print", self._print)
+
+    @contextlib.contextmanager
+    def clock_moved(self, seconds: float) -> Iterator[None]:
+        """The user's code, and no other, sees a later time: a float32 cannot tell one `time.time()` from the next."""
+
+        def later(clock: Callable[[], float]) -> Callable[[], float]:
+            def read() -> float:
+                is_user = places.owner_of(sys._getframe(1).f_code.co_filename) is Owner.USER
+                return clock() + (seconds if is_user and self._guest() else 0)
+
+            return read
+
+        patches = Patches()
+        try:
+            for name in _CLOCKS:
+                patches.replace(time, name, later)
+            yield
+        finally:
+            patches.undo()
+
+    def _fast_op(self, execute: Original) -> Original:
+        def hooked(*args: Nest) -> Nest:
+            guest = self._hosted and self._guest()
+            if guest and guest.intercepts_ops:
+                raise internals.FallbackException("replay")
+            return execute(*args)
+
+        return hooked
+
+    def _slow_op(self, execute: Original) -> Original:
+        def hooked(*args: Nest) -> Nest:
+            guest = self._hosted and self._guest()
+            if guest and guest.intercepts_ops:
+                return guest.op(replaying.op_call(args))
+            return execute(*args)
+
+        return hooked
+
+    def _print(self, original: Callable[..., None]) -> Callable[..., None]:
+        def print(*args: object, **kwargs: object) -> None:
+            if not self._guest():
+                original(*args, **kwargs)
+
+        print.autograph_info__ = None  # type: ignore[attr-defined]
+        return print
+
+    def _on_call(self, wrapped: Original, function: Function, args: Args, kwargs: Kwargs) -> Nest:
+        guest = self._guest()
+        return guest.call(function, (args, kwargs), wrapped) if guest else wrapped(*args, **kwargs)
+
+    def _on_gradient(self, wrapped: Original, _: object, args: Args, kwargs: Kwargs) -> Nest:
+        result, guest = wrapped(*args, **kwargs), self._guest()
+        if guest and internals.executing_eagerly() and not functions.gradient_is_for_an_op():
+            guest.gradient(*replaying.gradient_arguments(args, kwargs), result)
+        return result
+
+    def _on_custom_gradient(self, wrapped: Original, _: object, args: Args, kwargs: Kwargs) -> Nest:
+        guest = self._guest()
+        if guest:
+            guest.custom_gradient(*args)
+        return wrapped(*args, **kwargs)
+
+    def _on_convert(self, wrapped: Original, _: object, args: Args, kwargs: Kwargs) -> Nest:
+        converted = wrapped(*args, **kwargs)
+        functions.register_conversion(args[0], converted, self.converted)
+        return converted
+
+    def _on_seed(self, wrapped: Original, _: object, args: Args, kwargs: Kwargs) -> Nest:
+        guest = self._guest()
+        return guest.seed(*args) if guest else wrapped(*args, **kwargs)
+
+
+class _Muffled(io.TextIOBase):
+    """Stands in for a standard stream, and drops what a run writes to it."""
+
+    def __init__(self, stream: Optional[TextIO], guest: Callable[[], Optional[Guest]]) -> None:
+        self.muffles, self._guest = stream, guest
+
+    def write(self, text: str) -> int:
+        return len(text) if self._guest() or self.muffles is None else self.muffles.write(text)
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """`catch_warnings` would make Python forget which warnings it has shown once already."""
+    ignore_all: Any = ("ignore", None, Warning, None, 0)
+    filters: Any = warnings.filters
+    filters.insert(0, ignore_all)
+    try:
+        yield
+    finally:
+        filters[:] = [entry for entry in filters if entry is not ignore_all]
+
+
+def _audit(event: str, args: Args) -> None:
+    if not _audited:
+        return
+    opens_for_writing = event == "open" and (args[2] or 0) & _WRITE_FLAGS
+    if not opens_for_writing and event not in _OUTSIDE_EVENTS:
+        return
+    guest = _audited[-1]._guest()
+    if guest is None:
+        return
+    spots = list(places.stack(sys._getframe(1)))
+    cause = next((spot for spot in spots if not places.is_stdlib(spot[0])), None)
+    # AutoGraph writes its code to files, imports write bytecode, and a strategy starts threads.
+    if cause and not any("importlib" in spot[0] for spot in spots) and not places.is_tensorflow(cause[0]):
+        what = f"it opens {args[0]} for writing" if event == "open" else f"it calls {event}"
+        guest.halt(Stop(what, impure.OUTPUT, places.user_spot(spots)))

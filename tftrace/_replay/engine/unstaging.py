@@ -1,0 +1,100 @@
+"""Changes how TensorFlow treats single lines while a function is replayed or traced again."""
+
+import contextlib
+import sys
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator
+from typing import Callable, Optional
+
+from tftrace._compat import replaying
+from tftrace._compat.aliases import Nest
+from tftrace._compat.patching import Patches
+from tftrace._replay.engine.follower import Line
+from tftrace._replay.engine.interpreter import Turn
+from tftrace._replay.engine.sandbox import Args, Kwargs, Original
+from tftrace._state import places
+from tftrace._state.places import Owner, Spot
+
+# Each pass is traced, so a longer loop would take too long.
+_MOST_PASSES = 256
+
+
+def own_spot(stack: Iterable[Spot]) -> Optional[Spot]:
+    """The user's line, if it called TensorFlow directly: not through a library, and not for a gradient."""
+    spots = list(stack)
+    if any(function == replaying.TAPE_BACKWARD_FUNCTION for _, _, function in spots):
+        return None
+    spot = next((spot for spot in spots if places.owner_of(spot[0]) is not Owner.PLUMBING), None)
+    return spot if spot and places.owner_of(spot[0]) is Owner.USER else None
+
+
+class Unstaging:
+    """While it is entered, the tensor loops and branches on some lines are run by Python as they are traced.
+
+    They take the turns that an interpreted run of the real graph took, so the new graph fits that one call.
+    """
+
+    def __init__(self, lines: Collection[Line], turns: Iterable[Turn], is_replaying: Callable[[], bool]) -> None:
+        self._is_replaying = is_replaying
+        self._turns: defaultdict[Line, deque[int]] = defaultdict(deque)
+        for turn in turns:
+            spot = own_spot(turn.stack())
+            if spot and spot[:2] in lines:
+                self._turns[spot[:2]].append(turn.taken)
+        self._passes = 0
+        self._used = False
+
+    @property
+    def was_complete(self) -> bool:
+        """Every turn that the graph took on those lines was taken in Python."""
+        return self._used and not any(self._turns.values())
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        patches = Patches()
+        try:
+            patches.wrap(*replaying.COND, self._on_cond)
+            patches.wrap(*replaying.WHILE, self._on_while)
+            yield
+        finally:
+            patches.undo()
+
+    def _next_turn(self) -> Optional[int]:
+        spot = _calling_spot() if self._is_replaying() else None
+        waiting = self._turns.get(spot[:2]) if spot else None
+        if not waiting or self._passes + waiting[0] > _MOST_PASSES:
+            return None
+        self._passes += waiting[0]
+        self._used = True
+        return waiting.popleft()
+
+    def _on_cond(self, wrapped: Original, _: object, args: Args, kwargs: Kwargs) -> Nest:
+        taken = self._next_turn()
+        return wrapped(*args, **kwargs) if taken is None else replaying.cond_branches(*args, **kwargs)[taken]()
+
+    def _on_while(self, wrapped: Original, _: object, args: Args, kwargs: Kwargs) -> Nest:
+        passes = self._next_turn()
+        return wrapped(*args, **kwargs) if passes is None else replaying.unrolled_loop(passes, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def array_writes_left_out(lines: Collection[Line], is_replaying: Callable[[], bool]) -> Iterator[None]:
+    """Eager writes to a TensorArray on these lines leave the array as it was."""
+
+    def on_write(wrapped: Original, array: object, args: Args, kwargs: Kwargs) -> Nest:
+        spot = _calling_spot() if is_replaying() else None
+        if spot is None or spot[:2] not in lines:
+            return wrapped(*args, **kwargs)
+        return replaying.without_effect_on_items(array, lambda: wrapped(*args, **kwargs))
+
+    patches = Patches()
+    try:
+        for owner, name in replaying.ARRAY_WRITES:
+            patches.wrap(owner, name, on_write)
+        yield
+    finally:
+        patches.undo()
+
+
+def _calling_spot() -> Optional[Spot]:
+    return own_spot(places.stack(sys._getframe()))

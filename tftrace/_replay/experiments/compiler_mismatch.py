@@ -1,0 +1,156 @@
+"""The real graph, and the same graph run op by op, gave different results."""
+
+import re
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Optional
+
+from tftrace._compat.aliases import Tensor
+from tftrace._log.basis import Basis, Intervention
+from tftrace._log.causes import Cause, NotFinite
+from tftrace._log.events import Location
+from tftrace._replay.engine.arrays import not_finite
+from tftrace._replay.engine.comparison import Mismatch, Reference
+from tftrace._replay.engine.compiled_copy import CompiledCopy, config_without
+from tftrace._replay.engine.executors import CompiledGraph
+from tftrace._replay.engine.interpreter import NodeId, Pins
+from tftrace._replay.engine.op_runner import RanOp
+from tftrace._replay.engine.outcome import Outcome, Role
+from tftrace._replay.engine.prepared_call import PreparedCall
+from tftrace._replay.engine.replayer import Replayer
+from tftrace._replay.engine.rewritten_op import rewritten_ops
+from tftrace._replay.engine.stops import Stop
+from tftrace._replay.experiments.reporter import Reporter, intervention, on_real_input, shown
+from tftrace._state import places
+from tftrace._witness.calls import Batch
+
+
+class CompiledRuns:
+    """Runs compiled copies of one trace. One set of draws serves every witness that it fits, so each compiles once."""
+
+    def __init__(self, replayer: Replayer) -> None:
+        self.replayer = replayer
+        self.pins: Pins = {}
+        self._copies: dict[Hashable, CompiledCopy] = {}
+
+    def pinned(self, call: PreparedCall, interpreted: Outcome) -> Outcome:
+        """The interpreted outcome with the draws that the copies hold as constants."""
+        seen = interpreted.graph_path.unrepeatable
+        if any(_shapes(run) != _shapes(runs[0]) for runs in seen.values() for run in runs):
+            raise Stop("one random op draws tensors of several shapes in a call")
+        own = {node: runs[0] for node, runs in seen.items()}
+        fit = own.keys() == self.pins.keys() and all(_shapes(own[node]) == _shapes(self.pins[node]) for node in own)
+        if not fit:
+            self.pins, self._copies = own, {}
+        ran_once = all(len(runs) == 1 for runs in seen.values())
+        if not own or (not fit and ran_once):
+            return interpreted
+        return self.replayer.interpreted(call, pins=self.pins)
+
+    def run(
+        self,
+        call: PreparedCall,
+        interpreted: Outcome,
+        *,
+        xla: bool = True,
+        passes_off: tuple[str, ...] = (),
+        tripwires: frozenset[NodeId] = frozenset(),
+    ) -> Outcome:
+        graph, batches = self.replayer.graph_of(call), interpreted.ops.feed.served
+        key = id(graph.concrete), xla, passes_off, tripwires
+        elements = _elements_read(interpreted)
+        if key not in self._copies or elements:
+            self._copies[key] = CompiledCopy(graph.program.source, self.pins, elements, xla, tripwires)
+        if self.replayer.trace.reads_iterator and not batches and not elements:
+            raise Stop("no batch was read from its iterator")
+        return self.replayer.run(call, CompiledGraph(graph, self._copies[key], batches, config_without(passes_off)))
+
+
+def _elements_read(interpreted: Outcome) -> dict[NodeId, list[Batch]]:
+    """A copy holds these as constants, so it serves one witness only."""
+    read = interpreted.graph_path.elements
+    if any(len(passes) > 1 for passes in read.values()):
+        raise Stop("one loop goes over a dataset several times in a call")
+    if not all(passes[0] for passes in read.values()):
+        raise Stop("a dataset that it reads gave no element")
+    return {node: passes[0] for node, passes in read.items()}
+
+
+def _shapes(values: list[Tensor]) -> list[tuple[int, ...]]:
+    return [tuple(value.shape) for value in values]
+
+
+class ChangedOps(NamedTuple):
+    """The ops at which a compiled graph first goes wrong, as far as they could be singled out."""
+
+    types: tuple[str, ...]
+    # Compilers differ most in how they treat NaN and Inf.
+    special_input: Optional[NotFinite]
+    location: Optional[Location]
+    related: list[Optional[Location]]
+
+
+@dataclass(frozen=True, eq=False)
+class CompilerMismatch:
+    """One such call, with what the experiments on it share. An experiment returns whether it explained it."""
+
+    runs: CompiledRuns
+    reporter: Reporter
+    call: PreparedCall
+    # The interpreted graph, which stands for eager code.
+    reference: Reference
+    compiled: Outcome
+    mismatches: list[Mismatch]
+
+    @property
+    def is_error(self) -> bool:
+        return self.mismatches[0].role is Role.ERROR
+
+    @property
+    def failed_op(self) -> Optional[RanOp]:
+        """The op that raises when the graph is run op by op."""
+        return self.reference.outcome.ops.failed
+
+    def removed_by(self, *, xla: bool, passes_off: tuple[str, ...] = ()) -> Optional[Intervention]:
+        """None unless a copy with these stages switched off agrees."""
+        interpreted = self.reference.outcome
+        changed = self.runs.run(self.call, interpreted, xla=xla, passes_off=passes_off)
+        return intervention(self.mismatches[0], changed, interpreted) if self.reference.agrees(changed) else None
+
+    def raising_op(self) -> tuple[Optional[str], Optional[Location]]:
+        """The type and the line of the node that the compiled copy's error names."""
+        named = re.search(r"\{\{node ([^}]+)\}\}", str(self.compiled.error))
+        source = self.runs.replayer.graph_of(self.call).program.source
+        # Inlining puts the names of the calling nodes in front.
+        fitting = [(function, node) for function, node in source.nodes() if named and named[1].endswith(node.name)]
+        if not fitting:
+            return None, None
+        function, node = max(fitting, key=lambda pair: len(pair[1].name))
+        return node.op, places.user_location(source.stack(function, node.name))
+
+    def changed_ops(self, xla: bool) -> ChangedOps:
+        replayer = self.runs.replayer
+        logged = replayer.interpreted(self.call, log=True, pins=self.runs.pins)
+        flow, key = logged.flow, self.mismatches[0].key_in(logged)
+        ops = rewritten_ops(flow, key, xla, replayer.sandbox.check)
+        if not ops:
+            producer = None if key is None else flow.producers.get(key)
+            return ChangedOps((), None, producer.location if producer else None, [])
+        nearby = ops[::-1]
+        if len(ops) == 1:
+            nearby += filter(None, map(flow.producers.get, ops[0].inputs))
+        related = [op.location for op in nearby if op.type != "Const"]
+        return ChangedOps(tuple(op.type for op in ops), not_finite(ops[0].input_values), ops[-1].location, related)
+
+    def report(
+        self, cause: Cause, basis: Basis, location: Optional[Location], related: Iterable[Optional[Location]] = ()
+    ) -> None:
+        self.reporter.report(
+            cause,
+            on_real_input(basis, self.call),
+            location,
+            related=related,
+            differences=shown(self.mismatches),
+            step=self.call.witness.step,
+            made_up_input=self.call.is_made_up,
+        )

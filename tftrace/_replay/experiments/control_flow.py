@@ -1,0 +1,69 @@
+"""control-flow: traces a function again with a tensor loop or branch left to Python."""
+
+from collections.abc import Sequence
+
+from tftrace._log import causes
+from tftrace._log.basis import Basis, Rule
+from tftrace._replay.engine import branches
+from tftrace._replay.engine.unstaging import Unstaging
+from tftrace._replay.experiments.candidates import one_by_one_then_together
+from tftrace._replay.experiments.python_mismatch import PythonMismatch
+from tftrace._state import places, syntax
+from tftrace._state.places import Spot
+
+
+def unstaged_statement(mismatch: PythonMismatch) -> bool:
+    if not mismatch.is_reproduced:
+        return False
+    replayer, turns = mismatch.replayer, mismatch.graph.graph_path.turns
+    for group in one_by_one_then_together(_nearest_first(mismatch)):
+        lines = {spot[:2] for spot in group}
+        unstaging = Unstaging(lines, turns, replayer.sandbox.is_replaying_thread)
+        with unstaging.entered():
+            graph = replayer.retrace(mismatch.call).graph
+        if graph is None:
+            continue
+        if removed := mismatch.removed_in_graph(graph):
+            _report(mismatch, group, removed)
+            return True
+        if unstaging.was_complete:
+            mismatch.ruled_out |= lines
+    return False
+
+
+def nearest_statement(mismatch: PythonMismatch) -> bool:
+    """Names a statement that could not be left to Python, unless a branch of the user's is the likelier cause."""
+    untested = [spot for spot in _nearest_first(mismatch) if spot[:2] not in mismatch.ruled_out]
+    if not untested:
+        return False
+    own = [branch for branch in mismatch.branches if branch.is_users and branch.spot[:2] not in mismatch.ruled_out]
+    is_outside = bool(own) and not any(branches.contains(spot, own[0].spot) for spot in untested)
+    if is_outside and not _zeros_for_none(mismatch):
+        return False
+    _report(mismatch, untested[:1], Rule())
+    return True
+
+
+def _nearest_first(mismatch: PythonMismatch) -> list[Spot]:
+    """First those at or above the first op that differs, going up."""
+    at = mismatch.op_location
+    above = [spot for spot in mismatch.staged if at and spot[0] == at.file and spot[1] <= at.line]
+    return list(dict.fromkeys([*sorted(above, reverse=True), *mismatch.staged]))
+
+
+def _report(mismatch: PythonMismatch, statements: Sequence[Spot], basis: Basis) -> None:
+    statement, *related = map(places.locate, statements)
+    related += [places.locate(branch.spot) for branch in mismatch.branches[:1] if branch.is_users]
+    if variables := _zeros_for_none(mismatch):
+        mismatch.report(causes.ZeroGradient(statement.source, variables[:4]), basis, statement, related)
+        return
+    changed = list(syntax.mutations_under(statement.file, statement.line))[:2]
+    related += [places.locate((statement.file, line, statement.function)) for _, line in changed]
+    mismatch.report(causes.StagedBody(statement.source, tuple(dict(changed))), basis, statement, related)
+
+
+def _zeros_for_none(mismatch: PythonMismatch) -> tuple[str, ...]:
+    """The sources whose gradient is None eagerly and a tensor in the graph."""
+    in_graph = mismatch.graph.results
+    missing = {name: result for name, result in mismatch.eager.results.items() if result.array is None}
+    return tuple(result.of for name, result in missing.items() if name in in_graph and in_graph[name].array is not None)

@@ -1,0 +1,149 @@
+"""lost-side-effect: runs a call twice eagerly, and looks at the Python state that tracing wrote.
+
+Under a tensor condition, the same write is a control-flow cause.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Optional
+
+from tftrace._compat import tensors
+from tftrace._log import causes
+from tftrace._log.basis import Basis, Observation, Rule
+from tftrace._log.causes import Cause
+from tftrace._log.events import Location
+from tftrace._log.kinds import Kind
+from tftrace._replay.engine.comparison import Mismatch
+from tftrace._replay.engine.executors import EagerPython
+from tftrace._replay.engine.follower import Line
+from tftrace._replay.engine.prepared_call import PreparedCall
+from tftrace._replay.engine.replayer import Replayer
+from tftrace._replay.engine.stops import Stop
+from tftrace._replay.experiments.reporter import Reporter, shown
+from tftrace._state import impure, places
+from tftrace._state.observer import Write
+from tftrace._state.places import Owner
+from tftrace._state.saved import Saved
+from tftrace._witness.recorded import Recorded
+
+
+class _Snapshot(NamedTuple):
+    """What a slot held after a run."""
+
+    text: str
+    # Equal for equal values, tensors included.
+    content: object
+
+
+def outside_write(replayer: Replayer, reporter: Reporter, call: PreparedCall, stop: Stop) -> None:
+    """Eager code was stopped before it wrote outside. If the graph runs without, that is the divergence."""
+    trace = replayer.trace
+    if stop.source != impure.OUTPUT or stop.spot is None or places.owner_of(stop.spot[0]) is not Owner.USER:
+        return
+    if trace.is_reused and not replayer.interpreted(call).stop:
+        cause = causes.LostOutput(trace.impure_call_at(stop.spot), trace.calls)
+        reporter.report(cause, Observation(), places.locate(stop.spot), made_up_input=call.is_made_up)
+
+
+def python_writes(replayer: Replayer, reporter: Reporter, calls: list[PreparedCall], recorded: Recorded) -> None:
+    trace = replayer.trace
+    writes = trace.writes if trace.event.observed else _writes_seen_eagerly(replayer, calls[0])
+    for write in {(write.access.path, write.access.location): write for write in writes}.values():
+        _WriteExperiment(replayer, reporter, write, recorded).run(calls)
+
+
+def _writes_seen_eagerly(replayer: Replayer, call: PreparedCall) -> list[Write]:
+    """For a trace older than the block. What a py_function writes, the graph writes too."""
+    in_graph = replayer.interpreted(call).python
+    with replayer.scope(call) as scope:
+        _, writes = EagerPython(call).run(scope).python.observer.conclude(tensors.is_eager, lambda _: None)
+    return [write for write in writes if not in_graph.ran_statement_at(_line_of(write))]
+
+
+def _line_of(write: Write) -> Line:
+    return write.access.location.file, write.access.location.line
+
+
+class _WriteExperiment:
+    """Decides whether one write that tracing made is missed by the calls that follow."""
+
+    def __init__(self, replayer: Replayer, reporter: Reporter, write: Write, recorded: Recorded) -> None:
+        self._replayer, self._reporter, self._write, self._recorded = replayer, reporter, write, recorded
+        self._trace, self._access = replayer.trace, write.access
+        under = write.access.under
+        self._is_under_condition = under is not None and self._trace.loops.get(_line_of(write)) != under
+
+    def run(self, calls: list[PreparedCall]) -> None:
+        access, trace = self._access, self._trace
+        is_skipped_somewhere, is_overwritten = False, False
+        for call in calls:
+            with self._replayer.scope(call) as scope:
+                start = self._snapshot()
+                first, once = EagerPython(call).run(scope), self._snapshot()
+                second, twice = EagerPython(call).run(scope), self._snapshot()
+            if first.stop or second.stop:
+                return
+            is_skipped_somewhere |= _line_of(self._write) not in first.python.lines
+            is_overwritten |= start != once
+            if once != twice and (trace.is_reused or access.under):
+                cause = self._growing(start, once, twice)
+                self._report(cause, Observation(), call, access.under, self._replayer.apart(second, first))
+                return
+        if self._is_under_condition and is_skipped_somewhere and access.changed:
+            self._report(self._in_branch(), Observation(), calls[0], access.under)
+        elif trace.is_reused and (found := self._first_call_differs(calls[0])):
+            cause = causes.LostFirstCall(access.path, trace.calls, access.before, access.value)
+            self._report(cause, Observation(), calls[0], None, found)
+        elif is_overwritten and access.read_outside and not self._is_set_or_read_elsewhere():
+            cause = causes.LostTensor(access.path) if access.holds_tensor else causes.LostLatest(access.path)
+            self._report(cause, Observation() if access.reader_is_certain else Rule(), calls[0], access.read_outside)
+        else:
+            self._reporter.clear(Kind.LOST_SIDE_EFFECT, access.path)
+
+    def _in_branch(self) -> Cause:
+        return causes.WriteInBranch(self._access.path, self._access.before, self._access.value)
+
+    def _growing(self, start: _Snapshot, once: _Snapshot, twice: _Snapshot) -> Cause:
+        access = self._access
+        if self._is_under_condition:
+            return self._in_branch()
+        if access.holds_tensor:
+            return causes.LostTensor(access.path)
+        return causes.LostCount(access.path, self._trace.calls, access.value, start.text, once.text, twice.text)
+
+    def _first_call_differs(self, call: PreparedCall) -> list[Mismatch]:
+        """The graph acts for ever as the call that found the old value; eagerly only the first call does."""
+        with self._replayer.scope(call, [(self._write.route, self._write.before)]) as scope:
+            first, second = EagerPython(call).run(scope), EagerPython(call).run(scope)
+        return [] if first.error or first.stop else self._replayer.apart(second, first)
+
+    def _is_set_or_read_elsewhere(self) -> bool:
+        """The reader may be another traced function, or may follow an eager call, which does store a real tensor."""
+        reader, route = self._access.read_outside, self._write.route
+        if reader is not None and (reader.file, reader.function) in self._recorded.traced_functions:
+            return True
+        held = [saved for witness in self._trace.witnesses for other, saved in witness.state if other is route]
+        return any(tensors.is_eager(leaf) for saved in (*held, route.save()) for leaf in saved.leaves())
+
+    def _snapshot(self) -> _Snapshot:
+        saved = self._write.route.save()
+        leaves = saved.leaves()
+        held = [tensors.host_view(leaf) for leaf in leaves if tensors.is_eager(leaf)]
+        if not held:
+            return _Snapshot(saved.describe(), saved.comparable())
+        text = f"{len(held)} tensor{'s' if len(held) > 1 else ''}"
+        if tensors.is_eager(saved.value):
+            text = Saved(held[0]).describe().removeprefix("array ")
+        return _Snapshot(text, ([array.tobytes() for array in held], len(leaves)))
+
+    def _report(
+        self,
+        cause: Cause,
+        basis: Basis,
+        call: PreparedCall,
+        related: Optional[Location],
+        found: Iterable[Mismatch] = (),
+    ) -> None:
+        location = self._access.location
+        self._reporter.report(
+            cause, basis, location, related=[related], differences=shown(found), made_up_input=call.is_made_up
+        )

@@ -1,0 +1,126 @@
+"""Eager code and its own trace, run with the same kernels, gave different results."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Optional
+
+from tftrace._log.basis import Basis, Intervention
+from tftrace._log.causes import Cause
+from tftrace._log.events import Location
+from tftrace._replay.engine import branches
+from tftrace._replay.engine.branches import Branch
+from tftrace._replay.engine.comparison import Mismatch, Reference
+from tftrace._replay.engine.executors import InterpretedGraph
+from tftrace._replay.engine.first_op import first_unmatched
+from tftrace._replay.engine.follower import Line
+from tftrace._replay.engine.op_runner import RanOp
+from tftrace._replay.engine.outcome import Outcome, Role
+from tftrace._replay.engine.prepared_call import BoundGraph, PreparedCall
+from tftrace._replay.engine.replayer import Replayer, Retrace
+from tftrace._replay.engine.unstaging import own_spot
+from tftrace._replay.experiments.reporter import Reporter, intervention, shown
+from tftrace._state import places
+from tftrace._state.places import Owner, Spot
+
+
+class PythonMismatch:
+    """One such call, with the runs that the experiments on it share. An experiment returns whether it explained it."""
+
+    def __init__(
+        self, replayer: Replayer, reporter: Reporter, call: PreparedCall, reference: Reference, found: list[Mismatch]
+    ) -> None:
+        self.replayer, self.reporter, self.call = replayer, reporter, call
+        # The interpreted graph, and the results in which eager code differs from it.
+        self.reference, self.mismatches = reference, found
+        self.eager = replayer.eager(call, log=True)
+        self.graph = replayer.interpreted(call, log=True)
+        # The first op of each mode whose result the other never had.
+        self.eager_op, self.graph_op = self._first_ops()
+        # Lines that an experiment has changed, and that were not the cause.
+        self.ruled_out: set[Line] = set()
+
+    def _first_ops(self) -> tuple[Optional[RanOp], Optional[RanOp]]:
+        eager, graph, first = self.eager, self.graph, self.mismatches[0]
+        if first.role is Role.ERROR:
+            return eager.ops.failed, graph.ops.failed
+        return first_unmatched(eager, first.key_in(eager), graph), first_unmatched(graph, first.key_in(graph), eager)
+
+    @property
+    def first_ops(self) -> list[RanOp]:
+        return [op for op in (self.eager_op, self.graph_op) if op is not None]
+
+    @property
+    def op_location(self) -> Optional[Location]:
+        return next((op.location for op in self.first_ops if op.location), None)
+
+    @cached_property
+    def op_stacks(self) -> list[Spot]:
+        return [spot for op in self.first_ops for spot in op.stack()]
+
+    @cached_property
+    def retrace(self) -> Retrace:
+        return self.replayer.retrace(self.call)
+
+    @cached_property
+    def retraced(self) -> Optional[Outcome]:
+        """What a new trace of the function gives; None if none could be made and run."""
+        if self.retrace.graph is None:
+            return None
+        outcome = self.replayer.run(self.call, InterpretedGraph(self.retrace.graph))
+        return None if outcome.stop else outcome
+
+    @cached_property
+    def is_reproduced(self) -> bool:
+        """A new trace gives the old graph's results, so what that tracing did shows how the old graph came about."""
+        return self.retraced is not None and self.reference.agrees(self.retraced)
+
+    @cached_property
+    def staged(self) -> list[Spot]:
+        """The user's loops and branches that depend on a tensor."""
+        by_autograph = [spot for spot in self.retrace.tracing.python.staged if places.owner_of(spot[0]) is Owner.USER]
+        in_graph = [own_spot(turn.stack()) for turn in self.graph.graph_path.turns]
+        return list({spot[:2]: spot for spot in (*by_autograph, *filter(None, in_graph))}.values())
+
+    @cached_property
+    def branches(self) -> list[Branch]:
+        """The Python branches at which eager code and tracing part, the likeliest cause first."""
+        if not self.is_reproduced:
+            return []
+        staged = {spot[:2] for spot in self.staged}
+        differing = branches.differing_branches(self.eager.python.lines, self.retrace.tracing.python.lines)
+        fitting = [
+            branch
+            for branch in differing
+            if branch.spot[:2] not in staged and (branch.is_users or self.leads_to_first_op(branch))
+        ]
+        return sorted(fitting, key=lambda branch: (not branch.is_users, not self.leads_to_first_op(branch)))
+
+    def leads_to_first_op(self, branch: Branch) -> bool:
+        file, _, function = branch.spot
+        return any((spot[0], spot[2]) == (file, function) for spot in self.op_stacks)
+
+    def removed_in_eager(self, changed: Outcome) -> Optional[Intervention]:
+        """For an eager run that was changed: None unless it now agrees with the graph."""
+        if not self.reference.agrees(changed):
+            return None
+        return intervention(self.mismatches[0], changed, self.reference.outcome)
+
+    def removed_in_graph(self, graph: BoundGraph) -> Optional[Intervention]:
+        """For another graph of the same function: None unless eager code agrees with it."""
+        outcome = self.replayer.run(self.call, InterpretedGraph(graph))
+        if outcome.stop or not self.replayer.reference(self.call, outcome, graph=graph).agrees(self.eager):
+            return None
+        return intervention(self.mismatches[0], self.eager, outcome)
+
+    def report(
+        self, cause: Cause, basis: Basis, location: Optional[Location], related: Iterable[Optional[Location]] = ()
+    ) -> None:
+        self.reporter.report(
+            cause,
+            basis,
+            location,
+            related=[*related, *(op.location for op in self.first_ops)],
+            differences=shown(self.mismatches),
+            step=self.call.witness.step,
+            made_up_input=self.call.is_made_up,
+        )

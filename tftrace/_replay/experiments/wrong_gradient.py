@@ -1,0 +1,164 @@
+"""wrong-gradient: checks gradients against the slope of the values that they are gradients of."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Optional
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._compat import internals, tensors
+from tftrace._compat.aliases import Nest, Tensor, TensorKey, Variable
+from tftrace._graphs.dataflow import Flow
+from tftrace._graphs.eager_program import EagerOp
+from tftrace._log import causes
+from tftrace._log.basis import Observation
+from tftrace._log.events import Location
+from tftrace._replay.engine.arrays import widened
+from tftrace._replay.engine.op_runner import rerunnable
+from tftrace._replay.engine.outcome import Outcome
+from tftrace._replay.engine.prepared_call import PreparedCall
+from tftrace._replay.engine.replayer import Replayer
+from tftrace._replay.engine.sandbox import Sandbox
+from tftrace._replay.engine.scope import Scope
+from tftrace._replay.engine.slopes import PRECISIONS, Slopes, slope_mismatch
+from tftrace._replay.experiments.reporter import Reporter, on_real_input
+from tftrace._state import places
+from tftrace._witness.gradients import CustomGradient
+from tftrace._witness.recorded import Recorded
+
+_MOST_VARIABLES = 8
+# An op that has an output of this name computes its own gradient along with its value.
+_OWN_GRADIENT_OUTPUTS = {"backprop", "gradient"}
+
+
+class WrongGradient(NamedTuple):
+    """A cause, and its line."""
+
+    cause: causes.WrongSlope
+    location: Optional[Location]
+
+
+def in_call(replayer: Replayer, reporter: Reporter, call: PreparedCall, eager: Outcome) -> None:
+    if eager.loss is None:
+        return
+    with replayer.scope(call) as scope:
+        found = _custom_gradients(scope, eager.custom_gradients.values())
+    if any(map(_computes_own_gradient, eager.ops.types)):
+        found += fused_ops_in(replayer.eager(call, log=True))
+    for cause, location in found:
+        reporter.report(cause, on_real_input(Observation(), call), location, made_up_input=call.is_made_up)
+
+
+def in_eager_code(sandbox: Sandbox, reporter: Reporter, recorded: Recorded) -> None:
+    with Scope(sandbox).entered() as scope:
+        found = _custom_gradients(scope, recorded.custom_gradients)
+    for step in recorded.first_eager_steps:
+        found += _fused_ops(step.program, list(map(tensors.key_of, step.targets)))
+    for cause, location in found:
+        reporter.report(cause, Observation(), location)
+
+
+def _custom_gradients(scope: Scope, customs: Iterable[CustomGradient]) -> list[WrongGradient]:
+    return scope.evaluate(lambda: list(filter(None, map(_check_custom, customs))))[1] or []
+
+
+def _check_custom(custom: CustomGradient) -> Optional[WrongGradient]:
+    floats = [index for index, arg in enumerate(custom.args) if tensors.is_eager(arg) and arg.dtype.name in PRECISIONS]
+    checks = itertools.chain((_check_argument(custom, index) for index in floats), _check_variables(custom))
+    slopes = next(filter(None, checks), None)
+    if slopes is None:
+        return None
+    cause = causes.WrongCustomGradient(custom.function.__name__, stated=slopes.stated, measured=slopes.measured)
+    return WrongGradient(cause, places.locate_code(custom.function.__code__))
+
+
+def _check_argument(custom: CustomGradient, index: int) -> Optional[Slopes]:
+    function = tf.custom_gradient(custom.function)
+
+    def value(args: Sequence[Nest], point: Tensor) -> Tensor:
+        return _as_one(function(*args[:index], point, *args[index + 1 :], **custom.kwargs))
+
+    for args in ([_widened(arg) for arg in custom.args], custom.args):
+        try:
+            return slope_mismatch(functools.partial(value, args), args[index])
+        except (TypeError, ValueError, tf.errors.OpError):
+            # It mixes its argument with float32 values of its own.
+            continue
+    return None
+
+
+def _widened(value: Nest) -> Nest:
+    return tf.cast(value, tf.float64) if tensors.is_eager(value) and value.dtype == tf.float32 else value
+
+
+def _check_variables(custom: CustomGradient) -> Iterator[Optional[Slopes]]:
+    """A custom gradient also answers for the variables that its function reads."""
+    function = tf.custom_gradient(custom.function)
+
+    def value(variable: Variable, point: Tensor) -> Tensor:
+        variable.assign(point)
+        return _as_one(function(*custom.args, **custom.kwargs))
+
+    with tf.GradientTape() as tape:
+        custom.function(*custom.args, **custom.kwargs)
+    variables = [variable for variable in tape.watched_variables() if variable.dtype.name in PRECISIONS]
+    for variable in variables[:_MOST_VARIABLES]:
+        start = variable.read_value()
+        slopes = slope_mismatch(functools.partial(value, variable), start, source=variable)
+        variable.assign(start)
+        yield slopes
+
+
+def _as_one(outputs: Nest) -> Tensor:
+    first, *rest = tf.nest.flatten(outputs)
+    alike = [output for output in rest if output.dtype == first.dtype]
+    return tf.concat([tf.reshape(output, [-1]) for output in (first, *alike)], 0) if alike else first
+
+
+def _computes_own_gradient(op_type: str) -> bool:
+    definition = internals.op_def(op_type)
+    return definition is not None and any(arg.name in _OWN_GRADIENT_OUTPUTS for arg in definition.output_arg[1:])
+
+
+def fused_ops_in(logged: Outcome) -> list[WrongGradient]:
+    return [] if logged.loss is None or logged.loss.key is None else _fused_ops(logged.flow, [logged.loss.key])
+
+
+def _fused_ops(flow: Flow, losses: list[TensorKey]) -> list[WrongGradient]:
+    """Ops that compute their own gradient may assume things about their inputs."""
+    fused = filter(None, (rerunnable(op) for op in flow.ancestors(losses) if _computes_own_gradient(op.type)))
+    found = []
+    for op in {(op.type, op.location): op for op in fused}.values():
+        weights = _upstream(flow, op, losses)
+        if weights is not None and (slopes := _check_op(op, weights)):
+            cause = causes.WrongOpGradient(op.type, _label_sums(op), stated=slopes.stated, measured=slopes.measured)
+            found.append(WrongGradient(cause, op.location))
+    return found
+
+
+def _check_op(op: EagerOp, weights: np.ndarray) -> Optional[Slopes]:
+    wide = {tensors.key_of(t): tf.cast(t, tf.float64) for t in op.input_values if t.dtype.is_floating}
+    return slope_mismatch(lambda point: op.rerun({**wide, op.inputs[0]: point})[0], wide[op.inputs[0]], weights)
+
+
+def _upstream(flow: Flow, op: EagerOp, losses: list[TensorKey]) -> Optional[np.ndarray]:
+    """How much the loss depends on each element of the op's value: a row that is masked out does no harm."""
+    on_the_way = set(flow.ancestors(losses))
+    values = {op.outputs[0]: op.output_values[0]}
+    with tf.GradientTape() as tape:
+        tape.watch(op.output_values[0])
+        for later in filter(None, map(rerunnable, flow.descendants(op.outputs[:1], on_the_way.__contains__))):
+            values.update(zip(later.outputs, later.rerun(values)))
+    targets = [values[key] for key in losses if key in values]
+    gradient = tape.gradient(targets, op.output_values[0]) if targets else None
+    return None if gradient is None else widened(tensors.host_view(tf.convert_to_tensor(gradient))).astype(float)
+
+
+def _label_sums(op: EagerOp) -> Optional[causes.LabelSums]:
+    """None unless the op needs rows that sum to 1, and got others."""
+    if op.type != "SoftmaxCrossEntropyWithLogits":
+        return None
+    sums = widened(tensors.host_view(op.input_values[1])).sum(axis=-1)
+    return None if np.allclose(sums, 1, atol=1e-3) else causes.LabelSums(op.type, float(sums.min()), float(sums.max()))
