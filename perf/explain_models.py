@@ -53,18 +53,19 @@ def timed_runs():
     runs, patches = collections.defaultdict(list), Patches()
 
     def timer(kind_of):
-        def hook(wrapped, _, args, kwargs):
+        def hook(wrapped, executor, args, kwargs):
             started = time.perf_counter()
             try:
                 return wrapped(*args, **kwargs)
             finally:
-                runs[kind_of(kwargs)].append(time.perf_counter() - started)
+                runs[kind_of(executor)].append(time.perf_counter() - started)
 
         return hook
 
-    patches.wrap(Trial, "python", timer(lambda options: "retraced" if options.get("tracing") else "eager"))
-    patches.wrap(Trial, "interpret", timer(lambda options: "noisy" if options.get("noise") else "interpreted"))
-    patches.wrap(Trial, "compiled", timer(lambda _: "compiled"))
+    patches.wrap(EagerPython, "run", timer(lambda _: "eager"))
+    patches.wrap(Scope, "trace", timer(lambda _: "retraced"))
+    patches.wrap(InterpretedGraph, "run", timer(lambda executor: "noisy" if executor.noise else "interpreted"))
+    patches.wrap(CompiledGraph, "run", timer(lambda _: "compiled"))
     try:
         yield runs
     finally:

@@ -27,7 +27,20 @@ def test_explain_exits_with_1_for_divergence_and_0_otherwise(capsys):
     assert capsys.readouterr().out == f"{tftrace.load('stale.tftrace').explain_divergence()}\n"
     assert main(["explain", "clean.tftrace"]) == 0
     assert main(["explain", "--ignore", "stale-state@train.py:14", "stale.tftrace"]) == 0
-    assert "1 silenced finding" in capsys.readouterr().out
+    assert "Silenced 1 finding" in capsys.readouterr().out
+
+
+def test_an_inconclusive_log_fails_only_when_asked(capsys):
+    assert main(["explain", "--json", "clean.tftrace"]) == 0
+    assert json.loads(capsys.readouterr().out)["verdict"] == "inconclusive"
+    assert main(["explain", "--fail-inconclusive", "clean.tftrace"]) == 3
+    assert capsys.readouterr().out.startswith("Could not tell whether graph and eager agree. train_step: not replayed")
+    assert main(["explain", "--fail-inconclusive", "stale.tftrace"]) == 1
+
+
+def test_a_log_or_a_pair_with_nothing_to_judge_is_bad_input():
+    tftrace.Log(training()[:1]).save("empty.tftrace")
+    assert main(["explain", "empty.tftrace"]) == main(["diff", "empty.tftrace", "empty.tftrace"]) == 2
 
 
 def test_explain_prints_json(capsys):
@@ -89,8 +102,9 @@ def test_reading_commands_never_import_tensorflow():
     program = """
 import sys
 from tftrace._cli.main import main
-for command in ["explain", "diff clean.tftrace", "show", "report", "export --chrome-trace trace.json"]:
+for command in ["explain", "show", "report", "export --chrome-trace trace.json"]:
     assert main([*command.split(), "stale.tftrace"]) != 2
+main(["diff", "clean.tftrace", "stale.tftrace"])
 sys.exit("tensorflow" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0

@@ -49,11 +49,16 @@ def test_creating_variables_counts_once():
 def test_over_budget(): three_shapes()
 @pytest.mark.tftrace(max_trace=2)
 def test_misspelt(): pass
+@pytest.mark.tftrace(replay=False)
+def test_not_replayed(): three_shapes()
+@pytest.mark.tftrace(replay=False, fail_inconclusive=True)
+def test_must_be_sure(): three_shapes()
 """
 TWO_SESSIONS = """
 import pytest
 pytest.main(["--tftrace", "--junitxml=all.xml", "--strict-markers"])
 pytest.main(["-k", "marked or fixture", "--junitxml=chosen.xml"])
+pytest.main(["--tftrace", "--tftrace-fail-inconclusive", "-k", "replayed or correct", "--junitxml=sure.xml"])
 """
 
 
@@ -68,7 +73,7 @@ def sessions(tmp_path_factory):
             case.get("name").removeprefix("test_"): "".join(each.text for each in case if each.tag != "skipped")
             for case in ElementTree.parse(directory / name).iter("testcase")
         }
-        for name in ("all.xml", "chosen.xml")
+        for name in ("all.xml", "chosen.xml", "sure.xml")
     ]
 
 
@@ -78,7 +83,13 @@ def failed(session):
 
 def test_the_option_fails_every_test_that_diverges(sessions):
     assert len(sessions[0]) == SUITE.count("def test_")
-    assert failed(sessions[0]) == {"unmarked", "own_failure", "fixture", "marked", "over_budget", "misspelt"}
+    expected = {"unmarked", "own_failure", "fixture", "marked", "over_budget", "misspelt", "must_be_sure"}
+    assert failed(sessions[0]) == expected
+
+
+def test_an_inconclusive_test_fails_only_when_asked(sessions):
+    assert failed(sessions[2]) == {"not_replayed"}
+    assert "Could not tell" in sessions[2]["not_replayed"]
 
 
 def test_without_the_option_only_the_marker_and_the_fixture_check(sessions):

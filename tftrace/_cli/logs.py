@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from tftrace._cli.output import AGREEMENT, DIVERGENCE, BadInput, emit, emit_report, tell, writing
+from tftrace._cli.output import SUCCESS, BadInput, emit, emit_report, status_of, tell, writing
 from tftrace._explain.silence import parse_rules, silence
 from tftrace._explain.workers import explain_workers
 from tftrace._logbook import load
@@ -30,7 +30,7 @@ def diff(arguments: Namespace) -> int:
 def show(arguments: Namespace) -> int:
     events = load(arguments.log).events
     emit(render_overview(events, colour=wants_colour(sys.stdout), everything=arguments.all), sys.stdout)
-    return AGREEMENT
+    return SUCCESS
 
 
 def report(arguments: Namespace) -> int:
@@ -41,7 +41,7 @@ def report(arguments: Namespace) -> int:
     with writing(output):
         explained.save_html(output, overwrite=arguments.force)
     tell(f"wrote {output}")
-    return AGREEMENT
+    return SUCCESS
 
 
 def export(arguments: Namespace) -> int:
@@ -56,7 +56,7 @@ def export(arguments: Namespace) -> int:
     if arguments.tensorboard:
         with writing(arguments.tensorboard):
             tell(f"wrote {log.export_tensorboard(arguments.tensorboard)}")
-    return AGREEMENT
+    return SUCCESS
 
 
 def _conclude(explained: Report, arguments: Namespace) -> int:
@@ -64,7 +64,7 @@ def _conclude(explained: Report, arguments: Namespace) -> int:
         emit(json.dumps(explained.to_dict(), indent=2), sys.stdout)
     else:
         emit_report(explained, sys.stdout)
-    return DIVERGENCE if explained.diverged else AGREEMENT
+    return status_of(explained, arguments.fail_inconclusive)
 
 
 def _protect(output: str, logs: list[str]) -> None:

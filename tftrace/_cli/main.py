@@ -13,7 +13,7 @@ from tftrace._explain.silence import parse_rules
 from tftrace._log.marks import CATEGORIES
 from tftrace._version import __version__
 
-_EXIT_STATUS = "Exits with 0 for agreement, 1 for divergence and 2 for bad input."
+_EXIT_STATUS = "Exits with 1 for a divergence, 2 for bad input or a log with nothing to judge, and otherwise 0."
 
 
 def main(argv: Optional[Sequence[str]] = None) -> int:
@@ -78,6 +78,10 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("-f", "--force", action="store_true", help="replace the output file if it exists")
     for each in (explain, diff):
         each.add_argument("--json", action="store_true", help="print the report as JSON")
+    for each in (record, explain, diff):
+        each.add_argument(
+            "--fail-inconclusive", action="store_true", help="exit with 3 if a divergence could not be ruled out"
+        )
     for each in (record, explain, diff, report):
         each.add_argument(
             "--ignore", action="append", default=[], type=_rule, metavar="KIND[@FILE:LINE]", help="silence a finding"

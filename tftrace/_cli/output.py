@@ -5,11 +5,12 @@ import sys
 from collections.abc import Iterator
 from typing import TextIO
 
+from tftrace._explain.explanation import Verdict
 from tftrace._render import text
 from tftrace._render.terminal import render_explanation, wants_colour
 from tftrace._report import Report
 
-AGREEMENT, DIVERGENCE, BAD_INPUT = 0, 1, 2
+SUCCESS, DIVERGENCE, BAD_INPUT, INCONCLUSIVE = 0, 1, 2, 3
 
 
 class BadInput(Exception):
@@ -25,6 +26,15 @@ def emit(words: str, stream: TextIO) -> None:
 
 def emit_report(report: Report, stream: TextIO) -> None:
     emit(render_explanation(report._explanation, colour=wants_colour(stream)), stream)
+
+
+def status_of(report: Report, fail_inconclusive: bool) -> int:
+    explanation = report._explanation
+    if explanation.verdict is Verdict.DIVERGE:
+        return DIVERGENCE
+    if explanation.has_nothing_to_judge:
+        return BAD_INPUT
+    return INCONCLUSIVE if explanation.verdict is Verdict.INCONCLUSIVE and fail_inconclusive else SUCCESS
 
 
 def tell(message: str) -> None:

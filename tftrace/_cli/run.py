@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Optional
 
-from tftrace._cli.output import BAD_INPUT, DIVERGENCE, BadInput, emit, emit_report, tell, writing
+from tftrace._cli.output import BAD_INPUT, BadInput, emit, emit_report, status_of, tell, writing
 from tftrace._cli.program import Program, wait_for_threads
 from tftrace._deferred import DeferredRecording
 from tftrace._log import files
@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> int:
     crash = None if isinstance(ending, SystemExit) else ending
     if crash:
         sys.excepthook(type(crash), crash, crash.__traceback__)
-    verdict = 0
+    status = 0
     # A forked child that runs to the end of the script also arrives here.
     if os.getpid() == process:
         with contextlib.suppress(KeyboardInterrupt):
@@ -37,8 +37,8 @@ def run(arguments: Namespace) -> int:
         with contextlib.suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()
         with contextlib.redirect_stderr(stderr):
-            verdict = _explain(recording, arguments)
-    return _exit_status(ending) or (verdict if arguments.check else 0)
+            status = _explain(recording, arguments)
+    return _exit_status(ending) or (status if arguments.check or arguments.fail_inconclusive else 0)
 
 
 def _free_path(wanted: str) -> Path:
@@ -63,7 +63,7 @@ def _explain(recording: DeferredRecording, arguments: Namespace) -> int:
     emit("", sys.stderr)
     emit_report(report, sys.stderr)
     tell(f"the log is in {text.short_path(str(log.path))}")
-    return DIVERGENCE if report.diverged else 0
+    return status_of(report, arguments.fail_inconclusive)
 
 
 def _exit_status(ending: Optional[BaseException]) -> int:

@@ -2,21 +2,27 @@
 
 import importlib
 from collections.abc import Generator, Iterable
-from typing import Any, Optional
+from typing import TYPE_CHECKING, Any, Optional
 
 import pytest
 
 from tftrace._deferred import DeferredRecording
+from tftrace._explain.explanation import Verdict
 from tftrace._explain.silence import parse_rules
 from tftrace._log.events import Trace
 from tftrace._logbook import Log
 from tftrace._render import text
 from tftrace._render.outline import Outline
 
+if TYPE_CHECKING:
+    from pluggy import Result
+
 _STARTED_BY_FIXTURE = pytest.StashKey["Check"]()
 
 
 class Check:
+    """The recording of one test, from its start to its judgement."""
+
     def __init__(self, item: pytest.Item) -> None:
         self._item = item
         marker = item.get_closest_marker("tftrace")
@@ -32,6 +38,7 @@ class Check:
         max_traces: Optional[int] = None,
         ignore: Iterable[str] = (),
         replay: bool = True,
+        fail_inconclusive: bool = False,
         **record_options: Any,
     ) -> None:
         if not isinstance(enabled, bool):
@@ -40,6 +47,7 @@ class Check:
             raise ValueError(f"max_traces must be a whole number, 0 or more, not {max_traces!r}")
         parse_rules(ignore)
         self.enabled, self._max_traces, self._ignore, self._replay = enabled, max_traces, ignore, replay
+        self._fail_inconclusive = fail_inconclusive or self._item.config.getoption("tftrace_fail_inconclusive", False)
         self._recording = DeferredRecording(**record_options)
 
     def start(self) -> None:
@@ -65,7 +73,11 @@ class Check:
         if log is None:
             return [f"tftrace could not record this test: {self._recording.error}"] if self._recording.error else []
         report = log.explain_divergence(replay=self._replay, ignore=self._ignore)
-        reasons = [str(report)] if report.diverged and not test_failed else []
+        explanation = report._explanation
+        # Most suites have tests that run no graph.
+        is_open = explanation.verdict is Verdict.INCONCLUSIVE and not explanation.has_nothing_to_judge
+        fails = report.diverged or (is_open and self._fail_inconclusive)
+        reasons = [str(report)] if fails and not test_failed else []
         if not reasons and (report.findings or report.unchecked):
             self._item.add_report_section("call", "tftrace", str(report))
         return reasons + self._over_budget(log)
@@ -86,7 +98,7 @@ class Check:
         return reasons
 
 
-def run_checked(item: pytest.Item) -> Generator[None, Any, None]:
+def run_checked(item: pytest.Item) -> Generator[None, "Result[None]", None]:
     """The body of a hook wrapper around the test's call."""
     __tracebackhide__ = True
     check = item.stash.get(_STARTED_BY_FIXTURE, None)
@@ -123,7 +135,7 @@ def _failure(message: str) -> BaseException:
     return pytest.fail.Exception(message, pytrace=False)
 
 
-def _fail(outcome: Any, failure: BaseException) -> None:
+def _fail(outcome: "Result[None]", failure: BaseException) -> None:
     if not hasattr(outcome, "force_exception"):  # pluggy before 1.1
         raise failure
     outcome.force_exception(failure)

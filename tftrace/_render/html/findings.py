@@ -1,18 +1,19 @@
 """The findings of a report."""
 
-from tftrace._explain.explanation import Explanation
-from tftrace._explain.finding import DIVERGENCE, Finding
+from tftrace._explain.explanation import Explanation, Verdict
+from tftrace._explain.finding import Finding
 from tftrace._log.events import Location
 from tftrace._render import text
 from tftrace._render.html.markup import Markup, highlighted, join, table, tag
 from tftrace._render.terminal import coverage_of, remarks_on
 
+_HEADLINE_CLASSES = {Verdict.DIVERGE: "alarm", Verdict.INCONCLUSIVE: "doubt"}
+
 
 def findings_section(explanation: Explanation) -> Markup:
-    diverged = any(finding.severity == DIVERGENCE for finding in explanation.findings)
     gaps = [tag("li", tag("b", gap.subject), ": ", gap.reason) for gap in explanation.unchecked]
     return join(
-        tag("h1", explanation.headline, class_="alarm" if diverged else None),
+        tag("h1", explanation.headline, class_=_HEADLINE_CLASSES.get(explanation.verdict)),
         tag("p", coverage_of(explanation), class_="quiet"),
         map(_finding, explanation.findings),
         tag("article", tag("h3", "Not checked"), tag("ul", gaps), class_="finding") if gaps else "",
