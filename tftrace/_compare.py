@@ -1,7 +1,7 @@
 """`compare`: one program, run eagerly and as graphs. TensorFlow is imported only when it is called."""
 
 from collections.abc import Iterable
-from typing import Any, Callable, Optional
+from typing import Callable, Optional
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from tftrace._record import record
 from tftrace._report import Report
 
 
-def compare(fn: Callable[[], Any], *, seed: int = 0, ignore: Iterable[str] = ()) -> Report:
+def compare(fn: Callable[[], object], *, seed: int = 0, ignore: Iterable[str] = ()) -> Report:
     """Calls `fn` with every tf.function run eagerly, calls it again as usual, and explains the difference.
 
     Both calls start from `seed`. `fn` takes no arguments, and must make its own model, optimizer and data
@@ -35,7 +35,7 @@ def compare(fn: Callable[[], Any], *, seed: int = 0, ignore: Iterable[str] = ())
     return Report(silence(verdict, rules), graph.events, eager.events)
 
 
-def _run(fn: Callable[[], Any], seed: int, eagerly: bool) -> tuple[Log, list[np.ndarray], Optional[Exception]]:
+def _run(fn: Callable[[], object], seed: int, eagerly: bool) -> tuple[Log, list[np.ndarray], Optional[Exception]]:
     import tensorflow as tf
 
     from tftrace._compat import training
@@ -54,7 +54,7 @@ def _run(fn: Callable[[], Any], seed: int, eagerly: bool) -> tuple[Log, list[np.
     return log, _numbers_in(result), None
 
 
-def _numbers_in(result: Any) -> list[np.ndarray]:
+def _numbers_in(result: object) -> list[np.ndarray]:
     import tensorflow as tf
 
     leaves = [leaf.numpy() if hasattr(leaf, "numpy") else leaf for leaf in tf.nest.flatten(result, True)]

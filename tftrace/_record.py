@@ -4,7 +4,7 @@ import threading
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Optional, TypeVar, Union
+from typing import TYPE_CHECKING, Callable, Optional, TypeVar, Union
 
 from tftrace._capture.options import Options, check_options
 from tftrace._compat.check import require_supported_stack
@@ -12,9 +12,12 @@ from tftrace._interrupts import HeldInterrupt
 from tftrace._log.events import Event
 from tftrace._logbook import Log, PathLike
 
+if TYPE_CHECKING:
+    from tftrace._capture.recorder import Recorder
+
 T = TypeVar("T")
 _only_one = threading.Lock()
-_active: list[Any] = []
+_active: list["Recorder"] = []
 
 
 class _Recording:
@@ -22,11 +25,16 @@ class _Recording:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._recorder: Any = None
+        self._started: Optional[Recorder] = None
         self._has_lock = False
 
+    @property
+    def _recorder(self) -> "Recorder":
+        assert self._started is not None, "a log exists only once its block has been entered"
+        return self._started
+
     def __enter__(self) -> Log:
-        if self._recorder is not None:
+        if self._started is not None:
             raise RuntimeError("a record() block cannot be entered twice; call record() again")
         require_supported_stack()
         from tftrace._capture.recorder import Recorder
@@ -39,7 +47,7 @@ class _Recording:
             self._stop(error)
             raise
 
-    def __exit__(self, _: Any, error: Optional[BaseException], traceback: Optional[TracebackType]) -> None:
+    def __exit__(self, _: object, error: Optional[BaseException], traceback: Optional[TracebackType]) -> None:
         try:
             with HeldInterrupt():
                 self._stop(error)
@@ -47,13 +55,13 @@ class _Recording:
             # For a Ctrl-C that came just before it was held back.
             self._stop(error)
 
-    def _start(self, recorder: Any) -> None:
+    def _start(self, recorder: "Recorder") -> None:
         self._has_lock = _only_one.acquire(blocking=False)
         if not self._has_lock:
             raise RuntimeError(
                 "tftrace is already recording in this process, on every thread; name a part with log.section(name)"
             )
-        self._recorder = recorder
+        self._started = recorder
         recorder.start()
         _active.append(recorder)
 
@@ -97,7 +105,7 @@ def record(
     path: Optional[PathLike] = None,
     *,
     taps: bool = True,
-    watch: Sequence[Any] = (),
+    watch: Sequence[Callable[..., object]] = (),
     warn: bool = False,
     keep_gradients: Union[int, Collection[int]] = 2,
     memory_mb: float = 512,

@@ -2,60 +2,87 @@
 
 import threading
 import time
-from collections import Counter
-from typing import Any, Callable, Optional
+from typing import Callable, Optional
 
 import tensorflow as tf
 
+from tftrace._capture.comparison.recorder import ComparisonRecorder
+from tftrace._capture.datasets import DatasetRecorder
 from tftrace._capture.eager_ops import EagerOps
-from tftrace._capture.state_changes import LONGEST_UNCHECKED, StateWatcher, next_thorough_call
+from tftrace._capture.sampling import Sampler
+from tftrace._capture.tapping import Tapping
 from tftrace._capture.timeline import Timeline
-from tftrace._capture.traced import KeptCall, Traced
+from tftrace._capture.traced import BatchReads, Inputs, KeptCall, Traced
 from tftrace._capture.tracing import TraceRecorder
-from tftrace._capture.twins import Twins
-from tftrace._capture.witnesses import FIRST_CALLS, Witnesses
-from tftrace._compat import functions, internals, tensors
+from tftrace._capture.uses import UseRecorder
+from tftrace._capture.witnesses import RunUpKeeper, Witnesses
+from tftrace._compat import functions, internals
+from tftrace._compat.aliases import Arguments, ConcreteFunction, Function
+from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._log.events import Call, Location, Raised
 from tftrace._state import places
 from tftrace._witness.calls import Reason
 
+_MOST_REFUSALS = 16
+# How many frames above a nested call its tf.function can be.
+_NESTED_CALL_DEPTH = 12
+
 
 class _ThreadState(threading.local):
-    # (function, args, kwargs) of a call that has not reached its graph yet.
-    entering: Optional[tuple[Any, tuple[Any, ...], dict[str, Any]]] = None
+    """The (function, args, kwargs) of a call on this thread that has not reached its graph yet."""
+
+    entering: Optional[tuple[Function, Args, Kwargs]] = None
 
 
-class _Running:
-    __slots__ = ("arguments", "batches", "inputs", "outer_call", "routine", "started", "traced", "witness")
+class _RunningCall:
+    """One call of a graph, from just before it runs until it has ended."""
 
-    def __init__(self, traced: Traced, arguments: Any, inputs: list[Any], outer_call: Optional[int]) -> None:
+    __slots__ = ("arguments", "batches", "inputs", "kept", "outer_call", "routine", "started", "traced")
+
+    def __init__(
+        self, traced: Traced, arguments: Optional[Arguments], inputs: Inputs, outer_call: Optional[int]
+    ) -> None:
         self.traced, self.arguments, self.inputs, self.outer_call = traced, arguments, inputs, outer_call
-        self.batches: list[Any] = []
-        self.witness: Optional[KeptCall] = None
+        self.batches: BatchReads = []
+        self.kept: Optional[KeptCall] = None
         self.started = 0.0
         self.routine = False
 
 
 class CallRecorder:
+    """Has the two hooks of a call: `on_call` sees the user's arguments, and `on_run` the trace that serves them."""
+
     def __init__(
-        self, timeline: Timeline, traces: TraceRecorder, state: StateWatcher, twins: Twins, eager_ops: EagerOps
+        self,
+        timeline: Timeline,
+        *,
+        sampler: Sampler,
+        traces: TraceRecorder,
+        uses: UseRecorder,
+        witnesses: Witnesses,
+        run_up: RunUpKeeper,
+        tapping: Tapping,
+        eager_ops: EagerOps,
+        datasets: DatasetRecorder,
+        comparison: ComparisonRecorder,
     ) -> None:
-        self._timeline, self._traces, self._state, self._twins = timeline, traces, state, twins
+        self._timeline = timeline
+        self._sampler = sampler
+        self._traces = traces
+        self._uses = uses
+        self._witnesses = witnesses
+        self._run_up = run_up
+        self._tapping = tapping
         self._eager_ops = eager_ops
-        self.witnesses = Witnesses(timeline, traces.known)
-        self.calls_by_trace: Counter[int] = Counter()
+        self._datasets = datasets
+        self._comparison = comparison
         # Calls that raised before any graph ran, each with its witness.
         self.refused: list[Traced] = []
-        # Not run for a routine call.
-        self.before_call: Callable[[Traced], None] = lambda _: None
-        self.before_iterator_read: Callable[[list[Any]], None] = lambda _: None
-        self.steps_to_next_look: Callable[[], int] = lambda: 0
         self._thread = _ThreadState()
         self._is_eager = internals.eager_context().executing_eagerly
         self._count = 0
-        self._non_finite_pending = False
 
-    def on_call(self, wrapped: Callable[..., Any], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def on_call(self, wrapped: Callable[..., T], function: Function, args: Args, kwargs: Kwargs) -> T:
         if not self._is_eager():
             return wrapped(*args, **kwargs)
         if internals.functions_run_eagerly():
@@ -72,7 +99,7 @@ class CallRecorder:
         finally:
             thread.entering = outer
 
-    def on_run(self, wrapped: Callable[..., Any], concrete: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def on_run(self, wrapped: Callable[..., T], concrete: ConcreteFunction, args: Args, kwargs: Kwargs) -> T:
         safely = self._timeline.safely
         if not self._is_eager():
             safely(self._note_nested_call, concrete)
@@ -93,128 +120,90 @@ class CallRecorder:
         finally:
             self._timeline.thread.call = running.outer_call
 
-    def saw_non_finite(self) -> None:
-        self._non_finite_pending = True
-        self.witnesses.pin_run_up()
-
-    def note_use(self, traced: Traced, arguments: Any, inputs: list[Any]) -> Optional[KeptCall]:
-        """Checks the guards of a trace that is about to run, and keeps the call if it is worth keeping."""
-        changed = self._state.check(traced)
-        reason = Reason.FIRST if not traced.calls else Reason.STATE_CHANGED if changed else None
-        witness = None
-        if traced.replayable and (reason or self.witnesses.wants_sample(traced)):
-            witness = self.witnesses.keep(traced, reason or Reason.SAMPLE, arguments, inputs)
-        self._count_use(traced)
-        return witness
-
-    def _count_use(self, traced: Traced) -> None:
-        traced.calls += 1
-        traced.last_call = self._timeline.order
-        self.calls_by_trace[traced.event.id] += 1
-
-    def _begin(self, concrete: Any, given: list[Any], captured: list[Any]) -> _Running:
+    def _begin(self, concrete: ConcreteFunction, given: Inputs, captured: Inputs) -> _RunningCall:
         entering, function, arguments = self._thread.entering, None, None
         traced = self._traces.known.get(id(concrete))
         # Tracing can run other graphs first, such as the one that initialises new variables.
         if entering is not None and (traced is None or traced.function is entering[0]):
-            function, arguments, self._thread.entering = entering[0], entering[1:], None
+            function, arguments = entering[0], entering[1:]
+            self._thread.entering = None
         traced = traced or self._traces.lookup(concrete, function)
-        if not traced.calls:
+        if not traced.usage.calls:
             self._prepare(traced)
-        timeline = self._timeline
-        running = _Running(traced, arguments, given + captured, timeline.thread.call)
-        if traced.reads_iterator:
-            self.before_iterator_read(running.inputs)
-        is_due = traced.calls >= traced.routine_calls or timeline.step >= timeline.routine_steps
-        running.routine = not is_due and traced.guard_set is not None and traced.guard_set.seems_unchanged()
+        graph, thread = traced.graph, self._timeline.thread
+        running = _RunningCall(traced, arguments, given + captured, thread.call)
+        if graph.reads_iterator:
+            self._datasets.before_graph_reads(running.inputs)
+        running.routine = self._sampler.admit_routine(traced)
         if not running.routine:
-            self.before_call(traced)
-        timeline.thread.call = self._count
+            # Its events describe the state before the call, and so do not carry the call's number.
+            self._comparison.before_call(traced)
+        thread.call = self._count
         self._count += 1
-        if running.routine:
-            self._count_use(traced)
-        else:
+        if not running.routine:
             self._look_closely(running)
-        if traced.takes_gradients and traced.updates_variables:
-            self.witnesses.extend_run_up(traced, running.inputs, running.batches)
+        if graph.takes_gradients and graph.updates_variables:
+            self._run_up.extend(traced, running.inputs, running.batches)
         running.started = time.perf_counter()
         return running
 
-    def _look_closely(self, running: _Running) -> None:
-        witness = running.witness = self.note_use(running.traced, running.arguments, running.inputs)
-        if witness is not None:
-            witness.batches = running.batches
-            witness.before = self._eager_ops.program_so_far()
-        self._twins.before_call(running.traced)
-
     def _prepare(self, traced: Traced) -> None:
-        traced.variables = [
-            part for whole in functions.variables_of(traced.concrete) for part in tensors.components(whole)
-        ]
-        traced.variable_bytes = sum((part.shape.num_elements() or 0) * part.dtype.size for part in traced.variables)
-        self._timeline.safely(self._twins.prepare, traced)
-        if traced.takes_gradients:
-            self._eager_ops.settle()
+        self._timeline.safely(self._tapping.prepare, traced)
+        if traced.graph.takes_gradients:
+            self._eager_ops.end_detail()
 
-    def _end(self, running: _Running) -> None:
+    def _look_closely(self, running: _RunningCall) -> None:
+        running.kept = self._uses.note(running.traced, running.arguments, running.inputs, running.batches)
+        if running.kept is not None:
+            self._witnesses.add_ops_before(running.kept, self._eager_ops.program_so_far())
+        self._tapping.before_call(running.traced)
+
+    def _end(self, running: _RunningCall) -> None:
         seconds = time.perf_counter() - running.started
-        if self._twins.after_call(running.traced, seconds, running.batches, running.routine) and not running.routine:
-            self._plan_routine(running.traced)
-        if self._non_finite_pending:
-            self._non_finite_pending = False
-            self._keep_late(running, Reason.NON_FINITE)
+        self._tapping.after_call(running.traced, seconds, running.batches, running.routine)
+        if self._sampler.saw_non_finite:
+            self._keep_afterwards(running, self._sampler.reason_to_keep_non_finite())
 
-    def _plan_routine(self, traced: Traced) -> None:
-        """Between two short graphs Python finds its caches cold, so asking each part on each call is dear."""
-        if traced.calls >= FIRST_CALLS and traced.takes_gradients:
-            timeline = self._timeline
-            ahead = range(timeline.step, timeline.step + min(self.steps_to_next_look(), LONGEST_UNCHECKED))
-            timeline.routine_steps = next(filter(timeline.options.gradient_steps.__contains__, ahead), ahead.stop)
-            # Samples are taken at powers of two, which are among these.
-            traced.routine_calls = next_thorough_call(traced.calls)
+    def _keep_afterwards(self, running: _RunningCall, reason: Reason) -> None:
+        """Only now is the call known to matter. Unless it was kept already, its variables are as it left them."""
+        traced = running.traced
+        if running.kept is not None:
+            self._witnesses.change_reason(running.kept, reason)
+        elif traced.replayable:
+            call = traced.usage.calls - 1
+            self._witnesses.keep(traced, reason, running.arguments, running.inputs, running.batches, call=call)
 
-    def _keep_late(self, running: _Running, reason: Reason) -> None:
-        """Only now is the call known to matter; its variables are as it left them."""
-        if running.witness is not None:
-            running.witness.reason = reason
-        elif running.traced.replayable:
-            witness = self.witnesses.keep(running.traced, reason, running.arguments, running.inputs)
-            if witness is not None:
-                witness.batches, witness.call = running.batches, witness.call - 1
-
-    def _note_failure(self, running: _Running, error: Exception) -> None:
+    def _note_failure(self, running: _RunningCall, error: Exception) -> None:
         traced, event = running.traced, running.traced.event
         stray = functions.stray_capture_stack(traced.concrete)
         if stray is not None and running.arguments is not None:
-            self.witnesses.drop(traced)
+            self._witnesses.drop(traced)
             self._note_refusal(traced.function, running.arguments, error, places.user_location(stray))
             return
         self._timeline.emit(Call(event.function, event.id, False, time.perf_counter() - running.started))
         self._timeline.emit(Raised(places.failure_of(error, places.here()), event.function, event.id))
-        if not isinstance(error, tf.errors.OutOfRangeError):
-            self._keep_late(running, Reason.RAISED)
-            return
-        self._twins.after_end_of_data(traced)
-        if running.witness or (
-            event.user_defined and all(kept.reason != Reason.EXHAUSTED for kept in traced.witnesses)
-        ):
-            self._keep_late(running, Reason.EXHAUSTED if traced.reads_iterator else Reason.RAISED)
+        if isinstance(error, tf.errors.OutOfRangeError):
+            self._tapping.after_end_of_data(traced)
+        reason = self._sampler.reason_to_keep_failure(traced, error, is_kept=running.kept is not None)
+        if reason is not None:
+            self._keep_afterwards(running, reason)
 
-    def _note_refusal(self, function: Any, arguments: Any, error: Exception, at: Optional[Location] = None) -> None:
+    def _note_refusal(
+        self, function: Function, arguments: Arguments, error: Exception, at: Optional[Location] = None
+    ) -> None:
         traced = self._traces.failed_trace(function, error, at)
-        self._timeline.emit(
-            Raised(traced.event.failure or places.failure_of(error), traced.event.function, traced.event.id)
-        )
-        seen = any(other.event.failure == traced.event.failure for other in self.refused)
-        if not seen and len(self.refused) < 16 and self.witnesses.keep(traced, Reason.RAISED, arguments, []):
+        event = traced.event
+        self._timeline.emit(Raised(event.failure or places.failure_of(error), event.function, event.id))
+        is_known = any(other.event.failure == event.failure for other in self.refused)
+        if is_known or len(self.refused) >= _MOST_REFUSALS:
+            return
+        if self._witnesses.keep(traced, Reason.RAISED, arguments, [], [], call=0):
             self.refused.append(traced)
 
-    def _note_eager_call(self, function: Any) -> None:
+    def _note_eager_call(self, function: Function) -> None:
         self._timeline.emit(Call(functions.name_of(function), None, True))
 
-    def _note_nested_call(self, concrete: Any) -> None:
+    def _note_nested_call(self, concrete: ConcreteFunction) -> None:
         tracing = self._traces.current
         if tracing is not None and not functions.is_tape_backward(concrete):
-            callee = self._traces.lookup(concrete, functions.function_being_traced(depth=12))
-            if callee not in tracing.traced.callees:
-                tracing.traced.callees.append(callee)
+            tracing.add_callee(self._traces.lookup(concrete, functions.function_being_traced(_NESTED_CALL_DEPTH)))

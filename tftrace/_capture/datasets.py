@@ -1,62 +1,77 @@
 """A tf.data function is never called from Python, so it counts as used whenever its pipeline is read."""
 
 import weakref
-from typing import Any, Callable
+from typing import Callable
 
-from tftrace._capture.calls import CallRecorder
 from tftrace._capture.timeline import Timeline
-from tftrace._capture.traced import Traced
+from tftrace._capture.traced import Inputs, Traced
 from tftrace._capture.tracing import TraceRecorder
-from tftrace._compat import functions, internals, pipelines
+from tftrace._capture.uses import UseRecorder
+from tftrace._compat import internals, pipelines
+from tftrace._compat.aliases import Dataset, DatasetIterator
+from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._graphs import taps
+from tftrace._witness.traces import DatasetStage
 
 
 class DatasetRecorder:
-    def __init__(self, timeline: Timeline, traces: TraceRecorder, calls: CallRecorder) -> None:
-        self._timeline, self._traces, self._calls = timeline, traces, calls
-        self._by_iterator: weakref.WeakKeyDictionary[Any, list[Traced]] = weakref.WeakKeyDictionary()
-        # Not for a cached pipeline, whose functions run in the first pass only.
-        self._reads: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        calls.before_iterator_read = self._before_call
+    """Knows the user's functions behind each iterator, and counts the passes that have run them."""
 
-    def on_iterate(self, wrapped: Callable[..., Any], iterator: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    def __init__(self, timeline: Timeline, traces: TraceRecorder, uses: UseRecorder) -> None:
+        self._timeline, self._traces, self._uses = timeline, traces, uses
+        self._stages: weakref.WeakKeyDictionary[DatasetIterator, list[Traced]] = weakref.WeakKeyDictionary()
+        # Not for a cached pipeline, whose functions run in the first pass only.
+        self._reads: weakref.WeakKeyDictionary[DatasetIterator, int] = weakref.WeakKeyDictionary()
+        self._passes: weakref.WeakKeyDictionary[Traced, int] = weakref.WeakKeyDictionary()
+
+    def passes(self, traced: Traced) -> int:
+        """How many iterators have run a tf.data function."""
+        return self._passes.get(traced, 0)
+
+    def on_iterate(self, wrapped: Callable[..., T], iterator: DatasetIterator, args: Args, kwargs: Kwargs) -> T:
         result = wrapped(*args, **kwargs)
-        self._timeline.safely(self._note_iterator, iterator, args[0])
+        self._timeline.safely(self._note_iterator, iterator, *args)
         return result
 
-    def on_next(self, wrapped: Callable[..., Any], iterator: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-        if self._by_iterator:
+    def on_next(self, wrapped: Callable[..., T], iterator: DatasetIterator, args: Args, kwargs: Kwargs) -> T:
+        if self._stages:
             self._timeline.safely(self._note_read, iterator)
         return wrapped(*args, **kwargs)
 
-    def _note_iterator(self, iterator: Any, dataset: Any) -> None:
+    def before_graph_reads(self, inputs: Inputs) -> None:
+        """A graph that reads iterators is about to run on these inputs."""
+        if self._stages:
+            given = set(map(id, inputs))
+            for iterator in list(self._stages):
+                handle, _ = pipelines.iterator_parts(iterator)
+                if id(handle) in given:
+                    self._note_read(iterator)
+
+    def _note_iterator(self, iterator: DatasetIterator, dataset: Dataset, *_: object) -> None:
         if not internals.executing_eagerly():
             return
         stages = []
         for source, wrapper in pipelines.functions_of(dataset):
             if pipelines.is_user_stage(wrapper):
-                traced = self._traces.lookup(wrapper.function, None, (wrapper, source))
-                traced.variables = functions.variables_of(traced.concrete)
+                concrete = pipelines.concrete_of(wrapper)
+                traced = self._traces.lookup(concrete, None, DatasetStage(wrapper, source))
                 stages.append(traced)
-                if taps.taps_of(wrapper.function.graph):
+                if taps.taps_of(concrete.graph):
                     self._timeline.unchecked(f"values inside {traced.event.function}", "tf.data runs it, not a call")
         if stages:
-            self._by_iterator[iterator] = stages
+            self._stages[iterator] = stages
             if not pipelines.has_cache(dataset):
                 self._reads[iterator] = 0
 
-    def _note_read(self, iterator: Any) -> None:
-        stages = self._by_iterator.get(iterator, ())
-        if stages and iterator in self._reads:
-            self._reads[iterator] += 1
+    def _note_read(self, iterator: DatasetIterator) -> None:
+        stages = self._stages.get(iterator)
+        if not stages:
+            return
+        reads = self._reads.get(iterator)
+        if reads is not None:
+            reads = self._reads[iterator] = reads + 1
         for traced in stages:
             # One read is a peek, or the iterator that Keras makes ready for an epoch that never comes.
-            traced.passes += self._reads.get(iterator) == 2
-            self._calls.note_use(traced, None, [])
-
-    def _before_call(self, inputs: list[Any]) -> None:
-        if self._by_iterator:
-            given = set(map(id, inputs))
-            for iterator in list(self._by_iterator):
-                if id(pipelines.iterator_parts(iterator)[0]) in given:
-                    self._note_read(iterator)
+            if reads == 2:
+                self._passes[traced] = self.passes(traced) + 1
+            self._uses.note(traced, None, [], [])

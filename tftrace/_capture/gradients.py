@@ -6,23 +6,28 @@ import math
 import struct
 import sys
 from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Callable, Optional
+from typing import Callable, Optional, Union
 
 import numpy as np
 import tensorflow as tf
 
+from tftrace._capture import handlers
 from tftrace._capture.eager_ops import EagerOps, TapeSpan
-from tftrace._capture.probes import Probes
-from tftrace._capture.timeline import Timeline
+from tftrace._capture.sampling import Sampler
+from tftrace._capture.timeline import Stamp, Timeline
+from tftrace._capture.witnesses import RunUpKeeper
 from tftrace._compat import functions, internals, tensors
+from tftrace._compat.aliases import Nest, Tensor, TensorKey, Variable
+from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._graphs import cuts, dataflow
-from tftrace._graphs.dataflow import Flow
+from tftrace._graphs.dataflow import Flow, Node
 from tftrace._graphs.eager_program import EagerProgram
 from tftrace._graphs.gradients import densify, gradient_parts, source_names
 from tftrace._graphs.layout import Opener
-from tftrace._graphs.taps import Number
-from tftrace._log.events import Gradient, GradientSite, PathCut, Shape, Source
+from tftrace._graphs.taps import Number, Reduction
+from tftrace._log.events import Gradient, GradientSite, Location, PathCut, Shape, Source
 from tftrace._state import frames, places
 from tftrace._state.places import Owner
 from tftrace._witness.gradients import EagerStep, GradientTap
@@ -32,15 +37,19 @@ _site_ids = itertools.count()
 _MOST_SITES = 1024
 _MOST_EAGER_STEPS = 4
 
+Differentiated = Union[Tensor, Variable]
+# None where no path leads from the source to the target.
+GradientValue = Union[Tensor, tf.IndexedSlices, None]
+
 
 @dataclass
 class Taken:
-    """One call of `gradient`, while it is happening."""
+    """One call of `tape.gradient`, while it is happening. All of its lists are flat."""
 
     site: GradientSite
-    targets: list[Any]
-    sources: list[Any]
-    gradients: list[Any]
+    targets: list[Tensor]
+    sources: list[Differentiated]
+    gradients: list[GradientValue]
     span: Optional[TapeSpan]
 
     @functools.cached_property
@@ -49,7 +58,7 @@ class Taken:
             return dataflow.flow_of_graph(internals.default_graph())
         return EagerProgram(self.span.entries) if self.span and self.span.entries else None
 
-    def source_keys(self, index: int) -> list[int]:
+    def source_keys(self, index: int) -> list[TensorKey]:
         """The keys under which the flow knows a source."""
         source = self.sources[index]
         variable = tensors.as_variable(source)
@@ -63,20 +72,29 @@ class Taken:
 
 
 class GradientRecorder:
-    def __init__(self, timeline: Timeline, probes: Probes, eager_ops: EagerOps) -> None:
-        self._timeline, self._probes, self._eager_ops = timeline, probes, eager_ops
-        probes.handlers[GradientTap] = self
-        self.listeners: list[Callable[[Taken], None]] = []
-        self.on_non_finite: Callable[[], None] = lambda: None
-        self.first_eager_steps: dict[Any, EagerStep] = {}
+    """Emits a `Gradient` for each call, explains missing ones, and keeps a few eager steps for replay.
+
+    Each listener is told of every call that is the user's own, before its tap is placed.
+    """
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        sampler: Sampler,
+        run_up: RunUpKeeper,
+        eager_ops: EagerOps,
+        listeners: Sequence[Callable[[Taken], None]],
+    ) -> None:
+        self._timeline, self._sampler, self._run_up, self._eager_ops = timeline, sampler, run_up, eager_ops
+        self._listeners = listeners
+        self.first_eager_steps: dict[Optional[Location], EagerStep] = {}
         self.non_finite_steps: list[EagerStep] = []
-        self.names_by_handle: dict[int, str] = {}
-        self._sites: dict[Any, GradientSite] = {}
+        self.names_by_handle: dict[TensorKey, str] = {}
+        self._sites: dict[Hashable, GradientSite] = {}
         self._cut_sites: set[int] = set()
-        self._kept_bytes = 0
         self._non_finite = 0
 
-    def on_gradient(self, wrapped: Callable[..., Any], tape: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def on_gradient(self, wrapped: Callable[..., T], tape: tf.GradientTape, args: Args, kwargs: Kwargs) -> T:
         thread = self._eager_ops.thread
         paused = thread.paused
         # An outer tape differentiates through this backward pass; otherwise its ops are of no use.
@@ -84,19 +102,17 @@ class GradientRecorder:
         try:
             result = wrapped(*args, **kwargs)
             thread.paused = True
-            frames.unprofiled(
-                self._timeline.safely, self._record, tape, {**dict(zip(("target", "sources"), args)), **kwargs}, result
-            )
+            arguments = {**dict(zip(("target", "sources"), args)), **kwargs}
+            frames.unprofiled(self._timeline.safely, self._record, tape, arguments, result)
         finally:
             thread.paused = paused
         return result
 
-    def _record(self, tape: Any, arguments: dict[str, Any], result: Any) -> None:
+    def _record(self, tape: tf.GradientTape, arguments: Kwargs, result: Nest) -> None:
         span = self._eager_ops.span_of(tape)
         self._eager_ops.gradient_taken(tape)
-        targets = [
-            t for t in internals.differentiable_parts(tf.nest.flatten(arguments["target"])) if tensors.is_local(t)
-        ]
+        parts = internals.differentiable_parts(tf.nest.flatten(arguments["target"]))
+        targets = list(filter(tensors.is_local, parts))
         sources, gradients = tf.nest.flatten(arguments["sources"]), tf.nest.flatten(result)
         if not targets or len(sources) != len(gradients) or tensors.building_legacy_graph():
             return
@@ -104,8 +120,9 @@ class GradientRecorder:
         if is_inner and any(gradient is not None for gradient in gradients):
             return
         taken = Taken(self._site(sources, gradients, span), targets, sources, gradients, span)
-        for listener in self.listeners if not is_inner else ():
-            self._timeline.safely(listener, taken)
+        if not is_inner:
+            for listener in self._listeners:
+                self._timeline.safely(listener, taken)
         before = self._non_finite
         self._tap(taken)
         if any(source.missing for source in taken.site.sources) and taken.site.id not in self._cut_sites:
@@ -113,7 +130,9 @@ class GradientRecorder:
         if tf.executing_eagerly():
             self._keep_eager_step(taken, self._non_finite > before)
 
-    def _site(self, sources: list[Any], gradients: list[Any], span: Optional[TapeSpan]) -> GradientSite:
+    def _site(
+        self, sources: list[Differentiated], gradients: list[GradientValue], span: Optional[TapeSpan]
+    ) -> GradientSite:
         eager = tf.executing_eagerly()
         spot = places.user_spot(places.stack(sys._getframe()))
         names = source_names(sources)
@@ -121,62 +140,71 @@ class GradientRecorder:
             spot = span.location.file, span.location.line, span.location.function
             names = [f"argument {index} of the py_function" for index in range(len(sources))]
         shapes = tuple(map(tensors.static_shape, sources))
-        key = (spot, eager, tensors.replica_index(), tuple(names), shapes, tuple(map(type, gradients)))
+        replica = tensors.replica_index()
+        key = (spot, eager, replica, tuple(names), shapes, tuple(map(type, gradients)))
         if key not in self._sites or not eager:
             if len(self._sites) >= _MOST_SITES:
                 self._sites.clear()
             described = tuple(map(_describe, names, shapes, sources, gradients))
             location = spot and places.locate(spot)
-            self._sites[key] = GradientSite(
-                next(_site_ids), described, location, span.location if span else None, not eager, key[2]
-            )
-            for name, variable in zip(names, map(tensors.as_variable, sources)):
-                for part in tensors.components(variable) if variable is not None else ():
-                    self.names_by_handle[tensors.key_of(part.handle)] = name
+            tape_location = span.location if span else None
+            self._sites[key] = GradientSite(next(_site_ids), described, location, tape_location, not eager, replica)
+            self._note_names(names, sources)
         return self._sites[key]
 
+    def _note_names(self, names: list[str], sources: list[Differentiated]) -> None:
+        for name, variable in zip(names, map(tensors.as_variable, sources)):
+            if variable is not None:
+                for part in tensors.components(variable):
+                    self.names_by_handle[tensors.key_of(part.handle)] = name
+
     def _tap(self, taken: Taken) -> None:
-        target, present = taken.targets[0], [gradient for gradient in taken.gradients if gradient is not None]
+        site, target = taken.site, taken.targets[0]
         shape = tensors.static_shape(target)
-        numbers = [_norm_of(*pair) for pair in zip(taken.gradients, taken.site.sources) if pair[0] is not None]
-        numbers += [Number("dim", (target,), axis) for axis, size in enumerate(shape or ()) if size is None]
-        numbers += [Number("sum", (tensor,)) for tensor in taken.targets]
-        kept = [part for gradient in present for part in gradient_parts(gradient)]
-        groups = [] if tf.executing_eagerly() else [[target], *map(gradient_parts, present)]
-        names = tuple(tuple(part.name for part in group) for group in groups)
-        size = sum(4 * math.prod(size or 1 for size in s.shape or ()) for s in taken.site.sources if not s.sparse)
-        wanted = self._timeline.options.gradient_steps
-        if wanted and size > self._timeline.options.gradient_bytes:
-            self._timeline.unchecked("whole gradient tensors", "they do not fit the memory budget; norms are kept")
-        if not wanted or size > self._timeline.options.gradient_bytes or taken.site.replica:
-            kept = []
-        self._probes.take(GradientTap(taken.site, shape, len(present), names), numbers, kept)
+        numbers, present = [], []
+        for gradient, source in zip(taken.gradients, site.sources):
+            if gradient is not None:
+                present.append(gradient_parts(gradient))
+                numbers.append(_norm_of(present[-1], source))
+        numbers += [Number(Reduction.DIM, (target,), axis) for axis, size in enumerate(shape or ()) if size is None]
+        numbers += [Number(Reduction.SUM, (tensor,)) for tensor in taken.targets]
+        names: tuple[tuple[str, ...], ...] = ()
+        if not tf.executing_eagerly():
+            names = tuple(tuple(part.name for part in parts) for parts in [[target], *present])
+        dense_bytes = sum(4 * _element_count(source.shape) for source in site.sources if not source.sparse)
+        kept = []
+        if self._sampler.may_tap_gradients(dense_bytes) and not site.replica:
+            kept = [part for parts in present for part in parts]
+        handlers.take(self._timeline, self, GradientTap(site, shape, len(present), names), numbers, kept)
 
     def wants_tensors(self, _: GradientTap) -> bool:
-        options = self._timeline.options
-        return self._timeline.step in options.gradient_steps and self._kept_bytes < options.gradient_bytes
+        return self._sampler.wants_gradients()
 
-    def receive(self, tap: GradientTap, numbers: Optional[list[float]], opener: Opener) -> None:
+    def receive(self, tap: GradientTap, numbers: Optional[list[float]], opener: Opener, stamp: Optional[Stamp]) -> None:
+        """The numbers are half of each squared norm, the target's unknown sizes, and the sum of each target."""
         site, shape = tap.site, tap.target_shape
         if numbers is None:
-            self._timeline.emit(Gradient(site, None, shape))
+            self._timeline.emit(Gradient(site, None, shape), stamp)
             return
-        count = tap.norms
-        rest = numbers[count:]
+        norms = [math.sqrt(2 * half) for half in numbers[: tap.norms]]
+        rest = numbers[tap.norms :]
         if shape and None in shape:
             shape = tuple(int(rest.pop(0)) if size is None else size for size in shape)
-        norms = [math.sqrt(2 * half) for half in numbers[:count]]
-        whole = self._whole(site, opener()) if self.wants_tensors(tap) else None
-        self._timeline.emit(Gradient(site, sum(rest), shape, struct.pack(f"<{count}d", *norms), whole))
+        loss, whole = sum(rest), None
+        if stamp is None and self._sampler.wants_gradients():
+            whole = self._whole(site, opener())
+        self._timeline.emit(Gradient(site, loss, shape, struct.pack(f"<{tap.norms}d", *norms), whole), stamp)
         if not math.isfinite(sum(numbers)):
-            self._non_finite += 1
-            if not math.isfinite(sum(rest)):
-                self._timeline.suspect(
-                    "non-finite", f"the loss is {sum(rest)} at step {self._timeline.step}", site.location
-                )
-            self.on_non_finite()
+            self._note_non_finite(site, loss, stamp.step if stamp else self._timeline.step)
 
-    def _whole(self, site: GradientSite, held: Optional[list[Any]]) -> Optional[dict[str, np.ndarray]]:
+    def _note_non_finite(self, site: GradientSite, loss: float, step: int) -> None:
+        self._non_finite += 1
+        if not math.isfinite(loss):
+            self._timeline.suspect("non-finite", f"the loss is {loss} at step {step}", site.location)
+        self._sampler.note_non_finite()
+        self._run_up.pin()
+
+    def _whole(self, site: GradientSite, held: Optional[list[Tensor]]) -> Optional[dict[str, np.ndarray]]:
         if not held:
             return None
         parts, whole = iter(held), {}
@@ -185,12 +213,9 @@ class GradientRecorder:
                 continue
             array = tensors.host_view(next(parts))
             indices = tensors.host_view(next(parts)) if source.sparse else None
-            size = array.itemsize * math.prod(s or 1 for s in source.shape or ()) if source.sparse else array.nbytes
-            if self._kept_bytes + size > self._timeline.options.gradient_bytes:
-                self._timeline.unchecked("whole gradient tensors", "they do not fit the memory budget; norms are kept")
-                self._kept_bytes = self._timeline.options.gradient_bytes
+            size = array.itemsize * _element_count(source.shape) if source.sparse else array.nbytes
+            if not self._sampler.admit_gradient(size):
                 break
-            self._kept_bytes += size
             whole[source.name] = array.copy() if indices is None else densify(array, indices, source.shape)
         return whole or None
 
@@ -209,11 +234,11 @@ class GradientRecorder:
         for index, source in enumerate(taken.site.sources):
             if source.missing:
                 cut = cuts.find_cut(flow, taken.source_keys(index), targets, range(span.start, span.stop))
-                node = cut.node
-                owners = [places.owner_of(spot[0]) for spot in (node.stack() if node else ())]
-                in_library = next((o for o in owners if o in (Owner.USER, Owner.LIBRARY)), None) is Owner.LIBRARY
-                op = node.type if node and cut.how == "no-gradient" else ""
-                grouped[cut.how, op, node.location if node else None, in_library].append(source.name)
+                op, location, in_library = "", None, False
+                if cut.node is not None:
+                    op = cut.node.type if cut.how == "no-gradient" else ""
+                    location, in_library = cut.node.location, _is_in_library(cut.node)
+                grouped[cut.how, op, location, in_library].append(source.name)
         for (how, op, location, in_library), names in grouped.items():
             self._timeline.emit(PathCut(taken.site.id, tuple(names), how, op, location, in_library))
 
@@ -230,7 +255,7 @@ class GradientRecorder:
                 self.non_finite_steps.append(step)
 
 
-def _describe(name: str, shape: Shape, source: Any, gradient: Any) -> Source:
+def _describe(name: str, shape: Shape, source: Differentiated, gradient: GradientValue) -> Source:
     variable = tensors.as_variable(source)
     parts = [] if variable is None else tensors.components(variable)
     key = tensors.key_of(parts[0].handle) if parts else None
@@ -238,7 +263,21 @@ def _describe(name: str, shape: Shape, source: Any, gradient: Any) -> Source:
     return Source(name, shape, tf.as_dtype(source.dtype).name, variable is not None, gradient is None, sparse, key)
 
 
-def _norm_of(gradient: Any, source: Source) -> Number:
+def _norm_of(parts: list[Tensor], source: Source) -> Number:
     if source.sparse:
-        return Number("sparse_half_square", tuple(gradient_parts(gradient)), source.shape[0] if source.shape else None)
-    return Number("half_square", tuple(gradient_parts(gradient)))
+        return Number(Reduction.SPARSE_HALF_SQUARE, tuple(parts), source.shape[0] if source.shape else None)
+    return Number(Reduction.HALF_SQUARE, tuple(parts))
+
+
+def _element_count(shape: Shape) -> int:
+    """An unknown size counts as one."""
+    return math.prod([size or 1 for size in shape or ()])
+
+
+def _is_in_library(node: Node) -> bool:
+    """Whether a library, and not the user's own code, made the op."""
+    for file, _, _ in node.stack():
+        owner = places.owner_of(file)
+        if owner in (Owner.USER, Owner.LIBRARY):
+            return owner is Owner.LIBRARY
+    return False

@@ -1,23 +1,20 @@
 """Freezes what a recording has kept, as the input of a replay."""
 
-from collections.abc import Iterable
 from types import MappingProxyType
 from typing import Optional
 
+from tftrace._capture.graph_facts import taps_in
 from tftrace._capture.holders import holder_of
 from tftrace._capture.recorder import Recorder
-from tftrace._capture.traced import KeptCall, Traced
+from tftrace._capture.traced import BatchReads, KeptCall, Traced
 from tftrace._capture.updates import UpdateSite
 from tftrace._compat import functions, tensors
 from tftrace._compat.replaying import is_loss_scale
-from tftrace._graphs import taps
-from tftrace._graphs.draft import BatchRead
-from tftrace._graphs.layout import Opener
 from tftrace._graphs.library import Library
 from tftrace._state.guards import Guard
-from tftrace._witness.calls import Batch, Reason, VariableValue, Witness
+from tftrace._witness.calls import Batch, Reason, Witness
 from tftrace._witness.recorded import Recorded, RunUp, RunUpCall
-from tftrace._witness.traces import DatasetStage, Read, TraceFacts
+from tftrace._witness.traces import Read, TraceFacts
 
 
 def hand_over(recorder: Recorder) -> Recorded:
@@ -34,7 +31,7 @@ class _Handover:
 
     def recorded(self) -> Recorded:
         recorder = self._recorder
-        refused = [self._facts(traced) for traced in recorder.calls.refused if traced.witnesses]
+        refused = [self._facts(traced) for traced in recorder.calls.refused if traced.kept]
         for traced in recorder.traces.failed:
             if traced.stage and traced.replayable:
                 # Nothing calls a tf.data function, so there was no call to keep.
@@ -51,43 +48,44 @@ class _Handover:
         )
 
     def _run_up(self) -> Optional[RunUp]:
-        kept = self._recorder.calls.witnesses.before_non_finite
+        kept = self._recorder.run_up.before_non_finite
         if kept is None:
             return None
         calls = [
             RunUpCall(self._facts(traced), step, tuple(inputs), _opened(batches))
             for traced, step, inputs, batches in kept.calls
         ]
-        return RunUp(tuple(VariableValue(*pair) for pair in kept.variables.values()), tuple(calls))
+        return RunUp(tuple(kept.variables.values()), tuple(calls))
 
     def _facts(self, traced: Traced) -> TraceFacts:
         if traced not in self._frozen:
-            self._frozen[traced] = self._freeze(traced, tuple(map(_witness, traced.witnesses)))
+            self._frozen[traced] = self._freeze(traced, tuple(map(_witness, traced.kept)))
         return self._frozen[traced]
 
     def _freeze(self, traced: Traced, witnesses: tuple[Witness, ...]) -> TraceFacts:
         family = traced.family()
         # The outermost trace has the last word on a line's loop, and on a model's state.
         inside_out = family[::-1]
-        loops = {line: loop for member in inside_out for line, loop in member.loops.items() if loop}
+        loops = {line: loop for member in inside_out for line, loop in member.python.loops.items() if loop}
+        variables = traced.variables.parts if traced.usage.calls else ()
         return TraceFacts(
             event=traced.event,
             concrete=traced.concrete,
             function=traced.function,
             instance=traced.instance,
-            stage=DatasetStage(*traced.stage) if traced.stage else None,
-            reads=tuple(self._read(traced, guard) for _, guard in traced.owned_guards()),
+            stage=traced.stage,
+            reads=tuple(self._read(traced, guard) for guard in traced.all_guards()),
             writes=tuple(traced.all_writes()),
             impurities=tuple(traced.all_impurities()),
             loops=MappingProxyType(loops),
-            models=tuple(held for member in inside_out for held in member.models),
-            unbuilt=tuple(held for member in family for held in member.unbuilt),
-            variables=tuple(traced.variables),
-            reads_iterator=traced.reads_iterator,
-            loss_scales=frozenset(tensors.key_of(part.handle) for part in traced.variables if is_loss_scale(part)),
+            models=tuple(held for member in inside_out for held in member.python.models),
+            unbuilt=tuple(held for member in family for held in member.python.unbuilt),
+            variables=variables,
+            reads_iterator=traced.graph.reads_iterator,
+            loss_scales=frozenset(tensors.key_of(part.handle) for part in variables if is_loss_scale(part)),
             scales_loss=_scales_loss(traced),
-            calls=traced.calls,
-            passes=traced.passes,
+            calls=traced.usage.calls,
+            passes=self._recorder.datasets.passes(traced),
             witnesses=witnesses,
         )
 
@@ -113,14 +111,14 @@ def _witness(kept: KeptCall) -> Witness:
         call=kept.call,
         arguments=kept.arguments,
         inputs=tuple(kept.inputs),
-        variables=None if kept.variables is None else tuple(VariableValue(*pair) for pair in kept.variables),
-        state=tuple(kept.state),
+        variables=kept.variables,
+        state=kept.state,
         batches=_opened(kept.batches) if kept.batches else None,
-        ops_before=kept.before,
+        ops_before=kept.ops_before,
     )
 
 
-def _opened(reads: Iterable[tuple[BatchRead, Opener]]) -> tuple[Batch, ...]:
+def _opened(reads: BatchReads) -> tuple[Batch, ...]:
     batches = [read.tensors(opener) for read, opener in reads]
     return tuple(tuple(batch) for batch in batches if batch is not None)
 
@@ -128,6 +126,5 @@ def _opened(reads: Iterable[tuple[BatchRead, Opener]]) -> tuple[Batch, ...]:
 def _scales_loss(traced: Traced) -> bool:
     if traced.concrete is None:
         return False
-    graphs = Library(functions.atomic_of(traced.concrete)).graphs()
-    receivers = [tap.receiver for graph in graphs for tap in taps.taps_of(graph)]
+    receivers = [tap.receiver for tap in taps_in(Library(functions.atomic_of(traced.concrete)))]
     return any(isinstance(site, UpdateSite) and site.optimizer.scales_loss for site in receivers)

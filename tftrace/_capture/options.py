@@ -13,9 +13,11 @@ _MIB = 1 << 20
 
 @dataclass(frozen=True)
 class Options:
+    """The checked arguments of one recording, and the shares of its memory budget."""
+
     path: Optional[Path]
     taps: bool
-    watch: tuple[Any, ...]
+    watch: tuple[object, ...]
     warn: bool
     gradient_steps: Container[int]
     memory_bytes: int
@@ -60,7 +62,7 @@ def check_options(**given: Any) -> Options:
     )
 
 
-def _watched(watch: Any) -> tuple[Any, ...]:
+def _watched(watch: object) -> tuple[object, ...]:
     if not isinstance(watch, (list, tuple, set)):
         raise TypeError(f"watch must be a list of functions, layers or models, not {type(watch).__name__}")
     for item in watch:
@@ -69,7 +71,7 @@ def _watched(watch: Any) -> tuple[Any, ...]:
     return tuple(watch)
 
 
-def _steps(steps: Any) -> Container[int]:
+def _steps(steps: object) -> Container[int]:
     if type(steps) is int and steps >= 0:
         return range(steps)
     if isinstance(steps, range):
@@ -79,7 +81,7 @@ def _steps(steps: Any) -> Container[int]:
     raise ValueError(f"keep_gradients must be a number of first steps or a collection of steps, not {steps!r}")
 
 
-def _bytes(name: str, mebibytes: Any) -> int:
+def _bytes(name: str, mebibytes: object) -> int:
     if isinstance(mebibytes, bool) or not isinstance(mebibytes, (int, float)) or not 1 <= mebibytes < float("inf"):
         raise ValueError(f"{name} must be a number of at least 1, not {mebibytes!r}")
     return int(mebibytes * _MIB)

@@ -5,56 +5,79 @@ import json
 import os
 import platform
 from collections.abc import Iterator
-from typing import Any, Callable, Optional
+from types import CodeType, FrameType, FunctionType
+from typing import Callable, Optional
 
 import tensorflow as tf
 
 from tftrace._capture.calls import CallRecorder
-from tftrace._capture.comparison.recorder import ComparisonRecorder
+from tftrace._capture.comparison.recorder import ComparisonRecorder, ForwardTap
 from tftrace._capture.datasets import DatasetRecorder
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.gradients import GradientRecorder
 from tftrace._capture.options import Options
 from tftrace._capture.probes import Probes
+from tftrace._capture.sampling import Sampler
 from tftrace._capture.state_changes import StateWatcher
+from tftrace._capture.tapping import Tapping
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Traced
 from tftrace._capture.tracing import TraceRecorder
-from tftrace._capture.twins import Twins
-from tftrace._capture.updates import UpdateRecorder
-from tftrace._capture.values import ValueRecorder
+from tftrace._capture.updates import UpdateRecorder, UpdateSite
+from tftrace._capture.uses import UseRecorder
+from tftrace._capture.values import ValueRecorder, ValueTap
+from tftrace._capture.witnesses import RunUpKeeper, Witnesses
 from tftrace._compat import check, internals, keras, training
-from tftrace._compat.patching import Hook, Patches
+from tftrace._compat.aliases import Dataset, DatasetIterator, Layer
+from tftrace._compat.patching import Args, Hook, Kwargs, Patches, Replacer, T
 from tftrace._log.events import Event, Progress, Raised, Section, Seeded, Started
 from tftrace._state import frames, places
 from tftrace._version import __version__
+from tftrace._witness.gradients import GradientTap
 
 
 class Recorder:
+    """Lives as long as its log. Each part is built after the parts that it needs, and is complete when made."""
+
     def __init__(self, options: Options) -> None:
-        timeline = self.timeline = Timeline(options)
-        self.probes = Probes(timeline)
-        self.traces = TraceRecorder(timeline)
-        self.eager_ops = EagerOps(timeline)
-        self.state = StateWatcher(timeline)
-        self.twins = Twins(timeline, self.probes)
-        self.calls = CallRecorder(timeline, self.traces, self.state, self.twins, self.eager_ops)
-        self.gradients = GradientRecorder(timeline, self.probes, self.eager_ops)
-        self.updates = UpdateRecorder(timeline, self.probes, self.eager_ops)
-        self.datasets = DatasetRecorder(timeline, self.traces, self.calls)
-        self.values = ValueRecorder(timeline, self.probes, self.traces.converted)
-        self.comparison = ComparisonRecorder(timeline, self.probes, self.eager_ops, self.traces)
-        self.gradients.listeners.append(self.comparison.on_gradient)
-        self.calls.before_call = self.comparison.before_call
-        self.calls.steps_to_next_look = self.comparison.steps_to_next_look
-        self.eager_ops.on_early_op = self._patch_keras
-        self.traces.on_traced = self._on_traced
-        self.gradients.on_non_finite = self.calls.saw_non_finite
-        self.gradients.listeners.append(self.values.on_gradient)
         self.patches = Patches()
         self.running = False
         self._keras_patched: set[str] = set()
         self._undo = contextlib.ExitStack()
+        converted: dict[CodeType, FunctionType] = {}
+
+        timeline = self.timeline = Timeline(options)
+        sampler = self.sampler = Sampler(timeline)
+        self.values = ValueRecorder(timeline, converted)
+        on_frame_end = self._on_frame_end if self.values.functions else None
+        self.traces = TraceRecorder(timeline, converted, self._on_traced, on_frame_end)
+        self.eager_ops = EagerOps(timeline, on_early_op=self._patch_keras)
+        self.state = StateWatcher(timeline)
+        self.witnesses = Witnesses(timeline, self.traces.known)
+        self.run_up = RunUpKeeper(timeline)
+        self.comparison = ComparisonRecorder(timeline, sampler.schedule, self.eager_ops, self.traces)
+        listeners = self.comparison.on_gradient, self.values.on_gradient
+        self.gradients = GradientRecorder(timeline, sampler, self.run_up, self.eager_ops, listeners)
+        self.updates = UpdateRecorder(timeline, self.eager_ops)
+        probes = Probes(
+            timeline,
+            {GradientTap: self.gradients, UpdateSite: self.updates, ValueTap: self.values, ForwardTap: self.comparison},
+        )
+        self.tapping = Tapping(timeline, sampler, probes)
+        uses = UseRecorder(sampler, self.state, self.witnesses)
+        self.datasets = DatasetRecorder(timeline, self.traces, uses)
+        self.calls = CallRecorder(
+            timeline,
+            sampler=sampler,
+            traces=self.traces,
+            uses=uses,
+            witnesses=self.witnesses,
+            run_up=self.run_up,
+            tapping=self.tapping,
+            eager_ops=self.eager_ops,
+            datasets=self.datasets,
+            comparison=self.comparison,
+        )
 
     def _tensorflow_hooks(self) -> dict[str, Hook]:
         return {
@@ -62,7 +85,7 @@ class Recorder:
             "run": self.calls.on_run,
             "trace": self._with_keras_patched(self.traces.on_trace),
             "convert": self.traces.on_convert,
-            "define": self.twins.on_define,
+            "define": self.tapping.on_define,
             "tape_on": self._with_keras_patched(self.eager_ops.on_tape_on),
             "tape_off": self.eager_ops.on_tape_off,
             "gradient": self.gradients.on_gradient,
@@ -74,7 +97,7 @@ class Recorder:
             "seed": self._on_seed,
         }
 
-    def _hot_hooks(self) -> dict[str, Callable[[Any], Any]]:
+    def _hot_hooks(self) -> dict[str, Replacer]:
         return {
             "fast_op": self.eager_ops.hook_for(fast=True),
             "slow_op": self.eager_ops.hook_for(fast=False),
@@ -82,12 +105,15 @@ class Recorder:
         }
 
     def _keras_hooks(self, method: str) -> dict[str, list[Hook]]:
+        on_layer_call: list[Hook] = [self.comparison.layers.on_call]
+        if self.values.layers:
+            on_layer_call.append(self.values.on_layer_call)
         return {
             "update": [self.updates.hook_for(method)],
             "learning_rate": [self.updates.on_learning_rate],
             "new_optimizer": [self.updates.on_new_optimizer],
             "layer_set": [self._on_layer_set],
-            "layer_call": [self.comparison.layers.on_call, *[self.values.on_layer_call] * bool(self.values.layers)],
+            "layer_call": on_layer_call,
             "new_layer": [self.comparison.origins.on_new_layer],
             "add_weight": [self.comparison.origins.on_add_weight],
             "compile": [self.comparison.origins.on_compile],
@@ -100,12 +126,13 @@ class Recorder:
             if self.timeline.stream:
                 undo.callback(self.timeline.stream.close)
             undo.callback(self.patches.undo)
-            for owner, name in internals.TRACING_HOT_SPOTS if frames.USES_PROFILER else ():
-                self.patches.replace(owner, name, self.traces.frame_hook.deaf)
+            if frames.USES_PROFILER:
+                for owner, name in internals.TRACING_HOT_SPOTS:
+                    self.patches.replace(owner, name, self.traces.frame_hook.deaf)
             for role, hook in self._tensorflow_hooks().items():
-                self.patches.wrap(*internals.TARGETS[role][:2], hook)
+                self.patches.wrap(internals.TARGETS[role].owner, internals.TARGETS[role].name, hook)
             for role, make in self._hot_hooks().items():
-                self.patches.replace(*internals.TARGETS[role][:2], make)
+                self.patches.replace(internals.TARGETS[role].owner, internals.TARGETS[role].name, make)
             for owner, name in training.CONSTRUCTORS:
                 self.patches.wrap(owner, name, self.comparison.origins.on_new)
             self._patch_keras()
@@ -114,36 +141,31 @@ class Recorder:
                 Started({**versions, **keras.versions()}, places.here(), self.timeline.options.taps, _worker())
             )
             self.values.announce()
-            if self.values.functions:
-                self.traces.on_frame_end = self.values.on_frame_end
-                if not undo.enter_context(self.traces.frame_hook.listening()):
-                    self.timeline.unchecked("watched functions", "a profiler is active")
+            if self.values.functions and not undo.enter_context(self.traces.frame_hook.listening()):
+                self.timeline.unchecked("watched functions", "a profiler is active")
             self.running = True
             self._undo = undo.pop_all()
 
     def stop(self, error: Optional[BaseException]) -> None:
         with self._undo:
             self.running = self.eager_ops.enabled = self.patches.enabled = False
-            self.twins.detach_all()
-            self.eager_ops.settle()
-            self.calls.witnesses.forget_run_up()
+            self.tapping.detach_all()
+            self.eager_ops.end_detail()
+            self.run_up.forget_unpinned()
             self.timeline.flush()
             self.timeline.safely(self.comparison.stop)
             if error is not None:
                 self.timeline.emit(Raised(places.failure_of(error), left_block=True))
-            self.timeline.emit(Progress(dict(self.calls.calls_by_trace), finished=True))
+            self.timeline.emit(Progress(dict(self.sampler.calls_by_trace), finished=True))
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Nothing is recorded inside this block, in which a replay runs the user's code again."""
         was_enabled = self.patches.enabled, self.eager_ops.enabled
-        on_frame_end = self.traces.on_frame_end
         try:
             self.patches.enabled = self.eager_ops.enabled = False
-            self.traces.on_frame_end = None
             yield
         finally:
-            self.traces.on_frame_end = on_frame_end
             self.patches.enabled, self.eager_ops.enabled = was_enabled
 
     def events(self) -> list[Event]:
@@ -151,7 +173,7 @@ class Recorder:
         if self.running:
             last = events[-1]
             events.append(
-                Progress(dict(self.calls.calls_by_trace), order=last.order, time=last.time, step=self.timeline.step)
+                Progress(dict(self.sampler.calls_by_trace), order=last.order, time=last.time, step=self.timeline.step)
             )
         return events
 
@@ -173,40 +195,40 @@ class Recorder:
                     self.patches.wrap(owner, method, hook)
 
     def _with_keras_patched(self, hook: Hook) -> Hook:
-        def patched_first(*arguments: Any) -> Any:
+        def patched_first(wrapped: Callable[..., T], instance: object, args: Args, kwargs: Kwargs) -> T:
             self.timeline.safely(self._patch_keras)
-            return hook(*arguments)
+            return hook(wrapped, instance, args, kwargs)
 
         return patched_first
 
     def _on_traced(self, traced: Traced) -> None:
         self.state.follow_layers(traced)
-        self.calls.witnesses.limit_traces()
-        self.timeline.safely(self._keep_from_replay_alone, traced)
+        self.witnesses.limit_traces()
         if traced.event.parent is None:
             self.comparison.layers.forget()
 
-    def _keep_from_replay_alone(self, traced: Traced) -> None:
-        """Replaying a collective would wait for the other workers, and even tracing one again uses up its key."""
-        if traced.replayable and training.has_collectives(traced.concrete):
-            traced.replayable = False
-            self.timeline.unchecked(traced.event.function, "it talks to other workers, so it cannot be replayed alone")
+    def _on_frame_end(self, frame: FrameType) -> None:
+        if self.patches.enabled:
+            self.values.on_frame_end(frame)
 
-    def _on_iterate(self, wrapped: Callable[..., Any], iterator: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-        self.timeline.safely(self.comparison.feeds.note_pipeline, args[0])
+    def _on_iterate(self, wrapped: Callable[..., T], iterator: DatasetIterator, args: Args, kwargs: Kwargs) -> T:
+        self.timeline.safely(self._note_pipeline, *args)
         return self.datasets.on_iterate(wrapped, iterator, args, kwargs)
 
-    def _on_layer_set(self, wrapped: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    def _note_pipeline(self, dataset: Dataset, *_: object) -> None:
+        self.comparison.feeds.note_pipeline(dataset)
+
+    def _on_layer_set(self, wrapped: Callable[..., T], layer: Layer, args: Args, kwargs: Kwargs) -> T:
         if args[0] == "trainable":
             self.timeline.safely(self.comparison.origins.note_trainable, layer)
         return self.state.on_layer_set(wrapped, layer, args, kwargs)
 
-    def _on_seed(self, wrapped: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _on_seed(self, wrapped: Callable[..., T], _: object, args: Args, kwargs: Kwargs) -> T:
         result = wrapped(*args, **kwargs)
-        self.timeline.safely(self._note_seed, args[0])
+        self.timeline.safely(self._note_seed, *args)
         return result
 
-    def _note_seed(self, seed: Any) -> None:
+    def _note_seed(self, seed: Optional[int], *_: object) -> None:
         self.timeline.emit(Seeded(None if seed is None else int(seed), places.here()))
 
 
@@ -219,9 +241,9 @@ def _worker() -> Optional[str]:
         return None
 
 
-def patch_points() -> dict[tuple[Any, str], Any]:
+def patch_points() -> dict[tuple[object, str], object]:
     """What stands now at each (owner, name) that a recording may patch."""
-    points = [*(target[:2] for target in internals.TARGETS.values()), *internals.TRACING_HOT_SPOTS]
-    points += training.CONSTRUCTORS
-    points += [target[1:] for package in keras.loaded_packages() for target in keras.targets(package)]
+    points = [(target.owner, target.name) for target in internals.TARGETS.values()]
+    points += [*internals.TRACING_HOT_SPOTS, *training.CONSTRUCTORS]
+    points += [(owner, name) for package in keras.loaded_packages() for _, owner, name in keras.targets(package)]
     return {(owner, name): vars(owner)[name] for owner, name in points}

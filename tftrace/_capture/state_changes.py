@@ -2,22 +2,24 @@
 
 import sys
 import weakref
-from typing import Any, Callable, Optional
+from typing import Callable, Optional
 
 from tftrace._capture.holders import holder_of
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Traced
+from tftrace._compat.aliases import Layer
+from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._log.events import Location, StateChange
 from tftrace._state import impure, places, syntax
-from tftrace._state.guards import Guard, GuardSet
+from tftrace._state.guards import Guard
 from tftrace._state.places import Owner
 
 _CHANGES_LISTED = 16
-_THOROUGH_CALLS = 4
-LONGEST_UNCHECKED = 1024
 
 
 class StateWatcher:
+    """Emits a `StateChange` when a guard's value changes, with the line that wrote it where that can be found."""
+
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         # id(layer) -> attribute -> the line that last set it. Keras 2 layers cannot always be hashed.
@@ -25,30 +27,29 @@ class StateWatcher:
         self._write_lines: weakref.WeakKeyDictionary[Guard, Optional[Location]] = weakref.WeakKeyDictionary()
 
     def follow_layers(self, traced: Traced) -> None:
-        for guard in traced.guards:
+        for guard in traced.python.guards:
             if guard.owner is not None:
                 self._layer_writes.setdefault(id(guard.owner), {})
 
-    def on_layer_set(self, wrapped: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    def on_layer_set(self, wrapped: Callable[..., T], layer: Layer, args: Args, kwargs: Kwargs) -> T:
         if id(layer) in self._layer_writes and not args[0].startswith("_"):
             self._timeline.safely(self._note_write, layer, args[0])
         return wrapped(*args, **kwargs)
 
-    def _note_write(self, layer: Any, name: str) -> None:
+    def _note_write(self, layer: Layer, name: str) -> None:
         self._layer_writes[id(layer)][name] = places.here()
 
-    def check(self, traced: Traced) -> bool:
+    def check(self, traced: Traced, thorough: bool) -> bool:
         """Whether something has changed that had not changed before."""
-        calls = traced.calls
-        if traced.guard_set is None:
-            traced.guard_set = GuardSet([guard for _, guard in traced.owned_guards()])
+        calls = traced.usage.calls
         if calls == 1 and self._timeline.options.warn:
             self._warn_of_skipped_python(traced)
         fresh = False
-        for guard in traced.guard_set.changed(thorough=calls == next_thorough_call(calls)):
+        for guard in traced.guard_set.changed(thorough):
             fresh = fresh or not guard.changes
             guard.remember(self._timeline.step, calls)
-            if guard.changes <= _CHANGES_LISTED or guard.changes & (guard.changes - 1) == 0:
+            is_power_of_two = guard.changes & (guard.changes - 1) == 0
+            if guard.changes <= _CHANGES_LISTED or is_power_of_two:
                 self._report(traced, guard)
         return fresh
 
@@ -59,7 +60,10 @@ class StateWatcher:
         self._timeline.emit(StateChange(traced.event.id, access, value, written_at, differs, holder_of(guard)))
         if differs and not access.only_printed:
             message = f"{access.path} is now {value}, but the graph of {traced.event.function} keeps {access.value}"
-            self._timeline.suspect("stale-state", message, (guard.owner is not None and written_at) or access.location)
+            # Keras itself reads a layer's setting, so the line that set it says more.
+            is_keras_setting = guard.owner is not None
+            location = written_at if is_keras_setting and written_at else access.location
+            self._timeline.suspect("stale-state", message, location)
 
     def written_at(self, traced: Traced, guard: Guard) -> Optional[Location]:
         if guard not in self._write_lines:
@@ -81,21 +85,16 @@ class StateWatcher:
                     self._timeline.suspect("lost-side-effect", message, write.location)
 
 
-def next_thorough_call(calls: int) -> int:
-    """The first call, from this one on, that checks whole containers."""
-    if calls < _THOROUGH_CALLS:
-        return calls
-    return min(1 << (calls - 1).bit_length(), calls + -calls % LONGEST_UNCHECKED)
-
-
 def _search_for_write(traced: Traced, guard: Guard) -> Optional[Location]:
     """Nothing sees an ordinary write happen, so this reads the source, and answers only if one line fits."""
-    running = [spot for spot in places.stack(sys._getframe()) if places.owner_of(spot[0]) is Owner.USER]
-    files = sorted({spot[0] for spot in running}.union(*(member.user_files for member in traced.family())))
-    lines = sorted(spot for spot in set(syntax.mentions(files, guard.name, writing=True)) if spot[2] != "__init__")
+    stack = places.stack(sys._getframe())
+    running = {(file, function) for file, _, function in stack if places.owner_of(file) is Owner.USER}
+    files = {file for file, _ in running}.union(*(member.python.user_files for member in traced.family()))
+    writes = set(syntax.mentions(sorted(files), guard.name, writing=True))
+    lines = sorted((file, line, function) for file, line, function in writes if function != "__init__")
     if len(lines) > 1 and not guard.route.hops and guard.owner is None:
         # A variable's first assignment is its definition.
         lines = lines[1:]
-    active = {(file, function) for file, _, function in running}
-    lines = [spot for spot in lines if (spot[0], spot[2]) in active] or lines if len(lines) > 1 else lines
+    if len(lines) > 1:
+        lines = [(file, line, function) for file, line, function in lines if (file, function) in running]
     return places.locate(lines[0]) if len(lines) == 1 else None

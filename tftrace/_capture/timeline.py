@@ -3,7 +3,7 @@
 import threading
 import time
 import warnings
-from typing import Any, Callable, Optional, TypeVar
+from typing import Callable, NamedTuple, Optional, TypeVar
 
 from tftrace._capture.options import Options
 from tftrace._errors import DivergenceWarning
@@ -16,25 +16,34 @@ T = TypeVar("T")
 _LONGEST_LAG = 64
 
 
+class Stamp(NamedTuple):
+    """When something happened whose events are emitted only later."""
+
+    step: int
+    call: Optional[int]
+    time: float
+
+
 class _ThreadState(threading.local):
+    """The number of the tf.function call that is running on this thread."""
+
     call: Optional[int] = None
 
 
 class Timeline:
+    """Puts the events of one recording in order, into the buffer and the stream. `step` and `order` only grow."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self.buffer = EventBuffer(options.event_bytes, options.value_bytes)
         self.stream: Optional[Stream] = None
         self.step = 0
-        # Before this step, nothing wants tensors or weights.
-        self.routine_steps = 0
         self.thread = _ThreadState()
         self.order = 0
         self._lock = threading.RLock()
-        self._pending: list[tuple[int, Optional[int], float, Callable[..., None], tuple[Any, ...]]] = []
-        # While work that was put off runs: when it was due.
-        self._time = 0.0
-        self._said: set[Any] = set()
+        # The fields of a stamp, then the work and its arguments. A named tuple would cost a routine call more.
+        self._pending: list[tuple[int, Optional[int], float, Callable[..., None], tuple[object, ...]]] = []
+        self._said: set[object] = set()
 
     def open_stream(self) -> None:
         path = self.options.path
@@ -48,21 +57,27 @@ class Timeline:
         self.unchecked("the log file", message)
         warnings.warn(f"tftrace: {message}", stacklevel=1)
 
-    def emit(self, event: Event) -> None:
+    def emit(self, event: Event, stamp: Optional[Stamp] = None) -> None:
+        """Without a stamp the event happens now, and an update ends the step."""
         with self._lock:
-            if self._pending:
-                self.flush()
-            event.order, event.step, event.call = self.order, self.step, self.thread.call
-            event.time, event.thread = self._time or time.time(), threading.get_ident()
+            if stamp is not None:
+                event.step, event.call, event.time = stamp
+            else:
+                if self._pending:
+                    self.flush()
+                event.step, event.call, event.time = self.step, self.thread.call, time.time()
+                if type(event) is Update:
+                    self.step += 1
+            event.order, event.thread = self.order, threading.get_ident()
             self.order += 1
-            if type(event) is Update:
-                self.step += 1
             self.buffer.add(event)
             if self.stream:
                 self.stream.put(event)
 
-    def later(self, updates: int, work: Callable[..., None], *args: Any) -> None:
+    def later(self, updates: int, work: Callable[..., None], *args: object) -> None:
         """Puts off work that will emit this many updates, keeping its place among the events.
+
+        The work is called with a `Stamp` and then the arguments, and must emit its events with that stamp.
 
         Reading a value from an accelerator now would wait for the device, and on a CPU, Python that runs
         between two short graphs finds its caches cold: a batch of it costs much less.
@@ -76,19 +91,15 @@ class Timeline:
     def flush(self) -> None:
         with self._lock:
             pending, self._pending = self._pending, []
-            step, call = self.step, self.thread.call
-            try:
-                for self.step, self.thread.call, self._time, work, args in pending:
-                    self.safely(work, *args)
-            finally:
-                self.step, self.thread.call, self._time = max(step, self.step), call, 0.0
+            for step, call, due, work, args in pending:
+                self.safely(work, Stamp(step, call, due), *args)
 
     def events(self) -> list[Event]:
         with self._lock:
             self.flush()
             return self.buffer.events()
 
-    def first_time(self, key: Any) -> bool:
+    def first_time(self, key: object) -> bool:
         seen = key in self._said
         self._said.add(key)
         return not seen
@@ -102,7 +113,7 @@ class Timeline:
             file, line = (location.file, location.line) if location else ("<unknown>", 0)
             warnings.warn_explicit(f"tftrace suspects {kind}: {message}", DivergenceWarning, file, line)
 
-    def safely(self, work: Callable[..., T], *args: Any) -> Optional[T]:
+    def safely(self, work: Callable[..., T], *args: object) -> Optional[T]:
         """Runs a piece of tftrace's own work. If it fails, the log says so and training goes on."""
         try:
             return work(*args)
@@ -114,5 +125,6 @@ class Timeline:
                 raise RuntimeError(f"tftrace failed in {work.__qualname__}: {error!r}") from error
             if self.first_time((work.__qualname__, type(error))):
                 spot = places.traceback_spots(error.__traceback__)[0]
-                self.emit(InternalError(work.__qualname__, places.failure_of(error, places.locate(spot))))
+                stamp = next((arg for arg in args if type(arg) is Stamp), None)
+                self.emit(InternalError(work.__qualname__, places.failure_of(error, places.locate(spot))), stamp)
             return None

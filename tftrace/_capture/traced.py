@@ -1,77 +1,122 @@
 """What a recording keeps about one trace, besides its event."""
 
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Optional
+from types import MappingProxyType
+from typing import Final, NamedTuple, Optional, Union
 
+from tftrace._capture.graph_facts import GraphFacts
+from tftrace._compat import functions, tensors
+from tftrace._compat.aliases import Arguments, ConcreteFunction, Function, Tensor, Variable
 from tftrace._graphs.draft import BatchRead
 from tftrace._graphs.eager_program import EagerProgram
 from tftrace._graphs.layout import Opener
 from tftrace._log.events import Location, Trace
-from tftrace._state.guards import Guard, GuardSet, Route
+from tftrace._state.guards import Guard, GuardSet
 from tftrace._state.observer import Impurity, Write
-from tftrace._state.saved import Saved
-from tftrace._witness.calls import Reason
+from tftrace._witness.calls import Held, Reason, VariableValue
+from tftrace._witness.traces import DatasetStage
+
+# What a graph is given in one call, its captures included.
+Inputs = list[Union[Tensor, Variable]]
+# What a call read from its iterators. The list is filled when the call's outputs are read, which may be later.
+BatchReads = list[tuple[BatchRead, Opener]]
+# A file and a line number.
+Line = tuple[str, int]
 
 
 @dataclass(eq=False)
 class KeptCall:
-    """One call, saved completely enough to run again."""
+    """A witness while the recording runs. Only `Witnesses` makes and changes it; `handover` freezes it."""
 
     reason: Reason
     step: int
     call: int
     # As the user passed them, where the call came through a tf.function.
-    arguments: Optional[tuple[tuple[Any, ...], dict[str, Any]]]
-    # The tensors that the graph was given, its captures included.
-    inputs: list[Any]
-    # (handle, value before the call); None where they did not fit the budget.
-    variables: Optional[list[tuple[Any, Any]]]
-    state: list[tuple[Route, Saved]]
-    batches: list[tuple[BatchRead, Opener]] = field(default_factory=list)
+    arguments: Optional[Arguments]
+    inputs: Inputs
+    # None where they did not fit the budget.
+    variables: Optional[tuple[VariableValue, ...]]
+    state: tuple[Held, ...]
+    batches: BatchReads
     # The eager ops that led to the call, when a tape outside it was recording.
-    before: Optional[EagerProgram] = None
-    bytes: int = 0
+    ops_before: Optional[EagerProgram]
+    bytes: int
+
+
+class PythonFacts(NamedTuple):
+    """What a function's own Python did while it was traced. Empty for a trace that is older than the block."""
+
+    guards: tuple[Guard, ...] = ()
+    writes: tuple[Write, ...] = ()
+    impurities: tuple[Impurity, ...] = ()
+    # For each line that was traced inside a loop of the graph, the innermost such loop.
+    loops: Mapping[Line, Optional[Location]] = MappingProxyType({})
+    user_files: frozenset[str] = frozenset()
+    # The Keras models that it used, as they were compiled then.
+    models: tuple[Held, ...] = ()
+    # For a failed trace: the Keras objects that it began to build, as they were before.
+    unbuilt: tuple[Held, ...] = ()
+
+
+class UsedVariables(NamedTuple):
+    """The variables of a trace, with one part for each replica, and what a snapshot of them is charged."""
+
+    parts: tuple[Variable, ...]
+    bytes: int
+
+
+@dataclass(eq=False)
+class Usage:
+    """How a trace has been called so far. Only `Sampler` changes it."""
+
+    calls: int = 0
+    # The timeline's order at the latest call.
+    last_call: int = -1
+    # From this call on, the trace is not routine until the sampler plans again.
+    routine_until_call: int = 0
 
 
 @dataclass(eq=False)
 class Traced:
-    event: Trace
-    # None where tracing failed.
-    concrete: Optional[Any]
-    function: Optional[Any]
-    # tf.function holds the instance of a method weakly, and a replay needs it.
-    instance: Optional[Any] = None
-    guards: list[Guard] = field(default_factory=list)
-    writes: list[Write] = field(default_factory=list)
-    impurities: list[Impurity] = field(default_factory=list)
-    # (file, line) -> the loop in the graph that the line was traced in, once for all its passes.
-    loops: dict[tuple[str, int], Optional[Location]] = field(default_factory=dict)
-    callees: list["Traced"] = field(default_factory=list)
-    user_files: set[str] = field(default_factory=set)
-    # For a tf.data function: its wrapper and the dataset that feeds it.
-    stage: Optional[tuple[Any, Any]] = None
-    replayable: bool = True
-    models: list[tuple[Route, Saved]] = field(default_factory=list)
-    # For a failed trace: the state of what it began to build.
-    unbuilt: list[tuple[Route, Saved]] = field(default_factory=list)
+    """One trace, from the end of tracing until the recording lets it go.
 
-    calls: int = 0
-    # Before this many calls, one needs no more than its guards checked and its numbers read.
-    routine_calls: int = 0
-    # For a tf.data function: how many iterators have run it.
-    passes: int = 0
-    last_call: int = -1
-    guard_set: Optional[GuardSet] = None
-    witnesses: list[KeptCall] = field(default_factory=list)
-    variables: list[Any] = field(default_factory=list)
-    variable_bytes: int = 0
-    updates_variables: bool = False
-    taps: list[Any] = field(default_factory=list)
-    untapped: bool = False
-    # Where a call may take any number of steps: the update whose optimizer counts them.
-    counted_by: Optional[Any] = None
-    reads_iterator: bool = False
-    takes_gradients: bool = False
+    `TraceRecorder` makes it with everything that tracing showed. The three parts that follow from calls each
+    have one owner. They hang here, and not in their owners' tables, so that a routine call needs one lookup.
+    """
+
+    event: Final[Trace]
+    # None where tracing failed.
+    concrete: Final[Optional[ConcreteFunction]]
+    function: Final[Optional[Function]]
+    # tf.function holds the instance of a method weakly, and a replay needs it.
+    instance: Final[Optional[object]]
+    stage: Final[Optional[DatasetStage]]
+    replayable: Final[bool]
+    python: Final[PythonFacts]
+    callees: Final[tuple["Traced", ...]]
+
+    usage: Usage = field(default_factory=Usage)
+    # Owned by `Witnesses`.
+    kept: list[KeptCall] = field(default_factory=list)
+    # Replaced once, by `Tapping.prepare` at the first call.
+    graph: GraphFacts = field(default_factory=GraphFacts)
+
+    @functools.cached_property
+    def variables(self) -> UsedVariables:
+        """Reading this keeps the variables alive, so it is read only for a trace that has been used."""
+        if self.concrete is None:
+            return UsedVariables((), 0)
+        wholes = functions.variables_of(self.concrete)
+        if self.stage:
+            return UsedVariables(tuple(wholes), 0)
+        parts = tuple(part for whole in wholes for part in tensors.components(whole))
+        return UsedVariables(parts, sum((part.shape.num_elements() or 0) * part.dtype.size for part in parts))
+
+    @functools.cached_property
+    def guard_set(self) -> GuardSet:
+        return GuardSet(self.all_guards())
 
     def family(self) -> list["Traced"]:
         """This trace and those that it calls."""
@@ -80,11 +125,11 @@ class Traced:
             found += [callee for callee in member.callees if callee not in found]
         return found
 
-    def owned_guards(self) -> list[tuple["Traced", Guard]]:
-        return [(member, guard) for member in self.family() for guard in member.guards]
+    def all_guards(self) -> list[Guard]:
+        return [guard for member in self.family() for guard in member.python.guards]
 
     def all_writes(self) -> list[Write]:
-        return [write for member in self.family() for write in member.writes]
+        return [write for member in self.family() for write in member.python.writes]
 
     def all_impurities(self) -> list[Impurity]:
-        return [impurity for member in self.family() for impurity in member.impurities]
+        return [impurity for member in self.family() for impurity in member.python.impurities]

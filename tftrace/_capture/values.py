@@ -1,16 +1,18 @@
 """Records watched tensors: by `watch`, and in the functions, layers and models given to `record`."""
 
 from dataclasses import dataclass
-from types import CodeType, FrameType
-from typing import Any, Callable, Optional
+from types import CodeType, FrameType, FunctionType
+from typing import Callable, Optional, Union
 
 import numpy as np
 import tensorflow as tf
 
+from tftrace._capture import handlers
 from tftrace._capture.gradients import Taken
-from tftrace._capture.probes import Probes
-from tftrace._capture.timeline import Timeline
+from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._compat import functions, internals, keras, tensors
+from tftrace._compat.aliases import Layer, Nest, Tensor
+from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._graphs import taps
 from tftrace._graphs.layout import Opener
 from tftrace._log.events import Summary, Value, Watching
@@ -20,19 +22,23 @@ _COMPOSITES = (tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices)
 
 @dataclass(frozen=True)
 class ValueTap:
+    """The receiver of a tap on a watched value."""
+
     name: str
     # The TypeSpec that puts a sparse or ragged tensor together again.
-    spec: Optional[Any]
-    constant: tuple[Any, ...] = ()
+    spec: Optional[tf.TypeSpec]
+    # The value itself, where it is an eager tensor that the graph only captures.
+    constant: tuple[Tensor, ...] = ()
 
 
 class ValueRecorder:
-    def __init__(self, timeline: Timeline, probes: Probes, converted: dict[CodeType, Any]) -> None:
-        self._timeline, self._probes, self._converted = timeline, probes, converted
-        probes.handlers[ValueTap] = self
+    """Emits a `Value` for each watched tensor at each step. Its tensors are wanted on every call."""
+
+    def __init__(self, timeline: Timeline, converted: dict[CodeType, FunctionType]) -> None:
+        self._timeline, self._converted = timeline, converted
         self.functions: dict[CodeType, str] = {}
-        self.layers: dict[int, Any] = {}
-        self._roots = [item for item in timeline.options.watch if keras.is_layer(item)]
+        self.layers: dict[int, Layer] = {}
+        self._roots = keras.layers_among(timeline.options.watch)
         self.names = [layer.name for layer in self._roots]
         self._find_layers()
         for item in timeline.options.watch:
@@ -50,7 +56,7 @@ class ValueRecorder:
         for name in self.names:
             self._timeline.emit(Watching(name))
 
-    def watch(self, name: str, value: Any) -> None:
+    def watch(self, name: str, value: Nest) -> None:
         if tf.nest.is_nested(value):
             for path, leaf in _with_paths(value):
                 self.watch(f"{name}.{path}", leaf)
@@ -63,14 +69,14 @@ class ValueRecorder:
         elif isinstance(value, tf.Tensor) and value.dtype not in (tf.resource, tf.variant):
             self._take(ValueTap(name, None), [value])
         elif isinstance(value, (np.ndarray, np.generic, int, float)):
-            self._emit(name, np.array(value))
+            self._emit(name, np.array(value), None)
 
-    def _take(self, tap: ValueTap, parts: list[Any]) -> None:
+    def _take(self, tap: ValueTap, parts: list[Tensor]) -> None:
         if all(isinstance(part, taps.Reading) or tensors.is_local(part) for part in parts):
-            self._probes.take(tap, [], parts)
+            handlers.take(self._timeline, self, tap, [], parts)
         elif all(map(tensors.is_eager, parts)):
             # A constant that the graph captures.
-            self._probes.take(ValueTap(tap.name, tap.spec, tuple(parts)), [], [])
+            handlers.take(self._timeline, self, ValueTap(tap.name, tap.spec, tuple(parts)), [], [])
         elif all(map(tensors.is_symbolic, parts)) and all(part.graph is parts[0].graph for part in parts):
             taps.place_tap(parts[0].graph, tap, [], parts)
         else:
@@ -78,22 +84,22 @@ class ValueRecorder:
 
     def on_frame_end(self, frame: FrameType) -> None:
         original = self._converted.get(frame.f_code)
-        name = self.functions.get(original.__code__ if original else frame.f_code)
+        code = original.__code__ if original else frame.f_code
+        name = self.functions.get(code)
         if name is None:
             return
-        code = original.__code__ if original else frame.f_code
         own = {*code.co_varnames, *code.co_cellvars}
         for local, value in list(frame.f_locals.items()):
             if local in own and (isinstance(value, (tf.Tensor, *_COMPOSITES)) or _is_tensor_structure(value)):
                 self.watch(f"{name}.{local}", value)
 
-    def on_layer_call(self, wrapped: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    def on_layer_call(self, wrapped: Callable[..., T], layer: Layer, args: Args, kwargs: Kwargs) -> T:
         outputs = wrapped(*args, **kwargs)
         if id(layer) in self.layers:
             self._timeline.safely(self._watch_outputs, layer, outputs)
         return outputs
 
-    def _watch_outputs(self, layer: Any, outputs: Any) -> None:
+    def _watch_outputs(self, layer: Layer, outputs: Nest) -> None:
         if not any(map(keras.is_placeholder, tf.nest.flatten(outputs))):
             self.watch(layer.name, outputs)
 
@@ -115,39 +121,42 @@ class ValueRecorder:
     def wants_tensors(self, _: ValueTap) -> bool:
         return True
 
-    def receive(self, tap: ValueTap, _: Optional[list[float]], opener: Opener) -> None:
+    def receive(self, tap: ValueTap, _: Optional[list[float]], opener: Opener, stamp: Optional[Stamp]) -> None:
         parts = list(tap.constant) or opener()
         if not parts:
             self._timeline.unchecked(f"watched value {tap.name}", "some of its values could not leave the graph")
         elif tap.spec is None:
-            self._emit(tap.name, tensors.host_view(parts[0]).copy())
+            self._emit(tap.name, tensors.host_view(parts[0]).copy(), stamp)
         else:
             with internals.stop_recording():
-                self._emit_composite(tap.name, tf.nest.pack_sequence_as(tap.spec, parts, expand_composites=True))
+                value = tf.nest.pack_sequence_as(tap.spec, parts, expand_composites=True)
+                self._emit_composite(tap.name, value, stamp)
 
-    def _emit_composite(self, name: str, value: Any) -> None:
+    def _emit_composite(
+        self, name: str, value: Union[tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices], stamp: Optional[Stamp]
+    ) -> None:
         if isinstance(value, tf.RaggedTensor):
-            self._emit(name, value.numpy(), tensors.host_view(value.flat_values))
+            self._emit(name, value.numpy(), stamp, tensors.host_view(value.flat_values))
             return
         held, indices = tensors.host_view(value.values), tensors.host_view(value.indices)
         shape = tuple(tensors.host_view(value.dense_shape).tolist())
         if held.itemsize * np.prod(shape, dtype=float) > self._timeline.options.value_bytes:
-            self._timeline.emit(Value(name, _summary(shape, held)))
+            self._timeline.emit(Value(name, _summary(shape, held)), stamp)
             return
         dense = np.full(shape, b"" if held.dtype == object else 0, held.dtype)
         np.add.at(dense, tuple(indices.T) if isinstance(value, tf.SparseTensor) else indices, held)
-        self._emit(name, dense)
+        self._emit(name, dense, stamp)
 
-    def _emit(self, name: str, array: np.ndarray, flat: Optional[np.ndarray] = None) -> None:
-        self._timeline.emit(Value(name, _summary(array.shape, array if flat is None else flat), array))
+    def _emit(self, name: str, array: np.ndarray, stamp: Optional[Stamp], flat: Optional[np.ndarray] = None) -> None:
+        self._timeline.emit(Value(name, _summary(array.shape, array if flat is None else flat), array), stamp)
 
 
-def _with_paths(structure: Any) -> list[tuple[str, Any]]:
+def _with_paths(structure: Nest) -> list[tuple[str, Nest]]:
     items = structure.items() if hasattr(structure, "items") else enumerate(structure)
     return [(str(key), item) for key, item in items]
 
 
-def _is_tensor_structure(value: Any) -> bool:
+def _is_tensor_structure(value: object) -> bool:
     leaves = tf.nest.flatten(value) if type(value) in (list, tuple, dict) else []
     return 0 < len(leaves) <= 64 and all(isinstance(leaf, (tf.Tensor, *_COMPOSITES)) for leaf in leaves)
 

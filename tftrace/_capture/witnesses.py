@@ -1,163 +1,212 @@
-"""Chooses the calls to keep for replay, inside the memory budget."""
+"""Keeps the calls that the sampler chose for replay, inside the memory budget."""
 
 from dataclasses import dataclass, field
-from typing import Any, Optional
+from typing import Optional
 
 import tensorflow as tf
 
+from tftrace._capture import sampling
 from tftrace._capture.timeline import Timeline
-from tftrace._capture.traced import KeptCall, Traced
+from tftrace._capture.traced import BatchReads, Inputs, KeptCall, Traced
 from tftrace._compat import tensors
-from tftrace._witness.calls import Reason, detached
+from tftrace._compat.aliases import Arguments, TensorKey
+from tftrace._graphs.eager_program import EagerProgram
+from tftrace._witness.calls import Reason, VariableValue, detached
 
-# A small function keeps all of its first calls: a fault may need one particular input.
-FIRST_CALLS = 32
-_SMALL_BYTES = 1 << 20
-_SMALL_VARIABLES = 64
 _MOST_PER_REASON = 4
 _MOST_LATER_SAMPLES = 6
+_MOST_TRACES = 256
+_RECENT_TRACES = 8
 # A search for the first NaN runs every op of a run-up, so a small graph can have a longer one.
 _RUN_UP_CALLS = 64
 _RUN_UP_OPS = 50_000
-_MOST_TRACES = 256
-_RECENT_TRACES = 8
+_LEAST_OPS_PER_CALL = 200
+
+
+class Witnesses:
+    """Fills and thins each trace's `kept`, and lets old traces go, so that all of them fit one budget."""
+
+    def __init__(self, timeline: Timeline, known: dict[int, Traced]) -> None:
+        self._timeline = timeline
+        self._known = known
+        self._budget = timeline.options.witness_bytes * 3 // 4
+        self._bytes = 0
+
+    @property
+    def has_room_for_samples(self) -> bool:
+        return self._bytes <= self._budget // 2
+
+    def keep(
+        self,
+        traced: Traced,
+        reason: Reason,
+        arguments: Optional[Arguments],
+        inputs: Inputs,
+        batches: BatchReads,
+        *,
+        call: int,
+    ) -> Optional[KeptCall]:
+        """Saves a call with the variables and the Python state as they are now. None if there is no room."""
+        alike = [kept for kept in traced.kept if kept.reason == reason]
+        if reason == Reason.SAMPLE:
+            later = alike[sampling.lasting_samples(traced) :]
+            if len(later) >= _MOST_LATER_SAMPLES:
+                self._remove(traced, later[0])
+        elif len(alike) >= _MOST_PER_REASON:
+            return None
+        size = _input_bytes(inputs)
+        if not self._make_room(size):
+            self._timeline.unchecked(traced.event.function, "its arguments did not fit the memory budget")
+            return None
+        variables = None
+        if self._make_room(size + traced.variables.bytes):
+            variables = tuple(_snapshot(traced, inputs).values())
+            size += traced.variables.bytes
+        state = [(guard.route, guard.current) for guard in traced.all_guards()]
+        state += [(write.route, write.route.save()) for write in traced.all_writes()]
+        kept = KeptCall(
+            reason=reason,
+            step=self._timeline.step,
+            call=call,
+            arguments=detached(arguments),
+            inputs=[tensors.to_host(value) if tensors.is_eager(value) else value for value in inputs],
+            variables=variables,
+            state=tuple(state),
+            batches=batches,
+            ops_before=None,
+            bytes=size,
+        )
+        traced.kept.append(kept)
+        self._bytes += size
+        return kept
+
+    @staticmethod
+    def add_ops_before(kept: KeptCall, ops: Optional[EagerProgram]) -> None:
+        """Apart from `keep`, because reading the ops is dear and most calls are not kept."""
+        kept.ops_before = ops
+
+    @staticmethod
+    def change_reason(kept: KeptCall, reason: Reason) -> None:
+        """For a call that turned out to matter for more than it was kept for."""
+        kept.reason = reason
+
+    def limit_traces(self) -> None:
+        """A trace keeps its model alive, so those not called for a long time are let go."""
+        called = [traced for traced in self._known.values() if traced.usage.calls]
+        called.sort(key=lambda traced: (traced.usage.last_call, traced.event.id))
+        pinned = sum(traced.variables.bytes for traced in called)
+        for traced in called[:-_RECENT_TRACES]:
+            if pinned > self._budget:
+                pinned -= traced.variables.bytes
+                self._let_go(traced)
+        remaining = sorted(self._known.values(), key=lambda traced: max(traced.usage.last_call, traced.event.order))
+        for traced in remaining[:-_MOST_TRACES]:
+            self._let_go(traced)
+
+    def _let_go(self, traced: Traced) -> None:
+        del self._known[id(traced.concrete)]
+        if traced.kept:
+            self._timeline.unchecked(traced.event.function, "older traces were let go to stay in the memory budget")
+        self.drop(traced)
+
+    def drop(self, traced: Traced) -> None:
+        self._bytes -= sum(kept.bytes for kept in traced.kept)
+        traced.kept.clear()
+
+    def _remove(self, traced: Traced, kept: KeptCall) -> None:
+        traced.kept.remove(kept)
+        self._bytes -= kept.bytes
+
+    def _make_room(self, size: int) -> bool:
+        """Gives up samples, oldest trace first, until this many more bytes fit."""
+        if size > self._budget:
+            return False
+        if self._bytes + size <= self._budget:
+            return True
+        for traced in list(self._known.values()):
+            for sample in [kept for kept in traced.kept if kept.reason == Reason.SAMPLE]:
+                self._remove(traced, sample)
+                if self._bytes + size <= self._budget:
+                    return True
+        return False
 
 
 @dataclass
-class RunUp:
-    """A snapshot of the variables and every call since, which lead up to the first non-finite value."""
+class KeptRunUp:
+    """A snapshot of the variables and every training call since. `handover` freezes it."""
 
-    variables: dict[int, tuple[Any, Any]] = field(default_factory=dict)
-    calls: list[tuple[Traced, int, list[Any], list[Any]]] = field(default_factory=list)
+    variables: dict[TensorKey, VariableValue] = field(default_factory=dict)
+    # Each is (trace, step, inputs, batches). A routine call adds one, and a named tuple would cost it a Python call.
+    calls: list[tuple[Traced, int, Inputs, BatchReads]] = field(default_factory=list)
     # The bytes of one call's tensors, for each trace that the snapshot covers.
     call_bytes: dict[Traced, int] = field(default_factory=dict)
     bytes: int = 0
     ops: int = 0
 
 
-class Witnesses:
-    def __init__(self, timeline: Timeline, known: dict[int, Traced]) -> None:
+class RunUpKeeper:
+    """Keeps the calls that lead up to the first non-finite value, so that a replay can find where it arose.
+
+    Holding the variables before every call would make each update copy them. So one snapshot serves many calls,
+    and a new run-up begins when the current one is full.
+    """
+
+    def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self._known = known
-        self._budget = timeline.options.witness_bytes * 3 // 4
-        self._run_up_budget = timeline.options.witness_bytes // 4
-        self._bytes = 0
-        self._run_up = RunUp()
-        self.before_non_finite: Optional[RunUp] = None
+        self._budget = timeline.options.witness_bytes // 4
+        self._current = KeptRunUp()
+        self.before_non_finite: Optional[KeptRunUp] = None
 
-    def wants_sample(self, traced: Traced) -> bool:
-        calls = traced.calls
-        if calls >= FIRST_CALLS and calls & (calls - 1):
-            return False
-        if not traced.witnesses or self._bytes > self._budget // 2:
-            return False
-        if (
-            calls < FIRST_CALLS
-            and traced.witnesses[0].bytes < _SMALL_BYTES
-            and len(traced.variables) < _SMALL_VARIABLES
-        ):
-            return True
-        return calls == 1 or (calls >= 16 and calls & (calls - 1) == 0)
-
-    def keep(self, traced: Traced, reason: Reason, arguments: Any, inputs: list[Any]) -> Optional[KeptCall]:
-        alike = [witness for witness in traced.witnesses if witness.reason == reason]
-        if reason == Reason.SAMPLE:
-            later = alike[FIRST_CALLS - 1 :] if traced.witnesses[0].bytes < _SMALL_BYTES else alike[1:]
-            if len(later) >= _MOST_LATER_SAMPLES:
-                traced.witnesses.remove(later[0])
-                self._bytes -= later[0].bytes
-        elif len(alike) >= _MOST_PER_REASON:
-            return None
-        size = sum(tensors.byte_size(tensor) for tensor in inputs if tensors.is_eager(tensor))
-        if not self._make_room(size):
-            self._timeline.unchecked(traced.event.function, "its arguments did not fit the memory budget")
-            return None
-        variables = None
-        if self._make_room(size + traced.variable_bytes):
-            variables = list(_snapshot(traced, inputs).values())
-            size += traced.variable_bytes
-        state = [(guard.route, guard.current) for _, guard in traced.owned_guards()]
-        state += [(write.route, write.route.save()) for write in traced.all_writes()]
-        inputs = [tensors.to_host(tensor) if tensors.is_eager(tensor) else tensor for tensor in inputs]
-        copied = arguments and detached(arguments)
-        witness = KeptCall(reason, self._timeline.step, traced.calls, copied, inputs, variables, state, bytes=size)
-        traced.witnesses.append(witness)
-        self._bytes += size
-        return witness
-
-    def extend_run_up(self, traced: Traced, inputs: list[Any], batches: list[Any]) -> None:
-        """Holding the variables before every call would make each update copy them."""
-        if self.before_non_finite or traced.variable_bytes > self._run_up_budget:
+    def extend(self, traced: Traced, inputs: Inputs, batches: BatchReads) -> None:
+        if self.before_non_finite or traced.variables.bytes > self._budget:
             return
-        run_up = self._run_up
-        if (run_up.ops >= _RUN_UP_OPS and len(run_up.calls) >= _RUN_UP_CALLS) or run_up.bytes > self._run_up_budget:
+        run_up = self._current
+        is_long = run_up.ops >= _RUN_UP_OPS and len(run_up.calls) >= _RUN_UP_CALLS
+        if is_long or run_up.bytes > self._budget:
+            # A call that was put off may hold the first non-finite value, and then pins the old run-up.
             self._timeline.flush()
-            run_up = self._run_up = RunUp()
+            run_up = self._current = KeptRunUp()
         size = run_up.call_bytes.get(traced)
         if size is None:
             self._timeline.flush()
             run_up.variables = {**_snapshot(traced, inputs), **run_up.variables}
-            size = run_up.call_bytes[traced] = _call_bytes(traced, inputs)
+            size = run_up.call_bytes[traced] = _input_bytes(inputs) + _batch_bytes(traced)
         run_up.calls.append((traced, self._timeline.step, inputs, batches))
         run_up.bytes += size
-        run_up.ops += max(traced.event.ops, 200)
+        run_up.ops += max(traced.event.ops, _LEAST_OPS_PER_CALL)
 
-    def pin_run_up(self) -> None:
-        self.before_non_finite = self.before_non_finite or self._run_up
+    def pin(self) -> None:
+        self.before_non_finite = self.before_non_finite or self._current
 
-    def forget_run_up(self) -> None:
-        self._run_up = RunUp()
-
-    def limit_traces(self) -> None:
-        """A trace keeps its model alive, so those not called for a long time are let go."""
-        idle = sorted(self._known.values(), key=lambda traced: (traced.last_call, traced.event.id))
-        called = [traced for traced in idle if traced.calls]
-        pinned = sum(traced.variable_bytes for traced in called)
-        for traced in called[:-_RECENT_TRACES]:
-            if pinned > self._budget:
-                pinned -= traced.variable_bytes
-                self._let_go(traced)
-        remaining = sorted(self._known.values(), key=lambda traced: max(traced.last_call, traced.event.order))
-        for traced in remaining[: max(0, len(remaining) - _MOST_TRACES)]:
-            self._let_go(traced)
-
-    def _let_go(self, traced: Traced) -> None:
-        del self._known[id(traced.concrete)]
-        if traced.witnesses:
-            self._timeline.unchecked(traced.event.function, "older traces were let go to stay in the memory budget")
-        self.drop(traced)
-
-    def drop(self, traced: Traced) -> None:
-        self._bytes -= sum(witness.bytes for witness in traced.witnesses)
-        traced.witnesses = []
-
-    def _make_room(self, size: int) -> bool:
-        for traced in list(self._known.values()) if self._bytes + size > self._budget else ():
-            for witness in [witness for witness in traced.witnesses if witness.reason == Reason.SAMPLE]:
-                if size <= self._budget < self._bytes + size:
-                    traced.witnesses.remove(witness)
-                    self._bytes -= witness.bytes
-        return self._bytes + size <= self._budget
+    def forget_unpinned(self) -> None:
+        self._current = KeptRunUp()
 
 
-def _call_bytes(traced: Traced, inputs: list[Any]) -> int:
-    given = sum(tensors.byte_size(tensor) for tensor in inputs if tensors.is_eager(tensor))
-    first = traced.witnesses[0].batches if traced.witnesses else []
-    read = [tensor for batch, opener in first[:1] for tensor in batch.tensors(opener) or ()]
-    return given + len(first) * sum(map(tensors.byte_size, read))
+def _batch_bytes(traced: Traced) -> int:
+    """What one call reads from iterators, judged by the first batch of the trace's first witness."""
+    if not traced.kept or not traced.kept[0].batches:
+        return 0
+    batches = traced.kept[0].batches
+    read, opener = batches[0]
+    return len(batches) * sum(map(tensors.byte_size, read.tensors(opener) or ()))
 
 
-def _snapshot(traced: Traced, inputs: list[Any]) -> dict[int, tuple[Any, Any]]:
-    handles = {tensors.key_of(variable.handle): (variable.handle, variable.dtype) for variable in traced.variables}
+def _input_bytes(inputs: Inputs) -> int:
+    return sum(tensors.byte_size(value) for value in inputs if tensors.is_eager(value))
+
+
+def _snapshot(traced: Traced, inputs: Inputs) -> dict[TensorKey, VariableValue]:
+    """The trace's variables and any among the inputs, in host memory, by the key of each handle."""
+    handles = {tensors.key_of(part.handle): (part.handle, part.dtype) for part in traced.variables.parts}
     for value in inputs:
         handle = value.handle if isinstance(value, tf.Variable) else value
         if tensors.is_eager(handle) and tensors.key_of(handle) not in handles and tensors.variable_dtype(handle):
             handles[tensors.key_of(handle)] = handle, tensors.variable_dtype(handle)
-    snapshot = {}
+    values = {}
     for key, (handle, dtype) in handles.items():
         try:
-            snapshot[key] = handle, tensors.to_host(tensors.read(handle, dtype))
+            values[key] = VariableValue(handle, tensors.to_host(tensors.read(handle, dtype)))
         except tf.errors.OpError:
             # Not initialised yet, or deleted.
             continue
-    return snapshot
+    return values

@@ -16,7 +16,7 @@ def require_supported_stack() -> None:
             f"recording needs TensorFlow ({error}). Install the build that you train with, such as tensorflow-cpu."
         ) from error
     try:
-        importlib.import_module("tftrace._compat.internals").verify()
+        importlib.import_module("tftrace._compat.verify").verify()
     except (ImportError, AttributeError) as error:
         raise UnsupportedError(
             f"TensorFlow {getattr(tensorflow, '__version__', '?')} differs inside from the versions that tftrace "
@@ -29,6 +29,12 @@ def require_supported_stack() -> None:
         raise UnsupportedError(
             f"Keras is running on {backend}, and tftrace records TensorFlow only. Set KERAS_BACKEND=tensorflow."
         )
+    try:
+        importlib.import_module("tftrace._compat.keras").verify()
+    except AttributeError as error:
+        raise UnsupportedError(
+            f"Keras differs inside from the versions that tftrace knows: {error}. Nothing was patched."
+        ) from error
 
 
 def foreign_keras_backend() -> str:

@@ -1,19 +1,40 @@
 """What is inside tf.function objects and their graphs."""
 
+import contextlib
 import functools
+import os
 import sys
-from types import CodeType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, Callable, Optional
 
 import tensorflow as tf
+import wrapt
 from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.eager import backprop
 from tensorflow.python.eager.polymorphic_function import function_type_utils
 from tensorflow.python.ops import script_ops
-from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
+from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph, WhileCondFuncGraph
 from tensorflow.python.util import nest
 
 from tftrace._compat import tensors
-from tftrace._compat.internals import FuncGraph, Function, op_def
+from tftrace._compat.aliases import (
+    AtomicFunction,
+    ConcreteFunction,
+    Dataset,
+    DatasetFunction,
+    EagerContext,
+    FuncGraph,
+    Function,
+    FunctionDef,
+    Handle,
+    Nest,
+    Operation,
+    Tensor,
+    TracingOptions,
+    Variable,
+)
+from tftrace._compat.internals import op_def
+from tftrace._compat.patching import Args, Kwargs
 from tftrace._state.places import (
     PACKAGE_DIR,
     Spot,
@@ -26,11 +47,12 @@ from tftrace._state.slots import attributes_of
 
 XLA_ATTR = "_XlaMustCompile"
 _PY_FUNCTION_CALL = script_ops.EagerFunc.__call__.__code__
+_TAPE_AND_HOOK_FILES = (PACKAGE_DIR, backprop.make_vjp.__code__.co_filename, os.path.dirname(wrapt.__file__) + os.sep)
 
 
 def _locals_of_method(class_name: str, depth: int = 20) -> dict[str, Any]:
     """The tracing code is not told what it works for, but that object's method is on the stack."""
-    frame: Any = sys._getframe(1)
+    frame = sys._getframe(1)
     for _ in range(depth):
         if frame.f_code.co_varnames[:1] == ("self",):
             values = frame.f_locals
@@ -40,54 +62,60 @@ def _locals_of_method(class_name: str, depth: int = 20) -> dict[str, Any]:
     return {}
 
 
-def function_being_traced(depth: int = 20) -> Optional[Any]:
+def function_being_traced(depth: int = 20) -> Optional[Function]:
     return _locals_of_method("Function", depth).get("self")
 
 
-def dataset_stage_being_traced() -> tuple[Optional[Any], Optional[Any]]:
+def dataset_stage_being_traced() -> tuple[Optional[DatasetFunction], Optional[Dataset]]:
     """The wrapper of the function, and the dataset whose elements it gets."""
     values = _locals_of_method("StructuredFunctionWrapper")
     return values.get("self"), values.get("dataset")
 
 
+def _user_of_tape() -> FrameType:
+    """The frame that is opening a tape or asking it for gradients, seen from inside a hook on the tape."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_TAPE_AND_HOOK_FILES):
+        frame = frame.f_back
+    return frame
+
+
 def py_function_being_run() -> Optional[CodeType]:
-    """tf.py_function opens a tape of its own around the user's function."""
-    frame: Any = sys._getframe(1)
-    for _ in range(10):
-        if frame.f_code is _PY_FUNCTION_CALL:
-            return getattr(innermost(frame.f_locals["self"]._func)[0], "__code__", _PY_FUNCTION_CALL)
-        if frame.f_code.co_name == "__enter__" and frame.f_back.f_code is not _PY_FUNCTION_CALL:
-            break
-        frame = frame.f_back or frame
-    return None
+    """The code of the user's function, if the tape being opened is the one that tf.py_function puts round it."""
+    frame = _user_of_tape()
+    if frame.f_code is not _PY_FUNCTION_CALL:
+        return None
+    function, _ = innermost(frame.f_locals["self"]._func)
+    return getattr(function, "__code__", _PY_FUNCTION_CALL)
 
 
 def gradient_is_for_an_op() -> bool:
     """Whether `tape.gradient` was called by py_function or recompute_grad, as a part of some other gradient."""
-    frame: Any = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(PACKAGE_DIR) and frame.f_back:
-        frame = frame.f_back
-    code = frame.f_code
+    code = _user_of_tape().f_code
     return code.co_name in ("eagerly_executed_grad", "inner_recompute_grad") and is_tensorflow(code.co_filename)
 
 
-def traces_for_dataset(options: Any) -> bool:
+def traces_for_function(options: TracingOptions) -> bool:
+    """Whether a tf.function object will hold the trace."""
+    return options.function_cache is not None
+
+
+def traces_for_dataset(options: TracingOptions) -> bool:
     return bool((options.attributes or {}).get("_tf_data_function"))
 
 
-def traces_for_xla(options: Any) -> bool:
+def traces_for_xla(options: TracingOptions) -> bool:
     return bool((options.attributes or {}).get(XLA_ATTR))
 
 
 def error_stack(error: BaseException) -> list[Spot]:
     """Where a tracing error came from, innermost first. AutoGraph keeps this apart from the traceback."""
     frames = getattr(getattr(error, "ag_error_metadata", None), "translated_stack", ())
-    return [(frame.filename, frame.lineno, frame.function_name or "<lambda>") for frame in frames] + traceback_spots(
-        error.__traceback__
-    )
+    translated = [(frame.filename, frame.lineno, frame.function_name or "<lambda>") for frame in frames]
+    return translated + traceback_spots(error.__traceback__)
 
 
-def innermost(python_function: Any) -> tuple[Any, Optional[Any]]:
+def innermost(python_function: Any) -> tuple[Any, Optional[object]]:
     """The function under any decorators, and the instance that it is bound to, which tf.function holds weakly."""
     instance = None
     for _ in range(32):
@@ -95,7 +123,8 @@ def innermost(python_function: Any) -> tuple[Any, Optional[Any]]:
             python_function = python_function.func
         elif hasattr(type(python_function), "__func__"):
             instance = python_function.__self__
-            instance = instance.target if type(instance).__name__ == "TfMethodTarget" else instance
+            if type(instance).__name__ == "TfMethodTarget":
+                instance = instance.target
             python_function = python_function.__func__
         elif "_tf_decorator" in (attributes_of(python_function) or {}):
             python_function = python_function._tf_decorator.decorated_target
@@ -108,24 +137,24 @@ def innermost(python_function: Any) -> tuple[Any, Optional[Any]]:
     return python_function, instance
 
 
-def made_variables(function: Any) -> bool:
+def made_variables(function: Function) -> bool:
     return bool(function._created_variables)
 
 
-def name_of(function: Any) -> str:
+def name_of(function: Function) -> str:
     return function._name
 
 
-def atomic_of(concrete: Any) -> Any:
+def atomic_of(concrete: ConcreteFunction) -> AtomicFunction:
     return concrete._inference_function
 
 
-def graph_of(atomic: Any) -> Optional[Any]:
+def graph_of(atomic: AtomicFunction) -> Optional[FuncGraph]:
     """None also for a function of TensorFlow 1's kind, which a few ops such as `ctc_loss` still make."""
     return getattr(atomic, "_cached_graph", None)
 
 
-def called_functions(atomic: Any) -> dict[str, Any]:
+def called_functions(atomic: AtomicFunction) -> dict[str, AtomicFunction]:
     """The function and all that it calls, by name."""
     found, pending = {}, [atomic]
     while pending:
@@ -138,34 +167,45 @@ def called_functions(atomic: Any) -> dict[str, Any]:
     return found
 
 
-def runtime_of(atomic: Any) -> Any:
+def graph_name(atomic: AtomicFunction) -> str:
+    return atomic.graph.name
+
+
+def definition_of(atomic: AtomicFunction) -> FunctionDef:
+    return atomic.cached_definition
+
+
+def runtime_of(atomic: AtomicFunction) -> EagerContext:
     """The object whose `call_function` runs this function."""
     return atomic._bound_context
 
 
-def set_runtime(atomic: Any, runtime: Any) -> None:
+def set_runtime(atomic: AtomicFunction, runtime: EagerContext) -> None:
     atomic._bound_context = runtime
 
 
-def is_tape_forward(atomic: Any) -> bool:
+def is_tape_forward(atomic: AtomicFunction) -> bool:
     return atomic.name.startswith(b"__forward")
 
 
-def is_tape_backward(concrete: Any) -> bool:
+def is_tape_backward(concrete: ConcreteFunction) -> bool:
     return "forward_function_name" in concrete._attrs
 
 
-def is_control_flow_graph(graph: Any) -> bool:
+def is_control_flow_graph(graph: FuncGraph) -> bool:
     return isinstance(graph, FuncGraph) and graph.is_control_flow_graph
 
 
-def is_in_loop_body(graph: Any) -> bool:
-    while is_control_flow_graph(graph) and not isinstance(graph, WhileBodyFuncGraph):
+def enclosing_loop(graph: FuncGraph) -> Optional[FuncGraph]:
+    """The graph of the innermost loop's body or test that this graph is, or lies in, within one function."""
+    while is_control_flow_graph(graph):
+        if isinstance(graph, (WhileBodyFuncGraph, WhileCondFuncGraph)):
+            return graph
         graph = graph.outer_graph
-    return isinstance(graph, WhileBodyFuncGraph)
+    return None
 
 
-def register_conversion(original: Any, converted: Any, by_code: dict[Any, Any]) -> None:
+def register_conversion(original: FunctionType, converted: Any, by_code: dict[CodeType, FunctionType]) -> None:
     """Notes which function, and which lines, a piece of AutoGraph's output stands for."""
     by_code[converted.__code__] = getattr(original, "__func__", original)
     file = converted.__code__.co_filename
@@ -178,31 +218,31 @@ def register_conversion(original: Any, converted: Any, by_code: dict[Any, Any]) 
         register_generated(file, lines)
 
 
-def is_compiled(concrete: Any) -> bool:
+def is_compiled(concrete: ConcreteFunction) -> bool:
     return XLA_ATTR in concrete._attrs and concrete._attrs[XLA_ATTR].b
 
 
-def variables_of(concrete: Any) -> list[Any]:
+def variables_of(concrete: ConcreteFunction) -> list[Variable]:
     """The variables that a trace uses and that are still alive."""
     return [variable for variable in (ref() for ref in concrete.graph._weak_variables) if variable is not None]
 
 
-def op_stack(op: Any) -> list[Spot]:
+def op_stack(op: Operation) -> list[Spot]:
     """Where a graph op was made, innermost first."""
     return [(frame.filename, frame.lineno, frame.name) for frame in reversed(list(op.traceback or ()))]
 
 
-def op_position(op: Any) -> int:
+def op_position(op: Operation) -> int:
     return op._id
 
 
-def last_position(graph: Any) -> int:
+def last_position(graph: FuncGraph) -> int:
     """The position of the op that was added last."""
     operations = graph.get_operations()
     return op_position(operations[-1]) if operations else 0
 
 
-def eager_original(tensor: Any) -> Any:
+def eager_original(tensor: Tensor) -> Tensor:
     """What a captured tensor stands for outside all graphs."""
     while tensors.is_symbolic(tensor) and isinstance(tensor.graph, FuncGraph):
         outside = next((outer for outer, inner in tensor.graph.captures if inner is tensor), None)
@@ -212,13 +252,16 @@ def eager_original(tensor: Any) -> Any:
     return tensor
 
 
-def stray_capture_stack(concrete: Any) -> Optional[list[Spot]]:
+def stray_capture_stack(concrete: ConcreteFunction) -> Optional[list[Spot]]:
     """Where a trace uses a tensor of another trace. TensorFlow notices that only when the graph is run."""
     strays = [inner for outer, inner in concrete.graph.captures if tensors.is_symbolic(outer)]
-    return [spot for op in strays[0].consumers()[:1] for spot in op_stack(op)] if strays else None
+    if not strays:
+        return None
+    users = strays[0].consumers()
+    return op_stack(users[0]) if users else []
 
 
-def captured_handle(graph: Any, variable: Any) -> Optional[Any]:
+def captured_handle(graph: FuncGraph, variable: Variable) -> Optional[Handle]:
     """The placeholder through which a graph already reaches a variable."""
     handles = [part.handle for part in tensors.components(variable)]
     for outer, inner in graph.captures:
@@ -227,7 +270,7 @@ def captured_handle(graph: Any, variable: Any) -> Optional[Any]:
     return None
 
 
-def fresh_copy(function: Any) -> Any:
+def fresh_copy(function: Function) -> Function:
     """A tf.function with the same code and options, and no traces."""
     return Function(
         function.python_function,
@@ -239,21 +282,21 @@ def fresh_copy(function: Any) -> Any:
     )
 
 
-def flat_inputs(concrete: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def flat_inputs(concrete: ConcreteFunction, args: Args, kwargs: Kwargs) -> list[Tensor]:
     bound = function_type_utils.canonicalize_function_inputs(args, kwargs, concrete.function_type)
     return [*concrete.function_type.unpack_inputs(bound), *concrete.captured_inputs]
 
 
-def pack_outputs(concrete: Any, flat: list[Any]) -> Any:
+def pack_outputs(concrete: ConcreteFunction, flat: list[Tensor]) -> Nest:
     return concrete.function_type.pack_output(flat)
 
 
-def without_autograph() -> Any:
+def without_autograph() -> contextlib.AbstractContextManager[object]:
     """Once traced, a method's `python_function` converts itself even when it is called eagerly."""
     return ag_ctx.ControlStatusCtx(status=ag_ctx.Status.DISABLED)
 
 
-def leaves_with_paths(value: Any) -> list[tuple[tuple[Any, ...], Any]]:
+def leaves_with_paths(value: Nest) -> list[tuple[tuple[object, ...], Nest]]:
     return nest.flatten_with_tuple_paths(value, expand_composites=True)
 
 
@@ -262,11 +305,11 @@ def is_stateful(op_type: str) -> bool:
     return definition is None or definition.is_stateful
 
 
-def has_state(concrete: Any) -> bool:
+def has_state(concrete: ConcreteFunction) -> bool:
     return atomic_of(concrete).call_options.is_stateful
 
 
-def unrecorded_gradient(tape: Any, target: Any, sources: Any) -> Any:
+def unrecorded_gradient(tape: tf.GradientTape, target: Nest, sources: Nest) -> Nest:
     """`tape.gradient` beneath every patch, with zeros where there is no path."""
     method = tf.GradientTape.gradient
     while hasattr(method, "__wrapped__"):
@@ -274,11 +317,11 @@ def unrecorded_gradient(tape: Any, target: Any, sources: Any) -> Any:
     return method(tape, target, sources, unconnected_gradients=tf.UnconnectedGradients.ZERO)
 
 
-def as_function(python_function: Callable[..., Any]) -> Any:
+def as_function(python_function: Callable[..., Nest]) -> Function:
     """A tf.function around a wrapper of tftrace's own; AutoGraph converts only the user's code inside it."""
     return tf.function(python_function, autograph=False)
 
 
-def belongs_to_tensorflow(function: Any) -> bool:
+def belongs_to_tensorflow(function: Function) -> bool:
     code = getattr(innermost(function.python_function)[0], "__code__", None)
     return code is not None and is_tensorflow(code.co_filename)

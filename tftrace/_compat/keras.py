@@ -1,14 +1,21 @@
 """Keras 3, Keras 2 and tf-keras behind one face. Never imports Keras: it looks at what the user has imported."""
 
+import random
 import sys
-from collections.abc import Iterator
-from typing import Any, Optional
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+from typing import Any, Optional, Union, cast
 
 import tensorflow as tf
 
 from tftrace._compat import tensors
+from tftrace._compat.aliases import Layer, Optimizer, Tensor, Variable
+from tftrace._compat.patching import Args, Kwargs
 from tftrace._state.saved import describe
 from tftrace._state.slots import is_scalar
+
+# What an optimizer is asked to apply. A gradient is None where no path leads to its variable.
+GradientPairs = list[tuple[Optional[Tensor], Variable]]
 
 PACKAGES = ("keras", "tf_keras")
 # (what it is, module under <package>.src, class, method). Each Keras has only some of these.
@@ -45,11 +52,24 @@ _NOT_HYPERPARAMETERS = {"name", "built", "jit_compile", "mesh"}
 
 
 def loaded_packages() -> list[str]:
-    modules = {name: sys.modules.get(name) for name in PACKAGES}
-    return [name for name, module in modules.items() if module and not getattr(module.__spec__, "_initializing", False)]
+    return [name for name in PACKAGES if _is_whole(sys.modules.get(name))]
 
 
-def targets(package: str) -> Iterator[tuple[str, Any, str]]:
+def _is_whole(module: Optional[ModuleType]) -> bool:
+    return module is not None and not getattr(module.__spec__, "_initializing", False)
+
+
+def verify() -> None:
+    """Raises AttributeError where a Keras that is loaded has no method left for one of the hooks."""
+    wanted = {role for role, _, _, _ in _TARGETS}
+    for package in loaded_packages():
+        missing = wanted - {role for role, _, _ in targets(package)}
+        if missing:
+            raise AttributeError(f"{package} has no known method for {', '.join(sorted(missing))}")
+
+
+def targets(package: str) -> Iterator[tuple[str, type, str]]:
+    """The role, class and name of each method of this Keras that is patched."""
     for role, module, class_name, method in _TARGETS:
         owner = getattr(sys.modules.get(f"{package}.src.{module}"), class_name, None)
         if owner is not None and method in vars(owner):
@@ -60,55 +80,66 @@ def versions() -> dict[str, str]:
     return {name: str(getattr(sys.modules[name], "__version__", "")) for name in loaded_packages()}
 
 
-def is_layer(value: Any) -> bool:
+def is_layer(value: object) -> bool:
     return any(base.__name__ == "Layer" and base.__module__.startswith(PACKAGES) for base in type(value).__mro__)
 
 
-def sublayers(layer: Any) -> list[Any]:
+def layers_among(values: Iterable[object]) -> list[Layer]:
+    return [cast(Layer, value) for value in values if is_layer(value)]
+
+
+def sublayers(layer: Layer) -> list[Layer]:
     """The layer and every layer inside it."""
     return list(layer._flatten_layers())
 
 
-def is_placeholder(value: Any) -> bool:
+def is_placeholder(value: object) -> bool:
     """The symbolic tensors that a functional model is built from."""
     return type(value).__name__.endswith("KerasTensor")
 
 
 def update_arguments(
-    method: str, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any], list[tuple[Any, Any]]]:
+    method: str, optimizer: Optimizer, args: Args, kwargs: Kwargs
+) -> tuple[Args, Kwargs, GradientPairs]:
     """The call's arguments with any iterator made a list, and its (gradient, variable) pairs."""
     names = ("grads", "trainable_variables") if method == "apply" else ("grads_and_vars",)
-    given = {**dict(zip(names, args)), **{name: kwargs[name] for name in names if name in kwargs}}
-    # Keras 3 calls len() on the gradients, so an iterator there must stay the error that it is.
-    given = {n: list(v) if isinstance(v, Iterator) and n != "grads" else v for n, v in given.items()}
+    given = dict(zip(names, args))
+    for name in names:
+        if name in kwargs:
+            given[name] = kwargs[name]
+        # Keras 3 calls len() on the gradients, so an iterator there must stay the error that it is.
+        if name != "grads" and isinstance(given.get(name), Iterator):
+            given[name] = list(given[name])
     args = (*(given[name] for name in names[: len(args)]), *args[len(names) :])
     kwargs = {name: given.get(name, value) for name, value in kwargs.items()}
     if method != "apply":
         pairs = given.get("grads_and_vars")
         return args, kwargs, list(pairs) if isinstance(pairs, (list, tuple)) else []
     gradients, variables = given.get("grads"), given.get("trainable_variables")
-    variables = vars(optimizer).get("_trainable_variables") if variables is None else variables
-    listed = isinstance(gradients, (list, tuple)) and isinstance(variables, (list, tuple))
-    return args, kwargs, list(zip(gradients, variables)) if listed else []  # type: ignore[arg-type]
+    if variables is None:
+        variables = vars(optimizer).get("_trainable_variables")
+    if isinstance(gradients, (list, tuple)) and isinstance(variables, (list, tuple)):
+        return args, kwargs, list(zip(gradients, variables))
+    return args, kwargs, []
 
 
-def inner_optimizer(optimizer: Any) -> Any:
+def inner_optimizer(optimizer: Optimizer) -> Optimizer:
     if "LossScaleOptimizer" not in type(optimizer).__name__:
         return optimizer
     return vars(optimizer).get("inner_optimizer") or vars(optimizer).get("_optimizer") or optimizer
 
 
-def hyperparameters(optimizer: Any) -> dict[str, str]:
+def hyperparameters(optimizer: Optimizer) -> dict[str, str]:
     """Settings held as Python values. `get_config` would run the user's code and read variables."""
     attributes = vars(optimizer)
     settings = {**attributes.get("_hyper", {}), **attributes}
     is_v1 = isinstance(optimizer, tf.compat.v1.train.Optimizer)
-    found = {
-        name.lstrip("_"): describe(value)
-        for name, value in settings.items()
-        if is_scalar(value) and (is_v1 or not name.startswith("_")) and name.lstrip("_") not in _NOT_HYPERPARAMETERS
-    }
+    found = {}
+    for name, value in settings.items():
+        # TensorFlow 1's optimizers keep every setting under a private name.
+        is_setting = is_v1 or not name.startswith("_")
+        if is_setting and is_scalar(value) and name.lstrip("_") not in _NOT_HYPERPARAMETERS:
+            found[name.lstrip("_")] = describe(value)
     schedule = attributes.get("_learning_rate", settings.get("learning_rate"))
     if any(base.__name__ == "LearningRateSchedule" for base in type(schedule).__mro__):
         parts = [f"{name}={describe(value)}" for name, value in vars(schedule).items() if is_scalar(value)]
@@ -116,12 +147,12 @@ def hyperparameters(optimizer: Any) -> dict[str, str]:
     return found
 
 
-def iteration_variable(optimizer: Any) -> Optional[Any]:
+def iteration_variable(optimizer: Optimizer) -> Optional[Variable]:
     """Early releases of Keras 3 keep it under its public name."""
     return tensors.as_variable(vars(optimizer).get("_iterations", vars(optimizer).get("iterations")))
 
 
-def learning_rate(optimizer: Any) -> Any:
+def learning_rate(optimizer: Optimizer) -> Union[Variable, float, None]:
     """A variable or a number; None where the rate is computed at each step."""
     attributes = vars(optimizer)
     held = [attributes.get(name) for name in ("_current_learning_rate", "_learning_rate", "_lr")]
@@ -132,7 +163,7 @@ def learning_rate(optimizer: Any) -> Any:
     return None
 
 
-def seed_generators() -> list[Any]:
+def seed_generators() -> list[random.Random]:
     """The `random.Random` objects from which Keras 2 makes seeds."""
     backends = [sys.modules.get(f"{package}.src.backend") for package in PACKAGES]
     held = [getattr(getattr(backend, "_SEED_GENERATOR", None), "generator", None) for backend in backends]
@@ -144,5 +175,6 @@ def global_state() -> list[dict[str, Any]]:
     found = []
     for package in PACKAGES:
         tracker = getattr(sys.modules.get(f"{package}.src.backend.common.global_state"), "GLOBAL_STATE_TRACKER", None)
-        found += [vars(tracker)] if tracker is not None else []
+        if tracker is not None:
+            found.append(vars(tracker))
     return found

@@ -1,33 +1,46 @@
 """Applies patches and undoes them, also when another library has patched on top."""
 
 import contextlib
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 import wrapt
 
 from tftrace._state.places import hide_own_frames
 
-Hook = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
+# What the patched function returns, and the arguments that it was given.
+T = TypeVar("T")
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+# Takes the original, the instance that it is bound to if any, and the arguments. It calls the original once.
+Hook = Callable[[Callable[..., Any], Any, Args, Kwargs], Any]
+# Makes a replacement from the original.
+Replacer = Callable[[Any], object]
 
 
 class _BoundWrapper(wrapt.BoundFunctionWrapper):
+    """A patched method, bound to its instance."""
+
     # AutoGraph calls its own artifacts as they are. Any other wrapt wrapper makes it log a warning.
     autograph_info__ = None
 
 
 class _Wrapper(wrapt.FunctionWrapper):
+    """A patched function or method."""
+
     autograph_info__ = None
     __bound_function_wrapper__ = _BoundWrapper
 
 
 class Patches:
+    """The patches of one recording or replay, which are undone together, the last first."""
+
     def __init__(self) -> None:
         self._undo = contextlib.ExitStack()
         # While False, and after `undo`, every hook is passed by.
         self.enabled = True
 
-    def wrap(self, owner: Any, name: str, hook: Hook) -> None:
-        def dispatch(wrapped: Callable[..., Any], instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def wrap(self, owner: object, name: str, hook: Hook) -> None:
+        def dispatch(wrapped: Callable[..., T], instance: object, args: Args, kwargs: Kwargs) -> T:
             try:
                 return hook(wrapped, instance, args, kwargs) if self.enabled else wrapped(*args, **kwargs)
             except BaseException as error:
@@ -36,7 +49,7 @@ class Patches:
 
         self.replace(owner, name, lambda original: _Wrapper(original, dispatch))
 
-    def replace(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+    def replace(self, owner: object, name: str, make: Replacer) -> None:
         """For functions too hot for a wrapt wrapper. The replacement must stay harmless after `undo`."""
         original = vars(owner)[name]
         replacement = make(original)
@@ -48,7 +61,7 @@ class Patches:
         self._undo.close()
 
 
-def _remove(owner: Any, name: str, original: Any, replacement: Any) -> None:
+def _remove(owner: object, name: str, original: Callable[..., object], replacement: object) -> None:
     above = vars(owner).get(name)
     if above is replacement:
         setattr(owner, name, original)

@@ -1,46 +1,59 @@
 """What is inside tf.data pipelines and their iterators."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Callable, Optional
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.data.util import structure
 
-from tftrace._compat.functions import innermost
-from tftrace._compat.internals import ConcreteFunction, autograph_api
-from tftrace._state.places import (
-    Owner,
-    owner_of,
+from tftrace._compat.aliases import (
+    ConcreteFunction,
+    Dataset,
+    DatasetFunction,
+    DatasetIterator,
+    Handle,
+    Nest,
+    Tensor,
+    TensorSpec,
 )
+from tftrace._compat.functions import innermost
+from tftrace._compat.internals import autograph_api
+from tftrace._state.places import Owner, owner_of
 
 
-def _stages(dataset: Any) -> list[Any]:
+def _stages(dataset: Dataset) -> list[Dataset]:
     found = [dataset]
     for current in found:
         found += [source for source in current._inputs() if not any(source is seen for seen in found)]
     return found
 
 
-def functions_of(dataset: Any) -> Iterator[tuple[Any, Any]]:
+def functions_of(dataset: Dataset) -> Iterator[tuple[Optional[Dataset], DatasetFunction]]:
     """Each function wrapper of a pipeline, after the dataset that feeds it."""
-    return (
-        (next(iter(stage._inputs()), None), wrapper) for stage in _stages(dataset) for wrapper in stage._functions()
-    )
+    for stage in _stages(dataset):
+        for wrapper in stage._functions():
+            yield next(iter(stage._inputs()), None), wrapper
 
 
-def has_cache(dataset: Any) -> bool:
+def concrete_of(wrapper: DatasetFunction) -> ConcreteFunction:
+    return wrapper.function
+
+
+def has_cache(dataset: Dataset) -> bool:
     return any("Cache" in type(stage).__name__ for stage in _stages(dataset))
 
 
-def python_function(wrapper: Any) -> Callable[..., Any]:
+def python_function(wrapper: DatasetFunction) -> Callable[..., list[Tensor]]:
     """The user's function of a `map` or `filter`, taking and giving flat tensors as its graph does."""
 
-    def run(*flat: Any) -> list[Any]:
+    def run(*flat: Tensor) -> list[Tensor]:
         element = structure.from_compatible_tensor_list(wrapper._input_structure, list(flat))
-        function = wrapper._func if tf.executing_eagerly() else autograph_api.convert(recursive=True)(wrapper._func)
-        with ag_ctx.ControlStatusCtx(ag_ctx.Status.DISABLED if tf.executing_eagerly() else ag_ctx.Status.ENABLED):
+        function, status = wrapper._func, ag_ctx.Status.DISABLED
+        if not tf.executing_eagerly():
+            function, status = autograph_api.convert(recursive=True)(function), ag_ctx.Status.ENABLED
+        with ag_ctx.ControlStatusCtx(status):
             result = function(*element) if type(element) is tuple else function(element)
         result = tuple(result) if type(result) is list else result
         result = structure.normalize_element(result)
@@ -49,32 +62,32 @@ def python_function(wrapper: Any) -> Callable[..., Any]:
     return run
 
 
-def user_function(wrapper: Any) -> Any:
+def user_function(wrapper: DatasetFunction) -> Callable[..., Nest]:
     return wrapper._func
 
 
-def is_user_stage(wrapper: Any) -> bool:
+def is_user_stage(wrapper: DatasetFunction) -> bool:
     code = getattr(innermost(wrapper._func)[0], "__code__", None)
     traced = isinstance(wrapper.function, ConcreteFunction)
     return traced and code is not None and owner_of(code.co_filename) in (Owner.USER, Owner.LIBRARY)
 
 
-def input_specs(wrapper: Any) -> list[Any]:
+def input_specs(wrapper: DatasetFunction) -> list[TensorSpec]:
     return flat_specs(wrapper._input_structure)
 
 
-def stage_parts(dataset: Any) -> tuple[str, list[Any], dict[str, Any]]:
+def stage_parts(dataset: Dataset) -> tuple[str, list[Dataset], dict[str, Any]]:
     """A pipeline stage's kind, its inputs, and its attributes without their underscores."""
     attributes = {name.lstrip("_"): value for name, value in vars(dataset).items()}
     return type(dataset).__name__.lstrip("_"), dataset._inputs(), attributes
 
 
-def iterator_parts(iterator: Any) -> tuple[Any, Optional[Any]]:
+def iterator_parts(iterator: DatasetIterator) -> tuple[Handle, Optional[Dataset]]:
     """A tf.data iterator's handle and dataset."""
     return iterator._iterator_resource, vars(iterator).get("_dataset")
 
 
-def private_iterator(batches: list[list[Any]], repeat: bool) -> Any:
+def private_iterator(batches: Sequence[Sequence[Tensor]], repeat: bool) -> DatasetIterator:
     """An iterator over these flat batches, whatever their shapes."""
     specs = tuple(tf.TensorSpec(None, tensor.dtype) for tensor in batches[0])
     parts = [tf.data.Dataset.from_tensors(tuple(batch)) for batch in batches]
@@ -84,5 +97,5 @@ def private_iterator(batches: list[list[Any]], repeat: bool) -> Any:
     return iter(dataset.repeat() if repeat else dataset)
 
 
-def flat_specs(element_spec: Any) -> list[Any]:
+def flat_specs(element_spec: Nest) -> list[TensorSpec]:
     return structure.get_flat_tensor_specs(element_spec)

@@ -1,60 +1,61 @@
 """Tensors and variables, whichever library wraps them."""
 
 import functools
-from typing import Any, Optional
+from typing import Optional, Union
 
 import numpy as np
 import tensorflow as tf
 
 from tftrace._compat import internals
+from tftrace._compat.aliases import DType, FuncGraph, Handle, Tensor, TensorKey, Variable
 from tftrace._compat.internals import EagerTensor
 
 # Bound now, so that tftrace's own reads do not pass through its hook.
 _host_view = EagerTensor._numpy_internal
 
 
-def is_eager(value: Any) -> bool:
+def is_eager(value: object) -> bool:
     return type(value) is EagerTensor
 
 
-def is_symbolic(value: Any) -> bool:
+def is_symbolic(value: object) -> bool:
     return issubclass(type(value), tf.Tensor) and type(value) is not EagerTensor
 
 
-def host_view(tensor: Any) -> np.ndarray:
+def host_view(tensor: Tensor) -> np.ndarray:
     """The tensor's values; on the CPU this shares its memory."""
     return np.asarray(_host_view(tensor))
 
 
-def on_host(tensor: Any) -> bool:
+def on_host(tensor: Tensor) -> bool:
     return "CPU" in tensor.backing_device
 
 
-def to_host(tensor: Any) -> Any:
+def to_host(tensor: Tensor) -> Tensor:
     if on_host(tensor) or tensor.dtype in (tf.resource, tf.variant):
         return tensor
     with tf.device("CPU:0"):
         return internals.execute("Identity", [tensor], ("T", tensor.dtype.as_datatype_enum), 1)[0]
 
 
-def byte_size(tensor: Any) -> int:
+def byte_size(tensor: Tensor) -> int:
     return 0 if tensor.dtype in (tf.resource, tf.variant) else tensor._num_elements() * max(tensor.dtype.size, 1)
 
 
-def key_of(tensor: Any) -> int:
+def key_of(tensor: Tensor) -> TensorKey:
     """Never reused, unlike `id`."""
     return tensor._id
 
 
-def python_attributes(tensor: Any) -> dict[str, Any]:
+def python_attributes(tensor: Tensor) -> dict[str, object]:
     """What Python code has hung on a tensor; tf.function passes none of it in or out."""
     own = ("_id", "_name", "_shape_val", "_handle_data", "_dtype", "_op", "_value_index", "_tf_output", "_consumers")
     return {name: value for name, value in getattr(tensor, "__dict__", {}).items() if name not in own}
 
 
-def as_variable(value: Any) -> Optional[Any]:
+def as_variable(value: object) -> Optional[Variable]:
     """The tf.Variable behind a Keras 3 variable or Keras 2's casting wrapper."""
-    kind: Any = type(value)
+    kind: type = type(value)
     inner = _wrapped_variable_attribute(kind)
     if inner:
         value = vars(value).get(inner, value)
@@ -62,33 +63,33 @@ def as_variable(value: Any) -> Optional[Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _wrapped_variable_attribute(kind: Any) -> Optional[str]:
+def _wrapped_variable_attribute(kind: type) -> Optional[str]:
     bases = {(base.__module__.split(".")[0], base.__name__) for base in kind.__mro__}
     if bases & {("keras", "KerasVariable"), ("keras", "Variable")}:
         return "_value"
     return "_variable" if any(name == "AutoCastVariable" for _, name in bases) else None
 
 
-def components(variable: Any) -> list[Any]:
+def components(variable: Variable) -> list[Variable]:
     """The plain variables, one for each replica."""
     parts = vars(variable).get("_values") or [variable]
     return [part for part in parts if isinstance(part, internals.ResourceVariable)]
 
 
-def variable_name(value: Any) -> str:
+def variable_name(value: Variable) -> str:
     return getattr(value, "path", None) or str(value.name).split(":")[0]
 
 
-def read(handle: Any, dtype: Any) -> Any:
+def read(handle: Handle, dtype: DType) -> Tensor:
     """On the CPU this costs no copy until the variable is next written."""
     return internals.execute("ReadVariableOp", [handle], ("dtype", dtype.as_datatype_enum), 1)[0]
 
 
-def assign(handle: Any, value: Any) -> None:
+def assign(handle: Handle, value: Tensor) -> None:
     internals.execute("AssignVariableOp", [handle, value], ("dtype", value.dtype.as_datatype_enum), 0)
 
 
-def variable_dtype(handle: Any) -> Optional[Any]:
+def variable_dtype(handle: Handle) -> Optional[DType]:
     """The dtype of the variable behind a resource handle; None for a table, an iterator and the like."""
     if handle.dtype != tf.resource:
         return None
@@ -98,11 +99,11 @@ def variable_dtype(handle: Any) -> Optional[Any]:
     return tf.as_dtype(data.shape_and_type[0].dtype)
 
 
-def variable_shape(handle: Any) -> list[int]:
+def variable_shape(handle: Handle) -> list[int]:
     return [max(dim.size, 0) for dim in handle._handle_data.shape_and_type[0].shape.dim]
 
 
-def static_shape(value: Any) -> Optional[tuple[Optional[int], ...]]:
+def static_shape(value: Union[Tensor, Variable]) -> Optional[tuple[Optional[int], ...]]:
     if type(value) is EagerTensor:
         return value._shape_tuple()
     shape = value.shape if type(value.shape) is tf.TensorShape else tf.TensorShape(value.shape)
@@ -119,10 +120,10 @@ def replica_index() -> Optional[int]:
 
 def building_legacy_graph() -> bool:
     """Inside a `tf.Graph` of TensorFlow 1, which no tf.function call will run."""
-    return not tf.executing_eagerly() and not isinstance(internals.default_graph(), internals.FuncGraph)
+    return not tf.executing_eagerly() and not isinstance(internals.default_graph(), FuncGraph)
 
 
-def is_local(tensor: Any) -> bool:
+def is_local(tensor: Tensor) -> bool:
     """A tensor of the graph being traced, or an eager one when none is."""
     if tf.executing_eagerly():
         return is_eager(tensor)

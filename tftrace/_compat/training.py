@@ -6,7 +6,7 @@ import inspect
 import random
 import sys
 from collections.abc import Iterator
-from typing import Any, Optional
+from typing import Any, Callable, Optional
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +14,8 @@ from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 
 from tftrace._compat import functions, internals, keras, pipelines, tensors
+from tftrace._compat.aliases import ConcreteFunction, Dataset, FuncGraph, Layer, Tensor, Variable
+from tftrace._compat.patching import Args, Kwargs
 from tftrace._state.saved import describe
 from tftrace._state.slots import is_scalar
 
@@ -23,7 +25,7 @@ _NOT_SETTINGS = {"name", "built", "trainable", "supports_jit", "supports_masking
 _FIT_ARGUMENTS = ("batch_size", "epochs", "shuffle", "steps_per_epoch", "validation_split", "initial_epoch")
 
 
-def own_weights(layer: Any) -> Iterator[tuple[Any, bool]]:
+def own_weights(layer: Layer) -> Iterator[tuple[Variable, bool]]:
     """The weights that are not a sublayer's, each with whether it was made to hold state."""
     attributes = vars(layer)
     for prefix in ("_trainable", "_non_trainable"):
@@ -31,27 +33,27 @@ def own_weights(layer: Any) -> Iterator[tuple[Any, bool]]:
             yield weight, prefix == "_non_trainable"
 
 
-def is_frozen(layer: Any) -> bool:
+def is_frozen(layer: Layer) -> bool:
     return not vars(layer).get("_trainable", True)
 
 
-def is_metric(layer: Any) -> bool:
+def is_metric(layer: Layer) -> bool:
     """In Keras 2 a metric is a layer."""
     return hasattr(type(layer), "update_state")
 
 
-def is_model(layer: Any) -> bool:
+def is_model(layer: Layer) -> bool:
     return hasattr(type(layer), "fit")
 
 
 @functools.lru_cache(maxsize=512)
-def training_parameter(layer_type: Any) -> Optional[tuple[int, Any]]:
+def training_parameter(layer_type: Any) -> Optional[tuple[int, object]]:
     """The position and default of `training` among the arguments of a layer's call."""
     parameters = list(inspect.signature(layer_type.call).parameters.values())[1:]
     return next(((at, p.default) for at, p in enumerate(parameters) if p.name == "training"), None)
 
 
-def mode_of(layer: Any) -> str:
+def mode_of(layer: Layer) -> str:
     """What the training flag switches on in this layer itself."""
     layer_type: Any = type(layer)
     if not layer_type.call.__module__.startswith(keras.PACKAGES):
@@ -63,9 +65,9 @@ def mode_of(layer: Any) -> str:
     return "draws" if noisy or layer_type.__name__.startswith("Random") else ""
 
 
-def settings_of(layer: Any) -> dict[str, str]:
-    policy = vars(layer).get("_dtype_policy")
-    found = {"compute_dtype": str(policy.compute_dtype)} if getattr(policy, "compute_dtype", None) else {}
+def settings_of(layer: Layer) -> dict[str, str]:
+    compute_dtype = getattr(vars(layer).get("_dtype_policy"), "compute_dtype", None)
+    found = {"compute_dtype": str(compute_dtype)} if compute_dtype else {}
     for name, value in vars(layer).items():
         if name.startswith("_") or name in _NOT_SETTINGS:
             continue
@@ -85,12 +87,12 @@ def settings_of(layer: Any) -> dict[str, str]:
     return found
 
 
-def logits_of(output: Any) -> Any:
+def logits_of(output: Tensor) -> Tensor:
     """Keras's losses read past a final softmax or sigmoid."""
     return getattr(output, "__dict__", {}).get("_keras_logits", output)
 
 
-def fit_arguments(fit: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
+def fit_arguments(fit: Callable[..., object], args: Args, kwargs: Kwargs) -> dict[str, str]:
     """Empty for a call that `fit` will refuse."""
     try:
         given = inspect.signature(fit).bind(*args, **kwargs).arguments
@@ -107,7 +109,7 @@ def fit_arguments(fit: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> di
     return found
 
 
-def pipeline_stages(dataset: Any) -> Iterator[tuple[Any, str, Optional[int], list[Any]]]:
+def pipeline_stages(dataset: Dataset) -> Iterator[tuple[Dataset, str, Optional[int], list[FuncGraph]]]:
     """Each stage with its name, its buffer or batch size, and the graphs of its functions; last first."""
     seen, pending = set(), [dataset]
     while pending:
@@ -121,13 +123,13 @@ def pipeline_stages(dataset: Any) -> Iterator[tuple[Any, str, Optional[int], lis
             pending += inputs
 
 
-def has_collectives(concrete: Any) -> bool:
+def has_collectives(concrete: ConcreteFunction) -> bool:
     called = functions.called_functions(functions.atomic_of(concrete)).values()
     graphs = filter(None, map(functions.graph_of, called))
     return any(op.type.startswith("Collective") for graph in graphs for op in graph.get_operations())
 
 
-def compiles(graph: Any) -> bool:
+def compiles(graph: FuncGraph) -> bool:
     return control_flow_util.GraphOrParentsInXlaContext(graph)
 
 

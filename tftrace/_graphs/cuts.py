@@ -1,7 +1,8 @@
 """Finds where the path from a source to a gradient's target is cut."""
 
-from typing import NamedTuple, Optional
+from typing import Literal, NamedTuple, Optional
 
+from tftrace._compat.aliases import TensorKey
 from tftrace._graphs.dataflow import PASSING, TO_NUMPY, Flow, Node, carries_values
 from tftrace._state import syntax
 from tftrace._state.places import Owner, Spot, owner_of
@@ -12,13 +13,18 @@ _WITHOUT_GRADIENT = frozenset(
 )
 _ASSIGNMENTS = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
 
+# Why a gradient does not pass an op that lies on its path.
+Obstacle = Literal["before-tape", "after-tape", "stop-gradient", "no-gradient"]
+
 
 class Cut(NamedTuple):
-    how: str
+    """How the path is cut, in the words of a `PathCut` event, and at which op."""
+
+    how: Literal[Obstacle, "numpy", "assigned", "unwatched", "dead-end", "unused"]
     node: Optional[Node]
 
 
-def find_cut(flow: Flow, source: list[int], targets: list[int], taped: range) -> Cut:
+def find_cut(flow: Flow, source: list[TensorKey], targets: list[TensorKey], taped: range) -> Cut:
     """`source` holds the keys that stand for one source; `taped` the positions of the ops that the tape saw."""
     downstream = flow.descendants(source, carries_values)
     upstream = set(flow.ancestors(targets, carries_values))
@@ -38,7 +44,9 @@ def find_cut(flow: Flow, source: list[int], targets: list[int], taped: range) ->
         return Cut("unused", None)
     resumed = next((node for node in flow.nodes if node in upstream and node.position > working[-1].position), None)
     spot = _numpy_call_between(working[-1], resumed) if resumed else None
-    return Cut("numpy", Node(TO_NUMPY, (), (), lambda: [spot])) if spot else Cut("dead-end", working[-1])
+    if spot is None:
+        return Cut("dead-end", working[-1])
+    return Cut("numpy", Node(TO_NUMPY, (), (), lambda: [spot]))
 
 
 def _numpy_call_between(ended: Node, resumed: Node) -> Optional[Spot]:
@@ -52,7 +60,7 @@ def _numpy_call_between(ended: Node, resumed: Node) -> Optional[Spot]:
     return None
 
 
-def _cut_on_the_way(flow: Flow, source: list[int], between: list[Node], taped: range) -> Cut:
+def _cut_on_the_way(flow: Flow, source: list[TensorKey], between: list[Node], taped: range) -> Cut:
     on_the_way = set(between)
 
     def passes(node: Node) -> bool:
@@ -65,10 +73,10 @@ def _cut_on_the_way(flow: Flow, source: list[int], between: list[Node], taped: r
         return Cut("unwatched", between[0])
     # A stop_gradient is meant; any other obstacle is the likelier mistake.
     node = min(blocked, key=lambda node: node.type == "StopGradient")
-    return Cut(_obstacle(node, taped) or "", node)
+    return Cut(_obstacle(node, taped) or "unwatched", node)
 
 
-def _obstacle(node: Node, taped: range) -> Optional[str]:
+def _obstacle(node: Node, taped: range) -> Optional[Obstacle]:
     if node.position not in taped:
         return "before-tape" if node.position < taped.start else "after-tape"
     if node.type == "StopGradient":

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Callable, Optional
+from typing import Any, Callable, Literal, Optional
 
-from tftrace._compat import functions, tensors
+from tftrace._compat import functions, internals, tensors
+from tftrace._compat.aliases import FuncGraph, Operation, Tensor, TensorKey
 from tftrace._log.events import Location, Shape
 from tftrace._state import places
 from tftrace._state.places import Spot
@@ -14,7 +15,7 @@ TO_NUMPY = "(to NumPy)"
 # Their results depend on the shape of the input and not on its values.
 SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "VariableShape"})
 # They hand a value on as it is.
-PASSING = frozenset({"Identity", "IdentityN", "ReadVariableOp", "Const", "_EagerConst", "NoOp", "Placeholder"})
+PASSING = frozenset({"Identity", "IdentityN", "ReadVariableOp", "Const", internals.EAGER_CONST, "NoOp", "Placeholder"})
 
 
 @dataclass(eq=False)
@@ -22,8 +23,8 @@ class Node:
     """One op. Tensors are named by keys: see `tensors.key_of`."""
 
     type: str
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
+    inputs: tuple[TensorKey, ...]
+    outputs: tuple[TensorKey, ...]
     # Looked up late: most nodes are never shown.
     stack: Callable[[], list[Spot]]
     input_shapes: tuple[Shape, ...] = ()
@@ -38,9 +39,12 @@ class Node:
 
 @dataclass
 class Flow:
+    """Ops in the order in which they ran or were made, and which of them gives and takes each tensor."""
+
+    # Each is a `Node`. Eager runs and replays put in their own subclasses, and read those back.
     nodes: list[Any]
-    producers: dict[int, Any] = field(init=False)
-    consumers: defaultdict[int, list[Any]] = field(init=False)
+    producers: dict[TensorKey, Any] = field(init=False)
+    consumers: defaultdict[TensorKey, list[Any]] = field(init=False)
 
     def __post_init__(self) -> None:
         self.producers, self.consumers = {}, defaultdict(list)
@@ -50,16 +54,20 @@ class Flow:
             for key in node.inputs:
                 self.consumers[key].append(node)
 
-    def ancestors(self, keys: Iterable[int], through: Callable[[Any], bool] = lambda _: True) -> list[Any]:
+    def ancestors(self, keys: Iterable[TensorKey], through: Callable[[Any], bool] = lambda _: True) -> list[Any]:
         """The nodes that the tensors depend on, in order."""
         return self._reach(keys, lambda key: filter(None, [self.producers.get(key)]), "inputs", through)
 
-    def descendants(self, keys: Iterable[int], through: Callable[[Any], bool] = lambda _: True) -> list[Any]:
+    def descendants(self, keys: Iterable[TensorKey], through: Callable[[Any], bool] = lambda _: True) -> list[Any]:
         return self._reach(keys, lambda key: self.consumers.get(key, ()), "outputs", through)
 
     def _reach(
-        self, keys: Iterable[int], step: Callable[[int], Any], side: str, through: Callable[[Any], bool]
-    ) -> list[Any]:
+        self,
+        keys: Iterable[TensorKey],
+        step: Callable[[TensorKey], Iterable[Node]],
+        side: Literal["inputs", "outputs"],
+        through: Callable[[Node], bool],
+    ) -> list[Node]:
         found, pending = set(), list(keys)
         while pending:
             for node in step(pending.pop()):
@@ -74,7 +82,7 @@ def carries_values(node: Node) -> bool:
 
 
 def node_of(
-    op_type: str, inputs: list[Any], outputs: list[Any], stack: Callable[[], list[Spot]], position: int
+    op_type: str, inputs: list[Tensor], outputs: list[Tensor], stack: Callable[[], list[Spot]], position: int
 ) -> Node:
     return Node(
         op_type,
@@ -88,9 +96,9 @@ def node_of(
     )
 
 
-def flow_of_graph(graph: Any) -> Flow:
+def flow_of_graph(graph: FuncGraph) -> Flow:
     return Flow([_graph_node(op) for op in graph.get_operations()])
 
 
-def _graph_node(op: Any) -> Node:
+def _graph_node(op: Operation) -> Node:
     return node_of(op.type, list(op.inputs), op.outputs, lambda: functions.op_stack(op), functions.op_position(op))

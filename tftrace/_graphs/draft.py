@@ -2,14 +2,16 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Optional
+from typing import Optional, Union
 
 import tensorflow as tf
 
 from tftrace._compat import internals
+from tftrace._compat.aliases import DType, Tensor
 from tftrace._graphs.editor import Editor, Ref
-from tftrace._graphs.layout import Entry, Layout, Opener, optional_value
+from tftrace._graphs.layout import Entry, Layout, Nesting, Opener, optional_value
 from tftrace._graphs.taps import BATCHES, CHANNELS, Tap
 
 _GUESSED_DIMENSION = 64
@@ -19,10 +21,10 @@ _GUESSED_DIMENSION = 64
 class BatchRead:
     """The receiver of a tap on an iterator. With `optional`, the one tensor wraps the batch or nothing."""
 
-    dtypes: tuple[Any, ...]
+    dtypes: tuple[DType, ...]
     optional: bool
 
-    def tensors(self, opener: Opener) -> Optional[list[Any]]:
+    def tensors(self, opener: Opener) -> Optional[list[Tensor]]:
         """The batch; empty at the end of the data, None where it was not kept."""
         if not self.dtypes:
             return []
@@ -38,14 +40,20 @@ END_OF_DATA = BatchRead((), False)
 
 @dataclass
 class Draft:
+    """One function of a twin under construction: its copy, and the numbers and tensors that it will return."""
+
     editor: Editor
     layout: Layout
     vectors: list[Ref] = field(default_factory=list)
     scalars: list[Ref] = field(default_factory=list)
+    # The tensors of each channel.
     items: tuple[list[Ref], ...] = field(default_factory=lambda: tuple([] for _ in CHANNELS))
+    # A guess at the size of those tensors.
     bytes: int = 0
 
-    def add(self, what: Any, children: list[Layout], items: list[list[Ref]], rounds_kept: int = 0) -> None:
+    def add(
+        self, what: Union[Tap, Nesting], children: list[Layout], items: list[list[Ref]], rounds_kept: int = 0
+    ) -> None:
         spans = []
         for channel in CHANNELS:
             spans.append(slice(len(self.items[channel]), len(self.items[channel]) + len(items[channel])))
@@ -53,7 +61,7 @@ class Draft:
             self.layout.dtypes[channel].extend(ref.dtype for ref in items[channel])
         self.layout.entries.append(Entry(what, children, spans, rounds_kept))
 
-    def add_batch(self, read: BatchRead, refs: list[Ref], shapes: Any = ()) -> None:
+    def add_batch(self, read: BatchRead, refs: list[Ref], shapes: Iterable[tf.TensorShape] = ()) -> None:
         self.bytes += sum(map(guessed_bytes, shapes))
         self.add(Tap(read, 0, channel=BATCHES), [], [refs if channel == BATCHES else [] for channel in CHANNELS])
 
@@ -79,6 +87,6 @@ class Draft:
         return [self.editor.add("OptionalFromValue", items, tf.variant, (), Toutput_types=[r.dtype for r in items])]
 
 
-def guessed_bytes(shape: Any) -> int:
+def guessed_bytes(shape: tf.TensorShape) -> int:
     sizes = shape.as_list() if shape.rank is not None else [None] * 2
     return 4 * math.prod(_GUESSED_DIMENSION if size is None else size for size in sizes)

@@ -2,32 +2,39 @@
 
 import inspect
 from dataclasses import dataclass
-from typing import Any, Optional
+from typing import Optional, Union
 
 import tensorflow as tf
 
-from tftrace._compat import internals, tensors
+from tftrace._compat import internals, op_calls, tensors
+from tftrace._compat.aliases import Attrs, Nest, OpDef, Tensor, TensorKey
+from tftrace._compat.patching import Args, Kwargs
 from tftrace._graphs import dataflow
 from tftrace._graphs.dataflow import Flow, Node
 from tftrace._state.places import Spot
 
-# As the hooks see an op: (took the fast path, the arguments of the C call, its result, the stack)
-RawOp = tuple[bool, tuple[Any, ...], Any, list[Spot]]
+# As the hooks see an op: (took the fast path, the arguments of the C call, its result, the stack).
+# One is made for every op under a tape, and a named tuple would cost a Python call each time.
+RawOp = tuple[bool, Args, Nest, list[Spot]]
+# An op that is kept whole, or only its outline.
+Entry = Union[RawOp, Node]
 
 
 @dataclass(eq=False)
 class EagerOp(Node):
-    # Keyword arguments of `tf.raw_ops`; None for the call of a function.
-    arguments: Optional[dict[str, Any]] = None
-    input_values: tuple[Any, ...] = ()
-    output_values: tuple[Any, ...] = ()
+    """An op with its tensors."""
 
-    def rerun(self, replacements: dict[int, Any]) -> list[Any]:
+    # Keyword arguments of `tf.raw_ops`; None for the call of a function.
+    arguments: Optional[Kwargs] = None
+    input_values: tuple[Tensor, ...] = ()
+    output_values: tuple[Tensor, ...] = ()
+
+    def rerun(self, replacements: dict[TensorKey, Tensor]) -> list[Tensor]:
         """Runs the op, or adds it to the current graph, with some tensors replaced by key."""
         if self.arguments is None:
             return list(self.output_values)
 
-        def replace(value: Any) -> Any:
+        def replace(value: Nest) -> Nest:
             if isinstance(value, (list, tuple)):
                 return type(value)(map(replace, value)) if any(map(tensors.is_eager, value)) else value
             return replacements.get(tensors.key_of(value), value) if tensors.is_eager(value) else value
@@ -44,7 +51,7 @@ class EagerOp(Node):
 class EagerProgram(Flow):
     """Variables that ops took directly are read now, so build it before they are updated."""
 
-    def __init__(self, entries: list[Any]) -> None:
+    def __init__(self, entries: list[Entry]) -> None:
         nodes: list[Node] = []
         for position, entry in enumerate(entries):
             nodes += [entry] if isinstance(entry, Node) else parse(entry, position)
@@ -54,11 +61,11 @@ class EagerProgram(Flow):
 def parse(raw: RawOp, position: int) -> list[EagerOp]:
     """The op, after a read for each variable that it took directly."""
     fast, args, result, stack = raw
-    op_type = tf.compat.as_str(args[1] if fast else args[2])
+    op_type = op_calls.op_type(fast, args)
     definition = internals.op_def(op_type)
     ops = []
 
-    def as_tensor(value: Any) -> Any:
+    def as_tensor(value: Nest) -> Nest:
         if isinstance(value, (list, tuple)) and any(isinstance(item, tf.Variable) for item in value):
             return [as_tensor(item) for item in value]
         if not isinstance(value, internals.ResourceVariable):
@@ -69,12 +76,16 @@ def parse(raw: RawOp, position: int) -> list[EagerOp]:
         return read
 
     if definition is None:
-        inputs, arguments = list(args[3]), None
+        inputs, _ = op_calls.slow_inputs_and_attrs(args)
+        arguments = None
     else:
-        count = len(definition.input_arg)
-        attrs = args[3 + count :] if fast else args[4] or ()
-        arguments = dict(zip(attrs[::2], attrs[1::2]))
-        grouped = list(map(as_tensor, args[3 : 3 + count])) if fast else _group(definition, list(args[3]), arguments)
+        if fast:
+            given, attrs = op_calls.fast_inputs_and_attrs(args, len(definition.input_arg))
+            grouped = list(map(as_tensor, given))
+        else:
+            flat, attrs = op_calls.slow_inputs_and_attrs(args)
+            grouped = _group(definition, flat, _by_name(attrs))
+        arguments = _by_name(attrs)
         arguments.update(zip((arg.name for arg in definition.input_arg), grouped))
         inputs = [item for value in grouped for item in (value if isinstance(value, (list, tuple)) else [value])]
     # The caller of a function may have put None into the list that it got back.
@@ -83,14 +94,24 @@ def parse(raw: RawOp, position: int) -> list[EagerOp]:
 
 
 def _op(
-    op_type: str, inputs: list[Any], outputs: list[Any], arguments: Any, stack: list[Spot], position: int
+    op_type: str,
+    inputs: list[Tensor],
+    outputs: list[Tensor],
+    arguments: Optional[Kwargs],
+    stack: list[Spot],
+    position: int,
 ) -> EagerOp:
     inputs = list(filter(tensors.is_eager, inputs))
     node = dataflow.node_of(op_type, inputs, outputs, lambda: stack, position)
     return EagerOp(**vars(node), arguments=arguments, input_values=tuple(inputs), output_values=tuple(outputs))
 
 
-def _group(definition: Any, flat: list[Any], attrs: dict[str, Any]) -> list[Any]:
+def _by_name(attrs: Attrs) -> Kwargs:
+    return dict(zip(attrs[::2], attrs[1::2]))
+
+
+def _group(definition: OpDef, flat: list[Tensor], attrs: Kwargs) -> list[Nest]:
+    """One tensor or list of tensors for each input that the definition lists."""
     grouped = []
     for arg in definition.input_arg:
         if arg.number_attr or arg.type_list_attr:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Optional
 import tensorflow as tf
 
 from tftrace._compat import internals
+from tftrace._compat.aliases import DType, FuncGraph, FunctionDef, NodeDef
 from tftrace._graphs import library
 
 
@@ -14,15 +15,17 @@ class Ref(NamedTuple):
     """A tensor inside a FunctionDef. The shape is None unless it is fully known."""
 
     name: str
-    dtype: Any
+    dtype: DType
     shape: Optional[tuple[int, ...]] = None
 
 
 class Editor:
-    def __init__(self, definition: Any) -> None:
+    """Holds a private copy of one FunctionDef while it is changed. `nodes` has only the original nodes."""
+
+    def __init__(self, definition: FunctionDef) -> None:
         self.definition = library.copy_of(definition)
         self.nodes = {node.name: node for node in self.definition.node_def}
-        self._constants: dict[Any, Ref] = {}
+        self._constants: dict[tuple[str, DType], Ref] = {}
 
     @property
     def name(self) -> str:
@@ -36,7 +39,7 @@ class Editor:
         waits = [f"^{name}" for name in self.nodes if name in last]
         return definition.node_def.add(name="tftrace/gate", op="NoOp", input=waits).name
 
-    def ref(self, graph: Any, tensor_name: str) -> Ref:
+    def ref(self, graph: FuncGraph, tensor_name: str) -> Ref:
         """A tensor of the graph that the definition was made from."""
         tensor = graph.get_tensor_by_name(tensor_name)
         shape = tuple(tensor.shape.as_list()) if tensor.shape.is_fully_defined() else None
@@ -46,7 +49,7 @@ class Editor:
         self,
         op: str,
         inputs: list[Ref],
-        dtype: Any,
+        dtype: DType,
         shape: Optional[tuple[int, ...]] = None,
         /,
         *,
@@ -65,7 +68,7 @@ class Editor:
                 node.attr[attr.name].CopyFrom(attr.default_value)
         return Ref(library.output_names(node)[0], dtype, shape)
 
-    def constant(self, value: Any, dtype: Any) -> Ref:
+    def constant(self, value: object, dtype: DType) -> Ref:
         key = (repr(value), dtype)
         if key not in self._constants:
             proto = tf.make_tensor_proto(value, dtype)
@@ -78,7 +81,7 @@ class Editor:
         zero = self.constant(ref.dtype.as_numpy_dtype(0), ref.dtype)
         return self.add("Fill", [sizes, zero], ref.dtype, ref.shape, T=ref.dtype)
 
-    def cast(self, ref: Ref, dtype: Any) -> Ref:
+    def cast(self, ref: Ref, dtype: DType) -> Ref:
         return ref if ref.dtype == dtype else self.add("Cast", [ref], dtype, ref.shape, SrcT=ref.dtype, DstT=dtype)
 
     def flatten(self, ref: Ref) -> Ref:
@@ -112,8 +115,10 @@ class Editor:
             del definition.arg_attr[index]
         for index, ref in enumerate(added, at):
             inputs.insert(index, internals.arg_def(ref.name, ref.dtype))
-            if "_input_shapes" in definition.attr:
-                definition.attr["_input_shapes"].list.shape.insert(index, tf.TensorShape(ref.shape).as_proto())
+            if internals.INPUT_SHAPES_ATTR in definition.attr:
+                definition.attr[internals.INPUT_SHAPES_ATTR].list.shape.insert(
+                    index, tf.TensorShape(ref.shape).as_proto()
+                )
         return added
 
     def add_outputs(self, refs: list[Ref], at: Optional[int] = None) -> None:
@@ -123,15 +128,14 @@ class Editor:
             outputs.insert(index, internals.arg_def(name, ref.dtype))
             self.definition.ret[name] = ref.name
 
-    def extend_node(self, node: Any, added: list[Ref], inputs: Optional[list[Ref]] = None) -> list[Ref]:
+    def extend_node(self, node: NodeDef, added: list[Ref], inputs: Optional[list[Ref]] = None) -> list[Ref]:
         """Gives a call, branch or loop node the outputs that its functions have gained."""
-        node.attr["T" if node.op in library.LOOPS else "Tout"].list.type.extend(
-            ref.dtype.as_datatype_enum for ref in added
-        )
+        output_types = node.attr["T" if node.op in library.LOOPS else "Tout"]
+        output_types.list.type.extend(ref.dtype.as_datatype_enum for ref in added)
         if "output_shapes" in node.attr and node.attr["output_shapes"].list.shape:
             node.attr["output_shapes"].list.shape.extend(tf.TensorShape(ref.shape).as_proto() for ref in added)
-        if "_output_shapes" in node.attr:
-            del node.attr["_output_shapes"]
+        if internals.OUTPUT_SHAPES_ATTR in node.attr:
+            del node.attr[internals.OUTPUT_SHAPES_ATTR]
         node.ClearField("experimental_type")
         controls = [name for name in node.input if name.startswith("^")]
         data = [name for name in node.input if not name.startswith("^")]

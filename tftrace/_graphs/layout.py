@@ -4,18 +4,29 @@ A twin returns a vector of numbers and, for each channel, either one variant tha
 without copying them, or the tensors themselves where XLA allows no variant.
 """
 
+import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Callable, Optional, Union
+from typing import Callable, Optional, Union
 
 import tensorflow as tf
 
 from tftrace._compat import internals
+from tftrace._compat.aliases import DType, Tensor
 from tftrace._graphs.taps import CHANNELS, Tap
 
 # Gives the items of one channel when called; None where they were not kept.
-Opener = Callable[[], Optional[list[Any]]]
+Opener = Callable[[], Optional[list[Tensor]]]
+# One run of a tap, with its numbers and its tensors. Every call makes several, so it is a plain tuple.
 Firing = tuple[Tap, Optional[list[float]], Opener]
+
+
+class Nesting(enum.Enum):
+    """How a function runs the functions inside it."""
+
+    CALL = enum.auto()
+    BRANCH = enum.auto()
+    LOOP = enum.auto()
 
 
 def nothing() -> None:
@@ -24,12 +35,12 @@ def nothing() -> None:
 
 @dataclass(eq=False)
 class Layout:
-    """One function's share."""
+    """One function's share of the extra outputs: its entries in program order."""
 
     # Inside XLA every size is fixed: a branch not taken leaves zeros, and a loop leaves its last round.
     fixed: bool
     entries: list["Entry"] = field(default_factory=list)
-    dtypes: tuple[list[Any], ...] = field(default_factory=lambda: tuple([] for _ in CHANNELS))
+    dtypes: tuple[list[DType], ...] = field(default_factory=lambda: tuple([] for _ in CHANNELS))
     size: int = 0
 
     def width(self, channel: int) -> int:
@@ -39,7 +50,7 @@ class Layout:
     def is_straight(self) -> bool:
         """Whether every tap runs exactly once in a call."""
         calls = [entry for entry in self.entries if not isinstance(entry.what, Tap)]
-        return all(entry.what == "call" and entry.children[0].is_straight() for entry in calls)
+        return all(entry.what is Nesting.CALL and entry.children[0].is_straight() for entry in calls)
 
     def taps(self) -> Iterator[Tap]:
         for entry in self.entries:
@@ -51,15 +62,16 @@ class Layout:
 
 @dataclass
 class Entry:
-    # A tap, or "call", "branch" or "loop".
-    what: Union[Tap, str]
+    """A tap, or a node that runs functions with taps in them."""
+
+    what: Union[Tap, Nesting]
     children: list[Layout]
     # For each channel, the entry's items among the function's.
     spans: list[slice]
     rounds_kept: int = 0
 
 
-def firings(layout: Layout, numbers: list[float], outputs: list[Any]) -> list[Firing]:
+def firings(layout: Layout, numbers: list[float], outputs: list[Tensor]) -> list[Firing]:
     """Each tap that ran, in program order. Tensors are unwrapped only when an opener is called."""
     openers, start = [], 0
     for channel in CHANNELS:
@@ -70,11 +82,13 @@ def firings(layout: Layout, numbers: list[float], outputs: list[Any]) -> list[Fi
     return found
 
 
-def open_firing(layout: Layout, numbers: list[float], outputs: list[Any], index: int) -> Optional[list[Any]]:
-    return firings(layout, numbers, outputs)[index][2]()
+def open_firing(layout: Layout, numbers: list[float], outputs: list[Tensor], index: int) -> Optional[list[Tensor]]:
+    _, _, opener = firings(layout, numbers, outputs)[index]
+    return opener()
 
 
 def _read(layout: Layout, numbers: list[float], at: int, outputs: list[Opener], found: list[Firing]) -> int:
+    """Adds the firings of one function, whose numbers begin at `at`, and returns where they end."""
     items = outputs if layout.fixed else [_unwrap(outputs[c], layout.dtypes[c]) for c in CHANNELS]
     for entry in layout.entries:
         what = entry.what
@@ -84,15 +98,12 @@ def _read(layout: Layout, numbers: list[float], at: int, outputs: list[Opener], 
             at = end
             continue
         own = [_part(items[channel], entry.spans[channel]) for channel in CHANNELS]
-        if what == "call":
+        if what is Nesting.CALL:
             at = _read(entry.children[0], numbers, at, own, found)
-        elif what == "branch":
+        elif what is Nesting.BRANCH:
             at = _read_branch(layout, entry, numbers, at, own, found)
         elif layout.fixed:
-            body, rounds = entry.children[0], int(numbers[at])
-            last: list[Firing] = []
-            at = _read(body, numbers, at + 1, own, last)
-            found += [(tap, None, nothing) for tap, _, _ in last] * (rounds - 1) + (last if rounds else [])
+            at = _read_fixed_loop(entry, numbers, at, own, found)
         else:
             at = _read_loop(entry, numbers, at, own, found)
     return at
@@ -112,6 +123,17 @@ def _read_branch(
     return at + sum(other.size for other in entry.children)
 
 
+def _read_fixed_loop(entry: Entry, numbers: list[float], at: int, own: list[Opener], found: list[Firing]) -> int:
+    """The number of rounds comes first. Only the last round has values."""
+    rounds = int(numbers[at])
+    last: list[Firing] = []
+    at = _read(entry.children[0], numbers, at + 1, own, last)
+    if rounds:
+        found += [(tap, None, nothing) for tap, _, _ in last] * (rounds - 1)
+        found += last
+    return at
+
+
 def _read_loop(entry: Entry, numbers: list[float], at: int, own: list[Opener], found: list[Firing]) -> int:
     """Each round starts with a 1, and a 0 follows the last. Late rounds share one place for their tensors."""
     body, starts = entry.children[0], []
@@ -125,22 +147,22 @@ def _read_loop(entry: Entry, numbers: list[float], at: int, own: list[Opener], f
     return at + 1
 
 
-def _held(items: list[Any]) -> Opener:
+def _held(items: list[Tensor]) -> Opener:
     return lambda: items
 
 
 def _part(opener: Opener, span: slice) -> Opener:
-    def part() -> Optional[list[Any]]:
+    def part() -> Optional[list[Tensor]]:
         items = opener()
         return None if items is None else items[span]
 
     return part
 
 
-def _unwrap(opener: Opener, dtypes: list[Any]) -> Opener:
-    opened: list[Any] = []
+def _unwrap(opener: Opener, dtypes: list[DType]) -> Opener:
+    opened: list[Tensor] = []
 
-    def unwrap() -> Optional[list[Any]]:
+    def unwrap() -> Optional[list[Tensor]]:
         if not opened:
             wrapped = opener()
             if not wrapped:
@@ -152,7 +174,7 @@ def _unwrap(opener: Opener, dtypes: list[Any]) -> Opener:
 
 
 def _round(opener: Opener, index: int) -> Opener:
-    def item() -> Optional[list[Any]]:
+    def item() -> Optional[list[Tensor]]:
         rounds = opener()
         if not rounds:
             return None
@@ -162,6 +184,6 @@ def _round(opener: Opener, index: int) -> Opener:
     return item
 
 
-def optional_value(optional: Any, dtypes: list[Any]) -> list[Any]:
+def optional_value(optional: Tensor, dtypes: list[DType]) -> list[Tensor]:
     attrs = ("output_types", [dtype.as_datatype_enum for dtype in dtypes], "output_shapes", [None] * len(dtypes))
     return internals.execute("OptionalGetValue", [optional], attrs, len(dtypes))

@@ -4,9 +4,10 @@ import hashlib
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any, Optional
+from typing import Optional
 
 from tftrace._compat import functions, internals
+from tftrace._compat.aliases import AtomicFunction, FuncGraph, FunctionDef, FunctionRef, NodeDef, Operation
 from tftrace._state.places import Spot
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -17,7 +18,7 @@ _copy_numbers = itertools.count()
 _COPY_SUFFIX = re.compile(r"_tftrace\d+")
 
 
-def callee_refs(node: Any) -> list[Any]:
+def callee_refs(node: NodeDef) -> list[FunctionRef]:
     """The attr entries that name the functions which a call, branch or loop node runs."""
     if node.op in CALLS:
         return [node.attr["f"].func]
@@ -31,30 +32,35 @@ def callee_refs(node: Any) -> list[Any]:
     return []
 
 
-def loop_stages(nodes: dict[str, Any], node: Any) -> list[Any]:
+def loop_stages(nodes: dict[str, NodeDef], node: NodeDef) -> list[NodeDef]:
     """The scan, any take-while, and the reduce of a `for` over a dataset, given the last; else empty."""
-    stages = [node] if node.op == "ReduceDataset" else []
-    while stages and stages[0].op != "ScanDataset":
+    if node.op != "ReduceDataset":
+        return []
+    stages = [node]
+    while stages[0].op != "ScanDataset":
         before = nodes.get(producer_name(stages[0].input[0]))
-        stages = [before, *stages] if before is not None and before.op in ("TakeWhileDataset", "ScanDataset") else []
-    return stages if stages and not stages[0].attr["use_default_device"].b else []
+        if before is None or before.op not in ("TakeWhileDataset", "ScanDataset"):
+            return []
+        stages.insert(0, before)
+    # AutoGraph's scan differs in this from one that the user made.
+    return [] if stages[0].attr["use_default_device"].b else stages
 
 
-def stage_ref(node: Any) -> Any:
+def stage_ref(node: NodeDef) -> FunctionRef:
     return node.attr["predicate" if node.op == "TakeWhileDataset" else "f"].func
 
 
-def element_span(scan: Any, body: Any) -> slice:
+def element_span(scan: NodeDef, body: FunctionDef) -> slice:
     """The inputs of a scan's function that hold the element: they follow the state and precede the captures."""
     captured = len(scan.attr["Targuments"].list.type)
     return slice(len(scan.attr["Tstate"].list.type), len(body.signature.input_arg) - captured)
 
 
-def is_compiled(definition: Any) -> bool:
+def is_compiled(definition: FunctionDef) -> bool:
     return functions.XLA_ATTR in definition.attr and definition.attr[functions.XLA_ATTR].b
 
 
-def output_names(node: Any) -> list[str]:
+def output_names(node: NodeDef) -> list[str]:
     """How other nodes of a FunctionDef refer to each output of this one."""
     names = []
     # A function of TensorFlow 1's kind is called as an op that bears its name.
@@ -68,7 +74,7 @@ def output_names(node: Any) -> list[str]:
     return names
 
 
-def reference(definition: Any, nodes: dict[str, Any], graph: Any, tensor_name: str) -> str:
+def reference(definition: FunctionDef, nodes: dict[str, NodeDef], graph: FuncGraph, tensor_name: str) -> str:
     """How a FunctionDef refers to a tensor of the graph that it was made from."""
     tensor = graph.get_tensor_by_name(tensor_name)
     if tensor.op.type == "Placeholder":
@@ -81,7 +87,7 @@ def producer_name(reference: str) -> str:
     return reference.lstrip("^").split(":")[0]
 
 
-def needed_nodes(definition: Any) -> set[str]:
+def needed_nodes(definition: FunctionDef) -> set[str]:
     """The nodes that survive pruning: the stateful ones, and all that they and the outputs depend on."""
     nodes = {node.name: node for node in definition.node_def}
     stateful = [name for name, node in nodes.items() if functions.is_stateful(node.op)]
@@ -94,14 +100,14 @@ def needed_nodes(definition: Any) -> set[str]:
     return needed
 
 
-def unneeded_nodes(definition: Any, op_prefixes: tuple[str, ...]) -> list[Any]:
+def unneeded_nodes(definition: FunctionDef, op_prefixes: tuple[str, ...]) -> list[NodeDef]:
     """The nodes of these kinds that pruning leaves out."""
     found = [node for node in definition.node_def if node.op.startswith(op_prefixes)]
     needed = needed_nodes(definition) if found else set()
     return [node for node in found if node.name not in needed]
 
 
-def copy_of(definition: Any) -> Any:
+def copy_of(definition: FunctionDef) -> FunctionDef:
     """A copy under a new name, whose kernels are its own."""
     copy = type(definition)()
     copy.CopyFrom(definition)
@@ -115,10 +121,12 @@ def original_name(text: str) -> str:
 
 
 class Library:
-    def __init__(self, atomic: Optional[Any]) -> None:
+    """Reads a traced function and all that it calls, by name. `root` is the name of the function itself."""
+
+    def __init__(self, atomic: Optional[AtomicFunction]) -> None:
         self._atomics = functions.called_functions(atomic) if atomic else {}
         self.root = next(iter(self._atomics), "")
-        self._definitions: dict[str, Any] = {}
+        self._definitions: dict[str, FunctionDef] = {}
 
     @classmethod
     def by_name(cls, name: str) -> "Library":
@@ -127,20 +135,22 @@ class Library:
         source.root = name
         return source
 
-    def definition(self, name: str) -> Any:
+    def definition(self, name: str) -> FunctionDef:
         if name not in self._definitions:
             atomic = self._atomics.get(name)
-            definition = atomic.cached_definition if atomic else internals.eager_context().get_function_def(name)
-            self._definitions[name] = definition
+            if atomic:
+                self._definitions[name] = functions.definition_of(atomic)
+            else:
+                self._definitions[name] = internals.eager_context().get_function_def(name)
         return self._definitions[name]
 
-    def graph(self, name: str) -> Optional[Any]:
+    def graph(self, name: str) -> Optional[FuncGraph]:
         return functions.graph_of(self._atomics[name]) if name in self._atomics else None
 
-    def graphs(self) -> list[Any]:
+    def graphs(self) -> list[FuncGraph]:
         return [graph for graph in map(self.graph, self._atomics) if graph is not None]
 
-    def op(self, function: str, node: str) -> Optional[Any]:
+    def op(self, function: str, node: str) -> Optional[Operation]:
         graph = self.graph(function)
         try:
             return graph.get_operation_by_name(node) if graph else None
@@ -156,16 +166,13 @@ class Library:
         found = [self.root]
         for name in found:
             nodes = {node.name: node for node in self.definition(name).node_def}
-            refs = [
-                ref
-                for node in nodes.values()
-                for ref in (*callee_refs(node), *map(stage_ref, loop_stages(nodes, node)))
-            ]
-            called = dict.fromkeys(ref.name for ref in refs)
-            found += [callee for callee in called if callee not in found]
+            for node in nodes.values():
+                for ref in (*callee_refs(node), *map(stage_ref, loop_stages(nodes, node))):
+                    if ref.name not in found:
+                        found.append(ref.name)
         return found
 
-    def nodes(self) -> Iterator[tuple[str, Any]]:
+    def nodes(self) -> Iterator[tuple[str, NodeDef]]:
         for name in self.names():
             for node in self.definition(name).node_def:
                 yield name, node
@@ -182,7 +189,7 @@ class Registered:
 
     _names: tuple[str, ...] = ()
 
-    def __init__(self, definitions: list[Any]) -> None:
+    def __init__(self, definitions: list[FunctionDef]) -> None:
         self._context = internals.eager_context()
         for definition in definitions:
             self._context.add_function_def(definition)

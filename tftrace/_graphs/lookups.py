@@ -1,9 +1,8 @@
 """A tap on a loss that the function does not return makes ops run which the graph would have left out."""
 
-from typing import Any
-
 import tensorflow as tf
 
+from tftrace._compat.aliases import NodeDef
 from tftrace._graphs import library
 from tftrace._graphs.editor import Editor, Ref
 
@@ -15,7 +14,7 @@ def make_unneeded_lookups_safe(editor: Editor) -> None:
             node.input[1] = _wrapped_indices(editor, node).name
 
 
-def _wrapped_indices(editor: Editor, node: Any) -> Ref:
+def _wrapped_indices(editor: Editor, node: NodeDef) -> Ref:
     types = [tf.as_dtype(node.attr[name].type) for name in ("Tparams", "Tindices", "Taxis")]
     table, indices, axis = map(Ref, node.input, types)
     kind = indices.dtype

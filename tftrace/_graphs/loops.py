@@ -1,9 +1,11 @@
 """Carries tapped values out of loops, as extra loop variables."""
 
-from typing import Any, Optional
+from typing import Optional
 
 import tensorflow as tf
 
+from tftrace._compat import internals
+from tftrace._compat.aliases import NodeDef
 from tftrace._graphs import library
 from tftrace._graphs.draft import Draft
 from tftrace._graphs.editor import Editor, Ref
@@ -57,7 +59,7 @@ def carried_out(outer: Editor, final: list[Ref], fixed: bool) -> list[Ref]:
     return [outer.concat([rounds, outer.constant([0.0], tf.float64)]), *tensors]
 
 
-def thread_through_dataset(outer: Editor, stages: list[Any], editors: list[Editor], body: Draft) -> list[Ref]:
+def thread_through_dataset(outer: Editor, stages: list[NodeDef], editors: list[Editor], body: Draft) -> list[Ref]:
     """AutoGraph runs a `for` over a dataset as a scan, whose last element a reduce hands back."""
     scan, reduce = stages[0], stages[-1]
     state_count, element_count = len(scan.attr["Tstate"].list.type), len(scan.attr["output_types"].list.type)
@@ -73,7 +75,7 @@ def thread_through_dataset(outer: Editor, stages: list[Any], editors: list[Edito
     for node, editor in zip(stages, editors):
         library.stage_ref(node).name = editor.name
         node.ClearField("experimental_type")
-        node.attr.pop("_output_shapes", None)
+        node.attr.pop(internals.OUTPUT_SHAPES_ATTR, None)
         if "Tstate" in node.attr:
             at = 1 + len(node.attr["Tstate"].list.type)
             node.input[:] = [*node.input[:at], *(ref.name for ref in initial), *node.input[at:]]

@@ -1,76 +1,100 @@
 """What to take out of a graph at one point: a few numbers on every call, and tensors for when they are wanted."""
 
+import enum
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Optional
+from typing import NamedTuple, Optional, Union, cast
 
 import numpy as np
 import tensorflow as tf
 
 from tftrace._compat import functions, internals, tensors
+from tftrace._compat.aliases import DType, FuncGraph, Handle, Tensor, Variable
 from tftrace._graphs import library
 from tftrace._graphs.editor import Editor, Ref
+from tftrace._log.events import Shape
 
 # Batches travel apart from other tensors, so that holding a few of them does not hold gradients too.
 BATCHES, DETAILS = CHANNELS = (0, 1)
 _BLOCK = 4096
 
 
-class Number(NamedTuple):
-    """`how` is sum, half_square, sparse_half_square or dim."""
+class Reduction(enum.Enum):
+    """How one number is made from tensors."""
 
-    how: str
-    operands: tuple[Any, ...]
-    argument: Any = None
+    SUM = enum.auto()
+    # Half of the sum of squares.
+    HALF_SQUARE = enum.auto()
+    # The same for values and their indices, after adding up the rows that repeat.
+    SPARSE_HALF_SQUARE = enum.auto()
+    # The size of one axis.
+    DIM = enum.auto()
+
+
+class Number(NamedTuple):
+    """One number to take out on every call."""
+
+    how: Reduction
+    operands: tuple["Tappable", ...]
+    # The axis for DIM, and the rows of the dense tensor for SPARSE_HALF_SQUARE.
+    argument: Optional[int] = None
 
 
 class Reading(NamedTuple):
     """A variable's value at the point of the tap."""
 
-    tensor: Any
-    dtype: Any
-    shape: Any
+    # The variable's handle; in a placed tap, its name.
+    tensor: Handle
+    dtype: DType
+    shape: Shape
 
 
 class Corner(NamedTuple):
     """The first few values of each row: a fingerprint that does not keep the tensor alive."""
 
-    tensor: Any
+    # In a placed tap, its name.
+    tensor: Tensor
     width: int = 4
 
     def slices(self, rank: int) -> tuple[slice, ...]:
         return (slice(None), *[slice(0, 1)] * (rank - 2), slice(0, self.width))[:rank]
 
 
+# What a tap can take. In a placed tap, a tensor's name stands for the tensor.
+Tappable = Union[Tensor, Reading, Corner]
+
+
 @dataclass(eq=False)
 class Tap:
     """Names tensors and holds none, so it keeps no graph alive. The receiver is told the values."""
 
-    receiver: Any
+    receiver: object
+    # That of the graph's last op when the tap was placed.
     position: int
     numbers: list[Number] = field(default_factory=list)
-    tensors: list[Any] = field(default_factory=list)
+    tensors: list[Tappable] = field(default_factory=list)
     channel: int = DETAILS
 
 
-_taps: "weakref.WeakKeyDictionary[Any, list[Tap]]" = weakref.WeakKeyDictionary()
+_taps: "weakref.WeakKeyDictionary[FuncGraph, list[Tap]]" = weakref.WeakKeyDictionary()
 
 
-def taps_of(graph: Optional[Any]) -> list[Tap]:
+def taps_of(graph: Optional[FuncGraph]) -> list[Tap]:
     return _taps.get(graph, []) if graph is not None else []
 
 
-def place_tap(graph: Any, receiver: Any, numbers: list[Number], kept: list[Any]) -> None:
+def place_tap(graph: FuncGraph, receiver: object, numbers: Sequence[Number], kept: Sequence[Tappable]) -> None:
     """Notes a tap. The graph is not changed: only its twin will compute it."""
     named = [number._replace(operands=tuple(map(_named, number.operands))) for number in numbers]
     _taps.setdefault(graph, []).append(Tap(receiver, functions.last_position(graph), named, list(map(_named, kept))))
 
 
-def _named(item: Any) -> Any:
+def _named(item: Tappable) -> Tappable:
     return item._replace(tensor=item.tensor.name) if isinstance(item, (Corner, Reading)) else item.name
 
 
-def current_value(variable: Any) -> Optional[Any]:
+def current_value(variable: Variable) -> Optional[Tappable]:
     """Something to tap for a variable's value; None in a graph that does not use the variable."""
     if tf.executing_eagerly():
         part = tensors.components(variable)[0]
@@ -79,7 +103,7 @@ def current_value(variable: Any) -> Optional[Any]:
     return None if handle is None else Reading(handle, variable.dtype, tensors.static_shape(variable))
 
 
-def build_tensor(editor: Editor, graph: Any, item: Any, position: int) -> Ref:
+def build_tensor(editor: Editor, graph: FuncGraph, item: Tappable, position: int) -> Ref:
     if isinstance(item, Reading):
         return _build_reading(editor, graph, item, position)
     if not isinstance(item, Corner):
@@ -92,10 +116,12 @@ def build_tensor(editor: Editor, graph: Any, item: Any, position: int) -> Ref:
     return editor.add("StridedSlice", inputs, ref.dtype, shape, T=ref.dtype, Index=tf.int32, end_mask=1)
 
 
-def _build_reading(editor: Editor, graph: Any, reading: Reading, position: int) -> Ref:
+def _build_reading(editor: Editor, graph: FuncGraph, reading: Reading, position: int) -> Ref:
     writers = [op for op in graph.get_tensor_by_name(reading.tensor).consumers() if op.type != "ReadVariableOp"]
     earlier = [op.name for op in writers if functions.op_position(op) <= position]
-    shape = reading.shape if reading.shape is not None and None not in reading.shape else None
+    shape = None
+    if reading.shape is not None and None not in reading.shape:
+        shape = cast(tuple[int, ...], reading.shape)
     handle = editor.ref(graph, reading.tensor)
     value = editor.add("ReadVariableOp", [handle], reading.dtype, shape, after=earlier, dtype=reading.dtype)
     # Otherwise the next round of a loop, or a later call, could write first.
@@ -106,21 +132,24 @@ def _build_reading(editor: Editor, graph: Any, reading: Reading, position: int) 
     return value
 
 
-def build_number(editor: Editor, graph: Any, number: Number, position: int, compiled: bool) -> Ref:
+def build_number(editor: Editor, graph: FuncGraph, number: Number, position: int, compiled: bool) -> Ref:
     refs = [build_tensor(editor, graph, operand, position) for operand in number.operands]
     value = refs[0]
-    if number.how == "dim":
+    if number.how is Reduction.DIM:
         sizes = editor.add("Shape", [value], tf.int32, T=value.dtype)
         inputs = [sizes, editor.constant(number.argument, tf.int32), editor.constant(0, tf.int32)]
         return editor.add("GatherV2", inputs, tf.int32, (), Tparams=tf.int32, Tindices=tf.int32, Taxis=tf.int32)
     if value.dtype.is_complex:
         real = value.dtype.real_dtype
-        value = editor.add("Real" if number.how == "sum" else "ComplexAbs", [value], real, T=value.dtype, Tout=real)
+        value = editor.add(
+            "Real" if number.how is Reduction.SUM else "ComplexAbs", [value], real, T=value.dtype, Tout=real
+        )
     value = editor.cast(value, tf.float64 if value.dtype == tf.float64 or value.dtype.is_integer else tf.float32)
-    if number.how == "sum":
-        inputs = [editor.flatten(value), editor.constant(0, tf.int32)] if value.shape != () else []
-        return editor.add("Sum", inputs, value.dtype, (), T=value.dtype) if inputs else value
-    if number.how == "sparse_half_square":
+    if number.how is Reduction.SUM:
+        if value.shape == ():
+            return value
+        return editor.add("Sum", [editor.flatten(value), editor.constant(0, tf.int32)], value.dtype, (), T=value.dtype)
+    if number.how is Reduction.SPARSE_HALF_SQUARE:
         value = _merge_repeated_rows(editor, value, refs[1], number.argument if compiled else None)
     return editor.add("L2Loss", [value], value.dtype, (), T=value.dtype)
 
@@ -136,28 +165,28 @@ def _merge_repeated_rows(editor: Editor, values: Ref, indices: Ref, dense_rows: 
         zero, one, every = (editor.constant(number, tf.int32) for number in (0, 1, dense_rows))
         places = editor.add("Range", [zero, rows, one], tf.int32)
         first = editor.add("UnsortedSegmentMin", [places, indices, every], tf.int32, T=tf.int32, Tindices=indices.dtype)
-        types: dict[str, Any] = {"Tparams": tf.int32, "Tindices": indices.dtype, "Taxis": tf.int32}
-        indices = editor.add("GatherV2", [first, indices, zero], tf.int32, **types)
+        inputs = [first, indices, zero]
+        indices = editor.add("GatherV2", inputs, tf.int32, Tparams=tf.int32, Tindices=indices.dtype, Taxis=tf.int32)
     inputs = [values, indices, rows]
     return editor.add("UnsortedSegmentSum", inputs, values.dtype, T=values.dtype, Tindices=indices.dtype)
 
 
-def eager_number(number: Number) -> Any:
+def eager_number(number: Number) -> Union[float, Tensor]:
     """A float, or on an accelerator a scalar tensor, so that nothing waits for the device."""
-    value = number.operands[0]
-    if number.how == "dim":
+    value: Tensor = number.operands[0]
+    if number.how is Reduction.DIM:
         return value.shape[number.argument]
-    if number.how == "sparse_half_square":
+    if number.how is Reduction.SPARSE_HALF_SQUARE:
         distinct, positions = tf.unique(number.operands[1])
         value = tf.math.unsorted_segment_sum(value, positions, tf.size(distinct))
     if not tensors.on_host(value):
         value = tf.cast(tf.abs(value) if value.dtype.is_complex else value, tf.float32)
-        return tf.reduce_sum(value) if number.how == "sum" else tf.nn.l2_loss(value)
+        return tf.reduce_sum(value) if number.how is Reduction.SUM else tf.nn.l2_loss(value)
     array = tensors.host_view(value)
     if array.dtype.itemsize < 4:
         array = array.astype(np.float32)
     # einsum neither warns of NaN and Inf nor wakes BLAS, whose threads would go on spinning.
-    if number.how == "sum":
+    if number.how is Reduction.SUM:
         return float(np.einsum("i->", array.real.reshape(-1), dtype=np.float64) if array.ndim else array.real)
     flat = np.ascontiguousarray(array).view(array.real.dtype) if array.dtype.kind == "c" else array
     return _sum_of_squares(flat.reshape(-1)) / 2
@@ -172,5 +201,5 @@ def _sum_of_squares(flat: np.ndarray) -> float:
     return sum(np.einsum("bi,bi->b", blocks, blocks).tolist(), _sum_of_squares(flat[whole:]))
 
 
-def eager_tensor(item: Any) -> Any:
+def eager_tensor(item: Tappable) -> Tensor:
     return item.tensor[item.slices(item.tensor.shape.rank)] if isinstance(item, Corner) else item

@@ -7,16 +7,16 @@ from typing import Any, Optional
 import numpy as np
 import tensorflow as tf
 
+from tftrace._capture import handlers
 from tftrace._capture.comparison import description, samples
 from tftrace._capture.comparison.description import Description
 from tftrace._capture.comparison.feeds import Feeds
 from tftrace._capture.comparison.layer_calls import Called, LayerCalls
 from tftrace._capture.comparison.origins import Origins
-from tftrace._capture.comparison.schedule import Schedule
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.gradients import Taken
-from tftrace._capture.probes import Probes
-from tftrace._capture.timeline import Timeline
+from tftrace._capture.sampling import Schedule
+from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._capture.traced import Traced
 from tftrace._capture.tracing import TraceRecorder
 from tftrace._compat import functions, internals, tensors, training
@@ -46,13 +46,12 @@ class ForwardTap:
 
 
 class ComparisonRecorder:
-    def __init__(self, timeline: Timeline, probes: Probes, eager_ops: EagerOps, traces: TraceRecorder) -> None:
-        self._timeline, self._probes, self._traces, self._ops = timeline, probes, traces, eager_ops.thread
-        probes.handlers[ForwardTap] = self
+    def __init__(self, timeline: Timeline, schedule: Schedule, eager_ops: EagerOps, traces: TraceRecorder) -> None:
+        self._timeline, self._traces, self._ops = timeline, traces, eager_ops.thread
         self.origins = Origins(timeline)
         self.layers = LayerCalls(timeline, eager_ops)
         self.feeds = Feeds(timeline, self.origins)
-        self._schedule = Schedule(timeline)
+        self._schedule = schedule
         self._by_signature: dict[Any, Description] = {}
         self._by_trace: dict[int, list[Description]] = {}
         self._current: dict[int, Description] = {}
@@ -74,7 +73,7 @@ class ComparisonRecorder:
 
     def _describe(self, taken: Taken, calls: list[Called]) -> Description:
         tracing = self._traces.current
-        callees = tracing.traced.callees if tracing else list(self._called_under_tape)
+        callees = tracing.callees if tracing else list(self._called_under_tape)
         graphs = [callee.concrete.graph for callee in callees if callee.concrete and callee.event.user_defined]
         return description.describe(taken, calls, self.origins, graphs[:_MOST_CALLEES])
 
@@ -119,10 +118,10 @@ class ComparisonRecorder:
         tap, kept = self._choose(taken, calls, described)
         plain = len(kept) - len(tap.layers)
         corners = [taps.Corner(output, samples.CORNER_WIDTH) for output in kept[plain:]]
-        self._probes.take(tap, [], [*kept[:plain], *corners])
+        handlers.take(self._timeline, self, tap, [], [*kept[:plain], *corners])
 
     def before_call(self, traced: Traced) -> None:
-        if traced.takes_gradients:
+        if traced.graph.takes_gradients:
             self._timeline.safely(self._before_graph, traced)
         elif self._ops.open_tapes:
             self._called_under_tape[traced] = None
@@ -165,14 +164,13 @@ class ComparisonRecorder:
             self._timeline.emit(Weights(found))
             self._schedule.spend(sum(sketch.nbytes + 200 for sketch in found.values()))
 
-    def steps_to_next_look(self) -> int:
-        return self._schedule.steps_to_next_look()
-
     def wants_tensors(self, _: ForwardTap) -> bool:
         return self._schedule.wants_batch()
 
-    def receive(self, tap: ForwardTap, numbers: Optional[list[float]], opener: Opener) -> None:
-        if numbers is not None and self._schedule.wants_batch():
+    def receive(self, tap: ForwardTap, numbers: Optional[list[float]], opener: Opener, stamp: Optional[Stamp]) -> None:
+        if stamp is not None:
+            self._schedule.note_rows([])
+        elif numbers is not None and self._schedule.wants_batch():
             self._timeline.safely(self._open, tap, opener)
         self._schedule.gradients += not tap.replica
 

@@ -1,0 +1,56 @@
+"""Reads from a trace's graph, once, what each of its calls needs to know."""
+
+from typing import NamedTuple, Optional
+
+from tftrace._capture.updates import UpdateSite
+from tftrace._compat.aliases import Variable
+from tftrace._graphs import library
+from tftrace._graphs.library import Library
+from tftrace._graphs.taps import Tap, taps_of
+from tftrace._witness.gradients import GradientTap
+
+_VARIABLE_WRITES = ("Assign", "ResourceApply", "ResourceSc")
+_CONTROL_FLOW = frozenset({*library.LOOPS, *library.BRANCHES, "ReduceDataset"})
+
+
+class GraphFacts(NamedTuple):
+    """What a graph does. The defaults stand for a trace that has not been called."""
+
+    taps: tuple[Tap, ...] = ()
+    takes_gradients: bool = False
+    updates_variables: bool = False
+    reads_iterator: bool = False
+    # Where a call may take any number of steps: the update whose optimizer counts them.
+    counted_by: Optional[UpdateSite] = None
+    # The user's own graph runs, so each tap is reported without its values.
+    untapped: bool = False
+
+    def step_counter(self) -> Optional[Variable]:
+        """The optimizer's iteration variable, where the steps of a call have to be counted from it."""
+        if self.counted_by is None or self.counted_by.counter is None:
+            return None
+        return self.counted_by.counter()
+
+
+def taps_in(source: Library) -> tuple[Tap, ...]:
+    return tuple(tap for graph in source.graphs() for tap in taps_of(graph))
+
+
+def read_graph(source: Library) -> GraphFacts:
+    """The facts of a graph that has no twin yet."""
+    placed = taps_in(source)
+    nodes = [node for _, node in source.nodes()]
+    op_types = {node.op for node in nodes}
+    called = [ref.name for node in nodes for ref in library.callee_refs(node)]
+    counted_by = None
+    if op_types & _CONTROL_FLOW or len(called) > len(set(called)):
+        sites = [tap.receiver for tap in placed if isinstance(tap.receiver, UpdateSite)]
+        counted_by = next((site for site in sites if site.counter), None)
+    return GraphFacts(
+        taps=placed,
+        takes_gradients=any(isinstance(tap.receiver, GradientTap) for tap in placed),
+        updates_variables=any(op_type.startswith(_VARIABLE_WRITES) for op_type in op_types),
+        reads_iterator=not op_types.isdisjoint(library.ITERATOR_READS),
+        counted_by=counted_by,
+        untapped=True,
+    )

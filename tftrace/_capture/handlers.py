@@ -1,0 +1,59 @@
+"""One way to ask for values, whether the code is running eagerly or being traced.
+
+A *receiver* is plain data that says what the values are for. It stays with a traced graph, and so may outlive the
+recording. A *handler* is the part of a recording that turns one type of receiver and its values into events.
+"""
+
+from collections.abc import Sequence
+from typing import Optional, Protocol, TypeVar
+
+import tensorflow as tf
+
+from tftrace._capture.timeline import Stamp, Timeline
+from tftrace._compat import internals, tensors
+from tftrace._graphs import taps
+from tftrace._graphs.layout import Opener
+from tftrace._graphs.taps import Number, Tappable
+
+Receiver = TypeVar("Receiver", contravariant=True)
+
+
+class Handler(Protocol[Receiver]):
+    """Turns the values of one kind of tap into events."""
+
+    def wants_tensors(self, receiver: Receiver, /) -> bool: ...
+
+    def receive(
+        self, receiver: Receiver, numbers: Optional[list[float]], opener: Opener, stamp: Optional[Stamp], /
+    ) -> None:
+        """`numbers` is None, and `opener()` None or empty, where no values came out.
+
+        A stamp means that the values are from earlier. They then have no tensors, and their events take the stamp.
+        """
+
+
+def take(
+    timeline: Timeline,
+    handler: Handler[Receiver],
+    receiver: Receiver,
+    numbers: Sequence[Number],
+    kept: Sequence[Tappable],
+    ends_step: bool = False,
+) -> None:
+    """In a graph, places a tap. Eagerly, gives the handler the values: now, or later if a device still has them."""
+    if not tf.executing_eagerly():
+        taps.place_tap(internals.default_graph(), receiver, numbers, kept)
+        return
+    wanted = bool(kept) and handler.wants_tensors(receiver)
+    with internals.stop_recording():
+        values = list(map(taps.eager_number, numbers))
+        held = list(map(taps.eager_tensor, kept)) if wanted else None
+
+    def deliver(stamp: Optional[Stamp]) -> None:
+        handler.receive(receiver, list(map(float, values)), lambda: held, stamp)
+
+    if not wanted and any(map(tensors.is_eager, values)):
+        timeline.later(int(ends_step), deliver)
+    else:
+        timeline.flush()
+        deliver(None)

@@ -1,0 +1,257 @@
+"""Decides what each call is asked for. The other modules of this package ask here, and then do the work.
+
+A call is *routine* when it needs no more than a quick check of its guards and its numbers read. Any other call
+may also have whole containers compared, be kept as a witness, or give up its gradients, batch and weights.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from typing import Callable, Optional
+
+import tensorflow as tf
+
+from tftrace._capture.timeline import Timeline
+from tftrace._capture.traced import Traced
+from tftrace._compat import tensors
+from tftrace._compat.aliases import Tensor
+from tftrace._witness.calls import Reason
+
+# No call before this one is routine, and a small function keeps them all: a fault may need one particular input.
+FIRST_CALLS = 32
+_SMALL_BYTES = 1 << 20
+_SMALL_VARIABLES = 64
+_FIRST_LATE_SAMPLE = 16
+_THOROUGH_CALLS = 4
+LONGEST_ROUTINE = 1024
+# After a longer call, reading its numbers at once costs nothing that could be noticed.
+_SHORT_SECONDS = 0.05
+
+_DENSE_STEPS = 128
+_DENSE_WEIGHT_STEPS = 12
+_LONGEST_EPOCH_STEPS = 4096
+_LONGEST_EPOCH_ROWS = 1 << 16
+_MOST_RESTARTS = 64
+_BYTES_PER_EVENT = 1024
+
+
+class Sampler:
+    """The sampling policy of one recording. It counts the calls that it decides on, in each trace's `usage`."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._options = timeline.options
+        self.calls_by_trace: Counter[int] = Counter()
+        # Set from a non-finite value until the end of the next call, which is then kept.
+        self.saw_non_finite = False
+        self._gradient_bytes = 0
+        # Before this step, nothing wants tensors or weights.
+        self._routine_until_step = 0
+        self.schedule = Schedule(timeline, on_restart=self._end_routine)
+
+    def admit_routine(self, traced: Traced) -> bool:
+        """Whether the call that is about to run is routine. If so, it has been counted.
+
+        Python that runs between two short graphs finds its caches cold. So the answer is planned ahead by
+        `plan_routine`, and this repeats `count_call` instead of calling it.
+        """
+        usage, timeline = traced.usage, self._timeline
+        if usage.calls >= usage.routine_until_call or timeline.step >= self._routine_until_step:
+            return False
+        if not traced.guard_set.seems_unchanged():
+            return False
+        usage.calls += 1
+        usage.last_call = timeline.order
+        self.calls_by_trace[traced.event.id] += 1
+        return True
+
+    def count_call(self, traced: Traced) -> None:
+        """Counts a call that was not routine."""
+        traced.usage.calls += 1
+        traced.usage.last_call = self._timeline.order
+        self.calls_by_trace[traced.event.id] += 1
+
+    def plan_routine(self, traced: Traced) -> None:
+        """After a call whose tensors nobody wanted, works out for how long the following ones can be routine."""
+        if traced.usage.calls < FIRST_CALLS or not traced.graph.takes_gradients:
+            return
+        now = self._timeline.step
+        ahead = range(now, now + min(self.schedule.steps_to_next_look(), LONGEST_ROUTINE))
+        steps_with_gradients = filter(self._options.gradient_steps.__contains__, ahead)
+        self._routine_until_step = next(steps_with_gradients, ahead.stop)
+        # Witnesses are sampled at powers of two, which are among the thorough calls.
+        traced.usage.routine_until_call = next_thorough_call(traced.usage.calls)
+
+    def _end_routine(self) -> None:
+        self._routine_until_step = 0
+
+    def may_put_off(
+        self, routine: bool, seconds: float, numbers: Tensor, questions: Iterable[Callable[[], bool]]
+    ) -> bool:
+        """Whether a finished call's numbers can be read later. Each question says if its tensors are wanted now."""
+        # A stream must be at most a second behind, whatever the program does next.
+        is_urgent = seconds >= _SHORT_SECONDS or self._timeline.stream is not None
+        if is_urgent and tensors.on_host(numbers):
+            return False
+        return routine or not any(wants_tensors() for wants_tensors in questions)
+
+    def wants_thorough_check(self, traced: Traced) -> bool:
+        """Whether this call compares whole containers, and not only their identity and ends."""
+        return traced.usage.calls == next_thorough_call(traced.usage.calls)
+
+    def reason_to_keep(self, traced: Traced, state_changed: bool, has_room_for_samples: bool) -> Optional[Reason]:
+        """Why the call that is about to run should be a witness; None if it should not."""
+        if not traced.replayable:
+            return None
+        if not traced.usage.calls:
+            return Reason.FIRST
+        if state_changed:
+            return Reason.STATE_CHANGED
+        if has_room_for_samples and _is_sample(traced):
+            return Reason.SAMPLE
+        return None
+
+    def reason_to_keep_failure(self, traced: Traced, error: Exception, is_kept: bool) -> Optional[Reason]:
+        """Why a call that raised should be a witness. The end of the data is usual, so once is enough."""
+        if not isinstance(error, tf.errors.OutOfRangeError):
+            return Reason.RAISED
+        is_first_end = all(kept.reason != Reason.EXHAUSTED for kept in traced.kept)
+        if is_kept or (traced.event.user_defined and is_first_end):
+            return Reason.EXHAUSTED if traced.graph.reads_iterator else Reason.RAISED
+        return None
+
+    def note_non_finite(self) -> None:
+        self.saw_non_finite = True
+
+    def reason_to_keep_non_finite(self) -> Reason:
+        """Ask at the end of a call, when `saw_non_finite` is set."""
+        self.saw_non_finite = False
+        return Reason.NON_FINITE
+
+    def may_tap_gradients(self, size: int) -> bool:
+        """Whether any step could want whole gradients that take this many bytes."""
+        if not self._options.gradient_steps:
+            return False
+        if size > self._options.gradient_bytes:
+            self._note_gradients_do_not_fit()
+            return False
+        return True
+
+    def wants_gradients(self) -> bool:
+        """Whether this step's whole gradients are wanted."""
+        options = self._options
+        return self._timeline.step in options.gradient_steps and self._gradient_bytes < options.gradient_bytes
+
+    def admit_gradient(self, size: int) -> bool:
+        """Whether a whole gradient fits the budget. After the first that does not, no more are wanted."""
+        if self._gradient_bytes + size > self._options.gradient_bytes:
+            self._note_gradients_do_not_fit()
+            self._gradient_bytes = self._options.gradient_bytes
+            return False
+        self._gradient_bytes += size
+        return True
+
+    def _note_gradients_do_not_fit(self) -> None:
+        self._timeline.unchecked("whole gradient tensors", "they do not fit the memory budget; norms are kept")
+
+
+def next_thorough_call(calls: int) -> int:
+    """The first call, from this one on, that checks whole containers."""
+    if calls < _THOROUGH_CALLS:
+        return calls
+    next_power_of_two = 1 << (calls - 1).bit_length()
+    next_multiple = calls + -calls % LONGEST_ROUTINE
+    return min(next_power_of_two, next_multiple)
+
+
+def lasting_samples(traced: Traced) -> int:
+    """How many of a trace's first samples stay when later ones replace each other."""
+    return FIRST_CALLS - 1 if traced.kept[0].bytes < _SMALL_BYTES else 1
+
+
+def _is_sample(traced: Traced) -> bool:
+    if not traced.kept:
+        return False
+    calls = traced.usage.calls
+    is_small = traced.kept[0].bytes < _SMALL_BYTES and len(traced.variables.parts) < _SMALL_VARIABLES
+    if calls == 1 or (is_small and calls < FIRST_CALLS):
+        return True
+    is_power_of_two = calls & (calls - 1) == 0
+    return calls >= _FIRST_LATE_SAMPLE and is_power_of_two
+
+
+class Schedule:
+    """Says at which steps to sample batches, outputs and weights for a comparison of two runs.
+
+    It picks all of the first steps and then ever fewer, by the step's number, so that two runs pick the same.
+    """
+
+    def __init__(self, timeline: Timeline, on_restart: Callable[[], None]) -> None:
+        self._timeline = timeline
+        self._on_restart = on_restart
+        self._bytes_left = timeline.options.memory_bytes // 32
+        self._restarts = 0
+        self.gradients = 0
+        self.restart()
+
+    def restart(self) -> None:
+        """Another stretch of training begins, which may be compared by itself."""
+        self._timeline.flush()
+        self._on_restart()
+        if self._restarts < _MOST_RESTARTS:
+            self._restarts += 1
+            self._first_step, self._first_gradient = self._timeline.step, self.gradients
+            self._next_weights = self._rows = 0
+            self._weights_step = -1
+            self._first_rows: set[int] = set()
+            self._unrepeated = 1
+
+    @property
+    def step(self) -> int:
+        """Where no optimizer is used, gradients are counted instead."""
+        return self._timeline.step - self._first_step or self.gradients - self._first_gradient
+
+    def wants_outputs(self) -> bool:
+        step = self.step
+        return self._bytes_left > 0 and (step < _DENSE_STEPS or not step % _spacing(step))
+
+    def wants_batch(self) -> bool:
+        in_first_epoch = self._unrepeated > 0 and self._rows < _LONGEST_EPOCH_ROWS and self.step < _LONGEST_EPOCH_STEPS
+        return (in_first_epoch and self._bytes_left > 0) or self.wants_outputs()
+
+    def steps_to_next_look(self) -> int:
+        if self._bytes_left <= 0:
+            return sys.maxsize
+        step = self.step
+        return 0 if self.wants_batch() else min(-step % _spacing(step), self._next_weights - step)
+
+    def note_rows(self, rows: list[int]) -> None:
+        """The first epoch is over once all the rows of its first batch have come again."""
+        if not self._rows:
+            self._first_rows = set(rows)
+        else:
+            self._first_rows.difference_update(rows)
+        self._rows += len(rows)
+        self._unrepeated = len(self._first_rows)
+
+    def weights_are_due(self) -> bool:
+        step = self.step
+        if step < self._next_weights and not self._began_updating():
+            return False
+        spacing = 1 if step < _DENSE_WEIGHT_STEPS else 1 << step.bit_length() - 2
+        self._next_weights, self._weights_step = (step // spacing + 1) * spacing, self._timeline.step
+        return self._bytes_left > 0
+
+    def _began_updating(self) -> bool:
+        """After several gradients for the first update, the count starts again from 1."""
+        return self._weights_step == self._first_step != self._timeline.step
+
+    def spend(self, size: int) -> None:
+        self._bytes_left -= size + _BYTES_PER_EVENT
+        if self._bytes_left <= 0:
+            self._timeline.unchecked("batches and weights of later steps", "they do not fit the memory budget")
+
+
+def _spacing(step: int) -> int:
+    """Eight looks for each doubling of the step."""
+    return 1 << step.bit_length() - 4

@@ -1,0 +1,103 @@
+"""Checks every private name of TensorFlow that this package uses. Importing it checks the names that are imported."""
+
+import functools
+import importlib
+import inspect
+import itertools
+import re
+from pathlib import Path
+
+from tftrace._compat import functions, internals, op_calls, training
+from tftrace._compat.aliases import EagerContext
+
+_METHODS = (
+    *internals.TRACING_HOT_SPOTS,
+    *training.CONSTRUCTORS,
+    (EagerContext, "call_function"),
+    (EagerContext, "get_function_def"),
+    (EagerContext, "add_function_def"),
+    (EagerContext, "remove_function"),
+    (internals.EagerTensor, "_id"),
+    (internals.EagerTensor, "_handle_data"),
+    (internals.EagerTensor, "_num_elements"),
+    (internals.EagerTensor, "_shape_tuple"),
+)
+_FUNCTIONS = "python.eager.polymorphic_function"
+# Attributes of instances, names of classes and inner functions, and strings, by the module that defines them.
+# Nothing has these until something is traced, so they are looked for in the module's source.
+_WORDS = {
+    f"{_FUNCTIONS}.polymorphic_function": (
+        "Function _name _created_variables _autograph _jit_compile _experimental_autograph_options"
+    ),
+    f"{_FUNCTIONS}.concrete_function": "_inference_function _attrs function_type captured_inputs __forward_",
+    f"{_FUNCTIONS}.atomic_function": "_bound_context _cached_graph cached_definition children call_options is_stateful",
+    f"{_FUNCTIONS}.attributes": f"{functions.XLA_ATTR} _tf_data_function forward_function_name {internals.INPUT_SHAPES_ATTR}",
+    f"{_FUNCTIONS}.function_type_utils": "canonicalize_function_inputs",
+    f"{_FUNCTIONS}.tf_method_target": "TfMethodTarget target",
+    f"{_FUNCTIONS}.tracing_compilation": "function_cache attributes",
+    "core.function.polymorphism.function_type": "type_constraint unpack_inputs pack_output",
+    "core.function.trace_type.default_types": (
+        "Dict NamedTuple Attrs List Tuple mapping components components_tuple named_attributes attribute_names _ref"
+    ),
+    "python.autograph.impl.api": "ag_source_map ag_error_metadata autograph_info__",
+    "python.autograph.pyct.error_utils": "translated_stack",
+    "python.data.ops.dataset_ops": "_inputs _functions",
+    "python.data.ops.from_tensors_op": "_structure",
+    "python.data.ops.iterator_ops": "_iterator_resource _dataset",
+    "python.data.ops.structured_function": "StructuredFunctionWrapper dataset _func _input_structure",
+    "python.distribute.distribute_lib": "_replica_id",
+    "python.distribute.values": "_values",
+    "python.eager.backprop": "_persistent _recording",
+    "python.eager.context": "_handle _seed _rng function_call_options as_attrs config_proto",
+    "python.eager.core": "_NotOkStatusException _status_to_exception",
+    "python.framework.errors_impl": "_message",
+    "python.framework.func_graph": "_weak_variables is_control_flow_graph outer_graph captures external_captures",
+    "python.framework.ops": f"_id _functions {internals.OUTPUT_SHAPES_ATTR}",
+    "python.ops.custom_gradient": "inner_recompute_grad",
+    "python.ops.script_ops": "_func eagerly_executed_grad",
+    "python.util.tf_decorator": "_tf_decorator decorated_target",
+}
+
+
+def verify() -> None:
+    """Raises AttributeError or ImportError where a private name is gone or takes other parameters."""
+    for target in internals.TARGETS.values():
+        _check_parameters(target)
+    for owner, name in _METHODS:
+        getattr(owner, name)
+    for module, words in _WORDS.items():
+        missing = _missing_words(f"tensorflow.{module}", words)
+        if missing:
+            raise AttributeError(f"tensorflow.{module} no longer has {', '.join(missing)}")
+    if internals.op_def(internals.EAGER_CONST) is None:
+        raise AttributeError(f"the op {internals.EAGER_CONST} is gone")
+    op_calls.verify()
+
+
+def _check_parameters(target: internals.Target) -> None:
+    function = getattr(target.owner, target.name)
+    if not target.parameters:
+        return
+    parameters = inspect.signature(function).parameters.values()
+    named = [item.name for item in itertools.takewhile(lambda item: item.kind != item.VAR_POSITIONAL, parameters)]
+    expected = target.parameters
+    if len(named) < len(parameters):
+        # Another library's patch may take `*args`, and then says nothing about the original.
+        expected = expected[: len(named)]
+    if tuple(named[: len(target.parameters)]) != expected:
+        raise AttributeError(f"{target.name} no longer takes {', '.join(target.parameters)}")
+
+
+@functools.cache
+def _missing_words(module: str, words: str) -> list[str]:
+    """Empty for a build that ships no source."""
+    path = Path(importlib.import_module(module).__file__ or "")
+    if path.suffix != ".py" or not path.is_file():
+        return []
+    source = path.read_text(encoding="utf-8")
+    return [word for word in words.split() if not _has_word(source, word)]
+
+
+def _has_word(source: str, word: str) -> bool:
+    # A pattern that begins with the word itself is found many times faster than one that begins with `\b`.
+    return re.search(rf"{word}\b(?<=\b{word})", source) is not None
