@@ -26,8 +26,10 @@ class LatePlan(NamedTuple):
     questions: Sequence[Callable[[], bool]]
     # How many outputs to hold: the numbers and the batches.
     held: int
-    # Each tap in program order, with its share of the numbers.
+    # Each tap that has a handler, in program order, with its share of the numbers.
     shares: Sequence[tuple[Tap, slice]]
+    # The taps on iterators, each after its place among all the firings.
+    batch_reads: Sequence[tuple[int, BatchRead]]
 
 
 class Probes:
@@ -48,12 +50,9 @@ class Probes:
         """Emits a call that was put off, and then its numbers."""
         self._timeline.emit(Call(trace.function, trace.id, False, seconds), stamp)
         numbers = tensors.host_view(outputs[0]).tolist()
-        firings: list[Firing] = []
-        for index, (tap, share) in enumerate(plan.shares):
-            opener: layout.Opener = layout.nothing
-            if tap.channel == BATCHES:
-                opener = functools.partial(layout.open_firing, plan.layout, numbers, outputs[1:], index)
-            firings.append((tap, numbers[share], opener))
+        firings: list[Firing] = [(tap, numbers[share], layout.nothing) for tap, share in plan.shares]
+        for index, read in plan.batch_reads:
+            batches.append((read, functools.partial(layout.open_firing, plan.layout, numbers, outputs[1:], index)))
         self._hand_on(firings, batches, stamp)
 
     def deliver_without_values(self, taps: Iterable[Tap]) -> None:
@@ -63,7 +62,7 @@ class Probes:
         follows_update = False
         for tap, numbers, opener in firings:
             receiver = tap.receiver
-            if isinstance(receiver, BatchRead):
+            if type(receiver) is BatchRead:
                 batches.append((receiver, opener))
                 continue
             if stamp and follows_update:
@@ -79,8 +78,11 @@ class Probes:
             return None
         askers = {type(tap.receiver): tap.receiver for tap in placed if tap.tensors}
         questions = [functools.partial(self._handlers[kind].wants_tensors, asker) for kind, asker in askers.items()]
-        shares, start = [], 0
-        for tap in placed:
-            shares.append((tap, slice(start, start + len(tap.numbers))))
+        shares, batch_reads, start = [], [], 0
+        for index, tap in enumerate(placed):
+            if isinstance(tap.receiver, BatchRead):
+                batch_reads.append((index, tap.receiver))
+            else:
+                shares.append((tap, slice(start, start + len(tap.numbers))))
             start += len(tap.numbers)
-        return LatePlan(shape, updates, questions, 1 + shape.width(BATCHES), shares)
+        return LatePlan(shape, updates, questions, 1 + shape.width(BATCHES), shares, batch_reads)

@@ -1,7 +1,7 @@
 """Decides what each call is asked for. The other modules of this package ask here, and then do the work.
 
-A call is *routine* when it needs no more than a quick check of its guards and its numbers read. Any other call
-may also have whole containers compared, be kept as a witness, or give up its gradients, batch and weights.
+A call is *routine* when it needs no more than a quick check of its guards and its numbers read. Other calls
+may also have whole containers compared, be kept as witnesses, or give up their gradients, batch and weights.
 """
 
 import sys
@@ -96,18 +96,25 @@ class Sampler:
         return routine or not any(wants_tensors() for wants_tensors in questions)
 
     def wants_thorough_check(self, traced: Traced) -> bool:
-        """Whether this call compares whole containers, and not only their identity and ends."""
-        return traced.usage.calls == next_thorough_call(traced.usage.calls)
+        """Whether this call compares whole containers. `next_thorough_call` looks ahead for the same calls."""
+        calls = traced.usage.calls
+        return calls < _THOROUGH_CALLS or calls & (calls - 1) == 0 or calls % LONGEST_ROUTINE == 0
 
-    def reason_to_keep(self, traced: Traced, state_changed: bool, has_room_for_samples: bool) -> Optional[Reason]:
+    def reason_to_keep(self, traced: Traced, state_changed: bool) -> Optional[Reason]:
         """Why the call that is about to run should be a witness; None if it should not."""
+        calls = traced.usage.calls
         if not traced.replayable:
             return None
-        if not traced.usage.calls:
+        if not calls:
             return Reason.FIRST
         if state_changed:
             return Reason.STATE_CHANGED
-        if has_room_for_samples and _is_sample(traced):
+        if not traced.kept:
+            return None
+        is_power_of_two = calls & (calls - 1) == 0
+        if calls == 1 or (calls >= _FIRST_LATE_SAMPLE and is_power_of_two):
+            return Reason.SAMPLE
+        if calls < FIRST_CALLS and _is_small(traced):
             return Reason.SAMPLE
         return None
 
@@ -169,15 +176,8 @@ def lasting_samples(traced: Traced) -> int:
     return FIRST_CALLS - 1 if traced.kept[0].bytes < _SMALL_BYTES else 1
 
 
-def _is_sample(traced: Traced) -> bool:
-    if not traced.kept:
-        return False
-    calls = traced.usage.calls
-    is_small = traced.kept[0].bytes < _SMALL_BYTES and len(traced.variables.parts) < _SMALL_VARIABLES
-    if calls == 1 or (is_small and calls < FIRST_CALLS):
-        return True
-    is_power_of_two = calls & (calls - 1) == 0
-    return calls >= _FIRST_LATE_SAMPLE and is_power_of_two
+def _is_small(traced: Traced) -> bool:
+    return traced.kept[0].bytes < _SMALL_BYTES and len(traced.variables.parts) < _SMALL_VARIABLES
 
 
 class Schedule:

@@ -20,7 +20,7 @@ class UseRecorder:
     ) -> Optional[KeptCall]:
         """Checks the guards, keeps the call if it is worth keeping, and counts it."""
         changed = self._state.check(traced, thorough=self._sampler.wants_thorough_check(traced))
-        reason = self._sampler.reason_to_keep(traced, changed, self._witnesses.has_room_for_samples)
+        reason = self._sampler.reason_to_keep(traced, changed)
         kept = None
         if reason is not None:
             kept = self._witnesses.keep(traced, reason, arguments, inputs, batches, call=traced.usage.calls)

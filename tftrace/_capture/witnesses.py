@@ -32,10 +32,6 @@ class Witnesses:
         self._budget = timeline.options.witness_bytes * 3 // 4
         self._bytes = 0
 
-    @property
-    def has_room_for_samples(self) -> bool:
-        return self._bytes <= self._budget // 2
-
     def keep(
         self,
         traced: Traced,
@@ -49,6 +45,9 @@ class Witnesses:
         """Saves a call with the variables and the Python state as they are now. None if there is no room."""
         alike = [kept for kept in traced.kept if kept.reason == reason]
         if reason == Reason.SAMPLE:
+            # Half of the budget is left for the calls that matter more.
+            if self._bytes > self._budget // 2:
+                return None
             later = alike[sampling.lasting_samples(traced) :]
             if len(later) >= _MOST_LATER_SAMPLES:
                 self._remove(traced, later[0])

@@ -3,7 +3,6 @@
 import random
 import sys
 from collections.abc import Iterable, Iterator
-from types import ModuleType
 from typing import Any, Optional, Union, cast
 
 import tensorflow as tf
@@ -52,11 +51,13 @@ _NOT_HYPERPARAMETERS = {"name", "built", "jit_compile", "mesh"}
 
 
 def loaded_packages() -> list[str]:
-    return [name for name in PACKAGES if _is_whole(sys.modules.get(name))]
-
-
-def _is_whole(module: Optional[ModuleType]) -> bool:
-    return module is not None and not getattr(module.__spec__, "_initializing", False)
+    """Those whose import has finished."""
+    loaded = []
+    for name in PACKAGES:
+        module = sys.modules.get(name)
+        if module is not None and not getattr(module.__spec__, "_initializing", False):
+            loaded.append(name)
+    return loaded
 
 
 def verify() -> None:

@@ -31,7 +31,9 @@ _WORDS = {
     ),
     f"{_FUNCTIONS}.concrete_function": "_inference_function _attrs function_type captured_inputs __forward_",
     f"{_FUNCTIONS}.atomic_function": "_bound_context _cached_graph cached_definition children call_options is_stateful",
-    f"{_FUNCTIONS}.attributes": f"{functions.XLA_ATTR} _tf_data_function forward_function_name {internals.INPUT_SHAPES_ATTR}",
+    f"{_FUNCTIONS}.attributes": (
+        f"{functions.XLA_ATTR} {internals.INPUT_SHAPES_ATTR} _tf_data_function forward_function_name"
+    ),
     f"{_FUNCTIONS}.function_type_utils": "canonicalize_function_inputs",
     f"{_FUNCTIONS}.tf_method_target": "TfMethodTarget target",
     f"{_FUNCTIONS}.tracing_compilation": "function_cache attributes",
