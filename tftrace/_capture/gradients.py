@@ -43,7 +43,7 @@ GradientValue = Union[Tensor, tf.IndexedSlices, None]
 
 
 @dataclass
-class Taken:
+class GradientCall:
     """One call of `tape.gradient`, while it is happening. All of its lists are flat."""
 
     site: GradientSite
@@ -83,7 +83,7 @@ class GradientRecorder:
         sampler: Sampler,
         run_up: RunUpKeeper,
         eager_ops: EagerOps,
-        listeners: Sequence[Callable[[Taken], None]],
+        listeners: Sequence[Callable[[GradientCall], None]],
     ) -> None:
         self._timeline, self._sampler, self._run_up, self._eager_ops = timeline, sampler, run_up, eager_ops
         self._listeners = listeners
@@ -119,16 +119,16 @@ class GradientRecorder:
         is_inner = functions.gradient_is_for_an_op()
         if is_inner and any(gradient is not None for gradient in gradients):
             return
-        taken = Taken(self._site(sources, gradients, span), targets, sources, gradients, span)
+        call = GradientCall(self._site(sources, gradients, span), targets, sources, gradients, span)
         if not is_inner:
             for listener in self._listeners:
-                self._timeline.safely(listener, taken)
+                self._timeline.safely(listener, call)
         before = self._non_finite
-        self._tap(taken)
-        if any(source.missing for source in taken.site.sources) and taken.site.id not in self._cut_sites:
-            self._find_cuts(taken)
+        self._tap(call)
+        if any(source.missing for source in call.site.sources) and call.site.id not in self._cut_sites:
+            self._find_cuts(call)
         if tf.executing_eagerly():
-            self._keep_eager_step(taken, self._non_finite > before)
+            self._keep_eager_step(call, self._non_finite > before)
 
     def _site(
         self, sources: list[Differentiated], gradients: list[GradientValue], span: Optional[TapeSpan]
@@ -158,16 +158,16 @@ class GradientRecorder:
                 for part in tensors.components(variable):
                     self.names_by_handle[tensors.key_of(part.handle)] = name
 
-    def _tap(self, taken: Taken) -> None:
-        site, target = taken.site, taken.targets[0]
+    def _tap(self, call: GradientCall) -> None:
+        site, target = call.site, call.targets[0]
         shape = tensors.static_shape(target)
         numbers, present = [], []
-        for gradient, source in zip(taken.gradients, site.sources):
+        for gradient, source in zip(call.gradients, site.sources):
             if gradient is not None:
                 present.append(gradient_parts(gradient))
                 numbers.append(_norm_of(present[-1], source))
         numbers += [Number(Reduction.DIM, (target,), axis) for axis, size in enumerate(shape or ()) if size is None]
-        numbers += [Number(Reduction.SUM, (tensor,)) for tensor in taken.targets]
+        numbers += [Number(Reduction.SUM, (tensor,)) for tensor in call.targets]
         names: tuple[tuple[str, ...], ...] = ()
         if not tf.executing_eagerly():
             names = tuple(tuple(part.name for part in parts) for parts in [[target], *present])
@@ -219,38 +219,38 @@ class GradientRecorder:
             whole[source.name] = array.copy() if indices is None else densify(array, indices, source.shape)
         return whole or None
 
-    def _find_cuts(self, taken: Taken) -> None:
-        span = taken.span
+    def _find_cuts(self, call: GradientCall) -> None:
+        span = call.span
         if span is not None and tf.executing_eagerly() and not span.detailed:
-            if self._timeline.first_time(("closer", taken.site.id)):
+            if self._timeline.first_time(("closer", call.site.id)):
                 self._eager_ops.look_closer()
             return
-        self._cut_sites.add(taken.site.id)
-        flow = taken.flow if span else None
+        self._cut_sites.add(call.site.id)
+        flow = call.flow if span else None
         if flow is None or span is None:
             return
-        targets = list(map(tensors.key_of, taken.targets))
+        targets = list(map(tensors.key_of, call.targets))
         grouped = defaultdict(list)
-        for index, source in enumerate(taken.site.sources):
+        for index, source in enumerate(call.site.sources):
             if source.missing:
-                cut = cuts.find_cut(flow, taken.source_keys(index), targets, range(span.start, span.stop))
+                cut = cuts.find_cut(flow, call.source_keys(index), targets, range(span.start, span.stop))
                 op, location, in_library = "", None, False
                 if cut.node is not None:
                     op = cut.node.type if cut.how == "no-gradient" else ""
                     location, in_library = cut.node.location, _is_in_library(cut.node)
                 grouped[cut.how, op, location, in_library].append(source.name)
         for (how, op, location, in_library), names in grouped.items():
-            self._timeline.emit(PathCut(taken.site.id, tuple(names), how, op, location, in_library))
+            self._timeline.emit(PathCut(call.site.id, tuple(names), how, op, location, in_library))
 
-    def _keep_eager_step(self, taken: Taken, non_finite: bool) -> None:
-        first = taken.site.location not in self.first_eager_steps and len(self.first_eager_steps) < _MOST_EAGER_STEPS
+    def _keep_eager_step(self, call: GradientCall, non_finite: bool) -> None:
+        first = call.site.location not in self.first_eager_steps and len(self.first_eager_steps) < _MOST_EAGER_STEPS
         non_finite = non_finite and len(self.non_finite_steps) < _MOST_EAGER_STEPS
-        program = taken.flow if first or non_finite else None
+        program = call.flow if first or non_finite else None
         if program is not None:
-            keys = [taken.source_keys(index) for index in range(len(taken.sources))]
-            step = EagerStep(program, taken.site, taken.targets, keys, self._timeline.step)
+            keys = [call.source_keys(index) for index in range(len(call.sources))]
+            step = EagerStep(program, call.site, call.targets, keys, self._timeline.step)
             if first:
-                self.first_eager_steps[taken.site.location] = step
+                self.first_eager_steps[call.site.location] = step
             if non_finite:
                 self.non_finite_steps.append(step)
 

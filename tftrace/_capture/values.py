@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrace._capture import handlers
-from tftrace._capture.gradients import Taken
+from tftrace._capture.gradients import GradientCall
 from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._compat import functions, internals, keras, tensors
 from tftrace._compat.aliases import Layer, Nest, Tensor
@@ -103,7 +103,7 @@ class ValueRecorder:
         if not any(map(keras.is_placeholder, tf.nest.flatten(outputs))):
             self.watch(layer.name, outputs)
 
-    def on_gradient(self, taken: Taken) -> None:
+    def on_gradient(self, call: GradientCall) -> None:
         if not self._roots:
             return
         self._find_layers()
@@ -112,7 +112,7 @@ class ValueRecorder:
         for layer in self.layers.values():
             for weight in layer.weights:
                 names[id(tensors.as_variable(weight))] = f"{layer.name}/{tensors.variable_name(weight).split('/')[-1]}"
-        for source, gradient in zip(taken.sources, taken.gradients):
+        for source, gradient in zip(call.sources, call.gradients):
             name = names.get(id(tensors.as_variable(source)))
             if name and gradient is not None:
                 self.watch(name, source)

@@ -10,7 +10,7 @@ from tftrace._capture.comparison import leaves
 from tftrace._capture.comparison.layer_calls import Called
 from tftrace._capture.comparison.loss import LossReader
 from tftrace._capture.comparison.origins import Origins
-from tftrace._capture.gradients import Taken
+from tftrace._capture.gradients import GradientCall
 from tftrace._compat import functions, internals, keras, tensors, training
 from tftrace._log.comparison import ForwardPass, LayerCall, VariableInfo
 from tftrace._state import places
@@ -53,7 +53,7 @@ def rows_of(inputs: list[Any]) -> Optional[int]:
     return inputs[0].shape[0] if inputs else None
 
 
-def outside_tensors(taken: Taken, description: Description, inputs: list[Any]) -> list[Any]:
+def outside_tensors(taken: GradientCall, description: Description, inputs: list[Any]) -> list[Any]:
     if taken.span is None:
         return []
     if tf.executing_eagerly():
@@ -63,7 +63,7 @@ def outside_tensors(taken: Taken, description: Description, inputs: list[Any]) -
     return [leaf for leaf in found if not any(leaf is given for given in inputs)]
 
 
-def describe(taken: Taken, calls: list[Called], origins: Origins, callees: list[Any]) -> Description:
+def describe(taken: GradientCall, calls: list[Called], origins: Origins, callees: list[Any]) -> Description:
     """`callees` are the graphs of the tf.functions that ran under the tape."""
     here = None if tf.executing_eagerly() else internals.default_graph()
     # Keras also calls layers in scratch graphs, to learn shapes, and passes no flag there.
@@ -120,7 +120,7 @@ def _find_slots(description: Description, calls: list[Called], here: Any, reader
     description.fingerprinted = inner[:: -(-len(inner) // _MOST_FINGERPRINTS) or 1]
 
 
-def _read_loss(description: Description, taken: Taken, calls: list[Called], reader: LossReader) -> None:
+def _read_loss(description: Description, taken: GradientCall, calls: list[Called], reader: LossReader) -> None:
     event, eager = description.event, tf.executing_eagerly()
     description.positions = {node.position for node in reader.nodes}
     inputs, predictions = inputs_at(calls, description.inputs), _keys(predictions_at(calls, description.predictions))
@@ -150,7 +150,7 @@ def _layer_call(call: Called, origins: Origins) -> LayerCall:
     )
 
 
-def _variables(taken: Taken, called: list[Any], origins: Origins) -> list[tuple[VariableInfo, Any]]:
+def _variables(taken: GradientCall, called: list[Any], origins: Origins) -> list[tuple[VariableInfo, Any]]:
     """In the order in which layers ran, and then the sources that belong to no layer."""
     layers = {id(layer): layer for layer in called}
     for layer in list(layers.values()):

@@ -6,7 +6,7 @@ import weakref
 from typing import Any, Callable, Optional
 
 from tftrace._capture.eager_ops import EagerOps
-from tftrace._capture.gradients import Taken
+from tftrace._capture.gradients import GradientCall
 from tftrace._capture.timeline import Timeline
 from tftrace._compat import functions, internals, training
 from tftrace._state import places
@@ -92,7 +92,7 @@ class LayerCalls:
                 thread.calls, thread.stretch = [], weakref.ref(stretch)
             call.positions[id(stretch.entries)] = len(stretch.entries)
 
-    def under(self, taken: Taken) -> list[Called]:
+    def under(self, taken: GradientCall) -> list[Called]:
         """The calls made while the tape was recording."""
         span = taken.span
         if span is None:

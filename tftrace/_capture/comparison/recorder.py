@@ -14,7 +14,7 @@ from tftrace._capture.comparison.feeds import Feeds
 from tftrace._capture.comparison.layer_calls import Called, LayerCalls
 from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.eager_ops import EagerOps
-from tftrace._capture.gradients import Taken
+from tftrace._capture.gradients import GradientCall
 from tftrace._capture.sampling import Schedule
 from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._capture.traced import Traced
@@ -60,7 +60,7 @@ class ComparisonRecorder:
         # By line and variables. Held strongly, as the last weights are read after the user's function has returned.
         self._models: dict[Any, list[tuple[int, Any]]] = {}
 
-    def on_gradient(self, taken: Taken) -> None:
+    def on_gradient(self, taken: GradientCall) -> None:
         if not any(source.is_variable for source in taken.site.sources):
             return
         calls = self.layers.under(taken)
@@ -71,13 +71,13 @@ class ComparisonRecorder:
             self.feeds.note_hints()
             self._place_tap(taken, calls, self._describe(taken, calls))
 
-    def _describe(self, taken: Taken, calls: list[Called]) -> Description:
+    def _describe(self, taken: GradientCall, calls: list[Called]) -> Description:
         tracing = self._traces.current
         callees = tracing.callees if tracing else list(self._called_under_tape)
         graphs = [callee.concrete.graph for callee in callees if callee.concrete and callee.event.user_defined]
         return description.describe(taken, calls, self.origins, graphs[:_MOST_CALLEES])
 
-    def _on_eager_gradient(self, taken: Taken, calls: list[Called]) -> None:
+    def _on_eager_gradient(self, taken: GradientCall, calls: list[Called]) -> None:
         site, span = taken.site, taken.span
         signature = site.id, span and span.stop - span.start, *[(id(call.layer), call.flag) for call in calls]
         described = self._by_signature.get(signature)
@@ -98,7 +98,7 @@ class ComparisonRecorder:
                 self._emit_batch(tap, [*map(samples.on_host, kept[:plain]), *map(samples.corner_of, kept[plain:])])
         self._schedule.gradients += not site.replica
 
-    def _choose(self, taken: Taken, calls: list[Called], described: Description) -> tuple[ForwardTap, list[Any]]:
+    def _choose(self, taken: GradientCall, calls: list[Called], described: Description) -> tuple[ForwardTap, list[Any]]:
         inputs = description.inputs_at(calls, described.inputs)
         others = description.outside_tensors(taken, described, inputs)
         predictions = description.predictions_at(calls, described.predictions)
@@ -114,7 +114,7 @@ class ComparisonRecorder:
         tap = ForwardTap(described, counts, tuple(call.layer.name for call in layers), taken.site.replica)
         return tap, [*inputs, *others, *predictions, *(call.outputs for call in layers)]
 
-    def _place_tap(self, taken: Taken, calls: list[Called], described: Description) -> None:
+    def _place_tap(self, taken: GradientCall, calls: list[Called], described: Description) -> None:
         tap, kept = self._choose(taken, calls, described)
         plain = len(kept) - len(tap.layers)
         corners = [taps.Corner(output, samples.CORNER_WIDTH) for output in kept[plain:]]
