@@ -90,3 +90,9 @@ def test_a_compiler_fault_after_a_loop_over_a_dataset_is_found():
 
     report = recorded(lambda: epoch(tf.data.Dataset.from_tensor_slices(X))).explain_divergence()
     assert [(finding.kind, finding.confirmed) for finding in report.findings] == [("graph-rewrite", True)]
+
+
+def test_a_tf_function_around_an_op_of_tensorflows_is_the_users():
+    look_up = tf.function(tf.gather, jit_compile=True)
+    assert recorded(lambda: look_up(X, tf.constant([1]))).explain_divergence().verdict == "agree"
+    assert recorded(lambda: look_up(X, tf.constant([7, 8]))).explain_divergence().findings[0].kind == "xla"

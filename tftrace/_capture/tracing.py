@@ -187,6 +187,7 @@ class TraceRecorder:
             python_function = pipelines.user_function(stage.function)
         elif function is not None:
             python_function = function.python_function
+        wraps_an_op = stage is None and functions.is_public_op(python_function)
         python_function, instance = functions.innermost(python_function)
         code = getattr(python_function, "__code__", None)
         owner = places.owner_of(code.co_filename) if code else Owner.PLUMBING
@@ -208,7 +209,7 @@ class TraceRecorder:
             call_site=places.user_location(spots),
             for_dataset=stage is not None,
             user_defined=owner in (Owner.USER, Owner.LIBRARY),
-            for_user=owner in (Owner.USER, Owner.LIBRARY) or (owner is Owner.KERAS and stage is None),
+            for_user=owner in (Owner.USER, Owner.LIBRARY) or (owner is Owner.KERAS and stage is None) or wraps_an_op,
         )
         _describe_signature(event, function, signature, lineage)
         return TraceStart(event, function, instance, stage, replayable=event.for_user)

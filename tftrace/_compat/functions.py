@@ -322,6 +322,13 @@ def as_function(python_function: Callable[..., Nest]) -> Function:
     return tf.function(python_function, autograph=False)
 
 
+def is_public_op(python_function: object) -> bool:
+    """Such as `tf.reduce_sum`. TensorFlow's own tf.functions wrap private code, so it was the user who wrapped this."""
+    return "_tf_api_names" in (attributes_of(innermost(python_function)[0]) or {})
+
+
 def belongs_to_tensorflow(function: Function) -> bool:
+    if is_public_op(function.python_function):
+        return False
     code = getattr(innermost(function.python_function)[0], "__code__", None)
     return code is not None and is_tensorflow(code.co_filename)

@@ -18,6 +18,7 @@ from tftrace._compat.patching import Args
 TYPE_POSITION = {True: 1, False: 2}
 _INPUTS_POSITION = 3
 _SLOW_ATTRS_POSITION = 4
+_SLOW_OUTPUT_COUNT_POSITION = 5
 
 
 def op_type(fast: bool, args: Args) -> str:
@@ -33,6 +34,10 @@ def fast_inputs_and_attrs(args: Args, input_count: int) -> tuple[tuple[Nest, ...
 
 def slow_inputs_and_attrs(args: Args) -> tuple[list[Tensor], Attrs]:
     return list(args[_INPUTS_POSITION]), args[_SLOW_ATTRS_POSITION] or ()
+
+
+def slow_output_count(args: Args) -> int:
+    return args[_SLOW_OUTPUT_COUNT_POSITION]
 
 
 def slow_arguments(op_type: str, inputs: list[Tensor], attrs: Attrs) -> Args:
@@ -55,7 +60,8 @@ def verify() -> None:
     slow = _echoing(execute.quick_execute, context)
     if slow is not None:
         args = slow("Op", 1, ["x"], ("T", 1), context)
-        if (args[TYPE_POSITION[False]], *slow_inputs_and_attrs(args)) != ("Op", ["x"], ("T", 1)):
+        found = args[TYPE_POSITION[False]], *slow_inputs_and_attrs(args), slow_output_count(args)
+        if found != ("Op", ["x"], ("T", 1), 1):
             raise AttributeError("TFE_Py_Execute takes its arguments in another order")
     fast = _echoing(gen_math_ops._sum, context)
     if fast is not None:

@@ -1,6 +1,5 @@
 """The private names of TensorFlow that only a replay needs."""
 
-from collections.abc import Sequence
 from types import CodeType
 from typing import Callable, NamedTuple, Optional
 
@@ -11,14 +10,16 @@ from tensorflow.python.eager import imperative_grad
 from tensorflow.python.ops import cond_v2, tensor_array_ops, while_v2
 from tensorflow.python.ops.ragged import ragged_autograph
 
+from tftrace._compat import op_calls
 from tftrace._compat.aliases import Attrs, FunctionDef, Nest, Tensor, Variable
-from tftrace._compat.internals import op_def
+from tftrace._compat.internals import OUTPUT_SHAPES_ATTR, Target, op_def
+from tftrace._compat.patching import Args, Kwargs
 
-# (owner, name) of the functions that turn Python callables into one op of a graph.
-COND = (cond_v2, "cond_v2")
-WHILE = (while_v2, "while_loop")
-# (owner, name) of the methods that change an eager TensorArray in place.
-ARRAY_WRITES = tuple((tensor_array_ops._EagerTensorArray, name) for name in ("write", "scatter", "unstack"))
+# The functions that turn Python callables into one op of a graph.
+COND = Target(cond_v2, "cond_v2", ("pred", "true_fn", "false_fn"))
+WHILE = Target(while_v2, "while_loop", ("cond", "body", "loop_vars"))
+# The methods that change an eager TensorArray in place.
+ARRAY_WRITES = tuple(Target(tensor_array_ops._EagerTensorArray, name, ()) for name in ("write", "scatter", "unstack"))
 # The code that AutoGraph runs for a statement whose condition or range is a tensor. It has one for each sort of
 # range, and those differ between versions.
 _FOR_STATEMENTS = [
@@ -41,8 +42,6 @@ STAGING_CODE: frozenset[CodeType] = frozenset(
 STATIC_SHAPE_CODE: CodeType = tf.Tensor.shape.fget.__code__
 # The function that is on the stack of every op which a tape made for a gradient.
 TAPE_BACKWARD_FUNCTION: str = imperative_grad.imperative_grad.__name__
-# The op that makes a tensor from a Python value eagerly.
-EAGER_CONSTANT_OP = "_EagerConst"
 
 _XLA_ATTRS = ("_XlaMustCompile", "_XlaCompile", "_XlaScope", "_noinline")
 _IMPLEMENTATION_ATTRS = ("api_implements", "api_preferred_device")
@@ -67,13 +66,13 @@ class OpCall(NamedTuple):
         return dict(zip((arg.name for arg in op_def(self.type).input_arg), self.inputs))
 
 
-def op_call(args: Sequence[Nest]) -> OpCall:
+def op_call(args: Args) -> OpCall:
     """From the arguments of `TFE_Py_Execute`."""
-    _, _, op_type, inputs, attrs, output_count = args
-    return OpCall(tf.compat.as_str(op_type), list(inputs), tuple(attrs or ()), output_count)
+    inputs, attrs = op_calls.slow_inputs_and_attrs(args)
+    return OpCall(op_calls.op_type(False, args), inputs, tuple(attrs), op_calls.slow_output_count(args))
 
 
-def gradient_arguments(args: Sequence[Nest], kwargs: dict[str, Nest]) -> tuple[Nest, Nest]:
+def gradient_arguments(args: Args, kwargs: Kwargs) -> tuple[Nest, Nest]:
     """The target and the sources, from the arguments of `GradientTape.gradient`."""
     named = {**dict(zip(("target", "sources"), args)), **kwargs}
     return named["target"], named["sources"]
@@ -135,7 +134,7 @@ def add_input(definition: FunctionDef, name: str, like: Tensor) -> None:
     """Adds an argument whose static shape Grappler can see."""
     index = len(definition.signature.input_arg)
     definition.signature.input_arg.add(name=name, type=like.dtype.as_datatype_enum)
-    definition.arg_attr[index].attr["_output_shapes"].list.shape.append(like.shape.as_proto())
+    definition.arg_attr[index].attr[OUTPUT_SHAPES_ATTR].list.shape.append(like.shape.as_proto())
 
 
 def is_runtime_attr(name: str) -> bool:

@@ -7,7 +7,7 @@ import itertools
 import re
 from pathlib import Path
 
-from tftrace._compat import functions, internals, op_calls, training
+from tftrace._compat import functions, internals, op_calls, replaying, training
 from tftrace._compat.aliases import EagerContext
 
 _METHODS = (
@@ -32,7 +32,8 @@ _WORDS = {
     f"{_FUNCTIONS}.concrete_function": "_inference_function _attrs function_type captured_inputs __forward_",
     f"{_FUNCTIONS}.atomic_function": "_bound_context _cached_graph cached_definition children call_options is_stateful",
     f"{_FUNCTIONS}.attributes": (
-        f"{functions.XLA_ATTR} {internals.INPUT_SHAPES_ATTR} _tf_data_function forward_function_name"
+        f"{functions.XLA_ATTR} {internals.INPUT_SHAPES_ATTR} _tf_data_function forward_function_name "
+        "_XlaCompile _XlaScope _noinline api_implements api_preferred_device"
     ),
     f"{_FUNCTIONS}.function_type_utils": "canonicalize_function_inputs",
     f"{_FUNCTIONS}.tf_method_target": "TfMethodTarget target",
@@ -57,13 +58,15 @@ _WORDS = {
     "python.framework.ops": f"_id _functions {internals.OUTPUT_SHAPES_ATTR}",
     "python.ops.custom_gradient": "inner_recompute_grad",
     "python.ops.script_ops": "_func eagerly_executed_grad",
+    "python.ops.tensor_array_ops": "_tensor_array",
+    "python.util.tf_export": "_tf_api_names",
     "python.util.tf_decorator": "_tf_decorator decorated_target",
 }
 
 
 def verify() -> None:
     """Raises AttributeError or ImportError where a private name is gone or takes other parameters."""
-    for target in internals.TARGETS.values():
+    for target in (*internals.TARGETS.values(), replaying.COND, replaying.WHILE, *replaying.ARRAY_WRITES):
         _check_parameters(target)
     for owner, name in _METHODS:
         getattr(owner, name)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tftrace._compat import functions, internals, op_traits, tensors
 from tftrace._compat.aliases import Attrs, Handle, NodeDef, Tensor, TensorKey
 from tftrace._compat.op_traits import OP_SEED, SEED, Randomness
-from tftrace._compat.replaying import EAGER_CONSTANT_OP, OpCall
+from tftrace._compat.replaying import OpCall
 from tftrace._graphs import library
 from tftrace._graphs.dataflow import Node
 from tftrace._graphs.eager_program import EagerOp, parse
@@ -31,7 +31,7 @@ PYTHON_CALLS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 # Ops whose names start so leave a resource as it is.
 _READ_ONLY = (
     *("Identity", "ReadVariableOp", "ResourceGather", "VariableShape", "VarIsInitializedOp", "LookupTableFind"),
-    *("LookupTableSize", "LookupTableExport", "DisableCopyOnRead", EAGER_CONSTANT_OP),
+    *("LookupTableSize", "LookupTableExport", "DisableCopyOnRead", internals.EAGER_CONST),
 )
 _READS_DATASET = ("ReduceDataset", "DatasetToSingleElement")
 # A variable's value after each write gets a key too. These are negative, so that no tensor has the same.
@@ -115,7 +115,7 @@ class OpRunner:
         for output in outputs:
             if output.dtype != tf.resource:
                 continue
-            if op.type in ("Identity", EAGER_CONSTANT_OP):
+            if op.type in ("Identity", internals.EAGER_CONST):
                 self._aliases[tensors.key_of(output)] = handles[0]
             else:
                 self._own_resources.add(tensors.key_of(output))

@@ -15,7 +15,7 @@ from typing import Any, Callable, Optional, Protocol, TextIO
 
 from tftrace._compat import functions, internals, replaying
 from tftrace._compat.aliases import Arguments, Function, Nest, Tensor
-from tftrace._compat.patching import Patches
+from tftrace._compat.patching import Args, Kwargs, Patches
 from tftrace._compat.replaying import OpCall
 from tftrace._interrupts import HeldInterrupt
 from tftrace._replay.engine.stops import OutOfTime, Stop
@@ -35,10 +35,8 @@ _CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
 _audited: list["Sandbox"] = []
 _audit_hook_added = threading.Event()
 
-# The function that a hook stands in front of, and the arguments that it was called with.
+# The function that a hook stands in front of.
 Original = Callable[..., Nest]
-Args = tuple[Nest, ...]
-Kwargs = dict[str, Nest]
 
 
 class Guest(Protocol):

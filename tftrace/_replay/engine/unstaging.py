@@ -8,10 +8,10 @@ from typing import Callable, Optional
 
 from tftrace._compat import replaying
 from tftrace._compat.aliases import Nest
-from tftrace._compat.patching import Patches
+from tftrace._compat.patching import Args, Kwargs, Patches
 from tftrace._replay.engine.follower import Line
 from tftrace._replay.engine.interpreter import Turn
-from tftrace._replay.engine.sandbox import Args, Kwargs, Original
+from tftrace._replay.engine.sandbox import Original
 from tftrace._state import places
 from tftrace._state.places import Owner, Spot
 
@@ -53,8 +53,8 @@ class Unstaging:
     def entered(self) -> Iterator[None]:
         patches = Patches()
         try:
-            patches.wrap(*replaying.COND, self._on_cond)
-            patches.wrap(*replaying.WHILE, self._on_while)
+            patches.wrap(replaying.COND.owner, replaying.COND.name, self._on_cond)
+            patches.wrap(replaying.WHILE.owner, replaying.WHILE.name, self._on_while)
             yield
         finally:
             patches.undo()
@@ -89,8 +89,8 @@ def array_writes_left_out(lines: Collection[Line], is_replaying: Callable[[], bo
 
     patches = Patches()
     try:
-        for owner, name in replaying.ARRAY_WRITES:
-            patches.wrap(owner, name, on_write)
+        for target in replaying.ARRAY_WRITES:
+            patches.wrap(target.owner, target.name, on_write)
         yield
     finally:
         patches.undo()
