@@ -10,6 +10,8 @@ from tftrace._log.marks import DATA, WEIGHTS
 
 
 class VariableInfo(Struct, frozen=True):
+    """A variable of a forward pass. `key` names it in the other events of the same log."""
+
     key: int
     name: str
     shape: tuple[int, ...]
@@ -21,6 +23,8 @@ class VariableInfo(Struct, frozen=True):
 
 
 class LayerCall(Struct, frozen=True):
+    """A layer that ran in a forward pass, with the training flag that it had."""
+
     name: str
     class_name: str
     training: bool
@@ -32,9 +36,13 @@ class LayerCall(Struct, frozen=True):
     flag_given: bool = False
     created_at: Optional[Location] = None
     frozen_at: Optional[Location] = None
+    # The class is not one of Keras's own, whatever it is called.
+    user_defined: bool = False
 
 
 class LossOp(Struct, frozen=True):
+    """An op between the predictions and the target of a gradient."""
+
     type: str
     input_shapes: tuple[Shape, ...]
     shape: Shape
@@ -49,6 +57,8 @@ class Penalty(Struct, frozen=True):
 
 
 class Draw(Struct, frozen=True):
+    """A random op that the target of a gradient depends on."""
+
     op: str
     feeds: str  # inputs, model or loss
     location: Optional[Location] = None
@@ -96,12 +106,16 @@ class Weights(Event):
 
 
 class Fit(Event):
+    """A call of `fit`, with those of its arguments and of `compile`'s that steer the training."""
+
     arguments: dict[str, str]
     location: Optional[Location] = None
     compiled_at: Optional[Location] = None
 
 
 class Stage(Struct, frozen=True):
+    """A stage of a tf.data pipeline, with the size of its batches or its buffer."""
+
     name: str
     size: Optional[int] = None
     draws: bool = False

@@ -78,6 +78,8 @@ class StateAccess(Struct, frozen=True):
     reader_is_certain: bool = False
     # For a write: the value is not what it was. The two descriptions are cut short, and cannot tell.
     changed: bool = True
+    # For a read of plain data: equal for equal values, in any process.
+    fingerprint: Annotated[Optional[str], DATA] = None
 
 
 class SignatureChange(Struct, frozen=True):
@@ -147,6 +149,8 @@ class StateChange(Event):
     # False where the value has come back to what the trace read.
     differs: bool = True
     holder: Holder = Holder.NUMBERS
+    # Of the new value, as in `StateAccess`.
+    fingerprint: Annotated[Optional[str], DATA] = None
 
 
 class Seeded(Event):

@@ -4,16 +4,24 @@ import difflib
 import re
 from collections import defaultdict, deque
 from collections.abc import Hashable
-from typing import Callable, Optional
+from typing import Callable, NamedTuple, Optional
 
-from tftrace._explain.two_runs.run import Run
+from tftrace._explain.two_runs.training import TrainingRun
 from tftrace._log.comparison import LayerCall, VariableInfo
 
-Trait = Callable[[Run, VariableInfo], Optional[Hashable]]
+Trait = Callable[[TrainingRun, VariableInfo], Optional[Hashable]]
 _MODELS = {"Sequential", "Functional", "Model", "InputLayer"}
 
 
-def match_variables(candidate: Run, reference: Run) -> dict[int, int]:
+class Setting(NamedTuple):
+    """A setting of a layer or an optimizer, as each run has it."""
+
+    name: str
+    candidate: str
+    reference: str
+
+
+def match_variables(candidate: TrainingRun, reference: TrainingRun) -> dict[int, int]:
     """The reference's key for each of the candidate's. The surest signs are tried first."""
     matched: dict[int, int] = {}
 
@@ -30,7 +38,12 @@ def match_variables(candidate: Run, reference: Run) -> dict[int, int]:
 
     match_by(_starting_values)
     layers = {candidate.variables[own].layer: reference.variables[other].layer for own, other in matched.items()}
-    match_by(lambda run, info: (layers.get(info.layer) if run is candidate else info.layer) or None)
+
+    def layer_in_the_reference(run: TrainingRun, info: VariableInfo) -> Optional[str]:
+        layer = layers.get(info.layer) if run is candidate else info.layer
+        return layer or None
+
+    match_by(layer_in_the_reference)
     match_by(lambda _, info: True)
     return matched
 
@@ -39,10 +52,13 @@ def _form(info: VariableInfo) -> tuple[int, ...]:
     return tuple(size for size in info.shape if size != 1)
 
 
-def _starting_values(run: Run, info: VariableInfo) -> Optional[bytes]:
+def _starting_values(run: TrainingRun, info: VariableInfo) -> Optional[bytes]:
     """Zeros and ones tell no variable from another."""
     sketch = run.weights.get(0, {}).get(info.key)
-    return None if sketch is None or len(set(sketch.tolist())) < min(3, max(2, sketch.size)) else sketch.tobytes()
+    if sketch is None:
+        return None
+    distinct_values_needed = 3 if sketch.size >= 3 else 2
+    return sketch.tobytes() if len(set(sketch.tolist())) >= distinct_values_needed else None
 
 
 def match_layers(own: list[LayerCall], other: list[LayerCall]) -> list[tuple[LayerCall, LayerCall]]:
@@ -56,12 +72,13 @@ def match_layers(own: list[LayerCall], other: list[LayerCall]) -> list[tuple[Lay
 
 
 def inner_layers(calls: list[LayerCall]) -> list[LayerCall]:
-    return [call for call in calls if call.class_name not in _MODELS]
+    return [call for call in calls if call.user_defined or call.class_name not in _MODELS]
 
 
-def differing_settings(own: dict[str, str], other: dict[str, str]) -> list[tuple[str, str, str]]:
+def differing_settings(own: dict[str, str], other: dict[str, str]) -> list[Setting]:
     """Only settings that both have: Keras versions differ in the others."""
-    return [(name, value, other[name]) for name, value in own.items() if not _same(value, other.get(name, value))]
+    shared = [Setting(name, value, other[name]) for name, value in own.items() if name in other]
+    return [setting for setting in shared if not _same(setting.candidate, setting.reference)]
 
 
 def _same(own: str, other: str) -> bool:

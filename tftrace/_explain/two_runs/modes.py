@@ -1,86 +1,123 @@
 """Explains two runs of one program, one with graphs and one eager."""
 
 import dataclasses
-from typing import Optional
+from typing import NamedTuple, Optional
 
 import numpy as np
 
 from tftrace._explain.explanation import Explanation, Gap, Headlines
-from tftrace._explain.finding import DIVERGENCE, NOTE, SEVERITIES, TWO_RUN_KINDS, Finding
+from tftrace._explain.finding import NOTE, SEVERITIES, TWO_RUN_KINDS, Finding
 from tftrace._explain.one_run import explain_run
 from tftrace._explain.two_runs import wording
-from tftrace._explain.two_runs.pair import distance, size
-from tftrace._explain.two_runs.verdict import explain_pair
+from tftrace._explain.two_runs.distances import distance, size
+from tftrace._explain.two_runs.verdict import explain_pair, first_divergence
+from tftrace._explain.wording import count
 from tftrace._log.comparison import ForwardPass
 from tftrace._log.events import Call, Event, Raised, Trace
+from tftrace._log.kinds import Kind
 
+# The numbers that the graph run returned, and those of the eager run.
 Results = tuple[list[np.ndarray], list[np.ndarray]]
 # Looser than for a single step: a result can come at the end of long training.
 _ROUNDING = 1e-3
+# These come from state that the program's first call left behind, whatever else is wrong.
+_CARRIED_OVER = (Kind.INITIAL_WEIGHTS, Kind.OPTIMIZER_STATE)
+
+
+class _Training(NamedTuple):
+    """What comparing the two runs' training gave."""
+
+    findings: list[Finding]
+    gaps: tuple[Gap, ...]
+    coverage: str
 
 
 def explain_modes(graph: list[Event], eager: list[Event], results: Optional[Results]) -> Explanation:
-    """`results` are the numbers that each run returned; None if the graph run raised."""
-    alone = explain_run(graph)
-    trains = all(any(isinstance(event, ForwardPass) for event in events) for events in (graph, eager))
-    pair = (
-        explain_pair(graph, eager, ("graph run", "eager run")) if trains else Explanation((), (), alone.headlines, "")
-    )
-    stages = [_fair(finding) for finding in pair.findings if finding.kind in (*TWO_RUN_KINDS, "unexplained")]
-    if any(finding.severity == DIVERGENCE for finding in alone.findings):
+    """`results` is None if the graph run raised."""
+    alone, training = explain_run(graph), _compare_training(graph, eager)
+    stages = training.findings
+    if first_divergence(list(alone.findings)):
         # In one program, what the stages see is the effect of what the replay found.
-        stages = [finding for finding in stages if finding.kind in ("initial-weights", "optimizer-state")]
+        stages = [finding for finding in stages if Kind(finding.kind) in _CARRIED_OVER]
     findings = sorted([*alone.findings, *stages], key=lambda finding: SEVERITIES.index(finding.severity))
-    drew = any(finding.kind == "random-draws" for finding in findings)
-    if not any(finding.severity == DIVERGENCE for finding in findings) and not (drew and results):
-        findings[:0] = _raised(graph) if results is None else _different_results(graph, *results)
-    gaps = [*alone.unchecked, *(gap for gap in pair.unchecked if gap.reason not in {g.reason for g in alone.unchecked})]
-    if results is not None and not any(isinstance(event, Call) for event in graph):
-        gaps.append(Gap("graph mode", "no tf.function ran, so both runs were eager"))
+    drew = any(Kind(finding.kind) is Kind.RANDOM_DRAWS for finding in findings)
+    if not first_divergence(findings):
+        if results is None:
+            findings.insert(0, _raised(graph))
+        elif not drew:
+            findings[:0] = _different_results(graph, *results)
+
+    known_reasons = {gap.reason for gap in alone.unchecked}
+    gaps = [*alone.unchecked, *(gap for gap in training.gaps if gap.reason not in known_reasons)]
     if drew:
+        # No remedy: the replay of the graph run gives both modes the same draws, and has its own gaps.
         gaps.append(Gap("the steps after the first random draw", "the modes draw other numbers from the same seed"))
-    first = next((finding for finding in findings if finding.severity == DIVERGENCE), None)
-    headline = f"The graph run and the eager run {f'differ: {first.subject}' if first else 'show no divergence'}."
-    returned = f"Compared {wording.counted(len(results[0]), 'returned value')}." if results and results[0] else ""
-    return Explanation(
-        tuple(findings),
-        tuple(gaps),
-        Headlines("the graph run and the eager run agree", headline, headline),
-        " ".join(filter(None, [pair.coverage, returned, alone.coverage])),
+    returned = len(results[0]) if results else 0
+    nothing = None
+    if results is not None and not any(isinstance(event, Call) for event in graph):
+        remedy = "Wrap the step in tf.function, or compile the model without run_eagerly."
+        gaps.append(Gap("graph mode", "no tf.function ran, so both runs were eager", remedy))
+        if not returned and not training.coverage:
+            nothing = "Nothing was compared: the program ran no tf.function, did not train and returned no numbers."
+
+    first = first_divergence(findings)
+    headlines = Headlines(
+        "the graph run and the eager run agree",
+        agree="The graph run and the eager run show no divergence.",
+        diverge=f"The graph run and the eager run differ: {first.subject}." if first else "",
+        nothing_to_judge=nothing,
     )
+    results_compared = f"Compared {count(returned, 'returned value')}." if returned else ""
+    coverage = wording.sentences(training.coverage, results_compared, alone.coverage)
+    return Explanation(tuple(findings), tuple(gaps), headlines, coverage)
 
 
-def _fair(finding: Finding) -> Finding:
-    if finding.kind == "random-draws":
+def _compare_training(graph: list[Event], eager: list[Event]) -> _Training:
+    if not all(any(isinstance(event, ForwardPass) for event in events) for events in (graph, eager)):
+        return _Training([], (), "")
+    pair = explain_pair(graph, eager, ("graph run", "eager run"))
+    from_stages = (*TWO_RUN_KINDS, Kind.UNEXPLAINED.value)
+    findings = [_for_one_program(finding) for finding in pair.findings if finding.kind in from_stages]
+    return _Training(findings, pair.unchecked, pair.coverage)
+
+
+def _for_one_program(finding: Finding) -> Finding:
+    if Kind(finding.kind) is Kind.RANDOM_DRAWS:
         return dataclasses.replace(finding, severity=NOTE)
-    if finding.kind in ("initial-weights", "optimizer-state") and not finding.step:
-        return dataclasses.replace(
-            finding, fix="Make the model and the optimizer inside the function given to compare."
-        )
+    if Kind(finding.kind) in _CARRIED_OVER and not finding.step:
+        fix = "Make the model and the optimizer inside the function given to compare."
+        return dataclasses.replace(finding, fix=fix)
     return finding
 
 
-def _raised(graph: list[Event]) -> list[Finding]:
+def _raised(graph: list[Event]) -> Finding:
     failure = [event.failure for event in graph if isinstance(event, Raised)][-1]
     message = f"The program runs eagerly, but with graphs it raises {failure.type}: {failure.message}"
     fix = "Look at what this line takes from a tf.function, or from the first call of the program."
-    return [wording.finding("trace-error", failure.type, message, fix, [failure.location], 0)]
+    proof = (
+        f"The program was called twice from the same seeds. The eager call returned; the next raised {failure.type}."
+    )
+    return wording.finding(Kind.TRACE_ERROR, failure.type, message, fix, [failure.location], 0, proof=proof)
 
 
 def _different_results(graph: list[Event], own: list[np.ndarray], other: list[np.ndarray]) -> list[Finding]:
-    at = next((at for at, both in enumerate(zip(own, other)) if not _same(*both)), None)
-    if at is None and len(own) == len(other):
-        return []
-    message = f"The graph run returns {len(own)} values and the eager run {len(other)}."
+    position = next((at for at, both in enumerate(zip(own, other)) if not _same(*both)), None)
     numbers = []
-    if at is not None:
-        message = "The runs return different values, and no replayed call shows why. Random draws differ between the"
-        message += " modes, and anything that the function does not make itself carries over to its second call."
-        texts = [np.array2string(side[at].ravel(), precision=4, threshold=6) for side in (own, other)]
-        numbers = [(f"returned value {at}", f"graph {texts[0]}", f"eager {texts[1]}")]
-    lines = [event.definition for event in graph if isinstance(event, Trace) and event.user_defined]
+    if position is not None:
+        message = (
+            "The runs return different values, and no replayed call shows why. Random draws differ between the "
+            "modes, and anything that the function does not make itself carries over to its second call."
+        )
+        texts = [np.array2string(side[position].ravel(), precision=4, threshold=6) for side in (own, other)]
+        numbers = [(f"returned value {position}", f"graph {texts[0]}", f"eager {texts[1]}")]
+    elif len(own) != len(other):
+        message = f"The graph run returns {len(own)} values and the eager run {len(other)}."
+    else:
+        return []
+    shown = [event.definition for event in graph if isinstance(event, Trace) and event.user_defined]
     fix = "Make all state inside the function, and draw with tf.random.stateless_* or a tf.random.Generator."
-    return [wording.finding("unexplained", "the returned values", message, fix, lines, 0, numbers)]
+    subject = "the returned values"
+    return [wording.finding(Kind.UNEXPLAINED, subject, message, fix, shown, 0, proof=wording.SUSPECT, numbers=numbers)]
 
 
 def _same(own: np.ndarray, other: np.ndarray) -> bool:

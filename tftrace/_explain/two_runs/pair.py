@@ -1,49 +1,93 @@
 """Two runs side by side, and how far apart their numbers are."""
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Optional
+from typing import NamedTuple, Optional
 
 import numpy as np
 
-from tftrace._explain.two_runs.matching import match_variables
-from tftrace._explain.two_runs.run import Run, Sketches, Step
-from tftrace._log.events import Event
+from tftrace._explain.two_runs.distances import WeightDistance, distance, size, variable_distance, weight_distance
+from tftrace._explain.two_runs.matching import match_layers, match_variables
+from tftrace._explain.two_runs.training import Step, TrainingRun
+from tftrace._log.comparison import Fit, LayerCall
+from tftrace._log.events import Event, Update
 
 # Relative differences up to this are rounding, in float32.
 _ROUNDING = 1e-4
 _HALF_PRECISION_ROUNDING = 3e-2
-_FLOAT32_ULP = 1.2e-7
 # A gradient this far below the largest is zero but for rounding, which Adam then turns into full-size steps.
 _NOISE_GRADIENT = 1e-5
 
+# The candidate's array, and the reference's.
+Arrays = tuple[np.ndarray, np.ndarray]
 
-@dataclass(frozen=True)
-class WeightGap:
-    """Relative to how far the weights have moved."""
 
-    overall: float
-    # The largest difference that a good share of one variable's values have; rounding under Adam hits only a few.
-    typical: float
-    worst_key: int
+class Side(NamedTuple):
+    """One step, seen from one of the two runs."""
+
+    run: TrainingRun
+    step: Step
+    other: TrainingRun
+    other_step: Step
+
+    @property
+    def opposite(self) -> "Side":
+        return Side(self.other, self.other_step, self.run, self.step)
+
+    @property
+    def fit(self) -> Optional[Fit]:
+        return self.run.fit_at(self.step)
+
+    def fit_argument(self, name: str) -> Optional[str]:
+        return self.run.fit_argument(self.step, name)
 
 
 class Pair:
+    """Two runs with their variables matched, for the length of one explanation.
+
+    Variables go by the candidate's keys, and whatever comes in twos has the candidate first.
+    """
+
     def __init__(self, candidate: list[Event], reference: list[Event], names: tuple[str, str]) -> None:
-        self.candidate, self.reference = self.runs = Run(names[0], candidate), Run(names[1], reference)
+        self.candidate = TrainingRun(names[0], candidate)
+        self.reference = TrainingRun(names[1], reference)
+        self.runs = self.candidate, self.reference
+        # The reference's key for each of the candidate's.
         self.matched = match_variables(self.candidate, self.reference)
-        self.both_move = self.candidate.moves == self.reference.moves
+        # False where only one run updates its weights. Then only the first step can be compared.
+        self.move_alike = self.candidate.moves == self.reference.moves
         common = sorted(self.candidate.steps.keys() & self.reference.steps.keys())
-        self.indices = common if self.both_move else common[:1]
+        self.indices = common if self.move_alike else common[:1]
+
+    def both_have(self, index: int) -> bool:
+        return index in self.candidate.steps and index in self.reference.steps
 
     def steps(self, index: int) -> tuple[Step, Step]:
         return self.candidate.steps[index], self.reference.steps[index]
 
-    def sides(self, index: int) -> list[tuple[Run, Step, Run, Step]]:
-        """Each run with its step, and then the other with its step."""
+    def sides(self, index: int) -> tuple[Side, Side]:
+        side = Side(self.candidate, self.candidate.steps[index], self.reference, self.reference.steps[index])
+        return side, side.opposite
+
+    def layer_pairs(self, index: int) -> list[tuple[LayerCall, LayerCall]]:
         own, other = self.steps(index)
-        return [(self.candidate, own, self.reference, other), (self.reference, other, self.candidate, own)]
+        return match_layers(own.layers, other.layers)
+
+    def update_pairs(self, index: int) -> list[tuple[Update, Update]]:
+        """Each of the candidate's updates with the reference's update of the same variables."""
+        own, other = self.steps(index)
+        if len(own.updates) == 1 == len(other.updates):
+            return [(own.updates[0], other.updates[0])]
+        mine, theirs = _updates_by_variable(own), _updates_by_variable(other)
+        found = {}
+        for key, partner in self.matched.items():
+            if key in mine and partner in theirs:
+                found[id(mine[key]), id(theirs[partner])] = mine[key], theirs[partner]
+        return list(found.values())
+
+    @cached_property
+    def trainable_keys(self) -> list[int]:
+        return [key for key in self.matched if not self.candidate.variables[key].is_state]
 
     @cached_property
     def tolerance(self) -> float:
@@ -52,6 +96,7 @@ class Pair:
         return _HALF_PRECISION_ROUNDING if all(halved) else _ROUNDING
 
     def close(self, own: Optional[float], other: Optional[float], slack: float = 1.0) -> bool:
+        """Whether two numbers are within `slack` times the tolerance."""
         if own is None or other is None:
             return False
         if not (math.isfinite(own) and math.isfinite(other)):
@@ -72,20 +117,29 @@ class Pair:
         own, other = (step.norms for step in self.steps(index))
         return {key: (own[key], other[self.matched[key]]) for key in own if self.matched.get(key) in other}
 
-    def gradient_gaps(self, index: int, factor: float = 1.0) -> dict[int, float]:
+    def whole_gradients(self, index: int, key: int) -> Optional[Arrays]:
+        own_step, other_step = self.steps(index)
+        own, other = own_step.tensors.get(key), other_step.tensors.get(self.matched[key])
+        if own is None or other is None or own.size != other.size:
+            return None
+        return own, other
+
+    def gradient_distances(self, index: int, factor: float = 1.0) -> dict[int, float]:
         """For each variable, how far the candidate's gradient is from `factor` times the reference's."""
-        pairs, (own, other) = self.norm_pairs(index), (step.tensors for step in self.steps(index))
+        pairs = self.norm_pairs(index)
         floor = 0.03 * max((norm for norm, _ in pairs.values() if math.isfinite(norm)), default=0.0)
-        gaps = {}
+        distances = {}
         for key, (mine, theirs) in pairs.items():
             if not (math.isfinite(mine) and math.isfinite(theirs)):
-                gaps[key] = float(math.isfinite(mine) or math.isfinite(theirs))
+                distances[key] = float(math.isfinite(mine) or math.isfinite(theirs))
                 continue
-            apart = abs(mine - factor * theirs)
-            if key in own and self.matched[key] in other and own[key].size == other[self.matched[key]].size:
-                apart = distance(own[key], factor * other[self.matched[key]].astype(np.float64))
-            gaps[key] = apart / (max(mine, factor * theirs, floor) or 1.0)
-        return gaps
+            whole = self.whole_gradients(index, key)
+            if whole is None:
+                apart = abs(mine - factor * theirs)
+            else:
+                apart = distance(whole[0], factor * whole[1].astype(np.float64))
+            distances[key] = apart / (max(mine, factor * theirs, floor) or 1.0)
+        return distances
 
     def common_factor(self, index: int, ignored: frozenset[int] = frozenset()) -> Optional[float]:
         """The one number by which all the candidate's gradients are the reference's, if there is one."""
@@ -93,76 +147,81 @@ class Pair:
         mine, theirs = max(pairs, default=(0.0, 0.0))
         if not (0 < mine < math.inf and 0 < theirs < math.inf):
             return None
-        gaps = self.gradient_gaps(index, mine / theirs)
-        return mine / theirs if all(gaps[key] <= 10 * self.tolerance for key in gaps.keys() - ignored) else None
+        distances = self.gradient_distances(index, mine / theirs)
+        fits = all(distances[key] <= 10 * self.tolerance for key in distances.keys() - ignored)
+        return mine / theirs if fits else None
+
+    def rate_ratio(self, index: int) -> Optional[float]:
+        """The candidate's learning rate over the reference's."""
+        for own, other in self.update_pairs(index):
+            if own.learning_rate and other.learning_rate:
+                return own.learning_rate / other.learning_rate
+        return None
+
+    def update_ratio(self, index: int) -> Optional[float]:
+        """The one number by which the candidate's change of the weights is the reference's, if there is one."""
+        changes = list(filter(None, (self.changes(key, index) for key in self.trainable_keys)))
+        if not changes:
+            return None
+        own, other = (np.concatenate(side) for side in zip(*changes))
+        ratio = float(own @ other / (other @ other)) if other.any() else 0.0
+        return ratio if ratio and distance(own, ratio * other) < 0.01 * size(own) else None
 
     @cached_property
-    def weight_gaps(self) -> dict[int, WeightGap]:
+    def weight_distances(self) -> dict[int, WeightDistance]:
         """By the index of the step that follows, wherever both runs sampled their weights after the start."""
+        if not (self.candidate.moves and self.reference.moves):
+            return {}
         sampled = sorted(self.candidate.weights.keys() & self.reference.weights.keys() - {0})
-        keys = [key for key in self.matched if not self.candidate.variables[key].is_state and key not in self._noise]
-        gaps = {index: self.weight_gap(index, keys) for index in sampled if self.both_move and self.candidate.moves}
-        return {index: gap for index, gap in gaps.items() if gap is not None}
+        keys = [key for key in self.trainable_keys if key not in self._moved_by_rounding]
+        distances = {index: self.weight_distance(index, keys) for index in sampled}
+        return {index: found for index, found in distances.items() if found is not None}
 
-    def differ(self, gap: WeightGap, slack: float = 1.0) -> bool:
-        return gap.typical > self.tolerance * slack or gap.overall > min(0.3, 100 * self.tolerance)
+    def differ(self, weights: WeightDistance, slack: float = 1.0) -> bool:
+        return weights.typical > self.tolerance * slack or weights.overall > min(0.3, 100 * self.tolerance)
 
-    def weight_gap(self, index: int, keys: list[int]) -> Optional[WeightGap]:
-        own, other, start = self.candidate.weights[index], self.reference.weights[index], self.reference.weights.get(0)
+    def weight_distance(self, index: int, keys: list[int]) -> Optional[WeightDistance]:
+        starts = self.reference.weights.get(0, {})
         measured = {}
         for key in keys:
-            mine, theirs = self.sketches(key, own, other)
-            if mine is not None and theirs is not None:
-                first = (start or {}).get(self.matched[key], theirs * 0.99)
-                measured[key] = _measure(mine, theirs, first if first.shape == theirs.shape else theirs, index)
-        if not measured:
-            return None
-        apart, moved = (math.hypot(*(entry[at] for entry in measured.values())) for at in (0, 1))
-        worst = max(measured, key=lambda key: measured[key][2:] + measured[key][:1])
-        return WeightGap(apart / (moved or 1.0), measured[worst][2], worst)
+            samples = self.samples(key, index)
+            if samples is None:
+                continue
+            mine, theirs = samples
+            # Without the starting values, the weights are taken to have moved by a hundredth.
+            start = starts.get(self.matched[key], theirs * 0.99)
+            measured[key] = variable_distance(mine, theirs, start if start.shape == theirs.shape else theirs, index)
+        return weight_distance(measured) if measured else None
 
-    def sketches(self, key: int, own: Sketches, other: Sketches) -> tuple[Optional[np.ndarray], Optional[np.ndarray]]:
-        mine, theirs = own.get(key), other.get(self.matched[key])
-        return (
-            (mine, theirs) if mine is not None and theirs is not None and mine.shape == theirs.shape else (None, None)
-        )
-
-    def changes(self, key: int, first: int, last: int) -> Optional[tuple[np.ndarray, np.ndarray]]:
-        """How each run changed a variable between two samples."""
-        ends = [self.sketches(key, *(run.weights.get(index, {}) for run in self.runs)) for index in (first, last)]
-        (own_before, other_before), (own, other) = ends
-        if own is None or other is None or own_before is None or other_before is None:
+    def samples(self, key: int, index: int) -> Optional[Arrays]:
+        """Both runs' samples of a variable before a step."""
+        mine = self.candidate.weights.get(index, {}).get(key)
+        theirs = self.reference.weights.get(index, {}).get(self.matched[key])
+        if mine is None or theirs is None or mine.shape != theirs.shape:
             return None
-        return own.astype(np.float64) - own_before, other.astype(np.float64) - other_before
+        return mine, theirs
+
+    def changes(self, key: int, index: int) -> Optional[Arrays]:
+        """How each run changed a variable in a step."""
+        before, after = self.samples(key, index), self.samples(key, index + 1)
+        if before is None or after is None:
+            return None
+        return after[0].astype(np.float64) - before[0], after[1].astype(np.float64) - before[1]
 
     @cached_property
-    def _noise(self) -> set[int]:
+    def _moved_by_rounding(self) -> set[int]:
         peaks: dict[int, float] = {}
         for index in self.indices[:8]:
             for key, pair in self.norm_pairs(index).items():
                 peaks[key] = max(peaks.get(key, 0.0), *pair)
-        limit = _NOISE_GRADIENT * self.tolerance / _ROUNDING * max(filter(math.isfinite, peaks.values()), default=0.0)
+        largest = max(filter(math.isfinite, peaks.values()), default=0.0)
+        limit = _NOISE_GRADIENT * self.tolerance / _ROUNDING * largest
         return {key for key, peak in peaks.items() if 0 < peak < limit}
 
 
-def _measure(own: np.ndarray, other: np.ndarray, start: np.ndarray, steps: int) -> tuple[float, float, float]:
-    """How far apart two samples are beyond float32's resolution, how far they moved, and their typical gap."""
-    finite = np.isfinite(own) & np.isfinite(other)
-    if (np.isfinite(own) != np.isfinite(other)).any():
-        return 1.0, 1.0, 1.0
-    if not finite.any():
-        return 0.0, 0.0, 0.0
-    own, other, start = (array[finite].astype(np.float64) for array in (own, other, start))
-    scale = math.sqrt(own.size)
-    resolution = 2 * _FLOAT32_ULP * math.sqrt(steps + 1) * np.maximum(np.abs(other), size(other) / scale)
-    apart = np.maximum(np.abs(own - other) - resolution, 0)
-    moved = max(distance(own, start), distance(other, start))
-    return size(apart), moved, float(np.quantile(apart, 0.7)) * scale / (moved or 1.0)
-
-
-def size(array: np.ndarray) -> float:
-    return float(np.linalg.norm(array.astype(np.float64).ravel()))
-
-
-def distance(own: np.ndarray, other: np.ndarray) -> float:
-    return size(own.astype(np.float64).ravel() - other.ravel())
+def _updates_by_variable(step: Step) -> dict[int, Update]:
+    found: dict[int, Update] = {}
+    for update in step.updates:
+        for part in step.parts:
+            found.update((part.keys[name], update) for name in update.optimizer.variables if name in part.keys)
+    return found

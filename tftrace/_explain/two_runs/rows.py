@@ -1,11 +1,11 @@
 """Tells whether two runs saw the same rows. Rows match when they are close, so a cast or a rounding is no change."""
 
 from dataclasses import dataclass
-from typing import Optional
+from typing import NamedTuple, Optional
 
 import numpy as np
 
-from tftrace._explain.two_runs.run import Run, Step
+from tftrace._explain.two_runs.training import Step, TrainingRun
 from tftrace._log.comparison import Column
 
 _CLOSE = 3e-6
@@ -82,17 +82,47 @@ def same_rows(own: np.ndarray, other: np.ndarray, scale: float) -> bool:
     return own.shape == other.shape and bool((np.abs(np.sort(own, 0) - np.sort(other, 0)) <= _CLOSE * scale).all())
 
 
-def all_inputs(run: Run, last: int) -> np.ndarray:
+def all_inputs(run: TrainingRun, last: int) -> np.ndarray:
     """The inputs of every kept batch up to a step."""
     tables = [tables_of(step) for index, step in run.steps.items() if index <= last]
     return np.concatenate([inputs_of(batch) for batch in tables if batch])
 
 
-def linear_relation(own: Table, other: Table) -> Optional[tuple[float, bool]]:
-    """The factor, and whether there is a shift too, if one table is the other rescaled."""
+def same_inputs(own: list[Table], other: list[Table]) -> bool:
+    if input_count(own) != input_count(other):
+        # One run's model takes as an input what only the other's loss reads, or has no Keras model at all.
+        few, many = sorted((own, other), key=input_count)
+        return all(any(same_rows(a.rows, b.rows, a.scale) for b in many) for a in few if a.is_input)
+    return same_rows(inputs_of(own), inputs_of(other), scale_of(other))
+
+
+def input_count(tables: list[Table]) -> int:
+    return sum(table.is_input for table in tables)
+
+
+def label_count(tables: list[Table]) -> int:
+    """Weights and masks of rows count too: the loss reads them all alike."""
+    return len(tables) - input_count(tables)
+
+
+def distinct_count(rows: np.ndarray) -> int:
+    return len(np.unique(rows, axis=0))
+
+
+class Rescaling(NamedTuple):
+    """How one table follows from another."""
+
+    factor: float
+    is_shifted: bool
+
+
+def linear_relation(own: Table, other: Table) -> Optional[Rescaling]:
+    """None unless one table is the other rescaled."""
     mine, theirs = own.rows[:, 0], other.rows[:, 0]
     if mine.shape != theirs.shape or len(mine) < 3 or not theirs.std() or not mine.std():
         return None
     factor = float(np.mean((mine - mine.mean()) * (theirs - theirs.mean())) / theirs.var())
     rest = mine - factor * theirs
-    return (factor, bool(abs(rest.mean()) > 1e-3 * own.scale)) if rest.std() <= 1e-3 * mine.std() else None
+    if rest.std() <= 1e-3 * mine.std():
+        return Rescaling(factor, bool(abs(rest.mean()) > 1e-3 * own.scale))
+    return None

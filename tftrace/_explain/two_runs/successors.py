@@ -20,15 +20,21 @@ def merge_successors(events: list[Event]) -> tuple[list[Event], set[int]]:
     for forward in passes:
         keys = [info.key for info in forward.variables]
         if seen.isdisjoint(keys):
-            for earlier in reversed(models):
-                alike = [info.shape for info in earlier.variables] == [info.shape for info in forward.variables]
-                if alike and all(retired[info.key] < forward.order for info in earlier.variables):
-                    aliases.update(zip(keys, [aliases.get(info.key, info.key) for info in earlier.variables]))
-                    sites.add(forward.site)
-                    break
+            earlier = next((model for model in reversed(models) if _replaces(forward, model, retired)), None)
+            if earlier is not None:
+                aliases.update(zip(keys, [aliases.get(info.key, info.key) for info in earlier.variables]))
+                sites.add(forward.site)
             models.append(forward)
         seen.update(keys)
-    return [_renamed(event, aliases) for event in events] if aliases else events, sites
+    if aliases:
+        events = [_renamed(event, aliases) for event in events]
+    return events, sites
+
+
+def _replaces(new: ForwardPass, old: ForwardPass, retired: dict[int, int]) -> bool:
+    """`retired` has the order of each variable's last gradient."""
+    alike = [info.shape for info in old.variables] == [info.shape for info in new.variables]
+    return alike and all(retired[info.key] < new.order for info in old.variables)
 
 
 def _renamed(event: Event, aliases: dict[int, int]) -> Event:

@@ -1,4 +1,4 @@
-"""One log, as a sequence of training steps."""
+"""One log, read as a sequence of training steps."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -8,10 +8,23 @@ from typing import Optional, TypeVar
 import numpy as np
 
 from tftrace._explain.two_runs.successors import merge_successors
-from tftrace._log.comparison import Batch, Fit, ForwardPass, Hints, LayerCall, Pipeline, VariableInfo, Weights
+from tftrace._log.comparison import (
+    Batch,
+    Draw,
+    Fit,
+    ForwardPass,
+    Hints,
+    LayerCall,
+    LossOp,
+    Penalty,
+    Pipeline,
+    VariableInfo,
+    Weights,
+)
 from tftrace._log.events import Dropped, Event, Gradient, Location, Update
 
 E = TypeVar("E", bound=Event)
+# One sample of a run's weights, by the key of each variable.
 Sketches = dict[int, np.ndarray]
 # Thinning spares at least this many first gradients, and without updates nothing else numbers them.
 _SURELY_UNTHINNED = 100
@@ -19,7 +32,7 @@ _SURELY_UNTHINNED = 100
 
 @dataclass
 class Part:
-    """One gradient of a step."""
+    """One gradient of a step, with the forward pass and the batch that it came from."""
 
     gradient: Gradient
     forward: ForwardPass
@@ -31,10 +44,17 @@ class Part:
         pairs = zip(self.gradient.site.sources, self.forward.source_keys)
         return {source.name: key for source, key in pairs if key is not None and not source.missing}
 
+    @property
+    def replica(self) -> int:
+        return self.gradient.site.replica or 0
+
 
 @dataclass
 class Step:
-    """Runs until a variable gets its next gradient, so it can span a GAN's two updates, or several replicas."""
+    """The gradients and updates until a variable gets its next gradient.
+
+    It can therefore span a GAN's two updates, or several replicas.
+    """
 
     index: int
     parts: list[Part] = field(default_factory=list)
@@ -45,6 +65,10 @@ class Step:
         targets = [part.gradient.target for part in self.parts]
         return None if None in targets else sum(target or 0.0 for target in targets)
 
+    @property
+    def gradient_line(self) -> Optional[Location]:
+        return self.parts[0].gradient.site.location
+
     @cached_property
     def is_split(self) -> bool:
         """The batch came in pieces, whose gradients were added up out of sight."""
@@ -53,13 +77,27 @@ class Step:
 
     @cached_property
     def norms(self) -> dict[int, float]:
-        parts = [] if self.is_split else self.parts
-        return {p.keys[name]: norm or 0.0 for p in parts for name, norm in p.gradient.norms.items() if name in p.keys}
+        """The norm of each variable's gradient. Empty for a step that came in pieces."""
+        norms: dict[int, float] = {}
+        if self.is_split:
+            return norms
+        for part in self.parts:
+            for name, norm in part.gradient.norms.items():
+                if name in part.keys:
+                    norms[part.keys[name]] = norm or 0.0
+        return norms
 
     @cached_property
     def tensors(self) -> dict[int, np.ndarray]:
-        whole = [(part, part.gradient.tensors or {}) for part in ([] if self.is_split else self.parts)]
-        return {part.keys[name]: array for part, held in whole for name, array in held.items() if name in part.keys}
+        """The gradients that were kept whole. Empty for a step that came in pieces."""
+        tensors: dict[int, np.ndarray] = {}
+        if self.is_split:
+            return tensors
+        for part in self.parts:
+            for name, array in (part.gradient.tensors or {}).items():
+                if name in part.keys:
+                    tensors[part.keys[name]] = array
+        return tensors
 
     @property
     def passes(self) -> list[ForwardPass]:
@@ -68,6 +106,18 @@ class Step:
     @property
     def layers(self) -> list[LayerCall]:
         return list({(call.name, call.training): call for one in self.passes for call in one.layers}.values())
+
+    @property
+    def loss_ops(self) -> list[LossOp]:
+        return [op for forward in self.passes for op in forward.loss_ops]
+
+    @property
+    def penalties(self) -> list[Penalty]:
+        return [penalty for forward in self.passes for penalty in forward.penalties]
+
+    @property
+    def draws(self) -> list[Draw]:
+        return [draw for forward in self.passes for draw in forward.draws]
 
     @property
     def batches(self) -> list[Batch]:
@@ -81,12 +131,14 @@ class Step:
 
     @property
     def trained(self) -> set[int]:
+        """The variables that got a gradient and, as far as the log tells, an update."""
         keys = {name: key for part in self.parts for name, key in part.keys.items()}
-        named = {name for update in self.updates for name in update.optimizer.variables}
+        updated = {name for update in self.updates for name in update.optimizer.variables}
         # Variables without names are numbered anew in each list that they appear in.
-        if not named or (any("#" in name for name in keys) and len(self.updates) > 1) or not named & keys.keys():
+        is_ambiguous = len(self.updates) > 1 and any("#" in name for name in keys)
+        if is_ambiguous or updated.isdisjoint(keys):
             return set(keys.values())
-        return {key for name, key in keys.items() if name in named}
+        return {key for name, key in keys.items() if name in updated}
 
 
 def accumulation_of(update: Update) -> int:
@@ -95,22 +147,23 @@ def accumulation_of(update: Update) -> int:
     return max(1, int(setting)) if setting.isdecimal() else 1
 
 
-class Run:
+class TrainingRun:
+    """The training in one log: its steps, numbered from 0, and the samples of the weights between them."""
+
     def __init__(self, name: str, events: list[Event]) -> None:
         self.name = name
         self.events, self._rebuilt_sites = merge_successors(events)
         self.has_updates = any(isinstance(event, Update) for event in events)
         self.steps: dict[int, Step] = {}
         # By the index of the step that they came before.
-        self.weights: dict[int, Sketches] = defaultdict(dict)
+        self.weights: dict[int, Sketches] = {}
         self.variables: dict[int, VariableInfo] = {}
         self._read()
-        self.weights = dict(self.weights)
 
     def _read(self) -> None:
         forwards: dict[int, ForwardPass] = {}
         batches: dict[int, Batch] = {}
-        pending: list[Weights] = []
+        samples: list[Weights] = []
         step: Optional[Step] = None
         thinned = not self.has_updates and any(e.what == "per-step events" for e in self.of(Dropped))
         for event in self.events:
@@ -119,32 +172,34 @@ class Run:
             elif isinstance(event, Batch):
                 batches[event.site] = event
             elif isinstance(event, Weights):
-                pending.append(event)
+                samples.append(event)
             elif isinstance(event, Update) and step is not None:
                 step.updates.append(event)
             elif isinstance(event, Gradient) and event.site.id in forwards:
-                batch = batches.pop(event.site.id, None)
-                part = Part(event, forwards[event.site.id], batch if batch and batch.step == event.step else None)
                 if thinned and len(self.steps) >= _SURELY_UNTHINNED:
                     return
-                step = self._add(part, step, pending)
-                pending = []
-        if step is not None and pending:
-            self.weights[step.index + 1].update(pending[-1].sketches)
+                batch = batches.pop(event.site.id, None)
+                if batch is not None and batch.step != event.step:
+                    batch = None
+                step = self._add(Part(event, forwards[event.site.id], batch), step, samples)
+                samples = []
+        if step is not None and samples:
+            self.weights.setdefault(step.index + 1, {}).update(samples[-1].sketches)
 
-    def _add(self, part: Part, step: Optional[Step], pending: list[Weights]) -> Step:
+    def _add(self, part: Part, step: Optional[Step], samples: list[Weights]) -> Step:
+        """Puts a gradient into the current step or a new one. `samples` were taken since the last gradient."""
         if step is None or self._is_over(step, part):
-            # More than one where the steps between were dropped for the memory budget.
-            passed = 0 if step is None else part.gradient.step - step.parts[0].gradient.step
-            index = 0 if step is None else step.index + max(1, round(passed / max(1, len(step.updates))))
+            index = 0 if step is None else _index_after(step, part)
             step = self.steps[index] = Step(index)
-            for sample in pending:
-                self.weights[max(0, index - (part.gradient.step - sample.step))].update(sample.sketches)
+            for sample in samples:
+                taken_before = max(0, index - (part.gradient.step - sample.step))
+                self.weights.setdefault(taken_before, {}).update(sample.sketches)
         else:
-            for sample in pending:
-                self.weights[step.index] = {**sample.sketches, **self.weights[step.index]}
+            for sample in samples:
+                self.weights[step.index] = {**sample.sketches, **self.weights.get(step.index, {})}
         if not step.parts or step.parts[-1].forward is not part.forward:
-            self.variables.update((v.key, v) for v in part.forward.variables if v.key not in self.variables)
+            for info in part.forward.variables:
+                self.variables.setdefault(info.key, info)
         step.parts.append(part)
         return step
 
@@ -154,14 +209,16 @@ class Run:
                 return False
             if part.gradient.site is step.parts[0].gradient.site:
                 return True
-        keys, replica = set(part.keys.values()), part.gradient.site.replica or 0
-        earlier = [other for other in step.parts if (other.gradient.site.replica or 0) == replica]
+        keys = set(part.keys.values())
+        earlier = [other for other in step.parts if other.replica == part.replica]
         return not keys or any(not keys.isdisjoint(other.keys.values()) for other in earlier)
 
     def is_rebuilt_at(self, index: int) -> bool:
         """Whether this is the first step of a model that takes the place of an earlier one."""
-        now, before = ({part.forward.site for part in self.steps.get(at, Step(at)).parts} for at in (index, index - 1))
-        return bool((now - before) & self._rebuilt_sites)
+        return bool((self._sites_at(index) - self._sites_at(index - 1)) & self._rebuilt_sites)
+
+    def _sites_at(self, index: int) -> set[int]:
+        return {part.forward.site for part in self.steps[index].parts} if index in self.steps else set()
 
     def of(self, event_type: type[E]) -> list[E]:
         return [event for event in self.events if isinstance(event, event_type)]
@@ -193,9 +250,14 @@ class Run:
     @cached_property
     def moves(self) -> bool:
         """False for a run that only takes gradients, as a check by hand does."""
-        samples = [self.weights[index] for index in sorted(self.weights)]
-        keys = [key for key, info in self.variables.items() if not info.is_state]
-        if self.has_updates or len(samples) < 2:
+        if self.has_updates or len(self.weights) < 2:
             return self.has_updates
-        first, last = samples[0], samples[-1]
-        return any(key in first and key in last and not np.array_equal(first[key], last[key]) for key in keys)
+        first, last = self.weights[min(self.weights)], self.weights[max(self.weights)]
+        keys = [key for key, info in self.variables.items() if not info.is_state and key in first and key in last]
+        return any(not np.array_equal(first[key], last[key]) for key in keys)
+
+
+def _index_after(step: Step, part: Part) -> int:
+    """Further on than the next one where the steps between were dropped for the memory budget."""
+    updates_since = part.gradient.step - step.parts[0].gradient.step
+    return step.index + max(1, round(updates_since / max(1, len(step.updates))))

@@ -1,0 +1,68 @@
+"""data-values: the same inputs come with other labels."""
+
+from typing import Optional
+
+import numpy as np
+
+from tftrace._explain.finding import Finding
+from tftrace._explain.two_runs import rows, wording
+from tftrace._explain.two_runs.pair import Pair, Side
+from tftrace._explain.two_runs.rows import Table
+from tftrace._explain.two_runs.stages import feeding
+from tftrace._log.kinds import Kind
+
+
+def row_weights_given(side: Side) -> list[str]:
+    """The arguments of `fit` that weight the rows."""
+    return [name for name in ("class_weight", "sample_weight") if side.fit_argument(name)]
+
+
+def other_labels(pair: Pair, index: int, own: list[Table], other: list[Table]) -> Optional[Finding]:
+    by_row = rows.same_inputs(own, other)
+    own_left, other_left = _without_partner(own, other, by_row), _without_partner(other, own, by_row)
+    unmatched = [(a, b) for a in own_left for b in other_left if a.width == b.width]
+    if not unmatched:
+        return None
+    is_weighted = any(map(row_weights_given, pair.sides(index)))
+    if is_weighted and len(unmatched) == 1 and min(rows.label_count(own), rows.label_count(other)) > 1:
+        # The tensor that differs is taken to be the weights of the rows, which belong to the loss.
+        return None
+    mine, theirs = min(unmatched, key=lambda both: rows.linear_relation(*both) is None)
+    is_shuffled = rows.same_rows(mine.rows, theirs.rows, theirs.scale)
+    if is_shuffled or _same_over_all_steps(pair, own.index(mine), other.index(theirs)):
+        message = (
+            f"At step {index} the same inputs come with other labels: one run reorders its labels but not its inputs."
+        )
+        shown = feeding.data_lines(pair, index, "Map", "order")
+    else:
+        message = f"At step {index} the inputs match, but the labels do not. "
+        message += feeding.relation(pair, "labels", mine, theirs)
+        shown = feeding.data_lines(pair, index, "Map", "scaling", "values")
+    fix = "Prepare the labels with the same code in both runs, and keep each with its row."
+    seen = (
+        f"The {len(mine.rows)} rows of step {index} were compared by their fingerprints, and a tensor that the loss "
+        "reads has no equal in the other run."
+    )
+    proof = wording.sentences(seen, wording.effect_on_gradients(pair, index))
+    numbers = [feeding.extents(pair, "labels", mine, theirs)]
+    return wording.finding(Kind.DATA_VALUES, "labels", message, fix, shown, index, proof=proof, numbers=numbers)
+
+
+def _without_partner(tables: list[Table], others: list[Table], by_row: bool) -> list[Table]:
+    """The labels that the other run has no equal of. With `by_row`, a label must also belong to the same input."""
+    scale = max(table.scale for table in tables + others) + rows.scale_of(tables)
+    # Added to the inputs, a label matches only where it belongs to the same row.
+    anchor = rows.inputs_of(tables) if by_row else 0.0
+    other_anchor = rows.inputs_of(others) if by_row else 0.0
+    partners = [table.rows + other_anchor for table in others if len(table.rows) == len(others[0].rows)]
+    labels = [table for table in tables if not table.is_input and len(table.rows) == len(tables[0].rows)]
+    return [t for t in labels if not any(rows.same_rows(t.rows + anchor, partner, scale) for partner in partners)]
+
+
+def _same_over_all_steps(pair: Pair, *columns: int) -> bool:
+    """Whether a tensor of the batch has the same rows in both runs, once all steps are put together."""
+    found = []
+    for run, column in zip(pair.runs, columns):
+        batches = [rows.tables_of(run.steps[index]) for index in pair.indices]
+        found.append(np.concatenate([tables[column].rows for tables in batches if len(tables) > column]))
+    return rows.same_rows(found[0], found[1], float(np.abs(found[1]).max()))

@@ -1,0 +1,206 @@
+"""optimizer-config and optimizer-state, as read from the optimizers themselves."""
+
+import math
+from typing import Optional
+
+from tftrace._explain.finding import Finding
+from tftrace._explain.two_runs import lines, wording
+from tftrace._explain.two_runs.matching import Setting, differing_settings
+from tftrace._explain.two_runs.pair import Pair, Side
+from tftrace._explain.two_runs.search import MOST_STEPS_SEARCHED
+from tftrace._explain.two_runs.stages import variable_set
+from tftrace._explain.two_runs.symptom import Symptom, When
+from tftrace._explain.two_runs.training import accumulation_of
+from tftrace._explain.wording import count
+from tftrace._log.events import Location, Update
+from tftrace._log.kinds import Kind
+
+# A loop can do the same by hand, so these are blamed only where the update itself is seen to differ.
+_BY_HAND = ("clipnorm", "clipvalue", "global_clipnorm", "weight_decay", "use_ema", "loss_scale_factor")
+_JUDGED_BY_EFFECT = {"learning_rate", "lr", "schedule", "gradient_accumulation_steps", "is_wrapped_by_loss_scale"}
+_FAMILIES = {"GradientDescentOptimizer": "SGD", "AdamW": "Adam", "AdamOptimizer": "Adam"}
+
+
+def family_of(update: Update) -> str:
+    """One name for classes that make the same update from the same settings."""
+    return _FAMILIES.get(update.optimizer.class_name, update.optimizer.class_name)
+
+
+def has_memory(update: Update) -> bool:
+    return family_of(update) != "SGD" or update.optimizer.hyperparameters.get("momentum", "0") not in ("0", "0.0")
+
+
+def earlier_updates(symptom: Symptom) -> Optional[Finding]:
+    for index in filter(symptom.pair.both_have, symptom.unexamined_updates):
+        cause = cause_in_update(symptom.pair, index, by_hand_too=False)
+        if cause is not None:
+            return cause
+    return None
+
+
+def cause_in_update(pair: Pair, index: int, by_hand_too: bool) -> Optional[Finding]:
+    """`by_hand_too` also blames the settings whose work a loop could do itself."""
+    cause = variable_set.left_out(pair, index) or _settings(pair, index, by_hand_too)
+    return cause or _state(pair, index) or _learning_rate(pair, index)
+
+
+def clipping_or_decay(symptom: Symptom) -> Optional[Finding]:
+    """The settings whose work a loop could do itself, where the last update is what differs."""
+    pair, index = symptom.pair, symptom.index
+    if symptom.when is When.WEIGHTS_DIFFER:
+        update_differs = index == symptom.parting.first_difference and pair.differ(pair.weight_distances[index], 3)
+    else:
+        update_differs = symptom.may_follow_an_update
+    if not update_differs or not pair.both_have(index - 1):
+        return None
+    return _settings(pair, index - 1, by_hand_too=True)
+
+
+def settings_from_the_start(symptom: Symptom) -> Optional[Finding]:
+    return _settings(symptom.pair, symptom.pair.indices[0], by_hand_too=False)
+
+
+def early_state_or_rate(symptom: Symptom) -> Optional[Finding]:
+    pair = symptom.pair
+    for index in pair.indices[:MOST_STEPS_SEARCHED]:
+        cause = _state(pair, index) or _learning_rate(pair, index)
+        if cause is not None:
+            return cause
+    return None
+
+
+def _lines(pair: Pair, own: Update, other: Update, *topics: str) -> list[Optional[Location]]:
+    made = [own.optimizer.created_at, other.optimizer.created_at]
+    return [*made, *lines.hints(pair, *topics, most=4), own.optimizer.location, other.optimizer.location]
+
+
+def _settings(pair: Pair, index: int, by_hand_too: bool) -> Optional[Finding]:
+    for own, other in pair.update_pairs(index):
+        differing = _differing_settings(own, other, by_hand_too)
+        if not differing:
+            continue
+        differences = "; ".join(
+            f"{name} is {mine} in the {pair.candidate.name} and {theirs} in the {pair.reference.name}"
+            for name, mine, theirs in differing
+        )
+        classes = wording.few_names([own.optimizer.class_name, other.optimizer.class_name])
+        message = f"The optimizers ({classes}) are set up differently: {differences}."
+        subject = wording.few_names(row.name for row in differing)
+        fix = f"Use the same {subject} in both runs."
+        shown = _lines(pair, own, other, "update" if differing[0].name in _BY_HAND else "rate")
+        seen = f"The class and the settings were read from both optimizers as they made the update of step {index}."
+        proof = wording.sentences(seen, wording.effect_on_weights(pair, index))
+        return wording.finding(Kind.OPTIMIZER_CONFIG, subject, message, fix, shown, index, proof=proof)
+    return None
+
+
+def _differing_settings(own: Update, other: Update, by_hand_too: bool) -> list[Setting]:
+    if family_of(own) != family_of(other):
+        return [Setting("optimizer", own.optimizer.class_name, other.optimizer.class_name)]
+    ignored = _JUDGED_BY_EFFECT if by_hand_too else _JUDGED_BY_EFFECT.union(_BY_HAND)
+    settings = own.optimizer.hyperparameters, other.optimizer.hyperparameters
+    differing = [row for row in differing_settings(*settings) if row.name not in ignored]
+    if any(each.get("use_ema") == "True" for each in settings):
+        return differing
+    return [row for row in differing if not row.name.startswith("ema_")]
+
+
+def _learning_rate(pair: Pair, index: int) -> Optional[Finding]:
+    for own, other in pair.update_pairs(index):
+        rate, other_rate = own.learning_rate, other.learning_rate
+        if rate is None or other_rate is None or math.isclose(rate, other_rate, rel_tol=2e-5):
+            continue
+        factor = pair.common_factor(index)
+        if factor and not pair.close(factor, 1.0) and pair.close(rate * factor, other_rate, 10):
+            # The rates make up for a difference in the scale of the gradients.
+            continue
+        sides = pair.sides(index)
+        message = (
+            f"At step {index} the learning rate is {rate:.6g} in the {pair.candidate.name} and "
+            f"{other_rate:.6g} in the {pair.reference.name}"
+        )
+        message += ", having been the same until then." if index else "."
+        message = wording.sentences(message, _rate_history(sides[0], own), _rate_history(sides[1], other))
+        shown = _lines(pair, own, other, "rate")
+        if index:
+            shown = [*lines.hints(pair, "rate", most=3), *shown]
+        seen = f"Each rate was read from its optimizer during the update of step {index}."
+        proof = wording.sentences(seen, wording.effect_on_weights(pair, index))
+        fix = _rate_fix(sides, (own, other))
+        return wording.finding(Kind.OPTIMIZER_CONFIG, "learning_rate", message, fix, shown, index, proof=proof)
+    return None
+
+
+def _rate_history(side: Side, update: Update) -> str:
+    schedule = update.optimizer.hyperparameters.get("schedule")
+    if schedule:
+        return f"The {side.run.name} follows the schedule {schedule}."
+    earlier = side.run.steps.get(side.step.index - 1)
+    if earlier is None or update.learning_rate in [before.learning_rate for before in earlier.updates]:
+        return ""
+    callbacks = side.fit_argument("callbacks")
+    if callbacks:
+        return f"The {side.run.name} has just changed it (callbacks: {callbacks})."
+    return f"The {side.run.name} has just changed it."
+
+
+def _rate_fix(sides: tuple[Side, Side], updates: tuple[Update, Update]) -> str:
+    if sides[0].step.index == 0:
+        fix = "Pass the same learning_rate to both."
+        # Keras makes an optimizer that is named by a string inside compile.
+        made_at_compile = any(
+            side.fit and side.fit.compiled_at == update.optimizer.created_at for side, update in zip(sides, updates)
+        )
+        return f"{fix} An optimizer named by a string has its default rate." if made_at_compile else fix
+    fix = "Give both runs the same learning_rate at every step."
+    has_schedule = any("schedule" in update.optimizer.hyperparameters for update in updates)
+    if has_schedule or any(side.fit_argument("callbacks") for side in sides):
+        fix += " A schedule counts steps; a callback counts epochs."
+    return fix
+
+
+def _updates_so_far(update: Update) -> Optional[int]:
+    return None if update.iteration is None else (update.iteration - 1) // accumulation_of(update)
+
+
+def _state(pair: Pair, index: int) -> Optional[Finding]:
+    for updates in pair.update_pairs(index):
+        own, other = map(_updates_so_far, updates)
+        remembers = any(has_memory(update) or "schedule" in update.optimizer.hyperparameters for update in updates)
+        if own is None or other is None or own == other or not remembers:
+            continue
+        # The run at fault is the one whose count is further from the number of steps.
+        at_fault = int(abs(other - index) > abs(own - index))
+        side, update = pair.sides(index)[at_fault], updates[at_fault]
+        made, made_there = (other, own) if at_fault else (own, other)
+        what, fix = _how_state_differs(side, update, made)
+        class_name = update.optimizer.class_name
+        message = (
+            f"The {side.run.name} {what}. Its {class_name} has its count of iterations at {made}, "
+            f"and the {side.other.name}'s at {made_there}."
+        )
+        shown = [update.optimizer.created_at, *lines.hints(pair, "state"), update.optimizer.location]
+        shown += _lines(pair, *updates)
+        seen = f"Each count was read from its optimizer's own variable at the update of step {index}."
+        proof = wording.sentences(seen, wording.effect_on_weights(pair, index))
+        return wording.finding(Kind.OPTIMIZER_STATE, f"{class_name} state", message, fix, shown, index, proof=proof)
+    return None
+
+
+def _how_state_differs(side: Side, update: Update, updates_made: int) -> tuple[str, str]:
+    """What the run does, and the fix."""
+    index = side.step.index
+    earlier = side.run.steps.get(index - 1)
+    if earlier and update.optimizer.id not in [before.optimizer.id for before in earlier.updates]:
+        what = f"makes a new optimizer at step {index}, which forgets its state: momentum, moments and iterations"
+        if side.run.is_rebuilt_at(index):
+            return what, "Save the optimizer's variables with the weights, and restore both."
+        return what, "Create the optimizer once, outside the loop. Compiling with a new optimizer starts afresh too."
+    if index == 0:
+        what = f"starts with an optimizer that has already made {count(updates_made, 'update')}, and keeps their state"
+        return what, "Give each run a fresh optimizer, or restore the optimizer's state in both."
+    if len(side.step.updates) > len(side.other_step.updates):
+        what = "calls one optimizer several times in a step, and each call advances its state"
+        return what, "Apply all gradients in one call, or give each group of variables its own optimizer."
+    what = f"has its optimizer's state reset or moved on at step {index}"
+    return what, "Leave the optimizer's variables alone between steps, and use it for this training only."
