@@ -61,6 +61,11 @@ def test_recording_changes_no_weight_and_adds_no_collective(job):
         assert results["plain"][1] > 0
 
 
+@pytest.mark.parametrize(("fault", "parts"), [("none", False), ("rate", True), ("weights", True), ("state", False)])
+def test_the_workers_own_results_show_which_faults_part_the_weights(job, fault, parts):
+    assert (results_of(job, 0)[fault][0] != results_of(job, 1)[fault][0]) == parts
+
+
 def test_one_worker_explains_without_its_peer(job):
     assert "unchecked:" in results_of(job, 0)["alone"]
     assert "divergence[" not in results_of(job, 0)["alone"]
@@ -82,7 +87,7 @@ def test_workers_with_their_own_batches_stay_together(job):
 def test_drift_names_the_worker_the_step_and_the_cause(job, fault, severity, step, words):
     (finding,) = loud_findings(job, fault)
     assert (finding.kind, finding.severity, finding.step) == ("replica-drift", severity, step)
-    assert "worker 1" in finding.subject
+    assert "worker 1" in finding.subject and finding.proof
     assert words in finding.message
     assert finding.location.file.endswith("worker_program.py")
 

@@ -11,6 +11,7 @@ from tftrace._compat.aliases import Layer
 from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._log.events import Location, StateChange
 from tftrace._state import impure, places, syntax
+from tftrace._state.fingerprints import fingerprint_of
 from tftrace._state.guards import Guard
 from tftrace._state.places import Owner
 
@@ -57,7 +58,8 @@ class StateWatcher:
         value, access = guard.current.describe(), guard.access
         written_at = self.written_at(traced, guard)
         differs = not guard.current.equals(guard.traced)
-        self._timeline.emit(StateChange(traced.event.id, access, value, written_at, differs, holder_of(guard)))
+        fingerprint = fingerprint_of(guard.current.value)
+        self._timeline.emit(StateChange(traced.event.id, access, value, written_at, differs, holder_of(guard), fingerprint))
         if differs and not access.only_printed:
             message = f"{access.path} is now {value}, but the graph of {traced.event.function} keeps {access.value}"
             # Keras itself reads a layer's setting, so the line that set it says more.

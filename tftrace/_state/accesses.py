@@ -6,12 +6,14 @@ import enum
 import functools
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any, Optional
+from typing import Optional, Union
 
-from tftrace._state.syntax import MUTATORS, Definition
+from tftrace._state.syntax import MUTATORS, Body
 
 
 class Hop(enum.Enum):
+    """One step of a path, from an object to something that it holds or gives."""
+
     ATTRIBUTE = enum.auto()
     ITEM = enum.auto()
     # The key or the attribute's name is itself a Path.
@@ -22,17 +24,30 @@ class Hop(enum.Enum):
     RESULT = enum.auto()
 
 
+# Each hop with its key: the name of an attribute, the key of an item, the Path that computes either, or None.
+Hops = tuple[tuple[Hop, object], ...]
+
+
 @dataclass(frozen=True)
 class Path:
-    root: str
-    hops: tuple[tuple[Hop, Any], ...] = ()
+    """An expression such as `self.config["warmup"]`: a name, and the hops from there."""
 
-    def then(self, hop: Hop, key: Any = None) -> "Path":
+    root: str
+    hops: Hops = ()
+
+    def then(self, hop: Hop, key: object = None) -> "Path":
         return Path(self.root, (*self.hops, (hop, key)))
+
+    @property
+    def last_name(self) -> object:
+        return self.hops[-1][1] if self.hops else self.root
 
 
 class Use(enum.Enum):
+    """What a line does with the value at the end of a path."""
+
     READ = enum.auto()
+    # The source cannot show this. The observer decides it, once it sees what is called.
     PRINT = enum.auto()
     CALL = enum.auto()
     ITERATE = enum.auto()
@@ -43,23 +58,26 @@ class Use(enum.Enum):
 
 @dataclass(frozen=True)
 class Access:
+    """One use of a path in the source."""
+
     path: Path
     use: Use
     line: int
     # The arguments of a call, where each is a plain path.
     arguments: tuple[Optional[Path], ...] = ()
+    # What is called by each call that has this access among its arguments.
+    passed_to: tuple[Path, ...] = ()
 
 
 # The root of a path that starts at an expression, as in `(a or b).rate`.
 NO_ROOT = ""
 _READS_EVERY_ATTRIBUTE = {"vars", "asdict", "astuple"}
-_PRINTERS = {"print", "debug", "info", "warning", "warn", "error"}
 _CONTAINER_VIEWS = {"items", "values", "keys", "copy"}
 
 
 @functools.lru_cache(maxsize=2048)
-def accesses_in(definition: Definition) -> tuple[Access, ...]:
-    finder = _Finder()
+def accesses_in(definition: Body) -> tuple[Access, ...]:
+    finder = _AccessFinder()
     for node in definition.body if isinstance(definition.body, list) else [definition.body]:
         finder.visit(node)
     return tuple(dict.fromkeys(finder.found))
@@ -69,7 +87,7 @@ def accesses_in_bytecode(code: CodeType) -> tuple[Access, ...]:
     """For code without source: chains of attributes and constant keys."""
     found: list[Access] = []
     path: Optional[Path] = None
-    key: list[Any] = []
+    key: list[object] = []
     line = code.co_firstlineno
     lines = dict(dis.findlinestarts(code))
     for instruction in dis.get_instructions(code):
@@ -87,7 +105,10 @@ def accesses_in_bytecode(code: CodeType) -> tuple[Access, ...]:
                 found += [Access(path, Use.READ, line), Access(path, Use.CALL, line)]
             line = lines.get(instruction.offset) or line
             loads = name.startswith(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST"))
-            path, key = Path(argument if isinstance(argument, str) else argument[-1]) if loads else None, []
+            path, key = None, []
+            if loads:
+                # Python 3.13 can load two locals with one instruction.
+                path = Path(argument if isinstance(argument, str) else argument[-1])
     return tuple(found)
 
 
@@ -100,12 +121,20 @@ def _as_lookup(call: ast.Call) -> Optional[tuple[ast.expr, ast.expr, Hop, Hop]]:
     return None
 
 
-class _Finder(ast.NodeVisitor):
+class _AccessFinder(ast.NodeVisitor):
+    """Visits the statements of one function in order, and collects their accesses in `found`."""
+
     def __init__(self) -> None:
         self.found: list[Access] = []
         # Locals that stand for a longer path: `cfg = self.config`, `for block in self.blocks`.
         self._aliases: dict[str, Path] = {}
-        self._reading = Use.READ
+        # Locals that hold the result of a call: `log = logging.getLogger()`.
+        self._results: dict[str, Path] = {}
+        self._enclosing_callees: tuple[Path, ...] = ()
+
+    def _add(self, path: Path, use: Use, line: int, arguments: tuple[Optional[Path], ...] = ()) -> None:
+        passed_to = () if use in (Use.WRITE, Use.MUTATE) else self._enclosing_callees
+        self.found.append(Access(path, use, line, arguments, passed_to))
 
     def _path(self, node: ast.AST, through_calls: bool = False) -> Optional[Path]:
         if isinstance(node, ast.Name):
@@ -139,12 +168,17 @@ class _Finder(ast.NodeVisitor):
         path = Path(node.id) if isinstance(node, ast.Name) and use is Use.WRITE else self._path(node, True)
         if path is None:
             if isinstance(node, ast.Attribute) and not writes:
-                self.found.append(Access(Path(NO_ROOT).then(Hop.ATTRIBUTE, node.attr), self._reading, node.lineno))
-            self.visit(node) if isinstance(node, ast.Call) else self.generic_visit(node)
+                self._add(Path(NO_ROOT).then(Hop.ATTRIBUTE, node.attr), Use.READ, node.lineno)
+            if isinstance(node, ast.Call):
+                self.visit(node)
+            else:
+                self.generic_visit(node)
             return
-        self.found.append(
-            Access(path, use if writes or self._reading is Use.READ else Use.PRINT, node.lineno, arguments)
-        )
+        self._add(path, use, node.lineno, arguments)
+        self._visit_inner_expressions(node)
+
+    def _visit_inner_expressions(self, node: ast.expr) -> None:
+        """The keys and the arguments inside a path, which are accesses of their own."""
         while not isinstance(node, ast.Name):
             if isinstance(node, ast.Call):
                 lookup = _as_lookup(node)
@@ -160,11 +194,12 @@ class _Finder(ast.NodeVisitor):
                     self.visit(node.slice)
                 node = node.value
 
-    def _visit_reference(self, node: Any) -> None:
+    def _visit_reference(self, node: Union[ast.Name, ast.Attribute, ast.Subscript]) -> None:
         stores = not isinstance(node.ctx, ast.Load)
         self._note(node, Use.WRITE if stores else Use.READ)
         if stores and isinstance(node, ast.Name):
             self._aliases.pop(node.id, None)
+            self._results.pop(node.id, None)
 
     visit_Name = visit_Attribute = visit_Subscript = _visit_reference
 
@@ -177,17 +212,24 @@ class _Finder(ast.NodeVisitor):
             self._note(node.func.value, Use.MUTATE)
         self._note(node.func, Use.CALL, tuple(map(self._path, node.args)))
         if name in _READS_EVERY_ATTRIBUTE and node.args and (whole := self._path(node.args[0])):
-            self.found.append(Access(whole.then(Hop.ATTRIBUTE, "__dict__"), self._reading, node.lineno))
-        outer = self._reading
-        # tf.print runs on every call, so a stale value in it does show.
-        if name in _PRINTERS and not (name == "print" and isinstance(node.func, ast.Attribute)):
-            self._reading = Use.PRINT
+            self._add(whole.then(Hop.ATTRIBUTE, "__dict__"), Use.READ, node.lineno)
+        outer, callee = self._enclosing_callees, self._callee(node)
+        if callee is not None:
+            self._enclosing_callees = (*outer, callee)
+        # The file that `print` writes to is used, and not merely shown.
         files = [keyword for keyword in node.keywords if keyword.arg == "file"]
         for argument in [*node.args, *(keyword for keyword in node.keywords if keyword not in files)]:
             self.visit(argument)
-        self._reading = outer
+        self._enclosing_callees = outer
         for keyword in files:
             self.visit(keyword)
+
+    def _callee(self, call: ast.Call) -> Optional[Path]:
+        callee = self._path(call.func, through_calls=True)
+        if callee is None or callee.root not in self._results:
+            return callee
+        result = self._results[callee.root]
+        return Path(result.root, result.hops + callee.hops)
 
     def visit_Assign(self, node: ast.Assign) -> None:
         path = self._path(node.value)
@@ -204,13 +246,18 @@ class _Finder(ast.NodeVisitor):
             if builds_on_itself and self._path(target):
                 self._note(target, Use.MUTATE)
             self.visit(target)
+            if isinstance(target, ast.Name) and (result := self._path(node.value, through_calls=True)):
+                self._results[target.id] = result
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
         self.visit(node.value)
         self._note(node.target, Use.MUTATE)
 
     def _visit_loop_head(self, target: ast.expr, iterable: ast.expr) -> None:
-        self._note(iterable, Use.ITERATE) if self._path(iterable) else self.visit(iterable)
+        if self._path(iterable):
+            self._note(iterable, Use.ITERATE)
+        else:
+            self.visit(iterable)
         self.visit(target)
         self._alias_elements(target, iterable)
 
@@ -235,7 +282,7 @@ class _Finder(ast.NodeVisitor):
         for statement in [*node.body, *node.orelse]:
             self.visit(statement)
 
-    def _visit_comprehension(self, node: Any) -> None:
+    def _visit_comprehension(self, node: Union[ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp]) -> None:
         outer = dict(self._aliases)
         for generator in node.generators:
             self._visit_loop_head(generator.target, generator.iter)
@@ -247,7 +294,7 @@ class _Finder(ast.NodeVisitor):
 
     visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = _visit_comprehension
 
-    def visit_FunctionDef(self, node: Any) -> None:
+    def visit_FunctionDef(self, node: Union[ast.FunctionDef, ast.AsyncFunctionDef]) -> None:
         """The body of a nested function is read when it is called."""
         for part in filter(None, (*node.decorator_list, *node.args.defaults, *node.args.kw_defaults)):
             self.visit(part)

@@ -5,10 +5,12 @@ import sys
 import threading
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any, Callable, Optional
+from typing import Any, Callable, Optional, TypeVar
 
+from tftrace._state.frameworks import REPLICA_THREAD
 from tftrace._state.places import Owner, hide_own_frames, owner_of
 
+Result = TypeVar("Result")
 _monitoring: Any = getattr(sys, "monitoring", None)
 # The ids that Python reserves for no kind of tool.
 _FREE_TOOL_IDS = (3, 4)
@@ -18,7 +20,7 @@ USES_PROFILER = _monitoring is None
 class FrameHook:
     """Reports frames outside TensorFlow and the standard library. `on_leave` also gets what one returns."""
 
-    def __init__(self, on_enter: Callable[[FrameType], None], on_leave: Callable[[FrameType, Any], None]) -> None:
+    def __init__(self, on_enter: Callable[[FrameType], None], on_leave: Callable[[FrameType, object], None]) -> None:
         self._on_enter, self._on_leave = on_enter, on_leave
         self._lock = threading.Lock()
         self._users = 0
@@ -43,11 +45,11 @@ class FrameHook:
                 sys.setprofile(None)
                 threading.setprofile(for_threads)
 
-    def deaf(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def deaf(self, function: Callable[..., Result]) -> Callable[..., Result]:
         """The function, with the hook off while it runs. For hot code that calls none of the user's."""
         profile, getprofile, setprofile = self._profile, sys.getprofile, sys.setprofile
 
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: object, **kwargs: object) -> Result:
             listening = getprofile() is profile
             if listening:
                 setprofile(None)
@@ -62,10 +64,10 @@ class FrameHook:
 
         return run
 
-    def _make_profile(self) -> Callable[[FrameType, str, Any], None]:
+    def _make_profile(self) -> Callable[[FrameType, str, object], None]:
         on_enter, on_leave, plumbing = self._on_enter, self._on_leave, Owner.PLUMBING
 
-        def profile(frame: FrameType, event: str, returned: Any) -> None:
+        def profile(frame: FrameType, event: str, returned: object) -> None:
             if event == "call":
                 if owner_of(frame.f_code.co_filename) is not plumbing:
                     on_enter(frame)
@@ -74,7 +76,7 @@ class FrameHook:
 
         return profile
 
-    def _profile_replica(self, frame: FrameType, event: str, _: Any) -> None:
+    def _profile_replica(self, frame: FrameType, event: str, _: object) -> None:
         sys.setprofile(self._profile if is_replica_thread() else None)
 
     @contextlib.contextmanager
@@ -99,11 +101,12 @@ class FrameHook:
         if self._tool is None:
             return
 
-        def callback(listener: Callable[..., None]) -> Callable[..., Any]:
-            def on_event(code: CodeType, _: int, *returned: Any) -> Any:
+        def callback(listener: Callable[..., None]) -> Callable[..., object]:
+            def on_event(code: CodeType, _: int, *returned: object) -> object:
                 if owner_of(code.co_filename) is Owner.PLUMBING:
                     return _monitoring.DISABLE
-                return listener(sys._getframe(1), *returned)
+                listener(sys._getframe(1), *returned)
+                return None
 
             return on_event
 
@@ -114,7 +117,7 @@ class FrameHook:
         _monitoring.set_events(self._tool, events.PY_START | events.PY_RETURN)
 
 
-def unprofiled(work: Callable[..., Any], *args: Any) -> Any:
+def unprofiled(work: Callable[..., Result], *args: object) -> Result:
     """Runs tftrace's own work without the frame hook, which would only slow it."""
     profile = sys.getprofile()
     if getattr(profile, "__module__", None) != __name__:
@@ -128,4 +131,4 @@ def unprofiled(work: Callable[..., Any], *args: Any) -> Any:
 
 def is_replica_thread() -> bool:
     """MirroredStrategy runs each replica's Python on a thread of its own, one at a time."""
-    return type(threading.current_thread()).__name__ == "_MirroredReplicaThread"
+    return type(threading.current_thread()).__name__ == REPLICA_THREAD

@@ -3,12 +3,12 @@
 import contextlib
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Optional
+from typing import Optional
 
 from tftrace._log.events import StateAccess
-from tftrace._state.accesses import Hop
+from tftrace._state.accesses import Hop, Hops
 from tftrace._state.places import Spot
 from tftrace._state.saved import Saved
 from tftrace._state.slots import MISSING, Slot, attribute_slots, is_a, item_slots, unwrapped
@@ -22,14 +22,14 @@ class Route:
     """A way from a lasting slot to a value, which can be walked again."""
 
     start: Slot
-    hops: tuple[tuple[Hop, Any], ...] = ()
+    hops: Hops = ()
 
     def slots(self) -> list[Slot]:
         """Every slot on the way. The last one holds the value, or MISSING where the way is broken."""
         slots = [self.start]
         for hop, key in self.hops:
             holder = unwrapped(slots[-1].get())
-            step = attribute_slots(holder, key) if hop is Hop.ATTRIBUTE else item_slots(holder, key)
+            step = attribute_slots(holder, str(key)) if hop is Hop.ATTRIBUTE else item_slots(holder, key)
             if not step:
                 return [*slots, Slot({}, None)]
             slots += step
@@ -58,6 +58,8 @@ class Route:
 
 @dataclass(frozen=True)
 class Moment:
+    """What a guarded value had become by a call."""
+
     step: int
     call: int
     value: Saved
@@ -66,7 +68,15 @@ class Moment:
 class Guard:
     """One value that a trace read, and a thinned history of what it became."""
 
-    def __init__(self, route: Route, traced: Saved, access: StateAccess, name: str, owner: Any = None) -> None:
+    def __init__(
+        self,
+        route: Route,
+        traced: Saved,
+        access: StateAccess,
+        name: str,
+        owner: object = None,
+        reads: Sequence[Spot] = (),
+    ) -> None:
         self.route = route
         self.traced = self.current = traced
         self.access = access
@@ -74,24 +84,23 @@ class Guard:
         self.name = name
         self.owner = owner
         # The first lines that read it; `access` has the one that uses it.
-        self.reads: list[Spot] = []
+        self.reads = list(reads)
         self.changes = 0
         self._history: list[Moment] = []
         self._latest: Optional[Moment] = None
         self._stride = 1
-        self.seen: list[tuple[Slot, Any]] = []
+        self.seen: list[tuple[Slot, object]] = []
         # A trace can be adopted by a later one after its state has changed; the first check must then look.
         self._look(traced.value)
 
-    def _look(self, value: Any) -> None:
+    def _look(self, value: object) -> None:
         *way, last = self.route.slots()
         self.seen = [*((slot, slot.get()) for slot in way), (last, value)]
 
     def refresh(self, thorough: bool) -> bool:
         """Whether the value differs from the last time."""
-        if all(slot.get() is value for slot, value in self.seen) and all(
-            part.is_same() if thorough else part.seems_same() for part in self.current.contents
-        ):
+        same_objects = all(slot.get() is value for slot, value in self.seen)
+        if same_objects and all(part.is_same() if thorough else part.seems_same() for part in self.current.contents):
             return False
         before, self.current = self.current, self.route.save()
         self._look(self.current.value)
@@ -107,8 +116,9 @@ class Guard:
 
     @property
     def history(self) -> list[Moment]:
-        newer = self._latest is not None and self._history[-1] is not self._latest
-        return [*self._history, self._latest] if newer and self._latest else list(self._history)
+        if self._latest is None or self._history[-1] is self._latest:
+            return list(self._history)
+        return [*self._history, self._latest]
 
     @property
     def history_is_whole(self) -> bool:

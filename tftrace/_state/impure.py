@@ -7,10 +7,11 @@ import random
 import sys
 import weakref
 from types import BuiltinFunctionType, MethodType
-from typing import Any, Optional
+from typing import Optional
 
 import numpy as np
 
+from tftrace._state.frameworks import NUMPY_ITERATOR
 from tftrace._state.places import Owner, owner_of
 from tftrace._state.slots import is_a
 
@@ -30,20 +31,20 @@ _BY_MODULE = {
 RANDOM, CLOCK, ITERATOR, OUTPUT = "random", "clock", "iterator", "output"
 
 
-def source_of_call(callee: Any, receiver: Any, name: str, has_arguments: bool) -> Optional[str]:
+def source_of_call(callee: object, receiver: object, name: str, has_arguments: bool) -> Optional[str]:
     """What `receiver.name(...)` draws on, given what it resolves to."""
     if is_a(callee, (MethodType, BuiltinFunctionType)):
-        receiver, name = callee.__self__, getattr(callee, "__name__", name)
+        receiver, name = getattr(callee, "__self__", None), getattr(callee, "__name__", name)
     if is_a(receiver, RANDOM_GENERATORS):
         return None if name in _NOT_DRAWS else RANDOM
     if receiver is sys.modules["time"]:
         return CLOCK if name.removesuffix("_ns") in _CLOCKS else None
-    if receiver in _identities(datetime.datetime, datetime.date):
+    if receiver is datetime.datetime or receiver is datetime.date:
         return CLOCK if name in ("now", "today", "utcnow") else None
     if is_a(receiver, io.IOBase) and not is_console(receiver):
-        return ITERATOR if name.startswith("read") else OUTPUT if name.startswith("write") else None
+        return _direction(name, takes="read", gives="write")
     if is_a(receiver, (queue.Queue, queue.SimpleQueue)):
-        return ITERATOR if name.startswith("get") else OUTPUT if name.startswith("put") else None
+        return _direction(name, takes="get", gives="put")
     if name in ("__next__", "send") and is_python_iterator(receiver):
         return ITERATOR
     for module, names in _BY_MODULE.items():
@@ -53,32 +54,27 @@ def source_of_call(callee: Any, receiver: Any, name: str, has_arguments: bool) -
     return None
 
 
-def is_console(value: Any) -> bool:
+def _direction(method: str, takes: str, gives: str) -> Optional[str]:
+    """For a method of a file or a queue, by how its name begins."""
+    if method.startswith(takes):
+        return ITERATOR
+    return OUTPUT if method.startswith(gives) else None
+
+
+def is_console(value: object) -> bool:
     """During a replay the standard streams are wrapped, and `muffles` is what they were."""
     current = sys.stdout, sys.stderr
-    return value in _identities(*current, sys.__stdout__, sys.__stderr__, *(getattr(s, "muffles", s) for s in current))
+    wrapped = [getattr(stream, "muffles", stream) for stream in current]
+    # By identity, since `==` could run the user's code.
+    return any(value is stream for stream in (*current, *wrapped, sys.__stdout__, sys.__stderr__))
 
 
-def is_python_iterator(value: Any) -> bool:
+def is_python_iterator(value: object) -> bool:
     """An iterator that Python advances, as against one of tf.data, which the graph advances."""
     if is_a(value, weakref.ProxyTypes):
         return False
     advance = next((vars(base)["__next__"] for base in type(value).__mro__ if "__next__" in vars(base)), None)
+    if advance is None:
+        return False
     code = getattr(advance, "__code__", None)
-    return advance is not None and (
-        code is None or owner_of(code.co_filename) is not Owner.PLUMBING or _is_numpy(value)
-    )
-
-
-def _is_numpy(iterator: Any) -> bool:
-    return "NumpyIterator" in type(iterator).__name__
-
-
-class _identities:
-    """`in` by identity: `==` could run the user's code."""
-
-    def __init__(self, *members: Any) -> None:
-        self._members = members
-
-    def __contains__(self, value: Any) -> bool:
-        return any(value is member for member in self._members)
+    return code is None or owner_of(code.co_filename) is not Owner.PLUMBING or NUMPY_ITERATOR in type(value).__name__

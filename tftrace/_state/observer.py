@@ -3,26 +3,28 @@
 import builtins
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from types import CodeType, FrameType, ModuleType
-from typing import Any, Callable, Optional
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Callable, Optional
 
 import numpy as np
 
 from tftrace._log.events import Location, StateAccess
 from tftrace._state import impure, places, syntax
-from tftrace._state.accesses import Access, Hop, Use, accesses_in, accesses_in_bytecode
-from tftrace._state.aliases import guessed_reads
+from tftrace._state.accesses import Access, Hop, Path, Use, accesses_in, accesses_in_bytecode
+from tftrace._state.bindings import Scope
+from tftrace._state.fingerprints import fingerprint_of
 from tftrace._state.guards import Guard, Route
+from tftrace._state.guesses import guessed_reads
+from tftrace._state.keras_settings import KerasObjects
 from tftrace._state.places import Owner, Spot
+from tftrace._state.printing import is_printer
+from tftrace._state.readers import TracedScopes, find_reader
 from tftrace._state.resolver import Reached, Resolver, Sequel
 from tftrace._state.saved import Saved
 from tftrace._state.scopes import Scopes
-from tftrace._state.slots import CONTAINERS, MISSING, Slot, attributes_of, is_a, is_scalar, unwrapped
+from tftrace._state.slots import CONTAINERS, MISSING, is_a, is_scalar, unwrapped
 
 _MOST_READS = 20_000
-# Keras keeps these for its own bookkeeping, and changes them as it runs.
-_KERAS_BOOKKEEPING = {"built", "name", "stop_training", "stop_evaluating", "stop_predicting", "history", "compiled"}
-_KERAS_PRIVATE_SETTINGS = {"_trainable": "trainable", "_learning_rate": "learning_rate"}
 _COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<module>"}
 
 
@@ -33,7 +35,7 @@ class Touched:
     reached: Reached
     before: Saved
     uses: list[tuple[Use, Spot]] = field(default_factory=list)
-    keras_owner: Any = None
+    keras_owner: object = None
 
     def first(self, *wanted: Use) -> Optional[Spot]:
         return next((spot for use in wanted for found, spot in self.uses if found is use), None)
@@ -41,6 +43,8 @@ class Touched:
 
 @dataclass(frozen=True)
 class Write:
+    """A slot that a trace changed, with what it held before."""
+
     route: Route
     before: Saved
     access: StateAccess
@@ -48,42 +52,53 @@ class Write:
 
 @dataclass(frozen=True)
 class Impurity:
+    """A call in a trace that answers differently each time, or writes outside the program."""
+
     source: str
     text: str
     spot: Spot
     # The generator, iterator or file that the call uses.
-    receiver: Any
+    receiver: object
 
 
 @dataclass
 class _OpenFrame:
+    """A frame of the user's that has started and not yet returned."""
+
     resolver: Resolver
     accesses: tuple[Access, ...]
     file: str
     code: CodeType
     # Paths that wait for what a callee returns.
     waiting: list[tuple[Sequel, Access]] = field(default_factory=list)
+    printers: dict[Path, bool] = field(default_factory=dict)
+
+    def is_printed(self, access: Access) -> bool:
+        for callee in access.passed_to:
+            if callee not in self.printers:
+                self.printers[callee] = is_printer(self.resolver, callee)
+            if self.printers[callee]:
+                return True
+        return False
 
 
 class Observer:
     """Give it each frame as it starts and ends. It runs none of the user's code."""
 
-    def __init__(self, roots: list[Any], converted: dict[CodeType, Any], for_guards: bool = True) -> None:
+    def __init__(self, roots: list[object], converted: dict[CodeType, FunctionType], for_guards: bool = True) -> None:
         self._for_guards = for_guards
         self.scopes = Scopes()
         for root in roots:
             self.scopes.mark_lasting(root)
         # AutoGraph's code -> the function that it stands for.
         self._converted = converted
-        self.touched: dict[Any, Touched] = {}
+        self.touched: dict[object, Touched] = {}
         self.impurities: dict[tuple[str, Spot], Impurity] = {}
         self.functions: dict[tuple[str, str], Location] = {}
         self.on_touch: Optional[Callable[[Reached, Use, Spot], None]] = None
-        # Keras objects as they were before the trace built them, which a failed trace leaves half done.
-        self.unbuilt: dict[int, tuple[Route, Saved]] = {}
         self._open: dict[int, _OpenFrame] = {}
-        self._keras_objects: dict[int, dict[str, Any]] = {}
-        self._keras_seen: set[tuple[CodeType, int]] = set()
+        self._keras = KerasObjects()
+        self._traced_scopes = TracedScopes()
 
     def enter(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -113,16 +128,19 @@ class Observer:
         cells = self.scopes.cells(code, frame.f_locals, function)
         resolver = Resolver(frame, cells, _local_names(code) | _local_names(source), self.scopes)
         opened = self._open[id(frame)] = _OpenFrame(resolver, accesses, file, source)
+        if places.owner_of(file) is Owner.USER:
+            self._traced_scopes.globals[file] = frame.f_globals
+            self._traced_scopes.cells.update((Scope(file, definition), cells) for definition in definitions)
         reached = [(access, list(resolver.follow(access.path))) for access in accesses]
         for access, found in reached:
             self._resolve(opened, access, found)
         if self._for_guards and places.owner_of(file) is Owner.USER:
-            for access, guess in guessed_reads(resolver, accesses, [end for _, found in reached for end in found]):
-                self._touch(
-                    guess, Use.PRINT if access.use is Use.PRINT else Use.READ, (file, access.line, source.co_name)
-                )
+            ends = [end for _, found in reached for end in found]
+            for access, guess in guessed_reads(resolver, accesses, ends):
+                use = Use.PRINT if opened.is_printed(access) else Use.READ
+                self._touch(guess, use, (file, access.line, source.co_name))
 
-    def leave(self, frame: FrameType, returned: Any) -> None:
+    def leave(self, frame: FrameType, returned: object) -> None:
         """Locals that were set on the way, and what the frame returns, may lead to more lasting state."""
         opened = self._open.pop(id(frame), None)
         if opened is None:
@@ -136,7 +154,7 @@ class Observer:
         if self._open and self.scopes.is_lasting(returned):
             self._resume_caller(frame, opened.code, returned)
 
-    def _resume_caller(self, frame: FrameType, callee: CodeType, returned: Any) -> None:
+    def _resume_caller(self, frame: FrameType, callee: CodeType, returned: object) -> None:
         caller = next(reversed(self._open.values()))
         waiting = [(sequel, access) for sequel, access in caller.waiting if sequel.code is callee]
         line = next((spot[1] for spot in places.stack(frame.f_back) if spot[0] == caller.file), 0) if waiting else 0
@@ -146,18 +164,19 @@ class Observer:
 
     def _resolve(self, opened: _OpenFrame, access: Access, found: Iterable[Reached]) -> None:
         spot = (opened.file, access.line, opened.code.co_name)
+        use = Use.PRINT if opened.is_printed(access) else access.use
         for reached in found:
             if reached.sequel:
                 opened.waiting.append((reached.sequel, access))
             if reached.rest and reached.rest[0] is Hop.RESULT:
                 # The call is an access of its own.
                 continue
-            if access.use is Use.CALL:
+            if use is Use.CALL:
                 self._check_call(opened.resolver, access, reached, spot)
-            elif access.use is Use.ITERATE and reached.rest is None:
+            elif use is Use.ITERATE and reached.rest is None:
                 self._check_iteration(reached, f"for ... in {reached.text}", spot)
             if not reached.foreign:
-                self._touch(reached, access.use, spot)
+                self._touch(reached, use, spot)
 
     def _check_call(self, resolver: Resolver, access: Access, reached: Reached, spot: Spot) -> None:
         if reached.value is builtins.next and access.arguments and access.arguments[0]:
@@ -177,7 +196,7 @@ class Observer:
         if impure.is_python_iterator(reached.value):
             self.impurities[text, spot] = Impurity(impure.ITERATOR, text, spot, reached.value)
 
-    def _touch(self, reached: Reached, use: Use, spot: Spot, keras_owner: Any = None) -> None:
+    def _touch(self, reached: Reached, use: Use, spot: Spot, keras_owner: object = None) -> None:
         value = unwrapped(reached.value)
         has_contents = is_a(value, (*CONTAINERS, np.ndarray))
         if self.on_touch:
@@ -196,55 +215,35 @@ class Observer:
         if len(uses) < 32 and (use, spot) not in uses:
             uses.append((use, spot))
 
-    def _read_keras_settings(self, code: CodeType, owner: Any, frame: FrameType) -> None:
-        attributes = attributes_of(owner)
-        if not attributes or (code, id(owner)) in self._keras_seen or self.scopes.was_created(owner):
-            return
-        self._keras_seen.add((code, id(owner)))
-        self.scopes.mark_lasting(owner)
-        self._keras_objects[id(owner)] = attributes
-        # A Keras 2 optimizer has no flag until it is built.
-        built = attributes.get("built", attributes.get("_built", "_iterations" not in attributes))
-        if built is False and id(owner) not in self.unbuilt:
-            self.unbuilt[id(owner)] = Route(Slot((attributes,), 0)), Saved(attributes)
-        for name in ("_trainable", *_names_in(code)):
-            value = attributes.get(name, MISSING)
-            if value is MISSING or (id(attributes), name) in self.touched:
-                continue
-            if callable(value):
-                self.scopes.mark_lasting(value)
-            is_private = name.startswith("_") and name not in _KERAS_PRIVATE_SETTINGS
-            if is_private or name in _KERAS_BOOKKEEPING or not (_is_setting(value) or name == "optimizer"):
-                continue
-            shown = _KERAS_PRIVATE_SETTINGS.get(name, name)
-            slot = Slot(attributes, name)
-            reached = Reached(f"{_keras_name(owner, attributes)}.{shown}", shown, Route(slot), slot, value)
-            spot = places.user_spot(places.stack(frame)) or (code.co_filename, code.co_firstlineno, code.co_name)
-            self._touch(reached, Use.READ, spot, owner)
+    def _read_keras_settings(self, code: CodeType, owner: object, frame: FrameType) -> None:
+        for reached in self._keras.settings_read(code, owner, self.scopes):
+            if reached.slot.identity not in self.touched:
+                spot = places.user_spot(places.stack(frame)) or (code.co_filename, code.co_firstlineno, code.co_name)
+                self._touch(reached, Use.READ, spot, owner)
+
+    @property
+    def unbuilt(self) -> dict[int, tuple[Route, Saved]]:
+        """Keras objects as they were before the trace built them, which a failed trace leaves half done."""
+        return self._keras.unbuilt
 
     def compiled_models(self) -> list[tuple[Route, Saved]]:
         """A later `compile` replaces a model's optimizer, loss and metrics, and a replay needs those of its trace."""
-        models = [attributes for attributes in self._keras_objects.values() if attributes.get("optimizer") is not None]
-        return [(Route(Slot((attributes,), 0)), Saved(attributes, depth=1)) for attributes in models]
+        return self._keras.compiled_models()
 
     def conclude(
-        self, is_graph_tensor: Callable[[Any], bool], staged_at: Callable[[Spot], Optional[Location]]
+        self, is_graph_tensor: Callable[[object], bool], staged_at: Callable[[Spot], Optional[Location]]
     ) -> tuple[list[Guard], list[Write]]:
         """What changed while the function ran is a write; the rest gets a guard."""
         guards, written = [], []
         for touched in self.touched.values():
-            reached = touched.reached
-            now = reached.route.save()
+            now = touched.reached.route.save()
             if not now.equals(touched.before):
                 written.append((touched, now))
                 continue
             spot = touched.first(Use.READ, Use.ITERATE, Use.CALL, Use.MUTATE, Use.PRINT)
             # A slot that the function sets itself does not depend on what was there before.
             if spot and not touched.first(Use.WRITE):
-                printed = all(use is Use.PRINT for use, _ in touched.uses)
-                access = StateAccess(reached.text, now.describe(), places.locate(spot), only_printed=printed)
-                guards.append(Guard(reached.route, now, access, reached.name, touched.keras_owner))
-                guards[-1].reads = [at for use, at in touched.uses if use is not Use.PRINT][:3]
+                guards.append(_guard(touched, now, spot))
             elif touched.first(Use.WRITE) and is_scalar(now.value):
                 written.append((touched, now))
         holders = {id(touched.reached.slot.holder) for touched, _ in written}
@@ -259,7 +258,7 @@ class Observer:
         self,
         touched: Touched,
         now: Saved,
-        is_graph_tensor: Callable[[Any], bool],
+        is_graph_tensor: Callable[[object], bool],
         staged_at: Callable[[Spot], Optional[Location]],
     ) -> Optional[Write]:
         spot = touched.first(Use.MUTATE, Use.WRITE) or touched.uses[0][1]
@@ -268,6 +267,8 @@ class Observer:
         builds_lazily = not is_data and (touched.before.value is None or touched.before.value is MISSING)
         if builds_lazily or places.owner_of(spot[0]) is not Owner.USER:
             return None
+        changed = not now.equals(touched.before)
+        reader = find_reader(touched.reached, self._traced_scopes)
         access = StateAccess(
             touched.reached.text,
             now.describe(),
@@ -275,37 +276,26 @@ class Observer:
             before=touched.before.describe(),
             under=staged_at(spot),
             holds_tensor=holds_tensor,
-            changed=not now.equals(touched.before),
-            accumulates=touched.first(Use.MUTATE) is not None and not now.equals(touched.before),
-            read_outside=self._read_outside(touched.reached.name),
+            changed=changed,
+            accumulates=touched.first(Use.MUTATE) is not None and changed,
+            read_outside=reader.location if reader else None,
+            reader_is_certain=reader is not None and reader.is_certain,
         )
         return Write(touched.reached.route, touched.before, access)
 
-    def _read_outside(self, name: str) -> Optional[Location]:
-        files = {file for file, _ in self.functions if places.owner_of(file) is Owner.USER}
-        for spot in syntax.mentions(sorted(files), name, writing=False):
-            if (spot[0], spot[2]) not in self.functions and spot[2] not in ("__init__", "call", "build", "get_config"):
-                return places.locate(spot)
-        return None
+
+def _guard(touched: Touched, value: Saved, spot: Spot) -> Guard:
+    reached = touched.reached
+    reads = [at for use, at in touched.uses if use is not Use.PRINT]
+    access = StateAccess(
+        reached.text,
+        value.describe(),
+        places.locate(spot),
+        only_printed=not reads,
+        fingerprint=fingerprint_of(value.value),
+    )
+    return Guard(reached.route, value, access, reached.name, touched.keras_owner, reads[:3])
 
 
 def _local_names(code: CodeType) -> set[str]:
     return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-
-
-def _names_in(code: CodeType) -> list[str]:
-    inner = [name for constant in code.co_consts if type(constant) is CodeType for name in _names_in(constant)]
-    return [*code.co_names, *inner]
-
-
-def _is_setting(value: Any) -> bool:
-    if type(value) is np.ndarray:
-        return not value.ndim
-    return (
-        is_scalar(value) or type(value).__name__ == "function" or (type(value) is tuple and all(map(is_scalar, value)))
-    )
-
-
-def _keras_name(owner: Any, attributes: dict[str, Any]) -> str:
-    keys = ("_path", "name", "_name") if "Variable" in type(owner).__name__ else ("name", "_name")
-    return next((attributes[key] for key in keys if type(attributes.get(key)) is str), type(owner).__name__)

@@ -21,7 +21,7 @@ PACKAGE_DIR = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.s
 _STDLIB_DIR = os.path.dirname(os.__file__) + os.sep
 _INSTALL_DIRS = ("site-packages", "dist-packages")
 _SCRIPTS_DIR = sysconfig.get_path("scripts") + os.sep
-_KERAS = {"keras", "tf_keras"}
+KERAS_PACKAGES = {"keras", "tf_keras"}
 # Packages that TensorFlow itself runs on, and tools that host a user's program.
 _PLUMBING = {
     *("tensorflow", "numpy", "wrapt", "absl", "google", "optree", "tree", "gast", "astunparse", "ml_dtypes"),
@@ -34,6 +34,8 @@ _LONGEST_MESSAGE = 4000
 
 
 class Owner(enum.Enum):
+    """Whose file a line is in. Plumbing is TensorFlow, the standard library and tftrace; generated is AutoGraph's."""
+
     USER = enum.auto()
     LIBRARY = enum.auto()
     KERAS = enum.auto()
@@ -63,7 +65,9 @@ def owner_of(file: str) -> Owner:
     for index in range(len(parts) - 2, -1, -1):
         if parts[index] in _INSTALL_DIRS:
             package = parts[index + 1]
-            return Owner.KERAS if package in _KERAS else Owner.PLUMBING if package in _PLUMBING else Owner.LIBRARY
+            if package in KERAS_PACKAGES:
+                return Owner.KERAS
+            return Owner.PLUMBING if package in _PLUMBING else Owner.LIBRARY
     return Owner.PLUMBING if file.startswith(_STDLIB_DIR) or file.endswith(".pyx") else Owner.USER
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, Optional
 
-from tftrace._state.accesses import NO_ROOT, Hop, Path
+from tftrace._state.accesses import NO_ROOT, Hop, Hops, Path
 from tftrace._state.guards import Route
 from tftrace._state.places import Owner, owner_of
 from tftrace._state.scopes import Scopes
@@ -17,15 +17,15 @@ from tftrace._state.slots import (
     attributes_of,
     class_member,
     is_a,
+    is_plain_key,
     is_scalar,
     item_slots,
+    length,
     unwrapped,
 )
 
 _MOST_ELEMENTS = 256
-
-
-Hops = tuple[tuple[Hop, Any], ...]
+_ONCE_COMPUTED = {Hop.COMPUTED_ITEM: Hop.ITEM, Hop.COMPUTED_ATTRIBUTE: Hop.ATTRIBUTE}
 
 
 class Sequel(NamedTuple):
@@ -37,20 +37,24 @@ class Sequel(NamedTuple):
 
 
 class Reached(NamedTuple):
+    """How far a path was followed: its text, its last name, and the slot and the value that it came to."""
+
     text: str
     name: str
     route: Route
     slot: Slot
     value: Any
     # The path goes on past this value, in a way that cannot be followed: a method, a property, an unknown key.
-    rest: Optional[tuple[Hop, Any]] = None
-    holder: Any = None
+    rest: Optional[tuple[Hop, object]] = None
+    holder: object = None
     # The slot belongs to TensorFlow, NumPy or the standard library.
     foreign: bool = False
     sequel: Optional[Sequel] = None
 
 
 class Resolver:
+    """Follows paths from the names of one frame, for as long as that frame runs."""
+
     def __init__(self, frame: FrameType, cells: dict[str, CellType], local_names: set[str], scopes: Scopes) -> None:
         self._frame = frame
         self._cells = cells
@@ -65,11 +69,10 @@ class Resolver:
         start = self._start(path.root)
         if start is not None:
             foreign = start.holder is self._frame.f_builtins
-            yield from self._walk(
-                Reached(path.root, path.root, Route(start), start, start.get(), None, None, foreign), path.hops
-            )
+            root = Reached(path.root, path.root, Route(start), start, start.get(), foreign=foreign)
+            yield from self._walk(root, path.hops)
 
-    def resume(self, sequel: Sequel, returned: Any) -> Iterator[Reached]:
+    def resume(self, sequel: Sequel, returned: object) -> Iterator[Reached]:
         if self._scopes.is_lasting(returned):
             start = Slot((returned,), 0)
             yield from self._walk(Reached(sequel.text, sequel.code.co_name, Route(start), start, returned), sequel.hops)
@@ -109,20 +112,17 @@ class Resolver:
         if hop is Hop.RESULT:
             yield at._replace(rest=hops[0], sequel=_sequel(value, f"{at.text}()", hops[1:]))
             return
-        if hop in (Hop.COMPUTED_ITEM, Hop.COMPUTED_ATTRIBUTE):
+        if hop in _ONCE_COMPUTED:
             key = self._key(key)
-            hop = Hop.EACH if key is MISSING else Hop.ITEM if hop is Hop.COMPUTED_ITEM else Hop.ATTRIBUTE
+            hop = Hop.EACH if key is MISSING else _ONCE_COMPUTED[hop]
         if hop is Hop.EACH:
             yield at._replace(rest=(hop, None))
-            if len(hops) > 1 and is_a(value, (list, tuple, deque, dict)):
-                keys = dict.keys(value) if is_a(value, dict) else itertools.count()
-                for each in list(itertools.islice(keys, _MOST_ELEMENTS)):
-                    if Slot(value, each).get() is MISSING if not is_a(value, dict) else not is_scalar(each):
-                        break
+            if len(hops) > 1:
+                for each in _first_keys(value):
                     yield from self._walk(at, ((Hop.ITEM, each), *hops[1:]))
             return
         is_attribute = hop is Hop.ATTRIBUTE and type(key) is str
-        slots = attribute_slots(value, key) if is_attribute else item_slots(value, key)
+        slots = attribute_slots(value, str(key)) if is_attribute else item_slots(value, key)
         found = slots[-1].get() if slots else MISSING
         text = _text_after(at.text, is_attribute, key)
         sequel = _computed(value, is_attribute, key, text, hops[1:]) if len(hops) > 1 else None
@@ -136,8 +136,8 @@ class Resolver:
         foreign = _is_foreign_module(value) or (at.foreign and not is_a(value, ModuleType))
         yield from self._walk(Reached(text, name, route, slots[-1], found, None, value, foreign), hops[1:])
 
-    def _key(self, path: Optional[Path]) -> Any:
-        if path is None:
+    def _key(self, path: object) -> object:
+        if not isinstance(path, Path):
             return MISSING
         if not path.hops and path.root in self._local_names:
             key = self.locals.get(path.root, MISSING)
@@ -147,17 +147,26 @@ class Resolver:
         return key if is_scalar(key) else MISSING
 
 
-def _text_after(text: str, is_attribute: bool, key: Any) -> str:
+def _first_keys(container: Any) -> list[object]:
+    """The keys or indices of a container, up to the first that is no scalar. Empty for any other value."""
+    if is_a(container, dict):
+        return list(itertools.takewhile(is_scalar, itertools.islice(dict.keys(container), _MOST_ELEMENTS)))
+    if is_a(container, (list, tuple, deque)):
+        return list(range(min(length(container), _MOST_ELEMENTS)))
+    return []
+
+
+def _text_after(text: str, is_attribute: bool, key: object) -> str:
     if is_attribute:
         return f"{text}.{key}"
     if type(key) is str:
         return f'{text}["{key}"]'
-    return f"{text}[{key if is_scalar(key) or (type(key) is tuple and all(map(is_scalar, key))) else '...'}]"
+    return f"{text}[{key}]" if is_plain_key(key) else f"{text}[...]"
 
 
-def _computed(holder: Any, is_attribute: bool, key: Any, text: str, hops: Hops) -> Optional[Sequel]:
+def _computed(holder: object, is_attribute: bool, key: object, text: str, hops: Hops) -> Optional[Sequel]:
     """For a step that runs the holder's own code."""
-    member = class_member(holder, key) if is_attribute else MISSING
+    member: Any = class_member(holder, str(key)) if is_attribute else MISSING
     if is_a(member, property):
         return _sequel(member.fget, text, hops)
     if member is not MISSING:
@@ -171,7 +180,7 @@ def _sequel(function: Any, text: str, hops: Hops) -> Optional[Sequel]:
     return Sequel(function.__code__, text, hops) if hops and type(function) is FunctionType else None
 
 
-def _is_foreign_module(value: Any) -> bool:
+def _is_foreign_module(value: object) -> bool:
     if not is_a(value, ModuleType):
         return False
     attributes = attributes_of(value) or {}

@@ -3,7 +3,8 @@
 import itertools
 import operator
 from collections import OrderedDict
-from typing import Any, Callable
+from collections.abc import Collection
+from typing import Any, Callable, Optional
 
 import numpy as np
 
@@ -26,6 +27,7 @@ _DEEPEST = 4
 # What a check on every call looks at; the rest waits for a thorough one.
 _QUICK_ITEMS = 32
 _QUICK_ELEMENTS = 256
+_BRACKETS = {dict: "{}", set: "{}", tuple: "()"}
 
 
 class Contents:
@@ -100,7 +102,7 @@ class Saved:
         self.contents = list(self._contents.values())
         self.bytes = 100 + sum(part.bytes for part in self.contents)
 
-    def _collect(self, value: Any, depth: int) -> None:
+    def _collect(self, value: object, depth: int) -> None:
         value = unwrapped(value)
         if id(value) in self._contents or len(self._contents) >= _MOST_CONTAINERS:
             return
@@ -122,10 +124,10 @@ class Saved:
     def equals(self, other: "Saved") -> bool:
         return self.comparable() == other.comparable()
 
-    def comparable(self) -> Any:
+    def comparable(self) -> object:
         return self._shape_of(self.value, _DEEPEST)
 
-    def _shape_of(self, value: Any, depth: int) -> Any:
+    def _shape_of(self, value: object, depth: int) -> object:
         """Plain data that is equal for equal values and calls no `__eq__` of the user's."""
         value = unwrapped(value)
         if is_scalar(value):
@@ -140,7 +142,8 @@ class Saved:
             return id(value)
         return [(self._shape_of(key, 1), self._shape_of(item, depth - 1)) for key, item in items]
 
-    def _items(self, value: Any) -> Any:
+    def _items(self, value: object) -> Optional[Collection[tuple[object, object]]]:
+        """Keys and values as they were saved. None for what is no container, or was too large to copy."""
         part = self._contents.get(id(value))
         if part is not None and part.copy is not None:
             return part.copy.items() if is_a(value, dict) else [(None, item) for item in part.copy]
@@ -154,6 +157,7 @@ class Saved:
         return found
 
     def describe(self) -> str:
+        """For display only: it is cut short, so equal text does not mean equal values."""
         return self._text(self.value, 2)[:200]
 
     def _text(self, value: Any, depth: int) -> str:
@@ -179,7 +183,7 @@ class Saved:
                 for key, item in itertools.islice(items, 4)
             ]
             shown += [f"... {len(items)} items"] if len(items) > 4 else []
-            brackets = "{}" if is_a(value, (dict, set)) else "()" if is_a(value, tuple) else "[]"
+            brackets = _BRACKETS.get(base_type(value), "[]")
             return brackets[0] + ", ".join(shown) + brackets[1]
         attributes = attributes_of(value) or {}
         name = next((attributes[key] for key in ("_name_", "name", "_name") if type(attributes.get(key)) is str), None)
@@ -191,5 +195,5 @@ class Saved:
         return f"<{type(value).__name__} {name or hex(id(value))}>"
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     return Saved(value).describe()

@@ -26,23 +26,23 @@ class Scopes:
     """What one run of Python has shown about which objects were there before it."""
 
     def __init__(self) -> None:
-        self._lasting: dict[int, Any] = {}
-        self._created: dict[int, Any] = {}
+        self._lasting: dict[int, object] = {}
+        self._created: dict[int, object] = {}
         self._functions: defaultdict[CodeType, list[FunctionType]] = defaultdict(list)
         self._inherited_cells: dict[CodeType, dict[str, CellType]] = {}
 
-    def mark_created(self, value: Any) -> None:
+    def mark_created(self, value: object) -> None:
         if id(value) not in self._lasting:
             self._created[id(value)] = value
 
-    def was_created(self, value: Any) -> bool:
+    def was_created(self, value: object) -> bool:
         return id(value) in self._created
 
     def mark_lasting(self, value: Any) -> None:
         if id(value) in self._lasting or is_scalar(value):
             return
         self._lasting[id(value)] = value
-        inner: list[Any] = []
+        inner: list[object] = []
         if type(value) is FunctionType:
             self._functions[value.__code__].append(value)
             inner = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
@@ -55,14 +55,16 @@ class Scopes:
         for part in inner:
             self.mark_lasting(part)
 
-    def is_lasting(self, value: Any) -> bool:
+    def is_lasting(self, value: object) -> bool:
         if id(value) in self._lasting:
             return True
         if id(value) in self._created or is_scalar(value) or is_a(value, (*_SILENTLY_MADE, *RANDOM_GENERATORS)):
             return False
         return is_a(value, (type, ModuleType)) or type(value).__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
-    def cells(self, code: CodeType, local_values: dict[str, Any], function: Optional[Any]) -> dict[str, CellType]:
+    def cells(
+        self, code: CodeType, local_values: dict[str, object], function: Optional[FunctionType]
+    ) -> dict[str, CellType]:
         """The closure cells of a frame that outlive the run. A frame does not say which function it runs."""
         names = set(code.co_freevars) - {"__class__"}
         cells: dict[str, CellType] = {}
@@ -79,7 +81,7 @@ class Scopes:
         self._hand_down(code, cells)
         return cells
 
-    def _search(self, code: CodeType, local_values: dict[str, Any]) -> Optional[dict[str, CellType]]:
+    def _search(self, code: CodeType, local_values: dict[str, object]) -> Optional[dict[str, CellType]]:
         _searched[code] = weakref.WeakSet(other for other in every_function() if other.__code__ is code)
         return self._matching(_searched[code], local_values)
 
@@ -90,7 +92,7 @@ class Scopes:
                 self._hand_down(inner, cells)
 
     @staticmethod
-    def _matching(functions: Iterable[FunctionType], local_values: dict[str, Any]) -> Optional[dict[str, CellType]]:
+    def _matching(functions: Iterable[FunctionType], local_values: dict[str, object]) -> Optional[dict[str, CellType]]:
         for function in functions:
             cells = _closure(function)
             if all(Slot(cell, None).get() is local_values.get(name, MISSING) for name, cell in cells.items()):
@@ -104,5 +106,5 @@ def every_function() -> list[FunctionType]:
     return list(itertools.compress(objects, map(operator.is_, map(type, objects), itertools.repeat(FunctionType))))
 
 
-def _closure(function: Any) -> dict[str, CellType]:
+def _closure(function: FunctionType) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))

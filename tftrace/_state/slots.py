@@ -4,29 +4,36 @@ import enum
 import gc
 import threading
 from collections import ChainMap, UserDict, deque
+from collections.abc import Iterator
 from types import CellType, GetSetDescriptorType, MappingProxyType, MemberDescriptorType, ModuleType
-from typing import Any, NamedTuple, Optional
+from typing import Any, NamedTuple, Optional, Union
 
 import numpy as np
 import wrapt
 
-MISSING: Any = type("Missing", (), {"__repr__": lambda self: "(not set)"})()
+from tftrace._state import frameworks
+
+MISSING: object = type("Missing", (), {"__repr__": lambda self: "(not set)"})()
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, enum.Enum, range)
 CONTAINERS = (list, dict, set, deque, bytearray)
 
 
-def is_a(value: Any, classes: Any) -> bool:
+def is_a(value: object, classes: Union[type, tuple[type, ...]]) -> bool:
     """`isinstance` would consult a user-defined `__class__`."""
     return issubclass(type(value), classes)
 
 
-def is_scalar(value: Any) -> bool:
+def is_scalar(value: object) -> bool:
     return issubclass(type(value), _SCALARS)
+
+
+def is_plain_key(key: object) -> bool:
+    return is_scalar(key) or (type(key) is tuple and all(map(is_scalar, key)))
 
 
 def unwrapped(value: Any) -> Any:
     """The container behind a mapping of the standard library, or a proxy that tf.Module or Keras 2 put around it."""
-    if type(value).__name__ in ("_DictWrapper", "_TupleWrapper") and is_a(value, wrapt.ObjectProxy.__mro__[-2]):
+    if type(value).__name__ in frameworks.CONTAINER_PROXIES and is_a(value, wrapt.ObjectProxy.__mro__[-2]):
         return value.__wrapped__
     if type(value) is UserDict or type(value) is ChainMap:
         return vars(value).get("data", vars(value).get("maps"))
@@ -52,7 +59,7 @@ class Slot(NamedTuple):
     key: Any
 
     @property
-    def identity(self) -> tuple[int, Any]:
+    def identity(self) -> tuple[int, object]:
         return id(self.holder), self.key
 
     def get(self) -> Any:
@@ -70,20 +77,34 @@ class Slot(NamedTuple):
         except (ValueError, AttributeError, IndexError):
             return MISSING
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         holder, key = self
         if self.get() is value:
             return
-        if is_a(holder, dict):
-            dict.pop(holder, key) if value is MISSING else dict.__setitem__(holder, key, value)
+        if value is MISSING:
+            self._delete()
+        elif is_a(holder, dict):
+            dict.__setitem__(holder, key, value)
         elif type(holder) is CellType:
-            delattr(holder, "cell_contents") if value is MISSING else setattr(holder, "cell_contents", value)
+            holder.cell_contents = value
         elif type(key) is MemberDescriptorType:
-            key.__delete__(holder) if value is MISSING else key.__set__(holder, value)
+            key.__set__(holder, value)
         elif is_a(holder, type):
-            type.__delattr__(holder, key) if value is MISSING else type.__setattr__(holder, key, value)
-        elif value is not MISSING and self.get() is not MISSING and not is_a(holder, tuple):
-            (list if is_a(holder, list) else deque).__setitem__(holder, key, value)
+            type.__setattr__(holder, key, value)
+        elif self.get() is not MISSING and not is_a(holder, tuple):
+            base_type(holder).__setitem__(holder, key, value)
+
+    def _delete(self) -> None:
+        """An item of a sequence stays, since taking it out would move the others."""
+        holder, key = self
+        if is_a(holder, dict):
+            dict.pop(holder, key)
+        elif type(holder) is CellType:
+            del holder.cell_contents
+        elif type(key) is MemberDescriptorType:
+            key.__delete__(holder)
+        elif is_a(holder, type):
+            type.__delattr__(holder, key)
 
 
 def _class_slot(value: Any, name: str) -> Optional[Slot]:
@@ -91,7 +112,7 @@ def _class_slot(value: Any, name: str) -> Optional[Slot]:
     return next((Slot(base, name) for base in bases if name in vars(base)), None)
 
 
-def class_member(value: Any, name: str) -> Any:
+def class_member(value: object, name: str) -> Any:
     slot = _class_slot(value, name)
     return slot.get() if slot else MISSING
 
@@ -115,42 +136,46 @@ def attribute_slots(value: Any, name: str) -> list[Slot]:
         if hasattr(type(inherited), "__set__"):
             return []
     if own is None:
-        return [on_class] if on_class else [Slot(value, name)] if is_a(value, type) else []
+        if on_class:
+            return [on_class]
+        return [Slot(value, name)] if is_a(value, type) else []
     if name in own or on_class is None:
         # Attribute-style dicts answer from their items.
-        return [Slot(value if name not in own and is_a(value, dict) and dict.__contains__(value, name) else own, name)]
+        is_item = name not in own and is_a(value, dict) and dict.__contains__(value, name)
+        return [Slot(value if is_item else own, name)]
     return [Slot(own, name), on_class]
 
 
-def _absl_flag(value: Any, own: dict[str, Any], name: str) -> Optional[Slot]:
+def _absl_flag(value: object, own: dict[str, Any], name: str) -> Optional[Slot]:
     """For `FLAGS.rate` and `RATE.value`. absl is part of TensorFlow's plumbing, whose frames are not followed."""
     kind = type(value).__name__
-    if kind == "FlagHolder" and name == "value":
-        own, name = attributes_of(own.get("_flagvalues")) or {}, own.get("_name", "")
-    elif kind != "FlagValues":
+    if kind == frameworks.FLAG_HOLDER and name == "value":
+        name = own.get(frameworks.FLAG_HOLDER_NAME, "")
+        own = attributes_of(own.get(frameworks.FLAG_HOLDER_VALUES)) or {}
+    elif kind != frameworks.FLAG_VALUES:
         return None
-    flag = attributes_of(own.get("__flags", {}).get(name))
-    return Slot(flag, "_value") if flag else None
+    flag = attributes_of(own.get(frameworks.FLAG_VALUES_TABLE, {}).get(name))
+    return Slot(flag, frameworks.FLAG_VALUE) if flag else None
 
 
-def item_slots(value: Any, key: Any) -> list[Slot]:
-    if is_a(value, dict) and (is_scalar(key) or (type(key) is tuple and all(map(is_scalar, key)))):
+def item_slots(value: object, key: Any) -> list[Slot]:
+    if is_a(value, dict) and is_plain_key(key):
         return [Slot(value, key)]
     if is_a(value, (list, tuple, deque)) and is_a(key, (int, np.integer)):
         return [Slot(value, int(key))]
     return []
 
 
-def entries(container: Any) -> Any:
+def entries(container: Any) -> Iterator[object]:
     """The container's own iterator over its values, whatever a subclass overrides."""
     if is_a(container, dict):
         return iter(dict.values(container))
     return base_type(container).__iter__(container)
 
 
-def base_type(container: Any) -> Any:
+def base_type(container: object) -> Any:
     return next(base for base in (*CONTAINERS, tuple, frozenset) if is_a(container, base))
 
 
-def length(container: Any) -> int:
+def length(container: object) -> int:
     return base_type(container).__len__(container)

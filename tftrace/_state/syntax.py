@@ -10,10 +10,14 @@ from typing import Optional, Union
 from tftrace._state.places import Spot
 
 Definition = Union[ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda]
+# A function, or the top level of a file.
+Body = Union[Definition, ast.Module]
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 class SourceFile:
+    """One file, parsed once for all who ask. A file that does not parse counts as empty."""
+
     def __init__(self, text: str) -> None:
         try:
             with warnings.catch_warnings():
@@ -28,13 +32,14 @@ class SourceFile:
         """The innermost function of that name around the line; every lambda that starts on it."""
         if name == "<lambda>":
             return [node for node in self._definitions if isinstance(node, ast.Lambda) and node.lineno == line]
-        return [node for node in self._around(line) if getattr(node, "name", None) == name][-1:]
+        return [node for node in self.around(line) if getattr(node, "name", None) == name][-1:]
 
     def enclosing(self, line: int) -> Optional[Definition]:
-        named = [node for node in self._around(line) if not isinstance(node, ast.Lambda)]
+        named = [node for node in self.around(line) if not isinstance(node, ast.Lambda)]
         return named[-1] if named else None
 
-    def _around(self, line: int) -> list[Definition]:
+    def around(self, line: int) -> list[Definition]:
+        """The functions that hold the line, outermost first."""
         return [node for node in self._definitions if _first_line(node) <= line <= (node.end_lineno or 0)]
 
 
@@ -45,6 +50,15 @@ def source_file(file: str) -> SourceFile:
 @functools.lru_cache(maxsize=64)
 def _parsed(text: str) -> SourceFile:
     return SourceFile(text)
+
+
+def class_of_method(file: str, function: Body) -> Optional[str]:
+    """The name of the class, where the function is a method that takes an instance first."""
+    decorators = {getattr(decorator, "id", None) for decorator in getattr(function, "decorator_list", ())}
+    if decorators & {"staticmethod", "classmethod"}:
+        return None
+    classes = (node for node in source_file(file).nodes if isinstance(node, ast.ClassDef))
+    return next((node.name for node in classes if function in node.body), None)
 
 
 def text_of(node: ast.AST, limit: int = 120) -> str:

@@ -1,0 +1,66 @@
+"""A short digest of a Python value, by which two processes can tell whether they hold the same."""
+
+import hashlib
+from typing import Any, Optional
+
+import numpy as np
+
+from tftrace._state.slots import CONTAINERS, MISSING, attributes_of, entries, is_a, is_scalar, unwrapped
+
+_DEEPEST = 4
+_MOST_VALUES = 10_000
+_MOST_ARRAY_BYTES = 16 << 20
+_MOST_ATTRIBUTES = 32
+
+
+class _NotPlainError(Exception):
+    """The value is too large, or holds something that is known only by its address."""
+
+
+def fingerprint_of(value: object) -> Optional[str]:
+    """None unless the value is plain data: scalars, arrays, containers of those, or an object that has only those."""
+    try:
+        return _Digester().digest(value, _DEEPEST).hex()
+    except _NotPlainError:
+        return None
+
+
+class _Digester:
+    """Digests one value, and counts its parts so as to give up on a large one."""
+
+    def __init__(self) -> None:
+        self._values_left = _MOST_VALUES
+        self._bytes_left = _MOST_ARRAY_BYTES
+
+    def digest(self, value: object, depth: int) -> bytes:
+        self._values_left -= 1
+        if self._values_left < 0 or depth < 0:
+            raise _NotPlainError
+        return hashlib.blake2b(self._content(unwrapped(value), depth), digest_size=8).digest()
+
+    def _content(self, value: object, depth: int) -> bytes:
+        if value is MISSING or (is_scalar(value) and type(value).__module__ == "builtins"):
+            return (hex(value) if type(value) is int else repr(value)).encode("utf-8", "backslashreplace")
+        if is_a(value, (np.ndarray, np.generic)):
+            array = np.asarray(value)
+            self._bytes_left -= array.nbytes
+            if array.dtype.hasobject or self._bytes_left < 0:
+                raise _NotPlainError
+            return f"{array.dtype}{array.shape}".encode() + array.tobytes()
+        if is_a(value, dict):
+            return b"dict" + self._entries(value, depth)
+        if is_a(value, (*CONTAINERS, tuple, frozenset)):
+            parts = [self.digest(item, depth - 1) for item in entries(value)]
+            # The order of a set differs from process to process.
+            return b"items" + b"".join(sorted(parts) if is_a(value, (set, frozenset)) else parts)
+        attributes = attributes_of(value)
+        if not attributes or callable(value) or len(attributes) > _MOST_ATTRIBUTES:
+            raise _NotPlainError
+        if any(type(name) is not str or name.startswith("_") for name in attributes):
+            # Private attributes tend to be caches and handles.
+            raise _NotPlainError
+        return b"object" + self._entries(attributes, depth)
+
+    def _entries(self, mapping: Any, depth: int) -> bytes:
+        pairs = dict.items(mapping)
+        return b"".join(sorted(self.digest(key, depth - 1) + self.digest(item, depth - 1) for key, item in pairs))

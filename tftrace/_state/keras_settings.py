@@ -1,0 +1,70 @@
+"""Finds the settings that Keras's own methods read, from the names in their code.
+
+Keras's source is not parsed as the user's is, since that would make a short `fit` take minutes.
+"""
+
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+
+import numpy as np
+
+from tftrace._state import frameworks
+from tftrace._state.guards import Route
+from tftrace._state.resolver import Reached
+from tftrace._state.saved import Saved
+from tftrace._state.scopes import Scopes
+from tftrace._state.slots import MISSING, Slot, attributes_of, is_scalar
+
+
+class KerasObjects:
+    """The layers, losses and optimizers whose methods ran during one trace."""
+
+    def __init__(self) -> None:
+        # Objects as they were before the trace built them, which a failed trace leaves half done.
+        self.unbuilt: dict[int, tuple[Route, Saved]] = {}
+        self._attributes: dict[int, dict[str, object]] = {}
+        self._methods_seen: set[tuple[CodeType, int]] = set()
+
+    def settings_read(self, method: CodeType, owner: object, scopes: Scopes) -> Iterator[Reached]:
+        """Nothing for a method that has run on this object before."""
+        attributes = attributes_of(owner)
+        if not attributes or (method, id(owner)) in self._methods_seen or scopes.was_created(owner):
+            return
+        self._methods_seen.add((method, id(owner)))
+        scopes.mark_lasting(owner)
+        self._attributes[id(owner)] = attributes
+        if frameworks.is_unbuilt(attributes) and id(owner) not in self.unbuilt:
+            self.unbuilt[id(owner)] = _whole(attributes), Saved(attributes)
+        for name in (frameworks.KERAS_TRAINABLE, *_names_in(method)):
+            value = attributes.get(name, MISSING)
+            if value is MISSING:
+                continue
+            if callable(value):
+                scopes.mark_lasting(value)
+            if _is_setting(name, value):
+                shown, slot = frameworks.KERAS_PRIVATE_SETTINGS.get(name, name), Slot(attributes, name)
+                yield Reached(f"{frameworks.keras_name(owner, attributes)}.{shown}", shown, Route(slot), slot, value)
+
+    def compiled_models(self) -> list[tuple[Route, Saved]]:
+        models = [attributes for attributes in self._attributes.values() if attributes.get("optimizer") is not None]
+        return [(_whole(attributes), Saved(attributes, depth=1)) for attributes in models]
+
+
+def _whole(attributes: dict[str, object]) -> Route:
+    return Route(Slot((attributes,), 0))
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = [name for constant in code.co_consts if type(constant) is CodeType for name in _names_in(constant)]
+    return [*code.co_names, *inner]
+
+
+def _is_setting(name: str, value: object) -> bool:
+    is_private = name.startswith("_") and name not in frameworks.KERAS_PRIVATE_SETTINGS
+    if is_private or name in frameworks.KERAS_BOOKKEEPING:
+        return False
+    if name == "optimizer" or is_scalar(value) or type(value) is FunctionType:
+        return True
+    if type(value) is np.ndarray:
+        return not value.ndim
+    return type(value) is tuple and all(map(is_scalar, value))
