@@ -1,6 +1,7 @@
 """Small models, data and training loops from which pairs of runs are put together."""
 
 import functools
+from unittest import mock
 
 from stack import keras, loud, np, tf
 
@@ -109,16 +110,44 @@ def explain(candidate, reference, replay=False):
     return recorded(candidate).explain_divergence(reference_log(reference), replay=replay)
 
 
-def only_cause(candidate, reference, kind, *words, line=None, step=None):
+@functools.cache
+def unrecorded_weights(program):
+    """The weights that a program ends with when tftrace is not there: those of the last model that it built."""
+    models = []
+    original = keras.Model.__call__
+
+    def noting(model, *args, **kwargs):
+        if not any(model is known for known in models):
+            models.append(model)
+        return original(model, *args, **kwargs)
+
+    with mock.patch.object(keras.Model, "__call__", tf.autograph.experimental.do_not_convert(noting)):
+        keras.utils.set_random_seed(5)
+        program()
+    return models[-1].get_weights()
+
+
+def assert_differ_unrecorded(candidate, reference):
+    own, other = unrecorded_weights(candidate), unrecorded_weights(reference)
+    same_shapes = [array.shape for array in own] == [array.shape for array in other]
+    assert not (same_shapes and all(np.allclose(a, b, rtol=0, atol=1e-5) for a, b in zip(own, other)))
+
+
+def only_cause(candidate, reference, kind, *words, line=None, related=None, step=None, confirmed=True):
+    """`line` is text in the finding's primary line, and `related` in one of its others."""
+    assert_differ_unrecorded(candidate, reference)
     report = explain(candidate, reference)
     print(report)
     (finding,) = loud(report)
     assert finding.kind == kind
-    assert report.diverged and finding.fix and finding.location
+    assert report.verdict == "diverge" and finding.fix and finding.location
+    assert finding.confirmed == confirmed == bool(finding.proof)
     for word in words:
         assert word in f"{finding.subject} {finding.message}"
     if line:
-        assert any(line in place.source for place in (finding.location, *finding.related))
+        assert line in finding.location.source
+    if related:
+        assert any(related in place.source for place in finding.related)
     if step is not None:
         assert finding.step == step
     return finding
@@ -127,6 +156,7 @@ def only_cause(candidate, reference, kind, *words, line=None, step=None):
 def assert_agree(candidate, reference):
     report = explain(candidate, reference)
     print(report)
+    assert report.verdict == "agree"
     assert not loud(report)
     assert "The runs agree over" in str(report)
     return report

@@ -12,7 +12,7 @@ import tftrace
 def test_correct_fit_agrees_and_leaves_the_modes_and_seeds_alone():
     before = random.getstate(), np.random.get_state()[1].tolist()
     report = tftrace.compare(kit.fit_mlp_with_adam)
-    assert not loud(report)
+    assert report.verdict == "agree" and not loud(report)
     assert "over 8 steps" in str(report)
     assert not tf.config.functions_run_eagerly()
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before
@@ -43,7 +43,7 @@ def test_model_made_outside_is_named():
 
 def test_returned_values_are_compared():
     double = tf.function(lambda x: 2 * x)
-    assert not tftrace.compare(lambda: {"a": double(tf.ones(3)), "b": "text"}).diverged
+    assert tftrace.compare(lambda: {"a": double(tf.ones(3)), "b": "text"}).verdict == "agree"
     counter = iter([1.0, 2.0])
     report = tftrace.compare(lambda: double(tf.constant(next(counter))))
     assert report.findings[0].numbers == (("returned value 0", "graph [4.]", "eager [2.]"),)
@@ -61,7 +61,10 @@ def test_error_in_eager_mode_is_raised():
 
 
 def test_program_without_graphs_says_so():
-    assert "no tf.function ran" in str(tftrace.compare(lambda: tf.ones(2)))
+    report = tftrace.compare(lambda: tf.ones(2))
+    assert "no tf.function ran" in str(report)
+    assert report.verdict == "inconclusive"
+    assert "Nothing was compared" in str(tftrace.compare(lambda: None))
 
 
 def test_bad_arguments():

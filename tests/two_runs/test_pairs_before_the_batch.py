@@ -102,8 +102,15 @@ def test_clipping_by_hand():
         loop(mlp(), batches(table()), edit=lambda gradients: [tf.clip_by_norm(g, 0.2) for g in gradients])
 
     assert_agree(lambda: loop(mlp(), batches(table()), edit=whole), fit_with_clipping)
-    only_cause(candidate, fit_with_clipping, "optimizer-config", "global_clipnorm", line="clip_by_norm")
-    only_cause(candidate, kit.fit_mlp, "optimizer-config", "clips", line="clip_by_norm")
+    only_cause(
+        candidate,
+        fit_with_clipping,
+        "optimizer-config",
+        "global_clipnorm",
+        line="global_clipnorm",
+        related="clip_by_norm",
+    )
+    only_cause(candidate, kit.fit_mlp, "optimizer-config", "clips", line="clip_by_norm", confirmed=False)
 
 
 def test_wrong_rate_in_an_update_by_hand():
@@ -135,7 +142,13 @@ def test_constraint_that_an_update_by_hand_leaves_out():
             for weight, gradient in zip(model.trainable_weights, tape.gradient(loss, model.trainable_weights)):
                 weight.assign_sub(0.1 * gradient)
 
-    only_cause(candidate, lambda: kit.fit(constrained(), table()), "optimizer-config", "kernel_constraint=NonNeg")
+    only_cause(
+        candidate,
+        lambda: kit.fit(constrained(), table()),
+        "optimizer-config",
+        "kernel_constraint=NonNeg",
+        confirmed=False,
+    )
 
 
 def test_callback_that_lowers_the_rate_after_step_50():

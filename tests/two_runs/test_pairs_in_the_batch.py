@@ -54,7 +54,7 @@ def test_inputs_swapped():
         model, (x, y) = keras.Model(inputs, layers.Dense(1)(layers.Concatenate()(inputs))), table()
         loop(model, batches(([x[:, :2], x[:, 2:4]][::order], y), 1))
 
-    only_cause(lambda: train(-1), lambda: train(1), "data-values", "swapped")
+    only_cause(lambda: train(-1), lambda: train(1), "data-values", "swapped", confirmed=False)
 
 
 def test_inputs_on_another_scale():
@@ -106,7 +106,7 @@ def test_iterator_made_anew_for_each_step():
         dataset = tf.data.Dataset.from_tensor_slices(table()).batch(8)
         loop(mlp(), (next(iter(dataset)) for _ in range(8)))
 
-    only_cause(candidate, kit.fit_mlp, "data-values", "same batch again", line="next(iter(", step=1)
+    only_cause(candidate, kit.fit_mlp, "data-values", "same batch again", related="next(iter(", step=1)
 
 
 def test_remainder_dropped():
@@ -159,7 +159,7 @@ def test_evaluation_that_moves_the_statistics():
         for _ in range(3):
             model(x, training=True)
 
-    only_cause(candidate, kit.fit_convnet, "training-flag", "moving_", line="model(x, training=True)")
+    only_cause(candidate, kit.fit_convnet, "training-flag", "moving_", line="model(x, training=True)", confirmed=False)
 
 
 def with_dropout(seed, wrap=tf.function):
@@ -190,7 +190,7 @@ def test_other_noise_in_the_inputs():
         noisy = tf.data.Dataset.from_tensor_slices(table()).map(lambda x, y: (x + tf.random.normal([5], seed=seed), y))
         loop(mlp(), noisy.batch(8))
 
-    only_cause(lambda: train(1), lambda: train(2), "random-draws", "noise", line="tf.random.normal")
+    only_cause(lambda: train(1), lambda: train(2), "random-draws", "noise", line="tf.random.normal", confirmed=False)
 
 
 def test_other_activation_names_the_layer():

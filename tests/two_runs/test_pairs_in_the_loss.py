@@ -10,7 +10,7 @@ def test_sum_reduction_in_compile():
     def candidate():
         kit.fit(mlp(), table(), loss=keras.losses.MeanSquaredError(reduction="sum"))
 
-    only_cause(candidate, kit.fit_mlp, "loss-reduction", "8 times", line='reduction="sum"')
+    only_cause(candidate, kit.fit_mlp, "loss-reduction", "8 times", related='reduction="sum"')
 
 
 def test_sum_over_the_outputs():
@@ -35,7 +35,7 @@ def test_one_of_two_losses_summed():
     def candidate():
         loop(kit.two_heads(), batches(kit.two_head_data()), loss=uneven)
 
-    only_cause(candidate, kit.fit_two_heads, "loss-reduction", "price/kernel", "8 times", line="reduce_sum")
+    only_cause(candidate, kit.fit_two_heads, "loss-reduction", "price/kernel", "8 times", related="reduce_sum")
 
 
 def test_fixed_divisor_and_a_short_last_batch():
@@ -77,7 +77,7 @@ def test_logits_taken_for_probabilities():
     def candidate():
         loop(kit.recurrent(), batches(kit.sentences()), loss=keras.losses.BinaryCrossentropy())
 
-    only_cause(candidate, kit.fit_recurrent, "loss-definition", "from_logits", line="BinaryCrossentropy()")
+    only_cause(candidate, kit.fit_recurrent, "loss-definition", "from_logits", related="BinaryCrossentropy()")
 
 
 def test_softmax_applied_twice():
@@ -87,7 +87,7 @@ def test_softmax_applied_twice():
     def candidate():
         loop(kit.convnet(), batches(kit.images()), kit.adam(), twice)
 
-    only_cause(candidate, kit.fit_convnet, "loss-definition", "Softmax", line="tf.nn.softmax")
+    only_cause(candidate, kit.fit_convnet, "loss-definition", "Softmax", related="tf.nn.softmax")
 
 
 def test_weights_of_two_losses():
@@ -95,6 +95,16 @@ def test_weights_of_two_losses():
         kit.fit(kit.two_heads(), kit.two_head_data(), loss=["mse", "mse"], compiling={"loss_weights": [1.0, 0.2]})
 
     only_cause(candidate, kit.fit_two_heads, "loss-definition", "loss_weights", line="loss_weights")
+
+
+def test_weight_of_a_loss_that_equals_one_over_the_batch_size():
+    def candidate():
+        kit.fit(kit.two_heads(), kit.two_head_data(), "sgd", ["mse", "mse"], {"loss_" + "weights": [1.0, 0.125]})
+
+    def reference():
+        kit.fit(kit.two_heads(), kit.two_head_data(), "sgd", ["mse", "mse"])
+
+    only_cause(candidate, reference, "loss-definition", "loss_weights=[1.0, 0.125]")
 
 
 def test_sample_weights_in_one_run():
@@ -128,7 +138,9 @@ def with_penalty(build, penalty, **options):
 
 def test_layer_losses_left_out():
     assert_agree(lambda: with_penalty(decayed, lambda model: sum(model.losses)), fit_decayed)
-    only_cause(lambda: loop(decayed(), batches(table())), fit_decayed, "regularization", "kernel", "L2", line="Dense(6")
+    only_cause(
+        lambda: loop(decayed(), batches(table())), fit_decayed, "regularization", "kernel", "L2", related="Dense(6"
+    )
 
 
 def test_penalty_by_hand_that_is_half_as_strong():
@@ -136,7 +148,7 @@ def test_penalty_by_hand_that_is_half_as_strong():
         return 0.05 * tf.nn.l2_loss(model.layers[0].kernel)
 
     assert_agree(lambda: with_penalty(mlp, lambda model: 2 * half(model)), fit_decayed)
-    only_cause(lambda: with_penalty(mlp, half, wrap=tf.function), fit_decayed, "regularization", line="l2_loss")
+    only_cause(lambda: with_penalty(mlp, half, wrap=tf.function), fit_decayed, "regularization", related="l2_loss")
 
 
 def test_penalty_on_every_variable():

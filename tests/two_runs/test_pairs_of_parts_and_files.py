@@ -30,6 +30,7 @@ def test_gradient_by_hand_and_then_fit_on_one_model(loss, kinds):
             kit.fit(model, (x, y))
     report = log["fit"].explain_divergence(log["manual"])
     assert [finding.kind for finding in loud(report)] == kinds
+    assert report.verdict == ("diverge" if kinds else "agree")
     assert "only one of the runs updates its weights" in str(report)
 
 
@@ -50,10 +51,10 @@ def test_one_traced_step_serves_two_sections():
             with log.section(name):
                 for batch in order:
                     step(*batch)
-    assert not log["again"].explain_divergence(log["first"], replay=False).findings
+    assert log["again"].explain_divergence(log["first"], replay=False).verdict == "agree"
     assert log["backwards"].explain_divergence(log["first"], replay=False).findings[0].kind == "data-order"
     assert log[8:12].explain_divergence(log[0:4], replay=False).findings[0].kind == "data-order"
-    assert not log[5:8].explain_divergence(log[1:4], replay=False).findings
+    assert log[5:8].explain_divergence(log[1:4], replay=False).verdict == "agree"
 
 
 def test_fit_and_a_loop_split_by_steps():
@@ -95,14 +96,14 @@ def test_without_taps_the_weights_still_tell():
         return kit.recorded(lambda: loop(mlp(), batches(table()), optimizer, wrap=tf.function), taps=False)
 
     reference = untapped(kit.sgd())
-    assert not untapped(kit.sgd()).explain_divergence(reference, replay=False).findings
+    assert untapped(kit.sgd()).explain_divergence(reference, replay=False).verdict == "agree"
     assert untapped(kit.adam()).explain_divergence(reference, replay=False).findings[0].kind == "optimizer-config"
 
 
 def test_empty_log_is_not_agreement():
     report = kit.recorded(lambda: None).explain_divergence(kit.reference_log(kit.fit_mlp), replay=False)
     assert "Nothing was compared: the candidate recorded no training" in str(report)
-    assert report.unchecked
+    assert report.unchecked and report.verdict == "inconclusive"
 
 
 def test_long_run_keeps_few_samples_and_finds_a_late_change():
