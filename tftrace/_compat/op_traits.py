@@ -46,3 +46,15 @@ def draws_numbers(op_type: str) -> bool:
 def keeps_random_state(op_type: str) -> bool:
     """Whether a copy of the op would start its random stream again."""
     return randomness_of(op_type) in (Randomness.KERNEL, Randomness.DATASET)
+
+
+def always_draws(op_type: str) -> bool:
+    """Whether the op is there in order to draw. A cuDNN RNN has seeds too, and draws only if it has dropout."""
+    return draws_numbers(op_type) and all(attr.name != "dropout" for attr in op_def(op_type).attr)
+
+
+def reads_only_shape_and_seed(op_type: str) -> bool:
+    """Whether the op makes random numbers or keys without reading data. A shuffle and a cuDNN RNN do read some."""
+    definition = op_def(op_type)
+    inputs = set() if definition is None else {arg.name for arg in definition.input_arg}
+    return inputs == {SEED} or (draws_numbers(op_type) and "shape" in inputs)

@@ -46,6 +46,10 @@ def is_model(layer: Layer) -> bool:
     return hasattr(type(layer), "fit")
 
 
+def is_user_defined(layer: Layer) -> bool:
+    return type(layer).__module__.partition(".")[0] not in keras.PACKAGES
+
+
 @functools.lru_cache(maxsize=512)
 def training_parameter(layer_type: Any) -> Optional[tuple[int, object]]:
     """The position and default of `training` among the arguments of a layer's call."""
@@ -107,6 +111,15 @@ def fit_arguments(fit: Callable[..., object], args: Args, kwargs: Kwargs) -> dic
     arrays = isinstance(data, (list, tuple, dict)) or hasattr(type(data), "shape")
     found["x"] = "arrays" if arrays else "dataset" if isinstance(data, tf.data.Dataset) else "generator"
     return found
+
+
+def compile_arguments(model: Layer) -> dict[str, str]:
+    """The arguments of `compile` that no op of the loss shows apart from the others."""
+    compiled_loss = vars(model).get("_compile_loss", vars(model).get("compiled_loss"))
+    weights = getattr(compiled_loss, "_user_loss_weights", None)
+    if weights is None:
+        return {}
+    return {"loss_weights": f"[{', '.join(map(describe, tf.nest.flatten(weights)))}]"}
 
 
 def pipeline_stages(dataset: Dataset) -> Iterator[tuple[Dataset, str, Optional[int], list[FuncGraph]]]:

@@ -1,12 +1,14 @@
 """Records where batches come from: the arguments of `fit`, and the stages of tf.data pipelines."""
 
 import sys
-from typing import Any, Callable
+from typing import Callable
 
-from tftrace._capture.comparison import hints, loss
+from tftrace._capture.comparison import hints
 from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.timeline import Timeline
-from tftrace._compat import internals, training
+from tftrace._compat import internals, op_traits, training
+from tftrace._compat.aliases import Dataset, FuncGraph, Layer
+from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._log.comparison import Fit, Hints, Pipeline, Stage
 from tftrace._log.events import Event
 from tftrace._state import places
@@ -17,6 +19,8 @@ _MOST_READINGS = 16
 
 
 class Feeds:
+    """Emits each call of `fit`, each pipeline and each training loop's hints, once a section and up to a limit."""
+
     def __init__(self, timeline: Timeline, origins: Origins) -> None:
         self._timeline, self._origins = timeline, origins
         self._events = 0
@@ -24,15 +28,16 @@ class Feeds:
 
     def begin_section(self) -> None:
         """A section is read without what came before it, so it is told everything again."""
-        self._said: set[Any] = set()
+        self._said: set[object] = set()
         self._readings = 0
 
-    def on_fit(self, wrapped: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    def on_fit(self, wrapped: Callable[..., T], model: Layer, args: Args, kwargs: Kwargs) -> T:
         self._timeline.safely(self._note_fit, wrapped, model, args, kwargs)
         return wrapped(*args, **kwargs)
 
-    def _note_fit(self, fit: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._emit(Fit(training.fit_arguments(fit, args, kwargs), places.here(), self._origins.compiled.get(model)))
+    def _note_fit(self, fit: Callable[..., object], model: Layer, args: Args, kwargs: Kwargs) -> None:
+        arguments = {**training.fit_arguments(fit, args, kwargs), **training.compile_arguments(model)}
+        self._emit(Fit(arguments, places.here(), self._origins.compiled.get(model)))
         self.note_hints()
 
     def note_hints(self) -> None:
@@ -41,14 +46,13 @@ class Feeds:
             self._said.add(stack)
             self._emit(Hints(hints.hints_for(stack)))
 
-    def note_pipeline(self, dataset: Any) -> None:
+    def note_pipeline(self, dataset: Dataset) -> None:
         if self._readings >= _MOST_READINGS or not internals.executing_eagerly():
             return
         self._readings += 1
         stages = tuple(
-            Stage(name, size, any(loss.is_draw(op.type) for graph in graphs for op in graph.get_operations()), line)
+            Stage(name, size, any(map(_draws, graphs)), self._origins.created.get(stage))
             for stage, name, size, graphs in training.pipeline_stages(dataset)
-            for line in [self._origins.created.get(stage)]
         )[:_MOST_STAGES]
         if stages not in self._said:
             self._said.add(stages)
@@ -58,3 +62,7 @@ class Feeds:
         self._events += 1
         if self._events <= _MOST_EVENTS:
             self._timeline.emit(event)
+
+
+def _draws(graph: FuncGraph) -> bool:
+    return any(op_traits.always_draws(op.type) for op in graph.get_operations())

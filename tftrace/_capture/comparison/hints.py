@@ -1,11 +1,13 @@
-"""Finds lines of the running program that no hook sees, such as NumPy's shuffling or scaling, by their words."""
+"""Finds lines of the running program that no hook sees, such as NumPy's shuffling or scaling, by their words.
+
+A hint only picks the lines that a finding shows. It must never decide a kind, a severity or a subject.
+"""
 
 import ast
 import functools
 import linecache
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from tftrace._log.events import Location
 from tftrace._state import places
@@ -65,7 +67,7 @@ def _topics_of(source: str) -> list[str]:
 
 
 @functools.lru_cache(maxsize=8)
-def _parse(text: str) -> list[Any]:
+def _parse(text: str) -> list[ast.stmt]:
     try:
         return ast.parse(text).body if text.count("\n") <= _LONGEST_FILE else []
     except (SyntaxError, ValueError):
@@ -79,13 +81,15 @@ def _lines_around(file: str, text: str, line: int) -> tuple[list[int], bool]:
     top = next((node for node in body if line in _span(node)), None)
     if top is None:
         return [], False
-    around: list[Any] = [node for node in ast.walk(top) if isinstance(node, ast.stmt) and line in _span(node)]
+    around = [node for node in ast.walk(top) if isinstance(node, ast.stmt) and line in _span(node)]
     blocks = [n for n in around if isinstance(n, ast.With) and _OPENS_A_RUN.search(linecache.getline(file, n.lineno))]
     definitions = {name: node for node in body for name in _defined_names(node)}
-    reached: list[Any] = [blocks[-1] if blocks else top]
+    reached: list[ast.stmt] = [blocks[-1] if blocks else top]
     if isinstance(top, ast.FunctionDef):
         # Two runs can be defined side by side in one function.
-        reached = blocks[-1:] or [node for node in around if isinstance(node, ast.FunctionDef)][:2][-1:]
+        functions = [node for node in around if isinstance(node, ast.FunctionDef)]
+        if not blocks and len(functions) > 1:
+            reached = [functions[1]]
         definitions.update((name, node) for node in top.body for name in _defined_names(node))
     for node in reached:
         for name in ast.walk(node):
@@ -95,11 +99,11 @@ def _lines_around(file: str, text: str, line: int) -> tuple[list[int], bool]:
     return [number for node in reached for number in _span(node)], bool(blocks)
 
 
-def _span(node: Any) -> range:
-    return range(node.lineno, node.end_lineno + 1)
+def _span(node: ast.stmt) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
 
 
-def _defined_names(node: Any) -> list[str]:
+def _defined_names(node: ast.stmt) -> list[str]:
     if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
         return [node.name]
     targets = node.targets if isinstance(node, ast.Assign) else []

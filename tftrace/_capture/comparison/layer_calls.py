@@ -3,47 +3,55 @@
 import sys
 import threading
 import weakref
-from typing import Any, Callable, Optional
+from typing import Callable, Optional
 
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.gradients import GradientCall
 from tftrace._capture.timeline import Timeline
 from tftrace._compat import functions, internals, training
+from tftrace._compat.aliases import FuncGraph, Layer, Nest
+from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._state import places
 from tftrace._state.places import Spot
 
 _MOST_CALLS = 20_000
 
 
-class Called:
+class NotedCall:
+    """One call of a layer, kept until its gradient is taken. An inner call inherits its parent's flag."""
+
     __slots__ = ("flag", "given", "graph", "inputs", "layer", "outputs", "parent", "positions", "spot")
 
-    def __init__(self, layer: Any, parent: Optional["Called"]) -> None:
+    def __init__(self, layer: Layer, parent: Optional["NotedCall"]) -> None:
         self.layer, self.parent = layer, parent
         self.flag: Optional[bool] = parent.flag if parent else None
         self.given: bool = parent.given if parent else False
         self.spot: Optional[Spot] = parent.spot if parent else None
         # None for an eager call.
-        self.graph: Any = None
-        self.inputs: Any = None
-        self.outputs: Any = None
+        self.graph: Optional[FuncGraph] = None
+        self.inputs: Nest = None
+        self.outputs: Nest = None
         # By the id of each enclosing graph or eager tape, how many ops it held at the time.
         self.positions: dict[int, int] = parent.positions if parent else {}
 
 
 class _ThreadState(threading.local):
+    """One thread's calls, the one that is running, and a weak reference to the stretch of eager ops they are in."""
+
     def __init__(self) -> None:
-        self.calls: list[Called] = []
-        self.current: Optional[Called] = None
-        self.stretch: Callable[[], Any] = lambda: None
+        self.calls: list[NotedCall] = []
+        self.current: Optional[NotedCall] = None
+        self.stretch: Callable[[], object] = lambda: None
 
 
 class LayerCalls:
+    """The hook on every layer's `__call__`. Eagerly it notes only the calls under a tape."""
+
     def __init__(self, timeline: Timeline, eager_ops: EagerOps) -> None:
         self._timeline, self._ops = timeline, eager_ops.thread
         self._thread = _ThreadState()
 
-    def on_call(self, wrapped: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    def on_call(self, wrapped: Callable[..., T], layer: Layer, args: Args, kwargs: Kwargs) -> T:
         eager = internals.executing_eagerly()
         if eager and not self._ops.open_tapes:
             return wrapped(*args, **kwargs)
@@ -56,9 +64,9 @@ class LayerCalls:
             self._thread.current = call.parent
         return outputs
 
-    def _enter(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], eager: bool) -> Optional[Called]:
+    def _enter(self, layer: Layer, args: Args, kwargs: Kwargs, eager: bool) -> Optional[NotedCall]:
         thread = self._thread
-        call = Called(layer, thread.current)
+        call = NotedCall(layer, thread.current)
         if not eager:
             call.graph = internals.default_graph()
         if call.parent is None:
@@ -68,21 +76,22 @@ class LayerCalls:
             self._place(call)
         if len(thread.calls) >= _MOST_CALLS:
             return None
-        flag, parameter = kwargs.get("training"), training.training_parameter(layer.__class__)
-        if parameter and len(args) > parameter[0]:
-            flag = args[parameter[0]]
+        flag = kwargs.get("training")
+        position, default = training.training_parameter(layer.__class__) or (len(args), None)
+        if len(args) > position:
+            flag = args[position]
         if call.parent is None or (isinstance(flag, int) and bool(flag) != bool(call.flag)):
             call.spot = places.user_spot(places.stack(sys._getframe(3)))
             call.given = flag is not None
-        if flag is None and call.flag is None and parameter:
-            flag = parameter[1]
+        if flag is None and call.flag is None:
+            flag = default
         if isinstance(flag, int):
             call.flag = bool(flag)
         thread.calls.append(call)
         thread.current = call
         return call
 
-    def _place(self, call: Called) -> None:
+    def _place(self, call: NotedCall) -> None:
         graph, stretch, thread = call.graph, self._ops.stretch, self._thread
         while isinstance(graph, internals.FuncGraph):
             call.positions[id(graph)] = functions.last_position(graph) + 1
@@ -92,9 +101,9 @@ class LayerCalls:
                 thread.calls, thread.stretch = [], weakref.ref(stretch)
             call.positions[id(stretch.entries)] = len(stretch.entries)
 
-    def under(self, taken: GradientCall) -> list[Called]:
+    def under(self, gradient: GradientCall) -> list[NotedCall]:
         """The calls made while the tape was recording."""
-        span = taken.span
+        span = gradient.span
         if span is None:
             return []
         where = id(span.entries if internals.executing_eagerly() else internals.default_graph())

@@ -1,11 +1,13 @@
 """Reads from the ops of a forward pass how the loss is put together."""
 
-from typing import Any
+from typing import Optional
 
-from tftrace._compat import tensors
+from tftrace._compat import internals, op_traits, tensors
+from tftrace._compat.aliases import FuncGraph
 from tftrace._graphs import dataflow, library
 from tftrace._graphs.dataflow import Flow, Node
 from tftrace._log.comparison import Draw, LossOp, Penalty
+from tftrace._log.events import Location, Shape
 
 _READS = frozenset({"ReadVariableOp", "ResourceGather"})
 _SUMS = frozenset({"AddV2", "Add", "AddN", "Sub", "Pack"})
@@ -15,20 +17,15 @@ _MOST_OPS = 200
 _MOST_LISTED = 32
 
 
-def is_draw(op_type: str) -> bool:
-    words = ("Random", "TruncatedNormal", "Multinomial", "CandidateSampler")
-    return any(word in op_type for word in words) and not any(word in op_type for word in ("Get", "Shuffle", "Dataset"))
-
-
 def _is_call(node: Node) -> bool:
     """Eagerly, the type of a call is the name of its function."""
-    return node.type in library.CALLS or node.type.startswith("__")
+    return node.type in library.CALLS or internals.op_def(node.type) is None
 
 
 class LossReader:
-    """Tensors are given by their keys in the flow."""
+    """Reads the ops behind the target of one gradient. Tensors are given by their keys in the flow."""
 
-    def __init__(self, flow: Flow, targets: list[int], callees: list[Any]) -> None:
+    def __init__(self, flow: Flow, targets: list[int], callees: list[FuncGraph]) -> None:
         self._flow, self._targets, self._callees = flow, targets, callees
         self.nodes = flow.ancestors(targets, dataflow.carries_values)
         reads = [key for node in self.nodes if node.type in _READS or _is_call(node) for key in node.outputs]
@@ -58,14 +55,12 @@ class LossReader:
 
     def draws(self, inputs: list[int], predictions: list[int]) -> tuple[Draw, ...]:
         # A variable's initializer is not reached: assigning it makes no tensor.
-        drawing = [node for node in self.nodes if is_draw(node.type)][:_MOST_LISTED]
+        drawing = [node for node in self.nodes if op_traits.always_draws(node.type)][:_MOST_LISTED]
         if not drawing:
             return ()
-        before, model = set(self._flow.ancestors(inputs)), set(self._flow.ancestors(predictions))
-        return tuple(
-            Draw(node.type, "inputs" if node in before else "model" if node in model else "loss", node.location)
-            for node in drawing
-        )
+        before, model = self._flow.ancestors(inputs), self._flow.ancestors(predictions)
+        feeds = {**dict.fromkeys(model, "model"), **dict.fromkeys(before, "inputs")}
+        return tuple(Draw(node.type, feeds.get(node, "loss"), node.location) for node in drawing)
 
     def penalties(self, predictions: list[int], labels: list[int], variables: dict[int, int]) -> tuple[Penalty, ...]:
         """`variables` gives the variable behind each handle."""
@@ -81,12 +76,12 @@ class LossReader:
         ]
         if len(found) == len(terms):
             return ()
-        grouped: dict[Any, dict[int, None]] = {}
+        grouped: dict[Optional[Location], dict[int, None]] = {}
         for term in found:
             nodes = self._flow.ancestors([term], dataflow.carries_values)
             reached = [variables[key] for node in nodes for key in node.inputs if key in variables]
             own = next((node for node in reversed(nodes) if node.type not in _LINEAR | _SUMS), None)
-            grouped.setdefault(own and own.location, {}).update(dict.fromkeys(reached))
+            grouped.setdefault(own.location if own else None, {}).update(dict.fromkeys(reached))
         return tuple(Penalty(tuple(keys), location) for location, keys in grouped.items() if keys)[:_MOST_LISTED]
 
     def _terms(self, predictions: set[int]) -> dict[int, bool]:
@@ -108,15 +103,17 @@ class LossReader:
                 terms[key] = is_scalar
         return terms
 
-    def _leads_to_sum(self, key: int, node: Any, predictions: set[int]) -> bool:
+    def _leads_to_sum(self, key: int, node: Node, predictions: set[int]) -> bool:
         """Whether a sum worth splitting lies behind linear ops. Inside a term, only one with a scalar part is."""
         while node.type in _LINEAR | _SUMS and key not in predictions:
-            node = self._flow.producers.get(key)
-            parts = self._learned_inputs(node) if node else []
+            if key not in self._flow.producers:
+                return False
+            node = self._flow.producers[key]
+            parts = self._learned_inputs(node)
             if len(parts) != 1:
                 return bool(parts) and node.type in _SUMS and any(shape == () for _, shape in parts)
             key = parts[0][0]
         return False
 
-    def _learned_inputs(self, node: Node) -> list[tuple[int, Any]]:
+    def _learned_inputs(self, node: Node) -> list[tuple[int, Shape]]:
         return [pair for pair in zip(node.inputs, node.input_shapes) if pair[0] in self.learned]

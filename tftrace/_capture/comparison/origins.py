@@ -2,64 +2,68 @@
 
 import sys
 import weakref
-from typing import Any, Callable, Optional
+from typing import Callable, Optional
 
 from tftrace._capture.timeline import Timeline
+from tftrace._compat.aliases import Layer
+from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._log.events import Location
 from tftrace._state import places
 from tftrace._state.places import Owner, Spot
 
 
-class Lines:
-    """By identity, as variables and some layers cannot be hashed. Keeps no object alive."""
+class LinesByObject:
+    """A line for each object. By identity, as variables and some layers cannot be hashed. Keeps no object alive."""
 
     def __init__(self) -> None:
-        self._spots: dict[int, tuple[Any, Spot]] = {}
+        self._spots: dict[int, tuple[weakref.ref[object], Spot]] = {}
 
-    def put(self, thing: Any, spot: Optional[Spot]) -> None:
+    def put(self, thing: object, spot: Optional[Spot]) -> None:
         spots, key = self._spots, id(thing)
         if spot is not None:
             spots[key] = weakref.ref(thing, lambda _: spots.pop(key, None)), spot
 
-    def forget(self, thing: Any) -> None:
+    def forget(self, thing: object) -> None:
         self._spots.pop(id(thing), None)
 
-    def get(self, thing: Any) -> Optional[Location]:
+    def get(self, thing: object) -> Optional[Location]:
         found = self._spots.get(id(thing))
         return places.locate(found[1]) if found else None
 
 
 class Origins:
+    """The hooks that note those lines, and the lines, for the length of one recording."""
+
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self.created, self.frozen, self.compiled = Lines(), Lines(), Lines()
+        self.created, self.frozen, self.compiled = LinesByObject(), LinesByObject(), LinesByObject()
 
-    def on_new(self, wrapped: Callable[..., Any], thing: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    def on_new(self, wrapped: Callable[..., T], thing: object, args: Args, kwargs: Kwargs) -> T:
         self._timeline.safely(self._note, self.created, thing)
         return wrapped(*args, **kwargs)
 
-    def on_new_layer(self, wrapped: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    def on_new_layer(self, wrapped: Callable[..., T], layer: Layer, args: Args, kwargs: Kwargs) -> T:
         if kwargs.get("trainable") is False:
             self._timeline.safely(self._note, self.frozen, layer)
         return self.on_new(wrapped, layer, args, kwargs)
 
-    def on_add_weight(self, wrapped: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    def on_add_weight(self, wrapped: Callable[..., T], _: Layer, args: Args, kwargs: Kwargs) -> T:
         weight = wrapped(*args, **kwargs)
         self._timeline.safely(self._note_weight, weight)
         return weight
 
-    def on_compile(self, wrapped: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    def on_compile(self, wrapped: Callable[..., T], model: Layer, args: Args, kwargs: Kwargs) -> T:
         self._timeline.safely(self._note, self.compiled, model)
         return wrapped(*args, **kwargs)
 
-    def note_trainable(self, layer: Any) -> None:
+    def note_trainable(self, layer: Layer) -> None:
         self._note(self.frozen, layer)
 
     @staticmethod
-    def _note(lines: Lines, thing: Any) -> None:
+    def _note(lines: LinesByObject, thing: object) -> None:
         lines.put(thing, places.user_spot(places.stack(sys._getframe())))
 
-    def _note_weight(self, weight: Any) -> None:
+    def _note_weight(self, weight: object) -> None:
         """A built-in layer's weight is better shown at the line that made the layer."""
         self.created.forget(weight)
         spots = places.stack(sys._getframe())

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Optional
+from typing import Optional
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +11,8 @@ from tftrace._capture import handlers
 from tftrace._capture.comparison import description, samples
 from tftrace._capture.comparison.description import Description
 from tftrace._capture.comparison.feeds import Feeds
-from tftrace._capture.comparison.layer_calls import Called, LayerCalls
+from tftrace._capture.comparison.layer_calls import LayerCalls, NotedCall
+from tftrace._capture.comparison.leaves import Data
 from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.gradients import GradientCall
@@ -20,11 +21,13 @@ from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._capture.traced import Traced
 from tftrace._capture.tracing import TraceRecorder
 from tftrace._compat import functions, internals, tensors, training
+from tftrace._compat.aliases import Variable
 from tftrace._graphs import taps
 from tftrace._graphs.layout import Opener
 from tftrace._graphs.library import Library
 from tftrace._log import sketches
 from tftrace._log.comparison import Batch, Weights
+from tftrace._log.events import Location
 
 _MOST_EAGER_DESCRIPTIONS = 24
 _MOST_ANNOUNCEMENTS = 256
@@ -46,43 +49,45 @@ class ForwardTap:
 
 
 class ComparisonRecorder:
+    """Emits the forward passes, batches and weights by which one recording can later be compared with another."""
+
     def __init__(self, timeline: Timeline, schedule: Schedule, eager_ops: EagerOps, traces: TraceRecorder) -> None:
         self._timeline, self._traces, self._ops = timeline, traces, eager_ops.thread
         self.origins = Origins(timeline)
         self.layers = LayerCalls(timeline, eager_ops)
         self.feeds = Feeds(timeline, self.origins)
         self._schedule = schedule
-        self._by_signature: dict[Any, Description] = {}
+        self._by_signature: dict[object, Description] = {}
         self._by_trace: dict[int, list[Description]] = {}
         self._current: dict[int, Description] = {}
         self._called_under_tape: dict[Traced, None] = {}
         self._announcements = 0
         # By line and variables. Held strongly, as the last weights are read after the user's function has returned.
-        self._models: dict[Any, list[tuple[int, Any]]] = {}
+        self._models: dict[object, list[tuple[int, Variable]]] = {}
 
-    def on_gradient(self, taken: GradientCall) -> None:
-        if not any(source.is_variable for source in taken.site.sources):
+    def on_gradient(self, gradient: GradientCall) -> None:
+        if not any(source.is_variable for source in gradient.site.sources):
             return
-        calls = self.layers.under(taken)
+        calls = self.layers.under(gradient)
         if tf.executing_eagerly():
-            self._on_eager_gradient(taken, calls)
+            self._on_eager_gradient(gradient, calls)
             self._called_under_tape.clear()
         else:
             self.feeds.note_hints()
-            self._place_tap(taken, calls, self._describe(taken, calls))
+            self._place_tap(gradient, calls, self._describe(gradient, calls))
 
-    def _describe(self, taken: GradientCall, calls: list[Called]) -> Description:
+    def _describe(self, gradient: GradientCall, calls: list[NotedCall]) -> Description:
         tracing = self._traces.current
         callees = tracing.callees if tracing else list(self._called_under_tape)
         graphs = [callee.concrete.graph for callee in callees if callee.concrete and callee.event.user_defined]
-        return description.describe(taken, calls, self.origins, graphs[:_MOST_CALLEES])
+        return description.describe(gradient, calls, self.origins, graphs[:_MOST_CALLEES])
 
-    def _on_eager_gradient(self, taken: GradientCall, calls: list[Called]) -> None:
-        site, span = taken.site, taken.span
+    def _on_eager_gradient(self, gradient: GradientCall, calls: list[NotedCall]) -> None:
+        site, span = gradient.site, gradient.span
         signature = site.id, span and span.stop - span.start, *[(id(call.layer), call.flag) for call in calls]
         described = self._by_signature.get(signature)
         if described is None and len(self._by_signature) < _MOST_EAGER_DESCRIPTIONS:
-            described = self._by_signature[signature] = self._describe(taken, calls)
+            described = self._by_signature[signature] = self._describe(gradient, calls)
             earlier = self._current.get(site.id)
             if earlier is not None and not calls:
                 # The layers are inside a tf.function, and were seen only while it was traced.
@@ -93,14 +98,16 @@ class ComparisonRecorder:
                 self.feeds.note_hints()
             self._before_gradients([described], site.location, not site.replica)
             if self._schedule.wants_batch():
-                tap, kept = self._choose(taken, calls, described)
+                tap, kept = self._choose(gradient, calls, described)
                 plain = len(kept) - len(tap.layers)
                 self._emit_batch(tap, [*map(samples.on_host, kept[:plain]), *map(samples.corner_of, kept[plain:])])
         self._schedule.gradients += not site.replica
 
-    def _choose(self, taken: GradientCall, calls: list[Called], described: Description) -> tuple[ForwardTap, list[Any]]:
+    def _choose(
+        self, gradient: GradientCall, calls: list[NotedCall], described: Description
+    ) -> tuple[ForwardTap, list[Data]]:
         inputs = description.inputs_at(calls, described.inputs)
-        others = description.outside_tensors(taken, described, inputs)
+        others = description.outside_tensors(gradient, described, inputs)
         predictions = description.predictions_at(calls, described.predictions)
         layers = [calls[index] for index in described.fingerprinted]
         if not tf.executing_eagerly():
@@ -111,11 +118,11 @@ class ComparisonRecorder:
             compiled = training.compiles(internals.default_graph())
             layers = [c for c in layers if not compiled and tensors.is_local(c.outputs) and c.outputs.consumers()[1:]]
         counts = len(inputs), len(others), len(predictions)
-        tap = ForwardTap(described, counts, tuple(call.layer.name for call in layers), taken.site.replica)
+        tap = ForwardTap(described, counts, tuple(call.layer.name for call in layers), gradient.site.replica)
         return tap, [*inputs, *others, *predictions, *(call.outputs for call in layers)]
 
-    def _place_tap(self, taken: GradientCall, calls: list[Called], described: Description) -> None:
-        tap, kept = self._choose(taken, calls, described)
+    def _place_tap(self, gradient: GradientCall, calls: list[NotedCall], described: Description) -> None:
+        tap, kept = self._choose(gradient, calls, described)
         plain = len(kept) - len(tap.layers)
         corners = [taps.Corner(output, samples.CORNER_WIDTH) for output in kept[plain:]]
         handlers.take(self._timeline, self, tap, [], [*kept[:plain], *corners])
@@ -133,7 +140,7 @@ class ComparisonRecorder:
             self._by_trace[traced.event.id] = [tap.described for tap in placed if isinstance(tap, ForwardTap)]
         self._before_gradients(self._by_trace[traced.event.id], traced.event.definition, True)
 
-    def _before_gradients(self, descriptions: list[Description], line: Any, may_sample: bool) -> None:
+    def _before_gradients(self, descriptions: list[Description], line: Optional[Location], may_sample: bool) -> None:
         fresh = False
         for described in descriptions:
             if self._current.get(described.event.site) is not described and self._announcements < _MOST_ANNOUNCEMENTS:
@@ -143,7 +150,7 @@ class ComparisonRecorder:
         if (may_sample and self._schedule.weights_are_due()) or fresh:
             self._emit_weights()
 
-    def _announce(self, described: Description, line: Any) -> bool:
+    def _announce(self, described: Description, line: Optional[Location]) -> bool:
         """Whether this is other training than any seen so far."""
         event = described.event
         self._announcements += 1

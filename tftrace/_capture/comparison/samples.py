@@ -1,12 +1,14 @@
 """Turns tensors and variables into the sketches that a log keeps."""
 
 from collections.abc import Iterable
-from typing import Any, Optional
+from typing import Optional
 
 import numpy as np
 import tensorflow as tf
 
+from tftrace._capture.comparison.leaves import Data
 from tftrace._compat import internals, tensors
+from tftrace._compat.aliases import Variable
 from tftrace._graphs.taps import Corner
 from tftrace._log import sketches
 from tftrace._log.comparison import Column
@@ -14,11 +16,11 @@ from tftrace._log.comparison import Column
 CORNER_WIDTH = 8
 
 
-def on_host(value: Any) -> np.ndarray:
+def on_host(value: Data) -> np.ndarray:
     return value if isinstance(value, np.ndarray) else tensors.host_view(value)
 
 
-def corner_of(value: Any) -> np.ndarray:
+def corner_of(value: Data) -> np.ndarray:
     slices = Corner(value, CORNER_WIDTH).slices(len(value.shape))
     if isinstance(value, np.ndarray) or tensors.on_host(value):
         return on_host(value)[slices]
@@ -37,9 +39,8 @@ def columns_of(inputs: list[np.ndarray], others: list[np.ndarray]) -> tuple[Colu
         if not array.size or len(array) != len(inputs[0]):
             continue
         table = sketches.as_table(array)
-        extent = np.array(
-            [table.min(), table.max(), np.sqrt(np.einsum("rc,rc->", table, table) / table.size)], np.float32
-        )
+        root_mean_square = np.sqrt(np.einsum("rc,rc->", table, table) / table.size)
+        extent = np.array([table.min(), table.max(), root_mean_square], np.float32)
         rows = sketches.of_rows(table)
         # Neither a recurrent layer's empty state nor a converted copy is news.
         is_blank = table.shape[1] > 1 and not extent[2]
@@ -53,12 +54,12 @@ def _same(rows: np.ndarray, column: Column) -> bool:
     return bool(np.abs(rows - column.rows).max() <= 1e-6 * column.extent[2])
 
 
-def weight_sketches(variables: Iterable[tuple[int, Any]]) -> dict[int, np.ndarray]:
+def weight_sketches(variables: Iterable[tuple[int, Variable]]) -> dict[int, np.ndarray]:
     found = {key: _sketch(variable) for key, variable in variables}
     return {key: sketch for key, sketch in found.items() if sketch is not None}
 
 
-def _sketch(variable: Any) -> Optional[np.ndarray]:
+def _sketch(variable: Variable) -> Optional[np.ndarray]:
     try:
         with tf.device(variable.device):
             value = tensors.read(variable.handle, variable.dtype)

@@ -70,6 +70,10 @@ def one_term_summed(symptom: Symptom) -> Optional[Finding]:
     if own_weights != other_weights:
         # Such a weight scales a term too, and belongs to the definition of the loss.
         return None
+    own_ops, other_ops = ([op.type for op in step.loss_ops if op.type in REDUCING_OPS] for step in symptom.steps)
+    if sorted(own_ops) == sorted(other_ops):
+        # Both losses sum and average equally often, so a factor on one term is a weight written by hand.
+        return None
     norms = pair.norm_pairs(index)
     for elements in _reduced_counts(symptom):
         for factor in (float(elements), 1 / elements):
