@@ -15,6 +15,8 @@ import tftrace
 from tftrace._explain.workers import explain_workers
 
 HERE = Path(__file__).parent
+# The workers must import the same tftrace as this process, whether or not it is the installed one.
+IMPORT_PATH = os.pathsep.join(map(str, [HERE.parent, Path(tftrace.__file__).parents[1]]))
 pytestmark = pytest.mark.skipif(not SUMS_OVER_REPLICAS, reason="this Keras does not add up the gradients of replicas")
 
 
@@ -32,7 +34,7 @@ def job(tmp_path_factory):
         workers = []
         for index in range(2):
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-            env = {**os.environ, "TF_CONFIG": config, "PYTHONPATH": str(HERE.parent), "CUDA_VISIBLE_DEVICES": ""}
+            env = {**os.environ, "TF_CONFIG": config, "PYTHONPATH": IMPORT_PATH, "CUDA_VISIBLE_DEVICES": ""}
             out, err = (cleanup.enter_context(open(folder / f"{index}.{name}", "w")) for name in ("out", "err"))
             command = [sys.executable, HERE / "worker_program.py"]
             workers.append(

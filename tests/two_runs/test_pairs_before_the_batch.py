@@ -107,7 +107,7 @@ def test_clipping_by_hand():
         fit_with_clipping,
         "optimizer-config",
         "global_clipnorm",
-        line="global_clipnorm",
+        line="SGD(0.1",
         related="clip_by_norm",
     )
     only_cause(candidate, kit.fit_mlp, "optimizer-config", "clips", line="clip_by_norm", confirmed=False)

@@ -159,7 +159,9 @@ def test_evaluation_that_moves_the_statistics():
         for _ in range(3):
             model(x, training=True)
 
-    only_cause(candidate, kit.fit_convnet, "training-flag", "moving_", line="model(x, training=True)", confirmed=False)
+    only_cause(
+        candidate, kit.fit_convnet, "training-flag", "moving_", related="model(x, training=True)", confirmed=False
+    )
 
 
 def with_dropout(seed, wrap=tf.function):

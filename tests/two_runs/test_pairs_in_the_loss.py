@@ -99,12 +99,22 @@ def test_weights_of_two_losses():
 
 def test_weight_of_a_loss_that_equals_one_over_the_batch_size():
     def candidate():
-        kit.fit(kit.two_heads(), kit.two_head_data(), "sgd", ["mse", "mse"], {"loss_" + "weights": [1.0, 0.125]})
+        kit.fit(kit.two_heads(), kit.two_head_data(), "sgd", ["mse", "mse"], {"loss_weights": [1.0, 0.125]})
 
     def reference():
         kit.fit(kit.two_heads(), kit.two_head_data(), "sgd", ["mse", "mse"])
 
     only_cause(candidate, reference, "loss-definition", "loss_weights=[1.0, 0.125]")
+
+
+def test_weight_written_by_hand_that_equals_one_over_the_batch_size():
+    def train(weight):
+        def weighted(y, predicted):
+            return kit.mse(y[0], predicted[0]) + weight * kit.mse(y[1], predicted[1])
+
+        loop(kit.two_heads(), batches(kit.two_head_data()), loss=weighted)
+
+    only_cause(lambda: train(0.125), lambda: train(1.0), "loss-definition", line="weight * kit.mse")
 
 
 def test_sample_weights_in_one_run():

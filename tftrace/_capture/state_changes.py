@@ -59,7 +59,9 @@ class StateWatcher:
         written_at = self.written_at(traced, guard)
         differs = not guard.current.equals(guard.traced)
         fingerprint = fingerprint_of(guard.current.value)
-        self._timeline.emit(StateChange(traced.event.id, access, value, written_at, differs, holder_of(guard), fingerprint))
+        self._timeline.emit(
+            StateChange(traced.event.id, access, value, written_at, differs, holder_of(guard), fingerprint)
+        )
         if differs and not access.only_printed:
             message = f"{access.path} is now {value}, but the graph of {traced.event.function} keeps {access.value}"
             # Keras itself reads a layer's setting, so the line that set it says more.
