@@ -28,7 +28,7 @@ def test_a_replayed_helper_does_not_speak_for_a_step_that_was_not():
 
     report = recorded(lambda: helper(X), lambda: train_step(X)).explain_divergence()
     assert (report.verdict, report.diverged, report.to_dict()["verdict"]) == ("inconclusive", False, "inconclusive")
-    assert str(report).startswith("Could not tell whether graph and eager agree. train_step: the replay stopped")
+    assert str(report).startswith("Could not tell whether graph and eager agree. A divergence could hide in train_step")
     assert 'class="doubt"' in report._repr_html_()
 
 

@@ -34,7 +34,9 @@ def test_an_inconclusive_log_fails_only_when_asked(capsys):
     assert main(["explain", "--json", "clean.tftrace"]) == 0
     assert json.loads(capsys.readouterr().out)["verdict"] == "inconclusive"
     assert main(["explain", "--fail-inconclusive", "clean.tftrace"]) == 3
-    assert capsys.readouterr().out.startswith("Could not tell whether graph and eager agree. train_step: not replayed")
+    assert capsys.readouterr().out.startswith(
+        "Could not tell whether graph and eager agree. A divergence could hide in train_step"
+    )
     assert main(["explain", "--fail-inconclusive", "stale.tftrace"]) == 1
 
 

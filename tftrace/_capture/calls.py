@@ -17,7 +17,7 @@ from tftrace._capture.tracing import TraceRecorder
 from tftrace._capture.uses import UseRecorder
 from tftrace._capture.witnesses import RunUpKeeper, Witnesses
 from tftrace._compat import functions, internals
-from tftrace._compat.aliases import Arguments, ConcreteFunction, Function
+from tftrace._compat.aliases import Arguments, ConcreteFunction, Function, Nest
 from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._log.events import Call, Location, Raised
 from tftrace._state import places
@@ -115,7 +115,7 @@ class CallRecorder:
             safely(self._note_failure, running, error)
             raise
         else:
-            safely(self._end, running)
+            safely(self._end, running, result)
             return result
         finally:
             self._timeline.thread.call = running.outer_call
@@ -158,20 +158,24 @@ class CallRecorder:
             self._witnesses.add_ops_before(running.kept, self._eager_ops.program_so_far())
         self._tapping.before_call(running.traced)
 
-    def _end(self, running: _RunningCall) -> None:
+    def _end(self, running: _RunningCall, result: Nest) -> None:
         seconds = time.perf_counter() - running.started
         self._tapping.after_call(running.traced, seconds, running.batches, running.routine)
+        if running.kept is not None:
+            self._witnesses.add_result(running.traced, running.kept, result)
         if self._sampler.saw_non_finite:
             self._keep_afterwards(running, self._sampler.reason_to_keep_non_finite())
 
-    def _keep_afterwards(self, running: _RunningCall, reason: Reason) -> None:
+    def _keep_afterwards(self, running: _RunningCall, reason: Reason) -> Optional[KeptCall]:
         """Only now is the call known to matter. Unless it was kept already, its variables are as it left them."""
         traced = running.traced
         if running.kept is not None:
             self._witnesses.change_reason(running.kept, reason)
-        elif traced.replayable:
-            call = traced.usage.calls - 1
-            self._witnesses.keep(traced, reason, running.arguments, running.inputs, running.batches, call=call)
+            return running.kept
+        if not traced.replayable:
+            return None
+        call = traced.usage.calls - 1
+        return self._witnesses.keep(traced, reason, running.arguments, running.inputs, running.batches, call=call)
 
     def _note_failure(self, running: _RunningCall, error: Exception) -> None:
         traced, event = running.traced, running.traced.event
@@ -181,12 +185,14 @@ class CallRecorder:
             self._note_refusal(traced.function, running.arguments, error, places.user_location(stray))
             return
         self._timeline.emit(Call(event.function, event.id, False, time.perf_counter() - running.started))
-        self._timeline.emit(Raised(places.failure_of(error, places.here()), event.function, event.id))
+        failure = places.failure_of(error, places.here())
+        self._timeline.emit(Raised(failure, event.function, event.id))
         if isinstance(error, tf.errors.OutOfRangeError):
             self._tapping.after_end_of_data(traced)
         reason = self._sampler.reason_to_keep_failure(traced, error, is_kept=running.kept is not None)
-        if reason is not None:
-            self._keep_afterwards(running, reason)
+        kept = None if reason is None else self._keep_afterwards(running, reason)
+        if kept is not None:
+            self._witnesses.add_failure(kept, failure)
 
     def _note_refusal(
         self, function: Function, arguments: Arguments, error: Exception, at: Optional[Location] = None

@@ -82,6 +82,7 @@ class _Handover:
             unbuilt=tuple(held for member in family for held in member.python.unbuilt),
             variables=variables,
             reads_iterator=traced.graph.reads_iterator,
+            trains=traced.graph.takes_gradients,
             loss_scales=frozenset(tensors.key_of(part.handle) for part in variables if is_loss_scale(part)),
             scales_loss=_scales_loss(traced),
             calls=traced.usage.calls,
@@ -115,6 +116,9 @@ def _witness(kept: KeptCall) -> Witness:
         state=kept.state,
         batches=_opened(kept.batches) if kept.batches else None,
         ops_before=kept.ops_before,
+        device=kept.device,
+        result=kept.result,
+        failure=kept.failure,
     )
 
 

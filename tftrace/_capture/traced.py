@@ -12,10 +12,10 @@ from tftrace._compat.aliases import Arguments, ConcreteFunction, Function, Tenso
 from tftrace._graphs.draft import BatchRead
 from tftrace._graphs.eager_program import EagerProgram
 from tftrace._graphs.layout import Opener
-from tftrace._log.events import Location, Trace
+from tftrace._log.events import Failure, Location, Trace
 from tftrace._state.guards import Guard, GuardSet
 from tftrace._state.observer import Impurity, Write
-from tftrace._witness.calls import Held, Reason, VariableValue
+from tftrace._witness.calls import CallResult, Held, Reason, VariableValue
 from tftrace._witness.traces import DatasetStage
 
 # What a graph is given in one call, its captures included.
@@ -43,6 +43,9 @@ class KeptCall:
     # The eager ops that led to the call, when a tape outside it was recording.
     ops_before: Optional[EagerProgram]
     bytes: int
+    device: str
+    result: Optional[CallResult] = None
+    failure: Optional[Failure] = None
 
 
 class PythonFacts(NamedTuple):

@@ -8,10 +8,11 @@ import tensorflow as tf
 from tftrace._capture import sampling
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import BatchReads, Inputs, KeptCall, Traced
-from tftrace._compat import tensors
-from tftrace._compat.aliases import Arguments, TensorKey
+from tftrace._compat import internals, tensors
+from tftrace._compat.aliases import Arguments, Nest, TensorKey
 from tftrace._graphs.eager_program import EagerProgram
-from tftrace._witness.calls import Reason, VariableValue, detached
+from tftrace._log.events import Failure
+from tftrace._witness.calls import CallResult, Reason, VariableValue, detached, size_of
 
 _MOST_PER_REASON = 4
 _MOST_LATER_SAMPLES = 6
@@ -74,6 +75,7 @@ class Witnesses:
             batches=batches,
             ops_before=None,
             bytes=size,
+            device=internals.eager_context().device_name,
         )
         traced.kept.append(kept)
         self._bytes += size
@@ -83,6 +85,21 @@ class Witnesses:
     def add_ops_before(kept: KeptCall, ops: Optional[EagerProgram]) -> None:
         """Apart from `keep`, because reading the ops is dear and most calls are not kept."""
         kept.ops_before = ops
+
+    def add_result(self, traced: Traced, kept: KeptCall, returned: Nest) -> None:
+        """A replay is checked against this. It takes only room that is free."""
+        size = size_of(tf.nest.flatten(returned, expand_composites=True))
+        if kept in traced.kept and self._bytes + size <= self._budget:
+            on_host = tf.nest.map_structure(
+                lambda leaf: tensors.to_host(leaf) if tensors.is_eager(leaf) else leaf, returned
+            )
+            kept.result = CallResult(on_host)
+            kept.bytes += size
+            self._bytes += size
+
+    @staticmethod
+    def add_failure(kept: KeptCall, failure: Failure) -> None:
+        kept.failure = failure
 
     @staticmethod
     def change_reason(kept: KeptCall, reason: Reason) -> None:

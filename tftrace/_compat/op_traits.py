@@ -43,6 +43,11 @@ def draws_numbers(op_type: str) -> bool:
     return randomness_of(op_type) in (Randomness.KERNEL, Randomness.INPUT)
 
 
+def makes_bare_numbers(op_type: str) -> bool:
+    """Whether a random op takes only a shape and bounds, so that its result is the random bits and nothing else."""
+    return {arg.name for arg in op_def(op_type).input_arg} <= {"shape", "minval", "maxval"}
+
+
 def keeps_random_state(op_type: str) -> bool:
     """Whether a copy of the op would start its random stream again."""
     return randomness_of(op_type) in (Randomness.KERNEL, Randomness.DATASET)

@@ -1,5 +1,6 @@
 """The private names of TensorFlow that only a replay needs."""
 
+import traceback
 from types import CodeType
 from typing import Callable, NamedTuple, Optional
 
@@ -7,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.autograph.operators import conditional_expressions, control_flow
 from tensorflow.python.data.ops import dataset_autograph
 from tensorflow.python.eager import imperative_grad
-from tensorflow.python.ops import cond_v2, tensor_array_ops, while_v2
+from tensorflow.python.ops import cond_v2, gradients_util, tensor_array_ops, while_v2
 from tensorflow.python.ops.ragged import ragged_autograph
 
 from tftrace._compat import op_calls
@@ -43,6 +44,7 @@ STATIC_SHAPE_CODE: CodeType = tf.Tensor.shape.fget.__code__
 # The function that is on the stack of every op which a tape made for a gradient.
 TAPE_BACKWARD_FUNCTION: str = imperative_grad.imperative_grad.__name__
 
+_GRAPH_GRADIENTS_CODE: CodeType = gradients_util._GradientsHelper.__code__
 _XLA_ATTRS = ("_XlaMustCompile", "_XlaCompile", "_XlaScope", "_noinline")
 _IMPLEMENTATION_ATTRS = ("api_implements", "api_preferred_device")
 
@@ -122,6 +124,15 @@ def switch_off_xla(definition: FunctionDef) -> None:
     for holder in (definition, *definition.node_def):
         for attr in _XLA_ATTRS:
             holder.attr.pop(attr, None)
+
+
+def implements_api(definition: FunctionDef) -> bool:
+    return _IMPLEMENTATION_ATTRS[0] in definition.attr
+
+
+def raised_for_graph_gradients(error: BaseException) -> bool:
+    """Whether the error is the refusal of `tf.gradients` or `tf.hessians` to run eagerly."""
+    return any(frame.f_code is _GRAPH_GRADIENTS_CODE for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def forget_implemented_api(definition: FunctionDef) -> None:

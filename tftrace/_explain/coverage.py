@@ -6,8 +6,8 @@ from typing import Optional
 
 from tftrace._explain.explanation import Gap
 from tftrace._explain.run import Run
-from tftrace._explain.wording import count, listed
-from tftrace._log.events import Dropped, Gradient, InternalError, Raised, Trace, Unchecked
+from tftrace._explain.wording import count, listed, quoted
+from tftrace._log.events import Dropped, Gradient, InternalError, Location, Raised, Trace, Unchecked
 from tftrace._log.evidence import Agreement, NotReplayed, Obstacle, Replayed, ReplayStarted
 from tftrace._log.kinds import Kind
 
@@ -17,10 +17,12 @@ _REMEDIES = {
     Obstacle.OUT_OF_TIME: "Explain again with a larger time_budget.",
     Obstacle.UNREPEATABLE: "For one run, pass those values in as arguments.",
     Obstacle.NOT_COMPILED: _COMPARE,
+    Obstacle.UNFAITHFUL: _COMPARE,
 }
 _REPLAY = "Call explain_divergence() with replay on, in the process that trains, and save the log after that."
 # Reading to the end of a dataset is how a loop over it ends.
 _END_OF_DATA = "OutOfRangeError"
+_MOST_EXCEPTIONS = 3
 
 
 def gaps(run: Run) -> tuple[Gap, ...]:
@@ -36,11 +38,40 @@ def summary(run: Run) -> str:
     traces = _users_traces(run)
     gradients = count(len(run.of(Gradient)), "gradient")
     if not traces:
-        return f"No graph ran. Checked {gradients}."
+        return f"No graph ran. Checked {gradients}.{_exceptions(run)}"
     functions = count(len({trace.function_id for trace in traces}), "function")
     calls = sum(run.calls[trace.id] for trace in traces)
     replayed = f"{len(run.of(Replayed))} of {count(calls, 'call')} replayed"
-    return f"Checked {functions}, {count(len(traces), 'trace')} and {gradients}; {replayed}."
+    return f"Checked {functions}, {count(len(traces), 'trace')} and {gradients}; {replayed}.{_exceptions(run)}"
+
+
+def _exceptions(run: Run) -> str:
+    """A sentence on each exception that no finding is about, so that none goes unmentioned."""
+    explained = {
+        event.failure.type for event in run.of(Raised) if event.trace is not None and run.is_explained(event.trace)
+    }
+    explained |= {trace.failure.type for trace in run.traces.values() if trace.failure and _has_finding(run, trace)}
+    sentences: dict[str, str] = {}
+    for event in run.of(Raised):
+        error = event.failure.type
+        if error not in explained and (event.left_block or error != _END_OF_DATA):
+            what = "The block ended with" if event.left_block else f"A call of {event.function} raised"
+            sentences.setdefault(error, f" {what} {error} at {quoted(event.failure.location)}.")
+    return "".join(list(sentences.values())[:_MOST_EXCEPTIONS])
+
+
+def _has_finding(run: Run, failed: Trace) -> bool:
+    is_suspect = failed.failure is not None and failed.failure.problem is not None
+    is_cleared = run.is_cleared(Kind.TRACE_ERROR, failed.id, failed.function)
+    return run.is_explained(failed.id) or (is_suspect and not is_cleared)
+
+
+def _line_of(run: Run, trace_id: Optional[int]) -> Optional[Location]:
+    """Where the user wrote the function, or else where they called it."""
+    trace = None if trace_id is None else run.traces.get(trace_id)
+    if trace is None:
+        return None
+    return trace.definition if trace.user_defined else trace.call_site
 
 
 def _users_traces(run: Run) -> list[Trace]:
@@ -62,7 +93,9 @@ def _of_recording(run: Run) -> Iterator[Gap]:
     for trace in run.traces.values():
         if not trace.observed and trace.for_user:
             reason = "it was traced before the block, so the Python state that it read is not guarded"
-            yield Gap(trace.function, reason + ("" if run.of(Gradient) else ", and no gradient inside it is recorded"))
+            if not run.of(Gradient):
+                reason += ", and no gradient inside it is recorded"
+            yield Gap(trace.function, reason, location=_line_of(run, trace.id))
 
 
 def _of_replay(run: Run) -> Iterator[Gap]:
@@ -70,20 +103,29 @@ def _of_replay(run: Run) -> Iterator[Gap]:
     if not run.of(ReplayStarted):
         if traces:
             names = listed(dict.fromkeys(trace.function for trace in traces))
-            yield Gap(names, "not replayed, so nothing compared its results with eager execution", _REPLAY)
+            yield Gap(
+                names,
+                "not replayed, so nothing compared its results with eager execution",
+                _REPLAY,
+                _line_of(run, traces[0].id),
+            )
         return
     comparisons = _Comparisons(run)
     for event in run.of(NotReplayed):
         is_open = event.obstacle is not Obstacle.SAMPLED and comparisons.is_open(event.trace)
-        yield Gap(event.subject, event.reason, _REMEDIES[event.obstacle] if is_open else None)
-    blocked = {event.trace for event in run.of(NotReplayed) if event.obstacle is not Obstacle.SAMPLED}
+        location = event.location or _line_of(run, event.trace)
+        yield Gap(event.subject, event.reason, _REMEDIES[event.obstacle] if is_open else None, location)
+    obstacles = [event for event in run.of(NotReplayed) if event.obstacle is not Obstacle.SAMPLED]
+    # An open gap on a function already speaks for all of its traces.
+    blocked = {event.subject for event in obstacles if comparisons.is_open(event.trace)}
     for trace in traces:
-        if trace.id not in blocked and (reason := comparisons.why_open(trace)):
-            yield Gap(trace.function, reason, _COMPARE)
+        if trace.function not in blocked and (reason := comparisons.why_open(trace)):
+            yield Gap(trace.function, reason, _COMPARE, _line_of(run, trace.id))
     yield from _unreproduced_errors(run, comparisons)
     for replayed in run.of(Replayed):
         if replayed.made_up_input:
-            yield Gap(replayed.function, "its real input was not at hand, so it was replayed on made-up numbers")
+            reason = "its real input was not at hand, so it was replayed on made-up numbers"
+            yield Gap(replayed.function, reason, location=_line_of(run, replayed.trace))
 
 
 def _unreproduced_errors(run: Run, comparisons: "_Comparisons") -> Iterator[Gap]:
@@ -94,7 +136,8 @@ def _unreproduced_errors(run: Run, comparisons: "_Comparisons") -> Iterator[Gap]
         if trace is None or not trace.for_user or trace.failure or event.failure.type == _END_OF_DATA:
             continue
         if trace.id not in reproduced and not run.is_explained(trace.id) and not comparisons.is_open(trace.id):
-            yield Gap(trace.function, f"a call raised {event.failure.type}, and no replay raised it again", _COMPARE)
+            reason = f"a call raised {event.failure.type}, and no replay raised it again"
+            yield Gap(trace.function, reason, _COMPARE, event.failure.location)
 
 
 class _Comparisons:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Optional
 
 from tftrace._explain.finding import DIVERGENCE, Finding
+from tftrace._explain.wording import count
+from tftrace._log.events import Location
 
 
 class Verdict(enum.Enum):
@@ -23,6 +25,7 @@ class Gap:
     reason: str
     # Set where a divergence could hide in the gap, which rules out "agree": a sentence on what the user can do.
     remedy: Optional[str] = None
+    location: Optional[Location] = None
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.reason}"
@@ -50,6 +53,19 @@ class Explanation:
     # A sentence that says how far the check went.
     coverage: str
     silenced: int = 0
+    # Findings that most clean reports have, each with the sentence that the summary gives in its place.
+    asides: tuple[tuple[Finding, str], ...] = ()
+
+    @property
+    def findings_in_full(self) -> list[Finding]:
+        return [finding for finding in self.findings if all(finding is not other for other, _ in self.asides)]
+
+    @property
+    def summary(self) -> str:
+        sentences = [self.coverage, *(sentence for finding, sentence in self.asides if finding in self.findings)]
+        if self.silenced:
+            sentences.append(f"Silenced {count(self.silenced, 'finding')}.")
+        return " ".join(sentences)
 
     @property
     def open_gaps(self) -> list[Gap]:
@@ -79,4 +95,5 @@ class Explanation:
         first, *others = self.open_gaps
         more = f" {len(others)} more of this sort {'is' if len(others) == 1 else 'are'} listed below." if others else ""
         reason = first.reason.rstrip(".")
-        return f"Could not tell whether {self.headlines.question}. {first.subject}: {reason}. {first.remedy}{more}"
+        opening = f"Could not tell whether {self.headlines.question}."
+        return f"{opening} A divergence could hide in {first.subject}: {reason}. {first.remedy}{more}"

@@ -10,6 +10,7 @@ from tftrace._explain.run import Run
 from tftrace._explain.wording import count, listed
 from tftrace._log.events import Event, Gradient
 from tftrace._log.evidence import Evidence, Replayed
+from tftrace._log.kinds import Kind
 
 _KIND_MODULES = [
     importlib.import_module(f"{kinds.__name__}.{found.name}") for found in pkgutil.iter_modules(kinds.__path__)
@@ -24,7 +25,9 @@ def explain_run(events: list[Event]) -> Explanation:
     for finding in ranked:
         by_cause.setdefault(_identity(finding), finding)
     findings = tuple(by_cause.values())
-    return Explanation(findings, coverage.gaps(run), _headlines(run, findings), coverage.summary(run))
+    rounding = [finding for finding in findings if finding.kind == Kind.ROUNDING]
+    asides = tuple((finding, f"In {finding.subject} the modes differ in their last bits only.") for finding in rounding)
+    return Explanation(findings, coverage.gaps(run), _headlines(run, findings), coverage.summary(run), asides=asides)
 
 
 def _identity(finding: Finding) -> object:

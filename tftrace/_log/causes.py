@@ -69,6 +69,8 @@ class TraceFailed(Cause, frozen=True):
     kind = Kind.TRACE_ERROR
     # The container through which a tensor left the loop, branch or function that made it.
     leaked_through: OptionalName = None
+    # The op whose result has no known rank, where the line that raised asked for that rank.
+    rank_lost_by: OptionalName = None
 
 
 # control-flow
@@ -357,6 +359,8 @@ class XlaValue(ChangedValue, frozen=True):
 
     kind = Kind.XLA
     differs_without_xla: bool = False
+    # XLA was not asked for with jit_compile, and picked the ops itself.
+    automatic: bool = False
 
 
 class XlaSkipsError(Cause, frozen=True):
@@ -365,6 +369,7 @@ class XlaSkipsError(Cause, frozen=True):
     kind = Kind.XLA
     op: Name
     call: int
+    automatic: bool = False
 
 
 class XlaRaises(Cause, frozen=True):
@@ -372,6 +377,9 @@ class XlaRaises(Cause, frozen=True):
 
     kind = Kind.XLA
     op: OptionalName
+    # The op needs a value that is known when the function is compiled.
+    needs_constant: bool = False
+    automatic: bool = False
 
 
 # unexplained

@@ -89,6 +89,8 @@ class Obstacle(enum.Enum):
     UNREPEATABLE = "unrepeatable"
     # No copy of the real graph could be run.
     NOT_COMPILED = "not-compiled"
+    # The replay did not give what the recorded call gave.
+    UNFAITHFUL = "unfaithful"
     # Only some of the calls, traces or values were tried.
     SAMPLED = "sampled"
 
@@ -100,3 +102,4 @@ class NotReplayed(Event):
     reason: str
     obstacle: Obstacle
     trace: Optional[int] = None
+    location: Optional[Location] = None

@@ -40,7 +40,7 @@ _PATTERNS = {
     TraceProblem.RECURSION: r"maximum recursion depth",
     TraceProblem.MODIFIES_ARGUMENT: r"should not modify",
     TraceProblem.UNKNOWN_SIZE: r"NoneType|None values|unknown rank|unknown TensorShape|[Uu]nknown shape|with None"
-    r"|len is not well defined",
+    r"|len is not well defined|contains no shape",
     TraceProblem.NEEDS_PYTHON_VALUE: r"SymbolicTensor|'Tensor' object|not 'Tensor'|not Tensor|is unhashable",
     TraceProblem.NUMPY_DTYPE: r"does not match type|expected to be a \w+ tensor|same dtype",
     TraceProblem.NOT_A_TENSOR: r"must return zero or more Tensors|Could not generate a generic TraceType",
@@ -72,5 +72,9 @@ def gist(message: str) -> str:
     stack = {index + offset for index, line in enumerate(lines) if line.startswith('File "') for offset in (0, 1)}
     kept = [line for index, line in enumerate(lines) if line and index not in stack]
     own = [line for line in kept if not any(words in line for words in _FRAMING)]
-    text = re.split(r"(?:Call a|A)rguments received by", " ".join(own))[0]
-    return re.sub(r"^\w+Error: ", "", text).strip()
+    return re.sub(r"^\w+Error: ", "", without_keras_arguments(" ".join(own))).strip()
+
+
+def without_keras_arguments(message: str) -> str:
+    """Keras adds the arguments of the layer's call to an error from inside it."""
+    return re.split(r"(?:Call a|A)rguments received by", message)[0]

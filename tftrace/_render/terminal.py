@@ -4,7 +4,7 @@ import os
 import textwrap
 from typing import TextIO
 
-from tftrace._explain.explanation import Explanation
+from tftrace._explain.explanation import Explanation, Gap
 from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding
 from tftrace._log.events import Location
 from tftrace._render import text
@@ -29,16 +29,16 @@ def wants_colour(stream: TextIO) -> bool:
 def render_explanation(explanation: Explanation, *, colour: bool = False) -> str:
     paint = Painter(colour)
     headline = "\n".join(paint("strong", line) for line in wrapped(explanation.headline))
-    footer = wrapped(coverage_of(explanation))
+    footer = wrapped(explanation.summary)
     for gap in explanation.unchecked:
-        footer += _labelled("unchecked:", str(gap), paint, WARNING, indent="")
-    return "\n\n".join([headline, *(_finding(finding, paint) for finding in explanation.findings), "\n".join(footer)])
-
-
-def coverage_of(explanation: Explanation) -> str:
-    return explanation.coverage + (
-        f" Silenced {text.counted(explanation.silenced, 'finding')}." if explanation.silenced else ""
+        footer += _labelled("unchecked:", gap_text(gap), paint, WARNING, indent="")
+    return "\n\n".join(
+        [headline, *(_finding(finding, paint) for finding in explanation.findings_in_full), "\n".join(footer)]
     )
+
+
+def gap_text(gap: Gap) -> str:
+    return f"{gap} ({text.place(gap.location)})" if gap.location else str(gap)
 
 
 def remarks_on(finding: Finding) -> list[str]:

@@ -4,8 +4,10 @@ from typing import Callable, Optional
 
 import tensorflow as tf
 
+from tftrace._compat import replaying
 from tftrace._log.events import Event
 from tftrace._log.evidence import Agreement, Obstacle, Replayed
+from tftrace._replay.compiler_check import CompilerCheck
 from tftrace._replay.engine import comparison
 from tftrace._replay.engine.comparison import Mismatch, error_text
 from tftrace._replay.engine.outcome import Outcome
@@ -15,7 +17,6 @@ from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments import (
     control_flow,
     frozen_value,
-    graph_rewrite,
     lost_side_effect,
     mode_dependent_path,
     non_finite,
@@ -24,9 +25,7 @@ from tftrace._replay.experiments import (
     stale_state,
     unexplained,
     wrong_gradient,
-    xla,
 )
-from tftrace._replay.experiments.compiler_mismatch import CompiledRuns, CompilerMismatch
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._state import places, syntax
@@ -49,12 +48,6 @@ _WHY_PYTHON_DIFFERS: tuple[Callable[[PythonMismatch], bool], ...] = (
     mode_dependent_path.other_value,
     unexplained.in_python,
 )
-_WHY_A_COMPILER_DIFFERS: tuple[Callable[[CompilerMismatch], bool], ...] = (
-    xla.explain,
-    pruned_op.skipped_error,
-    graph_rewrite.explain,
-    unexplained.in_compiler,
-)
 # Calls that were only sampled are replayed until this many ops have run for the trace.
 _SAMPLE_OPS = 12_000
 
@@ -68,35 +61,45 @@ class Examination:
         self._replayer, self._recorded, self._events, self._emit = replayer, recorded, events, emit
         self._trace = replayer.trace
         self._reporter = Reporter(self._trace, emit)
-        self._compiled_runs = CompiledRuns(replayer)
+        self._compilers = CompilerCheck(replayer, self._reporter)
         self._first, *later = self._trace.witnesses
         self._later = sorted(later, key=lambda witness: (witness.reason is Reason.SAMPLE, witness.call))
         self._first_call_agreed = False
+        # Its Python cannot run eagerly; and that is not known to be its nature.
+        self._needs_a_graph = False
+        self._has_eager_gap = False
         self._ops_before = 0
         # The witnesses whose replay turned a weight into NaN.
         self.spoiling: list[Witness] = []
 
     def begin(self) -> None:
-        """The first call, and every suspect."""
+        """The first call, and every suspect. One cause that is found does not end the search for another."""
         replayer, reporter = self._replayer, self._reporter
         call = replayer.prepare(self._first)
         eager = self._eager(call)
         if eager is None:
             return
-        if frozen_value.impure_calls(replayer, reporter, call, eager):
-            self._note(call, Agreement.DIFFERS)
+        graph = self._interpreted(call)
+        self._needs_a_graph = eager.error is not None and graph.error is None and _needs_a_graph(eager.error)
+        if self._needs_a_graph:
+            self._leave_out_eager(eager)
+            stale_state.changed_reads(replayer, reporter, needs_a_graph=True)
+            self._first_call_agreed = self._compare(call, None, graph)
             return
-        stale_state.changed_reads(replayer, reporter)
+        is_impure = frozen_value.impure_calls(replayer, reporter, call, eager)
+        stale_state.changed_reads(replayer, reporter, needs_a_graph=False)
         found_before = reporter.causes_found
-        others = [*self._later[:6], *self._later[-1:]] if self._trace.writes else []
-        lost_side_effect.python_writes(replayer, reporter, [call, *map(replayer.prepare, others)], self._recorded)
-        if reporter.causes_found > found_before:
+        if not is_impure:
+            others = [*self._later[:6], *self._later[-1:]] if self._trace.writes else []
+            lost_side_effect.python_writes(replayer, reporter, [call, *map(replayer.prepare, others)], self._recorded)
+        if is_impure or reporter.causes_found > found_before:
+            # No eager run can be held against the graph now, but the graph can still be held against its compilers.
+            self._compilers.check(call, graph)
             self._note(call, Agreement.DIFFERS)
             return
         self._ops_before = replayer.ops_run
-        graph = self._compare(call, eager)
-        if graph is not None:
-            self._first_call_agreed = True
+        self._first_call_agreed = self._compare(call, eager, graph)
+        if self._first_call_agreed:
             random_seed.repeated_draws(replayer, reporter, call, graph, self._recorded, self._events)
             wrong_gradient.in_call(replayer, reporter, call, eager)
 
@@ -106,10 +109,12 @@ class Examination:
             return
         for witness in self._later:
             if witness.reason is Reason.SAMPLE and self._replayer.ops_run - self._ops_before > _SAMPLE_OPS:
-                return
+                continue
             call = self._replayer.prepare(witness)
-            eager = self._eager(call)
-            if eager is None or self._compare(call, eager) is None:
+            eager = None if self._needs_a_graph else self._eager(call)
+            if eager is None and not self._needs_a_graph:
+                return
+            if not self._compare(call, eager, self._interpreted(call)):
                 return
 
     def _eager(self, call: PreparedCall) -> Optional[Outcome]:
@@ -118,61 +123,61 @@ class Examination:
         stop = outcome.stop
         if stop is None:
             return outcome
-        where = f" ({stop.spot[0]}:{stop.spot[1]})" if stop.spot else ""
-        self._reporter.leave_out(Obstacle.STOPPED, f"the replay stopped because {stop.reason}{where}")
+        self._reporter.leave_out(Obstacle.STOPPED, f"the replay stopped because {stop.reason}", stop.spot)
         frozen_value.advanced_iterator(self._replayer, self._reporter, call, stop)
         lost_side_effect.outside_write(self._replayer, self._reporter, call, stop)
         return None
 
-    def _compare(self, call: PreparedCall, eager: Outcome) -> Optional[Outcome]:
-        """The interpreted graph's outcome, if eager code and the compiled graph agree with it."""
-        replayer, reporter = self._replayer, self._reporter
+    def _interpreted(self, call: PreparedCall) -> Outcome:
         if call.witness.variables is None:
             reason = "its variables did not fit the memory budget, so both modes ran from today's values"
-            reporter.leave_out(Obstacle.SAMPLED, reason)
-        graph = replayer.interpreted(call)
-        _require_comparable(call, eager, graph)
-        reference = replayer.reference(call, graph)
-        if found := reference.mismatches(eager):
-            mismatch = PythonMismatch(replayer, reporter, call, reference, found)
-            any(experiment(mismatch) for experiment in _WHY_PYTHON_DIFFERS)
-            self._note(call, Agreement.DIFFERS)
-            return None
-        if call.witness.reason is Reason.EXHAUSTED:
-            self._note(call, Agreement.SAME, graph)
-            return graph
-        rounding, compiled = comparison.mismatches(eager, graph, replayer.variable_names), True
-        try:
-            in_compiler = self._compare_compiled(call, graph)
-        except Stop as stop:
-            reporter.leave_out(Obstacle.NOT_COMPILED, f"Grappler and XLA were not checked: {stop.reason}")
-            in_compiler, compiled = [], False
-        if in_compiler is None:
-            self._note(call, Agreement.DIFFERS, compiled=True)
-            return None
-        if non_finite.spoils_a_weight(self._trace, graph):
-            self.spoiling.append(call.witness)
-        sized = [mismatch for mismatch in (*rounding, *in_compiler) if mismatch.scale]
-        largest = max(sized, key=lambda mismatch: mismatch.size, default=None)
-        self._note(call, Agreement.ROUNDING if largest else Agreement.SAME, graph, compiled, largest)
+            self._reporter.leave_out(Obstacle.SAMPLED, reason)
+        graph = self._replayer.interpreted(call)
+        if graph.stop:
+            raise graph.stop
+        if graph.error and not isinstance(graph.error, tf.errors.OpError):
+            raise graph.error
         return graph
 
-    def _compare_compiled(self, call: PreparedCall, graph: Outcome) -> Optional[list[Mismatch]]:
-        """The differences that rounding explains; None if there are others, for which a cause has been reported."""
-        replayer, runs = self._replayer, self._compiled_runs
-        pruned_op.skipped_python(runs, self._reporter, call, graph)
-        interpreted = runs.pinned(call, graph)
-        compiled = runs.run(call, interpreted)
-        every = comparison.mismatches(compiled, interpreted, replayer.variable_names)
-        if self._trace.scales_loss and any(mismatch.id in self._trace.loss_scales for mismatch in every):
-            raise Stop("rounding made a loss scale overflow in one mode only, which then skipped its update")
-        reference = replayer.reference(call, interpreted, runs.pins)
-        found = [mismatch.swapped() for mismatch in reference.mismatches(compiled)]
-        if not found:
-            return every
-        mismatch = CompilerMismatch(runs, self._reporter, call, reference, compiled, found)
-        any(experiment(mismatch) for experiment in _WHY_A_COMPILER_DIFFERS)
-        return None
+    def _leave_out_eager(self, eager: Outcome) -> None:
+        """Code that uses `tf.gradients` has no eager mode to differ from. Any other error may be the replay's own."""
+        assert eager.error is not None
+        spot = places.user_spot(places.traceback_spots(eager.error.__traceback__))
+        if replaying.raised_for_graph_gradients(eager.error):
+            reason = "it cannot run eagerly, as it uses tf.gradients, so only its graph and compilers were compared"
+            self._reporter.leave_out(Obstacle.SAMPLED, reason, spot)
+        else:
+            self._has_eager_gap = True
+            self._reporter.leave_out(Obstacle.STOPPED, f"it cannot run eagerly: it {error_text(eager.error)}", spot)
+
+    def _compare(self, call: PreparedCall, eager: Optional[Outcome], graph: Outcome) -> bool:
+        """Whether eager code, if it can run, and the compiled graph agree with the interpreted one."""
+        replayer, rounding = self._replayer, []
+        if eager is not None:
+            _require_comparable(call, eager, graph)
+            reference = replayer.reference(call, graph)
+            if found := reference.mismatches(eager):
+                mismatch = PythonMismatch(replayer, self._reporter, call, reference, found)
+                any(experiment(mismatch) for experiment in _WHY_PYTHON_DIFFERS)
+                if graph.error is None:
+                    self._compilers.check(call, graph)
+                self._note(call, Agreement.DIFFERS)
+                return False
+            rounding = comparison.mismatches(eager, graph, replayer.variable_names)
+        if call.witness.reason is Reason.EXHAUSTED:
+            self._note(call, Agreement.SAME, graph)
+            return True
+        checked = self._compilers.check(call, graph)
+        if checked.differs:
+            self._note(call, Agreement.DIFFERS, compiled=True)
+            return False
+        if non_finite.spoils_a_weight(self._trace, graph):
+            self.spoiling.append(call.witness)
+        sized = [mismatch for mismatch in (*rounding, *checked.rounding) if mismatch.scale]
+        largest = max(sized, key=lambda mismatch: mismatch.size, default=None)
+        if not self._has_eager_gap:
+            self._note(call, Agreement.ROUNDING if largest else Agreement.SAME, graph, checked.was_compiled, largest)
+        return True
 
     def _note(
         self,
@@ -197,12 +202,8 @@ class Examination:
 
 
 def _require_comparable(call: PreparedCall, eager: Outcome, graph: Outcome) -> None:
-    if graph.stop:
-        raise graph.stop
     if eager.error and not graph.error and _needs_a_graph(eager.error):
         raise Stop(f"it cannot run eagerly: it {error_text(eager.error)}")
-    if graph.error and not isinstance(graph.error, tf.errors.OpError):
-        raise graph.error
     if eager.error and graph.error and call.is_made_up:
         raise Stop("both modes reject the element that stood in for its data")
 

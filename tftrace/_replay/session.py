@@ -16,6 +16,7 @@ from tftrace._replay.examination import Examination
 from tftrace._replay.experiments import non_finite, trace_error, wrong_gradient
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._replay.progress import ProgressLine
+from tftrace._state import places
 from tftrace._witness.calls import Reason
 from tftrace._witness.recorded import Recorded
 from tftrace._witness.traces import TraceFacts
@@ -79,7 +80,8 @@ class _Session:
             job.work()
         except Stop as stop:
             reason = f"the replay stopped because {stop.reason}"
-            self._emit(NotReplayed(job.subject, reason, Obstacle.STOPPED, job.trace))
+            location = places.locate(stop.spot) if stop.spot else None
+            self._emit(NotReplayed(job.subject, reason, Obstacle.STOPPED, job.trace, location))
 
     def _give_up(self, jobs: list[_Job], reason: str) -> None:
         for job in jobs:
@@ -137,7 +139,8 @@ class _Session:
             if len(ranked) > _TRACES_PER_FUNCTION:
                 reason = f"{_TRACES_PER_FUNCTION} of its {len(ranked)} traces were replayed"
                 self._emit(NotReplayed(ranked[0].event.function, reason, Obstacle.SAMPLED))
-        return sorted(chosen, key=lambda trace: (not _has_suspects(trace), trace.event.id))
+        # If time runs out, the training step must not be what is left.
+        return sorted(chosen, key=lambda trace: (not trace.trains, not _has_suspects(trace), trace.event.id))
 
     def _find_non_finite(self, examinations: Iterable[Examination]) -> None:
         spoiling = {witness for examination in examinations for witness in examination.spoiling}

@@ -47,7 +47,8 @@ def attributes_of(value: Any) -> Optional[dict[str, Any]]:
         descriptor = vars(base).get("__dict__")
         if descriptor is not None:
             native = is_a(descriptor, (GetSetDescriptorType, MemberDescriptorType))
-            found = descriptor.__get__(value) if native else None
+            # TensorFlow copies one class's namespace into another, whose instances that descriptor then refuses.
+            found = descriptor.__get__(value) if native and is_a(value, descriptor.__objclass__) else None
             return found if is_a(found, dict) else None
     return None
 

@@ -109,15 +109,6 @@ def statements_at(file: str, line: int) -> list[ast.stmt]:
     return [node for node in nodes if isinstance(node, ast.stmt) and node.lineno == line]
 
 
-def is_loop(file: str, line: int) -> bool:
-    """A loop statement, or one that calls a loop of TensorFlow's."""
-    statements = statements_at(file, line)
-    simple = [node for statement in statements if not hasattr(statement, "body") for node in ast.walk(statement)]
-    return any(isinstance(node, (ast.For, ast.While)) for node in statements) or any(
-        _is_named(node, name) for node in simple for name in ("map_fn", "while_loop", "scan", "foldl", "foldr")
-    )
-
-
 def raises(file: str, line: int) -> bool:
     """Whether the line is part of a `raise` or an `assert`."""
     nodes = [node for node in source_file(file).nodes if isinstance(node, (ast.Raise, ast.Assert))]

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, Optional, Union
 
 import numpy as np
+import tensorflow as tf
 
 from tftrace._compat import tensors
 from tftrace._compat.aliases import Arguments, Handle, Nest, Tensor, Variable
 from tftrace._graphs.eager_program import EagerProgram
+from tftrace._log.events import Failure
 from tftrace._state.guards import Route
 from tftrace._state.saved import Saved
 from tftrace._state.slots import is_a
@@ -39,6 +41,12 @@ class VariableValue(NamedTuple):
     value: Tensor
 
 
+class CallResult(NamedTuple):
+    """What a call really gave."""
+
+    returned: Nest
+
+
 @dataclass(frozen=True, eq=False)
 class Witness:
     """One call of a trace, with everything that it started from."""
@@ -58,12 +66,20 @@ class Witness:
     batches: Optional[tuple[Batch, ...]] = None
     # The eager ops that led to the call, when a tape outside it was recording.
     ops_before: Optional[EagerProgram] = None
+    # The device scope that it was called in.
+    device: str = ""
+    # None where it raised, where it was kept only afterwards, or where the result did not fit the budget.
+    result: Optional[CallResult] = None
+    # What it raised.
+    failure: Optional[Failure] = None
 
     @property
     def bytes(self) -> int:
         """The size of the tensors and the Python state that it holds."""
         held = [*self.inputs, *(variable.value for variable in self.variables or ())]
         held += [tensor for batch in self.batches or () for tensor in batch]
+        if self.result is not None:
+            held += tf.nest.flatten(self.result.returned, expand_composites=True)
         if self.ops_before is not None:
             held += [tensor for op in self.ops_before.nodes for tensor in getattr(op, "output_values", ())]
         return size_of(held) + sum(saved.bytes for _, saved in self.state)

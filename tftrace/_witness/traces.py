@@ -64,6 +64,8 @@ class TraceFacts:
 
     variables: tuple[Variable, ...]
     reads_iterator: bool
+    # It takes gradients.
+    trains: bool
     # The keys of the handles of the variables that hold a dynamic loss scale.
     loss_scales: frozenset[TensorKey]
     scales_loss: bool

@@ -1,6 +1,7 @@
 """mode-dependent-path: the Python itself goes another way while it is traced."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Optional
 
@@ -9,6 +10,7 @@ from tftrace._explain.kinds.wrong_gradient import LABEL_SUMS_FIX, label_sums_tex
 from tftrace._explain.proof import Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._log import causes
+from tftrace._log.events import Location
 from tftrace._log.kinds import Kind
 
 _GENERAL_FIX = "Make the choice from values that are the same in both modes, or from tensors with tf.cond."
@@ -36,9 +38,17 @@ _NOT_FORCED = "The two modes do part here, but making eager code go the traced w
 
 
 def findings(run: Run) -> Iterator[Finding]:
+    lines_by_loss: defaultdict[tuple[str, str], set[Optional[Location]]] = defaultdict(set)
     for evidence in run.evidence_of(Kind.MODE_DEPENDENT_PATH):
         cause = evidence.cause
         assert isinstance(cause, causes.OtherPath)
+        if isinstance(cause, causes.LostAttribute):
+            # One attribute that one tf.function loses shows in every function that calls it.
+            known, lines = lines_by_loss[cause.attribute, cause.boundary], {evidence.location, *evidence.related}
+            is_known = not known.isdisjoint(lines)
+            known.update(lines)
+            if is_known:
+                continue
         yield finding_from(evidence, _with_consequences(_words(cause, evidence.function), cause))
 
 

@@ -89,6 +89,12 @@ _FALLBACK = (
     "Tracing runs this line with symbolic tensors, which have a dtype and a shape but no value.",
     "Write this line with TensorFlow ops, or move it out of the function.",
 )
+_STATE_THE_SHAPE = "Pass the result of that line through tf.ensure_shape, with None for the sizes that vary."
+# By the op that loses it.
+_KEEPING_THE_RANK = {
+    "Squeeze": "Give tf.squeeze an axis. Without one, a size that is None might be 1, so the rank is unknown.",
+    "DecodeImage": "Pass expand_animations=False to decode_image, so that its result always has three dimensions.",
+}
 
 
 def findings(run: Run) -> Iterator[Finding]:
@@ -107,14 +113,23 @@ def findings(run: Run) -> Iterator[Finding]:
 
 def _finding(trace: Trace, failure: Failure, evidence: Evidence) -> Finding:
     what, fix = _WORDING[failure.problem] if failure.problem else _FALLBACK
-    container = evidence.cause.leaked_through if isinstance(evidence.cause, TraceFailed) else None
+    cause = evidence.cause
+    assert isinstance(cause, TraceFailed)
+    container = cause.leaked_through
     what = what.replace("{leaked}", f" and put into {container}" if container else "")
     first_sentence = re.split(r"(?<=[a-z'`]\.) ", gist(failure.message))[0][:200].rstrip(".")
     opening = f"{trace.function} runs eagerly but raises" if evidence.confirmed else f"{trace.function} raises"
-    location = failure.location or trace.call_site
+    location = raised_at = failure.location or trace.call_site
+    if cause.rank_lost_by is not None:
+        location = evidence.location
+        what = (
+            f"That line needs a tensor's rank, which is unknown while tracing from {cause.rank_lost_by} on, in "
+            f"{quoted(location)}."
+        )
+        fix = _KEEPING_THE_RANK.get(cause.rank_lost_by, _STATE_THE_SHAPE)
     words = Words(
         trace.function,
-        f'{opening} {failure.type} under tf.function, at {quoted(location)}: "{first_sentence}". {what}',
+        f'{opening} {failure.type} under tf.function, at {quoted(raised_at)}: "{first_sentence}". {what}',
         fix,
         observation="The call that raised was run again eagerly, with the same arguments, and it returned.",
         doubt="No replay has shown that the same call works eagerly.",

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from tftrace._explain.finding import Finding
 from tftrace._explain.kinds.graph_rewrite import without_grappler
-from tftrace._explain.kinds.xla import RAISES_FIX
 from tftrace._explain.proof import Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._log import causes
@@ -24,7 +23,11 @@ def _words(evidence: Evidence) -> Words:
     cause = evidence.cause
     if isinstance(cause, causes.GraphRaises):
         op = cause.op or "the graph"
-        return Words(op, f"{evidence.function} runs eagerly, but its graph fails at {op}.", RAISES_FIX)
+        return Words(
+            op,
+            f"{evidence.function} runs eagerly, but its graph fails at {op}.",
+            "Move this op out of the compiled function, or set jit_compile=False.",
+        )
     if isinstance(cause, causes.UnexplainedCompiled):
         return without_grappler(evidence, cause)
     assert isinstance(cause, causes.UnexplainedPython)

@@ -11,7 +11,6 @@ from tftrace._log import causes
 from tftrace._log.evidence import Evidence
 from tftrace._log.kinds import Kind
 
-RAISES_FIX = "Move this op out of the compiled function, or set jit_compile=False."
 _WITHOUT_XLA = "In a copy of the real graph with XLA off"
 
 
@@ -27,12 +26,17 @@ def _words(evidence: Evidence) -> Words:
     if isinstance(cause, causes.XlaRaises):
         op = cause.op or "the graph"
         message = f"{evidence.function} runs eagerly, but its graph fails at {op} under XLA, and runs without it."
-        return Words(op, message, RAISES_FIX, intervention=_WITHOUT_XLA)
+        fix = f"Move this op out of the compiled function, or {_switch_off(cause.automatic)}."
+        if cause.needs_constant:
+            message += " XLA needs one of its inputs, such as a size, to be a constant when the function is compiled."
+            fix = f"Pass that input in as a Python value or as an argument. Or: {fix[0].lower()}{fix[1:]}"
+        return Words(op, message, fix, intervention=_WITHOUT_XLA)
     assert isinstance(cause, causes.XlaValue)
     changed = changed_ops(evidence, cause)
+    option = "auto-clustering" if cause.automatic else "jit_compile"
     message = (
         f"On call {cause.call} of {evidence.function}, XLA computes {changed.ops} differently from TensorFlow's own "
-        f"kernels, beyond rounding.{changed.special_input} Without jit_compile the graph "
+        f"kernels, beyond rounding.{changed.special_input} Without {option} the graph "
     )
     if cause.differs_without_xla:
         observation = (
@@ -41,8 +45,14 @@ def _words(evidence: Evidence) -> Words:
         return Words(
             changed.subject, f"{message}differs from eager too.", f"{changed.advice}.", observation=observation
         )
-    fix = f"{changed.advice}, or set jit_compile=False."
+    fix = f"{changed.advice}, or {_switch_off(cause.automatic)}."
     return Words(changed.subject, f"{message}agrees with eager.", fix, intervention=_WITHOUT_XLA)
+
+
+def _switch_off(automatic: bool) -> str:
+    return (
+        "switch auto-clustering off with tf.config.optimizer.set_jit(False)" if automatic else "set jit_compile=False"
+    )
 
 
 def _skips_error(evidence: Evidence, cause: causes.XlaSkipsError) -> Words:
@@ -53,4 +63,7 @@ def _skips_error(evidence: Evidence, cause: causes.XlaSkipsError) -> Words:
     else:
         message += "XLA's version of the op makes no such check, and goes on with some value."
         fix = "Make the input valid before this op, or check it outside the compiled function."
+    if cause.automatic:
+        message += " The function does not ask for XLA; auto-clustering chose to compile this op."
+        fix = f"Make the input valid before this op, or {_switch_off(True)}."
     return Words(cause.op, message, fix, intervention=_WITHOUT_XLA)

@@ -1,23 +1,28 @@
 """The findings of a report."""
 
-from tftrace._explain.explanation import Explanation, Verdict
+from tftrace._explain.explanation import Explanation, Gap, Verdict
 from tftrace._explain.finding import Finding
 from tftrace._log.events import Location
 from tftrace._render import text
 from tftrace._render.html.markup import Markup, highlighted, join, table, tag
-from tftrace._render.terminal import coverage_of, remarks_on
+from tftrace._render.terminal import remarks_on
 
 _HEADLINE_CLASSES = {Verdict.DIVERGE: "alarm", Verdict.INCONCLUSIVE: "doubt"}
 
 
 def findings_section(explanation: Explanation) -> Markup:
-    gaps = [tag("li", tag("b", gap.subject), ": ", gap.reason) for gap in explanation.unchecked]
+    gaps = list(map(_gap, explanation.unchecked))
     return join(
         tag("h1", explanation.headline, class_=_HEADLINE_CLASSES.get(explanation.verdict)),
-        tag("p", coverage_of(explanation), class_="quiet"),
-        map(_finding, explanation.findings),
+        tag("p", explanation.summary, class_="quiet"),
+        map(_finding, explanation.findings_in_full),
         tag("article", tag("h3", "Not checked"), tag("ul", gaps), class_="finding") if gaps else "",
     )
+
+
+def _gap(gap: Gap) -> Markup:
+    where = tag("span", f" {text.place(gap.location)}", class_="quiet") if gap.location else ""
+    return tag("li", tag("b", gap.subject), ": ", gap.reason, where)
 
 
 def _finding(finding: Finding) -> Markup:

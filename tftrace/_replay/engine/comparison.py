@@ -9,6 +9,7 @@ import numpy as np
 
 from tftrace._compat.aliases import TensorKey
 from tftrace._log.evidence import Difference
+from tftrace._log.trace_problems import gist, without_keras_arguments
 from tftrace._replay.engine.arrays import EPSILON, distance, excerpts
 from tftrace._replay.engine.noise import Noise
 from tftrace._replay.engine.outcome import Outcome, Result, Role, Written
@@ -93,15 +94,28 @@ class Reference:
     """The outcome that others are held against, and how far rounding alone can move each of its results."""
 
     def __init__(
-        self, outcome: Outcome, names: Mapping[TensorKey, str], run_with_noise: Callable[[Noise], Outcome]
+        self,
+        outcome: Outcome,
+        names: Mapping[TensorKey, str],
+        run_with_noise: Callable[[Noise], Outcome],
+        coarse_products: bool,
     ) -> None:
         self.outcome = outcome
         self._names, self._run_with_noise = names, run_with_noise
+        self._coarse_products = coarse_products
         self._spreads: dict[int, dict[ResultId, float]] = {}
 
     def mismatches(self, other: Outcome) -> list[Mismatch]:
+        return self.beyond_rounding(mismatches(other, self.outcome, self._names))
+
+    def from_real(self, replayed: Outcome, real: Outcome) -> list[Mismatch]:
+        """Where a replay does not give what the recorded call returned."""
+        found = mismatches(replayed, real, self._names)
+        return self.beyond_rounding([mismatch for mismatch in found if mismatch.role is not Role.VARIABLE])
+
+    def beyond_rounding(self, found: list[Mismatch]) -> list[Mismatch]:
         """Those that are much larger than what disturbing every op's last bits does to the same result."""
-        found = above_floor(mismatches(other, self.outcome, self._names))
+        found = above_floor(found)
         for level, (_, in_additions) in enumerate(_NOISE_LEVELS):
             doubtful = [mismatch for mismatch in found if _may_be_rounding(mismatch, in_additions)]
             if not doubtful:
@@ -117,16 +131,17 @@ class Reference:
 
     def _spread(self, level: int) -> dict[ResultId, float]:
         if level not in self._spreads:
-            noisy = self._run_with_noise(Noise(level, *_NOISE_LEVELS[level]))
+            noisy = self._run_with_noise(Noise(level, *_NOISE_LEVELS[level], self._coarse_products))
             pairs = () if noisy.error or noisy.stop else _pairs(self.outcome, noisy)
             self._spreads[level] = {at: distance(one.array, other.array)[0] for at, one, other in pairs}
         return self._spreads[level]
 
 
 def error_text(error: BaseException) -> str:
-    """The last line of the message, without the names of nodes that TensorFlow puts around it."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip() and "[[" not in line[:4].strip()]
-    message = lines[-1].rsplit("}} ", 1)[-1].split(" [Op:")[0] if lines else ""
+    """The last line of the message, without the frames and the names of nodes that are put around it."""
+    lines = [line.strip() for line in without_keras_arguments(str(error)).splitlines()]
+    own = [line for line in lines if line and not line.startswith(("[[", "tf2xla conversion"))]
+    message = gist(own[-1]).rsplit("}} ", 1)[-1].split(" [Op:")[0] if own else ""
     return f"raises {type(error).__name__}: {message[:200]}".rstrip(": ")
 
 

@@ -30,10 +30,18 @@ PASSES = (
     "auto_mixed_precision_onednn_bfloat16",
 )
 EVERY_PASS = "disable_meta_optimizer"
+IMPLEMENTATION_SELECTOR = "implementation_selector"
 
 
-def config_without(passes: tuple[str, ...]) -> ConfigProto:
+def clusters_automatically() -> bool:
+    """Whether XLA picks parts of any graph to compile, without jit_compile."""
+    return bool(tf.config.optimizer.get_jit())
+
+
+def config_without(passes: tuple[str, ...], xla: bool) -> ConfigProto:
     config = internals.session_config()
+    if not xla:
+        config.graph_options.optimizer_options.global_jit_level = config.graph_options.optimizer_options.OFF
     options = config.graph_options.rewrite_options
     for name in passes:
         setattr(options, name, True if name == EVERY_PASS else options.OFF)
@@ -44,7 +52,8 @@ class CompiledCopy:
     """The functions of a graph, registered under new names for as long as this object lives.
 
     Random draws and Python calls are replaced by `pins`, datasets by their `elements`, and prints and file writes
-    are left out. The Python calls in `tripwires` stay, but raise if they are reached.
+    are left out. The Python calls in `tripwires` stay, but raise if they are reached. Only in a `swappable` copy
+    may Grappler exchange a function for another implementation of the same API.
     """
 
     def __init__(
@@ -54,6 +63,7 @@ class CompiledCopy:
         elements: Mapping[NodeId, list[Batch]],
         xla: bool = True,
         tripwires: Container[NodeId] = (),
+        swappable: bool = False,
     ) -> None:
         copies = {name: library.copy_of(source.definition(name)) for name in source.names()}
         for name, definition in copies.items():
@@ -61,7 +71,8 @@ class CompiledCopy:
             _neutralise(name, definition, pins, tripwires)
             if not xla:
                 replaying.switch_off_xla(definition)
-            replaying.forget_implemented_api(definition)
+            if not swappable:
+                replaying.forget_implemented_api(definition)
             nodes = {node.name: node for node in definition.node_def}
             for node in nodes.values():
                 for callee in (*library.callee_refs(node), *map(library.stage_ref, library.loop_stages(nodes, node))):

@@ -14,7 +14,7 @@ from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import BoundGraph, PreparedCall
 from tftrace._replay.engine.run import RunInProgress
 from tftrace._replay.engine.scope import Scope
-from tftrace._witness.calls import Batch
+from tftrace._witness.calls import Batch, CallResult
 
 
 class Executor(Protocol):
@@ -58,6 +58,19 @@ class InterpretedGraph:
             run.results.add_outputs(functions.pack_outputs(self.graph.concrete, flat))
 
         return scope.run(work, RunOptions(self.log, self.noise))
+
+
+@dataclass(frozen=True)
+class RecordedCall:
+    """Runs nothing, and gives what the real call returned. It knows nothing of what that call wrote."""
+
+    result: CallResult
+
+    def run(self, scope: Scope) -> Outcome:
+        def work(run: RunInProgress) -> None:
+            run.results.add_outputs(self.result.returned)
+
+        return scope.run(work)
 
 
 @dataclass(frozen=True)

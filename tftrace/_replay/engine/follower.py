@@ -9,6 +9,7 @@ from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any, Callable, NoReturn, Optional, TypeVar
 
 from tftrace._compat import internals, replaying, tensors
+from tftrace._compat.aliases import Tensor
 from tftrace._replay.engine.journal import Journal
 from tftrace._replay.engine.stops import Stop
 from tftrace._state import impure, places, syntax
@@ -46,6 +47,8 @@ class PythonFollower:
         self.errors: dict[Line, BaseException] = {}
         # The lines that asked for a static shape with an unknown size in it.
         self.unknown_shapes: set[Line] = set()
+        # For each line of the user's, the last tensor of unknown rank whose shape was asked for under it.
+        self.unknown_ranks: dict[Line, Tensor] = {}
         # The globals that the code of each file ran with.
         self.namespaces: dict[str, dict[str, object]] = {}
         # The statements that AutoGraph turned into ops, because their condition or range is a tensor.
@@ -111,7 +114,10 @@ class PythonFollower:
         return self._on_event if owner is not Owner.KERAS or self._in_detail else None
 
     def _note_shape(self, frame: FrameType) -> None:
-        shape = tensors.static_shape(frame.f_locals[frame.f_code.co_varnames[0]])
+        tensor = frame.f_locals[frame.f_code.co_varnames[0]]
+        shape = tensors.static_shape(tensor)
+        if shape is None and (spot := places.user_spot(places.stack(frame))):
+            self.unknown_ranks[spot[:2]] = tensor
         if shape is None or None in shape:
             file, line, _ = next(places.stack(frame.f_back))
             self.unknown_shapes.add((file, line))

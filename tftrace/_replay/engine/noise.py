@@ -9,6 +9,7 @@ import tensorflow as tf
 from tftrace._compat import tensors
 from tftrace._compat.aliases import Tensor, TensorKey
 from tftrace._replay.engine.arrays import EPSILON
+from tftrace._replay.engine.kernels import TENSOR_FLOAT_EPSILON
 
 _ADDS = {"Add", "AddV2", "Sub", "BiasAdd"}
 _ELEMENTWISE = frozenset(
@@ -23,8 +24,11 @@ _SUMMING = (
     *("MatMul", "Conv", "Sum", "Mean", "Prod", "AddN", "Einsum", "Softmax", "BatchNorm", "AvgPool", "L2Loss"),
     *("BiasAddGrad", "Cum", "FFT", "Resize", "Matrix", "Cholesky", "Svd", "Qr", "Eig", "LRN", "CTC", "Norm"),
 )
+# Of those, the ones that a device may compute with TensorFloat-32.
+_MULTIPLYING = ("MatMul", "Conv", "Einsum")
 _STEPS = {"Floor", "Ceil", "Round", "Rint", "FloorDiv", "FloorMod", "Mod", "Sign"}
 _POOL = 1 << 18
+_LAST_BITS = 0xFFF
 
 Execute = Callable[[list[Tensor]], list[Tensor]]
 
@@ -35,15 +39,18 @@ class Noise:
     `in_additions` is off at first: `(x + 1e8) - 1e8` rewritten to `x` is a rewrite, not rounding.
     """
 
-    def __init__(self, seed: int, ulps: float, in_additions: bool) -> None:
+    def __init__(self, seed: int, ulps: float, in_additions: bool, coarse_products: bool) -> None:
         self._generator = np.random.default_rng(seed)
         self._pool = self._generator.uniform(-ulps, ulps, _POOL + 17).astype(np.float32)
-        self._in_additions = in_additions
+        self._in_additions, self._coarse_products = in_additions, coarse_products
         self._after_sum: set[TensorKey] = set()
         # Until a sum is met, a step such as floor sees exact values: a flip there is a visible change, not noise.
         self._exact: dict[TensorKey, Tensor] = {}
 
     def run(self, op_type: str, inputs: list[Tensor], execute: Execute) -> list[Tensor]:
+        if op_type == "AddN" and len(inputs) <= 2:
+            # Two terms can be added in one order only.
+            op_type = "AddV2"
         keys = list(map(tensors.key_of, inputs))
         sums = any(part in op_type for part in _SUMMING)
         if sums or not self._after_sum.isdisjoint(keys):
@@ -66,7 +73,11 @@ class Noise:
     def _disturbed(self, op_type: str, inputs: list[Tensor], execute: Execute, sums: bool) -> list[Tensor]:
         if sums:
             # Terms that cancel leave an error of their own size, not of the result's.
-            outputs = execute([self._shake(tensor) if index < 2 else tensor for index, tensor in enumerate(inputs)])
+            is_coarse = self._coarse_products and any(part in op_type for part in _MULTIPLYING)
+            # A convolution's gradient takes its two factors among its first three inputs.
+            factors = 3 if is_coarse else 2
+            least = TENSOR_FLOAT_EPSILON / 2 if is_coarse else 0.0
+            outputs = execute([*(self._shake(tensor, least=least) for tensor in inputs[:factors]), *inputs[factors:]])
             terms = [_terms(op_type, inputs, output) for output in outputs]
             return [self._shake(output, count) for output, count in zip(outputs, terms)]
         outputs = execute(inputs)
@@ -75,17 +86,22 @@ class Noise:
         # XLA keeps 16-bit intermediates in 32 bits.
         noisy_add = op_type in _ADDS and (self._in_additions or (narrow and not scalar_operand))
         gradient = op_type.endswith("Grad") and op_type[:-4] in _ELEMENTWISE
+        if op_type == "Mul" and all(map(_is_exact_product, outputs)):
+            return outputs
         if op_type in _ELEMENTWISE or gradient or noisy_add or (op_type == "Cast" and narrow):
             return list(map(self._shake, outputs))
         return outputs
 
-    def _shake(self, tensor: Tensor, terms: float = 1) -> Tensor:
+    def _shake(self, tensor: Tensor, terms: float = 1, least: float = 0.0) -> Tensor:
+        """`least` is the smallest relative disturbance for float32 values."""
         epsilon = EPSILON.get(tensor.dtype.name)
         if epsilon is None or not tensors.byte_size(tensor):
             return tensor
         array = tensors.host_view(tensor)
         # 16-bit sums are accumulated in 32 bits.
         size = max(epsilon, min(epsilon, EPSILON["float32"]) * math.sqrt(terms) / 4)
+        if tensor.dtype == tf.float32:
+            size = max(size, least)
         start = self._generator.integers(_POOL)
         factors = self._pool[start : start + array.size]
         if factors.size < array.size:
@@ -94,6 +110,11 @@ class Noise:
         with np.errstate(all="ignore"):
             shaken = (wide + wide * (factors.reshape(array.shape) * np.float32(size))).astype(array.dtype)
             return tf.constant(np.where(np.isfinite(shaken), shaken, array), tensor.dtype)
+
+
+def _is_exact_product(tensor: Tensor) -> bool:
+    """A float32 product whose last bits are all zero was not rounded, as that of small whole numbers is not."""
+    return tensor.dtype == tf.float32 and not (tensors.host_view(tensor).view(np.uint32) & _LAST_BITS).any()
 
 
 def _terms(op_type: str, inputs: list[Tensor], output: Tensor) -> float:

@@ -15,6 +15,7 @@ from tftrace._compat.replaying import OpCall
 from tftrace._graphs import library
 from tftrace._graphs.dataflow import Node
 from tftrace._graphs.eager_program import EagerOp, parse
+from tftrace._replay.engine import kernels
 from tftrace._replay.engine.draws import Draw, Reseeding, SharedDraws, form_of
 from tftrace._replay.engine.feed import Feed
 from tftrace._replay.engine.noise import Noise
@@ -109,7 +110,8 @@ class OpRunner:
         handles = [self._aliases.get(tensors.key_of(t), t) for t in op.inputs if t.dtype == tf.resource]
         try:
             outputs = self._dispatch(op, handles, origin)
-        except tf.errors.OpError:
+        except tf.errors.OpError as error:
+            kernels.stop_if_replays_own(error)
             self.failed = self._entry(op, [], origin)
             raise
         for output in outputs:
@@ -176,10 +178,10 @@ class OpRunner:
         if randomness is Randomness.KERNEL or op.type == "Timestamp":
             return self._shared_draws.draw(op, self._draw_counts)
         if op.type in PYTHON_CALLS:
-            return self._run_python_call(lambda: _execute(op, op.inputs))
+            return self._run_python_call(lambda: kernels.execute(op))
         if self._noise:
-            return self._noise.run(op.type, op.inputs, lambda given: _execute(op, given))
-        return _execute(op, op.inputs)
+            return self._noise.run(op.type, op.inputs, lambda given: kernels.execute(op._replace(inputs=given)))
+        return kernels.execute(op)
 
     def _before_write(self, op_type: str, handle: Handle) -> None:
         if self.owns(handle):
@@ -196,10 +198,6 @@ class OpRunner:
         seeds = int(given.get(SEED, 0)), int(given.get(OP_SEED, 0))
         form = op.type if is_dataset else form_of(op)
         self.draws.append(Draw(op, seeds, form, origin.path or (op.type, seeds), tuple(origin.stack()), is_dataset))
-
-
-def _execute(op: OpCall, inputs: list[Tensor]) -> list[Tensor]:
-    return internals.execute(op.type, inputs, op.attrs, op.output_count) or []
 
 
 def rerunnable(op: Node) -> Optional[EagerOp]:

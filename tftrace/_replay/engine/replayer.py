@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple, Optional
 
+import tensorflow as tf
+
 from tftrace._compat import functions, pipelines, tensors
 from tftrace._compat.aliases import ConcreteFunction, TensorKey
 from tftrace._graphs import library
@@ -40,6 +42,7 @@ class Replayer:
         self.ops_run = 0
         self._calls: dict[Witness, PreparedCall] = {}
         self._graphs: dict[PreparedCall, BoundGraph] = {}
+        self._unsteady: dict[PreparedCall, Optional[Reference]] = {}
         # Holds each trace, so that its id is not given to another.
         self._programs: dict[int, tuple[ConcreteFunction, Program]] = {}
 
@@ -67,7 +70,9 @@ class Replayer:
         roots = [call.function, getattr(call.function, "python_function", None), trace.instance]
         if trace.stage:
             roots.append(pipelines.user_function(trace.stage.function))
-        with Scope(self.sandbox, call.batches, call.draws, roots).entered(call.witness.variables or (), state) as scope:
+        scope = Scope(self.sandbox, call.batches, call.draws, roots)
+        device = tf.device(call.witness.device) if call.witness.device else contextlib.nullcontext()
+        with scope.entered(call.witness.variables or (), state), device:
             yield scope
 
     def run(self, call: PreparedCall, executor: Executor, changes: Iterable[Held] = ()) -> Outcome:
@@ -90,11 +95,23 @@ class Replayer:
         def run_with(noise: Noise) -> Outcome:
             return self.run(call, InterpretedGraph(graph or self.graph_of(call), noise=noise, pins=pins))
 
-        return Reference(interpreted, self.variable_names, run_with)
+        return Reference(interpreted, self.variable_names, run_with, self.sandbox.multiplies_coarsely)
 
-    def apart(self, first: Outcome, second: Outcome) -> list[Mismatch]:
-        """For two runs with the same kernels, and so the same rounding."""
-        return comparison.above_floor(comparison.mismatches(first, second, self.variable_names, effects=True))
+    def apart(self, call: PreparedCall, first: Outcome, second: Outcome) -> list[Mismatch]:
+        """For two runs with the same kernels. These round alike, unless a kernel does not repeat its own result."""
+        found = comparison.above_floor(comparison.mismatches(first, second, self.variable_names, effects=True))
+        unsteady = self._reference_if_unsteady(call) if found else None
+        return found if unsteady is None else unsteady.beyond_rounding(found)
+
+    def _reference_if_unsteady(self, call: PreparedCall) -> Optional[Reference]:
+        """Kernels that add with atomics do so in another order each time. Running the graph twice shows that."""
+        if call not in self._unsteady:
+            self._unsteady[call] = None
+            if self.trace.concrete is not None:
+                first, second = self.interpreted(call), self.interpreted(call)
+                if not first.stop and comparison.mismatches(first, second, {}):
+                    self._unsteady[call] = self.reference(call, first)
+        return self._unsteady[call]
 
     def graph_of(self, call: PreparedCall) -> BoundGraph:
         if call not in self._graphs:
@@ -113,7 +130,7 @@ class Replayer:
     def holds_any(self, call: PreparedCall, op_types: Container[str]) -> bool:
         return any(node.op in op_types for _, node in self.graph_of(call).program.source.nodes())
 
-    def retrace(self, call: PreparedCall) -> Retrace:
+    def retrace(self, call: PreparedCall, changes: Iterable[Held] = ()) -> Retrace:
         """Traces the Python again, outside the user's caches."""
 
         def trace() -> GraphCall:
@@ -124,7 +141,7 @@ class Replayer:
             args, kwargs = call.traced_signature()
             return call.graph_call(copy.get_concrete_function(*args, **kwargs))
 
-        with self.scope(call, self.state_before_tracing()) as scope:
+        with self.scope(call, [*self.state_before_tracing(), *changes]) as scope:
             tracing, graph = scope.trace(trace)
         return Retrace(tracing, None if graph is None else self._bound(graph))
 

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import functools
 import io
 import logging
 import os
@@ -18,6 +19,7 @@ from tftrace._compat.aliases import Arguments, Function, Nest, Tensor
 from tftrace._compat.patching import Args, Kwargs, Patches
 from tftrace._compat.replaying import OpCall
 from tftrace._interrupts import HeldInterrupt
+from tftrace._replay.engine import kernels
 from tftrace._replay.engine.stops import OutOfTime, Stop
 from tftrace._state import impure, places
 from tftrace._state.frames import is_replica_thread
@@ -61,6 +63,10 @@ class Sandbox:
         self._deadline = time.monotonic() + seconds
         self._thread = threading.get_ident()
         self._interrupt = HeldInterrupt(self._on_second_interrupt)
+
+    @functools.cached_property
+    def multiplies_coarsely(self) -> bool:
+        return kernels.multiplies_coarsely()
 
     def check(self) -> None:
         """Ctrl-C and the time budget take effect only here, never while state is being put back."""

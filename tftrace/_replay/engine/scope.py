@@ -8,6 +8,7 @@ from typing import Callable, Optional, TypeVar
 import numpy as np
 
 from tftrace._compat import functions, internals, keras, tensors
+from tftrace._replay.engine import kernels
 from tftrace._replay.engine.draws import SharedDraws
 from tftrace._replay.engine.feed import Feed
 from tftrace._replay.engine.follower import PythonFollower
@@ -76,7 +77,7 @@ class Scope:
         try:
             try:
                 with sandbox.hosting(run):
-                    work(run)
+                    _run_until_stopped(work, run)
             except Stop as raised:
                 stop = raised
             except Exception as raised:
@@ -98,6 +99,14 @@ class Scope:
         values: list[T] = []
         outcome = self.run(lambda run: values.append(run.python(work)), options)
         return outcome, values[0] if values else None
+
+
+def _run_until_stopped(work: Callable[[RunInProgress], None], run: RunInProgress) -> None:
+    try:
+        work(run)
+    except Exception as error:
+        kernels.stop_if_replays_own(error)
+        raise
 
 
 def _global_generators() -> list[object]:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tftrace._compat import tensors
 from tftrace._compat.aliases import Tensor, Variable
+from tftrace._replay.engine.kernels import TENSOR_FLOAT_EPSILON
 
 
 class Precision(NamedTuple):
@@ -19,6 +20,7 @@ class Precision(NamedTuple):
 
 
 PRECISIONS = {"float64": Precision(1e-6, 1e-3), "float32": Precision(3e-3, 3e-2)}
+_TENSOR_FLOAT = Precision(5e-2, 6e-2)
 
 
 class Slopes(NamedTuple):
@@ -33,12 +35,14 @@ def slope_mismatch(
     point: Tensor,
     weights: Optional[np.ndarray] = None,
     source: Union[Tensor, Variable, None] = None,
+    coarse_products: bool = False,
 ) -> Optional[Slopes]:
     """None unless the function is smooth at the point and its gradient is not its slope.
 
     `weights` say how much each element of the value counts. `source` is what to differentiate by, if not the point.
     """
-    step, tolerance = PRECISIONS[point.dtype.name]
+    is_coarse = coarse_products and point.dtype == tf.float32
+    step, tolerance = _TENSOR_FLOAT if is_coarse else PRECISIONS[point.dtype.name]
     generator = np.random.default_rng(0)
     with tf.GradientTape() as tape:
         tape.watch(point)
@@ -64,6 +68,9 @@ def slope_mismatch(
         measured, claimed = (left + right) / 2, np.sum(stated * direction)
         scale = max(np.sum(np.abs(stated * direction)), abs(measured))
         rounding = 8 * np.finfo(below.dtype).eps * np.sum(np.abs(middle * weights))
+        if is_coarse:
+            # These errors are independent, and so mostly cancel in the sum.
+            rounding += 8 * TENSOR_FLOAT_EPSILON * np.linalg.norm(middle * weights)
         # Unequal sides mean a kink.
         kink = 2 * abs(left - right)
         if measured and abs(measured - claimed) > tolerance * scale + kink + rounding:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Optional
 
+from tftrace._compat import op_traits
 from tftrace._compat.aliases import Tensor
 from tftrace._log.basis import Basis, Intervention
 from tftrace._log.causes import Cause, NotFinite
@@ -55,15 +56,27 @@ class CompiledRuns:
         xla: bool = True,
         passes_off: tuple[str, ...] = (),
         tripwires: frozenset[NodeId] = frozenset(),
+        swappable: bool = False,
+        really_draws: bool = False,
     ) -> Outcome:
+        """A copy that `really_draws` has no draws as constants, so only whether it raises can be compared."""
         graph, batches = self.replayer.graph_of(call), interpreted.ops.feed.served
-        key = id(graph.concrete), xla, passes_off, tripwires
+        key = id(graph.concrete), xla, passes_off, tripwires, swappable, really_draws
         elements = _elements_read(interpreted)
         if key not in self._copies or elements:
-            self._copies[key] = CompiledCopy(graph.program.source, self.pins, elements, xla, tripwires)
+            source, pins = graph.program.source, self.pins
+            if really_draws:
+                drawing = {(name, node.name) for name, node in source.nodes() if op_traits.draws_numbers(node.op)}
+                pins = {node: values for node, values in pins.items() if node not in drawing}
+            self._copies[key] = CompiledCopy(source, pins, elements, xla, tripwires, swappable)
         if self.replayer.trace.reads_iterator and not batches and not elements:
             raise Stop("no batch was read from its iterator")
-        return self.replayer.run(call, CompiledGraph(graph, self._copies[key], batches, config_without(passes_off)))
+        outcome = self.replayer.run(
+            call, CompiledGraph(graph, self._copies[key], batches, config_without(passes_off, xla))
+        )
+        if outcome.stop:
+            raise outcome.stop
+        return outcome
 
 
 def _elements_read(interpreted: Outcome) -> dict[NodeId, list[Batch]]:

@@ -50,18 +50,18 @@ def impure_calls(replayer: Replayer, reporter: Reporter, call: PreparedCall, fir
         return False
     item, *others = guilty
     if trace.is_reused or item.spot[:2] in trace.loops:
-        differences = shown(replayer.apart(first, replayer.interpreted(call)) or found)
+        differences = shown(replayer.apart(call, first, replayer.interpreted(call)) or found)
         related = [places.locate(other.spot) for other in others]
         _report(reporter, call, item.text, item.source, item.spot, related, differences)
     else:
         reason = f"{item.text} answers differently each time, so its one call cannot be compared"
-        reporter.leave_out(Obstacle.UNREPEATABLE, reason)
+        reporter.leave_out(Obstacle.UNREPEATABLE, reason, item.spot)
     return True
 
 
 def _at_a_later_time(replayer: Replayer, call: PreparedCall, first: Outcome) -> list[Mismatch]:
     with replayer.sandbox.clock_moved(_LATER_SECONDS):
-        return replayer.apart(replayer.eager(call), first)
+        return replayer.apart(call, replayer.eager(call), first)
 
 
 def _in_further_runs(replayer: Replayer, call: PreparedCall, first: Outcome, items: list[Impurity]) -> list[Mismatch]:
@@ -76,7 +76,7 @@ def _in_further_runs(replayer: Replayer, call: PreparedCall, first: Outcome, ite
                 for route in routes:
                     undo.enter_context(route.holding(route.save()))
                 outcome = EagerPython(call).run(scope)
-            if found := replayer.apart(outcome, first):
+            if found := replayer.apart(call, outcome, first):
                 return found
     return []
 
@@ -96,7 +96,7 @@ def unseen_impurity(mismatch: PythonMismatch) -> bool:
     if mismatch.retraced is None or mismatch.is_reproduced:
         return False
     with replayer.scope(call) as scope:
-        if not replayer.apart(EagerPython(call).run(scope), EagerPython(call).run(scope)):
+        if not replayer.apart(call, EagerPython(call).run(scope), EagerPython(call).run(scope)):
             return False
     if replayer.trace.calls == 1:
         reason = "its Python answers differently each time, so its one call cannot be compared"

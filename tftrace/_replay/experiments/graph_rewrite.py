@@ -2,10 +2,13 @@
 
 from typing import Callable
 
+from tftrace._compat import replaying
+from tftrace._graphs import library
 from tftrace._log import causes
-from tftrace._log.basis import Observation
-from tftrace._replay.engine.compiled_copy import EVERY_PASS, PASSES
+from tftrace._log.basis import Observation, Rule
+from tftrace._replay.engine.compiled_copy import EVERY_PASS, IMPLEMENTATION_SELECTOR, PASSES
 from tftrace._replay.experiments.compiler_mismatch import CompilerMismatch
+from tftrace._state import places
 
 
 def explain(mismatch: CompilerMismatch) -> bool:
@@ -20,6 +23,19 @@ def explain(mismatch: CompilerMismatch) -> bool:
     cause = causes.RewrittenValue(passes, call=call, ops=ops.types, special_input=ops.special_input)
     mismatch.report(cause, removed or Observation(), ops.location, ops.related)
     return True
+
+
+def swapped_function(mismatch: CompilerMismatch) -> None:
+    """Only a copy in which Grappler may exchange implementations gives what the real call gave."""
+    removed = mismatch.removed_by(xla=True)
+    source = mismatch.runs.replayer.graph_of(mismatch.call).program.source
+    calls = [
+        places.user_location(source.stack(function, node.name))
+        for function, node in source.nodes()
+        if any(replaying.implements_api(source.definition(ref.name)) for ref in library.callee_refs(node))
+    ]
+    cause = causes.RewrittenValue((IMPLEMENTATION_SELECTOR,), call=mismatch.call.witness.call, ops=("a function call",))
+    mismatch.report(cause, removed or Rule(), next(filter(None, calls), None), calls)
 
 
 def _guilty_passes(agrees_without: Callable[[tuple[str, ...]], bool]) -> tuple[str, ...]:

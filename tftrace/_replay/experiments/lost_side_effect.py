@@ -86,7 +86,7 @@ class _WriteExperiment:
             is_overwritten |= start != once
             if once != twice and (trace.is_reused or access.under):
                 cause = self._growing(start, once, twice)
-                self._report(cause, Observation(), call, access.under, self._replayer.apart(second, first))
+                self._report(cause, Observation(), call, access.under, self._replayer.apart(call, second, first))
                 return
         if self._is_under_condition and is_skipped_somewhere and access.changed:
             self._report(self._in_branch(), Observation(), calls[0], access.under)
@@ -114,7 +114,7 @@ class _WriteExperiment:
         """The graph acts for ever as the call that found the old value; eagerly only the first call does."""
         with self._replayer.scope(call, [(self._write.route, self._write.before)]) as scope:
             first, second = EagerPython(call).run(scope), EagerPython(call).run(scope)
-        return [] if first.error or first.stop else self._replayer.apart(second, first)
+        return [] if first.error or first.stop else self._replayer.apart(call, second, first)
 
     def _is_set_or_read_elsewhere(self) -> bool:
         """The reader may be another traced function, or may follow an eager call, which does store a real tensor."""

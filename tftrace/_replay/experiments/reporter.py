@@ -12,6 +12,8 @@ from tftrace._replay.engine import comparison
 from tftrace._replay.engine.comparison import Mismatch
 from tftrace._replay.engine.outcome import Outcome, Role
 from tftrace._replay.engine.prepared_call import PreparedCall
+from tftrace._state import places
+from tftrace._state.places import Spot
 from tftrace._witness.traces import TraceFacts
 
 _MOST_DIFFERENCES = 3
@@ -60,9 +62,10 @@ class Reporter:
         assert self._event is not None
         self._emit(Cleared(kind, self._event.id, subject))
 
-    def leave_out(self, obstacle: Obstacle, reason: str) -> None:
+    def leave_out(self, obstacle: Obstacle, reason: str, spot: Optional[Spot] = None) -> None:
         assert self._event is not None
-        self._emit(NotReplayed(self._event.function, reason, obstacle, self._event.id))
+        location = places.locate(spot) if spot else None
+        self._emit(NotReplayed(self._event.function, reason, obstacle, self._event.id, location))
 
 
 def shown(mismatches: Iterable[Mismatch]) -> list[Difference]:

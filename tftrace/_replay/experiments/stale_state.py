@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple, Optional
 
 from tftrace._log import causes
@@ -10,15 +10,16 @@ from tftrace._log.basis import Basis, Observation, Rule
 from tftrace._log.evidence import Obstacle
 from tftrace._log.kinds import Kind
 from tftrace._replay.engine.comparison import Mismatch
-from tftrace._replay.engine.executors import EagerPython
+from tftrace._replay.engine.executors import EagerPython, InterpretedGraph
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
+from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter, intervention, shown
 from tftrace._state import places
 from tftrace._state.guards import Moment
-from tftrace._witness.calls import Witness
+from tftrace._witness.calls import Held, Witness
 from tftrace._witness.traces import Read
 
 # After this long, the remaining moments of a history are sampled, not all tried.
@@ -44,8 +45,8 @@ class _Onset(NamedTuple):
     last_clean_call: Optional[int]
 
 
-def changed_reads(replayer: Replayer, reporter: Reporter) -> None:
-    search = _Search(replayer)
+def changed_reads(replayer: Replayer, reporter: Reporter, needs_a_graph: bool) -> None:
+    search = _Search(replayer, needs_a_graph)
     changed = _groups([read for read in replayer.trace.reads if read.history])
     # Those listed first are ruled out first, so one item is blamed and not the whole container that holds it.
     groups = sorted(changed, key=lambda group: not _contains(group, changed))
@@ -107,8 +108,8 @@ def _moments(groups: list[Group], call: int) -> dict[Read, Moment]:
 class _Search:
     """Tries the values that state took against the value that the trace read."""
 
-    def __init__(self, replayer: Replayer) -> None:
-        self._replayer = replayer
+    def __init__(self, replayer: Replayer, needs_a_graph: bool) -> None:
+        self._replayer, self._needs_a_graph = replayer, needs_a_graph
         self._as_traced: dict[Witness, Outcome] = {}
         # A run was stopped, or eager runs differ by themselves, so no change can be blamed or cleared.
         self.gave_up = False
@@ -140,16 +141,25 @@ class _Search:
                 return effect
         return None
 
+    def _run(self, call: PreparedCall, changes: Iterable[Held] = ()) -> Outcome:
+        """What the Python gives in this state. Where it cannot run eagerly, a new trace of it stands in."""
+        if not self._needs_a_graph:
+            return self._replayer.run(call, EagerPython(call), changes)
+        tracing, graph = self._replayer.retrace(call, changes)
+        if graph is None:
+            raise tracing.stop or Stop("it could not be traced again")
+        return self._replayer.run(call, InterpretedGraph(graph))
+
     def _effect_on(self, witness: Witness, groups: list[Group], call_number: int) -> Optional[_Effect]:
         replayer = self._replayer
         call = replayer.prepare(witness)
         if witness not in self._as_traced:
-            self._as_traced[witness] = replayer.eager(call)
+            self._as_traced[witness] = self._run(call)
         as_traced = self._as_traced[witness]
         changes = [(read.route, moment.value) for read, moment in _moments(groups, call_number).items()]
-        changed = replayer.run(call, EagerPython(call), changes)
-        found = replayer.apart(changed, as_traced)
-        if changed.stop or as_traced.stop or (found and replayer.apart(replayer.eager(call), as_traced)):
+        changed = self._run(call, changes)
+        found = replayer.apart(call, changed, as_traced)
+        if changed.stop or as_traced.stop or (found and replayer.apart(call, self._run(call), as_traced)):
             self.gave_up = True
             return None
         return _Effect(call, as_traced, changed, found) if found else None

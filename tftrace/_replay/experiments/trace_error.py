@@ -4,6 +4,8 @@ import functools
 from collections.abc import Iterator
 from typing import Optional
 
+from tftrace._compat import functions
+from tftrace._compat.aliases import Operation
 from tftrace._log import causes
 from tftrace._log.basis import Observation
 from tftrace._log.causes import Cause
@@ -12,6 +14,8 @@ from tftrace._log.kinds import Kind
 from tftrace._log.trace_problems import GRAPH_ONLY, TraceProblem
 from tftrace._replay.engine.comparison import error_text
 from tftrace._replay.engine.executors import EagerPython
+from tftrace._replay.engine.follower import PythonFollower
+from tftrace._replay.engine.lost_rank import op_that_lost_rank
 from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments.reporter import Reporter
@@ -49,12 +53,20 @@ def refused_call(replayer: Replayer, reporter: Reporter, recorded: Recorded) -> 
     if location and syntax.raises(location.file, location.line) and tracing.staged_at_raise:
         condition = places.locate(tracing.staged_at_raise[0])
         cause, related = causes.RaiseInBranch(location.source, condition.source), [condition]
+    elif failure.problem is TraceProblem.UNKNOWN_SIZE and (lost := _lost_rank(tracing, location)):
+        cause, related = causes.TraceFailed(rank_lost_by=lost.type), [location, trace.event.call_site]
+        location = places.user_location(functions.op_stack(lost)) or location
     else:
         container, stored_at = _leak(stores, staged) if is_leak else (None, None)
         cause = causes.TraceFailed(container)
         related = [stored_at, *map(places.locate, staged[-1:]), trace.event.call_site]
     step = call.witness.step
     reporter.report(cause, Observation(), location, related=related, step=step, made_up_input=call.is_made_up)
+
+
+def _lost_rank(tracing: PythonFollower, raised_at: Optional[Location]) -> Optional[Operation]:
+    tensor = None if raised_at is None else tracing.unknown_ranks.get((raised_at.file, raised_at.line))
+    return None if tensor is None else op_that_lost_rank(tensor)
 
 
 def _stores_of_tensors(failed: TraceFacts, recorded: Recorded) -> Iterator[Write]:

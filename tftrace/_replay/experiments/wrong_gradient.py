@@ -44,7 +44,7 @@ def in_call(replayer: Replayer, reporter: Reporter, call: PreparedCall, eager: O
     if eager.loss is None:
         return
     with replayer.scope(call) as scope:
-        found = _custom_gradients(scope, eager.custom_gradients.values())
+        found = _custom_gradients(replayer.sandbox, scope, eager.custom_gradients.values())
     if any(map(_computes_own_gradient, eager.ops.types)):
         found += fused_ops_in(replayer.eager(call, log=True))
     for cause, location in found:
@@ -53,20 +53,23 @@ def in_call(replayer: Replayer, reporter: Reporter, call: PreparedCall, eager: O
 
 def in_eager_code(sandbox: Sandbox, reporter: Reporter, recorded: Recorded) -> None:
     with Scope(sandbox).entered() as scope:
-        found = _custom_gradients(scope, recorded.custom_gradients)
+        found = _custom_gradients(sandbox, scope, recorded.custom_gradients)
     for step in recorded.first_eager_steps:
         found += _fused_ops(step.program, list(map(tensors.key_of, step.targets)))
     for cause, location in found:
         reporter.report(cause, Observation(), location)
 
 
-def _custom_gradients(scope: Scope, customs: Iterable[CustomGradient]) -> list[WrongGradient]:
-    return scope.evaluate(lambda: list(filter(None, map(_check_custom, customs))))[1] or []
+def _custom_gradients(sandbox: Sandbox, scope: Scope, customs: Iterable[CustomGradient]) -> list[WrongGradient]:
+    check = functools.partial(_check_custom, sandbox.multiplies_coarsely)
+    return scope.evaluate(lambda: list(filter(None, map(check, customs))))[1] or []
 
 
-def _check_custom(custom: CustomGradient) -> Optional[WrongGradient]:
+def _check_custom(coarse: bool, custom: CustomGradient) -> Optional[WrongGradient]:
     floats = [index for index, arg in enumerate(custom.args) if tensors.is_eager(arg) and arg.dtype.name in PRECISIONS]
-    checks = itertools.chain((_check_argument(custom, index) for index in floats), _check_variables(custom))
+    checks = itertools.chain(
+        (_check_argument(custom, index, coarse) for index in floats), _check_variables(custom, coarse)
+    )
     slopes = next(filter(None, checks), None)
     if slopes is None:
         return None
@@ -74,7 +77,7 @@ def _check_custom(custom: CustomGradient) -> Optional[WrongGradient]:
     return WrongGradient(cause, places.locate_code(custom.function.__code__))
 
 
-def _check_argument(custom: CustomGradient, index: int) -> Optional[Slopes]:
+def _check_argument(custom: CustomGradient, index: int, coarse: bool) -> Optional[Slopes]:
     function = tf.custom_gradient(custom.function)
 
     def value(args: Sequence[Nest], point: Tensor) -> Tensor:
@@ -82,7 +85,7 @@ def _check_argument(custom: CustomGradient, index: int) -> Optional[Slopes]:
 
     for args in ([_widened(arg) for arg in custom.args], custom.args):
         try:
-            return slope_mismatch(functools.partial(value, args), args[index])
+            return slope_mismatch(functools.partial(value, args), args[index], coarse_products=coarse)
         except (TypeError, ValueError, tf.errors.OpError):
             # It mixes its argument with float32 values of its own.
             continue
@@ -93,7 +96,7 @@ def _widened(value: Nest) -> Nest:
     return tf.cast(value, tf.float64) if tensors.is_eager(value) and value.dtype == tf.float32 else value
 
 
-def _check_variables(custom: CustomGradient) -> Iterator[Optional[Slopes]]:
+def _check_variables(custom: CustomGradient, coarse: bool) -> Iterator[Optional[Slopes]]:
     """A custom gradient also answers for the variables that its function reads."""
     function = tf.custom_gradient(custom.function)
 
@@ -106,7 +109,7 @@ def _check_variables(custom: CustomGradient) -> Iterator[Optional[Slopes]]:
     variables = [variable for variable in tape.watched_variables() if variable.dtype.name in PRECISIONS]
     for variable in variables[:_MOST_VARIABLES]:
         start = variable.read_value()
-        slopes = slope_mismatch(functools.partial(value, variable), start, source=variable)
+        slopes = slope_mismatch(functools.partial(value, variable), start, source=variable, coarse_products=coarse)
         variable.assign(start)
         yield slopes
 

@@ -1,0 +1,90 @@
+"""Holds a compiled copy of the real graph against the interpreted graph, and both against the recorded call."""
+
+from typing import Callable, NamedTuple
+
+from tftrace._log.evidence import Obstacle
+from tftrace._replay.engine import comparison
+from tftrace._replay.engine.comparison import Mismatch, Reference, error_text
+from tftrace._replay.engine.outcome import Outcome
+from tftrace._replay.engine.prepared_call import PreparedCall
+from tftrace._replay.engine.replayer import Replayer
+from tftrace._replay.engine.stops import Stop
+from tftrace._replay.experiments import control, graph_rewrite, pruned_op, unexplained, xla
+from tftrace._replay.experiments.compiler_mismatch import CompiledRuns, CompilerMismatch
+from tftrace._replay.experiments.reporter import Reporter
+
+# Tried in this order until one has explained the difference.
+_WHY_A_COMPILER_DIFFERS: tuple[Callable[[CompilerMismatch], bool], ...] = (
+    xla.explain,
+    pruned_op.skipped_error,
+    graph_rewrite.explain,
+    unexplained.in_compiler,
+)
+
+
+class Checked(NamedTuple):
+    """What the check of one call came to. For a difference, a cause or an obstacle has been reported."""
+
+    was_compiled: bool = True
+    differs: bool = False
+    # The differences that rounding explains.
+    rounding: tuple[Mismatch, ...] = ()
+
+
+class CompilerCheck:
+    """Lives for one explanation, and checks the witnesses of one trace."""
+
+    def __init__(self, replayer: Replayer, reporter: Reporter) -> None:
+        self._replayer, self._reporter = replayer, reporter
+        self._runs = CompiledRuns(replayer)
+
+    def check(self, call: PreparedCall, graph: Outcome) -> Checked:
+        try:
+            return self._check(call, graph)
+        except Stop as stop:
+            self._reporter.leave_out(Obstacle.NOT_COMPILED, f"Grappler and XLA were not checked: {stop.reason}")
+            return Checked(was_compiled=False)
+
+    def _check(self, call: PreparedCall, graph: Outcome) -> Checked:
+        replayer, runs, trace = self._replayer, self._runs, self._replayer.trace
+        pruned_op.skipped_python(runs, self._reporter, call, graph)
+        real = control.real_outcome(replayer, call, graph)
+        interpreted = runs.pinned(call, graph)
+        compiled = runs.run(call, interpreted)
+        every = comparison.mismatches(compiled, interpreted, replayer.variable_names)
+        if trace.scales_loss and any(mismatch.id in trace.loss_scales for mismatch in every):
+            raise Stop("rounding made a loss scale overflow in one mode only, which then skipped its update")
+        reference = replayer.reference(call, interpreted, runs.pins)
+        if compiled.error and not interpreted.error and call.witness.failure is None:
+            raise Stop(f"a copy of its graph {error_text(compiled.error)}, and the real call did not")
+        if call.witness.failure is not None and not compiled.error:
+            # A draw that is a constant can spare XLA the very thing that it failed on.
+            drawing = runs.run(call, interpreted, really_draws=True)
+            if type(drawing.error).__name__ == call.witness.failure.type:
+                compiled = drawing
+        if reference.mismatches(compiled):
+            if real is not None and interpreted is graph and reference.from_real(compiled, real):
+                return self._unfaithful()
+            mismatch = self._mismatch(call, reference, compiled)
+            any(experiment(mismatch) for experiment in _WHY_A_COMPILER_DIFFERS)
+            return Checked(differs=True)
+        if real is not None and replayer.reference(call, graph).from_real(graph, real):
+            return self._explain_real(call, reference, real) if interpreted is graph else self._unfaithful()
+        return Checked(rounding=tuple(every))
+
+    def _explain_real(self, call: PreparedCall, reference: Reference, real: Outcome) -> Checked:
+        """The copy agrees with the interpreter, and the real call with neither."""
+        swappable = self._runs.run(call, reference.outcome, swappable=True)
+        if reference.from_real(swappable, real) or not reference.mismatches(swappable):
+            return self._unfaithful()
+        graph_rewrite.swapped_function(self._mismatch(call, reference, swappable))
+        return Checked(differs=True)
+
+    def _mismatch(self, call: PreparedCall, reference: Reference, compiled: Outcome) -> CompilerMismatch:
+        found = [mismatch.swapped() for mismatch in reference.mismatches(compiled)]
+        return CompilerMismatch(self._runs, self._reporter, call, reference, compiled, found)
+
+    def _unfaithful(self) -> Checked:
+        reason = "a replay of its graph does not give what the recorded call returned, so it has lost something"
+        self._reporter.leave_out(Obstacle.UNFAITHFUL, reason)
+        return Checked(differs=True)

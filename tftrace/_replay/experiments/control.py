@@ -1,0 +1,38 @@
+"""Holds a replay against what the recorded call really did. A replay that cannot repeat that has lost something."""
+
+from typing import Optional
+
+from tftrace._compat import functions, op_traits
+from tftrace._compat.op_traits import Randomness
+from tftrace._replay.engine.executors import RecordedCall
+from tftrace._replay.engine.op_runner import OUTSIDE_EFFECTS, PYTHON_CALLS
+from tftrace._replay.engine.outcome import Outcome
+from tftrace._replay.engine.prepared_call import PreparedCall
+from tftrace._replay.engine.replayer import Replayer
+
+# Stateful ops whose names start so do the same in a replay as they did, given the witness.
+_RESTORED = (
+    *("ReadVariableOp", "Assign", "Resource", "Variable", "VarIsInitializedOp", "DisableCopyOnRead", "Rng"),
+    *("Iterator", "Optional", "Assert", "CheckNumerics", "Print"),
+)
+
+
+def real_outcome(replayer: Replayer, call: PreparedCall, interpreted: Outcome) -> Optional[Outcome]:
+    """None unless the witness holds what the call gave, and everything that this depended on."""
+    witness = call.witness
+    if witness.result is None or witness.variables is None or call.is_made_up or call.outer_tape is not None:
+        return None
+    uses_xla = replayer.uses_xla(call)
+    if not all(_repeats(op_type, uses_xla) for op_type in interpreted.ops.types):
+        return None
+    return replayer.run(call, RecordedCall(witness.result))
+
+
+def _repeats(op_type: str, uses_xla: bool) -> bool:
+    randomness = op_traits.randomness_of(op_type)
+    if randomness is not Randomness.NONE:
+        # XLA makes other numbers from the same seed.
+        return randomness is Randomness.INPUT and not uses_xla
+    if op_type in PYTHON_CALLS:
+        return False
+    return not functions.is_stateful(op_type) or op_type in OUTSIDE_EFFECTS or op_type.startswith(_RESTORED)
