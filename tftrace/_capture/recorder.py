@@ -25,7 +25,7 @@ from tftrace._capture.traced import Traced
 from tftrace._capture.tracing import TraceRecorder
 from tftrace._capture.updates import UpdateRecorder, UpdateSite
 from tftrace._capture.uses import UseRecorder
-from tftrace._capture.values import ValueRecorder, ValueTap
+from tftrace._capture.values import FunctionStart, ValueRecorder, ValueTap
 from tftrace._capture.witnesses import RunUpKeeper, Witnesses
 from tftrace._compat import check, internals, keras, training
 from tftrace._compat.aliases import Dataset, DatasetIterator, Layer
@@ -49,8 +49,9 @@ class Recorder:
         timeline = self.timeline = Timeline(options)
         sampler = self.sampler = Sampler(timeline)
         self.values = ValueRecorder(timeline, converted)
+        on_frame_start = self._on_frame_start if self.values.functions else None
         on_frame_end = self._on_frame_end if self.values.functions else None
-        self.traces = TraceRecorder(timeline, converted, self._on_traced, on_frame_end)
+        self.traces = TraceRecorder(timeline, converted, self._on_traced, on_frame_start, on_frame_end)
         self.eager_ops = EagerOps(timeline, on_early_op=self._patch_keras)
         self.state = StateWatcher(timeline)
         self.witnesses = Witnesses(timeline, self.traces.known)
@@ -61,7 +62,13 @@ class Recorder:
         self.updates = UpdateRecorder(timeline, self.eager_ops)
         probes = Probes(
             timeline,
-            {GradientTap: self.gradients, UpdateSite: self.updates, ValueTap: self.values, ForwardTap: self.comparison},
+            {
+                GradientTap: self.gradients,
+                UpdateSite: self.updates,
+                ValueTap: self.values,
+                FunctionStart: self.values,
+                ForwardTap: self.comparison,
+            },
         )
         self.tapping = Tapping(timeline, sampler, probes)
         uses = UseRecorder(sampler, self.state, self.witnesses)
@@ -206,6 +213,10 @@ class Recorder:
         self.witnesses.limit_traces()
         if traced.event.parent is None:
             self.comparison.layers.forget()
+
+    def _on_frame_start(self, frame: FrameType) -> None:
+        if self.patches.enabled:
+            self.values.on_frame_start(frame)
 
     def _on_frame_end(self, frame: FrameType) -> None:
         if self.patches.enabled:

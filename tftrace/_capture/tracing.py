@@ -55,7 +55,7 @@ class TraceRecorder:
     """Makes a `Traced` and a `Trace` event for each trace, and holds the traces by the id of their concrete function.
 
     `converted` is filled with the function behind each piece of AutoGraph's code. `on_traced` is told of each new
-    trace. `on_frame_end`, if given, is told of every frame of the user's that ends, in a trace or not.
+    trace. `on_frame_start` and `on_frame_end`, if given, are told of every frame of the user's, in a trace or not.
     """
 
     def __init__(
@@ -63,11 +63,13 @@ class TraceRecorder:
         timeline: Timeline,
         converted: dict[CodeType, FunctionType],
         on_traced: Callable[[Traced], None],
+        on_frame_start: Optional[Callable[[FrameType], None]],
         on_frame_end: Optional[Callable[[FrameType], None]],
     ) -> None:
         self._timeline = timeline
         self._converted = converted
         self._on_traced = on_traced
+        self._on_frame_start = on_frame_start
         self._on_frame_end = on_frame_end
         self.known: dict[int, Traced] = {}
         self.failed: list[Traced] = []
@@ -148,6 +150,8 @@ class TraceRecorder:
                 self._converted.clear()
 
     def _on_enter(self, frame: FrameType) -> None:
+        if self._on_frame_start:
+            self._timeline.safely(self._on_frame_start, frame)
         code = frame.f_code
         if code.co_varnames[:1] != ("self",) and places.owner_of(code.co_filename) is Owner.KERAS:
             return

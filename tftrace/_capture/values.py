@@ -1,6 +1,7 @@
 """Records watched tensors: by `watch`, and in the functions, layers and models given to `record`."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from types import CodeType, FrameType, FunctionType
 from typing import Callable, Optional, Union
 
@@ -29,6 +30,15 @@ class ValueTap:
     spec: Optional[tf.TypeSpec]
     # The value itself, where it is an eager tensor that the graph only captures.
     constant: tuple[Tensor, ...] = ()
+    # The watched function whose local it is. Such a value is taken only when the function ends.
+    local_of: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class FunctionStart:
+    """The receiver of a tap that takes no value, and marks where a watched function begins."""
+
+    name: str
 
 
 class ValueRecorder:
@@ -38,6 +48,8 @@ class ValueRecorder:
         self._timeline, self._converted = timeline, converted
         self.functions: dict[CodeType, str] = {}
         self.layers: dict[int, Layer] = {}
+        # The step in which each watched function last began.
+        self._began: dict[str, int] = {}
         self._roots = keras.layers_among(timeline.options.watch)
         self.names = [layer.name for layer in self._roots]
         self._find_layers()
@@ -56,18 +68,19 @@ class ValueRecorder:
         for name in self.names:
             self._timeline.emit(Watching(name))
 
-    def watch(self, name: str, value: Nest) -> None:
+    def watch(self, name: str, value: Nest, local_of: Optional[str] = None) -> None:
         if tf.nest.is_nested(value):
             for path, leaf in _with_paths(value):
-                self.watch(f"{name}.{path}", leaf)
+                self.watch(f"{name}.{path}", leaf, local_of)
             return
         variable = tensors.as_variable(value)
         if variable is not None:
-            self._take(ValueTap(name, None), [taps.current_value(variable)])
+            self._take(ValueTap(name, None, local_of=local_of), [taps.current_value(variable)])
         elif isinstance(value, _COMPOSITES):
-            self._take(ValueTap(name, tf.type_spec_from_value(value)), tf.nest.flatten(value, expand_composites=True))
+            tap = ValueTap(name, tf.type_spec_from_value(value), local_of=local_of)
+            self._take(tap, tf.nest.flatten(value, expand_composites=True))
         elif isinstance(value, tf.Tensor) and value.dtype not in (tf.resource, tf.variant):
-            self._take(ValueTap(name, None), [value])
+            self._take(ValueTap(name, None, local_of=local_of), [value])
         elif isinstance(value, (np.ndarray, np.generic, int, float)):
             self._emit(name, np.array(value), None)
 
@@ -76,22 +89,30 @@ class ValueRecorder:
             handlers.take(self._timeline, self, tap, [], parts)
         elif all(map(tensors.is_eager, parts)):
             # A constant that the graph captures.
-            handlers.take(self._timeline, self, ValueTap(tap.name, tap.spec, tuple(parts)), [], [])
+            handlers.take(self._timeline, self, replace(tap, constant=tuple(parts)), [], [])
         elif all(map(tensors.is_symbolic, parts)) and all(part.graph is parts[0].graph for part in parts):
             taps.place_tap(parts[0].graph, tap, [], parts)
         else:
             self._timeline.unchecked(f"watched value {tap.name}", "the graph does not use this variable at that point")
 
-    def on_frame_end(self, frame: FrameType) -> None:
+    def _source_code(self, frame: FrameType) -> CodeType:
         original = self._converted.get(frame.f_code)
-        code = original.__code__ if original else frame.f_code
+        return original.__code__ if original else frame.f_code
+
+    def on_frame_start(self, frame: FrameType) -> None:
+        name = self.functions.get(self._source_code(frame))
+        if name is not None:
+            handlers.take(self._timeline, self, FunctionStart(name), [], [])
+
+    def on_frame_end(self, frame: FrameType) -> None:
+        code = self._source_code(frame)
         name = self.functions.get(code)
         if name is None:
             return
         own = {*code.co_varnames, *code.co_cellvars}
         for local, value in list(frame.f_locals.items()):
             if local in own and (isinstance(value, (tf.Tensor, *_COMPOSITES)) or _is_tensor_structure(value)):
-                self.watch(f"{name}.{local}", value)
+                self.watch(f"{name}.{local}", value, local_of=name)
 
     def on_layer_call(self, wrapped: Callable[..., T], layer: Layer, args: Args, kwargs: Kwargs) -> T:
         outputs = wrapped(*args, **kwargs)
@@ -118,10 +139,20 @@ class ValueRecorder:
                 self.watch(name, source)
                 self.watch(f"{name}.gradient", gradient)
 
-    def wants_tensors(self, _: ValueTap) -> bool:
+    def wants_tensors(self, _: Union[ValueTap, FunctionStart]) -> bool:
         return True
 
-    def receive(self, tap: ValueTap, _: Optional[list[float]], opener: Opener, stamp: Optional[Stamp]) -> None:
+    def receive(
+        self, tap: Union[ValueTap, FunctionStart], _: Optional[list[float]], opener: Opener, stamp: Optional[Stamp]
+    ) -> None:
+        step = stamp.step if stamp else self._timeline.step
+        if isinstance(tap, FunctionStart):
+            self._began[tap.name] = step
+            return
+        if tap.local_of is not None and step > self._began.get(tap.local_of, step):
+            # The function's own update has ended the step that its locals belong to.
+            now = stamp or Stamp(step, self._timeline.thread.call, time.time())
+            stamp = now._replace(step=step - 1)
         parts = list(tap.constant) or opener()
         if not parts:
             self._timeline.unchecked(f"watched value {tap.name}", "some of its values could not leave the graph")

@@ -77,7 +77,8 @@ def output_names(node: NodeDef) -> list[str]:
 def reference(definition: FunctionDef, nodes: dict[str, NodeDef], graph: FuncGraph, tensor_name: str) -> str:
     """How a FunctionDef refers to a tensor of the graph that it was made from."""
     tensor = graph.get_tensor_by_name(tensor_name)
-    if tensor.op.type == "Placeholder":
+    # A small captured tensor is a Const in the graph, and yet an argument of its function.
+    if tensor.op.type == "Placeholder" or tensor.op.name not in nodes:
         index = next(index for index, given in enumerate(graph.inputs) if given is tensor)
         return definition.signature.input_arg[index].name
     return output_names(nodes[tensor.op.name])[tensor.value_index]
