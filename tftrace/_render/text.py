@@ -1,10 +1,16 @@
 """Small pieces of wording that every view shares."""
 
 import os
+import re
 import sys
 from typing import Optional
 
 from tftrace._log.events import Location, Shape
+
+# All that comes before a library's name in the path of one of its files. The log may be from another machine.
+_BEFORE_PACKAGE = re.compile(
+    r".*[/\\](?:site|dist)-packages[/\\]|.*[/\\](?=(?:tf_)?keras[/\\]src[/\\]|tensorflow[/\\]python[/\\])"
+)
 
 
 def printable(text: str) -> str:
@@ -35,9 +41,12 @@ def shape(sizes: Shape) -> str:
 
 
 def place(location: Optional[Location]) -> str:
-    """`file:line`, with the shortest name that finds the file from here."""
+    """`file:line`, with the shortest name that finds the file from here, or from its library's name on."""
     if location is None:
         return ""
+    install_folder = _BEFORE_PACKAGE.match(location.file)
+    if install_folder:
+        return f"{location.file[install_folder.end() :]}:{location.line}"
     return f"{_cell_name(location.file) or short_path(location.file)}:{location.line}"
 
 

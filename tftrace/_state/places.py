@@ -13,13 +13,13 @@ from typing import Optional
 
 from tftrace._log.events import Failure, Location
 from tftrace._log.trace_problems import problem_of
+from tftrace._state.installs import INSTALL_DIRS, package_of
 
 # File, line and function, before the source text is looked up.
 Spot = tuple[str, int, str]
 
 PACKAGE_DIR = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STDLIB_DIR = os.path.dirname(os.__file__) + os.sep
-_INSTALL_DIRS = ("site-packages", "dist-packages")
 _SCRIPTS_DIR = sysconfig.get_path("scripts") + os.sep
 KERAS_PACKAGES = {"keras", "tf_keras"}
 # Packages that TensorFlow itself runs on, and tools that host a user's program.
@@ -29,6 +29,8 @@ _PLUMBING = {
     *("_pytest", "pytest", "pluggy", "xdist", "execnet", "hypothesis", "coverage", "IPython", "ipykernel", "tornado"),
     *("traitlets", "ipykernel_launcher.py", "debugpy", "_distutils_hack", "pkg_resources", "setuptools"),
 }
+# The file name of code that was given as text: to `exec`, or to `python -c`.
+_FROM_TEXT = "<string>"
 _LONGEST_LINE = 300
 _LONGEST_MESSAGE = 4000
 
@@ -61,18 +63,16 @@ def owner_of(file: str) -> Owner:
         return Owner.GENERATED
     if file.startswith((PACKAGE_DIR, "<frozen", "<embedded", "<__array_function__", _SCRIPTS_DIR)):
         return Owner.PLUMBING
-    parts = file.replace("\\", "/").split("/")
-    for index in range(len(parts) - 2, -1, -1):
-        if parts[index] in _INSTALL_DIRS:
-            package = parts[index + 1]
-            if package in KERAS_PACKAGES:
-                return Owner.KERAS
-            return Owner.PLUMBING if package in _PLUMBING else Owner.LIBRARY
+    package = package_of(file)
+    if package in KERAS_PACKAGES:
+        return Owner.KERAS
+    if package is not None:
+        return Owner.PLUMBING if package in _PLUMBING else Owner.LIBRARY
     return Owner.PLUMBING if file.startswith(_STDLIB_DIR) or file.endswith(".pyx") else Owner.USER
 
 
 def is_stdlib(file: str) -> bool:
-    return file.startswith("<frozen") or (file.startswith(_STDLIB_DIR) and not any(d in file for d in _INSTALL_DIRS))
+    return file.startswith("<frozen") or (file.startswith(_STDLIB_DIR) and not any(d in file for d in INSTALL_DIRS))
 
 
 def is_tensorflow(file: str) -> bool:
@@ -129,17 +129,26 @@ def stack(frame: Optional[FrameType]) -> Iterator[Spot]:
 
 def user_spot(spots: Iterable[Spot]) -> Optional[Spot]:
     """The first of the user's lines, or failing that, of a library built on TensorFlow."""
-    fallback = None
+    fallback = made_method = None
     for spot in spots:
         owner = owner_of(spot[0])
-        if owner is Owner.USER:
-            return spot
+        if owner is Owner.USER and _may_be_made_method(spot):
+            made_method = made_method or spot
+        elif owner is Owner.USER:
+            # Where the program itself is text, its own methods look the same as the made ones.
+            return made_method if made_method and spot[0] == _FROM_TEXT else spot
         if spot[2] == "follow" and spot[0].startswith(PACKAGE_DIR):
             # A replay starts here. Beyond it lies only the line that asked for an explanation.
             break
         if owner is Owner.LIBRARY and fallback is None:
             fallback = spot
-    return fallback
+    return fallback or made_method
+
+
+def _may_be_made_method(spot: Spot) -> bool:
+    """dataclass and namedtuple write their methods with `exec`. A namedtuple's `__new__` is a lambda."""
+    file, _, function = spot
+    return file == _FROM_TEXT and (function.startswith("__") or function == "<lambda>")
 
 
 def user_location(spots: Iterable[Spot]) -> Optional[Location]:
