@@ -18,7 +18,10 @@ USES_PROFILER = _monitoring is None
 
 
 class FrameHook:
-    """Reports frames outside TensorFlow and the standard library. `on_leave` also gets what one returns."""
+    """Reports frames outside TensorFlow and the standard library.
+
+    `on_leave` also gets what a frame returns, which is None for one that raises.
+    """
 
     def __init__(self, on_enter: Callable[[FrameType], None], on_leave: Callable[[FrameType, object], None]) -> None:
         self._on_enter, self._on_leave = on_enter, on_leave
@@ -92,7 +95,8 @@ class FrameHook:
                 self._users -= 1
                 if not self._users and self._tool is not None:
                     _monitoring.set_events(self._tool, 0)
-                    for event in (_monitoring.events.PY_START, _monitoring.events.PY_RETURN):
+                    events = _monitoring.events
+                    for event in (events.PY_START, events.PY_RETURN, events.PY_UNWIND):
                         _monitoring.register_callback(self._tool, event, None)
                     _monitoring.free_tool_id(self._tool)
 
@@ -110,11 +114,17 @@ class FrameHook:
 
             return on_event
 
+        def on_unwind(code: CodeType, *_: object) -> None:
+            # Python does not allow this event to be disabled for one place.
+            if owner_of(code.co_filename) is not Owner.PLUMBING:
+                self._on_leave(sys._getframe(1), None)
+
         events = _monitoring.events
         _monitoring.use_tool_id(self._tool, "tftrace")
         _monitoring.register_callback(self._tool, events.PY_START, callback(self._on_enter))
         _monitoring.register_callback(self._tool, events.PY_RETURN, callback(self._on_leave))
-        _monitoring.set_events(self._tool, events.PY_START | events.PY_RETURN)
+        _monitoring.register_callback(self._tool, events.PY_UNWIND, on_unwind)
+        _monitoring.set_events(self._tool, events.PY_START | events.PY_RETURN | events.PY_UNWIND)
 
 
 def unprofiled(work: Callable[..., Result], *args: object) -> Result:
