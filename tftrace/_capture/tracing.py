@@ -214,6 +214,7 @@ class TraceRecorder:
             for_dataset=stage is not None,
             user_defined=owner in (Owner.USER, Owner.LIBRARY),
             for_user=owner in (Owner.USER, Owner.LIBRARY) or (owner is Owner.KERAS and stage is None) or wraps_an_op,
+            in_users_reach=Owner.USER in (owner, _direct_caller(spots)),
         )
         _describe_signature(event, function, signature, lineage)
         return TraceStart(event, function, instance, stage, replayable=event.for_user)
@@ -268,7 +269,7 @@ class TraceRecorder:
             self._timeline.emit(event)
         else:
             self._timeline.buffer.count_dropped("traces", 1, event)
-        if event.user_defined and event.changes:
+        if event.user_defined and event.in_users_reach and event.changes:
             siblings = sum(other.event.function_id == event.function_id for other in self.known.values())
             if siblings >= _SUSPECT_TRACES:
                 message = f"{event.function} is traced again whenever {event.changes[0].argument} changes"
@@ -289,6 +290,12 @@ def _runs_users_code(start: TraceStart, python: PythonFacts) -> bool:
     """A function that TensorFlow wrote is worth replaying too when it calls the user's code."""
     can_be_called = start.function is not None or start.stage is not None
     return start.replayable or (can_be_called and bool(python.user_files))
+
+
+def _direct_caller(spots: list[Spot]) -> Optional[Owner]:
+    """Whose code called into TensorFlow."""
+    owners = (places.owner_of(file) for file, _, _ in spots)
+    return next((owner for owner in owners if owner not in (Owner.PLUMBING, Owner.GENERATED)), None)
 
 
 def _keras_entry_point(spots: list[Spot]) -> Optional[str]:

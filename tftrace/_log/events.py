@@ -120,6 +120,8 @@ class Trace(Event):
     failure: Optional[Failure] = None
     # It runs the user's code or model. TensorFlow also traces functions of its own, as for making variables.
     for_user: bool = True
+    # The user wrote the function, or made this call of it, and so can change its signature or its arguments.
+    in_users_reach: bool = True
 
 
 class Call(Event):

@@ -33,7 +33,7 @@ def findings(run: Run) -> Iterator[Finding]:
     by_function: defaultdict[int, list[Trace]] = defaultdict(list)
     by_content: defaultdict[object, list[Trace]] = defaultdict(list)
     for trace in run.traces.values():
-        if run.calls[trace.id] and trace.observed and not trace.for_dataset:
+        if run.calls[trace.id] and trace.observed and trace.in_users_reach and not trace.for_dataset:
             by_function[trace.function_id].append(trace)
     for traces in by_function.values():
         if len(traces) >= _FEW:
