@@ -214,6 +214,10 @@ class EagerOps:
     def program_so_far(self) -> Optional[EagerProgram]:
         return EagerProgram(self._stretch().entries) if self.thread.open_tapes and self._fits else None
 
+    def untaped_ops(self) -> dataflow.Flow:
+        """The ops that this thread ran outside tapes since its last gradient, as far as they were noted."""
+        return dataflow.Flow([entry for entry in self._stretch().entries if isinstance(entry, dataflow.Node)])
+
     def on_custom_gradient(self, wrapped: Callable[..., T], _: object, args: Args, kwargs: Kwargs) -> T:
         if self.thread.open_tapes and len(self.custom_gradients) < _MOST_CUSTOM_GRADIENTS:
             self._timeline.safely(note_custom_gradient, self.custom_gradients, *args)

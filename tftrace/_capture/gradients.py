@@ -234,6 +234,8 @@ class GradientRecorder:
         for index, source in enumerate(call.site.sources):
             if source.missing:
                 cut = cuts.find_cut(flow, call.source_keys(index), targets, range(span.start, span.stop))
+                if cut.how == "unused" and not tf.executing_eagerly():
+                    cut = self._cut_before_trace(call.sources[index], flow, targets) or cut
                 op, location, in_library = "", None, False
                 if cut.node is not None:
                     op = cut.node.type if cut.how == "no-gradient" else ""
@@ -241,6 +243,22 @@ class GradientRecorder:
                 grouped[cut.how, op, location, in_library].append(source.name)
         for (how, op, location, in_library), names in grouped.items():
             self._timeline.emit(PathCut(call.site.id, tuple(names), how, op, location, in_library))
+
+    def _cut_before_trace(self, source: Differentiated, flow: Flow, targets: list[TensorKey]) -> Optional[cuts.Cut]:
+        """The eager op that read a variable, where the graph's loss uses only a captured result of that."""
+        variable = tensors.as_variable(source)
+        if variable is None:
+            return None
+        used = {key for node in flow.ancestors(targets, dataflow.carries_values) for key in node.inputs}
+        captured = [
+            tensors.key_of(functions.eager_original(outer))
+            for outer, inner in internals.default_graph().captures
+            if tensors.key_of(inner) in used
+        ]
+        handles = [tensors.key_of(part.handle) for part in tensors.components(variable)]
+        after_every_op = range(sys.maxsize, sys.maxsize)
+        cut = cuts.find_cut(self._eager_ops.untaped_ops(), handles, captured, after_every_op)
+        return cut if cut.how == "before-tape" else None
 
     def _keep_eager_step(self, call: GradientCall, non_finite: bool) -> None:
         first = call.site.location not in self.first_eager_steps and len(self.first_eager_steps) < _MOST_EAGER_STEPS

@@ -130,6 +130,8 @@ class _AccessFinder(ast.NodeVisitor):
         self._aliases: dict[str, Path] = {}
         # Locals that hold the result of a call: `log = logging.getLogger()`.
         self._results: dict[str, Path] = {}
+        # Former aliases that were computed from what they stood for: `h = self.h`, and then `h = cell(h)`.
+        self._built_from: dict[str, Path] = {}
         self._enclosing_callees: tuple[Path, ...] = ()
 
     def _add(self, path: Path, use: Use, line: int, arguments: tuple[Optional[Path], ...] = ()) -> None:
@@ -242,12 +244,22 @@ class _AccessFinder(ast.NodeVisitor):
             return
         self.visit(node.value)
         for target in node.targets:
-            builds_on_itself = any(self._path(part) == self._path(target) for part in ast.walk(node.value))
-            if builds_on_itself and self._path(target):
-                self._note(target, Use.MUTATE)
+            stored = self._path(target)
+            if stored and self._builds_on(node.value, stored):
+                if isinstance(target, ast.Name) and target.id in self._aliases:
+                    # Only the local changes here. The state does when the local is stored back.
+                    self._built_from[target.id] = stored
+                else:
+                    self._note(target, Use.MUTATE)
             self.visit(target)
             if isinstance(target, ast.Name) and (result := self._path(node.value, through_calls=True)):
                 self._results[target.id] = result
+
+    def _builds_on(self, value: ast.expr, path: Path) -> bool:
+        for part in ast.walk(value):
+            if self._path(part) == path or (isinstance(part, ast.Name) and self._built_from.get(part.id) == path):
+                return True
+        return False
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
         self.visit(node.value)

@@ -1,0 +1,49 @@
+import pytest
+from programs import X, assert_quiet, explained
+from stack import keras, line_of, loud, tf
+
+
+def assert_at(program, kind, text):
+    (finding,) = loud(explained(program, True))
+    assert (finding.kind, finding.location.line) == (kind, line_of(program, text))
+    assert_quiet(program, False)
+
+
+@pytest.mark.parametrize("size", [3, 300], ids=["captured as a constant", "captured as an input"])
+def test_a_weight_that_was_read_before_the_trace(size):
+    def program(faulty):
+        log_scale, bias = tf.Variable(tf.zeros(size), name="log_scale"), tf.Variable(0.0, name="bias")
+        optimizer = keras.optimizers.SGD(0.1)
+        scale = tf.exp(log_scale)
+
+        @tf.function
+        def step():
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(((scale if faulty else tf.math.exp(log_scale)) + bias) ** 2)
+            optimizer.apply_gradients(zip(tape.gradient(loss, [log_scale, bias]), [log_scale, bias]))
+
+        step()
+        step()
+
+    assert_at(program, "missing-gradient", "scale = tf.exp")
+
+
+def test_state_that_is_carried_in_a_local_and_stored_back():
+    def program(faulty):
+        memory = {"level": tf.zeros(3) if faulty else tf.Variable(tf.zeros(3))}
+
+        @tf.function
+        def smooth(x):
+            level = memory["level"]
+            for _ in range(2):
+                level = 0.5 * level + x
+            if faulty:
+                memory["level"] = level
+            return level
+
+        for _ in range(3):
+            result = smooth(X)
+            if not faulty:
+                memory["level"].assign(result)
+
+    assert_at(program, "lost-side-effect", 'memory["level"] = level')
