@@ -60,7 +60,10 @@ class GradientCall:
 
     def source_keys(self, index: int) -> list[TensorKey]:
         """The keys under which the flow knows a source."""
-        source = self.sources[index]
+        return self.keys_of(self.sources[index])
+
+    @staticmethod
+    def keys_of(source: Differentiated) -> list[TensorKey]:
         variable = tensors.as_variable(source)
         if variable is None:
             found = [source]

@@ -63,6 +63,7 @@ class Layer(Protocol):
 
     name: str
     weights: Sequence[tf.Variable]
+    trainable_weights: Sequence[tf.Variable]
 
     def _flatten_layers(self) -> Sequence["Layer"]: ...
 

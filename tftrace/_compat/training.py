@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import random
 import sys
 from collections.abc import Iterator
@@ -17,12 +18,16 @@ from tftrace._compat import functions, internals, keras, pipelines, tensors
 from tftrace._compat.aliases import ConcreteFunction, Dataset, FuncGraph, Layer, Tensor, Variable
 from tftrace._compat.patching import Args, Kwargs
 from tftrace._state.saved import describe
-from tftrace._state.slots import is_scalar
+from tftrace._state.slots import entries, is_a, is_scalar, unwrapped
 
 CONSTRUCTORS = ((dataset_ops.DatasetV2, "__init__"), (resource_variable_ops.ResourceVariable, "__init__"))
 _NOISE_LEVELS = ("rate", "dropout", "recurrent_dropout", "stddev", "_dropout")
 _NOT_SETTINGS = {"name", "built", "trainable", "supports_jit", "supports_masking", "autocast", "input_spec"}
 _FIT_ARGUMENTS = ("batch_size", "epochs", "shuffle", "steps_per_epoch", "validation_split", "initial_epoch")
+# TensorFlow's checkpoints keep their own lists of an object's attributes under such names.
+_CHECKPOINT_PREFIX = "_self_"
+_DEEPEST_CONTAINER = 2
+_MOST_ITEMS = 256
 
 
 def own_weights(layer: Layer) -> Iterator[tuple[Variable, bool]]:
@@ -31,6 +36,32 @@ def own_weights(layer: Layer) -> Iterator[tuple[Variable, bool]]:
     for prefix in ("_trainable", "_non_trainable"):
         for weight in attributes.get(f"{prefix}_variables") or attributes.get(f"{prefix}_weights") or ():
             yield weight, prefix == "_non_trainable"
+
+
+def trainable_weights(layer: Layer) -> list[Variable]:
+    """Empty for a model that Keras 2 has not built, whose weights it refuses to list."""
+    try:
+        return list(layer.trainable_weights)
+    except ValueError:
+        return []
+
+
+def raw_variables(layer: Layer) -> Iterator[tuple[str, Variable]]:
+    """Each tf.Variable that the layer holds, directly or in containers, and that is not among its own weights."""
+    own = {id(tensors.as_variable(weight)) for weight, _ in own_weights(layer)}
+    for name, value in list(vars(layer).items()):
+        if not name.startswith(_CHECKPOINT_PREFIX):
+            held = _variables_in(value, _DEEPEST_CONTAINER)
+            yield from ((name, variable) for variable in held if id(variable) not in own)
+
+
+def _variables_in(value: object, depth: int) -> Iterator[Variable]:
+    value = unwrapped(value)
+    if is_a(value, tf.Variable):
+        yield value
+    elif depth and is_a(value, (list, tuple, dict)):
+        for item in itertools.islice(entries(value), _MOST_ITEMS):
+            yield from _variables_in(item, depth - 1)
 
 
 def is_frozen(layer: Layer) -> bool:

@@ -49,6 +49,16 @@ def find_cut(flow: Flow, source: list[TensorKey], targets: list[TensorKey], tape
     return Cut("numpy", Node(TO_NUMPY, (), (), lambda: [spot]))
 
 
+def first_use_on_path(flow: Flow, source: list[TensorKey], targets: list[TensorKey], taped: range) -> Optional[Node]:
+    """The first op by which a gradient of the targets would reach the source. None if it would not."""
+
+    def passes(node: Node) -> bool:
+        return carries_values(node) and _obstacle(node, taped) is None
+
+    upstream = set(flow.ancestors(targets, passes))
+    return next((node for node in flow.descendants(source, passes) if node in upstream), None)
+
+
 def _numpy_call_between(ended: Node, resumed: Node) -> Optional[Spot]:
     """NumPy reads a tensor's memory directly, unseen, so this looks in the source before the loss's next op."""
     earlier = {(file, function): line for file, line, function in reversed(ended.stack())}

@@ -218,6 +218,20 @@ class PathCut(Event):
     in_library: bool = False
 
 
+class UntrackedVariable(Event):
+    """A trainable variable that a layer holds and Keras does not list. It fed a loss, and its value never changed."""
+
+    name: str
+    # As in `Source.variable`.
+    variable: int
+    # The gradient site whose target it fed.
+    site: int
+    # The trainable weights that Keras does list for the outermost layer or model that holds it.
+    listed: tuple[int, ...] = ()
+    created_at: Optional[Location] = None
+    used_at: Optional[Location] = None
+
+
 class OptimizerInfo(Struct, frozen=True):
     """What stays the same from step to step at one optimizer update."""
 

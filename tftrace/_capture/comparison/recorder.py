@@ -20,6 +20,7 @@ from tftrace._capture.sampling import Schedule
 from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._capture.traced import Traced
 from tftrace._capture.tracing import TraceRecorder
+from tftrace._capture.untracked import UntrackedVariables
 from tftrace._compat import functions, internals, tensors, training
 from tftrace._compat.aliases import Variable
 from tftrace._graphs import taps
@@ -56,6 +57,7 @@ class ComparisonRecorder:
         self.origins = Origins(timeline)
         self.layers = LayerCalls(timeline, eager_ops)
         self.feeds = Feeds(timeline, self.origins)
+        self._untracked = UntrackedVariables(timeline, self.origins)
         self._schedule = schedule
         self._by_signature: dict[object, Description] = {}
         self._by_trace: dict[int, list[Description]] = {}
@@ -69,6 +71,7 @@ class ComparisonRecorder:
         if not any(source.is_variable for source in gradient.site.sources):
             return
         calls = self.layers.under(gradient)
+        self._timeline.safely(self._untracked.on_gradient, gradient, calls)
         if tf.executing_eagerly():
             self._on_eager_gradient(gradient, calls)
             self._called_under_tape.clear()
@@ -134,6 +137,7 @@ class ComparisonRecorder:
             self._called_under_tape[traced] = None
 
     def _before_graph(self, traced: Traced) -> None:
+        self._untracked.note_first_values()
         if traced.event.id not in self._by_trace:
             graphs = Library(functions.atomic_of(traced.concrete)).graphs()
             placed = [tap.receiver for graph in graphs for tap in taps.taps_of(graph)]
@@ -212,5 +216,6 @@ class ComparisonRecorder:
 
     def stop(self) -> None:
         self.end_section()
+        self._untracked.stop()
         self._models.clear()
         self.layers.forget()

@@ -1,11 +1,12 @@
-"""missing-gradient: a source that the loss does not reach, in either mode."""
+"""missing-gradient: a source that the loss does not reach, or a variable that is never a source, in either mode."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from tftrace._explain.finding import NOTE, WARNING, Finding
 from tftrace._explain.run import Run
 from tftrace._explain.wording import listed, others, quoted
-from tftrace._log.events import Gradient, GradientSite, PathCut, Update
+from tftrace._log.events import Gradient, GradientSite, PathCut, UntrackedVariable, Update
 from tftrace._log.kinds import Kind
 
 _CUTS = {
@@ -60,6 +61,12 @@ def findings(run: Run) -> Iterator[Finding]:
             if names:
                 severity = NOTE if judge.is_harmless(site, cuts, cut, names) else WARNING
                 yield _finding(site, cut, names, severity, first_steps[site.id])
+    by_line: defaultdict[object, list[UntrackedVariable]] = defaultdict(list)
+    for event in run.of(UntrackedVariable):
+        if event.site in sites and judge.is_forgotten(event, sites[event.site]):
+            by_line[event.created_at or event.used_at].append(event)
+    for events in by_line.values():
+        yield _never_trained(events, sites[events[0].site], first_steps[events[0].site])
 
 
 class _Judge:
@@ -70,6 +77,16 @@ class _Judge:
         self._served = {source.variable for site in sites for source in site.sources if not source.missing} - {None}
         self._handed_over = {name for update in run.of(Update) for name in update.optimizer.without_gradient}
         self._has_updates = bool(run.of(Update))
+        self._updated_names = {name for update in run.of(Update) for name in update.optimizer.variables}
+
+    def is_forgotten(self, event: UntrackedVariable, site: GradientSite) -> bool:
+        """Whether all the rest of the variable's model is trained. Where only a part is, the user has chosen."""
+        sources = [source for other in self._sites for source in other.sources]
+        if any(source.variable == event.variable for source in sources):
+            return False
+        trained = {source.variable for source in sources if source.name in self._updated_names}
+        trained_here = {source.variable for source in site.sources} & trained
+        return trained.issuperset(event.listed) and not trained_here.isdisjoint(event.listed)
 
     def _served_elsewhere(self, site: GradientSite) -> set[str]:
         return {source.name for source in site.sources if source.variable in self._served}
@@ -109,5 +126,24 @@ def _finding(site: GradientSite, cut: PathCut, names: list[str], severity: str, 
         fix=fix.format(op=cut.op),
         location=location,
         related=others(location, site.tape, site.location),
+        step=step,
+    )
+
+
+def _never_trained(events: list[UntrackedVariable], site: GradientSite, step: int) -> Finding:
+    first = events[0]
+    names = listed(list(dict.fromkeys(event.name for event in events)))
+    location = first.created_at or first.used_at or site.location
+    return Finding(
+        kind=Kind.MISSING_GRADIENT.value,
+        severity=WARNING,
+        subject=names,
+        message=(
+            f"The loss depends on {names}, which is trainable and never trained: no gradient is taken for it, and its "
+            "value stayed the same. Keras does not list a tf.Variable that a layer holds among the trainable weights."
+        ),
+        fix="Make it with self.add_weight(...) or keras.Variable(...). If it should stay fixed, pass trainable=False.",
+        location=location,
+        related=others(location, first.used_at, site.location),
         step=step,
     )
