@@ -21,6 +21,9 @@ LOGGING_MODULES = ("logging", "absl.logging", "tensorflow.python.platform.tf_log
 # Where absl keeps the values of flags.
 FLAG_HOLDER, FLAG_HOLDER_VALUES, FLAG_HOLDER_NAME = "FlagHolder", "_flagvalues", "_name"
 FLAG_VALUES, FLAG_VALUES_TABLE, FLAG_VALUE = "FlagValues", "__flags", "_value"
+# The classes of tensors, and the attribute that holds a variable's name.
+EAGER_TENSOR, GRAPH_TENSORS = "EagerTensor", ("SymbolicTensor", "Tensor")
+VARIABLE_NAME, UNNAMED_VARIABLE = "_handle_name", "Variable:0"
 
 
 def is_unbuilt(attributes: dict[str, object]) -> bool:

@@ -1,13 +1,16 @@
 """A Python value as it was at one moment: to compare, to describe and to put back."""
 
+import contextlib
 import itertools
+import math
 import operator
 from collections import OrderedDict
-from collections.abc import Collection
-from typing import Any, Callable, Optional
+from collections.abc import Collection, Sequence
+from typing import Any, Callable, Optional, Protocol
 
 import numpy as np
 
+from tftrace._state import frameworks
 from tftrace._state.slots import (
     CONTAINERS,
     MISSING,
@@ -27,7 +30,24 @@ _DEEPEST = 4
 # What a check on every call looks at; the rest waits for a thorough one.
 _QUICK_ITEMS = 32
 _QUICK_ELEMENTS = 256
+_MOST_SHOWN_ELEMENTS = 4096
+_PLAIN_DTYPES = ("bool", "uint8", "int32", "int64", "float32", "float64")
 _BRACKETS = {dict: "{}", set: "{}", tuple: "()"}
+
+
+class _DType(Protocol):
+    """As much of a tf.DType as a description needs."""
+
+    name: str
+
+
+class _TensorLike(Protocol):
+    """As much of a tensor as a description needs: this package does not import TensorFlow."""
+
+    dtype: _DType
+    shape: Sequence[int]
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
 
 
 class Contents:
@@ -173,7 +193,7 @@ class Saved:
             array = np.ndarray.view(value, np.ndarray) if part is None or part.copy is None else part.copy
             if array.dtype == object:
                 return f"array of shape {array.shape}"
-            return "array " + " ".join(np.array2string(array, precision=4, threshold=6, edgeitems=2).split())
+            return f"array {_array_text(array)}"
         if is_a(value, (*CONTAINERS, tuple)):
             items = self._items(value)
             if items is None or not depth:
@@ -186,6 +206,8 @@ class Saved:
             brackets = _BRACKETS.get(base_type(value), "[]")
             return brackets[0] + ", ".join(shown) + brackets[1]
         attributes = attributes_of(value) or {}
+        if type(value).__module__.startswith("tensorflow.") and (text := _tensorflow_text(value, attributes)):
+            return text
         name = next((attributes[key] for key in ("_name_", "name", "_name") if type(attributes.get(key)) is str), None)
         if type(value).__name__ == "function":
             name = value.__name__
@@ -193,6 +215,27 @@ class Saved:
         if depth and not name and fields and len(attributes) <= 8:
             return f"{type(value).__name__}({', '.join(f'{key}={self._text(item, 0)}' for key, item in fields)})"
         return f"<{type(value).__name__} {name or hex(id(value))}>"
+
+
+def _array_text(array: np.ndarray) -> str:
+    return " ".join(np.array2string(array, precision=4, threshold=6, edgeitems=2).split())
+
+
+def _tensorflow_text(value: _TensorLike, attributes: dict[str, object]) -> Optional[str]:
+    """None for what is neither a tensor nor a named variable. Unnamed variables differ only in their addresses."""
+    name = attributes.get(frameworks.VARIABLE_NAME)
+    if type(name) is str and name != frameworks.UNNAMED_VARIABLE:
+        return f"variable {name.partition(':')[0]}"
+    kind = type(value).__name__
+    if kind in frameworks.GRAPH_TENSORS:
+        return f"symbolic {value.dtype.name} tensor of shape {value.shape}"
+    if kind != frameworks.EAGER_TENSOR:
+        return None
+    if math.prod(value.shape) <= _MOST_SHOWN_ELEMENTS and value.dtype.name in _PLAIN_DTYPES:
+        # The buffer is read directly, since `numpy()` would be recorded as the user's own conversion.
+        with contextlib.suppress(BufferError, ValueError):
+            return f"tensor {_array_text(np.asarray(memoryview(value)))}"
+    return f"{value.dtype.name} tensor of shape {value.shape}"
 
 
 def describe(value: object) -> str:
