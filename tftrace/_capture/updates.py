@@ -26,6 +26,8 @@ from tftrace._state import places
 
 _optimizer_ids = itertools.count()
 _PLAIN = {bool, int, float, str, type(None), np.float32, np.float64}
+# A schedule is worked out again for all of the first updates, and then eight times for each doubling.
+_DENSE_UPDATES = 128
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class UpdateSite:
     fixed_rate: Optional[float]
     # A weak reference to the optimizer's iteration variable.
     counter: Optional[Callable[[], Optional[Variable]]]
+    # A loss scaler computes the rate inside a branch. A tap there would make every call wait for the device.
+    schedule: Optional[Callable[[int], Tensor]] = None
 
 
 @dataclass
@@ -115,12 +119,15 @@ class UpdateRecorder:
         counter, rate = keras.iteration_variable(optimizer), keras.learning_rate(optimizer)
         iteration = None if counter is None else taps.current_value(counter)
         tapped_rate = taps.current_value(rate) if isinstance(rate, tf.Variable) else self._computed_rate()
+        if keras.sub_optimizers(optimizer):
+            rate = tapped_rate = None
         site = UpdateSite(
             info,
             iteration is not None,
             tapped_rate is not None,
             rate if isinstance(rate, float) else None,
             None if counter is None else weakref.ref(counter),
+            keras.pure_schedule(optimizer) if tapped_rate is None and optimizer is not outer else None,
         )
         numbers = [Number(Reduction.SUM, (value,)) for value in (iteration, tapped_rate) if value is not None]
         handlers.take(self._timeline, self, site, numbers, [], ends_step=True)
@@ -149,4 +156,20 @@ class UpdateRecorder:
     def receive(self, site: UpdateSite, numbers: Optional[list[float]], _: Opener, stamp: Optional[Stamp]) -> None:
         iteration = int(numbers[0]) if numbers and site.has_iteration else None
         rate = numbers[-1] if numbers and site.has_rate else site.fixed_rate
+        if site.schedule is not None and iteration and _is_sampled(iteration):
+            rate = self._timeline.safely(self._scheduled_rate, site.schedule, iteration - 1)
         self._timeline.emit(Update(site.optimizer, iteration, rate), stamp)
+
+    def _scheduled_rate(self, schedule: Callable[[int], Tensor], iteration: int) -> float:
+        """Updates that were put off may be read while the user's code is being traced, or is under a tape."""
+        ops_thread = self._eager_ops.thread
+        was_paused, ops_thread.paused = ops_thread.paused, True
+        try:
+            with tf.init_scope(), tf.device("CPU:0"):
+                return float(schedule(iteration))
+        finally:
+            ops_thread.paused = was_paused
+
+
+def _is_sampled(iteration: int) -> bool:
+    return iteration <= _DENSE_UPDATES or not iteration % (1 << iteration.bit_length() - 4)

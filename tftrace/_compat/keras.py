@@ -1,9 +1,10 @@
 """Keras 3, Keras 2 and tf-keras behind one face. Never imports Keras: it looks at what the user has imported."""
 
+import copy
 import random
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, Optional, Union, cast
+from typing import Any, Callable, Optional, Union, cast
 
 import tensorflow as tf
 
@@ -21,6 +22,7 @@ PACKAGES = ("keras", "tf_keras")
 _TARGETS = (
     ("update", "optimizers.base_optimizer", "BaseOptimizer", "apply"),
     ("update", "optimizers.loss_scale_optimizer", "LossScaleOptimizer", "apply"),
+    ("update", "optimizers.multi_optimizer", "MultiOptimizer", "apply"),
     ("update", "optimizers.optimizer", "_BaseOptimizer", "apply_gradients"),
     ("update", "optimizers.optimizer", "Optimizer", "apply_gradients"),
     ("update", "optimizers.legacy.optimizer_v2", "OptimizerV2", "apply_gradients"),
@@ -130,6 +132,11 @@ def inner_optimizer(optimizer: Optimizer) -> Optimizer:
     return vars(optimizer).get("inner_optimizer") or vars(optimizer).get("_optimizer") or optimizer
 
 
+def sub_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    """Those among which a MultiOptimizer shares out the variables. It has no rate of its own."""
+    return list(vars(optimizer).get("_inner_optimizers", ()))
+
+
 def hyperparameters(optimizer: Optimizer) -> dict[str, str]:
     """Settings held as Python values. `get_config` would run the user's code and read variables."""
     attributes = vars(optimizer)
@@ -145,7 +152,20 @@ def hyperparameters(optimizer: Optimizer) -> dict[str, str]:
     if any(base.__name__ == "LearningRateSchedule" for base in type(schedule).__mro__):
         parts = [f"{name}={describe(value)}" for name, value in vars(schedule).items() if is_scalar(value)]
         found["schedule"] = f"{type(schedule).__name__}({', '.join(parts)})"
+    for index, part in enumerate(sub_optimizers(optimizer)):
+        found[f"optimizers[{index}]"] = type(part).__name__
+        found.update({f"optimizers[{index}].{name}": text for name, text in hyperparameters(part).items()})
     return found
+
+
+def pure_schedule(optimizer: Optimizer) -> Optional[Callable[[int], Tensor]]:
+    """A copy of the optimizer's schedule, if that is one of Keras's own and depends on nothing but the iteration."""
+    attributes = vars(optimizer)
+    schedule = attributes.get("_learning_rate")
+    is_built_in = type(schedule).__module__.startswith(PACKAGES) and callable(schedule)
+    if not is_built_in or attributes.get("gradient_accumulation_steps"):
+        return None
+    return copy.deepcopy(schedule) if all(map(is_scalar, tf.nest.flatten(vars(schedule)))) else None
 
 
 def iteration_variable(optimizer: Optimizer) -> Optional[Variable]:
