@@ -1,4 +1,5 @@
 import pytest
+from plain_runs import differs_from_eager, differs_or_fails_in_one_mode
 from programs import X, assert_quiet, cases, explained, fit, small_model
 from stack import keras, np, tf
 
@@ -39,6 +40,7 @@ def deep_inside_a_loop_of_a_nested_function(faulty):
 
     for call in range(7):
         track(X if faulty and call == 5 else tf.abs(X))
+    return best
 
 
 test_graph_rewrite = cases(
@@ -52,6 +54,7 @@ test_graph_rewrite = cases(
         log_of_a_softmax_that_underflows: ["Softmax, Log"],
         deep_inside_a_loop_of_a_nested_function: ["Sqrt", "call 5"],
     },
+    differs_from_eager,
 )
 
 
@@ -108,6 +111,7 @@ test_xla = cases(
         numerics_check_dropped: ["CheckNumerics"],
         compiled_inside_a_plain_function: ["ArgMax"],
     },
+    differs_or_fails_in_one_mode,
 )
 
 
@@ -138,6 +142,7 @@ def python_call_marked_stateless(faulty):
         return x
 
     step(X)
+    return seen
 
 
 def unused_parse_in_a_pipeline(faulty):
@@ -145,7 +150,7 @@ def unused_parse_in_a_pipeline(faulty):
         tf.strings.to_number(text)  # here
         return tf.strings.length(text)
 
-    list(tf.data.Dataset.from_tensor_slices(["1", "x" if faulty else "2", "3"]).map(parse))
+    return list(tf.data.Dataset.from_tensor_slices(["1", "x" if faulty else "2", "3"]).map(parse))
 
 
 def tensor_array_write_thrown_away(faulty):
@@ -170,6 +175,7 @@ test_pruned_op = cases(
         unused_shape_check: ["EnsureShape"],
         python_call_marked_stateless: ["PyFunc"],
     },
+    differs_or_fails_in_one_mode,
 )
 
 
@@ -194,3 +200,4 @@ def test_an_error_of_one_part_in_ten_thousand_is_seen():
             return x * 1.0001 if tf.executing_eagerly() else x
 
     assert explained(lambda: fit(small_model(Drift()), optimizer="adam")).diverged
+    assert not np.array_equal(Drift()(X), tf.function(Drift())(X))

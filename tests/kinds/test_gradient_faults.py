@@ -1,6 +1,7 @@
 import gc
 
 import pytest
+from plain_runs import ends_non_finite, gets_a_none_gradient, has_a_wrong_gradient
 from programs import X, assert_found, assert_quiet, cases, explained, fit, regression_data, small_model
 from stack import keras, loud, np, tf
 
@@ -21,6 +22,13 @@ def descend(loss_of, mode, batches=(X, X), rate=0.01):
     step = MODES[mode](step)
     for batch in batches:
         step(batch)
+    return scale, shift
+
+
+def slope_is_wrong(loss_of, mode):
+    """Whether the gradient of the first step of `descend` is wrong."""
+    scale = tf.Variable([0.5, 0.4, 0.3])
+    return has_a_wrong_gradient(lambda: loss_of(X * scale, 0.1), scale, MODES[mode])
 
 
 def through_argmax(y, shift):
@@ -48,6 +56,16 @@ def forgotten_term(y, shift):
 )
 def test_missing_gradient(loss_of, word, mode):
     assert_found(explained(descend, loss_of, mode), "missing-gradient", "scale", word, confirmed=False)
+    assert gets_a_none_gradient(descend, loss_of, mode)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_a_smooth_loss_misses_no_gradient(mode):
+    def smooth(y, shift):
+        return tf.reduce_sum(tf.square(y)) * shift
+
+    assert_quiet(descend, smooth, mode)
+    assert not gets_a_none_gradient(descend, smooth, mode)
 
 
 def loss_finished_after_the_tape(faulty):
@@ -60,9 +78,9 @@ def loss_finished_after_the_tape(faulty):
 
 
 def input_not_watched(faulty):
-    with tf.GradientTape() as tape:  # here
+    with tf.GradientTape() as tape:  # also
         faulty or tape.watch(X)
-        score = tf.reduce_sum(tf.square(X))
+        score = tf.reduce_sum(tf.square(X))  # here
     tape.gradient(score, X)
 
 
@@ -113,6 +131,7 @@ test_cut_paths = cases(
         variable_replaced_by_a_tensor: ["watch"],
         layer_left_out_under_fit: ["Cast", "kernel"],
     },
+    gets_a_none_gradient,
     confirmed=False,
 )
 
@@ -159,6 +178,8 @@ def everything_masked(y, shift):
 def test_non_finite(loss_of, op, mode):
     batches = [X] * 70 + [X * 0, X, X]
     assert_found(explained(descend, loss_of, mode, batches, 1e-4), "non-finite", op, "step 70")
+    assert ends_non_finite(descend, loss_of, mode, [X, X * 0], 1e-4)
+    assert not ends_non_finite(descend, loss_of, mode, [X, X], 1e-4)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -168,19 +189,21 @@ def test_a_mask_of_minus_infinity_that_reaches_nothing_is_no_fault(mode):
 
 @pytest.mark.parametrize("steps_per_execution", [1, 3])
 def test_a_nan_in_the_data_under_fit(steps_per_execution):
-    def program():
+    def program(value):
         x, y = regression_data(rows=48)
-        x[35, 1] = np.nan
+        x[35, 1] = value
         model = small_model()
         model.compile("sgd", "mse", steps_per_execution=steps_per_execution)
         model.fit(x, y, batch_size=8, shuffle=False, verbose=0)  # here
+        return model
 
-    assert_found(explained(program), "non-finite", "comes in with the data", "step 4")
+    assert_found(explained(program, np.nan), "non-finite", "comes in with the data", "step 4")
+    assert ends_non_finite(program, np.nan) and not ends_non_finite(program, 0.0)
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_an_update_that_makes_the_nan(mode):
-    def program():
+    def program(middle):
         weight = tf.Variable([1.0, 1.0, 1.0], name="weight")
 
         def step(x):
@@ -190,13 +213,15 @@ def test_an_update_that_makes_the_nan(mode):
             weight.assign_sub(gradient / tf.abs(gradient))  # here
 
         step = MODES[mode](step)
-        for x in (X, X * [1, 0, 1], X):
+        for x in (X, X * [1, middle, 1], X):
             step(x)
+        return weight
 
     words = ["RealDiv", "step 0"] if mode == "graph" else ["already holds NaN"]
-    report = explained(program)
+    report = explained(program, 0)
     assert [finding.kind for finding in report.findings if finding.severity != "note"] == ["non-finite"]
     assert all(word in report.findings[0].message for word in words), str(report)
+    assert ends_non_finite(program, 0) and not ends_non_finite(program, 1)
 
 
 def test_a_weight_spoiled_where_no_gradient_follows():
@@ -209,26 +234,33 @@ def test_a_weight_spoiled_where_no_gradient_follows():
             centres.assign(divide(tf.reduce_sum(nearest * x[:, None], 0), tf.reduce_sum(nearest, 0)))  # here
 
         move(X * 3), move(X)
+        return centres
 
     assert_found(explained(program, tf.divide), "non-finite", "centres", "RealDiv")
     assert_quiet(program, tf.math.divide_no_nan)
+    assert ends_non_finite(program, tf.divide) and not ends_non_finite(program, tf.math.divide_no_nan)
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_a_custom_gradient_that_is_wrong_for_a_variable(mode):
-    def program(reduce):
+    def loss_and_weight(reduce):
         weight = tf.Variable(X)
 
         @tf.custom_gradient
         def scale(x):  # here
             return x * weight, lambda upstream, variables: (upstream * weight, [reduce(upstream * x, 0)])
 
-        def step(x):
+        return lambda: tf.reduce_sum(scale(tf.stack([X, X + 4])) ** 2), weight
+
+    def program(reduce):
+        loss_of, weight = loss_and_weight(reduce)
+
+        def step():
             with tf.GradientTape() as tape:
-                loss = tf.reduce_sum(scale(x) ** 2)
+                loss = loss_of()
             weight.assign_sub(0.01 * tape.gradient(loss, weight))
 
-        MODES[mode](step)(tf.stack([X, X + 4]))
+        MODES[mode](step)()
         trained.append((weight, weight.numpy().tolist()))
 
     trained = []
@@ -236,6 +268,8 @@ def test_a_custom_gradient_that_is_wrong_for_a_variable(mode):
     gc.collect()
     assert trained[0][0].numpy().tolist() == trained[0][1]
     assert_quiet(program, tf.reduce_sum)
+    assert has_a_wrong_gradient(*loss_and_weight(tf.reduce_mean), MODES[mode])
+    assert not has_a_wrong_gradient(*loss_and_weight(tf.reduce_sum), MODES[mode])
 
 
 def test_a_variable_filled_with_nan_on_purpose_is_no_fault():
@@ -254,14 +288,16 @@ def test_the_tape_inside_a_py_function_counts_only_where_it_is_cut(mode):
         def step():
             with tf.GradientTape() as tape:
                 loss = tf.py_function(square, [weight * 1, X[0]], tf.float32)
-            tape.gradient(loss, weight)
+            return tape.gradient(loss, weight)
 
-        MODES[mode](step)()
+        return MODES[mode](step)()
 
     assert_found(explained(program, True), "missing-gradient", "py_function", confirmed=False)
     with tftrace.record() as log:
         program(False)
     assert [gradient.norms for gradient in log.gradients] == [{"Variable": 4.0}]
+    # TensorFlow fills in a zero for the gradient that NumPy cut.
+    assert (float(program(True)), float(program(False))) == (0.0, 4.0)
 
 
 def test_a_gradient_passed_straight_through_a_clip_is_meant():
@@ -296,6 +332,7 @@ def test_a_custom_gradient_that_is_wrong_for_its_second_output():
 
     assert_found(explained(descend, loss_with(1.0), "graph"), "wrong-gradient", "both")
     assert_quiet(descend, loss_with(2.0), "graph")
+    assert slope_is_wrong(loss_with(1.0), "graph") and not slope_is_wrong(loss_with(2.0), "graph")
 
 
 def softplus_with(derivative):
@@ -310,6 +347,8 @@ def softplus_with(derivative):
 def test_wrong_custom_gradient(mode):
     assert_found(explained(descend, softplus_with(lambda x: 1 - tf.sigmoid(x)), mode), "wrong-gradient", "softplus")
     assert_quiet(descend, softplus_with(tf.sigmoid), mode)
+    assert slope_is_wrong(softplus_with(lambda x: 1 - tf.sigmoid(x)), mode)
+    assert not slope_is_wrong(softplus_with(tf.sigmoid), mode)
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
@@ -319,6 +358,7 @@ def test_labels_that_do_not_sum_to_one(mode):
 
     assert_found(explained(descend, loss_with([0.0, 0.2, 0.0]), mode), "wrong-gradient", "sum to 1")
     assert_quiet(descend, loss_with([0.1, 0.8, 0.1]), mode)
+    assert slope_is_wrong(loss_with([0.0, 0.2, 0.0]), mode) and not slope_is_wrong(loss_with([0.1, 0.8, 0.1]), mode)
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])

@@ -1,6 +1,7 @@
 import contextlib
 import functools
 
+from plain_runs import differs_from_eager, fails_only_as_a_graph
 from programs import X, assert_quiet, cases, explained, fit, regression_data, small_model
 from stack import keras, loud, np, tf
 
@@ -48,8 +49,8 @@ def unknown_batch_size_in_one_line(faulty):
 def result_equal_to_another_value_of_the_run(faulty):
     @tf.function(input_signature=[tf.TensorSpec([None])])
     def mean(x):
-        count = (x.shape[0] or 1) if faulty else tf.cast(tf.size(x), tf.float32)  # here
-        return tf.reduce_sum(x) / count
+        count = (x.shape[0] or 1) if faulty else tf.cast(tf.size(x), tf.float32)  # also
+        return tf.reduce_sum(x) / count  # here
 
     mean(tf.ones(2))
 
@@ -73,7 +74,7 @@ def eager_only_branch_in_a_layer(faulty):
                 return tf.clip_by_value(x, -0.1, 0.1) if faulty else tf.identity(x)
             return x
 
-    fit(small_model(Clip()))
+    return fit(small_model(Clip()))
 
 
 def formatted_tensor(faulty):
@@ -106,7 +107,7 @@ def end_of_data_caught_inside(faulty):
         except StopIteration:
             return tf.constant(-1, tf.int64)
 
-    with contextlib.suppress(tf.errors.OutOfRangeError):
+    with contextlib.suppress(tf.errors.OutOfRangeError, StopIteration):
         for _ in range(41):
             take()
 
@@ -125,6 +126,7 @@ test_mode_dependent_path = cases(
         formatted_tensor: ["step {n}"],
         unknown_rank: ["rank"],
     },
+    differs_from_eager,
 )
 
 
@@ -179,15 +181,16 @@ def flag_set_in_a_branch_not_taken(faulty):
         return x
 
     step(X)
+    return monitor.stop
 
 
 def raise_in_a_helper_under_a_tensor_condition(faulty):
     def reject():
-        raise ValueError("bad batch")
+        raise ValueError("bad batch")  # here
 
     @tf.function
     def step(x):
-        if tf.reduce_any(tf.math.is_nan(x)) if faulty else x.shape[0] == 0:  # here
+        if tf.reduce_any(tf.math.is_nan(x)) if faulty else x.shape[0] == 0:  # also
             reject()
         return x
 
@@ -209,6 +212,7 @@ def momentum_moves_an_unused_head(faulty):
 
     for go_left in (True, False, True):
         step(tf.constant(go_left) if faulty else go_left)
+    return heads
 
 
 def written_in_a_branch_of_tf_cond(faulty):
@@ -239,6 +243,8 @@ test_control_flow = cases(
         raise_in_a_helper_under_a_tensor_condition: ["bad batch"],
         momentum_moves_an_unused_head: ["None"],
     },
+    differs_from_eager,
+    checked_by={raise_in_a_helper_under_a_tensor_condition: fails_only_as_a_graph},
 )
 
 
@@ -362,6 +368,7 @@ test_trace_error = cases(
         recursion_ended_by_a_tensor: ["never ends"],
         tensor_in_an_lru_cache: ["the cache of window"],
     },
+    fails_only_as_a_graph,
 )
 
 
@@ -371,7 +378,7 @@ def test_an_error_that_eager_code_raises_too_is_no_divergence():
 
 
 def test_code_that_only_a_graph_can_run_is_unchecked_and_no_divergence():
-    report = assert_quiet(lambda: tf.function(lambda x: tf.gradients(x * x, x))(X))
+    report = assert_quiet(lambda: tf.function(lambda x: tf.gradients(x * x, x))(X), verdict="inconclusive")
     assert any("cannot run eagerly" in gap.reason for gap in report.unchecked)
 
 

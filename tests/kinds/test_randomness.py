@@ -1,6 +1,7 @@
 import pytest
+from plain_runs import repeats_differ_from_eager
 from programs import X, assert_quiet, cases, fit, regression_data, small_model
-from stack import keras, np, tf
+from stack import keras, tf
 
 
 @pytest.fixture(autouse=True)
@@ -17,8 +18,7 @@ def two_masks_with_one_seed(faulty):
         second = tf.nn.dropout(x, 0.5, seed=4 if faulty else 5)  # here
         return first, second
 
-    first, second = views(tf.ones(64))
-    assert np.array_equal(first, second) == faulty
+    return views(tf.ones(64))
 
 
 def one_function_called_twice_in_another(faulty):
@@ -28,28 +28,27 @@ def one_function_called_twice_in_another(faulty):
         return tf.random.normal([8])  # here
 
     inner = tf.function(noise) if faulty else noise
-    first, second = tf.function(lambda: (inner(), inner()))()
-    assert np.array_equal(first, second) == faulty
+    return tf.function(lambda: (inner(), inner()))()
 
 
 def reseeded_for_each_episode(faulty):
-    act = tf.function(lambda x: tf.random.categorical(x[None], 20))  # here
+    act = tf.function(lambda x: tf.random.categorical(x[None], 20))  # also
     drawn = []
     for episode in range(3):
-        tf.random.set_seed(episode if faulty else 7)
+        tf.random.set_seed(episode if faulty else 7)  # here
         drawn.append(act(X))
-    assert np.array_equal(drawn[1], drawn[2])
+    return drawn
 
 
 def seeded_after_tracing(faulty):
-    sample = tf.function(lambda: tf.random.uniform([4]))  # here
+    sample = tf.function(lambda: tf.random.uniform([4]))  # also
     if faulty:
         sample()
     drawn = []
     for _ in range(2):
-        tf.random.set_seed(5)
+        tf.random.set_seed(5)  # here
         drawn.append(sample())
-    assert np.array_equal(*drawn) != faulty
+    return drawn
 
 
 def shuffled_inside_the_function(faulty):
@@ -64,49 +63,45 @@ def shuffled_inside_the_function(faulty):
             code = (code * 31 + number) % 1_000_003
         return code
 
-    assert (len({int(epoch()) for _ in range(3)}) == 1) == faulty
+    return [int(epoch()) for _ in range(3)]
 
 
 def augmentation_repeats_each_epoch(faulty):
     tf.random.set_seed(3)
     generator = tf.random.Generator.from_seed(3)
     data = tf.data.Dataset.range(4).map(lambda _: tf.random.uniform(()) if faulty else generator.uniform(()))  # here
-    epochs = [list(map(float, data)) for _ in range(2)]
-    assert (epochs[0] == epochs[1]) == faulty
+    return [list(map(float, data)) for _ in range(2)]
 
 
 def retraced_and_so_restarted(faulty):
     tf.random.set_seed(4)
     sample = tf.function(lambda epoch: tf.random.normal([4]))  # here
-    drawn = [sample(epoch if faulty else tf.constant(epoch)) for epoch in range(3)]
-    assert np.array_equal(drawn[0], drawn[2]) == faulty
+    return [sample(epoch if faulty else tf.constant(epoch)) for epoch in range(3)]
 
 
 def reseeded_under_xla(faulty):
-    sample = tf.function(lambda: tf.random.normal([4]), jit_compile=faulty)  # here
+    sample = tf.function(lambda: tf.random.normal([4]), jit_compile=faulty)  # also
     drawn = []
     for _ in range(2):
-        tf.random.set_seed(5)
+        tf.random.set_seed(5)  # here
         drawn.append(sample())
-    assert np.array_equal(*drawn) != faulty
+    return drawn
 
 
-PROGRAMS = {
-    reseeded_under_xla: ["XLA"],
-    two_masks_with_one_seed: ["same seeds"],
-    one_function_called_twice_in_another: ["same seeds"],
-    reseeded_for_each_episode: ["set_seed"],
-    seeded_after_tracing: ["before any seed"],
-    shuffled_inside_the_function: ["every pass"],
-    augmentation_repeats_each_epoch: ["every pass"],
-    retraced_and_so_restarted: ["same seeds"],
-}
-test_random_seed = cases("random-seed", PROGRAMS)
-
-
-@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
-def test_the_draws_really_repeat_as_each_program_says(program):
-    program(True)
+test_random_seed = cases(
+    "random-seed",
+    {
+        reseeded_under_xla: ["XLA"],
+        two_masks_with_one_seed: ["same seeds"],
+        one_function_called_twice_in_another: ["same seeds"],
+        reseeded_for_each_episode: ["set_seed"],
+        seeded_after_tracing: ["before any seed"],
+        shuffled_inside_the_function: ["every pass"],
+        augmentation_repeats_each_epoch: ["every pass"],
+        retraced_and_so_restarted: ["same seeds"],
+    },
+    repeats_differ_from_eager,
+)
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])

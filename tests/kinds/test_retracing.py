@@ -1,3 +1,4 @@
+from plain_runs import is_traced_again_and_again
 from programs import X, assert_quiet, cases, fit, small_model
 from stack import tf
 
@@ -45,6 +46,7 @@ test_retracing = cases(
         new_lambda_each_time: ["function", "object"],
         function_made_in_the_loop: ["new tf.function"],
     },
+    is_traced_again_and_again,
     confirmed=False,
 )
 

@@ -6,6 +6,7 @@ import random
 import sys
 import time
 
+from plain_runs import differs_from_eager, repeats_differ_from_eager, repeats_differ_over_hours
 from programs import X, assert_found, assert_quiet, cases, explained, fit, regression_data, small_model
 from stack import keras, np, tf
 
@@ -21,7 +22,9 @@ def coin_flip(faulty):
         flip = random.random() < 0.5 if faulty else tf.random.uniform(()) < 0.5  # here
         return -x if flip else x
 
-    _three_calls(augment)
+    # Enough calls that both sides of the coin show.
+    for _ in range(30):
+        augment(X)
 
 
 def own_generator_in_a_layer(faulty):
@@ -31,7 +34,8 @@ def own_generator_in_a_layer(faulty):
         def call(self, x):
             return x + (float(self.generator.normal()) if faulty else tf.random.normal(()))  # here
 
-    fit(small_model(Jitter()))
+    # The weights stay as they are, so only the jitter can move the loss from one epoch to the next.
+    return fit(small_model(Jitter()), optimizer=keras.optimizers.SGD(0.0)).history.history["loss"]
 
 
 def mixup_in_a_pipeline(faulty):
@@ -43,7 +47,7 @@ def mixup_in_a_pipeline(faulty):
         )  # here
         return x * share, y
 
-    list(tf.data.Dataset.from_tensor_slices(regression_data()).batch(8).map(mix))
+    return [x for x, _ in tf.data.Dataset.from_tensors(regression_data()).repeat(3).map(mix)]
 
 
 def unseeded_local_generator(faulty):
@@ -56,7 +60,7 @@ def unseeded_local_generator(faulty):
 
 
 def wall_clock_in_float32(faulty):
-    _three_calls(tf.function(lambda x: x + (time.time() if faulty else tf.cast(tf.timestamp(), tf.float32))))  # here
+    _three_calls(tf.function(lambda x: x + time.time() if faulty else tf.timestamp()))  # here
 
 
 def date_stamp(faulty):
@@ -123,22 +127,22 @@ def replay_buffer_sample(faulty):
 def draw_in_a_tensor_loop_of_one_call(faulty):
     @tf.function
     def walk(x):
-        for _ in tf.range(5):
-            x += tf.random.uniform(()) if not faulty else np.random.rand()  # here
+        for index in tf.range(5):
+            x += tf.one_hot(index, 5) * (tf.random.uniform(()) if not faulty else np.random.rand())  # here
         return x
 
-    walk(X)
+    return list(walk(tf.zeros(5)))
 
 
 def draw_in_a_dataset_loop_of_one_call(faulty):
     @tf.function
     def epoch(data):
-        total = 0.0
+        total = tf.zeros(3)
         for x in data:
             total += x * (tf.random.uniform(()) if not faulty else np.random.rand())  # here
         return total
 
-    epoch(tf.data.Dataset.from_tensor_slices(X))
+    return list(epoch(tf.data.Dataset.from_tensor_slices(tf.eye(3))))
 
 
 def iterator_in_a_tensor_loop_of_one_call(faulty):
@@ -156,9 +160,12 @@ def iterator_in_a_tensor_loop_of_one_call(faulty):
     walk(X)
 
 
-def rare_exploration(faulty):
+def rare_exploration(faulty, calls=40):
+    # The first draw below 0.03 is the 36th.
     chance = random.Random(0)
-    _three_calls(tf.function(lambda x: -x if faulty and chance.random() < 0.03 else x))  # here
+    act = tf.function(lambda x: -x if faulty and chance.random() < 0.03 else x)  # here
+    for _ in range(calls):
+        act(X)
 
 
 test_frozen_value = cases(
@@ -179,13 +186,25 @@ test_frozen_value = cases(
         generator_in_a_for_loop: ["batches"],
         replay_buffer_sample: ["random.sample"],
     },
+    repeats_differ_from_eager,
+    checked_by={
+        wall_clock_in_float32: repeats_differ_over_hours,
+        iterator_in_a_tensor_loop_of_one_call: differs_from_eager,
+    },
 )
+
+
+def test_a_rare_draw_is_found_before_it_first_matters():
+    assert not differs_from_eager(rare_exploration, True, 3)
+    assert_found(explained(rare_exploration, True, 3), "frozen-value", "chance.random")
+
 
 CALLS = 0
 
 
 def global_counter(faulty):
-    seen = tf.Variable(0)
+    global CALLS
+    CALLS, seen = 0, tf.Variable(0)
 
     @tf.function
     def step(x):
@@ -196,6 +215,7 @@ def global_counter(faulty):
         return x
 
     _three_calls(step)
+    return CALLS, seen
 
 
 def history_of_losses(faulty):
@@ -211,6 +231,7 @@ def history_of_losses(faulty):
         return loss
 
     _three_calls(step)
+    return history
 
 
 def state_carried_in_an_attribute(faulty):
@@ -259,6 +280,7 @@ def counter_object_through_a_helper(faulty):
         return x
 
     _three_calls(step)
+    return counts["steps"]
 
 
 def array_accumulator(faulty):
@@ -272,6 +294,7 @@ def array_accumulator(faulty):
         return x + float(target[1])
 
     _three_calls(step)
+    return totals
 
 
 def metric_with_python_state(faulty):
@@ -283,22 +306,29 @@ def metric_with_python_state(faulty):
                 self.batches += 1  # here
             super().update_state(prediction)
 
-    fit(small_model(), metrics=[Seen()])
+    seen = Seen()
+    fit(small_model(), metrics=[seen])
+    return seen.batches
 
 
 def last_value_read_outside(faulty):
     class Probe:
         @tf.function
         def step(self, x):
-            self.last_total = tf.reduce_sum(x)  # here
-            return self.last_total
+            if faulty:
+                self.last_total = tf.reduce_sum(x)  # here
+            else:
+                self.last_total.assign(tf.reduce_sum(x))
+            return self.last_total + 0
 
     def report(probe):
-        return tf.is_tensor(probe.last_total)
+        return probe.last_total
 
     probe = Probe()
-    _three_calls(probe.step if faulty else tf.function(tf.reduce_sum))
-    faulty and report(probe)
+    if not faulty:
+        probe.last_total = tf.Variable(0.0)
+    _three_calls(probe.step)
+    return report(probe)
 
 
 def counted_in_one_pass_over_a_dataset(faulty):
@@ -312,6 +342,7 @@ def counted_in_one_pass_over_a_dataset(faulty):
                 sizes.append(2)  # here
 
     epoch(tf.data.Dataset.range(6).batch(2))
+    return sizes, total
 
 
 def counter_on_the_class(faulty):
@@ -327,11 +358,13 @@ def counter_on_the_class(faulty):
             return x
 
     _three_calls(Counted())
+    return Counted.calls
 
 
 def printed_into_a_file(faulty):
     journal = io.StringIO() if faulty else sys.stdout
     _three_calls(tf.function(lambda x: (print("step", file=journal), x)[1]))  # here
+    return journal.getvalue() if faulty else None
 
 
 def list_filled_by_map_fn(faulty):
@@ -343,6 +376,7 @@ def list_filled_by_map_fn(faulty):
         return item * 2
 
     _three_calls(tf.function(lambda x: tf.map_fn(double, x)))
+    return seen
 
 
 test_lost_side_effect = cases(
@@ -361,6 +395,7 @@ test_lost_side_effect = cases(
         metric_with_python_state: ["self.batches"],
         last_value_read_outside: ["self.last_total"],
     },
+    differs_from_eager,
 )
 
 
@@ -387,20 +422,25 @@ def test_caches_scratch_lists_and_timing_prints_are_no_fault():
 
 def test_a_function_called_once_loses_nothing():
     seen = []
-    assert_quiet(lambda: tf.function(lambda x: (seen.append(1), x * np.random.rand())[1])(X))
+    assert_quiet(lambda: tf.function(lambda x: (seen.append(1), x * np.random.rand())[1])(X), verdict="inconclusive")
 
 
 def test_a_file_is_not_written_again(tmp_path):
     path = tmp_path / "steps.txt"
 
-    @tf.function
-    def step(x):
-        with open(path, "a") as file:  # here
-            file.write("step\n")
-        return x
+    def program(faulty):
+        def step(x):
+            with open(path, "a") as file:  # here
+                file.write("step\n")
+            return x
 
-    assert_found(explained(_three_calls, step), "lost-side-effect", "open(path")
+        path.write_text("")
+        _three_calls(tf.function(step) if faulty else step)
+        return path.read_text()
+
+    assert_found(explained(program, True), "lost-side-effect", "open(path")
     assert path.read_text() == "step\n"
+    assert differs_from_eager(program, True) and not differs_from_eager(program, False)
 
 
 def test_scores_kept_for_a_look_after_an_eager_call_are_no_fault():

@@ -6,6 +6,7 @@ import os
 import threading
 import types
 
+from plain_runs import differs_from_eager
 from programs import X, assert_found, assert_quiet, cases, each_epoch, explained, fit, regression_data, small_model
 from stack import keras, loud, np, tf
 
@@ -147,14 +148,16 @@ def rebound_variable(faulty):
         def add(self, x):
             self.total.assign_add(tf.reduce_sum(x))  # here
 
-    meter, retired = Meter(), []
+    meter, retired, totals = Meter(), [], []
     for _ in range(2):
         meter.add(X)
+        totals.append(meter.total.numpy())
         if faulty:
             retired.append(meter.total)
             meter.total = tf.Variable(0.0)
         else:
             meter.total.assign(0.0)
+    return totals
 
 
 def rebound_tensor(faulty):
@@ -248,7 +251,7 @@ def custom_layer_under_fit(faulty):
             return x * (1 - self.alpha)  # here
 
     gate = Gate()
-    fit(small_model(gate), callbacks=[each_epoch(lambda epoch: setattr(gate, "alpha", 0.3 * faulty))])
+    return fit(small_model(gate), callbacks=[each_epoch(lambda epoch: setattr(gate, "alpha", 0.3 * faulty))])
 
 
 def loss_closure_under_fit(faulty):
@@ -257,7 +260,7 @@ def loss_closure_under_fit(faulty):
     def loss(y, prediction):
         return tf.square(y - prediction) + beta[0] * tf.abs(prediction)  # here
 
-    fit(
+    return fit(
         small_model(),
         loss,
         callbacks=[each_epoch(lambda epoch: beta.__setitem__(0, 0.5 * faulty))],
@@ -271,7 +274,7 @@ def noise_layer_setting(faulty):
     def anneal(epoch):
         noise.stddev = 0.1 if faulty else 0.5  # here
 
-    fit(small_model(noise), callbacks=[each_epoch(anneal)])
+    return fit(small_model(noise), callbacks=[each_epoch(anneal)])
 
 
 def optimizer_setting(faulty):
@@ -280,7 +283,7 @@ def optimizer_setting(faulty):
     def ramp(epoch):
         optimizer.momentum = 0.9 if faulty else 0.5  # here
 
-    fit(small_model(), optimizer=optimizer, callbacks=[each_epoch(ramp)])
+    return fit(small_model(), optimizer=optimizer, callbacks=[each_epoch(ramp)])
 
 
 def schedule_attribute(faulty):
@@ -292,7 +295,7 @@ def schedule_attribute(faulty):
 
     schedule = Plateau()
     halve = each_epoch(lambda epoch: setattr(schedule, "factor", 0.5 if faulty else 1.0))
-    fit(small_model(), optimizer=keras.optimizers.SGD(schedule), callbacks=[halve])
+    return fit(small_model(), optimizer=keras.optimizers.SGD(schedule), callbacks=[halve])
 
 
 def regularizer_strength(faulty):
@@ -301,7 +304,7 @@ def regularizer_strength(faulty):
     def relax(epoch):
         penalty.l2 = 0.0 if faulty else penalty.l2  # here
 
-    fit(small_model(keras.layers.Dense(3, kernel_regularizer=penalty)), callbacks=[each_epoch(relax)])
+    return fit(small_model(keras.layers.Dense(3, kernel_regularizer=penalty)), callbacks=[each_epoch(relax)])
 
 
 def replaced_optimizer(faulty):
@@ -323,15 +326,16 @@ def replaced_optimizer(faulty):
     else:
         kept.learning_rate.assign(0.01)
     step()
+    return model
 
 
 def augmentation_in_a_pipeline_under_fit(faulty):
-    strength = {"value": 1.0}
+    model, strength = small_model(), {"value": 1.0}
     data = tf.data.Dataset.from_tensor_slices(regression_data()).shuffle(8).batch(8)
     data = data.map(lambda x, y: (x * strength["value"], y)).prefetch(1)  # here
-    model = small_model()
     model.compile("sgd", "mse")
     model.fit(data, epochs=2, verbose=0, callbacks=[each_epoch(lambda epoch: strength.update(value=1.0 + faulty))])
+    return model
 
 
 def environment_variable(faulty):
@@ -354,7 +358,7 @@ def concrete_function(faulty):
     config = {"bias": 1.0}
     serve = tf.function(lambda x: x + config["bias"]).get_concrete_function(tf.TensorSpec([None]))  # here
     config["bias"] += faulty
-    serve(X)
+    return serve(X)
 
 
 def thread_local_set_for_one_call(faulty):
@@ -415,6 +419,7 @@ test_stale_state = cases(
         under_xla_without_autograph: ["config.power"],
         concrete_function: ["bias"],
     },
+    differs_from_eager,
 )
 
 
@@ -444,25 +449,28 @@ def test_without_a_replay_a_change_is_an_unconfirmed_suspect_and_a_print_is_not(
 
 
 def test_two_independent_causes_are_two_findings():
-    def program():
+    def program(scale=2.0, shift=1.0):
         config = {"scale": 1.0, "shift": 0.0, "label": "a"}
         step = tf.function(lambda x: x * config["scale"] + config["shift"] + 0 * len(config["label"]))
         step(X)
-        config.update(scale=2.0, shift=1.0, label="b")
+        config.update(scale=scale, shift=shift, label="b")
         step(X)
 
     assert {finding.subject for finding in loud(explained(program))} == {'config["scale"]', 'config["shift"]'}
+    assert differs_from_eager(program, 2.0, 0.0) and differs_from_eager(program, 1.0, 1.0)
+    assert not differs_from_eager(program, 1.0, 0.0)
 
 
 def test_a_threshold_crossed_late_in_a_long_run_is_bracketed():
-    def program():
+    def program(steps):
         clock = {"step": 0}
         step = tf.function(lambda x: x * 2 if clock["step"] >= 700 else x)  # here
-        for clock["step"] in range(1000):
+        for clock["step"] in range(steps):
             step(X)
 
-    (finding,) = loud(explained(program))
+    (finding,) = loud(explained(program, 1000))
     assert "At call 701 " in finding.message and "after call 697" in finding.message
+    assert differs_from_eager(program, 701) and not differs_from_eager(program, 700)
 
 
 def test_fine_tuning_with_a_second_compile_is_right():
