@@ -12,7 +12,7 @@ import warnings
 from typing import NamedTuple, Optional
 from unittest import mock
 
-from stack import keras, np, tf
+from stack import KERAS_3, keras, np, tf
 
 _FUNCTION = type(tf.function(lambda: None))
 # Rewrites may change the last digits of a float32 result.
@@ -108,13 +108,26 @@ def _without_graphs(module):
         yield
 
 
+@contextlib.contextmanager
+def _keras_draws_alike_in_both_modes():
+    """Keras 3 keeps a layer's random state in a variable. Keras 2 does so only on request."""
+    if KERAS_3 or keras.backend.experimental.is_tf_random_generator_enabled():
+        yield
+        return
+    keras.backend.experimental.enable_tf_random_generator()
+    try:
+        yield
+    finally:
+        keras.backend.experimental.disable_tf_random_generator()
+
+
 def run(program, *args, eagerly=False):
     """Runs a program from fixed Python, NumPy and Keras seeds. TensorFlow's own seed is the program's to set."""
     keras.utils.set_random_seed(0)
     tf.random.set_seed(None)
     error = returned = None
     mode = _without_graphs(program.__module__) if eagerly else contextlib.nullcontext()
-    with mode, _outermost_calls() as calls:
+    with mode, _keras_draws_alike_in_both_modes(), _outermost_calls() as calls:
         try:
             returned = program(*args)
         except Exception as raised:
