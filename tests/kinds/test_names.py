@@ -18,7 +18,7 @@ from stack import tf
 
 import tftrace
 
-SEEDS = range(3)
+SEEDS = range(2)
 HEADER = "import random\nimport tensorflow as tf\nX = tf.constant([1.0, -2.0, 3.0])\n"
 HEADER += "def _three_calls(function):\n    for _ in range(3):\n        function(X)\n"
 

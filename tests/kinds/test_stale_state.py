@@ -331,7 +331,8 @@ def replaced_optimizer(faulty):
 
 def augmentation_in_a_pipeline_under_fit(faulty):
     model, strength = small_model(), {"value": 1.0}
-    data = tf.data.Dataset.from_tensor_slices(regression_data()).shuffle(8).batch(8)
+    data = tf.data.Dataset.from_tensor_slices(regression_data()).shuffle(8, seed=0, reshuffle_each_iteration=False)
+    data = data.batch(8)
     data = data.map(lambda x, y: (x * strength["value"], y)).prefetch(1)  # here
     model.compile("sgd", "mse")
     model.fit(data, epochs=2, verbose=0, callbacks=[each_epoch(lambda epoch: strength.update(value=1.0 + faulty))])

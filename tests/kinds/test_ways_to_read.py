@@ -29,8 +29,8 @@ FLAGS.mark_as_parsed()
 
 
 def through_a_local(x):
-    gain = settings.gain  # here
-    return x * gain
+    gain = settings.gain  # also
+    return x * gain  # here
 
 
 def default_of_a_nested_def(x):
