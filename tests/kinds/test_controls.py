@@ -149,6 +149,23 @@ def test_a_replay_that_cannot_repeat_the_real_result_does_not_agree():
     assert "does not give what the recorded call returned" in report.unchecked[0].reason
 
 
+def test_a_call_whose_batches_were_not_all_kept_is_not_held_against_its_real_result():
+    rows = tf.data.Dataset.from_tensor_slices(tf.range(3000.0))
+
+    @tf.function
+    def epoch(data):
+        total = 0.0
+        for x in data:
+            total += x
+        return total
+
+    assert recorded(lambda: epoch(rows)).explain_divergence().verdict == "agree"
+    take, items = tf.function(lambda items: next(items) + 1), iter(rows)
+    with tftrace.record(taps=False) as log:
+        take(items), take(items)
+    assert log.explain_divergence().verdict == "agree"
+
+
 def test_a_draw_that_xla_needs_as_a_constant_is_not_made_one():
     generator = tf.random.Generator.from_seed(0)
 

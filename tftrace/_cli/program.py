@@ -15,6 +15,8 @@ from tftrace._cli.output import BadInput
 
 
 class Program:
+    """A script or a module, to be run as Python itself would run it."""
+
     def __init__(self, argv: list[str], *, is_module: bool) -> None:
         self._argv = argv
         self._is_module = is_module

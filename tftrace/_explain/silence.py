@@ -15,20 +15,22 @@ from tftrace._log.privacy import IGNORE_COMMENT
 _RULE = re.compile(r"(?P<kind>[^@]*)(?:@(?P<file>.+):(?P<line>[0-9]{1,9}))?")
 
 
-class Rule(NamedTuple):
+class IgnoreRule(NamedTuple):
+    """One item of `ignore`: a kind, anywhere or on one line."""
+
     kind: str
     file: Optional[str] = None
     line: int = 0
 
 
-def parse_rules(ignore: Iterable[str]) -> tuple[Rule, ...]:
+def parse_rules(ignore: Iterable[str]) -> tuple[IgnoreRule, ...]:
     """Reads an `ignore` argument, whose items are "kind" or "kind@file:line"."""
     if not isinstance(ignore, Iterable):
         raise TypeError(f"ignore must be a list of strings such as 'retracing', not {type(ignore).__name__}")
     return tuple(map(_parse_rule, [ignore] if isinstance(ignore, str) else ignore))
 
 
-def silence(explanation: Explanation, rules: tuple[Rule, ...] = ()) -> Explanation:
+def silence(explanation: Explanation, rules: tuple[IgnoreRule, ...] = ()) -> Explanation:
     kept = tuple(finding for finding in explanation.findings if not _is_silenced(finding, rules))
     misspelt = dict.fromkeys(
         Gap(f"the ignore comment at {place}", f"it silences nothing: {_unknown(kind)}")
@@ -47,7 +49,7 @@ def silence(explanation: Explanation, rules: tuple[Rule, ...] = ()) -> Explanati
     )
 
 
-def _parse_rule(text: str) -> Rule:
+def _parse_rule(text: str) -> IgnoreRule:
     if not isinstance(text, str):
         raise TypeError(f"each item of ignore must be a string such as 'retracing', not {type(text).__name__}")
     match = _RULE.fullmatch(text)
@@ -55,7 +57,7 @@ def _parse_rule(text: str) -> Rule:
         raise ValueError(f"cannot ignore {text!r}: write a kind, or kind@file:line such as stale-state@train.py:14")
     if match["kind"] not in KINDS:
         raise ValueError(f"cannot ignore {text!r}: {_unknown(match['kind'])}")
-    return Rule(match["kind"], match["file"], int(match["line"] or 0))
+    return IgnoreRule(match["kind"], match["file"], int(match["line"] or 0))
 
 
 def _unknown(kind: str) -> str:
@@ -63,7 +65,7 @@ def _unknown(kind: str) -> str:
     return f"there is no kind {kind!r}; " + (f"did you mean {close[0]!r}?" if close else f"kinds: {', '.join(KINDS)}")
 
 
-def _is_silenced(finding: Finding, rules: tuple[Rule, ...]) -> bool:
+def _is_silenced(finding: Finding, rules: tuple[IgnoreRule, ...]) -> bool:
     places = _places(finding)
     if any(finding.kind in _kinds_in_comment(place) for place in places):
         return True

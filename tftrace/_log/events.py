@@ -26,6 +26,8 @@ class Location(Struct, frozen=True):
 
 
 class Event(Struct, kw_only=True, tag=True, tag_field="event"):
+    """Something that happened in a recording, stamped with its place in it."""
+
     order: int = 0
     time: float = 0.0
     thread: int = 0
@@ -34,6 +36,8 @@ class Event(Struct, kw_only=True, tag=True, tag_field="event"):
 
 
 class Started(Event):
+    """A recording began."""
+
     versions: dict[str, str]
     location: Optional[Location] = None
     taps: bool = True
@@ -48,11 +52,15 @@ class Progress(Event):
 
 
 class Section(Event):
+    """A named part of the recording opens or closes."""
+
     name: str
     opens: bool
 
 
 class Failure(Struct, frozen=True):
+    """An exception, as far as a log can hold it."""
+
     type: str
     # Error messages quote both lines of code and values.
     message: Annotated[str, SOURCE, DATA]
@@ -83,6 +91,8 @@ class StateAccess(Struct, frozen=True):
 
 
 class SignatureChange(Struct, frozen=True):
+    """One argument in which a trace differs from the closest earlier one."""
+
     argument: str
     how: str  # shape, dtype, value, object, structure, type or context
     before: Annotated[str, DATA]
@@ -92,6 +102,8 @@ class SignatureChange(Struct, frozen=True):
 
 
 class Trace(Event):
+    """A function was traced, or tracing it failed."""
+
     id: int
     function: str
     # Shared by the traces of one tf.function object.
@@ -125,6 +137,8 @@ class Trace(Event):
 
 
 class Call(Event):
+    """A tf.function was called."""
+
     function: str
     trace: Optional[int] = None
     eager: bool = False
@@ -156,6 +170,8 @@ class StateChange(Event):
 
 
 class Seeded(Event):
+    """`tf.random.set_seed` was called."""
+
     seed: Optional[int]
     location: Optional[Location] = None
 
@@ -185,6 +201,8 @@ class GradientSite(Struct, frozen=True):
 
 
 class Gradient(Event):
+    """A tape gave gradients."""
+
     site: GradientSite
     # The sum of the target, which is what the tape differentiates. None where no value came out.
     target: Optional[float] = None
@@ -247,6 +265,8 @@ class OptimizerInfo(Struct, frozen=True):
 
 
 class Update(Event):
+    """An optimizer applied gradients, which ends a step."""
+
     optimizer: OptimizerInfo
     # The optimizer's own count of updates, this one included.
     iteration: Optional[int] = None
@@ -254,6 +274,8 @@ class Update(Event):
 
 
 class Summary(Struct, frozen=True):
+    """What is left of a watched array once its values are dropped."""
+
     shape: tuple[int, ...]
     dtype: str
     minimum: Annotated[Optional[float], DATA] = None
@@ -269,6 +291,8 @@ class Watching(Event):
 
 
 class Value(Event):
+    """The value of a watched tensor."""
+
     name: str
     summary: Summary
     # None once the value has been dropped for the memory budget.
@@ -276,6 +300,8 @@ class Value(Event):
 
 
 class Raised(Event):
+    """An exception left a call, or the block."""
+
     failure: Failure
     function: Optional[str] = None
     trace: Optional[int] = None
@@ -283,16 +309,22 @@ class Raised(Event):
 
 
 class InternalError(Event):
+    """A piece of tftrace's own work failed, and the program went on."""
+
     where: str
     failure: Failure
 
 
 class Unchecked(Event):
+    """Something that the recording could not look at."""
+
     subject: str
     reason: str
 
 
 class Dropped(Event):
+    """Events or arrays that a budget had no room for."""
+
     what: str
     count: int
     reason: str

@@ -16,6 +16,8 @@ _TOO_LARGE = "too large for the log file"
 
 
 class Writer:
+    """Lives for one file, and turns its events into lines until the budget is spent."""
+
     def __init__(self, omit: frozenset[str], budget: float = math.inf) -> None:
         self.header = codec.header(omit)
         self._encoder = codec.Encoder(omit)

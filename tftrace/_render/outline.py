@@ -12,6 +12,8 @@ E = TypeVar("E", bound=Event)
 
 @dataclass
 class Function:
+    """One tf.function of a log, with its traces."""
+
     name: str
     definition: Optional[Location]
     traces: list[Trace] = field(default_factory=list)
@@ -40,6 +42,8 @@ class GradientSeries:
 
 
 class Outline:
+    """The functions and totals of one log, which the overview and the page both show."""
+
     def __init__(self, events: list[Event]) -> None:
         self.events = events
         self._by_type: defaultdict[type, list] = defaultdict(list)

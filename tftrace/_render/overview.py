@@ -69,6 +69,8 @@ def versions(outline: Outline) -> str:
 
 
 class _Overview:
+    """Builds the text of one overview, section by section."""
+
     def __init__(self, outline: Outline, paint: Painter, everything: bool) -> None:
         self._outline = outline
         self._paint = paint

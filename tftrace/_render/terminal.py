@@ -15,6 +15,8 @@ _STYLES = {DIVERGENCE: "1;31", WARNING: "1;33", NOTE: "1;36", "strong": "1", "fr
 
 
 class Painter:
+    """Puts terminal colours around words, or leaves them plain."""
+
     def __init__(self, colour: bool) -> None:
         self._colour = colour
 

@@ -28,6 +28,8 @@ class Curve(NamedTuple):
 
 
 class GradientCurves(NamedTuple):
+    """The loss and the gradient norms of one run, by step."""
+
     target: Curve
     total: Curve
     # By position among the sources; a missing gradient has no entry.

@@ -16,7 +16,7 @@ class Feed:
 
     def __init__(self, batches: Sequence[Batch]) -> None:
         self._batches = batches
-        self._taken = 0
+        self.taken = 0
         self.ends = not all(batches)
         # What each of the user's iterators gave, by the key of its handle.
         self.served: dict[TensorKey, list[Batch]] = {}
@@ -32,9 +32,9 @@ class Feed:
         """The next batch, which is empty at the end of the data."""
         if not self._batches:
             raise Stop("it reads from an iterator, and the batch was not kept")
-        is_past_the_end = self.ends and self._taken >= len(self._batches)
-        batch = () if is_past_the_end else self._batches[self._taken % len(self._batches)]
-        self._taken += 1
+        is_past_the_end = self.ends and self.taken >= len(self._batches)
+        batch = () if is_past_the_end else self._batches[self.taken % len(self._batches)]
+        self.taken += 1
         if batch and [tensor.dtype for tensor in batch] != list(map(tf.as_dtype, dtypes)):
             raise Stop("it reads from its iterators in another order than the graph did")
         return batch

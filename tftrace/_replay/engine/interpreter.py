@@ -35,6 +35,7 @@ class Turn:
     """One run of a branch or a loop of a graph."""
 
     stack: Callable[[], list[Spot]]
+    is_loop: bool
     # The index of the branch that was taken, or the number of passes.
     taken: int = 0
 
@@ -183,7 +184,7 @@ class Interpreter:
         return outputs
 
     def _begin_turn(self, step: _Step) -> Turn:
-        self._graph_path.turns.append(Turn(step.stack))
+        self._graph_path.turns.append(Turn(step.stack, is_loop=step.node.op not in library.BRANCHES))
         return self._graph_path.turns[-1]
 
     def _run_dataset_loop(

@@ -9,6 +9,7 @@ from tftrace._replay.engine.op_runner import OUTSIDE_EFFECTS, PYTHON_CALLS
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
+from tftrace._witness.calls import Witness
 
 # Stateful ops whose names start so do the same in a replay as they did, given the witness.
 _RESTORED = (
@@ -22,10 +23,21 @@ def real_outcome(replayer: Replayer, call: PreparedCall, interpreted: Outcome) -
     witness = call.witness
     if witness.result is None or witness.variables is None or call.is_made_up or call.outer_tape is not None:
         return None
+    if not _had_real_batches(witness, interpreted):
+        return None
     uses_xla = replayer.uses_xla(call)
     if not all(_repeats(op_type, uses_xla) for op_type in interpreted.ops.types):
         return None
     return replayer.run(call, RecordedCall(witness.result))
+
+
+def _had_real_batches(witness: Witness, interpreted: Outcome) -> bool:
+    """Without taps another batch stands in for the real one, and a loop keeps those of its first passes only."""
+    taken = interpreted.ops.feed.taken
+    if not taken:
+        return True
+    has_loop = any(turn.is_loop for turn in interpreted.graph_path.turns)
+    return witness.batches is not None and taken <= len(witness.batches) and not has_loop
 
 
 def _repeats(op_type: str, uses_xla: bool) -> bool:
