@@ -378,7 +378,8 @@ def test_an_error_that_eager_code_raises_too_is_no_divergence():
 
 
 def test_code_that_only_a_graph_can_run_is_unchecked_and_no_divergence():
-    report = assert_quiet(lambda: tf.function(lambda x: tf.gradients(x * x, x))(X), verdict="inconclusive")
+    report = assert_quiet(lambda: tf.function(lambda x: tf.gradients(x * x, x))(X))
+    assert str(report).startswith("No divergence found.")
     assert any("cannot run eagerly" in gap.reason for gap in report.unchecked)
 
 

@@ -56,7 +56,7 @@ def _headlines(run: Run, findings: tuple[Finding, ...]) -> Headlines:
 
 
 def _agreement(run: Run, warnings: int) -> str:
-    opening = "Graph and eager agree" if run.of(Replayed) else "No divergence found"
+    opening = "Graph and eager agree" if any(event.eager for event in run.of(Replayed)) else "No divergence found"
     if not warnings:
         return f"{opening}."
     return f"{opening}, but there {'is' if warnings == 1 else 'are'} {count(warnings, 'warning')}."

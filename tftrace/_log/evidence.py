@@ -40,6 +40,8 @@ class Replayed(Event):
     outcome: Agreement
     # Whether a copy of the real graph took part, and so Grappler or XLA.
     compiled: bool = True
+    # False for code that cannot run eagerly.
+    eager: bool = True
     # Both modes raised.
     raised: bool = False
     # The call's real input was not at hand.

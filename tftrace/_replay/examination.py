@@ -193,6 +193,7 @@ class Examination:
                 function=self._trace.event.function,
                 outcome=agreement,
                 compiled=compiled,
+                eager=not self._needs_a_graph,
                 raised=graph is not None and graph.error is not None,
                 made_up_input=call.is_made_up,
                 largest=largest.size if largest else None,

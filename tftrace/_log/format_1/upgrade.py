@@ -71,7 +71,7 @@ class Upgrade:
         compiled = old.function not in self._not_compiled
         outcome = Agreement(old.outcome)
         return evidence.Replayed(
-            old.trace, old.function, outcome, compiled, largest=parsed(float, size), largest_in=result
+            old.trace, old.function, outcome, compiled=compiled, largest=parsed(float, size), largest_in=result
         )
 
     def _not_replayed(self, old: records.NotReplayed) -> Event:
