@@ -1,5 +1,6 @@
 """Trains on two logical CPU devices, and prints what the tests need as JSON."""
 
+import contextvars
 import json
 
 from stack import keras, np, tf
@@ -48,6 +49,38 @@ def fit(strategy):
     return model.get_weights()
 
 
+def embeddings(strategy):
+    """Sparse gradients are gathered, and not added up."""
+    keras.utils.set_random_seed(1)
+    with strategy.scope():
+        table, optimizer = tf.Variable(x), keras.optimizers.SGD(0.1)
+        optimizer.build([table])
+
+    def on_replica(ids):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.square(tf.gather(table, ids)))
+        optimizer.apply_gradients([(tape.gradient(loss, table), table)])
+        return loss
+
+    step = tf.function(lambda ids: strategy.reduce("SUM", strategy.run(on_replica, (ids,)), None))
+    return [step(ids) for ids in strategy.experimental_distribute_dataset(tf.data.Dataset.range(16).batch(8))]
+
+
+def unguarded(strategy):
+    """Its gain changes where no guard sees it."""
+    gain = contextvars.ContextVar("gain", default=1.0)
+    with strategy.scope():
+        weight, optimizer = tf.Variable(1.0), keras.optimizers.SGD(0.1)
+        optimizer.build([weight])
+
+    def on_replica(gain):
+        optimizer.apply_gradients([(gain * weight + tf.random.normal([], stddev=0.0), weight)])
+
+    step = tf.function(lambda: strategy.run(on_replica, (gain.get(),)))
+    step(), gain.set(3.0), step()
+    return [weight]
+
+
 def summary(program, reference):
     plain = program()
     with tftrace.record() as log:
@@ -58,6 +91,8 @@ def summary(program, reference):
         "gradients": [[event.step, event.site.replica, len(event.norms)] for event in log.gradients],
         "updates": len(log.updates),
         "kinds": [finding.kind for finding in report.findings if finding.severity != "note"],
+        "verdict": report.verdict,
+        "confirmed": all(finding.confirmed for finding in report.findings if finding.severity != "note"),
         "text": str(report),
     }
 
@@ -72,4 +107,7 @@ programs = {
 }
 results = {name: summary(program, one_device) for name, program in programs.items()}
 results["stale"] = summary(lambda: loop(mirrored, over_all_rows, settings={"scale": 1.0, "later": 0.5}), None)
+alone = {"loop": programs["scaled"], "fit": programs["fit"], "embeddings": lambda: embeddings(mirrored)}
+results.update({f"{name} alone": summary(program, None) for name, program in alone.items()})
+results["unguarded"] = summary(lambda: unguarded(mirrored), None)
 print(json.dumps(results))

@@ -45,3 +45,14 @@ def test_loss_not_scaled_by_the_global_batch_size(results):
 
 def test_stale_state_on_the_replicas(results):
     assert results["stale"]["kinds"] == ["stale-state"], results["stale"]["text"]
+    assert results["stale"]["confirmed"]
+
+
+@pytest.mark.parametrize("name", ["loop", "fit", "embeddings"])
+def test_a_step_with_collective_ops_is_replayed(results, name):
+    result = results[f"{name} alone"]
+    assert (result["unchanged"], result["verdict"], result["kinds"]) == (True, "agree", []), result["text"]
+
+
+def test_the_trace_that_stands_in_does_not_hide_an_unseen_change(results):
+    assert results["unguarded"]["verdict"] != "agree", results["unguarded"]["text"]

@@ -328,19 +328,19 @@ def tensor_cached_by_an_earlier_trace(faulty):
     @tf.function
     def shift(x):
         if "ramp" not in cache:
-            cache["ramp"] = tf.range(3.0)
-        return x + cache["ramp"]  # here
+            cache["ramp"] = tf.range(3.0)  # here
+        return x + cache["ramp"]  # also
 
     shift(X), shift(X[None])
 
 
 def tensor_in_an_lru_cache(faulty):
     @functools.cache
-    def window(size):
+    def window(size):  # here
         return tf.signal.hann_window(size) if faulty else np.hanning(size).astype("float32")
 
     tf.function(lambda x: x * window(3))(X)
-    tf.function(lambda x: x + window(3))(X)  # here
+    tf.function(lambda x: x + window(3))(X)  # also
 
 
 def recursion_ended_by_a_tensor(faulty):

@@ -20,6 +20,8 @@ class DatasetRecorder:
     def __init__(self, timeline: Timeline, traces: TraceRecorder, uses: UseRecorder) -> None:
         self._timeline, self._traces, self._uses = timeline, traces, uses
         self._stages: weakref.WeakKeyDictionary[DatasetIterator, list[Traced]] = weakref.WeakKeyDictionary()
+        # Keras's own functions are checked once in each pass, at its first read.
+        self._unread: weakref.WeakKeyDictionary[DatasetIterator, list[Traced]] = weakref.WeakKeyDictionary()
         # Not for a cached pipeline, whose functions run in the first pass only.
         self._reads: weakref.WeakKeyDictionary[DatasetIterator, int] = weakref.WeakKeyDictionary()
         self._passes: weakref.WeakKeyDictionary[Traced, int] = weakref.WeakKeyDictionary()
@@ -34,15 +36,15 @@ class DatasetRecorder:
         return result
 
     def on_next(self, wrapped: Callable[..., T], iterator: DatasetIterator, args: Args, kwargs: Kwargs) -> T:
-        if self._stages:
+        if self._stages or self._unread:
             self._timeline.safely(self._note_read, iterator)
         return wrapped(*args, **kwargs)
 
     def before_graph_reads(self, inputs: Inputs) -> None:
         """A graph that reads iterators is about to run on these inputs."""
-        if self._stages:
+        if self._stages or self._unread:
             given = set(map(id, inputs))
-            for iterator in list(self._stages):
+            for iterator in {*self._stages, *self._unread}:
                 handle, _ = pipelines.iterator_parts(iterator)
                 if id(handle) in given:
                     self._note_read(iterator)
@@ -58,12 +60,18 @@ class DatasetRecorder:
                 stages.append(traced)
                 if taps.taps_of(concrete.graph):
                     self._timeline.unchecked(f"values inside {traced.event.function}", "tf.data runs it, not a call")
+            elif pipelines.is_keras_stage(wrapper):
+                own = self._traces.known.get(id(pipelines.concrete_of(wrapper)))
+                if own is not None and own.python.guards and not own.event.for_user:
+                    self._unread.setdefault(iterator, []).append(own)
         if stages:
             self._stages[iterator] = stages
             if not pipelines.has_cache(dataset):
                 self._reads[iterator] = 0
 
     def _note_read(self, iterator: DatasetIterator) -> None:
+        for own in self._unread.pop(iterator, ()):
+            self._uses.note_keras_stage(own)
         stages = self._stages.get(iterator)
         if not stages:
             return

@@ -1,5 +1,6 @@
 """Freezes what a recording has kept, as the input of a replay."""
 
+from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Optional
 
@@ -11,10 +12,11 @@ from tftrace._capture.updates import UpdateSite
 from tftrace._compat import functions, tensors
 from tftrace._compat.replaying import is_loss_scale
 from tftrace._graphs.library import Library
+from tftrace._state import places
 from tftrace._state.guards import Guard
 from tftrace._witness.calls import Batch, Reason, Witness
 from tftrace._witness.recorded import Recorded, RunUp, RunUpCall
-from tftrace._witness.traces import Read, TraceFacts
+from tftrace._witness.traces import Read, TensorStore, TraceFacts
 
 
 def hand_over(recorder: Recorder) -> Recorded:
@@ -76,6 +78,7 @@ class _Handover:
             stage=traced.stage,
             reads=tuple(self._read(traced, guard) for guard in traced.all_guards()),
             writes=tuple(traced.all_writes()),
+            tensor_stores=tuple(_tensor_stores(traced)),
             impurities=tuple(traced.all_impurities()),
             loops=MappingProxyType(loops),
             models=tuple(held for member in inside_out for held in member.python.models),
@@ -103,6 +106,15 @@ class _Handover:
             history_is_whole=guard.history_is_whole,
             written_at=self._recorder.state.written_at(traced, guard) if guard.changes else None,
         )
+
+
+def _tensor_stores(traced: Traced) -> Iterator[TensorStore]:
+    for write in traced.all_writes():
+        if write.access.holds_tensor:
+            yield TensorStore(write.access.path, write.route, write.before, write.access.location)
+    for member in traced.family():
+        for text, route, before, spot, reset in member.python.kept_by_keras:
+            yield TensorStore(text, route, before, places.locate(spot) if spot else None, reset)
 
 
 def _witness(kept: KeptCall) -> Witness:

@@ -78,6 +78,7 @@ class OpenTrace:
             loops=self._loops,
             user_files=frozenset(file for file, _ in observer.functions if _is_users(file)),
             models=tuple(observer.compiled_models()),
+            kept_by_keras=tuple(observer.kept_by_keras(tensors.is_symbolic)),
             unbuilt=tuple(observer.unbuilt.values()) if failed else (),
         )
 

@@ -62,7 +62,7 @@ class StateWatcher:
         self._timeline.emit(
             StateChange(traced.event.id, access, value, written_at, differs, holder_of(guard), fingerprint)
         )
-        if differs and not access.only_printed:
+        if differs and not access.only_printed and not traced.event.is_keras_stage:
             message = f"{access.path} is now {value}, but the graph of {traced.event.function} keeps {access.value}"
             # Keras itself reads a layer's setting, so the line that set it says more.
             is_keras_setting = guard.owner is not None

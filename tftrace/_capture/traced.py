@@ -14,6 +14,7 @@ from tftrace._graphs.eager_program import EagerProgram
 from tftrace._graphs.layout import Opener
 from tftrace._log.events import Failure, Location, Trace
 from tftrace._state.guards import Guard, GuardSet
+from tftrace._state.keras_settings import KeptTensor
 from tftrace._state.observer import Impurity, Write
 from tftrace._witness.calls import CallResult, Held, Reason, VariableValue
 from tftrace._witness.traces import DatasetStage
@@ -61,6 +62,7 @@ class PythonFacts(NamedTuple):
     models: tuple[Held, ...] = ()
     # For a failed trace: the Keras objects that it began to build, as they were before.
     unbuilt: tuple[Held, ...] = ()
+    kept_by_keras: tuple[KeptTensor, ...] = ()
 
 
 class UsedVariables(NamedTuple):

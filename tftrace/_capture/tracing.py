@@ -176,7 +176,9 @@ class TraceRecorder:
         start.event.jit_compile = functions.traces_for_xla(options)
         roots: list[object] = [pipelines.user_function(stage.function)] if stage else []
         roots += [None if function is None else function.python_function, start.instance]
-        observer = Observer(roots, self._converted)
+        observer = Observer(
+            roots, self._converted, is_keras_own=stage is not None and pipelines.is_keras_stage(stage.function)
+        )
         outer = self.current
         if outer:
             start.event.parent = outer.start.event.id
@@ -256,7 +258,7 @@ class TraceRecorder:
         _describe_graph(start.event, concrete)
         replayable = _runs_users_code(start, python)
         # Replaying a collective would wait for the other workers, and even tracing one again uses up its key.
-        is_collective = replayable and bool(self._timeline.safely(training.has_collectives, concrete))
+        is_collective = replayable and bool(self._timeline.safely(training.talks_to_other_workers, concrete))
         traced = self.known[id(concrete)] = _traced(start, concrete, replayable and not is_collective, python, callees)
         self._emit(start.event)
         self._on_traced(traced)

@@ -7,6 +7,7 @@ from tftrace._capture.state_changes import StateWatcher
 from tftrace._capture.traced import BatchReads, Inputs, KeptCall, Traced
 from tftrace._capture.witnesses import Witnesses
 from tftrace._compat.aliases import Arguments
+from tftrace._witness.calls import Reason
 
 
 class UseRecorder:
@@ -26,3 +27,9 @@ class UseRecorder:
             kept = self._witnesses.keep(traced, reason, arguments, inputs, batches, call=traced.usage.calls)
         self._sampler.count_call(traced)
         return kept
+
+    def note_keras_stage(self, traced: Traced) -> None:
+        """A tf.data function of Keras's own is worth a replay once its state has changed after the first pass."""
+        if traced.usage.calls and self._state.check(traced, thorough=True):
+            self._witnesses.keep(traced, Reason.STATE_CHANGED, None, [], [], call=traced.usage.calls)
+        self._sampler.count_call(traced)

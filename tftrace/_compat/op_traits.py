@@ -3,10 +3,15 @@
 import enum
 import functools
 
-from tftrace._compat.internals import op_def
+from tftrace._compat.internals import EAGER_CONST, op_def
 
 # The two attributes, or inputs, that seed a random kernel.
 SEED, OP_SEED = "seed", "seed2"
+# Ops whose names start so leave a resource as it is.
+_READ_ONLY = (
+    *("Identity", "ReadVariableOp", "ResourceGather", "VariableShape", "VarIsInitializedOp", "LookupTableFind"),
+    *("LookupTableSize", "LookupTableExport", "DisableCopyOnRead", EAGER_CONST),
+)
 
 
 class Randomness(enum.Enum):
@@ -63,3 +68,13 @@ def reads_only_shape_and_seed(op_type: str) -> bool:
     definition = op_def(op_type)
     inputs = set() if definition is None else {arg.name for arg in definition.input_arg}
     return inputs == {SEED} or (draws_numbers(op_type) and "shape" in inputs)
+
+
+def only_reads(op_type: str) -> bool:
+    """Whether the op leaves the resources that it is given as they are."""
+    return op_type.startswith(_READ_ONLY)
+
+
+def joins_devices(op_type: str) -> bool:
+    """Whether the op waits for its counterparts on other devices."""
+    return op_type.startswith(("Collective", "Nccl"))

@@ -72,6 +72,13 @@ def is_user_stage(wrapper: DatasetFunction) -> bool:
     return traced and code is not None and owner_of(code.co_filename) in (Owner.USER, Owner.LIBRARY)
 
 
+def is_keras_stage(wrapper: DatasetFunction) -> bool:
+    """A function that Keras wrote for a pipeline of its own, and not a layer that the user maps over a dataset."""
+    function, instance = innermost(wrapper._func)
+    code = getattr(function, "__code__", None)
+    return instance is None and code is not None and owner_of(code.co_filename) is Owner.KERAS
+
+
 def input_specs(wrapper: DatasetFunction) -> list[TensorSpec]:
     return flat_specs(wrapper._input_structure)
 

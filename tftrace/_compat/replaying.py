@@ -1,5 +1,7 @@
 """The private names of TensorFlow that only a replay needs."""
 
+import functools
+import inspect
 import traceback
 from types import CodeType
 from typing import Callable, NamedTuple, Optional
@@ -7,8 +9,9 @@ from typing import Callable, NamedTuple, Optional
 import tensorflow as tf
 from tensorflow.python.autograph.operators import conditional_expressions, control_flow
 from tensorflow.python.data.ops import dataset_autograph
+from tensorflow.python.distribute import cross_device_ops
 from tensorflow.python.eager import imperative_grad
-from tensorflow.python.ops import cond_v2, gradients_util, tensor_array_ops, while_v2
+from tensorflow.python.ops import cond_v2, gradients_util, tensor_array_ops, while_loop, while_v2
 from tensorflow.python.ops.ragged import ragged_autograph
 
 from tftrace._compat import op_calls
@@ -21,6 +24,12 @@ COND = Target(cond_v2, "cond_v2", ("pred", "true_fn", "false_fn"))
 WHILE = Target(while_v2, "while_loop", ("cond", "body", "loop_vars"))
 # The methods that change an eager TensorArray in place.
 ARRAY_WRITES = tuple(Target(tensor_array_ops._EagerTensorArray, name, ()) for name in ("write", "scatter", "unstack"))
+# The method that gives an eager TensorArray's item, and makes zeros for one that was never written.
+ARRAY_ITEM = Target(tensor_array_ops._EagerTensorArray, "_maybe_zero", ("self", "ix"))
+# The methods through which a strategy joins the values of its replicas.
+JOINS = tuple(
+    Target(cross_device_ops.CrossDeviceOps, name, ("self",)) for name in ("reduce", "batch_reduce", "_gather")
+)
 # The code that AutoGraph runs for a statement whose condition or range is a tensor. It has one for each sort of
 # range, and those differ between versions.
 _FOR_STATEMENTS = [
@@ -103,6 +112,23 @@ def unrolled_loop(
     return tf.nest.pack_sequence_as(loop_vars, flat)
 
 
+@functools.cache
+def eager_while_line() -> tuple[str, int]:
+    """The file and line of the Python loop that `tf.while_loop` is eagerly."""
+    function = inspect.unwrap(while_loop.while_loop)
+    lines, first = inspect.getsourcelines(function)
+    offset = [line.strip() for line in lines].index("while cond(*loop_vars):")
+    return function.__code__.co_filename, first + offset
+
+
+def recomputed_block(function: Callable[..., Nest]) -> Optional[Callable[..., Nest]]:
+    """What `tf.recompute_grad` was given, where this is the function with a custom gradient that it made of it."""
+    code = getattr(function, "__code__", None)
+    if code is None or not any(code is inner for inner in inspect.unwrap(tf.recompute_grad).__code__.co_consts):
+        return None
+    return inspect.getclosurevars(function).nonlocals["f"]
+
+
 def _as_loop_variable(value: Nest) -> Nest:
     return tf.convert_to_tensor(value) if isinstance(value, (int, float)) else value
 
@@ -113,6 +139,11 @@ def without_effect_on_items(array: Nest, write: Callable[[], Nest]) -> Nest:
     result = write()
     array._tensor_array = items
     return result
+
+
+def array_items(array: Nest) -> list[Optional[Tensor]]:
+    """An eager TensorArray's own list, with None where nothing was written."""
+    return array._tensor_array
 
 
 def is_loss_scale(variable: Variable) -> bool:

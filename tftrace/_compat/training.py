@@ -15,7 +15,7 @@ from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 
 from tftrace._compat import functions, internals, keras, pipelines, tensors
-from tftrace._compat.aliases import ConcreteFunction, Dataset, FuncGraph, Layer, Tensor, Variable
+from tftrace._compat.aliases import ConcreteFunction, Dataset, FuncGraph, Layer, Operation, Tensor, Variable
 from tftrace._compat.patching import Args, Kwargs
 from tftrace._state.saved import describe
 from tftrace._state.slots import entries, is_a, is_scalar, unwrapped
@@ -167,10 +167,18 @@ def pipeline_stages(dataset: Dataset) -> Iterator[tuple[Dataset, str, Optional[i
             pending += inputs
 
 
-def has_collectives(concrete: ConcreteFunction) -> bool:
+def talks_to_other_workers(concrete: ConcreteFunction) -> bool:
+    """Whether a collective op of the trace belongs to a group that has more members than the trace has devices."""
     called = functions.called_functions(functions.atomic_of(concrete)).values()
     graphs = filter(None, map(functions.graph_of, called))
-    return any(op.type.startswith("Collective") for graph in graphs for op in graph.get_operations())
+    collectives = [op for graph in graphs for op in graph.get_operations() if op.type.startswith("Collective")]
+    devices = {op.device for op in collectives}
+    return any(_group_size(op) != len(devices) for op in collectives)
+
+
+def _group_size(collective: Operation) -> Optional[int]:
+    named = dict(zip((arg.name for arg in collective.op_def.input_arg), collective.inputs))
+    return tf.get_static_value(named["group_size"]) if "group_size" in named else None
 
 
 def compiles(graph: FuncGraph) -> bool:

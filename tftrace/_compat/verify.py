@@ -66,7 +66,8 @@ _WORDS = {
 
 def verify() -> None:
     """Raises AttributeError or ImportError where a private name is gone or takes other parameters."""
-    for target in (*internals.TARGETS.values(), replaying.COND, replaying.WHILE, *replaying.ARRAY_WRITES):
+    for_replay = (replaying.COND, replaying.WHILE, replaying.ARRAY_ITEM, *replaying.ARRAY_WRITES, *replaying.JOINS)
+    for target in (*internals.TARGETS.values(), *for_replay):
         _check_parameters(target)
     for owner, name in _METHODS:
         getattr(owner, name)

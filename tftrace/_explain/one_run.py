@@ -6,6 +6,7 @@ import pkgutil
 from tftrace._explain import coverage, kinds
 from tftrace._explain.explanation import Explanation, Headlines
 from tftrace._explain.finding import DIVERGENCE, KINDS, SEVERITIES, WARNING, Finding
+from tftrace._explain.kinds import non_finite
 from tftrace._explain.run import Run
 from tftrace._explain.wording import count, listed
 from tftrace._log.events import Event, Gradient
@@ -19,7 +20,8 @@ _KIND_MODULES = [
 
 def explain_run(events: list[Event]) -> Explanation:
     run = Run(events)
-    ranked = sorted((finding for module in _KIND_MODULES for finding in module.findings(run)), key=_rank)
+    found = [finding for module in _KIND_MODULES for finding in module.findings(run)]
+    ranked = sorted(non_finite.with_consequences_as_notes(run, found), key=_rank)
     # One cause can show in several traces.
     by_cause: dict[object, Finding] = {}
     for finding in ranked:
@@ -64,7 +66,8 @@ def _agreement(run: Run, warnings: int) -> str:
 
 def _divergence(run: Run, divergences: list[Finding]) -> str:
     found = {finding.kind for finding in divergences}
-    functions = listed(dict.fromkeys(event.function for event in run.of(Evidence) if event.kind.value in found))
+    causes = [event for event in run.of(Evidence) if event.kind.value in found and not run.is_keras_stage(event.trace)]
+    functions = listed(dict.fromkeys(event.function for event in causes))
     verb = "diverge" if any(finding.confirmed for finding in divergences) else "probably diverge"
     where = f" in {functions}" if functions else ""
     return f"Graph and eager {verb}{where}: {count(len(divergences), 'cause')}."

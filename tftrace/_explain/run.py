@@ -53,6 +53,9 @@ class Run:
             trace = self.traces[trace.parent]
         return trace
 
+    def is_keras_stage(self, trace: Optional[int]) -> bool:
+        return trace in self.traces and self.traces[trace].is_keras_stage
+
     def is_cleared(self, kind: Kind, trace: int, subject: str) -> bool:
         return (kind, trace, subject) in self._cleared
 

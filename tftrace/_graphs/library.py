@@ -124,7 +124,9 @@ def original_name(text: str) -> str:
 class Library:
     """Reads a traced function and all that it calls, by name. `root` is the name of the function itself."""
 
-    def __init__(self, atomic: Optional[AtomicFunction]) -> None:
+    def __init__(self, atomic: Optional[AtomicFunction], follows_reduce: bool = False) -> None:
+        """A replay also runs the function of a `Dataset.reduce`, out of which no tap leads."""
+        self._follows_reduce = follows_reduce
         self._atomics = functions.called_functions(atomic) if atomic else {}
         self.root = next(iter(self._atomics), "")
         self._definitions: dict[str, FunctionDef] = {}
@@ -132,7 +134,7 @@ class Library:
     @classmethod
     def by_name(cls, name: str) -> "Library":
         """A function that the runtime knows, without its graphs and so without its lines."""
-        source = cls(None)
+        source = cls(None, follows_reduce=True)
         source.root = name
         return source
 
@@ -162,13 +164,20 @@ class Library:
         op = self.op(function, node)
         return functions.op_stack(op) if op is not None else []
 
+    def refs(self, nodes: dict[str, NodeDef], node: NodeDef) -> list[FunctionRef]:
+        """The attr entries that name the functions which a node runs, given the nodes of its function."""
+        stages = loop_stages(nodes, node)
+        if self._follows_reduce and node.op == "ReduceDataset" and not stages:
+            stages = [node]
+        return [*callee_refs(node), *map(stage_ref, stages)]
+
     def names(self) -> list[str]:
         """The root and every function that it runs through calls, branches and loops."""
         found = [self.root]
         for name in found:
             nodes = {node.name: node for node in self.definition(name).node_def}
             for node in nodes.values():
-                for ref in (*callee_refs(node), *map(stage_ref, loop_stages(nodes, node))):
+                for ref in self.refs(nodes, node):
                     if ref.name not in found:
                         found.append(ref.name)
         return found

@@ -63,6 +63,15 @@ class GradientDispute(Struct, frozen=True):
 # trace-error
 
 
+class ConvertedValue(Struct, frozen=True):
+    """A Python or NumPy value that is a tensor while tracing, and so no longer takes on the dtype that it meets."""
+
+    name: Name
+    python_type: Name
+    dtype: Name
+    is_argument: bool
+
+
 class TraceFailed(Cause, frozen=True):
     """A call that works eagerly raises under tf.function. The trace's event holds the error."""
 
@@ -71,6 +80,11 @@ class TraceFailed(Cause, frozen=True):
     leaked_through: OptionalName = None
     # The op whose result has no known rank, where the line that raised asked for that rank.
     rank_lost_by: OptionalName = None
+    # The same for a size.
+    size_lost_by: OptionalName = None
+    converted: Optional[ConvertedValue] = None
+    # Where a Keras object kept the tensor that leaked: its methods that let go of such tensors.
+    reset_methods: Names = ()
 
 
 # control-flow
@@ -296,6 +310,7 @@ class SeedPattern(enum.Enum):
     SEED_OUTSIDE = "seed-outside"
     SEED_UNDER_XLA = "seed-under-xla"
     SEED_TOO_LATE = "seed-too-late"
+    KEPT_DRAW = "kept-draw"
 
 
 class RepeatedDraws(Cause, frozen=True):
@@ -309,6 +324,8 @@ class RepeatedDraws(Cause, frozen=True):
     # The argument of the last `set_seed` between calls.
     later_seed: Optional[int] = None
     traces: int = 1
+    # For a kept draw: the function that makes it.
+    drawn_in: OptionalName = None
 
 
 # pruned-op
@@ -457,6 +474,16 @@ class WrongOpGradient(WrongSlope, frozen=True):
 
     op: Name
     label_sums: Optional[LabelSums] = None
+
+
+class UnsteadyBlock(Cause, frozen=True):
+    """A function under `tf.recompute_grad` gives another result when it is run again for the backward pass."""
+
+    kind = Kind.WRONG_GRADIENT
+    function: Name
+    # The first random op in it, if there is one.
+    op: OptionalName
+    change: Annotated[Optional[float], DATA]
 
 
 def _leaves(base: type[Cause]) -> list[type[Cause]]:

@@ -135,6 +135,11 @@ class Trace(Event):
     # The user wrote the function, or made this call of it, and so can change its signature or its arguments.
     in_users_reach: bool = True
 
+    @property
+    def is_keras_stage(self) -> bool:
+        """A tf.data function that runs nothing of the user's. Only those that Keras wrote get guards."""
+        return self.for_dataset and not self.for_user
+
 
 class Call(Event):
     """A tf.function was called."""
@@ -152,6 +157,8 @@ class Holder(enum.Enum):
     VARIABLE = "variable"
     TRAINABLE_FLAG = "trainable-flag"
     KERAS_SETTING = "keras-setting"
+    # Such as a model or an optimizer.
+    OBJECT = "object"
     OTHER = "other"
 
 

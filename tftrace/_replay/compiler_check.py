@@ -10,7 +10,7 @@ from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments import control, graph_rewrite, pruned_op, unexplained, xla
-from tftrace._replay.experiments.compiler_mismatch import CompiledRuns, CompilerMismatch
+from tftrace._replay.experiments.compiler_mismatch import CompiledRuns, CompilerMismatch, with_bounded_loops
 from tftrace._replay.experiments.reporter import Reporter
 
 # Tried in this order until one has explained the difference.
@@ -47,8 +47,11 @@ class CompilerCheck:
 
     def _check(self, call: PreparedCall, graph: Outcome) -> Checked:
         replayer, runs, trace = self._replayer, self._runs, self._replayer.trace
-        pruned_op.skipped_python(runs, self._reporter, call, graph)
+        if not control.has_the_traces_constants(replayer, call):
+            return self._unfaithful()
         real = control.real_outcome(replayer, call, graph)
+        call = with_bounded_loops(call, graph)
+        pruned_op.skipped_python(runs, self._reporter, call, graph)
         interpreted = runs.pinned(call, graph)
         compiled = runs.run(call, interpreted)
         every = comparison.mismatches(compiled, interpreted, replayer.variable_names)
@@ -57,6 +60,8 @@ class CompilerCheck:
         reference = replayer.reference(call, interpreted, runs.pins)
         if compiled.error and not interpreted.error and call.witness.failure is None:
             raise Stop(f"a copy of its graph {error_text(compiled.error)}, and the real call did not")
+        if compiled.error and call.witness.result is not None:
+            return self._unfaithful()
         if call.witness.failure is not None and not compiled.error:
             # A draw that is a constant can spare XLA the very thing that it failed on.
             drawing = runs.run(call, interpreted, really_draws=True)

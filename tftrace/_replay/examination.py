@@ -137,7 +137,18 @@ class Examination:
             raise graph.stop
         if graph.error and not isinstance(graph.error, tf.errors.OpError):
             raise graph.error
+        if call.short_loops or graph.ops.cuts:
+            self._note_short_loops(call, graph)
         return graph
+
+    def _note_short_loops(self, call: PreparedCall, graph: Outcome) -> None:
+        if graph.error and call.witness.failure is None:
+            raise Stop("its loops are too long to replay whole, and it raises when they end early")
+        loops = call.short_loops
+        reason = "a long Dataset.reduce was ended early in every mode"
+        if loops:
+            reason = f"its loops are long, so each was ended after {loops.passes} passes in every mode"
+        self._reporter.leave_out(Obstacle.SAMPLED, reason, places.user_spot(loops.spots) if loops else None)
 
     def _leave_out_eager(self, eager: Outcome) -> None:
         """Code that uses `tf.gradients` has no eager mode to differ from. Any other error may be the replay's own."""
@@ -205,6 +216,8 @@ class Examination:
 def _require_comparable(call: PreparedCall, eager: Outcome, graph: Outcome) -> None:
     if eager.error and not graph.error and _needs_a_graph(eager.error):
         raise Stop(f"it cannot run eagerly: it {error_text(eager.error)}")
+    if call.short_loops and (eager.error or eager.ops.cuts != graph.ops.cuts) and not graph.error:
+        raise Stop("its loops are too long to replay whole, and could not be ended at the same points in both modes")
     if eager.error and graph.error and call.is_made_up:
         raise Stop("both modes reject the element that stood in for its data")
 

@@ -13,7 +13,7 @@ from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.stops import OutOfTime, Stop
 from tftrace._replay.examination import Examination
-from tftrace._replay.experiments import non_finite, trace_error, wrong_gradient
+from tftrace._replay.experiments import non_finite, stale_state, trace_error, wrong_gradient
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._replay.progress import ProgressLine
 from tftrace._state import places
@@ -57,6 +57,7 @@ class _Session:
     def __init__(self, recorded: Recorded, events: list[Event], sandbox: Sandbox, sink: Sink) -> None:
         self._recorded, self._events, self._sandbox, self._sink = recorded, events, sandbox, sink
         self._replayers: dict[TraceFacts, Replayer] = {}
+        self._tensor_stores = [store.route for trace in recorded.traces for store in trace.tensor_stores]
         self._left_out: set[Hashable] = set()
 
     def run(self) -> None:
@@ -97,7 +98,7 @@ class _Session:
 
     def _replayer(self, trace: TraceFacts) -> Replayer:
         if trace not in self._replayers:
-            self._replayers[trace] = Replayer(self._sandbox, trace, self._recorded.variable_names)
+            self._replayers[trace] = Replayer(self._sandbox, trace, self._recorded.variable_names, self._tensor_stores)
         return self._replayers[trace]
 
     def _jobs(self) -> list[_Job]:
@@ -123,6 +124,9 @@ class _Session:
             jobs.append(_Job("eager gradients", work))
         for trace, examination in examinations.items():
             jobs.append(_Job(f"later calls of {trace.event.function}", examination.go_on))
+        for trace in recorded.traces:
+            if trace.event.is_keras_stage and trace.witnesses and trace.event.id in wanted:
+                jobs.append(_Job("Keras's input pipeline", functools.partial(self._check_keras_stage, trace)))
         if examinations and recorded.run_up is None:
             jobs.append(_Job("updates that may write NaN", find_non_finite))
         return jobs
@@ -130,7 +134,7 @@ class _Session:
     def _chosen(self, wanted: set[int]) -> list[TraceFacts]:
         by_function: defaultdict[int, list[TraceFacts]] = defaultdict(list)
         for trace in self._recorded.traces:
-            if trace.witnesses and trace.event.id in wanted:
+            if trace.witnesses and trace.event.id in wanted and not trace.event.is_keras_stage:
                 by_function[trace.event.function_id].append(trace)
         chosen = []
         for traces in by_function.values():
@@ -141,6 +145,9 @@ class _Session:
                 self._emit(NotReplayed(ranked[0].event.function, reason, Obstacle.SAMPLED))
         # If time runs out, the training step must not be what is left.
         return sorted(chosen, key=lambda trace: (not trace.trains, not _has_suspects(trace), trace.event.id))
+
+    def _check_keras_stage(self, trace: TraceFacts) -> None:
+        stale_state.changed_reads(self._replayer(trace), Reporter(trace, self._emit), needs_a_graph=False)
 
     def _find_non_finite(self, examinations: Iterable[Examination]) -> None:
         spoiling = {witness for examination in examinations for witness in examination.spoiling}

@@ -45,13 +45,12 @@ class Route:
     def holding(self, saved: Saved) -> Iterator[None]:
         """Puts an earlier value in place for a while."""
         slot = self.slots()[-1]
-        now, overwritten = Saved(slot.get()), Saved(saved.value)
+        now = Saved(slot.get())
         try:
             slot.set(saved.value)
-            saved.restore()
-            yield
+            with saved.contents_put_back():
+                yield
         finally:
-            overwritten.restore()
             now.restore()
             slot.set(now.value)
 

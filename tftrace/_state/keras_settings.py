@@ -4,35 +4,63 @@ Keras's source is not parsed as the user's is, since that would make a short `fi
 """
 
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
+from typing import Callable, NamedTuple, Optional
 
 import numpy as np
 
-from tftrace._state import frameworks
+from tftrace._state import frameworks, places
 from tftrace._state.guards import Route
+from tftrace._state.places import Spot
 from tftrace._state.resolver import Reached
 from tftrace._state.saved import Saved
 from tftrace._state.scopes import Scopes
-from tftrace._state.slots import MISSING, Slot, attributes_of, is_scalar
+from tftrace._state.slots import MISSING, Slot, attributes_of, entries, is_a, is_scalar
+
+
+class KeptTensor(NamedTuple):
+    """An attribute of a Keras object in which a trace left a tensor."""
+
+    text: str
+    route: Route
+    before: Saved
+    # The user's line that called the object.
+    spot: Optional[Spot]
+    # The object's method that empties the attribute, if it has one.
+    reset: Optional[str]
+
+
+class _FirstSeen(NamedTuple):
+    """An object as it was when the first of its methods began."""
+
+    owner: object
+    attributes: dict[str, object]
+    spot: Optional[Spot]
 
 
 class KerasObjects:
     """The layers, losses and optimizers whose methods ran during one trace."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_private: bool) -> None:
+        """`with_private` counts private attributes as settings, for a function that is Keras's own from end to end."""
+        self._with_private = with_private
+        self._first_seen: dict[int, _FirstSeen] = {}
         # Objects as they were before the trace built them, which a failed trace leaves half done.
         self.unbuilt: dict[int, tuple[Route, Saved]] = {}
         self._attributes: dict[int, dict[str, object]] = {}
         self._methods_seen: set[tuple[CodeType, int]] = set()
 
-    def settings_read(self, method: CodeType, owner: object, scopes: Scopes) -> Iterator[Reached]:
+    def settings_read(self, frame: FrameType, owner: object, scopes: Scopes) -> Iterator[Reached]:
         """Nothing for a method that has run on this object before."""
-        attributes = attributes_of(owner)
+        method, attributes = frame.f_code, attributes_of(owner)
         if not attributes or (method, id(owner)) in self._methods_seen or scopes.was_created(owner):
             return
         self._methods_seen.add((method, id(owner)))
         scopes.mark_lasting(owner)
         self._attributes[id(owner)] = attributes
+        if id(owner) not in self._first_seen and callable(owner):
+            spot = places.user_spot(places.stack(frame))
+            self._first_seen[id(owner)] = _FirstSeen(owner, dict(attributes), spot)
         if frameworks.is_unbuilt(attributes) and id(owner) not in self.unbuilt:
             self.unbuilt[id(owner)] = _whole(attributes), Saved(attributes)
         for name in (frameworks.KERAS_TRAINABLE, *_names_in(method)):
@@ -41,9 +69,21 @@ class KerasObjects:
                 continue
             if callable(value):
                 scopes.mark_lasting(value)
-            if _is_setting(name, value):
+            if _is_setting(name, value, self._with_private):
                 shown, slot = frameworks.KERAS_PRIVATE_SETTINGS.get(name, name), Slot(attributes, name)
                 yield Reached(f"{frameworks.keras_name(owner, attributes)}.{shown}", shown, Route(slot), slot, value)
+
+    def kept_tensors(self, is_graph_tensor: Callable[[object], bool]) -> Iterator[KeptTensor]:
+        """Such as the dropout mask that a recurrent cell keeps from one time step to the next."""
+        for key, (owner, before, spot) in self._first_seen.items():
+            attributes = self._attributes[key]
+            for name, value in attributes.items():
+                if value is before.get(name, MISSING):
+                    continue
+                if any(map(is_graph_tensor, entries(value) if is_a(value, (list, tuple)) else [value])):
+                    text, reset = f"{frameworks.keras_name(owner, attributes)}.{name}", f"reset_{name.lstrip('_')}"
+                    route, saved = Route(Slot(attributes, name)), Saved(before.get(name, MISSING))
+                    yield KeptTensor(text, route, saved, spot, reset if hasattr(type(owner), reset) else None)
 
     def compiled_models(self) -> list[tuple[Route, Saved]]:
         models = [attributes for attributes in self._attributes.values() if attributes.get("optimizer") is not None]
@@ -59,9 +99,9 @@ def _names_in(code: CodeType) -> list[str]:
     return [*code.co_names, *inner]
 
 
-def _is_setting(name: str, value: object) -> bool:
+def _is_setting(name: str, value: object, with_private: bool) -> bool:
     is_private = name.startswith("_") and name not in frameworks.KERAS_PRIVATE_SETTINGS
-    if is_private or name in frameworks.KERAS_BOOKKEEPING:
+    if (is_private and not with_private) or name in frameworks.KERAS_BOOKKEEPING:
         return False
     if name == "optimizer" or is_scalar(value) or type(value) is FunctionType:
         return True

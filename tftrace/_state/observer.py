@@ -15,7 +15,7 @@ from tftrace._state.bindings import Scope
 from tftrace._state.fingerprints import fingerprint_of
 from tftrace._state.guards import Guard, Route
 from tftrace._state.guesses import guessed_reads
-from tftrace._state.keras_settings import KerasObjects
+from tftrace._state.keras_settings import KeptTensor, KerasObjects
 from tftrace._state.places import Owner, Spot
 from tftrace._state.printing import is_printer
 from tftrace._state.readers import TracedScopes, find_reader
@@ -85,7 +85,13 @@ class _OpenFrame:
 class Observer:
     """Give it each frame as it starts and ends. It runs none of the user's code."""
 
-    def __init__(self, roots: list[object], converted: dict[CodeType, FunctionType], for_guards: bool = True) -> None:
+    def __init__(
+        self,
+        roots: list[object],
+        converted: dict[CodeType, FunctionType],
+        for_guards: bool = True,
+        is_keras_own: bool = False,
+    ) -> None:
         self._for_guards = for_guards
         self.scopes = Scopes()
         for root in roots:
@@ -97,7 +103,7 @@ class Observer:
         self.functions: dict[tuple[str, str], Location] = {}
         self.on_touch: Optional[Callable[[Reached, Use, Spot], None]] = None
         self._open: dict[int, _OpenFrame] = {}
-        self._keras = KerasObjects()
+        self._keras = KerasObjects(with_private=is_keras_own)
         self._traced_scopes = TracedScopes()
 
     def enter(self, frame: FrameType) -> None:
@@ -216,7 +222,7 @@ class Observer:
             uses.append((use, spot))
 
     def _read_keras_settings(self, code: CodeType, owner: object, frame: FrameType) -> None:
-        for reached in self._keras.settings_read(code, owner, self.scopes):
+        for reached in self._keras.settings_read(frame, owner, self.scopes):
             if reached.slot.identity not in self.touched:
                 spot = places.user_spot(places.stack(frame)) or (code.co_filename, code.co_firstlineno, code.co_name)
                 self._touch(reached, Use.READ, spot, owner)
@@ -229,6 +235,9 @@ class Observer:
     def compiled_models(self) -> list[tuple[Route, Saved]]:
         """A later `compile` replaces a model's optimizer, loss and metrics, and a replay needs those of its trace."""
         return self._keras.compiled_models()
+
+    def kept_by_keras(self, is_graph_tensor: Callable[[object], bool]) -> list[KeptTensor]:
+        return list(self._keras.kept_tensors(is_graph_tensor))
 
     def conclude(
         self, is_graph_tensor: Callable[[object], bool], staged_at: Callable[[Spot], Optional[Location]]

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from collections import OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Callable, Optional, Protocol
 
 import numpy as np
@@ -140,6 +140,15 @@ class Saved:
     def restore(self) -> None:
         for part in self.contents:
             part.restore()
+
+    @contextlib.contextmanager
+    def contents_put_back(self) -> Iterator[None]:
+        now = Saved(self.value)
+        try:
+            self.restore()
+            yield
+        finally:
+            now.restore()
 
     def equals(self, other: "Saved") -> bool:
         return self.comparable() == other.comparable()

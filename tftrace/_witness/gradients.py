@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import CodeType
-from typing import Callable
+from typing import Callable, Optional
 
+from tftrace._compat import functions, replaying
 from tftrace._compat.aliases import Nest, Tensor, TensorKey
 from tftrace._graphs.dataflow import Flow
-from tftrace._log.events import GradientSite, Shape
-from tftrace._state.places import Owner, owner_of
+from tftrace._log.events import GradientSite, Location, Shape
+from tftrace._state.places import Owner, here, owner_of
 from tftrace._witness.calls import size_of
 
 
@@ -41,11 +42,13 @@ class EagerStep:
 
 @dataclass(frozen=True, eq=False)
 class CustomGradient:
-    """One call of a function of the user's that is decorated with `tf.custom_gradient`."""
+    """One call of a function of the user's that is decorated with `tf.custom_gradient` or `tf.recompute_grad`."""
 
     function: Callable[..., Nest]
     args: tuple[Nest, ...]
     kwargs: Mapping[str, Nest]
+    # Set for `tf.recompute_grad`: the user's line that called it.
+    recomputed_at: Optional[Location] = None
 
 
 def note_custom_gradient(
@@ -55,6 +58,12 @@ def note_custom_gradient(
     kwargs: Mapping[str, Nest],
 ) -> None:
     """Keeps the first call of each function that the user wrote."""
+    block = replaying.recomputed_block(function)
+    if block is not None:
+        code = getattr(functions.innermost(block)[0], "__code__", None)
+        if code is not None and code not in found and (location := here()):
+            found[code] = CustomGradient(block, args, kwargs, location)
+        return
     code = getattr(function, "__code__", None)
     if code is not None and owner_of(code.co_filename) is Owner.USER:
         found.setdefault(code, CustomGradient(function, args, kwargs))

@@ -20,6 +20,17 @@ class DatasetStage(NamedTuple):
     source: Optional[Dataset]
 
 
+class TensorStore(NamedTuple):
+    """A place in Python state in which tracing left a symbolic tensor, and what it held before."""
+
+    path: str
+    route: Route
+    before: Saved
+    location: Optional[Location]
+    # The method that empties it, where a Keras object keeps the tensor.
+    reset: Optional[str] = None
+
+
 @dataclass(frozen=True, eq=False)
 class Read:
     """A Python value that a trace read, and what it became afterwards."""
@@ -54,6 +65,7 @@ class TraceFacts:
 
     reads: tuple[Read, ...]
     writes: tuple[Write, ...]
+    tensor_stores: tuple[TensorStore, ...]
     impurities: tuple[Impurity, ...]
     # For each (file, line) that was traced inside a loop of the graph, that loop.
     loops: Mapping[tuple[str, int], Location]

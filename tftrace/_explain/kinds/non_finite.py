@@ -1,5 +1,6 @@
 """non-finite: a NaN or Inf reaches a loss, a gradient or a weight, in either mode."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -31,6 +32,7 @@ _GENERAL_FIX = (
 )
 # A dynamic loss scale halves at each overflow, so this many in a row are not its doing.
 _MOST_OVERFLOWS = 30
+_COMPILER_KINDS = (Kind.XLA, Kind.GRAPH_REWRITE, Kind.UNEXPLAINED)
 
 
 def findings(run: Run) -> Iterator[Finding]:
@@ -56,6 +58,22 @@ def findings(run: Run) -> Iterator[Finding]:
     # Overflow that the program catches and survives is a loss scale of its own making.
     is_handled = recovered and isinstance(origin.cause, causes.FirstNonFinite) and origin.cause.in_float16
     yield finding_from(origin, _words(origin, trains=True, recovered=recovered), NOTE if is_handled else WARNING)
+
+
+def with_consequences_as_notes(run: Run, found: list[Finding]) -> list[Finding]:
+    """Compilers treat NaN and Inf in their own ways, which matters little once the ops themselves have made one."""
+    origins = [item for item in found if (item.kind, item.severity) == (Kind.NON_FINITE, WARNING) and item.confirmed]
+    recorded = [gradient.step for gradient in run.of(Gradient) if not _is_finite(gradient)]
+    if not origins or not recorded:
+        return found
+    blew_up_at = max(origins[0].step or 0, recorded[0])
+    follows = f" The run had blown up by then, at step {blew_up_at}, so mend that first."
+    return [
+        dataclasses.replace(item, severity=NOTE, message=item.message + follows)
+        if item.kind in _COMPILER_KINDS and (item.step or 0) >= blew_up_at
+        else item
+        for item in found
+    ]
 
 
 def _is_finite(gradient: Gradient) -> bool:

@@ -15,6 +15,9 @@ def findings(run: Run) -> Iterator[Finding]:
     for evidence in run.evidence_of(Kind.RANDOM_SEED):
         cause = evidence.cause
         assert isinstance(cause, causes.RepeatedDraws)
+        if cause.pattern is causes.SeedPattern.KEPT_DRAW:
+            yield finding_from(evidence, _kept_draw(cause, evidence.function))
+            continue
         message, fix = _message_and_fix(cause, evidence.function)
         observation = (
             f"Private copies of the {cause.op} kernels were run with the seeds that each mode gave them. The two draws "
@@ -22,6 +25,18 @@ def findings(run: Run) -> Iterator[Finding]:
         )
         doubt = "This follows from the seeds; running the kernels did not show it."
         yield finding_from(evidence, Words(cause.op, message, fix, observation=observation, doubt=doubt))
+
+
+def _kept_draw(cause: causes.RepeatedDraws, function: str) -> Words:
+    return Words(
+        cause.op,
+        f"Eagerly the {cause.op} in {cause.drawn_in or function} is drawn once, and an object keeps it for all later "
+        f"calls. The graph of {function} draws it anew in every call.",
+        "Make the object forget it at the start of each call. A recurrent cell has reset_dropout_mask() and "
+        "reset_recurrent_dropout_mask() for that.",
+        observation="A recorded call was run twice eagerly, and only the first run made this draw. Its graph makes it "
+        "in every run.",
+    )
 
 
 def _message_and_fix(cause: causes.RepeatedDraws, function: str) -> tuple[str, str]:

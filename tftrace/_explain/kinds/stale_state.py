@@ -20,12 +20,15 @@ def findings(run: Run) -> Iterator[Finding]:
         cause = evidence.cause
         if isinstance(cause, causes.StaleValue):
             accounted_for.update((evidence.trace, path) for path in cause.covers)
-            yield finding_from(evidence, _stale_value(run, evidence, cause))
+            if run.is_keras_stage(evidence.trace):
+                yield finding_from(evidence, _in_keras_stage(evidence, cause), NOTE)
+            else:
+                yield finding_from(evidence, _stale_value(run, evidence, cause))
         elif isinstance(cause, causes.UnseenChange):
             yield finding_from(evidence, _unseen_change(cause, evidence.function))
     by_suspect: defaultdict[tuple[int, str], list[StateChange]] = defaultdict(list)
     for change in run.of(StateChange):
-        if change.differs:
+        if change.differs and not run.is_keras_stage(change.trace):
             by_suspect[change.trace, change.read.path].append(change)
     for suspect, changes in by_suspect.items():
         if suspect not in accounted_for:
@@ -72,6 +75,18 @@ def _stale_value(run: Run, evidence: Evidence, cause: causes.StaleValue) -> Word
     )
 
 
+def _in_keras_stage(evidence: Evidence, cause: causes.StaleValue) -> Words:
+    return Words(
+        cause.path,
+        f"Keras reads your data through a tf.data function of its own, {evidence.function}, which keeps {cause.path} "
+        f"at {cause.traced} although it moves on. So what that function decides, such as the order of the rows, is the "
+        "same in every epoch. The fault is in Keras, and run_eagerly does not change it.",
+        "Pass a tf.data.Dataset that you shuffle yourself, such as "
+        "tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(32).",
+        intervention=f"Run eagerly with {cause.path} put back from {cause.now} to {cause.traced}",
+    )
+
+
 def _is_for_dataset(run: Run, trace: Optional[int]) -> bool:
     return trace in run.traces and run.traces[trace].for_dataset
 
@@ -88,10 +103,11 @@ def _fix(path: str, holder: Holder, for_dataset: bool) -> str:
     if holder is Holder.VARIABLE:
         return "Update the variable with assign. Binding the name to a new variable leaves the graph with the old one."
     if holder is Holder.NUMBERS:
-        return (
-            f"Keep {path} in a tf.Variable and change it with assign, or pass it in as a tensor; or {again} after "
-            "changing it."
-        )
+        as_argument = "" if for_dataset else ", or pass it in as a tensor"
+        return f"Keep {path} in a tf.Variable and change it with assign{as_argument}; or {again} after changing it."
+    if holder is Holder.OBJECT or for_dataset:
+        # As an argument an object would need a second trace, in which it may not create its variables.
+        return f"After replacing {path}, {again}."
     return f"Pass {path} in as an argument, or {again} after changing it."
 
 

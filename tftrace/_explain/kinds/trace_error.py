@@ -8,9 +8,9 @@ import msgspec
 from tftrace._explain.finding import Finding
 from tftrace._explain.proof import Words, finding_from
 from tftrace._explain.run import Run
-from tftrace._explain.wording import others, quoted
+from tftrace._explain.wording import listed, others, quoted
 from tftrace._log.basis import Rule
-from tftrace._log.causes import TraceFailed
+from tftrace._log.causes import ConvertedValue, TraceFailed
 from tftrace._log.events import Failure, Raised, Trace
 from tftrace._log.evidence import Evidence
 from tftrace._log.kinds import Kind
@@ -95,6 +95,14 @@ _KEEPING_THE_RANK = {
     "Squeeze": "Give tf.squeeze an axis. Without one, a size that is None might be 1, so the rank is unknown.",
     "DecodeImage": "Pass expand_animations=False to decode_image, so that its result always has three dimensions.",
 }
+_ASK_AT_RUN_TIME = (
+    "Read the size with tf.shape(x) where it is needed; if it is in fact fixed, state it with tf.ensure_shape."
+)
+_KEEPING_THE_SIZE = {
+    "Reshape": "Give tf.reshape Python numbers for the sizes that are fixed, as from x.shape, and -1 for the batch.",
+    "StridedSlice": "Use tf.slice(x, begin, size) with a size of Python numbers, or tf.ensure_shape after it.",
+}
+_KEEPING_THE_TENSOR = "Call {methods} before each sequence, as a recurrent layer does for its cell."
 
 
 def findings(run: Run) -> Iterator[Finding]:
@@ -112,21 +120,13 @@ def findings(run: Run) -> Iterator[Finding]:
 
 
 def _finding(trace: Trace, failure: Failure, evidence: Evidence) -> Finding:
-    what, fix = _WORDING[failure.problem] if failure.problem else _FALLBACK
     cause = evidence.cause
     assert isinstance(cause, TraceFailed)
-    container = cause.leaked_through
-    what = what.replace("{leaked}", f" and put into {container}" if container else "")
+    raised_at = failure.location or trace.call_site
+    location = evidence.location if cause != TraceFailed() else raised_at
+    what, fix = _what_and_fix(failure, cause, quoted(location))
     first_sentence = re.split(r"(?<=[a-z'`]\.) ", gist(failure.message))[0][:200].rstrip(".")
     opening = f"{trace.function} runs eagerly but raises" if evidence.confirmed else f"{trace.function} raises"
-    location = raised_at = failure.location or trace.call_site
-    if cause.rank_lost_by is not None:
-        location = evidence.location
-        what = (
-            f"That line needs a tensor's rank, which is unknown while tracing from {cause.rank_lost_by} on, in "
-            f"{quoted(location)}."
-        )
-        fix = _KEEPING_THE_RANK.get(cause.rank_lost_by, _STATE_THE_SHAPE)
     words = Words(
         trace.function,
         f'{opening} {failure.type} under tf.function, at {quoted(raised_at)}: "{first_sentence}". {what}',
@@ -134,6 +134,33 @@ def _finding(trace: Trace, failure: Failure, evidence: Evidence) -> Finding:
         observation="The call that raised was run again eagerly, with the same arguments, and it returned.",
         doubt="No replay has shown that the same call works eagerly.",
     )
-    related = others(location, *evidence.related)
+    related = others(location, raised_at, *evidence.related)
     placed = msgspec.structs.replace(evidence, location=location, related=related, at_step=trace.step)
     return finding_from(placed, words)
+
+
+def _what_and_fix(failure: Failure, cause: TraceFailed, line: str) -> tuple[str, str]:
+    if cause.rank_lost_by is not None:
+        what = (
+            f"That line needs a tensor's rank, which is unknown while tracing from {cause.rank_lost_by} on, in {line}."
+        )
+        return what, _KEEPING_THE_RANK.get(cause.rank_lost_by, _STATE_THE_SHAPE)
+    if cause.size_lost_by is not None:
+        what = f"That line needs a size, which is None while tracing from {cause.size_lost_by} on, in {line}."
+        return what, _KEEPING_THE_SIZE.get(cause.size_lost_by, _ASK_AT_RUN_TIME)
+    if cause.converted is not None:
+        return _converted(cause.converted, line)
+    what, fix = _WORDING[failure.problem] if failure.problem else _FALLBACK
+    what = what.replace("{leaked}", f" and put into {cause.leaked_through}" if cause.leaked_through else "")
+    if cause.reset_methods:
+        fix = _KEEPING_THE_TENSOR.format(methods=listed(f"{method}()" for method in cause.reset_methods))
+    return what, fix
+
+
+def _converted(value: ConvertedValue, line: str) -> tuple[str, str]:
+    eagerly = f"Eagerly {value.name} is a plain {value.python_type}, which an op converts to the dtype that it needs."
+    if value.is_argument:
+        what = f"{eagerly} tf.function turns a NumPy argument into a tensor of its own dtype, here {value.dtype}."
+        return what, _WORDING[TraceProblem.NUMPY_DTYPE][1]
+    what = f"{eagerly} A tensor loop, branch or function makes it a tensor of {value.dtype}, from its value in {line}."
+    return what, f"Give {value.name} the dtype that it will meet, as tf.constant(0, dtype=x.dtype) does."

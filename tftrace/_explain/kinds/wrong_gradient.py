@@ -14,8 +14,11 @@ LABEL_SUMS_FIX = "Make each row of labels sum to 1: weight the per-example losse
 
 def findings(run: Run) -> Iterator[Finding]:
     for evidence in run.evidence_of(Kind.WRONG_GRADIENT):
-        assert isinstance(evidence.cause, causes.WrongSlope)
-        yield finding_from(evidence, _words(evidence.cause), WARNING)
+        cause = evidence.cause
+        assert isinstance(cause, (causes.WrongSlope, causes.UnsteadyBlock))
+        yield finding_from(
+            evidence, _words(cause) if isinstance(cause, causes.WrongSlope) else _unsteady(cause), WARNING
+        )
 
 
 def label_sums_text(sums: causes.LabelSums) -> str:
@@ -47,3 +50,16 @@ def _words(cause: causes.WrongSlope) -> Words:
     if cause.label_sums is not None:
         message, fix = f"{message} {label_sums_text(cause.label_sums)}.", LABEL_SUMS_FIX
     return Words(cause.op, message, fix, observation=observation)
+
+
+def _unsteady(cause: causes.UnsteadyBlock) -> Words:
+    what = f"its {cause.op} then draws other numbers" if cause.op else "it then gives another result"
+    return Words(
+        cause.function,
+        f"tf.recompute_grad runs {cause.function} again for the backward pass, and {what}. The gradient therefore "
+        "belongs to another value than the one in the loss.",
+        "Make the random numbers, or the seed of a stateless op, outside the block and pass them in; change no state "
+        "inside it.",
+        observation=f"It was run twice in a row on its recorded inputs, and the results were {figure(cause.change, 3)} "
+        "apart.",
+    )

@@ -1,6 +1,7 @@
 """Runs a private copy of the real graph, through Grappler or XLA, with no taps."""
 
 from collections.abc import Container, Mapping
+from types import MappingProxyType
 
 import tensorflow as tf
 
@@ -53,7 +54,7 @@ class CompiledCopy:
 
     Random draws and Python calls are replaced by `pins`, datasets by their `elements`, and prints and file writes
     are left out. The Python calls in `tripwires` stay, but raise if they are reached. Only in a `swappable` copy
-    may Grappler exchange a function for another implementation of the same API.
+    may Grappler exchange a function for another implementation of the same API. The loops in `most_passes` end early.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class CompiledCopy:
         xla: bool = True,
         tripwires: Container[NodeId] = (),
         swappable: bool = False,
+        most_passes: Mapping[NodeId, int] = MappingProxyType({}),
     ) -> None:
         copies = {name: library.copy_of(source.definition(name)) for name in source.names()}
         for name, definition in copies.items():
@@ -75,7 +77,10 @@ class CompiledCopy:
                 replaying.forget_implemented_api(definition)
             nodes = {node.name: node for node in definition.node_def}
             for node in nodes.values():
-                for callee in (*library.callee_refs(node), *map(library.stage_ref, library.loop_stages(nodes, node))):
+                if (name, node.name) in most_passes:
+                    condition = copies[library.callee_refs(node)[0].name]
+                    _limit_passes(condition, most_passes[name, node.name])
+                for callee in source.refs(nodes, node):
                     callee.name = copies[callee.name].signature.name
         self._root = copies[source.root]
         self._registered = Registered(list(copies.values()))
@@ -93,11 +98,23 @@ class CompiledCopy:
         return internals.execute(signature.name, given, internals.call_attrs(config), len(signature.output_arg)) or []
 
 
+def _limit_passes(condition: FunctionDef, passes: int) -> None:
+    """The first argument of a loop's condition counts its passes."""
+    counter, (output,) = condition.signature.input_arg[0], condition.signature.output_arg
+    name = f"tftrace/limit_{len(condition.node_def)}"
+    limit = _add_constant(condition, name, tf.constant(passes, counter.type))
+    below = condition.node_def.add(name=f"{name}/below", op="Less", input=[counter.name, limit])
+    below.attr["T"].type = counter.type
+    inputs = [condition.ret[output.name], *library.output_names(below)]
+    both = condition.node_def.add(name=f"{name}/both", op="LogicalAnd", input=inputs)
+    condition.ret[output.name] = library.output_names(both)[0]
+
+
 def _replace_datasets(name: str, definition: FunctionDef, elements: Mapping[NodeId, list[Batch]]) -> None:
     """Reading the user's dataset could reshuffle it or run its source."""
     nodes = {node.name: node for node in definition.node_def}
     for node in nodes.values():
-        if node.op not in ("MakeIterator", "ReduceDataset"):
+        if node.op not in ("MakeIterator", "ReduceDataset", "DatasetToSingleElement"):
             continue
         reader = (library.loop_stages(nodes, node) or [node])[0]
         if elements.get((name, reader.name)):

@@ -1,5 +1,7 @@
 """The ways to turn a prepared call into results. Any two can be compared."""
 
+import contextlib
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Optional, Protocol
@@ -35,8 +37,11 @@ class EagerPython:
 
     def run(self, scope: Scope) -> Outcome:
         def work(run: RunInProgress) -> None:
-            with functions.without_autograph():
+            loops = self.call.short_loops
+            shortening = loops.in_eager_code(scope.is_replaying_thread) if loops else contextlib.nullcontext(())
+            with functions.without_autograph(), shortening as switches:
                 returned = run.python(self.call.run_python)
+            run.ops.cuts += sum(switch.uses for switch in switches)
             run.results.add_outputs(returned)
 
         options = RunOptions(self.log, stands_in_for_variables=self.after_failed_trace)
@@ -51,10 +56,11 @@ class InterpretedGraph:
     log: bool = False
     noise: Optional[Noise] = None
     pins: Optional[Pins] = None
+    most_repeated_ops: float = math.inf
 
     def run(self, scope: Scope) -> Outcome:
         def work(run: RunInProgress) -> None:
-            flat = run.interpret(self.graph.program, self.graph.inputs, self.pins)
+            flat = run.interpret(self.graph.program, self.graph.inputs, self.pins, self.most_repeated_ops)
             run.results.add_outputs(functions.pack_outputs(self.graph.concrete, flat))
 
         return scope.run(work, RunOptions(self.log, self.noise))

@@ -47,8 +47,10 @@ class PythonFollower:
         self.errors: dict[Line, BaseException] = {}
         # The lines that asked for a static shape with an unknown size in it.
         self.unknown_shapes: set[Line] = set()
-        # For each line of the user's, the last tensor of unknown rank whose shape was asked for under it.
-        self.unknown_ranks: dict[Line, Tensor] = {}
+        # For each line of the user's, the last tensor of an unknown rank or size whose shape was asked for under it.
+        self.vague_tensors: dict[Line, Tensor] = {}
+        # The local variables at the first run of each line of the user's.
+        self.first_locals: dict[Line, dict[str, object]] = {}
         # The globals that the code of each file ran with.
         self.namespaces: dict[str, dict[str, object]] = {}
         # The statements that AutoGraph turned into ops, because their condition or range is a tensor.
@@ -116,9 +118,9 @@ class PythonFollower:
     def _note_shape(self, frame: FrameType) -> None:
         tensor = frame.f_locals[frame.f_code.co_varnames[0]]
         shape = tensors.static_shape(tensor)
-        if shape is None and (spot := places.user_spot(places.stack(frame))):
-            self.unknown_ranks[spot[:2]] = tensor
         if shape is None or None in shape:
+            if spot := places.user_spot(places.stack(frame)):
+                self.vague_tensors[spot[:2]] = tensor
             file, line, _ = next(places.stack(frame.f_back))
             self.unknown_shapes.add((file, line))
 
@@ -132,6 +134,8 @@ class PythonFollower:
             self._check()
             line = places.exact_original(frame.f_code.co_filename, frame.f_lineno)
             if line:
+                if self._in_detail and line not in self.lines and places.owner_of(line[0]) is Owner.USER:
+                    self.first_locals[line] = dict(frame.f_locals)
                 self.lines[line] = None
                 if line in self._forbidden:
                     self.halt(self._forbidden[line])

@@ -1,9 +1,10 @@
-"""Makes a statement of replayed Python go the way that it went in the other mode."""
+"""Makes a statement of replayed Python go the way that it goes in the other mode."""
 
 import ast
 import contextlib
+import itertools
 import linecache
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Callable, Optional
@@ -13,19 +14,20 @@ from tftrace._state.scopes import every_function
 
 @dataclass(frozen=True)
 class Forced:
-    """What the statement that starts on a line is to do: have `condition` as its test, or else raise `error`."""
+    """What the statement on a line is to do: raise `error`, end after `most_passes`, or test `condition`."""
 
     file: str
     line: int
     condition: bool = False
     error: Optional[BaseException] = None
+    most_passes: Optional[int] = None
 
 
 class Switch:
     """Edited code calls this. It acts only on the replay, so other threads run the same code as they always did."""
 
     def __init__(self, forced: Forced, is_replaying: Callable[[], bool]) -> None:
-        self._forced, self._is_replaying = forced, is_replaying
+        self.forced, self._is_replaying = forced, is_replaying
         self.is_on = True
         self.uses = 0
 
@@ -35,15 +37,29 @@ class Switch:
         return acts
 
     def test(self, value: object) -> object:
-        return self._forced.condition if self._acts() else value
+        return self.forced.condition if self._acts() else value
 
     def items(self, value: object) -> object:
         """A loop can be made to skip its body, but not to enter it."""
-        return () if not self._forced.condition and self._acts() else value
+        return () if not self.forced.condition and self._acts() else value
 
     def fail(self) -> None:
-        if self._forced.error is not None and self._acts():
-            raise self._forced.error
+        if self.forced.error is not None and self._acts():
+            raise self.forced.error
+
+    def first_items(self, items: Iterable[object]) -> Iterator[object]:
+        for index, item in enumerate(items):
+            if index == self.forced.most_passes and self._acts():
+                return
+            yield item
+
+    def passes(self) -> Iterator[bool]:
+        """For one run of a `while`: whether it may take each further pass."""
+        return (index != self.forced.most_passes or not self._acts() for index in itertools.count())
+
+
+# The switches of every `forcing` that is open. An inner one compiles them in again.
+_open_switches: list[Switch] = []
 
 
 @contextlib.contextmanager
@@ -54,11 +70,13 @@ def forcing(statements: Sequence[Forced], is_replaying: Callable[[], bool]) -> I
     """
     switches = [Switch(forced, is_replaying) for forced in statements]
     originals: list[tuple[FunctionType, CodeType]] = []
+    functions = every_function()
+    _open_switches.extend(switches)
     try:
         for file in {forced.file for forced in statements}:
-            in_file = {forced: switch for forced, switch in zip(statements, switches) if forced.file == file}
+            in_file = {switch.forced: switch for switch in _open_switches if switch.forced.file == file}
             edited = _edited_code(file, in_file)
-            for function in every_function():
+            for function in functions:
                 old = function.__code__
                 new = edited.get((old.co_name, old.co_firstlineno)) if old.co_filename == file else None
                 if new is not None and new.co_freevars == old.co_freevars:
@@ -70,6 +88,7 @@ def forcing(statements: Sequence[Forced], is_replaying: Callable[[], bool]) -> I
             function.__code__ = code
         for switch in switches:
             switch.is_on = False
+            _open_switches.remove(switch)
 
 
 def _edited_code(file: str, switches: dict[Forced, Switch]) -> dict[tuple[str, int], CodeType]:
@@ -99,7 +118,7 @@ def _edited_code(file: str, switches: dict[Forced, Switch]) -> dict[tuple[str, i
 
 def _mark(forced: Forced) -> str:
     """The compiler takes only literals, so this text stands for the switch until the code is made."""
-    return f"tftrace's switch for line {forced.line}"
+    return f"tftrace's switch for line {forced.line}, {forced.most_passes}"
 
 
 class _Editor(ast.NodeTransformer):
@@ -115,11 +134,26 @@ class _Editor(ast.NodeTransformer):
             return node
         if forced.error is not None:
             return [ast.copy_location(ast.Expr(_call(forced, "fail", node)), node), node]
+        if forced.most_passes is not None:
+            return _ending_early(forced, node)
         if isinstance(node, (ast.If, ast.While)):
             node.test = _call(forced, "test", node.test, node.test)
         elif isinstance(node, ast.For):
             node.iter = _call(forced, "items", node.iter, node.iter)
         return node
+
+
+def _ending_early(forced: Forced, node: ast.AST) -> list[ast.AST]:
+    if isinstance(node, ast.For):
+        node.iter = _call(forced, "first_items", node.iter, node.iter)
+    if not isinstance(node, ast.While):
+        return [node]
+    # The count is a local, since one statement can run inside itself, as that of `tf.while_loop` does.
+    name = f"tftrace_passes_{forced.line}"
+    start = ast.Assign([ast.Name(name, ast.Store())], _call(forced, "passes", node))
+    may_go_on = ast.Call(ast.Attribute(ast.Name(name, ast.Load()), "__next__", ast.Load()), [], [])
+    node.test = ast.copy_location(ast.BoolOp(ast.And(), [node.test, may_go_on]), node.test)
+    return [ast.copy_location(start, node), node]
 
 
 def _call(forced: Forced, method: str, place: ast.AST, *arguments: ast.expr) -> ast.expr:

@@ -1,6 +1,7 @@
 """Runs a traced graph op by op with eager kernels: as traced, with nothing rewritten and nothing pruned."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple, Optional
@@ -13,9 +14,11 @@ from tftrace._compat.aliases import Attrs, AttrValue, NodeDef, Tensor
 from tftrace._compat.replaying import OpCall
 from tftrace._graphs import library, taps
 from tftrace._graphs.library import Library
+from tftrace._replay.engine import datasets
 from tftrace._replay.engine.op_runner import PYTHON_CALLS, OpOrigin, OpRunner
+from tftrace._replay.engine.stops import TooLong
 from tftrace._state.places import Spot
-from tftrace._witness.calls import Batch
+from tftrace._witness.calls import Batch, size_of
 from tftrace._witness.gradients import GradientTap
 
 # The name of a function, and of a node in it.
@@ -23,6 +26,11 @@ NodeId = tuple[str, str]
 # Outputs that nodes are to give without being run.
 Pins = dict[NodeId, list[Tensor]]
 GradientListener = Callable[[GradientTap, list[list[Tensor]]], None]
+
+# A compiled copy holds the elements of a reduce as constants.
+_MOST_REDUCED, _MOST_REDUCED_BYTES = 64, 32 << 20
+# No loop is shortened below this.
+FEWEST_PASSES = 2
 
 
 def is_unrepeatable(op_type: str) -> bool:
@@ -50,6 +58,8 @@ class GraphPath:
     unrepeatable: dict[NodeId, list[list[Tensor]]] = field(default_factory=dict)
     # For each run of each node that begins to read a dataset: the elements that were then read.
     elements: dict[NodeId, list[list[Batch]]] = field(default_factory=dict)
+    # The loops that were ended early.
+    shortened: set[NodeId] = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -139,14 +149,23 @@ class Interpreter:
         graph_path: GraphPath,
         pins: Optional[Pins] = None,
         on_gradient: Optional[GradientListener] = None,
+        most_repeated_ops: float = math.inf,
     ) -> None:
+        """`most_repeated_ops` limits the work that shorter loops would spare."""
+        self._repeated_ops_left = most_repeated_ops
+        self._is_repeating = False
         self._program, self._runner, self._graph_path = program, runner, graph_path
         self._pins, self._on_gradient = pins or {}, on_gradient
 
     def call(self, name: str, inputs: list[Tensor], path: tuple[str, ...] = ()) -> list[Tensor]:
         definition = self._program.source.definition(name)
         values = {arg.name: tensor for arg, tensor in zip(definition.signature.input_arg, inputs)}
-        for step in self._program.plan(name):
+        plan = self._program.plan(name)
+        if self._is_repeating:
+            self._repeated_ops_left -= len(plan)
+            if self._repeated_ops_left < 0:
+                raise TooLong("its loops are too long")
+        for step in plan:
             given = [values[ref] for ref in step.inputs]
             values.update(zip(step.outputs, self._run(name, step, given, (*path, step.node.name))))
             for ref in step.frees:
@@ -156,16 +175,41 @@ class Interpreter:
                 self._on_gradient(tap, [[values[ref] for ref in group] for group in groups])
         return [values[definition.ret[arg.name]] for arg in definition.signature.output_arg]
 
+    def reduce(
+        self, name: str, inputs: list[Tensor], state_count: int, path: tuple[str, ...] = ()
+    ) -> tuple[list[Tensor], list[Batch]]:
+        """What a ReduceDataset op with this function gives, and the elements that it read."""
+        dataset, state, captures = inputs[0], inputs[1 : 1 + state_count], inputs[1 + state_count :]
+        arguments = self._program.source.definition(name).signature.input_arg
+        dtypes = [arg.type for arg in arguments[state_count : len(arguments) - len(captures)]]
+        # Eager code runs this function as a graph too, and so has no gradients to hold against its own.
+        inner = Interpreter(self._program, self._runner, self._graph_path, self._pins)
+        elements: list[Batch] = []
+        size = 0
+        for element in datasets.elements_of(dataset, dtypes):
+            if len(elements) == (self._runner.most_passes or _MOST_REDUCED) or size > _MOST_REDUCED_BYTES:
+                self._runner.cuts += 1
+                break
+            elements.append(element)
+            size += size_of(element)
+            state = inner.call(name, [*state, *element, *captures], path)
+        return state, elements
+
     def _run(self, function: str, step: _Step, inputs: list[Tensor], path: tuple[str, ...]) -> list[Tensor]:
         node = step.node
         if step.callees:
-            return self._run_functions(step, inputs, path)
+            return self._run_functions(function, step, inputs, path)
         if is_function(node.op):
             return self.call(node.op, inputs, path)
         if step.in_dataset_loop:
             # Until the last of its nodes, a loop is passed on as the list of its stages, in place of a dataset.
             stages = [*([] if node.op == "ScanDataset" else inputs[0]), _Stage(node, inputs[1:])]
             return self._run_dataset_loop(function, step, stages, path) if node.op == "ReduceDataset" else [stages]
+        if node.op == "ReduceDataset":
+            state_count = len(node.attr["Tstate"].list.type)
+            state, elements = self.reduce(library.stage_ref(node).name, inputs, state_count, path)
+            self._graph_path.elements.setdefault((function, node.name), []).append(elements)
+            return state
         if node.op == "NoOp":
             return []
         origin = OpOrigin(step.stack, node, path)
@@ -179,6 +223,8 @@ class Interpreter:
         if node.op == "MakeIterator" and self._runner.owns(inputs[1]):
             self._graph_path.elements.setdefault((function, node.name), []).append(self._runner.feed.begin(inputs[1]))
         outputs = self._runner.run(OpCall(node.op, inputs, step.attrs, len(step.outputs)), origin)
+        if node.op == "DatasetToSingleElement":
+            self._graph_path.elements.setdefault((function, node.name), []).append([tuple(outputs)])
         if is_unrepeatable(node.op):
             self._graph_path.unrepeatable.setdefault((function, node.name), []).append(outputs)
         return outputs
@@ -193,15 +239,15 @@ class Interpreter:
         """The elements are those that the recorded call read."""
         turn = self._begin_turn(step)
         scan, *tests, reduce = stages
-        body = self._program.source.definition(library.stage_ref(scan.node).name)
+        body_name = library.stage_ref(scan.node).name
+        body = self._program.source.definition(body_name)
         span, reduced = library.element_span(scan.node, body), len(reduce.node.attr["Tstate"].list.type)
         state, result = scan.inputs[: span.start], reduce.inputs[:reduced]
         elements: list[Batch] = []
         self._graph_path.elements.setdefault((function, scan.node.name), []).append(elements)
         while element := self._runner.feed.take([arg.type for arg in body.signature.input_arg[span]]):
-            turn.taken += 1
             elements.append(element)
-            outputs = self._call_stage(scan, [*state, *element, *scan.inputs[span.start :]], path)
+            outputs = self._pass(turn, body_name, [*state, *element, *scan.inputs[span.start :]], path)
             state, scanned = outputs[: span.start], outputs[span.start :]
             if not all(_truth(self._call_stage(test, [*scanned, *test.inputs], path)[0]) for test in tests):
                 break
@@ -211,7 +257,15 @@ class Interpreter:
     def _call_stage(self, stage: _Stage, inputs: list[Tensor], path: tuple[str, ...]) -> list[Tensor]:
         return self.call(library.stage_ref(stage.node).name, inputs, path)
 
-    def _run_functions(self, step: _Step, inputs: list[Tensor], path: tuple[str, ...]) -> list[Tensor]:
+    def _pass(self, turn: Turn, body: str, inputs: list[Tensor], path: tuple[str, ...]) -> list[Tensor]:
+        turn.taken += 1
+        outer = self._is_repeating
+        self._is_repeating = outer or turn.taken > FEWEST_PASSES
+        outputs = self.call(body, inputs, path)
+        self._is_repeating = outer
+        return outputs
+
+    def _run_functions(self, function: str, step: _Step, inputs: list[Tensor], path: tuple[str, ...]) -> list[Tensor]:
         op_type = step.node.op
         if op_type in library.CALLS:
             return self.call(step.callees[0], inputs, path)
@@ -219,8 +273,11 @@ class Interpreter:
         if op_type in library.LOOPS:
             condition, body = step.callees
             while _truth(self.call(condition, inputs, path)[0]):
-                turn.taken += 1
-                inputs = self.call(body, inputs, path)
+                if turn.taken == self._runner.most_passes:
+                    self._runner.cuts += 1
+                    self._graph_path.shortened.add((function, step.node.name))
+                    break
+                inputs = self._pass(turn, body, inputs, path)
             return inputs
         index = int(_truth(inputs[0])) if op_type.endswith("If") else int(tensors.host_view(inputs[0]))
         # An index out of range selects the last branch.

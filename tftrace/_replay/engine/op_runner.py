@@ -15,7 +15,7 @@ from tftrace._compat.replaying import OpCall
 from tftrace._graphs import library
 from tftrace._graphs.dataflow import Node
 from tftrace._graphs.eager_program import EagerOp, parse
-from tftrace._replay.engine import kernels
+from tftrace._replay.engine import datasets, kernels
 from tftrace._replay.engine.draws import Draw, Reseeding, SharedDraws, form_of
 from tftrace._replay.engine.feed import Feed
 from tftrace._replay.engine.noise import Noise
@@ -29,12 +29,6 @@ OUTSIDE_EFFECTS = frozenset(
     | {f"Write{kind}Summary" for kind in ("Scalar", "Histogram", "Image", "Audio", "Graph")}
 )
 PYTHON_CALLS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
-# Ops whose names start so leave a resource as it is.
-_READ_ONLY = (
-    *("Identity", "ReadVariableOp", "ResourceGather", "VariableShape", "VarIsInitializedOp", "LookupTableFind"),
-    *("LookupTableSize", "LookupTableExport", "DisableCopyOnRead", internals.EAGER_CONST),
-)
-_READS_DATASET = ("ReduceDataset", "DatasetToSingleElement")
 # A variable's value after each write gets a key too. These are negative, so that no tensor has the same.
 _version_keys = itertools.count(-1, -1)
 
@@ -70,6 +64,8 @@ class RunOptions:
     noise: Optional[Noise] = None
     # The run follows a trace that failed.
     stands_in_for_variables: bool = False
+    # The loops of a graph end after this many passes.
+    most_passes: Optional[int] = None
 
 
 class OpRunner:
@@ -90,6 +86,9 @@ class OpRunner:
         self.variables = SavedVariables()
         self.log: Optional[list[RanOp]] = [] if options.log else None
         self.count = 0
+        self.most_passes = options.most_passes
+        # How many times a loop or a reduce was ended early.
+        self.cuts = 0
         self.types: set[str] = set()
         self.draws: list[Union[Draw, Reseeding]] = []
         # Prints, summaries and file writes, which are skipped.
@@ -138,7 +137,7 @@ class OpRunner:
         entry = self._entry(op, outputs, origin)
         keys = [tensors.key_of(handle) for handle in handles]
         entry.inputs += tuple(self.versions[key] for key in keys if key in self.versions)
-        if not op.type.startswith(_READ_ONLY):
+        if not op_traits.only_reads(op.type):
             for key in keys:
                 self.versions[key] = next(_version_keys)
                 entry.outputs += (self.versions[key],)
@@ -165,11 +164,11 @@ class OpRunner:
             return op.inputs[:1]
         if op.type in library.ITERATOR_READS:
             return self.feed.read(op, handles[0], is_users=not self.owns(handles[0]))
-        if op.type.startswith(("Collective", "Nccl")):
+        if op_traits.joins_devices(op.type):
             raise Stop("it needs its peers for a collective op")
-        if op.type in _READS_DATASET:
-            raise Stop(f"{op.type} would read through a dataset, which can change its order or run its source")
-        if not op.type.startswith(_READ_ONLY) and "Dataset" not in op.type:
+        if op.type == "DatasetToSingleElement":
+            return _only_element(op)
+        if not op_traits.only_reads(op.type) and "Dataset" not in op.type:
             for handle in handles:
                 self._before_write(op.type, handle)
         randomness = op_traits.randomness_of(op.type)
@@ -198,6 +197,13 @@ class OpRunner:
         seeds = int(given.get(SEED, 0)), int(given.get(OP_SEED, 0))
         form = op.type if is_dataset else form_of(op)
         self.draws.append(Draw(op, seeds, form, origin.path or (op.type, seeds), tuple(origin.stack()), is_dataset))
+
+
+def _only_element(op: OpCall) -> list[Tensor]:
+    elements = list(itertools.islice(datasets.elements_of(op.inputs[0], op.settings["output_types"]), 2))
+    if len(elements) != 1:
+        raise tf.errors.InvalidArgumentError(None, None, "The dataset does not have exactly one element.")
+    return list(elements[0])
 
 
 def rerunnable(op: Node) -> Optional[EagerOp]:

@@ -15,6 +15,7 @@ from tftrace._replay.engine import elements
 from tftrace._replay.engine.draws import SharedDraws
 from tftrace._replay.engine.interpreter import Program
 from tftrace._replay.engine.outer_tape import OuterTape
+from tftrace._replay.engine.short_loops import ShortLoops
 from tftrace._replay.engine.stops import Stop
 from tftrace._witness.calls import Batch, Reason, Witness, detached
 from tftrace._witness.traces import DatasetStage, TraceFacts
@@ -50,6 +51,7 @@ class PreparedCall:
     # Its element or batch was not at hand, and random numbers stand in for it.
     is_made_up: bool = False
     draws: SharedDraws = field(default_factory=SharedDraws)
+    short_loops: Optional[ShortLoops] = None
 
     @property
     def has_loose_arguments(self) -> bool:

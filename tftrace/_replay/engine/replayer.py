@@ -1,28 +1,38 @@
 """Runs the witnesses of one trace, each from its own state, with any executor."""
 
 import contextlib
-from collections.abc import Container, Iterable, Iterator, Mapping
-from typing import NamedTuple, Optional
+import dataclasses
+import functools
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Callable, NamedTuple, Optional
 
 import tensorflow as tf
 
-from tftrace._compat import functions, pipelines, tensors
+from tftrace._compat import functions, op_traits, pipelines, tensors
 from tftrace._compat.aliases import ConcreteFunction, TensorKey
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
-from tftrace._replay.engine import comparison
+from tftrace._replay.engine import comparison, leftovers, short_loops
 from tftrace._replay.engine.comparison import Mismatch, Reference
 from tftrace._replay.engine.executors import EagerPython, Executor, InterpretedGraph
-from tftrace._replay.engine.interpreter import Pins, Program
+from tftrace._replay.engine.interpreter import FEWEST_PASSES, Pins, Program
 from tftrace._replay.engine.noise import Noise
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import BoundGraph, GraphCall, PreparedCall, prepare
 from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.scope import Scope
-from tftrace._replay.engine.stops import Stop
+from tftrace._replay.engine.short_loops import ShortLoops
+from tftrace._replay.engine.stops import Stop, TooLong
+from tftrace._state.guards import Route
 from tftrace._state.slots import MISSING
 from tftrace._witness.calls import Held, Witness
 from tftrace._witness.traces import TraceFacts
+
+# For each second of the time budget, a call may run this many ops in the later passes of its loops.
+_REPEATED_OPS_PER_SECOND = 250
+# A call whose loops are shortened gets a part of that, so that a search can afford many runs of it.
+_SHARE_WHEN_SHORTENED = 1 / 4
+_PASSES_TRIED = (64, 16, 4)
 
 
 class Retrace(NamedTuple):
@@ -35,13 +45,21 @@ class Retrace(NamedTuple):
 class Replayer:
     """Lives for one explanation, and keeps what all runs of its trace can share."""
 
-    def __init__(self, sandbox: Sandbox, trace: TraceFacts, variable_names: Mapping[TensorKey, str]) -> None:
-        self.sandbox, self.trace = sandbox, trace
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        trace: TraceFacts,
+        variable_names: Mapping[TensorKey, str],
+        tensor_stores: Sequence[Route],
+    ) -> None:
+        """`tensor_stores` are the places in which any trace has left a symbolic tensor."""
+        self.sandbox, self.trace, self._tensor_stores = sandbox, trace, tensor_stores
         own_names = {tensors.key_of(part.handle): tensors.variable_name(part) for part in trace.variables}
         self.variable_names = {**own_names, **variable_names}
         self.ops_run = 0
         self._calls: dict[Witness, PreparedCall] = {}
-        self._graphs: dict[PreparedCall, BoundGraph] = {}
+        self._graphs: dict[Witness, BoundGraph] = {}
+        self._without_collectives: dict[Hashable, ConcreteFunction] = {}
         self._unsteady: dict[PreparedCall, Optional[Reference]] = {}
         # Holds each trace, so that its id is not given to another.
         self._programs: dict[int, tuple[ConcreteFunction, Program]] = {}
@@ -49,28 +67,64 @@ class Replayer:
     def prepare(self, witness: Witness) -> PreparedCall:
         if witness not in self._calls:
             call = prepare(self.trace, witness, self.variable_names)
+            call = self._within_reach(call)
             may_need_tensors = call.has_loose_arguments and self.trace.concrete is not None
             if may_need_tensors and isinstance(self.eager(call).error, (TypeError, AttributeError)):
                 call = call.with_tensor_arguments()
             self._calls[witness] = call
         return self._calls[witness]
 
+    def _within_reach(self, call: PreparedCall) -> PreparedCall:
+        """The call itself, or with its loops shortened if they would take too long."""
+        if self.trace.concrete is None or not self._trace_holds(lambda op: op in (*library.LOOPS, "ScanDataset")):
+            return call
+        most_ops = self.sandbox.seconds * _REPEATED_OPS_PER_SECOND
+        if not isinstance(self._probe(call, most_ops).stop, TooLong):
+            return call
+        for passes in (*_PASSES_TRIED, FEWEST_PASSES):
+            batches = short_loops.first_batches(call.batches, passes)
+            shorter = dataclasses.replace(call, batches=batches, short_loops=ShortLoops(passes))
+            probe = self._probe(shorter, most_ops * _SHARE_WHEN_SHORTENED)
+            if not isinstance(probe.stop, TooLong):
+                break
+        spots = short_loops.spots_of(probe.graph_path.turns)
+        return dataclasses.replace(shorter, short_loops=ShortLoops(passes, spots))
+
+    def _probe(self, call: PreparedCall, most_ops: float) -> Outcome:
+        return self.run(call, InterpretedGraph(self.graph_of(call), most_repeated_ops=most_ops))
+
+    def _trace_holds(self, is_wanted: Callable[[str], bool]) -> bool:
+        return any(is_wanted(node.op) for _, node in self.program(self.trace.concrete).source.nodes())
+
+    @functools.cached_property
+    def joins_devices(self) -> bool:
+        """Its graph has collective ops. A new trace, in which the sandbox puts plain sums, then stands in for it."""
+        return self.trace.concrete is not None and self._trace_holds(op_traits.joins_devices)
+
     @contextlib.contextmanager
     def scope(self, call: PreparedCall, changes: Iterable[Held] = ()) -> Iterator[Scope]:
         """The witness's variables, and Python state as the trace read it, apart from `changes`."""
         trace = self.trace
         held = dict(trace.models)
+        if trace.concrete is not None:
+            left = ((route, route.save()) for route in self._tensor_stores)
+            held.update((route, saved) for route, saved in left if leftovers.holds_leftover(saved))
+        models = {route for route, _ in trace.models}
         held.update(call.witness.state)
         held.update((read.route, read.traced) for read in trace.reads)
         # A tensor that tracing left in Python state is of no use to eager code.
-        held.update((write.route, write.before) for write in trace.writes if write.access.holds_tensor)
+        held.update((store.route, store.before) for store in trace.tensor_stores)
         changed = dict(changes)
         # The changes come last, so that a container which is put back does not undo a change to its item.
         state = [*((route, saved) for route, saved in held.items() if route not in changed), *changed.items()]
+        if trace.concrete is not None:
+            state = [(at, saved if at in models else leftovers.with_real_tensors(saved)) for at, saved in state]
         roots = [call.function, getattr(call.function, "python_function", None), trace.instance]
         if trace.stage:
             roots.append(pipelines.user_function(trace.stage.function))
-        scope = Scope(self.sandbox, call.batches, call.draws, roots)
+        scope = Scope(
+            self.sandbox, call.batches, call.draws, roots, call.short_loops.passes if call.short_loops else None
+        )
         device = tf.device(call.witness.device) if call.witness.device else contextlib.nullcontext()
         with scope.entered(call.witness.variables or (), state), device:
             yield scope
@@ -114,13 +168,20 @@ class Replayer:
         return self._unsteady[call]
 
     def graph_of(self, call: PreparedCall) -> BoundGraph:
-        if call not in self._graphs:
-            self._graphs[call] = self._bound(call.graph or self._graph_with_tape(call))
-        return self._graphs[call]
+        if call.witness not in self._graphs:
+            if self.joins_devices:
+                graph = self._graph_without_collectives(call)
+            else:
+                graph = call.graph or self._graph_with_tape(call)
+            self._graphs[call.witness] = self._bound(graph)
+        return self._graphs[call.witness]
 
     def program(self, concrete: ConcreteFunction) -> Program:
         if id(concrete) not in self._programs:
-            self._programs[id(concrete)] = concrete, Program(Library(functions.atomic_of(concrete)))
+            self._programs[id(concrete)] = (
+                concrete,
+                Program(Library(functions.atomic_of(concrete), follows_reduce=True)),
+            )
         return self._programs[id(concrete)][1]
 
     def uses_xla(self, call: PreparedCall) -> bool:
@@ -156,6 +217,16 @@ class Replayer:
         if graph is None:
             raise tracing.stop or Stop(f"its gradient could not be traced: {tracing.error}")
         return graph
+
+    def _graph_without_collectives(self, call: PreparedCall) -> GraphCall:
+        shapes = tuple(map(tensors.static_shape, call.witness.inputs))
+        if shapes in self._without_collectives and call.outer_tape is None:
+            return call.graph_call(self._without_collectives[shapes])
+        tracing, graph = self.retrace(call)
+        if graph is None:
+            raise tracing.stop or Stop(f"it could not be traced without its collective ops: {tracing.error}")
+        self._without_collectives[shapes] = graph.concrete
+        return GraphCall(graph.concrete, graph.inputs)
 
     def _bound(self, graph: GraphCall) -> BoundGraph:
         return BoundGraph(graph.concrete, graph.inputs, self.program(graph.concrete))

@@ -60,8 +60,12 @@ class RunInProgress:
         finally:
             self.intercepts_ops = before
 
-    def interpret(self, program: Program, inputs: list[Tensor], pins: Optional[Pins]) -> list[Tensor]:
-        interpreter = Interpreter(program, self.ops, self._graph_path, pins, self._note_graph_gradient)
+    def interpret(
+        self, program: Program, inputs: list[Tensor], pins: Optional[Pins], most_repeated_ops: float
+    ) -> list[Tensor]:
+        interpreter = Interpreter(
+            program, self.ops, self._graph_path, pins, self._note_graph_gradient, most_repeated_ops
+        )
         return interpreter.call(program.source.root, inputs)
 
     def outcome(self, error: Optional[BaseException], stop: Optional[Stop]) -> Outcome:
@@ -98,6 +102,10 @@ class RunInProgress:
                 outputs = Interpreter(Program(Library.by_name(op.type)), self.ops, GraphPath()).call(op.type, inputs)
                 # A tape needs each output to be a tensor of its own.
                 return [self.ops.identity(tensor) for tensor in outputs] or None
+            if op.type == "ReduceDataset":
+                source = Library(functions.atomic_of(op.settings["f"]), follows_reduce=True)
+                interpreter = Interpreter(Program(source), self.ops, GraphPath())
+                return interpreter.reduce(source.root, inputs, op.output_count)[0]
             return self.ops.run(op._replace(inputs=inputs), OpOrigin(lambda: stack)) or None
         except Stop as stop:
             self.halt(stop)

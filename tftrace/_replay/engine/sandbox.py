@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any, Callable, Optional, Protocol, TextIO
 
+import tensorflow as tf
+
 from tftrace._compat import functions, internals, replaying
 from tftrace._compat.aliases import Arguments, Function, Nest, Tensor
 from tftrace._compat.patching import Args, Kwargs, Patches
@@ -60,6 +62,7 @@ class Sandbox:
     def __init__(self, seconds: float) -> None:
         self._hosted: Optional[Guest] = None
         self.converted: dict[CodeType, FunctionType] = {}
+        self.seconds = seconds
         self._deadline = time.monotonic() + seconds
         self._thread = threading.get_ident()
         self._interrupt = HeldInterrupt(self._on_second_interrupt)
@@ -125,6 +128,8 @@ class Sandbox:
             patches.wrap(*internals.TARGETS[role][:2], hook)
         patches.replace(*internals.TARGETS["fast_op"][:2], self._fast_op)
         patches.replace(*internals.TARGETS["slow_op"][:2], self._slow_op)
+        for target in replaying.JOINS:
+            patches.replace(target.owner, target.name, self._join)
         patches.replace(builtins, "print", self._print)
 
     @contextlib.contextmanager
@@ -163,6 +168,14 @@ class Sandbox:
             return execute(*args)
 
         return hooked
+
+    def _join(self, original: Original) -> Original:
+        """Collective ops wait for each other, and one that fails breaks all later ones. Plain sums do the same work."""
+
+        def join(joiner: object, *args: Nest, **kwargs: Nest) -> Nest:
+            return original(tf.distribute.ReductionToOneDevice() if self._guest() else joiner, *args, **kwargs)
+
+        return join
 
     def _print(self, original: Callable[..., None]) -> Callable[..., None]:
         def print(*args: object, **kwargs: object) -> None:

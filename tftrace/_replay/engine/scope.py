@@ -1,6 +1,7 @@
 """Sets up the variables and the Python state that a witness started from, and afterwards puts everything back."""
 
 import contextlib
+import dataclasses
 import random
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Callable, Optional, TypeVar
@@ -34,9 +35,12 @@ class Scope:
         batches: Sequence[Batch] = (),
         draws: Optional[SharedDraws] = None,
         roots: Sequence[object] = (),
+        most_passes: Optional[int] = None,
     ) -> None:
         """`roots` are objects that were there before the call, such as the function and its instance."""
         self._sandbox, self._batches, self._roots = sandbox, batches, roots
+        self.is_replaying_thread = sandbox.is_replaying_thread
+        self._most_passes = most_passes
         self._draws = draws or SharedDraws()
         self._journal = Journal()
         self._variables = SavedVariables()
@@ -71,6 +75,7 @@ class Scope:
         """An error or a stop in `work` becomes part of the outcome."""
         sandbox = self._sandbox
         sandbox.check()
+        options = dataclasses.replace(options, most_passes=self._most_passes)
         follower = PythonFollower(self._journal, self._roots, sandbox.converted, sandbox.check, options.log)
         run = RunInProgress(Feed(self._batches), self._draws, options, follower, sandbox.check, stripped_attributes)
         error, stop = None, None

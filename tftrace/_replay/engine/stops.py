@@ -16,5 +16,9 @@ class Stop(BaseException):
         self.spot = spot
 
 
+class TooLong(Stop):
+    """A graph's loops would run more ops than the time budget allows for."""
+
+
 class OutOfTime(BaseException):
     """The explanation's time budget is spent."""

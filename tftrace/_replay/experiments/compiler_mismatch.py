@@ -1,5 +1,6 @@
 """The real graph, and the same graph run op by op, gave different results."""
 
+import dataclasses
 import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from tftrace._replay.engine.outcome import Outcome, Role
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.rewritten_op import rewritten_ops
+from tftrace._replay.engine.short_loops import ShortLoops
 from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments.reporter import Reporter, intervention, on_real_input, shown
 from tftrace._state import places
@@ -61,14 +63,15 @@ class CompiledRuns:
     ) -> Outcome:
         """A copy that `really_draws` has no draws as constants, so only whether it raises can be compared."""
         graph, batches = self.replayer.graph_of(call), interpreted.ops.feed.served
-        key = id(graph.concrete), xla, passes_off, tripwires, swappable, really_draws
+        most_passes = dict.fromkeys(interpreted.graph_path.shortened, interpreted.ops.most_passes or 0)
+        key = id(graph.concrete), xla, passes_off, tripwires, swappable, really_draws, frozenset(most_passes.items())
         elements = _elements_read(interpreted)
         if key not in self._copies or elements:
             source, pins = graph.program.source, self.pins
             if really_draws:
                 drawing = {(name, node.name) for name, node in source.nodes() if op_traits.draws_numbers(node.op)}
                 pins = {node: values for node, values in pins.items() if node not in drawing}
-            self._copies[key] = CompiledCopy(source, pins, elements, xla, tripwires, swappable)
+            self._copies[key] = CompiledCopy(source, pins, elements, xla, tripwires, swappable, most_passes)
         if self.replayer.trace.reads_iterator and not batches and not elements:
             raise Stop("no batch was read from its iterator")
         outcome = self.replayer.run(
@@ -77,6 +80,16 @@ class CompiledRuns:
         if outcome.stop:
             raise outcome.stop
         return outcome
+
+
+def with_bounded_loops(call: PreparedCall, interpreted: Outcome) -> PreparedCall:
+    """A loop that waits for a draw, or for what Python returns, may never end once that is a constant."""
+    path = interpreted.graph_path
+    longest = max((turn.taken for turn in path.turns if turn.is_loop), default=None)
+    if call.short_loops or longest is None or not path.unrepeatable:
+        return call
+    reduced = [len(elements) for passes in path.elements.values() for elements in passes]
+    return dataclasses.replace(call, short_loops=ShortLoops(max(1, longest, *reduced)))
 
 
 def _elements_read(interpreted: Outcome) -> dict[NodeId, list[Batch]]:

@@ -2,8 +2,11 @@
 
 from typing import Optional
 
+import tensorflow as tf
+
 from tftrace._compat import functions, op_traits
 from tftrace._compat.op_traits import Randomness
+from tftrace._graphs.library import Library
 from tftrace._replay.engine.executors import RecordedCall
 from tftrace._replay.engine.op_runner import OUTSIDE_EFFECTS, PYTHON_CALLS
 from tftrace._replay.engine.outcome import Outcome
@@ -23,12 +26,25 @@ def real_outcome(replayer: Replayer, call: PreparedCall, interpreted: Outcome) -
     witness = call.witness
     if witness.result is None or witness.variables is None or call.is_made_up or call.outer_tape is not None:
         return None
-    if not _had_real_batches(witness, interpreted):
+    if call.short_loops or interpreted.graph_path.elements or not _had_real_batches(witness, interpreted):
         return None
     uses_xla = replayer.uses_xla(call)
     if not all(_repeats(op_type, uses_xla) for op_type in interpreted.ops.types):
         return None
     return replayer.run(call, RecordedCall(witness.result))
+
+
+def has_the_traces_constants(replayer: Replayer, call: PreparedCall) -> bool:
+    """Where a new trace stands in for the real one, it may have read Python state that changed unseen."""
+    if not replayer.joins_devices:
+        return True
+    real, new = replayer.program(replayer.trace.concrete), replayer.graph_of(call).program
+    return _float_constants(new.source) <= _float_constants(real.source)
+
+
+def _float_constants(source: Library) -> set[bytes]:
+    values = [node.attr["value"].tensor for _, node in source.nodes() if node.op == "Const"]
+    return {value.SerializeToString() for value in values if tf.as_dtype(value.dtype).is_floating}
 
 
 def _had_real_batches(witness: Witness, interpreted: Outcome) -> bool:

@@ -26,6 +26,7 @@ from tftrace._replay.engine.run import set_private_seed
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._state import places
+from tftrace._state.places import Owner
 from tftrace._witness.recorded import Recorded
 from tftrace._witness.traces import TraceFacts
 
@@ -66,6 +67,11 @@ def repeated_draws(
     if not _draws(graph.ops.draws):
         return
     search = _Search(replayer, call, _draws(graph.ops.draws))
+    if replayer.trace.calls > 1 and (kept := search.kept_draw()):
+        drawn_in = next((name for file, _, name in kept.stack if places.owner_of(file) is not Owner.PLUMBING), None)
+        cause = causes.RepeatedDraws(SeedPattern.KEPT_DRAW, _name(kept), kept.seeds, drawn_in=drawn_in)
+        reporter.report(cause, Observation(), places.user_location(kept.stack), made_up_input=call.is_made_up)
+        return
     for candidate in search.candidates(recorded, events):
         replayer.sandbox.check()
         basis: Basis = Observation()
@@ -108,6 +114,15 @@ class _Search:
         self._eager_places = _places_in_stream(self._schedule)
         spots = [item.spot for item in runs[0] if isinstance(item, Reseeding) and item.spot]
         self._reseeded_at = places.locate(spots[0]) if spots else None
+
+    def kept_draw(self) -> Optional[Draw]:
+        """A draw of the graph that eager code makes in its first call only."""
+        if len(self._drawn) != len(self._first):
+            return None
+        again = Counter(draw.form for draw in self._second)
+        first_only = Counter(draw.form for draw in self._first) - again
+        repeated = {draw.stack for draw in self._second}
+        return next((draw for draw in self._first if first_only[draw.form] and draw.stack not in repeated), None)
 
     def candidates(self, recorded: Recorded, events: list[Event]) -> Iterator[_Candidate]:
         if not len(self._drawn) == len(self._first) == len(self._second):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple, Optional
 
+from tftrace._compat import tensors
 from tftrace._log import causes
 from tftrace._log.basis import Basis, Observation, Rule
 from tftrace._log.evidence import Obstacle
@@ -18,6 +19,7 @@ from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter, intervention, shown
 from tftrace._state import places
+from tftrace._state.contrast import described_apart
 from tftrace._state.guards import Moment
 from tftrace._witness.calls import Held, Witness
 from tftrace._witness.traces import Read
@@ -61,7 +63,7 @@ def changed_reads(replayer: Replayer, reporter: Reporter, needs_a_graph: bool) -
             return
         _report(replayer, reporter, guilty, onset, effect)
         groups = [group for group in groups if group not in guilty and not _contains(group, guilty)]
-    if search.gave_up:
+    if search.gave_up or search.may_matter_later:
         return
     for group in groups:
         for read in group:
@@ -113,6 +115,8 @@ class _Search:
         self._as_traced: dict[Witness, Outcome] = {}
         # A run was stopped, or eager runs differ by themselves, so no change can be blamed or cleared.
         self.gave_up = False
+        # A change reached an op of a call whose loops were ended early, as a change to their length does.
+        self.may_matter_later = False
         self.tried_all = True
 
     def first_difference(self, groups: list[Group]) -> Optional[_Onset]:
@@ -143,12 +147,13 @@ class _Search:
 
     def _run(self, call: PreparedCall, changes: Iterable[Held] = ()) -> Outcome:
         """What the Python gives in this state. Where it cannot run eagerly, a new trace of it stands in."""
+        log = call.short_loops is not None
         if not self._needs_a_graph:
-            return self._replayer.run(call, EagerPython(call), changes)
+            return self._replayer.run(call, EagerPython(call, log), changes)
         tracing, graph = self._replayer.retrace(call, changes)
         if graph is None:
             raise tracing.stop or Stop("it could not be traced again")
-        return self._replayer.run(call, InterpretedGraph(graph))
+        return self._replayer.run(call, InterpretedGraph(graph, log))
 
     def _effect_on(self, witness: Witness, groups: list[Group], call_number: int) -> Optional[_Effect]:
         replayer = self._replayer
@@ -162,18 +167,33 @@ class _Search:
         if changed.stop or as_traced.stop or (found and replayer.apart(call, self._run(call), as_traced)):
             self.gave_up = True
             return None
+        self.may_matter_later |= not found and _given_by_python(changed) != _given_by_python(as_traced)
         return _Effect(call, as_traced, changed, found) if found else None
+
+
+def _given_by_python(logged: Outcome) -> list[object]:
+    """The ops of a run, and those of their inputs that no op made."""
+    given: list[object] = []
+    for op in logged.ops.log or ():
+        fresh = [tensor for tensor in op.input_values if tensors.key_of(tensor) not in logged.flow.producers]
+        constants = op.output_values if op.type == "Const" else fresh
+        given += [
+            op.type,
+            *(tensors.host_view(t).tobytes() for t in constants if t.dtype.is_numeric or t.dtype.is_bool),
+        ]
+    return given
 
 
 def _report(replayer: Replayer, reporter: Reporter, groups: list[Group], onset: _Onset, effect: _Effect) -> None:
     moments = _moments(groups, onset.call)
     # A layer's own setting reads better than its variables' copies of it, whose paths have a slash.
     read = min(moments, key=lambda read: (read.is_keras_setting, "/" in read.access.path))
+    traced, now = described_apart(read.traced, moments[read].value)
     cause = causes.StaleValue(
         path=read.access.path,
         holder=read.holder,
-        traced=read.access.value,
-        now=moments[read].value.describe(),
+        traced=traced,
+        now=now,
         call=onset.call,
         first_change=read.history[0].call,
         last_clean_call=onset.last_clean_call,

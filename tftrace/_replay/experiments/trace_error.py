@@ -1,32 +1,46 @@
 """trace-error: a call raised before its graph ran. Does the same call work eagerly?"""
 
+import ast
 import functools
+import re
 from collections.abc import Iterator
-from typing import Optional
+from typing import NamedTuple, Optional
 
-from tftrace._compat import functions
-from tftrace._compat.aliases import Operation
+import numpy as np
+import tensorflow as tf
+
+from tftrace._compat import functions, tensors
+from tftrace._compat.aliases import Tensor
 from tftrace._log import causes
 from tftrace._log.basis import Observation
 from tftrace._log.causes import Cause
-from tftrace._log.events import Location, StateAccess
+from tftrace._log.events import Failure, Location
 from tftrace._log.kinds import Kind
-from tftrace._log.trace_problems import GRAPH_ONLY, TraceProblem
+from tftrace._log.trace_problems import GRAPH_ONLY, TraceProblem, gist
+from tftrace._replay.engine import branches
+from tftrace._replay.engine.branches import Piece
 from tftrace._replay.engine.comparison import error_text
 from tftrace._replay.engine.executors import EagerPython
 from tftrace._replay.engine.follower import PythonFollower
-from tftrace._replay.engine.lost_rank import op_that_lost_rank
+from tftrace._replay.engine.lost_shape import op_that_lost_shape
 from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._state import places, syntax
-from tftrace._state.observer import Write
 from tftrace._state.places import Spot
 from tftrace._state.saved import Saved
 from tftrace._witness.recorded import Recorded
-from tftrace._witness.traces import TraceFacts
+from tftrace._witness.traces import TensorStore, TraceFacts
 
 _CACHED_FUNCTION = type(functools.cache(id))
+
+
+class _Explained(NamedTuple):
+    """A cause, and the line at which the rank, size, dtype or tensor was lost."""
+
+    cause: Cause
+    location: Optional[Location]
+    related: tuple[Optional[Location], ...] = ()
 
 
 def refused_call(replayer: Replayer, reporter: Reporter, recorded: Recorded) -> None:
@@ -37,7 +51,9 @@ def refused_call(replayer: Replayer, reporter: Reporter, recorded: Recorded) -> 
     is_leak = failure.problem is TraceProblem.LEAKED_TENSOR
     stores = list(_stores_of_tensors(trace, recorded)) if is_leak else []
     state = [*replayer.state_before_tracing(), *((store.route, store.before) for store in stores)]
-    eager = replayer.run(call, EagerPython(call, after_failed_trace=True), state)
+    eager = replayer.run(
+        call, EagerPython(call, failure.problem is TraceProblem.NUMPY_DTYPE, after_failed_trace=True), state
+    )
     if eager.stop:
         raise eager.stop
     if eager.error:
@@ -46,45 +62,120 @@ def refused_call(replayer: Replayer, reporter: Reporter, recorded: Recorded) -> 
             raise Stop(f"eagerly it {error_text(eager.error)}")
         reporter.clear(Kind.TRACE_ERROR, trace.event.function)
         return
-    tracing, location = replayer.retrace(call).tracing.python, failure.location
-    staged = list(tracing.staged)
-    cause: Cause
-    related: list[Optional[Location]]
-    if location and syntax.raises(location.file, location.line) and tracing.staged_at_raise:
-        condition = places.locate(tracing.staged_at_raise[0])
-        cause, related = causes.RaiseInBranch(location.source, condition.source), [condition]
-    elif failure.problem is TraceProblem.UNKNOWN_SIZE and (lost := _lost_rank(tracing, location)):
-        cause, related = causes.TraceFailed(rank_lost_by=lost.type), [location, trace.event.call_site]
-        location = places.user_location(functions.op_stack(lost)) or location
-    else:
-        container, stored_at = _leak(stores, staged) if is_leak else (None, None)
-        cause = causes.TraceFailed(container)
-        related = [stored_at, *map(places.locate, staged[-1:]), trace.event.call_site]
+    tracing = replayer.retrace(call).tracing.python
+    cause, location, related = (
+        _raise_in_branch(failure, tracing)
+        or _lost_shape(failure, tracing)
+        or _lost_dtype(failure, tracing, eager.python, trace.event.call_site)
+        or (is_leak and _lost_tensor(failure, stores, list(tracing.staged)))
+        or _Explained(causes.TraceFailed(), failure.location)
+    )
+    related = (failure.location, *related)
+    if isinstance(cause, causes.TraceFailed):
+        related += (*map(places.locate, list(tracing.staged)[-1:]), trace.event.call_site)
     step = call.witness.step
-    reporter.report(cause, Observation(), location, related=related, step=step, made_up_input=call.is_made_up)
+    reporter.report(
+        cause, Observation(), location or failure.location, related=related, step=step, made_up_input=call.is_made_up
+    )
 
 
-def _lost_rank(tracing: PythonFollower, raised_at: Optional[Location]) -> Optional[Operation]:
-    tensor = None if raised_at is None else tracing.unknown_ranks.get((raised_at.file, raised_at.line))
-    return None if tensor is None else op_that_lost_rank(tensor)
+def _raise_in_branch(failure: Failure, tracing: PythonFollower) -> Optional[_Explained]:
+    at = failure.location
+    if at is None or not syntax.raises(at.file, at.line) or not tracing.staged_at_raise:
+        return None
+    condition = places.locate(tracing.staged_at_raise[0])
+    return _Explained(causes.RaiseInBranch(at.source, condition.source), at, (condition,))
 
 
-def _stores_of_tensors(failed: TraceFacts, recorded: Recorded) -> Iterator[Write]:
+def _statements_behind(failure: Failure, run: PythonFollower) -> list[Piece]:
+    at = failure.location
+    return branches.statements_behind([(at.file, at.line, at.function)], run.lines) if at else []
+
+
+def _lost_shape(failure: Failure, tracing: PythonFollower) -> Optional[_Explained]:
+    """The shape was asked for under the line that raised, or in an assignment that this line uses."""
+    speaks_of_unknown = failure.problem is None and re.search(r"\bNone\b|[Uu]nknown", gist(failure.message))
+    if failure.location is None or not (failure.problem is TraceProblem.UNKNOWN_SIZE or speaks_of_unknown):
+        return None
+    # An assignment that reads a shape is a surer sign than the shapes that an op looks at by itself.
+    lines = [piece.spot[:2] for piece in _statements_behind(failure, tracing)[1:] if _reads_shape(piece)]
+    lines.append((failure.location.file, failure.location.line))
+    tensor = next((tracing.vague_tensors[line] for line in lines if line in tracing.vague_tensors), None)
+    op = None if tensor is None else op_that_lost_shape(tensor)
+    if tensor is None or op is None:
+        return None
+    is_rank = tensor.shape.rank is None
+    cause = causes.TraceFailed(rank_lost_by=op.type) if is_rank else causes.TraceFailed(size_lost_by=op.type)
+    return _Explained(cause, places.user_location(functions.op_stack(op)))
+
+
+def _reads_shape(piece: Piece) -> bool:
+    return any(isinstance(node, ast.Attribute) and node.attr in ("shape", "get_shape") for node in ast.walk(piece.node))
+
+
+def _lost_dtype(
+    failure: Failure, tracing: PythonFollower, eager: PythonFollower, call_site: Optional[Location]
+) -> Optional[_Explained]:
+    """Eagerly a name on the line that raised holds a number or an array, which ops convert to the dtype they need."""
+    statements = _statements_behind(failure, tracing) if failure.problem is TraceProblem.NUMPY_DTYPE else []
+    if not statements:
+        return None
+    statement, line = statements[0], statements[0].spot[:2]
+    traced, plain = tracing.first_locals.get(line, {}), eager.first_locals.get(line, {})
+    for name in (node.id for node in ast.walk(statement.node) if isinstance(node, ast.Name)):
+        tensor, value = traced.get(name), plain.get(name)
+        if not isinstance(tensor, tf.Tensor) or not isinstance(value, (int, float, np.ndarray, np.generic)):
+            continue
+        if tensor.dtype.name not in failure.message and not isinstance(value, (np.ndarray, np.generic)):
+            continue
+        is_argument = _comes_from_an_argument(tensor)
+        origin = next((piece for piece in statements[1:] if name in _assigned(piece)), None)
+        location = call_site if is_argument else origin and places.locate(origin.spot)
+        converted = causes.ConvertedValue(name, type(value).__name__, tensor.dtype.name, is_argument)
+        return _Explained(causes.TraceFailed(converted=converted), location)
+    return None
+
+
+def _assigned(piece: Piece) -> set[str]:
+    return {node.id for node in ast.walk(piece.node) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
+
+def _comes_from_an_argument(tensor: Tensor) -> bool:
+    while alike := [given for given in tensor.op.inputs if given.dtype == tensor.dtype and given.op.type != "Const"]:
+        tensor = alike[0]
+    tensor = functions.eager_original(tensor)
+    if not tensors.is_symbolic(tensor):
+        return False
+    return tensor.op.type == "Placeholder" and not functions.is_control_flow_graph(tensor.graph)
+
+
+def _stores_of_tensors(failed: TraceFacts, recorded: Recorded) -> Iterator[TensorStore]:
     """Where this trace or an earlier one may have left a symbolic tensor, and what eager code would find there."""
     latest_first = [failed, *reversed(recorded.traces)]
-    yield from (write for trace in latest_first for write in trace.writes if write.access.holds_tensor)
+    yield from (store for trace in latest_first for store in trace.tensor_stores)
     for read in (read for trace in latest_first for read in trace.reads):
         uncached = read.traced.value.__wrapped__ if type(read.traced.value) is _CACHED_FUNCTION else None
         if uncached is not None and hasattr(uncached, "__code__"):
-            access = StateAccess(f"the cache of {read.access.path}", "", places.locate_code(uncached.__code__))
-            yield Write(read.route, Saved(uncached), access)
+            location = places.locate_code(uncached.__code__)
+            yield TensorStore(f"the cache of {read.access.path}", read.route, Saved(uncached), location)
 
 
-def _leak(stores: list[Write], staged: list[Spot]) -> tuple[Optional[str], Optional[Location]]:
+def _lost_tensor(failure: Failure, stores: list[TensorStore], staged: list[Spot]) -> Optional[_Explained]:
     """The Python container through which a tensor left the loop, branch or function that made it."""
     if stores:
-        return stores[0].access.path, stores[0].access.location
+        store = _needed_store(failure, stores)
+        alike = [other for other in stores if other.location == store.location]
+        resets = tuple(dict.fromkeys(other.reset for other in alike if other.reset))
+        return _Explained(causes.TraceFailed(store.path, reset_methods=resets), store.location)
     for file, line, function in staged:
         for name, at in syntax.mutations_under(file, line):
-            return name, places.locate((file, at, function))
-    return None, None
+            return _Explained(causes.TraceFailed(name), places.locate((file, at, function)))
+    return None
+
+
+def _needed_store(failure: Failure, stores: list[TensorStore]) -> TensorStore:
+    """Of several, the one that holds the tensor which the error names."""
+    for store in stores:
+        if any(tensors.is_symbolic(leaf) and leaf.name in failure.message for leaf in store.route.save().leaves()):
+            return store
+    return stores[0]

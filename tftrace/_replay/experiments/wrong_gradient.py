@@ -2,21 +2,22 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, Optional
 
 import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import internals, tensors
+from tftrace._compat import functions, internals, op_traits, tensors
 from tftrace._compat.aliases import Nest, Tensor, TensorKey, Variable
 from tftrace._graphs.dataflow import Flow
 from tftrace._graphs.eager_program import EagerOp
 from tftrace._log import causes
 from tftrace._log.basis import Observation
 from tftrace._log.events import Location
-from tftrace._replay.engine.arrays import widened
-from tftrace._replay.engine.op_runner import rerunnable
+from tftrace._replay.engine.arrays import distance, widened
+from tftrace._replay.engine.draws import Reseeding
+from tftrace._replay.engine.op_runner import RunOptions, rerunnable
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
@@ -29,6 +30,8 @@ from tftrace._witness.gradients import CustomGradient
 from tftrace._witness.recorded import Recorded
 
 _MOST_VARIABLES = 8
+# Two runs of a block that are this close, for their size, may differ only in the order of their sums.
+_STEADY = 0.02
 # An op that has an output of this name computes its own gradient along with its value.
 _OWN_GRADIENT_OUTPUTS = {"backprop", "gradient"}
 
@@ -36,8 +39,9 @@ _OWN_GRADIENT_OUTPUTS = {"backprop", "gradient"}
 class WrongGradient(NamedTuple):
     """A cause, and its line."""
 
-    cause: causes.WrongSlope
+    cause: causes.Cause
     location: Optional[Location]
+    related: tuple[Location, ...] = ()
 
 
 def in_call(replayer: Replayer, reporter: Reporter, call: PreparedCall, eager: Outcome) -> None:
@@ -47,8 +51,10 @@ def in_call(replayer: Replayer, reporter: Reporter, call: PreparedCall, eager: O
         found = _custom_gradients(replayer.sandbox, scope, eager.custom_gradients.values())
     if any(map(_computes_own_gradient, eager.ops.types)):
         found += fused_ops_in(replayer.eager(call, log=True))
-    for cause, location in found:
-        reporter.report(cause, on_real_input(Observation(), call), location, made_up_input=call.is_made_up)
+    for cause, location, related in found:
+        reporter.report(
+            cause, on_real_input(Observation(), call), location, related=related, made_up_input=call.is_made_up
+        )
 
 
 def in_eager_code(sandbox: Sandbox, reporter: Reporter, recorded: Recorded) -> None:
@@ -56,13 +62,36 @@ def in_eager_code(sandbox: Sandbox, reporter: Reporter, recorded: Recorded) -> N
         found = _custom_gradients(sandbox, scope, recorded.custom_gradients)
     for step in recorded.first_eager_steps:
         found += _fused_ops(step.program, list(map(tensors.key_of, step.targets)))
-    for cause, location in found:
-        reporter.report(cause, Observation(), location)
+    for cause, location, related in found:
+        reporter.report(cause, Observation(), location, related=related)
 
 
-def _custom_gradients(sandbox: Sandbox, scope: Scope, customs: Iterable[CustomGradient]) -> list[WrongGradient]:
+def _custom_gradients(sandbox: Sandbox, scope: Scope, customs: Collection[CustomGradient]) -> list[WrongGradient]:
     check = functools.partial(_check_custom, sandbox.multiplies_coarsely)
-    return scope.evaluate(lambda: list(filter(None, map(check, customs))))[1] or []
+    written = [custom for custom in customs if custom.recomputed_at is None]
+    found = scope.evaluate(lambda: list(filter(None, map(check, written))))[1] or []
+    return [*found, *filter(None, (_check_recomputed(scope, custom) for custom in customs if custom.recomputed_at))]
+
+
+def _check_recomputed(scope: Scope, custom: CustomGradient) -> Optional[WrongGradient]:
+    """The backward pass runs the block again, and takes it for granted that this gives the same."""
+
+    def run_twice() -> list[np.ndarray]:
+        return [tensors.host_view(_as_one(custom.function(*custom.args, **custom.kwargs))) for _ in range(2)]
+
+    outcome, results = scope.evaluate(run_twice, RunOptions(log=True))
+    # A block that seeds its own draws repeats them, though the bits that a replay gives it do not.
+    if results is None or any(isinstance(item, Reseeding) for item in outcome.ops.draws):
+        return None
+    change, scale = distance(*results)
+    if change <= _STEADY * scale:
+        return None
+    draw = next((op for op in outcome.ops.log or () if op_traits.draws_numbers(op.type)), None)
+    function, instance = functions.innermost(custom.function)
+    name = function.__name__ if instance is None else type(instance).__name__
+    cause = causes.UnsteadyBlock(name, draw.type if draw else None, float(change))
+    assert custom.recomputed_at is not None
+    return WrongGradient(cause, (draw and draw.location) or custom.recomputed_at, (custom.recomputed_at,))
 
 
 def _check_custom(coarse: bool, custom: CustomGradient) -> Optional[WrongGradient]:

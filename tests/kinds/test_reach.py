@@ -1,0 +1,170 @@
+"""Steps that reduce a dataset, or that loop for a long time, are replayed like any other."""
+
+import pytest
+from programs import X
+from stack import keras, loud, np, tf
+
+import tftrace
+from tftrace._replay.engine import replayer
+
+
+@pytest.fixture(autouse=True)
+def few_ops_make_a_loop_long(monkeypatch):
+    monkeypatch.setattr(replayer, "_REPEATED_OPS_PER_SECOND", 15)
+
+
+def report_of(make_step, faulty):
+    """The step is called twice. In the faulty program its gain changes in between."""
+    settings = {"gain": 0.5}
+    with tftrace.record() as log:
+        step = tf.function(make_step(settings))
+        step()
+        settings["gain"] = 0.25 if faulty else 0.5
+        step()
+    return log.explain_divergence()
+
+
+def assert_verdict(report, faulty):
+    found = [(finding.kind, finding.confirmed) for finding in loud(report)]
+    assert (report.verdict, found) == (("diverge", [("stale-state", True)]) if faulty else ("agree", [])), str(report)
+
+
+def best_candidate(settings):
+    table = tf.Variable(np.arange(12, dtype="float32").reshape(6, 2))
+    candidates = tf.data.Dataset.range(6).batch(4).map(lambda ids: tf.gather(table, ids))
+    return lambda: settings["gain"] * candidates.reduce(0.0, lambda best, rows: tf.maximum(best, tf.reduce_max(rows)))
+
+
+def epoch_inside_reduce(settings):
+    weight, data = tf.Variable(1.0), tf.data.Dataset.from_tensor_slices(X).shuffle(3).repeat(100)
+
+    def train(total, x):
+        with tf.GradientTape() as tape:
+            loss = tf.square(weight * x - settings["gain"] + tf.random.normal([], stddev=0.01))
+        weight.assign_sub(0.01 * tape.gradient(loss, weight))
+        return total + loss
+
+    return lambda: data.reduce(0.0, train)
+
+
+def single_element(settings):
+    return lambda: settings["gain"] * tf.data.Dataset.from_tensor_slices(X).batch(3).get_single_element()
+
+
+@pytest.mark.parametrize("faulty", [False, True], ids=["correct", "faulty"])
+@pytest.mark.parametrize("make_step", [best_candidate, epoch_inside_reduce, single_element])
+def test_a_step_that_reduces_a_dataset(make_step, faulty):
+    assert_verdict(report_of(make_step, faulty), faulty)
+
+
+def test_reducing_a_shuffled_dataset_again_leaves_its_later_orders_alone():
+    def third_order(explain):
+        data = tf.data.Dataset.range(20).shuffle(20, seed=1)
+        with tftrace.record() as log:
+            tf.function(lambda: data.reduce(tf.constant(0, tf.int64), tf.add))()
+        if explain:
+            assert log.explain_divergence().verdict == "agree"
+        return list(data.as_numpy_iterator())
+
+    assert third_order(explain=True) == third_order(explain=False)
+
+
+def test_a_dataset_that_runs_python_is_not_read_again():
+    runs = []
+
+    def source():
+        runs.append(1)
+        yield 1.0
+
+    data = tf.data.Dataset.from_generator(source, output_signature=tf.TensorSpec([]))
+    with tftrace.record() as log:
+        tf.function(lambda: data.reduce(0.0, tf.add))()
+    assert (log.explain_divergence().verdict, runs) == ("inconclusive", [1])
+
+
+def chaotic(x, settings):
+    return tf.sin(7 * x + settings["gain"])
+
+
+def for_over_a_range(settings):
+    def step():
+        x, path = X, tf.TensorArray(tf.float32, 20_000)
+        for index in tf.range(20_000):
+            x = chaotic(x, settings)
+            path = path.write(index, x)
+        return path.stack()
+
+    return step
+
+
+def while_on_a_tensor(settings):
+    def step():
+        x, count = X, tf.constant(0)
+        while count < 20_000:
+            x, count = chaotic(x, settings), count + 1
+        return x
+
+    return step
+
+
+def nested_loop_ops(settings):
+    def inner(x, _):
+        return tf.while_loop(lambda x: True, lambda x: [chaotic(x, settings)], [x], maximum_iterations=200)[0]
+
+    return lambda: tf.scan(inner, tf.range(200), X)
+
+
+def epoch_in_one_call(settings):
+    weight, optimizer = tf.Variable(X), keras.optimizers.Adam()
+    optimizer.build([weight])
+    data = tf.data.Dataset.from_tensor_slices(tf.range(900.0))
+
+    def step():
+        for x in data:
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.square(weight - settings["gain"] * x))
+            optimizer.apply_gradients([(tape.gradient(loss, weight), weight)])
+
+    return step
+
+
+@pytest.mark.parametrize("faulty", [False, True], ids=["correct", "faulty"])
+@pytest.mark.parametrize("make_step", [for_over_a_range, while_on_a_tensor, nested_loop_ops, epoch_in_one_call])
+def test_a_long_loop_is_shortened_and_the_report_says_so(make_step, faulty):
+    report = report_of(make_step, faulty)
+    assert_verdict(report, faulty)
+    (gap,) = [gap for gap in report.unchecked if "passes in every mode" in gap.reason]
+    assert gap.location.file == __file__
+
+
+def test_a_changed_length_is_not_cleared_by_a_shortened_loop():
+    def make_step(settings):
+        def step():
+            total = 0.0
+            for _ in tf.range(int(40_000 * settings["gain"])):
+                total += 1
+            return total
+
+        return step
+
+    (finding,) = loud(report_of(make_step, faulty=True))
+    assert (finding.kind, finding.severity) == ("stale-state", "divergence")
+
+
+def test_a_loop_that_waits_for_python_ends_although_a_copy_holds_one_answer():
+    def make_step(settings):
+        clock = {"ticks": 0}
+
+        def is_over():
+            clock["ticks"] += 1
+            return clock["ticks"] % 5 == 0
+
+        def step():
+            total = 0.0
+            while not tf.ensure_shape(tf.numpy_function(is_over, [], tf.bool), []):
+                total += settings["gain"]
+            return total
+
+        return step
+
+    assert_verdict(report_of(make_step, faulty=False), faulty=False)

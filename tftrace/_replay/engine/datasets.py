@@ -1,0 +1,54 @@
+"""Reads a dataset that a call reduces, where that leaves the user's pipeline and its sources as they were."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
+
+from tftrace._compat import functions, op_traits
+from tftrace._compat.aliases import DType, NodeDef, Tensor
+from tftrace._graphs import library
+from tftrace._replay.engine.stops import Stop
+from tftrace._witness.calls import Batch
+
+_IGNORE_STATE = 1
+# TensorFlow marks these stages as stateful, though one more pass over them changes nothing.
+_REPEATABLE_STAGES = ("Tensor", "SparseTensorSlice", "Range", "TextLine", "TFRecord", "FixedLengthRecord", "Cache")
+
+
+def elements_of(dataset: Tensor, dtypes: Sequence[DType]) -> Iterator[Batch]:
+    """One pass over the dataset. Any shuffle is left out, so that every run of a witness gets the same order."""
+    try:
+        serialized = tf.raw_ops.DatasetToGraphV2(input_dataset=dataset, external_state_policy=_IGNORE_STATE)
+    except tf.errors.OpError:
+        raise Stop("it reads through a dataset whose stages cannot be listed") from None
+    graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
+    shuffles = [node for node in graph.node if node.op.startswith("ShuffleDataset")]
+    for node in shuffles:
+        _pass_through(node)
+    # The other nodes at the top only make the pipeline's variables and tables again.
+    stages = [node for node in graph.node if "Dataset" in node.op]
+    for node in itertools.chain(stages, *(function.node_def for function in graph.library.function)):
+        if not _is_repeatable(node.op):
+            raise Stop(f"it reads through a dataset whose {node.op} would not give the same again")
+    if shuffles:
+        dataset = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+    return iter(tf.data.experimental.from_variant(dataset, tuple(tf.TensorSpec(None, dtype) for dtype in dtypes)))
+
+
+def _is_repeatable(op_type: str) -> bool:
+    if op_traits.keeps_random_state(op_type):
+        return False
+    if "Dataset" in op_type and op_type.startswith(_REPEATABLE_STAGES):
+        return True
+    # The functions that these run are in the graph's library too.
+    runs_functions = op_type in (*library.CALLS, *library.BRANCHES, *library.LOOPS)
+    return runs_functions or op_type == "Assert" or op_traits.only_reads(op_type) or not functions.is_stateful(op_type)
+
+
+def _pass_through(node: NodeDef) -> None:
+    node.op = "Identity"
+    del node.input[1:]
+    node.ClearField("attr")
+    node.ClearField("experimental_type")
+    node.attr["T"].type = tf.variant.as_datatype_enum
