@@ -5,12 +5,12 @@ from programs import X
 from stack import keras, loud, np, tf
 
 import tftrace
-from tftrace._replay.engine import replayer
+from tftrace._replay.engine import call_length
 
 
 @pytest.fixture(autouse=True)
 def few_ops_make_a_loop_long(monkeypatch):
-    monkeypatch.setattr(replayer, "_REPEATED_OPS_PER_SECOND", 15)
+    monkeypatch.setattr(call_length, "_REPEATED_OPS_PER_SECOND", 15)
 
 
 def report_of(make_step, faulty):
@@ -47,13 +47,31 @@ def epoch_inside_reduce(settings):
     return lambda: data.reduce(0.0, train)
 
 
+def numbered_rows(settings):
+    counter = tf.Variable(0.0)
+
+    def step():
+        counter.assign(0.0)
+        numbered = tf.data.Dataset.from_tensor_slices(X).map(lambda x: x * counter.assign_add(1.0))
+        return settings["gain"] * numbered.reduce(0.0, tf.add)
+
+    return step
+
+
+def under_a_lock(settings):
+    total, section = tf.Variable(0.0), tf.CriticalSection()
+    return lambda: section.execute(lambda: total.assign_add(settings["gain"]))
+
+
 def single_element(settings):
     return lambda: settings["gain"] * tf.data.Dataset.from_tensor_slices(X).batch(3).get_single_element()
 
 
 @pytest.mark.parametrize("faulty", [False, True], ids=["correct", "faulty"])
-@pytest.mark.parametrize("make_step", [best_candidate, epoch_inside_reduce, single_element])
-def test_a_step_that_reduces_a_dataset(make_step, faulty):
+@pytest.mark.parametrize(
+    "make_step", [best_candidate, epoch_inside_reduce, numbered_rows, single_element, under_a_lock]
+)
+def test_a_step_that_reduces_a_dataset_or_takes_a_lock(make_step, faulty):
     assert_verdict(report_of(make_step, faulty), faulty)
 
 

@@ -30,7 +30,7 @@ class Run:
             if trace in self.traces and (self.traces[trace].for_dataset or not self.of(Section)):
                 self.calls[trace] = max(count, self.calls[trace])
         self._cleared = {(event.kind, event.trace, event.subject) for event in self.of(evidence.Cleared)}
-        self._explained = {event.trace for event in self.of(evidence.Evidence)}
+        self._explained = {event.trace for event in self.of(evidence.Evidence) if not event.cause.is_note}
 
     def of(self, event_type: type[E]) -> list[E]:
         return self._by_type.get(event_type, [])

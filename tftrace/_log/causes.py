@@ -28,6 +28,11 @@ class Cause(Struct, frozen=True, kw_only=True, tag=True, tag_field="cause"):
 
     kind: ClassVar[Kind]
 
+    @property
+    def is_note(self) -> bool:
+        """It lies in code that the user cannot edit, and settles nothing about the function that it was found in."""
+        return False
+
 
 class Mode(enum.Enum):
     """One of the two ways to run a function."""
@@ -310,6 +315,8 @@ class SeedPattern(enum.Enum):
     SEED_OUTSIDE = "seed-outside"
     SEED_UNDER_XLA = "seed-under-xla"
     SEED_TOO_LATE = "seed-too-late"
+    # The same, where TensorFlow chose the seeds and a library made the ops.
+    SHARED_IN_LIBRARY = "shared-in-library"
     KEPT_DRAW = "kept-draw"
 
 
@@ -326,6 +333,10 @@ class RepeatedDraws(Cause, frozen=True):
     traces: int = 1
     # For a kept draw: the function that makes it.
     drawn_in: OptionalName = None
+
+    @property
+    def is_note(self) -> bool:
+        return self.pattern is SeedPattern.SHARED_IN_LIBRARY
 
 
 # pruned-op

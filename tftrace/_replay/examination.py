@@ -75,9 +75,8 @@ class Examination:
     def begin(self) -> None:
         """The first call, and every suspect. One cause that is found does not end the search for another."""
         replayer, reporter = self._replayer, self._reporter
-        call = replayer.prepare(self._first)
-        eager = self._eager(call)
-        if eager is None:
+        call, eager = replayer.first_eager_run(self._first)
+        if self._was_stopped(call, eager):
             return
         graph = self._interpreted(call)
         self._needs_a_graph = eager.error is not None and graph.error is None and _needs_a_graph(eager.error)
@@ -111,22 +110,21 @@ class Examination:
             if witness.reason is Reason.SAMPLE and self._replayer.ops_run - self._ops_before > _SAMPLE_OPS:
                 continue
             call = self._replayer.prepare(witness)
-            eager = None if self._needs_a_graph else self._eager(call)
-            if eager is None and not self._needs_a_graph:
+            eager = None if self._needs_a_graph else self._replayer.eager(call)
+            if eager is not None and self._was_stopped(call, eager):
                 return
             if not self._compare(call, eager, self._interpreted(call)):
                 return
 
-    def _eager(self, call: PreparedCall) -> Optional[Outcome]:
-        """None if the run had to be stopped. What it was about to do may itself be the divergence."""
-        outcome = self._replayer.eager(call)
-        stop = outcome.stop
+    def _was_stopped(self, call: PreparedCall, eager: Outcome) -> bool:
+        """What a stopped run was about to do may itself be the divergence."""
+        stop = eager.stop
         if stop is None:
-            return outcome
+            return False
         self._reporter.leave_out(Obstacle.STOPPED, f"the replay stopped because {stop.reason}", stop.spot)
         frozen_value.advanced_iterator(self._replayer, self._reporter, call, stop)
         lost_side_effect.outside_write(self._replayer, self._reporter, call, stop)
-        return None
+        return True
 
     def _interpreted(self, call: PreparedCall) -> Outcome:
         if call.witness.variables is None:

@@ -13,6 +13,8 @@ from tftrace._state.places import Spot
 from tftrace._state.saved import Saved
 from tftrace._state.slots import MISSING, Slot, attribute_slots, is_a, item_slots, unwrapped
 
+# A guard knows this many of the lines that read its value.
+MOST_LINES = 3
 _HISTORY_LENGTH = 256
 _HISTORY_BYTES = 16 << 20
 

@@ -54,6 +54,15 @@ def source_of_call(callee: object, receiver: object, name: str, has_arguments: b
     return None
 
 
+def generator_state(value: object) -> Optional[str]:
+    """Text that changes with every draw. None for anything but a generator with a state."""
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return repr(random.Random.getstate(value))
+    if isinstance(value, np.random.RandomState):
+        return repr(value.get_state(legacy=False))
+    return repr(value.bit_generator.state) if isinstance(value, np.random.Generator) else None
+
+
 def _direction(method: str, takes: str, gives: str) -> Optional[str]:
     """For a method of a file or a queue, by how its name begins."""
     if method.startswith(takes):

@@ -4,7 +4,7 @@ import builtins
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Callable, Optional
+from typing import Callable, NamedTuple, Optional
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from tftrace._state import impure, places, syntax
 from tftrace._state.accesses import Access, Hop, Path, Use, accesses_in, accesses_in_bytecode
 from tftrace._state.bindings import Scope
 from tftrace._state.fingerprints import fingerprint_of
-from tftrace._state.guards import Guard, Route
+from tftrace._state.guards import MOST_LINES, Guard, Route
 from tftrace._state.guesses import guessed_reads
 from tftrace._state.keras_settings import KeptTensor, KerasObjects
 from tftrace._state.places import Owner, Spot
@@ -61,6 +61,14 @@ class Impurity:
     receiver: object
 
 
+class _Source(NamedTuple):
+    """What a function's source says, whichever frame runs it."""
+
+    file: str
+    definitions: list[syntax.Definition]
+    accesses: tuple[Access, ...]
+
+
 @dataclass
 class _OpenFrame:
     """A frame of the user's that has started and not yet returned."""
@@ -102,6 +110,8 @@ class Observer:
         self.impurities: dict[tuple[str, Spot], Impurity] = {}
         self.functions: dict[tuple[str, str], Location] = {}
         self.on_touch: Optional[Callable[[Reached, Use, Spot], None]] = None
+        # Each holds its code object, so that the id is not given to another.
+        self._sources: dict[int, tuple[CodeType, Optional[_Source]]] = {}
         self._open: dict[int, _OpenFrame] = {}
         self._keras = KerasObjects(with_private=is_keras_own)
         self._traced_scopes = TracedScopes()
@@ -122,13 +132,12 @@ class Observer:
         boilerplate = code.co_filename == "<string>" and (code.co_name.startswith("__") or first_argument == "_cls")
         if code.co_name in _COMPREHENSIONS or generated_lambda or boilerplate:
             return
-        file, line = places.line_inside(source)
-        if places.owner_of(file) not in (Owner.USER, Owner.LIBRARY):
+        if id(source) not in self._sources:
+            self._sources[id(source)] = source, _source_of(source)
+        known = self._sources[id(source)][1]
+        if known is None:
             return
-        definitions = syntax.source_file(file).definitions(source.co_name, line)
-        if not definitions and places.owner_of(source.co_filename) is Owner.GENERATED:
-            return
-        accesses = sum(map(accesses_in, definitions), ()) if definitions else accesses_in_bytecode(source)
+        file, definitions, accesses = known
         if (file, source.co_name) not in self.functions:
             self.functions[file, source.co_name] = places.locate_code(source)
         cells = self.scopes.cells(code, frame.f_locals, function)
@@ -293,6 +302,18 @@ class Observer:
         return Write(touched.reached.route, touched.before, access)
 
 
+def _source_of(code: CodeType) -> Optional[_Source]:
+    """None for code that is neither the user's nor a library's."""
+    file, line = places.line_inside(code)
+    if places.owner_of(file) not in (Owner.USER, Owner.LIBRARY):
+        return None
+    definitions = syntax.source_file(file).definitions(code.co_name, line)
+    if not definitions and places.owner_of(code.co_filename) is Owner.GENERATED:
+        return None
+    accesses = sum(map(accesses_in, definitions), ()) if definitions else accesses_in_bytecode(code)
+    return _Source(file, definitions, accesses)
+
+
 def _guard(touched: Touched, value: Saved, spot: Spot) -> Guard:
     reached = touched.reached
     reads = [at for use, at in touched.uses if use is not Use.PRINT]
@@ -303,7 +324,7 @@ def _guard(touched: Touched, value: Saved, spot: Spot) -> Guard:
         only_printed=not reads,
         fingerprint=fingerprint_of(value.value),
     )
-    return Guard(reached.route, value, access, reached.name, touched.keras_owner, reads[:3])
+    return Guard(reached.route, value, access, reached.name, touched.keras_owner, reads[:MOST_LINES])
 
 
 def _local_names(code: CodeType) -> set[str]:

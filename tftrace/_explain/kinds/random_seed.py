@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tftrace._explain.finding import Finding
+from tftrace._explain.finding import DIVERGENCE, NOTE, Finding
 from tftrace._explain.proof import Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._log import causes
@@ -24,7 +24,8 @@ def findings(run: Run) -> Iterator[Finding]:
             "came out equal in one mode only, and so did the draws that follow them."
         )
         doubt = "This follows from the seeds; running the kernels did not show it."
-        yield finding_from(evidence, Words(cause.op, message, fix, observation=observation, doubt=doubt))
+        severity = NOTE if cause.is_note else DIVERGENCE
+        yield finding_from(evidence, Words(cause.op, message, fix, observation=observation, doubt=doubt), severity)
 
 
 def _kept_draw(cause: causes.RepeatedDraws, function: str) -> Words:
@@ -52,6 +53,12 @@ def _message_and_fix(cause: causes.RepeatedDraws, function: str) -> tuple[str, s
             f"Two {op} ops in the graph of {function} have the same seeds {seeds}. Each keeps its own place in the "
             "stream, so both give the same numbers. Eagerly the second draw follows on from the first, and differs.",
             "Give each draw its own seed, or draw from one tf.random.Generator.",
+        ),
+        pattern.SHARED_IN_LIBRARY: (
+            f"TensorFlow numbers the random ops of each loop, branch and function from 0, so under a global seed two "
+            f"{op} ops that a library made in {function} got the same seeds {seeds}, and give the same numbers. "
+            "Eagerly they differ.",
+            "If those draws must be independent, give the library's function a seed of its own, or set no global seed.",
         ),
         pattern.EVERY_PASS: (
             f"The seeds {seeds} of {op} were fixed when {function} was traced, and its kernel starts afresh with each "

@@ -166,6 +166,8 @@ def _pairs(first: Outcome, second: Outcome) -> Iterator[tuple[ResultId, Result, 
         if name in second.results:
             yield name, result, second.results[name]
     for handle, written in {**first.written, **second.written}.items():
+        if handle in first.ops.pipeline_variables or handle in second.ops.pipeline_variables:
+            continue
         untouched = Written(written.before, written.before, None)
         one, other = first.written.get(handle, untouched), second.written.get(handle, untouched)
         yield handle, Result(Role.VARIABLE, one.after, one.key), Result(Role.VARIABLE, other.after, other.key)

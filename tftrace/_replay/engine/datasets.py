@@ -1,23 +1,28 @@
 """Reads a dataset that a call reduces, where that leaves the user's pipeline and its sources as they were."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import tensorflow as tf
 
-from tftrace._compat import functions, op_traits
+from tftrace._compat import functions, internals, op_traits
 from tftrace._compat.aliases import DType, NodeDef, Tensor
+from tftrace._compat.replaying import OpCall
 from tftrace._graphs import library
+from tftrace._graphs.library import Library
 from tftrace._replay.engine.stops import Stop
 from tftrace._witness.calls import Batch
 
 _IGNORE_STATE = 1
+_VARIABLE_WRITES = ("Assign", "ResourceScatter")
 # TensorFlow marks these stages as stateful, though one more pass over them changes nothing.
 _REPEATABLE_STAGES = ("Tensor", "SparseTensorSlice", "Range", "TextLine", "TFRecord", "FixedLengthRecord", "Cache")
 
 
-def elements_of(dataset: Tensor, dtypes: Sequence[DType]) -> Iterator[Batch]:
-    """One pass over the dataset. Any shuffle is left out, so that every run of a witness gets the same order."""
+def elements_of(dataset: Tensor, dtypes: Sequence[DType], may_write: Container[str]) -> Iterator[Batch]:
+    """One pass over the dataset. Any shuffle is left out, so that every run of a witness gets the same order.
+
+    `may_write` names the functions whose variables the caller will put back.
+    """
     try:
         serialized = tf.raw_ops.DatasetToGraphV2(input_dataset=dataset, external_state_policy=_IGNORE_STATE)
     except tf.errors.OpError:
@@ -27,13 +32,28 @@ def elements_of(dataset: Tensor, dtypes: Sequence[DType]) -> Iterator[Batch]:
     for node in shuffles:
         _pass_through(node)
     # The other nodes at the top only make the pipeline's variables and tables again.
-    stages = [node for node in graph.node if "Dataset" in node.op]
-    for node in itertools.chain(stages, *(function.node_def for function in graph.library.function)):
+    nodes = [node for node in graph.node if "Dataset" in node.op]
+    for function in graph.library.function:
+        is_undone = function.signature.name in may_write
+        nodes += [node for node in function.node_def if not (is_undone and node.op.startswith(_VARIABLE_WRITES))]
+    for node in nodes:
         if not _is_repeatable(node.op):
             raise Stop(f"it reads through a dataset whose {node.op} would not give the same again")
     if shuffles:
         dataset = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
     return iter(tf.data.experimental.from_variant(dataset, tuple(tf.TensorSpec(None, dtype) for dtype in dtypes)))
+
+
+def writing_functions(stage: OpCall) -> list[str]:
+    """The names of those functions of a dataset op that write to variables, as one that numbers the rows does."""
+    given = [stage.settings[attr.name] for attr in internals.op_def(stage.type).attr if attr.type == "func"]
+    names = [tf.compat.as_str(getattr(function, "name", function)) for function in given]
+    definitions = [Library.by_name(name).definition(name) for name in names]
+    return [
+        definition.signature.name
+        for definition in definitions
+        if any(node.op.startswith(_VARIABLE_WRITES) for node in definition.node_def)
+    ]
 
 
 def _is_repeatable(op_type: str) -> bool:

@@ -34,6 +34,7 @@ class EagerPython:
     # Python attributes that tensors lose at each tf.function, as they do in a graph.
     stripped_attributes: Collection[str] = ()
     after_failed_trace: bool = False
+    most_seconds: float = math.inf
 
     def run(self, scope: Scope) -> Outcome:
         def work(run: RunInProgress) -> None:
@@ -44,7 +45,7 @@ class EagerPython:
             run.ops.cuts += sum(switch.uses for switch in switches)
             run.results.add_outputs(returned)
 
-        options = RunOptions(self.log, stands_in_for_variables=self.after_failed_trace)
+        options = RunOptions(self.log, stands_in_for_variables=self.after_failed_trace, most_seconds=self.most_seconds)
         return scope.run(work, options, self.stripped_attributes)
 
 

@@ -19,6 +19,7 @@ from tftrace._state.observer import Observer
 from tftrace._state.places import Owner, Spot
 from tftrace._state.resolver import Reached
 from tftrace._state.slots import is_a
+from tftrace._state.visits import Visits
 
 T = TypeVar("T")
 Line = tuple[str, int]
@@ -41,6 +42,7 @@ class PythonFollower:
         self._journal, self._check, self._in_detail = journal, check, in_detail
         self.observer = Observer(list(roots), converted, for_guards=False)
         self.observer.on_touch = self._on_touch
+        self._visits = Visits(self.observer.scopes)
         # In the order in which they first ran.
         self.lines: dict[Line, None] = {}
         # The first exception that passed through each line.
@@ -109,6 +111,8 @@ class PythonFollower:
             return None
         if self._in_detail:
             self.namespaces.setdefault(code.co_filename, frame.f_globals)
+        if owner is Owner.LIBRARY and self._visits.is_repeat(frame):
+            return self._on_event
         self.observer.enter(frame)
         self._journal.save_frame(frame, self.observer.scopes.was_created)
         if len(self.observer.impurities) != self._impurities_seen:

@@ -14,7 +14,6 @@ from tftrace._compat.aliases import Attrs, AttrValue, NodeDef, Tensor
 from tftrace._compat.replaying import OpCall
 from tftrace._graphs import library, taps
 from tftrace._graphs.library import Library
-from tftrace._replay.engine import datasets
 from tftrace._replay.engine.op_runner import PYTHON_CALLS, OpOrigin, OpRunner
 from tftrace._replay.engine.stops import TooLong
 from tftrace._state.places import Spot
@@ -186,7 +185,7 @@ class Interpreter:
         inner = Interpreter(self._program, self._runner, self._graph_path, self._pins)
         elements: list[Batch] = []
         size = 0
-        for element in datasets.elements_of(dataset, dtypes):
+        for element in self._runner.elements_of(dataset, dtypes):
             if len(elements) == (self._runner.most_passes or _MOST_REDUCED) or size > _MOST_REDUCED_BYTES:
                 self._runner.cuts += 1
                 break

@@ -1,15 +1,18 @@
 """Runs the single ops of a replay, for eager code and for the interpreter alike."""
 
 import itertools
+import math
+import time
+import zlib
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Callable, NamedTuple, Optional, Union
 
 import tensorflow as tf
 
 from tftrace._compat import functions, internals, op_traits, tensors
-from tftrace._compat.aliases import Attrs, Handle, NodeDef, Tensor, TensorKey
+from tftrace._compat.aliases import Attrs, DType, Handle, NodeDef, Tensor, TensorKey
 from tftrace._compat.op_traits import OP_SEED, SEED, Randomness
 from tftrace._compat.replaying import OpCall
 from tftrace._graphs import library
@@ -19,9 +22,10 @@ from tftrace._replay.engine import datasets, kernels
 from tftrace._replay.engine.draws import Draw, Reseeding, SharedDraws, form_of
 from tftrace._replay.engine.feed import Feed
 from tftrace._replay.engine.noise import Noise
-from tftrace._replay.engine.stops import Stop
+from tftrace._replay.engine.stops import Stop, TooLong
 from tftrace._replay.engine.variables import SavedVariables, StandIns
 from tftrace._state.places import Spot
+from tftrace._witness.calls import Batch
 
 OUTSIDE_EFFECTS = frozenset(
     {"PrintV2", "WriteFile", "Save", "SaveV2", "SaveSlices", "MergeV2Checkpoints", "DatasetToTFRecord", "SaveDataset"}
@@ -66,6 +70,8 @@ class RunOptions:
     stands_in_for_variables: bool = False
     # The loops of a graph end after this many passes.
     most_passes: Optional[int] = None
+    # The run is stopped at its first op after this long.
+    most_seconds: float = math.inf
 
 
 class OpRunner:
@@ -89,6 +95,10 @@ class OpRunner:
         self.most_passes = options.most_passes
         # How many times a loop or a reduce was ended early.
         self.cuts = 0
+        # Kept only where loops end early: each op's type, and those of its inputs that no op made.
+        self.given: list[object] = []
+        self._made: set[TensorKey] = set()
+        self._deadline = time.monotonic() + options.most_seconds
         self.types: set[str] = set()
         self.draws: list[Union[Draw, Reseeding]] = []
         # Prints, summaries and file writes, which are skipped.
@@ -97,11 +107,16 @@ class OpRunner:
         # For each variable, the key that the log has for its latest value.
         self.versions: dict[TensorKey, TensorKey] = {}
         self._draw_counts: Counter[Hashable] = Counter()
+        # Variables that a dataset's functions write. How far those have got depends on the dataset's threads.
+        self.pipeline_variables: set[TensorKey] = set()
+        self._writing_functions: set[str] = set()
         self._own_resources: set[TensorKey] = set()
         self._aliases: dict[TensorKey, Handle] = {}
 
     def run(self, op: OpCall, origin: OpOrigin) -> list[Tensor]:
         self._check()
+        if time.monotonic() > self._deadline:
+            raise TooLong("it takes too long")
         self.count += 1
         self.types.add(op.type)
         if self._stand_ins is not None:
@@ -121,7 +136,16 @@ class OpRunner:
             else:
                 self._own_resources.add(tensors.key_of(output))
         self.note(op, outputs, origin, handles)
+        if self.most_passes is not None:
+            self._note_given(op, outputs)
         return outputs
+
+    def _note_given(self, op: OpCall, outputs: list[Tensor]) -> None:
+        fresh = [
+            t for t in op.inputs if tensors.key_of(t) not in self._made and (t.dtype.is_numeric or t.dtype.is_bool)
+        ]
+        self.given += [op.type, *(zlib.crc32(tensors.host_view(tensor).tobytes()) for tensor in fresh)]
+        self._made.update(map(tensors.key_of, outputs))
 
     def owns(self, handle: Handle) -> bool:
         """Whether the resource was made in this run."""
@@ -162,13 +186,20 @@ class OpRunner:
             return []
         if op.type == "Print":
             return op.inputs[:1]
+        if op.type == "MutexLock":
+            # A lock lasts as long as its tensor, and a log of the ops would hold that for good.
+            return internals.execute("OptionalNone", [], (), 1)
+        if op.type == "ConsumeMutexLock":
+            return []
         if op.type in library.ITERATOR_READS:
             return self.feed.read(op, handles[0], is_users=not self.owns(handles[0]))
         if op_traits.joins_devices(op.type):
             raise Stop("it needs its peers for a collective op")
         if op.type == "DatasetToSingleElement":
-            return _only_element(op)
-        if not op_traits.only_reads(op.type) and "Dataset" not in op.type:
+            return self._only_element(op)
+        if "Dataset" in op.type:
+            self._note_stage(op, handles)
+        elif not op_traits.only_reads(op.type):
             for handle in handles:
                 self._before_write(op.type, handle)
         randomness = op_traits.randomness_of(op.type)
@@ -181,6 +212,23 @@ class OpRunner:
         if self._noise:
             return self._noise.run(op.type, op.inputs, lambda given: kernels.execute(op._replace(inputs=given)))
         return kernels.execute(op)
+
+    def elements_of(self, dataset: Tensor, dtypes: Sequence[DType]) -> Iterator[Batch]:
+        return datasets.elements_of(dataset, dtypes, self._writing_functions)
+
+    def _only_element(self, op: OpCall) -> list[Tensor]:
+        elements = list(itertools.islice(self.elements_of(op.inputs[0], op.settings["output_types"]), 2))
+        if len(elements) != 1:
+            raise tf.errors.InvalidArgumentError(None, None, "The dataset does not have exactly one element.")
+        return list(elements[0])
+
+    def _note_stage(self, op: OpCall, handles: list[Handle]) -> None:
+        writing = datasets.writing_functions(op) if handles else []
+        self._writing_functions.update(writing)
+        for handle in handles if writing else ():
+            if dtype := tensors.variable_dtype(handle):
+                self.variables.save(handle, dtype)
+                self.pipeline_variables.add(tensors.key_of(handle))
 
     def _before_write(self, op_type: str, handle: Handle) -> None:
         if self.owns(handle):
@@ -197,13 +245,6 @@ class OpRunner:
         seeds = int(given.get(SEED, 0)), int(given.get(OP_SEED, 0))
         form = op.type if is_dataset else form_of(op)
         self.draws.append(Draw(op, seeds, form, origin.path or (op.type, seeds), tuple(origin.stack()), is_dataset))
-
-
-def _only_element(op: OpCall) -> list[Tensor]:
-    elements = list(itertools.islice(datasets.elements_of(op.inputs[0], op.settings["output_types"]), 2))
-    if len(elements) != 1:
-        raise tf.errors.InvalidArgumentError(None, None, "The dataset does not have exactly one element.")
-    return list(elements[0])
 
 
 def rerunnable(op: Node) -> Optional[EagerOp]:

@@ -1,7 +1,6 @@
 """Runs the witnesses of one trace, each from its own state, with any executor."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Callable, NamedTuple, Optional
@@ -12,27 +11,21 @@ from tftrace._compat import functions, op_traits, pipelines, tensors
 from tftrace._compat.aliases import ConcreteFunction, TensorKey
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
-from tftrace._replay.engine import comparison, leftovers, short_loops
+from tftrace._replay.engine import comparison, leftovers
+from tftrace._replay.engine.call_length import CallLength
 from tftrace._replay.engine.comparison import Mismatch, Reference
 from tftrace._replay.engine.executors import EagerPython, Executor, InterpretedGraph
-from tftrace._replay.engine.interpreter import FEWEST_PASSES, Pins, Program
+from tftrace._replay.engine.interpreter import Pins, Program
 from tftrace._replay.engine.noise import Noise
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import BoundGraph, GraphCall, PreparedCall, prepare
 from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.scope import Scope
-from tftrace._replay.engine.short_loops import ShortLoops
 from tftrace._replay.engine.stops import Stop, TooLong
 from tftrace._state.guards import Route
 from tftrace._state.slots import MISSING
 from tftrace._witness.calls import Held, Witness
 from tftrace._witness.traces import TraceFacts
-
-# For each second of the time budget, a call may run this many ops in the later passes of its loops.
-_REPEATED_OPS_PER_SECOND = 250
-# A call whose loops are shortened gets a part of that, so that a search can afford many runs of it.
-_SHARE_WHEN_SHORTENED = 1 / 4
-_PASSES_TRIED = (64, 16, 4)
 
 
 class Retrace(NamedTuple):
@@ -57,6 +50,7 @@ class Replayer:
         own_names = {tensors.key_of(part.handle): tensors.variable_name(part) for part in trace.variables}
         self.variable_names = {**own_names, **variable_names}
         self.ops_run = 0
+        self._length = CallLength(sandbox.seconds)
         self._calls: dict[Witness, PreparedCall] = {}
         self._graphs: dict[Witness, BoundGraph] = {}
         self._without_collectives: dict[Hashable, ConcreteFunction] = {}
@@ -67,28 +61,26 @@ class Replayer:
     def prepare(self, witness: Witness) -> PreparedCall:
         if witness not in self._calls:
             call = prepare(self.trace, witness, self.variable_names)
-            call = self._within_reach(call)
+            if self.trace.concrete is not None and self._trace_holds(lambda op: op in (*library.LOOPS, "ScanDataset")):
+                call = self._length.within_reach(call, self._probe)
             may_need_tensors = call.has_loose_arguments and self.trace.concrete is not None
             if may_need_tensors and isinstance(self.eager(call).error, (TypeError, AttributeError)):
                 call = call.with_tensor_arguments()
             self._calls[witness] = call
         return self._calls[witness]
 
-    def _within_reach(self, call: PreparedCall) -> PreparedCall:
-        """The call itself, or with its loops shortened if they would take too long."""
-        if self.trace.concrete is None or not self._trace_holds(lambda op: op in (*library.LOOPS, "ScanDataset")):
-            return call
-        most_ops = self.sandbox.seconds * _REPEATED_OPS_PER_SECOND
-        if not isinstance(self._probe(call, most_ops).stop, TooLong):
-            return call
-        for passes in (*_PASSES_TRIED, FEWEST_PASSES):
-            batches = short_loops.first_batches(call.batches, passes)
-            shorter = dataclasses.replace(call, batches=batches, short_loops=ShortLoops(passes))
-            probe = self._probe(shorter, most_ops * _SHARE_WHEN_SHORTENED)
-            if not isinstance(probe.stop, TooLong):
-                break
-        spots = short_loops.spots_of(probe.graph_path.turns)
-        return dataclasses.replace(shorter, short_loops=ShortLoops(passes, spots))
+    def first_eager_run(self, witness: Witness) -> tuple[PreparedCall, Outcome]:
+        """Some libraries run much Python for each op. A run that shows this is given up, and its loops shortened."""
+        call = self.prepare(witness)
+        if not self._length.has_long_loops:
+            return call, self.eager(call)
+        outcome = self.run(call, EagerPython(call, most_seconds=self._length.seconds_for_one_run))
+        if not isinstance(outcome.stop, TooLong):
+            return call, outcome
+        self._length.allow_only(outcome.ops.count)
+        del self._calls[witness]
+        call = self.prepare(witness)
+        return call, self.eager(call)
 
     def _probe(self, call: PreparedCall, most_ops: float) -> Outcome:
         return self.run(call, InterpretedGraph(self.graph_of(call), most_repeated_ops=most_ops))

@@ -17,7 +17,7 @@ class Stop(BaseException):
 
 
 class TooLong(Stop):
-    """A graph's loops would run more ops than the time budget allows for."""
+    """A call's loops would take more of the time budget than one run may have."""
 
 
 class OutOfTime(BaseException):

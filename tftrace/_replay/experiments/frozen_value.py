@@ -71,6 +71,7 @@ def _in_further_runs(replayer: Replayer, call: PreparedCall, first: Outcome, ite
     routes = [write.route for write in replayer.trace.writes] if only_draws else []
     runs = min(_MOST_RUNS, max(_FEWEST_RUNS, _MOST_OPS // (first.ops.count + 1)))
     with replayer.scope(call) as scope:
+        before = [impure.generator_state(item.receiver) for item in items]
         for _ in range(runs):
             with contextlib.ExitStack() as undo:
                 for route in routes:
@@ -78,6 +79,9 @@ def _in_further_runs(replayer: Replayer, call: PreparedCall, first: Outcome, ite
                 outcome = EagerPython(call).run(scope)
             if found := replayer.apart(call, outcome, first):
                 return found
+            if None not in before and before == [impure.generator_state(item.receiver) for item in items]:
+                # Their lines ran and the draws did not, as in `draw() if noisy else 0`.
+                break
     return []
 
 

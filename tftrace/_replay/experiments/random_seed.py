@@ -23,6 +23,7 @@ from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.run import set_private_seed
+from tftrace._replay.engine.unstaging import own_spot
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._state import places
@@ -72,7 +73,11 @@ def repeated_draws(
         cause = causes.RepeatedDraws(SeedPattern.KEPT_DRAW, _name(kept), kept.seeds, drawn_in=drawn_in)
         reporter.report(cause, Observation(), places.user_location(kept.stack), made_up_input=call.is_made_up)
         return
+    is_noted = False
     for candidate in search.candidates(recorded, events):
+        is_note = candidate.cause.is_note
+        if is_note and is_noted:
+            continue
         replayer.sandbox.check()
         basis: Basis = Observation()
         differences = []
@@ -95,7 +100,9 @@ def repeated_draws(
             differences=differences,
             made_up_input=call.is_made_up,
         )
-        return
+        if not is_note:
+            return
+        is_noted = True
 
 
 class _Search:
@@ -166,7 +173,10 @@ class _Search:
             else:
                 # The line that tells this draw from the other, where one helper made both.
                 caller = places.user_location(spot for spot in other.stack if spot not in one.stack)
-                cause = _cause(SeedPattern.SHARED_SEED, other)
+                # A seed that the program gave would be the same eagerly too.
+                is_automatic = eager_one.seeds != eager_other.seeds
+                in_library = is_automatic and not any(own_spot(draw.stack) for draw in (one, other))
+                cause = _cause(SeedPattern.SHARED_IN_LIBRARY if in_library else SeedPattern.SHARED_SEED, other)
                 yield _Candidate(cause, other, self._schedule, eager, run, related=caller)
 
     def _from_trace_to_trace(self, recorded: Recorded) -> Iterator[_Candidate]:

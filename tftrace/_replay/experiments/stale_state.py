@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple, Optional
 
-from tftrace._compat import tensors
 from tftrace._log import causes
 from tftrace._log.basis import Basis, Observation, Rule
 from tftrace._log.evidence import Obstacle
@@ -20,7 +19,7 @@ from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter, intervention, shown
 from tftrace._state import places
 from tftrace._state.contrast import described_apart
-from tftrace._state.guards import Moment
+from tftrace._state.guards import MOST_LINES, Moment
 from tftrace._witness.calls import Held, Witness
 from tftrace._witness.traces import Read
 
@@ -107,6 +106,13 @@ def _moments(groups: list[Group], call: int) -> dict[Read, Moment]:
     return {read: moment for group in groups for read in group for moment in read.history if moment.call <= call}
 
 
+def _may_have_run(read: Read, eager: Outcome) -> bool:
+    """A guard follows from a function's source, so its lines can lie in a branch that a call does not take."""
+    if read.is_keras_setting or not 0 < len(read.lines) < MOST_LINES:
+        return True
+    return any(eager.python.ran_statement_at(spot[:2]) for spot in read.lines)
+
+
 class _Search:
     """Tries the values that state took against the value that the trace read."""
 
@@ -147,13 +153,12 @@ class _Search:
 
     def _run(self, call: PreparedCall, changes: Iterable[Held] = ()) -> Outcome:
         """What the Python gives in this state. Where it cannot run eagerly, a new trace of it stands in."""
-        log = call.short_loops is not None
         if not self._needs_a_graph:
-            return self._replayer.run(call, EagerPython(call, log), changes)
+            return self._replayer.run(call, EagerPython(call), changes)
         tracing, graph = self._replayer.retrace(call, changes)
         if graph is None:
             raise tracing.stop or Stop("it could not be traced again")
-        return self._replayer.run(call, InterpretedGraph(graph, log))
+        return self._replayer.run(call, InterpretedGraph(graph))
 
     def _effect_on(self, witness: Witness, groups: list[Group], call_number: int) -> Optional[_Effect]:
         replayer = self._replayer
@@ -161,27 +166,17 @@ class _Search:
         if witness not in self._as_traced:
             self._as_traced[witness] = self._run(call)
         as_traced = self._as_traced[witness]
-        changes = [(read.route, moment.value) for read, moment in _moments(groups, call_number).items()]
+        moments = _moments(groups, call_number)
+        if not (self._needs_a_graph or as_traced.stop or any(_may_have_run(read, as_traced) for read in moments)):
+            return None
+        changes = [(read.route, moment.value) for read, moment in moments.items()]
         changed = self._run(call, changes)
         found = replayer.apart(call, changed, as_traced)
         if changed.stop or as_traced.stop or (found and replayer.apart(call, self._run(call), as_traced)):
             self.gave_up = True
             return None
-        self.may_matter_later |= not found and _given_by_python(changed) != _given_by_python(as_traced)
+        self.may_matter_later |= not found and changed.ops.given != as_traced.ops.given
         return _Effect(call, as_traced, changed, found) if found else None
-
-
-def _given_by_python(logged: Outcome) -> list[object]:
-    """The ops of a run, and those of their inputs that no op made."""
-    given: list[object] = []
-    for op in logged.ops.log or ():
-        fresh = [tensor for tensor in op.input_values if tensors.key_of(tensor) not in logged.flow.producers]
-        constants = op.output_values if op.type == "Const" else fresh
-        given += [
-            op.type,
-            *(tensors.host_view(t).tobytes() for t in constants if t.dtype.is_numeric or t.dtype.is_bool),
-        ]
-    return given
 
 
 def _report(replayer: Replayer, reporter: Reporter, groups: list[Group], onset: _Onset, effect: _Effect) -> None:
