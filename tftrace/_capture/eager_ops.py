@@ -112,6 +112,9 @@ class EagerOps:
         return thread.stretch
 
     def _note(self, fast: bool, args: Args, result: Nest) -> None:
+        if type(result) is list:
+            # The caller may put other things into the list that it gets, as into that of `tf.unstack`.
+            result = result.copy()
         entries = self._stretch().entries
         if not self._fits or len(entries) >= _MOST_OPS or args[op_calls.TYPE_POSITION[fast]] in _LOCK_OPS:
             return

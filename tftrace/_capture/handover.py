@@ -76,6 +76,7 @@ class _Handover:
             function=traced.function,
             instance=traced.instance,
             stage=traced.stage,
+            runs_users_code=any(member.python.user_files for member in family),
             reads=tuple(self._read(traced, guard) for guard in traced.all_guards()),
             writes=tuple(traced.all_writes()),
             tensor_stores=tuple(_tensor_stores(traced)),

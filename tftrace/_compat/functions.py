@@ -37,9 +37,11 @@ from tftrace._compat.internals import op_def
 from tftrace._compat.patching import Args, Kwargs
 from tftrace._state.places import (
     PACKAGE_DIR,
+    Owner,
     Spot,
     generated_from,
     is_tensorflow,
+    owner_of,
     register_generated,
     traceback_spots,
 )
@@ -287,6 +289,11 @@ def flat_inputs(concrete: ConcreteFunction, args: Args, kwargs: Kwargs) -> list[
     return [*concrete.function_type.unpack_inputs(bound), *concrete.captured_inputs]
 
 
+def with_defaults(function: Function, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    bound = function.function_type.bind_with_defaults(args, kwargs, function._default_values)
+    return bound.args, bound.kwargs
+
+
 def pack_outputs(concrete: ConcreteFunction, flat: list[Tensor]) -> Nest:
     return concrete.function_type.pack_output(flat)
 
@@ -332,3 +339,8 @@ def belongs_to_tensorflow(function: Function) -> bool:
         return False
     code = getattr(innermost(function.python_function)[0], "__code__", None)
     return code is not None and is_tensorflow(code.co_filename)
+
+
+def belongs_to_a_library(function: Function) -> bool:
+    code = getattr(innermost(function.python_function)[0], "__code__", None)
+    return code is not None and owner_of(code.co_filename) is Owner.LIBRARY

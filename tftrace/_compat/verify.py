@@ -27,7 +27,7 @@ _FUNCTIONS = "python.eager.polymorphic_function"
 # Nothing has these until something is traced, so they are looked for in the module's source.
 _WORDS = {
     f"{_FUNCTIONS}.polymorphic_function": (
-        "Function _name _created_variables _autograph _jit_compile _experimental_autograph_options"
+        "Function _name _created_variables _default_values _autograph _jit_compile _experimental_autograph_options"
     ),
     f"{_FUNCTIONS}.concrete_function": "_inference_function _attrs function_type captured_inputs __forward_",
     f"{_FUNCTIONS}.atomic_function": "_bound_context _cached_graph cached_definition children call_options is_stateful",
@@ -38,7 +38,7 @@ _WORDS = {
     f"{_FUNCTIONS}.function_type_utils": "canonicalize_function_inputs",
     f"{_FUNCTIONS}.tf_method_target": "TfMethodTarget target",
     f"{_FUNCTIONS}.tracing_compilation": "function_cache attributes",
-    "core.function.polymorphism.function_type": "type_constraint unpack_inputs pack_output",
+    "core.function.polymorphism.function_type": "bind_with_defaults type_constraint unpack_inputs pack_output",
     "core.function.trace_type.default_types": (
         "Dict NamedTuple Attrs List Tuple mapping components components_tuple named_attributes attribute_names _ref"
     ),

@@ -88,8 +88,7 @@ def parse(raw: RawOp, position: int) -> list[EagerOp]:
         arguments = _by_name(attrs)
         arguments.update(zip((arg.name for arg in definition.input_arg), grouped))
         inputs = [item for value in grouped for item in (value if isinstance(value, (list, tuple)) else [value])]
-    # The caller of a function may have put None into the list that it got back.
-    outputs = [output for output in tf.nest.flatten(result) if output is not None]
+    outputs = [] if result is None else tf.nest.flatten(result)
     return [*ops, _op(op_type, inputs, outputs, arguments, stack, position)]
 
 

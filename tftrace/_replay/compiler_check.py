@@ -57,7 +57,7 @@ class CompilerCheck:
         every = comparison.mismatches(compiled, interpreted, replayer.variable_names)
         if trace.scales_loss and any(mismatch.id in trace.loss_scales for mismatch in every):
             raise Stop("rounding made a loss scale overflow in one mode only, which then skipped its update")
-        reference = replayer.reference(call, interpreted, runs.pins)
+        reference = replayer.reference(call, interpreted, runs.pins, for_compilers=True)
         if compiled.error and not interpreted.error and call.witness.failure is None:
             raise Stop(f"a copy of its graph {error_text(compiled.error)}, and the real call did not")
         if compiled.error and call.witness.result is not None:
@@ -73,7 +73,7 @@ class CompilerCheck:
             mismatch = self._mismatch(call, reference, compiled)
             any(experiment(mismatch) for experiment in _WHY_A_COMPILER_DIFFERS)
             return Checked(differs=True)
-        if real is not None and replayer.reference(call, graph).from_real(graph, real):
+        if real is not None and replayer.reference(call, graph, for_compilers=True).from_real(graph, real):
             return self._explain_real(call, reference, real) if interpreted is graph else self._unfaithful()
         return Checked(rounding=tuple(every))
 

@@ -1,5 +1,6 @@
 """Takes one trace through every experiment."""
 
+import time
 from typing import Callable, Optional
 
 import tensorflow as tf
@@ -48,8 +49,9 @@ _WHY_PYTHON_DIFFERS: tuple[Callable[[PythonMismatch], bool], ...] = (
     mode_dependent_path.other_value,
     unexplained.in_python,
 )
-# Calls that were only sampled are replayed until this many ops have run for the trace.
+# Calls that were only sampled are replayed for this many ops of the trace, or this share of the time budget.
 _SAMPLE_OPS = 12_000
+_SAMPLE_SHARE_OF_TIME = 1 / 8
 
 
 class Examination:
@@ -106,8 +108,10 @@ class Examination:
         """Later calls: a fault may need a particular input."""
         if not self._first_call_agreed:
             return
+        deadline = time.monotonic() + self._replayer.sandbox.seconds * _SAMPLE_SHARE_OF_TIME
         for witness in self._later:
-            if witness.reason is Reason.SAMPLE and self._replayer.ops_run - self._ops_before > _SAMPLE_OPS:
+            has_had_enough = self._replayer.ops_run - self._ops_before > _SAMPLE_OPS or time.monotonic() > deadline
+            if witness.reason is Reason.SAMPLE and has_had_enough:
                 continue
             call = self._replayer.prepare(witness)
             eager = None if self._needs_a_graph else self._replayer.eager(call)
@@ -154,6 +158,9 @@ class Examination:
         spot = places.user_spot(places.traceback_spots(eager.error.__traceback__))
         if replaying.raised_for_graph_gradients(eager.error):
             reason = "it cannot run eagerly, as it uses tf.gradients, so only its graph and compilers were compared"
+            self._reporter.leave_out(Obstacle.SAMPLED, reason, spot)
+        elif not self._trace.event.in_users_reach and not self._trace.runs_users_code:
+            reason = "its library runs it as a graph only, so only that graph and its compilers were compared"
             self._reporter.leave_out(Obstacle.SAMPLED, reason, spot)
         else:
             self._has_eager_gap = True

@@ -63,6 +63,7 @@ class TraceFacts:
     instance: Optional[object]
     stage: Optional[DatasetStage]
 
+    runs_users_code: bool
     reads: tuple[Read, ...]
     writes: tuple[Write, ...]
     tensor_stores: tuple[TensorStore, ...]

@@ -16,6 +16,8 @@ from tftrace._replay.engine.outcome import Outcome, Result, Role, Written
 
 # Differences up to this many units in the last place of a result's largest value need no measurement.
 _FLOOR_ULPS = 4
+# A compiler that fuses ops may change this share of a float32 result, or of a variable's update, whatever the noise.
+_COMPILERS_SHARE = 1e-5
 # How far above the measured noise a difference must be.
 _MARGIN = 6
 # The runs that measure rounding: (how many units in the last place are disturbed, whether additions are too).
@@ -99,7 +101,9 @@ class Reference:
         names: Mapping[TensorKey, str],
         run_with_noise: Callable[[Noise], Outcome],
         coarse_products: bool,
+        for_compilers: bool,
     ) -> None:
+        self._for_compilers = for_compilers
         self.outcome = outcome
         self._names, self._run_with_noise = names, run_with_noise
         self._coarse_products = coarse_products
@@ -115,7 +119,7 @@ class Reference:
 
     def beyond_rounding(self, found: list[Mismatch]) -> list[Mismatch]:
         """Those that are much larger than what disturbing every op's last bits does to the same result."""
-        found = above_floor(found)
+        found = [mismatch for mismatch in above_floor(found) if mismatch.size > self._compilers_slack(mismatch)]
         for level, (_, in_additions) in enumerate(_NOISE_LEVELS):
             doubtful = [mismatch for mismatch in found if _may_be_rounding(mismatch, in_additions)]
             if not doubtful:
@@ -128,6 +132,15 @@ class Reference:
     def agrees(self, other: Outcome) -> bool:
         """A run that was stopped has few results, or none, and so must not pass for agreement."""
         return other.stop is None and not self.mismatches(other)
+
+    def _compilers_slack(self, mismatch: Mismatch) -> float:
+        if not self._for_compilers or mismatch.role is Role.ERROR:
+            return 0.0
+        scale = mismatch.scale
+        if not isinstance(mismatch.id, str):
+            written = self.outcome.written.get(mismatch.id)
+            scale = min(scale, distance(written.before, written.after)[0]) if written else 0.0
+        return _COMPILERS_SHARE * min(1.0, mismatch.epsilon / EPSILON["float32"]) * scale
 
     def _spread(self, level: int) -> dict[ResultId, float]:
         if level not in self._spreads:

@@ -15,21 +15,24 @@ from tftrace._witness.calls import Batch
 _IGNORE_STATE = 1
 _VARIABLE_WRITES = ("Assign", "ResourceScatter")
 # TensorFlow marks these stages as stateful, though one more pass over them changes nothing.
-_REPEATABLE_STAGES = ("Tensor", "SparseTensorSlice", "Range", "TextLine", "TFRecord", "FixedLengthRecord", "Cache")
+_REPEATABLE_STAGES = ("Tensor", "SparseTensorSlice", "Range", "TextLine", "TFRecord", "FixedLengthRecord")
+_SHARED_STAGES = ("ShuffleDataset", "CacheDataset", "SnapshotDataset")
 
 
-def elements_of(dataset: Tensor, dtypes: Sequence[DType], may_write: Container[str]) -> Iterator[Batch]:
-    """One pass over the dataset. Any shuffle is left out, so that every run of a witness gets the same order.
+def elements_of(
+    dataset: Tensor, dtypes: Sequence[DType], may_write: Container[str] = (), may_draw: bool = False
+) -> Iterator[Batch]:
+    """One pass over the dataset, without its shuffles and caches, which the user's own passes share.
 
-    `may_write` names the functions whose variables the caller will put back.
+    `may_write` names the functions whose variables the caller will put back. With `may_draw`, two passes may differ.
     """
     try:
         serialized = tf.raw_ops.DatasetToGraphV2(input_dataset=dataset, external_state_policy=_IGNORE_STATE)
     except tf.errors.OpError:
         raise Stop("it reads through a dataset whose stages cannot be listed") from None
     graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
-    shuffles = [node for node in graph.node if node.op.startswith("ShuffleDataset")]
-    for node in shuffles:
+    shared = [node for node in graph.node if node.op.startswith(_SHARED_STAGES)]
+    for node in shared:
         _pass_through(node)
     # The other nodes at the top only make the pipeline's variables and tables again.
     nodes = [node for node in graph.node if "Dataset" in node.op]
@@ -37,9 +40,11 @@ def elements_of(dataset: Tensor, dtypes: Sequence[DType], may_write: Container[s
         is_undone = function.signature.name in may_write
         nodes += [node for node in function.node_def if not (is_undone and node.op.startswith(_VARIABLE_WRITES))]
     for node in nodes:
-        if not _is_repeatable(node.op):
+        # Each pass has its own random kernels.
+        is_own_draw = may_draw and op_traits.randomness_of(node.op) is op_traits.Randomness.KERNEL
+        if not is_own_draw and not _is_repeatable(node.op):
             raise Stop(f"it reads through a dataset whose {node.op} would not give the same again")
-    if shuffles:
+    if shared:
         dataset = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
     return iter(tf.data.experimental.from_variant(dataset, tuple(tf.TensorSpec(None, dtype) for dtype in dtypes)))
 

@@ -1,5 +1,6 @@
-"""Finds an input for a tf.data function without reading the pipeline, which could reshuffle it or run its source."""
+"""Finds an input for a tf.data function without a pass of the user's, which could reshuffle it or run its source."""
 
+import itertools
 from typing import Optional
 
 import numpy as np
@@ -7,15 +8,17 @@ import tensorflow as tf
 
 from tftrace._compat import functions, pipelines
 from tftrace._compat.aliases import Dataset, Tensor, TensorSpec
+from tftrace._replay.engine import datasets
 from tftrace._replay.engine.stops import Stop
 
 _SAME_ELEMENTS = ("Shuffle", "Repeat", "Prefetch", "Cache", "Take", "Skip", "Shard", "Options", "Filter", "Concatenate")
 _MADE_UP_SIZE = 8
+_MOST_READ = 32
 
 
 def real_element(dataset: Optional[Dataset], specs: list[TensorSpec], index: int) -> Optional[list[Tensor]]:
-    """None unless the pipeline starts from tensors in memory."""
-    element = _real(dataset, index) or []
+    """None unless the pipeline starts from tensors in memory, or can be read apart."""
+    element = _real(dataset, index) or _read_apart(dataset, specs, index) or []
     fits = len(element) == len(specs) and all(spec.is_compatible_with(part) for spec, part in zip(specs, element))
     return element if fits else None
 
@@ -23,6 +26,21 @@ def real_element(dataset: Optional[Dataset], specs: list[TensorSpec], index: int
 def made_up_element(specs: list[TensorSpec], index: int) -> list[Tensor]:
     generator = np.random.default_rng(index)
     return [_made_up(spec, generator) for spec in specs]
+
+
+def _read_apart(dataset: Optional[Dataset], specs: list[TensorSpec], index: int) -> Optional[list[Tensor]]:
+    if dataset is None or [spec.dtype for spec in pipelines.flat_specs(dataset.element_spec)] != [
+        s.dtype for s in specs
+    ]:
+        return None
+    try:
+        elements = datasets.elements_of(
+            tf.data.experimental.to_variant(dataset), [s.dtype for s in specs], may_draw=True
+        )
+        first = list(itertools.islice(elements, min(index, _MOST_READ) + 1))
+    except (Stop, tf.errors.OpError):
+        return None
+    return list(first[-1]) if first else None
 
 
 def _real(dataset: Optional[Dataset], index: int) -> Optional[list[Tensor]]:

@@ -92,6 +92,8 @@ class OpRunner:
         self.variables = SavedVariables()
         self.log: Optional[list[RanOp]] = [] if options.log else None
         self.count = 0
+        # Of those, the ones that wrote, drew or read on, and so cannot be run a second time.
+        self.lasting_ops = 0
         self.most_passes = options.most_passes
         # How many times a loop or a reduce was ended early.
         self.cuts = 0
@@ -118,6 +120,7 @@ class OpRunner:
         if time.monotonic() > self._deadline:
             raise TooLong("it takes too long")
         self.count += 1
+        self.lasting_ops += functions.is_stateful(op.type) and not op_traits.only_reads(op.type)
         self.types.add(op.type)
         if self._stand_ins is not None:
             op = op._replace(inputs=[self._stand_ins.initialised(tensor) for tensor in op.inputs])

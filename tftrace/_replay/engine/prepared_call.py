@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tftrace._compat import functions, pipelines
 from tftrace._compat.aliases import Arguments, ConcreteFunction, Nest, Tensor, TensorKey, Variable
+from tftrace._compat.patching import Args, Kwargs
 from tftrace._replay.engine import elements
 from tftrace._replay.engine.draws import SharedDraws
 from tftrace._replay.engine.interpreter import Program
@@ -71,11 +72,22 @@ class PreparedCall:
     def graph_call(self, concrete: ConcreteFunction) -> GraphCall:
         """This call of a trace of its function. With a tape outside, the graph also takes the gradients."""
         if self.outer_tape is None:
-            return GraphCall(concrete, handles(functions.flat_inputs(concrete, *self.arguments)))
+            return GraphCall(concrete, handles(functions.flat_inputs(concrete, *self._with_defaults(*self.arguments))))
+
+        def call_trace(*args: Nest, **kwargs: Nest) -> Nest:
+            args, kwargs = self._with_defaults(args, kwargs)
+            return concrete(*args, **kwargs)
+
         leaves = self.outer_tape.leaves
-        with_tape = functions.as_function(functools.partial(self.outer_tape.run, concrete))
+        with_tape = functions.as_function(functools.partial(self.outer_tape.run, call_trace))
         traced = with_tape.get_concrete_function(leaves)
         return GraphCall(traced, handles(functions.flat_inputs(traced, (leaves,), {})))
+
+    def _with_defaults(self, args: Args, kwargs: Kwargs) -> Arguments:
+        """A trace knows no default for an argument that its first call gave."""
+        if self.trace.function is None:
+            return args, kwargs
+        return functions.with_defaults(self.trace.function, args, kwargs)
 
     def with_tensor_arguments(self) -> "PreparedCall":
         """tf.function converts arrays before the body sees them, and the body may count on it."""

@@ -134,14 +134,19 @@ class Replayer:
         return self.run(call, InterpretedGraph(self.graph_of(call), log, pins=pins))
 
     def reference(
-        self, call: PreparedCall, interpreted: Outcome, pins: Optional[Pins] = None, graph: Optional[BoundGraph] = None
+        self,
+        call: PreparedCall,
+        interpreted: Outcome,
+        pins: Optional[Pins] = None,
+        graph: Optional[BoundGraph] = None,
+        for_compilers: bool = False,
     ) -> Reference:
         """An interpreted outcome, of the call's own graph or of another, ready to judge others beyond rounding."""
 
         def run_with(noise: Noise) -> Outcome:
             return self.run(call, InterpretedGraph(graph or self.graph_of(call), noise=noise, pins=pins))
 
-        return Reference(interpreted, self.variable_names, run_with, self.sandbox.multiplies_coarsely)
+        return Reference(interpreted, self.variable_names, run_with, self.sandbox.multiplies_coarsely, for_compilers)
 
     def apart(self, call: PreparedCall, first: Outcome, second: Outcome) -> list[Mismatch]:
         """For two runs with the same kernels. These round alike, unless a kernel does not repeat its own result."""

@@ -45,6 +45,8 @@ class RunInProgress:
         self._follower = follower
         self._stripped_attributes = frozenset(stripped_attributes)
         self._graph_path = GraphPath()
+        # How many tf.functions are being called eagerly, one inside the other.
+        self._depth = 0
         self._carried: list[Carried] = []
         self._custom_gradients: dict[CodeType, CustomGradient] = {}
         # By the id of each of the user's tf.functions: that function, and its private copy.
@@ -114,17 +116,32 @@ class RunInProgress:
 
     def call(self, function: Function, arguments: Arguments, run_as_graph: Callable[..., Nest]) -> Nest:
         args, kwargs = arguments
+        if any(function is copy for _, copy in self._copies.values()):
+            return run_as_graph(*args, **kwargs)
         if not internals.executing_eagerly():
-            if any(function is copy for _, copy in self._copies.values()):
-                return run_as_graph(*args, **kwargs)
-            # The user's own function would keep the trace, and count it.
-            _, copy = self._copies.setdefault(id(function), (function, functions.fresh_copy(function)))
-            return copy(*args, **kwargs)
+            return self._private_copy(function)(*args, **kwargs)
         if functions.belongs_to_tensorflow(function):
             # Such as the one inside `jacobian`, which works only as a graph.
             return run_as_graph(*args, **kwargs)
         args, kwargs = self._cross_boundary(function, arguments)
-        return self._cross_boundary(function, function.python_function(*args, **kwargs))
+        may_need_a_graph = self._depth > 0 and functions.belongs_to_a_library(function)
+        ops_before = self.ops.lasting_ops
+        self._depth += 1
+        try:
+            return self._cross_boundary(function, function.python_function(*args, **kwargs))
+        except (AttributeError, RuntimeError, TypeError):
+            if not may_need_a_graph or self.ops.lasting_ops != ops_before:
+                raise
+            # Eager programs call it as a graph too, as they do the samplers of tensorflow-probability.
+            return self._private_copy(function)(*args, **kwargs)
+        finally:
+            self._depth -= 1
+
+    def _private_copy(self, function: Function) -> Function:
+        """The user's own function would keep the trace, and count it."""
+        if id(function) not in self._copies:
+            self._copies[id(function)] = function, functions.fresh_copy(function)
+        return self._copies[id(function)][1]
 
     def gradient(self, target: Nest, sources: Nest, result: Nest) -> None:
         targets = internals.differentiable_parts(tf.nest.flatten(target))

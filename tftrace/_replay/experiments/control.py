@@ -4,7 +4,7 @@ from typing import Optional
 
 import tensorflow as tf
 
-from tftrace._compat import functions, op_traits
+from tftrace._compat import functions, op_traits, replaying
 from tftrace._compat.op_traits import Randomness
 from tftrace._graphs.library import Library
 from tftrace._replay.engine.executors import RecordedCall
@@ -28,8 +28,10 @@ def real_outcome(replayer: Replayer, call: PreparedCall, interpreted: Outcome) -
         return None
     if call.short_loops or interpreted.graph_path.elements or not _had_real_batches(witness, interpreted):
         return None
-    uses_xla = replayer.uses_xla(call)
-    if not all(_repeats(op_type, uses_xla) for op_type in interpreted.ops.types):
+    source = replayer.graph_of(call).program.source
+    is_swappable = any(replaying.implements_api(source.definition(name)) for name in source.names())
+    draws_its_own_way = is_swappable or replayer.uses_xla(call)
+    if not all(_repeats(op_type, draws_its_own_way) for op_type in interpreted.ops.types):
         return None
     return replayer.run(call, RecordedCall(witness.result))
 
@@ -56,11 +58,11 @@ def _had_real_batches(witness: Witness, interpreted: Outcome) -> bool:
     return witness.batches is not None and taken <= len(witness.batches) and not has_loop
 
 
-def _repeats(op_type: str, uses_xla: bool) -> bool:
+def _repeats(op_type: str, draws_its_own_way: bool) -> bool:
     randomness = op_traits.randomness_of(op_type)
     if randomness is not Randomness.NONE:
-        # XLA makes other numbers from the same seed.
-        return randomness is Randomness.INPUT and not uses_xla
+        # XLA, or another implementation that Grappler swaps in, makes other numbers from the same seed.
+        return randomness is Randomness.INPUT and not draws_its_own_way
     if op_type in PYTHON_CALLS:
         return False
     return not functions.is_stateful(op_type) or op_type in OUTSIDE_EFFECTS or op_type.startswith(_RESTORED)

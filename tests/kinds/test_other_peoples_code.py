@@ -1,0 +1,102 @@
+"""Habits of published libraries, each of which must get the verdict "agree"."""
+
+import importlib
+
+import pytest
+from programs import X, assert_found, assert_quiet, explained
+from stack import np, tf
+
+LIBRARY = '''
+import tensorflow as tf
+
+
+@tf.function(autograph=False)
+def graph_only(x):
+    return 2 * x.op.outputs[0]
+
+
+def in_two_loops(x):
+    for _ in range(2):
+        x = tf.while_loop(lambda _: True, lambda x: [x + tf.random.normal([3])], [x], maximum_iterations=2)[0]
+    return x
+
+
+def call(name, x):
+    return globals()[name](x)
+
+
+@tf.function(autograph=False)
+def sample(seed):
+    """Has a sampler for CPUs and one for other devices, and lets Grappler choose."""
+
+    def implementation(function, **more):
+        return tf.function(function, experimental_attributes={"api_implements": "sampler_of_mine", **more})
+
+    on_cpu = implementation(lambda seed: -tf.random.stateless_normal([3], seed), api_preferred_device="CPU")
+    on_cpu = on_cpu.get_concrete_function(seed)
+    on_cpu.add_to_graph()
+    return implementation(lambda seed: tf.random.stateless_normal([3], seed))(seed)
+'''
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("library") / "site-packages"
+    folder.mkdir()
+    (folder / "published.py").write_text(LIBRARY)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        yield importlib.import_module("published")
+
+
+@pytest.mark.parametrize("wrap", [tf.function, lambda step: step], ids=["in a step", "alone"])
+@pytest.mark.parametrize("name", ["graph_only", "sample"])
+def test_a_library_function_that_works_only_as_a_graph(library, name, wrap):
+    assert_quiet(wrap(lambda: library.call(name, tf.constant([1, 2]))))
+
+
+def test_seeds_that_tensorflow_repeats_inside_a_library_are_a_note(library):
+    tf.random.set_seed(3)
+    try:
+        report = assert_quiet(tf.function(library.in_two_loops), X)
+    finally:
+        tf.random.set_seed(None)
+    assert [finding.confirmed for finding in report.findings if finding.kind == "random-seed"] == [True], str(report)
+
+
+def test_a_list_of_outputs_that_the_caller_changes():
+    def program():
+        weights = tf.Variable(X)
+        with tf.GradientTape() as tape:
+            parts = tf.unstack(weights)
+            parts[0] = 1
+            loss = parts[0] * parts[1] * parts[2]
+        tape.gradient(loss, weights)
+
+    assert_quiet(program)
+
+
+def test_an_argument_that_only_the_first_call_under_a_tape_gives():
+    def program():
+        weights = tf.Variable(X)
+        scaled = tf.function(lambda x, training=False: tf.reduce_sum(x * weights))
+        for options in ({"training": False}, {}):
+            with tf.GradientTape() as tape:
+                loss = scaled(X, **options)
+            tape.gradient(loss, weights)
+
+    assert not assert_quiet(program).unchecked
+
+
+def test_a_function_over_lines_of_a_file_is_replayed_on_real_lines(tmp_path):
+    (tmp_path / "rows.txt").write_text("1 2\n3 4\n5 6\n")
+
+    def program(faulty):
+        def parse(line):
+            numbers = tf.strings.to_number(tf.strings.split(line))
+            return numbers + np.random.rand() if faulty else numbers  # here
+
+        list(tf.data.TextLineDataset(str(tmp_path / "rows.txt")).cache().shuffle(3).map(parse))
+
+    assert_found(explained(program, True), "frozen-value")
+    assert not assert_quiet(program, False).unchecked
