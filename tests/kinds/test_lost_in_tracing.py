@@ -95,9 +95,48 @@ def test_a_batch_size_was_never_known_so_the_line_that_needs_it_is_named():
     assert "tf.shape" in loud(report)[0].fix
 
 
-def cell_called_by_hand(faulty):
+def test_a_shape_that_only_a_relaxed_signature_loses():
+    @tf.function(reduce_retracing=True)
+    def total(x):
+        values = tf.squeeze(x[:, None])  # here
+        return tf.reduce_sum(values, axis=values.shape.rank - 1)
+
+    assert_found(explained(lambda: (total(X), total(X[:2]))), "trace-error", "Squeeze")
+
+
+@pytest.mark.parametrize("key", ["level", 0], ids=["dict", "list"])
+def test_state_in_a_modules_container_is_confirmed_and_can_still_be_saved(key, tmp_path):
+    module = tf.Module()
+    module.memory = {key: tf.zeros(3)} if key else [tf.zeros(3)]
+
+    @tf.function
+    def smooth(x):
+        module.memory[key] = 0.5 * module.memory[key] + x  # here
+        return module.memory[key]
+
+    assert_found(explained(lambda: (smooth(X), smooth(X))), "lost-side-effect")
+    assert tf.train.Checkpoint(module).write(str(tmp_path / "module"))
+
+
+def test_an_item_of_a_modules_list_has_a_guard():
+    module = tf.Module()
+    module.gains = [1.0, 2.0]
+    step = tf.function(lambda x: x * module.gains[1])  # here
+
+    def program():
+        step(X)
+        module.gains[1] = 3.0
+        step(X)
+
+    assert_found(explained(program), "stale-state", "module.gains[1]")
+
+
+def cell_called_by_hand(faulty, built_by_a_call):
     cell = keras.layers.GRUCell(3, dropout=0.5)
-    cell.build((None, 3))
+    if built_by_a_call:
+        cell(X[None], [X[None]], training=False)
+    else:
+        cell.build((None, 3))
 
     @tf.function
     def decode(x):
@@ -111,11 +150,12 @@ def cell_called_by_hand(faulty):
     decode(X[None]), decode(X[None]), decode(tf.stack([X, X]))
 
 
-def test_a_cell_that_keeps_its_dropout_mask():
-    report = explained(cell_called_by_hand, True)
+@pytest.mark.parametrize("built_by_a_call", [False, True])
+def test_a_cell_that_keeps_its_dropout_mask(built_by_a_call):
+    report = explained(cell_called_by_hand, True, built_by_a_call)
     assert_found(report, "trace-error" if KERAS_3 else "random-seed", "dropout")
     assert "reset_dropout_mask()" in loud(report)[0].fix
-    assert_quiet(cell_called_by_hand, False)
+    assert_quiet(cell_called_by_hand, False, built_by_a_call)
 
 
 @pytest.mark.parametrize("kept_in", ["attribute", "list"])

@@ -1,7 +1,7 @@
 """Faults whose cause lies in Keras or in a recomputed block, and findings that only follow from another."""
 
 import pytest
-from programs import X, assert_found, assert_quiet, explained, regression_data, small_model
+from programs import X, assert_found, assert_quiet, explained, recorded, regression_data, small_model
 from stack import keras, loud, np, tf
 
 import tftrace
@@ -29,6 +29,20 @@ def test_a_recomputed_block_that_draws(wrap):
         assert np.isclose(loss, np.sum(gradient), atol=1e-4) != faulty
     assert_found(explained(program, True), "wrong-gradient", "recompute_grad", "block", also=True)
     assert_quiet(program, False)
+
+
+def test_a_recomputed_draw_is_the_cause_where_two_runs_differ():
+    def train(wrap):
+        weights, generator = tf.Variable(tf.ones(40), name="weights"), tf.random.Generator.from_seed(0)
+        optimizer = keras.optimizers.SGD(0.1)
+        block = wrap(lambda x: x * weights * generator.normal([40]))  # here
+        for _ in range(3):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.square(block(tf.ones(40))))
+            optimizer.apply_gradients([(tape.gradient(loss, weights), weights)])
+
+    report = recorded(train, tf.recompute_grad).explain_divergence(recorded(train, lambda block: block))
+    assert_found(report, "wrong-gradient", "recompute_grad")
 
 
 def test_a_blow_up_comes_before_what_a_compiler_makes_of_its_values():

@@ -73,6 +73,7 @@ class _Handover:
         return TraceFacts(
             event=traced.event,
             concrete=traced.concrete,
+            signature=traced.signature,
             function=traced.function,
             instance=traced.instance,
             stage=traced.stage,
@@ -80,6 +81,7 @@ class _Handover:
             reads=tuple(self._read(traced, guard) for guard in traced.all_guards()),
             writes=tuple(traced.all_writes()),
             tensor_stores=tuple(_tensor_stores(traced)),
+            context_caches=tuple(route for member in family for route in member.python.context_caches),
             impurities=tuple(traced.all_impurities()),
             loops=MappingProxyType(loops),
             models=tuple(held for member in inside_out for held in member.python.models),

@@ -7,7 +7,7 @@ from typing import NamedTuple, Optional
 
 from tftrace._capture.traced import Line, PythonFacts, Traced
 from tftrace._compat import functions, internals, tensors
-from tftrace._compat.aliases import FuncGraph, Function
+from tftrace._compat.aliases import FuncGraph, Function, Signature
 from tftrace._log.events import Location, Trace
 from tftrace._state import places
 from tftrace._state.observer import Observer
@@ -24,6 +24,7 @@ class TraceStart(NamedTuple):
     stage: Optional[DatasetStage]
     # Whether the function is one that a replay runs, judged by who wrote it.
     replayable: bool
+    signature: Optional[Signature]
 
 
 class OpenTrace:
@@ -77,9 +78,10 @@ class OpenTrace:
             impurities=tuple(item for item in observer.impurities.values() if _is_users(item.spot[0])),
             loops=self._loops,
             user_files=frozenset(file for file, _ in observer.functions if _is_users(file)),
-            models=tuple(observer.compiled_models()),
-            kept_by_keras=tuple(observer.kept_by_keras(tensors.is_symbolic)),
-            unbuilt=tuple(observer.unbuilt.values()) if failed else (),
+            models=tuple(observer.keras.compiled_models()),
+            kept_by_keras=tuple(observer.keras.kept_tensors(tensors.is_symbolic)),
+            context_caches=tuple(observer.keras.context_caches()),
+            unbuilt=tuple(observer.keras.unbuilt.values()) if failed else (),
         )
 
 

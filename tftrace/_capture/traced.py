@@ -8,12 +8,12 @@ from typing import Final, NamedTuple, Optional, Union
 
 from tftrace._capture.graph_facts import GraphFacts
 from tftrace._compat import functions, tensors
-from tftrace._compat.aliases import Arguments, ConcreteFunction, Function, Tensor, Variable
+from tftrace._compat.aliases import Arguments, ConcreteFunction, Function, Signature, Tensor, Variable
 from tftrace._graphs.draft import BatchRead
 from tftrace._graphs.eager_program import EagerProgram
 from tftrace._graphs.layout import Opener
 from tftrace._log.events import Failure, Location, Trace
-from tftrace._state.guards import Guard, GuardSet
+from tftrace._state.guards import Guard, GuardSet, Route
 from tftrace._state.keras_settings import KeptTensor
 from tftrace._state.observer import Impurity, Write
 from tftrace._witness.calls import CallResult, Held, Reason, VariableValue
@@ -63,6 +63,8 @@ class PythonFacts(NamedTuple):
     # For a failed trace: the Keras objects that it began to build, as they were before.
     unbuilt: tuple[Held, ...] = ()
     kept_by_keras: tuple[KeptTensor, ...] = ()
+    # The dicts in which Keras 2 objects keep one value for eager code and one for each graph.
+    context_caches: tuple[Route, ...] = ()
 
 
 class UsedVariables(NamedTuple):
@@ -94,6 +96,8 @@ class Traced:
     event: Final[Trace]
     # None where tracing failed.
     concrete: Final[Optional[ConcreteFunction]]
+    # What it was traced for, which can be looser than the arguments of its first call.
+    signature: Final[Optional[Signature]]
     function: Final[Optional[Function]]
     # tf.function holds the instance of a method weakly, and a replay needs it.
     instance: Final[Optional[object]]

@@ -219,7 +219,7 @@ class TraceRecorder:
             in_users_reach=Owner.USER in (owner, _direct_caller(spots)),
         )
         _describe_signature(event, function, signature, lineage)
-        return TraceStart(event, function, instance, stage, replayable=event.for_user)
+        return TraceStart(event, function, instance, stage, event.for_user, signature)
 
     def _conclude(self, tracing: OpenTrace, failed: bool) -> PythonFacts:
         event = tracing.start.event
@@ -285,7 +285,9 @@ def _traced(
     python: PythonFacts,
     callees: tuple[Traced, ...],
 ) -> Traced:
-    return Traced(start.event, concrete, start.function, start.instance, start.stage, replayable, python, callees)
+    return Traced(
+        start.event, concrete, start.signature, start.function, start.instance, start.stage, replayable, python, callees
+    )
 
 
 def _runs_users_code(start: TraceStart, python: PythonFacts) -> bool:

@@ -29,7 +29,9 @@ from tftrace._compat.aliases import (
     Handle,
     Nest,
     Operation,
+    Signature,
     Tensor,
+    TensorSpec,
     TracingOptions,
     Variable,
 )
@@ -287,6 +289,10 @@ def fresh_copy(function: Function) -> Function:
 def flat_inputs(concrete: ConcreteFunction, args: Args, kwargs: Kwargs) -> list[Tensor]:
     bound = function_type_utils.canonicalize_function_inputs(args, kwargs, concrete.function_type)
     return [*concrete.function_type.unpack_inputs(bound), *concrete.captured_inputs]
+
+
+def flat_specs(signature: Signature) -> list[TensorSpec]:
+    return signature.flat_inputs
 
 
 def with_defaults(function: Function, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:

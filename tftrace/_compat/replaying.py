@@ -13,6 +13,7 @@ from tensorflow.python.distribute import cross_device_ops
 from tensorflow.python.eager import imperative_grad
 from tensorflow.python.ops import cond_v2, gradients_util, tensor_array_ops, while_loop, while_v2
 from tensorflow.python.ops.ragged import ragged_autograph
+from tensorflow.python.trackable import data_structures
 
 from tftrace._compat import op_calls
 from tftrace._compat.aliases import Attrs, FunctionDef, Nest, Tensor, Variable
@@ -26,6 +27,13 @@ WHILE = Target(while_v2, "while_loop", ("cond", "body", "loop_vars"))
 ARRAY_WRITES = tuple(Target(tensor_array_ops._EagerTensorArray, name, ()) for name in ("write", "scatter", "unstack"))
 # The method that gives an eager TensorArray's item, and makes zeros for one that was never written.
 ARRAY_ITEM = Target(tensor_array_ops._EagerTensorArray, "_maybe_zero", ("self", "ix"))
+# The lists and dicts of tf.Module and Keras 2 compare themselves with a copy, to notice changes that passed them by.
+CONTAINER_CHECKS = (
+    Target(data_structures.ListWrapper, "_check_external_modification"),
+    Target(data_structures.ListWrapper, "_update_snapshot"),
+    Target(data_structures._DictWrapper, "_check_self_external_modification"),
+    Target(data_structures._DictWrapper, "_update_snapshot"),
+)
 # The methods through which a strategy joins the values of its replicas.
 JOINS = tuple(
     Target(cross_device_ops.CrossDeviceOps, name, ("self",)) for name in ("reduce", "batch_reduce", "_gather")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tftrace._compat import functions, internals, op_calls, replaying, training
 from tftrace._compat.aliases import EagerContext
+from tftrace._state import frameworks
 
 _METHODS = (
     *internals.TRACING_HOT_SPOTS,
@@ -38,7 +39,9 @@ _WORDS = {
     f"{_FUNCTIONS}.function_type_utils": "canonicalize_function_inputs",
     f"{_FUNCTIONS}.tf_method_target": "TfMethodTarget target",
     f"{_FUNCTIONS}.tracing_compilation": "function_cache attributes",
-    "core.function.polymorphism.function_type": "bind_with_defaults type_constraint unpack_inputs pack_output",
+    "core.function.polymorphism.function_type": (
+        "bind_with_defaults flat_inputs type_constraint unpack_inputs pack_output"
+    ),
     "core.function.trace_type.default_types": (
         "Dict NamedTuple Attrs List Tuple mapping components components_tuple named_attributes attribute_names _ref"
     ),
@@ -59,6 +62,9 @@ _WORDS = {
     "python.ops.custom_gradient": "inner_recompute_grad",
     "python.ops.script_ops": "_func eagerly_executed_grad",
     "python.ops.tensor_array_ops": "_tensor_array",
+    "python.trackable.data_structures": " ".join(
+        (*frameworks.CONTAINER_PROXIES, frameworks.LIST_PROXY, frameworks.LIST_PROXY_ITEMS)
+    ),
     "python.util.tf_export": "_tf_api_names",
     "python.util.tf_decorator": "_tf_decorator decorated_target",
 }
@@ -67,7 +73,7 @@ _WORDS = {
 def verify() -> None:
     """Raises AttributeError or ImportError where a private name is gone or takes other parameters."""
     for_replay = (replaying.COND, replaying.WHILE, replaying.ARRAY_ITEM, *replaying.ARRAY_WRITES, *replaying.JOINS)
-    for target in (*internals.TARGETS.values(), *for_replay):
+    for target in (*internals.TARGETS.values(), *for_replay, *replaying.CONTAINER_CHECKS):
         _check_parameters(target)
     for owner, name in _METHODS:
         getattr(owner, name)

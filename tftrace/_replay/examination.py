@@ -38,6 +38,7 @@ from tftrace._witness.recorded import Recorded
 _WHY_PYTHON_DIFFERS: tuple[Callable[[PythonMismatch], bool], ...] = (
     mode_dependent_path.lost_attribute,
     pruned_op.discarded_write,
+    random_seed.kept_from_earlier_call,
     frozen_value.unseen_impurity,
     stale_state.unseen_change,
     mode_dependent_path.uncaught_in_graph,

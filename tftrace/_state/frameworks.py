@@ -13,6 +13,10 @@ KERAS_PRIVATE_SETTINGS = {KERAS_TRAINABLE: "trainable", "_learning_rate": "learn
 KERAS_LAYER_METHODS = ("call", "build", "get_config")
 # The proxies that tf.Module and Keras 2 put around containers.
 CONTAINER_PROXIES = ("_DictWrapper", "_TupleWrapper")
+# Theirs for lists is a subclass of list that stays empty, and keeps its items in an attribute.
+LIST_PROXY, LIST_PROXY_ITEMS = "ListWrapper", "_storage"
+# The class of Keras 2 that keeps one value for eager code and one for each graph, and the attribute that holds them.
+CONTEXT_CACHE, CONTEXT_CACHE_VALUES = "ContextValueCache", "data"
 REPLICA_THREAD = "_MirroredReplicaThread"
 # Part of the name of the class that `as_numpy_iterator` returns.
 NUMPY_ITERATOR = "NumpyIterator"

@@ -85,7 +85,13 @@ class KerasObjects:
                     route, saved = Route(Slot(attributes, name)), Saved(before.get(name, MISSING))
                     yield KeptTensor(text, route, saved, spot, reset if hasattr(type(owner), reset) else None)
 
+    def context_caches(self) -> list[Route]:
+        held = [value for key in self._first_seen for value in self._attributes[key].values()]
+        caches = [value for value in held if type(value).__name__ == frameworks.CONTEXT_CACHE]
+        return [Route(Slot(vars(cache), frameworks.CONTEXT_CACHE_VALUES)) for cache in caches]
+
     def compiled_models(self) -> list[tuple[Route, Saved]]:
+        """A later `compile` replaces a model's optimizer, loss and metrics, and a replay needs those of its trace."""
         models = [attributes for attributes in self._attributes.values() if attributes.get("optimizer") is not None]
         return [(_whole(attributes), Saved(attributes, depth=1)) for attributes in models]
 

@@ -15,7 +15,7 @@ from tftrace._state.bindings import Scope
 from tftrace._state.fingerprints import fingerprint_of
 from tftrace._state.guards import MOST_LINES, Guard, Route
 from tftrace._state.guesses import guessed_reads
-from tftrace._state.keras_settings import KeptTensor, KerasObjects
+from tftrace._state.keras_settings import KerasObjects
 from tftrace._state.places import Owner, Spot
 from tftrace._state.printing import is_printer
 from tftrace._state.readers import TracedScopes, find_reader
@@ -113,7 +113,7 @@ class Observer:
         # Each holds its code object, so that the id is not given to another.
         self._sources: dict[int, tuple[CodeType, Optional[_Source]]] = {}
         self._open: dict[int, _OpenFrame] = {}
-        self._keras = KerasObjects(with_private=is_keras_own)
+        self.keras = KerasObjects(with_private=is_keras_own)
         self._traced_scopes = TracedScopes()
 
     def enter(self, frame: FrameType) -> None:
@@ -231,22 +231,10 @@ class Observer:
             uses.append((use, spot))
 
     def _read_keras_settings(self, code: CodeType, owner: object, frame: FrameType) -> None:
-        for reached in self._keras.settings_read(frame, owner, self.scopes):
+        for reached in self.keras.settings_read(frame, owner, self.scopes):
             if reached.slot.identity not in self.touched:
                 spot = places.user_spot(places.stack(frame)) or (code.co_filename, code.co_firstlineno, code.co_name)
                 self._touch(reached, Use.READ, spot, owner)
-
-    @property
-    def unbuilt(self) -> dict[int, tuple[Route, Saved]]:
-        """Keras objects as they were before the trace built them, which a failed trace leaves half done."""
-        return self._keras.unbuilt
-
-    def compiled_models(self) -> list[tuple[Route, Saved]]:
-        """A later `compile` replaces a model's optimizer, loss and metrics, and a replay needs those of its trace."""
-        return self._keras.compiled_models()
-
-    def kept_by_keras(self, is_graph_tensor: Callable[[object], bool]) -> list[KeptTensor]:
-        return list(self._keras.kept_tensors(is_graph_tensor))
 
     def conclude(
         self, is_graph_tensor: Callable[[object], bool], staged_at: Callable[[Spot], Optional[Location]]

@@ -35,6 +35,8 @@ def unwrapped(value: Any) -> Any:
     """The container behind a mapping of the standard library, or a proxy that tf.Module or Keras 2 put around it."""
     if type(value).__name__ in frameworks.CONTAINER_PROXIES and is_a(value, wrapt.ObjectProxy.__mro__[-2]):
         return value.__wrapped__
+    if type(value).__name__ == frameworks.LIST_PROXY and is_a(value, list):
+        return vars(value).get(frameworks.LIST_PROXY_ITEMS, value)
     if type(value) is UserDict or type(value) is ChainMap:
         return vars(value).get("data", vars(value).get("maps"))
     return gc.get_referents(value)[0] if type(value) is MappingProxyType else value

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Optional
 
-from tftrace._compat.aliases import ConcreteFunction, Dataset, DatasetFunction, Function, TensorKey, Variable
+from tftrace._compat.aliases import ConcreteFunction, Dataset, DatasetFunction, Function, Signature, TensorKey, Variable
 from tftrace._log.events import Holder, Location, StateAccess, Trace
 from tftrace._state.guards import Moment, Route
 from tftrace._state.observer import Impurity, Write
@@ -57,6 +57,7 @@ class TraceFacts:
     event: Trace
     # None where tracing failed.
     concrete: Optional[ConcreteFunction]
+    signature: Optional[Signature]
     # None for a tf.data function, and for a trace that was called as a concrete function.
     function: Optional[Function]
     # The object whose method was traced.
@@ -67,6 +68,8 @@ class TraceFacts:
     reads: tuple[Read, ...]
     writes: tuple[Write, ...]
     tensor_stores: tuple[TensorStore, ...]
+    # The dicts in which Keras 2 objects keep one value for eager code and one for each graph.
+    context_caches: tuple[Route, ...]
     impurities: tuple[Impurity, ...]
     # For each (file, line) that was traced inside a loop of the graph, that loop.
     loops: Mapping[tuple[str, int], Location]

@@ -31,10 +31,11 @@ def findings(run: Run) -> Iterator[Finding]:
 def _kept_draw(cause: causes.RepeatedDraws, function: str) -> Words:
     return Words(
         cause.op,
-        f"Eagerly the {cause.op} in {cause.drawn_in or function} is drawn once, and an object keeps it for all later "
-        f"calls. The graph of {function} draws it anew in every call.",
+        f"The graph of {function} draws the {cause.op} in {cause.drawn_in or function} anew in every call. Eagerly an "
+        "object keeps what its first call made there, and all later calls use that.",
         "Make the object forget it at the start of each call. A recurrent cell has reset_dropout_mask() and "
         "reset_recurrent_dropout_mask() for that.",
+        intervention="Run eagerly with that object's cache emptied",
         observation="A recorded call was run twice eagerly, and only the first run made this draw. Its graph makes it "
         "in every run.",
     )

@@ -107,24 +107,28 @@ def _notes(pair: Pair, parting: Parting) -> list[Finding]:
 def _with_one_run_causes(pair: Pair, causes: list[Finding]) -> list[Finding]:
     """A fault of one run alone, such as a stale value in its graph, is the root of what the stages see."""
     first_kind = Kind(causes[0].kind)
-    roots = _faults_of_one_run(pair, with_warnings=first_kind is Kind.UNEXPLAINED)
+    roots = _faults_of_one_run(pair, causes[0])
     if not roots or first_kind in _NEVER_A_SYMPTOM:
         return causes + roots
-    if first_kind is Kind.UNEXPLAINED:
+    is_wrong_gradient = any(Kind(root.kind) is Kind.WRONG_GRADIENT for root in roots)
+    if first_kind is Kind.UNEXPLAINED or is_wrong_gradient:
         return roots + causes[1:]
     earlier = [root for root in roots if (root.step or 0) <= (causes[0].step or 0) + 1]
     later = [root for root in roots if root not in earlier]
     return earlier + causes + later
 
 
-def _faults_of_one_run(pair: Pair, with_warnings: bool) -> list[Finding]:
+def _faults_of_one_run(pair: Pair, first: Finding) -> list[Finding]:
+    """Its warnings count where the stages found no cause, and a wrong gradient also where they point at its line."""
     own, other = (explain_run(run.events).findings for run in pair.runs)
     faults = []
     for run, findings, others in ((pair.candidate, own, other), (pair.reference, other, own)):
         shared = set(map(_identity, others))
         for finding in findings:
             kind = Kind(finding.kind)
-            counts = finding.severity == DIVERGENCE or (with_warnings and kind in _EXPLAINING_WARNINGS)
+            explains = Kind(first.kind) is Kind.UNEXPLAINED and kind in _EXPLAINING_WARNINGS
+            shares_line = kind is Kind.WRONG_GRADIENT and finding.location == first.location
+            counts = finding.severity == DIVERGENCE or explains or shares_line
             if counts and kind is not Kind.UNEXPLAINED and _identity(finding) not in shared:
                 message = f"In the {run.name}: {finding.message}"
                 faults.append(dataclasses.replace(finding, severity=DIVERGENCE, message=message))

@@ -100,7 +100,11 @@ class PreparedCall:
 
     def traced_signature(self) -> Arguments:
         """The arguments, with each tensor as loosely typed as the trace had it."""
-        specs = tf.nest.flatten(self.trace.concrete.structured_input_signature) if self.trace.concrete else []
+        specs = []
+        if self.trace.concrete is not None:
+            specs = tf.nest.flatten(self.trace.concrete.structured_input_signature)
+        elif self.trace.signature is not None:
+            specs = functions.flat_specs(self.trace.signature)
         specs = [spec for spec in specs if type(spec) is tf.TensorSpec]
         leaves = tf.nest.flatten(self.arguments)
         given = [index for index, leaf in enumerate(leaves) if isinstance(leaf, (tf.Tensor, np.ndarray))]

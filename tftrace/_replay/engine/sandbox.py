@@ -130,6 +130,8 @@ class Sandbox:
         patches.replace(*internals.TARGETS["slow_op"][:2], self._slow_op)
         for target in replaying.JOINS:
             patches.replace(target.owner, target.name, self._join)
+        for target in replaying.CONTAINER_CHECKS:
+            patches.replace(target.owner, target.name, self._container_check)
         patches.replace(builtins, "print", self._print)
 
     @contextlib.contextmanager
@@ -176,6 +178,15 @@ class Sandbox:
             return original(tf.distribute.ReductionToOneDevice() if self._guest() else joiner, *args, **kwargs)
 
         return join
+
+    def _container_check(self, original: Original) -> Original:
+        """A replay puts old items into the container. Noticing that would raise, or mark it as unfit to be saved."""
+
+        def check(container: object) -> None:
+            if not self._guest():
+                original(container)
+
+        return check
 
     def _print(self, original: Callable[..., None]) -> Callable[..., None]:
         def print(*args: object, **kwargs: object) -> None:

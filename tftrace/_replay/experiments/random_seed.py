@@ -28,6 +28,7 @@ from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._state import places
 from tftrace._state.places import Owner
+from tftrace._state.saved import Saved
 from tftrace._witness.recorded import Recorded
 from tftrace._witness.traces import TraceFacts
 
@@ -53,6 +54,25 @@ class _Candidate(NamedTuple):
     related: Optional[Location] = None
 
 
+def kept_from_earlier_call(mismatch: PythonMismatch) -> bool:
+    """The graph draws what eager code finds in a Keras object's cache, where an earlier eager call put it."""
+    replayer, call = mismatch.replayer, mismatch.call
+    if not replayer.trace.context_caches:
+        return False
+    emptied = replayer.run(call, EagerPython(call), [(route, Saved({})) for route in replayer.trace.context_caches])
+    known = {places.user_spot(draw.stack) for draw in _draws(mismatch.eager.ops.draws)}
+    draws = sorted(_draws(emptied.ops.draws), key=lambda draw: places.user_spot(draw.stack) in known)
+    removed = mismatch.removed_in_eager(emptied) if draws else None
+    if removed:
+        mismatch.report(_kept(draws[0]), removed, places.user_location(draws[0].stack))
+    return removed is not None
+
+
+def _kept(draw: Draw) -> causes.RepeatedDraws:
+    drawn_in = next((name for file, _, name in draw.stack if places.owner_of(file) is not Owner.PLUMBING), None)
+    return causes.RepeatedDraws(SeedPattern.KEPT_DRAW, _name(draw), draw.seeds, drawn_in=drawn_in)
+
+
 def different_random_ops(mismatch: PythonMismatch) -> bool:
     """No other experiment can tell anything where the modes cannot be given the same numbers."""
     eager, graph = (Counter(draw.form for draw in _draws(run.ops.draws)) for run in (mismatch.eager, mismatch.graph))
@@ -69,9 +89,8 @@ def repeated_draws(
         return
     search = _Search(replayer, call, _draws(graph.ops.draws))
     if replayer.trace.calls > 1 and (kept := search.kept_draw()):
-        drawn_in = next((name for file, _, name in kept.stack if places.owner_of(file) is not Owner.PLUMBING), None)
-        cause = causes.RepeatedDraws(SeedPattern.KEPT_DRAW, _name(kept), kept.seeds, drawn_in=drawn_in)
-        reporter.report(cause, Observation(), places.user_location(kept.stack), made_up_input=call.is_made_up)
+        location = places.user_location(kept.stack)
+        reporter.report(_kept(kept), Observation(), location, made_up_input=call.is_made_up)
         return
     is_noted = False
     for candidate in search.candidates(recorded, events):
