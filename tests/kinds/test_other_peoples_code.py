@@ -100,3 +100,23 @@ def test_a_function_over_lines_of_a_file_is_replayed_on_real_lines(tmp_path):
 
     assert_found(explained(program, True), "frozen-value")
     assert not assert_quiet(program, False).unchecked
+
+
+def test_attention_that_is_kept_for_plots_which_call_the_model_themselves():
+    class Translator(tf.Module):
+        def __call__(self, x):
+            self.attention = tf.nn.softmax(x)
+            return self.attention * x
+
+        def plot(self, x):
+            self(x)
+            return self.attention.numpy()
+
+    def program():
+        model = Translator()
+        model(X)
+        model.attention.numpy()
+        step = tf.function(lambda x: model(x))
+        step(X), step(X)
+
+    assert_quiet(program)

@@ -58,6 +58,28 @@ def numbered_rows(settings):
     return step
 
 
+def ragged_rows(settings):
+    total = tf.Variable(0.0)
+    data = tf.data.Dataset.from_tensor_slices(tf.ragged.constant([[1.0, 2.0], [3.0], [4.0]])).batch(2)
+
+    def step():
+        for rows in data:
+            total.assign_add(settings["gain"] * tf.reduce_sum(rows))
+
+    return step
+
+
+def several_epochs(settings):
+    total, data = tf.Variable(0.0), tf.data.Dataset.from_tensor_slices(X)
+
+    def step():
+        for _ in tf.range(3):
+            for x in data:
+                total.assign_add(settings["gain"] * x)
+
+    return step
+
+
 def under_a_lock(settings):
     total, section = tf.Variable(0.0), tf.CriticalSection()
     return lambda: section.execute(lambda: total.assign_add(settings["gain"]))
@@ -69,9 +91,10 @@ def single_element(settings):
 
 @pytest.mark.parametrize("faulty", [False, True], ids=["correct", "faulty"])
 @pytest.mark.parametrize(
-    "make_step", [best_candidate, epoch_inside_reduce, numbered_rows, single_element, under_a_lock]
+    "make_step",
+    [best_candidate, epoch_inside_reduce, numbered_rows, single_element, ragged_rows, several_epochs, under_a_lock],
 )
-def test_a_step_that_reduces_a_dataset_or_takes_a_lock(make_step, faulty):
+def test_a_step_that_reads_a_dataset_or_takes_a_lock(make_step, faulty):
     assert_verdict(report_of(make_step, faulty), faulty)
 
 

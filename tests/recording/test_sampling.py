@@ -26,7 +26,7 @@ def new_timeline(**given):
 
 
 def new_trace(replayable=True, guards=()):
-    traced = Traced(Trace(0, "step", 0), None, None, None, None, replayable, PythonFacts(guards=guards), ())
+    traced = Traced(Trace(0, "step", 0), None, None, None, None, None, replayable, PythonFacts(guards=guards), ())
     traced.graph = GraphFacts(takes_gradients=True)
     return traced
 

@@ -53,6 +53,7 @@ _WHY_PYTHON_DIFFERS: tuple[Callable[[PythonMismatch], bool], ...] = (
 # Calls that were only sampled are replayed for this many ops of the trace, or this share of the time budget.
 _SAMPLE_OPS = 12_000
 _SAMPLE_SHARE_OF_TIME = 1 / 8
+_OPS_OF_A_CHEAP_CALL = 500
 
 
 class Examination:
@@ -92,7 +93,7 @@ class Examination:
         stale_state.changed_reads(replayer, reporter, needs_a_graph=False)
         found_before = reporter.causes_found
         if not is_impure:
-            others = [*self._later[:6], *self._later[-1:]] if self._trace.writes else []
+            others = self._calls_for_writes(eager)
             lost_side_effect.python_writes(replayer, reporter, [call, *map(replayer.prepare, others)], self._recorded)
         if is_impure or reporter.causes_found > found_before:
             # No eager run can be held against the graph now, but the graph can still be held against its compilers.
@@ -104,6 +105,12 @@ class Examination:
         if self._first_call_agreed:
             random_seed.repeated_draws(replayer, reporter, call, graph, self._recorded, self._events)
             wrong_gradient.in_call(replayer, reporter, call, eager)
+
+    def _calls_for_writes(self, eager: Outcome) -> list[Witness]:
+        """A write may depend on the input, so it is tried on further calls, unless that is both dear and unlikely."""
+        writes = self._trace.writes
+        is_worth_it = any(write.access.under for write in writes) or eager.ops.count <= _OPS_OF_A_CHEAP_CALL
+        return [*self._later[:6], *self._later[-1:]] if writes and is_worth_it else []
 
     def go_on(self) -> None:
         """Later calls: a fault may need a particular input."""

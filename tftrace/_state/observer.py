@@ -274,7 +274,7 @@ class Observer:
         if builds_lazily or places.owner_of(spot[0]) is not Owner.USER:
             return None
         changed = not now.equals(touched.before)
-        reader = find_reader(touched.reached, self._traced_scopes)
+        reader = find_reader(touched.reached, self._traced_scopes, holds_tensor)
         access = StateAccess(
             touched.reached.text,
             now.describe(),

@@ -46,11 +46,16 @@ class _Reach(enum.IntEnum):
     WRITTEN_SLOT = 2
 
 
-def find_reader(written: Reached, traced: TracedScopes) -> Optional[Reader]:
+def find_reader(written: Reached, traced: TracedScopes, holds_tensor: bool) -> Optional[Reader]:
     """A certain reader if there is one, and otherwise the first line that is not known to read something else."""
     search = _Search(written, traced)
     possible = None
     for scope, line, path in itertools.islice(search.candidates(), _MOST_CANDIDATES):
+        if search.is_past(scope, line) and scope.owner_of(path.root) == scope:
+            # Were its function to run again, the name would stand for another object.
+            continue
+        if holds_tensor and search.follows_a_call(scope, line, path):
+            continue
         reach = search.reach(scope, line, path)
         if reach is _Reach.WRITTEN_SLOT and not search.is_past(scope, line):
             return Reader(_location(scope, line), True)
@@ -98,6 +103,16 @@ class _Search:
             return False
         loops = [node for node in ast.walk(scope.node) if isinstance(node, (ast.For, ast.While))]
         return not any(loop.lineno <= line and running.frame.f_lineno <= (loop.end_lineno or 0) for loop in loops)
+
+    def follows_a_call(self, scope: Scope, line: int, path: Path) -> bool:
+        """Whether a function that is not running calls the object before it reads it, as one that plots does.
+
+        That call stores a real tensor, unless it runs a graph; and reading a symbolic one would raise.
+        """
+        if self._frame_of(scope) is not None or not path.hops:
+            return False
+        calls = [access for access in accesses_in(scope.node) if access.use is Use.CALL and access.line < line]
+        return any(call.path.root == path.root for call in calls)
 
     def reach(self, scope: Scope, line: int, path: Path, depth: int = 0) -> _Reach:
         owner = scope.owner_of(path.root)

@@ -165,12 +165,23 @@ def _neutralise(name: str, definition: FunctionDef, pins: Pins, tripwires: Conta
 
 
 def _add_constant(definition: FunctionDef, name: str, value: Tensor) -> str:
-    if value.dtype in (tf.variant, tf.resource):
-        raise Stop("it reads or draws a ragged or sparse tensor, which a copy of the graph cannot hold")
+    if value.dtype == tf.variant:
+        # A ragged or sparse element. A constant cannot hold one, but it can hold its bytes.
+        packed = _add_constant(definition, f"{name}/packed", _packed(value))
+        parse = definition.node_def.add(name=name, op="ParseTensor", input=[packed])
+        parse.attr["out_type"].type = value.dtype.as_datatype_enum
+        return library.output_names(parse)[0]
     constant = definition.node_def.add(name=name, op="Const")
     constant.attr["dtype"].type = value.dtype.as_datatype_enum
     constant.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(tensors.host_view(value), value.dtype))
     return f"{name}:output:0"
+
+
+def _packed(value: Tensor) -> Tensor:
+    try:
+        return tf.io.serialize_tensor(value)
+    except tf.errors.OpError:
+        raise Stop("it reads a value that a copy of the graph cannot hold") from None
 
 
 def _make_no_op(node: NodeDef) -> None:

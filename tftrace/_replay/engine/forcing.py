@@ -70,10 +70,11 @@ def forcing(statements: Sequence[Forced], is_replaying: Callable[[], bool]) -> I
     """
     switches = [Switch(forced, is_replaying) for forced in statements]
     originals: list[tuple[FunctionType, CodeType]] = []
-    functions = every_function()
+    files = {forced.file for forced in statements}
+    functions = [function for function in every_function() if function.__code__.co_filename in files]
     _open_switches.extend(switches)
     try:
-        for file in {forced.file for forced in statements}:
+        for file in files:
             in_file = {switch.forced: switch for switch in _open_switches if switch.forced.file == file}
             edited = _edited_code(file, in_file)
             for function in functions:

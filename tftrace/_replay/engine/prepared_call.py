@@ -21,6 +21,9 @@ from tftrace._replay.engine.stops import Stop
 from tftrace._witness.calls import Batch, Reason, Witness, detached
 from tftrace._witness.traces import DatasetStage, TraceFacts
 
+_TENSORS = (tf.Tensor, np.ndarray)
+_COMPOSITES = (tf.RaggedTensor, tf.SparseTensor, tf.distribute.DistributedValues)
+
 
 class GraphCall(NamedTuple):
     """A trace and the flat inputs to call it with, its captures included."""
@@ -105,13 +108,13 @@ class PreparedCall:
             specs = tf.nest.flatten(self.trace.concrete.structured_input_signature)
         elif self.trace.signature is not None:
             specs = functions.flat_specs(self.trace.signature)
-        specs = [spec for spec in specs if type(spec) is tf.TensorSpec]
         leaves = tf.nest.flatten(self.arguments)
-        given = [index for index, leaf in enumerate(leaves) if isinstance(leaf, (tf.Tensor, np.ndarray))]
-        pairs = list(zip(given, specs))
-        if len(given) == len(specs) and all(spec.shape.is_compatible_with(leaves[at].shape) for at, spec in pairs):
-            for at, spec in pairs:
-                leaves[at] = tf.TensorSpec(spec.shape, spec.dtype)
+        for kinds in _TENSORS, _COMPOSITES:
+            fitting = [spec for spec in specs if isinstance(spec, tf.TypeSpec) and _is_of(spec.value_type, kinds)]
+            given = [index for index, leaf in enumerate(leaves) if _is_of(type(leaf), kinds)]
+            if len(given) == len(fitting) and all(_fits(spec, leaves[at]) for at, spec in zip(given, fitting)):
+                for at, spec in zip(given, fitting):
+                    leaves[at] = tf.TensorSpec(spec.shape, spec.dtype) if kinds is _TENSORS else spec
         return tf.nest.pack_sequence_as(self.arguments, leaves)
 
 
@@ -128,6 +131,14 @@ def prepare(trace: TraceFacts, witness: Witness, variable_names: Mapping[TensorK
     elif trace.concrete is not None:
         graph = GraphCall(trace.concrete, handles(witness.inputs))
     return PreparedCall(trace, witness, trace.function, arguments, batches, graph, outer_tape, is_made_up)
+
+
+def _is_of(kind: object, kinds: tuple[type, ...]) -> bool:
+    return isinstance(kind, type) and issubclass(kind, kinds) and not issubclass(kind, tf.Variable)
+
+
+def _fits(spec: tf.TypeSpec, leaf: Nest) -> bool:
+    return spec.shape.is_compatible_with(leaf.shape) if isinstance(leaf, _TENSORS) else spec.is_compatible_with(leaf)
 
 
 def handles(inputs: Iterable[Union[Tensor, Variable]]) -> list[Tensor]:

@@ -6,7 +6,10 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Optional
 
-from tftrace._compat import op_traits
+import numpy as np
+import tensorflow as tf
+
+from tftrace._compat import op_traits, tensors
 from tftrace._compat.aliases import Tensor
 from tftrace._log.basis import Basis, Intervention
 from tftrace._log.causes import Cause, NotFinite
@@ -95,11 +98,20 @@ def with_bounded_loops(call: PreparedCall, interpreted: Outcome) -> PreparedCall
 def _elements_read(interpreted: Outcome) -> dict[NodeId, list[Batch]]:
     """A copy holds these as constants, so it serves one witness only."""
     read = interpreted.graph_path.elements
-    if any(len(passes) > 1 for passes in read.values()):
-        raise Stop("one loop goes over a dataset several times in a call")
-    if not all(passes[0] for passes in read.values()):
+    longest = {node: max(passes, key=len) for node, passes in read.items()}
+    if not all(_starts_alike(one, longest[node]) for node, passes in read.items() for one in passes):
+        raise Stop("one loop goes over a dataset several times in a call, and gets other elements each time")
+    if not all(longest.values()):
         raise Stop("a dataset that it reads gave no element")
-    return {node: passes[0] for node, passes in read.items()}
+    return longest
+
+
+def _starts_alike(one: list[Batch], other: list[Batch]) -> bool:
+    pairs = [pair for batches in zip(one, other) for pair in zip(*batches)]
+    return one is other or all(
+        first.dtype != tf.variant and np.array_equal(tensors.host_view(first), tensors.host_view(second))
+        for first, second in pairs
+    )
 
 
 def _shapes(values: list[Tensor]) -> list[tuple[int, ...]]:

@@ -3,8 +3,9 @@
 Under a tensor condition, the same write is a control-flow cause.
 """
 
+import functools
 from collections.abc import Iterable
-from typing import NamedTuple, Optional
+from typing import Callable, NamedTuple, Optional
 
 from tftrace._compat import tensors
 from tftrace._log import causes
@@ -15,6 +16,7 @@ from tftrace._log.kinds import Kind
 from tftrace._replay.engine.comparison import Mismatch
 from tftrace._replay.engine.executors import EagerPython
 from tftrace._replay.engine.follower import Line
+from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.stops import Stop
@@ -34,6 +36,15 @@ class _Snapshot(NamedTuple):
     content: object
 
 
+class _TwoRuns(NamedTuple):
+    """Two eager runs of one call, which the experiments on all writes share."""
+
+    first: Outcome
+    second: Outcome
+    # By the id of each write: what its slot held at the start, after one run and after two.
+    snapshots: dict[int, tuple[_Snapshot, _Snapshot, _Snapshot]]
+
+
 def outside_write(replayer: Replayer, reporter: Reporter, call: PreparedCall, stop: Stop) -> None:
     """Eager code was stopped before it wrote outside. If the graph runs without, that is the divergence."""
     trace = replayer.trace
@@ -47,8 +58,30 @@ def outside_write(replayer: Replayer, reporter: Reporter, call: PreparedCall, st
 def python_writes(replayer: Replayer, reporter: Reporter, calls: list[PreparedCall], recorded: Recorded) -> None:
     trace = replayer.trace
     writes = trace.writes if trace.event.observed else _writes_seen_eagerly(replayer, calls[0])
-    for write in {(write.access.path, write.access.location): write for write in writes}.values():
-        _WriteExperiment(replayer, reporter, write, recorded).run(calls)
+    distinct = list({(write.access.path, write.access.location): write for write in writes}.values())
+    run_twice = functools.cache(functools.partial(_run_twice, replayer, distinct))
+    for write in distinct:
+        _WriteExperiment(replayer, reporter, write, recorded).run(calls, run_twice)
+
+
+def _run_twice(replayer: Replayer, writes: list[Write], call: PreparedCall) -> _TwoRuns:
+    with replayer.scope(call) as scope:
+        start = [_snapshot(write) for write in writes]
+        first, once = EagerPython(call).run(scope), [_snapshot(write) for write in writes]
+        second, twice = EagerPython(call).run(scope), [_snapshot(write) for write in writes]
+    return _TwoRuns(first, second, dict(zip(map(id, writes), zip(start, once, twice))))
+
+
+def _snapshot(write: Write) -> _Snapshot:
+    saved = write.route.save()
+    leaves = saved.leaves()
+    held = [tensors.host_view(leaf) for leaf in leaves if tensors.is_eager(leaf)]
+    if not held:
+        return _Snapshot(saved.describe(), saved.comparable())
+    text = f"{len(held)} tensor{'s' if len(held) > 1 else ''}"
+    if tensors.is_eager(saved.value):
+        text = Saved(held[0]).describe().removeprefix("array ")
+    return _Snapshot(text, ([array.tobytes() for array in held], len(leaves)))
 
 
 def _writes_seen_eagerly(replayer: Replayer, call: PreparedCall) -> list[Write]:
@@ -72,14 +105,12 @@ class _WriteExperiment:
         under = write.access.under
         self._is_under_condition = under is not None and self._trace.loops.get(_line_of(write)) != under
 
-    def run(self, calls: list[PreparedCall]) -> None:
+    def run(self, calls: list[PreparedCall], run_twice: Callable[[PreparedCall], _TwoRuns]) -> None:
         access, trace = self._access, self._trace
         is_skipped_somewhere, is_overwritten = False, False
         for call in calls:
-            with self._replayer.scope(call) as scope:
-                start = self._snapshot()
-                first, once = EagerPython(call).run(scope), self._snapshot()
-                second, twice = EagerPython(call).run(scope), self._snapshot()
+            first, second, snapshots = run_twice(call)
+            start, once, twice = snapshots[id(self._write)]
             if first.stop or second.stop:
                 return
             is_skipped_somewhere |= _line_of(self._write) not in first.python.lines
@@ -123,17 +154,6 @@ class _WriteExperiment:
             return True
         held = [saved for witness in self._trace.witnesses for other, saved in witness.state if other is route]
         return any(tensors.is_eager(leaf) for saved in (*held, route.save()) for leaf in saved.leaves())
-
-    def _snapshot(self) -> _Snapshot:
-        saved = self._write.route.save()
-        leaves = saved.leaves()
-        held = [tensors.host_view(leaf) for leaf in leaves if tensors.is_eager(leaf)]
-        if not held:
-            return _Snapshot(saved.describe(), saved.comparable())
-        text = f"{len(held)} tensor{'s' if len(held) > 1 else ''}"
-        if tensors.is_eager(saved.value):
-            text = Saved(held[0]).describe().removeprefix("array ")
-        return _Snapshot(text, ([array.tobytes() for array in held], len(leaves)))
 
     def _report(
         self,
