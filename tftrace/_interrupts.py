@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back while state is half changed."""
+"""Holds Ctrl-C and other signals back while state is half changed."""
 
 import signal
 import sys
@@ -36,3 +36,49 @@ class HeldInterrupt:
         if self.arrived:
             self._on_repeat()
         self.arrived = True
+
+
+class _FromHandler(BaseException):
+    """Carries what a signal handler raised past the code that contains tftrace's own errors."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class HeldSignals:
+    """Inside the block, a signal other than SIGINT reaches the program's handler only at `deliver`, or at the end."""
+
+    def __init__(self) -> None:
+        self._handlers: dict[int, Callable[[int, Optional[FrameType]], object]] = {}
+        self._arrived: list[int] = []
+
+    def __enter__(self) -> "HeldSignals":
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.valid_signals() - {signal.SIGINT}:
+                if callable(handler := signal.getsignal(number)):
+                    self._handlers[number] = handler
+                    signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, _: object, error: Optional[BaseException], traceback: Optional[TracebackType]) -> None:
+        for number, handler in self._handlers.items():
+            # A handler that was delivered may have installed another.
+            if signal.getsignal(number) == self._note:
+                signal.signal(number, handler)
+        if isinstance(error, _FromHandler):
+            raise error.error from None
+        self._run_handlers()
+
+    def deliver(self) -> None:
+        try:
+            self._run_handlers()
+        except Exception as error:
+            raise _FromHandler(error) from None
+
+    def _run_handlers(self) -> None:
+        while self._arrived:
+            number = self._arrived.pop(0)
+            self._handlers[number](number, sys._getframe(1))
+
+    def _note(self, number: int, _: Optional[FrameType]) -> None:
+        self._arrived.append(number)

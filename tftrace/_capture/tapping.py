@@ -57,6 +57,9 @@ class Tapping:
             return False
         if not traced.replayable and not facts.taps:
             return False
+        if any(functions.is_in_cluster(node) for _, node in source.nodes()):
+            self._note_unseen(name, "no tap can lead out of an XLA or TPU cluster")
+            return False
         self._attach(atomic, source, name)
         return True
 

@@ -28,6 +28,7 @@ from tftrace._compat.aliases import (
     FunctionDef,
     Handle,
     Nest,
+    NodeDef,
     Operation,
     Signature,
     Tensor,
@@ -220,6 +221,11 @@ def register_conversion(original: FunctionType, converted: Any, by_code: dict[Co
         origins = {at.lineno: (origin.loc, origin.function_name) for at, origin in converted.ag_source_map.items()}
         lines = {line: (home or loc.filename, loc.lineno, name or "") for line, (loc, name) in origins.items()}
         register_generated(file, lines)
+
+
+def is_in_cluster(node: NodeDef) -> bool:
+    """Marked by `tf.xla.experimental.compile` or a TPU strategy. Only a cluster's declared outputs may leave it."""
+    return "_xla_compile_id" in node.attr or "_tpu_replicate" in node.attr
 
 
 def is_compiled(concrete: ConcreteFunction) -> bool:

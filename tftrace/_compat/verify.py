@@ -47,6 +47,8 @@ _WORDS = {
     ),
     "python.autograph.impl.api": "ag_source_map ag_error_metadata autograph_info__",
     "python.autograph.pyct.error_utils": "translated_stack",
+    "python.compiler.xla.xla": "_xla_compile_id",
+    "python.tpu.tpu_replication": "_tpu_replicate",
     "python.data.ops.dataset_ops": "_inputs _functions",
     "python.data.ops.from_tensors_op": "_structure",
     "python.data.ops.iterator_ops": "_iterator_resource _dataset",

@@ -7,7 +7,7 @@ from typing import Optional
 from tftrace._explain.explanation import Gap
 from tftrace._explain.run import Run
 from tftrace._explain.wording import count, listed, quoted
-from tftrace._log.events import Dropped, Gradient, InternalError, Location, Raised, Trace, Unchecked
+from tftrace._log.events import Dropped, Gradient, InternalError, Location, Raised, Trace, Unchecked, dropped_totals
 from tftrace._log.evidence import Agreement, NotReplayed, Obstacle, Replayed, ReplayStarted
 from tftrace._log.kinds import Kind
 
@@ -88,8 +88,8 @@ def _of_recording(run: Run) -> Iterator[Gap]:
         yield Gap(
             f"tftrace's own {error.where}", reason, "This is a fault in tftrace; strict=True gives its traceback."
         )
-    for what, dropped in {event.what: event for event in run.of(Dropped)}.items():
-        yield Gap(what, f"{dropped.count:,} were dropped ({dropped.reason})")
+    for dropped in dropped_totals(run.of(Dropped)):
+        yield Gap(dropped.what, f"{dropped.count:,} were dropped ({dropped.reason})")
     for trace in run.traces.values():
         if not trace.observed and trace.for_user:
             reason = "it was traced before the block, so the Python state that it read is not guarded"

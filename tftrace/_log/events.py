@@ -2,6 +2,8 @@
 
 import enum
 import math
+from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated, Optional
 
 import numpy as np
@@ -335,6 +337,14 @@ class Dropped(Event):
     what: str
     count: int
     reason: str
+
+
+def dropped_totals(notices: Iterable[Dropped]) -> list[Dropped]:
+    """A file tells of its losses as they grow, each time with those since the last."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for notice in notices:
+        counts[notice.what, notice.reason] += notice.count
+    return [Dropped(what, count, reason) for (what, reason), count in counts.items()]
 
 
 def is_per_step(event: Event) -> bool:

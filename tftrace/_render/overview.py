@@ -4,7 +4,18 @@ import math
 from collections.abc import Iterator
 from typing import Optional, TypeVar
 
-from tftrace._log.events import Dropped, Event, InternalError, Raised, Started, StateChange, Trace, Unchecked, Update
+from tftrace._log.events import (
+    Dropped,
+    Event,
+    InternalError,
+    Raised,
+    Started,
+    StateChange,
+    Trace,
+    Unchecked,
+    Update,
+    dropped_totals,
+)
 from tftrace._render import text
 from tftrace._render.outline import GradientSeries, Outline
 from tftrace._render.terminal import Painter, columns, wrapped
@@ -58,7 +69,7 @@ def problems(outline: Outline) -> list[tuple[str, ...]]:
         *(("raised", f"step {e.step}: {e.failure.type}: {e.failure.message}") for e in outline.of(Raised)),
         *(("tftrace error", f"{e.where}: {e.failure.type}: {e.failure.message}") for e in outline.of(InternalError)),
         *(("unchecked", f"{e.subject}: {e.reason}") for e in outline.of(Unchecked)),
-        *(("dropped", f"{e.what} ({e.count:,}): {e.reason}") for e in outline.of(Dropped)),
+        *(("dropped", f"{e.what} ({e.count:,}): {e.reason}") for e in dropped_totals(outline.of(Dropped))),
     ]
 
 

@@ -115,6 +115,18 @@ def raises(file: str, line: int) -> bool:
     return any(node.lineno <= line <= (node.end_lineno or 0) for node in nodes)
 
 
+def cleans_up(file: str, line: int) -> bool:
+    """Whether the line is the head of a `with` or a `try`, or lies in a `finally` or an `__exit__`."""
+    for node in source_file(file).nodes:
+        if isinstance(node, (ast.With, ast.Try)) and node.lineno <= line < max(node.body[0].lineno, node.lineno + 1):
+            return True
+        is_exit = isinstance(node, ast.FunctionDef) and node.name == "__exit__"
+        block = node.body if isinstance(node, ast.FunctionDef) and is_exit else getattr(node, "finalbody", None)
+        if block and block[0].lineno <= line <= (block[-1].end_lineno or 0):
+            return True
+    return False
+
+
 def mutations_under(file: str, line: int) -> Iterator[tuple[str, int]]:
     """Each container that the statement's body adds to, with the line."""
     for statement in statements_at(file, line):

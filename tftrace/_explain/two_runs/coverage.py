@@ -8,7 +8,18 @@ from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.training import TrainingRun
 from tftrace._explain.two_runs.wording import few_names
 from tftrace._explain.wording import count
-from tftrace._log.events import Call, Dropped, Event, Gradient, InternalError, Raised, Trace, Unchecked, Update
+from tftrace._log.events import (
+    Call,
+    Dropped,
+    Event,
+    Gradient,
+    InternalError,
+    Raised,
+    Trace,
+    Unchecked,
+    Update,
+    dropped_totals,
+)
 
 # A trace that Keras made is named after the method that the user called, as in "predict/one_step_on_data".
 _INFERENCE_METHODS = ("evaluate", "predict", "test_on_batch", "predict_on_batch")
@@ -109,7 +120,7 @@ def _gaps_of_one_run(pair: Pair, side: Side) -> Iterator[Gap]:
             yield Gap(f"the rest of the {run.name}", f"it ended with {raised.failure.type}", remedy)
     for unchecked in run.of(Unchecked):
         yield Gap(f"{unchecked.subject}, in the {run.name}", unchecked.reason)
-    for dropped in run.of(Dropped):
+    for dropped in dropped_totals(run.of(Dropped)):
         yield Gap(f"{dropped.count} {dropped.what} of the {run.name}", dropped.reason)
     for error in run.of(InternalError):
         yield Gap(f"part of the {run.name}", f"tftrace failed in {error.where} with {error.failure.type}")

@@ -36,10 +36,13 @@ class PythonFollower:
         roots: Sequence[object],
         converted: dict[CodeType, FunctionType],
         check: Callable[[], None],
+        is_over: Callable[[], bool],
         in_detail: bool,
     ) -> None:
         """`in_detail` also notes Keras's lines, and what is needed to say why a condition depends on the mode."""
         self._journal, self._check, self._in_detail = journal, check, in_detail
+        self._is_over = is_over
+        self._latest_line: Optional[Line] = None
         self.observer = Observer(list(roots), converted, for_guards=False)
         self.observer.on_touch = self._on_touch
         self._visits = Visits(self.observer.scopes)
@@ -135,9 +138,10 @@ class PythonFollower:
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Optional[TraceFunction]:
         if event == "line":
-            self._check()
             line = places.exact_original(frame.f_code.co_filename, frame.f_lineno)
             if line:
+                self._latest_line = line
+                self.check_where_safe()
                 if self._in_detail and line not in self.lines and places.owner_of(line[0]) is Owner.USER:
                     self.first_locals[line] = dict(frame.f_locals)
                 self.lines[line] = None
@@ -146,6 +150,11 @@ class PythonFollower:
         elif event == "exception":
             self._note_error(frame, argument[1], argument[2])
         return self._on_event
+
+    def check_where_safe(self) -> None:
+        """A `with` line runs again on the way out, and an exception raised there would skip its `__exit__`."""
+        if self._is_over() and not (self._following and self._latest_line and syntax.cleans_up(*self._latest_line)):
+            self._check()
 
     def _note_error(self, frame: FrameType, error: BaseException, traceback: Optional[TracebackType]) -> None:
         if self._in_detail:

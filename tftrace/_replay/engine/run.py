@@ -35,10 +35,9 @@ class RunInProgress:
         draws: SharedDraws,
         options: RunOptions,
         follower: PythonFollower,
-        check: Callable[[], None],
         stripped_attributes: Collection[str],
     ) -> None:
-        self.ops = OpRunner(feed, draws, options, check, self._run_python_call)
+        self.ops = OpRunner(feed, draws, options, follower.check_where_safe, self._run_python_call)
         self.results = Results()
         # True while the user's Python runs, and false while tftrace runs an op for it.
         self.intercepts_ops = False

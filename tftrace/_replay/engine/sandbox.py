@@ -1,18 +1,14 @@
 """Keeps a replay from touching anything outside itself."""
 
-import builtins
 import contextlib
 import functools
-import io
-import logging
 import os
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Iterator
 from types import CodeType, FunctionType
-from typing import Any, Callable, Optional, Protocol, TextIO
+from typing import Callable, Optional, Protocol
 
 import tensorflow as tf
 
@@ -20,8 +16,9 @@ from tftrace._compat import functions, internals, replaying
 from tftrace._compat.aliases import Arguments, Function, Nest, Tensor
 from tftrace._compat.patching import Args, Kwargs, Patches
 from tftrace._compat.replaying import OpCall
-from tftrace._interrupts import HeldInterrupt
+from tftrace._interrupts import HeldInterrupt, HeldSignals
 from tftrace._replay.engine import kernels
+from tftrace._replay.engine.quiet import quiet
 from tftrace._replay.engine.stops import OutOfTime, Stop
 from tftrace._state import impure, places
 from tftrace._state.frames import is_replica_thread
@@ -34,6 +31,7 @@ _OUTSIDE_EVENTS = {
     *("socket.connect", "socket.bind", "socket.sendto", "socket.getaddrinfo", "sqlite3.connect", "builtins.input"),
     *("_thread.start_new_thread", "_thread.start_joinable_thread"),
 }
+_SECONDS_TO_UNWIND = 2.0
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
 # An audit hook cannot be removed, so one is added for good and does nothing while this is empty.
 _audited: list["Sandbox"] = []
@@ -65,18 +63,28 @@ class Sandbox:
         self.seconds = seconds
         self._deadline = time.monotonic() + seconds
         self._thread = threading.get_ident()
+        self._open_scopes = 0
+        self._signals = HeldSignals()
+        self._next_stop = 0.0
         self._interrupt = HeldInterrupt(self._on_second_interrupt)
 
     @functools.cached_property
     def multiplies_coarsely(self) -> bool:
         return kernels.multiplies_coarsely()
 
+    def is_over(self) -> bool:
+        return self._interrupt.arrived or time.monotonic() > self._deadline
+
     def check(self) -> None:
         """Ctrl-C and the time budget take effect only here, never while state is being put back."""
-        if self._interrupt.arrived:
-            raise KeyboardInterrupt
-        if time.monotonic() > self._deadline:
-            raise OutOfTime
+        if not self.is_over():
+            return
+        now = time.monotonic()
+        if self._hosted is not None and now < self._next_stop:
+            # The run is unwinding from the last stop, through the user's `finally` and `__exit__`.
+            return
+        self._next_stop = now + _SECONDS_TO_UNWIND
+        raise KeyboardInterrupt if self._interrupt.arrived else OutOfTime
 
     @contextlib.contextmanager
     def hosting(self, guest: Guest) -> Iterator[None]:
@@ -96,20 +104,31 @@ class Sandbox:
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         patches = Patches()
-        with self._interrupt, contextlib.ExitStack() as undo:
+        with self._interrupt, self._signals, contextlib.ExitStack() as undo:
             undo.callback(patches.undo)
             self._patch(patches)
-            undo.callback(logging.disable, logging.root.manager.disable)
-            logging.disable(logging.CRITICAL)
-            undo.enter_context(_without_warnings())
-            undo.enter_context(contextlib.redirect_stdout(_Muffled(sys.stdout, self._guest)))
-            undo.enter_context(contextlib.redirect_stderr(_Muffled(sys.stderr, self._guest)))
+            undo.enter_context(quiet(self._is_quiet))
             if not _audit_hook_added.is_set():
                 _audit_hook_added.set()
                 sys.addaudithook(_audit)
             _audited.append(self)
             undo.callback(_audited.remove, self)
             yield
+
+    def _is_quiet(self) -> bool:
+        """Between runs the replaying thread shows its progress, and runs the program's signal handlers."""
+        return self._guest() is not None or (self._open_scopes > 0 and threading.get_ident() == self._thread)
+
+    @contextlib.contextmanager
+    def state_changed(self) -> Iterator[None]:
+        """What a signal handler did in here would be undone with the replay's own writes, so it waits for the end."""
+        self._open_scopes += 1
+        try:
+            yield
+        finally:
+            self._open_scopes -= 1
+        if not self._open_scopes:
+            self._signals.deliver()
 
     def _on_second_interrupt(self) -> None:
         """For code that never reaches a check."""
@@ -132,7 +151,6 @@ class Sandbox:
             patches.replace(target.owner, target.name, self._join)
         for target in replaying.CONTAINER_CHECKS:
             patches.replace(target.owner, target.name, self._container_check)
-        patches.replace(builtins, "print", self._print)
 
     @contextlib.contextmanager
     def clock_moved(self, seconds: float) -> Iterator[None]:
@@ -188,14 +206,6 @@ class Sandbox:
 
         return check
 
-    def _print(self, original: Callable[..., None]) -> Callable[..., None]:
-        def print(*args: object, **kwargs: object) -> None:
-            if not self._guest():
-                original(*args, **kwargs)
-
-        print.autograph_info__ = None  # type: ignore[attr-defined]
-        return print
-
     def _on_call(self, wrapped: Original, function: Function, args: Args, kwargs: Kwargs) -> Nest:
         guest = self._guest()
         return guest.call(function, (args, kwargs), wrapped) if guest else wrapped(*args, **kwargs)
@@ -220,28 +230,6 @@ class Sandbox:
     def _on_seed(self, wrapped: Original, _: object, args: Args, kwargs: Kwargs) -> Nest:
         guest = self._guest()
         return guest.seed(*args) if guest else wrapped(*args, **kwargs)
-
-
-class _Muffled(io.TextIOBase):
-    """Stands in for a standard stream, and drops what a run writes to it."""
-
-    def __init__(self, stream: Optional[TextIO], guest: Callable[[], Optional[Guest]]) -> None:
-        self.muffles, self._guest = stream, guest
-
-    def write(self, text: str) -> int:
-        return len(text) if self._guest() or self.muffles is None else self.muffles.write(text)
-
-
-@contextlib.contextmanager
-def _without_warnings() -> Iterator[None]:
-    """`catch_warnings` would make Python forget which warnings it has shown once already."""
-    ignore_all: Any = ("ignore", None, Warning, None, 0)
-    filters: Any = warnings.filters
-    filters.insert(0, ignore_all)
-    try:
-        yield
-    finally:
-        filters[:] = [entry for entry in filters if entry is not ignore_all]
 
 
 def _audit(event: str, args: Args) -> None:

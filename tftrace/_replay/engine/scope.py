@@ -47,7 +47,7 @@ class Scope:
 
     @contextlib.contextmanager
     def entered(self, variables: Iterable[VariableValue] = (), state: Iterable[Held] = ()) -> Iterator["Scope"]:
-        with contextlib.ExitStack() as undo:
+        with self._sandbox.state_changed(), contextlib.ExitStack() as undo:
             undo.callback(internals.restore_seed_state, internals.seed_state())
             undo.callback(self._variables.restore)
             self.set_variables(variables)
@@ -76,8 +76,10 @@ class Scope:
         sandbox = self._sandbox
         sandbox.check()
         options = dataclasses.replace(options, most_passes=self._most_passes)
-        follower = PythonFollower(self._journal, self._roots, sandbox.converted, sandbox.check, options.log)
-        run = RunInProgress(Feed(self._batches), self._draws, options, follower, sandbox.check, stripped_attributes)
+        follower = PythonFollower(
+            self._journal, self._roots, sandbox.converted, sandbox.check, sandbox.is_over, options.log
+        )
+        run = RunInProgress(Feed(self._batches), self._draws, options, follower, stripped_attributes)
         error, stop = None, None
         try:
             try:

@@ -1,0 +1,122 @@
+"""Signal handlers, other threads and the user's own clean-up go on as if no replay were running."""
+
+import logging
+import signal
+import sys
+import threading
+import time
+import warnings
+
+import pytest
+from programs import X, recorded
+from stack import tf
+
+import tftrace
+from tftrace._compat import internals
+
+
+def calling_when_replayed(action):
+    """The log of a step whose eager replay calls the action."""
+
+    def step(x):
+        if tf.executing_eagerly():
+            action()
+        return 2 * x
+
+    return recorded(tf.function(step), X)
+
+
+@pytest.fixture
+def on_signal():
+    before = signal.getsignal(signal.SIGUSR1)
+    yield lambda handler: signal.signal(signal.SIGUSR1, handler)
+    signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_flag_that_a_signal_handler_sets_is_not_rolled_back(on_signal):
+    job = {"preempted": False}
+
+    def handler(*_):
+        job["preempted"] = True
+
+    on_signal(handler)
+    calling_when_replayed(lambda: signal.raise_signal(signal.SIGUSR1)).explain_divergence()
+    assert job["preempted"] and signal.getsignal(signal.SIGUSR1) is handler
+
+
+def test_what_a_signal_handler_raises_reaches_the_program(on_signal):
+    def handler(*_):
+        raise TimeoutError("the job's own")
+
+    on_signal(handler)
+    with pytest.raises(TimeoutError, match="the job's own"):
+        calling_when_replayed(lambda: signal.raise_signal(signal.SIGUSR1)).explain_divergence()
+
+
+def test_another_thread_is_heard_and_the_replay_is_not(caplog, capfd):
+    asked, answered = threading.Event(), threading.Event()
+
+    def speak(who):
+        logging.getLogger("job").error(who)
+        warnings.warn(who, stacklevel=1)
+        sys.stdout.buffer.write(who.encode(sys.stdout.encoding))
+        sys.stdout.flush()
+
+    def heartbeat():
+        asked.wait(60)
+        speak("heartbeat")
+        answered.set()
+
+    log = calling_when_replayed(lambda: (speak("replay"), asked.set(), answered.wait(60)))
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        threading.Thread(target=heartbeat).start()
+        log.explain_divergence()
+    assert [record.message for record in caplog.records if record.name == "job"] == ["heartbeat"]
+    assert [str(item.message) for item in warned if item.category is UserWarning] == ["heartbeat"]
+    assert capfd.readouterr().out == "heartbeat"
+
+
+def test_the_end_of_the_time_budget_closes_tapes_and_runs_finally():
+    lock = threading.Lock()
+
+    def hold():
+        lock.acquire()
+        try:
+            with tf.GradientTape():
+                time.sleep(2.5)
+        finally:
+            tf.identity(X)
+            lock.release()
+
+    report = calling_when_replayed(hold).explain_divergence(time_budget=2)
+    assert report.verdict == "inconclusive"
+    assert not internals.under_tape() and not lock.locked()
+
+
+def test_a_step_inside_an_xla_cluster_runs_untapped():
+    weights = tf.Variable(X)
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weights * x)
+        weights.assign_sub(tape.gradient(loss, weights))
+        return loss
+
+    with tftrace.record() as log:
+        (loss,) = tf.function(lambda: tf.xla.experimental.compile(step, [X]))()
+    assert float(loss) == 14
+    assert any("cluster" in gap.reason for gap in log.explain_divergence(replay=False).unchecked)
+
+
+def test_the_losses_of_a_thinned_file_add_up(tmp_path):
+    step = tf.function(lambda x: x + 1)
+    with tftrace.record(tmp_path / "run.tftrace", disk_mb=1) as log:
+        for _ in range(4):
+            for _ in range(3000):
+                step(X)
+            # The writer tells of its losses each time that it wakes.
+            time.sleep(0.3)
+    loaded = tftrace.load(log.path)
+    (gap,) = [gap for gap in loaded.explain_divergence().unchecked if gap.subject == "Call events"]
+    assert gap.reason.startswith(f"{12_000 - len(loaded.calls):,} were dropped")
