@@ -209,3 +209,18 @@ def test_a_loop_that_waits_for_python_ends_although_a_copy_holds_one_answer():
         return step
 
     assert_verdict(report_of(make_step, faulty=False), faulty=False)
+
+
+@pytest.mark.parametrize("faulty", [False, True], ids=["correct", "faulty"])
+def test_a_step_that_only_fills_a_table_is_compared_and_leaves_it_alone(faulty):
+    table = tf.lookup.experimental.MutableHashTable(tf.string, tf.float32, 0.0)
+    key = tf.constant("sum")
+
+    def make_step(settings):
+        def step():
+            table.insert(key, table.lookup(key) + settings["gain"])
+
+        return step
+
+    assert_verdict(report_of(make_step, faulty), faulty)
+    assert float(table.lookup(key)) == 1.0

@@ -20,11 +20,11 @@ def recorded(*calls):
 
 
 def test_a_replayed_helper_does_not_speak_for_a_step_that_was_not():
-    table = tf.lookup.experimental.MutableHashTable(tf.int32, tf.float32, 0.0)
+    queue = tf.queue.FIFOQueue(4, tf.float32)
 
     @tf.function
     def train_step(x):
-        table.insert(1, x[0])
+        queue.enqueue(x[0])
 
     report = recorded(lambda: helper(X), lambda: train_step(X)).explain_divergence()
     assert (report.verdict, report.diverged, report.to_dict()["verdict"]) == ("inconclusive", False, "inconclusive")

@@ -192,5 +192,4 @@ def test_a_generator_and_a_mutable_table_are_left_where_they_were():
             scale(X), count(tf.constant(1))
     report = log.explain_divergence()
     assert_found(report, "frozen-value", "next(numbers)")
-    assert any("cannot be put back" in gap.reason for gap in report.unchecked)
     assert (next(numbers), int(table.lookup(tf.constant(1)))) == (1.0, 2)

@@ -128,9 +128,7 @@ class Observer:
         function = self._converted.get(code)
         source = function.__code__ if function else code
         generated_lambda = function is None and code.co_name == "<lambda>" and places.generated_from(code.co_filename)
-        # dataclass and namedtuple write their methods with exec.
-        boilerplate = code.co_filename == "<string>" and (code.co_name.startswith("__") or first_argument == "_cls")
-        if code.co_name in _COMPREHENSIONS or generated_lambda or boilerplate:
+        if code.co_name in _COMPREHENSIONS or generated_lambda or is_boilerplate(code):
             return
         if id(source) not in self._sources:
             self._sources[id(source)] = source, _source_of(source)
@@ -288,6 +286,11 @@ class Observer:
             reader_is_certain=reader is not None and reader.is_certain,
         )
         return Write(touched.reached.route, touched.before, access)
+
+
+def is_boilerplate(code: CodeType) -> bool:
+    """dataclass and namedtuple write their methods with exec."""
+    return code.co_filename == "<string>" and (code.co_name.startswith("__") or code.co_varnames[:1] == ("_cls",))
 
 
 def _source_of(code: CodeType) -> Optional[_Source]:

@@ -15,7 +15,7 @@ from tftrace._replay.engine.stops import Stop
 from tftrace._state import impure, places, syntax
 from tftrace._state.accesses import Use
 from tftrace._state.frames import is_replica_thread
-from tftrace._state.observer import Observer
+from tftrace._state.observer import Observer, is_boilerplate
 from tftrace._state.places import Owner, Spot
 from tftrace._state.resolver import Reached
 from tftrace._state.slots import is_a
@@ -114,6 +114,10 @@ class PythonFollower:
             return None
         if self._in_detail:
             self.namespaces.setdefault(code.co_filename, frame.f_globals)
+        if is_boilerplate(code) and code.co_name in ("<lambda>", "__init__"):
+            # It only fills a new object, and its lines are none of the user's.
+            self.observer.enter(frame)
+            return None
         if owner is Owner.LIBRARY and self._visits.is_repeat(frame):
             return self._on_event
         self.observer.enter(frame)

@@ -27,7 +27,9 @@ from tftrace._replay.engine.variables import SavedVariables, StandIns
 from tftrace._state.places import Spot
 from tftrace._witness.calls import Batch
 
-OUTSIDE_EFFECTS = frozenset(
+# These are left out in every mode, and what they were given is compared in place of the table.
+TABLE_WRITES = frozenset({"LookupTableInsertV2", "LookupTableRemoveV2"})
+OUTSIDE_EFFECTS = TABLE_WRITES | frozenset(
     {"PrintV2", "WriteFile", "Save", "SaveV2", "SaveSlices", "MergeV2Checkpoints", "DatasetToTFRecord", "SaveDataset"}
     | {"CreateSummaryFileWriter", "FlushSummaryWriter", "CloseSummaryWriter", "WriteSummary", "WriteRawProtoSummary"}
     | {f"Write{kind}Summary" for kind in ("Scalar", "Histogram", "Image", "Audio", "Graph")}
@@ -103,7 +105,7 @@ class OpRunner:
         self._deadline = time.monotonic() + options.most_seconds
         self.types: set[str] = set()
         self.draws: list[Union[Draw, Reseeding]] = []
-        # Prints, summaries and file writes, which are skipped.
+        # Prints, summaries and writes to files and tables, which are skipped.
         self.effects: list[OpCall] = []
         self.failed: Optional[RanOp] = None
         # For each variable, the key that the log has for its latest value.

@@ -14,8 +14,8 @@ from tftrace._compat.aliases import Arguments, ConcreteFunction, Nest, Tensor, T
 from tftrace._compat.patching import Args, Kwargs
 from tftrace._replay.engine import elements
 from tftrace._replay.engine.draws import SharedDraws
-from tftrace._replay.engine.interpreter import Program
 from tftrace._replay.engine.outer_tape import OuterTape
+from tftrace._replay.engine.program import Program
 from tftrace._replay.engine.short_loops import ShortLoops
 from tftrace._replay.engine.stops import Stop
 from tftrace._witness.calls import Batch, Reason, Witness, detached

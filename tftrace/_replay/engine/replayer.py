@@ -15,10 +15,11 @@ from tftrace._replay.engine import comparison, leftovers
 from tftrace._replay.engine.call_length import CallLength
 from tftrace._replay.engine.comparison import Mismatch, Reference
 from tftrace._replay.engine.executors import EagerPython, Executor, InterpretedGraph
-from tftrace._replay.engine.interpreter import Pins, Program
+from tftrace._replay.engine.interpreter import Pins
 from tftrace._replay.engine.noise import Noise
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import BoundGraph, GraphCall, PreparedCall, prepare
+from tftrace._replay.engine.program import Program
 from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.scope import Scope
 from tftrace._replay.engine.stops import Stop, TooLong

@@ -16,9 +16,10 @@ from tftrace._graphs.library import Library
 from tftrace._replay.engine.draws import Reseeding, SharedDraws
 from tftrace._replay.engine.feed import Feed
 from tftrace._replay.engine.follower import PythonFollower
-from tftrace._replay.engine.interpreter import GraphPath, Interpreter, Pins, Program, is_function
-from tftrace._replay.engine.op_runner import OpOrigin, OpRunner, RunOptions, Work
+from tftrace._replay.engine.interpreter import GraphPath, Interpreter, Pins, is_function
+from tftrace._replay.engine.op_runner import TABLE_WRITES, OpOrigin, OpRunner, RunOptions, Work
 from tftrace._replay.engine.outcome import Carried, Outcome, Results, Role, Written
+from tftrace._replay.engine.program import Program
 from tftrace._replay.engine.stops import Stop
 from tftrace._state import places
 from tftrace._witness.gradients import CustomGradient, GradientTap, note_custom_gradient
@@ -76,8 +77,9 @@ class RunInProgress:
             after = tensors.read(handle, before.dtype)
             written[key] = Written(tensors.host_view(before), tensors.host_view(after), self.ops.versions.get(key))
         for effect in self.ops.effects:
+            role = Role.OUTPUT if effect.type in TABLE_WRITES else Role.EFFECT
             for tensor in effect.inputs:
-                self.results.add_tensor(Role.EFFECT, f"input of {effect.type}", tensor)
+                self.results.add_tensor(role, f"input of {effect.type}", tensor)
         return Outcome(
             ops=self.ops,
             python=self._follower,
