@@ -120,3 +120,17 @@ def test_attention_that_is_kept_for_plots_which_call_the_model_themselves():
         step(X), step(X)
 
     assert_quiet(program)
+
+
+def test_rounding_is_measured_although_the_step_asserts_a_range_and_computes_a_mask():
+    rows = tf.constant(np.random.default_rng(0).normal(size=(64, 512)), tf.float32)
+
+    @tf.function(jit_compile=True)
+    def centred_sum(rows):
+        certain = tf.sigmoid(100 * tf.reduce_sum(tf.abs(rows), 1))
+        tf.debugging.assert_less_equal(certain, 1.0)
+        ones = tf.ones([3, 3])
+        below = tf.boolean_mask(rows[:3, :3], tf.cast(ones - tf.linalg.band_part(ones, 0, -1), tf.bool))
+        return certain, tf.reshape(below, [3]), tf.reduce_sum(rows - tf.reduce_mean(rows))
+
+    assert_quiet(centred_sum, rows)

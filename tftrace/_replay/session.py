@@ -63,9 +63,10 @@ class _Session:
     def run(self) -> None:
         self._emit(ReplayStarted())
         jobs, progress = self._jobs(), ProgressLine()
-        with self._sandbox.entered(), contextlib.closing(progress):
+        with contextlib.closing(progress), self._sandbox.entered():
             for index, job in enumerate(jobs):
-                progress.show(f"tftrace: replaying {job.subject} ({index + 1} of {len(jobs)})")
+                with self._sandbox.aloud():
+                    progress.show(f"tftrace: replaying {job.subject} ({index + 1} of {len(jobs)})")
                 try:
                     self._sink.safely(self._attempt, job)
                 except OutOfTime:

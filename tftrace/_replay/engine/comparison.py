@@ -13,6 +13,7 @@ from tftrace._log.trace_problems import gist, without_keras_arguments
 from tftrace._replay.engine.arrays import EPSILON, distance, excerpts
 from tftrace._replay.engine.noise import Noise
 from tftrace._replay.engine.outcome import Outcome, Result, Role, Written
+from tftrace._replay.engine.stops import Stop
 
 # Differences up to this many units in the last place of a result's largest value need no measurement.
 _FLOOR_ULPS = 4
@@ -120,13 +121,17 @@ class Reference:
     def beyond_rounding(self, found: list[Mismatch]) -> list[Mismatch]:
         """Those that are much larger than what disturbing every op's last bits does to the same result."""
         found = [mismatch for mismatch in above_floor(found) if mismatch.size > self._compilers_slack(mismatch)]
+        is_measured = False
         for level, (_, in_additions) in enumerate(_NOISE_LEVELS):
             doubtful = [mismatch for mismatch in found if _may_be_rounding(mismatch, in_additions)]
             if not doubtful:
                 break
             spread = self._spread(level)
+            is_measured |= bool(spread)
             explained = [mismatch for mismatch in doubtful if _is_within(mismatch, spread.get(mismatch.id, 0.0))]
             found = [mismatch for mismatch in found if mismatch not in explained]
+        if found and not is_measured and all(_may_be_rounding(mismatch, in_additions=True) for mismatch in found):
+            raise Stop("its results differ a little, and it fails when it is run again to measure its rounding")
         return found
 
     def agrees(self, other: Outcome) -> bool:

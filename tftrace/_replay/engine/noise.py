@@ -29,6 +29,8 @@ _MULTIPLYING = ("MatMul", "Conv", "Einsum")
 _STEPS = {"Floor", "Ceil", "Round", "Rint", "FloorDiv", "FloorMod", "Mod", "Sign"}
 _POOL = 1 << 18
 _LAST_BITS = 0xFFF
+# Below this, even bfloat16 has numbers between the whole ones.
+_SMALL_WHOLE = 64
 
 Execute = Callable[[list[Tensor]], list[Tensor]]
 
@@ -48,6 +50,9 @@ class Noise:
         self._exact: dict[TensorKey, Tensor] = {}
 
     def run(self, op_type: str, inputs: list[Tensor], execute: Execute) -> list[Tensor]:
+        if op_type == "Assert":
+            # A probability that is disturbed to just over 1 must not end the run.
+            return []
         if op_type == "AddN" and len(inputs) <= 2:
             # Two terms can be added in one order only.
             op_type = "AddV2"
@@ -71,6 +76,10 @@ class Noise:
         return outputs
 
     def _disturbed(self, op_type: str, inputs: list[Tensor], execute: Execute, sums: bool) -> list[Tensor]:
+        if sums and all(map(_is_whole, inputs)):
+            # Every kernel adds up masks and counts exactly, and later ops may take a size from them.
+            outputs = execute(inputs)
+            return [out if _is_whole(out) else self._shake(out, _terms(op_type, inputs, out)) for out in outputs]
         if sums:
             # Terms that cancel leave an error of their own size, not of the result's.
             is_coarse = self._coarse_products and any(part in op_type for part in _MULTIPLYING)
@@ -110,6 +119,16 @@ class Noise:
         with np.errstate(all="ignore"):
             shaken = (wide + wide * (factors.reshape(array.shape) * np.float32(size))).astype(array.dtype)
             return tf.constant(np.where(np.isfinite(shaken), shaken, array), tensor.dtype)
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    """Whether it holds no floats but small whole numbers."""
+    if not tensor.dtype.is_floating:
+        return not tensor.dtype.is_complex
+    values = tensors.host_view(tensor).ravel()
+    # The first few settle it for nearly every tensor.
+    parts = (part.astype(np.float64) for part in (values[:16], values))
+    return all(((np.abs(part) < _SMALL_WHOLE) & (part == np.rint(part))).all() for part in parts)
 
 
 def _is_exact_product(tensor: Tensor) -> bool:

@@ -64,6 +64,7 @@ class Sandbox:
         self._deadline = time.monotonic() + seconds
         self._thread = threading.get_ident()
         self._open_scopes = 0
+        self._is_aloud = False
         self._signals = HeldSignals()
         self._next_stop = 0.0
         self._interrupt = HeldInterrupt(self._on_second_interrupt)
@@ -116,8 +117,16 @@ class Sandbox:
             yield
 
     def _is_quiet(self) -> bool:
-        """Between runs the replaying thread shows its progress, and runs the program's signal handlers."""
-        return self._guest() is not None or (self._open_scopes > 0 and threading.get_ident() == self._thread)
+        return self._guest() is not None or (threading.get_ident() == self._thread and not self._is_aloud)
+
+    @contextlib.contextmanager
+    def aloud(self) -> Iterator[None]:
+        """For what the replaying thread does between runs that is meant to be seen."""
+        self._is_aloud = True
+        try:
+            yield
+        finally:
+            self._is_aloud = False
 
     @contextlib.contextmanager
     def state_changed(self) -> Iterator[None]:
@@ -128,7 +137,8 @@ class Sandbox:
         finally:
             self._open_scopes -= 1
         if not self._open_scopes:
-            self._signals.deliver()
+            with self.aloud():
+                self._signals.deliver()
 
     def _on_second_interrupt(self) -> None:
         """For code that never reaches a check."""
