@@ -77,7 +77,7 @@ def test_logits_taken_for_probabilities():
     def candidate():
         loop(kit.recurrent(), batches(kit.sentences()), loss=keras.losses.BinaryCrossentropy())
 
-    only_cause(candidate, kit.fit_recurrent, "loss-definition", "from_logits", related="BinaryCrossentropy()")
+    only_cause(candidate, kit.fit_recurrent, "loss-definition", "from_logits", line="BinaryCrossentropy()")
 
 
 def test_softmax_applied_twice():
