@@ -76,11 +76,11 @@ def rebound_variable(way):
 
 
 @fixed_by("stale-state", "call compile again")
-def frozen_layer(way):
+def changed_layer_setting(way):
     model = small_model()
     model.compile("sgd", "mse")
     model.fit(*regression_data(), shuffle=False, verbose=0)
-    model.layers[0].trainable = False
+    model.layers[0].activation = keras.activations.relu
     if way:
         model.compile("sgd", "mse")
     model.fit(*regression_data(), shuffle=False, verbose=0)
