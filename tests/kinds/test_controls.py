@@ -10,6 +10,7 @@ from programs import X
 from stack import keras, line_of, loud, np, tf
 
 import tftrace
+from tftrace._replay.engine.compiled_copy import CompiledCopy
 
 
 def recorded(program):
@@ -271,3 +272,16 @@ def test_an_attribute_that_one_function_loses_for_two_callers_is_one_cause():
 
     report = recorded(lambda: (caller(1.0)(X), caller(2.0)(X))).explain_divergence()
     assert kinds(report) == [("mode-dependent-path", True)]
+
+
+def test_a_compiled_copy_that_does_not_repeat_itself_is_not_believed(monkeypatch):
+    log = recorded(lambda: tf.function(lambda x: 2 * x + tf.random.normal([]))(X))
+    run, slips = CompiledCopy.run, [1.0]
+
+    def run_with_one_slip(*args):
+        slip = slips.pop() if slips else 0.0
+        return [output + slip for output in run(*args)]
+
+    monkeypatch.setattr(CompiledCopy, "run", run_with_one_slip)
+    report = log.explain_divergence()
+    assert report.verdict == "agree" and "than the next" in report.unchecked[0].reason, str(report)

@@ -53,11 +53,11 @@ class CompilerCheck:
         call = with_bounded_loops(call, graph)
         pruned_op.skipped_python(runs, self._reporter, call, graph)
         interpreted = runs.pinned(call, graph)
-        compiled = runs.run(call, interpreted)
+        reference = replayer.reference(call, interpreted, runs.pins, for_compilers=True)
+        compiled = self._run_compiled(call, reference)
         every = comparison.mismatches(compiled, interpreted, replayer.variable_names)
         if trace.scales_loss and any(mismatch.id in trace.loss_scales for mismatch in every):
             raise Stop("rounding made a loss scale overflow in one mode only, which then skipped its update")
-        reference = replayer.reference(call, interpreted, runs.pins, for_compilers=True)
         if compiled.error and not interpreted.error and call.witness.failure is None:
             raise Stop(f"a copy of its graph {error_text(compiled.error)}, and the real call did not")
         if compiled.error and call.witness.result is not None:
@@ -76,6 +76,18 @@ class CompilerCheck:
         if real is not None and replayer.reference(call, graph, for_compilers=True).from_real(graph, real):
             return self._explain_real(call, reference, real) if interpreted is graph else self._unfaithful()
         return Checked(rounding=tuple(every))
+
+    def _run_compiled(self, call: PreparedCall, reference: Reference) -> Outcome:
+        """A graph's ops run on many threads, so a difference counts only if a second run has one too."""
+        first = self._runs.run(call, reference.outcome)
+        if self._replayer.trace.scales_loss or not reference.mismatches(first):
+            return first
+        second = self._runs.run(call, reference.outcome)
+        if reference.mismatches(second):
+            return first
+        reason = "one run of a copy of its graph gave another result than the next, which agreed with eager"
+        self._reporter.leave_out(Obstacle.SAMPLED, reason)
+        return second
 
     def _explain_real(self, call: PreparedCall, reference: Reference, real: Outcome) -> Checked:
         """The copy agrees with the interpreter, and the real call with neither."""
