@@ -127,6 +127,11 @@ def stack(frame: Optional[FrameType]) -> Iterator[Spot]:
         frame = frame.f_back
 
 
+def caller_spot(spots: Iterable[Spot]) -> Optional[Spot]:
+    """The first line outside TensorFlow, the standard library and tftrace, whoever wrote it."""
+    return next((spot for spot in spots if owner_of(spot[0]) is not Owner.PLUMBING), None)
+
+
 def user_spot(spots: Iterable[Spot]) -> Optional[Spot]:
     """The first of the user's lines, or failing that, of a library built on TensorFlow."""
     fallback = made_method = None

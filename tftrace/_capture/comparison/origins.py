@@ -67,6 +67,6 @@ class Origins:
         """A built-in layer's weight is better shown at the line that made the layer."""
         self.created.forget(weight)
         spots = places.stack(sys._getframe())
-        caller = next((spot for spot in spots if places.owner_of(spot[0]) is not Owner.PLUMBING), None)
+        caller = places.caller_spot(spots)
         if caller is not None and places.owner_of(caller[0]) is not Owner.KERAS:
             self.created.put(weight, caller)

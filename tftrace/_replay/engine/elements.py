@@ -29,14 +29,11 @@ def made_up_element(specs: list[TensorSpec], index: int) -> list[Tensor]:
 
 
 def _read_apart(dataset: Optional[Dataset], specs: list[TensorSpec], index: int) -> Optional[list[Tensor]]:
-    if dataset is None or [spec.dtype for spec in pipelines.flat_specs(dataset.element_spec)] != [
-        s.dtype for s in specs
-    ]:
+    dtypes = [spec.dtype for spec in specs]
+    if dataset is None or [spec.dtype for spec in pipelines.flat_specs(dataset.element_spec)] != dtypes:
         return None
     try:
-        elements = datasets.elements_of(
-            tf.data.experimental.to_variant(dataset), [s.dtype for s in specs], may_draw=True
-        )
+        elements = datasets.elements_of(tf.data.experimental.to_variant(dataset), dtypes, may_draw=True)
         first = list(itertools.islice(elements, min(index, _MOST_READ) + 1))
     except (Stop, tf.errors.OpError):
         return None

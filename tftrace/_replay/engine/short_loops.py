@@ -15,7 +15,7 @@ from tftrace._compat.patching import Patches
 from tftrace._replay.engine.forcing import Forced, Switch, forcing
 from tftrace._replay.engine.interpreter import Turn
 from tftrace._state import places
-from tftrace._state.places import Owner, Spot
+from tftrace._state.places import Spot
 from tftrace._witness.calls import Batch
 
 _ItemOf = Callable[[object, int], Tensor]
@@ -58,9 +58,7 @@ def spots_of(turns: Iterable[Turn]) -> tuple[Spot, ...]:
     """The longest loop comes first."""
     loops = sorted((turn for turn in turns if turn.is_loop), key=lambda turn: -turn.taken)
     stacks = dict.fromkeys(turn.stack for turn in loops)
-    outside = (
-        next((spot for spot in stack() if places.owner_of(spot[0]) is not Owner.PLUMBING), None) for stack in stacks
-    )
+    outside = (places.caller_spot(stack()) for stack in stacks)
     return tuple(dict.fromkeys(filter(None, outside)))
 
 

@@ -24,7 +24,7 @@ def own_spot(stack: Iterable[Spot]) -> Optional[Spot]:
     spots = list(stack)
     if any(function == replaying.TAPE_BACKWARD_FUNCTION for _, _, function in spots):
         return None
-    spot = next((spot for spot in spots if places.owner_of(spot[0]) is not Owner.PLUMBING), None)
+    spot = places.caller_spot(spots)
     return spot if spot and places.owner_of(spot[0]) is Owner.USER else None
 
 

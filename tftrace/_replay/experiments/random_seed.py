@@ -27,7 +27,6 @@ from tftrace._replay.engine.unstaging import own_spot
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._state import places
-from tftrace._state.places import Owner
 from tftrace._state.saved import Saved
 from tftrace._witness.recorded import Recorded
 from tftrace._witness.traces import TraceFacts
@@ -69,7 +68,8 @@ def kept_from_earlier_call(mismatch: PythonMismatch) -> bool:
 
 
 def _kept(draw: Draw) -> causes.RepeatedDraws:
-    drawn_in = next((name for file, _, name in draw.stack if places.owner_of(file) is not Owner.PLUMBING), None)
+    caller = places.caller_spot(draw.stack)
+    drawn_in = caller[2] if caller else None
     return causes.RepeatedDraws(SeedPattern.KEPT_DRAW, _name(draw), draw.seeds, drawn_in=drawn_in)
 
 
