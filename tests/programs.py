@@ -11,6 +11,10 @@ import tftrace
 from tftrace._state.syntax import statement_lines
 
 
+# How many calls are replayed depends on the time that is left, and no test may depend on the machine's speed.
+AMPLE_SECONDS = 3600
+
+
 def recorded(program, *args, **options):
     """The log of a program that may raise."""
     with contextlib.suppress(Exception), tftrace.record(**options) as log:
@@ -21,7 +25,7 @@ def recorded(program, *args, **options):
 
 
 def explained(program, *args, **options):
-    return recorded(program, *args, **options).explain_divergence()
+    return recorded(program, *args, **options).explain_divergence(time_budget=AMPLE_SECONDS)
 
 
 def _is_marked(place, mark):
@@ -48,7 +52,7 @@ def assert_quiet(program, *args, verdict="agree"):
     """The program is correct. One that cannot be compared with eager must ask for the verdict "inconclusive"."""
     with tftrace.record() as log:
         program(*args)
-    report = log.explain_divergence()
+    report = log.explain_divergence(time_budget=AMPLE_SECONDS)
     assert not loud(report), str(report)
     assert report.verdict == verdict, str(report)
     return report
