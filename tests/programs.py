@@ -10,7 +10,6 @@ from stack import keras, loud, np, tf
 import tftrace
 from tftrace._state.syntax import statement_lines
 
-
 # How many calls are replayed depends on the time that is left, and no test may depend on the machine's speed.
 AMPLE_SECONDS = 3600
 

@@ -9,19 +9,21 @@ import tensorflow as tf
 from tftrace._capture.comparison.recorder import ComparisonRecorder
 from tftrace._capture.datasets import DatasetRecorder
 from tftrace._capture.eager_ops import EagerOps
+from tftrace._capture.python_calls import PythonCallRecorder
+from tftrace._capture.run_up import RunUpKeeper
 from tftrace._capture.sampling import Sampler
 from tftrace._capture.tapping import Tapping
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import BatchReads, Inputs, KeptCall, Traced
 from tftrace._capture.tracing import TraceRecorder
 from tftrace._capture.uses import UseRecorder
-from tftrace._capture.witnesses import RunUpKeeper, Witnesses
+from tftrace._capture.witnesses import Witnesses
 from tftrace._compat import functions, internals
 from tftrace._compat.aliases import Arguments, ConcreteFunction, Function, Nest
 from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._log.events import Call, Location, Raised
 from tftrace._state import places
-from tftrace._witness.calls import Reason
+from tftrace._witness.calls import PythonCall, Reason
 
 _MOST_REFUSALS = 16
 # How many frames above a nested call its tf.function can be.
@@ -37,13 +39,14 @@ class _ThreadState(threading.local):
 class _RunningCall:
     """One call of a graph, from just before it runs until it has ended."""
 
-    __slots__ = ("arguments", "batches", "inputs", "kept", "outer_call", "routine", "started", "traced")
+    __slots__ = ("arguments", "batches", "inputs", "kept", "outer_call", "python_calls", "routine", "started", "traced")
 
     def __init__(
         self, traced: Traced, arguments: Optional[Arguments], inputs: Inputs, outer_call: Optional[int]
     ) -> None:
         self.traced, self.arguments, self.inputs, self.outer_call = traced, arguments, inputs, outer_call
         self.batches: BatchReads = []
+        self.python_calls: list[PythonCall] = []
         self.kept: Optional[KeptCall] = None
         self.started = 0.0
         self.routine = False
@@ -65,6 +68,7 @@ class CallRecorder:
         eager_ops: EagerOps,
         datasets: DatasetRecorder,
         comparison: ComparisonRecorder,
+        python_calls: PythonCallRecorder,
     ) -> None:
         self._timeline = timeline
         self._sampler = sampler
@@ -76,6 +80,8 @@ class CallRecorder:
         self._eager_ops = eager_ops
         self._datasets = datasets
         self._comparison = comparison
+        self._python_calls = python_calls
+        self._held = traces.known.held
         # Calls that raised before any graph ran, each with its witness.
         self.refused: list[Traced] = []
         self._thread = _ThreadState()
@@ -119,10 +125,12 @@ class CallRecorder:
             return result
         finally:
             self._timeline.thread.call = running.outer_call
+            if running.traced.graph.python_tokens:
+                self._python_calls.end(running.traced.graph.python_tokens)
 
     def _begin(self, concrete: ConcreteFunction, given: Inputs, captured: Inputs) -> _RunningCall:
         entering, function, arguments = self._thread.entering, None, None
-        traced = self._traces.known.get(id(concrete))
+        traced = self._held.get(id(concrete)) or self._traces.known.find(concrete)
         # Tracing can run other graphs first, such as the one that initialises new variables.
         if entering is not None and (traced is None or traced.function is entering[0]):
             function, arguments = entering[0], entering[1:]
@@ -136,6 +144,9 @@ class CallRecorder:
             self._datasets.before_graph_reads(running.inputs)
         running.routine = self._sampler.admit_routine(traced)
         if not running.routine:
+            if traced.usage.steps > 1:
+                # The steps of the calls that were put off are only guessed.
+                self._timeline.flush()
             # Its events describe the state before the call, and so do not carry the call's number.
             self._comparison.before_call(traced)
         thread.call = self._count
@@ -143,28 +154,38 @@ class CallRecorder:
         if not running.routine:
             self._look_closely(running)
         if graph.takes_gradients and graph.updates_variables:
-            self._run_up.extend(traced, running.inputs, running.batches)
+            self._run_up.extend(traced, running.inputs, running.batches, running.python_calls)
+        if graph.python_tokens:
+            self._python_calls.begin(graph.python_tokens, running.python_calls)
         running.started = time.perf_counter()
         return running
 
     def _prepare(self, traced: Traced) -> None:
         self._timeline.safely(self._tapping.prepare, traced)
+        if traced.replayable:
+            self._traces.known.limit(traced)
         if traced.graph.takes_gradients:
             self._eager_ops.end_detail()
 
     def _look_closely(self, running: _RunningCall) -> None:
-        running.kept = self._uses.note(running.traced, running.arguments, running.inputs, running.batches)
+        running.kept = self._uses.note(running.traced, running.arguments, running.inputs)
         if running.kept is not None:
-            self._witnesses.add_ops_before(running.kept, self._eager_ops.program_so_far())
+            self._witnesses.add_ops_before(running.traced, running.kept, self._eager_ops.program_so_far())
         self._tapping.before_call(running.traced)
 
     def _end(self, running: _RunningCall, result: Nest) -> None:
         seconds = time.perf_counter() - running.started
         self._tapping.after_call(running.traced, seconds, running.batches, running.routine)
         if running.kept is not None:
+            self._add_reads(running, running.kept)
             self._witnesses.add_result(running.traced, running.kept, result)
         if self._sampler.saw_non_finite:
             self._keep_afterwards(running, self._sampler.reason_to_keep_non_finite())
+
+    def _add_reads(self, running: _RunningCall, kept: KeptCall) -> None:
+        # The batches are known once the call's outputs have been read.
+        self._timeline.flush()
+        self._witnesses.add_reads(running.traced, kept, running.batches, running.python_calls)
 
     def _keep_afterwards(self, running: _RunningCall, reason: Reason) -> Optional[KeptCall]:
         """Only now is the call known to matter. Unless it was kept already, its variables are as it left them."""
@@ -175,7 +196,10 @@ class CallRecorder:
         if not traced.replayable:
             return None
         call = traced.usage.calls - 1
-        return self._witnesses.keep(traced, reason, running.arguments, running.inputs, running.batches, call=call)
+        kept = self._witnesses.keep(traced, reason, running.arguments, running.inputs, call=call)
+        if kept is not None:
+            self._add_reads(running, kept)
+        return kept
 
     def _note_failure(self, running: _RunningCall, error: Exception) -> None:
         traced, event = running.traced, running.traced.event
@@ -191,6 +215,8 @@ class CallRecorder:
             self._tapping.after_end_of_data(traced)
         reason = self._sampler.reason_to_keep_failure(traced, error, is_kept=running.kept is not None)
         kept = None if reason is None else self._keep_afterwards(running, reason)
+        if running.kept is not None:
+            self._add_reads(running, running.kept)
         if kept is not None:
             self._witnesses.add_failure(kept, failure)
 
@@ -203,7 +229,7 @@ class CallRecorder:
         is_known = any(other.event.failure == event.failure for other in self.refused)
         if is_known or len(self.refused) >= _MOST_REFUSALS:
             return
-        if self._witnesses.keep(traced, Reason.RAISED, arguments, [], [], call=0):
+        if self._witnesses.keep(traced, Reason.RAISED, arguments, [], call=0):
             self.refused.append(traced)
 
     def _note_eager_call(self, function: Function) -> None:

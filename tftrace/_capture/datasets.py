@@ -61,7 +61,7 @@ class DatasetRecorder:
                 if taps.taps_of(concrete.graph):
                     self._timeline.unchecked(f"values inside {traced.event.function}", "tf.data runs it, not a call")
             elif pipelines.is_keras_stage(wrapper):
-                own = self._traces.known.get(id(pipelines.concrete_of(wrapper)))
+                own = self._traces.known.find(pipelines.concrete_of(wrapper))
                 if own is not None and own.python.guards and not own.event.for_user:
                     self._unread.setdefault(iterator, []).append(own)
         if stages:
@@ -82,4 +82,4 @@ class DatasetRecorder:
             # One read is a peek, or the iterator that Keras makes ready for an epoch that never comes.
             if reads == 2:
                 self._passes[traced] = self.passes(traced) + 1
-            self._uses.note(traced, None, [], [])
+            self._uses.note(traced, None, [])

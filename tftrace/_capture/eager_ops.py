@@ -19,6 +19,7 @@ from tftrace._graphs.eager_program import EagerProgram, Entry, RawOp
 from tftrace._log.events import Location
 from tftrace._state import places
 from tftrace._state.places import Owner, Spot, owner_of
+from tftrace._witness.calls import leaves_of, size_of
 from tftrace._witness.gradients import CustomGradient, note_custom_gradient
 
 _MOST_OPS = 50_000
@@ -76,6 +77,8 @@ class EagerOps:
         self.custom_gradients: dict[CodeType, CustomGradient] = {}
         self.enabled = True
         self._fits = True
+        # In bytes. Every later step holds about as much, until its gradient is taken.
+        self._largest_stretch = 0
         self._detailed_gradients = _DETAILED_GRADIENTS
         self._detailed_ops = _MOST_DETAILED_OPS
 
@@ -136,8 +139,12 @@ class EagerOps:
         stretch = self._stretch()
         results = result if isinstance(result, list) else [result]
         stretch.bytes += sum(tensors.byte_size(tensor) for tensor in results if tensors.is_eager(tensor))
-        if stretch.bytes > self._timeline.options.witness_bytes:
-            self._fits = False
+        growth, account = stretch.bytes - self._largest_stretch, self._timeline.ledger.eager_steps
+        if growth > 0 and account.take(growth):
+            self._largest_stretch = stretch.bytes
+        elif growth > 0:
+            account.give_back(self._largest_stretch)
+            self._fits, self._largest_stretch = False, 0
             stretch.entries.clear()
             self._timeline.unchecked("ops under an eager tape", "the tensors of one step do not fit the memory budget")
 
@@ -223,8 +230,16 @@ class EagerOps:
 
     def on_custom_gradient(self, wrapped: Callable[..., T], _: object, args: Args, kwargs: Kwargs) -> T:
         if self.thread.open_tapes and len(self.custom_gradients) < _MOST_CUSTOM_GRADIENTS:
-            self._timeline.safely(note_custom_gradient, self.custom_gradients, *args)
+            self._timeline.safely(self._note_custom_gradient, *args)
         return wrapped(*args, **kwargs)
+
+    def _note_custom_gradient(self, function: Callable[..., Nest], args: Args, kwargs: Kwargs) -> None:
+        before = len(self.custom_gradients)
+        note_custom_gradient(self.custom_gradients, function, args, kwargs)
+        is_new = len(self.custom_gradients) > before
+        if is_new and not self._timeline.ledger.eager_steps.take(size_of(leaves_of((args, kwargs)))):
+            self.custom_gradients.popitem()
+            self._timeline.unchecked("custom gradients", "their arguments do not fit the memory budget")
 
 
 def _next_graph_position() -> int:

@@ -15,9 +15,9 @@ import tensorflow as tf
 
 from tftrace._capture import handlers
 from tftrace._capture.eager_ops import EagerOps, TapeSpan
+from tftrace._capture.run_up import RunUpKeeper
 from tftrace._capture.sampling import Sampler
 from tftrace._capture.timeline import Stamp, Timeline
-from tftrace._capture.witnesses import RunUpKeeper
 from tftrace._compat import functions, internals, tensors
 from tftrace._compat.aliases import Nest, Tensor, TensorKey, Variable
 from tftrace._compat.patching import Args, Kwargs, T
@@ -26,7 +26,7 @@ from tftrace._graphs.dataflow import Flow, Node
 from tftrace._graphs.eager_program import EagerProgram
 from tftrace._graphs.gradients import densify, gradient_parts, source_names
 from tftrace._graphs.layout import Opener
-from tftrace._graphs.taps import Number, Reduction
+from tftrace._graphs.taps import GRADIENTS, WITHHELD, Number, Reduction
 from tftrace._log.events import Gradient, GradientSite, Location, PathCut, Shape, Source
 from tftrace._state import frames, places
 from tftrace._state.places import Owner
@@ -96,6 +96,7 @@ class GradientRecorder:
         self._sites: dict[Hashable, GradientSite] = {}
         self._cut_sites: set[int] = set()
         self._non_finite = 0
+        self._has_room_for_steps = True
 
     def on_gradient(self, wrapped: Callable[..., T], tape: tf.GradientTape, args: Args, kwargs: Kwargs) -> T:
         thread = self._eager_ops.thread
@@ -178,7 +179,10 @@ class GradientRecorder:
         kept = []
         if self._sampler.may_tap_gradients(dense_bytes) and not site.replica:
             kept = [part for parts in present for part in parts]
-        handlers.take(self._timeline, self, GradientTap(site, shape, len(present), names), numbers, kept)
+        if not tf.executing_eagerly() and len({part.device for part in kept} - {""}) > 1:
+            self._timeline.unchecked("whole gradient tensors", "they lie on several devices; norms are kept")
+            kept = []
+        handlers.take(self._timeline, self, GradientTap(site, shape, len(present), names), numbers, kept, GRADIENTS)
 
     def wants_tensors(self, _: GradientTap) -> bool:
         return self._sampler.wants_gradients()
@@ -186,17 +190,19 @@ class GradientRecorder:
     def receive(self, tap: GradientTap, numbers: Optional[list[float]], opener: Opener, stamp: Optional[Stamp]) -> None:
         """The numbers are half of each squared norm, the target's unknown sizes, and the sum of each target."""
         site, shape = tap.site, tap.target_shape
-        if numbers is None:
+        if numbers is None or WITHHELD in numbers[: tap.norms]:
             self._timeline.emit(Gradient(site, None, shape), stamp)
             return
         norms = [math.sqrt(2 * half) for half in numbers[: tap.norms]]
         rest = numbers[tap.norms :]
-        if shape and None in shape:
+        has_loss = WITHHELD not in rest
+        if shape and None in shape and has_loss:
             shape = tuple(int(rest.pop(0)) if size is None else size for size in shape)
         loss, whole = sum(rest), None
         if stamp is None and self._sampler.wants_gradients():
             whole = self._whole(site, opener())
-        self._timeline.emit(Gradient(site, loss, shape, struct.pack(f"<{tap.norms}d", *norms), whole), stamp)
+        packed = struct.pack(f"<{tap.norms}d", *norms)
+        self._timeline.emit(Gradient(site, loss if has_loss else None, shape, packed, whole), stamp)
         if not math.isfinite(sum(numbers)):
             self._note_non_finite(site, loss, stamp.step if stamp else self._timeline.step)
 
@@ -205,7 +211,7 @@ class GradientRecorder:
         if not math.isfinite(loss):
             self._timeline.suspect("non-finite", f"the loss is {loss} at step {step}", site.location)
         self._sampler.note_non_finite()
-        self._run_up.pin()
+        self._run_up.pin(step)
 
     def _whole(self, site: GradientSite, held: Optional[list[Tensor]]) -> Optional[dict[str, np.ndarray]]:
         if not held:
@@ -266,10 +272,14 @@ class GradientRecorder:
     def _keep_eager_step(self, call: GradientCall, non_finite: bool) -> None:
         first = call.site.location not in self.first_eager_steps and len(self.first_eager_steps) < _MOST_EAGER_STEPS
         non_finite = non_finite and len(self.non_finite_steps) < _MOST_EAGER_STEPS
-        program = call.flow if first or non_finite else None
-        if program is not None:
+        program = call.flow if (first and self._has_room_for_steps) or non_finite else None
+        if isinstance(program, EagerProgram):
             keys = [call.source_keys(index) for index in range(len(call.sources))]
             step = EagerStep(program, call.site, call.targets, keys, self._timeline.step)
+            if not self._timeline.ledger.eager_steps.take(step.bytes):
+                self._timeline.unchecked("ops under an eager tape", "there is no room to keep a step for replay")
+                self._has_room_for_steps = False
+                return
             if first:
                 self.first_eager_steps[call.site.location] = step
             if non_finite:

@@ -3,13 +3,13 @@
 from typing import NamedTuple, Optional
 
 from tftrace._capture.updates import UpdateSite
+from tftrace._compat import op_traits
 from tftrace._compat.aliases import Variable
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
 from tftrace._graphs.taps import Tap, taps_of
 from tftrace._witness.gradients import GradientTap
 
-_VARIABLE_WRITES = ("Assign", "ResourceApply", "ResourceSc")
 _CONTROL_FLOW = frozenset({*library.LOOPS, *library.BRANCHES, "ReduceDataset"})
 
 
@@ -20,6 +20,8 @@ class GraphFacts(NamedTuple):
     takes_gradients: bool = False
     updates_variables: bool = False
     reads_iterator: bool = False
+    # Of the `py_function` and `numpy_function` ops in it.
+    python_tokens: tuple[str, ...] = ()
     # Where a call may take any number of steps: the update whose optimizer counts them.
     counted_by: Optional[UpdateSite] = None
     # The user's own graph runs, so each tap is reported without its values.
@@ -49,7 +51,7 @@ def read_graph(source: Library) -> GraphFacts:
     return GraphFacts(
         taps=placed,
         takes_gradients=any(isinstance(tap.receiver, GradientTap) for tap in placed),
-        updates_variables=any(op_type.startswith(_VARIABLE_WRITES) for op_type in op_types),
+        updates_variables=any(map(op_traits.writes_variable, op_types)),
         reads_iterator=not op_types.isdisjoint(library.ITERATOR_READS),
         counted_by=counted_by,
         untapped=True,

@@ -38,11 +38,12 @@ def take(
     receiver: Receiver,
     numbers: Sequence[Number],
     kept: Sequence[Tappable],
+    channel: int = taps.SAMPLES,
     ends_step: bool = False,
 ) -> None:
     """In a graph, places a tap. Eagerly, gives the handler the values: now, or later if a device still has them."""
     if not tf.executing_eagerly():
-        taps.place_tap(internals.default_graph(), receiver, numbers, kept)
+        taps.place_tap(internals.default_graph(), receiver, numbers, kept, channel)
         return
     wanted = bool(kept) and handler.wants_tensors(receiver)
     with internals.stop_recording():
@@ -53,7 +54,7 @@ def take(
         handler.receive(receiver, list(map(float, values)), lambda: held, stamp)
 
     if not wanted and any(map(tensors.is_eager, values)):
-        timeline.later(int(ends_step), deliver)
+        timeline.later(int(ends_step), 0, deliver)
     else:
         timeline.flush()
         deliver(None)

@@ -7,14 +7,15 @@ from typing import Optional
 from tftrace._capture.graph_facts import taps_in
 from tftrace._capture.holders import holder_of
 from tftrace._capture.recorder import Recorder
-from tftrace._capture.traced import BatchReads, KeptCall, Traced
+from tftrace._capture.traced import KeptCall, Traced
 from tftrace._capture.updates import UpdateSite
+from tftrace._capture.witnesses import opened
 from tftrace._compat import functions, tensors
 from tftrace._compat.replaying import is_loss_scale
 from tftrace._graphs.library import Library
 from tftrace._state import places
 from tftrace._state.guards import Guard
-from tftrace._witness.calls import Batch, Reason, Witness
+from tftrace._witness.calls import Reason, Witness
 from tftrace._witness.recorded import Recorded, RunUp, RunUpCall
 from tftrace._witness.traces import Read, TensorStore, TraceFacts
 
@@ -39,7 +40,7 @@ class _Handover:
                 # Nothing calls a tf.data function, so there was no call to keep.
                 refused.append(self._freeze(traced, (Witness(Reason.RAISED, traced.event.step, 0),)))
         return Recorded(
-            traces=tuple(map(self._facts, recorder.traces.known.values())),
+            traces=tuple(map(self._facts, recorder.traces.known.all())),
             refused=tuple(refused),
             run_up=self._run_up(),
             first_eager_steps=tuple(recorder.gradients.first_eager_steps.values()),
@@ -47,6 +48,7 @@ class _Handover:
             custom_gradients=tuple(recorder.eager_ops.custom_gradients.values()),
             variable_names=MappingProxyType(dict(recorder.gradients.names_by_handle)),
             traced_functions=frozenset(recorder.traces.python_functions),
+            memory_bytes=recorder.timeline.options.memory_bytes,
         )
 
     def _run_up(self) -> Optional[RunUp]:
@@ -54,14 +56,14 @@ class _Handover:
         if kept is None:
             return None
         calls = [
-            RunUpCall(self._facts(traced), step, tuple(inputs), _opened(batches))
-            for traced, step, inputs, batches in kept.calls
+            RunUpCall(self._facts(traced), step, tuple(inputs), tuple(opened(batches)), tuple(python_calls))
+            for traced, step, inputs, batches, python_calls in kept.calls
         ]
         return RunUp(tuple(kept.variables.values()), tuple(calls))
 
     def _facts(self, traced: Traced) -> TraceFacts:
         if traced not in self._frozen:
-            self._frozen[traced] = self._freeze(traced, tuple(map(_witness, traced.kept)))
+            self._frozen[traced] = self._freeze(traced, tuple(_witness(traced, kept) for kept in traced.kept))
         return self._frozen[traced]
 
     def _freeze(self, traced: Traced, witnesses: tuple[Witness, ...]) -> TraceFacts:
@@ -120,7 +122,7 @@ def _tensor_stores(traced: Traced) -> Iterator[TensorStore]:
             yield TensorStore(text, route, before, places.locate(spot) if spot else None, reset)
 
 
-def _witness(kept: KeptCall) -> Witness:
+def _witness(traced: Traced, kept: KeptCall) -> Witness:
     return Witness(
         reason=kept.reason,
         step=kept.step,
@@ -129,17 +131,13 @@ def _witness(kept: KeptCall) -> Witness:
         inputs=tuple(kept.inputs),
         variables=kept.variables,
         state=kept.state,
-        batches=_opened(kept.batches) if kept.batches else None,
+        batches=kept.batches,
+        python_calls=(*kept.python_calls, *(call for member in traced.family() for call in member.stage_calls)),
         ops_before=kept.ops_before,
         device=kept.device,
         result=kept.result,
         failure=kept.failure,
     )
-
-
-def _opened(reads: BatchReads) -> tuple[Batch, ...]:
-    batches = [read.tensors(opener) for read, opener in reads]
-    return tuple(tuple(batch) for batch in batches if batch is not None)
 
 
 def _scales_loss(traced: Traced) -> bool:

@@ -13,7 +13,7 @@ _MIB = 1 << 20
 
 @dataclass(frozen=True)
 class Options:
-    """The checked arguments of one recording, and the shares of its memory budget."""
+    """The checked arguments of one recording."""
 
     path: Optional[Path]
     taps: bool
@@ -24,22 +24,6 @@ class Options:
     disk_bytes: int
     omit: frozenset[str]
     strict: bool
-
-    @property
-    def witness_bytes(self) -> int:
-        return self.memory_bytes // 2
-
-    @property
-    def gradient_bytes(self) -> int:
-        return self.memory_bytes // 4
-
-    @property
-    def value_bytes(self) -> int:
-        return self.memory_bytes // 8
-
-    @property
-    def event_bytes(self) -> int:
-        return self.memory_bytes // 32
 
 
 def check_options(**given: Any) -> Options:

@@ -18,10 +18,11 @@ from tftrace._log.events import Call, Trace
 
 
 class LatePlan(NamedTuple):
-    """What it takes to read a twin's outputs later. Only a twin in which every tap runs once has one."""
+    """What it takes to read a twin's outputs later."""
 
     layout: Layout
-    updates: int
+    # None where a loop or a branch decides how many there are. The last two fields are then empty.
+    updates: Optional[int]
     # Each says whether a handler wants this step's tensors, which cannot wait.
     questions: Sequence[Callable[[], bool]]
     # How many outputs to hold: the numbers and the batches.
@@ -46,14 +47,19 @@ class Probes:
 
     def deliver_late(
         self, stamp: Stamp, trace: Trace, seconds: float, plan: LatePlan, outputs: list[Tensor], batches: BatchReads
-    ) -> None:
-        """Emits a call that was put off, and then its numbers."""
+    ) -> Optional[int]:
+        """Emits a call that was put off, and then its numbers. Returns its updates, where the plan lacks them."""
         self._timeline.emit(Call(trace.function, trace.id, False, seconds), stamp)
         numbers = tensors.host_view(outputs[0]).tolist()
+        if plan.updates is None:
+            found = layout.firings(plan.layout, numbers, outputs[1:])
+            self._hand_on(found, batches, stamp)
+            return sum(type(tap.receiver) is UpdateSite for tap, _, _ in found)
         firings: list[Firing] = [(tap, numbers[share], layout.nothing) for tap, share in plan.shares]
         for index, read in plan.batch_reads:
             batches.append((read, functools.partial(layout.open_firing, plan.layout, numbers, outputs[1:], index)))
         self._hand_on(firings, batches, stamp)
+        return None
 
     def deliver_without_values(self, taps: Iterable[Tap]) -> None:
         self._hand_on([(tap, None, layout.nothing) for tap in taps], [], None)
@@ -71,13 +77,15 @@ class Probes:
             follows_update = type(receiver) is UpdateSite
 
     def plan(self, shape: Layout) -> Optional[LatePlan]:
-        """None where a call takes no step, or where their number is not known before its numbers are read."""
+        """None where a call takes no step."""
         placed = list(shape.taps())
         updates = sum(type(tap.receiver) is UpdateSite for tap in placed)
-        if not updates or not shape.is_straight():
+        if not updates:
             return None
         askers = {type(tap.receiver): tap.receiver for tap in placed if tap.tensors}
         questions = [functools.partial(self._handlers[kind].wants_tensors, asker) for kind, asker in askers.items()]
+        if not shape.is_straight():
+            return LatePlan(shape, None, questions, 1 + shape.width(BATCHES), (), ())
         shares, batch_reads, start = [], [], 0
         for index, tap in enumerate(placed):
             if isinstance(tap.receiver, BatchRead):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import platform
+import warnings
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Callable, Optional
@@ -17,6 +18,8 @@ from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.gradients import GradientRecorder
 from tftrace._capture.options import Options
 from tftrace._capture.probes import Probes
+from tftrace._capture.python_calls import PythonCallRecorder
+from tftrace._capture.run_up import RunUpKeeper
 from tftrace._capture.sampling import Sampler
 from tftrace._capture.state_changes import StateWatcher
 from tftrace._capture.tapping import Tapping
@@ -26,8 +29,9 @@ from tftrace._capture.tracing import TraceRecorder
 from tftrace._capture.updates import UpdateRecorder, UpdateSite
 from tftrace._capture.uses import UseRecorder
 from tftrace._capture.values import FunctionStart, ValueRecorder, ValueTap
-from tftrace._capture.witnesses import RunUpKeeper, Witnesses
-from tftrace._compat import check, internals, keras, training
+from tftrace._capture.warning_lines import past_own_frames
+from tftrace._capture.witnesses import Witnesses
+from tftrace._compat import check, internals, keras, python_calls, training
 from tftrace._compat.aliases import Dataset, DatasetIterator, Layer
 from tftrace._compat.patching import Args, Hook, Kwargs, Patches, Replacer, T
 from tftrace._log.events import Event, Progress, Raised, Section, Seeded, Started
@@ -55,6 +59,7 @@ class Recorder:
         self.eager_ops = EagerOps(timeline, on_early_op=self._patch_keras)
         self.state = StateWatcher(timeline)
         self.witnesses = Witnesses(timeline, self.traces.known)
+        self.python_calls = PythonCallRecorder(timeline)
         self.run_up = RunUpKeeper(timeline)
         self.comparison = ComparisonRecorder(timeline, sampler.schedule, self.eager_ops, self.traces)
         listeners = self.comparison.on_gradient, self.values.on_gradient
@@ -84,6 +89,7 @@ class Recorder:
             eager_ops=self.eager_ops,
             datasets=self.datasets,
             comparison=self.comparison,
+            python_calls=self.python_calls,
         )
 
     def _tensorflow_hooks(self) -> dict[str, Hook]:
@@ -140,6 +146,8 @@ class Recorder:
                 self.patches.wrap(internals.TARGETS[role].owner, internals.TARGETS[role].name, hook)
             for role, make in self._hot_hooks().items():
                 self.patches.replace(internals.TARGETS[role].owner, internals.TARGETS[role].name, make)
+            self.patches.wrap(python_calls.DISPATCH.owner, python_calls.DISPATCH.name, self.python_calls.on_dispatch)
+            self.patches.replace(warnings, "warn", past_own_frames)
             for owner, name in training.CONSTRUCTORS:
                 self.patches.wrap(owner, name, self.comparison.origins.on_new)
             self._patch_keras()
@@ -158,9 +166,10 @@ class Recorder:
             self.running = self.eager_ops.enabled = self.patches.enabled = False
             self.tapping.detach_all()
             self.eager_ops.end_detail()
-            self.run_up.forget_unpinned()
             self.timeline.flush()
+            self.run_up.forget_unpinned()
             self.timeline.safely(self.comparison.stop)
+            self.timeline.safely(self.traces.known.stop)
             if error is not None:
                 self.timeline.emit(Raised(places.failure_of(error), left_block=True))
             self.timeline.emit(Progress(dict(self.sampler.calls_by_trace), finished=True))
@@ -210,7 +219,8 @@ class Recorder:
 
     def _on_traced(self, traced: Traced) -> None:
         self.state.follow_layers(traced)
-        self.witnesses.limit_traces()
+        if traced.stage and traced.replayable:
+            self.python_calls.follow_stage(traced)
         if traced.event.parent is None:
             self.comparison.layers.forget()
 
@@ -255,6 +265,6 @@ def _worker() -> Optional[str]:
 def patch_points() -> dict[tuple[object, str], object]:
     """What stands now at each (owner, name) that a recording may patch."""
     points = [(target.owner, target.name) for target in internals.TARGETS.values()]
-    points += [*internals.TRACING_HOT_SPOTS, *training.CONSTRUCTORS]
+    points += [*internals.TRACING_HOT_SPOTS, *training.CONSTRUCTORS, python_calls.DISPATCH[:2], (warnings, "warn")]
     points += [(owner, name) for package in keras.loaded_packages() for _, owner, name in keras.targets(package)]
     return {(owner, name): vars(owner)[name] for owner, name in points}

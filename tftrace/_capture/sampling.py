@@ -44,7 +44,7 @@ class Sampler:
         self.calls_by_trace: Counter[int] = Counter()
         # Set from a non-finite value until the end of the next call, which is then kept.
         self.saw_non_finite = False
-        self._gradient_bytes = 0
+        self._gradients, self._gradients_fit = timeline.ledger.gradients, True
         # Before this step, nothing wants tensors or weights.
         self._routine_until_step = 0
         self.schedule = Schedule(timeline, on_restart=self._end_routine)
@@ -56,7 +56,7 @@ class Sampler:
         `plan_routine`, and this repeats `count_call` instead of calling it.
         """
         usage, timeline = traced.usage, self._timeline
-        if usage.calls >= usage.routine_until_call or timeline.step >= self._routine_until_step:
+        if usage.calls >= usage.routine_until_call or timeline.step + usage.steps > self._routine_until_step:
             return False
         if not traced.guard_set.seems_unchanged():
             return False
@@ -81,6 +81,12 @@ class Sampler:
         self._routine_until_step = next(steps_with_gradients, ahead.stop)
         # Witnesses are sampled at powers of two, which are among the thorough calls.
         traced.usage.routine_until_call = next_thorough_call(traced.usage.calls)
+
+    def note_steps(self, traced: Traced, steps: int) -> None:
+        """For a trace whose calls may take any number of steps."""
+        usage = traced.usage
+        usage.is_steady = steps == usage.steps
+        usage.steps = steps or usage.steps
 
     def _end_routine(self) -> None:
         self._routine_until_step = 0
@@ -139,24 +145,21 @@ class Sampler:
         """Whether any step could want whole gradients that take this many bytes."""
         if not self._options.gradient_steps:
             return False
-        if size > self._options.gradient_bytes:
+        if size > self._gradients.limit:
             self._note_gradients_do_not_fit()
             return False
         return True
 
     def wants_gradients(self) -> bool:
         """Whether this step's whole gradients are wanted."""
-        options = self._options
-        return self._timeline.step in options.gradient_steps and self._gradient_bytes < options.gradient_bytes
+        return self._gradients_fit and self._timeline.step in self._options.gradient_steps
 
     def admit_gradient(self, size: int) -> bool:
         """Whether a whole gradient fits the budget. After the first that does not, no more are wanted."""
-        if self._gradient_bytes + size > self._options.gradient_bytes:
+        self._gradients_fit = self._gradients.take(size)
+        if not self._gradients_fit:
             self._note_gradients_do_not_fit()
-            self._gradient_bytes = self._options.gradient_bytes
-            return False
-        self._gradient_bytes += size
-        return True
+        return self._gradients_fit
 
     def _note_gradients_do_not_fit(self) -> None:
         self._timeline.unchecked("whole gradient tensors", "they do not fit the memory budget; norms are kept")
@@ -189,7 +192,7 @@ class Schedule:
     def __init__(self, timeline: Timeline, on_restart: Callable[[], None]) -> None:
         self._timeline = timeline
         self._on_restart = on_restart
-        self._bytes_left = timeline.options.memory_bytes // 32
+        self._account = timeline.ledger.samples
         self._restarts = 0
         self.gradients = 0
         self.restart()
@@ -211,16 +214,20 @@ class Schedule:
         """Where no optimizer is used, gradients are counted instead."""
         return self._timeline.step - self._first_step or self.gradients - self._first_gradient
 
+    @property
+    def has_room(self) -> bool:
+        return self._account.used < self._account.limit
+
     def wants_outputs(self) -> bool:
         step = self.step
-        return self._bytes_left > 0 and (step < _DENSE_STEPS or not step % _spacing(step))
+        return self.has_room and (step < _DENSE_STEPS or not step % _spacing(step))
 
     def wants_batch(self) -> bool:
         in_first_epoch = self._unrepeated > 0 and self._rows < _LONGEST_EPOCH_ROWS and self.step < _LONGEST_EPOCH_STEPS
-        return (in_first_epoch and self._bytes_left > 0) or self.wants_outputs()
+        return (in_first_epoch and self.has_room) or self.wants_outputs()
 
     def steps_to_next_look(self) -> int:
-        if self._bytes_left <= 0:
+        if not self.has_room:
             return sys.maxsize
         step = self.step
         return 0 if self.wants_batch() else min(-step % _spacing(step), self._next_weights - step)
@@ -240,15 +247,15 @@ class Schedule:
             return False
         spacing = 1 if step < _DENSE_WEIGHT_STEPS else 1 << step.bit_length() - 2
         self._next_weights, self._weights_step = (step // spacing + 1) * spacing, self._timeline.step
-        return self._bytes_left > 0
+        return self.has_room
 
     def _began_updating(self) -> bool:
         """After several gradients for the first update, the count starts again from 1."""
         return self._weights_step == self._first_step != self._timeline.step
 
     def spend(self, size: int) -> None:
-        self._bytes_left -= size + _BYTES_PER_EVENT
-        if self._bytes_left <= 0:
+        self._account.add(size + _BYTES_PER_EVENT)
+        if not self.has_room:
             self._timeline.unchecked("batches and weights of later steps", "they do not fit the memory budget")
 
 

@@ -8,6 +8,7 @@ from typing import Callable, Optional
 from tftrace._capture import graph_facts
 from tftrace._capture.graph_facts import GraphFacts
 from tftrace._capture.probes import LatePlan, Probes
+from tftrace._capture.python_calls import tokens_in
 from tftrace._capture.sampling import Sampler
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import BatchReads, Traced
@@ -39,7 +40,7 @@ class Tapping:
     def prepare(self, traced: Traced) -> None:
         atomic = functions.atomic_of(traced.concrete)
         source = Library(atomic)
-        facts = graph_facts.read_graph(source)
+        facts = graph_facts.read_graph(source)._replace(python_tokens=tokens_in(traced))
         if self._timeline.safely(self._attach_if_harmless, traced, facts, atomic, source):
             facts = facts._replace(untapped=False)
         traced.graph = facts
@@ -60,21 +61,32 @@ class Tapping:
         if any(functions.is_in_cluster(node) for _, node in source.nodes()):
             self._note_unseen(name, "no tap can lead out of an XLA or TPU cluster")
             return False
-        self._attach(atomic, source, name)
-        return True
+        return self._attach(atomic, source, name, weakref.ref(traced))
 
-    def _attach(self, atomic: AtomicFunction, source: Library, name: str) -> None:
-        twin = runtime.attached_twin(atomic) or runtime.attach_twin(atomic, source)
+    def _attach(
+        self, atomic: AtomicFunction, source: Library, name: str, traced: Callable[[], Optional[Traced]] = lambda: None
+    ) -> bool:
+        loop_bytes = self._timeline.ledger.loop_rounds.limit
+        twin = runtime.attached_twin(atomic) or runtime.attach_twin(atomic, source, loop_bytes)
         reached = set(twin.layout.taps()) if twin else set()
-        if not reached.issuperset(graph_facts.taps_in(source)):
-            reason = "some lie in a function that an op calls by itself, such as one of Dataset.map or Dataset.reduce"
+        if not reached.issuperset(graph_facts.taps_in(source)) and not (twin and twin.withheld):
+            reason = "some lie in a function that is left out or that an op calls by itself, as that of Dataset.map is"
             self._note_unseen(name, reason)
         if twin is None:
-            return
-        if twin.withheld:
-            self._note_unseen(name, "a tensor in XLA control flow needs a static shape")
-        twin.listen(functools.partial(self._collect, twin.layout, self._probes.plan(twin.layout)))
+            return True
+        for reason in twin.withheld:
+            self._note_unseen(name, reason)
+        collect = functools.partial(self._collect, twin.layout, self._probes.plan(twin.layout))
+        twin.listen(collect, functools.partial(self._fall_back, name, traced))
         self._attached.add(atomic)
+        return not twin.has_failed
+
+    def _fall_back(self, name: str, reference: Callable[[], Optional[Traced]], failure: str) -> None:
+        self._note_unseen(name, f"its copy with taps raised {failure}, so the graph itself runs")
+        traced = reference()
+        if traced is not None:
+            traced.graph = traced.graph._replace(untapped=True)
+            traced.usage.routine_until_call = 0
 
     def _note_unseen(self, function: str, reason: str) -> None:
         self._timeline.unchecked(f"values inside {function}", reason)
@@ -107,15 +119,22 @@ class Tapping:
         collected, thread.collected = thread.collected, None
         if collected:
             shape, plan, outputs = collected
-            if plan and self._sampler.may_put_off(routine, seconds, outputs[0], plan.questions):
-                held = outputs[: plan.held]
-                self._timeline.later(plan.updates, self._probes.deliver_late, trace, seconds, plan, held, batches)
+            is_foreseen = plan is not None and (plan.updates is not None or routine)
+            if plan and is_foreseen and self._sampler.may_put_off(routine, seconds, outputs[0], plan.questions):
+                updates, size = plan.updates or traced.usage.steps, traced.usage.read_bytes
+                late = trace, seconds, plan, outputs[: plan.held], batches
+                self._timeline.later(updates, size, self._probes.deliver_late, *late)
                 if not routine:
                     self._sampler.plan_routine(traced)
                 return
         self._timeline.emit(Call(trace.function, trace.id, False, seconds))
         if collected:
+            before = self._timeline.step
             self._probes.deliver(shape, outputs, batches)
+            if plan and plan.updates is None:
+                self._sampler.note_steps(traced, self._timeline.step - before)
+                if traced.usage.is_steady and not any(wants_tensors() for wants_tensors in plan.questions):
+                    self._sampler.plan_routine(traced)
         if traced.graph.untapped and traced.graph.taps:
             steps = _iterations(traced.graph) - thread.iterations_before if traced.graph.counted_by else 1
             self._probes.deliver_without_values(traced.graph.taps * steps)

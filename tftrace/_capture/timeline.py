@@ -1,14 +1,17 @@
 """Stamps events, counts steps, and contains tftrace's own errors."""
 
+import copy
 import threading
 import time
 import warnings
+from collections import deque
 from typing import Callable, NamedTuple, Optional, TypeVar
 
 from tftrace._capture.options import Options
 from tftrace._errors import DivergenceWarning
 from tftrace._log.buffer import EventBuffer
-from tftrace._log.events import Event, InternalError, Location, Unchecked, Update
+from tftrace._log.events import Event, InternalError, Location, Unchecked, Update, Value
+from tftrace._log.ledger import Ledger
 from tftrace._log.store import Stream
 from tftrace._state import places
 
@@ -24,6 +27,11 @@ class Stamp(NamedTuple):
     time: float
 
 
+# The fields of a stamp, the updates expected, the bytes held, the work and its arguments. A named tuple would cost a
+# routine call more.
+_PutOff = tuple[int, Optional[int], float, int, int, Callable[..., Optional[int]], tuple[object, ...]]
+
+
 class _ThreadState(threading.local):
     """The number of the tf.function call that is running on this thread."""
 
@@ -31,25 +39,34 @@ class _ThreadState(threading.local):
 
 
 class Timeline:
-    """Puts the events of one recording in order, into the buffer and the stream. `step` and `order` only grow."""
+    """Puts the events of one recording in order, into the buffer and the stream. `order` only grows."""
+
+    # So many of the latest calls may still be running on a device.
+    CALLS_IN_FLIGHT = 2
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.buffer = EventBuffer(options.event_bytes, options.value_bytes)
+        self.ledger = Ledger(options.memory_bytes)
+        self.buffer = EventBuffer(self.ledger)
         self.stream: Optional[Stream] = None
         self.step = 0
         self.thread = _ThreadState()
         self.order = 0
         self._lock = threading.RLock()
-        # The fields of a stamp, then the work and its arguments. A named tuple would cost a routine call more.
-        self._pending: list[tuple[int, Optional[int], float, Callable[..., None], tuple[object, ...]]] = []
+        self._pending: deque[_PutOff] = deque()
         self._said: set[object] = set()
 
     def open_stream(self) -> None:
         path = self.options.path
         if path is None:
             return
-        self.stream = Stream(path, omit=self.options.omit, disk_bytes=self.options.disk_bytes, on_loss=self._lose_disk)
+        self.stream = Stream(
+            path,
+            omit=self.options.omit,
+            disk_bytes=self.options.disk_bytes,
+            queue_bytes=self.ledger.unwritten_arrays.limit,
+            on_loss=self._lose_disk,
+        )
         if self.stream.path.name != path.name:
             warnings.warn(f"tftrace: {path} exists and is kept; writing to {self.stream.path}", stacklevel=5)
 
@@ -70,29 +87,46 @@ class Timeline:
                     self.step += 1
             event.order, event.thread = self.order, threading.get_ident()
             self.order += 1
-            self.buffer.add(event)
             if self.stream:
-                self.stream.put(event)
+                # The buffer may take a watched array out of its event before the stream has written it.
+                self.stream.put(copy.copy(event) if type(event) is Value else event)
+            self.buffer.add(event)
 
-    def later(self, updates: int, work: Callable[..., None], *args: object) -> None:
-        """Puts off work that will emit this many updates, keeping its place among the events.
+    def later(self, updates: int, size: int, work: Callable[..., Optional[int]], *args: object) -> None:
+        """Puts off work that holds `size` bytes and will emit this many updates, keeping its place among the events.
 
-        The work is called with a `Stamp` and then the arguments, and must emit its events with that stamp.
+        The work is called with a `Stamp` and then the arguments, and must emit its events with that stamp. If
+        `updates` is only a guess, it returns the true number.
 
         Reading a value from an accelerator now would wait for the device, and on a CPU, Python that runs
         between two short graphs finds its caches cold: a batch of it costs much less.
         """
         with self._lock:
-            self._pending.append((self.step, self.thread.call, time.time(), work, args))
+            self._pending.append((self.step, self.thread.call, time.time(), updates, size, work, args))
             self.step += updates
-            if len(self._pending) >= _LONGEST_LAG:
-                self.flush()
+            held = self.ledger.unread_calls
+            held.used += size
+            if held.used > held.limit:
+                self.flush(leaving=1)
+            elif len(self._pending) >= _LONGEST_LAG:
+                self.flush_finished()
 
-    def flush(self) -> None:
+    def flush_finished(self) -> None:
+        """Leaves the calls that a device may still be working on."""
+        self.flush(self.CALLS_IN_FLIGHT)
+
+    def flush(self, leaving: int = 0) -> None:
         with self._lock:
-            pending, self._pending = self._pending, []
-            for step, call, due, work, args in pending:
-                self.safely(work, Stamp(step, call, due), *args)
+            # Work may emit an event of the present, which flushes again and must not overtake the rest.
+            pending, self._pending = self._pending, deque()
+            correction = 0
+            while len(pending) > leaving:
+                step, call, due, expected, size, work, args = pending.popleft()
+                self.ledger.unread_calls.used -= size
+                updates = self.safely(work, Stamp(step + correction, call, due), *args)
+                correction += 0 if updates is None else updates - expected
+            self.step += correction
+            self._pending.extendleft((entry[0] + correction, *entry[1:]) for entry in reversed(pending))
 
     def events(self) -> list[Event]:
         with self._lock:

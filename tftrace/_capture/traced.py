@@ -16,7 +16,7 @@ from tftrace._log.events import Failure, Location, Trace
 from tftrace._state.guards import Guard, GuardSet, Route
 from tftrace._state.keras_settings import KeptTensor
 from tftrace._state.observer import Impurity, Write
-from tftrace._witness.calls import CallResult, Held, Reason, VariableValue
+from tftrace._witness.calls import Batch, CallResult, Held, PythonCall, Reason, VariableValue
 from tftrace._witness.traces import DatasetStage
 
 # What a graph is given in one call, its captures included.
@@ -40,11 +40,13 @@ class KeptCall:
     # None where they did not fit the budget.
     variables: Optional[tuple[VariableValue, ...]]
     state: tuple[Held, ...]
-    batches: BatchReads
-    # The eager ops that led to the call, when a tape outside it was recording.
-    ops_before: Optional[EagerProgram]
     bytes: int
     device: str
+    # None where no tap saw what the call read from its iterators, or where that did not fit the budget.
+    batches: Optional[tuple[Batch, ...]] = None
+    python_calls: tuple[PythonCall, ...] = ()
+    # The eager ops that led to the call, when a tape outside it was recording.
+    ops_before: Optional[EagerProgram] = None
     result: Optional[CallResult] = None
     failure: Optional[Failure] = None
 
@@ -76,20 +78,25 @@ class UsedVariables(NamedTuple):
 
 @dataclass(eq=False)
 class Usage:
-    """How a trace has been called so far. Only `Sampler` changes it."""
+    """How a trace has been called so far. `Witnesses` measures `read_bytes`, and `Sampler` changes the rest."""
 
     calls: int = 0
     # The timeline's order at the latest call.
     last_call: int = -1
     # From this call on, the trace is not routine until the sampler plans again.
     routine_until_call: int = 0
+    # How many updates its latest call made, and whether the call before that made as many.
+    steps: int = 1
+    is_steady: bool = False
+    # The most that one call is known to have taken from its iterators and from Python.
+    read_bytes: int = 0
 
 
 @dataclass(eq=False)
 class Traced:
     """One trace, from the end of tracing until the recording lets it go.
 
-    `TraceRecorder` makes it with everything that tracing showed. The three parts that follow from calls each
+    `TraceRecorder` makes it with everything that tracing showed. The parts that follow from calls each
     have one owner. They hang here, and not in their owners' tables, so that a routine call needs one lookup.
     """
 
@@ -109,7 +116,9 @@ class Traced:
     usage: Usage = field(default_factory=Usage)
     # Owned by `Witnesses`.
     kept: list[KeptCall] = field(default_factory=list)
-    # Replaced once, by `Tapping.prepare` at the first call.
+    # For a tf.data function. Owned by `PythonCallRecorder`.
+    stage_calls: list[PythonCall] = field(default_factory=list)
+    # Replaced by `Tapping`: at the first call, and if its twin fails.
     graph: GraphFacts = field(default_factory=GraphFacts)
 
     @functools.cached_property

@@ -13,6 +13,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Callable, Optional
 
 from tftrace._capture import signatures
+from tftrace._capture.known_traces import KnownTraces
 from tftrace._capture.open_trace import OpenTrace, TraceStart
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import PythonFacts, Traced
@@ -71,7 +72,7 @@ class TraceRecorder:
         self._on_traced = on_traced
         self._on_frame_start = on_frame_start
         self._on_frame_end = on_frame_end
-        self.known: dict[int, Traced] = {}
+        self.known = KnownTraces(timeline)
         self.failed: list[Traced] = []
         # (file, name) of every Python function that any trace ran.
         self.python_functions: set[tuple[str, str]] = set()
@@ -117,7 +118,7 @@ class TraceRecorder:
         self, concrete: ConcreteFunction, function: Optional[Function] = None, stage: Optional[DatasetStage] = None
     ) -> Traced:
         """The record of a trace, made now if the trace is older than the block."""
-        traced = self.known.get(id(concrete))
+        traced = self.known.find(concrete)
         if traced is not None:
             return traced
         start = self._start(function, concrete.graph.name, concrete.function_type, stage)
@@ -259,8 +260,9 @@ class TraceRecorder:
         replayable = _runs_users_code(start, python)
         # Replaying a collective would wait for the other workers, and even tracing one again uses up its key.
         is_collective = replayable and bool(self._timeline.safely(training.talks_to_other_workers, concrete))
-        traced = self.known[id(concrete)] = _traced(start, concrete, replayable and not is_collective, python, callees)
+        traced = _traced(start, concrete, replayable and not is_collective, python, callees)
         self._emit(start.event)
+        self.known.add(traced)
         self._on_traced(traced)
         if is_collective:
             self._timeline.unchecked(start.event.function, "it talks to other workers, so it cannot be replayed alone")
@@ -272,7 +274,7 @@ class TraceRecorder:
         else:
             self._timeline.buffer.count_dropped("traces", 1, event)
         if event.user_defined and event.in_users_reach and event.changes:
-            siblings = sum(other.event.function_id == event.function_id for other in self.known.values())
+            siblings = 1 + sum(other.event.function_id == event.function_id for other in self.known.all())
             if siblings >= _SUSPECT_TRACES:
                 message = f"{event.function} is traced again whenever {event.changes[0].argument} changes"
                 self._timeline.suspect("retracing", message, event.call_site)

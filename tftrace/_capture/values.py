@@ -86,12 +86,12 @@ class ValueRecorder:
 
     def _take(self, tap: ValueTap, parts: list[Tensor]) -> None:
         if all(isinstance(part, taps.Reading) or tensors.is_local(part) for part in parts):
-            handlers.take(self._timeline, self, tap, [], parts)
+            handlers.take(self._timeline, self, tap, [], parts, taps.WATCHED)
         elif all(map(tensors.is_eager, parts)):
             # A constant that the graph captures.
             handlers.take(self._timeline, self, replace(tap, constant=tuple(parts)), [], [])
         elif all(map(tensors.is_symbolic, parts)) and all(part.graph is parts[0].graph for part in parts):
-            taps.place_tap(parts[0].graph, tap, [], parts)
+            taps.place_tap(parts[0].graph, tap, [], parts, taps.WATCHED)
         else:
             self._timeline.unchecked(f"watched value {tap.name}", "the graph does not use this variable at that point")
 
@@ -171,7 +171,7 @@ class ValueRecorder:
             return
         held, indices = tensors.host_view(value.values), tensors.host_view(value.indices)
         shape = tuple(tensors.host_view(value.dense_shape).tolist())
-        if held.itemsize * np.prod(shape, dtype=float) > self._timeline.options.value_bytes:
+        if held.itemsize * np.prod(shape, dtype=float) > self._timeline.ledger.arrays.limit:
             self._timeline.emit(Value(name, _summary(shape, held)), stamp)
             return
         dense = np.full(shape, b"" if held.dtype == object else 0, held.dtype)

@@ -3,7 +3,6 @@
 import functools
 import random
 from pathlib import Path
-from types import CodeType
 from typing import Callable, NamedTuple, Optional
 
 import tensorflow as tf
@@ -24,7 +23,6 @@ from tensorflow.python.framework import (
     ops,
     random_seed,
 )
-from tensorflow.python.lib.io import file_io
 from tensorflow.python.ops import custom_gradient, resource_variable_ops
 from tensorflow.python.util import tf_stack
 
@@ -54,6 +52,7 @@ EAGER_CONST = "_EagerConst"
 
 _unhooked_execute = pywrap_tfe.TFE_Py_Execute
 eager_context = context.context
+anonymous_name = context.anonymous_name
 executing_eagerly = context.executing_eagerly
 functions_run_eagerly = tf.config.functions_run_eagerly
 default_graph: Callable[[], FuncGraph] = ops.get_default_graph
@@ -150,12 +149,6 @@ def restore_seed_state(state: SeedState) -> None:
         state.generator.setstate(state.generator_state)
 
 
-def reseed_without_clearing_kernels(seed: Optional[int], generator: random.Random) -> None:
-    """`tf.random.set_seed` also drops every cached kernel, and with them the state of the user's random ops."""
-    current = eager_context()
-    current._seed, current._rng = seed, generator
-
-
 def reword(error: tf.errors.OpError, change: Callable[[str], str]) -> None:
     error._message = change(error.message)
 
@@ -181,19 +174,6 @@ def is_persistent(tape: tf.GradientTape) -> bool:
 
 def is_recording(tape: tf.GradientTape) -> bool:
     return tape._recording
-
-
-def file_system_writes() -> set[CodeType]:
-    """The code of `tf.io.gfile` that changes files, natively and so unseen by an audit hook."""
-    names = (
-        "delete_file_v2",
-        "create_dir_v2",
-        "recursive_create_dir_v2",
-        "copy_v2",
-        "rename_v2",
-        "delete_recursively_v2",
-    )
-    return {file_io.FileIO._prewrite_check.__code__, *(getattr(file_io, name).__code__ for name in names)}
 
 
 def session_config() -> ConfigProto:

@@ -2,6 +2,10 @@
 
 import enum
 import functools
+from collections.abc import Collection
+
+import tensorflow as tf
+from tensorflow.python.ops import gen_array_ops, gen_math_ops, gen_nn_ops
 
 from tftrace._compat.internals import EAGER_CONST, op_def
 
@@ -12,6 +16,15 @@ _READ_ONLY = (
     *("Identity", "ReadVariableOp", "ResourceGather", "VariableShape", "VarIsInitializedOp", "LookupTableFind"),
     *("LookupTableSize", "LookupTableExport", "DisableCopyOnRead", EAGER_CONST),
 )
+# TensorFlow calls these stateful only so that they are not folded or left out.
+_HARMLESS = frozenset(
+    {"Assert", "CheckNumerics", "CheckNumericsV2", "DeepCopy", "DeviceIndex", "Empty", "GuaranteeConst", "SyncDevice"}
+    | {"NonDeterministicInts", "StatelessRandomGetAlg", "Timestamp", "ReadFile", "Restore", "RestoreV2"}
+    | {"DatasetCardinality", "DatasetFingerprint", "DatasetToGraph", "DatasetToGraphV2", "PyFunc", "EagerPyFunc"}
+)
+_TOTAL = frozenset({"Cast", "Const", "Einsum", "LogicalAnd", "LogicalNot", "LogicalOr", "OneHot", "Select", "SelectV2"})
+_CHECKING = frozenset({"HistogramFixedWidth", "Range", "EnsureShape", "SparseSoftmaxCrossEntropyWithLogits"})
+_RESOURCE, _VARIANT = tf.resource.as_datatype_enum, tf.variant.as_datatype_enum
 
 
 class Randomness(enum.Enum):
@@ -78,3 +91,36 @@ def only_reads(op_type: str) -> bool:
 def joins_devices(op_type: str) -> bool:
     """Whether the op waits for its counterparts on other devices."""
     return op_type.startswith(("Collective", "Nccl"))
+
+
+def writes_variable(op_type: str) -> bool:
+    return op_type.startswith(("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply", "ResourceStrided"))
+
+
+@functools.cache
+def has_unknown_effect(op_type: str) -> bool:
+    """Whether the op keeps or changes some state that is none of its resources, as one that sends or stages does."""
+    definition = op_def(op_type)
+    if definition is None or not definition.is_stateful or randomness_of(op_type) is not Randomness.NONE:
+        return False
+    types = [arg.type for arg in (*definition.input_arg, *definition.output_arg)]
+    if "Dataset" in op_type:
+        return _VARIANT not in [arg.type for arg in definition.output_arg] and op_type not in _HARMLESS
+    return _RESOURCE not in types and op_type not in _HARMLESS
+
+
+def accepts_any_values(op_type: str, data_inputs: Collection[int]) -> bool:
+    """Whether the op raises for no input of a fitting shape. `data_inputs` are those that are data and no floats.
+
+    That holds for arithmetic, layers and rearranging, unless data gives them an index, a size or a whole divisor.
+    """
+    if op_type in _TOTAL:
+        return True
+    is_known = any(hasattr(family, op_type) for family in (gen_math_ops, gen_nn_ops, gen_array_ops))
+    if not is_known or op_type in _CHECKING:
+        return False
+    arguments = op_def(op_type).input_arg
+    takes_lists = any(arg.number_attr or arg.type_list_attr for arg in arguments)
+    are_operands = not takes_lists and all(arguments[index].type_attr == "T" for index in data_inputs)
+    divides = any(word in op_type for word in ("Div", "Mod", "Pow", "Bincount"))
+    return not data_inputs or (are_operands and not divides)

@@ -6,8 +6,10 @@ from typing import Any, Callable, Optional
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.data.util import structure
 
+from tftrace._compat import internals
 from tftrace._compat.aliases import (
     ConcreteFunction,
     Dataset,
@@ -106,3 +108,22 @@ def private_iterator(batches: Sequence[Sequence[Tensor]], repeat: bool) -> Datas
 
 def flat_specs(element_spec: Nest) -> list[TensorSpec]:
     return structure.get_flat_tensor_specs(element_spec)
+
+
+def source_tensors(dataset: Dataset) -> list[Tensor]:
+    """The data that a pipeline holds in memory."""
+    return [tensor for stage in _stages(dataset) for tensor in vars(stage).get("_tensors", ())]
+
+
+def is_plain_iterator(value: object) -> bool:
+    return type(value) is OwnedIterator
+
+
+def empty_iterator(like: DatasetIterator) -> DatasetIterator:
+    """An iterator of the same type, with no dataset behind it."""
+    specs = flat_specs(like.element_spec)
+    dtypes = [spec.dtype.as_datatype_enum for spec in specs]
+    attrs = ("output_types", dtypes, "output_shapes", [spec.shape for spec in specs])
+    with tf.device(iterator_parts(like)[0].device):
+        handles = internals.execute("AnonymousIteratorV3", [], attrs, 1)
+    return OwnedIterator(components=handles, element_spec=like.element_spec)

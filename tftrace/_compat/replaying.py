@@ -3,14 +3,15 @@
 import functools
 import inspect
 import traceback
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Callable, NamedTuple, Optional
 
 import tensorflow as tf
+from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.autograph.operators import conditional_expressions, control_flow
 from tensorflow.python.data.ops import dataset_autograph
 from tensorflow.python.distribute import cross_device_ops
-from tensorflow.python.eager import imperative_grad
+from tensorflow.python.eager import context, imperative_grad
 from tensorflow.python.ops import cond_v2, gradients_util, tensor_array_ops, while_loop, while_v2
 from tensorflow.python.ops.ragged import ragged_autograph
 from tensorflow.python.trackable import data_structures
@@ -19,6 +20,7 @@ from tftrace._compat import op_calls
 from tftrace._compat.aliases import Attrs, FunctionDef, Nest, Tensor, Variable
 from tftrace._compat.internals import OUTPUT_SHAPES_ATTR, Target, op_def
 from tftrace._compat.patching import Args, Kwargs
+from tftrace._state import places
 
 # The functions that turn Python callables into one op of a graph.
 COND = Target(cond_v2, "cond_v2", ("pred", "true_fn", "false_fn"))
@@ -38,6 +40,10 @@ CONTAINER_CHECKS = (
 JOINS = tuple(
     Target(cross_device_ops.CrossDeviceOps, name, ("self",)) for name in ("reduce", "batch_reduce", "_gather")
 )
+# The functions that give an op the global seed, and a seed of its own.
+GLOBAL_SEED, OP_SEED = Target(context, "global_seed"), Target(context, "internal_operation_seed")
+# The code from which AutoGraph calls a function that it does not convert.
+UNCONVERTED_CALL_CODE: CodeType = autograph_api._call_unconverted.__code__
 # The code that AutoGraph runs for a statement whose condition or range is a tensor. It has one for each sort of
 # range, and those differ between versions.
 _FOR_STATEMENTS = [
@@ -61,6 +67,13 @@ STATIC_SHAPE_CODE: CodeType = tf.Tensor.shape.fget.__code__
 # The function that is on the stack of every op which a tape made for a gradient.
 TAPE_BACKWARD_FUNCTION: str = imperative_grad.imperative_grad.__name__
 
+# The modules that write files natively, unseen by an audit hook, and how the names of their harmless functions begin.
+_FILE_MODULES = ("/python/lib/io/", "/python/summary/writer/", "/python/profiler/profiler_v2")
+_FILE_READS = (
+    *("file_exists", "read", "get_matching", "is_directory", "list_directory", "walk", "stat", "join", "_make_full"),
+    *("_preread", "_prepare_value", "size", "name", "mode", "tell", "seek", "<", "tf_record_iterator"),
+)
+_FILE_CLASS = "FileIO"
 _GRAPH_GRADIENTS_CODE: CodeType = gradients_util._GradientsHelper.__code__
 _XLA_ATTRS = ("_XlaMustCompile", "_XlaCompile", "_XlaScope", "_noinline")
 _IMPLEMENTATION_ATTRS = ("api_implements", "api_preferred_device")
@@ -83,6 +96,19 @@ class OpCall(NamedTuple):
     def named_inputs(self) -> dict[str, Tensor]:
         """For an op that takes no lists of tensors."""
         return dict(zip((arg.name for arg in op_def(self.type).input_arg), self.inputs))
+
+
+def writes_files_natively(file: str) -> bool:
+    return places.is_tensorflow(file) and any(part in file.replace("\\", "/") for part in _FILE_MODULES)
+
+
+def only_reads_files(frame: FrameType) -> bool:
+    """For a frame of such a module. A file of `tf.io.gfile` is harmless for as long as it is not written."""
+    name, file = frame.f_code.co_name, frame.f_locals.get("self")
+    if name.startswith(_FILE_READS):
+        return True
+    is_file = any(base.__name__ == _FILE_CLASS for base in type(file).__mro__)
+    return is_file and (name == "__init__" or not vars(file)["_write_check_passed"])
 
 
 def op_call(args: Args) -> OpCall:

@@ -27,6 +27,11 @@ def host_view(tensor: Tensor) -> np.ndarray:
     return np.asarray(_host_view(tensor))
 
 
+def plain_values(tensor: Tensor) -> np.ndarray:
+    """Empty for a handle or a variant, which have none."""
+    return np.empty(0) if tensor.dtype in (tf.resource, tf.variant) else host_view(tensor)
+
+
 def on_host(tensor: Tensor) -> bool:
     return "CPU" in tensor.backing_device
 
@@ -87,6 +92,24 @@ def read(handle: Handle, dtype: DType) -> Tensor:
 
 def assign(handle: Handle, value: Tensor) -> None:
     internals.execute("AssignVariableOp", [handle, value], ("dtype", value.dtype.as_datatype_enum), 0)
+
+
+def variable_like(handle: Handle, value: Tensor) -> Handle:
+    """A new variable on the same device as this one. It lives as long as its handle."""
+    data = getattr(handle, "_handle_data", None)
+    shape = tf.TensorShape(data.shape_and_type[0].shape if data else None)
+    sizes = None if shape.rank is None else shape.as_list()
+    attrs = ("shared_name", internals.anonymous_name(), "dtype", value.dtype.as_datatype_enum, "shape", sizes)
+    with tf.device(handle.device):
+        (made,) = internals.execute("VarHandleOp", [], attrs, 1)
+    assign(made, value)
+    return made
+
+
+def read_last(handle: Handle, dtype: DType) -> Tensor:
+    """For a variable that is not used again. A plain read would copy one that has had a sparse update."""
+    internals.execute("DisableCopyOnRead", [handle], (), 0)
+    return read(handle, dtype)
 
 
 def variable_dtype(handle: Handle) -> Optional[DType]:

@@ -7,7 +7,7 @@ import itertools
 import re
 from pathlib import Path
 
-from tftrace._compat import functions, internals, op_calls, replaying, training
+from tftrace._compat import functions, internals, op_calls, python_calls, replaying, training
 from tftrace._compat.aliases import EagerContext
 from tftrace._state import frameworks
 
@@ -61,8 +61,9 @@ _WORDS = {
     "python.framework.errors_impl": "_message",
     "python.framework.func_graph": "_weak_variables is_control_flow_graph outer_graph captures external_captures",
     "python.framework.ops": f"_id _functions {internals.OUTPUT_SHAPES_ATTR}",
+    "python.lib.io.file_io": "FileIO _write_check_passed",
     "python.ops.custom_gradient": "inner_recompute_grad",
-    "python.ops.script_ops": "_func eagerly_executed_grad",
+    "python.ops.script_ops": "_func _py_funcs eagerly_executed_grad wrapped_func",
     "python.ops.tensor_array_ops": "_tensor_array",
     "python.trackable.data_structures": " ".join(
         (*frameworks.CONTAINER_PROXIES, frameworks.LIST_PROXY, frameworks.LIST_PROXY_ITEMS)
@@ -75,7 +76,8 @@ _WORDS = {
 def verify() -> None:
     """Raises AttributeError or ImportError where a private name is gone or takes other parameters."""
     for_replay = (replaying.COND, replaying.WHILE, replaying.ARRAY_ITEM, *replaying.ARRAY_WRITES, *replaying.JOINS)
-    for target in (*internals.TARGETS.values(), *for_replay, *replaying.CONTAINER_CHECKS):
+    for_playback = (python_calls.DISPATCH, python_calls.EAGER_NUMPY, replaying.GLOBAL_SEED, replaying.OP_SEED)
+    for target in (*internals.TARGETS.values(), *for_replay, *replaying.CONTAINER_CHECKS, *for_playback):
         _check_parameters(target)
     for owner, name in _METHODS:
         getattr(owner, name)

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Optional, Union
 
@@ -12,9 +11,10 @@ from tftrace._compat import internals
 from tftrace._compat.aliases import DType, Tensor
 from tftrace._graphs.editor import Editor, Ref
 from tftrace._graphs.layout import Entry, Layout, Nesting, Opener, optional_value
+from tftrace._graphs.revival import Afterwards
 from tftrace._graphs.taps import BATCHES, CHANNELS, Tap
 
-_GUESSED_DIMENSION = 64
+_GUESSED_STRING_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -48,22 +48,49 @@ class Draft:
     scalars: list[Ref] = field(default_factory=list)
     # The tensors of each channel.
     items: tuple[list[Ref], ...] = field(default_factory=lambda: tuple([] for _ in CHANNELS))
-    # A guess at the size of those tensors.
-    bytes: int = 0
+    # In a loop's body, and in what that calls: the bytes of each channel's tensors, as float64 scalars to add up.
+    weights: Optional[tuple[list[Ref], ...]] = None
 
     def add(
-        self, what: Union[Tap, Nesting], children: list[Layout], items: list[list[Ref]], rounds_kept: int = 0
+        self,
+        what: Union[Tap, Nesting],
+        children: list[Layout],
+        items: list[list[Ref]],
+        afterwards: Optional[Afterwards] = None,
     ) -> None:
         spans = []
         for channel in CHANNELS:
             spans.append(slice(len(self.items[channel]), len(self.items[channel]) + len(items[channel])))
             self.items[channel].extend(items[channel])
             self.layout.dtypes[channel].extend(ref.dtype for ref in items[channel])
-        self.layout.entries.append(Entry(what, children, spans, rounds_kept))
+            self.weigh(channel, items[channel])
+        self.layout.entries.append(Entry(what, children, spans, afterwards))
 
-    def add_batch(self, read: BatchRead, refs: list[Ref], shapes: Iterable[tf.TensorShape] = ()) -> None:
-        self.bytes += sum(map(guessed_bytes, shapes))
-        self.add(Tap(read, 0, channel=BATCHES), [], [refs if channel == BATCHES else [] for channel in CHANNELS])
+    def add_tap(self, tap: Tap, refs: list[Ref], afterwards: Optional[Afterwards] = None) -> None:
+        self.add(tap, [], [refs if channel == tap.channel else [] for channel in CHANNELS], afterwards)
+
+    def add_batch(self, read: BatchRead, refs: list[Ref]) -> None:
+        self.add_tap(Tap(read, 0, channel=BATCHES), refs)
+
+    def weigh(self, channel: int, refs: list[Ref]) -> None:
+        """A variant is weighed where it is filled or opened."""
+        if self.weights is None:
+            return
+        editor, plain = self.editor, [ref for ref in refs if ref.dtype not in (tf.variant, tf.resource)]
+        known = sum(math.prod(ref.shape) * ref.dtype.size for ref in plain if ref.shape is not None)
+        self.weights[channel].append(editor.constant(float(known), tf.float64))
+        for ref in (ref for ref in plain if ref.shape is None):
+            count = editor.cast(editor.add("Size", [ref], tf.int64, (), T=ref.dtype, out_type=tf.int64), tf.float64)
+            each = editor.constant(float(ref.dtype.size or _GUESSED_STRING_BYTES), tf.float64)
+            self.weights[channel].append(editor.add("Mul", [count, each], tf.float64, (), T=tf.float64))
+
+    def total_weights(self) -> list[Ref]:
+        """One for each channel, or none where this function is not weighed."""
+        totals = []
+        for parts in self.weights or ():
+            parts = parts or [self.editor.constant(0.0, tf.float64)]
+            totals.append(self.editor.add("AddN", parts, tf.float64, (), N=len(parts), T=tf.float64))
+        return totals
 
     def add_vector(self, vector: Ref) -> None:
         self._pack_scalars()
@@ -85,8 +112,3 @@ class Draft:
         if self.layout.fixed or not items:
             return items
         return [self.editor.add("OptionalFromValue", items, tf.variant, (), Toutput_types=[r.dtype for r in items])]
-
-
-def guessed_bytes(shape: tf.TensorShape) -> int:
-    sizes = shape.as_list() if shape.rank is not None else [None] * 2
-    return 4 * math.prod(_GUESSED_DIMENSION if size is None else size for size in sizes)

@@ -57,6 +57,10 @@ class EagerProgram(Flow):
             nodes += [entry] if isinstance(entry, Node) else parse(entry, position)
         super().__init__(nodes)
 
+    def tensors(self) -> list[Tensor]:
+        ops = [op for op in self.nodes if isinstance(op, EagerOp)]
+        return [tensor for op in ops for tensor in (*op.input_values, *op.output_values)]
+
 
 def parse(raw: RawOp, position: int) -> list[EagerOp]:
     """The op, after a read for each variable that it took directly."""

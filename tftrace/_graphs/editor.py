@@ -1,7 +1,7 @@
 """Adds nodes, inputs and outputs to a copy of a FunctionDef."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple, Optional
 
 import tensorflow as tf
@@ -22,10 +22,23 @@ class Ref(NamedTuple):
 class Editor:
     """Holds a private copy of one FunctionDef while it is changed. `nodes` has only the original nodes."""
 
-    def __init__(self, definition: FunctionDef) -> None:
+    def __init__(self, definition: FunctionDef, unused_outputs: Container[int] = ()) -> None:
         self.definition = library.copy_of(definition)
         self.nodes = {node.name: node for node in self.definition.node_def}
         self._constants: dict[tuple[str, DType], Ref] = {}
+        self._returned = library.used_returns(definition, unused_outputs)
+        self._original, self._unused_outputs = definition, unused_outputs
+        self._added: dict[str, NodeDef] = {}
+
+    @functools.cached_property
+    def needed(self) -> set[str]:
+        """The original nodes that survive pruning."""
+        return library.needed_nodes(self._original, self._unused_outputs)
+
+    def unused_outputs_of(self, node: NodeDef) -> frozenset[int]:
+        used = {given for other in self._original.node_def if other.name in self.needed for given in other.input}
+        used.update(self._returned)
+        return frozenset(index for index, name in enumerate(library.output_names(node)) if name not in used)
 
     @property
     def name(self) -> str:
@@ -35,7 +48,7 @@ class Editor:
     def _gate(self) -> str:
         """New nodes wait for the original ones. In what order AddN adds depends on which ops have finished."""
         definition = self.definition
-        last = {*map(library.producer_name, definition.ret.values()), *definition.control_ret.values()}
+        last = {*map(library.producer_name, self._returned), *definition.control_ret.values()}
         waits = [f"^{name}" for name in self.nodes if name in last]
         return definition.node_def.add(name="tftrace/gate", op="NoOp", input=waits).name
 
@@ -58,6 +71,8 @@ class Editor:
     ) -> Ref:
         """The first output of a new node."""
         node = self.definition.node_def.add(name=f"tftrace/{op}_{len(self.definition.node_def)}", op=op)
+        self._added[node.name] = node
+        self._place_beside(node, inputs)
         if after is None:
             after = [self._gate] if any(library.producer_name(ref.name) in self.nodes for ref in inputs) else []
         node.input.extend([*(ref.name for ref in inputs), *(f"^{name}" for name in after)])
@@ -67,6 +82,12 @@ class Editor:
             elif attr.HasField("default_value"):
                 node.attr[attr.name].CopyFrom(attr.default_value)
         return Ref(library.output_names(node)[0], dtype, shape)
+
+    def _place_beside(self, node: NodeDef, inputs: list[Ref]) -> None:
+        """A node without a device runs on the first one, and its input would be sent there on every step."""
+        names = (library.producer_name(ref.name) for ref in inputs)
+        producers = (self.nodes.get(name) or self._added.get(name) for name in names)
+        node.device = next((producer.device for producer in producers if producer and producer.device), "")
 
     def constant(self, value: object, dtype: DType) -> Ref:
         key = (repr(value), dtype)

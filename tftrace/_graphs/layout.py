@@ -68,7 +68,8 @@ class Entry:
     children: list[Layout]
     # For each channel, the entry's items among the function's.
     spans: list[slice]
-    rounds_kept: int = 0
+    # For a tap whose tensors are computed only when they are read: makes them from its items.
+    afterwards: Optional[Callable[[list[Tensor]], Optional[list[Tensor]]]] = None
 
 
 def firings(layout: Layout, numbers: list[float], outputs: list[Tensor]) -> list[Firing]:
@@ -94,7 +95,8 @@ def _read(layout: Layout, numbers: list[float], at: int, outputs: list[Opener], 
         what = entry.what
         if isinstance(what, Tap):
             end = at + len(what.numbers)
-            found.append((what, numbers[at:end], _part(items[what.channel], entry.spans[what.channel])))
+            opener = _part(items[what.channel], entry.spans[what.channel])
+            found.append((what, numbers[at:end], _finished(opener, entry.afterwards) if entry.afterwards else opener))
             at = end
             continue
         own = [_part(items[channel], entry.spans[channel]) for channel in CHANNELS]
@@ -139,11 +141,10 @@ def _read_loop(entry: Entry, numbers: list[float], at: int, own: list[Opener], f
     body, starts = entry.children[0], []
     while numbers[at]:
         starts.append(at + 1)
-        at = _read(body, numbers, at + 1, [nothing, nothing], [])
+        at = _read(body, numbers, at + 1, [nothing] * len(CHANNELS), [])
     for index, start in enumerate(starts):
-        kept = index < entry.rounds_kept or index == len(starts) - 1
-        place = min(index, entry.rounds_kept)
-        _read(body, numbers, start, [_round(opener, place) if kept else nothing for opener in own], found)
+        is_last = index == len(starts) - 1
+        _read(body, numbers, start, [_round(opener, None if is_last else index) for opener in own], found)
     return at + 1
 
 
@@ -157,6 +158,14 @@ def _part(opener: Opener, span: slice) -> Opener:
         return None if items is None else items[span]
 
     return part
+
+
+def _finished(opener: Opener, finish: Callable[[list[Tensor]], Optional[list[Tensor]]]) -> Opener:
+    def finished() -> Optional[list[Tensor]]:
+        items = opener()
+        return None if items is None else finish(items)
+
+    return finished
 
 
 def _unwrap(opener: Opener, dtypes: list[DType]) -> Opener:
@@ -173,12 +182,17 @@ def _unwrap(opener: Opener, dtypes: list[DType]) -> Opener:
     return unwrap
 
 
-def _round(opener: Opener, index: int) -> Opener:
+def _round(opener: Opener, index: Optional[int]) -> Opener:
+    """The last place holds the last round, whose index is given as None."""
+
     def item() -> Optional[list[Tensor]]:
         rounds = opener()
         if not rounds:
             return None
-        inputs = [rounds[0], tf.constant(index), tf.constant(-1)]
+        last = int(internals.execute("TensorListLength", rounds[:1], (), 1)[0]) - 1
+        if index is not None and index >= last:
+            return None
+        inputs = [rounds[0], tf.constant(last if index is None else index), tf.constant(-1)]
         return internals.execute("TensorListGetItem", inputs, ("element_dtype", tf.variant.as_datatype_enum), 1)
 
     return item

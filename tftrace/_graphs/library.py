@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Optional
 
 from tftrace._compat import functions, internals
@@ -88,11 +88,21 @@ def producer_name(reference: str) -> str:
     return reference.lstrip("^").split(":")[0]
 
 
-def needed_nodes(definition: FunctionDef) -> set[str]:
+def used_returns(definition: FunctionDef, unused: Container[int] = ()) -> list[str]:
+    """The tensors that a function returns, apart from the outputs with these indices."""
+    return [
+        definition.ret[arg.name] for index, arg in enumerate(definition.signature.output_arg) if index not in unused
+    ]
+
+
+def needed_nodes(definition: FunctionDef, unused_outputs: Container[int] = ()) -> set[str]:
     """The nodes that survive pruning: the stateful ones, and all that they and the outputs depend on."""
     nodes = {node.name: node for node in definition.node_def}
     stateful = [name for name, node in nodes.items() if functions.is_stateful(node.op)]
-    needed, pending = set(), [*map(producer_name, definition.ret.values()), *definition.control_ret.values(), *stateful]
+    needed, pending = (
+        set(),
+        [*map(producer_name, used_returns(definition, unused_outputs)), *definition.control_ret.values(), *stateful],
+    )
     while pending:
         name = pending.pop()
         if name in nodes and name not in needed:

@@ -15,8 +15,10 @@ from tftrace._graphs import library
 from tftrace._graphs.editor import Editor, Ref
 from tftrace._log.events import Shape
 
-# Batches travel apart from other tensors, so that holding a few of them does not hold gradients too.
-BATCHES, DETAILS = CHANNELS = (0, 1)
+# Each sort of tensor travels apart from the others, so that holding or reading one does not touch the rest.
+BATCHES, SAMPLES, GRADIENTS, WATCHED = CHANNELS = (0, 1, 2, 3)
+# Stands for a number that could not be taken out safely. No sum or norm of float32 values is this small.
+WITHHELD = -1.25e-300
 _BLOCK = 4096
 
 
@@ -74,7 +76,7 @@ class Tap:
     position: int
     numbers: list[Number] = field(default_factory=list)
     tensors: list[Tappable] = field(default_factory=list)
-    channel: int = DETAILS
+    channel: int = SAMPLES
 
 
 _taps: "weakref.WeakKeyDictionary[FuncGraph, list[Tap]]" = weakref.WeakKeyDictionary()
@@ -84,14 +86,23 @@ def taps_of(graph: Optional[FuncGraph]) -> list[Tap]:
     return _taps.get(graph, []) if graph is not None else []
 
 
-def place_tap(graph: FuncGraph, receiver: object, numbers: Sequence[Number], kept: Sequence[Tappable]) -> None:
+def place_tap(
+    graph: FuncGraph, receiver: object, numbers: Sequence[Number], kept: Sequence[Tappable], channel: int
+) -> None:
     """Notes a tap. The graph is not changed: only its twin will compute it."""
     named = [number._replace(operands=tuple(map(_named, number.operands))) for number in numbers]
-    _taps.setdefault(graph, []).append(Tap(receiver, functions.last_position(graph), named, list(map(_named, kept))))
+    _taps.setdefault(graph, []).append(
+        Tap(receiver, functions.last_position(graph), named, list(map(_named, kept)), channel)
+    )
 
 
 def _named(item: Tappable) -> Tappable:
     return item._replace(tensor=item.tensor.name) if isinstance(item, (Corner, Reading)) else item.name
+
+
+def tensor_names(items: Sequence[Tappable]) -> list[str]:
+    """For the items of a placed tap."""
+    return [item.tensor if isinstance(item, (Corner, Reading)) else item for item in items]
 
 
 def current_value(variable: Variable) -> Optional[Tappable]:

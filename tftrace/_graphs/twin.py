@@ -1,17 +1,21 @@
 """Builds a twin: a copy of a traced function that also returns what its taps ask for."""
 
+import itertools
 from typing import NamedTuple, Optional, Union
 
 import tensorflow as tf
 
 from tftrace._compat import functions
 from tftrace._compat.aliases import FuncGraph, FunctionDef, NodeDef
-from tftrace._graphs import library, lookups, loops, taps
-from tftrace._graphs.draft import END_OF_DATA, BatchRead, Draft, guessed_bytes
+from tftrace._graphs import library, loops, taps
+from tftrace._graphs.draft import END_OF_DATA, BatchRead, Draft
 from tftrace._graphs.editor import Editor, Ref
 from tftrace._graphs.layout import Layout, Nesting
 from tftrace._graphs.library import Library
-from tftrace._graphs.taps import BATCHES, CHANNELS, Tap
+from tftrace._graphs.revival import Afterwards, LeftOut
+from tftrace._graphs.taps import BATCHES, CHANNELS, WATCHED, Tap
+
+_MAY_RAISE = "the graph leaves out the ops that make some of them, and running those could raise"
 
 
 class Twin(NamedTuple):
@@ -22,85 +26,138 @@ class Twin(NamedTuple):
     layout: Layout
     extra_outputs: int
     definitions: list[FunctionDef]
-    # Taps whose tensors cannot leave: inside XLA's control flow, a shape must be known in advance.
-    withheld: list[Tap]
+    # Why some taps give no values.
+    withheld: list[str]
+
+
+class _Context(NamedTuple):
+    """What the callers of a function decide about its copy."""
+
+    compiled: bool = False
+    # Inside XLA's control flow, a shape must be known in advance.
+    needs_shapes: bool = False
+    in_loop: bool = False
+    unused_outputs: frozenset[int] = frozenset()
 
 
 class TwinBuilder:
     """Builds one twin. It copies each function that holds a tap or reads an iterator, and each that leads to one."""
 
-    def __init__(self, source: Library) -> None:
+    def __init__(self, source: Library, loop_bytes: int) -> None:
+        """A loop keeps the tensors of its first rounds, up to `loop_bytes`, and those of its last."""
         self._source = source
+        self._channel_bytes = loop_bytes // len(CHANNELS)
         self._definitions: list[FunctionDef] = []
-        self._withheld: list[Tap] = []
-        # The copy and the extra outputs of each called function, by the arguments of `_function`.
-        self._calls: dict[tuple[str, bool, bool], Optional[tuple[Draft, list[Ref]]]] = {}
+        self._withheld: list[str] = []
+        # The copy and the extra outputs of each called function.
+        self._calls: dict[tuple[str, _Context], Optional[tuple[Draft, list[Ref]]]] = {}
 
     def build(self) -> Optional[Twin]:
         """None if there is nothing to take out."""
-        built = self._function(self._source.root, compiled=False, needs_shapes=False)
+        built = self._function(self._source.root, _Context())
         if built is None:
             return None
         draft, outputs = built
         return Twin(draft.editor.name, draft.layout, len(outputs), self._definitions, self._withheld)
 
-    def _function(self, name: str, compiled: bool, needs_shapes: bool) -> Optional[tuple[Draft, list[Ref]]]:
-        key = (name, compiled, needs_shapes)
-        if key not in self._calls:
-            draft = self._draft(name, compiled, needs_shapes)
-            self._calls[key] = None
+    def _function(self, name: str, context: _Context) -> Optional[tuple[Draft, list[Ref]]]:
+        if (name, context) not in self._calls:
+            draft = self._draft(name, context)
+            self._calls[name, context] = None
             if draft.layout.entries:
-                outputs = [draft.numbers(), *(ref for channel in CHANNELS for ref in draft.channel(channel))]
+                tensors = [ref for channel in CHANNELS for ref in draft.channel(channel)]
+                outputs = [draft.numbers(), *tensors, *draft.total_weights()]
                 self._finish(draft, outputs)
-                self._calls[key] = draft, outputs
-        return self._calls[key]
+                self._calls[name, context] = draft, outputs
+        return self._calls[name, context]
 
     def _finish(self, draft: Draft, outputs: list[Ref]) -> None:
         draft.editor.add_outputs(outputs)
         self._definitions.append(draft.editor.definition)
 
-    def _draft(self, name: str, compiled: bool, needs_shapes: bool, element: Optional[slice] = None) -> Draft:
+    def _draft(self, name: str, context: _Context, element: Optional[slice] = None) -> Draft:
         definition, graph = self._source.definition(name), self._source.graph(name)
-        compiled = compiled or library.is_compiled(definition)
-        draft = Draft(Editor(definition), Layout(compiled))
+        if library.is_compiled(definition):
+            # XLA computes every output of its function.
+            context = context._replace(compiled=True, unused_outputs=frozenset())
+        weights: Optional[tuple[list[Ref], ...]] = None
+        if context.in_loop and not context.compiled:
+            weights = tuple([] for _ in CHANNELS)
+        draft = Draft(Editor(definition, context.unused_outputs), Layout(context.compiled), weights=weights)
         if element is not None:
-            given = definition.signature.input_arg[element]
-            refs = [Ref(arg.name, tf.as_dtype(arg.type)) for arg in given]
-            shapes = [tensor.shape for tensor in graph.inputs[element]] if graph else []
-            draft.add_batch(BatchRead(tuple(ref.dtype for ref in refs), False), refs, shapes)
+            refs = [Ref(arg.name, tf.as_dtype(arg.type)) for arg in definition.signature.input_arg[element]]
+            draft.add_batch(BatchRead(tuple(ref.dtype for ref in refs), False), refs)
         work: list[tuple[float, Union[Tap, NodeDef]]] = [(tap.position + 0.5, tap) for tap in taps.taps_of(graph)]
-        if work and not compiled:
-            lookups.make_unneeded_lookups_safe(draft.editor)
         nodes = draft.editor.nodes
         for index, node in enumerate(nodes.values()):
-            if node.op in library.ITERATOR_READS or library.callee_refs(node) or library.loop_stages(nodes, node):
+            is_read = node.op in library.ITERATOR_READS or (node.op == "OptionalGetValue" and weights is not None)
+            if is_read or library.callee_refs(node) or library.loop_stages(nodes, node):
                 op = self._source.op(name, node.name)
                 work.append((functions.op_position(op) if op is not None else index, node))
+        left_out = LeftOut(draft.editor, graph) if work else None
         for _, item in sorted(work, key=lambda pair: pair[0]):
+            assert left_out is not None
             if isinstance(item, Tap):
-                self._tap(draft, graph, item, needs_shapes)
-            elif item.op in library.ITERATOR_READS:
-                self._iterator(draft, item)
-            elif item.op in library.CALLS:
-                self._call(draft, item, needs_shapes)
-            elif item.op in library.BRANCHES:
-                self._branch(draft, item)
-            elif item.op in library.LOOPS:
-                self._loop(draft, item)
-            else:
-                self._dataset_loop(draft, library.loop_stages(nodes, item))
+                self._tap(draft, graph, item, context, left_out)
+            elif item not in left_out or self._may_revive(name, item, left_out):
+                self._node(draft, item, context)
         return draft
 
-    def _tap(self, draft: Draft, graph: FuncGraph, tap: Tap, needs_shapes: bool) -> None:
-        editor, fixed = draft.editor, draft.layout.fixed
-        draft.scalars += [taps.build_number(editor, graph, number, tap.position, fixed) for number in tap.numbers]
-        refs = [taps.build_tensor(editor, graph, item, tap.position) for item in tap.tensors]
-        if needs_shapes and any(ref.shape is None for ref in refs):
-            self._withheld.append(tap)
-            refs = []
-        shapes = [graph.get_tensor_by_name(item).shape for item in tap.tensors if isinstance(item, str)]
-        draft.bytes += sum(map(guessed_bytes, shapes))
-        draft.add(tap, [], [refs if channel == tap.channel else [] for channel in CHANNELS])
+    def _node(self, draft: Draft, node: NodeDef, context: _Context) -> None:
+        inner = _Context(context.compiled, context.compiled, context.in_loop)
+        if node.op in library.ITERATOR_READS:
+            self._iterator(draft, node)
+        elif node.op == "OptionalGetValue":
+            # Keras reads its batches as optionals, which can be weighed only here.
+            dtypes = map(tf.as_dtype, node.attr["output_types"].list.type)
+            draft.weigh(BATCHES, list(map(Ref, library.output_names(node), dtypes)))
+        elif node.op in library.CALLS:
+            self._call(draft, node, context._replace(unused_outputs=draft.editor.unused_outputs_of(node)))
+        elif node.op in library.BRANCHES:
+            self._branch(draft, node, inner)
+        elif node.op in library.LOOPS:
+            self._loop(draft, node, inner._replace(in_loop=True))
+        else:
+            self._dataset_loop(draft, library.loop_stages(draft.editor.nodes, node))
+
+    def _may_revive(self, function: str, node: NodeDef, left_out: LeftOut) -> bool:
+        """For a call, branch or loop whose results are not used. The taps in it would make it run."""
+        op = self._source.op(function, node.name)
+        graphs = [self._source.graph(ref.name) for ref in library.callee_refs(node)]
+        if op is None or not graphs:
+            return False
+        # The copy of a called function leaves out its own unused ops.
+        inside = [] if node.op in library.CALLS else [op for graph in graphs if graph for op in graph.get_operations()]
+        is_safe = not any(left_out.may_raise(inner) for inner in inside if inner.inputs)
+        if is_safe and left_out.make_safe([tensor.name for tensor in op.inputs], feeds_gradient=False):
+            return True
+        if any(map(taps.taps_of, graphs)):
+            self._withheld.append(_MAY_RAISE)
+        return False
+
+    def _tap(self, draft: Draft, graph: FuncGraph, tap: Tap, context: _Context, left_out: LeftOut) -> None:
+        editor, feeds_gradient = draft.editor, tap.channel != WATCHED
+        for number in tap.numbers:
+            if left_out.make_safe(taps.tensor_names(number.operands), feeds_gradient):
+                draft.scalars.append(taps.build_number(editor, graph, number, tap.position, context.compiled))
+            else:
+                draft.scalars.append(editor.constant(taps.WITHHELD, tf.float64))
+                self._withheld.append(_MAY_RAISE)
+        names, refs, afterwards = taps.tensor_names(tap.tensors), [], None
+        if left_out.make_safe(names, feeds_gradient):
+            refs = [taps.build_tensor(editor, graph, item, tap.position) for item in tap.tensors]
+        elif tap.channel == WATCHED:
+            afterwards = Afterwards(editor, graph, left_out.revived_by(names), names)
+            refs = afterwards.inputs
+        else:
+            self._withheld.append(_MAY_RAISE)
+        if context.needs_shapes and any(ref.shape is None for ref in refs):
+            self._withheld.append("a tensor in XLA control flow needs a static shape")
+            refs, afterwards = [], None
+        elif context.compiled and any(ref.dtype in (tf.string, tf.variant, tf.resource) for ref in refs):
+            self._withheld.append("XLA can return only numbers")
+            refs, afterwards = [], None
+        draft.add_tap(tap, refs, afterwards)
 
     def _iterator(self, draft: Draft, node: NodeDef) -> None:
         if draft.layout.fixed:
@@ -108,29 +165,29 @@ class TwinBuilder:
         dtypes = tuple(map(tf.as_dtype, node.attr["output_types"].list.type))
         optional = node.op.endswith("Optional")
         refs = [Ref(*pair) for pair in zip(library.output_names(node), [tf.variant] if optional else dtypes)]
-        draft.add_batch(BatchRead(dtypes, optional), refs, map(tf.TensorShape, node.attr["output_shapes"].list.shape))
+        draft.add_batch(BatchRead(dtypes, optional), refs)
 
-    def _call(self, draft: Draft, node: NodeDef, needs_shapes: bool) -> None:
+    def _call(self, draft: Draft, node: NodeDef, context: _Context) -> None:
         (callee,) = library.callee_refs(node)
-        built = self._function(callee.name, draft.layout.fixed, needs_shapes)
+        built = self._function(callee.name, context)
         if built:
             child, outputs = built
             callee.name = child.editor.name
-            self._adopt(
-                draft, Nesting.CALL, [child], draft.editor.extend_node(node, outputs), child.layout.width(BATCHES)
-            )
+            widths = list(map(child.layout.width, CHANNELS))
+            self._adopt(draft, Nesting.CALL, [child], draft.editor.extend_node(node, outputs), widths)
 
     @staticmethod
-    def _adopt(
-        draft: Draft, what: Nesting, children: list[Draft], outputs: list[Ref], batches: int, kept: int = 0
-    ) -> None:
+    def _adopt(draft: Draft, what: Nesting, children: list[Draft], outputs: list[Ref], widths: list[int]) -> None:
+        """The outputs are the numbers, so many tensors for each channel, and any weights."""
         draft.add_vector(outputs[0])
-        draft.bytes += max(child.bytes for child in children) * max(1, kept)
-        draft.add(what, [child.layout for child in children], [outputs[1 : 1 + batches], outputs[1 + batches :]], kept)
+        rest = iter(outputs[1:])
+        draft.add(what, [child.layout for child in children], [list(itertools.islice(rest, width)) for width in widths])
+        for parts, weight in zip(draft.weights or (), rest):
+            parts.append(weight)
 
-    def _branch(self, draft: Draft, node: NodeDef) -> None:
+    def _branch(self, draft: Draft, node: NodeDef, context: _Context) -> None:
         fixed, callees = draft.layout.fixed, library.callee_refs(node)
-        children = [self._draft(callee.name, fixed, fixed) for callee in callees]
+        children = [self._draft(callee.name, context) for callee in callees]
         if not any(child.layout.entries for child in children):
             return
         vectors = [child.numbers() for child in children]
@@ -141,10 +198,11 @@ class TwinBuilder:
             if fixed:
                 own = [vector if at == index else editor.zeros_like(vector) for at, vector in enumerate(vectors)]
             vector = editor.concat([editor.constant([float(index)], tf.float64), *own])
-            outputs = [vector if fixed else vector._replace(shape=None), *channels[0], *channels[1]]
+            outputs = [vector if fixed else vector._replace(shape=None), *itertools.chain(*channels)]
+            outputs += child.total_weights()
             self._finish(child, outputs)
             callee.name = editor.name
-        self._adopt(draft, Nesting.BRANCH, children, draft.editor.extend_node(node, outputs), len(channels[BATCHES]))
+        self._adopt(draft, Nesting.BRANCH, children, draft.editor.extend_node(node, outputs), list(map(len, channels)))
 
     @staticmethod
     def _branch_channel(branch: Draft, branches: list[Draft], channel: int) -> list[Ref]:
@@ -156,28 +214,32 @@ class TwinBuilder:
             return branch.channel(channel) or [branch.editor.add("OptionalNone", [], tf.variant, ())]
         return []
 
-    def _loop(self, draft: Draft, node: NodeDef) -> None:
+    def _loop(self, draft: Draft, node: NodeDef, context: _Context) -> None:
         condition, body_ref = library.callee_refs(node)
-        fixed = draft.layout.fixed
-        body = self._draft(body_ref.name, fixed, fixed)
+        body = self._draft(body_ref.name, context)
         if not body.layout.entries:
             return
-        carry = loops.carry_last_round if fixed else loops.carry_every_round
-        initial, updated = carry(draft.editor, body)
+        if context.compiled:
+            initial, updated = loops.carry_last_round(draft.editor, body)
+        else:
+            initial, updated = loops.carry_every_round(draft.editor, body, self._channel_bytes)
         self._finish(body, updated)
         test = Editor(self._source.definition(condition.name))
         test.add_inputs(initial)
         self._definitions.append(test.definition)
         condition.name, body_ref.name = test.name, body.editor.name
-        outputs = loops.carried_out(draft.editor, draft.editor.extend_node(node, initial, initial), fixed)
-        self._adopt(draft, Nesting.LOOP, [body], outputs, body.layout.width(BATCHES), loops.rounds_kept(body))
+        self._adopt_loop(draft, body, draft.editor.extend_node(node, initial, initial))
+
+    def _adopt_loop(self, draft: Draft, body: Draft, final: list[Ref]) -> None:
+        numbers, tensors, weights = loops.carried_out(draft.editor, body, final)
+        self._adopt(draft, Nesting.LOOP, [body], [numbers, *tensors, *weights], list(map(body.layout.width, CHANNELS)))
 
     def _dataset_loop(self, draft: Draft, stages: list[NodeDef]) -> None:
         names = [library.stage_ref(node).name for node in stages]
-        body = self._draft(names[0], False, False, library.element_span(stages[0], self._source.definition(names[0])))
+        element = library.element_span(stages[0], self._source.definition(names[0]))
+        body = self._draft(names[0], _Context(in_loop=True), element)
         editors = [body.editor, *(Editor(self._source.definition(name)) for name in names[1:])]
-        final = loops.thread_through_dataset(draft.editor, stages, editors, body)
+        final = loops.thread_through_dataset(draft.editor, stages, editors, body, self._channel_bytes)
         self._definitions += [editor.definition for editor in editors]
-        outputs = loops.carried_out(draft.editor, final, False)
-        self._adopt(draft, Nesting.LOOP, [body], outputs, body.layout.width(BATCHES), loops.rounds_kept(body))
+        self._adopt_loop(draft, body, final)
         draft.add_batch(END_OF_DATA, [])

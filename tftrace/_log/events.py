@@ -223,7 +223,7 @@ class Gradient(Event):
     @property
     def norms(self) -> dict[str, Optional[float]]:
         """L2 norm by source name; None for a missing gradient. Empty where no value came out."""
-        if self.target is None:
+        if self.target is None and not self.packed_norms:
             return {}
         values = iter(np.frombuffer(self.packed_norms, "<f8").tolist())
         return {source.name: None if source.missing else next(values, None) for source in self.site.sources}

@@ -18,13 +18,14 @@ _WRITE_EVERY_SECONDS = 0.2
 _CHUNK_BYTES = 2**16
 # Past these, per-step events are dropped; past twice as many events, all are.
 MAX_QUEUED_EVENTS = 50_000
-_MAX_QUEUED_BYTES = 128 * 2**20
 
 
 class Stream:
     """An append-only log file. It never overwrites: `path` says which name it got."""
 
-    def __init__(self, path: Path, *, omit: Iterable[str], disk_bytes: float, on_loss: Callable[[str], None]) -> None:
+    def __init__(
+        self, path: Path, *, omit: Iterable[str], disk_bytes: float, queue_bytes: int, on_loss: Callable[[str], None]
+    ) -> None:
         self._writer = Writer(check_omit(omit), disk_bytes)
         self._on_loss = on_loss
         self.path, self._file = files.create_at_free_name(Path(path).absolute())
@@ -37,7 +38,7 @@ class Stream:
         self._identity = os.fstat(self._file.fileno())
         self._pid = os.getpid()
         self._queue: deque[Event] = deque()
-        self._queued_bytes = 0
+        self._queued_bytes, self._most_queued_bytes = 0, queue_bytes
         self._overflow: Counter[type] = Counter()
         self._overflow_counted: Counter[type] = Counter()
         self._lost = False
@@ -50,12 +51,11 @@ class Stream:
         atexit.register(self.close)
 
     def put(self, event: Event) -> None:
-        """Queues an event without waiting; after `close`, appends it at once."""
+        """Queues an event. It waits for the disk only after `close`, or when the queued arrays pass their share."""
         if self._lost or os.getpid() != self._pid:
             return
         waiting = len(self._queue)
-        crowded = waiting >= MAX_QUEUED_EVENTS or self._queued_bytes > _MAX_QUEUED_BYTES
-        if crowded and (is_per_step(event) or waiting >= 2 * MAX_QUEUED_EVENTS):
+        if waiting >= MAX_QUEUED_EVENTS and (is_per_step(event) or waiting >= 2 * MAX_QUEUED_EVENTS):
             self._overflow[type(event)] += 1
             return
         if type(event) is Value and event.array is not None:
@@ -63,6 +63,8 @@ class Stream:
         self._queue.append(event)
         if self._closed:
             self._append_after_close()
+        elif self._queued_bytes > self._most_queued_bytes:
+            self._write_queued()
 
     def close(self) -> None:
         """Writes what is queued, marks the file as finished and stops the thread."""
@@ -80,11 +82,14 @@ class Stream:
 
     def _run(self) -> None:
         while not self._lost and not self._stop.wait(_WRITE_EVERY_SECONDS):
-            try:
-                with self._lock:
-                    self._drain(self._file)
-            except OSError as error:
-                self._lose(error)
+            self._write_queued()
+
+    def _write_queued(self) -> None:
+        try:
+            with self._lock:
+                self._drain(self._file)
+        except OSError as error:
+            self._lose(error)
 
     def _append_after_close(self) -> None:
         try:

@@ -38,6 +38,10 @@ class CompilerCheck:
         self._replayer, self._reporter = replayer, reporter
         self._runs = CompiledRuns(replayer)
 
+    def release(self) -> None:
+        """Frees the compiled copies, and the draws that they hold."""
+        self._runs = CompiledRuns(self._replayer)
+
     def check(self, call: PreparedCall, graph: Outcome) -> Checked:
         try:
             return self._check(call, graph)

@@ -78,8 +78,12 @@ class Examination:
 
     def begin(self) -> None:
         """The first call, and every suspect. One cause that is found does not end the search for another."""
+        call, eager = self._replayer.first_eager_run(self._first)
+        self._examine_first(call, eager)
+        self._replayer.release(call)
+
+    def _examine_first(self, call: PreparedCall, eager: Outcome) -> None:
         replayer, reporter = self._replayer, self._reporter
-        call, eager = replayer.first_eager_run(self._first)
         if self._was_stopped(call, eager):
             return
         graph = self._interpreted(call)
@@ -122,11 +126,17 @@ class Examination:
             if witness.reason is Reason.SAMPLE and has_had_enough:
                 continue
             call = self._replayer.prepare(witness)
-            eager = None if self._needs_a_graph else self._replayer.eager(call)
-            if eager is not None and self._was_stopped(call, eager):
-                return
-            if not self._compare(call, eager, self._interpreted(call)):
-                return
+            agrees = self._examine_later(call)
+            self._replayer.release(call)
+            if not agrees:
+                break
+        self._compilers.release()
+
+    def _examine_later(self, call: PreparedCall) -> bool:
+        eager = None if self._needs_a_graph else self._replayer.eager(call)
+        if eager is not None and self._was_stopped(call, eager):
+            return False
+        return self._compare(call, eager, self._interpreted(call))
 
     def _was_stopped(self, call: PreparedCall, eager: Outcome) -> bool:
         """What a stopped run was about to do may itself be the divergence."""

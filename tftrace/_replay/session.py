@@ -24,6 +24,7 @@ from tftrace._witness.traces import TraceFacts
 T = TypeVar("T")
 # Traces of one function differ only in their arguments, so a few stand for all.
 _TRACES_PER_FUNCTION = 8
+_LATER = "later calls of "
 
 
 class Sink(Protocol):
@@ -48,7 +49,7 @@ def require_eager_code() -> None:
 
 def replay(recorded: Recorded, events: list[Event], seconds: float, sink: Sink) -> None:
     """Replays the traces that `events` hold, which may be a part of the recording."""
-    _Session(recorded, events, Sandbox(seconds), sink).run()
+    _Session(recorded, events, Sandbox(seconds, recorded.memory_bytes), sink).run()
 
 
 class _Session:
@@ -84,6 +85,12 @@ class _Session:
             reason = f"the replay stopped because {stop.reason}"
             location = places.locate(stop.spot) if stop.spot else None
             self._emit(NotReplayed(job.subject, reason, Obstacle.STOPPED, job.trace, location))
+        finally:
+            self._sandbox.todays_values.clear()
+            if self._sandbox.room.was_short:
+                self._sandbox.room.was_short = False
+                reason = "its results do not all fit memory_mb, so of the largest only some values were compared"
+                self._emit(NotReplayed(job.subject.removeprefix(_LATER), reason, Obstacle.SAMPLED, job.trace))
 
     def _give_up(self, jobs: list[_Job], reason: str) -> None:
         for job in jobs:
@@ -124,7 +131,7 @@ class _Session:
             work = functools.partial(wrong_gradient.in_eager_code, self._sandbox, reporter, recorded)
             jobs.append(_Job("eager gradients", work))
         for trace, examination in examinations.items():
-            jobs.append(_Job(f"later calls of {trace.event.function}", examination.go_on))
+            jobs.append(_Job(f"{_LATER}{trace.event.function}", examination.go_on))
         for trace in recorded.traces:
             if trace.event.is_keras_stage and trace.witnesses and trace.event.id in wanted:
                 jobs.append(_Job("Keras's input pipeline", functools.partial(self._check_keras_stage, trace)))

@@ -26,7 +26,8 @@ def _prints(end: Reached, callee: Path) -> bool:
     if end.rest is None:
         if type(value) is MethodType:
             return is_a(value.__self__, _LOGGERS) and _is_from_logging(value.__func__, _LOG_METHODS)
-        return value is builtins.print or value is warnings.warn or _is_from_logging(value, _LOG_METHODS)
+        warns = value is warnings.warn or value is getattr(warnings.warn, "__wrapped__", warnings.warn)
+        return value is builtins.print or warns or _is_from_logging(value, _LOG_METHODS)
     if callee.hops[-1][1] not in _LOG_METHODS:
         return False
     if end.rest[0] is Hop.RESULT:

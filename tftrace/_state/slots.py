@@ -14,7 +14,7 @@ import wrapt
 from tftrace._state import frameworks
 
 MISSING: object = type("Missing", (), {"__repr__": lambda self: "(not set)"})()
-_SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, enum.Enum, range)
+SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, enum.Enum, range)
 CONTAINERS = (list, dict, set, deque, bytearray)
 
 
@@ -24,7 +24,7 @@ def is_a(value: object, classes: Union[type, tuple[type, ...]]) -> bool:
 
 
 def is_scalar(value: object) -> bool:
-    return issubclass(type(value), _SCALARS)
+    return issubclass(type(value), SCALARS)
 
 
 def is_plain_key(key: object) -> bool:

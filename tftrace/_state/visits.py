@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from types import FrameType
+from typing import Callable
 
 from tftrace._state.scopes import Scopes
 
@@ -11,8 +12,9 @@ _KEYS = (str, int, bool)
 class Visits:
     """Lives for one run. A library can enter hundreds of small functions for each op, nearly all of them repeats."""
 
-    def __init__(self, scopes: Scopes) -> None:
-        self._scopes = scopes
+    def __init__(self, scopes: Scopes, is_notable: Callable[[type], bool]) -> None:
+        """An argument of a notable type makes a frame worth a look even if the run has made it."""
+        self._scopes, self._is_notable = scopes, is_notable
         # Each holds its objects, so that their ids are not given to others.
         self._seen: dict[Hashable, list[object]] = {}
 
@@ -32,5 +34,5 @@ class Visits:
                 held.append(value)
                 marks.append((id(value),))
             else:
-                marks.append(None)
+                marks.append((id(kind),) if self._is_notable(kind) else None)
         return self._seen.setdefault(tuple(marks), held) is not held

@@ -1,8 +1,10 @@
 """Calls that were saved completely enough to run again."""
 
 import enum
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple, Optional, Union
 
 import numpy as np
@@ -10,6 +12,7 @@ import tensorflow as tf
 
 from tftrace._compat import tensors
 from tftrace._compat.aliases import Arguments, Handle, Nest, Tensor, Variable
+from tftrace._compat.python_calls import Body
 from tftrace._graphs.eager_program import EagerProgram
 from tftrace._log.events import Failure
 from tftrace._state.guards import Route
@@ -20,6 +23,7 @@ from tftrace._state.slots import is_a
 Batch = tuple[Tensor, ...]
 # A place in Python state, and a value that it held.
 Held = tuple[Route, Saved]
+_DEEPEST = 8
 
 
 class Reason(enum.Enum):
@@ -39,6 +43,23 @@ class VariableValue(NamedTuple):
 
     handle: Handle
     value: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class PythonCall:
+    """One run of the body of a `py_function` or a `numpy_function`."""
+
+    token: str
+    body: Body
+    inputs: tuple[np.ndarray, ...]
+    # One array or tensor, a list of them, or None.
+    returned: Nest
+    # The name of the error that it raised.
+    error: Optional[str] = None
+
+    @property
+    def bytes(self) -> int:
+        return size_of([*self.inputs, *tf.nest.flatten(self.returned)])
 
 
 class CallResult(NamedTuple):
@@ -64,6 +85,7 @@ class Witness:
     state: tuple[Held, ...] = ()
     # None where no tap saw what the call read from its iterators.
     batches: Optional[tuple[Batch, ...]] = None
+    python_calls: tuple[PythonCall, ...] = ()
     # The eager ops that led to the call, when a tape outside it was recording.
     ops_before: Optional[EagerProgram] = None
     # The device scope that it was called in.
@@ -81,22 +103,41 @@ class Witness:
         if self.result is not None:
             held += tf.nest.flatten(self.result.returned, expand_composites=True)
         if self.ops_before is not None:
-            held += [tensor for op in self.ops_before.nodes for tensor in getattr(op, "output_values", ())]
-        return size_of(held) + sum(saved.bytes for _, saved in self.state)
+            held += self.ops_before.tensors()
+        return size_of(held) + sum(saved.bytes for _, saved in self.state) + sum(c.bytes for c in self.python_calls)
 
 
 def size_of(values: Iterable[object]) -> int:
-    """The bytes of the eager tensors among these values. A tensor that appears twice counts once."""
-    distinct = {tensors.key_of(value): value for value in values if tensors.is_eager(value)}
-    return sum(map(tensors.byte_size, distinct.values()))
+    """The bytes of the eager tensors and the arrays among these values. One that appears twice counts once."""
+    return sum(map(_bytes_of, {id(value): value for value in values}.values()))
 
 
-def detached(value: Nest, depth: int = 8) -> Nest:
-    """A call's arguments, safe from code that refills its arrays and lists. Tensors keep their attributes."""
+def _bytes_of(value: Nest) -> int:
+    if tensors.is_eager(value):
+        if value.dtype != tf.string:
+            return tensors.byte_size(value)
+        value = tensors.host_view(value)
+    if not is_a(value, np.ndarray):
+        return 0
+    return value.nbytes + (sum(map(sys.getsizeof, value.flat)) if value.dtype == object else 0)
+
+
+def detached(value: Nest, replacements: Mapping[int, object] = MappingProxyType({}), depth: int = _DEEPEST) -> Nest:
+    """A call's arguments, safe from code that refills its arrays and lists. Tensors keep their attributes.
+
+    `replacements` are by the id of what each replaces.
+    """
     if is_a(value, np.ndarray):
         return value.copy()
     if depth and type(value) in (list, tuple):
-        return type(value)(detached(item, depth - 1) for item in value)
+        return type(value)(detached(item, replacements, depth - 1) for item in value)
     if depth and type(value) is dict:
-        return {key: detached(item, depth - 1) for key, item in value.items()}
-    return value
+        return {key: detached(item, replacements, depth - 1) for key, item in value.items()}
+    return replacements.get(id(value), value)
+
+
+def leaves_of(value: Nest, depth: int = _DEEPEST) -> list[object]:
+    """What `detached` does not look into."""
+    if not depth or type(value) not in (list, tuple, dict):
+        return [value]
+    return [leaf for item in (value.values() if type(value) is dict else value) for leaf in leaves_of(item, depth - 1)]

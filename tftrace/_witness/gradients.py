@@ -7,7 +7,7 @@ from typing import Callable, Optional
 
 from tftrace._compat import functions, replaying
 from tftrace._compat.aliases import Nest, Tensor, TensorKey
-from tftrace._graphs.dataflow import Flow
+from tftrace._graphs.eager_program import EagerProgram
 from tftrace._log.events import GradientSite, Location, Shape
 from tftrace._state.places import Owner, here, owner_of
 from tftrace._witness.calls import size_of
@@ -29,7 +29,7 @@ class GradientTap:
 class EagerStep:
     """The forward pass behind one eager gradient."""
 
-    program: Flow
+    program: EagerProgram
     site: GradientSite
     targets: list[Tensor]
     source_keys: list[list[TensorKey]]
@@ -37,7 +37,7 @@ class EagerStep:
 
     @property
     def bytes(self) -> int:
-        return size_of(tensor for op in self.program.nodes for tensor in getattr(op, "output_values", ()))
+        return size_of(self.program.tensors())
 
 
 @dataclass(frozen=True, eq=False)

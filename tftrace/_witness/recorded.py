@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Optional, Union
 
 from tftrace._compat.aliases import Tensor, TensorKey, Variable
-from tftrace._witness.calls import Batch, VariableValue, size_of
+from tftrace._witness.calls import Batch, PythonCall, VariableValue, size_of
 from tftrace._witness.gradients import CustomGradient, EagerStep
 from tftrace._witness.traces import TraceFacts
 
@@ -17,6 +17,7 @@ class RunUpCall(NamedTuple):
     step: int
     inputs: tuple[Union[Tensor, Variable], ...]
     batches: tuple[Batch, ...]
+    python_calls: tuple[PythonCall, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,8 @@ class Recorded:
     variable_names: Mapping[TensorKey, str]
     # (file, name) of every Python function that any trace ran.
     traced_functions: frozenset[tuple[str, str]]
+    # What a replay may add to the memory in use, besides two copies of a function's variables.
+    memory_bytes: int
 
     @property
     def bytes(self) -> int:

@@ -1,6 +1,7 @@
 """Joins the parts: for each gradient, what it was computed from."""
 
 import copy
+import weakref
 from dataclasses import dataclass
 from typing import Optional
 
@@ -64,8 +65,10 @@ class ComparisonRecorder:
         self._current: dict[int, Description] = {}
         self._called_under_tape: dict[Traced, None] = {}
         self._announcements = 0
-        # By line and variables. Held strongly, as the last weights are read after the user's function has returned.
-        self._models: dict[object, list[tuple[int, Variable]]] = {}
+        # By line and variables.
+        self._models: dict[object, list[tuple[int, weakref.ref[Variable]]]] = {}
+        # The last weights are read after the user's function has returned, so the latest models are kept alive.
+        self._alive: list[list[Variable]] = []
 
     def on_gradient(self, gradient: GradientCall) -> None:
         if not any(source.is_variable for source in gradient.site.sources):
@@ -163,14 +166,17 @@ class ComparisonRecorder:
         model = line, tuple(info.key for info in event.variables)
         if model in self._models:
             return False
-        alive = [(info.key, reference()) for info, reference in zip(event.variables, described.variables)]
-        self._models[model] = [pair for pair in alive if pair[1] is not None]
+        self._models[model] = [(info.key, reference) for info, reference in zip(event.variables, described.variables)]
+        alive = [variable for reference in described.variables if (variable := reference()) is not None]
+        most = self._timeline.ledger.earlier_models.limit // _MOST_MODELS
+        self._alive = [*(held for held in self._alive[1 - _MOST_MODELS :] if _bytes_of(held) <= most), alive]
         if len(self._models) > _MOST_MODELS:
             del self._models[next(iter(self._models))]
         return True
 
     def _emit_weights(self) -> None:
-        found = samples.weight_sketches({key: v for model in self._models.values() for key, v in model}.items())
+        variables = {key: reference() for model in self._models.values() for key, reference in model}
+        found = samples.weight_sketches((key, variable) for key, variable in variables.items() if variable is not None)
         if found:
             self._timeline.emit(Weights(found))
             self._schedule.spend(sum(sketch.nbytes + 200 for sketch in found.values()))
@@ -210,12 +216,21 @@ class ComparisonRecorder:
         self.feeds.begin_section()
 
     def end_section(self) -> None:
+        if self._schedule.has_room:
+            self._emit_last_weights()
+
+    def _emit_last_weights(self) -> None:
         if internals.executing_eagerly():
             self._timeline.flush()
             self._emit_weights()
 
     def stop(self) -> None:
-        self.end_section()
+        self._emit_last_weights()
+        self._alive.clear()
         self._untracked.stop()
         self._models.clear()
         self.layers.forget()
+
+
+def _bytes_of(variables: list[Variable]) -> int:
+    return sum((variable.shape.num_elements() or 0) * variable.dtype.size for variable in variables)

@@ -36,7 +36,7 @@ _COMPILER_KINDS = (Kind.XLA, Kind.GRAPH_REWRITE, Kind.UNEXPLAINED)
 
 
 def findings(run: Run) -> Iterator[Finding]:
-    gradients = [gradient for gradient in run.of(Gradient) if gradient.target is not None]
+    gradients = [gradient for gradient in run.of(Gradient) if gradient.target is not None or gradient.packed_norms]
     bad = [gradient for gradient in gradients if not _is_finite(gradient)]
     origins = run.evidence_of(Kind.NON_FINITE)
     if not bad:

@@ -11,6 +11,8 @@ from tftrace._log.causes import NotFinite
 
 EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
 EPSILON.update(complex64=EPSILON["float32"], complex128=EPSILON["float64"])
+# Larger arrays are compared in pieces, so that no temporary is as large as they are.
+_CHUNK = 1 << 21
 
 
 def distance(first: Optional[np.ndarray], second: Optional[np.ndarray]) -> tuple[float, float]:
@@ -22,6 +24,8 @@ def distance(first: Optional[np.ndarray], second: Optional[np.ndarray]) -> tuple
         return np.inf, 0.0
     if first.dtype.kind in "OSU" or second.dtype.kind in "OSU":
         return (0.0 if np.array_equal(first, second) else np.inf), 0.0
+    if first.size > _CHUNK:
+        return _distance_in_chunks(first.reshape(-1), second.reshape(-1))
     first, second = widened(first), widened(second)
     if np.array_equal(first, second):
         return 0.0, 0.0
@@ -33,6 +37,21 @@ def distance(first: Optional[np.ndarray], second: Optional[np.ndarray]) -> tuple
         if not np.array_equal(finite, np.isfinite(second)) or not np.array_equal(first[~finite], second[~finite], True):
             return np.inf, 0.0
     return distance(first[finite], second[finite])
+
+
+def _distance_in_chunks(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
+    chunks = [slice(start, start + _CHUNK) for start in range(0, first.size, _CHUNK)]
+    size = max(distance(first[chunk], second[chunk])[0] for chunk in chunks)
+    if not size or not np.isfinite(size):
+        return size, 0.0
+    # A chunk that is equal in both gives no scale.
+    parts = (np.abs(widened(array[chunk])) for array in (first, second) for chunk in chunks)
+    return size, max(float(part.max(initial=0, where=np.isfinite(part))) for part in parts)
+
+
+def sample_of(array: np.ndarray) -> np.ndarray:
+    """Fewer than 8,192 values. The sample of a sample is the same again."""
+    return array.ravel()[:: array.size // 4096 | 1]
 
 
 def widened(array: np.ndarray) -> np.ndarray:
@@ -53,6 +72,10 @@ def excerpts(first: Optional[np.ndarray], second: Optional[np.ndarray]) -> tuple
         return excerpt(first), excerpt(second)
     if first.shape != second.shape:
         return f"shape {first.shape}", f"shape {second.shape}"
+    if first.size > _CHUNK:
+        starts = range(0, first.size, _CHUNK)
+        pieces = [(first.ravel()[at : at + _CHUNK], second.ravel()[at : at + _CHUNK]) for at in starts]
+        return excerpts(*max(pieces, key=lambda pair: distance(*pair)[0]))
     if first.dtype.kind in "OSU" or second.dtype.kind in "OSU":
         apart = (first != second).ravel()
     else:

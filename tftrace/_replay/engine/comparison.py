@@ -11,6 +11,7 @@ from tftrace._compat.aliases import TensorKey
 from tftrace._log.evidence import Difference
 from tftrace._log.trace_problems import gist, without_keras_arguments
 from tftrace._replay.engine.arrays import EPSILON, distance, excerpts
+from tftrace._replay.engine.compact import Compact, aligned, unchanged
 from tftrace._replay.engine.noise import Noise
 from tftrace._replay.engine.outcome import Outcome, Result, Role, Written
 from tftrace._replay.engine.stops import Stop
@@ -144,7 +145,7 @@ class Reference:
         scale = mismatch.scale
         if not isinstance(mismatch.id, str):
             written = self.outcome.written.get(mismatch.id)
-            scale = min(scale, distance(written.before, written.after)[0]) if written else 0.0
+            scale = min(scale, _change(written)) if written else 0.0
         return _COMPILERS_SHARE * min(1.0, mismatch.epsilon / EPSILON["float32"]) * scale
 
     def _spread(self, level: int) -> dict[ResultId, float]:
@@ -179,13 +180,26 @@ def _is_within(mismatch: Mismatch, noise: float) -> bool:
     return mismatch.size <= _MARGIN * noise
 
 
+def _change(written: Written) -> float:
+    before, after = aligned(unchanged(written.before, written.after), written.after)
+    return distance(before.array, after.array)[0]
+
+
 def _pairs(first: Outcome, second: Outcome) -> Iterator[tuple[ResultId, Result, Result]]:
     for name, result in first.results.items():
         if name in second.results:
-            yield name, result, second.results[name]
+            yield name, *_in_one_form(result, second.results[name])
     for handle, written in {**first.written, **second.written}.items():
         if handle in first.ops.pipeline_variables or handle in second.ops.pipeline_variables:
             continue
-        untouched = Written(written.before, written.before, None)
-        one, other = first.written.get(handle, untouched), second.written.get(handle, untouched)
-        yield handle, Result(Role.VARIABLE, one.after, one.key), Result(Role.VARIABLE, other.after, other.key)
+        untouched = Written(written.before, unchanged(written.before, written.after), None)
+        sides = first.written.get(handle, untouched), second.written.get(handle, untouched)
+        one, other = (Result(Role.VARIABLE, side.after.array, side.key, form=side.after.form) for side in sides)
+        yield handle, *_in_one_form(one, other)
+
+
+def _in_one_form(one: Result, other: Result) -> tuple[Result, Result]:
+    if one.array is None or other.array is None:
+        return one, other
+    first, second = aligned(Compact(one.array, one.form), Compact(other.array, other.form))
+    return one._replace(array=first.array, form=first.form), other._replace(array=second.array, form=second.form)

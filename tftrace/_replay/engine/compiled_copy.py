@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 import tensorflow as tf
 
-from tftrace._compat import internals, pipelines, replaying, tensors
+from tftrace._compat import internals, pipelines, python_calls, replaying, tensors
 from tftrace._compat.aliases import ConfigProto, FunctionDef, NodeDef, Tensor, TensorKey
 from tftrace._graphs import library
 from tftrace._graphs.library import Library, Registered
@@ -53,7 +53,7 @@ class CompiledCopy:
     """The functions of a graph, registered under new names for as long as this object lives.
 
     Random draws and Python calls are replaced by `pins`, datasets by their `elements`, and prints and file writes
-    are left out. The Python calls in `tripwires` stay, but raise if they are reached. Only in a `swappable` copy
+    are left out. A Python call in `tripwires`, or without a pin, raises if it is reached. Only in a `swappable` copy
     may Grappler exchange a function for another implementation of the same API. The loops in `most_passes` end early.
     """
 
@@ -148,12 +148,13 @@ def _add_dataset(definition: FunctionDef, name: str, elements: list[Batch]) -> s
 def _neutralise(name: str, definition: FunctionDef, pins: Pins, tripwires: Container[NodeId]) -> None:
     renamed: dict[str, str] = {}
     for node in list(definition.node_def):
-        if (name, node.name) in tripwires:
+        is_pinned = (name, node.name) in pins
+        if (name, node.name) in tripwires or (node.op in python_calls.OPS and not is_pinned):
             node.attr["token"].s = b"no callback has this token"
         elif node.op in OUTSIDE_EFFECTS or node.op == "Print":
             renamed.update(zip(library.output_names(node), node.input))
             _make_no_op(node)
-        elif (name, node.name) in pins:
+        elif is_pinned:
             for index, (output, value) in enumerate(zip(library.output_names(node), pins[name, node.name])):
                 renamed[output] = _add_constant(definition, f"{node.name}/pinned_{index}", value)
             _make_no_op(node)

@@ -13,7 +13,6 @@ from tftrace._replay.engine.stops import Stop
 from tftrace._witness.calls import Batch
 
 _IGNORE_STATE = 1
-_VARIABLE_WRITES = ("Assign", "ResourceScatter")
 # TensorFlow marks these stages as stateful, though one more pass over them changes nothing.
 _REPEATABLE_STAGES = ("Tensor", "SparseTensorSlice", "Range", "TextLine", "TFRecord", "FixedLengthRecord")
 _SHARED_STAGES = ("ShuffleDataset", "CacheDataset", "SnapshotDataset")
@@ -38,7 +37,7 @@ def elements_of(
     nodes = [node for node in graph.node if "Dataset" in node.op]
     for function in graph.library.function:
         is_undone = function.signature.name in may_write
-        nodes += [node for node in function.node_def if not (is_undone and node.op.startswith(_VARIABLE_WRITES))]
+        nodes += [node for node in function.node_def if not (is_undone and op_traits.writes_variable(node.op))]
     for node in nodes:
         # Each pass has its own random kernels.
         is_own_draw = may_draw and op_traits.randomness_of(node.op) is op_traits.Randomness.KERNEL
@@ -57,7 +56,7 @@ def writing_functions(stage: OpCall) -> list[str]:
     return [
         definition.signature.name
         for definition in definitions
-        if any(node.op.startswith(_VARIABLE_WRITES) for node in definition.node_def)
+        if any(op_traits.writes_variable(node.op) for node in definition.node_def)
     ]
 
 

@@ -56,6 +56,9 @@ class SharedDraws:
     def __init__(self) -> None:
         self._outputs: dict[Hashable, list[Tensor]] = {}
 
+    def clear(self) -> None:
+        self._outputs.clear()
+
     def draw(self, op: OpCall, counts: Counter[Hashable]) -> list[Tensor]:
         """`counts` belongs to the run, and says how many draws of each form it has made."""
         form = form_of(op)

@@ -35,6 +35,7 @@ class EagerPython:
     stripped_attributes: Collection[str] = ()
     after_failed_trace: bool = False
     most_seconds: float = math.inf
+    plays_back: bool = True
 
     def run(self, scope: Scope) -> Outcome:
         def work(run: RunInProgress) -> None:
@@ -45,7 +46,12 @@ class EagerPython:
             run.ops.cuts += sum(switch.uses for switch in switches)
             run.results.add_outputs(returned)
 
-        options = RunOptions(self.log, stands_in_for_variables=self.after_failed_trace, most_seconds=self.most_seconds)
+        options = RunOptions(
+            self.log,
+            stands_in_for_variables=self.after_failed_trace,
+            most_seconds=self.most_seconds,
+            plays_back=self.plays_back,
+        )
         return scope.run(work, options, self.stripped_attributes)
 
 
@@ -82,7 +88,7 @@ class RecordedCall:
 
 @dataclass(frozen=True)
 class CompiledGraph:
-    """A private copy of the real graph, through Grappler or XLA. It touches nothing but its input variables."""
+    """A private copy of the real graph, through Grappler or XLA. It touches nothing but private variables."""
 
     graph: BoundGraph
     copy: CompiledCopy
@@ -92,10 +98,9 @@ class CompiledGraph:
 
     def run(self, scope: Scope) -> Outcome:
         def work(run: RunInProgress) -> None:
-            for handle in self.graph.inputs:
-                if dtype := tensors.variable_dtype(handle):
-                    run.ops.variables.save(handle, dtype)
-            flat = self.copy.run(self.graph.inputs, self.batches, run.ops.feed.ends, self.config)
+            variables = run.ops.variables
+            inputs = [variables.for_writing(t) if tensors.variable_dtype(t) else t for t in self.graph.inputs]
+            flat = self.copy.run(inputs, self.batches, run.ops.feed.ends, self.config)
             run.results.add_outputs(functions.pack_outputs(self.graph.concrete, flat))
 
         return scope.run(work)

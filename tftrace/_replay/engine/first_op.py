@@ -9,8 +9,8 @@ import tensorflow as tf
 from tftrace._compat import tensors
 from tftrace._compat.aliases import DType, Tensor, TensorKey
 from tftrace._graphs.dataflow import PASSING, carries_values
-from tftrace._replay.engine.arrays import EPSILON, widened
-from tftrace._replay.engine.op_runner import RanOp
+from tftrace._replay.engine.arrays import EPSILON, sample_of, widened
+from tftrace._replay.engine.op_log import RanOp
 from tftrace._replay.engine.outcome import Outcome
 
 # Two sums of a tensor's numbers, or all of its strings.
@@ -42,10 +42,10 @@ class _Values:
         seen = {tensors.key_of(t): t for op in outcome.ops.log or () for t in (*op.input_values, *op.output_values)}
         for tensor in seen.values():
             if tensor.dtype not in (tf.resource, tf.variant):
-                self._marks[tuple(tensor.shape), tensor.dtype].append(_mark(tensor))
+                self._marks[_outline(tensor)].append(_mark(tensor))
 
     def has(self, tensor: Tensor) -> bool:
-        mark, candidates = _mark(tensor), self._marks.get((tuple(tensor.shape), tensor.dtype), [])
+        mark, candidates = _mark(tensor), self._marks.get(_outline(tensor), [])
         if not candidates:
             return False
         if not isinstance(mark, np.ndarray):
@@ -54,10 +54,17 @@ class _Values:
         return bool((np.abs(np.array(candidates) - mark) <= slack).all(axis=1).any())
 
 
-def _mark(tensor: Tensor) -> _Mark:
+def _outline(tensor: Tensor) -> tuple[tuple[int, ...], DType]:
+    """The same for a large tensor and for the sample that may stand for it in a log."""
     array = tensors.host_view(tensor)
+    sample = sample_of(array)
+    return (array.shape if sample.size == array.size else sample.shape), tensor.dtype
+
+
+def _mark(tensor: Tensor) -> _Mark:
+    array = sample_of(tensors.host_view(tensor))
     if array.dtype.kind in "OSU":
-        return array.ravel().tolist()
-    sample = np.real(widened(array)).ravel()[:: array.size // 4096 | 1].astype(float)
+        return array.tolist()
+    sample = np.real(widened(array)).astype(float)
     flat = np.nan_to_num(sample, nan=7.0, posinf=1e30, neginf=-1e30)
     return np.array([np.abs(flat).sum(), flat @ np.cos(np.arange(flat.size))])

@@ -5,12 +5,21 @@ import socket
 import sys
 import threading
 from collections.abc import Sequence
-from types import CodeType, FrameType, FunctionType, TracebackType
-from typing import Any, Callable, NoReturn, Optional, TypeVar
+from types import CellType, FrameType, TracebackType
+from typing import Any, Callable, NoReturn, Optional, TypeVar, cast
 
-from tftrace._compat import internals, replaying, tensors
+import tensorflow as tf
+
+from tftrace._compat import replaying, tensors
 from tftrace._compat.aliases import Tensor
+from tftrace._compat.replaying import UNCONVERTED_CALL_CODE
 from tftrace._replay.engine.journal import Journal
+from tftrace._replay.engine.playback import Playback
+from tftrace._replay.engine.sandbox import Sandbox
+from tftrace._replay.engine.screening import natives, trust
+from tftrace._replay.engine.screening.lines import CodeFacts, LineFacts, facts_of
+from tftrace._replay.engine.screening.screen import Refusal, Screen
+from tftrace._replay.engine.screening.trust import Trust
 from tftrace._replay.engine.stops import Stop
 from tftrace._state import impure, places, syntax
 from tftrace._state.accesses import Use
@@ -32,20 +41,21 @@ class PythonFollower:
 
     def __init__(
         self,
+        sandbox: Sandbox,
         journal: Journal,
         roots: Sequence[object],
-        converted: dict[CodeType, FunctionType],
-        check: Callable[[], None],
-        is_over: Callable[[], bool],
+        playback: Playback,
         in_detail: bool,
     ) -> None:
         """`in_detail` also notes Keras's lines, and what is needed to say why a condition depends on the mode."""
-        self._journal, self._check, self._in_detail = journal, check, in_detail
-        self._is_over = is_over
+        self._sandbox, self._journal, self._playback, self._in_detail = sandbox, journal, playback, in_detail
         self._latest_line: Optional[Line] = None
-        self.observer = Observer(list(roots), converted, for_guards=False)
+        self.observer = Observer(list(roots), sandbox.converted, for_guards=False)
         self.observer.on_touch = self._on_touch
-        self._visits = Visits(self.observer.scopes)
+        self._visits = Visits(self.observer.scopes, natives.is_unknown)
+        self._screen = Screen(journal, self.observer.scopes, self._is_played_back)
+        # The screened frames that are running, each with its lines and with whether all of those are to be screened.
+        self._screened: dict[FrameType, tuple[CodeFacts, bool]] = {}
         # In the order in which they first ran.
         self.lines: dict[Line, None] = {}
         # The first exception that passed through each line.
@@ -64,7 +74,6 @@ class PythonFollower:
         self.staged_at_raise: list[Spot] = []
         self.stop: Optional[Stop] = None
         self._forbidden: dict[Line, Stop] = {}
-        self._file_writes = internals.file_system_writes()
         self._importing: Optional[FrameType] = None
         self._last_error: Optional[BaseException] = None
         self._impurities_seen = 0
@@ -83,17 +92,36 @@ class PythonFollower:
         finally:
             self._following = False
             sys.settrace(previous)
+            self._screened.clear()
             threading.settrace(for_threads)
 
     def ran_statement_at(self, line: Line) -> bool:
         return any((line[0], number) in self.lines for number in syntax.statement_lines(*line))
 
+    def release_locks(self) -> None:
+        self._screen.locks.release_all()
+
+    def screen_call(self, function: object) -> None:
+        try:
+            self._screen.call(function)
+        except Refusal as refusal:
+            self.halt(Stop(str(refusal), spot=places.user_spot(places.stack(sys._getframe()))))
+
     def _on_call(self, frame: FrameType, event: str, _: object) -> Optional[TraceFunction]:
         try:
             return self._enter(frame)
-        except Exception as error:
-            # Python drops a trace function that raises, and the code might catch the error and go on unwatched.
-            self.halt(Stop(f"tftrace could not follow {frame.f_code.co_name}: {error!r}"))
+        except BaseException as error:
+            self._raise_in(frame, error, None)
+
+    def _raise_in(self, frame: FrameType, error: BaseException, local: Optional[TraceFunction]) -> NoReturn:
+        """Python drops a trace function that raises. The `finally` blocks that run next must be screened too."""
+        frame.f_trace = cast(TraceFunction, _Reinstalling(frame, self._on_call, local))
+        if not isinstance(error, Exception):
+            raise error
+        # The code might catch an ordinary error, and go on.
+        is_refusal = isinstance(error, Refusal)
+        reason = str(error) if is_refusal else f"tftrace could not follow {frame.f_code.co_name}: {error!r}"
+        self.halt(Stop(reason, spot=places.user_spot(places.stack(frame))))
 
     def _enter(self, frame: FrameType) -> Optional[TraceFunction]:
         code = frame.f_code
@@ -103,28 +131,59 @@ class PythonFollower:
             # What a first import sets up has to stay.
             self._importing = frame
             return self._in_import
-        owner = places.owner_of(code.co_filename)
-        if owner is Owner.PLUMBING:
-            if code in self._file_writes:
-                self.halt(Stop("it writes through tf.io.gfile", impure.OUTPUT, places.user_spot(places.stack(frame))))
-            if code in replaying.STAGING_CODE and (spot := places.user_spot(places.stack(frame))):
-                self.staged[spot] = None
-            if self._in_detail and code is replaying.STATIC_SHAPE_CODE:
-                self._note_shape(frame)
+        trusted = trust.trust_of(code.co_filename)
+        if trusted is Trust.UNSCREENED:
+            return self._enter_framework(frame)
+        caller = frame.f_back
+        is_called_unseen = caller not in self._screened and getattr(caller, "f_code", None) is not UNCONVERTED_CALL_CODE
+        if (is_called_unseen and trusted in (Trust.HELPER, Trust.REFUSED)) or not self._sandbox.is_replaying_thread():
             return None
-        if self._in_detail:
-            self.namespaces.setdefault(code.co_filename, frame.f_globals)
+        if trusted is Trust.WRITES_FILES:
+            if not replaying.only_reads_files(frame):
+                self.halt(Stop("it writes a file through tf.io", impure.OUTPUT, places.user_spot(places.stack(frame))))
+            return None
+        if trusted is Trust.REFUSED:
+            if not trust.only_looks(code.co_name):
+                module = trust.module_of(places.generated_from(code.co_filename) or code.co_filename)
+                raise Refusal(f"it calls {code.co_name} of {module}, which may have an effect that cannot be undone")
+            return None
+        return self._enter_screened(frame)
+
+    def _enter_framework(self, frame: FrameType) -> Optional[TraceFunction]:
+        code = frame.f_code
+        if places.owner_of(code.co_filename) is Owner.KERAS:
+            self.observer.enter(frame)
+            owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
+            if owner is not None and not self.observer.scopes.was_created(owner):
+                self._journal.save_object(owner)
+            if self._in_detail:
+                self.namespaces.setdefault(code.co_filename, frame.f_globals)
+                return self._on_event
+        elif code in replaying.STAGING_CODE and (spot := places.user_spot(places.stack(frame))):
+            self.staged[spot] = None
+        elif self._in_detail and code is replaying.STATIC_SHAPE_CODE:
+            self._note_shape(frame)
+        if frame.f_back not in self._screened:
+            return None
+        frame.f_trace_lines = False
+        return self._on_framework_event
+
+    def _enter_screened(self, frame: FrameType) -> Optional[TraceFunction]:
+        code = frame.f_code
+        owner = places.owner_of(code.co_filename)
         if is_boilerplate(code) and code.co_name in ("<lambda>", "__init__"):
             # It only fills a new object, and its lines are none of the user's.
             self.observer.enter(frame)
             return None
-        if owner is Owner.LIBRARY and self._visits.is_repeat(frame):
-            return self._on_event
-        self.observer.enter(frame)
-        self._journal.save_frame(frame, self.observer.scopes.was_created)
-        if len(self.observer.impurities) != self._impurities_seen:
-            self._protect_sources()
-        return self._on_event if owner is not Owner.KERAS or self._in_detail else None
+        is_repeat = owner in (Owner.LIBRARY, Owner.PLUMBING) and self._visits.is_repeat(frame)
+        self._screened[frame] = facts_of(code), not is_repeat
+        if self._in_detail and owner is not Owner.PLUMBING:
+            self.namespaces.setdefault(code.co_filename, frame.f_globals)
+        if not is_repeat and owner is not Owner.PLUMBING:
+            self.observer.enter(frame)
+            if len(self.observer.impurities) != self._impurities_seen:
+                self._protect_sources()
+        return self._on_event
 
     def _note_shape(self, frame: FrameType) -> None:
         tensor = frame.f_locals[frame.f_code.co_varnames[0]]
@@ -141,24 +200,59 @@ class PythonFollower:
         return self._in_import
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Optional[TraceFunction]:
-        if event == "line":
-            line = places.exact_original(frame.f_code.co_filename, frame.f_lineno)
-            if line:
-                self._latest_line = line
-                self.check_where_safe()
-                if self._in_detail and line not in self.lines and places.owner_of(line[0]) is Owner.USER:
-                    self.first_locals[line] = dict(frame.f_locals)
-                self.lines[line] = None
-                if line in self._forbidden:
-                    self.halt(self._forbidden[line])
-        elif event == "exception":
-            self._note_error(frame, argument[1], argument[2])
+        try:
+            if event == "line":
+                self._note_line(frame)
+                if (line := self._line_to_screen(frame)) is not None:
+                    self._screen.line(frame, line)
+            elif event == "return":
+                self._on_return(frame, argument, is_lasting=self._screened.pop(frame, None) is None)
+            elif event == "exception":
+                self._note_error(frame, argument[1], argument[2])
+        except BaseException as error:
+            self._raise_in(frame, error, self._on_event)
         return self._on_event
+
+    def _on_framework_event(self, frame: FrameType, event: str, argument: Any) -> Optional[TraceFunction]:
+        try:
+            if event == "return":
+                # Nothing tells whether TensorFlow or Keras has made what it returns, or holds on to it.
+                self._on_return(frame, argument, is_lasting=True)
+        except BaseException as error:
+            self._raise_in(frame, error, None)
+        return self._on_framework_event
+
+    def _on_return(self, frame: FrameType, returned: object, is_lasting: bool) -> None:
+        caller = frame.f_back
+        if returned is None or caller is None or is_a(returned, tf.Tensor):
+            return
+        if (line := self._line_to_screen(caller)) is not None:
+            self._screen.result(returned, is_lasting, line)
+
+    def _line_to_screen(self, frame: FrameType) -> Optional[LineFacts]:
+        facts, every_line = self._screened.get(frame, (None, False))
+        if facts is None or not (every_line or frame.f_lineno in facts.changing):
+            return None
+        return facts.by_line.get(frame.f_lineno)
+
+    def _note_line(self, frame: FrameType) -> None:
+        file = frame.f_code.co_filename
+        line = None if places.owner_of(file) is Owner.PLUMBING else places.exact_original(file, frame.f_lineno)
+        if line is None:
+            return
+        self._latest_line = line
+        self.check_where_safe()
+        if self._in_detail and line not in self.lines and places.owner_of(line[0]) is Owner.USER:
+            self.first_locals[line] = dict(frame.f_locals)
+        self.lines[line] = None
+        if line in self._forbidden:
+            self.halt(self._forbidden[line])
 
     def check_where_safe(self) -> None:
         """A `with` line runs again on the way out, and an exception raised there would skip its `__exit__`."""
-        if self._is_over() and not (self._following and self._latest_line and syntax.cleans_up(*self._latest_line)):
-            self._check()
+        line = self._latest_line if self._following else None
+        if self._sandbox.is_over() and not (line and syntax.cleans_up(*line)):
+            self._sandbox.check()
 
     def _note_error(self, frame: FrameType, error: BaseException, traceback: Optional[TracebackType]) -> None:
         if self._in_detail:
@@ -174,22 +268,41 @@ class PythonFollower:
         raise stop
 
     def _on_touch(self, reached: Reached, use: Use, spot: Spot) -> None:
-        self._journal.save_route(reached.route, use in (Use.WRITE, Use.MUTATE))
+        if use in (Use.WRITE, Use.MUTATE) and type(reached.slot.holder) is CellType:
+            # No frame tells which cell a name stands for, and the observer has found that out.
+            self._journal.save_slot(reached.slot)
         value = reached.value
-        if use is Use.PRINT or impure.is_console(value):
+        if use is Use.PRINT or impure.is_console(value) or self._is_passed_to_python_call(reached):
             return
         if _is_outlet(value):
             self._forbidden[spot[:2]] = Stop(f"it uses {reached.text}, which is open for writing", impure.OUTPUT, spot)
         elif impure.is_python_iterator(value) and not _is_own_iterator(value) and use is not Use.WRITE:
             self._forbidden[spot[:2]] = Stop(f"it would advance {reached.text}", impure.ITERATOR, spot)
 
+    def _is_played_back(self, function: object) -> bool:
+        return self._playback.knows(function)
+
+    def _is_passed_to_python_call(self, reached: Reached) -> bool:
+        """As the file is in `tf.py_function(file.write, ...)`."""
+        name = reached.rest[1] if reached.rest else None
+        return type(name) is str and self._playback.knows_method(reached.value, name)
+
     def _protect_sources(self) -> None:
         self._impurities_seen = len(self.observer.impurities)
         for item in self.observer.impurities.values():
-            if item.source == impure.RANDOM:
-                self._journal.save(item.receiver, 0)
-            elif item.source != impure.CLOCK and not _is_own_iterator(item.receiver):
+            if item.source not in (impure.RANDOM, impure.CLOCK) and not _is_own_iterator(item.receiver):
                 self._forbidden[item.spot[:2]] = Stop(f"{item.text} cannot be undone", item.source, item.spot)
+
+
+class _Reinstalling:
+    """Stands as a frame's trace function, and puts the real ones back at the moment when Python drops it."""
+
+    def __init__(self, frame: FrameType, for_calls: TraceFunction, for_frame: Optional[TraceFunction]) -> None:
+        self._frame, self._for_calls, self._for_frame = frame, for_calls, for_frame
+
+    def __del__(self) -> None:
+        sys.settrace(self._for_calls)
+        self._frame.f_trace = self._for_frame
 
 
 def _staged_around(frame: Optional[FrameType]) -> list[Spot]:

@@ -7,11 +7,11 @@ from typing import Callable, NamedTuple, Optional
 import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import internals, op_traits, tensors
+from tftrace._compat import internals, op_traits, python_calls, tensors
 from tftrace._compat.aliases import NodeDef, Tensor
 from tftrace._compat.replaying import OpCall
 from tftrace._graphs import library
-from tftrace._replay.engine.op_runner import PYTHON_CALLS, OpOrigin, OpRunner
+from tftrace._replay.engine.op_runner import OpOrigin, OpRunner
 from tftrace._replay.engine.program import Program, Step
 from tftrace._replay.engine.stops import TooLong
 from tftrace._state.places import Spot
@@ -32,7 +32,7 @@ FEWEST_PASSES = 2
 
 def is_unrepeatable(op_type: str) -> bool:
     """A compiled copy of such an op would not give what the interpreter got, even when all is well."""
-    return op_traits.draws_numbers(op_type) or op_type in (*PYTHON_CALLS, "Timestamp")
+    return op_traits.draws_numbers(op_type) or op_type in (*python_calls.OPS, "Timestamp")
 
 
 @dataclass(eq=False)

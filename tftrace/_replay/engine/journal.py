@@ -1,108 +1,124 @@
-"""Saves Python state just before replayed code can reach it, and puts it back."""
+"""Saves the Python state that replayed code is about to change, and puts it back.
 
-import itertools
+Only what the replay itself may write is saved, so that the writes of other threads stay.
+"""
+
+import array
+import contextlib
+import functools
+import io
 import random
 import sys
-import threading
-from collections.abc import Hashable
-from types import FrameType, MemberDescriptorType, ModuleType
+from collections.abc import Collection, Hashable
+from types import MemberDescriptorType, ModuleType
 from typing import Any, Callable, Optional
 
 import numpy as np
 
-from tftrace._state.guards import Route
-from tftrace._state.places import Owner, owner_of
 from tftrace._state.saved import Contents
-from tftrace._state.slots import CONTAINERS, Slot, attributes_of, entries, is_a, is_scalar, unwrapped
+from tftrace._state.slots import CONTAINERS, Slot, attributes_of, class_member, is_a, unwrapped
 
-_PLAIN_HOLDERS = {"types", "argparse", "collections", "builtins"}
-_MOST_ITEMS_FOLLOWED = 512
-_MOST_ITEMS = 10_000_000
-# An array that the code names as the target of a write is copied whatever its size.
-_READ_ARRAY_BYTES = 16 << 20
+Undo = Callable[[], object]
 
 
 class Journal:
     """The ways to undo what the Python of one scope may have changed."""
 
-    def __init__(self) -> None:
-        self._depths: dict[int, int] = {}
-        self._held: list[object] = []
-        self._undo: list[Callable[[], None]] = []
-        self._slots: set[Hashable] = set()
-        self._large_arrays: set[int] = set()
+    def __init__(self, most_array_bytes: int) -> None:
+        self._most_array_bytes = most_array_bytes
+        # Each holds its object, so that the id is not given to another.
+        self._saved: dict[Hashable, object] = {}
+        self._undo: list[Undo] = []
 
-    def save_frame(self, frame: FrameType, is_new: Callable[[object], bool]) -> None:
-        values = frame.f_locals
-        if owner_of(frame.f_code.co_filename) is Owner.KERAS:
-            if not is_new(values.get("self")):
-                self.save(values.get("self"), 1)
+    def _is_new(self, key: Hashable, holder: object) -> bool:
+        is_new = key not in self._saved
+        self._saved[key] = holder
+        return is_new
+
+    def save_slot(self, slot: Slot) -> None:
+        if self._is_new(slot.identity, slot.holder):
+            self._undo.append(functools.partial(slot.set, slot.get()))
+
+    def save_item(self, mapping: dict[object, object], key: object) -> None:
+        if type(mapping) is dict:
+            self.save_slot(Slot(mapping, key))
+        else:
+            # An OrderedDict keeps its order apart from its items.
+            self.save_contents(mapping)
+
+    def save_attributes(self, value: object, names: Optional[Collection[str]]) -> None:
+        """All of them if `names` is None."""
+        own = attributes_of(value)
+        # The `__setattr__` of a layer or a tf.Module also notes the value in the object's own lists.
+        if not is_a(value, (type, ModuleType)) and (names is None or hasattr(type(value).__setattr__, "__code__")):
+            self.save_object(value)
+        for name in names or ():
+            member = class_member(value, name)
+            if is_a(value, type):
+                self.save_slot(Slot(value, name))
+            elif type(member) is MemberDescriptorType and "__slots__" in vars(member.__objclass__):
+                self.save_slot(Slot(value, member))
+            elif own is not None:
+                self.save_slot(Slot(own, name))
+
+    def save_object(self, value: object) -> None:
+        """Its attributes and the containers in them. For objects whose methods are not screened, as Keras's are not."""
+        if not self._is_new(("object", id(value)), value):
             return
-        self.save(frame.f_globals, 0)
-        for value in list(values.values()):
-            if not is_new(value):
-                self.save(value, 2)
+        own = value if type(value) is dict else attributes_of(value) or {}
+        for part in map(unwrapped, (value, own, *dict.values(own))):
+            if is_a(part, (*CONTAINERS, random.Random)):
+                self.save_contents(part)
 
-    def save_route(self, route: Route, written: bool) -> None:
-        slots = route.slots()
-        for slot in slots:
-            self._save_slot(slot)
-        # A write to one element names the array itself.
-        value = slots[-1].get()
-        if written and is_a(value, np.ndarray) and id(value) not in self._large_arrays:
-            self._large_arrays.add(id(value))
-            self._undo.append(Contents(value, most_bytes=sys.maxsize).restore)
-        self.save(value, 3)
-
-    def _save_slot(self, slot: Slot) -> None:
-        if slot.identity not in self._slots:
-            self._slots.add(slot.identity)
-            value = slot.get()
-            self._undo.append(lambda: slot.set(value))
-
-    def save(self, value: Any, depth: int) -> None:
-        if is_scalar(value) or self._depths.get(id(value), -1) >= depth:
-            return
-        first = id(value) not in self._depths
-        self._depths[id(value)] = depth
-        self._held.append(value)
+    def save_contents(self, value: Any) -> bool:
+        """For a container, a buffer or a random generator. False if it is too large to copy."""
         value = unwrapped(value)
-        if is_a(value, (*CONTAINERS, np.ndarray)) and first:
-            self._undo.append(Contents(value, _MOST_ITEMS, _READ_ARRAY_BYTES).restore)
-        if is_a(value, (*CONTAINERS, tuple)):
-            for item in itertools.islice(entries(value), _MOST_ITEMS_FOLLOWED if depth else 0):
-                self.save(item, depth - 1)
-        elif first and (undo := _generator_undo(value)):
-            self._undo.append(undo)
-        elif type(value) is threading.local:
-            self.save(attributes_of(value), depth + 1)
-        elif not is_a(value, (ModuleType, type)) and _holds_plain_state(type(value)):
-            self.save(attributes_of(value), depth)
-            for member in (member for base in type(value).__mro__[:-1] for member in vars(base).values()):
-                if type(member) is MemberDescriptorType and "__slots__" in vars(member.__objclass__):
-                    self._save_slot(Slot(value, member))
+        if is_a(value, (np.ndarray, memoryview)) and value.nbytes > self._most_array_bytes:
+            return False
+        if self._is_new(id(value), value):
+            self._undo += _undoing(value)
+        return True
 
     def restore(self) -> None:
         """Latest first, so that the earliest copy of anything saved twice wins."""
-        while self._undo:
-            self._undo.pop()()
+        with contextlib.ExitStack() as every:
+            for undo in self._undo:
+                every.callback(undo)
+            self._undo, self._saved = [], {}
 
 
-def _generator_undo(value: Any) -> Optional[Callable[[], None]]:
+def _undoing(value: Any) -> list[Undo]:
+    if is_a(value, memoryview):
+        return _undoing(value.obj)
+    if is_a(value, (array.array, bytearray)):
+        return [functools.partial(value.__setitem__, slice(None), value[:])]
+    if is_a(value, (*CONTAINERS, np.ndarray)):
+        return [Contents(value, sys.maxsize, sys.maxsize).restore]
+    if is_a(value, (io.BytesIO, io.StringIO)) and not value.closed:
+        return [functools.partial(_refill, value, value.getvalue(), value.tell())]
+    return _undoing_draws(value)
+
+
+def _refill(stream: Any, contents: object, position: int) -> None:
+    if not stream.closed:
+        if stream.getvalue() != contents:
+            stream.seek(0)
+            stream.truncate()
+            stream.write(contents)
+        stream.seek(position)
+
+
+def _undoing_draws(value: Any) -> list[Undo]:
     if is_a(value, random.Random) and not is_a(value, random.SystemRandom):
-        state: Any = random.Random.getstate(value)
-        return lambda: random.Random.setstate(value, state)
+        return [functools.partial(random.Random.setstate, value, random.Random.getstate(value))]
     if is_a(value, np.random.RandomState):
-        state = value.get_state(legacy=False)
-        return lambda: value.set_state(state)
+        return [functools.partial(value.set_state, value.get_state(legacy=False))]
     if is_a(value, np.random.Generator):
-        state = value.bit_generator.state
-        return lambda: setattr(value.bit_generator, "state", state)
-    return None
-
-
-def _holds_plain_state(kind: type) -> bool:
-    """TensorFlow's objects and the standard library's machinery keep state that must not be rolled back."""
-    module = kind.__module__
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return module in _PLAIN_HOLDERS or file is None or owner_of(file) is not Owner.PLUMBING
+        return _undoing_draws(value.bit_generator)
+    if is_a(value, np.random.BitGenerator):
+        spawning = _undoing_draws(getattr(value, "seed_seq", None))
+        return [functools.partial(setattr, value, "state", value.state), *spawning]
+    if is_a(value, np.random.SeedSequence):
+        # Its count of children can be set in no other way.
+        return [functools.partial(np.random.SeedSequence.__init__, value, **value.state)]
+    return []

@@ -1,6 +1,7 @@
 """Measures rounding: runs ops with their last bits disturbed, as another correct kernel might leave them."""
 
 import math
+import weakref
 from typing import Callable
 
 import numpy as np
@@ -72,7 +73,10 @@ class Noise:
         # As with additions: `exp(x) - 1` rewritten to `expm1(x)` is not rounding.
         waits = op_type == "Exp" and not self._in_additions
         outputs = run(inputs) if waits else self._disturbed(op_type, inputs, run, False)
-        self._exact.update((tensors.key_of(out), clean) for out, clean in zip(outputs, exact) if out is not clean)
+        for output, clean in zip(outputs, exact):
+            if output is not clean:
+                self._exact[tensors.key_of(output)] = clean
+                weakref.finalize(output, self._exact.pop, tensors.key_of(output), None)
         return outputs
 
     def _disturbed(self, op_type: str, inputs: list[Tensor], execute: Execute, sums: bool) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import time
 import zlib
 from collections import Counter
@@ -11,20 +12,20 @@ from typing import Callable, NamedTuple, Optional, Union
 
 import tensorflow as tf
 
-from tftrace._compat import functions, internals, op_traits, tensors
-from tftrace._compat.aliases import Attrs, DType, Handle, NodeDef, Tensor, TensorKey
+from tftrace._compat import functions, internals, op_traits, python_calls, tensors
+from tftrace._compat.aliases import DType, Handle, NodeDef, Tensor, TensorKey
 from tftrace._compat.op_traits import OP_SEED, SEED, Randomness
 from tftrace._compat.replaying import OpCall
 from tftrace._graphs import library
-from tftrace._graphs.dataflow import Node
-from tftrace._graphs.eager_program import EagerOp, parse
 from tftrace._replay.engine import datasets, kernels
 from tftrace._replay.engine.draws import Draw, Reseeding, SharedDraws, form_of
 from tftrace._replay.engine.feed import Feed
 from tftrace._replay.engine.noise import Noise
+from tftrace._replay.engine.op_log import LoggedValues, RanOp
+from tftrace._replay.engine.room import Room
 from tftrace._replay.engine.stops import Stop, TooLong
-from tftrace._replay.engine.variables import SavedVariables, StandIns
-from tftrace._state.places import Spot
+from tftrace._replay.engine.variables import PrivateVariables, StandIns
+from tftrace._state.places import Spot, user_spot
 from tftrace._witness.calls import Batch
 
 # These are left out in every mode, and what they were given is compared in place of the table.
@@ -34,22 +35,8 @@ OUTSIDE_EFFECTS = TABLE_WRITES | frozenset(
     | {"CreateSummaryFileWriter", "FlushSummaryWriter", "CloseSummaryWriter", "WriteSummary", "WriteRawProtoSummary"}
     | {f"Write{kind}Summary" for kind in ("Scalar", "Histogram", "Image", "Audio", "Graph")}
 )
-PYTHON_CALLS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 # A variable's value after each write gets a key too. These are negative, so that no tensor has the same.
 _version_keys = itertools.count(-1, -1)
-
-Work = Callable[[], list[Tensor]]
-
-
-@dataclass(eq=False)
-class RanOp(Node):
-    """An op in the log of a run, with the tensors that it took and gave."""
-
-    attrs: Attrs = ()
-    input_values: tuple[Tensor, ...] = ()
-    output_values: tuple[Tensor, ...] = ()
-    # None for an op of eager code.
-    node: Optional[NodeDef] = None
 
 
 class OpOrigin(NamedTuple):
@@ -74,6 +61,8 @@ class RunOptions:
     most_passes: Optional[int] = None
     # The run is stopped at its first op after this long.
     most_seconds: float = math.inf
+    # False for a run on other inputs than the recorded ones, which needs the true answers of its Python calls.
+    plays_back: bool = True
 
 
 class OpRunner:
@@ -84,14 +73,16 @@ class OpRunner:
         feed: Feed,
         shared_draws: SharedDraws,
         options: RunOptions,
+        variables: PrivateVariables,
+        room: Room,
         check: Callable[[], None],
-        run_python_call: Callable[[Work], list[Tensor]],
     ) -> None:
         self.feed = feed
         self._shared_draws, self._noise = shared_draws, options.noise
-        self._check, self._run_python_call = check, run_python_call
+        self._check = check
         self._stand_ins = StandIns() if options.stands_in_for_variables else None
-        self.variables = SavedVariables()
+        self.variables = variables
+        self._logged_values = LoggedValues(room)
         self.log: Optional[list[RanOp]] = [] if options.log else None
         self.count = 0
         # Of those, the ones that wrote, drew or read on, and so cannot be run a second time.
@@ -163,8 +154,10 @@ class OpRunner:
         """Adds an op to the log. It depends on the latest write of each variable that it takes."""
         if self.log is None:
             return
-        entry = self._entry(op, outputs, origin)
         keys = [tensors.key_of(handle) for handle in handles]
+        if op.type == "ReadVariableOp" and keys[0] not in self.versions:
+            self._logged_values.share(outputs[0])
+        entry = self._entry(op, outputs, origin)
         entry.inputs += tuple(self.versions[key] for key in keys if key in self.versions)
         if not op_traits.only_reads(op.type):
             for key in keys:
@@ -173,6 +166,7 @@ class OpRunner:
         self.log.append(entry)
 
     def _entry(self, op: OpCall, outputs: list[Tensor], origin: OpOrigin) -> RanOp:
+        given, made = self._logged_values.of(op.inputs), self._logged_values.of(outputs)
         return RanOp(
             type=op.type,
             inputs=tuple(map(tensors.key_of, op.inputs)),
@@ -180,8 +174,9 @@ class OpRunner:
             stack=origin.stack,
             position=len(self.log or ()),
             attrs=op.attrs,
-            input_values=tuple(op.inputs),
-            output_values=tuple(outputs),
+            input_values=given,
+            output_values=made,
+            is_whole=all(map(operator.is_, (*given, *made), (*op.inputs, *outputs))),
             node=origin.node,
         )
 
@@ -202,19 +197,17 @@ class OpRunner:
             raise Stop("it needs its peers for a collective op")
         if op.type == "DatasetToSingleElement":
             return self._only_element(op)
-        if "Dataset" in op.type:
-            self._note_stage(op, handles)
-        elif not op_traits.only_reads(op.type):
-            for handle in handles:
-                self._before_write(op.type, handle)
+        if op_traits.has_unknown_effect(op.type):
+            raise Stop(f"its op {op.type} may have an effect that cannot be undone", spot=user_spot(origin.stack()))
+        if handles and op.type not in ("Identity", internals.EAGER_CONST):
+            private = iter(self._private_handles(op, handles))
+            op = op._replace(inputs=[next(private) if t.dtype == tf.resource else t for t in op.inputs])
         randomness = op_traits.randomness_of(op.type)
         if op_traits.keeps_random_state(op.type):
             self._note_draw(op, origin, randomness is Randomness.DATASET)
         if randomness is Randomness.KERNEL or op.type == "Timestamp":
             return self._shared_draws.draw(op, self._draw_counts)
-        if op.type in PYTHON_CALLS:
-            return self._run_python_call(lambda: kernels.execute(op))
-        if self._noise:
+        if self._noise and op.type not in python_calls.OPS:
             return self._noise.run(op.type, op.inputs, lambda given: kernels.execute(op._replace(inputs=given)))
         return kernels.execute(op)
 
@@ -227,21 +220,25 @@ class OpRunner:
             raise tf.errors.InvalidArgumentError(None, None, "The dataset does not have exactly one element.")
         return list(elements[0])
 
-    def _note_stage(self, op: OpCall, handles: list[Handle]) -> None:
-        writing = datasets.writing_functions(op) if handles else []
+    def _private_handles(self, op: OpCall, handles: list[Handle]) -> list[Handle]:
+        """What the op is to get in place of the user's resources."""
+        is_stage = "Dataset" in op.type
+        writing = datasets.writing_functions(op) if is_stage else []
         self._writing_functions.update(writing)
-        for handle in handles if writing else ():
-            if dtype := tensors.variable_dtype(handle):
-                self.variables.save(handle, dtype)
-                self.pipeline_variables.add(tensors.key_of(handle))
-
-    def _before_write(self, op_type: str, handle: Handle) -> None:
-        if self.owns(handle):
-            return
-        dtype = tensors.variable_dtype(handle)
-        if dtype is None:
-            raise Stop(f"{op_type} changes a resource that cannot be put back")
-        self.variables.save(handle, dtype)
+        writes = bool(writing) if is_stage else not op_traits.only_reads(op.type)
+        private = []
+        for handle in handles:
+            if self.owns(handle) or not writes:
+                private.append(self.variables.for_reading(handle))
+            elif tensors.variable_dtype(handle):
+                private.append(self.variables.for_writing(handle))
+                if is_stage:
+                    self.pipeline_variables.add(tensors.key_of(handle))
+            elif is_stage:
+                private.append(handle)
+            else:
+                raise Stop(f"{op.type} changes a resource that cannot be put back")
+        return private
 
     def _note_draw(self, op: OpCall, origin: OpOrigin, is_dataset: bool) -> None:
         given = op.named_inputs if is_dataset else op.settings
@@ -250,11 +247,3 @@ class OpRunner:
         seeds = int(given.get(SEED, 0)), int(given.get(OP_SEED, 0))
         form = op.type if is_dataset else form_of(op)
         self.draws.append(Draw(op, seeds, form, origin.path or (op.type, seeds), tuple(origin.stack()), is_dataset))
-
-
-def rerunnable(op: Node) -> Optional[EagerOp]:
-    """A logged op in a form that a tape can follow when it is run again. None if it has state."""
-    if isinstance(op, RanOp) and op.type != "Const":
-        call = (None, None, op.type, op.input_values, op.attrs)
-        op = parse((False, call, list(op.output_values), op.stack()), op.position)[-1]
-    return op if isinstance(op, EagerOp) and not functions.is_stateful(op.type) else None

@@ -14,8 +14,8 @@ import tensorflow as tf
 from tftrace._compat import functions, tensors
 from tftrace._compat.aliases import Function, Nest, Tensor, TensorKey
 from tftrace._graphs.dataflow import Flow
-from tftrace._graphs.gradients import densify
 from tftrace._log.events import Shape
+from tftrace._replay.engine.compact import Compact, Form, Keeper
 from tftrace._replay.engine.follower import PythonFollower
 from tftrace._replay.engine.interpreter import GraphPath
 from tftrace._replay.engine.op_runner import OpRunner
@@ -45,13 +45,15 @@ class Result(NamedTuple):
     key: Optional[TensorKey] = None
     # Its name without the number that tells repeats apart; for a gradient, the name of its source.
     of: str = ""
+    # What part of the value the array holds, if it is large.
+    form: Form = None
 
 
 class Written(NamedTuple):
     """A variable that a run wrote."""
 
     before: np.ndarray
-    after: np.ndarray
+    after: Compact
     key: Optional[TensorKey]
 
 
@@ -99,23 +101,24 @@ def with_gradients(result: Nest, loss: Tensor, gradients: dict[str, Tensor]) -> 
 class Results:
     """Collects a run's results under names that are the same in every mode."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
         self.by_name: dict[str, Result] = {}
         self._counts: Counter[str] = Counter()
 
     def add_tensor(self, role: Role, name: str, tensor: Tensor) -> None:
         if tensor.dtype not in (tf.resource, tf.variant):
-            self._add(name, Result(role, tensors.host_view(tensor), tensors.key_of(tensor), name))
+            array, form = self._keeper.dense(tensors.host_view(tensor))
+            self._add(name, Result(role, array, tensors.key_of(tensor), name, form))
 
     def add_gradient(self, source: str, shape: Shape, parts: Optional[list[Tensor]]) -> None:
-        array, key = None, None
-        if parts and parts[0].dtype in (tf.resource, tf.variant):
-            return
-        if parts:
-            array, key = tensors.host_view(parts[0]), tensors.key_of(parts[0])
-            if len(parts) > 1:
-                array = densify(array, tensors.host_view(parts[1]), shape)
-        self._add(f"gradient of {source}", Result(Role.GRADIENT, array, key, source))
+        name = f"gradient of {source}"
+        if not parts:
+            self._add(name, Result(Role.GRADIENT, None, None, source))
+        elif parts[0].dtype not in (tf.resource, tf.variant):
+            values, *indices = map(tensors.host_view, parts)
+            array, form = self._keeper.sparse(values, indices[0], shape) if indices else self._keeper.dense(values)
+            self._add(name, Result(Role.GRADIENT, array, tensors.key_of(parts[0]), source, form))
 
     def add_outputs(self, returned: Nest) -> None:
         """Python values count as the tensors that tf.function would make of them."""

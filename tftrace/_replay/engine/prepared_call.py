@@ -18,7 +18,7 @@ from tftrace._replay.engine.outer_tape import OuterTape
 from tftrace._replay.engine.program import Program
 from tftrace._replay.engine.short_loops import ShortLoops
 from tftrace._replay.engine.stops import Stop
-from tftrace._witness.calls import Batch, Reason, Witness, detached
+from tftrace._witness.calls import Batch, PythonCall, Reason, Witness, detached
 from tftrace._witness.traces import DatasetStage, TraceFacts
 
 _TENSORS = (tf.Tensor, np.ndarray)
@@ -56,6 +56,12 @@ class PreparedCall:
     is_made_up: bool = False
     draws: SharedDraws = field(default_factory=SharedDraws)
     short_loops: Optional[ShortLoops] = None
+
+    @property
+    def python_calls(self) -> tuple[PythonCall, ...]:
+        """Those that can be played back. For a tape outside, a gradient ran after the call, and needs the real body."""
+        calls = self.witness.python_calls
+        return calls if self.outer_tape is None else tuple(call for call in calls if not _is_differentiable(call))
 
     @property
     def has_loose_arguments(self) -> bool:
@@ -131,6 +137,13 @@ def prepare(trace: TraceFacts, witness: Witness, variable_names: Mapping[TensorK
     elif trace.concrete is not None:
         graph = GraphCall(trace.concrete, handles(witness.inputs))
     return PreparedCall(trace, witness, trace.function, arguments, batches, graph, outer_tape, is_made_up)
+
+
+def _is_differentiable(call: PythonCall) -> bool:
+    gives_floats = any(
+        isinstance(part, tf.Tensor) and part.dtype.is_floating for part in tf.nest.flatten(call.returned)
+    )
+    return gives_floats and bool(call.inputs)
 
 
 def _is_of(kind: object, kinds: tuple[type, ...]) -> bool:

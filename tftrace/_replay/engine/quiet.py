@@ -30,6 +30,15 @@ def quiet(is_quiet: IsQuiet) -> Iterator[None]:
         patches.replace(builtins, "print", muffled)
         patches.replace(logging.Handler, "handle", muffled)
         undo.enter_context(_without_warnings(is_quiet))
+        for stream in {
+            id(stream): stream for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+        }.values():
+            # Code may hold the stream itself. An attribute of the object hides the method of its class.
+            attributes = getattr(stream, "__dict__", None)
+            for name in ("write", "writelines") if attributes is not None else ():
+                if name not in vars(stream) and hasattr(stream, name):
+                    vars(stream)[name] = muffled(getattr(stream, name))
+                    undo.callback(vars(stream).pop, name, None)
         if sys.stdout is not None:
             undo.enter_context(contextlib.redirect_stdout(cast(TextIO, _Muffled(sys.stdout, is_quiet))))
         if sys.stderr is not None:
@@ -44,7 +53,7 @@ class _Muffled:
         self.muffles, self._is_quiet = stream, is_quiet
 
     def __getattr__(self, name: str) -> object:
-        return getattr(_NOWHERE if self._is_quiet() else self.muffles, name)
+        return getattr(NOWHERE if self._is_quiet() else self.muffles, name)
 
 
 class _Discarding(io.RawIOBase):
@@ -57,7 +66,7 @@ class _Discarding(io.RawIOBase):
         return len(data)
 
 
-_NOWHERE = io.TextIOWrapper(io.BufferedWriter(_Discarding()), encoding="utf-8", errors="replace")
+NOWHERE = io.TextIOWrapper(io.BufferedWriter(_Discarding()), encoding="utf-8", errors="replace")
 
 
 @contextlib.contextmanager

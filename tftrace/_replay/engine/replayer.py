@@ -70,6 +70,11 @@ class Replayer:
             self._calls[witness] = call
         return self._calls[witness]
 
+    def release(self, call: PreparedCall) -> None:
+        """Frees what the runs of one call have shared. Later runs of it get other random bits."""
+        call.draws.clear()
+        self._unsteady.pop(call, None)
+
     def first_eager_run(self, witness: Witness) -> tuple[PreparedCall, Outcome]:
         """Some libraries run much Python for each op. A run that shows this is given up, and its loops shortened."""
         call = self.prepare(witness)
@@ -115,9 +120,8 @@ class Replayer:
         roots = [call.function, getattr(call.function, "python_function", None), trace.instance]
         if trace.stage:
             roots.append(pipelines.user_function(trace.stage.function))
-        scope = Scope(
-            self.sandbox, call.batches, call.draws, roots, call.short_loops.passes if call.short_loops else None
-        )
+        passes = call.short_loops.passes if call.short_loops else None
+        scope = Scope(self.sandbox, call.batches, call.python_calls, call.draws, roots, passes)
         device = tf.device(call.witness.device) if call.witness.device else contextlib.nullcontext()
         with scope.entered(call.witness.variables or (), state), device:
             yield scope

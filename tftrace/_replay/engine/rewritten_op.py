@@ -11,7 +11,7 @@ from tftrace._graphs.dataflow import PASSING, Flow
 from tftrace._graphs.library import Registered
 from tftrace._replay.engine.arrays import clearly_differ
 from tftrace._replay.engine.interpreter import is_unrepeatable
-from tftrace._replay.engine.op_runner import RanOp
+from tftrace._replay.engine.op_log import RanOp
 
 _MOST_OPS = 20_000
 
@@ -19,7 +19,7 @@ _MOST_OPS = 20_000
 def rewritten_ops(flow: Flow, key: Optional[TensorKey], xla: bool, check: Callable[[], None]) -> list[RanOp]:
     """In program order; the last one is where the value first goes wrong. Empty if the copy does not show it."""
     producer = flow.producers.get(key) if key is not None else None
-    if producer is None:
+    if producer is None or not producer.is_whole:
         return []
     results = [t for t in (*producer.input_values, *producer.output_values) if _is_plain(t)]
     results = [t for t in results if tensors.key_of(t) == key] or results
@@ -108,6 +108,6 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _is_pure(op: RanOp) -> bool:
-    if op.node is None or functions.is_stateful(op.type) or is_unrepeatable(op.type):
+    if op.node is None or not op.is_whole or functions.is_stateful(op.type) or is_unrepeatable(op.type):
         return False
     return all(map(_is_plain, (*op.input_values, *op.output_values)))

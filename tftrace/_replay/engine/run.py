@@ -1,26 +1,28 @@
 """One run in progress: gets what the sandbox intercepts, and ends as an outcome."""
 
-import random
 import sys
 from collections.abc import Collection, Mapping
 from types import CodeType
 from typing import Callable, NoReturn, Optional, TypeVar
 
+import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import functions, internals, op_traits, tensors
+from tftrace._compat import functions, internals, op_traits, python_calls, tensors
 from tftrace._compat.aliases import Arguments, Function, Nest, Tensor
 from tftrace._compat.replaying import OpCall
 from tftrace._graphs.gradients import gradient_parts, source_names
 from tftrace._graphs.library import Library
-from tftrace._replay.engine.draws import Reseeding, SharedDraws
-from tftrace._replay.engine.feed import Feed
+from tftrace._replay.engine.compact import Keeper
+from tftrace._replay.engine.draws import Reseeding
 from tftrace._replay.engine.follower import PythonFollower
 from tftrace._replay.engine.interpreter import GraphPath, Interpreter, Pins, is_function
-from tftrace._replay.engine.op_runner import TABLE_WRITES, OpOrigin, OpRunner, RunOptions, Work
+from tftrace._replay.engine.op_runner import TABLE_WRITES, OpOrigin, OpRunner
 from tftrace._replay.engine.outcome import Carried, Outcome, Results, Role, Written
+from tftrace._replay.engine.playback import Playback
 from tftrace._replay.engine.program import Program
 from tftrace._replay.engine.stops import Stop
+from tftrace._replay.engine.streams import PrivateStreams
 from tftrace._state import places
 from tftrace._witness.gradients import CustomGradient, GradientTap, note_custom_gradient
 
@@ -32,14 +34,16 @@ class RunInProgress:
 
     def __init__(
         self,
-        feed: Feed,
-        draws: SharedDraws,
-        options: RunOptions,
+        ops: OpRunner,
+        keeper: Keeper,
+        playback: Playback,
+        streams: PrivateStreams,
         follower: PythonFollower,
         stripped_attributes: Collection[str],
     ) -> None:
-        self.ops = OpRunner(feed, draws, options, follower.check_where_safe, self._run_python_call)
-        self.results = Results()
+        self.ops = ops
+        self.results = Results(keeper)
+        self._keeper, self._playback, self._streams = keeper, playback, streams
         # True while the user's Python runs, and false while tftrace runs an op for it.
         self.intercepts_ops = False
         self._follower = follower
@@ -71,11 +75,10 @@ class RunInProgress:
         return interpreter.call(program.source.root, inputs)
 
     def outcome(self, error: Optional[BaseException], stop: Optional[Stop]) -> Outcome:
-        """Call this before the run's variables are put back."""
         written = {}
-        for key, (handle, before) in self.ops.variables.by_key.items():
-            after = tensors.read(handle, before.dtype)
-            written[key] = Written(tensors.host_view(before), tensors.host_view(after), self.ops.versions.get(key))
+        for key in self.ops.variables.written:
+            before, after = map(tensors.host_view, self.ops.variables.give_up(key))
+            written[key] = Written(before, self._keeper.changed(before, after), self.ops.versions.get(key))
         for effect in self.ops.effects:
             role = Role.OUTPUT if effect.type in TABLE_WRITES else Role.EFFECT
             for tensor in effect.inputs:
@@ -109,8 +112,9 @@ class RunInProgress:
                 source = Library(functions.atomic_of(op.settings["f"]), follows_reduce=True)
                 interpreter = Interpreter(Program(source), self.ops, GraphPath())
                 return interpreter.reduce(source.root, inputs, op.output_count)[0]
-            return self.ops.run(op._replace(inputs=inputs), OpOrigin(lambda: stack)) or None
+            return self.ops.run(op._replace(inputs=inputs), OpOrigin(lambda: stack))
         except Stop as stop:
+            stop.spot = stop.spot or places.user_spot(places.stack(sys._getframe()))
             self.halt(stop)
         finally:
             self.intercepts_ops = True
@@ -160,15 +164,30 @@ class RunInProgress:
         note_custom_gradient(self._custom_gradients, function, args, kwargs)
 
     def seed(self, seed: Optional[int]) -> None:
-        set_private_seed(None if seed is None else int(seed))
+        self._streams.set_seed(None if seed is None else int(seed))
         self.ops.draws.append(Reseeding(places.user_spot(places.stack(sys._getframe()))))
 
     def halt(self, stop: Stop) -> NoReturn:
         self._follower.halt(stop)
 
-    def _run_python_call(self, work: Work) -> list[Tensor]:
-        """The body of a py_function is Python in both modes."""
-        return self.python(work)
+    def python_call(self, function: object, token: Optional[str], inputs: Nest, run_body: Callable[[], Nest]) -> Nest:
+        """The body of a py_function or numpy_function is run only where the recording has no answer for it."""
+        was_intercepting, self.intercepts_ops = self.intercepts_ops, False
+        try:
+            body, given = python_calls.body_of(function), [_as_tensor(value) for value in inputs]
+            recorded = self._playback.answer(body, token, list(map(tensors.plain_values, given)))
+            for tensor in given if recorded else ():
+                self.results.add_tensor(Role.OUTPUT, f"input of {body.name}", tensor)
+        finally:
+            self.intercepts_ops = was_intercepting
+        if recorded is None:
+            self._follower.screen_call(function)
+            return self.python(run_body)
+        if recorded.error is not None:
+            raise RuntimeError(f"{body.name} raised {recorded.error} in the recorded call")
+        return tf.nest.map_structure(
+            lambda part: part.copy() if isinstance(part, np.ndarray) else part, recorded.returned
+        )
 
     def _note_graph_gradient(self, tap: GradientTap, groups: list[list[Tensor]]) -> None:
         self.results.add_tensor(Role.LOSS, "loss", groups[0][0])
@@ -192,9 +211,8 @@ class RunInProgress:
         return bare
 
 
-def set_private_seed(seed: Optional[int]) -> None:
-    """Sets the global seed inside a scope, which puts it back, and leaves the user's kernels as they are."""
-    internals.reseed_without_clearing_kernels(seed, random.Random(seed))
+def _as_tensor(value: Nest) -> Tensor:
+    return value if tensors.is_eager(value) else tf.convert_to_tensor(value)
 
 
 def _leaves(value: Nest) -> list[Nest]:

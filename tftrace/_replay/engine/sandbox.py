@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 import threading
@@ -10,16 +11,19 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Callable, Optional, Protocol
 
+import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import functions, internals, replaying
-from tftrace._compat.aliases import Arguments, Function, Nest, Tensor
+from tftrace._compat import functions, internals, python_calls, replaying
+from tftrace._compat.aliases import Arguments, Function, Nest, Tensor, TensorKey
 from tftrace._compat.patching import Args, Kwargs, Patches
 from tftrace._compat.replaying import OpCall
 from tftrace._interrupts import HeldInterrupt, HeldSignals
 from tftrace._replay.engine import kernels
 from tftrace._replay.engine.quiet import quiet
+from tftrace._replay.engine.room import Room
 from tftrace._replay.engine.stops import OutOfTime, Stop
+from tftrace._replay.engine.streams import PrivateStreams
 from tftrace._state import impure, places
 from tftrace._state.frames import is_replica_thread
 from tftrace._state.places import Owner
@@ -51,14 +55,21 @@ class Guest(Protocol):
     def gradient(self, target: Nest, sources: Nest, result: Nest) -> None: ...
     def custom_gradient(self, function: Original, args: Args, kwargs: Kwargs) -> None: ...
     def seed(self, seed: Optional[int]) -> None: ...
+    def python_call(self, function: object, token: Optional[str], inputs: Nest, run: Callable[[], Nest], /) -> Nest: ...
     def halt(self, stop: Stop) -> None: ...
 
 
 class Sandbox:
     """Lives for one explanation. Its patches act only on the replaying thread, and only while it hosts a run."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, memory_bytes: int) -> None:
         self._hosted: Optional[Guest] = None
+        self.room = Room(memory_bytes)
+        self.streams = PrivateStreams(self.is_replaying_thread)
+        # The present values of the variables that runs have written and that no witness holds.
+        self.todays_values: dict[TensorKey, Tensor] = {}
+        # The thread on which Python is collecting garbage. The finalizers that it runs are not part of a replay.
+        self._collector: Optional[int] = None
         self.converted: dict[CodeType, FunctionType] = {}
         self.seconds = seconds
         self._deadline = time.monotonic() + seconds
@@ -100,7 +111,11 @@ class Sandbox:
 
     def _guest(self) -> Optional[Guest]:
         """Other threads, such as those that feed tf.data, go on as if nothing were happening."""
-        return self._hosted if threading.get_ident() == self._thread or is_replica_thread() else None
+        thread = threading.get_ident()
+        return self._hosted if (thread == self._thread or is_replica_thread()) and thread != self._collector else None
+
+    def _on_collection(self, phase: str, _: object) -> None:
+        self._collector = threading.get_ident() if phase == "start" else None
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -112,6 +127,8 @@ class Sandbox:
             if not _audit_hook_added.is_set():
                 _audit_hook_added.set()
                 sys.addaudithook(_audit)
+            gc.callbacks.append(self._on_collection)
+            undo.callback(gc.callbacks.remove, self._on_collection)
             _audited.append(self)
             undo.callback(_audited.remove, self)
             yield
@@ -155,6 +172,9 @@ class Sandbox:
         }
         for role, hook in hooks.items():
             patches.wrap(*internals.TARGETS[role][:2], hook)
+        patches.wrap(*python_calls.DISPATCH[:2], self._on_python_call)
+        patches.wrap(*python_calls.EAGER_NUMPY[:2], self._on_numpy_function)
+        self.streams.patch(patches)
         patches.replace(*internals.TARGETS["fast_op"][:2], self._fast_op)
         patches.replace(*internals.TARGETS["slow_op"][:2], self._slow_op)
         for target in replaying.JOINS:
@@ -236,6 +256,27 @@ class Sandbox:
         converted = wrapped(*args, **kwargs)
         functions.register_conversion(args[0], converted, self.converted)
         return converted
+
+    def _on_python_call(self, wrapped: Original, _: object, args: Args, kwargs: Kwargs) -> Nest:
+        guest, (token, _, inputs) = self._guest(), args
+        if guest is None:
+            return wrapped(*args, **kwargs)
+        return guest.python_call(python_calls.registered(token), token, inputs, lambda: wrapped(*args, **kwargs))
+
+    def _on_numpy_function(self, wrapped: Original, _: object, args: Args, kwargs: Kwargs) -> Nest:
+        guest, (function, given, *rest) = self._guest(), args
+        if guest is None or not internals.executing_eagerly():
+            return wrapped(*args, **kwargs)
+        inputs = [tf.convert_to_tensor(value) if isinstance(value, tf.Variable) else value for value in given]
+
+        def body(*arrays: Nest) -> Nest:
+            returned = guest.python_call(function, None, inputs, lambda: function(*arrays))
+            # For a graph, TensorFlow has made an array even of None.
+            return (
+                None if isinstance(returned, np.ndarray) and returned.shape == () and returned[()] is None else returned
+            )
+
+        return wrapped(body, given, *rest, **kwargs)
 
     def _on_seed(self, wrapped: Original, _: object, args: Args, kwargs: Kwargs) -> Nest:
         guest = self._guest()

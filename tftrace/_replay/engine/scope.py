@@ -2,25 +2,25 @@
 
 import contextlib
 import dataclasses
-import random
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Callable, Optional, TypeVar
 
-import numpy as np
-
-from tftrace._compat import functions, internals, keras, tensors
+from tftrace._compat import functions, keras, tensors
+from tftrace._compat.aliases import Tensor, TensorKey
 from tftrace._replay.engine import kernels
+from tftrace._replay.engine.compact import Keeper
 from tftrace._replay.engine.draws import SharedDraws
 from tftrace._replay.engine.feed import Feed
 from tftrace._replay.engine.follower import PythonFollower
 from tftrace._replay.engine.journal import Journal
-from tftrace._replay.engine.op_runner import RunOptions
+from tftrace._replay.engine.op_runner import OpRunner, RunOptions
 from tftrace._replay.engine.outcome import Outcome
+from tftrace._replay.engine.playback import Playback
 from tftrace._replay.engine.run import RunInProgress
 from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.stops import Stop
-from tftrace._replay.engine.variables import SavedVariables
-from tftrace._witness.calls import Batch, Held, VariableValue
+from tftrace._replay.engine.variables import PrivateVariables
+from tftrace._witness.calls import Batch, Held, PythonCall, VariableValue
 
 T = TypeVar("T")
 _PLAIN = RunOptions()
@@ -33,38 +33,39 @@ class Scope:
         self,
         sandbox: Sandbox,
         batches: Sequence[Batch] = (),
+        python_calls: Sequence[PythonCall] = (),
         draws: Optional[SharedDraws] = None,
         roots: Sequence[object] = (),
         most_passes: Optional[int] = None,
+        keeps_every_value: bool = False,
     ) -> None:
         """`roots` are objects that were there before the call, such as the function and its instance."""
-        self._sandbox, self._batches, self._roots = sandbox, batches, roots
+        self._sandbox, self._batches, self._python_calls, self._roots = sandbox, batches, python_calls, roots
         self.is_replaying_thread = sandbox.is_replaying_thread
-        self._most_passes = most_passes
+        self.set_seed = sandbox.streams.set_seed
+        self._most_passes, self._keeps_every_value = most_passes, keeps_every_value
         self._draws = draws or SharedDraws()
-        self._journal = Journal()
-        self._variables = SavedVariables()
+        self._journal = Journal(sandbox.room.for_undoing)
+        self._starts: dict[TensorKey, Tensor] = {}
 
     @contextlib.contextmanager
     def entered(self, variables: Iterable[VariableValue] = (), state: Iterable[Held] = ()) -> Iterator["Scope"]:
         with self._sandbox.state_changed(), contextlib.ExitStack() as undo:
-            undo.callback(internals.restore_seed_state, internals.seed_state())
-            undo.callback(self._variables.restore)
+            undo.callback(self._sandbox.streams.rewind_seed)
             self.set_variables(variables)
             for route, saved in state:
                 if not route.holds(saved):
                     undo.enter_context(route.holding(saved))
             undo.callback(self._journal.restore)
-            for generator in (*_global_generators(), *keras.seed_generators()):
-                self._journal.save(generator, 0)
+            for generator in (*self._sandbox.streams.generators, *keras.seed_generators()):
+                self._journal.save_contents(generator)
             for held in keras.global_state():
-                self._journal.save(held, 1)
+                self._journal.save_object(held)
             yield self
 
     def set_variables(self, variables: Iterable[VariableValue]) -> None:
-        for handle, value in variables:
-            self._variables.save(handle, value.dtype)
-            tensors.assign(handle, value)
+        """The values that later runs start from."""
+        self._starts.update((tensors.key_of(handle), value) for handle, value in variables)
 
     def run(
         self,
@@ -76,10 +77,12 @@ class Scope:
         sandbox = self._sandbox
         sandbox.check()
         options = dataclasses.replace(options, most_passes=self._most_passes)
-        follower = PythonFollower(
-            self._journal, self._roots, sandbox.converted, sandbox.check, sandbox.is_over, options.log
-        )
-        run = RunInProgress(Feed(self._batches), self._draws, options, follower, stripped_attributes)
+        playback = Playback(self._python_calls if options.plays_back else ())
+        follower = PythonFollower(sandbox, self._journal, self._roots, playback, options.log)
+        variables = PrivateVariables(self._starts, sandbox.todays_values)
+        ops = OpRunner(Feed(self._batches), self._draws, options, variables, sandbox.room, follower.check_where_safe)
+        keeper = Keeper(None if self._keeps_every_value else sandbox.room)
+        run = RunInProgress(ops, keeper, playback, sandbox.streams, follower, stripped_attributes)
         error, stop = None, None
         try:
             try:
@@ -91,12 +94,13 @@ class Scope:
                 error = raised
             return run.outcome(error, stop)
         finally:
-            run.ops.variables.restore()
+            follower.release_locks()
+            variables.clear()
 
     def evaluate(self, work: Callable[[], T], options: RunOptions = _PLAIN) -> tuple[Outcome, Optional[T]]:
         """Runs Python of tftrace's own that calls the user's eagerly. Its value is None if it did not finish."""
         with functions.without_autograph():
-            return self._value_of(work, options)
+            return self._value_of(work, dataclasses.replace(options, plays_back=False))
 
     def trace(self, work: Callable[[], T]) -> tuple[Outcome, Optional[T]]:
         """Runs Python that traces the user's functions afresh."""
@@ -114,8 +118,3 @@ def _run_until_stopped(work: Callable[[RunInProgress], None], run: RunInProgress
     except Exception as error:
         kernels.stop_if_replays_own(error)
         raise
-
-
-def _global_generators() -> list[object]:
-    """The hidden generators behind `random.random` and `np.random.random`."""
-    return [getattr(draw, "__self__", None) for draw in (random.random, np.random.random)]

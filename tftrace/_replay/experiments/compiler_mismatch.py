@@ -19,7 +19,7 @@ from tftrace._replay.engine.comparison import Mismatch, Reference
 from tftrace._replay.engine.compiled_copy import CompiledCopy, config_without
 from tftrace._replay.engine.executors import CompiledGraph
 from tftrace._replay.engine.interpreter import NodeId, Pins
-from tftrace._replay.engine.op_runner import RanOp
+from tftrace._replay.engine.op_log import RanOp
 from tftrace._replay.engine.outcome import Outcome, Role
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer

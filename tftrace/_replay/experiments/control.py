@@ -4,11 +4,11 @@ from typing import Optional
 
 import tensorflow as tf
 
-from tftrace._compat import functions, op_traits, replaying
+from tftrace._compat import functions, op_traits, python_calls, replaying
 from tftrace._compat.op_traits import Randomness
 from tftrace._graphs.library import Library
 from tftrace._replay.engine.executors import RecordedCall
-from tftrace._replay.engine.op_runner import OUTSIDE_EFFECTS, PYTHON_CALLS
+from tftrace._replay.engine.op_runner import OUTSIDE_EFFECTS
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
@@ -63,6 +63,6 @@ def _repeats(op_type: str, draws_its_own_way: bool) -> bool:
     if randomness is not Randomness.NONE:
         # XLA, or another implementation that Grappler swaps in, makes other numbers from the same seed.
         return randomness is Randomness.INPUT and not draws_its_own_way
-    if op_type in PYTHON_CALLS:
+    if op_type in python_calls.OPS:
         return False
     return not functions.is_stateful(op_type) or op_type in OUTSIDE_EFFECTS or op_type.startswith(_RESTORED)

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable
 from typing import Optional
 
+from tftrace._compat import python_calls
 from tftrace._log import causes
 from tftrace._log.basis import Observation
 from tftrace._log.causes import Cause
@@ -12,7 +13,6 @@ from tftrace._log.evidence import Difference, Obstacle
 from tftrace._log.kinds import Kind
 from tftrace._replay.engine.comparison import Mismatch
 from tftrace._replay.engine.executors import EagerPython
-from tftrace._replay.engine.op_runner import PYTHON_CALLS
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
@@ -34,7 +34,7 @@ def impure_calls(replayer: Replayer, reporter: Reporter, call: PreparedCall, fir
     candidates = {(item.text, item.spot): item for item in trace.impurities}
     candidates.update(first.python.observer.impurities)
     ran = [item for item in candidates.values() if item.spot[:2] in first.python.lines]
-    if ran and replayer.holds_any(call, PYTHON_CALLS):
+    if ran and replayer.holds_any(call, python_calls.OPS):
         # The body of a py_function runs on every call of the graph too.
         in_graph = replayer.interpreted(call).python
         ran = [item for item in ran if not in_graph.ran_statement_at(item.spot[:2])]

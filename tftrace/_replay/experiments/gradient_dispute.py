@@ -10,6 +10,7 @@ from tftrace._compat import tensors
 from tftrace._log import causes
 from tftrace._log.causes import Mode
 from tftrace._replay.engine.arrays import excerpt, widened
+from tftrace._replay.engine.compact import Compact, Extremes
 from tftrace._replay.engine.comparison import Mismatch
 from tftrace._replay.engine.executors import EagerPython
 from tftrace._replay.engine.outcome import Role
@@ -38,7 +39,10 @@ def settle_dispute(mismatch: PythonMismatch) -> Optional[causes.GradientDispute]
 def _right_side(mismatch: PythonMismatch, gradient: Mismatch) -> Optional[Mode]:
     if gradient.first.array is None or gradient.second.array is None or not np.isfinite(gradient.size):
         return None
-    eager, graph = widened(gradient.first.array), widened(gradient.second.array)
+    if isinstance(gradient.first.form, Extremes):
+        return None
+    eager = widened(Compact(gradient.first.array, gradient.first.form).whole())
+    graph = widened(Compact(gradient.second.array, gradient.second.form).whole())
     direction = (eager - graph) / gradient.size
     below = _loss_nudged(mismatch.replayer, mismatch.call, gradient.first.of, -_STEP * direction)
     above = _loss_nudged(mismatch.replayer, mismatch.call, gradient.first.of, _STEP * direction)
@@ -68,5 +72,5 @@ def _loss_nudged(replayer: Replayer, call: PreparedCall, source: str, nudge: np.
             if not nudged:
                 return None
             scope.set_variables(nudged)
-        loss = EagerPython(call).run(scope).loss
+        loss = EagerPython(call, plays_back=False).run(scope).loss
     return None if loss is None or loss.array is None else float(widened(loss.array).sum())

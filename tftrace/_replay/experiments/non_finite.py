@@ -14,7 +14,8 @@ from tftrace._log.causes import NotFinite, Phase
 from tftrace._log.events import Event
 from tftrace._replay.engine.arrays import not_finite
 from tftrace._replay.engine.executors import InterpretedGraph
-from tftrace._replay.engine.op_runner import RunOptions, rerunnable
+from tftrace._replay.engine.op_log import rerunnable
+from tftrace._replay.engine.op_runner import RunOptions
 from tftrace._replay.engine.outcome import Outcome, Role
 from tftrace._replay.engine.prepared_call import BoundGraph, handles
 from tftrace._replay.engine.replayer import Replayer
@@ -22,7 +23,7 @@ from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.scope import Scope
 from tftrace._replay.experiments.non_finite_origin import Origin, trace_back
 from tftrace._replay.experiments.reporter import Reporter
-from tftrace._witness.calls import Reason, VariableValue, Witness
+from tftrace._witness.calls import Reason, Witness
 from tftrace._witness.gradients import EagerStep
 from tftrace._witness.recorded import Recorded, RunUp
 from tftrace._witness.traces import TraceFacts
@@ -43,7 +44,9 @@ def spoils_a_weight(trace: TraceFacts, graph: Outcome) -> bool:
     """Recording notices a NaN in a loss or a gradient, which the last update, or one by hand, may never reach."""
     keys = [tensors.key_of(variable.handle) for variable in trace.variables if variable.trainable]
     written = [graph.written[key] for key in keys if key in graph.written]
-    return any(not_finite([weight.after]) is NotFinite.NAN and not not_finite([weight.before]) for weight in written)
+    return any(
+        not_finite([weight.after.array]) is NotFinite.NAN and not not_finite([weight.before]) for weight in written
+    )
 
 
 def first_origins(
@@ -93,7 +96,7 @@ def _in_outcome(logged: Outcome, names: Mapping[TensorKey, str], step: int) -> O
             origin = trace_back(logged.flow, result.key, reached, result.role, losses[-1:])
             return origin and _Found(origin, step + (max(0, len(losses) - 1) if takes_steps else 0))
     for handle, written in logged.written.items():
-        if written.key is not None and not_finite([written.after]):
+        if written.key is not None and not_finite([written.after.array]):
             origin = trace_back(logged.flow, written.key, names.get(handle, "a variable"), Role.VARIABLE, losses[-1:])
             return origin and _Found(origin, step)
     return None
@@ -101,22 +104,21 @@ def _in_outcome(logged: Outcome, names: Mapping[TensorKey, str], step: int) -> O
 
 def _in_run_up(sandbox: Sandbox, run_up: RunUp, replayer_for: Callable[[TraceFacts], Replayer]) -> Optional[_Found]:
     """Runs every call since the last snapshot, each from the variables that the one before it left."""
-    with Scope(sandbox).entered(run_up.variables) as outer:
-        for trace, step, inputs, batches in run_up.calls:
-            replayer = replayer_for(trace)
-            graph = BoundGraph(trace.concrete, handles(inputs), replayer.program(trace.concrete))
-            with Scope(sandbox, batches).entered() as scope:
-                outcome = InterpretedGraph(graph, log=True).run(scope)
-            if outcome.stop:
-                raise outcome.stop
-            found = _in_outcome(outcome, replayer.variable_names, step)
-            # A loss scaler expects the backward pass to overflow now and then.
-            if found and not (found.origin.cause.phase is Phase.BACKWARD and trace.scales_loss):
-                return found._replace(trace=trace)
-            outer.set_variables(
-                VariableValue(before.handle, tf.constant(outcome.written[key].after))
-                for key, before in outcome.ops.variables.by_key.items()
-            )
+    values = {tensors.key_of(variable.handle): variable for variable in run_up.variables}
+    for call in run_up.calls:
+        replayer, trace = replayer_for(call.trace), call.trace
+        graph = BoundGraph(trace.concrete, handles(call.inputs), replayer.program(trace.concrete))
+        with Scope(sandbox, call.batches, call.python_calls, keeps_every_value=True).entered(values.values()) as scope:
+            outcome = InterpretedGraph(graph, log=True).run(scope)
+        if outcome.stop:
+            raise outcome.stop
+        found = _in_outcome(outcome, replayer.variable_names, call.step)
+        # A loss scaler expects the backward pass to overflow now and then.
+        if found and not (found.origin.cause.phase is Phase.BACKWARD and trace.scales_loss):
+            return found._replace(trace=trace)
+        for key in outcome.written.keys() & values.keys():
+            values[key] = values[key]._replace(value=tf.constant(outcome.written[key].after.whole()))
+        del outcome
     return None
 
 

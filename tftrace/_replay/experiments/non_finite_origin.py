@@ -14,7 +14,7 @@ from tftrace._log import causes
 from tftrace._log.causes import NotFinite, Phase
 from tftrace._log.events import Location
 from tftrace._replay.engine.arrays import excerpt, not_finite, widened
-from tftrace._replay.engine.op_runner import RanOp
+from tftrace._replay.engine.op_log import RanOp
 from tftrace._replay.engine.outcome import Role
 
 # Ops whose slope is infinite or undefined somewhere.
@@ -125,6 +125,8 @@ def _differentiated(flow: Flow, op: Node, forward: set[Node]) -> Optional[Node]:
 
 def _operands(op: LoggedOp) -> str:
     """The inputs at the first element that went wrong, for an elementwise op."""
+    if isinstance(op, RanOp) and not op.is_whole:
+        return ""
     output = next((tensors.host_view(t) for t in op.output_values if not_finite([t])), None)
     inputs = [tensors.host_view(t) for t in op.input_values if t.dtype.is_floating]
     if output is None or not inputs or any(array.shape not in ((), output.shape) for array in inputs):

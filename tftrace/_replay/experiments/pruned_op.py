@@ -1,9 +1,9 @@
 """pruned-op: finds ops that eager code runs and the real graph leaves out."""
 
+from tftrace._compat import python_calls
 from tftrace._graphs import library
 from tftrace._log import causes
 from tftrace._log.basis import Basis, Observation, Rule
-from tftrace._replay.engine.op_runner import PYTHON_CALLS
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.stops import Stop
@@ -52,7 +52,7 @@ def skipped_python(runs: CompiledRuns, reporter: Reporter, call: PreparedCall, i
     for function, name in interpreted.graph_path.unrepeatable:
         definition = source.definition(function)
         op_type = next(node.op for node in definition.node_def if node.name == name)
-        if op_type not in PYTHON_CALLS or name in library.needed_nodes(definition):
+        if op_type not in python_calls.OPS or name in library.needed_nodes(definition):
             continue
         basis: Basis = Observation()
         try:

@@ -13,7 +13,7 @@ from tftrace._replay.engine.comparison import Mismatch, Reference
 from tftrace._replay.engine.executors import InterpretedGraph
 from tftrace._replay.engine.first_op import first_unmatched
 from tftrace._replay.engine.follower import Line
-from tftrace._replay.engine.op_runner import RanOp
+from tftrace._replay.engine.op_log import RanOp
 from tftrace._replay.engine.outcome import Outcome, Role
 from tftrace._replay.engine.prepared_call import BoundGraph, PreparedCall
 from tftrace._replay.engine.replayer import Replayer, Retrace

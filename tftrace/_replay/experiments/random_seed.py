@@ -22,7 +22,6 @@ from tftrace._replay.engine.executors import EagerPython
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
-from tftrace._replay.engine.run import set_private_seed
 from tftrace._replay.engine.unstaging import own_spot
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter
@@ -133,7 +132,7 @@ class _Search:
         self._drawn = drawn
         self._uses_xla = replayer.uses_xla(call)
         with replayer.scope(call) as scope:
-            set_private_seed(next((draw.seeds[0] for draw in drawn if draw.seeds != UNSEEDED), None))
+            scope.set_seed(next((draw.seeds[0] for draw in drawn if draw.seeds != UNSEEDED), None))
             runs = [EagerPython(call).run(scope).ops.draws for _ in range(2)]
         self._schedule: Schedule = [*runs[0], *runs[1]]
         self._first, self._second = map(_draws, runs)
@@ -243,7 +242,7 @@ class _Search:
 
     def _eagerly_after_seed(self, seed: Optional[int]) -> Schedule:
         with self._replayer.scope(self._call) as scope:
-            set_private_seed(seed)
+            scope.set_seed(seed)
             return [Reseeding(None), *EagerPython(self._call).run(scope).ops.draws]
 
 

@@ -17,7 +17,8 @@ from tftrace._log.basis import Observation
 from tftrace._log.events import Location
 from tftrace._replay.engine.arrays import distance, widened
 from tftrace._replay.engine.draws import Reseeding
-from tftrace._replay.engine.op_runner import RunOptions, rerunnable
+from tftrace._replay.engine.op_log import rerunnable
+from tftrace._replay.engine.op_runner import RunOptions
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer

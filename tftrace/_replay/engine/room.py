@@ -1,0 +1,13 @@
+"""The memory that one explanation may fill."""
+
+
+class Room:
+    """About four outcomes are alive at once, or two with their logs of ops. Each gets a share of `memory_mb`."""
+
+    def __init__(self, memory_bytes: int) -> None:
+        self.for_results = memory_bytes // 5
+        self.for_log = memory_bytes // 3
+        # The largest array that is copied so that a write to it can be undone.
+        self.for_undoing = memory_bytes // 2
+        # Set when some values were left out, until that has been reported.
+        self.was_short = False

@@ -1,0 +1,201 @@
+"""Decides, for a line that is about to run, what to save and whether it may run at all."""
+
+import io
+from collections import defaultdict
+from collections.abc import Iterable
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType, MethodType
+from typing import Any, Callable, Optional
+
+import numpy as np
+
+from tftrace._replay.engine.journal import Journal
+from tftrace._replay.engine.quiet import NOWHERE
+from tftrace._replay.engine.screening import natives, trust
+from tftrace._replay.engine.screening.lines import CHANGING_FUNCTIONS, CHANGING_METHODS, LineFacts
+from tftrace._replay.engine.screening.locks import LOCKS, HeldLocks
+from tftrace._replay.engine.screening.reach import Reach, Reached
+from tftrace._state import impure
+from tftrace._state.places import Owner, owner_of
+from tftrace._state.scopes import Scopes
+from tftrace._state.slots import Slot, attributes_of, is_a
+
+_NO_LINE = LineFacts((), (), frozenset(), frozenset(), frozenset(), frozenset(), False, None, True, False, False, False)
+_ASKING_A_FILE = frozenset({"fileno", "isatty", "readable", "seekable", "tell", "writable"})
+_ARRAY_OUTPUTS = frozenset({"tofile", "dump"})
+# NumPy's functions can write to any array that they are given. One that is larger is copied only where that shows.
+_SMALL_ARRAY_BYTES = 16 << 20
+
+
+class Refusal(Exception):
+    """The line may do something that cannot be undone."""
+
+
+class Screen:
+    """Lives for one run. Its methods raise `Refusal`."""
+
+    def __init__(self, journal: Journal, scopes: Scopes, is_played_back: Callable[[object], bool]) -> None:
+        self._journal, self._is_played_back = journal, is_played_back
+        self._reach = Reach(scopes)
+        self.locks = HeldLocks()
+
+    def line(self, frame: FrameType, line: LineFacts) -> None:
+        in_frame, in_module = frame.f_locals, frame.f_globals
+        for name in line.stored_globals:
+            self._journal.save_slot(Slot(in_module, name))
+        names = (*line.locals, *frame.f_code.co_varnames[:1]) if "super" in line.globals else line.locals
+        roots = [Reached(in_frame.get(name), False) for name in names]
+        roots += [Reached(in_module.get(name), True) for name in line.globals]
+        if "globals" in line.globals:
+            roots.append(Reached(in_module, True))
+        # The standard library advances the generator behind a context manager that TensorFlow has just made.
+        is_helper = owner_of(frame.f_code.co_filename) is Owner.PLUMBING
+        self._check(roots, line._replace(iterates=False) if is_helper and line.iterates else line)
+
+    def result(self, returned: object, is_lasting: bool, line: LineFacts) -> None:
+        """What a function has returned to a line, which may go on to change it."""
+        self._check([Reached(returned, is_lasting and is_a(returned, natives.HOLDING))], line._replace(iterates=False))
+
+    def call(self, function: object) -> None:
+        """For a callable that TensorFlow is about to call."""
+        self._check([Reached(function, True)], _NO_LINE)
+
+    def _check(self, roots: list[Reached], line: LineFacts) -> None:
+        if line.gets_by_name or line.sets_by_name:
+            line = self._with_computed_names(roots, line)
+        reached = list(self._reach.from_roots(roots, line, line.attributes))
+        callees = [item.value for item in reached if callable(item.value)]
+        changes_arguments = any(_native_name(callee) in CHANGING_FUNCTIONS for callee in callees)
+        changes_arguments |= not line.attributes.isdisjoint(CHANGING_FUNCTIONS)
+        calls_numpy = any(map(_is_numpys, callees))
+        for value, is_lasting in reached:
+            if callable(value):
+                self._check_callable(value, line)
+            if is_lasting:
+                self._save_attributes(value, line)
+            if is_lasting and line.iterates and natives.is_native_iterator(value):
+                raise Refusal("it would advance an iterator, which cannot be undone")
+            self._check_object(value, is_lasting, line.attributes, line.changes_items or changes_arguments, line)
+            if is_lasting and calls_numpy and is_a(value, np.ndarray) and _may_be_written_by_numpy(value, line):
+                self._save_contents(value)
+
+    def _with_computed_names(self, roots: list[Reached], line: LineFacts) -> LineFacts:
+        """For `getattr` and `setattr`: any text that the line has may be the name."""
+        texts = frozenset(text for text in (*line.constants, *(root.value for root in roots)) if type(text) is str)
+        held = [attributes_of(item.value) or {} for item in self._reach.from_roots(roots, line, line.attributes)]
+        texts |= {name for attributes in held for name in attributes if any(text in name for text in texts if text)}
+        if line.sets_by_name:
+            line = line._replace(stored_attributes=line.stored_attributes | texts)
+        return line._replace(attributes=line.attributes | texts)
+
+    def _save_attributes(self, value: object, line: LineFacts) -> None:
+        if not line.stored_attributes and not line.sets_by_name:
+            return
+        native = [
+            name for base in natives.native_bases(type(value)) for name in line.stored_attributes & vars(base).keys()
+        ]
+        if native and natives.is_unknown(type(value)):
+            raise Refusal(f"it sets {native[0]} of a {type(value).__name__}, which cannot be put back")
+        self._journal.save_attributes(value, None if line.sets_by_name else line.stored_attributes)
+
+    def _check_callable(self, function: Any, line: LineFacts) -> None:
+        kind = type(function)
+        if is_a(function, type):
+            is_called = line.takes_items and "isinstance" not in line.globals and "issubclass" not in line.globals
+            if is_called and natives.may_act_when_made(function):
+                raise Refusal(_unknown_call(function.__name__))
+        elif kind is MethodType and is_a(function.__self__, natives.DRAWING):
+            self._journal.save_contents(function.__self__)
+        elif kind is BuiltinFunctionType or natives.is_cython_function(kind):
+            self._check_native_function(function, line)
+        elif kind is MethodDescriptorType and natives.is_unknown(function.__objclass__):
+            raise Refusal(_unknown_call(function.__qualname__))
+        elif kind is not FunctionType and natives.is_unknown(kind) and not self._is_played_back(function):
+            raise Refusal(_unknown_call(kind.__name__))
+
+    def _check_native_function(self, function: Any, line: LineFacts) -> None:
+        receiver, name = natives.receiver_of(function), function.__name__
+        if receiver is None:
+            module = function.__module__ or getattr(getattr(function, "__self__", None), "__module__", "builtins")
+            if not trust.is_pure(module, name) and not self._is_played_back(function):
+                raise Refusal(_unknown_call(f"{module}.{name}"))
+        elif not self._is_played_back(function):
+            is_lasting = self._reach.is_lasting(function) or self._reach.is_lasting(receiver)
+            self._check_object(receiver, is_lasting, frozenset({name}), False, line)
+
+    def _check_object(
+        self, value: Any, is_lasting: bool, attributes: frozenset[str], changes_items: bool, line: LineFacts
+    ) -> None:
+        kind = type(value)
+        if not natives.native_bases(kind):
+            return
+        methods = natives.methods_among(kind, attributes)
+        if is_a(value, natives.DRAWING):
+            if is_lasting:
+                self._journal.save_contents(value)
+        elif is_a(value, LOCKS):
+            if reason := self.locks.before_use(value, methods):
+                raise Refusal(reason)
+        elif is_a(value, natives.HOLDING):
+            self._check_holder(value, is_lasting, methods, changes_items, line)
+        elif natives.is_unknown(kind):
+            if changes_items and hasattr(kind, "__setitem__"):
+                methods.append("__setitem__")
+            self._refuse(value, [name for name in methods if not _is_harmless_on_file(value, name, is_lasting)])
+        elif is_lasting:
+            self._refuse(value, CHANGING_METHODS.intersection(methods))
+
+    def _check_holder(
+        self, value: Any, is_lasting: bool, methods: list[str], changes_items: bool, line: LineFacts
+    ) -> None:
+        self._refuse(value, _ARRAY_OUTPUTS.intersection(methods))
+        # Reading moves a stream on, and fills in a defaultdict.
+        changes_when_read = is_a(value, io.IOBase) or (is_a(value, defaultdict) and line.takes_items)
+        calls_a_change = changes_when_read or not CHANGING_METHODS.isdisjoint(methods)
+        if not calls_a_change and not changes_items:
+            return
+        if is_a(value, dict) and line.stored_keys is not None and not calls_a_change:
+            for key in line.stored_keys if is_lasting else ():
+                self._journal.save_item(value, key)
+        elif is_lasting or self._is_view_of_lasting(value):
+            self._save_contents(value)
+
+    def _is_view_of_lasting(self, value: object) -> bool:
+        owners = natives.owners_of(value)
+        return any(map(self._reach.is_lasting, owners)) or natives.is_in_outside_memory(value)
+
+    def _save_contents(self, value: object) -> None:
+        if natives.is_in_outside_memory(value):
+            raise Refusal("it may write to an array that lies in a file or in shared memory")
+        if not self._journal.save_contents(value):
+            raise Refusal("it may write to an array that is too large to copy within memory_mb")
+
+    def _refuse(self, value: object, methods: Iterable[str]) -> None:
+        for name in methods:
+            if not self._is_played_back(getattr(value, name, None)):
+                raise Refusal(_unknown_call(f"{type(value).__name__}.{name}"))
+
+
+def _unknown_call(name: str) -> str:
+    return f"it calls {name}, which may have an effect that cannot be undone"
+
+
+def _native_name(function: Any) -> Optional[str]:
+    is_native = type(function) in (BuiltinFunctionType, MethodType) or natives.is_cython_function(type(function))
+    return getattr(function, "__name__", None) if is_native else None
+
+
+def _is_numpys(function: object) -> bool:
+    return str(type(function).__module__).startswith("numpy")
+
+
+def _may_be_written_by_numpy(array: np.ndarray, line: LineFacts) -> bool:
+    is_named = "out" in line.constants or not line.attributes.isdisjoint(("at", "copyto", "put", "putmask", "place"))
+    return is_named or (array.nbytes <= _SMALL_ARRAY_BYTES and not natives.is_in_outside_memory(array))
+
+
+def _is_harmless_on_file(value: Any, method: str, is_lasting: bool) -> bool:
+    """The console is muffled. A file that the run has opened for reading is its own."""
+    if not is_a(value, io.IOBase):
+        return False
+    is_own = not is_lasting and (value.closed or not value.writable())
+    return is_own or method in _ASKING_A_FILE or impure.is_console(value) or value in (NOWHERE, NOWHERE.buffer)
