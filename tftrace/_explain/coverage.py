@@ -114,13 +114,14 @@ def _of_replay(run: Run) -> Iterator[Gap]:
     for event in run.of(NotReplayed):
         is_open = event.obstacle is not Obstacle.SAMPLED and comparisons.is_open(event.trace)
         location = event.location or _line_of(run, event.trace)
-        yield Gap(event.subject, event.reason, _REMEDIES[event.obstacle] if is_open else None, location)
+        reason = f"{event.reason}: {event.detail}" if event.detail else event.reason
+        yield Gap(event.subject, reason, _REMEDIES[event.obstacle] if is_open else None, location)
     obstacles = [event for event in run.of(NotReplayed) if event.obstacle is not Obstacle.SAMPLED]
     # An open gap on a function already speaks for all of its traces.
     blocked = {event.subject for event in obstacles if comparisons.is_open(event.trace)}
     for trace in traces:
-        if trace.function not in blocked and (reason := comparisons.why_open(trace)):
-            yield Gap(trace.function, reason, _COMPARE, _line_of(run, trace.id))
+        if trace.function not in blocked and (why := comparisons.why_open(trace)):
+            yield Gap(trace.function, why, _COMPARE, _line_of(run, trace.id))
     yield from _unreproduced_errors(run, comparisons)
     for replayed in run.of(Replayed):
         if replayed.made_up_input:

@@ -4,14 +4,14 @@ from typing import Annotated, Optional, Union
 
 from msgspec import Struct
 
-from tftrace._log.marks import DATA, PUBLIC, WEIGHTS
+from tftrace._log.marks import DATA, WEIGHTS, Place
 
 
 class Intervention(Struct, frozen=True, tag=True, tag_field="basis"):
     """The cause was taken away, and the difference between the modes went with it."""
 
     # The result that was measured.
-    result: Annotated[str, PUBLIC]
+    result: Place
     # The largest difference in it: infinite where that is not one of degree, and None where it is omitted.
     before: Annotated[Optional[float], DATA, WEIGHTS]
     after: Annotated[Optional[float], DATA, WEIGHTS]

@@ -1,7 +1,6 @@
 """The causes that a replay can find: one struct for each, holding the facts that its wording needs.
 
-A saved log holds each class and field by name: add fields with defaults, and rename none. Every field of text has a
-mark that says whether `omit` leaves it out.
+A saved log holds each class and field by name: add fields with defaults, and rename none.
 """
 
 import enum
@@ -11,12 +10,12 @@ from msgspec import Struct
 
 from tftrace._log.events import Holder
 from tftrace._log.kinds import Kind
-from tftrace._log.marks import DATA, PUBLIC, SOURCE, WEIGHTS
+from tftrace._log.marks import DATA, KEYED, SOURCE, WEIGHTS
 
 # The name of a function or an op, or the path to a value, such as `config["rate"]`.
-Name = Annotated[str, PUBLIC]
-Names = Annotated[tuple[str, ...], PUBLIC]
-OptionalName = Annotated[Optional[str], PUBLIC]
+Name = Annotated[str, KEYED]
+Names = Annotated[tuple[str, ...], KEYED]
+OptionalName = Annotated[Optional[str], KEYED]
 # A piece of the user's source.
 Code = Annotated[str, SOURCE]
 # A Python value, described for a reader.
@@ -431,7 +430,7 @@ class UnexplainedPython(Cause, frozen=True):
 
     kind = Kind.UNEXPLAINED
     # The line at which the difference begins, or else the result that differs.
-    where: Code
+    where: Annotated[str, SOURCE, KEYED]
     eager_op: OptionalName = None
 
 

@@ -6,16 +6,16 @@ import numpy as np
 from msgspec import Struct, field
 
 from tftrace._log.events import Event, Location, Shape
-from tftrace._log.marks import DATA, WEIGHTS
+from tftrace._log.marks import DATA, PUBLIC, WEIGHTS, WORDS_STAY, Name
 
 
 class VariableInfo(Struct, frozen=True):
     """A variable of a forward pass. `key` names it in the other events of the same log."""
 
     key: int
-    name: str
+    name: Name
     shape: tuple[int, ...]
-    layer: str = ""
+    layer: Name = ""
     # Written by the forward pass and not by an optimizer, as a moving mean is.
     is_state: bool = False
     created_at: Optional[Location] = None
@@ -25,12 +25,12 @@ class VariableInfo(Struct, frozen=True):
 class LayerCall(Struct, frozen=True):
     """A layer that ran in a forward pass, with the training flag that it had."""
 
-    name: str
-    class_name: str
+    name: Name
+    class_name: Name
     training: bool
     # What the flag switches on: "draws", "statistics", "unknown" in the user's own layer, or nothing.
-    mode: str = ""
-    settings: dict[str, str] = {}
+    mode: Name = ""
+    settings: Annotated[dict[str, str], DATA, WEIGHTS, WORDS_STAY] = {}
     # The call that decided the flag, and whether it gave one.
     called_at: Optional[Location] = None
     flag_given: bool = False
@@ -43,7 +43,7 @@ class LayerCall(Struct, frozen=True):
 class LossOp(Struct, frozen=True):
     """An op between the predictions and the target of a gradient."""
 
-    type: str
+    type: Name
     input_shapes: tuple[Shape, ...]
     shape: Shape
     location: Optional[Location] = None
@@ -59,8 +59,8 @@ class Penalty(Struct, frozen=True):
 class Draw(Struct, frozen=True):
     """A random op that the target of a gradient depends on."""
 
-    op: str
-    feeds: str  # inputs, model or loss
+    op: Name
+    feeds: Name  # inputs, model or loss
     location: Optional[Location] = None
 
 
@@ -95,8 +95,8 @@ class Batch(Event):
     site: int
     columns: tuple[Column, ...]
     # Fingerprints, in the order of the forward pass.
-    layer_outputs: dict[str, np.ndarray] = field(default_factory=dict)
-    predictions: tuple[np.ndarray, ...] = ()
+    layer_outputs: Annotated[dict[str, np.ndarray], DATA, WEIGHTS] = field(default_factory=dict)
+    predictions: Annotated[tuple[np.ndarray, ...], DATA, WEIGHTS] = ()
 
 
 class Weights(Event):
@@ -108,7 +108,7 @@ class Weights(Event):
 class Fit(Event):
     """A call of `fit`, with those of its arguments and of `compile`'s that steer the training."""
 
-    arguments: dict[str, str]
+    arguments: Annotated[dict[str, str], PUBLIC]
     location: Optional[Location] = None
     compiled_at: Optional[Location] = None
 
@@ -116,7 +116,7 @@ class Fit(Event):
 class Stage(Struct, frozen=True):
     """A stage of a tf.data pipeline, with the size of its batches or its buffer."""
 
-    name: str
+    name: Name
     size: Optional[int] = None
     draws: bool = False
     location: Optional[Location] = None
@@ -131,4 +131,4 @@ class Pipeline(Event):
 class Hints(Event):
     """Lines of the running program that touch a topic, found by their words. They never decide a cause."""
 
-    lines: dict[str, tuple[Location, ...]]
+    lines: Annotated[dict[str, tuple[Location, ...]], PUBLIC]

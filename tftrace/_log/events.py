@@ -9,7 +9,7 @@ from typing import Annotated, Optional
 import numpy as np
 from msgspec import Struct
 
-from tftrace._log.marks import DATA, SOURCE, WEIGHTS
+from tftrace._log.marks import DATA, PUBLIC, SOURCE, WEIGHTS, Name, Names, Place
 from tftrace._log.trace_problems import TraceProblem
 
 Shape = Optional[tuple[Optional[int], ...]]
@@ -18,9 +18,9 @@ Shape = Optional[tuple[Optional[int], ...]]
 class Location(Struct, frozen=True):
     """A line of source. The text travels with it, so a log reads the same on another machine."""
 
-    file: str
+    file: Name
     line: int
-    function: str = ""
+    function: Name = ""
     source: Annotated[str, SOURCE] = ""
 
     def __str__(self) -> str:
@@ -31,7 +31,7 @@ class Event(Struct, kw_only=True, tag=True, tag_field="event"):
     """Something that happened in a recording, stamped with its place in it."""
 
     order: int = 0
-    time: float = 0.0
+    time: Annotated[float, PUBLIC] = 0.0
     thread: int = 0
     step: int = 0
     call: Optional[int] = None
@@ -40,10 +40,10 @@ class Event(Struct, kw_only=True, tag=True, tag_field="event"):
 class Started(Event):
     """A recording began."""
 
-    versions: dict[str, str]
+    versions: Annotated[dict[str, str], PUBLIC]
     location: Optional[Location] = None
     taps: bool = True
-    worker: Optional[str] = None
+    worker: Annotated[Optional[str], PUBLIC] = None
 
 
 class Progress(Event):
@@ -56,14 +56,14 @@ class Progress(Event):
 class Section(Event):
     """A named part of the recording opens or closes."""
 
-    name: str
+    name: Name
     opens: bool
 
 
 class Failure(Struct, frozen=True):
     """An exception, as far as a log can hold it."""
 
-    type: str
+    type: Name
     # Error messages quote both lines of code and values.
     message: Annotated[str, SOURCE, DATA]
     location: Optional[Location] = None
@@ -73,7 +73,7 @@ class Failure(Struct, frozen=True):
 class StateAccess(Struct, frozen=True):
     """Python state that a trace read or wrote, or an impure call that it made."""
 
-    path: str
+    path: Place
     value: Annotated[str, DATA]
     location: Location
     before: Annotated[str, DATA] = ""
@@ -95,8 +95,8 @@ class StateAccess(Struct, frozen=True):
 class SignatureChange(Struct, frozen=True):
     """One argument in which a trace differs from the closest earlier one."""
 
-    argument: str
-    how: str  # shape, dtype, value, object, structure, type or context
+    argument: Place
+    how: Name  # shape, dtype, value, object, structure, type or context
     before: Annotated[str, DATA]
     after: Annotated[str, DATA]
     # For a Python value: the new one is a number.
@@ -107,7 +107,7 @@ class Trace(Event):
     """A function was traced, or tracing it failed."""
 
     id: int
-    function: str
+    function: Name
     # Shared by the traces of one tf.function object.
     function_id: int
     definition: Optional[Location] = None
@@ -119,13 +119,13 @@ class Trace(Event):
     observed: bool = True
     jit_compile: bool = False
     inputs: Annotated[dict[str, str], DATA] = {}
-    outputs: str = ""
-    variables: tuple[str, ...] = ()
-    tensors: tuple[str, ...] = ()
-    seconds: float = 0.0
+    outputs: Name = ""
+    variables: Names = ()
+    tensors: Names = ()
+    seconds: Annotated[float, PUBLIC] = 0.0
     ops: int = 0
     # Equal for traces whose graphs hold the same ops and constants.
-    digest: str = ""
+    digest: Annotated[str, DATA, WEIGHTS] = ""
     closest: Optional[int] = None
     changes: tuple[SignatureChange, ...] = ()
     reads: tuple[StateAccess, ...] = ()
@@ -146,10 +146,10 @@ class Trace(Event):
 class Call(Event):
     """A tf.function was called."""
 
-    function: str
+    function: Name
     trace: Optional[int] = None
     eager: bool = False
-    seconds: float = 0.0
+    seconds: Annotated[float, PUBLIC] = 0.0
 
 
 class Holder(enum.Enum):
@@ -188,9 +188,9 @@ class Seeded(Event):
 class Source(Struct, frozen=True):
     """Something that a gradient was taken with respect to."""
 
-    name: str
+    name: Name
     shape: Shape
-    dtype: str
+    dtype: Name
     is_variable: bool = True
     missing: bool = False
     sparse: bool = False
@@ -214,10 +214,10 @@ class Gradient(Event):
 
     site: GradientSite
     # The sum of the target, which is what the tape differentiates. None where no value came out.
-    target: Optional[float] = None
+    target: Annotated[Optional[float], PUBLIC] = None
     target_shape: Shape = ()
     # Little-endian float64 norms, one for each source that is not missing.
-    packed_norms: bytes = b""
+    packed_norms: Annotated[bytes, PUBLIC] = b""
     tensors: Annotated[Optional[dict[str, np.ndarray]], WEIGHTS] = None
 
     @property
@@ -237,10 +237,10 @@ class PathCut(Event):
     """Why some sources of a gradient get None."""
 
     site: int
-    sources: tuple[str, ...]
+    sources: Names
     # before-tape, after-tape, numpy, no-gradient, stop-gradient, assigned, unwatched, dead-end or unused
-    how: str
-    op: str = ""
+    how: Name
+    op: Name = ""
     location: Optional[Location] = None
     in_library: bool = False
 
@@ -248,7 +248,7 @@ class PathCut(Event):
 class UntrackedVariable(Event):
     """A trainable variable that a layer holds and Keras does not list. It fed a loss, and its value never changed."""
 
-    name: str
+    name: Place
     # As in `Source.variable`.
     variable: int
     # The gradient site whose target it fed.
@@ -263,11 +263,11 @@ class OptimizerInfo(Struct, frozen=True):
     """What stays the same from step to step at one optimizer update."""
 
     id: int
-    class_name: str
-    hyperparameters: dict[str, str]
-    variables: tuple[str, ...]
+    class_name: Name
+    hyperparameters: Annotated[dict[str, str], PUBLIC]
+    variables: Names
     # Variables that were handed over with a gradient of None.
-    without_gradient: tuple[str, ...] = ()
+    without_gradient: Names = ()
     scales_loss: bool = False
     location: Optional[Location] = None
     created_at: Optional[Location] = None
@@ -279,14 +279,14 @@ class Update(Event):
     optimizer: OptimizerInfo
     # The optimizer's own count of updates, this one included.
     iteration: Optional[int] = None
-    learning_rate: Optional[float] = None
+    learning_rate: Annotated[Optional[float], PUBLIC] = None
 
 
 class Summary(Struct, frozen=True):
     """What is left of a watched array once its values are dropped."""
 
     shape: tuple[int, ...]
-    dtype: str
+    dtype: Name
     minimum: Annotated[Optional[float], DATA] = None
     maximum: Annotated[Optional[float], DATA] = None
     mean: Annotated[Optional[float], DATA] = None
@@ -296,13 +296,13 @@ class Summary(Struct, frozen=True):
 class Watching(Event):
     """A function, layer or model was named in `record(watch=...)`."""
 
-    name: str
+    name: Name
 
 
 class Value(Event):
     """The value of a watched tensor."""
 
-    name: str
+    name: Name
     summary: Summary
     # None once the value has been dropped for the memory budget.
     array: Annotated[Optional[np.ndarray], DATA] = None
@@ -312,7 +312,7 @@ class Raised(Event):
     """An exception left a call, or the block."""
 
     failure: Failure
-    function: Optional[str] = None
+    function: Annotated[Optional[str], PUBLIC] = None
     trace: Optional[int] = None
     left_block: bool = False
 
@@ -320,23 +320,23 @@ class Raised(Event):
 class InternalError(Event):
     """A piece of tftrace's own work failed, and the program went on."""
 
-    where: str
+    where: Name
     failure: Failure
 
 
 class Unchecked(Event):
     """Something that the recording could not look at."""
 
-    subject: str
-    reason: str
+    subject: Name
+    reason: Name
 
 
 class Dropped(Event):
     """Events or arrays that a budget had no room for."""
 
-    what: str
+    what: Name
     count: int
-    reason: str
+    reason: Name
 
 
 def dropped_totals(notices: Iterable[Dropped]) -> list[Dropped]:

@@ -9,13 +9,13 @@ from tftrace._log.basis import Basis, is_proof
 from tftrace._log.causes import AnyCause
 from tftrace._log.events import Event, Location
 from tftrace._log.kinds import Kind
-from tftrace._log.marks import DATA, WEIGHTS
+from tftrace._log.marks import DATA, SOURCE, WEIGHTS, Name, Place
 
 
 class Difference(Struct, frozen=True):
     """One result of a call, as each mode gave it."""
 
-    what: str
+    what: Place
     eager: Annotated[str, DATA, WEIGHTS]
     graph: Annotated[str, DATA, WEIGHTS]
 
@@ -36,7 +36,7 @@ class Replayed(Event):
     """One witness was run in both modes."""
 
     trace: int
-    function: str
+    function: Name
     outcome: Agreement
     # Whether a copy of the real graph took part, and so Grappler or XLA.
     compiled: bool = True
@@ -48,7 +48,7 @@ class Replayed(Event):
     made_up_input: bool = False
     # For rounding: the largest difference, and the result that has it.
     largest: Annotated[Optional[float], DATA] = None
-    largest_in: str = ""
+    largest_in: Place = ""
 
 
 class Cleared(Event):
@@ -56,7 +56,7 @@ class Cleared(Event):
 
     kind: Kind
     trace: int
-    subject: str
+    subject: Place
 
 
 class Evidence(Event):
@@ -64,7 +64,7 @@ class Evidence(Event):
 
     cause: AnyCause
     basis: Basis
-    function: str = ""
+    function: Name = ""
     trace: Optional[int] = None
     location: Optional[Location] = None
     related: tuple[Location, ...] = ()
@@ -100,8 +100,10 @@ class Obstacle(enum.Enum):
 class NotReplayed(Event):
     """Something that a replay left out."""
 
-    subject: str
-    reason: str
+    subject: Name
+    reason: Place
     obstacle: Obstacle
     trace: Optional[int] = None
     location: Optional[Location] = None
+    # The message of an error, or the name of a file, that the reason is about.
+    detail: Annotated[str, DATA, SOURCE] = ""

@@ -4,7 +4,7 @@ from typing import Callable, NamedTuple
 
 from tftrace._log.evidence import Obstacle
 from tftrace._replay.engine import comparison
-from tftrace._replay.engine.comparison import Mismatch, Reference, error_text
+from tftrace._replay.engine.comparison import Mismatch, Reference, stop_for
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
@@ -46,7 +46,8 @@ class CompilerCheck:
         try:
             return self._check(call, graph)
         except Stop as stop:
-            self._reporter.leave_out(Obstacle.NOT_COMPILED, f"Grappler and XLA were not checked: {stop.reason}")
+            reason = f"Grappler and XLA were not checked: {stop.reason}"
+            self._reporter.leave_out(Obstacle.NOT_COMPILED, reason, detail=stop.detail)
             return Checked(was_compiled=False)
 
     def _check(self, call: PreparedCall, graph: Outcome) -> Checked:
@@ -63,7 +64,7 @@ class CompilerCheck:
         if trace.scales_loss and any(mismatch.id in trace.loss_scales for mismatch in every):
             raise Stop("rounding made a loss scale overflow in one mode only, which then skipped its update")
         if compiled.error and not interpreted.error and call.witness.failure is None:
-            raise Stop(f"a copy of its graph {error_text(compiled.error)}, and the real call did not")
+            raise stop_for("the real call returned, and a copy of its graph", compiled.error)
         if compiled.error and call.witness.result is not None:
             return self._unfaithful()
         if call.witness.failure is not None and not compiled.error:

@@ -10,7 +10,7 @@ from tftrace._log.events import Event
 from tftrace._log.evidence import Agreement, Obstacle, Replayed
 from tftrace._replay.compiler_check import CompilerCheck
 from tftrace._replay.engine import comparison
-from tftrace._replay.engine.comparison import Mismatch, error_text
+from tftrace._replay.engine.comparison import Mismatch, stop_for
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
@@ -54,6 +54,7 @@ _WHY_PYTHON_DIFFERS: tuple[Callable[[PythonMismatch], bool], ...] = (
 _SAMPLE_OPS = 12_000
 _SAMPLE_SHARE_OF_TIME = 1 / 8
 _OPS_OF_A_CHEAP_CALL = 500
+_NOT_EAGERLY = "it cannot run eagerly: it"
 
 
 class Examination:
@@ -143,7 +144,7 @@ class Examination:
         stop = eager.stop
         if stop is None:
             return False
-        self._reporter.leave_out(Obstacle.STOPPED, f"the replay stopped because {stop.reason}", stop.spot)
+        self._reporter.leave_out(Obstacle.STOPPED, f"the replay stopped because {stop.reason}", stop.spot, stop.detail)
         frozen_value.advanced_iterator(self._replayer, self._reporter, call, stop)
         lost_side_effect.outside_write(self._replayer, self._reporter, call, stop)
         return True
@@ -182,7 +183,8 @@ class Examination:
             self._reporter.leave_out(Obstacle.SAMPLED, reason, spot)
         else:
             self._has_eager_gap = True
-            self._reporter.leave_out(Obstacle.STOPPED, f"it cannot run eagerly: it {error_text(eager.error)}", spot)
+            stop = stop_for(_NOT_EAGERLY, eager.error)
+            self._reporter.leave_out(Obstacle.STOPPED, stop.reason, spot, stop.detail)
 
     def _compare(self, call: PreparedCall, eager: Optional[Outcome], graph: Outcome) -> bool:
         """Whether eager code, if it can run, and the compiled graph agree with the interpreted one."""
@@ -238,7 +240,7 @@ class Examination:
 
 def _require_comparable(call: PreparedCall, eager: Outcome, graph: Outcome) -> None:
     if eager.error and not graph.error and _needs_a_graph(eager.error):
-        raise Stop(f"it cannot run eagerly: it {error_text(eager.error)}")
+        raise stop_for(_NOT_EAGERLY, eager.error)
     if call.short_loops and (eager.error or eager.ops.cuts != graph.ops.cuts) and not graph.error:
         raise Stop("its loops are too long to replay whole, and could not be ended at the same points in both modes")
     if eager.error and graph.error and call.is_made_up:

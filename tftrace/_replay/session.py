@@ -84,7 +84,7 @@ class _Session:
         except Stop as stop:
             reason = f"the replay stopped because {stop.reason}"
             location = places.locate(stop.spot) if stop.spot else None
-            self._emit(NotReplayed(job.subject, reason, Obstacle.STOPPED, job.trace, location))
+            self._emit(NotReplayed(job.subject, reason, Obstacle.STOPPED, job.trace, location, stop.detail))
         finally:
             self._sandbox.todays_values.clear()
             if self._sandbox.room.was_short:

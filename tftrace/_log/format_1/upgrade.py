@@ -1,5 +1,6 @@
 """Turns the events of a format 1 log into today's. What format 1 did not record is worked out as it was then."""
 
+import re
 from collections import defaultdict
 from typing import Optional
 
@@ -78,7 +79,10 @@ class Upgrade:
         obstacle = next((obstacle for words, obstacle in _OBSTACLES.items() if words in old.reason), Obstacle.SAMPLED)
         if obstacle is Obstacle.NOT_COMPILED:
             self._not_compiled.add(old.subject)
-        return evidence.NotReplayed(old.subject, old.reason, obstacle, self._latest_traces.get(old.subject))
+        # Format 1 has an error's message inside the reason, where `omit` would not find it.
+        with_message = re.fullmatch(r"(.*? raises \w+): (.*)", old.reason, re.DOTALL)
+        reason, detail = with_message.groups() if with_message else (old.reason, "")
+        return evidence.NotReplayed(old.subject, reason, obstacle, self._latest_traces.get(old.subject), detail=detail)
 
     def _evidence(self, old: records.Evidence) -> Event:
         return evidence.Evidence(

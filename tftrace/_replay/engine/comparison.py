@@ -156,12 +156,21 @@ class Reference:
         return self._spreads[level]
 
 
+def stop_for(words: str, error: Optional[BaseException]) -> Stop:
+    """`words` lead up to "raises", and the error's name and message follow."""
+    return Stop(f"{words} raises {type(error).__name__}", detail="" if error is None else _message_of(error))
+
+
 def error_text(error: BaseException) -> str:
+    return f"raises {type(error).__name__}: {_message_of(error)}".rstrip(": ")
+
+
+def _message_of(error: BaseException) -> str:
     """The last line of the message, without the frames and the names of nodes that are put around it."""
     lines = [line.strip() for line in without_keras_arguments(str(error)).splitlines()]
     own = [line for line in lines if line and not line.startswith(("[[", "tf2xla conversion"))]
     message = gist(own[-1]).rsplit("}} ", 1)[-1].split(" [Op:")[0] if own else ""
-    return f"raises {type(error).__name__}: {message[:200]}".rstrip(": ")
+    return message[:200]
 
 
 def _ending(outcome: Outcome) -> str:

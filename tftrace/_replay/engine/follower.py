@@ -5,6 +5,7 @@ import socket
 import sys
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from types import CellType, FrameType, TracebackType
 from typing import Any, Callable, NoReturn, Optional, TypeVar, cast
 
@@ -36,6 +37,17 @@ Line = tuple[str, int]
 TraceFunction = Callable[[FrameType, str, Any], Optional["TraceFunction"]]
 
 
+@dataclass
+class _ScreenedFrame:
+    """A running frame whose lines are screened."""
+
+    facts: CodeFacts
+    # It can reach nothing that an earlier frame could not, so only the lines that change something need a look.
+    is_repeat: bool
+    # The line that is running, if that was screened.
+    line: Optional[LineFacts] = None
+
+
 class PythonFollower:
     """The trace function of one run, and afterwards the record of what its Python did."""
 
@@ -54,8 +66,7 @@ class PythonFollower:
         self.observer.on_touch = self._on_touch
         self._visits = Visits(self.observer.scopes, natives.is_unknown)
         self._screen = Screen(journal, self.observer.scopes, self._is_played_back)
-        # The screened frames that are running, each with its lines and with whether all of those are to be screened.
-        self._screened: dict[FrameType, tuple[CodeFacts, bool]] = {}
+        self._screened: dict[FrameType, _ScreenedFrame] = {}
         # In the order in which they first ran.
         self.lines: dict[Line, None] = {}
         # The first exception that passed through each line.
@@ -119,9 +130,10 @@ class PythonFollower:
         if not isinstance(error, Exception):
             raise error
         # The code might catch an ordinary error, and go on.
-        is_refusal = isinstance(error, Refusal)
-        reason = str(error) if is_refusal else f"tftrace could not follow {frame.f_code.co_name}: {error!r}"
-        self.halt(Stop(reason, spot=places.user_spot(places.stack(frame))))
+        spot = places.user_spot(places.stack(frame))
+        if isinstance(error, Refusal):
+            self.halt(Stop(str(error), spot=spot))
+        self.halt(Stop(f"tftrace could not follow {frame.f_code.co_name}", spot=spot, detail=repr(error)))
 
     def _enter(self, frame: FrameType) -> Optional[TraceFunction]:
         code = frame.f_code
@@ -176,7 +188,7 @@ class PythonFollower:
             self.observer.enter(frame)
             return None
         is_repeat = owner in (Owner.LIBRARY, Owner.PLUMBING) and self._visits.is_repeat(frame)
-        self._screened[frame] = facts_of(code), not is_repeat
+        self._screened[frame] = _ScreenedFrame(facts_of(code), is_repeat)
         if self._in_detail and owner is not Owner.PLUMBING:
             self.namespaces.setdefault(code.co_filename, frame.f_globals)
         if not is_repeat and owner is not Owner.PLUMBING:
@@ -203,8 +215,7 @@ class PythonFollower:
         try:
             if event == "line":
                 self._note_line(frame)
-                if (line := self._line_to_screen(frame)) is not None:
-                    self._screen.line(frame, line)
+                self._screen_line(frame)
             elif event == "return":
                 self._on_return(frame, argument, is_lasting=self._screened.pop(frame, None) is None)
             elif event == "exception":
@@ -223,17 +234,18 @@ class PythonFollower:
         return self._on_framework_event
 
     def _on_return(self, frame: FrameType, returned: object, is_lasting: bool) -> None:
-        caller = frame.f_back
-        if returned is None or caller is None or is_a(returned, tf.Tensor):
-            return
-        if (line := self._line_to_screen(caller)) is not None:
-            self._screen.result(returned, is_lasting, line)
+        caller = frame.f_back and self._screened.get(frame.f_back)
+        if caller and caller.line and returned is not None and not is_a(returned, tf.Tensor):
+            self._screen.result(returned, is_lasting, caller.line)
 
-    def _line_to_screen(self, frame: FrameType) -> Optional[LineFacts]:
-        facts, every_line = self._screened.get(frame, (None, False))
-        if facts is None or not (every_line or frame.f_lineno in facts.changing):
-            return None
-        return facts.by_line.get(frame.f_lineno)
+    def _screen_line(self, frame: FrameType) -> None:
+        screened = self._screened.get(frame)
+        if screened is None:
+            return
+        screened.line = None
+        if not screened.is_repeat or frame.f_lineno in screened.facts.changing:
+            line = screened.facts.by_line.get(frame.f_lineno)
+            screened.line = line and self._screen.line(frame, line)
 
     def _note_line(self, frame: FrameType) -> None:
         file = frame.f_code.co_filename

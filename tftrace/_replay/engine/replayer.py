@@ -22,7 +22,7 @@ from tftrace._replay.engine.prepared_call import BoundGraph, GraphCall, Prepared
 from tftrace._replay.engine.program import Program
 from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.scope import Scope
-from tftrace._replay.engine.stops import Stop, TooLong
+from tftrace._replay.engine.stops import TooLong
 from tftrace._state.guards import Route
 from tftrace._state.slots import MISSING
 from tftrace._witness.calls import Held, Witness
@@ -217,7 +217,7 @@ class Replayer:
         with self.scope(call) as scope:
             tracing, graph = scope.trace(lambda: call.graph_call(self.trace.concrete))
         if graph is None:
-            raise tracing.stop or Stop(f"its gradient could not be traced: {tracing.error}")
+            raise tracing.stop or comparison.stop_for("tracing its gradient", tracing.error)
         return graph
 
     def _graph_without_collectives(self, call: PreparedCall) -> GraphCall:
@@ -226,7 +226,7 @@ class Replayer:
             return call.graph_call(self._without_collectives[shapes])
         tracing, graph = self.retrace(call)
         if graph is None:
-            raise tracing.stop or Stop(f"it could not be traced without its collective ops: {tracing.error}")
+            raise tracing.stop or comparison.stop_for("tracing it without its collective ops", tracing.error)
         self._without_collectives[shapes] = graph.concrete
         return GraphCall(graph.concrete, graph.inputs)
 

@@ -296,5 +296,5 @@ def _audit(event: str, args: Args) -> None:
     cause = next((spot for spot in spots if not places.is_stdlib(spot[0])), None)
     # AutoGraph writes its code to files, imports write bytecode, and a strategy starts threads.
     if cause and not any("importlib" in spot[0] for spot in spots) and not places.is_tensorflow(cause[0]):
-        what = f"it opens {args[0]} for writing" if event == "open" else f"it calls {event}"
-        guest.halt(Stop(what, impure.OUTPUT, places.user_spot(spots)))
+        what, file = ("it opens a file for writing", str(args[0])) if event == "open" else (f"it calls {event}", "")
+        guest.halt(Stop(what, impure.OUTPUT, places.user_spot(spots), file))

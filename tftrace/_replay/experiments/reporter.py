@@ -62,10 +62,10 @@ class Reporter:
         assert self._event is not None
         self._emit(Cleared(kind, self._event.id, subject))
 
-    def leave_out(self, obstacle: Obstacle, reason: str, spot: Optional[Spot] = None) -> None:
+    def leave_out(self, obstacle: Obstacle, reason: str, spot: Optional[Spot] = None, detail: str = "") -> None:
         assert self._event is not None
         location = places.locate(spot) if spot else None
-        self._emit(NotReplayed(self._event.function, reason, obstacle, self._event.id, location))
+        self._emit(NotReplayed(self._event.function, reason, obstacle, self._event.id, location, detail))
 
 
 def shown(mismatches: Iterable[Mismatch]) -> list[Difference]:

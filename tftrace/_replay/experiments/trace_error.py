@@ -19,12 +19,11 @@ from tftrace._log.kinds import Kind
 from tftrace._log.trace_problems import GRAPH_ONLY, TraceProblem, gist
 from tftrace._replay.engine import branches
 from tftrace._replay.engine.branches import Piece
-from tftrace._replay.engine.comparison import error_text
+from tftrace._replay.engine.comparison import stop_for
 from tftrace._replay.engine.executors import EagerPython
 from tftrace._replay.engine.follower import PythonFollower
 from tftrace._replay.engine.lost_shape import op_that_lost_shape
 from tftrace._replay.engine.replayer import Replayer
-from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._state import places, syntax
 from tftrace._state.places import Spot
@@ -59,7 +58,7 @@ def refused_call(replayer: Replayer, reporter: Reporter, recorded: Recorded) -> 
     if eager.error:
         other = places.failure_of(eager.error)
         if failure.problem in GRAPH_ONLY or (other.type != failure.type and other.location != failure.location):
-            raise Stop(f"eagerly it {error_text(eager.error)}")
+            raise stop_for("eagerly it", eager.error)
         reporter.clear(Kind.TRACE_ERROR, trace.event.function)
         return
     tracing = replayer.retrace(call).tracing.python

@@ -32,21 +32,24 @@ _TAKING_ITEMS = ("BINARY_SUBSCR", "BINARY_SLICE", "GET_ITER", "FOR_ITER", "UNPAC
 class LineFacts(NamedTuple):
     """One line, as far as its instructions tell."""
 
-    locals: tuple[str, ...]
-    globals: tuple[str, ...]
+    locals: tuple[str, ...] = ()
+    globals: tuple[str, ...] = ()
     # Those that it reads, with the special methods that its statements call.
-    attributes: frozenset[str]
-    constants: frozenset[object]
-    stored_attributes: frozenset[str]
-    stored_globals: frozenset[str]
+    attributes: frozenset[str] = frozenset()
+    constants: frozenset[object] = frozenset()
+    stored_attributes: frozenset[str] = frozenset()
+    stored_globals: frozenset[str] = frozenset()
     # It assigns to an item, or works in place.
-    changes_items: bool
+    changes_items: bool = False
     # The keys of all the items that it assigns to, where they are constants.
-    stored_keys: Optional[tuple[object, ...]]
-    takes_items: bool
-    iterates: bool
-    gets_by_name: bool
-    sets_by_name: bool
+    stored_keys: Optional[tuple[object, ...]] = None
+    takes_items: bool = True
+    iterates: bool = False
+    gets_by_name: bool = False
+    sets_by_name: bool = False
+    builds_text: bool = False
+    # Known only once its names have been looked up.
+    calls_numpy: bool = False
 
     @property
     def names(self) -> frozenset[str]:
@@ -103,6 +106,7 @@ def _read(instructions: Sequence[dis.Instruction]) -> LineFacts:
         stored_keys=_stored_keys(instructions),
         takes_items=has(*_TAKING_ITEMS),
         iterates=has("GET_ITER", "UNPACK_") or not names.isdisjoint(("next", "__next__", "send")),
+        builds_text=has("FORMAT_") or "format" in names or _joins_text(instructions),
         gets_by_name=not names.isdisjoint(_GETTING_BY_NAME),
         sets_by_name=not names.isdisjoint(_SETTING_BY_NAME),
     )
@@ -118,6 +122,16 @@ def _stored_keys(instructions: Sequence[dis.Instruction]) -> Optional[tuple[obje
     ]
     stores = sum(item.opname in _ITEM_STORES for item in instructions)
     return tuple(keys) if keys and len(keys) == stores else None
+
+
+def _joins_text(instructions: Sequence[dis.Instruction]) -> bool:
+    """Whether a `+` or a `%` comes soon after a constant text."""
+    for index, item in enumerate(instructions):
+        if item.opname == "LOAD_CONST" and type(item.argval) is str:
+            following = instructions[index + 1 : index + 3]
+            if any(other.opname in ("BINARY_ADD", "BINARY_MODULO", "BINARY_OP") for other in following):
+                return True
+    return False
 
 
 def _begins_above(instructions: Sequence[dis.Instruction]) -> bool:

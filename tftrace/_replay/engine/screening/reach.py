@@ -2,7 +2,7 @@
 
 import functools
 import gc
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from types import BuiltinFunctionType, MethodDescriptorType, MethodType
 from typing import Any, NamedTuple
 
@@ -45,7 +45,7 @@ class Reach:
     def is_lasting(self, value: object) -> bool:
         return id(value) in self._lasting or self._scopes.is_lasting(value)
 
-    def from_roots(self, roots: Iterable[Reached], line: LineFacts, attributes: Collection[str]) -> Iterator[Reached]:
+    def from_roots(self, roots: Iterable[Reached], line: LineFacts) -> Iterator[Reached]:
         """The roots, and all that the line's attributes and items lead to from them."""
         pending, seen = list(roots), set()
         while pending:
@@ -58,9 +58,9 @@ class Reach:
             if is_lasting:
                 self._lasting[id(value)] = value
             yield Reached(value, is_lasting)
-            pending += [Reached(child, is_lasting) for child in self._children(value, line, attributes)]
+            pending += [Reached(child, is_lasting) for child in self._children(value, line)]
 
-    def _children(self, value: Any, line: LineFacts, attributes: Collection[str]) -> Iterator[object]:
+    def _children(self, value: Any, line: LineFacts) -> Iterator[object]:
         if is_a(value, (*_HOLDERS, *_DICT_VIEWS)):
             yield from gc.get_referents(value)
             return
@@ -71,9 +71,9 @@ class Reach:
             yield from self._items(value, line)
         if type(value) in (*CONTAINERS, tuple, np.ndarray, BuiltinFunctionType):
             return
-        if "__dict__" in attributes or "vars" in line.globals:
+        if "__dict__" in line.attributes or "vars" in line.globals:
             yield attributes_of(value)
-        for name in attributes:
+        for name in line.attributes:
             for slot in attribute_slots(value, name)[-1:]:
                 # An object's own native methods are judged with the object.
                 if type(slot.get()) is not MethodDescriptorType or is_a(value, type):

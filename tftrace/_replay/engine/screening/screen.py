@@ -19,7 +19,6 @@ from tftrace._state.places import Owner, owner_of
 from tftrace._state.scopes import Scopes
 from tftrace._state.slots import Slot, attributes_of, is_a
 
-_NO_LINE = LineFacts((), (), frozenset(), frozenset(), frozenset(), frozenset(), False, None, True, False, False, False)
 _ASKING_A_FILE = frozenset({"fileno", "isatty", "readable", "seekable", "tell", "writable"})
 _ARRAY_OUTPUTS = frozenset({"tofile", "dump"})
 # NumPy's functions can write to any array that they are given. One that is larger is copied only where that shows.
@@ -38,7 +37,8 @@ class Screen:
         self._reach = Reach(scopes)
         self.locks = HeldLocks()
 
-    def line(self, frame: FrameType, line: LineFacts) -> None:
+    def line(self, frame: FrameType, line: LineFacts) -> LineFacts:
+        """Returns the line with what its values have shown about it."""
         in_frame, in_module = frame.f_locals, frame.f_globals
         for name in line.stored_globals:
             self._journal.save_slot(Slot(in_module, name))
@@ -49,7 +49,7 @@ class Screen:
             roots.append(Reached(in_module, True))
         # The standard library advances the generator behind a context manager that TensorFlow has just made.
         is_helper = owner_of(frame.f_code.co_filename) is Owner.PLUMBING
-        self._check(roots, line._replace(iterates=False) if is_helper and line.iterates else line)
+        return self._check(roots, line._replace(iterates=False) if is_helper and line.iterates else line)
 
     def result(self, returned: object, is_lasting: bool, line: LineFacts) -> None:
         """What a function has returned to a line, which may go on to change it."""
@@ -57,39 +57,47 @@ class Screen:
 
     def call(self, function: object) -> None:
         """For a callable that TensorFlow is about to call."""
-        self._check([Reached(function, True)], _NO_LINE)
+        self._check([Reached(function, True)], LineFacts())
 
-    def _check(self, roots: list[Reached], line: LineFacts) -> None:
+    def _check(self, roots: list[Reached], line: LineFacts) -> LineFacts:
         if line.gets_by_name or line.sets_by_name:
             line = self._with_computed_names(roots, line)
-        reached = list(self._reach.from_roots(roots, line, line.attributes))
+        reached = list(self._reach.from_roots(roots, line))
         callees = [item.value for item in reached if callable(item.value)]
-        changes_arguments = any(_native_name(callee) in CHANGING_FUNCTIONS for callee in callees)
-        changes_arguments |= not line.attributes.isdisjoint(CHANGING_FUNCTIONS)
-        calls_numpy = any(map(_is_numpys, callees))
+        if not CHANGING_FUNCTIONS.isdisjoint((*line.attributes, *map(_native_name, callees))):
+            line = line._replace(changes_items=True, stored_keys=None)
+        if any(map(_is_numpys, callees)):
+            line = line._replace(calls_numpy=True)
         for value, is_lasting in reached:
             if callable(value):
                 self._check_callable(value, line)
+            self._check_object(value, is_lasting, line)
             if is_lasting:
-                self._save_attributes(value, line)
-            if is_lasting and line.iterates and natives.is_native_iterator(value):
-                raise Refusal("it would advance an iterator, which cannot be undone")
-            self._check_object(value, is_lasting, line.attributes, line.changes_items or changes_arguments, line)
-            if is_lasting and calls_numpy and is_a(value, np.ndarray) and _may_be_written_by_numpy(value, line):
-                self._save_contents(value)
+                self._check_lasting(value, line)
+        return line
+
+    def _check_lasting(self, value: Any, line: LineFacts) -> None:
+        if line.stored_attributes or line.sets_by_name:
+            self._save_attributes(value, line)
+        if line.iterates and natives.is_native_iterator(value):
+            raise Refusal("it would advance an iterator, which cannot be undone")
+        if line.calls_numpy and is_a(value, np.ndarray) and _may_be_written_by_numpy(value, line):
+            self._save_contents(value)
 
     def _with_computed_names(self, roots: list[Reached], line: LineFacts) -> LineFacts:
-        """For `getattr` and `setattr`: any text that the line has may be the name."""
-        texts = frozenset(text for text in (*line.constants, *(root.value for root in roots)) if type(text) is str)
-        held = [attributes_of(item.value) or {} for item in self._reach.from_roots(roots, line, line.attributes)]
-        texts |= {name for attributes in held for name in attributes if any(text in name for text in texts if text)}
+        """For `getattr` and `setattr`: any text that the line has may be the name, or a part of it."""
+        held = [attributes_of(item.value) or {} for item in self._reach.from_roots(roots, line)]
+        values = [*line.constants, *(root.value for root in roots)]
+        values += [attributes.get(name) for attributes in held for name in line.attributes]
+        names = frozenset(value for value in values if type(value) is str and value)
+        if line.builds_text:
+            names |= {str(name) for attributes in held for name in attributes if any(n in str(name) for n in names)}
         if line.sets_by_name:
-            line = line._replace(stored_attributes=line.stored_attributes | texts)
-        return line._replace(attributes=line.attributes | texts)
+            is_spelt_out = not line.builds_text and not names.isdisjoint(line.constants)
+            line = line._replace(stored_attributes=line.stored_attributes | names, sets_by_name=not is_spelt_out)
+        return line._replace(attributes=line.attributes | names)
 
     def _save_attributes(self, value: object, line: LineFacts) -> None:
-        if not line.stored_attributes and not line.sets_by_name:
-            return
         native = [
             name for base in natives.native_bases(type(value)) for name in line.stored_attributes & vars(base).keys()
         ]
@@ -106,13 +114,13 @@ class Screen:
         elif kind is MethodType and is_a(function.__self__, natives.DRAWING):
             self._journal.save_contents(function.__self__)
         elif kind is BuiltinFunctionType or natives.is_cython_function(kind):
-            self._check_native_function(function, line)
+            self._check_native_function(function)
         elif kind is MethodDescriptorType and natives.is_unknown(function.__objclass__):
             raise Refusal(_unknown_call(function.__qualname__))
         elif kind is not FunctionType and natives.is_unknown(kind) and not self._is_played_back(function):
             raise Refusal(_unknown_call(kind.__name__))
 
-    def _check_native_function(self, function: Any, line: LineFacts) -> None:
+    def _check_native_function(self, function: Any) -> None:
         receiver, name = natives.receiver_of(function), function.__name__
         if receiver is None:
             module = function.__module__ or getattr(getattr(function, "__self__", None), "__module__", "builtins")
@@ -120,15 +128,13 @@ class Screen:
                 raise Refusal(_unknown_call(f"{module}.{name}"))
         elif not self._is_played_back(function):
             is_lasting = self._reach.is_lasting(function) or self._reach.is_lasting(receiver)
-            self._check_object(receiver, is_lasting, frozenset({name}), False, line)
+            self._check_object(receiver, is_lasting, LineFacts(attributes=frozenset({name})))
 
-    def _check_object(
-        self, value: Any, is_lasting: bool, attributes: frozenset[str], changes_items: bool, line: LineFacts
-    ) -> None:
+    def _check_object(self, value: Any, is_lasting: bool, line: LineFacts) -> None:
         kind = type(value)
         if not natives.native_bases(kind):
             return
-        methods = natives.methods_among(kind, attributes)
+        methods = natives.methods_among(kind, line.attributes)
         if is_a(value, natives.DRAWING):
             if is_lasting:
                 self._journal.save_contents(value)
@@ -136,22 +142,20 @@ class Screen:
             if reason := self.locks.before_use(value, methods):
                 raise Refusal(reason)
         elif is_a(value, natives.HOLDING):
-            self._check_holder(value, is_lasting, methods, changes_items, line)
+            self._check_holder(value, is_lasting, methods, line)
         elif natives.is_unknown(kind):
-            if changes_items and hasattr(kind, "__setitem__"):
+            if line.changes_items and hasattr(kind, "__setitem__"):
                 methods.append("__setitem__")
             self._refuse(value, [name for name in methods if not _is_harmless_on_file(value, name, is_lasting)])
         elif is_lasting:
             self._refuse(value, CHANGING_METHODS.intersection(methods))
 
-    def _check_holder(
-        self, value: Any, is_lasting: bool, methods: list[str], changes_items: bool, line: LineFacts
-    ) -> None:
+    def _check_holder(self, value: Any, is_lasting: bool, methods: list[str], line: LineFacts) -> None:
         self._refuse(value, _ARRAY_OUTPUTS.intersection(methods))
         # Reading moves a stream on, and fills in a defaultdict.
         changes_when_read = is_a(value, io.IOBase) or (is_a(value, defaultdict) and line.takes_items)
         calls_a_change = changes_when_read or not CHANGING_METHODS.isdisjoint(methods)
-        if not calls_a_change and not changes_items:
+        if not calls_a_change and not line.changes_items:
             return
         if is_a(value, dict) and line.stored_keys is not None and not calls_a_change:
             for key in line.stored_keys if is_lasting else ():
