@@ -1,11 +1,10 @@
-"""Memory over a long run and on a large model, and how explaining and loading grow with the run.
+"""Peak memory against plain training, memory over a long run, and how explaining and loading grow with the run.
 
-python perf/long_run.py [steps] [model] [scaling]
+python perf/long_run.py [peaks] [steps] [scaling]      # or the name of one job in peak_jobs.py; needs Linux
 """
 
-import contextlib
+import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -15,10 +14,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from models import keras, tf
+from peak_jobs import JOBS
 
 import tftrace
 
 MIB = 1 << 20
+MEMORY_MB = 512
+EXPLAINING_SECONDS = 60
 
 
 def resident_mib():
@@ -48,19 +50,56 @@ def steps():
     print(f"memory from 10,000 to 100,000 steps grows by {held[1] - held[0]:.1f} MiB")
 
 
-def peak(recorded):
-    step = training_step(variables=10, size=10_000_000)
-    with tftrace.record() if recorded == "recorded" else contextlib.nullcontext():
-        for _ in range(6):
-            step()
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+def peak_mib():
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
-def model():
-    plain, recorded = (
-        float(subprocess.check_output([sys.executable, __file__, "peak", how])) for how in ("", "recorded")
+def growth_during(work):
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident_mib()
+    return work(), peak_mib() - before
+
+
+def _mib_of(variables):
+    return sum(tf.TensorShape(v.shape).num_elements() * tf.as_dtype(v.dtype).size for v in variables) / MIB
+
+
+def plain_job(name, times):
+    model, batch = JOBS[name](times)
+    peak, slots = peak_mib(), model.optimizer.variables
+    _, eager_step = growth_during(lambda: model.train_step(batch))
+    variables = _mib_of([*model.weights, *(slots() if callable(slots) else slots)])
+    return {"peak": peak, "eager step": eager_step, "variables": variables}
+
+
+def recorded_job(name, times):
+    with tftrace.record(memory_mb=MEMORY_MB, strict=True) as log:
+        JOBS[name](times)
+    peak = peak_mib()
+    report, explaining = growth_during(lambda: log.explain_divergence(time_budget=EXPLAINING_SECONDS))
+    return {"peak": peak, "explaining": explaining, "verdict": report.verdict}
+
+
+def _in_a_new_process(how, name, times):
+    printed = subprocess.check_output(
+        [sys.executable, __file__, "job", how, name, str(times)], stderr=subprocess.DEVNULL
     )
-    print(f"100 million parameters: the peak grows by {recorded - plain:.0f} MiB; the gradients take {4e8 / MIB:.0f}")
+    return json.loads(printed.splitlines()[-1])
+
+
+def peaks(names=JOBS):
+    """Promise 5: recording adds at most memory_mb; explaining also two copies of the variables and an eager step."""
+    print("| job | steps | plain peak | recording adds | explaining adds | allowed for explaining | verdict |")
+    print("| --- | --- | --- | --- | --- | --- | --- |")
+    misses = 0
+    for name in names:
+        for times in (1, 10):
+            plain, recorded = (_in_a_new_process(how, name, times) for how in ("plain", "recorded"))
+            added, allowed = recorded["peak"] - plain["peak"], MEMORY_MB + 2 * plain["variables"] + plain["eager step"]
+            figures = " | ".join(f"{mib:,.0f}" for mib in (plain["peak"], added, recorded["explaining"], allowed))
+            print(f"| {name} | {times}x | {figures} | {recorded['verdict']} |", flush=True)
+            misses += added > MEMORY_MB or recorded["explaining"] > allowed
+    print(f"In MiB, with memory_mb={MEMORY_MB}. {misses} runs are over.")
 
 
 def _seconds(count, **sizes):
@@ -87,8 +126,8 @@ def scaling():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["peak"]:
-        peak(sys.argv[2])
+    if sys.argv[1:2] == ["job"]:
+        print(json.dumps({"plain": plain_job, "recorded": recorded_job}[sys.argv[2]](sys.argv[3], int(sys.argv[4]))))
     else:
-        for part in sys.argv[1:] or ("steps", "model", "scaling"):
-            {"steps": steps, "model": model, "scaling": scaling}[part]()
+        for part in sys.argv[1:] or ("peaks", "steps", "scaling"):
+            peaks([part]) if part in JOBS else {"peaks": peaks, "steps": steps, "scaling": scaling}[part]()

@@ -57,6 +57,11 @@ def assert_quiet(program, *args, verdict="agree"):
     return report
 
 
+def unchecked(report):
+    """As one text, without the line breaks of the report."""
+    return " ".join(f"{gap.subject}: {gap.reason}" for gap in report.unchecked)
+
+
 def cases(kind, table, misbehaves, confirmed=True, checked_by=None):
     """Three tests of each `program(faulty)` in the table, which lists the words that its finding must hold.
 

@@ -1,16 +1,12 @@
 import importlib.util
 import os
-import sys
-from pathlib import Path
 
 import pytest
+from generated import faults_in
+from generator import generate
 from stack import KERAS_3, keras, loud, np
 
 import tftrace
-
-sys.path.append(str(Path(__file__).parent.parent / "perf"))
-from generated import faults_in
-from generator import generate
 
 
 def assert_recorded_and_quiet(model, x, y):

@@ -49,15 +49,10 @@ def test_a_call_that_raised_counts_only_if_a_replay_raises_too():
     look_up = tf.function(lambda ids: tf.gather(X, ids))
     assert recorded(lambda: look_up(tf.constant(7))).explain_divergence().verdict == "agree"
 
-    failures = [ValueError("the disk is full")]
-
-    def flaky(x):
-        if failures:
-            raise failures.pop()
-        return x
-
-    load = tf.function(lambda x: tf.numpy_function(flaky, [x], tf.float32))
-    report = recorded(lambda: load(X)).explain_divergence()
+    calls = tf.Variable(0)
+    # A call that is kept only after it has raised has the variables that it left.
+    count = tf.function(lambda: (tf.debugging.assert_none_equal(calls.assign_add(1), 40), X)[1])
+    report = recorded(lambda: [count() for _ in range(40)]).explain_divergence()
     assert report.verdict == "inconclusive" and "no replay raised it again" in report.to_dict()["headline"]
 
 

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import typing
 
 import msgspec
@@ -28,6 +29,7 @@ from tftrace._log.events import (
     Value,
 )
 from tftrace._log.evidence import Evidence
+from tftrace._log.privacy import Redactor
 
 SITE = GradientSite(1, (Source("kernel", (2, None), "float32"),))
 
@@ -174,16 +176,26 @@ def test_omitting_data_keeps_the_shapes_in_a_signature(path):
     assert [name for name in inputs if trace.inputs[name] == inputs[name]] == ["x", "y"]
 
 
-def test_every_text_in_a_cause_is_marked_public_or_private():
-    def unmarked_text(annotation):
-        if typing.get_origin(annotation) is typing.Annotated:
-            return False
-        if isinstance(annotation, type) and issubclass(annotation, msgspec.Struct):
-            return any(unmarked_text(field.type) for field in msgspec.structs.fields(annotation))
-        return annotation in (str, float) or any(map(unmarked_text, typing.get_args(annotation)))
+def test_a_field_without_a_mark_is_left_out_under_every_word():
+    class New(msgspec.Struct):
+        text: str = "secret"
+        number: typing.Optional[float] = 0.5
+        table: tuple[str, ...] = ("secret",)
+        count: int = 3
 
-    assert unmarked_text(Location)
-    assert [cause_type for cause_type in causes.CAUSE_TYPES if unmarked_text(cause_type)] == []
+    for word in ("source", "data", "weights"):
+        fields = msgspec.structs.asdict(New())
+        Redactor(frozenset([word])).redact(New, fields)
+        assert fields["text"].startswith("<omitted") and list(fields.values())[1:] == [None, (), 3]
+
+
+def test_omitting_data_hides_the_keys_in_a_path(path):
+    paths = ['prices["Jane"]', 'a[0].b["x"]Jane"].c', "cards[4111111111]", "model.layers[2].rate"]
+    trace, _ = round_trip(
+        [Trace(1, "f", 1, reads=tuple(StateAccess(p, "1", Location("a.py", 1)) for p in paths))], path, ["data"]
+    )
+    hidden = [re.sub(r"<omitted \w+>", "", read.path) for read in trace.reads]
+    assert hidden == ["prices[]", "a[0].b[].c", "cards[]", "model.layers[2].rate"]
 
 
 def test_a_cause_keeps_the_facts_that_choose_its_wording(path):

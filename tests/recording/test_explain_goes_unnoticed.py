@@ -1,15 +1,18 @@
 """Signal handlers, other threads and the user's own clean-up go on as if no replay were running."""
 
+import contextlib
 import logging
+import random
 import signal
 import sys
 import threading
 import time
 import warnings
 
+import devices
 import pytest
 from programs import X, recorded
-from stack import tf
+from stack import keras, np, tf
 
 import tftrace
 from tftrace._compat import internals
@@ -27,33 +30,53 @@ def calling_when_replayed(action):
 
 
 @pytest.fixture
+def in_the_first_kernel(monkeypatch):
+    """Has something happen in the middle of a replay, without being part of the replayed code."""
+
+    def arrange(action):
+        waiting = [action]
+
+        def change(op):
+            while op.type == "Mul" and waiting:
+                waiting.pop()()
+            return op
+
+        action.__code__ = action.__code__.replace(co_filename="<frozen device>")
+        devices.imitate(monkeypatch, change)
+
+    return arrange
+
+
+@pytest.fixture
 def on_signal():
     before = signal.getsignal(signal.SIGUSR1)
     yield lambda handler: signal.signal(signal.SIGUSR1, handler)
     signal.signal(signal.SIGUSR1, before)
 
 
-def test_a_flag_that_a_signal_handler_sets_is_not_rolled_back(on_signal):
+def test_a_flag_that_a_signal_handler_sets_is_not_rolled_back(on_signal, in_the_first_kernel):
     job = {"preempted": False}
 
     def handler(*_):
         job["preempted"] = True
 
     on_signal(handler)
-    calling_when_replayed(lambda: signal.raise_signal(signal.SIGUSR1)).explain_divergence()
+    in_the_first_kernel(lambda: signal.raise_signal(signal.SIGUSR1))
+    calling_when_replayed(int).explain_divergence()
     assert job["preempted"] and signal.getsignal(signal.SIGUSR1) is handler
 
 
-def test_what_a_signal_handler_raises_reaches_the_program(on_signal):
+def test_what_a_signal_handler_raises_reaches_the_program(on_signal, in_the_first_kernel):
     def handler(*_):
         raise TimeoutError("the job's own")
 
     on_signal(handler)
+    in_the_first_kernel(lambda: signal.raise_signal(signal.SIGUSR1))
     with pytest.raises(TimeoutError, match="the job's own"):
-        calling_when_replayed(lambda: signal.raise_signal(signal.SIGUSR1)).explain_divergence()
+        calling_when_replayed(int).explain_divergence()
 
 
-def test_another_thread_is_heard_and_the_replay_is_not(caplog, capfd):
+def test_another_thread_is_heard_and_the_replay_is_not(caplog, capfd, in_the_first_kernel):
     asked, answered = threading.Event(), threading.Event()
 
     def speak(who):
@@ -67,7 +90,8 @@ def test_another_thread_is_heard_and_the_replay_is_not(caplog, capfd):
         speak("heartbeat")
         answered.set()
 
-    log = calling_when_replayed(lambda: (speak("replay"), asked.set(), answered.wait(60)))
+    log = calling_when_replayed(lambda: speak("replay"))
+    in_the_first_kernel(lambda: (asked.set(), answered.wait(60)))
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         threading.Thread(target=heartbeat).start()
@@ -94,19 +118,43 @@ def test_the_end_of_the_time_budget_closes_tapes_and_runs_finally():
     assert not internals.under_tape() and not lock.locked()
 
 
-def test_a_step_inside_an_xla_cluster_runs_untapped():
-    weights = tf.Variable(X)
+def test_another_threads_draws_are_not_rewound(in_the_first_kernel):
+    def draw():
+        return np.random.rand(), random.random(), float(tf.random.uniform(()))
 
-    def step(x):
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_sum(weights * x)
-        weights.assign_sub(tape.gradient(loss, weights))
-        return loss
+    def from_another_thread():
+        thread = threading.Thread(target=lambda: drawn.append(draw()))
+        thread.start()
+        thread.join()
 
-    with tftrace.record() as log:
-        (loss,) = tf.function(lambda: tf.xla.experimental.compile(step, [X]))()
-    assert float(loss) == 14
-    assert any("cluster" in gap.reason for gap in log.explain_divergence(replay=False).unchecked)
+    log = calling_when_replayed(lambda: (tf.random.set_seed(5), np.random.seed(5), draw()))
+    keras.utils.set_random_seed(0)
+    expected, drawn = [draw(), draw()], []
+    keras.utils.set_random_seed(0)
+    in_the_first_kernel(from_another_thread)
+    log.explain_divergence()
+    assert [*drawn, draw()] == expected
+
+
+def test_a_warning_keeps_its_line():
+    class Old(keras.layers.Layer):
+        def call(self, x):
+            warnings.warn("old", stacklevel=depth)
+            return x
+
+    def places():
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            layer(X)
+        return [(item.filename, item.lineno) for item in warned if str(item.message) == "old"][-1:]
+
+    layer = Old()
+    for depth in range(1, 9):  # noqa: B007
+        found = []
+        for block in (contextlib.nullcontext, tftrace.record):
+            with block():
+                found.append(places())
+        assert found[0] == found[1] != []
 
 
 def test_the_losses_of_a_thinned_file_add_up(tmp_path):

@@ -100,6 +100,7 @@ def test_ctrl_c_at_any_point_puts_everything_back(never_recorded, after_ops, mon
         with pytest.raises(KeyboardInterrupt):
             log.explain_divergence()
 
+    run_then_interrupt.__code__ = run_then_interrupt.__code__.replace(co_filename="<frozen terminal>")
     monkeypatch.setattr(OpRunner, "run", run_then_interrupt)
     with tftrace.record() as log:
         assert train(pause) == never_recorded

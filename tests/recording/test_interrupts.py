@@ -117,6 +117,8 @@ def test_the_programs_own_handler_gets_a_ctrl_c_that_ends_an_explanation(monkeyp
         signal.raise_signal(signal.SIGINT)
         return run(*args)
 
+    # A replay would refuse the signal if it took this for the user's code.
+    interrupted.__code__ = interrupted.__code__.replace(co_filename="<frozen terminal>")
     monkeypatch.setattr(OpRunner, "run", interrupted)
     previous = signal.signal(signal.SIGINT, lambda *_: handled.append(True))
     try:

@@ -6,6 +6,7 @@ from stack import keras, np, tf
 import tftrace
 from tftrace._capture import sampling
 from tftrace._capture.graph_facts import GraphFacts
+from tftrace._capture.known_traces import KnownTraces
 from tftrace._capture.options import check_options
 from tftrace._capture.sampling import Sampler
 from tftrace._capture.timeline import Timeline
@@ -36,7 +37,7 @@ class Training:
 
     def __init__(self, traced=None, inputs=(), **options):
         self.timeline, self.traced, self.inputs = new_timeline(**options), traced or new_trace(), list(inputs)
-        self.sampler, self.witnesses = Sampler(self.timeline), Witnesses(self.timeline, {})
+        self.sampler, self.witnesses = Sampler(self.timeline), Witnesses(self.timeline, KnownTraces(self.timeline))
         self.looked, self.thorough, self.kept, self.batches, self.weights, self.gradients = ([] for _ in range(6))
 
     def run(self, steps):
@@ -52,7 +53,7 @@ class Training:
         sampler, schedule, step = self.sampler, self.sampler.schedule, self.timeline.step
         reason = sampler.reason_to_keep(self.traced, state_changed=False)
         if reason:
-            self.witnesses.keep(self.traced, reason, None, self.inputs, [], call=step)
+            self.witnesses.keep(self.traced, reason, None, self.inputs, call=step)
         for answers, answer in (
             (self.looked, True),
             (self.thorough, sampler.wants_thorough_check(self.traced)),
@@ -116,7 +117,7 @@ def test_only_the_first_end_of_the_data_is_kept_but_every_other_error():
     traced.graph = GraphFacts(reads_iterator=True)
     end = tf.errors.OutOfRangeError(None, None, "end")
     assert sampler.reason_to_keep_failure(traced, end, is_kept=False) is Reason.EXHAUSTED
-    training.witnesses.keep(traced, Reason.EXHAUSTED, None, [], [], call=1)
+    training.witnesses.keep(traced, Reason.EXHAUSTED, None, [], call=1)
     assert sampler.reason_to_keep_failure(traced, end, is_kept=False) is None
     assert sampler.reason_to_keep_failure(traced, ValueError(), is_kept=False) is Reason.RAISED
 
@@ -148,7 +149,7 @@ def test_work_that_was_put_off_keeps_its_stamp_and_its_place_and_rewinds_nothing
         timeline.emit(Update(OptimizerInfo(0, "SGD", {}, ()), None, None), stamp)
 
     for timeline.thread.call in (7, 8):
-        timeline.later(1, work)
+        timeline.later(1, 0, work)
     timeline.thread.call = None
     assert not seen
     timeline.emit(Section("next", True))
@@ -161,8 +162,8 @@ def test_work_that_was_put_off_keeps_its_stamp_and_its_place_and_rewinds_nothing
 def test_a_failure_in_work_that_was_put_off_has_that_works_step(monkeypatch):
     monkeypatch.delenv("TFTRACE_STRICT")
     timeline = new_timeline()
-    timeline.later(1, lambda stamp: None)
-    timeline.later(3, lambda stamp: 1 / 0)
+    timeline.later(1, 0, lambda stamp: None)
+    timeline.later(3, 0, lambda stamp: 1 / 0)
     assert [(type(event), event.step) for event in timeline.events()] == [(InternalError, 1)]
     assert timeline.step == 4
 

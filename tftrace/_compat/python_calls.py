@@ -1,7 +1,7 @@
 """How TensorFlow calls the body of a `py_function` or a `numpy_function`."""
 
 from types import BuiltinFunctionType, CodeType
-from typing import NamedTuple, Optional
+from typing import Any, NamedTuple, Optional
 
 from tensorflow.python.ops import script_ops
 
@@ -15,9 +15,6 @@ DISPATCH = Target(script_ops.FuncRegistry, "__call__", ("self", "token", "device
 # Eagerly, a numpy_function runs no op: this calls its body.
 EAGER_NUMPY = Target(script_ops, "py_func_common", ("func", "inp", "Tout"))
 
-_COMPOSITE_WRAPPER = "wrapped_func"
-_GRADIENT = "eagerly_executed_grad"
-
 
 class Body(NamedTuple):
     """What tells one body from another, in a graph and in eager code alike."""
@@ -28,20 +25,20 @@ class Body(NamedTuple):
     # For a method: the id of its object.
     receiver: Optional[int] = None
 
-    @property
-    def is_gradient(self) -> bool:
-        return self.name == _GRADIENT
-
 
 def registered(token: str) -> object:
     """The callable behind a token. None once its graph is gone."""
     function = script_ops._py_funcs.get(token)
     if isinstance(function, script_ops.EagerFunc):
         function = function._func
-    code = getattr(function, "__code__", None)
-    if isinstance(code, CodeType) and code.co_name == _COMPOSITE_WRAPPER and places.is_tensorflow(code.co_filename):
-        return getattr(function, "__closure__", ())[code.co_freevars.index("func")].cell_contents
+    while _is_wrapper(code := getattr(function, "__code__", None)):
+        function = function.__closure__[code.co_freevars.index("func")].cell_contents
     return function
+
+
+def _is_wrapper(code: Any) -> bool:
+    """TensorFlow wraps a body to keep AutoGraph off it, and to take composite tensors apart."""
+    return isinstance(code, CodeType) and places.is_tensorflow(code.co_filename) and "func" in code.co_freevars
 
 
 def body_of(function: object) -> Body:

@@ -63,7 +63,7 @@ _WORDS = {
     "python.framework.ops": f"_id _functions {internals.OUTPUT_SHAPES_ATTR}",
     "python.lib.io.file_io": "FileIO _write_check_passed",
     "python.ops.custom_gradient": "inner_recompute_grad",
-    "python.ops.script_ops": "_func _py_funcs eagerly_executed_grad wrapped_func",
+    "python.ops.script_ops": "_func _py_funcs eagerly_executed_grad",
     "python.ops.tensor_array_ops": "_tensor_array",
     "python.trackable.data_structures": " ".join(
         (*frameworks.CONTAINER_PROXIES, frameworks.LIST_PROXY, frameworks.LIST_PROXY_ITEMS)

@@ -14,7 +14,12 @@ Listener = Callable[[list[Tensor]], None]
 # Is told the type of the error for which a twin was given up.
 FailureListener = Callable[[str], None]
 # How TensorFlow says that it could not set a function up, and so has run nothing of it.
-_NOT_STARTED = ("Cannot assign a device", "Could not satisfy device", "No OpKernel was registered", "Cannot place")
+_NOT_STARTED = (
+    "Cannot assign a device",
+    "Could not satisfy device",
+    "No OpKernel was registered",
+    "Unable to find any dev",
+)
 
 
 class TwinRuntime:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Optional, Union
 
-from tftrace._replay.engine.follower import Line
+from tftrace._replay.engine.forbidden import Line
 from tftrace._state import places, syntax
 from tftrace._state.places import Owner, Spot
 

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tftrace._compat import replaying, tensors
 from tftrace._compat.aliases import Tensor
 from tftrace._compat.replaying import UNCONVERTED_CALL_CODE
+from tftrace._replay.engine.forbidden import ForbiddenUses, Line
 from tftrace._replay.engine.journal import Journal
 from tftrace._replay.engine.playback import Playback
 from tftrace._replay.engine.sandbox import Sandbox
@@ -32,7 +33,6 @@ from tftrace._state.slots import is_a
 from tftrace._state.visits import Visits
 
 T = TypeVar("T")
-Line = tuple[str, int]
 # What `sys.settrace` takes. It returns the function that is to get the frame's later events.
 TraceFunction = Callable[[FrameType, str, Any], Optional["TraceFunction"]]
 
@@ -84,7 +84,7 @@ class PythonFollower:
         # The tensor-dependent statements that were being traced when the user's code last raised.
         self.staged_at_raise: list[Spot] = []
         self.stop: Optional[Stop] = None
-        self._forbidden: dict[Line, Stop] = {}
+        self._forbidden = ForbiddenUses()
         self._importing: Optional[FrameType] = None
         self._last_error: Optional[BaseException] = None
         self._impurities_seen = 0
@@ -218,6 +218,8 @@ class PythonFollower:
                 self._screen_line(frame)
             elif event == "return":
                 self._on_return(frame, argument, is_lasting=self._screened.pop(frame, None) is None)
+            elif event == "opcode" and (stop := self._forbidden.before_instruction(frame)):
+                self.halt(stop)
             elif event == "exception":
                 self._note_error(frame, argument[1], argument[2])
         except BaseException as error:
@@ -245,7 +247,18 @@ class PythonFollower:
         screened.line = None
         if not screened.is_repeat or frame.f_lineno in screened.facts.changing:
             line = screened.facts.by_line.get(frame.f_lineno)
-            screened.line = line and self._screen.line(frame, line)
+            if line and line.iterates and frame.f_trace_opcodes and self._forbidden.are_on(self._latest_line):
+                line = line._replace(iterates=False)
+            screened.line = line and self._screened_line(frame, line)
+
+    def _screened_line(self, frame: FrameType, line: LineFacts) -> LineFacts:
+        try:
+            return self._screen.line(frame, line)
+        except Refusal:
+            # The same use may be known by name, and can then be a finding.
+            if stop := self._forbidden.certain_on(frame):
+                self.halt(stop)
+            raise
 
     def _note_line(self, frame: FrameType) -> None:
         file = frame.f_code.co_filename
@@ -257,8 +270,8 @@ class PythonFollower:
         if self._in_detail and line not in self.lines and places.owner_of(line[0]) is Owner.USER:
             self.first_locals[line] = dict(frame.f_locals)
         self.lines[line] = None
-        if line in self._forbidden:
-            self.halt(self._forbidden[line])
+        if self._forbidden.are_on(line) and (stop := self._forbidden.before_line(frame, line)):
+            self.halt(stop)
 
     def check_where_safe(self) -> None:
         """A `with` line runs again on the way out, and an exception raised there would skip its `__exit__`."""
@@ -287,9 +300,10 @@ class PythonFollower:
         if use is Use.PRINT or impure.is_console(value) or self._is_passed_to_python_call(reached):
             return
         if _is_outlet(value):
-            self._forbidden[spot[:2]] = Stop(f"it uses {reached.text}, which is open for writing", impure.OUTPUT, spot)
+            stop = Stop(f"it uses {reached.text}, which is open for writing", impure.OUTPUT, spot)
+            self._forbidden.add(reached.text, stop)
         elif impure.is_python_iterator(value) and not _is_own_iterator(value) and use is not Use.WRITE:
-            self._forbidden[spot[:2]] = Stop(f"it would advance {reached.text}", impure.ITERATOR, spot)
+            self._forbidden.add(reached.text, Stop(f"it would advance {reached.text}", impure.ITERATOR, spot))
 
     def _is_played_back(self, function: object) -> bool:
         return self._playback.knows(function)
@@ -302,8 +316,10 @@ class PythonFollower:
     def _protect_sources(self) -> None:
         self._impurities_seen = len(self.observer.impurities)
         for item in self.observer.impurities.values():
+            if self._playback.knows_method(item.receiver, item.text.rpartition(".")[2]):
+                continue
             if item.source not in (impure.RANDOM, impure.CLOCK) and not _is_own_iterator(item.receiver):
-                self._forbidden[item.spot[:2]] = Stop(f"{item.text} cannot be undone", item.source, item.spot)
+                self._forbidden.add(item.text, Stop(f"{item.text} cannot be undone", item.source, item.spot))
 
 
 class _Reinstalling:

@@ -9,7 +9,7 @@ from typing import Callable, Optional
 from tftrace._compat import replaying
 from tftrace._compat.aliases import Nest
 from tftrace._compat.patching import Args, Kwargs, Patches
-from tftrace._replay.engine.follower import Line
+from tftrace._replay.engine.forbidden import Line
 from tftrace._replay.engine.interpreter import Turn
 from tftrace._replay.engine.sandbox import Original
 from tftrace._state import places

@@ -15,7 +15,7 @@ from tftrace._log.events import Location
 from tftrace._log.kinds import Kind
 from tftrace._replay.engine.comparison import Mismatch
 from tftrace._replay.engine.executors import EagerPython
-from tftrace._replay.engine.follower import Line
+from tftrace._replay.engine.forbidden import Line
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer

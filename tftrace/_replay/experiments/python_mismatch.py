@@ -12,7 +12,7 @@ from tftrace._replay.engine.branches import Branch
 from tftrace._replay.engine.comparison import Mismatch, Reference
 from tftrace._replay.engine.executors import InterpretedGraph
 from tftrace._replay.engine.first_op import first_unmatched
-from tftrace._replay.engine.follower import Line
+from tftrace._replay.engine.forbidden import Line
 from tftrace._replay.engine.op_log import RanOp
 from tftrace._replay.engine.outcome import Outcome, Role
 from tftrace._replay.engine.prepared_call import BoundGraph, PreparedCall

@@ -64,14 +64,19 @@ class CodeFacts(NamedTuple):
     changing: frozenset[int]
 
 
-@once_for_each
-def facts_of(code: CodeType) -> CodeFacts:
+def instructions_by_line(code: CodeType) -> dict[int, list[dis.Instruction]]:
     grouped: defaultdict[int, list[dis.Instruction]] = defaultdict(list)
     starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
     for instruction in dis.get_instructions(code):
         line = starts.get(instruction.offset) or line
         if instruction.opname != "EXTENDED_ARG":
             grouped[line].append(instruction)
+    return grouped
+
+
+@once_for_each
+def facts_of(code: CodeType) -> CodeFacts:
+    grouped = instructions_by_line(code)
     by_line = {line: _read(instructions) for line, instructions in grouped.items()}
     for line, facts in by_line.items():
         if _begins_above(grouped[line]):

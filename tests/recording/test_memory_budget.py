@@ -1,0 +1,156 @@
+"""Promise 5, by what is held. perf/long_run.py measures the process."""
+
+import gc
+import weakref
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from programs import AMPLE_SECONDS, X, assert_found, unchecked
+from stack import keras, np, tf
+
+import tftrace
+from tftrace._capture.handover import hand_over
+from tftrace._log.events import Section
+from tftrace._replay.engine.arrays import distance
+from tftrace._replay.engine.compact import Extremes, Keeper, Rows, aligned
+from tftrace._replay.engine.room import Room
+
+MIB = 1 << 20
+
+
+def kept_by(log):
+    return hand_over(log._source._recorder)
+
+
+def training_step(weights):
+    optimizer = keras.optimizers.SGD(1e-3)
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(weights * tf.reduce_mean(x) - 1))
+        optimizer.apply_gradients([(tape.gradient(loss, weights), weights)])
+
+    return step
+
+
+def megabyte_batches():
+    return iter(tf.data.Dataset.range(999).map(lambda index: tf.fill([256, 1024], tf.cast(index, tf.float32))))
+
+
+@pytest.mark.parametrize(("memory_mb", "fits"), [(8, True), (2, False)])
+def test_batches_from_an_iterator_are_counted(memory_mb, fits):
+    step, batches = training_step(tf.Variable(1.0)), megabyte_batches()
+    train = tf.function(lambda iterator: step(next(iterator)))
+    with tftrace.record(memory_mb=memory_mb) as log:
+        for _ in range(70):
+            train(batches)
+            recorder = log._source._recorder
+            assert len(recorder.timeline._pending) <= 1
+            assert len(recorder.run_up._current.calls) <= max(1, memory_mb // 4)
+    assert (MIB if fits else 0) <= kept_by(log).bytes <= memory_mb * MIB * 3 // 8
+    report = log.explain_divergence()
+    assert report.verdict == "agree" and ("batches that it read did not fit" in unchecked(report)) != fits
+
+
+def test_a_witness_does_not_keep_its_iterator_alive():
+    batches = megabyte_batches()
+    with tftrace.record() as log:
+        tf.function(lambda iterator: tf.reduce_sum(next(iterator)))(batches)
+    reference, batches = weakref.ref(batches), None
+    gc.collect()
+    assert reference() is None and log.explain_divergence().verdict == "agree"
+
+
+def test_a_loop_keeps_rounds_by_their_real_size():
+    @tf.function(input_signature=[tf.TensorSpec([None])])
+    def grow(x):
+        for _ in tf.range(20):
+            x = tftrace.watch("x", x + 1)
+        return x
+
+    for size, kept in ((4, 20), (1 << 16, 4)):
+        with tftrace.record(memory_mb=32) as log:
+            tf.function(grow.python_function, input_signature=grow.input_signature)(tf.zeros(size))
+        firsts = [event.array[0] for event in log.events if type(event).__name__ == "Value"]
+        assert firsts == [*range(1, kept), 20]
+
+
+def test_a_search_frees_its_earlier_models_and_keeps_those_in_use():
+    def trained():
+        weights = tf.Variable(tf.ones(MIB // 4))
+        step = tf.function(training_step(weights))
+        step(X)
+        return weakref.ref(weights), step
+
+    with tftrace.record(memory_mb=16) as log:
+        _, in_use = trained()
+        references = [trained()[0] for _ in range(8)]
+        in_use(X)
+    assert [reference() is not None for reference in references] == [False] * 6 + [True] * 2
+    assert "_tftrace_traced" not in vars(in_use.get_concrete_function(X))
+    report = log.explain_divergence()
+    assert report.verdict == "agree" and "older traces were let go" in unchecked(report)
+    assert all(trace.observed for trace in log.traces)
+
+
+def test_the_first_and_the_latest_sections_stay():
+    with tftrace.record(memory_mb=1) as log, log.section("all"):
+        for index in range(500):
+            with log.section(f"step {index}"):
+                pass
+    names = [event.name for event in log.events if isinstance(event, Section)]
+    assert names[:3] == ["all", "step 0", "step 0"] and names[-3:] == ["step 499", "step 499", "all"]
+    assert f"sections: {501 - len(names) // 2} were dropped" in unchecked(log.explain_divergence()) and len(names) < 100
+
+
+def test_an_array_too_large_for_memory_reaches_the_disk(tmp_path):
+    with tftrace.record(tmp_path / "run.tftrace", memory_mb=1) as log:
+        for index in range(3):
+            tftrace.watch(f"large {index}", tf.fill([MIB // 4], float(index)))
+    loaded = tftrace.load(log.path)
+    assert log.values("large 0") == {}
+    assert [loaded.values(f"large {index}")[0].mean() for index in range(3)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_fault_is_found_in_results_that_do_not_fit(sparse):
+    table, optimizer, config = tf.Variable(tf.ones([1 << 14, 32])), keras.optimizers.SGD(0.1), {"gain": 1.0}
+
+    @tf.function
+    def step(ids):
+        with tf.GradientTape() as tape:
+            rows = tf.gather(table, ids) if sparse else tf.square(table)
+            loss = tf.reduce_sum(rows)
+        gradient = tape.gradient(loss, table)
+        optimizer.apply_gradients([(tf.math.scalar_mul(config["gain"], gradient), table)])  # here
+
+    with tftrace.record(memory_mb=4) as log:
+        for config["gain"] in (1.0, 1.0, 2.0):
+            step(tf.constant([77, 5, 5]))
+    report = log.explain_divergence(time_budget=AMPLE_SECONDS)
+    assert_found(report, "stale-state")
+    assert ("only some values were compared" in unchecked(report)) != sparse
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.integers(0, 4095), max_size=5), st.integers(0, 4095), st.sampled_from([3.0, -3.0, np.nan, np.inf]))
+def test_every_form_of_a_result_shows_a_value_that_stands_out(rows, odd_row, value):
+    before = np.random.default_rng(0).uniform(-1, 1, (4096, 64)).astype("f4")
+    after = before.copy()
+    after[rows] *= 0.5
+    odd = after.copy()
+    odd[odd_row, 7] = value
+
+    def forms(array):
+        return [
+            Keeper(None).dense(array),
+            Keeper(None).changed(before, array),
+            Keeper(Room(MIB)).dense(array),
+            Keeper(Room(1)).dense(array),
+        ]
+
+    assert [type(kept.form) for kept in forms(after)] == [type(None), Rows, Extremes, Extremes]
+    for kept in forms(after):
+        assert not any(distance(*(side.array for side in aligned(kept, same)))[0] for same in forms(after))
+        assert all(distance(*(side.array for side in aligned(kept, other)))[0] >= 2 for other in forms(odd))
