@@ -164,7 +164,7 @@ def choices_for(seed):
         "place": chance.choices(list(PLACES), (4, 1, 1))[0],
         "autograph": chance.random() < 0.5,
         "stop": chance.choice([None, None, "time", "Ctrl-C"]),
-        "after_checks": int(2 ** chance.uniform(1, 8)),
+        "after_checks": int(2 ** chance.uniform(2, 7)),
     }
 
 

@@ -174,3 +174,9 @@ def test_an_iterator_that_a_line_names_and_does_not_reach_is_no_alarm():
     config["ready"] = False
     assert_found(explained(lambda compiled: (compiled(X), compiled(X)), tf.function(step)), "frozen-value")
     assert next(items) == 2.0
+
+
+@pytest.mark.parametrize("act", ["memmap", "list"])
+def test_a_finally_block_is_screened_wherever_the_stop_came(act):
+    options = {"setting": "in finally", "autograph": False, "stop": "time"}
+    assert [effects.harms_of(act, **options, after_checks=checks) for checks in range(6, 18)] == [[]] * 12

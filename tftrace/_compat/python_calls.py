@@ -1,7 +1,7 @@
 """How TensorFlow calls the body of a `py_function` or a `numpy_function`."""
 
 from types import BuiltinFunctionType, CodeType
-from typing import Any, NamedTuple, Optional
+from typing import NamedTuple, Optional
 
 from tensorflow.python.ops import script_ops
 
@@ -31,12 +31,12 @@ def registered(token: str) -> object:
     function = script_ops._py_funcs.get(token)
     if isinstance(function, script_ops.EagerFunc):
         function = function._func
-    while _is_wrapper(code := getattr(function, "__code__", None)):
-        function = function.__closure__[code.co_freevars.index("func")].cell_contents
+    while _is_wrapper(getattr(function, "__code__", None)):
+        function = function.__closure__[function.__code__.co_freevars.index("func")].cell_contents
     return function
 
 
-def _is_wrapper(code: Any) -> bool:
+def _is_wrapper(code: object) -> bool:
     """TensorFlow wraps a body to keep AutoGraph off it, and to take composite tensors apart."""
     return isinstance(code, CodeType) and places.is_tensorflow(code.co_filename) and "func" in code.co_freevars
 

@@ -19,7 +19,7 @@ from tftrace._replay.engine.journal import Journal
 from tftrace._replay.engine.playback import Playback
 from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.screening import natives, trust
-from tftrace._replay.engine.screening.lines import CodeFacts, LineFacts, facts_of
+from tftrace._replay.engine.screening.lines import CodeFacts, LineFacts, facts_of, leaves_a_block, line_at
 from tftrace._replay.engine.screening.screen import Refusal, Screen
 from tftrace._replay.engine.screening.trust import Trust
 from tftrace._replay.engine.stops import Stop
@@ -85,6 +85,7 @@ class PythonFollower:
         self.staged_at_raise: list[Spot] = []
         self.stop: Optional[Stop] = None
         self._forbidden = ForbiddenUses()
+        self._awaits_line: Optional[FrameType] = None
         self._importing: Optional[FrameType] = None
         self._last_error: Optional[BaseException] = None
         self._impurities_seen = 0
@@ -127,6 +128,8 @@ class PythonFollower:
     def _raise_in(self, frame: FrameType, error: BaseException, local: Optional[TraceFunction]) -> NoReturn:
         """Python drops a trace function that raises. The `finally` blocks that run next must be screened too."""
         frame.f_trace = cast(TraceFunction, _Reinstalling(frame, self._on_call, local))
+        # Python 3.9 would go on to report the instruction, and lose the error.
+        frame.f_trace_opcodes = False
         if not isinstance(error, Exception):
             raise error
         # The code might catch an ordinary error, and go on.
@@ -214,17 +217,33 @@ class PythonFollower:
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Optional[TraceFunction]:
         try:
             if event == "line":
-                self._note_line(frame)
-                self._screen_line(frame)
+                self._on_line(frame, frame.f_lineno)
             elif event == "return":
                 self._on_return(frame, argument, is_lasting=self._screened.pop(frame, None) is None)
-            elif event == "opcode" and (stop := self._forbidden.before_instruction(frame)):
-                self.halt(stop)
+            elif event == "opcode":
+                self._on_instruction(frame)
             elif event == "exception":
                 self._note_error(frame, argument[1], argument[2])
+                if sys.version_info < (3, 10):
+                    # After a stop, this version may give no event for the first line of a handler.
+                    frame.f_trace_opcodes, self._awaits_line = True, frame
         except BaseException as error:
             self._raise_in(frame, error, self._on_event)
         return self._on_event
+
+    def _on_line(self, frame: FrameType, number: int) -> None:
+        self._awaits_line = None
+        if frame.f_trace_opcodes:
+            frame.f_trace_opcodes = False
+        if not leaves_a_block(frame):
+            self._note_line(frame, number)
+            self._screen_line(frame, number)
+
+    def _on_instruction(self, frame: FrameType) -> None:
+        if frame is self._awaits_line:
+            self._on_line(frame, line_at(frame))
+        if stop := self._forbidden.before_instruction(frame):
+            self.halt(stop)
 
     def _on_framework_event(self, frame: FrameType, event: str, argument: Any) -> Optional[TraceFunction]:
         try:
@@ -240,13 +259,13 @@ class PythonFollower:
         if caller and caller.line and returned is not None and not is_a(returned, tf.Tensor):
             self._screen.result(returned, is_lasting, caller.line)
 
-    def _screen_line(self, frame: FrameType) -> None:
+    def _screen_line(self, frame: FrameType, number: int) -> None:
         screened = self._screened.get(frame)
         if screened is None:
             return
         screened.line = None
-        if not screened.is_repeat or frame.f_lineno in screened.facts.changing:
-            line = screened.facts.by_line.get(frame.f_lineno)
+        if not screened.is_repeat or number in screened.facts.changing:
+            line = screened.facts.by_line.get(number)
             if line and line.iterates and frame.f_trace_opcodes and self._forbidden.are_on(self._latest_line):
                 line = line._replace(iterates=False)
             screened.line = line and self._screened_line(frame, line)
@@ -260,9 +279,9 @@ class PythonFollower:
                 self.halt(stop)
             raise
 
-    def _note_line(self, frame: FrameType) -> None:
+    def _note_line(self, frame: FrameType, number: int) -> None:
         file = frame.f_code.co_filename
-        line = None if places.owner_of(file) is Owner.PLUMBING else places.exact_original(file, frame.f_lineno)
+        line = None if places.owner_of(file) is Owner.PLUMBING else places.exact_original(file, number)
         if line is None:
             return
         self._latest_line = line
@@ -270,7 +289,7 @@ class PythonFollower:
         if self._in_detail and line not in self.lines and places.owner_of(line[0]) is Owner.USER:
             self.first_locals[line] = dict(frame.f_locals)
         self.lines[line] = None
-        if self._forbidden.are_on(line) and (stop := self._forbidden.before_line(frame, line)):
+        if self._forbidden.are_on(line) and (stop := self._forbidden.before_line(frame, number, line)):
             self.halt(stop)
 
     def check_where_safe(self) -> None:

@@ -37,10 +37,10 @@ class ForbiddenUses:
     def are_on(self, line: Optional[Line]) -> bool:
         return line in self._by_line
 
-    def before_line(self, frame: FrameType, line: Line) -> Optional[Stop]:
+    def before_line(self, frame: FrameType, number: int, line: Line) -> Optional[Stop]:
         """A stop for a use whose instruction cannot be told. For the others, the frame will report each instruction."""
         code = frame.f_code
-        instructions = instructions_by_line(code).get(frame.f_lineno, [])
+        instructions = instructions_by_line(code).get(number, [])
         loads = [item for item in instructions if item.opname.startswith("LOAD_") and not _fills_closure(item, code)]
         inner = {name for item in loads if isinstance(item.argval, CodeType) for name in _names_in(item.argval)}
         for stop, names in self._by_line[line].values():

@@ -4,7 +4,7 @@ import dis
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from types import CodeType
+from types import CodeType, FrameType
 from typing import NamedTuple, Optional
 
 from tftrace._replay.engine.screening.caching import once_for_each
@@ -26,6 +26,7 @@ _SETTING_BY_NAME = frozenset({"setattr", "delattr", "__setattr__", "__delattr__"
 _GETTING_BY_NAME = frozenset({"getattr", "attrgetter", "methodcaller", "__getattribute__"})
 _LOADS_OF_LOCALS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "STORE_FAST_LOAD_FAST", "LOAD_NAME")
 _ITEM_STORES = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
+_LEAVING = {dis.opmap.get(name) for name in ("WITH_EXCEPT_START", "POP_BLOCK")}
 _TAKING_ITEMS = ("BINARY_SUBSCR", "BINARY_SLICE", "GET_ITER", "FOR_ITER", "UNPACK_", "CALL", "LIST_EXTEND", "DICT_")
 
 
@@ -62,6 +63,15 @@ class CodeFacts(NamedTuple):
     by_line: dict[int, LineFacts]
     # Those that may change something.
     changing: frozenset[int]
+
+
+def leaves_a_block(frame: FrameType) -> bool:
+    """Python may report a line again on the way out of a `with`. A stop there would skip its `__exit__`."""
+    return frame.f_code.co_code[frame.f_lasti] in _LEAVING
+
+
+def line_at(frame: FrameType) -> int:
+    return max(start for start in dis.findlinestarts(frame.f_code) if start[0] <= frame.f_lasti)[1] or frame.f_lineno
 
 
 def instructions_by_line(code: CodeType) -> dict[int, list[dis.Instruction]]:

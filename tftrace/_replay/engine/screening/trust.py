@@ -23,7 +23,7 @@ def words(text: str) -> frozenset[str]:
 _UNSCREENED = words(
     "tensorflow tftrace absl wrapt gast astunparse google optree tree namex six typing_extensions ml_dtypes packaging "
     "abc codecs encodings enum importlib inspect linecache logging re sre_compile sre_parse traceback typing warnings "
-    "zipimport"
+    "_bootlocale locale platform zipimport"
 )
 # Modules of the standard library that share nothing with other threads or processes. Their lines are screened.
 _HELPERS = words(
@@ -37,7 +37,7 @@ _LOOKING = words("current_thread main_thread current_process name ident is_alive
 # Native code that changes nothing but the objects that it is given. An audit hook sees the files that it opens.
 _PURE = words(
     "builtins abc binascii bisect blake2 cmath codecs collections contextvars datetime decimal functools hashlib heapq "
-    "io itertools json math md5 operator random re sha1 sha2 sha256 sha512 sre statistics string struct time types "
+    "io itertools json math md5 operator random re sha1 sha2 sha256 sha512 sre stat statistics string struct time types "
     "typing unicodedata uuid warnings weakref zlib "
     "google ml_dtypes msgspec numpy optree pandas pydantic_core regex scipy sentencepiece sklearn tensorflow "
     "tensorflow_text tokenizers tree wrappers wrapt"
