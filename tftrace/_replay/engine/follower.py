@@ -19,7 +19,7 @@ from tftrace._replay.engine.journal import Journal
 from tftrace._replay.engine.playback import Playback
 from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.screening import natives, trust
-from tftrace._replay.engine.screening.lines import CodeFacts, LineFacts, facts_of, leaves_a_block, line_at
+from tftrace._replay.engine.screening.lines import CodeFacts, LineFacts, facts_of, jumps_back, leaves_a_block, line_at
 from tftrace._replay.engine.screening.screen import Refusal, Screen
 from tftrace._replay.engine.screening.trust import Trust
 from tftrace._replay.engine.stops import Stop
@@ -285,7 +285,8 @@ class PythonFollower:
         if line is None:
             return
         self._latest_line = line
-        self.check_where_safe()
+        if self._sandbox.is_over() and not jumps_back(frame):
+            self.check_where_safe()
         if self._in_detail and line not in self.lines and places.owner_of(line[0]) is Owner.USER:
             self.first_locals[line] = dict(frame.f_locals)
         self.lines[line] = None

@@ -70,6 +70,11 @@ def leaves_a_block(frame: FrameType) -> bool:
     return frame.f_code.co_code[frame.f_lasti] in _LEAVING
 
 
+def jumps_back(frame: FrameType) -> bool:
+    """Python 3.13 passes by the handlers of an exception that a trace function raises at such a jump."""
+    return frame.f_code.co_code[frame.f_lasti] == dis.opmap.get("JUMP_BACKWARD")
+
+
 def line_at(frame: FrameType) -> int:
     return max(start for start in dis.findlinestarts(frame.f_code) if start[0] <= frame.f_lasti)[1] or frame.f_lineno
 

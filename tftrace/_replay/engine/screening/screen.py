@@ -53,7 +53,7 @@ class Screen:
 
     def result(self, returned: object, is_lasting: bool, line: LineFacts) -> None:
         """What a function has returned to a line, which may go on to change it."""
-        self._check([Reached(returned, is_lasting and is_a(returned, natives.HOLDING))], line._replace(iterates=False))
+        self._check([Reached(returned, is_lasting and is_a(returned, natives.HOLDING))], line)
 
     def call(self, function: object) -> None:
         """For a callable that TensorFlow is about to call."""

@@ -37,8 +37,8 @@ _LOOKING = words("current_thread main_thread current_process name ident is_alive
 # Native code that changes nothing but the objects that it is given. An audit hook sees the files that it opens.
 _PURE = words(
     "builtins abc binascii bisect blake2 cmath codecs collections contextvars datetime decimal functools hashlib heapq "
-    "io itertools json math md5 operator random re sha1 sha2 sha256 sha512 sre stat statistics string struct time types "
-    "typing unicodedata uuid warnings weakref zlib "
+    "io itertools json math md5 operator random re sha1 sha2 sha256 sha512 sre stat statistics string struct time "
+    "types typing unicodedata uuid warnings weakref zlib "
     "google ml_dtypes msgspec numpy optree pandas pydantic_core regex scipy sentencepiece sklearn tensorflow "
     "tensorflow_text tokenizers tree wrappers wrapt"
 )
@@ -46,7 +46,7 @@ _OF_THE_SYSTEM = words("access cpu_count fspath getcwd getpid listdir lstat read
 _PURE_FUNCTIONS = {
     "posix": _OF_THE_SYSTEM | {"_path_normpath", "_path_splitroot_ex"},
     "nt": _OF_THE_SYSTEM,
-    "sys": words("_getframe _getframemodulename exc_info getrecursionlimit getsizeof intern"),
+    "sys": words("_getframe _getframemodulename exc_info exception getrecursionlimit getsizeof intern"),
     "thread": words("allocate_lock get_ident get_native_id"),
 }
 
