@@ -28,7 +28,7 @@ class Handler(Protocol[Receiver]):
     ) -> None:
         """`numbers` is None, and `opener()` None or empty, where no values came out.
 
-        A stamp means that the values are from earlier. They then have no tensors, and their events take the stamp.
+        A stamp means that the values are from earlier. Their events take it, and only samples have tensors then.
         """
 
 

@@ -13,7 +13,7 @@ from tftrace._compat.aliases import Tensor
 from tftrace._graphs import layout
 from tftrace._graphs.draft import BatchRead
 from tftrace._graphs.layout import Firing, Layout
-from tftrace._graphs.taps import BATCHES, Tap
+from tftrace._graphs.taps import BATCHES, SAMPLES, Tap
 from tftrace._log.events import Call, Trace
 
 
@@ -27,6 +27,8 @@ class LatePlan(NamedTuple):
     questions: Sequence[Callable[[], bool]]
     # How many outputs to hold: the numbers and the batches.
     held: int
+    # The same, where the samples are wanted too.
+    held_with_samples: int
     # Each tap that has a handler, in program order, with its share of the numbers.
     shares: Sequence[tuple[Tap, slice]]
     # The taps on iterators, each after its place among all the firings.
@@ -48,10 +50,10 @@ class Probes:
     def deliver_late(
         self, stamp: Stamp, trace: Trace, seconds: float, plan: LatePlan, outputs: list[Tensor], batches: BatchReads
     ) -> Optional[int]:
-        """Emits a call that was put off, and then its numbers. Returns its updates, where the plan lacks them."""
+        """Emits a call that was put off, and then its numbers. May return how many updates it made."""
         self._timeline.emit(Call(trace.function, trace.id, False, seconds), stamp)
         numbers = tensors.host_view(outputs[0]).tolist()
-        if plan.updates is None:
+        if plan.updates is None or len(outputs) > plan.held:
             found = layout.firings(plan.layout, numbers, outputs[1:])
             self._hand_on(found, batches, stamp)
             return sum(type(tap.receiver) is UpdateSite for tap, _, _ in found)
@@ -84,8 +86,10 @@ class Probes:
             return None
         askers = {type(tap.receiver): tap.receiver for tap in placed if tap.tensors}
         questions = [functools.partial(self._handlers[kind].wants_tensors, asker) for kind, asker in askers.items()]
+        held = 1 + shape.width(BATCHES)
+        held_with_samples = held + shape.width(SAMPLES)
         if not shape.is_straight():
-            return LatePlan(shape, None, questions, 1 + shape.width(BATCHES), (), ())
+            return LatePlan(shape, None, questions, held, held_with_samples, (), ())
         shares, batch_reads, start = [], [], 0
         for index, tap in enumerate(placed):
             if isinstance(tap.receiver, BatchRead):
@@ -93,4 +97,4 @@ class Probes:
             else:
                 shares.append((tap, slice(start, start + len(tap.numbers))))
             start += len(tap.numbers)
-        return LatePlan(shape, updates, questions, 1 + shape.width(BATCHES), shares, batch_reads)
+        return LatePlan(shape, updates, questions, held, held_with_samples, shares, batch_reads)

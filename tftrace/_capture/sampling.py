@@ -195,6 +195,8 @@ class Schedule:
         self._account = timeline.ledger.samples
         self._restarts = 0
         self.gradients = 0
+        # The bytes of the largest tensors that one step's sample was taken from.
+        self.sample_bytes = 0
         self.restart()
 
     def restart(self) -> None:
@@ -222,15 +224,19 @@ class Schedule:
         step = self.step
         return self.has_room and (step < _DENSE_STEPS or not step % _spacing(step))
 
-    def wants_batch(self) -> bool:
+    def wants_rows(self) -> bool:
+        """All rows of the first epoch are wanted. They can be read late, so those calls can be routine."""
         in_first_epoch = self._unrepeated > 0 and self._rows < _LONGEST_EPOCH_ROWS and self.step < _LONGEST_EPOCH_STEPS
-        return (in_first_epoch and self.has_room) or self.wants_outputs()
+        return in_first_epoch and self.has_room
+
+    def wants_batch(self) -> bool:
+        return self.wants_rows() or self.wants_outputs()
 
     def steps_to_next_look(self) -> int:
         if not self.has_room:
             return sys.maxsize
         step = self.step
-        return 0 if self.wants_batch() else min(-step % _spacing(step), self._next_weights - step)
+        return 0 if self.wants_outputs() else min(-step % _spacing(step), self._next_weights - step)
 
     def note_rows(self, rows: list[int]) -> None:
         """The first epoch is over once all the rows of its first batch have come again."""

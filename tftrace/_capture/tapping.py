@@ -121,9 +121,7 @@ class Tapping:
             shape, plan, outputs = collected
             is_foreseen = plan is not None and (plan.updates is not None or routine)
             if plan and is_foreseen and self._sampler.may_put_off(routine, seconds, outputs[0], plan.questions):
-                updates, size = plan.updates or traced.usage.steps, traced.usage.read_bytes
-                late = trace, seconds, plan, outputs[: plan.held], batches
-                self._timeline.later(updates, size, self._probes.deliver_late, *late)
+                self._put_off(traced, seconds, plan, outputs, batches)
                 if not routine:
                     self._sampler.plan_routine(traced)
                 return
@@ -138,6 +136,17 @@ class Tapping:
         if traced.graph.untapped and traced.graph.taps:
             steps = _iterations(traced.graph) - thread.iterations_before if traced.graph.counted_by else 1
             self._probes.deliver_without_values(traced.graph.taps * steps)
+
+    def _put_off(
+        self, traced: Traced, seconds: float, plan: LatePlan, outputs: list[Tensor], batches: BatchReads
+    ) -> None:
+        schedule, updates = self._sampler.schedule, plan.updates or traced.usage.steps
+        held, size = plan.held, traced.usage.read_bytes
+        if schedule.wants_rows():
+            held, size = plan.held_with_samples, size + updates * schedule.sample_bytes
+        self._timeline.later(
+            updates, size, self._probes.deliver_late, traced.event, seconds, plan, outputs[:held], batches
+        )
 
     def after_end_of_data(self, traced: Traced) -> None:
         """Such a call gives no outputs, and the optimizer's count may have run ahead of the steps that it took."""

@@ -47,6 +47,7 @@ FallbackException = core._FallbackException
 # Attributes of a FunctionDef and of a node, which must stay in step with their inputs and outputs.
 INPUT_SHAPES_ATTR = "_input_shapes"
 OUTPUT_SHAPES_ATTR = "_output_shapes"
+COLOCATION_ATTR = "_class"
 # The op that makes an eager constant.
 EAGER_CONST = "_EagerConst"
 

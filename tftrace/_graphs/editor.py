@@ -17,6 +17,8 @@ class Ref(NamedTuple):
     name: str
     dtype: DType
     shape: Optional[tuple[int, ...]] = None
+    # For a tensor that a twin has added: the device that it was asked to be made on.
+    device: str = ""
 
 
 class Editor:
@@ -28,7 +30,6 @@ class Editor:
         self._constants: dict[tuple[str, DType], Ref] = {}
         self._returned = library.used_returns(definition, unused_outputs)
         self._original, self._unused_outputs = definition, unused_outputs
-        self._added: dict[str, NodeDef] = {}
 
     @functools.cached_property
     def needed(self) -> set[str]:
@@ -71,7 +72,6 @@ class Editor:
     ) -> Ref:
         """The first output of a new node."""
         node = self.definition.node_def.add(name=f"tftrace/{op}_{len(self.definition.node_def)}", op=op)
-        self._added[node.name] = node
         self._place_beside(node, inputs)
         if after is None:
             after = [self._gate] if any(library.producer_name(ref.name) in self.nodes for ref in inputs) else []
@@ -81,13 +81,16 @@ class Editor:
                 node.attr[attr.name].CopyFrom(internals.attr_value(attrs[attr.name], attr.type, attr.name))
             elif attr.HasField("default_value"):
                 node.attr[attr.name].CopyFrom(attr.default_value)
-        return Ref(library.output_names(node)[0], dtype, shape)
+        return Ref(library.output_names(node)[0], dtype, shape, node.device)
 
     def _place_beside(self, node: NodeDef, inputs: list[Ref]) -> None:
         """A node without a device runs on the first one, and its input would be sent there on every step."""
-        names = (library.producer_name(ref.name) for ref in inputs)
-        producers = (self.nodes.get(name) or self._added.get(name) for name in names)
-        node.device = next((producer.device for producer in producers if producer and producer.device), "")
+        producers = [self.nodes.get(library.producer_name(ref.name)) for ref in inputs]
+        devices = (ref.device or (producer.device if producer else "") for ref, producer in zip(inputs, producers))
+        node.device = next(filter(None, devices), "")
+        if node.device and node.op == "OptionalFromValue":
+            # A variant that is returned goes to the first device too, unless its node names a group to stay with.
+            node.attr[internals.COLOCATION_ATTR].list.s.append(f"loc:@{node.name}".encode())
 
     def constant(self, value: object, dtype: DType) -> Ref:
         key = (repr(value), dtype)

@@ -50,7 +50,11 @@ def attributes_of(value: Any) -> Optional[dict[str, Any]]:
         if descriptor is not None:
             native = is_a(descriptor, (GetSetDescriptorType, MemberDescriptorType))
             # TensorFlow copies one class's namespace into another, whose instances that descriptor then refuses.
-            found = descriptor.__get__(value) if native and is_a(value, descriptor.__objclass__) else None
+            try:
+                found = descriptor.__get__(value) if native else None
+            except TypeError:
+                # So does the class of a proxy for a dict.
+                return None
             return found if is_a(found, dict) else None
     return None
 

@@ -182,33 +182,34 @@ class ComparisonRecorder:
             self._schedule.spend(sum(sketch.nbytes + 200 for sketch in found.values()))
 
     def wants_tensors(self, _: ForwardTap) -> bool:
-        return self._schedule.wants_batch()
+        return self._schedule.wants_outputs()
 
     def receive(self, tap: ForwardTap, numbers: Optional[list[float]], opener: Opener, stamp: Optional[Stamp]) -> None:
-        if stamp is not None:
-            self._schedule.note_rows([])
-        elif numbers is not None and self._schedule.wants_batch():
-            self._timeline.safely(self._open, tap, opener)
+        is_wanted = self._schedule.wants_batch() if stamp is None else self._schedule.wants_rows()
+        if numbers is not None and is_wanted:
+            self._timeline.safely(self._open, tap, opener, stamp)
         self._schedule.gradients += not tap.replica
 
-    def _open(self, tap: ForwardTap, opener: Opener) -> None:
+    def _open(self, tap: ForwardTap, opener: Opener, stamp: Optional[Stamp]) -> None:
         held = opener()
-        if held:
-            self._emit_batch(tap, list(map(samples.on_host, held)))
-        else:
+        if not held:
             self._schedule.note_rows([])
+            return
+        arrays = list(map(samples.on_host, held))
+        self._schedule.sample_bytes = max(self._schedule.sample_bytes, sum(array.nbytes for array in arrays))
+        self._emit_batch(tap, arrays, stamp)
 
-    def _emit_batch(self, tap: ForwardTap, arrays: list[np.ndarray]) -> None:
+    def _emit_batch(self, tap: ForwardTap, arrays: list[np.ndarray], stamp: Optional[Stamp] = None) -> None:
         inputs, others, predictions = np.cumsum(tap.counts).tolist()
         with np.errstate(all="ignore"):
             batch = Batch(tap.described.event.site, samples.columns_of(arrays[:inputs], arrays[inputs:others]))
-            if self._schedule.wants_outputs() and all(array.size for array in arrays[others:]):
+            if stamp is None and self._schedule.wants_outputs() and all(array.size for array in arrays[others:]):
                 batch.predictions = tuple(map(sketches.fingerprint, arrays[others:predictions]))
                 batch.layer_outputs = dict(zip(tap.layers, map(sketches.fingerprint, arrays[predictions:])))
         rows = batch.columns[0].rows if batch.columns else None
         self._schedule.note_rows([] if rows is None else rows.view(np.int64).ravel().tolist())
         self._schedule.spend((400 + (0 if rows is None else rows.nbytes)) * len(batch.columns) + 300 * len(arrays))
-        self._timeline.emit(batch)
+        self._timeline.emit(batch, stamp)
 
     def begin_section(self) -> None:
         self._current.clear()

@@ -10,10 +10,13 @@ from tftrace._compat import functions, pipelines
 from tftrace._compat.aliases import Dataset, Tensor, TensorSpec
 from tftrace._replay.engine import datasets
 from tftrace._replay.engine.stops import Stop
+from tftrace._witness.calls import size_of
 
 _SAME_ELEMENTS = ("Shuffle", "Repeat", "Prefetch", "Cache", "Take", "Skip", "Shard", "Options", "Filter", "Concatenate")
 _MADE_UP_SIZE = 8
 _MOST_READ = 32
+# Reading a pipeline apart makes several copies of the data that it holds in memory.
+_MOST_COPIED_BYTES = 64 << 20
 
 
 def real_element(dataset: Optional[Dataset], specs: list[TensorSpec], index: int) -> Optional[list[Tensor]]:
@@ -31,6 +34,8 @@ def made_up_element(specs: list[TensorSpec], index: int) -> list[Tensor]:
 def _read_apart(dataset: Optional[Dataset], specs: list[TensorSpec], index: int) -> Optional[list[Tensor]]:
     dtypes = [spec.dtype for spec in specs]
     if dataset is None or [spec.dtype for spec in pipelines.flat_specs(dataset.element_spec)] != dtypes:
+        return None
+    if size_of(pipelines.source_tensors(dataset)) > _MOST_COPIED_BYTES:
         return None
     try:
         elements = datasets.elements_of(tf.data.experimental.to_variant(dataset), dtypes, may_draw=True)

@@ -67,7 +67,7 @@ def may_act_when_made(kind: type) -> bool:
 
 
 def is_native_iterator(value: object) -> bool:
-    return type(class_member(value, "__next__")) is WrapperDescriptorType and not is_a(value, HOLDING)
+    return type(class_member(value, "__next__")) is WrapperDescriptorType and not is_a(value, (type, *HOLDING))
 
 
 def owners_of(value: Any) -> list[object]:
