@@ -155,3 +155,16 @@ def test_every_form_of_a_result_shows_a_value_that_stands_out(rows, odd_row, val
     for kept in forms(after):
         assert not any(distance(*(side.array for side in aligned(kept, same)))[0] for same in forms(after))
         assert all(distance(*(side.array for side in aligned(kept, other)))[0] >= 2 for other in forms(odd))
+
+
+def test_the_training_step_and_its_pipeline_outlive_their_function_whatever_their_size():
+    def program():
+        weights = tf.Variable(tf.ones(MIB))
+        rows = tf.data.Dataset.from_tensor_slices(tf.ones([4, MIB // 4])).map(lambda row: 2 * row[:3])
+        tf.function(training_step(weights))(next(iter(rows)))
+        tf.function(lambda: tf.reduce_sum(weights))()
+        tf.function(lambda x: x + 1)(X)
+
+    with tftrace.record(memory_mb=4) as log:
+        program()
+    assert "let go" not in unchecked(log.explain_divergence()) and len(kept_by(log).traces) >= 4

@@ -180,3 +180,10 @@ def test_an_iterator_that_a_line_names_and_does_not_reach_is_no_alarm():
 def test_a_finally_block_is_screened_wherever_the_stop_came(act):
     options = {"setting": "in finally", "autograph": False, "stop": "time"}
     assert [effects.harms_of(act, **options, after_checks=checks) for checks in range(6, 18)] == [[]] * 12
+
+
+def test_a_progress_bar_does_not_redraw(capfd):
+    draw = sys.stderr.write
+    log = recorded(tf.function(lambda x: (draw("50%"), x)[1]), X)
+    capfd.readouterr()
+    assert "console" in unchecked(log.explain_divergence()) and capfd.readouterr().err == ""

@@ -1,6 +1,7 @@
 """Holds a recording's traces, without keeping more of the user's earlier models alive than the budget allows."""
 
 import gc
+import itertools
 import weakref
 from typing import Callable, Optional
 
@@ -12,6 +13,7 @@ from tftrace._compat import functions, pipelines, tensors
 from tftrace._compat.aliases import ConcreteFunction, TensorKey
 
 _MOST_HELD = 256
+_MOST_IN_USE = 8
 _ATTRIBUTE = "_tftrace_traced"
 # What Python and TensorFlow need for one op of a graph, measured on small Keras models.
 _BYTES_PER_OP = 4096
@@ -49,14 +51,15 @@ class KnownTraces:
         return sorted([*self.held.values(), *self._lent], key=lambda traced: traced.event.id)
 
     def limit(self, newest: Traced) -> None:
-        """Call it when a trace is first used. What that trace needs is in use, and so costs nothing."""
+        """Call it when a trace is first used. The model in use costs nothing, since the program holds it too."""
         self._settle_gone()
         account = self._timeline.ledger.earlier_models
         account.give_back(account.used)
-        counted, ops, is_full = set(_pinned_by(newest)), 0, False
-        for traced in reversed(self._oldest_first()):
-            if traced is newest:
-                continue
+        newest_first = self._oldest_first()[::-1]
+        in_use = _in_use(newest, newest_first)
+        counted = {key for traced in in_use for key in _pinned_by(traced)}
+        ops, is_full = 0, False
+        for traced in (traced for traced in newest_first if traced not in in_use):
             pinned = {} if is_full else {key: size for key, size in _pinned_by(traced).items() if key not in counted}
             ops += traced.event.ops
             size = sum(pinned.values()) + (_BYTES_PER_OP * traced.event.ops if ops > _FREE_OPS else 0)
@@ -93,6 +96,22 @@ class KnownTraces:
             self._timeline.ledger.witnesses.give_back(sum(kept))
             if kept:
                 self._timeline.unchecked(function, "older traces were let go to stay in the memory budget")
+
+
+def _in_use(newest: Traced, newest_first: list[Traced]) -> list[Traced]:
+    """The newest trace, the latest one that trains, a few more of the same model, and the pipelines that feed them."""
+    training = next((traced for traced in (newest, *newest_first) if traced.graph.takes_gradients), newest)
+    found = list(dict.fromkeys((newest, training)))
+    keys = {key for traced in found for key in _pinned_by(traced)}
+    called = [traced for traced in newest_first if traced.usage.calls and not traced.stage and traced not in found]
+    for traced in called[:_MOST_IN_USE]:
+        pinned = _pinned_by(traced)
+        # With an optimizer's slots, a model's own weights may be only a part.
+        if 4 * sum(size for key, size in pinned.items() if key in keys) >= sum(pinned.values()):
+            found.append(traced)
+    earlier = next((traced for traced in called if traced.graph.takes_gradients and traced not in found), None)
+    since = itertools.takewhile(lambda traced: traced is not earlier, newest_first)
+    return found + [traced for traced in since if traced.stage and traced.replayable][:_MOST_IN_USE]
 
 
 def _pinned_by(traced: Traced) -> dict[TensorKey, int]:

@@ -6,6 +6,7 @@ from typing import Optional
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import BatchReads, Inputs, Traced
 from tftrace._capture.witnesses import snapshot
+from tftrace._compat import functions
 from tftrace._compat.aliases import TensorKey
 from tftrace._witness.calls import PythonCall, VariableValue, size_of
 
@@ -61,7 +62,7 @@ class RunUpKeeper:
         input_bytes = run_up.input_bytes.get(traced)
         is_new = input_bytes is None
         if input_bytes is None:
-            input_bytes = _own_bytes(traced, inputs)
+            input_bytes = size_of(functions.without_captures(traced.concrete, inputs))
         size = input_bytes + traced.usage.read_bytes + (traced.variables.bytes if is_new else 0)
         missing = run_up.bytes + size - run_up.granted
         if missing > 0:
@@ -103,9 +104,3 @@ class RunUpKeeper:
 
     def forget_unpinned(self) -> None:
         self._current, self._previous = KeptRunUp(self._timeline.step), None
-
-
-def _own_bytes(traced: Traced, inputs: Inputs) -> int:
-    """The graph holds its captures anyway."""
-    assert traced.concrete is not None
-    return size_of(inputs[: len(inputs) - len(traced.concrete.captured_inputs)])

@@ -9,7 +9,7 @@ from tftrace._capture import sampling
 from tftrace._capture.known_traces import KnownTraces
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import BatchReads, Inputs, KeptCall, Traced
-from tftrace._compat import internals, pipelines, tensors
+from tftrace._compat import functions, internals, pipelines, tensors
 from tftrace._compat.aliases import Arguments, Nest, TensorKey
 from tftrace._graphs.eager_program import EagerProgram
 from tftrace._log.events import Failure
@@ -31,8 +31,7 @@ class Witnesses:
         self, traced: Traced, reason: Reason, arguments: Optional[Arguments], inputs: Inputs, *, call: int
     ) -> Optional[KeptCall]:
         """Saves a call with the variables and the Python state as they are now. None if there is no room."""
-        captures = traced.concrete.captured_inputs if traced.concrete is not None else []
-        given = inputs[: max(0, len(inputs) - len(captures))]
+        given = functions.without_captures(traced.concrete, inputs)
         written = [(write.route, write.route.save()) for write in traced.all_writes()]
         size = size_of([*given, *leaves_of(arguments)]) + sum(saved.bytes for _, saved in written)
         if not self._may_keep(traced, reason, size):
@@ -50,7 +49,7 @@ class Witnesses:
             step=self._timeline.step,
             call=call,
             arguments=detached(arguments),
-            inputs=list(map(_on_host, inputs)),
+            inputs=inputs,
             variables=variables,
             state=(*((guard.route, guard.current) for guard in traced.all_guards()), *written),
             bytes=size,

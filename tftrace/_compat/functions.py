@@ -356,3 +356,8 @@ def belongs_to_tensorflow(function: Function) -> bool:
 def belongs_to_a_library(function: Function) -> bool:
     code = getattr(innermost(function.python_function)[0], "__code__", None)
     return code is not None and owner_of(code.co_filename) is Owner.LIBRARY
+
+
+def without_captures(concrete: Optional[ConcreteFunction], inputs: list[Tensor]) -> list[Tensor]:
+    """The inputs of one call, apart from those that the graph holds anyway."""
+    return inputs if concrete is None else inputs[: max(0, len(inputs) - len(concrete._captured_inputs))]

@@ -30,7 +30,9 @@ _WORDS = {
     f"{_FUNCTIONS}.polymorphic_function": (
         "Function _name _created_variables _default_values _autograph _jit_compile _experimental_autograph_options"
     ),
-    f"{_FUNCTIONS}.concrete_function": "_inference_function _attrs function_type captured_inputs __forward_",
+    f"{_FUNCTIONS}.concrete_function": (
+        "_inference_function _attrs function_type captured_inputs _captured_inputs __forward_"
+    ),
     f"{_FUNCTIONS}.atomic_function": "_bound_context _cached_graph cached_definition children call_options is_stateful",
     f"{_FUNCTIONS}.attributes": (
         f"{functions.XLA_ATTR} {internals.INPUT_SHAPES_ATTR} _tf_data_function forward_function_name "

@@ -65,7 +65,7 @@ class PythonFollower:
         self.observer = Observer(list(roots), sandbox.converted, for_guards=False)
         self.observer.on_touch = self._on_touch
         self._visits = Visits(self.observer.scopes, natives.is_unknown)
-        self._screen = Screen(journal, self.observer.scopes, self._is_played_back)
+        self._screen = Screen(journal, self.observer.scopes, playback.knows)
         self._screened: dict[FrameType, _ScreenedFrame] = {}
         # In the order in which they first ran.
         self.lines: dict[Line, None] = {}
@@ -110,8 +110,8 @@ class PythonFollower:
     def ran_statement_at(self, line: Line) -> bool:
         return any((line[0], number) in self.lines for number in syntax.statement_lines(*line))
 
-    def release_locks(self) -> None:
-        self._screen.locks.release_all()
+    def close(self) -> None:
+        self._screen.close()
 
     def screen_call(self, function: object) -> None:
         try:
@@ -324,9 +324,6 @@ class PythonFollower:
             self._forbidden.add(reached.text, stop)
         elif impure.is_python_iterator(value) and not _is_own_iterator(value) and use is not Use.WRITE:
             self._forbidden.add(reached.text, Stop(f"it would advance {reached.text}", impure.ITERATOR, spot))
-
-    def _is_played_back(self, function: object) -> bool:
-        return self._playback.knows(function)
 
     def _is_passed_to_python_call(self, reached: Reached) -> bool:
         """As the file is in `tf.py_function(file.write, ...)`."""

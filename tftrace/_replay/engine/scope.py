@@ -94,7 +94,7 @@ class Scope:
                 error = raised
             return run.outcome(error, stop)
         finally:
-            follower.release_locks()
+            follower.close()
             variables.clear()
 
     def evaluate(self, work: Callable[[], T], options: RunOptions = _PLAIN) -> tuple[Outcome, Optional[T]]:

@@ -15,6 +15,8 @@ from tftrace._compat import internals, replaying
 from tftrace._compat.patching import Patches
 
 _GREATEST_SEED = 2**31 - 1
+# These are plain functions, which call a method of the hidden generator.
+_NUMPY_FUNCTIONS = {"seed": "seed", "ranf": "random_sample", "sample": "random_sample"}
 
 
 class PrivateStreams:
@@ -51,9 +53,10 @@ class PrivateStreams:
         private = copy.deepcopy(shared)
         self.generators.append(private)
         for name, function in list(vars(module).items()):
-            is_method = getattr(function, "__self__", None) is shared or name == "seed"
-            if shared is not None and is_method:
+            if shared is not None and getattr(function, "__self__", None) is shared:
                 patches.replace(module, name, functools.partial(self._method, private, name))
+            elif module is np.random and name in _NUMPY_FUNCTIONS:
+                patches.replace(module, name, functools.partial(self._method, private, _NUMPY_FUNCTIONS[name]))
 
     def _method(self, private: object, name: str, real: Callable[..., object]) -> MethodType:
         """Bound to the private generator, so that a replay knows what the call draws from."""

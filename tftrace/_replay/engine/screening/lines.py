@@ -51,6 +51,8 @@ class LineFacts(NamedTuple):
     builds_text: bool = False
     # Known only once its names have been looked up.
     calls_numpy: bool = False
+    # The ids of the locks that have been accounted for. A call on the line may return one of them again.
+    locks: frozenset[int] = frozenset()
 
     @property
     def names(self) -> frozenset[str]:

@@ -42,6 +42,9 @@ class Reach:
         self._lasting: dict[int, object] = {}
         self._opened: set[tuple[int, int, int]] = set()
 
+    def forget(self) -> None:
+        self._lasting.clear()
+
     def is_lasting(self, value: object) -> bool:
         return id(value) in self._lasting or self._scopes.is_lasting(value)
 

@@ -35,7 +35,12 @@ class Screen:
     def __init__(self, journal: Journal, scopes: Scopes, is_played_back: Callable[[object], bool]) -> None:
         self._journal, self._is_played_back = journal, is_played_back
         self._reach = Reach(scopes)
-        self.locks = HeldLocks()
+        self._locks = HeldLocks()
+
+    def close(self) -> None:
+        """Releases the locks that the run still holds, and lets go of all that it has reached."""
+        self._locks.release_all()
+        self._reach.forget()
 
     def line(self, frame: FrameType, line: LineFacts) -> LineFacts:
         """Returns the line with what its values have shown about it."""
@@ -69,12 +74,15 @@ class Screen:
         if any(map(_is_numpys, callees)):
             line = line._replace(calls_numpy=True)
         for value, is_lasting in reached:
+            if id(value) in line.locks:
+                continue
             if callable(value):
                 self._check_callable(value, line)
             self._check_object(value, is_lasting, line)
             if is_lasting:
                 self._check_lasting(value, line)
-        return line
+        locks = [id(item.value) for item in reached if is_a(item.value, LOCKS)]
+        return line._replace(locks=line.locks.union(locks)) if locks else line
 
     def _check_lasting(self, value: Any, line: LineFacts) -> None:
         if line.stored_attributes or line.sets_by_name:
@@ -127,6 +135,9 @@ class Screen:
             if not trust.is_pure(module, name) and not self._is_played_back(function):
                 raise Refusal(_unknown_call(f"{module}.{name}"))
         elif not self._is_played_back(function):
+            if name.startswith("write") and impure.is_console(receiver):
+                # A progress bar took this method from the stream before the stream was muffled.
+                raise Refusal("it would write to the console")
             is_lasting = self._reach.is_lasting(function) or self._reach.is_lasting(receiver)
             self._check_object(receiver, is_lasting, LineFacts(attributes=frozenset({name})))
 
@@ -139,7 +150,7 @@ class Screen:
             if is_lasting:
                 self._journal.save_contents(value)
         elif is_a(value, LOCKS):
-            if reason := self.locks.before_use(value, methods):
+            if reason := self._locks.before_use(value, methods):
                 raise Refusal(reason)
         elif is_a(value, natives.HOLDING):
             self._check_holder(value, is_lasting, methods, line)
