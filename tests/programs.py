@@ -8,10 +8,11 @@ import pytest
 from stack import keras, loud, np, tf
 
 import tftrace
+from tftrace._replay import examination
 from tftrace._state.syntax import statement_lines
 
-# How many calls are replayed depends on the time that is left, and no test may depend on the machine's speed.
-AMPLE_SECONDS = 3600
+# Sampled calls are replayed for a share of the time budget, and their number must not depend on the machine's speed.
+examination._SAMPLE_SHARE_OF_TIME = 1
 
 
 def recorded(program, *args, **options):
@@ -24,7 +25,7 @@ def recorded(program, *args, **options):
 
 
 def explained(program, *args, **options):
-    return recorded(program, *args, **options).explain_divergence(time_budget=AMPLE_SECONDS)
+    return recorded(program, *args, **options).explain_divergence()
 
 
 def _is_marked(place, mark):
@@ -51,7 +52,7 @@ def assert_quiet(program, *args, verdict="agree"):
     """The program is correct. One that cannot be compared with eager must ask for the verdict "inconclusive"."""
     with tftrace.record() as log:
         program(*args)
-    report = log.explain_divergence(time_budget=AMPLE_SECONDS)
+    report = log.explain_divergence()
     assert not loud(report), str(report)
     assert report.verdict == verdict, str(report)
     return report

@@ -120,14 +120,11 @@ def markers_in(path):
         found.update(marker for marker in (TEXT.encode(), np.float32(NUMBER).tobytes()) if marker in data)
         return record
 
-    text = path.read_text()
-    for line in text.splitlines():
-        record = json.loads(line, object_hook=decoded)
-        # A time or a thread's id may have the same digits by chance.
-        shown = json.dumps({key: value for key, value in record.items() if key not in ("time", "thread", "seconds")})
-        found.update(
-            marker for marker in (TEXT, "7312", r"7\.31\d*e-09") if re.search(rf"(?<![\w.]){marker}(?!\w)", shown)
-        )
+    for line in path.read_text().splitlines():
+        # A whole number, such as the id of a tensor, may have the same digits by chance.
+        shown = json.dumps(json.loads(line, object_hook=decoded, parse_int=lambda _: 0))
+        patterns = (TEXT, "7312", r"7\.31\d*e-09")
+        found.update(marker for marker in patterns if re.search(rf"(?<![\w./-]){marker}(?!\w)", shown))
     return found
 
 

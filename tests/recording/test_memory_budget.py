@@ -6,7 +6,7 @@ import weakref
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from programs import AMPLE_SECONDS, X, assert_found, unchecked
+from programs import X, assert_found, unchecked
 from stack import keras, np, tf
 
 import tftrace
@@ -129,7 +129,7 @@ def test_a_fault_is_found_in_results_that_do_not_fit(sparse):
     with tftrace.record(memory_mb=4) as log:
         for config["gain"] in (1.0, 1.0, 2.0):
             step(tf.constant([77, 5, 5]))
-    report = log.explain_divergence(time_budget=AMPLE_SECONDS)
+    report = log.explain_divergence()
     assert_found(report, "stale-state")
     assert ("only some values were compared" in unchecked(report)) != sparse
 

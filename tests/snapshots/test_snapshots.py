@@ -1,15 +1,13 @@
 """The whole report for a program of each kind. Run with UPDATE_SNAPSHOTS=1 to accept a change of wording."""
 
-import contextlib
 import os
 import re
 from pathlib import Path
 
 import pytest
 import snapshot_programs
+from programs import explained
 from stack import tf
-
-import tftrace
 
 FOLDER = Path(__file__).parent
 KINDS = [name for name, member in vars(snapshot_programs).items() if callable(member)]
@@ -26,9 +24,7 @@ def without_what_varies(report):
 def test_the_report_is_as_it_was(kind, monkeypatch):
     monkeypatch.chdir(FOLDER)
     tf.random.set_seed(None)
-    with contextlib.suppress(AttributeError), tftrace.record() as log:
-        getattr(snapshot_programs, kind)()
-    report = log.explain_divergence()
+    report = explained(getattr(snapshot_programs, kind))
     assert report.findings[0].kind == kind.replace("_", "-")
     snapshot, text = FOLDER / f"{kind}.txt", without_what_varies(report)
     if os.environ.get("UPDATE_SNAPSHOTS"):

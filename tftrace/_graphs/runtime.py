@@ -1,5 +1,6 @@
 """Runs a function's twin in its place."""
 
+import re
 from typing import Callable, Optional
 
 import tensorflow as tf
@@ -13,6 +14,7 @@ from tftrace._graphs.twin import Twin, TwinBuilder
 Listener = Callable[[list[Tensor]], None]
 # Is told the type of the error for which a twin was given up.
 FailureListener = Callable[[str], None]
+_IN_A_TAP = re.compile(r"\{\{node [^}]*tftrace/")
 # How TensorFlow says that it could not set a function up, and so has run nothing of it.
 _NOT_STARTED = (
     "Cannot assign a device",
@@ -57,7 +59,7 @@ class TwinRuntime:
         except tf.errors.OpError as error:
             failure = type(error).__name__
             if not self._may_run_again(error):
-                if "{{node tftrace/" in error.message or "/tftrace/" in error.message.partition("[[")[2]:
+                if _IN_A_TAP.search(error.message):
                     self._give_up(failure)
                 internals.reword(error, library.original_name)
                 raise
