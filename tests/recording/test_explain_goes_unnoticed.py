@@ -122,16 +122,18 @@ def test_another_threads_draws_are_not_rewound(in_the_first_kernel):
     def draw():
         return np.random.rand(), random.random(), float(tf.random.uniform(()))
 
-    def from_another_thread():
-        thread = threading.Thread(target=lambda: drawn.append(draw()))
-        thread.start()
-        thread.join()
+    def augment():
+        asked.wait(60)
+        drawn.append(draw())
+        answered.set()
 
+    asked, answered = threading.Event(), threading.Event()
     log = calling_when_replayed(lambda: (tf.random.set_seed(5), np.random.seed(5), draw()))
     keras.utils.set_random_seed(0)
     expected, drawn = [draw(), draw()], []
     keras.utils.set_random_seed(0)
-    in_the_first_kernel(from_another_thread)
+    in_the_first_kernel(lambda: (asked.set(), answered.wait(60)))
+    threading.Thread(target=augment).start()
     log.explain_divergence()
     assert [*drawn, draw()] == expected
 
