@@ -9,6 +9,7 @@ from typing import Any, Optional, Protocol, TypeVar, Union
 
 import numpy as np
 
+from tftrace._explain import within_run
 from tftrace._explain.one_run import explain_run
 from tftrace._explain.silence import parse_rules, silence
 from tftrace._explain.two_runs import explain_pair
@@ -133,7 +134,10 @@ class Log:
             self._replay_with(reference, time_budget)
         events = self.events
         reference_events = None if reference is None else reference.events
-        explanation = explain_run(events) if reference_events is None else explain_pair(events, reference_events)
+        if reference_events is None:
+            explanation = explain_run(events, within_run.warnings_of(events))
+        else:
+            explanation = explain_pair(events, reference_events)
         return Report(silence(explanation, rules), events, reference_events)
 
     def to_dataframe(self, event: Optional[str] = None) -> Any:

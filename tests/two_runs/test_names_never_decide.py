@@ -61,7 +61,6 @@ MISLEADING += ["learning_rate", "reduction", "from_logits", "constraint", "batch
 KINDS = {
     "none": [],
     "frozen": ["variable-set"],
-    "layer": ["unexplained"],
     "scaled": ["data-values"],
     "summed": ["loss-reduction"],
     "reset": ["optimizer-state"],
@@ -110,3 +109,13 @@ def test_kinds_hold_under_any_names_and_without_the_source(seed, tmp_path):
             report = own.explain_divergence(other, replay=False)
             assert [finding.kind for finding in loud(report)] == kinds, f"{fault}: {report}"
             assert report.verdict == ("diverge" if kinds else "agree")
+
+
+@pytest.mark.parametrize("seed", [None, 0, 1])
+def test_a_setting_of_a_layer_is_found_under_any_names(seed, tmp_path):
+    # Both runs have the same names here, as a layer of another class is another layer.
+    program = program_with(names_for(seed), tmp_path / "program.py")
+    logs = [recorded(program, fault) for fault in ("layer", "none")]
+    bare = [without_source(log, tmp_path / f"{at}.log") for at, log in enumerate(logs)]
+    for own, other in (logs, bare):
+        assert [finding.kind for finding in loud(own.explain_divergence(other, replay=False))] == ["layer-config"]

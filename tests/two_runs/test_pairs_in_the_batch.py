@@ -200,4 +200,4 @@ def test_other_activation_names_the_layer():
         model = keras.Sequential([keras.Input((5,)), layers.Dense(6, "relu", name="hidden"), layers.Dense(1)])
         loop(model, batches(table()))
 
-    only_cause(candidate, kit.fit_mlp, "unexplained", "hidden", "activation=relu", line='"relu"')
+    only_cause(candidate, kit.fit_mlp, "layer-config", "hidden", "activation=relu", line='"relu"')

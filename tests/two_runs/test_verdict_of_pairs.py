@@ -35,8 +35,14 @@ def loop_and_test():
     ("candidate", "reference"),
     [(predict_only, predict_only), (serve_only, predict_only), (loop_and_test, fit_and_evaluate)],
 )
-def test_inference_in_both_runs_is_inconclusive(candidate, reference):
+def test_inference_in_both_runs_is_compared(candidate, reference):
     report = kit.explain(candidate, reference)
+    assert report.verdict == "agree"
+    assert "on 32 rows" in " ".join(str(report).split()) or "on 8 rows" in " ".join(str(report).split())
+
+
+def test_inference_on_other_rows_is_inconclusive():
+    report = kit.explain(lambda: mlp().predict(table()[0][:5] ** 2, verbose=0), predict_only)
     assert report.verdict == "inconclusive"
     assert "evaluation and prediction" in str(report).splitlines()[0]
     assert not report._explanation.has_nothing_to_judge

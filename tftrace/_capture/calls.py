@@ -9,6 +9,8 @@ import tensorflow as tf
 from tftrace._capture.comparison.recorder import ComparisonRecorder
 from tftrace._capture.datasets import DatasetRecorder
 from tftrace._capture.eager_ops import EagerOps
+from tftrace._capture.inference.graphs import KeptInference
+from tftrace._capture.inference.recorder import InferenceRecorder
 from tftrace._capture.python_calls import PythonCallRecorder
 from tftrace._capture.run_up import RunUpKeeper
 from tftrace._capture.sampling import Sampler
@@ -39,7 +41,10 @@ class _ThreadState(threading.local):
 class _RunningCall:
     """One call of a graph, from just before it runs until it has ended."""
 
-    __slots__ = ("arguments", "batches", "inputs", "kept", "outer_call", "python_calls", "routine", "started", "traced")
+    __slots__ = (
+        *("arguments", "batches", "inference", "inputs", "kept"),
+        *("outer_call", "python_calls", "routine", "started", "traced"),
+    )
 
     def __init__(
         self, traced: Traced, arguments: Optional[Arguments], inputs: Inputs, outer_call: Optional[int]
@@ -48,6 +53,7 @@ class _RunningCall:
         self.batches: BatchReads = []
         self.python_calls: list[PythonCall] = []
         self.kept: Optional[KeptCall] = None
+        self.inference: Optional[KeptInference] = None
         self.started = 0.0
         self.routine = False
 
@@ -68,6 +74,7 @@ class CallRecorder:
         eager_ops: EagerOps,
         datasets: DatasetRecorder,
         comparison: ComparisonRecorder,
+        inference: InferenceRecorder,
         python_calls: PythonCallRecorder,
     ) -> None:
         self._timeline = timeline
@@ -80,6 +87,7 @@ class CallRecorder:
         self._eager_ops = eager_ops
         self._datasets = datasets
         self._comparison = comparison
+        self._inference = inference
         self._python_calls = python_calls
         self._held = traces.known.held
         # Calls that raised before any graph ran, each with its witness.
@@ -149,6 +157,8 @@ class CallRecorder:
                 self._timeline.flush()
             # Its events describe the state before the call, and so do not carry the call's number.
             self._comparison.before_call(traced)
+            if not graph.takes_gradients:
+                running.inference = self._inference.before_graph(traced, arguments, running.inputs)
         thread.call = self._count
         self._count += 1
         if not running.routine:
@@ -179,6 +189,9 @@ class CallRecorder:
         if running.kept is not None:
             self._add_reads(running, running.kept)
             self._witnesses.add_result(running.traced, running.kept, result)
+        if running.inference is not None:
+            call = running.traced, running.arguments, running.inputs, running.batches, result
+            self._timeline.safely(self._inference.graphs.after_call, running.inference, *call)
         if self._sampler.saw_non_finite:
             self._keep_afterwards(running, self._sampler.reason_to_keep_non_finite())
 

@@ -60,6 +60,8 @@ class _ThreadState(threading.local):
     # Set while tftrace, or a backward pass, runs ops that are not part of the forward pass.
     paused = False
     stretch: Optional[_Stretch] = None
+    # Is shown each op, with whether it took the fast path, until it returns False.
+    follower: Optional[Callable[[bool, Args, Nest], bool]] = None
 
 
 class EagerOps:
@@ -94,11 +96,17 @@ class EagerOps:
                     raise
                 if (thread.open_tapes or self._detailed_ops) and self.enabled and not thread.paused:
                     safely(self._note, fast, args, result)
+                if thread.follower is not None and self.enabled and not thread.paused:
+                    thread.follower = thread.follower if safely(self._follow, fast, args, result) else None
                 return result
 
             return hooked
 
         return make
+
+    def _follow(self, fast: bool, args: Args, result: Nest) -> bool:
+        follower = self.thread.follower
+        return follower is not None and not self.thread.open_tapes and follower(fast, args, result)
 
     def numpy_hook(self, convert: Callable[[Tensor], np.ndarray]) -> Callable[[Tensor], np.ndarray]:
         def hooked(tensor: Tensor) -> np.ndarray:

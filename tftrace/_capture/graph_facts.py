@@ -18,6 +18,7 @@ class GraphFacts(NamedTuple):
 
     taps: tuple[Tap, ...] = ()
     takes_gradients: bool = False
+    takes_steps: bool = False
     updates_variables: bool = False
     reads_iterator: bool = False
     # Of the `py_function` and `numpy_function` ops in it.
@@ -51,6 +52,7 @@ def read_graph(source: Library) -> GraphFacts:
     return GraphFacts(
         taps=placed,
         takes_gradients=any(isinstance(tap.receiver, GradientTap) for tap in placed),
+        takes_steps=any(isinstance(tap.receiver, UpdateSite) for tap in placed),
         updates_variables=any(map(op_traits.writes_variable, op_types)),
         reads_iterator=not op_types.isdisjoint(library.ITERATOR_READS),
         counted_by=counted_by,

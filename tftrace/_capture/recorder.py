@@ -16,6 +16,8 @@ from tftrace._capture.comparison.recorder import ComparisonRecorder, ForwardTap
 from tftrace._capture.datasets import DatasetRecorder
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.gradients import GradientRecorder
+from tftrace._capture.inference.recorder import InferenceRecorder
+from tftrace._capture.late_imports import after_import
 from tftrace._capture.options import Options
 from tftrace._capture.probes import Probes
 from tftrace._capture.python_calls import PythonCallRecorder
@@ -31,10 +33,12 @@ from tftrace._capture.uses import UseRecorder
 from tftrace._capture.values import FunctionStart, ValueRecorder, ValueTap
 from tftrace._capture.warning_lines import past_own_frames
 from tftrace._capture.witnesses import Witnesses
-from tftrace._compat import check, internals, keras, python_calls, training
-from tftrace._compat.aliases import Dataset, DatasetIterator, Layer
+from tftrace._compat import check, internals, keras, lite, python_calls, training
+from tftrace._compat.aliases import Dataset, DatasetIterator, FuncGraph, Layer
 from tftrace._compat.patching import Args, Hook, Kwargs, Patches, Replacer, T
+from tftrace._graphs import taps
 from tftrace._log.events import Event, Progress, Raised, Section, Seeded, Started
+from tftrace._log.inference import Way
 from tftrace._state import frames, places
 from tftrace._version import __version__
 from tftrace._witness.gradients import GradientTap
@@ -62,6 +66,7 @@ class Recorder:
         self.python_calls = PythonCallRecorder(timeline)
         self.run_up = RunUpKeeper(timeline)
         self.comparison = ComparisonRecorder(timeline, sampler.schedule, self.eager_ops, self.traces)
+        self.inference = InferenceRecorder(timeline, sampler.schedule, self.eager_ops, self.comparison.origins)
         listeners = self.comparison.on_gradient, self.values.on_gradient
         self.gradients = GradientRecorder(timeline, sampler, self.run_up, self.eager_ops, listeners)
         self.updates = UpdateRecorder(timeline, self.eager_ops)
@@ -89,6 +94,7 @@ class Recorder:
             eager_ops=self.eager_ops,
             datasets=self.datasets,
             comparison=self.comparison,
+            inference=self.inference,
             python_calls=self.python_calls,
         )
 
@@ -118,7 +124,7 @@ class Recorder:
         }
 
     def _keras_hooks(self, method: str) -> dict[str, list[Hook]]:
-        on_layer_call: list[Hook] = [self.comparison.layers.on_call]
+        on_layer_call: list[Hook] = [self._on_layer_call]
         if self.values.layers:
             on_layer_call.append(self.values.on_layer_call)
         return {
@@ -130,7 +136,17 @@ class Recorder:
             "new_layer": [self.comparison.origins.on_new_layer],
             "add_weight": [self.comparison.origins.on_add_weight],
             "compile": [self.comparison.origins.on_compile],
-            "fit": [self.comparison.feeds.on_fit],
+            "set_weights": [self.comparison.on_fresh_start],
+            "fit": [self.comparison.feeds.on_fit, self.comparison.on_fresh_start],
+            "predict": [self.inference.entries.hook_for(Way.PREDICT)],
+            "evaluate": [self.inference.entries.hook_for(Way.EVALUATE)],
+            "epoch_end": [self.inference.numbers.on_epoch_end],
+            "test_end": [self.inference.numbers.on_test_end],
+            "metric_result": [self.inference.numbers.on_result],
+            "new_metric": [self.comparison.origins.on_new],
+            "symbolic_op": [self.comparison.origins.on_new],
+            "scale_loss": [self.updates.scalings.on_scale],
+            "unscale": [self.updates.scalings.on_unscale],
         }
 
     def start(self) -> None:
@@ -151,6 +167,9 @@ class Recorder:
             for owner, name in training.CONSTRUCTORS:
                 self.patches.wrap(owner, name, self.comparison.origins.on_new)
             self._patch_keras()
+            for module in lite.MODULES:
+                self._patch_lite(module)
+            undo.enter_context(after_import(lite.SEPARATE_MODULE, self._on_lite_imported))
             versions = {"tftrace": __version__, "python": platform.python_version(), "tensorflow": tf.__version__}
             self.timeline.emit(
                 Started({**versions, **keras.versions()}, places.here(), self.timeline.options.taps, _worker())
@@ -168,6 +187,7 @@ class Recorder:
             self.eager_ops.end_detail()
             self.timeline.flush()
             self.run_up.forget_unpinned()
+            self.timeline.safely(self.inference.end_part)
             self.timeline.safely(self.comparison.stop)
             self.timeline.safely(self.traces.known.stop)
             if error is not None:
@@ -194,6 +214,7 @@ class Recorder:
         return events
 
     def mark_section(self, name: str, opens: bool) -> None:
+        self.timeline.safely(self.inference.end_part)
         self.timeline.safely(self.comparison.begin_section if opens else self.comparison.end_section)
         self.timeline.emit(Section(name, opens))
 
@@ -210,6 +231,20 @@ class Recorder:
                 for hook in self._keras_hooks(method)[role]:
                     self.patches.wrap(owner, method, hook)
 
+    def _patch_lite(self, module: str) -> None:
+        interpreters = self.inference.lite
+        hooks: dict[str, Hook] = {
+            "new": interpreters.on_new,
+            "invoke": interpreters.on_invoke,
+            "signature": interpreters.on_signature,
+        }
+        for role, owner, method in lite.targets(module):
+            self.patches.wrap(owner, method, hooks[role])
+
+    def _on_lite_imported(self) -> None:
+        if self.running:
+            self.timeline.safely(self._patch_lite, lite.SEPARATE_MODULE)
+
     def _with_keras_patched(self, hook: Hook) -> Hook:
         def patched_first(wrapped: Callable[..., T], instance: object, args: Args, kwargs: Kwargs) -> T:
             self.timeline.safely(self._patch_keras)
@@ -221,6 +256,8 @@ class Recorder:
         self.state.follow_layers(traced)
         if traced.stage and traced.replayable:
             self.python_calls.follow_stage(traced)
+        if traced.concrete is not None and not traced.stage and not _takes_gradients(traced.concrete.graph):
+            traced.layer_calls = self.comparison.layers.traced_in(traced.concrete.graph)
         if traced.event.parent is None:
             self.comparison.layers.forget()
 
@@ -239,9 +276,16 @@ class Recorder:
     def _note_pipeline(self, dataset: Dataset, *_: object) -> None:
         self.comparison.feeds.note_pipeline(dataset)
 
+    def _on_layer_call(self, wrapped: Callable[..., T], layer: Layer, args: Args, kwargs: Kwargs) -> T:
+        is_inference = not self.eager_ops.thread.open_tapes and internals.executing_eagerly()
+        hook = self.inference.eager.on_call if is_inference else self.comparison.layers.on_call
+        return hook(wrapped, layer, args, kwargs)
+
     def _on_layer_set(self, wrapped: Callable[..., T], layer: Layer, args: Args, kwargs: Kwargs) -> T:
         if args[0] == "trainable":
             self.timeline.safely(self.comparison.origins.note_trainable, layer)
+        elif args[0] == keras.METRIC_RESULT_ATTRIBUTE:
+            self.timeline.safely(self.inference.numbers.note_result, layer, args[1], 1)
         return self.state.on_layer_set(wrapped, layer, args, kwargs)
 
     def _on_seed(self, wrapped: Callable[..., T], _: object, args: Args, kwargs: Kwargs) -> T:
@@ -251,6 +295,10 @@ class Recorder:
 
     def _note_seed(self, seed: Optional[int], *_: object) -> None:
         self.timeline.emit(Seeded(None if seed is None else int(seed), places.here()))
+
+
+def _takes_gradients(graph: FuncGraph) -> bool:
+    return any(isinstance(tap.receiver, GradientTap) for tap in taps.taps_of(graph))
 
 
 def _worker() -> Optional[str]:
@@ -267,4 +315,5 @@ def patch_points() -> dict[tuple[object, str], object]:
     points = [(target.owner, target.name) for target in internals.TARGETS.values()]
     points += [*internals.TRACING_HOT_SPOTS, *training.CONSTRUCTORS, python_calls.DISPATCH[:2], (warnings, "warn")]
     points += [(owner, name) for package in keras.loaded_packages() for _, owner, name in keras.targets(package)]
+    points += [(owner, name) for module in lite.MODULES for _, owner, name in lite.targets(module)]
     return {(owner, name): vars(owner)[name] for owner, name in points}

@@ -193,7 +193,7 @@ class Schedule:
         self._timeline = timeline
         self._on_restart = on_restart
         self._account = timeline.ledger.samples
-        self._restarts = 0
+        self._restarts = self._requests = 0
         self.gradients = 0
         # The bytes of the largest tensors that one step's sample was taken from.
         self.sample_bytes = 0
@@ -210,6 +210,13 @@ class Schedule:
             self._weights_step = -1
             self._first_rows: set[int] = set()
             self._unrepeated = 1
+
+    def ask_for_weights(self) -> None:
+        """Has the weights sampled before the next step. A program may ask at every step, so there is a limit."""
+        if self._requests < _MOST_RESTARTS and self._next_weights:
+            self._requests += 1
+            self._next_weights = 0
+            self._on_restart()
 
     @property
     def step(self) -> int:

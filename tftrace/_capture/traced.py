@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Final, NamedTuple, Optional, Union
+from typing import TYPE_CHECKING, Final, NamedTuple, Optional, Union
 
 from tftrace._capture.graph_facts import GraphFacts
 from tftrace._compat import functions, tensors
@@ -18,6 +18,9 @@ from tftrace._state.keras_settings import KeptTensor
 from tftrace._state.observer import Impurity, Write
 from tftrace._witness.calls import Batch, CallResult, Held, PythonCall, Reason, VariableValue
 from tftrace._witness.traces import DatasetStage
+
+if TYPE_CHECKING:
+    from tftrace._capture.comparison.layer_calls import NotedCall
 
 # What a graph is given in one call, its captures included.
 Inputs = list[Union[Tensor, Variable]]
@@ -118,6 +121,8 @@ class Traced:
     kept: list[KeptCall] = field(default_factory=list)
     # For a tf.data function. Owned by `PythonCallRecorder`.
     stage_calls: list[PythonCall] = field(default_factory=list)
+    # The layers that were called in its own graph, unless it takes gradients. Set when tracing ends.
+    layer_calls: list["NotedCall"] = field(default_factory=list)
     # Replaced by `Tapping`: at the first call, and if its twin fails.
     graph: GraphFacts = field(default_factory=GraphFacts)
 

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tftrace._capture import handlers
 from tftrace._capture.eager_ops import EagerOps
+from tftrace._capture.scalings import Scaling, Scalings
 from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._compat import keras, tensors
 from tftrace._compat.aliases import Optimizer, Tensor, Variable
@@ -70,6 +71,7 @@ class UpdateRecorder:
         self._timeline, self._eager_ops = timeline, eager_ops
         self._known: weakref.WeakKeyDictionary[Optimizer, _KnownOptimizer] = weakref.WeakKeyDictionary()
         self._thread = _ThreadState()
+        self.scalings = Scalings(timeline)
         # Optimizers inside a loss scaler that is updating: a strategy may call them on other threads.
         self._wrapped: set[int] = set()
 
@@ -115,7 +117,8 @@ class UpdateRecorder:
         known = self._known.get(optimizer)
         if known is None:
             known = self._known[optimizer] = _KnownOptimizer(next(_optimizer_ids), None)
-        info = known.latest = self._describe(known, optimizer, optimizer is not outer, pairs)
+        scaling = None if optimizer is outer else self.scalings.take(outer)
+        info = known.latest = self._describe(known, optimizer, scaling, pairs)
         counter, rate = keras.iteration_variable(optimizer), keras.learning_rate(optimizer)
         iteration = None if counter is None else taps.current_value(counter)
         tapped_rate = taps.current_value(rate) if isinstance(rate, tf.Variable) else self._computed_rate()
@@ -133,18 +136,20 @@ class UpdateRecorder:
         handlers.take(self._timeline, self, site, numbers, [], ends_step=True)
 
     def _describe(
-        self, known: _KnownOptimizer, optimizer: Optimizer, scaled: bool, pairs: GradientPairs
+        self, known: _KnownOptimizer, optimizer: Optimizer, scaling: Optional[Scaling], pairs: GradientPairs
     ) -> OptimizerInfo:
         spot = places.user_spot(places.stack(sys._getframe()))
         names = source_names([variable for _, variable in pairs])
         missing = tuple(name for name, (gradient, _) in zip(names, pairs) if gradient is None)
-        outline = spot, names, missing, [value for value in vars(optimizer).values() if type(value) in _PLAIN]
+        plain = [value for value in vars(optimizer).values() if type(value) in _PLAIN]
+        outline = spot, names, missing, scaling, plain
         if known.latest is not None and outline == known.outline:
             return known.latest
         known.outline = outline
         location = places.locate(spot) if spot else None
         settings, name = keras.hyperparameters(optimizer), type(optimizer).__name__
-        return OptimizerInfo(known.id, name, settings, tuple(names), missing, scaled, location, known.created_at)
+        described = known.id, name, settings, tuple(names), missing, scaling is not None, location, known.created_at
+        return OptimizerInfo(*described, *(scaling or Scaling()))
 
     def _computed_rate(self) -> Optional[Tensor]:
         rate = self._thread.computed_rate

@@ -201,6 +201,13 @@ def is_control_flow_graph(graph: FuncGraph) -> bool:
     return isinstance(graph, FuncGraph) and graph.is_control_flow_graph
 
 
+def function_graph(graph: FuncGraph) -> FuncGraph:
+    """The graph of the function in which this branch or loop lies, or else the graph itself."""
+    while is_control_flow_graph(graph):
+        graph = graph.outer_graph
+    return graph
+
+
 def enclosing_loop(graph: FuncGraph) -> Optional[FuncGraph]:
     """The graph of the innermost loop's body or test that this graph is, or lies in, within one function."""
     while is_control_flow_graph(graph):
@@ -361,3 +368,12 @@ def belongs_to_a_library(function: Function) -> bool:
 def without_captures(concrete: Optional[ConcreteFunction], inputs: list[Tensor]) -> list[Tensor]:
     """The inputs of one call, apart from those that the graph holds anyway."""
     return inputs if concrete is None else inputs[: max(0, len(inputs) - len(concrete._captured_inputs))]
+
+
+def is_loaded(function: Optional[Function], concrete: ConcreteFunction) -> bool:
+    """Whether `tf.saved_model.load` made it."""
+    return any(type(made).__module__.startswith("tensorflow.python.saved_model") for made in (function, concrete))
+
+
+def is_backward_node(node: NodeDef) -> bool:
+    return any(scope.startswith(("gradient_tape", "gradients")) for scope in node.name.split("/")[:-1])

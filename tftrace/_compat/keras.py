@@ -39,15 +39,46 @@ _TARGETS = (
     ("new_layer", "engine.base_layer", "Layer", "__init__"),
     ("add_weight", "layers.layer", "Layer", "add_weight"),
     ("add_weight", "engine.base_layer", "Layer", "add_weight"),
+    ("set_weights", "layers.layer", "Layer", "set_weights"),
+    ("set_weights", "engine.base_layer", "Layer", "set_weights"),
+    ("set_weights", "models.model", "Model", "load_weights"),
+    ("set_weights", "engine.training", "Model", "load_weights"),
     ("compile", "trainers.trainer", "Trainer", "compile"),
     ("compile", "trainers.trainer", "BaseTrainer", "compile"),
     ("compile", "engine.training", "Model", "compile"),
     ("fit", "backend.tensorflow.trainer", "TensorFlowTrainer", "fit"),
     ("fit", "backend.tensorflow.trainer", "Trainer", "fit"),
     ("fit", "engine.training", "Model", "fit"),
+    ("predict", "backend.tensorflow.trainer", "TensorFlowTrainer", "predict"),
+    ("predict", "backend.tensorflow.trainer", "Trainer", "predict"),
+    ("predict", "engine.training", "Model", "predict"),
+    ("predict", "backend.tensorflow.trainer", "TensorFlowTrainer", "predict_on_batch"),
+    ("predict", "backend.tensorflow.trainer", "Trainer", "predict_on_batch"),
+    ("predict", "engine.training", "Model", "predict_on_batch"),
+    ("evaluate", "backend.tensorflow.trainer", "TensorFlowTrainer", "evaluate"),
+    ("evaluate", "backend.tensorflow.trainer", "Trainer", "evaluate"),
+    ("evaluate", "engine.training", "Model", "evaluate"),
+    ("evaluate", "backend.tensorflow.trainer", "TensorFlowTrainer", "test_on_batch"),
+    ("evaluate", "backend.tensorflow.trainer", "Trainer", "test_on_batch"),
+    ("evaluate", "engine.training", "Model", "test_on_batch"),
+    ("epoch_end", "callbacks.callback_list", "CallbackList", "on_epoch_end"),
+    ("epoch_end", "callbacks", "CallbackList", "on_epoch_end"),
+    ("test_end", "callbacks.callback_list", "CallbackList", "on_test_end"),
+    ("test_end", "callbacks", "CallbackList", "on_test_end"),
+    ("scale_loss", "optimizers.loss_scale_optimizer", "LossScaleOptimizer", "scale_loss"),
+    ("scale_loss", "mixed_precision.loss_scale_optimizer", "LossScaleOptimizer", "get_scaled_loss"),
+    ("scale_loss", "mixed_precision.loss_scale_optimizer", "LossScaleOptimizerV3", "get_scaled_loss"),
+    ("unscale", "mixed_precision.loss_scale_optimizer", "LossScaleOptimizer", "get_unscaled_gradients"),
+    ("unscale", "mixed_precision.loss_scale_optimizer", "LossScaleOptimizerV3", "get_unscaled_gradients"),
+    ("new_metric", "metrics.metric", "Metric", "__init__"),
+    ("symbolic_op", "ops.operation", "Operation", "symbolic_call"),
     ("layer_set", "layers.layer", "Layer", "__setattr__"),
     ("layer_set", "engine.base_layer", "Layer", "__setattr__"),
 )
+# Keras 3 unscales inside its update. In Keras 2, a metric and an op on symbolic tensors are layers.
+_ROLES_OF_ONE_KERAS = {"unscale", "new_metric", "symbolic_op"}
+# Keras 2 wraps `result` for each metric, and the wrapper ends by setting this attribute.
+METRIC_RESULT_ATTRIBUTE = "_call_result"
 ENTRY_POINTS = {"fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"}
 _NOT_HYPERPARAMETERS = {"name", "built", "jit_compile", "mesh"}
 
@@ -64,7 +95,7 @@ def loaded_packages() -> list[str]:
 
 def verify() -> None:
     """Raises AttributeError where a Keras that is loaded has no method left for one of the hooks."""
-    wanted = {role for role, _, _, _ in _TARGETS}
+    wanted = {role for role, _, _, _ in _TARGETS} - _ROLES_OF_ONE_KERAS
     for package in loaded_packages():
         missing = wanted - {role for role, _, _ in targets(package)}
         if missing:
@@ -77,6 +108,12 @@ def targets(package: str) -> Iterator[tuple[str, type, str]]:
         owner = getattr(sys.modules.get(f"{package}.src.{module}"), class_name, None)
         if owner is not None and method in vars(owner):
             yield role, owner, method
+    base = getattr(sys.modules.get(f"{package}.src.metrics.metric"), "Metric", None)
+    metrics = [base] if base else []
+    for metric in metrics:
+        metrics += [sub for sub in metric.__subclasses__() if sub.__module__.startswith(package) and sub not in metrics]
+        if "result" in vars(metric):
+            yield "metric_result", metric, "result"
 
 
 def versions() -> dict[str, str]:
@@ -130,6 +167,16 @@ def inner_optimizer(optimizer: Optimizer) -> Optimizer:
     if "LossScaleOptimizer" not in type(optimizer).__name__:
         return optimizer
     return vars(optimizer).get("inner_optimizer") or vars(optimizer).get("_optimizer") or optimizer
+
+
+def loss_scale(scaler: Optimizer) -> Optional[float]:
+    """The scale that a loss scaler starts with."""
+    scale = getattr(scaler, "initial_scale", None)
+    return float(scale) if isinstance(scale, (int, float)) else None
+
+
+def unscales_in_update(scaler: Optimizer) -> bool:
+    return not hasattr(type(scaler), "get_unscaled_gradients")
 
 
 def sub_optimizers(optimizer: Optimizer) -> list[Optimizer]:

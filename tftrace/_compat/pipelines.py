@@ -25,6 +25,11 @@ from tftrace._compat.internals import autograph_api
 from tftrace._state.places import Owner, owner_of
 
 
+def element_of(iterator: DatasetIterator, flat: list[Tensor]) -> Nest:
+    """The tensors that an op read from the iterator, nested as the program sees them."""
+    return structure.from_compatible_tensor_list(iterator.element_spec, flat)
+
+
 def _stages(dataset: Dataset) -> list[Dataset]:
     found = [dataset]
     for current in found:

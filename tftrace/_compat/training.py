@@ -1,6 +1,7 @@
 """What layers, `fit` and tf.data pipelines are set up to do."""
 
 import contextlib
+import dis
 import functools
 import inspect
 import itertools
@@ -17,6 +18,8 @@ from tensorflow.python.ops import control_flow_util, resource_variable_ops
 from tftrace._compat import functions, internals, keras, pipelines, tensors
 from tftrace._compat.aliases import ConcreteFunction, Dataset, FuncGraph, Layer, Operation, Tensor, Variable
 from tftrace._compat.patching import Args, Kwargs
+from tftrace._state import places
+from tftrace._state.places import Owner, Spot
 from tftrace._state.saved import describe
 from tftrace._state.slots import entries, is_a, is_scalar, unwrapped
 
@@ -28,6 +31,7 @@ _FIT_ARGUMENTS = ("batch_size", "epochs", "shuffle", "steps_per_epoch", "validat
 _CHECKPOINT_PREFIX = "_self_"
 _DEEPEST_CONTAINER = 2
 _MOST_ITEMS = 256
+_LONGEST_SETTING = 8
 
 
 def own_weights(layer: Layer) -> Iterator[tuple[Variable, bool]]:
@@ -36,6 +40,13 @@ def own_weights(layer: Layer) -> Iterator[tuple[Variable, bool]]:
     for prefix in ("_trainable", "_non_trainable"):
         for weight in attributes.get(f"{prefix}_variables") or attributes.get(f"{prefix}_weights") or ():
             yield weight, prefix == "_non_trainable"
+    # A stateful recurrent layer does not list these as weights.
+    yield from ((state, True) for state in _recurrent_states(attributes.get("states", attributes.get("_states"))))
+
+
+def _recurrent_states(states: object) -> list[Variable]:
+    listed = list(entries(unwrapped(states))) if is_a(unwrapped(states), (list, tuple)) else []
+    return [state for state in listed if tensors.as_variable(state) is not None]
 
 
 def trainable_weights(layer: Layer) -> list[Variable]:
@@ -108,6 +119,8 @@ def settings_of(layer: Layer) -> dict[str, str]:
             continue
         if is_scalar(value):
             found[name] = describe(value)
+        elif _is_short_sequence(value):
+            found[name] = f"[{', '.join(map(describe, entries(unwrapped(value))))}]"
         elif name.endswith("activation"):
             found[name] = getattr(value, "__name__", type(value).__name__)
         elif name.endswith(("_regularizer", "_initializer", "_constraint")):
@@ -120,6 +133,58 @@ def settings_of(layer: Layer) -> dict[str, str]:
             ]
             found[name] = f"{getattr(value, '__name__', type(value).__name__)}({', '.join(numbers)})"
     return found
+
+
+def _is_short_sequence(value: object) -> bool:
+    """Such as the strides of a convolution."""
+    items = unwrapped(value)
+    return type(items) in (list, tuple) and 0 < len(items) <= _LONGEST_SETTING and all(map(is_scalar, items))
+
+
+@functools.lru_cache(maxsize=512)
+def takes_mask(layer_type: Any) -> bool:
+    return any(map(is_mask_parameter, inspect.signature(layer_type.call).parameters))
+
+
+def is_mask_parameter(name: str) -> bool:
+    """Keras fills in `mask`, and `query_mask` for an argument `query`."""
+    return name.endswith("mask")
+
+
+def mask_of(value: object) -> Optional[Tensor]:
+    return getattr(value, "__dict__", {}).get("_keras_mask")
+
+
+def symbolic_source(layer: Layer) -> Optional[object]:
+    """In a functional model, the layer or operation that gives this layer its first input."""
+    nodes = vars(layer).get("_inbound_nodes") or ()
+    given = tf.nest.flatten(nodes[0].input_tensors) if nodes else []
+    history = getattr(given[0], "_keras_history", None) if given else None
+    return history[0] if history else None
+
+
+def has_table(layer: Layer) -> bool:
+    return any("lookup_table" in vars(part) for part in keras.sublayers(layer))
+
+
+def config_spot(layer: Layer) -> Optional[Spot]:
+    """Where the layer's `get_config` is written, unless it is Keras's."""
+    code = getattr(getattr(type(layer), "get_config", None), "__code__", None)
+    return places.user_spot([(code.co_filename, code.co_firstlineno, code.co_name)]) if code else None
+
+
+def is_built(layer: Layer) -> bool:
+    return bool(vars(layer).get("built", True))
+
+
+def moving_statistics(layer: Layer) -> Optional[tuple[Variable, Variable, int, float]]:
+    """The mean, variance, axis and epsilon of a batch normalization over one axis."""
+    attributes = vars(layer)
+    mean, variance = (tensors.as_variable(attributes.get(name)) for name in ("moving_mean", "moving_variance"))
+    axes = tf.nest.flatten(attributes.get("axis"))
+    if mean is None or variance is None or len(axes) != 1 or mode_of(layer) != "statistics":
+        return None
+    return tensors.components(mean)[0], tensors.components(variance)[0], axes[0], attributes["epsilon"]
 
 
 def logits_of(output: Tensor) -> Tensor:
@@ -138,9 +203,29 @@ def fit_arguments(fit: Callable[..., object], args: Args, kwargs: Kwargs) -> dic
     callbacks = given.get("callbacks")
     if isinstance(callbacks, (list, tuple)):
         found["callbacks"] = ", ".join(type(callback).__name__ for callback in callbacks)
-    data = given.get("x")
-    arrays = isinstance(data, (list, tuple, dict)) or hasattr(type(data), "shape")
-    found["x"] = "arrays" if arrays else "dataset" if isinstance(data, tf.data.Dataset) else "generator"
+    found["x"] = feed_of(given.get("x"))
+    return found
+
+
+def feed_of(data: object) -> str:
+    """What sort of thing was passed as `x`."""
+    if is_a(data, (list, tuple, dict)) or hasattr(type(data), "shape"):
+        return "arrays"
+    return "dataset" if is_a(data, tf.data.Dataset) else "generator"
+
+
+def batch_spots(data: object) -> list[Spot]:
+    """The lines at which a generator yields its batches, or at which a dataset's `__getitem__` returns one."""
+    code = getattr(data, "gi_code", None) if inspect.isgenerator(data) else None
+    wanted = "YIELD_VALUE" if code else "RETURN_VALUE"
+    code = code or getattr(getattr(type(data), "__getitem__", None), "__code__", None)
+    if code is None or places.owner_of(code.co_filename) is not Owner.USER:
+        return []
+    starts, line, found = dict(dis.findlinestarts(code)), code.co_firstlineno, []
+    for instruction in dis.get_instructions(code):
+        line = starts.get(instruction.offset) or line
+        if instruction.opname == wanted:
+            found.append((code.co_filename, line, code.co_name))
     return found
 
 

@@ -44,6 +44,25 @@ class Headlines:
 
 
 @dataclass(frozen=True)
+class LayerPoint:
+    """How far one layer's output is from the other run's, and how far rounding could put it, relative to its size."""
+
+    name: str
+    # None where the other run has no such tensor.
+    error: Optional[float]
+    allowed: float
+    differs: bool
+
+
+@dataclass(frozen=True)
+class LayerChart:
+    """The layers of a model, in the order in which they ran."""
+
+    title: str
+    points: tuple[LayerPoint, ...]
+
+
+@dataclass(frozen=True)
 class Explanation:
     """Everything that an explanation found, root cause first."""
 
@@ -55,6 +74,7 @@ class Explanation:
     silenced: int = 0
     # Findings that most clean reports have, each with the sentence that the summary gives in its place.
     asides: tuple[tuple[Finding, str], ...] = ()
+    layers: Optional[LayerChart] = None
 
     @property
     def findings_in_full(self) -> list[Finding]:

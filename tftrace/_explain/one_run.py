@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from collections.abc import Iterable
 
 from tftrace._explain import coverage, kinds
 from tftrace._explain.explanation import Explanation, Headlines
@@ -18,9 +19,10 @@ _KIND_MODULES = [
 ]
 
 
-def explain_run(events: list[Event]) -> Explanation:
+def explain_run(events: list[Event], further: Iterable[Finding] = ()) -> Explanation:
+    """`further` are findings about the run that do not come of its graphs."""
     run = Run(events)
-    found = [finding for module in _KIND_MODULES for finding in module.findings(run)]
+    found = [*(finding for module in _KIND_MODULES for finding in module.findings(run)), *further]
     ranked = sorted(non_finite.with_consequences_as_notes(run, found), key=_rank)
     # One cause can show in several traces.
     by_cause: dict[object, Finding] = {}

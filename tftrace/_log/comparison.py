@@ -38,6 +38,20 @@ class LayerCall(Struct, frozen=True):
     frozen_at: Optional[Location] = None
     # The class is not one of Keras's own, whatever it is called.
     user_defined: bool = False
+    # Its `call` has a parameter for a mask; a mask came with its inputs; its output carries one.
+    takes_mask: bool = False
+    gets_mask: bool = False
+    gives_mask: bool = False
+    # For a layer that takes a mask and gets none: the line that made its input.
+    input_made_at: Optional[Location] = None
+    # It looks its inputs up in a table, as a vocabulary is.
+    has_table: bool = False
+    # It only calls other layers, as a model does.
+    is_model: bool = False
+    # How many layers it was called inside.
+    depth: int = 0
+    # For a layer of the user's that was rebuilt from its config: its `get_config`.
+    configured_at: Optional[Location] = None
 
 
 class LossOp(Struct, frozen=True):
@@ -75,6 +89,8 @@ class ForwardPass(Event):
     loss_ops: tuple[LossOp, ...] = ()
     penalties: tuple[Penalty, ...] = ()
     draws: tuple[Draw, ...] = ()
+    # The loss reads the Keras mask of the predictions.
+    masks_loss: bool = False
 
 
 class Column(Struct, frozen=True):
@@ -87,6 +103,8 @@ class Column(Struct, frozen=True):
     rows: Annotated[Optional[np.ndarray], DATA] = None
     # Minimum, maximum and root mean square.
     extent: Annotated[Optional[np.ndarray], DATA] = None
+    # For a quantized tensor, the distance between two values that it can take.
+    step: Annotated[float, DATA, WEIGHTS] = 0.0
 
 
 class Batch(Event):
@@ -111,6 +129,8 @@ class Fit(Event):
     arguments: Annotated[dict[str, str], PUBLIC]
     location: Optional[Location] = None
     compiled_at: Optional[Location] = None
+    # The lines at which the user's generator or dataset class hands over a batch.
+    batches_from: tuple[Location, ...] = ()
 
 
 class Stage(Struct, frozen=True):

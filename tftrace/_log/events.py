@@ -271,6 +271,11 @@ class OptimizerInfo(Struct, frozen=True):
     scales_loss: bool = False
     location: Optional[Location] = None
     created_at: Optional[Location] = None
+    # For a loss scaler: its first scale, the line of each call that scaled this step's loss, and of each that
+    # divided its gradients by the scale.
+    loss_scale: Annotated[Optional[float], PUBLIC] = None
+    scaled_at: tuple[Optional[Location], ...] = ()
+    unscaled_at: tuple[Optional[Location], ...] = ()
 
 
 class Update(Event):

@@ -39,6 +39,7 @@ class Ledger:
         self.sections = Account(memory_bytes // 64)
         self.traces = Account(memory_bytes // 64)
         self.samples = Account(memory_bytes // 32)
+        self.inference = Account(memory_bytes // 32)
         self.arrays = Account(memory_bytes // 8)
         self.unread_calls = Account(memory_bytes // 32)
         self.unwritten_arrays = Account(memory_bytes // 32)

@@ -7,16 +7,16 @@ from typing import NamedTuple, Optional
 
 import tensorflow as tf
 
-from tftrace._capture.comparison import leaves
+from tftrace._capture.comparison import layers, leaves
 from tftrace._capture.comparison.layer_calls import NotedCall
+from tftrace._capture.comparison.layers import variable_key
 from tftrace._capture.comparison.leaves import Data
 from tftrace._capture.comparison.loss import LossReader
 from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.gradients import GradientCall
-from tftrace._compat import functions, internals, keras, tensors, training
+from tftrace._compat import functions, internals, tensors, training
 from tftrace._compat.aliases import FuncGraph, Layer, Nest, Tensor, Variable
-from tftrace._log.comparison import ForwardPass, LayerCall, VariableInfo
-from tftrace._state import places
+from tftrace._log.comparison import ForwardPass, VariableInfo
 
 _MOST_LAYERS = 1000
 _MOST_FINGERPRINTS = 8
@@ -44,12 +44,6 @@ class Description:
     fingerprinted: list[int] = field(default_factory=list)
     # Of the graph ops that the target depends on.
     positions: set[int] = field(default_factory=set)
-
-
-def variable_key(value: object) -> Optional[int]:
-    variable = tensors.as_variable(value)
-    parts = tensors.components(variable) if variable is not None and variable.dtype.is_floating else []
-    return tensors.key_of(parts[0].handle) if parts else None
 
 
 def inputs_at(calls: list[NotedCall], indices: list[TensorIndex]) -> list[Data]:
@@ -86,7 +80,7 @@ def describe(gradient: GradientCall, calls: list[NotedCall], origins: Origins, c
         gradient.site.id,
         tuple(info for info, _ in variables),
         tuple(map(variable_key, gradient.sources)),
-        tuple(_layer_call(call, origins) for call in list(distinct.values())[:_MOST_LAYERS]),
+        tuple(layers.describe_call(call, origins) for call in list(distinct.values())[:_MOST_LAYERS]),
     )
     description = Description(event, [weakref.ref(variable) for _, variable in variables])
     flow = gradient.flow
@@ -145,49 +139,12 @@ def _read_loss(description: Description, gradient: GradientCall, calls: list[Not
         captures = [pair for pair in internals.default_graph().captures if pair[1].dtype == tf.resource]
         handles = {tensors.key_of(inner): tensors.key_of(functions.eager_original(outer)) for outer, inner in captures}
     event.loss_ops = reader.ops(predictions, gradient.span.start if gradient.span else 0)
+    masks = [training.mask_of(tf.nest.flatten(calls[call].outputs)[at]) for call, at in description.predictions]
+    event.masks_loss = reader.reads(_keys(masks), predictions)
     event.draws = reader.draws(_keys(inputs), predictions)
     event.penalties = reader.penalties(predictions, _keys(outside_tensors(gradient, description, inputs)), handles)
 
 
-def _layer_call(call: NotedCall, origins: Origins) -> LayerCall:
-    layer = call.layer
-    mode, frozen = training.mode_of(layer), training.is_frozen(layer)
-    return LayerCall(
-        layer.name,
-        type(layer).__name__,
-        bool(call.flag) and not (mode == "statistics" and frozen),
-        mode,
-        training.settings_of(layer),
-        call.spot and places.locate(call.spot),
-        call.given,
-        origins.created.get(layer),
-        origins.frozen.get(layer) if frozen else None,
-        training.is_user_defined(layer),
-    )
-
-
 def _variables(gradient: GradientCall, called: list[Layer], origins: Origins) -> list[tuple[VariableInfo, Variable]]:
-    """In the order in which layers ran, and then the sources that belong to no layer."""
-    layers = {id(layer): layer for layer in called}
-    for outer in list(layers.values()):
-        # A recurrent layer may run its cell without calling it.
-        if not training.is_model(outer):
-            layers.update((id(inner), inner) for inner in keras.sublayers(outer) if not training.is_metric(inner))
-    owned = [(weight, layer, state) for layer in layers.values() for weight, state in training.own_weights(layer)]
     names = {variable_key(source): described.name for source, described in zip(gradient.sources, gradient.site.sources)}
-    found: dict[int, tuple[VariableInfo, Variable]] = {}
-    for weight, layer, is_state in [*owned, *((source, None, False) for source in gradient.sources)]:
-        key, variable = variable_key(weight), tensors.as_variable(weight)
-        if key is None or key in found or variable is None or not variable.shape.is_fully_defined():
-            continue
-        info = VariableInfo(
-            key,
-            names.get(key) or tensors.variable_name(weight),
-            tuple(variable.shape),
-            "" if layer is None else layer.name,
-            is_state and key not in names,
-            origins.created.get(weight) or origins.created.get(variable if layer is None else layer),
-            origins.frozen.get(layer) if layer is not None and training.is_frozen(layer) else None,
-        )
-        found[key] = info, tensors.components(variable)[0]
-    return list(found.values())
+    return layers.describe_variables(called, gradient.sources, names, origins)

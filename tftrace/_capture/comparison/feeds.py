@@ -16,6 +16,7 @@ from tftrace._state import places
 _MOST_EVENTS = 512
 _MOST_STAGES = 32
 _MOST_READINGS = 16
+_MOST_BATCH_LINES = 2
 
 
 class Feeds:
@@ -37,7 +38,8 @@ class Feeds:
 
     def _note_fit(self, fit: Callable[..., object], model: Layer, args: Args, kwargs: Kwargs) -> None:
         arguments = {**training.fit_arguments(fit, args, kwargs), **training.compile_arguments(model)}
-        self._emit(Fit(arguments, places.here(), self._origins.compiled.get(model)))
+        spots = training.batch_spots(args[0] if args else kwargs.get("x"))[:_MOST_BATCH_LINES]
+        self._emit(Fit(arguments, places.here(), self._origins.compiled.get(model), tuple(map(places.locate, spots))))
         self.note_hints()
 
     def note_hints(self) -> None:

@@ -19,6 +19,7 @@ _TOPICS = {
     "batching": r"batch_size|batch\(|^BATCH|drop_remainder|split|\brange\(.*(,|//)|(slice|take|skip|iter)\(",
     "scaling": _NO_LOSS + r"([/*]=? *\d|/ *[\w.]*(std|max|scale)|(?i:normali[sz]|rescal|standardi[sz])|\.map\()",
     "values": _NO_LOSS + r"(\w[\])]* *(/|\*|-|\+)=? *[\w(]|astype|cast\(|\.std\(|\.mean\(|clip\(|log|pad_|::|where\()",
+    "yielding": r"\byield\b",
     "loop": r"^for .* in ",
     "start": r"_weights\(|initializer|set_\w*seed|clone_model|restore\(|load_model|\.assign\(",
     "writes": r"(set|load)_weights\(|restore\(|(?<!rate)\.assign(_add|_sub)?\(|aggregat",

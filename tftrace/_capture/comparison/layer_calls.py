@@ -1,4 +1,4 @@
-"""Notes the layers that run under a tape, with their training flags."""
+"""Notes the layers that run in a graph or under a tape, with their training flags."""
 
 import sys
 import threading
@@ -20,19 +20,40 @@ _MOST_CALLS = 20_000
 class NotedCall:
     """One call of a layer, kept until its gradient is taken. An inner call inherits its parent's flag."""
 
-    __slots__ = ("flag", "given", "graph", "inputs", "layer", "outputs", "parent", "positions", "spot")
+    __slots__ = ("args", "flag", "given", "graph", "kwargs", "layer", "outputs", "parent", "positions", "spot")
 
-    def __init__(self, layer: Layer, parent: Optional["NotedCall"]) -> None:
-        self.layer, self.parent = layer, parent
+    def __init__(self, layer: Layer, parent: Optional["NotedCall"], args: Args, kwargs: Kwargs) -> None:
+        self.layer, self.parent, self.args, self.kwargs = layer, parent, args, kwargs
         self.flag: Optional[bool] = parent.flag if parent else None
         self.given: bool = parent.given if parent else False
         self.spot: Optional[Spot] = parent.spot if parent else None
         # None for an eager call.
         self.graph: Optional[FuncGraph] = None
-        self.inputs: Nest = None
         self.outputs: Nest = None
         # By the id of each enclosing graph or eager tape, how many ops it held at the time.
         self.positions: dict[int, int] = parent.positions if parent else {}
+        self._read_flag()
+
+    @property
+    def inputs(self) -> Nest:
+        return self.args or [value for name, value in self.kwargs.items() if name != "training"]
+
+    @property
+    def depth(self) -> int:
+        return 0 if self.parent is None else self.parent.depth + 1
+
+    def _read_flag(self) -> None:
+        flag = self.kwargs.get("training")
+        position, default = training.training_parameter(self.layer.__class__) or (len(self.args), None)
+        if len(self.args) > position:
+            flag = self.args[position]
+        if self.parent is None or (isinstance(flag, int) and bool(flag) != bool(self.flag)):
+            self.spot = places.user_spot(places.stack(sys._getframe(3)))
+            self.given = flag is not None
+        if flag is None and self.flag is None:
+            flag = default
+        if isinstance(flag, int):
+            self.flag = bool(flag)
 
 
 class _ThreadState(threading.local):
@@ -45,17 +66,14 @@ class _ThreadState(threading.local):
 
 
 class LayerCalls:
-    """The hook on every layer's `__call__`. Eagerly it notes only the calls under a tape."""
+    """The hook on each call of a layer in a graph or under an eager tape."""
 
     def __init__(self, timeline: Timeline, eager_ops: EagerOps) -> None:
         self._timeline, self._ops = timeline, eager_ops.thread
         self._thread = _ThreadState()
 
     def on_call(self, wrapped: Callable[..., T], layer: Layer, args: Args, kwargs: Kwargs) -> T:
-        eager = internals.executing_eagerly()
-        if eager and not self._ops.open_tapes:
-            return wrapped(*args, **kwargs)
-        call = self._timeline.safely(self._enter, layer, args, kwargs, eager)
+        call = self._timeline.safely(self._enter, layer, args, kwargs, internals.executing_eagerly())
         if call is None:
             return wrapped(*args, **kwargs)
         try:
@@ -66,27 +84,15 @@ class LayerCalls:
 
     def _enter(self, layer: Layer, args: Args, kwargs: Kwargs, eager: bool) -> Optional[NotedCall]:
         thread = self._thread
-        call = NotedCall(layer, thread.current)
+        if thread.current is None and training.is_metric(layer):
+            return None
+        call = NotedCall(layer, thread.current, args, kwargs)
         if not eager:
             call.graph = internals.default_graph()
         if call.parent is None:
-            if training.is_metric(layer):
-                return None
-            call.inputs = args or [value for name, value in kwargs.items() if name != "training"]
             self._place(call)
         if len(thread.calls) >= _MOST_CALLS:
             return None
-        flag = kwargs.get("training")
-        position, default = training.training_parameter(layer.__class__) or (len(args), None)
-        if len(args) > position:
-            flag = args[position]
-        if call.parent is None or (isinstance(flag, int) and bool(flag) != bool(call.flag)):
-            call.spot = places.user_spot(places.stack(sys._getframe(3)))
-            call.given = flag is not None
-        if flag is None and call.flag is None:
-            flag = default
-        if isinstance(flag, int):
-            call.flag = bool(flag)
         thread.calls.append(call)
         thread.current = call
         return call
@@ -108,6 +114,11 @@ class LayerCalls:
             return []
         where = id(span.entries if internals.executing_eagerly() else internals.default_graph())
         return [call for call in self._thread.calls if span.start <= call.positions.get(where, -1) <= span.stop]
+
+    def traced_in(self, graph: FuncGraph) -> list[NotedCall]:
+        """The finished calls in a function's own graph, and in its branches and loops."""
+        finished = (call for call in self._thread.calls if call.outputs is not None)
+        return [call for call in finished if call.graph is not None and functions.function_graph(call.graph) is graph]
 
     def forget(self) -> None:
         """Lets go of the graphs or activations of a finished pass."""

@@ -46,6 +46,13 @@ class LossReader:
             own = own[: _MOST_OPS // 2] + own[-_MOST_OPS // 2 :]
         return tuple(LossOp(node.type, node.input_shapes[:2], node.output_shapes[0], node.location) for node in own)
 
+    def reads(self, keys: list[int], predictions: list[int]) -> bool:
+        """Whether an op that comes after the predictions takes one of these tensors."""
+        if not keys:
+            return False
+        own = set(self._flow.ancestors(self._targets)) - set(self._flow.ancestors([*predictions, *keys]))
+        return any(key in node.inputs for node in own for key in keys)
+
     def _inside_calls(self) -> list[Node]:
         found = []
         for graph in self._callees:

@@ -2,9 +2,11 @@
 
 import sys
 import weakref
+from types import FrameType
 from typing import Callable, Optional
 
 from tftrace._capture.timeline import Timeline
+from tftrace._compat import training
 from tftrace._compat.aliases import Layer
 from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._log.events import Location
@@ -37,6 +39,8 @@ class Origins:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self.created, self.frozen, self.compiled = LinesByObject(), LinesByObject(), LinesByObject()
+        # For a layer that was rebuilt from its config: the user's `get_config`.
+        self.configured = LinesByObject()
 
     def on_new(self, wrapped: Callable[..., T], thing: object, args: Args, kwargs: Kwargs) -> T:
         self._timeline.safely(self._note, self.created, thing)
@@ -45,7 +49,17 @@ class Origins:
     def on_new_layer(self, wrapped: Callable[..., T], layer: Layer, args: Args, kwargs: Kwargs) -> T:
         if kwargs.get("trainable") is False:
             self._timeline.safely(self._note, self.frozen, layer)
-        return self.on_new(wrapped, layer, args, kwargs)
+        self._timeline.safely(self._note_layer, layer)
+        return wrapped(*args, **kwargs)
+
+    def _note_layer(self, layer: Layer) -> None:
+        """The line that matters is the one that called the class, and not its own `super().__init__()`."""
+        frame: Optional[FrameType] = sys._getframe()
+        while frame is not None and (_is_plumbing(frame) or _initializes(frame, layer)):
+            frame = frame.f_back
+        self.created.put(layer, places.user_spot(places.stack(frame)))
+        if frame is not None and frame.f_code.co_name == "from_config":
+            self.configured.put(layer, training.config_spot(layer))
 
     def on_add_weight(self, wrapped: Callable[..., T], _: Layer, args: Args, kwargs: Kwargs) -> T:
         weight = wrapped(*args, **kwargs)
@@ -70,3 +84,12 @@ class Origins:
         caller = places.caller_spot(spots)
         if caller is not None and places.owner_of(caller[0]) is not Owner.KERAS:
             self.created.put(weight, caller)
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    return places.owner_of(frame.f_code.co_filename) is Owner.PLUMBING
+
+
+def _initializes(frame: FrameType, layer: Layer) -> bool:
+    code = frame.f_code
+    return code.co_name == "__init__" and bool(code.co_argcount) and frame.f_locals.get(code.co_varnames[0]) is layer

@@ -3,7 +3,7 @@
 import copy
 import weakref
 from dataclasses import dataclass
-from typing import Optional
+from typing import Callable, Optional
 
 import numpy as np
 import tensorflow as tf
@@ -24,6 +24,7 @@ from tftrace._capture.tracing import TraceRecorder
 from tftrace._capture.untracked import UntrackedVariables
 from tftrace._compat import functions, internals, tensors, training
 from tftrace._compat.aliases import Variable
+from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._graphs import taps
 from tftrace._graphs.layout import Opener
 from tftrace._graphs.library import Library
@@ -65,6 +66,8 @@ class ComparisonRecorder:
         self._current: dict[int, Description] = {}
         self._called_under_tape: dict[Traced, None] = {}
         self._announcements = 0
+        self._first_sample: dict[int, np.ndarray] = {}
+        self._last_sample: dict[int, np.ndarray] = {}
         # By line and variables.
         self._models: dict[object, list[tuple[int, weakref.ref[Variable]]]] = {}
         # The last weights are read after the user's function has returned, so the latest models are kept alive.
@@ -133,6 +136,11 @@ class ComparisonRecorder:
         corners = [taps.Corner(output, samples.CORNER_WIDTH) for output in kept[plain:]]
         handlers.take(self._timeline, self, tap, [], [*kept[:plain], *corners])
 
+    def on_fresh_start(self, wrapped: Callable[..., T], _: object, args: Args, kwargs: Kwargs) -> T:
+        """For a call after which the weights may be back at their first values."""
+        self._schedule.ask_for_weights()
+        return wrapped(*args, **kwargs)
+
     def before_call(self, traced: Traced) -> None:
         if traced.graph.takes_gradients:
             self._timeline.safely(self._before_graph, traced)
@@ -178,8 +186,18 @@ class ComparisonRecorder:
         variables = {key: reference() for model in self._models.values() for key, reference in model}
         found = samples.weight_sketches((key, variable) for key, variable in variables.items() if variable is not None)
         if found:
+            self._note_return_to_start(found)
             self._timeline.emit(Weights(found))
             self._schedule.spend(sum(sketch.nbytes + 200 for sketch in found.values()))
+
+    def _note_return_to_start(self, sample: dict[int, np.ndarray]) -> None:
+        """What follows trial steps that were undone is sampled as a new training is."""
+        first, last = self._first_sample, self._last_sample
+        self._first_sample, self._last_sample = first or sample, sample
+        is_back = [key for key in first.keys() & sample.keys() if np.array_equal(first[key], sample[key])]
+        has_moved = any(key in last and not np.array_equal(first[key], last[key]) for key in is_back)
+        if has_moved and 2 * len(is_back) > len(first):
+            self._schedule.restart()
 
     def wants_tensors(self, _: ForwardTap) -> bool:
         return self._schedule.wants_outputs()

@@ -39,14 +39,17 @@ def columns_of(inputs: list[np.ndarray], others: list[np.ndarray]) -> tuple[Colu
         if not array.size or len(array) != len(inputs[0]):
             continue
         table = sketches.as_table(array)
-        root_mean_square = np.sqrt(np.einsum("rc,rc->", table, table) / table.size)
-        extent = np.array([table.min(), table.max(), root_mean_square], np.float32)
-        rows = sketches.of_rows(table)
+        rows, extent = sketches.of_rows(table), extent_of(table)
         # Neither a recurrent layer's empty state nor a converted copy is news.
         is_blank = table.shape[1] > 1 and not extent[2]
         if is_input or not (is_blank or any(_same(rows, column) for column in columns)):
             columns.append(Column(is_input, array.shape, rows, extent))
     return tuple(columns)
+
+
+def extent_of(table: np.ndarray) -> np.ndarray:
+    root_mean_square = np.sqrt(np.einsum("rc,rc->", table, table) / table.size)
+    return np.array([table.min(), table.max(), root_mean_square], np.float32)
 
 
 def _same(rows: np.ndarray, column: Column) -> bool:
@@ -55,11 +58,12 @@ def _same(rows: np.ndarray, column: Column) -> bool:
 
 
 def weight_sketches(variables: Iterable[tuple[int, Variable]]) -> dict[int, np.ndarray]:
-    found = {key: _sketch(variable) for key, variable in variables}
-    return {key: sketch for key, sketch in found.items() if sketch is not None}
+    found = ((key, values_of(variable)) for key, variable in variables)
+    return {key: sketches.of_weights(values).astype(np.float32) for key, values in found if values is not None}
 
 
-def _sketch(variable: Variable) -> Optional[np.ndarray]:
+def values_of(variable: Variable) -> Optional[np.ndarray]:
+    """From a device, only those that a sketch reads. Let go of them before the variable is next written."""
     try:
         with tf.device(variable.device):
             value = tensors.read(variable.handle, variable.dtype)
@@ -69,4 +73,4 @@ def _sketch(variable: Variable) -> Optional[np.ndarray]:
     if not tensors.on_host(value):
         with internals.stop_recording():
             value = tf.reshape(value, [-1])[:: sketches.stride_for(value.shape.num_elements())]
-    return sketches.of_weights(tensors.host_view(value)).astype(np.float32)
+    return tensors.host_view(value)

@@ -35,7 +35,7 @@ def findings_of(pair: Pair) -> list[Finding]:
         if _is_a_second_cause(pair, parting, first, other):
             by_kind.setdefault(other.kind, other)
     ranked = sorted(by_kind.values(), key=_causal_order)
-    return _with_one_run_causes(pair, [lines.with_callers(pair, finding) for finding in ranked])
+    return with_one_run_causes(pair, [lines.with_callers(pair, finding) for finding in ranked])
 
 
 def _first_cause(pair: Pair, parting: Parting) -> Optional[Finding]:
@@ -104,7 +104,7 @@ def _notes(pair: Pair, parting: Parting) -> list[Finding]:
     return notes
 
 
-def _with_one_run_causes(pair: Pair, causes: list[Finding]) -> list[Finding]:
+def with_one_run_causes(pair: Pair, causes: list[Finding]) -> list[Finding]:
     """A fault of one run alone, such as a stale value in its graph, is the root of what the stages see."""
     first_kind = Kind(causes[0].kind)
     roots = _faults_of_one_run(pair, causes[0])

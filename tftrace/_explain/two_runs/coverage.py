@@ -6,7 +6,6 @@ from tftrace._explain.explanation import Gap
 from tftrace._explain.two_runs import rows
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.training import TrainingRun
-from tftrace._explain.two_runs.wording import few_names
 from tftrace._explain.wording import count
 from tftrace._log.events import (
     Call,
@@ -15,18 +14,19 @@ from tftrace._log.events import (
     Gradient,
     InternalError,
     Raised,
-    Trace,
     Unchecked,
     Update,
     dropped_totals,
 )
+from tftrace._log.inference import Inference
 
-# A trace that Keras made is named after the method that the user called, as in "predict/one_step_on_data".
-_INFERENCE_METHODS = ("evaluate", "predict", "test_on_batch", "predict_on_batch")
 _NOT_HELD = "this log, or part of one, does not hold"
 
 
 def summary(pair: Pair) -> str:
+    """Of the training. Empty unless both runs have some."""
+    if not pair.indices:
+        return ""
     gradients = sum(all(step.norms for step in pair.steps(index)) for index in pair.indices)
     batches = sum(all(step.batches for step in pair.steps(index)) for index in pair.indices)
     samples = len(pair.weight_distances) + all(0 in run.weights for run in pair.runs)
@@ -37,27 +37,31 @@ def summary(pair: Pair) -> str:
 
 
 def did_work(events: list[Event]) -> bool:
-    return any(isinstance(event, (Call, Gradient, Update)) for event in events)
+    return any(isinstance(event, (Call, Gradient, Inference, Update)) for event in events)
 
 
-def gaps(pair: Pair) -> list[Gap]:
-    found = [*_uncompared_training(pair), *_uncompared_inference(pair)]
-    for side in pair.sides(pair.indices[0]):
-        found += _gaps_of_one_run(pair, side)
-    return list(dict.fromkeys(found))
+def gaps(pair: Pair, has_inference: bool) -> list[Gap]:
+    """`has_inference` says that both runs evaluated or predicted, which has gaps of its own."""
+    if pair.indices:
+        found = list(_uncompared_training(pair))
+        for side in pair.sides(pair.indices[0]):
+            found += [*_gaps_in_training(pair, side), *_gaps_of_recording(side.run)]
+        return list(dict.fromkeys(found))
+    found = [gap for run in pair.runs for gap in _gaps_of_recording(run)]
+    if has_inference:
+        found += [Gap(f"the training of the {run.name}", "only that run trained") for run in pair.runs if run.steps]
+        return list(dict.fromkeys(found))
+    return [*_without_common_work(pair), *dict.fromkeys(found)]
 
 
-def gaps_without_steps(pair: Pair) -> list[Gap]:
-    """For a pair in which a run holds no training."""
+def _without_common_work(pair: Pair) -> Iterator[Gap]:
+    if all(did_work(run.events) for run in pair.runs):
+        reason = "they have neither training nor a model's inputs and outputs in common"
+        yield Gap("all that the runs did", reason, "Record both as they train, or as they run on the same rows.")
     reason = (
         "it holds no gradient of a variable; train inside the record() block, with functions first traced inside one"
     )
-    untrained = [Gap(f"the {run.name}", reason) for run in pair.runs if not run.steps]
-    uncompared = list(_uncompared_inference(pair))
-    if not uncompared and all(did_work(run.events) for run in pair.runs):
-        remedy = "Compare their results yourself, or record both as they train."
-        uncompared = [Gap("the functions that both runs called", "only training is compared", remedy)]
-    return uncompared + untrained
+    yield from (Gap(f"the {run.name}", reason) for run in pair.runs if not run.steps and not run.of(Inference))
 
 
 def _uncompared_training(pair: Pair) -> Iterator[Gap]:
@@ -69,42 +73,7 @@ def _uncompared_training(pair: Pair) -> Iterator[Gap]:
         )
 
 
-def _uncompared_inference(pair: Pair) -> Iterator[Gap]:
-    own, other = map(_inference_in, pair.runs)
-    if own and other:
-        yield Gap(
-            f"evaluation and prediction ({few_names([*own, *other])})",
-            "both runs did it, and only training is compared",
-            "Compare those results yourself, and record only the training.",
-        )
-
-
-def _inference_in(run: TrainingRun) -> list[str]:
-    """The names of the functions that ran a model without training it."""
-    gradients = run.of(Gradient)
-    training_calls = {event.call for event in (*gradients, *run.of(Update))}
-    calls = run.of(Call)
-    training_traces = {call.trace for call in calls if call.call in training_calls}
-    last_calls = {call.trace: call.order for call in calls}
-    # A function that is called before an eager gradient may be part of that gradient's forward pass.
-    last_eager_gradient = max((event.order for event in gradients if not event.site.in_graph), default=-1)
-    names = []
-    for trace in run.of(Trace):
-        if trace.id not in last_calls or trace.id in training_traces or trace.for_dataset:
-            continue
-        method, made_by_keras, _ = trace.function.partition("/")
-        if made_by_keras and method in _INFERENCE_METHODS:
-            names.append(method)
-        elif _computes_from_variables(trace) and last_calls[trace.id] > last_eager_gradient:
-            names.append(trace.function)
-    return names
-
-
-def _computes_from_variables(trace: Trace) -> bool:
-    return trace.user_defined and bool(trace.variables) and bool(trace.inputs) and trace.outputs not in ("", "None")
-
-
-def _gaps_of_one_run(pair: Pair, side: Side) -> Iterator[Gap]:
+def _gaps_in_training(pair: Pair, side: Side) -> Iterator[Gap]:
     run, last = side.run, pair.indices[-1]
     if max(run.steps) > last:
         why = f"the {side.other.name} ends there" if pair.move_alike else "only one of the runs updates its weights"
@@ -114,6 +83,9 @@ def _gaps_of_one_run(pair: Pair, side: Side) -> Iterator[Gap]:
         yield Gap(f"the starting weights of the {run.name}", f"{_NOT_HELD} them")
     if not rows.tables_of(side.step):
         yield Gap(f"the first batch of the {run.name}", f"{_NOT_HELD} it")
+
+
+def _gaps_of_recording(run: TrainingRun) -> Iterator[Gap]:
     for raised in run.of(Raised):
         if raised.left_block:
             remedy = "Explain that run by itself, mend the error, and record it again."

@@ -7,7 +7,7 @@ from typing import Optional
 
 from tftrace._explain.finding import Finding
 from tftrace._explain.two_runs.pair import Pair, Side
-from tftrace._explain.two_runs.training import TrainingRun
+from tftrace._explain.two_runs.training import Step, TrainingRun
 from tftrace._log.events import Location
 
 Lines = Iterable[Optional[Location]]
@@ -77,4 +77,23 @@ def loss_lines(side: Side) -> list[Location]:
         # Keras's own ops are placed at the call of fit.
         written = [line for line in written if place_of(line) != place_of(fit.location)]
         written.append(fit.compiled_at)
-    return alternate([*written, side.step.gradient_line])
+    return alternate([*differing_first(side, written), side.step.gradient_line])
+
+
+def differing_first(side: Side, written: Lines) -> list[Optional[Location]]:
+    """Of a loss with several terms, the lines whose ops and words the other run's loss has too come last."""
+    own, other = _ops_by_line(side.step), _ops_by_line(side.other_step)
+    words = {line.source for line in other if line is not None}
+
+    def has_counterpart(line: Optional[Location]) -> tuple[bool, bool]:
+        return (line in own and own[line] in other.values(), line is not None and line in own and line.source in words)
+
+    return sorted(written, key=has_counterpart)
+
+
+def _ops_by_line(step: Step) -> dict[Optional[Location], list[tuple[str, int]]]:
+    """The type of each op, and the rank of its result."""
+    found: dict[Optional[Location], list[tuple[str, int]]] = {}
+    for op in step.loss_ops:
+        found.setdefault(op.location, []).append((op.type, len(op.shape or ())))
+    return found

@@ -71,6 +71,11 @@ def match_layers(own: list[LayerCall], other: list[LayerCall]) -> list[tuple[Lay
     return pairs
 
 
+def without_number(name: str) -> str:
+    """Keras numbers the names of its layers and metrics through a whole process."""
+    return re.sub(r"(_\d+)+$", "", name)
+
+
 def inner_layers(calls: list[LayerCall]) -> list[LayerCall]:
     return [call for call in calls if call.user_defined or call.class_name not in _MODELS]
 

@@ -75,7 +75,7 @@ def explain_modes(graph: list[Event], eager: list[Event], results: Optional[Resu
 def _compare_training(graph: list[Event], eager: list[Event]) -> _Training:
     if not all(any(isinstance(event, ForwardPass) for event in events) for events in (graph, eager)):
         return _Training([], (), "")
-    pair = explain_pair(graph, eager, ("graph run", "eager run"))
+    pair = explain_pair(graph, eager, ("graph run", "eager run"), training_only=True)
     from_stages = (*TWO_RUN_KINDS, Kind.UNEXPLAINED.value)
     findings = [_for_one_program(finding) for finding in pair.findings if finding.kind in from_stages]
     return _Training(findings, pair.unchecked, pair.coverage)

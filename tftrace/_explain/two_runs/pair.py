@@ -9,6 +9,7 @@ import numpy as np
 from tftrace._explain.two_runs.distances import WeightDistance, distance, size, variable_distance, weight_distance
 from tftrace._explain.two_runs.matching import match_layers, match_variables
 from tftrace._explain.two_runs.training import Step, TrainingRun
+from tftrace._explain.two_runs.trials import without_trial
 from tftrace._log.comparison import Fit, LayerCall
 from tftrace._log.events import Event, Update
 
@@ -49,8 +50,9 @@ class Pair:
     """
 
     def __init__(self, candidate: list[Event], reference: list[Event], names: tuple[str, str]) -> None:
-        self.candidate = TrainingRun(names[0], candidate)
-        self.reference = TrainingRun(names[1], reference)
+        own, other = TrainingRun(names[0], candidate), TrainingRun(names[1], reference)
+        self.candidate, self.reference = without_trial(own, other), without_trial(other, own)
+        self.names = names
         self.runs = self.candidate, self.reference
         # The reference's key for each of the candidate's.
         self.matched = match_variables(self.candidate, self.reference)
@@ -64,6 +66,18 @@ class Pair:
 
     def steps(self, index: int) -> tuple[Step, Step]:
         return self.candidate.steps[index], self.reference.steps[index]
+
+    def common_parts(self, index: int) -> tuple[Step, Step]:
+        """Without the gradients of a model that only one run trains in this step, as where an optimizer idles."""
+        own, other = self.steps(index)
+        if len(own.parts) == len(other.parts) or own.is_split or other.is_split:
+            return own, other
+        shared = {
+            key: partner for key, partner in self.matched.items() if key in own.trained and partner in other.trained
+        }
+        mine = [part for part in own.parts if not shared.keys().isdisjoint(part.keys.values())]
+        theirs = [part for part in other.parts if not set(shared.values()).isdisjoint(part.keys.values())]
+        return (Step(index, mine, own.updates), Step(index, theirs, other.updates)) if mine and theirs else (own, other)
 
     def sides(self, index: int) -> tuple[Side, Side]:
         side = Side(self.candidate, self.candidate.steps[index], self.reference, self.reference.steps[index])

@@ -22,6 +22,8 @@ class Table:
     low: float
     high: float
     scale: float
+    # See `Column.step`.
+    step: float = 0.0
 
     @property
     def width(self) -> int:
@@ -31,18 +33,18 @@ class Table:
 def tables_of(step: Step) -> list[Table]:
     """Empty where the batch was not kept."""
     batches = step.batches
-    if not batches or not all(_is_whole(column) for batch in batches for column in batch.columns):
+    if not batches or not all(is_whole(column) for batch in batches for column in batch.columns):
         return []
     if step.is_split:
-        tables = [_table(list(pieces)) for pieces in zip(*(batch.columns for batch in batches))]
+        tables = [table_of(list(pieces)) for pieces in zip(*(batch.columns for batch in batches))]
     else:
-        tables = [_table([column]) for batch in batches for column in batch.columns]
+        tables = [table_of([column]) for batch in batches for column in batch.columns]
     # Losses make tensors of zeros and ones for their own use. Labels can be constant too, in a batch of one class.
     varied = [table for table in tables if table.is_input or table.low != table.high]
     return tables if all(table.is_input for table in varied) else varied
 
 
-def _is_whole(column: Column) -> bool:
+def is_whole(column: Column) -> bool:
     """Neither left out as private nor damaged."""
     rows, extent = column.rows, column.extent
     if rows is None or extent is None or rows.dtype.kind != "f" or extent.dtype.kind != "f":
@@ -50,11 +52,11 @@ def _is_whole(column: Column) -> bool:
     return extent.shape == (3,) and rows.shape[1:] == (2,) and len(rows) > 0
 
 
-def _table(pieces: list[Column]) -> Table:
+def table_of(pieces: list[Column]) -> Table:
     rows = np.nan_to_num(np.concatenate([piece.rows for piece in pieces if piece.rows is not None]).astype(np.float64))
     extents = np.nan_to_num(np.array([piece.extent for piece in pieces]))
     low, high, scale = float(extents[:, 0].min()), float(extents[:, 1].max()), float(extents[:, 2].max())
-    return Table(pieces[0].is_input, (len(rows), *pieces[0].shape[1:]), rows, low, high, scale)
+    return Table(pieces[0].is_input, (len(rows), *pieces[0].shape[1:]), rows, low, high, scale, pieces[0].step)
 
 
 def inputs_of(tables: list[Table]) -> np.ndarray:
@@ -80,6 +82,10 @@ def found_in(rows: np.ndarray, others: np.ndarray, scale: float) -> np.ndarray:
 def same_rows(own: np.ndarray, other: np.ndarray, scale: float) -> bool:
     """In any order."""
     return own.shape == other.shape and bool((np.abs(np.sort(own, 0) - np.sort(other, 0)) <= _CLOSE * scale).all())
+
+
+def same_in_order(own: Table, other: Table) -> bool:
+    return own.rows.shape == other.rows.shape and bool((np.abs(own.rows - other.rows) <= _CLOSE * other.scale).all())
 
 
 def all_inputs(run: TrainingRun, last: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """One log, read as a sequence of training steps."""
 
+import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -219,6 +220,30 @@ class TrainingRun:
 
     def _sites_at(self, index: int) -> set[int]:
         return {part.forward.site for part in self.steps[index].parts} if index in self.steps else set()
+
+    def steps_before(self, step: int, order: int) -> int:
+        """How many of the run's steps were over at this point of the log."""
+        if not self.steps:
+            return 0
+        first = self.steps[min(self.steps)]
+        if not self.has_updates:
+            return sum(each.parts[0].gradient.order < order for each in self.steps.values())
+        begun = bisect.bisect_left(self._first_updates, step)
+        if not begun:
+            return 0
+        # The steps between may have been dropped for the memory budget.
+        latest = self.steps[self._indices[begun - 1]]
+        since = round((step - self._first_updates[begun - 1]) / max(1, len(first.updates)))
+        return min(latest.index + max(1, since), self._indices[-1] + 1)
+
+    @cached_property
+    def _indices(self) -> list[int]:
+        return sorted(self.steps)
+
+    @cached_property
+    def _first_updates(self) -> list[int]:
+        """For each step, how many updates the whole recording had made before it."""
+        return [self.steps[index].parts[0].gradient.step for index in self._indices]
 
     def of(self, event_type: type[E]) -> list[E]:
         return [event for event in self.events if isinstance(event, event_type)]

@@ -23,7 +23,7 @@ def finding(
     message: str,
     fix: str,
     lines: Lines,
-    step: int,
+    step: Optional[int],
     *,
     proof: Optional[str],
     numbers: Iterable[Row] = (),

@@ -11,8 +11,9 @@ from tftrace._compat import internals, op_traits, python_calls, tensors
 from tftrace._compat.aliases import NodeDef, Tensor
 from tftrace._compat.replaying import OpCall
 from tftrace._graphs import library
+from tftrace._graphs.steps import Step
 from tftrace._replay.engine.op_runner import OpOrigin, OpRunner
-from tftrace._replay.engine.program import Program, Step
+from tftrace._replay.engine.program import Program
 from tftrace._replay.engine.stops import TooLong
 from tftrace._state.places import Spot
 from tftrace._witness.calls import Batch, size_of

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import internals, tensors
+from tftrace._compat import devices, internals, tensors
 from tftrace._compat.aliases import Tensor
 from tftrace._compat.replaying import OpCall
 from tftrace._replay.engine.stops import Stop
@@ -11,7 +11,6 @@ from tftrace._replay.engine.stops import Stop
 # The relative size of the last bit that TensorFloat-32 keeps.
 TENSOR_FLOAT_EPSILON = 2.0**-10
 _PROBE_SIZE = 64
-_FIRST_GPU_WITH_TENSOR_FLOAT = (8, 0)
 
 
 def execute(op: OpCall) -> list[Tensor]:
@@ -31,11 +30,8 @@ def multiplies_coarsely() -> bool:
 
     Each kernel chooses that for itself, so a GPU that can do it counts even if the eager kernel does not.
     """
-    if tf.config.experimental.tensor_float_32_execution_enabled():
-        for gpu in tf.config.get_visible_devices("GPU"):
-            details = tf.config.experimental.get_device_details(gpu)
-            if details.get("compute_capability", (0, 0)) >= _FIRST_GPU_WITH_TENSOR_FLOAT:
-                return True
+    if devices.may_use_tensor_float():
+        return True
     factor = np.random.default_rng(0).uniform(1, 2, (_PROBE_SIZE, _PROBE_SIZE)).astype(np.float32)
     inputs = [tf.constant(factor), tf.constant(np.eye(_PROBE_SIZE, dtype=np.float32))]
     try:

@@ -7,6 +7,7 @@ from tftrace._explain.finding import Finding
 from tftrace._explain.two_runs import rows, wording
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.stages import feeding, inputs, labels
+from tftrace._explain.two_runs.stages.spoilt_batches import spoilt_batch
 from tftrace._explain.two_runs.symptom import Symptom
 from tftrace._log.kinds import Kind
 
@@ -16,14 +17,14 @@ def other_batch(symptom: Symptom) -> Optional[Finding]:
 
 
 def _compare(pair: Pair, index: int) -> Optional[Finding]:
-    own, other = map(rows.tables_of, pair.steps(index))
+    own, other = map(rows.tables_of, pair.common_parts(index))
     if not own or not other:
         return None
     if len(own[0].rows) != len(other[0].rows):
         return _batch_size(pair, index, len(own[0].rows), len(other[0].rows))
     # Equal predictions show that the inputs differ only in form, as when one model does its own scaling.
     if not rows.same_inputs(own, other) and not pair.same_predictions(index):
-        return inputs.other_inputs(pair, index, own, other)
+        return spoilt_batch(pair, index) or inputs.other_inputs(pair, index, own, other)
     return labels.other_labels(pair, index, own, other)
 
 

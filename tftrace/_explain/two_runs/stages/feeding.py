@@ -22,11 +22,13 @@ def data_lines(pair: Pair, index: int, word: str, *topics: str) -> list[Optional
     sides = pair.sides(index)
     own, other = ([stage.location for stage in pipeline_stages(side.run, side.step, word)] for side in sides)
     staged = lines.alternate([line for line in own if line not in other], [line for line in other if line not in own])
-    suspects = lines.alternate([*staged[:2], *lines.hints(pair, *topics, most=4)])[:3]
-    return [*suspects, *map(_feeding_line, sides)]
+    yields, other_yields = (side.fit.batches_from if side.fit else () for side in sides)
+    yielded = [line for line in (*yields, *other_yields) if (line in yields) != (line in other_yields)]
+    suspects = lines.alternate([*staged[:2], *lines.hints(pair, *topics, most=4), *yielded])[:3]
+    return [*suspects, *map(feeding_line, sides)]
 
 
-def _feeding_line(side: Side) -> Optional[Location]:
+def feeding_line(side: Side) -> Optional[Location]:
     """The call of `fit`, or the nearest loop above the gradient."""
     gradient = side.step.gradient_line
     if side.fit or gradient is None:
@@ -45,9 +47,9 @@ def held_out(pair: Pair, index: int) -> str:
     return wording.sentences(*told)
 
 
-def relation(pair: Pair, noun: str, own: Table, other: Table) -> str:
+def relation(names: tuple[str, str], noun: str, own: Table, other: Table) -> str:
     """A sentence on how the candidate's tensor differs from the reference's."""
-    mine, theirs = f"The {pair.candidate.name}'s {noun}", f"the {pair.reference.name}'s"
+    mine, theirs = f"The {names[0]}'s {noun}", f"the {names[1]}'s"
     if own.width != other.width:
         return f"{mine} have shape {own.shape}, and {theirs} {other.shape}."
     rescaling = rows.linear_relation(own, other)
@@ -61,6 +63,6 @@ def relation(pair: Pair, noun: str, own: Table, other: Table) -> str:
     return f"{mine} are on another scale: {wording.times(rescaling.factor)} {theirs}{shift}."
 
 
-def extents(pair: Pair, noun: str, own: Table, other: Table) -> wording.Row:
+def extents(names: tuple[str, str], noun: str, own: Table, other: Table) -> wording.Row:
     texts = [f"{table.shape}, {table.low:.4g} to {table.high:.4g}" for table in (own, other)]
-    return wording.compared(pair, noun, *texts)
+    return noun, f"{names[0]} {texts[0]}", f"{names[1]} {texts[1]}"

@@ -31,6 +31,8 @@ def other_start(symptom: Symptom) -> Optional[Finding]:
     differing = [start for start in starts if distance(start.own, start.other) > _SAME_START * size(start.other)]
     if not differing:
         return None
+    if all(start.info.is_state for start in differing):
+        return _other_state(symptom, differing)
     first = differing[0]
     name, names = short_name(first.info), wording.few_names(short_name(start.info) for start in differing)
     message = f"The runs start from different values of {names} ({len(differing)} of {len(starts)} variables)."
@@ -63,6 +65,18 @@ def other_start(symptom: Symptom) -> Optional[Finding]:
         f"{percent(relative_distance(first.own, first.other))} of their size."
     )
     return wording.finding(Kind.INITIAL_WEIGHTS, names, message, fix, shown, 0, proof=proof, numbers=numbers)
+
+
+def _other_state(symptom: Symptom, differing: list[_Start]) -> Finding:
+    first, names = differing[0], wording.few_names(short_name(start.info) for start in differing)
+    message = f"The trained weights start alike, but state that is not trained does not: {names}."
+    fix = "Adapt preprocessing layers on the same data, and copy all weights, not the trainable ones alone."
+    shown = [first.info.created_at, first.partner.created_at, *lines.training_lines(symptom.pair, symptom.index)]
+    proof = (
+        f"Both runs' variables were sampled before their first update. The samples of {short_name(first.info)} differ "
+        f"by {percent(relative_distance(first.own, first.other))} of their size."
+    )
+    return wording.finding(Kind.LAYER_STATE, names, message, fix, shown, 0, proof=proof)
 
 
 def _starts(symptom: Symptom) -> list[_Start]:

@@ -109,9 +109,6 @@ def _other_rows(pair: Pair, side: Side, overlap: _Overlap) -> Finding:
         f"{len(overlap.shared)} that the {side.run.name} saw never reach the {other.name}.",
         feeding.held_out(pair, index),
     )
-    batches = [rows.tables_of(other.steps[at]) for at in (index - 1, index) if at in other.steps]
-    if len(batches) == 2 and all(batches) and rows.same_inputs(*batches):
-        message += f" The {other.name} gets the same batch again, as when an iterator is made anew for each step."
     fix = "Feed both runs the same rows: check splits, slices, filters, and where the iterator is made."
     shown = feeding.data_lines(pair, index, "", "batching", "order")
     kept = sum(bool(step.batches) for step in other.steps.values())
@@ -123,7 +120,7 @@ def _other_rows(pair: Pair, side: Side, overlap: _Overlap) -> Finding:
 def _changed_values(pair: Pair, index: int, own: list[Table], other: list[Table]) -> Finding:
     inputs = [(a, b) for a, b in zip(own, other) if a.is_input and b.is_input]
     mine, theirs = next(((a, b) for a, b in inputs if not rows.same_rows(a.rows, b.rows, b.scale)), inputs[0])
-    numbers = [feeding.extents(pair, "inputs", mine, theirs)]
+    numbers = [feeding.extents(pair.names, "inputs", mine, theirs)]
     draws = [_draws_in_inputs(side) for side in pair.sides(index)]
     rescaling = rows.linear_relation(mine, theirs)
     if all(draws) and rescaling is None:
@@ -136,7 +133,9 @@ def _changed_values(pair: Pair, index: int, own: list[Table], other: list[Table]
         return wording.finding(
             Kind.RANDOM_DRAWS, subject, message, fix, noisy, index, proof=wording.SUSPECT, numbers=numbers
         )
-    message = f"At step {index} the model's inputs have other values. {feeding.relation(pair, 'inputs', mine, theirs)}"
+    message = (
+        f"At step {index} the model's inputs have other values. {feeding.relation(pair.names, 'inputs', mine, theirs)}"
+    )
     fix = "Prepare the inputs with the same code in both runs: the same scaling, normalization and augmentation."
     shown = [*lines.alternate(*draws)[:1], *feeding.data_lines(pair, index, "Map", "scaling", "values")]
     proof = f"The {len(mine.rows)} input rows of step {index} were compared by their fingerprints."

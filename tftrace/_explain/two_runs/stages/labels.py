@@ -36,7 +36,7 @@ def other_labels(pair: Pair, index: int, own: list[Table], other: list[Table]) -
         shown = feeding.data_lines(pair, index, "Map", "order")
     else:
         message = f"At step {index} the inputs match, but the labels do not. "
-        message += feeding.relation(pair, "labels", mine, theirs)
+        message += feeding.relation(pair.names, "labels", mine, theirs)
         shown = feeding.data_lines(pair, index, "Map", "scaling", "values")
     fix = "Prepare the labels with the same code in both runs, and keep each with its row."
     seen = (
@@ -44,7 +44,7 @@ def other_labels(pair: Pair, index: int, own: list[Table], other: list[Table]) -
         "reads has no equal in the other run."
     )
     proof = wording.sentences(seen, wording.effect_on_gradients(pair, index))
-    numbers = [feeding.extents(pair, "labels", mine, theirs)]
+    numbers = [feeding.extents(pair.names, "labels", mine, theirs)]
     return wording.finding(Kind.DATA_VALUES, "labels", message, fix, shown, index, proof=proof, numbers=numbers)
 
 

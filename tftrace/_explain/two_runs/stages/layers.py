@@ -2,15 +2,10 @@
 
 from typing import NamedTuple, Optional
 
-from tftrace._explain.two_runs import matching, wording
+from tftrace._explain.two_runs import layer_words, wording
 from tftrace._explain.two_runs.distances import relative_distance
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._log.comparison import LayerCall
-
-# They decide nothing in a forward pass.
-_IDLE_SETTINGS = ("_initializer", "_regularizer", "_constraint")
-# Versions of Keras give these other values in its own layers.
-_UNSTABLE_SETTINGS = ("seed", "implementation", "fused", "use_cudnn", "axis")
 
 
 class DifferingOutput(NamedTuple):
@@ -50,13 +45,8 @@ def first_differing_output(pair: Pair, index: int) -> Optional[DifferingOutput]:
 
 
 def differing_settings(pair: Pair, index: int) -> list[DifferingSetting]:
-    found = []
-    for own, other in pair.layer_pairs(index):
-        if own.class_name != other.class_name:
-            continue
-        ignored = _IDLE_SETTINGS if own.user_defined else _IDLE_SETTINGS + _UNSTABLE_SETTINGS
-        for name, mine, theirs in matching.differing_settings(own.settings, other.settings):
-            if not name.endswith(ignored):
-                values = f"{mine} in the {pair.candidate.name} and {theirs} in the {pair.reference.name}"
-                found.append(DifferingSetting(own, other, f"{own.name} has {name}={values}"))
-    return found
+    return [
+        DifferingSetting(own, other, layer_words.setting_text(own, setting, pair.names))
+        for own, other in pair.layer_pairs(index)
+        for setting in layer_words.settings_that_differ(own, other)
+    ]

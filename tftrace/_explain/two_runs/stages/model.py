@@ -3,15 +3,12 @@
 from typing import Optional
 
 from tftrace._explain.finding import Finding
-from tftrace._explain.two_runs import lines, matching, wording
+from tftrace._explain.two_runs import layer_words, lines, matching, wording
 from tftrace._explain.two_runs.stages import layers
 from tftrace._explain.two_runs.symptom import Symptom
 from tftrace._explain.two_runs.training import TrainingRun
 from tftrace._log.comparison import LayerCall
 from tftrace._log.kinds import Kind
-
-# Keras's layers that only prepare the data.
-_PREPROCESSING = {"Rescaling", "Normalization"}
 
 
 def other_outputs(symptom: Symptom) -> Optional[Finding]:
@@ -29,12 +26,14 @@ def other_outputs(symptom: Symptom) -> Optional[Finding]:
     suspects = [settings[0].own, settings[0].other] if settings else []
     suspects += [call for _, call in extras[:2]]
     suspects += [first.own, first.other] if first else []
-    shown = [call.created_at for call in suspects]
+    shown = [*(call.configured_at for call in suspects[:2]), *(call.created_at for call in suspects)]
     shown += [step.layers[0].called_at if step.layers else step.gradient_line for step in symptom.steps]
-    prepares_data = any(call.class_name in _PREPROCESSING and not call.user_defined for call in suspects)
-    kind = Kind.DATA_VALUES if prepares_data else Kind.UNEXPLAINED
+    kind = Kind.LAYER_CONFIG if settings or extras else Kind.UNEXPLAINED
+    if any(map(layer_words.prepares_data, suspects)):
+        kind = Kind.DATA_VALUES
     subject = suspects[0].name if suspects else "the forward pass"
     fix = "Build and call both models alike. record(watch=[model]) shows the output of every layer."
+    fix = layer_words.SETTING_FIX if settings else fix
     proof: Optional[str] = wording.SUSPECT
     if first and first.input_agrees and settings and first.own == settings[0].own:
         proof = f"{first.measurement} That layer gets the same input in both runs, and is set up differently."
@@ -70,7 +69,7 @@ def moving_statistics(symptom: Symptom) -> Optional[Finding]:
             f"Sampled after step {last}, the state differs by {wording.percent(state.overall)} of how far it has "
             "moved. The setting was read from both layers."
         )
-        return wording.finding(Kind.UNEXPLAINED, info.layer, message, fix, shown, 0, proof=proof)
+        return wording.finding(Kind.LAYER_CONFIG, info.layer, message, fix, shown, 0, proof=proof)
     message += (
         ". One run probably also calls the model with training=True outside its training steps, as on validation data."
     )

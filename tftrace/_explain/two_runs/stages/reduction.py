@@ -138,7 +138,7 @@ def _reducing_lines(side: Side) -> list[Optional[Location]]:
     """The lines of the loss, those that reduce first."""
     written = lines.loss_lines(side)
     reducing = [op.location for op in reversed(side.step.loss_ops) if op.type in REDUCING_OPS]
-    return [*(line for line in reducing if line in written), *written]
+    return [*(line for line in lines.differing_first(side, reducing) if line in written), *written]
 
 
 def _why_larger(pair: Pair, side: Side, factor: float) -> tuple[str, str]:

@@ -15,6 +15,8 @@ from tftrace._explain.two_runs.stages import (
     flags,
     initial_weights,
     inputs,
+    loss_scaling,
+    masks,
     model,
     optimizer,
     reduction,
@@ -46,6 +48,8 @@ STAGES = (
     Stage(batch.other_batch, _ANY_STEP | When.SECOND_CAUSE),
     Stage(flags.frozen_layer, _ANY_STEP),
     Stage(flags.flag_of_a_keras_layer, _ANY_STEP | When.SECOND_CAUSE),
+    Stage(loss_scaling.unbalanced, When.GRADIENTS_JUMP | When.WEIGHTS_DIFFER | When.NO_GRADIENTS),
+    Stage(loss_scaling.overflow, When.GRADIENTS_JUMP),
     # The updates that led to this step's weights.
     Stage(optimizer.earlier_updates, When.GRADIENTS_DIFFER | When.WEIGHTS_DIFFER),
     Stage(optimizer.clipping_or_decay, When.GRADIENTS_JUMP | When.WEIGHTS_DIFFER),
@@ -54,16 +58,19 @@ STAGES = (
     Stage(flags.flag_of_a_custom_layer, When.GRADIENTS_JUMP),
     # Faults of the loss that leave a mark of their own, which is surer than any difference in the outputs.
     Stage(broadcast.mixed_rows, When.GRADIENTS_JUMP | When.NO_GRADIENTS | When.SECOND_CAUSE),
+    Stage(masks.mask_of_the_loss, When.GRADIENTS_JUMP),
     Stage(reduction.scaled_loss, When.GRADIENTS_JUMP | When.NO_GRADIENTS),
     Stage(reduction.unreduced_loss, When.SECOND_CAUSE),
     Stage(regularization.penalty_in_the_gradients, When.GRADIENTS_JUMP),
     Stage(regularization.missing_penalty, When.NO_GRADIENTS | When.SECOND_CAUSE),
     # The forward pass.
+    Stage(masks.mask_of_a_layer, When.GRADIENTS_JUMP),
     Stage(draws.other_draws, When.GRADIENTS_JUMP),
     Stage(inputs.swapped_inputs, When.GRADIENTS_JUMP),
     Stage(update.unsampled_update, When.GRADIENTS_JUMP),
     Stage(model.other_outputs, When.GRADIENTS_JUMP),
     # The rest of the loss.
+    Stage(loss_scaling.underflow, When.GRADIENTS_JUMP),
     Stage(reduction.one_term_summed, When.GRADIENTS_JUMP),
     Stage(definition.other_loss, When.GRADIENTS_JUMP),
     Stage(unexplained.gradients, When.GRADIENTS_JUMP),

@@ -1,0 +1,1 @@
+"""Records evaluation and prediction, for a later comparison with another run."""

@@ -1,0 +1,107 @@
+"""Turns the inputs and outputs of one call into fingerprints of their rows."""
+
+import zlib
+from typing import NamedTuple, Optional
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._capture.comparison import samples
+from tftrace._compat import internals, tensors
+from tftrace._compat.aliases import Nest
+from tftrace._log import sketches
+from tftrace._log.comparison import Column
+
+_MOST_COLUMNS = 32
+
+
+class Data(NamedTuple):
+    """What one call was given."""
+
+    inputs: Nest
+    # What only a loss or a metric reads.
+    labels: Nest = None
+
+
+def leaves_with_rows(value: Nest) -> list[Nest]:
+    return [leaf for leaf in map(_joined, tf.nest.flatten(value)) if row_count(leaf)][:_MOST_COLUMNS]
+
+
+def _joined(leaf: Nest) -> Nest:
+    if not isinstance(leaf, tf.distribute.DistributedValues):
+        return leaf
+    parts = getattr(leaf, "values", ())
+    has_rows = parts and all(tensors.is_eager(part) and part.shape.rank for part in parts)
+    return np.concatenate(list(map(tensors.host_view, parts))) if has_rows else None
+
+
+def row_count(value: Nest) -> int:
+    """0 for what is no concrete tensor, or has no rows."""
+    if isinstance(value, np.ndarray):
+        return len(value) if value.ndim and value.dtype.kind in "biufSUO" else 0
+    if isinstance(value, tf.RaggedTensor):
+        return len(value.row_splits) - 1 if tensors.is_eager(value.row_splits) else 0
+    if isinstance(value, tf.SparseTensor):
+        return int(tensors.host_view(value.dense_shape)[0]) if tensors.is_eager(value.dense_shape) else 0
+    if not tensors.is_eager(value) or value.dtype in (tf.resource, tf.variant) or value.dtype.is_complex:
+        return 0
+    return value.shape[0] if value.shape.rank else 0
+
+
+def scalars_in(value: Nest) -> tuple[float, ...]:
+    found = []
+    for leaf in tf.nest.flatten(value):
+        if tensors.is_eager(leaf) and not leaf.shape.rank and (leaf.dtype.is_floating or leaf.dtype.is_integer):
+            found.append(float(tensors.host_view(leaf)))
+        elif isinstance(leaf, (int, float, np.floating, np.integer)) and not isinstance(leaf, bool):
+            found.append(float(leaf))
+    return tuple(found[:_MOST_COLUMNS])
+
+
+def columns_of(values: list[Nest], rows: int, most_rows: int, is_input: bool) -> list[Column]:
+    """For those of the values that have this many rows."""
+    found = (column_of(value, most_rows, is_input) for value in values if row_count(value) == rows)
+    return [column for column in found if column is not None]
+
+
+def column_of(value: Nest, most_rows: int, is_input: bool, step: float = 0.0) -> Optional[Column]:
+    """None where its rows are empty."""
+    array = numbers_of(value, most_rows)
+    if not array.size:
+        return None
+    table = sketches.as_table(array)
+    shape = (row_count(value), *array.shape[1:])
+    return Column(is_input, shape, sketches.of_rows(table), samples.extent_of(np.nan_to_num(table)), step)
+
+
+def numbers_of(value: Nest, most_rows: int) -> np.ndarray:
+    """The first rows of a tensor of any sort, as a dense array of numbers."""
+    if isinstance(value, tf.RaggedTensor):
+        return _ragged(value)[:most_rows]
+    if isinstance(value, tf.SparseTensor):
+        indices = tensors.host_view(value.indices)
+        positions = (indices[:, 1:] * 31 ** np.arange(indices.shape[1] - 1)).sum(axis=1)
+        values = _as_numbers(tensors.host_view(value.values))
+        return sketches.of_scattered(row_count(value), indices[:, 0], positions, values)[:most_rows]
+    if tensors.is_eager(value) and not tensors.on_host(value) and value.shape[0] > most_rows:
+        with internals.stop_recording():
+            value = value[:most_rows]
+    return _as_numbers(samples.on_host(value)[:most_rows])
+
+
+def _ragged(value: tf.RaggedTensor) -> np.ndarray:
+    splits, *inner = map(tensors.host_view, value.nested_row_splits)
+    for finer in inner:
+        splits = finer[splits]
+    values = _as_numbers(tensors.host_view(value.flat_values))
+    splits = splits * int(np.prod(values.shape[1:]))
+    rows = np.repeat(np.arange(len(splits) - 1), np.diff(splits))
+    return sketches.of_scattered(len(splits) - 1, rows, np.arange(len(rows)) - splits[rows], values.ravel())
+
+
+def _as_numbers(array: np.ndarray) -> np.ndarray:
+    """Each string becomes its checksum, between 0 and 1."""
+    if array.dtype.kind not in "SUO":
+        return array
+    encoded = (item if isinstance(item, bytes) else str(item).encode(errors="replace") for item in array.flat)
+    return np.fromiter(map(zlib.crc32, encoded), np.float64, array.size).reshape(array.shape) / 2**32

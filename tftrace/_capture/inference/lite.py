@@ -1,0 +1,137 @@
+"""Records the calls of a TFLite interpreter. A private one shows the tensors inside; the user's is only read."""
+
+import weakref
+from typing import Callable, NamedTuple, Optional
+
+import numpy as np
+
+from tftrace._capture import warning_lines
+from tftrace._capture.inference import columns, lite_probe
+from tftrace._capture.inference.entries import Entries
+from tftrace._capture.inference.lite_probe import Filled
+from tftrace._capture.inference.probe import Probe
+from tftrace._capture.inference.stretches import Stretch, Stretches, note_dtype
+from tftrace._capture.timeline import Timeline
+from tftrace._compat import lite
+from tftrace._compat.lite import Interpreter, Runner
+from tftrace._compat.patching import Args, Kwargs, T
+from tftrace._log.comparison import Column
+from tftrace._log.inference import Way
+
+_INSIDE = "the layers of a TFLite model"
+
+
+class _KeptCall(NamedTuple):
+    """A call that is about to run."""
+
+    stretch: Stretch
+    interpreter: Interpreter
+    inputs: list[Filled]
+    may_probe: bool = True
+
+
+class LiteInference:
+    """The hooks on an interpreter and on its signature runners."""
+
+    def __init__(self, timeline: Timeline, stretches: Stretches, entries: Entries) -> None:
+        self._timeline, self._stretches, self._entries = timeline, stretches, entries
+        self._paths: weakref.WeakKeyDictionary[Interpreter, str] = weakref.WeakKeyDictionary()
+        self._private: weakref.WeakSet[Interpreter] = weakref.WeakSet()
+
+    def on_new(self, wrapped: Callable[..., T], interpreter: Interpreter, args: Args, kwargs: Kwargs) -> T:
+        result = wrapped(*args, **kwargs)
+        self._timeline.safely(self._note_path, interpreter, args, kwargs)
+        return result
+
+    def _note_path(self, interpreter: Interpreter, args: Args, kwargs: Kwargs) -> None:
+        path = lite.path_argument(args, kwargs)
+        if path is not None:
+            self._paths[interpreter] = path
+
+    def on_invoke(self, wrapped: Callable[..., T], interpreter: Interpreter, args: Args, kwargs: Kwargs) -> T:
+        kept = self._timeline.safely(self._before_invoke, interpreter)
+        result = wrapped(*args, **kwargs)
+        if kept is not None:
+            self._timeline.safely(self._after_invoke, kept)
+        return result
+
+    def _before_invoke(self, interpreter: Interpreter) -> Optional[_KeptCall]:
+        stretch = None if interpreter in self._private else self._wanted(interpreter)
+        if stretch is None:
+            return None
+        try:
+            return _KeptCall(stretch, interpreter, _read(interpreter, interpreter.get_input_details()))
+        except (ValueError, RuntimeError):
+            # Its tensors are not allocated, which the call itself is about to say.
+            return None
+
+    def _after_invoke(self, kept: _KeptCall) -> None:
+        self._add(kept, _read(kept.interpreter, kept.interpreter.get_output_details()))
+
+    def on_signature(self, wrapped: Callable[..., T], runner: Runner, args: Args, kwargs: Kwargs) -> T:
+        result = wrapped(*args, **kwargs)
+        self._timeline.safely(self._after_signature, runner, kwargs, result)
+        return result
+
+    def _after_signature(self, runner: Runner, given: Kwargs, result: dict[str, np.ndarray]) -> None:
+        interpreter = lite.interpreter_of(runner)
+        stretch = self._wanted(interpreter)
+        if stretch is None:
+            return
+        inputs, outputs = (
+            [Filled(lite.tensor_of(details[name]), np.asarray(values[name])) for name in sorted(details)]
+            for details, values in ((runner.get_input_details(), given), (runner.get_output_details(), result))
+        )
+        self._add(_KeptCall(stretch, interpreter, inputs, lite.runs_main_graph(runner)), outputs)
+
+    def _wanted(self, interpreter: Interpreter) -> Optional[Stretch]:
+        return self._stretches.wanted(self._entries.number_of(interpreter))
+
+    def _add(self, kept: _KeptCall, outputs: list[Filled]) -> None:
+        stretch = kept.stretch
+        rows = next(filter(None, (columns.row_count(stored) for _, stored in kept.inputs)), 0)
+        with self._stretches.own_work():
+            given = _columns(kept.inputs, rows, stretch, is_input=True)
+            if not given:
+                return
+            if not stretch.calls:
+                self._stretches.describe(stretch, Way.LITE, "the model", self._entries.number_of(kept.interpreter), [])
+            probe = self._probe(kept, rows, outputs) if stretch.wants_probe and kept.may_probe else None
+            self._stretches.add_batch(stretch, [], given, _columns(outputs, rows, stretch, is_input=False), probe)
+
+    def _probe(self, kept: _KeptCall, rows: int, outputs: list[Filled]) -> Optional[Probe]:
+        probe = Probe(rows)
+        try:
+            model = self._paths.get(kept.interpreter) or lite.model_of(kept.interpreter)
+            if model is None:
+                self._timeline.unchecked(_INSIDE, "its interpreter was made from a file, before the block")
+                return None
+            with warning_lines.muted():
+                private = lite.open_for_inspection(kept.interpreter, model)
+            self._private.add(private)
+            if not lite_probe.run(private, kept.inputs, self._timeline.ledger.eager_steps.room):
+                self._timeline.unchecked(_INSIDE, "their outputs do not fit the memory budget")
+                return None
+        except (ValueError, RuntimeError):
+            self._timeline.unchecked(_INSIDE, "it needs a delegate or a custom op, or its file is gone")
+            return None
+        if not lite_probe.gives(private, outputs):
+            self._timeline.unchecked(_INSIDE, "a fresh interpreter gives other outputs, as with a stateful model")
+            return None
+        assert kept.stretch.event is not None
+        for dtype in lite_probe.fill(probe, private):
+            note_dtype(kept.stretch.event, dtype)
+        return probe
+
+
+def _read(interpreter: Interpreter, details: list[dict[str, object]]) -> list[Filled]:
+    return [Filled(tensor, interpreter.get_tensor(tensor.number)) for tensor in map(lite.tensor_of, details)]
+
+
+def _columns(filled: list[Filled], rows: int, stretch: Stretch, is_input: bool) -> list[Column]:
+    found = [
+        columns.column_of(tensor.real_values(stored), stretch.rows_left, is_input, tensor.step)
+        for tensor, stored in filled
+        if columns.row_count(stored) == rows
+    ]
+    return [column for column in found if column is not None]

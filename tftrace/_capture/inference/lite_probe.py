@@ -1,0 +1,150 @@
+"""Runs a private TFLite interpreter, and samples each tensor with the grid that it is quantized to."""
+
+import math
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from tftrace._capture.inference.probe import Probe
+from tftrace._compat import lite
+from tftrace._compat.lite import Interpreter, LiteOp, LiteTensor
+from tftrace._log import sketches
+from tftrace._log.inference import Constant, Grid, Role
+
+_BYTES_PER_VALUE = 4
+# Delegates round in their own way, and in a quantized model that grows from layer to layer.
+_FAITHFUL, _FAITHFUL_QUANTIZED = 0.01, 0.5
+_SHAPE_OPS = ("SHAPE", "RANK", "ZEROS_LIKE")
+# These reach the ends of their grids by design.
+_BOUNDED_OPS = ("LOGISTIC", "TANH", "SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION")
+_RELU_6 = 6.0
+
+
+class Filled(NamedTuple):
+    """A tensor with the numbers that it stores."""
+
+    tensor: LiteTensor
+    stored: np.ndarray
+
+
+def run(private: Interpreter, inputs: list[Filled], room: int) -> bool:
+    """False, and nothing is run, where its tensors would take more than `room` bytes."""
+    declared = {details["index"]: lite.tensor_of(details).size for details in private.get_input_details()}
+    growth = max(stored.size / max(declared[tensor.number], 1) for tensor, stored in inputs)
+    sizes = {details["index"]: lite.tensor_of(details).size for details in private.get_tensor_details()}
+    computed = sum(sizes.get(number, 0) for op in lite.ops_of(private) for number in op.outputs)
+    if _BYTES_PER_VALUE * (sum(sizes.values()) + computed * (growth - 1)) > room:
+        return False
+    for tensor, stored in inputs:
+        private.resize_tensor_input(tensor.number, stored.shape)
+    private.allocate_tensors()
+    for tensor, stored in inputs:
+        private.set_tensor(tensor.number, stored)
+    private.invoke()
+    return True
+
+
+def gives(private: Interpreter, real_outputs: list[Filled]) -> bool:
+    """The control: whether the private interpreter gave what the user's did."""
+    is_quantized = any(lite.tensor_of(details).step for details in private.get_tensor_details())
+    for tensor, stored in real_outputs:
+        own = private.get_tensor(tensor.number)
+        if own.shape != stored.shape:
+            return False
+        if own.dtype.kind == "f" or tensor.step:
+            real, again = (np.nan_to_num(tensor.real_values(array).astype(np.float64)) for array in (stored, own))
+            allowed = (_FAITHFUL_QUANTIZED if is_quantized else _FAITHFUL) * np.linalg.norm(real)
+            if np.linalg.norm(real - again) > allowed + tensor.step * math.sqrt(real.size):
+                return False
+    return True
+
+
+def fill(probe: Probe, private: Interpreter) -> set[str]:
+    """Returns the dtypes of the model's constants."""
+    reader = _Reader(probe, private)
+    for details in private.get_input_details():
+        reader.add(details["index"], None, Role.INPUT)
+    outputs = {details["index"] for details in private.get_output_details()}
+    for op in lite.ops_of(private):
+        if op.type in _SHAPE_OPS:
+            continue
+        if not any(number in reader.marks for number in op.inputs):
+            reader.note_constant_op(op)
+            continue
+        for number in op.outputs:
+            reader.add(number, op, Role.OUTPUT if number in outputs else Role.INNER)
+    return reader.dtypes
+
+
+class _Reader:
+    """Goes through the ops of an interpreter that has run."""
+
+    def __init__(self, probe: Probe, private: Interpreter) -> None:
+        self._probe, self._private = probe, private
+        self._tensors = {details["index"]: lite.tensor_of(details) for details in private.get_tensor_details()}
+        # For each tensor that depends on the data, the nearest activations behind it.
+        self.marks: dict[int, set[int]] = {}
+        # Weights that an op widens or rearranges are judged as they are stored.
+        self._stored_as: dict[int, int] = {}
+        self.dtypes: set[str] = set()
+
+    def note_constant_op(self, op: LiteOp) -> None:
+        if len(op.inputs) == 1:
+            self._stored_as.update(dict.fromkeys(op.outputs, op.inputs[0]))
+
+    def _read(self, number: int) -> Optional[Filled]:
+        try:
+            return Filled(self._tensors[number], self._private.get_tensor(number))
+        except (KeyError, ValueError):
+            # A resource, a variant, or a tensor of a branch that was not taken.
+            return None
+
+    def add(self, number: int, op: Optional[LiteOp], role: Role) -> None:
+        sources = op.inputs if op else []
+        self.marks[number] = set().union(*(self.marks.get(source, ()) for source in sources))
+        filled = self._read(number)
+        if filled is None or not filled.stored.ndim or not filled.stored.size:
+            return
+        tensor, stored = filled
+        if len(stored) % self._probe.rows or stored.dtype.kind not in "biuf":
+            return
+        # The converter often merges the rows with the next axis.
+        values = tensor.real_values(stored).reshape(self._probe.rows, -1)
+        index = self._probe.add(tensor.name, values, self.marks[number], role=role)
+        if index is None:
+            return
+        weights = [self._read(self._stored_as.get(source, source)) for source in sources if source not in self.marks]
+        constants, noise = self._describe_weights([each for each in weights if each is not None])
+        grid = self._grid(filled, op) if tensor.step and stored.dtype.kind in "iu" else None
+        is_bounded = op is not None and op.type in _BOUNDED_OPS
+        self._probe.change(index, grid=grid, is_bounded=is_bounded, constants=constants, weight_noise=noise)
+        self.marks[number] = {index}
+
+    def _describe_weights(self, weights: list[Filled]) -> tuple[tuple[Constant, ...], float]:
+        constants, noise = [], 0.0
+        for tensor, stored in weights:
+            if not stored.size or not (stored.dtype.kind == "f" or tensor.step):
+                continue
+            self.dtypes.add(stored.dtype.name)
+            values = tensor.real_values(stored).reshape(-1)[:: sketches.stride_for(stored.size)]
+            size = float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
+            constants.append(Constant(stored.size, size))
+            if size and stored.dtype.itemsize == 1:
+                noise = max(noise, tensor.step / math.sqrt(12) / size)
+        return tuple(constants), noise
+
+    def _grid(self, filled: Filled, op: Optional[LiteOp]) -> Grid:
+        tensor, stored = filled
+        limits = np.iinfo(stored.dtype)
+        low, high = tensor.real_values(np.array([limits.min, limits.max])).tolist()
+        source = self._read(op.inputs[0]) if op and op.type == "QUANTIZE" else None
+        if source is not None:
+            exact = source.tensor.real_values(source.stored)
+            beyond = (exact < low - tensor.step) | (exact > high + tensor.step)
+        elif op and op.type in _BOUNDED_OPS:
+            beyond = np.zeros(1, bool)
+        else:
+            # A fused ReLU puts values on 0, and a ReLU6 on 6 as well.
+            at_low = (stored == limits.min) & (low < -tensor.step)
+            beyond = at_low | ((stored == limits.max) & (high > tensor.step) & (abs(high - _RELU_6) > tensor.step))
+        return Grid(tensor.step, low, high, float(beyond.mean()))

@@ -1,0 +1,199 @@
+"""Divides the calls of a model into inferences, and decides which of those are kept, and how much of each.
+
+A *stretch* is the calls of one model from one line, until training goes on, an evaluation begins, or its first row
+comes again. Each line's first stretches are kept, and then those whose number is a power of two.
+"""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Optional
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._capture.comparison import samples
+from tftrace._capture.eager_ops import EagerOps
+from tftrace._capture.inference import columns
+from tftrace._capture.inference.columns import Data
+from tftrace._capture.inference.probe import PROBED_ROWS, Probe
+from tftrace._capture.sampling import Schedule
+from tftrace._capture.timeline import Timeline
+from tftrace._compat import devices
+from tftrace._compat.aliases import Nest, Variable
+from tftrace._log import sketches
+from tftrace._log.comparison import Column, VariableInfo
+from tftrace._log.events import Location
+from tftrace._log.inference import Inference, InferenceBatch, Way
+from tftrace._state import places
+from tftrace._state.places import Owner, Spot
+
+MOST_ROWS = 4096
+_MOST_CALLS = 256
+_MOST_PROBED_CALLS = 4
+_DENSE_STRETCHES = 4
+_MOST_LINES = 4096
+_MOST_CALLERS = 4
+# Measured with tracemalloc: a struct with its boxed fields, and a layer with its settings.
+_STRUCT_BYTES, _LAYER_BYTES = 400, 2000
+_LAST_BITS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
+
+
+@dataclass(eq=False)
+class Stretch:
+    """What is known of a stretch while it lasts."""
+
+    callers: tuple[Spot, ...]
+    # How many came before it from the same line, and how far training was when it began.
+    number: int
+    progress: tuple[object, ...]
+    is_wanted: bool
+    event: Optional[Inference] = None
+    calls: int = 0
+    rows: int = 0
+    first_row: bytes = field(default=b"", repr=False)
+
+    @property
+    def wants_probe(self) -> bool:
+        return self.rows < PROBED_ROWS and self.calls < _MOST_PROBED_CALLS
+
+    @property
+    def rows_left(self) -> int:
+        return MOST_ROWS - self.rows
+
+
+class Stretches:
+    """The latest stretch of each model and line. It emits their events, within the ledger's account."""
+
+    def __init__(self, timeline: Timeline, schedule: Schedule, eager_ops: EagerOps) -> None:
+        self._timeline, self._schedule, self._ops = timeline, schedule, eager_ops.thread
+        self._account = timeline.ledger.inference
+        self._latest: dict[object, Stretch] = {}
+        self._ids = itertools.count()
+
+    def forget(self) -> None:
+        """A section is read without what came before it."""
+        self._latest.clear()
+
+    def wanted(self, model: int, occasion: Optional[int] = None) -> Optional[Stretch]:
+        """The stretch of a call that is about to run, if more of it is to be kept. A new `occasion` begins one."""
+        key, progress = (model, _callers()), (self._timeline.step, self._schedule.gradients, occasion)
+        stretch = self._latest.get(key)
+        if stretch is None and len(self._latest) >= _MOST_LINES:
+            return None
+        if stretch is None or stretch.progress != progress:
+            stretch = self._latest[key] = _stretch_after(stretch, key[1], progress)
+        return stretch if stretch.is_wanted and self.has_room else None
+
+    def restarted(self, stretch: Stretch, model: int, inputs: Nest) -> Optional[Stretch]:
+        """A model that gets its first row again may have been changed in between."""
+        if not stretch.calls or stretch.progress[-1] is not None or _first_row(inputs) != stretch.first_row:
+            return stretch
+        stretch = self._latest[model, stretch.callers] = _stretch_after(stretch, stretch.callers, stretch.progress)
+        return stretch if stretch.is_wanted else None
+
+    @property
+    def has_room(self) -> bool:
+        return self._account.used < self._account.limit
+
+    @contextlib.contextmanager
+    def own_work(self) -> Iterator[None]:
+        """The ops that take a sample are not the program's, and its values may be NaN."""
+        was_paused, self._ops.paused = self._ops.paused, True
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        finally:
+            self._ops.paused = was_paused
+
+    def describe(
+        self, stretch: Stretch, way: Way, name: str, model: int, variables: list[tuple[VariableInfo, Variable]]
+    ) -> Inference:
+        """Call it before the stretch's first call, which may change the state. It is emitted with the first batch."""
+        callers: tuple[Location, ...] = tuple(map(places.locate, stretch.callers[:_MOST_CALLERS]))
+        event = stretch.event = Inference(next(self._ids), way, name, model, callers)
+        event.variables = tuple(info for info, _ in variables)
+        for info, variable in variables:
+            values = samples.values_of(variable)
+            if values is not None and values.size:
+                read = values.reshape(-1)[:: sketches.stride_for(values.size)].astype(np.float64)
+                event.sketches[info.key] = sketches.of_weights(read).astype(np.float32)
+                event.sizes[info.key] = float(np.sqrt(np.mean(np.square(read))))
+        if way is not Way.LITE and devices.may_use_tensor_float():
+            note_dtype(event, "float16")
+        return event
+
+    def add_call(self, stretch: Stretch, data: Data, outputs: Nest, probe: Optional[Probe]) -> None:
+        inputs = columns.leaves_with_rows(data.inputs)
+        rows = columns.row_count(inputs[0]) if inputs else 0
+        given = columns.columns_of(inputs, rows, stretch.rows_left, is_input=True)
+        labels = columns.columns_of(columns.leaves_with_rows(data.labels), rows, stretch.rows_left, is_input=False)
+        results = columns.columns_of(columns.leaves_with_rows(outputs), rows, stretch.rows_left, is_input=False)
+        if given:
+            self.add_batch(stretch, inputs, given + labels, results, probe, columns.scalars_in(data.inputs))
+
+    def add_batch(
+        self,
+        stretch: Stretch,
+        inputs: Nest,
+        given: list[Column],
+        outputs: list[Column],
+        probe: Optional[Probe],
+        scalars: tuple[float, ...] = (),
+    ) -> None:
+        event = stretch.event
+        assert event is not None
+        batch = InferenceBatch(event.id, tuple(given), tuple(outputs), scalars)
+        if probe is not None:
+            batch.activations = tuple(probe.activations)
+        if not stretch.calls:
+            stretch.first_row = _first_row(inputs)
+            batch.layers = tuple(probe.layers) if probe else ()
+            for layer in batch.layers:
+                note_dtype(event, layer.settings.get("compute_dtype", ""))
+            self._timeline.emit(event)
+            self.spend(sum(2 * _STRUCT_BYTES + sketch.nbytes for sketch in event.sketches.values()))
+        stretch.calls += 1
+        stretch.rows += given[0].shape[0]
+        parts = [part.rows for part in given + outputs] + [part.rows for part in batch.activations]
+        arrays = sum(_STRUCT_BYTES + rows.nbytes for rows in parts if rows is not None)
+        self.spend(arrays + _LAYER_BYTES * len(batch.layers))
+        batch.is_last_kept = stretch.rows >= MOST_ROWS or stretch.calls >= _MOST_CALLS or not self.has_room
+        stretch.is_wanted = not batch.is_last_kept
+        self._timeline.emit(batch)
+
+    def spend(self, size: int) -> None:
+        self._account.add(_STRUCT_BYTES + size)
+        if not self.has_room:
+            self._timeline.unchecked("later evaluation and prediction", "it does not fit the memory budget")
+
+
+def note_dtype(event: Inference, dtype: str) -> None:
+    event.precision = max(event.precision, _LAST_BITS.get(dtype, 0.0))
+
+
+def _stretch_after(earlier: Optional[Stretch], callers: tuple[Spot, ...], progress: tuple[object, ...]) -> Stretch:
+    number = 0 if earlier is None else earlier.number + 1
+    return Stretch(callers, number, progress, is_wanted=number < _DENSE_STRETCHES or number & (number - 1) == 0)
+
+
+def _first_row(inputs: Nest) -> bytes:
+    dense = [leaf for leaf in columns.leaves_with_rows(inputs) if not isinstance(leaf, tf.SparseTensor)]
+    rows = [columns.numbers_of(leaf, 1) for leaf in dense]
+    # Without a dense input there is nothing to go by, and a stretch never starts again.
+    return b"".join(sketches.as_table(row).tobytes() for row in rows if row.size) or str(id(inputs)).encode()
+
+
+def _callers() -> tuple[Spot, ...]:
+    """The user's lines on the stack, innermost first."""
+    found = []
+    frame: Optional[FrameType] = sys._getframe(2)
+    while frame is not None:
+        code = frame.f_code
+        if places.owner_of(code.co_filename) is Owner.USER:
+            found.append((code.co_filename, frame.f_lineno, code.co_name))
+        frame = frame.f_back
+    return tuple(found)

@@ -1,0 +1,1 @@
+"""Compares what two runs evaluated and predicted, and the numbers that they reported."""

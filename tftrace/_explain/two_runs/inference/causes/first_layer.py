@@ -1,0 +1,209 @@
+"""layer-config and mask: what sets the first layer whose output differs apart from its partner."""
+
+import math
+from typing import NamedTuple, Optional
+
+from tftrace._explain.finding import Finding
+from tftrace._explain.two_runs import layer_words, matching, wording
+from tftrace._explain.two_runs.inference import words
+from tftrace._explain.two_runs.inference.causes import mode, weights
+from tftrace._explain.two_runs.inference.work import Work
+from tftrace._explain.two_runs.inference.work_pair import WorkPair
+from tftrace._log import sketches
+from tftrace._log.comparison import LayerCall
+from tftrace._log.inference import Way
+from tftrace._log.kinds import Kind
+
+
+class _Partners(NamedTuple):
+    """One layer, as the candidate and the reference have it."""
+
+    own: LayerCall
+    other: LayerCall
+
+
+def _suspects(pair: WorkPair) -> list[_Partners]:
+    """The first layer that differs; then those that differ with it, as one that holds it does. Without outputs, all."""
+    layers = pair.layers
+    if not (layers.errors and layers.lead.knows_layers):
+        return [_Partners(*both) for both in matching.match_layers(list(pair.own.layers), list(pair.other.layers))]
+    found = []
+    first = layers.errors[pair.differing_layers[0]].activation.layer if pair.differing_layers else None
+    inner = _without_outputs_before(layers.lead, first)
+    for index in [] if first is None else [first, *inner]:
+        partner = layers.partner_of(index)
+        if partner is not None:
+            both = layers.lead.layers[index], layers.follower.layers[partner]
+            found.append(_Partners(*(both if layers.lead is pair.own else both[::-1])))
+    return found
+
+
+def _without_outputs_before(work: Work, layer: Optional[int]) -> list[int]:
+    """The layers just before this one whose outputs were not sampled, as those of a recurrent cell."""
+    sampled = {each.layer for each in work.activations}
+    found = []
+    for index in reversed(range(layer or 0)):
+        if index in sampled:
+            break
+        found.append(index)
+    return found
+
+
+def _proof(pair: WorkPair, seen: str) -> Optional[str]:
+    """Only where the difference was followed to that layer."""
+    is_located = bool(pair.differing_layers) and pair.layers.lead.knows_layers
+    return wording.sentences(seen, words.first_difference(pair)) if is_located else wording.SUSPECT
+
+
+def other_setting(pair: WorkPair) -> Optional[Finding]:
+    for own, other in _suspects(pair):
+        settings = layer_words.settings_that_differ(own, other)
+        if settings:
+            names = pair.own.name, pair.other.name
+            message = "; ".join(layer_words.setting_text(own, setting, names) for setting in settings[:3]) + "."
+            subject = f"{wording.few_names(setting.name for setting in settings)} of {own.name}"
+            shown = [own.configured_at, other.configured_at, own.created_at, other.created_at, *words.calls(pair)]
+            proof = _proof(pair, "The settings were read from both layers as they ran.")
+            return wording.finding(
+                Kind.LAYER_CONFIG, subject, message, layer_words.SETTING_FIX, shown, None, proof=proof
+            )
+    return None
+
+
+def other_mask(pair: WorkPair) -> Optional[Finding]:
+    for partners in _suspects(pair) if pair.own.knows_layers and pair.other.knows_layers else ():
+        if partners.own.takes_mask and partners.own.gets_mask != partners.other.gets_mask:
+            side = int(partners.own.gets_mask)
+            work, bare = pair.works[side], partners[side]
+            lost = layer_words.lost_mask(work.layers, bare)
+            message = (
+                f"{bare.name} ({bare.class_name}) gets a mask in the {pair.opposite(work).name} and none in the "
+                f"{work.name}, where it also reads the padding. {lost.text}"
+            )
+            shown = [*lost.lines, *words.calls(pair, work)]
+            proof = _proof(pair, "The masks were noted at each layer's call.")
+            return wording.finding(Kind.MASK, bare.name, message, layer_words.MASK_FIX, shown, None, proof=proof)
+    return None
+
+
+def flag_of_a_custom_layer(pair: WorkPair) -> Optional[Finding]:
+    for partners in _suspects(pair) if pair.own.knows_layers and pair.other.knows_layers else ():
+        if partners.own.mode == "unknown" and partners.own.training != partners.other.training:
+            side = int(partners.other.training)
+            return mode.flag_finding(pair, pair.works[side], [partners[side]])
+    return None
+
+
+def layer_of_one_run(pair: WorkPair) -> Optional[Finding]:
+    layers = pair.layers
+    if not (layers.errors and pair.own.knows_layers and pair.other.knows_layers):
+        return None
+    partners = {index: layers.partner_of(index) for index in range(len(layers.lead.layers))}
+    firsts: list[tuple[Work, list[int], set[Optional[int]]]] = [
+        (layers.follower, layers.strays()[:1], set(partners.values())),
+        (layers.lead, pair.differing_layers[:1], {index for index, found in partners.items() if found is not None}),
+    ]
+    for work, first, matched in firsts:
+        activation = work.activations[first[0]] if first else None
+        call = activation and work.layer_of(activation)
+        if activation and call and not call.is_model and activation.layer not in matched:
+            message = f"Only the {work.name} runs {call.name} ({call.class_name}), and the outputs part there."
+            kind = Kind.DATA_VALUES if layer_words.prepares_data(call) else Kind.LAYER_CONFIG
+            proof = wording.sentences("The layers of both models were listed as they ran.", words.effect(pair))
+            fix, shown = "Give both models the same layers.", [call.created_at, *words.calls(pair, work)]
+            return wording.finding(kind, call.name, message, fix, shown, None, proof=proof)
+    return None
+
+
+def other_computation(pair: WorkPair) -> Optional[Finding]:
+    """The last resort for a layer that is known to differ."""
+    if not pair.differing_layers:
+        return None
+    layers = pair.layers
+    lead, follower = layers.lead, layers.follower
+    group = pair.fused_group
+    calls = [call for at in group if (call := lead.layer_of(lead.activations[at]))]
+    names = wording.few_names(words.tensor_name(lead, lead.activations[at]) for at in group)
+    opening = f"From the same input, the output of {names} is another in the {follower.name}."
+    shown = [*(call.created_at for call in calls[:1]), *words.calls(pair, follower)]
+    proof: Optional[str] = words.first_difference(pair)
+    same_weights = _converted_weights_agree(pair, calls) if follower.way is Way.LITE else _has_all_weights(pair, calls)
+    again = "Export the model again from the one that you use now." if follower.is_export else layer_words.SETTING_FIX
+    if calls and calls[0].has_table:
+        kind, fix = Kind.LAYER_STATE, "Save the vocabulary with the model, or adapt both on the same data."
+        message = f"{opening} It looks its inputs up in a table, which is no weight and is not saved with the weights."
+    elif same_weights:
+        kind, fix = Kind.LAYER_CONFIG, again
+        kept = "An export keeps those that it was traced with." if follower.is_export else "No public one differs."
+        message = f"{opening} Its weights are the same, so its settings or its code are not. {kept}"
+    elif same_weights is False:
+        kind, fix = Kind.INITIAL_WEIGHTS, "Convert the model again, after its weights are final."
+        message = f"{opening} The constants that the converter wrote for it are not its weights in the {lead.name}."
+    else:
+        kind, fix, proof = Kind.UNEXPLAINED, again, wording.SUSPECT
+        message = (
+            f"{opening} Its weights, statistics or settings differ; which of them cannot be told, since they are "
+            f"folded into constants or were not kept. {words.first_difference(pair)}"
+        )
+    return wording.finding(kind, names, message, fix, shown, None, proof=proof, numbers=words.output_numbers(pair))
+
+
+def _has_all_weights(pair: WorkPair, calls: list[LayerCall]) -> Optional[bool]:
+    """True where each of these layers' variables was found in both. That they are equal has been seen before."""
+    names = {call.name for call in calls}
+    wanted = {info.key for info in pair.layers.lead.variables if not names or info.layer in names}
+    side = pair.works.index(pair.layers.lead)
+    return wanted <= {both[side].info.key for both in weights.matched_weights(pair)} or None
+
+
+def _converted_weights_agree(pair: WorkPair, calls: list[LayerCall]) -> Optional[bool]:
+    """By their root mean square. None where normalization is folded into them, or that is too rough to tell."""
+    lead, follower = pair.layers.lead, pair.layers.follower
+    if not calls or any(call.mode == "statistics" for call in calls) or len(lead.weights) < len(lead.variables):
+        return None
+    constants = [constant for at in pair.layers.strays() for constant in follower.activations[at].constants]
+    own = [weight for weight in lead.weights if weight.info.layer == calls[0].name and weight.size]
+    verdict: Optional[bool] = True
+    for weight in own:
+        sizes = [constant.root_mean_square for constant in constants if constant.size == weight.value_count]
+        is_rough = follower.is_quantized or weight.value_count > sketches.MOST_VALUES
+        limit = 0.01 if is_rough else pair.tolerance
+        # Later layers may have constants of the same size.
+        sizes = sizes[: sum(each.value_count == weight.value_count for each in own) + 1]
+        if not any(math.isclose(size, weight.size, rel_tol=limit) for size in sizes):
+            return False if sizes else None
+        if is_rough:
+            verdict = None
+    return verdict
+
+
+def ops_after_the_model(pair: WorkPair) -> Optional[Finding]:
+    """Every layer agrees, and one run returns something that it computes from the last."""
+    layers = pair.layers
+    strays = [layers.follower.activations[at] for at in layers.strays()]
+    if pair.differing_layers or not strays:
+        return None
+    work = layers.follower
+    named = [words.tensor_name(work, each) for each in strays if each.after and each.name != "the output"]
+    what = named[0] if named and work.way is not Way.LITE else "further ops"
+    message = (
+        f"All layers of the {layers.lead.name} agree, but the {work.name} applies {what} to their result before it "
+        "returns it."
+    )
+    fix = "Apply the last step, such as a softmax, once in each run."
+    proof = wording.sentences(f"Each layer's output was found in the {work.name}.", words.effect(pair))
+    shown, numbers = words.calls(pair, work), words.output_numbers(pair)
+    return wording.finding(Kind.LAYER_CONFIG, "the outputs", message, fix, shown, None, proof=proof, numbers=numbers)
+
+
+def unexplained(pair: WorkPair) -> Finding:
+    errors = pair.output_errors
+    told = ["The models give other outputs, and no difference in weights, settings, inputs or mode explains it."]
+    fix = "Record both again on a few rows, and save the logs without omit."
+    if errors is not None:
+        row = int(pair.match.own[errors.argmax()])
+        told += [words.effect(pair), f"Row {row} of the {pair.own.name} differs most."]
+        fix = "Record both again with that row first: the layers are sampled for the first 8 rows."
+    message = wording.sentences(*told)
+    shown, numbers = words.calls(pair), words.output_numbers(pair)
+    return wording.finding(Kind.UNEXPLAINED, "the outputs", message, fix, shown, None, proof=None, numbers=numbers)

@@ -1,0 +1,97 @@
+"""training-flag and random-draws: a model runs as in training, or draws random numbers."""
+
+from typing import Optional
+
+from tftrace._explain.finding import Finding
+from tftrace._explain.two_runs import wording
+from tftrace._explain.two_runs.inference import words
+from tftrace._explain.two_runs.inference.work import Work
+from tftrace._explain.two_runs.inference.work_pair import WorkPair
+from tftrace._log.comparison import LayerCall
+from tftrace._log.kinds import Kind
+
+_EFFECTS = {
+    "draws": "dropout or noise is on",
+    "statistics": "batch normalization uses each batch's own statistics",
+    "unknown": "it takes its training path",
+}
+
+
+def _layers_in_training(work: Work, mode: str) -> list[LayerCall]:
+    return [call for call in work.layers if call.training and call.mode == mode and not call.is_model]
+
+
+def _scopes_in_training(work: Work, other: Work, mode: str) -> tuple[str, ...]:
+    """In a graph whose layers were not seen, their ops show the mode. The other run says which layers there are."""
+    if work.knows_layers or (other.layers and not any(call.mode == mode for call in other.layers)):
+        return ()
+    return work.event.drawing if mode == "draws" else work.event.updating
+
+
+def training_mode(pair: WorkPair) -> Optional[Finding]:
+    for work in pair.works:
+        other = pair.opposite(work)
+        found = [finding for mode in ("draws", "statistics") if (finding := _only_here(pair, work, other, mode))]
+        if found:
+            return found[0]
+    return None
+
+
+def _only_here(pair: WorkPair, work: Work, other: Work, mode: str) -> Optional[Finding]:
+    calls, scopes = _layers_in_training(work, mode), _scopes_in_training(work, other, mode)
+    if not (calls or scopes) or _layers_in_training(other, mode) or _scopes_in_training(other, work, mode):
+        return None
+    if calls:
+        return flag_finding(pair, work, calls)
+    idle = [call for call in other.layers if call.mode == mode]
+    names = wording.few_names([call.name for call in idle] or scopes)
+    does = "draw random numbers" if mode == "draws" else "update moving statistics"
+    message = (
+        f"The {work.name}'s {work.way.value} was traced with training=True, so {_EFFECTS[mode]} in {names}. "
+        f"The {other.name} runs for inference."
+    )
+    fix = "Call the model with training=False in the function that is traced or exported, and export it again."
+    proof = wording.sentences(f"Its graph has ops that {does}, in {scopes[0]}.", words.effect(pair))
+    shown = [*words.calls(pair, work)[:2], *(call.created_at for call in idle[:1])]
+    return wording.finding(Kind.TRAINING_FLAG, names, message, fix, shown, None, proof=proof)
+
+
+def flag_finding(pair: WorkPair, work: Work, calls: list[LayerCall]) -> Finding:
+    """For layers that are in training mode in this work only."""
+    names = wording.few_names(call.name for call in calls)
+    how = "is called with training=True" if calls[0].flag_given else "runs with its default, training=True"
+    message = (
+        f"In the {work.name}, {names} ({calls[0].class_name}) {how}, so {_EFFECTS[calls[0].mode]}. "
+        f"The {pair.opposite(work).name} runs it for inference."
+    )
+    fix = "Pass training=False wherever the model is only evaluated, and hand the flag on to inner layers."
+    proof = wording.sentences("The flag was noted at each layer's call.", words.effect(pair))
+    shown = [calls[0].called_at, *words.calls(pair, work)[:2], calls[0].created_at]
+    return wording.finding(Kind.TRAINING_FLAG, names, message, fix, shown, None, proof=proof, numbers=[])
+
+
+def other_draws(pair: WorkPair) -> Optional[Finding]:
+    """For models of which neither is in training mode alone."""
+    layers = [call for work in pair.works for call in _layers_in_training(work, "draws")]
+    scopes = [scope for work in pair.works for scope in work.event.drawing]
+    if not layers and not scopes:
+        return None
+    names = wording.few_names([call.name for call in layers[:1]] or scopes[:1])
+    message = f"The weights and the inputs match, and random numbers are drawn in {names} on every call."
+    fix = "Compare with training=False, or give the draws the same seed and make them equally often."
+    shown = [*(call.called_at for call in layers[:1]), *words.calls(pair)]
+    return wording.finding(Kind.RANDOM_DRAWS, names, message, fix, shown, None, proof=wording.SUSPECT)
+
+
+def other_batches(pair: WorkPair) -> Optional[Finding]:
+    """Both use each batch's own statistics, so a row's output depends on the rows beside it."""
+    calls = [_layers_in_training(work, "statistics") for work in pair.works]
+    if not all(calls) or pair.own.batch_sizes == pair.other.batch_sizes:
+        return None
+    name = calls[0][0].name
+    message = (
+        f"Both runs call {name} with training=True, so it normalizes with each batch's own statistics. The batches "
+        f"have {pair.own.batch_sizes[0]} rows in the {pair.own.name} and {pair.other.batch_sizes[0]} in the other."
+    )
+    fix, shown = "Pass training=False in both runs.", [calls[0][0].called_at, *words.calls(pair)]
+    return wording.finding(Kind.TRAINING_FLAG, name, message, fix, shown, None, proof=wording.SUSPECT)

@@ -1,0 +1,130 @@
+"""initial-weights, layer-state and variable-set: the two models hold other values."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Callable, Optional
+
+from tftrace._explain.finding import Finding
+from tftrace._explain.two_runs import matching, wording
+from tftrace._explain.two_runs.distances import relative_distance
+from tftrace._explain.two_runs.inference import words
+from tftrace._explain.two_runs.inference.pairing import ALIKE, likeness
+from tftrace._explain.two_runs.inference.work import Weight
+from tftrace._explain.two_runs.inference.work_pair import WorkPair
+from tftrace._explain.two_runs.wording import few_names, percent, short_name
+from tftrace._explain.wording import count
+from tftrace._log.kinds import Kind
+
+_SAME = 1e-6
+WeightPairs = list[tuple[Weight, Weight]]
+
+
+def other_model(pair: WorkPair) -> Optional[Finding]:
+    shared = likeness(pair.own.weight_counts, pair.other.weight_counts)
+    if shared is None or shared >= ALIKE:
+        return None
+    own, other = (sum(size * times for size, times in work.weight_counts.items()) for work in pair.works)
+    message = (
+        f"These look like different models: the {pair.own.name}'s has {count(own, 'weight')} and the "
+        f"{pair.other.name}'s {other:,}, and only {percent(shared)} of them lie in variables of the same size."
+    )
+    fix = "Check which model or file each run loads. If one log holds several models, name each with log.section."
+    proof = wording.sentences("The variables of both were listed as they ran.", words.effect(pair))
+    return wording.finding(Kind.VARIABLE_SET, "the models", message, fix, words.calls(pair), None, proof=proof)
+
+
+def matched_weights(pair: WorkPair) -> WeightPairs:
+    """Equal values come first, so that names and order only decide among the variables that differ."""
+    left = list(pair.own.weights)
+    free = list(pair.other.weights)
+    found: dict[int, tuple[Weight, Weight]] = {}
+
+    def match_by(trait: Callable[[Weight], Hashable]) -> None:
+        waiting: defaultdict[Hashable, list[Weight]] = defaultdict(list)
+        taken = {id(partner) for _, partner in found.values()}
+        for weight in free:
+            if id(weight) not in taken:
+                waiting[weight.info.shape, weight.sketch.shape, trait(weight)].append(weight)
+        for at, weight in enumerate(left):
+            partners = waiting[weight.info.shape, weight.sketch.shape, trait(weight)]
+            if at not in found and partners:
+                found[at] = weight, partners.pop(0)
+
+    match_by(lambda weight: (weight.sketch.tobytes(), _role(weight)))
+    match_by(_role)
+    match_by(lambda weight: weight.sketch.tobytes())
+    match_by(lambda weight: None)
+    return [found[at] for at in sorted(found)]
+
+
+def _role(weight: Weight) -> str:
+    return matching.without_number(weight.info.name.rpartition("/")[2].partition("#")[0])
+
+
+def differing_weights(pair: WorkPair) -> WeightPairs:
+    """Training that agrees can still part single variables, such as a bias whose gradient is only rounding."""
+    limit = max(_SAME, 100 * pair.drift)
+    return [(a, b) for a, b in matched_weights(pair) if relative_distance(a.sketch, b.sketch) > limit]
+
+
+def _is_state(both: tuple[Weight, Weight]) -> bool:
+    return any(weight.info.is_state for weight in both)
+
+
+def other_weights(pair: WorkPair) -> Optional[Finding]:
+    differing = [both for both in differing_weights(pair) if not _is_state(both)]
+    if not differing:
+        return None
+    total = sum(not _is_state(both) for both in matched_weights(pair))
+    names = few_names(_name(both) for both in differing)
+    message = f"The models have other values in {names} ({len(differing)} of {count(total, 'trained variable')})."
+    if len(differing) < total:
+        message += " The others are equal, as when a checkpoint is restored in part, or these were changed afterwards."
+        fix = "Restore under the names that were saved, and check with assert_existing_objects_matched()."
+    elif all(relative_distance(a.sketch, b.sketch) < 0.5 for a, b in differing if a.value_count == _largest(differing)):
+        message += " They are close, as those of an earlier or a later step are."
+        fix = "Save or export the weights that the other run uses: after training, and after its callbacks."
+    else:
+        message += " They are as far apart as other random draws: no weights were loaded, or those of another run."
+        fix = "Load the trained weights after the model is built, and before it is used or exported."
+    return _finding(pair, Kind.INITIAL_WEIGHTS, differing, message, fix)
+
+
+def _largest(differing: WeightPairs) -> int:
+    return max(weight.value_count for weight, _ in differing)
+
+
+def other_state(pair: WorkPair) -> Optional[Finding]:
+    differing = differing_weights(pair)
+    if not differing or not all(map(_is_state, differing)):
+        return None
+    owners = {weight.info.layer for both in differing for weight in both}
+    is_normalization = any(call.mode == "statistics" for w in pair.works for call in w.layers if call.name in owners)
+    names = few_names(map(_name, differing))
+    what = "the moving statistics of batch normalization differ" if is_normalization else "untrained state differs"
+    message = f"The trained weights are equal, but {what}: {names}."
+    for side, work in enumerate(pair.works):
+        if all(len(set(both[side].sketch.tolist())) == 1 for both in differing):
+            message += f" The {work.name}'s still have their first values."
+    fix = "Copy or save all weights, as with set_weights(model.get_weights()), and not the trainable ones alone."
+    if not is_normalization:
+        fix += " Adapt a preprocessing layer once, and reset a stateful layer at the same points in both runs."
+    return _finding(pair, Kind.LAYER_STATE, differing, message, fix)
+
+
+def _name(both: tuple[Weight, Weight]) -> str:
+    """The name that a layer gave, where one run knows its layers."""
+    return short_name(next((weight.info for weight in both if weight.info.layer), both[0].info))
+
+
+def _finding(pair: WorkPair, kind: Kind, differing: WeightPairs, message: str, fix: str) -> Finding:
+    own, other = differing[0]
+    name = _name(differing[0])
+    seen = (
+        f"The variables were sampled just before the models ran. The samples of {name} differ by "
+        f"{percent(relative_distance(own.sketch, other.sketch))} of their size."
+    )
+    shown = [own.info.created_at, pair.own.line, other.info.created_at, *words.calls(pair)]
+    numbers = [(f"typical size of {name}", f"{pair.own.name} {own.size:.4g}", f"{pair.other.name} {other.size:.4g}")]
+    subject, proof = few_names(map(_name, differing)), wording.sentences(seen, words.effect(pair))
+    return wording.finding(kind, subject, message, fix, shown, None, proof=proof, numbers=numbers)

@@ -1,0 +1,216 @@
+"""Goes through one model's layers, and finds each one's output among the tensors of the other.
+
+Tensors are matched by their values, because an export renames, fuses and drops layers. A layer with no match is
+no fault if one that is computed from it has a match.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Optional
+
+import numpy as np
+
+from tftrace._explain.two_runs import matching
+from tftrace._explain.two_runs.inference.row_match import RowMatch
+from tftrace._explain.two_runs.inference.work import Work
+from tftrace._log.inference import Activation, Role, Way
+
+# A layer may enlarge a float error by this much, up to the second number.
+_GAIN, _MOST_ROUNDING = 8.0, 1e-2
+# The same for the error of a quantized model, of which the second number limits the growth.
+_QUANTIZED_GAIN, _LARGEST_GROWTH = 4.0, 0.25
+# With a larger allowance, unrelated tensors would match.
+_MEANINGFUL = 0.6
+_MOST_UPSTREAM_NOISE = 0.1
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """One activation of the leading model, with the closest tensor of the other."""
+
+    activation: Activation
+    # The index of that tensor, how far it is relative to their size, and how far rounding could have put it.
+    closest: Optional[int]
+    error: float
+    allowed: float
+    agrees: bool
+    is_blank: bool
+
+    @property
+    def vouches(self) -> bool:
+        """Whether its agreeing shows that what it was computed from is right too."""
+        return self.agrees and not self.is_blank and self.allowed < _MEANINGFUL
+
+
+class LayerErrors:
+    """The activations of two works, on the rows that both probed. The one that knows its layers leads."""
+
+    def __init__(self, own: Work, other: Work, match: RowMatch, tolerance: float) -> None:
+        self.lead, self.follower = max((own, other), (other, own), key=lambda order: _fitness_to_lead(order[0]))
+        self._tolerance = tolerance
+        places = dict(zip((own, other), _shared_probes(own, other, match)))
+        self.row_count = len(places[own])
+        self._values = {work: [_rows(each)[places[work]] for each in work.activations] for work in (own, other)}
+        self._partners = self._match_layers()
+        self._matched: set[int] = set()
+        self.errors: list[LayerError] = []
+        if self.row_count:
+            self._walk()
+
+    def _match_layers(self) -> dict[int, int]:
+        """The follower's layer for each of the lead's, by index."""
+        lead, follower = ({id(call): at for at, call in enumerate(work.layers)} for work in (self.lead, self.follower))
+        pairs = matching.match_layers(list(self.lead.layers), list(self.follower.layers))
+        return {lead[id(mine)]: follower[id(theirs)] for mine, theirs in pairs}
+
+    def partner_of(self, layer: int) -> Optional[int]:
+        return self._partners.get(layer)
+
+    def values(self, work: Work, index: int) -> np.ndarray:
+        """For each shared row: its minimum, its maximum and its sketch."""
+        return self._values[work][index]
+
+    def distance(self, lead: int, follower: int) -> float:
+        mine, theirs = self._values[self.lead][lead][:, 2:], self._values[self.follower][follower][:, 2:]
+        if mine.shape != theirs.shape:
+            return math.inf
+        return float(np.linalg.norm(mine - theirs) / (max(np.linalg.norm(mine), np.linalg.norm(theirs)) or 1.0))
+
+    def _walk(self) -> None:
+        options = [
+            [(self.distance(index, at), at) for at in self._candidates(activation)]
+            for index, activation in enumerate(self.lead.activations)
+        ]
+        nearest: dict[int, float] = {}
+        for distance, at in itertools.chain.from_iterable(options):
+            nearest[at] = min(distance, nearest.get(at, math.inf))
+        carried: list[float] = []
+        for index, activation in enumerate(self.lead.activations):
+            inherited = max((carried[earlier] for earlier in activation.after), default=0.0)
+            # A layer that was fused away resembles the result of the fused op, which belongs to a later layer.
+            own = [(distance, at) for distance, at in options[index] if distance <= nearest[at] + self._tolerance]
+            error, closest = min(own or options[index], default=(math.inf, None))
+            allowed = self._allowance(inherited, closest)
+            agrees = allowed >= _MEANINGFUL or (bool(own) and error <= allowed)
+            is_blank = not _root_mean_square(self._values[self.lead][index])
+            if agrees and closest is not None:
+                self._matched.update(at for distance, at in own if distance <= max(2 * error, self._tolerance))
+            carried.append(min(error, 1.0) if agrees and own and not is_blank else inherited)
+            self.errors.append(LayerError(activation, closest, error, allowed, agrees, is_blank))
+
+    def _candidates(self, activation: Activation) -> list[int]:
+        tensors = self.follower.activations
+        partner = None if activation.layer is None else self._partners.get(activation.layer)
+        of_partner = [at for at, each in enumerate(tensors) if partner is not None and each.layer == partner]
+        return [at for at in of_partner or range(len(tensors)) if tensors[at].width == activation.width]
+
+    def _allowance(self, inherited: float, closest: Optional[int]) -> float:
+        """The largest error that rounding can explain."""
+        if closest is None or not self.follower.is_quantized:
+            return max(self._tolerance, min(_GAIN * inherited, _MOST_ROUNDING))
+        tensors, unmatched = self.follower.activations, self._since_last_match(closest)
+        upstream = math.hypot(*(min(self._own_noise(at), _MOST_UPSTREAM_NOISE) for at in unmatched))
+        bounded = [tensors[at] for at in (closest, *unmatched) if tensors[at].is_bounded]
+        gain = max([1.0, *(self._size(earlier) for tensor in bounded for earlier in tensor.after)])
+        given = gain * math.hypot(inherited, min(upstream, _MOST_UPSTREAM_NOISE))
+        expected = math.hypot(given, self._own_noise(closest))
+        return max(self._tolerance, min(_QUANTIZED_GAIN * expected, expected + _LARGEST_GROWTH))
+
+    def _since_last_match(self, index: int) -> set[int]:
+        """The follower's unmatched tensors that this one is computed from."""
+        tensors = self.follower.activations
+        behind, pending = set(), list(tensors[index].after)
+        while pending:
+            earlier = pending.pop()
+            if earlier not in behind and earlier not in self._matched:
+                behind.add(earlier)
+                pending += tensors[earlier].after
+        return behind
+
+    def _size(self, index: int) -> float:
+        return _root_mean_square(self._values[self.follower][index])
+
+    def _own_noise(self, index: int) -> float:
+        """Rounding to the nearest step leaves an error that is spread evenly over one step."""
+        tensor, size = self.follower.activations[index], self._size(index)
+        step = tensor.grid.step / math.sqrt(12) if tensor.grid else 0.0
+        return math.hypot(step / max(size, step) if step > 0 else 0.0, tensor.weight_noise)
+
+    def differing(self) -> list[int]:
+        """The lead's activations that have no match, and from which nothing with a match is computed."""
+        if self.follower.way is not Way.LITE:
+            return self._unmatched
+        # A converter also fuses a layer into the op that follows it.
+        widths = {self.follower.activations[at].width for at in self.strays()}
+        later = itertools.dropwhile(lambda at: self.lead.activations[at].width not in widths, self._unmatched)
+        return list(later) or self._unmatched
+
+    @cached_property
+    def _unmatched(self) -> list[int]:
+        if self.follower.is_quantized:
+            cleared = {
+                earlier for at, each in enumerate(self.errors) if each.agrees for earlier in self._fused_with(at)
+            }
+        else:
+            cleared = _with_ancestors(self.lead, {at for at, each in enumerate(self.errors) if each.vouches})
+        counted = [at for at, each in enumerate(self.errors) if each.activation.role not in (Role.LATER, Role.INPUT)]
+        return [at for at in counted if at not in cleared and not self.errors[at].agrees]
+
+    def _fused_with(self, index: int) -> set[int]:
+        """The layers inside this one, and those back to the second kernel before it. No op holds two kernels.
+
+        Steps allow so much error that a match says nothing about layers further back.
+        """
+        activations = self.lead.activations
+        found: set[int] = set()
+        pending = [(index, self.lead.has_kernel(activations[index]))]
+        while pending:
+            at, has_passed_kernel = pending.pop()
+            for earlier in set(activations[at].after) - found:
+                is_inside = self.lead.is_inside(activations[earlier], activations[index])
+                has_kernel = not is_inside and self.lead.has_kernel(activations[earlier])
+                if not (has_kernel and has_passed_kernel) and (is_inside or not self.errors[earlier].agrees):
+                    found.add(earlier)
+                    pending.append((earlier, has_passed_kernel or has_kernel))
+        return found
+
+    def strays(self) -> list[int]:
+        """The follower's tensors that have no match, and from which nothing with a match is computed."""
+        # Steps allow so much error that a layer after a faulty one can match by chance.
+        trusted = self._unmatched[0] if self.follower.is_quantized and self._unmatched else len(self.errors)
+        vouched = {each.closest for each in self.errors[:trusted] if each.vouches and each.closest is not None}
+        cleared = _with_ancestors(self.follower, vouched) | self._matched
+        tensors = enumerate(self.follower.activations if self.errors else ())
+        return [at for at, each in tensors if at not in cleared and each.role not in (Role.LATER, Role.INPUT)]
+
+
+def _fitness_to_lead(work: Work) -> tuple[bool, bool, bool]:
+    return work.knows_layers, not work.is_quantized, bool(work.weights)
+
+
+def _rows(activation: Activation) -> np.ndarray:
+    assert activation.rows is not None
+    return activation.rows
+
+
+def _shared_probes(own: Work, other: Work, match: RowMatch) -> tuple[list[int], list[int]]:
+    """Where each work's activations hold the rows that both probed."""
+    mine, theirs = ({row: at for at, row in enumerate(work.probed.tolist())} for work in (own, other))
+    if not own.activations or not other.activations:
+        return [], []
+    shared = [(a, b) for a, b in zip(match.own.tolist(), match.other.tolist()) if a in mine and b in theirs]
+    return [mine[row] for row, _ in shared], [theirs[row] for _, row in shared]
+
+
+def _root_mean_square(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(values[:, 2:]))))
+
+
+def _with_ancestors(work: Work, indices: set[int]) -> set[int]:
+    found = set(indices)
+    for index in reversed(range(len(work.activations))):
+        if index in found:
+            found.update(work.activations[index].after)
+    return found

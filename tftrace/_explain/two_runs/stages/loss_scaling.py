@@ -1,0 +1,144 @@
+"""loss-scaling: the scale of mixed precision is missing, or is applied or removed twice."""
+
+import math
+from typing import Optional
+
+from tftrace._explain.finding import Finding
+from tftrace._explain.two_runs import lines, wording
+from tftrace._explain.two_runs.pair import Pair, Side
+from tftrace._explain.two_runs.symptom import Symptom
+from tftrace._log.events import Location, OptimizerInfo
+from tftrace._log.kinds import Kind
+
+# Gradients in 16 bits that were not scaled lose their small values, so a factor shows only roughly.
+_SLACK = 1.5
+
+
+def _scaler(side: Side) -> Optional[OptimizerInfo]:
+    scalers = [update.optimizer for update in side.step.updates if update.optimizer.loss_scale]
+    return scalers[0] if scalers else None
+
+
+def _is_about(factor: Optional[float], wanted: float, scale: float) -> bool:
+    slack = min(_SLACK, math.sqrt(abs(scale)))
+    return factor is not None and wanted / slack < factor < wanted * slack
+
+
+def _gradient_ratio(pair: Pair, side: Side) -> Optional[float]:
+    """This side's gradients over the other's."""
+    norms = pair.norm_pairs(side.step.index).values()
+    own, other = (math.hypot(*(both[at] for both in norms)) for at in (0, 1))
+    if not (0 < own < math.inf and 0 < other < math.inf):
+        own, other = (step.loss or 0.0 for step in pair.steps(side.step.index))
+    if not own or not other:
+        return None
+    return own / other if side.run is pair.candidate else other / own
+
+
+def unbalanced(symptom: Symptom) -> Optional[Finding]:
+    """The calls of the scaler say which run is at fault, and the numbers must bear that out."""
+    pair = symptom.pair
+    index = min(symptom.index, max(symptom.parting.last_agreement, pair.indices[0]))
+    if not pair.both_have(index):
+        return None
+    for side in pair.sides(index):
+        scaler, theirs = _scaler(side), _scaler(side.opposite)
+        if scaler is None or not scaler.loss_scale or not 1 < scaler.loss_scale < math.inf:
+            continue
+        scale = scaler.loss_scale
+        scalings = round(len(scaler.scaled_at) / max(1, sum(not part.replica for part in side.step.parts)))
+        ratio, update = _gradient_ratio(pair, side), pair.update_ratio(index)
+        if update and side.run is pair.reference:
+            update = 1 / update
+        their_scale = theirs.loss_scale if theirs and theirs.loss_scale else 1.0
+        if scalings != 1 and _is_about(ratio, scale**scalings / their_scale, scale):
+            proof = f"Its gradients at step {index} are {wording.times(ratio or 1.0)} the {side.other.name}'s."
+            return _wrongly_scaled(pair, side, scaler, scalings, proof)
+        is_off_by_scale = any(_is_about(update, scale**power, scale) for power in (-1, 1))
+        may_be_at_fault = len(scaler.unscaled_at) != 1 or theirs is None or not side.fit
+        if is_off_by_scale and may_be_at_fault and _is_about(ratio, scale / their_scale, scale):
+            return _wrongly_unscaled(pair, side, scaler, update)
+        if len(scaler.unscaled_at) != 1 and scalings == 1 and index + 1 in pair.weight_distances:
+            return _wrongly_unscaled(pair, side, scaler, None)
+    return None
+
+
+def _wrongly_scaled(pair: Pair, side: Side, scaler: OptimizerInfo, scalings: int, proof: str) -> Finding:
+    scale = f"{scaler.loss_scale:g}"
+    shown: list[Optional[Location]]
+    if scalings:
+        message = (
+            f"The {side.run.name} makes {scalings} calls that scale its loss, each by {scale}, and divides the "
+            "gradients by that only once."
+        )
+        fix, shown = "Scale the loss in one place only.", [*reversed(scaler.scaled_at), scaler.location]
+    else:
+        message = (
+            f"The {side.run.name}'s gradients are divided by the loss scale of {scale}, but its loss is never scaled, "
+            "so they are that many times too small. compile adds a loss scaler under mixed_float16."
+        )
+        if not scaler.unscaled_at:
+            message = f"The {side.run.name} has a loss scaler and never scales its loss, so small gradients underflow."
+        fix = "Differentiate optimizer.scale_loss(loss); in Keras 2, get_scaled_loss(loss)."
+        shown = [side.step.gradient_line, scaler.location]
+    return _finding(pair, side, message, fix, shown, proof)
+
+
+def _wrongly_unscaled(pair: Pair, side: Side, scaler: OptimizerInfo, update: Optional[float]) -> Finding:
+    index = side.step.index
+    if len(scaler.unscaled_at) == 0 or (update or 0.0) > 1:
+        how, fix = "never divides its gradients by it", "Apply optimizer.get_unscaled_gradients(gradients)."
+    else:
+        how = "divides its gradients by it twice"
+        fix = "Unscale the gradients once. Keras 3 does that inside the update, so do not divide them yourself."
+    message = f"The {side.run.name} multiplies its loss by the loss scale of {scaler.loss_scale:g}, and {how}."
+    proof = wording.sentences("The scaler's calls were counted.", wording.effect_on_weights(pair, index))
+    if update:
+        proof = f"From the same gradients, its update of step {index} is {wording.times(update)} the other's."
+    return _finding(pair, side, message, fix, [*reversed(scaler.unscaled_at), scaler.location], proof)
+
+
+def overflow(symptom: Symptom) -> Optional[Finding]:
+    """A loss scaler leaves out the update of a step whose scaled gradients are not finite."""
+    for side in symptom.sides:
+        scaler = _scaler(side)
+        own, other = (all(map(math.isfinite, step.norms.values())) for step in (side.step, side.other_step))
+        if scaler is not None and other and not own:
+            message = (
+                f"At step {symptom.index} the {side.run.name}'s scaled gradients overflow, so its loss scaler leaves "
+                f"that update out and halves the scale, which began at {scaler.loss_scale:g}. The {side.other.name} "
+                "learns from that batch."
+            )
+            fix = "Nothing, if few steps are left out. To make the runs match, give the scaler a smaller initial_scale."
+            proof = f"The gradients of that step are not finite in the {side.run.name} only."
+            return _finding(symptom.pair, side, message, fix, [scaler.created_at], proof)
+    return None
+
+
+def underflow(symptom: Symptom) -> Optional[Finding]:
+    """One run computes in float16 without a scale, and loses gradients that the other keeps."""
+    pair, index = symptom.pair, symptom.index
+    for side in symptom.sides:
+        theirs = _scaler(side.opposite)
+        is_half = any(call.settings.get("compute_dtype") == "float16" for call in side.step.layers)
+        if _scaler(side) or theirs is None or not theirs.loss_scale or not is_half or not side.step.updates:
+            continue
+        own, scaled = side.step.loss, side.other_step.loss
+        if own is None or scaled is None or not pair.close(own * theirs.loss_scale, scaled):
+            continue
+        message = (
+            f"The {side.run.name} computes in float16 without a loss scale, so its small gradients underflow. The "
+            f"{side.other.name} scales its loss by {theirs.loss_scale:g}."
+        )
+        fix = "Wrap the optimizer in keras.mixed_precision.LossScaleOptimizer, and scale the loss with it."
+        proof = f"At step {index} the losses agree but for the scale, and the gradients do not."
+        shown = [side.step.updates[0].optimizer.created_at, side.step.gradient_line]
+        return _finding(pair, side, message, fix, shown, proof)
+    return None
+
+
+def _finding(pair: Pair, side: Side, message: str, fix: str, shown: list[Optional[Location]], proof: str) -> Finding:
+    index = side.step.index
+    shown = [*shown, side.step.gradient_line, lines.training_line(side.opposite)]
+    numbers = wording.step_numbers(pair, index)
+    return wording.finding(Kind.LOSS_SCALING, "loss scale", message, fix, shown, index, proof=proof, numbers=numbers)
