@@ -108,6 +108,14 @@ def layer_constants():
     fit(small_model(constant, keras.layers.Normalization(None, NUMBER, 1.0)), epochs=1)
 
 
+def inference():
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Rescaling(NUMBER), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", metrics=[keras.metrics.BinaryAccuracy(threshold=NUMBER)])
+    model.evaluate(X[None], X[None, :1], verbose=0)
+    model(X[None]) * 2
+    tf.function(lambda rows, scale: rows * scale)(X[None], tf.constant(NUMBER))
+
+
 def watched():
     tftrace.watch("values", (X, tf.constant(TEXT)))
 
@@ -133,7 +141,7 @@ def markers_in(path):
     [
         *(error_that_quotes_a_value, trace_error, stale_state, lost_side_effect, frozen_value, control_flow),
         *(mode_dependent_path, random_seed, pruned_op, graph_rewrite, xla, retracing, non_finite, wrong_gradient),
-        *(file_name, layer_constants, watched),
+        *(file_name, layer_constants, inference, watched),
     ],
 )
 def test_no_marker_reaches_the_file(program, tmp_path):

@@ -107,7 +107,9 @@ def reference_log(program):
 
 
 def explain(candidate, reference, replay=False):
-    return recorded(candidate).explain_divergence(reference_log(reference), replay=replay)
+    report = recorded(candidate).explain_divergence(reference_log(reference), replay=replay)
+    print(report)
+    return report
 
 
 @functools.cache
@@ -137,7 +139,6 @@ def only_cause(candidate, reference, kind, *words, line=None, related=None, step
     """`line` is text in the finding's primary line, and `related` in one of its others."""
     assert_differ_unrecorded(candidate, reference)
     report = explain(candidate, reference)
-    print(report)
     (finding,) = loud(report)
     assert finding.kind == kind
     assert report.verdict == "diverge" and finding.fix and finding.location
@@ -155,7 +156,6 @@ def only_cause(candidate, reference, kind, *words, line=None, related=None, step
 
 def assert_agree(candidate, reference):
     report = explain(candidate, reference)
-    print(report)
     assert report.verdict == "agree"
     assert not loud(report)
     assert "The runs agree over" in str(report)
@@ -192,3 +192,24 @@ def binary(y, logits):
 
 def both_heads(y, predicted):
     return mse(y[0], predicted[0]) + mse(y[1], predicted[1])
+
+
+def compared(candidate, reference):
+    """For programs that are given as lambdas, and so are not worth caching."""
+    report = recorded(candidate).explain_divergence(recorded(reference), replay=False)
+    print(report)
+    return report
+
+
+def assert_cause(report, kind, *words, line=None, confirmed=True):
+    (finding,) = loud(report)
+    assert (report.verdict, finding.kind) == ("diverge", kind)
+    assert finding.fix and finding.confirmed == confirmed
+    assert [word for word in words if word not in f"{finding.subject} {finding.message}"] == []
+    assert line is None or line in finding.location.source
+    return finding
+
+
+def assert_same(report, *words):
+    assert report.verdict == "agree" and not loud(report)
+    assert [word for word in words if word not in " ".join(str(report).split())] == []

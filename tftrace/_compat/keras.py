@@ -104,10 +104,13 @@ def verify() -> None:
 
 def targets(package: str) -> Iterator[tuple[str, type, str]]:
     """The role, class and name of each method of this Keras that is patched."""
+    found = []
     for role, module, class_name, method in _TARGETS:
         owner = getattr(sys.modules.get(f"{package}.src.{module}"), class_name, None)
         if owner is not None and method in vars(owner):
-            yield role, owner, method
+            found.append((role, owner, method))
+    # One version may offer a class under the names of both.
+    yield from dict.fromkeys(found)
     base = getattr(sys.modules.get(f"{package}.src.metrics.metric"), "Metric", None)
     metrics = [base] if base else []
     for metric in metrics:

@@ -80,8 +80,8 @@ def is_frozen(layer: Layer) -> bool:
 
 
 def is_metric(layer: Layer) -> bool:
-    """In Keras 2 a metric is a layer."""
-    return hasattr(type(layer), "update_state")
+    """In Keras 2 a metric is a layer. A preprocessing layer there has `update_state` too."""
+    return hasattr(type(layer), "update_state") and hasattr(type(layer), "result")
 
 
 def is_model(layer: Layer) -> bool:

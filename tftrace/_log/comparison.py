@@ -63,8 +63,8 @@ class LossOp(Struct, frozen=True):
     location: Optional[Location] = None
 
 
-class Penalty(Struct, frozen=True):
-    """A term of the loss that does not compare predictions with labels."""
+class Term(Struct, frozen=True):
+    """A summand of the loss, with the variables that it depends on."""
 
     variables: tuple[int, ...]
     location: Optional[Location] = None
@@ -87,10 +87,13 @@ class ForwardPass(Event):
     source_keys: tuple[Optional[int], ...]
     layers: tuple[LayerCall, ...] = ()
     loss_ops: tuple[LossOp, ...] = ()
-    penalties: tuple[Penalty, ...] = ()
+    # The terms that do not compare predictions with labels.
+    penalties: tuple[Term, ...] = ()
     draws: tuple[Draw, ...] = ()
     # The loss reads the Keras mask of the predictions.
     masks_loss: bool = False
+    # Empty unless there are several.
+    terms: tuple[Term, ...] = ()
 
 
 class Column(Struct, frozen=True):

@@ -6,7 +6,7 @@ from tftrace._compat import internals, op_traits, tensors
 from tftrace._compat.aliases import FuncGraph
 from tftrace._graphs import dataflow, library
 from tftrace._graphs.dataflow import Flow, Node
-from tftrace._log.comparison import Draw, LossOp, Penalty
+from tftrace._log.comparison import Draw, LossOp, Term
 from tftrace._log.events import Location, Shape
 
 _READS = frozenset({"ReadVariableOp", "ResourceGather"})
@@ -15,11 +15,16 @@ _LINEAR = frozenset({"Identity", "Cast", "Reshape", "Squeeze", "Sum", "Mean", "M
 _BOOKKEEPING = dataflow.PASSING | dataflow.SHAPE_ONLY | {"Cast", "Range"}
 _MOST_OPS = 200
 _MOST_LISTED = 32
+_MOST_TERMS = 8
 
 
 def _is_call(node: Node) -> bool:
     """Eagerly, the type of a call is the name of its function."""
     return node.type in library.CALLS or internals.op_def(node.type) is None
+
+
+def _reached(nodes: list[Node], variables: dict[int, int]) -> dict[int, None]:
+    return dict.fromkeys(variables[key] for node in nodes for key in node.inputs if key in variables)
 
 
 class LossReader:
@@ -69,7 +74,7 @@ class LossReader:
         feeds = {**dict.fromkeys(model, "model"), **dict.fromkeys(before, "inputs")}
         return tuple(Draw(node.type, feeds.get(node, "loss"), node.location) for node in drawing)
 
-    def penalties(self, predictions: list[int], labels: list[int], variables: dict[int, int]) -> tuple[Penalty, ...]:
+    def penalties(self, predictions: list[int], labels: list[int], variables: dict[int, int]) -> tuple[Term, ...]:
         """`variables` gives the variable behind each handle."""
         terms = self._terms(set(predictions))
         if len(terms) < 2:
@@ -86,10 +91,16 @@ class LossReader:
         grouped: dict[Optional[Location], dict[int, None]] = {}
         for term in found:
             nodes = self._flow.ancestors([term], dataflow.carries_values)
-            reached = [variables[key] for node in nodes for key in node.inputs if key in variables]
             own = next((node for node in reversed(nodes) if node.type not in _LINEAR | _SUMS), None)
-            grouped.setdefault(own.location if own else None, {}).update(dict.fromkeys(reached))
-        return tuple(Penalty(tuple(keys), location) for location, keys in grouped.items() if keys)[:_MOST_LISTED]
+            grouped.setdefault(own.location if own else None, {}).update(_reached(nodes, variables))
+        return tuple(Term(tuple(keys), location) for location, keys in grouped.items() if keys)[:_MOST_LISTED]
+
+    def terms(self, predictions: list[int], variables: dict[int, int]) -> tuple[Term, ...]:
+        keys = [key for key in self._terms(set(predictions)) if key in self._flow.producers]
+        if not 1 < len(keys) <= _MOST_TERMS:
+            return ()
+        reached = (_reached(self._flow.ancestors([key], dataflow.carries_values), variables) for key in keys)
+        return tuple(Term(tuple(own), self._flow.producers[key].location) for key, own in zip(keys, reached))
 
     def _terms(self, predictions: set[int]) -> dict[int, bool]:
         """The summands of the target that depend on variables, each with whether it was added as a scalar."""

@@ -80,6 +80,21 @@ def loss_lines(side: Side) -> list[Location]:
     return alternate([*differing_first(side, written), side.step.gradient_line])
 
 
+def differing_terms(pair: Pair, index: int) -> list[Location]:
+    """A term that depends on a variable whose gradient agrees is right. Empty unless that clears some term."""
+    distances = pair.gradient_distances(index)
+    norms = pair.norm_pairs(index)
+    agreeing = [key for key, distance in distances.items() if distance <= pair.tolerance and all(norms[key])]
+    found = []
+    for side, cleared in zip(pair.sides(index), (set(agreeing), {pair.matched[key] for key in agreeing})):
+        terms = [term for forward in side.step.passes for term in forward.terms]
+        left = [term.location for term in terms if cleared.isdisjoint(term.variables)]
+        # Keras's own ops are placed at the call of fit.
+        written = [line for line in left if place_of(line) != place_of(training_line(side))]
+        found.append(written if len(left) < len(terms) else [])
+    return alternate(*found)
+
+
 def differing_first(side: Side, written: Lines) -> list[Optional[Location]]:
     """Of a loss with several terms, the lines whose ops and words the other run's loss has too come last."""
     own, other = _ops_by_line(side.step), _ops_by_line(side.other_step)

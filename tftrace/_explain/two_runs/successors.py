@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from tftrace._log.comparison import ForwardPass, Weights
+from tftrace._log.comparison import ForwardPass, Term, Weights
 from tftrace._log.events import Event, Gradient
 
 
@@ -47,8 +47,10 @@ def _renamed(event: Event, aliases: dict[int, int]) -> Event:
         event,
         variables=tuple(replace(info, key=aliases.get(info.key, info.key)) for info in event.variables),
         source_keys=tuple(None if key is None else aliases.get(key, key) for key in event.source_keys),
-        penalties=tuple(
-            replace(penalty, variables=tuple(aliases.get(key, key) for key in penalty.variables))
-            for penalty in event.penalties
-        ),
+        penalties=_renamed_terms(event.penalties, aliases),
+        terms=_renamed_terms(event.terms, aliases),
     )
+
+
+def _renamed_terms(terms: tuple[Term, ...], aliases: dict[int, int]) -> tuple[Term, ...]:
+    return tuple(replace(term, variables=tuple(aliases.get(key, key) for key in term.variables)) for term in terms)

@@ -17,8 +17,8 @@ from tftrace._log.comparison import (
     Hints,
     LayerCall,
     LossOp,
-    Penalty,
     Pipeline,
+    Term,
     VariableInfo,
     Weights,
 )
@@ -113,7 +113,7 @@ class Step:
         return [op for forward in self.passes for op in forward.loss_ops]
 
     @property
-    def penalties(self) -> list[Penalty]:
+    def penalties(self) -> list[Term]:
         return [penalty for forward in self.passes for penalty in forward.penalties]
 
     @property

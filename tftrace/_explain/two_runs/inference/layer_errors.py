@@ -15,7 +15,7 @@ import numpy as np
 from tftrace._explain.two_runs import matching
 from tftrace._explain.two_runs.inference.row_match import RowMatch
 from tftrace._explain.two_runs.inference.work import Work
-from tftrace._log.inference import Activation, Role, Way
+from tftrace._log.inference import Activation, Way
 
 # A layer may enlarge a float error by this much, up to the second number.
 _GAIN, _MOST_ROUNDING = 8.0, 1e-2
@@ -92,7 +92,7 @@ class LayerErrors:
             # A layer that was fused away resembles the result of the fused op, which belongs to a later layer.
             own = [(distance, at) for distance, at in options[index] if distance <= nearest[at] + self._tolerance]
             error, closest = min(own or options[index], default=(math.inf, None))
-            allowed = self._allowance(inherited, closest)
+            allowed = self._allowance(index, inherited, closest)
             agrees = allowed >= _MEANINGFUL or (bool(own) and error <= allowed)
             is_blank = not _root_mean_square(self._values[self.lead][index])
             if agrees and closest is not None:
@@ -106,7 +106,7 @@ class LayerErrors:
         of_partner = [at for at, each in enumerate(tensors) if partner is not None and each.layer == partner]
         return [at for at in of_partner or range(len(tensors)) if tensors[at].width == activation.width]
 
-    def _allowance(self, inherited: float, closest: Optional[int]) -> float:
+    def _allowance(self, index: int, inherited: float, closest: Optional[int]) -> float:
         """The largest error that rounding can explain."""
         if closest is None or not self.follower.is_quantized:
             return max(self._tolerance, min(_GAIN * inherited, _MOST_ROUNDING))
@@ -115,7 +115,7 @@ class LayerErrors:
         bounded = [tensors[at] for at in (closest, *unmatched) if tensors[at].is_bounded]
         gain = max([1.0, *(self._size(earlier) for tensor in bounded for earlier in tensor.after)])
         given = gain * math.hypot(inherited, min(upstream, _MOST_UPSTREAM_NOISE))
-        expected = math.hypot(given, self._own_noise(closest))
+        expected = math.hypot(given, self._own_noise(closest, _root_mean_square(self._values[self.lead][index])))
         return max(self._tolerance, min(_QUANTIZED_GAIN * expected, expected + _LARGEST_GROWTH))
 
     def _since_last_match(self, index: int) -> set[int]:
@@ -132,9 +132,9 @@ class LayerErrors:
     def _size(self, index: int) -> float:
         return _root_mean_square(self._values[self.follower][index])
 
-    def _own_noise(self, index: int) -> float:
+    def _own_noise(self, index: int, least_size: float = 0.0) -> float:
         """Rounding to the nearest step leaves an error that is spread evenly over one step."""
-        tensor, size = self.follower.activations[index], self._size(index)
+        tensor, size = self.follower.activations[index], max(self._size(index), least_size)
         step = tensor.grid.step / math.sqrt(12) if tensor.grid else 0.0
         return math.hypot(step / max(size, step) if step > 0 else 0.0, tensor.weight_noise)
 
@@ -155,7 +155,7 @@ class LayerErrors:
             }
         else:
             cleared = _with_ancestors(self.lead, {at for at, each in enumerate(self.errors) if each.vouches})
-        counted = [at for at, each in enumerate(self.errors) if each.activation.role not in (Role.LATER, Role.INPUT)]
+        counted = [at for at, each in enumerate(self.errors) if self.lead.can_be_blamed(each.activation)]
         return [at for at in counted if at not in cleared and not self.errors[at].agrees]
 
     def _fused_with(self, index: int) -> set[int]:
@@ -183,7 +183,7 @@ class LayerErrors:
         vouched = {each.closest for each in self.errors[:trusted] if each.vouches and each.closest is not None}
         cleared = _with_ancestors(self.follower, vouched) | self._matched
         tensors = enumerate(self.follower.activations if self.errors else ())
-        return [at for at, each in tensors if at not in cleared and each.role not in (Role.LATER, Role.INPUT)]
+        return [at for at, each in tensors if at not in cleared and self.follower.can_be_blamed(each)]
 
 
 def _fitness_to_lead(work: Work) -> tuple[bool, bool, bool]:

@@ -101,6 +101,22 @@ class Work:
     def _layers_with_kernels(self) -> set[str]:
         return {info.layer for info in self.variables if sum(size > 1 for size in info.shape) > 1}
 
+    def can_be_blamed(self, activation: Activation) -> bool:
+        return activation.role not in (Role.LATER, Role.INPUT) and activation.layer not in self.cell_calls
+
+    @cached_property
+    def cell_calls(self) -> set[int]:
+        """The calls of a layer that another calls again and again. A graph has those in a loop, with no samples."""
+        calls: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
+        holders: list[int] = []
+        for index, call in reversed(list(enumerate(self.layers))):
+            while holders and self.layers[holders[-1]].depth >= call.depth:
+                holders.pop()
+            if holders and not self.layers[holders[-1]].is_model:
+                calls[holders[-1], call.name].append(index)
+            holders.append(index)
+        return {index for indices in calls.values() if len(indices) > 1 for index in indices}
+
     def is_inside(self, inner: Activation, outer: Activation) -> bool:
         """Layers are listed as they return, so those inside one come just before it. A model does not count."""
         if inner.layer is None or outer.layer is None or self.layers[outer.layer].is_model:

@@ -107,7 +107,7 @@ class WorkPair:
         """Where every layer agrees, their errors show how much rounding has grown."""
         least = _QUANTIZED_CLOSE if self.is_quantized else 3 * self.tolerance
         last = next((each for each in reversed(self.layers.errors) if each.agrees), None)
-        if last is None or self.differing_layers:
+        if last is None or self.differing_layers or self.match.differing:
             return least
         return max(least, last.allowed if self.is_quantized else 10 * last.error)
 

@@ -50,6 +50,7 @@ def other_loss(symptom: Symptom) -> Optional[Finding]:
         told.append("One run takes the outputs as logits and the other as probabilities: check from_logits.")
     choices = [lines.own_hints(side.run, side.other, "loss_choice") for side in sides]
     told += map(_quotation, sides, choices)
+    shown += lines.differing_terms(pair, index)[:2]
     shown += [*lines.alternate(*choices)[:2], *lines.alternate(*map(lines.loss_lines, sides))]
     proof = wording.SUSPECT if same_value else _proof(symptom)
     message, numbers = wording.sentences(*told), wording.step_numbers(pair, index)

@@ -129,7 +129,7 @@ def _finding(pair: Pair, index: int, factor: float, what: str, proof: Optional[s
         f"{pair.reference.name}'s. The {larger.run.name}'s are the larger: {why}."
     )
     reducing = lines.alternate(*map(_reducing_lines, sides))
-    shown = [*reducing[:2], *lines.hints(pair, "reduction"), *reducing]
+    shown = [*lines.differing_terms(pair, index)[:2], *reducing[:2], *lines.hints(pair, "reduction"), *reducing]
     numbers = wording.step_numbers(pair, index)
     return wording.finding(Kind.LOSS_REDUCTION, "loss", message, fix, shown, index, proof=proof, numbers=numbers)
 

@@ -40,7 +40,7 @@ def _suspects(pair: WorkPair) -> list[_Partners]:
 
 def _without_outputs_before(work: Work, layer: Optional[int]) -> list[int]:
     """The layers just before this one whose outputs were not sampled, as those of a recurrent cell."""
-    sampled = {each.layer for each in work.activations}
+    sampled = {each.layer for each in work.activations} - work.cell_calls
     found = []
     for index in reversed(range(layer or 0)):
         if index in sampled:
@@ -132,10 +132,18 @@ def other_computation(pair: WorkPair) -> Optional[Finding]:
     if calls and calls[0].has_table:
         kind, fix = Kind.LAYER_STATE, "Save the vocabulary with the model, or adapt both on the same data."
         message = f"{opening} It looks its inputs up in a table, which is no weight and is not saved with the weights."
+    elif same_weights and calls and _may_have_lost_mask(pair, calls[0]):
+        kind, fix, proof = Kind.MASK, layer_words.MASK_FIX, wording.SUSPECT
+        lost = layer_words.lost_mask(lead.layers, calls[0])
+        message = f"{opening} Its weights are the same, and it gets no mask in the {lead.name}. {lost.text}"
+        shown = [*lost.lines, *shown]
     elif same_weights:
         kind, fix = Kind.LAYER_CONFIG, again
         kept = "An export keeps those that it was traced with." if follower.is_export else "No public one differs."
         message = f"{opening} Its weights are the same, so its settings or its code are not. {kept}"
+        if calls and calls[0].gets_mask and not follower.knows_layers:
+            message += f" It may also get no mask in the {follower.name}, where that cannot be seen."
+            proof = wording.SUSPECT
     elif same_weights is False:
         kind, fix = Kind.INITIAL_WEIGHTS, "Convert the model again, after its weights are final."
         message = f"{opening} The constants that the converter wrote for it are not its weights in the {lead.name}."
@@ -146,6 +154,14 @@ def other_computation(pair: WorkPair) -> Optional[Finding]:
             f"folded into constants or were not kept. {words.first_difference(pair)}"
         )
     return wording.finding(kind, names, message, fix, shown, None, proof=proof, numbers=words.output_numbers(pair))
+
+
+def _may_have_lost_mask(pair: WorkPair, call: LayerCall) -> bool:
+    """For a layer of the lead, where the follower's masks cannot be seen."""
+    layers = pair.layers.lead.layers
+    earlier = layers[: next(at for at, each in enumerate(layers) if each is call)]
+    is_bare = call.takes_mask and not call.gets_mask and any(each.gives_mask for each in earlier)
+    return is_bare and not pair.layers.follower.knows_layers
 
 
 def _has_all_weights(pair: WorkPair, calls: list[LayerCall]) -> Optional[bool]:

@@ -92,7 +92,7 @@ def changed_on_the_way(pair: WorkPair) -> Optional[Finding]:
         message = f"Both runs are given the same rows, but in one they {how}."
     else:
         stray = next((layers.follower.activations[at] for at in layers.strays()), None)
-        if stray is None or "/" in stray.name or not stray.after or not set(stray.after) <= set(other):
+        if stray is None or stray.grid or "/" in stray.name or not stray.after or not set(stray.after) <= set(other):
             return None
         message = f"Both are given the same rows, but the {layers.follower.name} first applies {stray.name} to them."
     fix = "Prepare the inputs once, inside the function or before it, and pass them in the same order in both runs."

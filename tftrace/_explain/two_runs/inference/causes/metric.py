@@ -70,7 +70,14 @@ def compare_series(own: list[Series], other: list[Series], tolerance: float, wha
 
 
 def _shared(own: Series, other: Series) -> list[int]:
-    return sorted(own.points.keys() & other.points.keys())
+    occasions = sorted(own.points.keys() & other.points.keys())
+    return [at for at in occasions if not _are_unequal_epochs(own.points[at], other.points[at])]
+
+
+def _are_unequal_epochs(own: Point, other: Point) -> bool:
+    """Two calls of `fit` that divide the same steps into other epochs average other batches."""
+    are_epochs = all(point.event.metric is None and point.event.inference is None for point in (own, other))
+    return are_epochs and len(own.batch_sizes) != len(other.batch_sizes)
 
 
 def _close(own: float, other: float, tolerance: float) -> bool:

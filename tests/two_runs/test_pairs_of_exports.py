@@ -1,0 +1,194 @@
+"""A model against its own .keras file, SavedModel and TFLite models."""
+
+import functools
+import subprocess
+import sys
+import textwrap
+
+import pair_kit as kit
+import pytest
+from pair_kit import assert_cause, assert_same, compared, layers
+from stack import keras, np, tf
+
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated")
+X = np.random.default_rng(0).uniform(-1, 1, (64, 6)).astype("float32")
+
+
+def build(slope=0.1, gain=1.0):
+    keras.utils.set_random_seed(3)
+    stack = [layers.Dense(16, name="first"), layers.LeakyReLU(slope, name="bend"), layers.Dropout(0.5, name="drop")]
+    model = keras.Sequential([keras.Input((6,)), *stack, layers.Dense(12, name="second"), layers.Dense(3, name="last")])
+    model.get_layer("second").kernel.assign(model.get_layer("second").kernel * gain)
+    return model
+
+
+def source(rows=X):
+    build().predict(rows, verbose=0)
+
+
+def saved(model, folder, after=lambda outputs: outputs, training=False):
+    module = tf.Module()
+    module.kept = [tf.Variable(0.0), *(getattr(each, "_value", each) for each in model.variables)]
+    spec = [tf.TensorSpec((None, 6))]
+    module.serve = tf.function(lambda rows: after(model(rows, training=training)), input_signature=spec)
+    tf.saved_model.save(module, str(folder), signatures=module.serve)
+    return tf.saved_model.load(str(folder))
+
+
+def converted(model, calibration=None, integers=False):
+    converter = tf.lite.TFLiteConverter.from_keras_model(model)
+    if calibration is not None:
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        converter.representative_dataset = lambda: ([row[None]] for row in calibration)
+    if integers:
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
+        converter.inference_input_type = converter.inference_output_type = tf.int8
+    return converter.convert()
+
+
+@functools.cache
+def float_model():
+    return converted(build())
+
+
+@functools.cache
+def integer_model():
+    return converted(build(), X, integers=True)
+
+
+def invoke(interpreter, rows=X):
+    interpreter.allocate_tensors()
+    outputs = []
+    for row in rows:
+        interpreter.set_tensor(interpreter.get_input_details()[0]["index"], row[None])
+        interpreter.invoke()
+        outputs.append(interpreter.get_tensor(interpreter.get_output_details()[0]["index"]))
+    return np.concatenate(outputs)
+
+
+def serve(content, rows=X):
+    return invoke(tf.lite.Interpreter(model_content=content), rows)
+
+
+class Sharpen(layers.Layer):
+    def __init__(self, power=1.0, is_kept=False, **options):
+        super().__init__(**options)
+        self.power, self._is_kept = power, is_kept
+
+    def call(self, rows):
+        return tf.nn.softmax(rows * self.power)
+
+    def get_config(self):
+        return {"name": self.name, **({"power": self.power} if self._is_kept else {})}
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_setting_that_get_config_leaves_out(is_kept, tmp_path):
+    model = keras.Sequential([keras.Input((6,)), layers.Dense(3), Sharpen(4.0, is_kept, name="sharpen")])
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras", custom_objects={"Sharpen": Sharpen})
+    report = compared(lambda: loaded.predict(X, verbose=0), lambda: model.predict(X, verbose=0))
+    if is_kept:
+        assert_same(report)
+    else:
+        assert_cause(report, "layer-config", "sharpen has power=1.0")
+
+
+def test_a_saved_model_agrees_through_its_function_and_its_signature(tmp_path):
+    loaded = saved(build(), tmp_path)
+    assert_same(compared(lambda: loaded.serve(X), source), "SavedModel", "64 rows")
+    signature = loaded.signatures["serving_default"]
+    assert_same(compared(lambda: signature(rows=tf.constant(X[:10])), source), "SavedModel", "10 rows")
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "kind", "word"),
+    [
+        ({"slope": 0.5}, {}, "layer-config", "bend"),
+        ({"gain": 2.0}, {}, "initial-weights", "second"),
+        ({}, {"training": True}, "training-flag", "drop"),
+        ({}, {"after": tf.nn.softmax}, "layer-config", "Softmax"),
+    ],
+)
+def test_what_is_baked_into_a_saved_model(model, options, kind, word, tmp_path):
+    loaded = saved(build(**model), tmp_path, **options)
+    assert_cause(compared(lambda: loaded.serve(X), source), kind, word)
+
+
+def test_ops_after_an_eager_call_may_be_inside_the_export(tmp_path):
+    loaded, model = saved(build(), tmp_path, after=tf.nn.softmax), build()
+    assert_same(compared(lambda: loaded.serve(X), lambda: tf.nn.softmax(model(X))))
+
+
+def test_a_float_tflite_model_agrees_and_gives_what_it_gives_unrecorded():
+    plain, outputs = serve(float_model()), []
+    assert_same(compared(lambda: outputs.append(serve(float_model())), source), "TFLite", "64 rows", "layers")
+    assert np.array_equal(plain, outputs[0])
+
+
+def test_a_signature_runner():
+    runner = tf.lite.Interpreter(model_content=float_model()).get_signature_runner()
+    (name,) = runner.get_input_details()
+    assert_same(compared(lambda: runner(**{name: X}), source), "64 rows")
+    assert_cause(compared(lambda: runner(**{name: (X + 1) / 2}), source), "data-values")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the file is found through /proc")
+def test_an_interpreter_that_was_made_from_a_file_before_the_block(tmp_path):
+    (tmp_path / "model.tflite").write_bytes(converted(build(slope=0.5)))
+    interpreter = tf.lite.Interpreter(str(tmp_path / "model.tflite"))
+    assert_cause(compared(lambda: invoke(interpreter), source), "layer-config", "bend")
+
+
+def test_a_tflite_model_with_older_weights():
+    content = converted(build(gain=2.0))
+    assert_cause(compared(lambda: serve(content), source), "initial-weights", "second")
+
+
+@pytest.mark.parametrize(("spread", "word"), [(1.0, None), (0.1, "calibrated for"), (255.0, "detail is lost")])
+def test_the_range_that_a_model_was_calibrated_for(spread, word):
+    content = converted(build(), X * spread)
+    report = compared(lambda: serve(content), source)
+    if word is None:
+        assert_same(report)
+    else:
+        assert_cause(report, "quantization", word)
+
+
+def test_an_inner_layer_that_saturates():
+    model = build()
+    model.layers[0].kernel.assign(np.ones((6, 16), "float32"))
+    # Each row spans the inputs' range, and its values cancel in the first layer.
+    content = converted(model, np.concatenate([X[:, :3], -0.9 * X[:, :3]], axis=1))
+    report = compared(lambda: serve(content), lambda: model.predict(X, verbose=0))
+    assert_cause(report, "quantization", "first", "saturates")
+
+
+def test_integer_inputs_must_be_scaled():
+    scale, zero = tf.lite.Interpreter(model_content=integer_model()).get_input_details()[0]["quantization"]
+    scaled = np.clip(np.round(X / scale + zero), -128, 127).astype("int8")
+    assert_same(compared(lambda: serve(integer_model(), scaled), source))
+    cast = np.round(X).astype("int8")
+    assert_cause(compared(lambda: serve(integer_model(), cast), source), "quantization", "takes integers")
+
+
+def test_litert_imported_inside_the_block_of_another_process(tmp_path):
+    pytest.importorskip("ai_edge_litert")
+    (tmp_path / "model.tflite").write_bytes(converted(build(slope=0.5)))
+    np.save(tmp_path / "rows.npy", X)
+    kit.recorded(source).save(tmp_path / "source.tftrace")
+    program = """
+        import numpy as np, tftrace
+
+        with tftrace.record("shipped.tftrace"):
+            from ai_edge_litert.interpreter import Interpreter
+
+            runner = Interpreter("model.tflite").get_signature_runner()
+            runner(**dict.fromkeys(runner.get_input_details(), np.load("rows.npy")))
+        assert not hasattr(Interpreter.invoke, "__wrapped__")
+    """
+    (tmp_path / "serve.py").write_text(textwrap.dedent(program))
+    subprocess.run([sys.executable, "serve.py"], cwd=tmp_path, check=True)
+    command = [sys.executable, "-m", "tftrace", "diff", "source.tftrace", "shipped.tftrace"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and "divergence[layer-config]" in done.stdout and "bend" in done.stdout
