@@ -242,3 +242,11 @@ def test_saved_logs_compare_as_far_as_they_hold_rows(omit, verdict, tmp_path):
     for name, epsilon in (("own", 0.5), ("other", 1e-3)):
         kit.recorded(lambda epsilon=epsilon: predict(normalized(epsilon))).save(tmp_path / name, omit=omit)
     assert tftrace.load(tmp_path / "own").explain_divergence(tftrace.load(tmp_path / "other")).verdict == verdict
+
+
+def test_a_layer_without_weights_after_a_model_counts_only_where_the_other_run_has_it():
+    body, soften = keras.Sequential([keras.Input((5,)), layers.Dense(3)]), layers.Softmax()
+    whole, squashed = (keras.Sequential([keras.Input((5,)), body, end]) for end in (soften, layers.ReLU()))
+    assert_same(compared(lambda: soften(body(X)), lambda: predict(whole)), "32 rows")
+    assert_same(compared(lambda: soften(body(X)), lambda: predict(body)), "32 rows")
+    assert compared(lambda: soften(body(X)), lambda: predict(squashed)).diverged

@@ -34,7 +34,7 @@ def fit_with_a_scaler():
 
 @pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["eager", "graph"])
 @pytest.mark.parametrize(
-    ("scalings", "divisions", "words"), [(0, 0, "never scaled"), (2, 0, "2 calls"), (1, 1, "twice"), (1, 0, None)]
+    ("scalings", "divisions", "words"), [(0, 0, "never scaled"), (2, 0, "2 times"), (1, 1, "twice"), (1, 0, None)]
 )
 def test_a_loss_is_scaled_once_and_its_gradients_are_divided_once(scalings, divisions, words, wrap):
     report = kit.explain(lambda: scaled_loop(scalings, divisions, wrap), fit_with_a_scaler)
@@ -42,6 +42,14 @@ def test_a_loss_is_scaled_once_and_its_gradients_are_divided_once(scalings, divi
         assert_same(report)
     else:
         assert_cause(report, "loss-scaling", words)
+
+
+def test_a_loss_that_is_also_scaled_by_hand():
+    def loss(y, predicted):
+        return SCALE * kit.mse(y, predicted)
+
+    report = kit.explain(lambda: fit(mlp(), table(), scaler(), loss, epochs=1), fit_with_a_scaler)
+    assert_cause(report, "loss-scaling", "2 times")
 
 
 def test_a_scaler_changes_nothing_in_float32():

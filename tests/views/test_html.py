@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import pytest
 from made_logs import FINDING, finding, training, verdict
 
 import tftrace
+from tftrace._explain.explanation import LayerChart, LayerPoint
 from tftrace._log.events import Call, Gradient, Location
 from tftrace._render.html import curves
 from tftrace._render.html.page import render_page
@@ -108,3 +110,12 @@ def test_a_browser_builds_the_same_inert_page(tmp_path):
     page = Page(built.stdout.decode())
     assert_inert(page)
     assert page.count("line run") == 4
+
+
+def test_the_error_of_each_layer_is_drawn_and_the_first_to_differ_is_marked():
+    points = [LayerPoint("stem", 1e-7, 1e-4, False), LayerPoint("fused", None, 1e-4, False)]
+    points += [LayerPoint(name, 0.5, 1e-4, True) for name in (HOSTILE, "head")]
+    page = Page(render_page(dataclasses.replace(verdict(), layers=LayerChart("Two models", tuple(points))), []))
+    assert (page.count("error"), page.count("error differs"), page.count("allowed")) == (1, 2, 3)
+    assert page.text.index(HOSTILE) < page.text.index("first to differ") < page.text.rindex("head")
+    assert not {"script", "img"} & {tag for tag, _ in page.elements}

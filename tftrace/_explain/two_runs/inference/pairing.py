@@ -56,7 +56,7 @@ def _is_a_model(work: Work) -> bool:
 
 def _pairs(own: list[Work], other: list[Work], drift: float, is_final: bool, may_lack_weights: bool) -> list[WorkPair]:
     own, other = own[-_MOST_WORKS:], other[-_MOST_WORKS:]
-    own, other = _with_chains(own, other), _with_chains(other, own)
+    own, other = _with_chains(own, other, drift), _with_chains(other, own, drift)
     if any(map(_is_a_model, own + other)) or not may_lack_weights:
         own, other = list(filter(_is_a_model, own)), list(filter(_is_a_model, other))
     options = [
@@ -103,7 +103,7 @@ def _merit(pair: WorkPair) -> tuple[float, bool, bool, bool]:
     return round(_likeness(pair), 2), pair.has_same_rows, pair.own.way is pair.other.way, agrees
 
 
-def _with_chains(works: list[Work], others: list[Work]) -> list[Work]:
+def _with_chains(works: list[Work], others: list[Work], drift: float) -> list[Work]:
     """Joins models that ran one after the other, where the other run has them as one."""
     for whole in others:
         best, span = 0.0, slice(0, 1)
@@ -116,10 +116,19 @@ def _with_chains(works: list[Work], others: list[Work]) -> list[Work]:
                 score = likeness(counts, whole.weight_counts) or 0.0
                 if score > best or (score == best and stop - start + 1 < span.stop - span.start):
                     best, span = score, slice(start, stop + 1)
-        if best >= ALIKE and span.stop - span.start > 1:
-            span = _with_weightless_ends(works, span)
+        if best < ALIKE:
+            continue
+        wider = _with_weightless_ends(works, span)
+        if wider != span and not _gives_the_same(chained(works[span]), whole, drift):
+            span = wider
+        if span.stop - span.start > 1:
             works = [*works[: span.start], chained(works[span]), *works[span.stop :]]
     return works
+
+
+def _gives_the_same(own: Work, other: Work, drift: float) -> bool:
+    match = match_rows(own, other)
+    return match is not None and WorkPair(own, other, match, drift).outcome is Outcome.SAME_OUTPUTS
 
 
 def _may_follow(parts: list[Work], work: Work) -> bool:
@@ -136,4 +145,7 @@ def _with_weightless_ends(works: list[Work], span: slice) -> slice:
 
 
 def _feeds(first: Work, second: Work) -> bool:
+    """Only a layer counts. A function without weights that follows a model is as likely to be a metric."""
+    if not (first.layers and second.layers):
+        return False
     return any(np.array_equal(output.rows, given.rows) for output in first.outputs for given in second.inputs)

@@ -51,6 +51,9 @@ def unbalanced(symptom: Symptom) -> Optional[Finding]:
         if update and side.run is pair.reference:
             update = 1 / update
         their_scale = theirs.loss_scale if theirs and theirs.loss_scale else 1.0
+        if (theirs is None or side.opposite.fit) and _is_about(ratio, scale**2 / their_scale, scale):
+            # No hook sees a loss that is multiplied by hand.
+            scalings = 2
         if scalings != 1 and _is_about(ratio, scale**scalings / their_scale, scale):
             proof = f"Its gradients at step {index} are {wording.times(ratio or 1.0)} the {side.other.name}'s."
             return _wrongly_scaled(pair, side, scaler, scalings, proof)
@@ -68,10 +71,10 @@ def _wrongly_scaled(pair: Pair, side: Side, scaler: OptimizerInfo, scalings: int
     shown: list[Optional[Location]]
     if scalings:
         message = (
-            f"The {side.run.name} makes {scalings} calls that scale its loss, each by {scale}, and divides the "
-            "gradients by that only once."
+            f"The {side.run.name} scales its loss {scalings} times, each time by {scale}, and divides the "
+            "gradients by it only once."
         )
-        fix, shown = "Scale the loss in one place only.", [*reversed(scaler.scaled_at), scaler.location]
+        fix, shown = "Scale the loss in one place only.", [*reversed(scaler.scaled_at), side.step.gradient_line]
     else:
         message = (
             f"The {side.run.name}'s gradients are divided by the loss scale of {scale}, but its loss is never scaled, "
