@@ -145,6 +145,30 @@ def test_a_tflite_model_with_older_weights():
     assert_cause(compared(lambda: serve(content), source), "initial-weights", "second")
 
 
+def test_other_weights_behind_a_folded_normalization():
+    def normalized(seed):
+        keras.utils.set_random_seed(seed)
+        stack = [layers.Dense(8), layers.BatchNormalization(), layers.ReLU(), layers.Dense(2, name="last")]
+        return keras.Sequential([keras.Input((6,)), *stack])
+
+    content, model = converted(normalized(1)), normalized(2)
+    assert_cause(compared(lambda: serve(content), lambda: model.predict(X, verbose=0)), "initial-weights", "last")
+
+
+@pytest.mark.parametrize("joins_first", [True, False])
+def test_inputs_that_are_swapped_at_an_export(joins_first):
+    keras.utils.set_random_seed(0)
+    given = [keras.Input((6,), name=name) for name in ("user", "item")]
+    parts = given if joins_first else [layers.Dense(size)(each) for size, each in zip((3, 4), given)]
+    model = keras.Model(given, layers.Dense(2)(layers.Concatenate()(parts)))
+    runner = tf.lite.Interpreter(model_content=converted(model)).get_signature_runner()
+    users, items = X, X[::-1] ** 2
+    reference = kit.recorded(lambda: model.predict([users, items], verbose=0))
+    assert_same(kit.recorded(lambda: runner(user=users, item=items)).explain_divergence(reference))
+    report = kit.recorded(lambda: runner(user=items, item=users)).explain_divergence(reference)
+    assert_cause(report, "data-values", "another order", confirmed=not joins_first)
+
+
 @pytest.mark.parametrize(("spread", "word"), [(1.0, None), (0.1, "calibrated for"), (255.0, "detail is lost")])
 def test_the_range_that_a_model_was_calibrated_for(spread, word):
     content = converted(build(), X * spread)

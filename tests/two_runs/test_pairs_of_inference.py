@@ -250,3 +250,17 @@ def test_a_layer_without_weights_after_a_model_counts_only_where_the_other_run_h
     assert_same(compared(lambda: soften(body(X)), lambda: predict(whole)), "32 rows")
     assert_same(compared(lambda: soften(body(X)), lambda: predict(body)), "32 rows")
     assert compared(lambda: soften(body(X)), lambda: predict(squashed)).diverged
+
+
+def test_statistics_that_only_follow_an_earlier_setting():
+    def warmed(activation):
+        stack = [layers.Dense(4, activation, name="first"), layers.BatchNormalization(momentum=0.5)]
+        model = keras.Sequential([keras.Input((5,)), *stack])
+        model(X, training=True)
+        return model
+
+    keras.utils.set_random_seed(1)
+    own = warmed("relu")
+    keras.utils.set_random_seed(1)
+    other = warmed("tanh")
+    assert_cause(compared(lambda: predict(own), lambda: predict(other)), "layer-config", "first has activation")

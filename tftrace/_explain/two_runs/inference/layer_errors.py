@@ -154,7 +154,7 @@ class LayerErrors:
                 earlier for at, each in enumerate(self.errors) if each.agrees for earlier in self._fused_with(at)
             }
         else:
-            cleared = _with_ancestors(self.lead, {at for at, each in enumerate(self.errors) if each.vouches})
+            cleared = with_ancestors(self.lead, {at for at, each in enumerate(self.errors) if each.vouches})
         counted = [at for at, each in enumerate(self.errors) if self.lead.can_be_blamed(each.activation)]
         return [at for at in counted if at not in cleared and not self.errors[at].agrees]
 
@@ -181,7 +181,7 @@ class LayerErrors:
         # Steps allow so much error that a layer after a faulty one can match by chance.
         trusted = self._unmatched[0] if self.follower.is_quantized and self._unmatched else len(self.errors)
         vouched = {each.closest for each in self.errors[:trusted] if each.vouches and each.closest is not None}
-        cleared = _with_ancestors(self.follower, vouched) | self._matched
+        cleared = with_ancestors(self.follower, vouched) | self._matched
         tensors = enumerate(self.follower.activations if self.errors else ())
         return [at for at, each in tensors if at not in cleared and self.follower.can_be_blamed(each)]
 
@@ -208,7 +208,7 @@ def _root_mean_square(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values[:, 2:]))))
 
 
-def _with_ancestors(work: Work, indices: set[int]) -> set[int]:
+def with_ancestors(work: Work, indices: set[int]) -> set[int]:
     found = set(indices)
     for index in reversed(range(len(work.activations))):
         if index in found:

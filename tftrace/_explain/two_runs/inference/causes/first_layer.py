@@ -147,6 +147,9 @@ def other_computation(pair: WorkPair) -> Optional[Finding]:
     elif same_weights is False:
         kind, fix = Kind.INITIAL_WEIGHTS, "Convert the model again, after its weights are final."
         message = f"{opening} The constants that the converter wrote for it are not its weights in the {lead.name}."
+    elif follower.way is Way.LITE and (last := _last_layer_with_other_constants(pair)):
+        kind, fix = Kind.INITIAL_WEIGHTS, "Convert the model again, after its weights are final."
+        message = f"{opening} No constant that the converter wrote matches the kernel of {last} either."
     else:
         kind, fix, proof = Kind.UNEXPLAINED, again, wording.SUSPECT
         message = (
@@ -191,6 +194,23 @@ def _converted_weights_agree(pair: WorkPair, calls: list[LayerCall]) -> Optional
         if is_rough:
             verdict = None
     return verdict
+
+
+def _last_layer_with_other_constants(pair: WorkPair) -> Optional[str]:
+    """The last kernel of a model has nothing folded into it, unless a layer beside it scales."""
+    lead, follower = pair.layers.lead, pair.layers.follower
+    calls = [call for call in lead.layers if not call.is_model]
+    kernels = [weight for weight in lead.weights if len(weight.info.shape) > 1 and weight.size]
+    if not calls or not kernels or kernels[-1].info.layer != calls[-1].name:
+        return None
+    if any(call.mode == "statistics" or layer_words.prepares_data(call) for call in calls[-2:]):
+        return None
+    constants = [constant for each in follower.activations for constant in each.constants]
+    sizes = [constant.root_mean_square for constant in constants if constant.size == kernels[-1].value_count]
+    is_rough = follower.is_quantized or kernels[-1].value_count > sketches.MOST_VALUES
+    limit = 0.01 if is_rough else pair.tolerance
+    matches = any(math.isclose(size, kernels[-1].size, rel_tol=limit) for size in sizes)
+    return calls[-1].name if sizes and not matches else None
 
 
 def ops_after_the_model(pair: WorkPair) -> Optional[Finding]:

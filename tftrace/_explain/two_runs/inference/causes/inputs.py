@@ -7,6 +7,7 @@ import numpy as np
 from tftrace._explain.finding import DIVERGENCE, NOTE, Finding
 from tftrace._explain.two_runs import rows, wording
 from tftrace._explain.two_runs.inference import row_match, words
+from tftrace._explain.two_runs.inference.layer_errors import with_ancestors
 from tftrace._explain.two_runs.inference.work import Work
 from tftrace._explain.two_runs.inference.work_pair import WorkPair
 from tftrace._explain.two_runs.rows import Table
@@ -99,6 +100,35 @@ def changed_on_the_way(pair: WorkPair) -> Optional[Finding]:
     called = [call.called_at for work in pair.works for call in work.layers[:1]]
     shown, proof = [*called[:1], *words.calls(pair)], words.first_difference(pair)
     return wording.finding(Kind.DATA_VALUES, "inputs", message, fix, shown, None, proof=proof)
+
+
+def swapped_in_an_export(pair: WorkPair) -> Optional[Finding]:
+    """The first layer that differs reads one of several inputs of one size, and its counterpart reads another."""
+    layers = pair.layers
+    lead, follower = layers.lead, layers.follower
+    if not pair.differing_layers or follower.knows_layers:
+        return None
+    first = lead.activations[pair.differing_layers[0]]
+    given = [at for at, each in enumerate(follower.activations) if each.role is Role.INPUT]
+    read = [at for at in first.after if lead.activations[at].role is Role.INPUT]
+    counterparts = [at for at in layers.strays() if follower.activations[at].width == first.width]
+    if not read or not counterparts or sum(layers.distance(read[0], at) < np.inf for at in given) < 2:
+        return None
+    name = words.tensor_name(lead, first)
+    proof: Optional[str] = wording.SUSPECT
+    if len(read) == 1:
+        same = min(given, key=lambda at: layers.distance(read[0], at))
+        if any(same in with_ancestors(follower, {at}) for at in counterparts[:1]):
+            return None
+        seen = f"No op leads from the values that {name} reads to its counterpart in the {follower.name}."
+        proof = wording.sentences(seen, words.first_difference(pair))
+    message = (
+        f"Both are given the same tensors, but the {follower.name} seems to take them in another order: {name}, "
+        "which reads them directly, is the first layer to differ."
+    )
+    fix = "Pass each input by its name, through the signature. An export may list its inputs in another order."
+    shown = words.calls(pair, follower)
+    return wording.finding(Kind.DATA_VALUES, "order of the inputs", message, fix, shown, None, proof=proof)
 
 
 def other_order(pair: WorkPair) -> Optional[Finding]:

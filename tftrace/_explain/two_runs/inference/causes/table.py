@@ -18,6 +18,7 @@ _SEEN_DIRECTLY: tuple[tuple[Check, ...], ...] = (
 # These go by the first layer whose output differs, which only means something if all of the above is equal.
 _AT_THE_FIRST_LAYER: tuple[Check, ...] = (
     first_layer.layer_of_one_run,
+    inputs.swapped_in_an_export,
     inputs.changed_on_the_way,
     first_layer.other_setting,
     first_layer.other_mask,

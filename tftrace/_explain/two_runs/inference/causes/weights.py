@@ -99,6 +99,8 @@ def other_state(pair: WorkPair) -> Optional[Finding]:
     if not differing or not all(map(_is_state, differing)):
         return None
     owners = {weight.info.layer for both in differing for weight in both}
+    if _parts_before(pair, owners):
+        return None
     is_normalization = any(call.mode == "statistics" for w in pair.works for call in w.layers if call.name in owners)
     names = few_names(map(_name, differing))
     what = "the moving statistics of batch normalization differ" if is_normalization else "untrained state differs"
@@ -110,6 +112,14 @@ def other_state(pair: WorkPair) -> Optional[Finding]:
     if not is_normalization:
         fix += " Adapt a preprocessing layer once, and reset a stateful layer at the same points in both runs."
     return _finding(pair, Kind.LAYER_STATE, differing, message, fix)
+
+
+def _parts_before(pair: WorkPair, owners: set[str]) -> bool:
+    """A layer that gets other inputs also gathers other statistics, so its state is then no cause."""
+    lead = pair.layers.lead
+    first = lead.activations[pair.differing_layers[0]].layer if pair.differing_layers else None
+    places = [at for at, call in enumerate(lead.layers) if call.name in owners]
+    return first is not None and bool(places) and first < places[0]
 
 
 def _name(both: tuple[Weight, Weight]) -> str:
