@@ -35,7 +35,7 @@ def test_one_of_two_losses_summed():
     def candidate():
         loop(kit.two_heads(), batches(kit.two_head_data()), loss=uneven)
 
-    only_cause(candidate, kit.fit_two_heads, "loss-reduction", "price/kernel", "8 times", related="reduce_sum")
+    only_cause(candidate, kit.fit_two_heads, "loss-reduction", "price/kernel", "8 times", line="reduce_sum")
 
 
 def test_fixed_divisor_and_a_short_last_batch():

@@ -124,7 +124,10 @@ def _parts_before(pair: WorkPair, owners: set[str]) -> bool:
 
 def _name(both: tuple[Weight, Weight]) -> str:
     """The name that a layer gave, where one run knows its layers."""
-    return short_name(next((weight.info for weight in both if weight.info.layer), both[0].info))
+    info = next((weight.info for weight in both if weight.info.layer), both[0].info)
+    name = short_name(info)
+    # Keras 2 leaves the layer's name out for a variable that `adapt` made.
+    return f"{info.layer}/{name}" if info.layer and "/" not in name else name
 
 
 def _finding(pair: WorkPair, kind: Kind, differing: WeightPairs, message: str, fix: str) -> Finding:
