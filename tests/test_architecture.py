@@ -19,6 +19,7 @@ ALLOWED = {
     "_witness": {"_log", "_state", "_compat", "_graphs"},
     "_capture": {"_log", "_state", "_compat", "_graphs", "_witness"},
     "_replay": {"_log", "_state", "_compat", "_graphs", "_witness"},
+    "_reproduce": {"_log", "_explain", "_compat", "_graphs", "_witness", "_replay"},
 }
 WITHOUT_TENSORFLOW = ("_log", "_state", "_explain", "_render")
 

@@ -10,11 +10,15 @@ from typing import Any, Optional, Protocol, TypeVar, Union
 import numpy as np
 
 from tftrace._explain import within_run
+from tftrace._explain.finding import Finding
 from tftrace._explain.one_run import explain_run
+from tftrace._explain.run import Run
+from tftrace._explain.scripts import evidence_for_script, why_no_script
 from tftrace._explain.silence import parse_rules, silence
 from tftrace._explain.two_runs import explain_pair
-from tftrace._log import parts, store
+from tftrace._log import files, parts, store
 from tftrace._log.events import Call, Event, Gradient, Trace, Update, Value, Watching
+from tftrace._log.evidence import Evidence
 from tftrace._render import chrome_trace, dataframe, overview, tensorboard
 from tftrace._render.html import page
 from tftrace._render.outline import Outline
@@ -35,6 +39,8 @@ class Recording(Protocol):
     def mark_section(self, name: str, opens: bool) -> None: ...
 
     def replay(self, events: list[Event], seconds: float) -> None: ...
+
+    def reproducer(self, evidence: Evidence, seconds: float) -> str: ...
 
 
 class Log:
@@ -127,8 +133,7 @@ class Log:
         """
         if reference is not None and not isinstance(reference, Log):
             raise TypeError(f"reference must be a Log, not {type(reference).__name__}; tftrace.load(path) opens one")
-        if isinstance(time_budget, bool) or not isinstance(time_budget, (int, float)) or not time_budget > 0:
-            raise ValueError(f"time_budget must be a positive number of seconds, not {time_budget!r}")
+        _check_time_budget(time_budget)
         rules = parse_rules(ignore)
         if replay:
             self._replay_with(reference, time_budget)
@@ -139,6 +144,30 @@ class Log:
         else:
             explanation = explain_pair(events, reference_events)
         return Report(silence(explanation, rules), events, reference_events)
+
+    def save_reproducer(
+        self, finding: Finding, path: PathLike, *, overwrite: bool = False, time_budget: float = 120.0
+    ) -> None:
+        """Writes a short script that shows a finding of this log, and needs only TensorFlow and NumPy.
+
+        Raises ValueError for a finding that cannot become one.
+        """
+        if not isinstance(finding, Finding):
+            raise TypeError(f"finding must be one of report.findings, not {type(finding).__name__}")
+        _check_time_budget(time_budget)
+        files.check_free(Path(path), overwrite=overwrite)
+        events = self.events
+        evidence = evidence_for_script(Run(events), finding)
+        if evidence is None:
+            raise ValueError(why_no_script(finding))
+        if isinstance(self._source, list):
+            from tftrace._reproduce import request
+
+            script = request.from_disk(self._path, events, evidence, time_budget)
+        else:
+            script = self._source.reproducer(evidence, time_budget)
+        with files.written_whole(Path(path), overwrite=overwrite) as file:
+            file.write(script.encode())
 
     def to_dataframe(self, event: Optional[str] = None) -> Any:
         """A pandas DataFrame of all events, or of one type such as "Call"; "Gradient" has a row for each variable."""
@@ -180,6 +209,11 @@ class Log:
 
     def _of(self, event_type: type[E]) -> list[E]:
         return [event for event in self.events if isinstance(event, event_type)]
+
+
+def _check_time_budget(seconds: object) -> None:
+    if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not seconds > 0:
+        raise ValueError(f"time_budget must be a positive number of seconds, not {seconds!r}")
 
 
 def load(path: PathLike) -> Log:

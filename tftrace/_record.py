@@ -10,6 +10,7 @@ from tftrace._capture.options import Options, check_options
 from tftrace._compat.check import require_supported_stack
 from tftrace._interrupts import HeldInterrupt
 from tftrace._log.events import Event
+from tftrace._log.evidence import Evidence
 from tftrace._logbook import Log, PathLike
 
 if TYPE_CHECKING:
@@ -94,11 +95,24 @@ class _Recording:
         from tftrace._replay import session
 
         session.require_eager_code()
-        timeline = self._recorder.timeline
+        recorder, timeline = self._recorder, self._recorder.timeline
+        with recorder.paused():
+            recorded = timeline.safely(hand_over, recorder)
+            if recorded is None:
+                return
+            first = timeline.order
+            session.replay(recorded, events, seconds, timeline)
+            found = (event for event in timeline.events() if isinstance(event, Evidence) and event.order >= first)
+            timeline.safely(recorder.saver.save_faulty, recorder.traces.known.all(), found)
+
+    def reproducer(self, evidence: Evidence, seconds: float) -> str:
+        from tftrace._capture.handover import hand_over
+        from tftrace._replay import session
+        from tftrace._reproduce import request
+
+        session.require_eager_code()
         with self._recorder.paused():
-            recorded = timeline.safely(hand_over, self._recorder)
-            if recorded is not None:
-                session.replay(recorded, events, seconds, timeline)
+            return request.from_recording(hand_over(self._recorder), evidence, seconds)
 
 
 def record(

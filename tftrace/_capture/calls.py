@@ -14,6 +14,7 @@ from tftrace._capture.inference.recorder import InferenceRecorder
 from tftrace._capture.python_calls import PythonCallRecorder
 from tftrace._capture.run_up import RunUpKeeper
 from tftrace._capture.sampling import Sampler
+from tftrace._capture.saving.saver import CallSaver
 from tftrace._capture.tapping import Tapping
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import BatchReads, Inputs, KeptCall, Traced
@@ -70,6 +71,7 @@ class CallRecorder:
         uses: UseRecorder,
         witnesses: Witnesses,
         run_up: RunUpKeeper,
+        saver: CallSaver,
         tapping: Tapping,
         eager_ops: EagerOps,
         datasets: DatasetRecorder,
@@ -83,6 +85,7 @@ class CallRecorder:
         self._uses = uses
         self._witnesses = witnesses
         self._run_up = run_up
+        self._saver = saver
         self._tapping = tapping
         self._eager_ops = eager_ops
         self._datasets = datasets
@@ -192,8 +195,12 @@ class CallRecorder:
         if running.inference is not None:
             call = running.traced, running.arguments, running.inputs, running.batches, result
             self._timeline.safely(self._inference.graphs.after_call, running.inference, *call)
+        kept = running.kept
         if self._sampler.saw_non_finite:
-            self._keep_afterwards(running, self._sampler.reason_to_keep_non_finite())
+            kept = self._keep_afterwards(running, self._sampler.reason_to_keep_non_finite())
+            self._saver.save_run_up()
+        if kept is not None:
+            self._saver.note_finished(running.traced, kept)
 
     def _add_reads(self, running: _RunningCall, kept: KeptCall) -> None:
         # The batches are known once the call's outputs have been read.
@@ -232,6 +239,8 @@ class CallRecorder:
             self._add_reads(running, running.kept)
         if kept is not None:
             self._witnesses.add_failure(kept, failure)
+            if reason is Reason.RAISED:
+                self._saver.note_finished(traced, kept)
 
     def _note_refusal(
         self, function: Function, arguments: Arguments, error: Exception, at: Optional[Location] = None

@@ -211,7 +211,7 @@ class GradientRecorder:
         if not math.isfinite(loss):
             self._timeline.suspect("non-finite", f"the loss is {loss} at step {step}", site.location)
         self._sampler.note_non_finite()
-        self._run_up.pin(step)
+        self._run_up.pin(step, in_loss=not math.isfinite(loss))
 
     def _whole(self, site: GradientSite, held: Optional[list[Tensor]]) -> Optional[dict[str, np.ndarray]]:
         if not held:

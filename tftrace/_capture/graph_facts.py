@@ -19,6 +19,7 @@ class GraphFacts(NamedTuple):
     taps: tuple[Tap, ...] = ()
     takes_gradients: bool = False
     takes_steps: bool = False
+    scales_loss: bool = False
     updates_variables: bool = False
     reads_iterator: bool = False
     # Of the `py_function` and `numpy_function` ops in it.
@@ -45,14 +46,15 @@ def read_graph(source: Library) -> GraphFacts:
     nodes = [node for _, node in source.nodes()]
     op_types = {node.op for node in nodes}
     called = [ref.name for node in nodes for ref in library.callee_refs(node)]
+    sites = [tap.receiver for tap in placed if isinstance(tap.receiver, UpdateSite)]
     counted_by = None
     if op_types & _CONTROL_FLOW or len(called) > len(set(called)):
-        sites = [tap.receiver for tap in placed if isinstance(tap.receiver, UpdateSite)]
         counted_by = next((site for site in sites if site.counter), None)
     return GraphFacts(
         taps=placed,
         takes_gradients=any(isinstance(tap.receiver, GradientTap) for tap in placed),
-        takes_steps=any(isinstance(tap.receiver, UpdateSite) for tap in placed),
+        takes_steps=bool(sites),
+        scales_loss=any(site.optimizer.scales_loss for site in sites),
         updates_variables=any(map(op_traits.writes_variable, op_types)),
         reads_iterator=not op_types.isdisjoint(library.ITERATOR_READS),
         counted_by=counted_by,

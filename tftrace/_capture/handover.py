@@ -4,15 +4,12 @@ from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Optional
 
-from tftrace._capture.graph_facts import taps_in
 from tftrace._capture.holders import holder_of
 from tftrace._capture.recorder import Recorder
 from tftrace._capture.traced import KeptCall, Traced
-from tftrace._capture.updates import UpdateSite
 from tftrace._capture.witnesses import opened
-from tftrace._compat import functions, tensors
+from tftrace._compat import tensors
 from tftrace._compat.replaying import is_loss_scale
-from tftrace._graphs.library import Library
 from tftrace._state import places
 from tftrace._state.guards import Guard
 from tftrace._witness.calls import Reason, Witness
@@ -22,6 +19,8 @@ from tftrace._witness.traces import Read, TensorStore, TraceFacts
 
 def hand_over(recorder: Recorder) -> Recorded:
     recorder.timeline.flush()
+    recorder.saver.save_run_up()
+    recorder.saver.wait()
     return _Handover(recorder).recorded()
 
 
@@ -59,7 +58,7 @@ class _Handover:
             RunUpCall(self._facts(traced), step, tuple(inputs), tuple(opened(batches)), tuple(python_calls))
             for traced, step, inputs, batches, python_calls in kept.calls
         ]
-        return RunUp(tuple(kept.variables.values()), tuple(calls))
+        return RunUp(tuple(kept.variables.values()), tuple(calls), kept.non_finite_step)
 
     def _facts(self, traced: Traced) -> TraceFacts:
         if traced not in self._frozen:
@@ -92,7 +91,7 @@ class _Handover:
             reads_iterator=traced.graph.reads_iterator,
             trains=traced.graph.takes_gradients,
             loss_scales=frozenset(tensors.key_of(part.handle) for part in variables if is_loss_scale(part)),
-            scales_loss=_scales_loss(traced),
+            scales_loss=traced.graph.scales_loss,
             calls=traced.usage.calls,
             passes=self._recorder.datasets.passes(traced),
             witnesses=witnesses,
@@ -138,10 +137,3 @@ def _witness(traced: Traced, kept: KeptCall) -> Witness:
         result=kept.result,
         failure=kept.failure,
     )
-
-
-def _scales_loss(traced: Traced) -> bool:
-    if traced.concrete is None:
-        return False
-    receivers = [tap.receiver for tap in taps_in(Library(functions.atomic_of(traced.concrete)))]
-    return any(isinstance(site, UpdateSite) and site.optimizer.scales_loss for site in receivers)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Optional
 
+from tftrace._log.marks import DATA, WEIGHTS
 from tftrace._log.store import check_omit
 
 _MIB = 1 << 20
@@ -24,6 +25,12 @@ class Options:
     disk_bytes: int
     omit: frozenset[str]
     strict: bool
+
+    @property
+    def disk_bytes_for_calls(self) -> int:
+        """The part of `disk_bytes` for saved calls. They are of no use without both their data and their weights."""
+        are_saved = self.path is not None and self.omit.isdisjoint((DATA, WEIGHTS))
+        return self.disk_bytes // 2 if are_saved else 0
 
 
 def check_options(**given: Any) -> Options:

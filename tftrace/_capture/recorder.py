@@ -23,6 +23,7 @@ from tftrace._capture.probes import Probes
 from tftrace._capture.python_calls import PythonCallRecorder
 from tftrace._capture.run_up import RunUpKeeper
 from tftrace._capture.sampling import Sampler
+from tftrace._capture.saving.saver import CallSaver
 from tftrace._capture.state_changes import StateWatcher
 from tftrace._capture.tapping import Tapping
 from tftrace._capture.timeline import Timeline
@@ -69,6 +70,7 @@ class Recorder:
         self.inference = InferenceRecorder(timeline, sampler.schedule, self.eager_ops, self.comparison.origins)
         listeners = self.comparison.on_gradient, self.values.on_gradient
         self.gradients = GradientRecorder(timeline, sampler, self.run_up, self.eager_ops, listeners)
+        self.saver = CallSaver(timeline, self.run_up, self.gradients.names_by_handle)
         self.updates = UpdateRecorder(timeline, self.eager_ops)
         probes = Probes(
             timeline,
@@ -90,6 +92,7 @@ class Recorder:
             uses=uses,
             witnesses=self.witnesses,
             run_up=self.run_up,
+            saver=self.saver,
             tapping=self.tapping,
             eager_ops=self.eager_ops,
             datasets=self.datasets,
@@ -186,6 +189,8 @@ class Recorder:
             self.tapping.detach_all()
             self.eager_ops.end_detail()
             self.timeline.flush()
+            self.timeline.safely(self.saver.save_run_up)
+            self.saver.wait()
             self.run_up.forget_unpinned()
             self.timeline.safely(self.inference.end_part)
             self.timeline.safely(self.comparison.stop)

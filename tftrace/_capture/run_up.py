@@ -30,6 +30,7 @@ class KeptRunUp:
     # It has this many bytes from the ledger, which it asks for seldom.
     granted: int = 0
     ops: int = 0
+    non_finite_step: int = 0
 
 
 class RunUpKeeper:
@@ -97,10 +98,13 @@ class RunUpKeeper:
             self._account.give_back(self._previous.granted)
         self._previous = None
 
-    def pin(self, step: int) -> None:
-        """The first non-finite value was met at this step."""
-        is_earlier = self._previous is not None and step < self._current.first_step
-        self.before_non_finite = self.before_non_finite or (self._previous if is_earlier else self._current)
+    def pin(self, step: int, in_loss: bool) -> None:
+        """A non-finite value was met at this step. A loss scaler expects some in the gradients, and goes on."""
+        run_up = self._previous if self._previous and step < self._current.first_step else self._current
+        is_expected = not in_loss and any(traced.graph.scales_loss for traced in run_up.input_bytes)
+        if self.before_non_finite is None and not is_expected:
+            run_up.non_finite_step = step
+            self.before_non_finite = run_up
 
     def forget_unpinned(self) -> None:
         self._current, self._previous = KeptRunUp(self._timeline.step), None

@@ -63,7 +63,7 @@ class Timeline:
         self.stream = Stream(
             path,
             omit=self.options.omit,
-            disk_bytes=self.options.disk_bytes,
+            disk_bytes=self.options.disk_bytes - self.options.disk_bytes_for_calls,
             queue_bytes=self.ledger.unwritten_arrays.limit,
             on_loss=self._lose_disk,
         )

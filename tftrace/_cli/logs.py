@@ -17,14 +17,14 @@ from tftrace._report import Report
 def explain(arguments: Namespace) -> int:
     logs = [load(path) for path in arguments.logs]
     if len(logs) == 1:
-        return _conclude(logs[0].explain_divergence(ignore=arguments.ignore), arguments)
+        return conclude(logs[0].explain_divergence(ignore=arguments.ignore), arguments)
     explanation = explain_workers([log.events for log in logs])
-    return _conclude(Report(silence(explanation, parse_rules(arguments.ignore))), arguments)
+    return conclude(Report(silence(explanation, parse_rules(arguments.ignore))), arguments)
 
 
 def diff(arguments: Namespace) -> int:
     reference, candidate = load(arguments.reference), load(arguments.candidate)
-    return _conclude(candidate.explain_divergence(reference, ignore=arguments.ignore), arguments)
+    return conclude(candidate.explain_divergence(reference, ignore=arguments.ignore), arguments)
 
 
 def show(arguments: Namespace) -> int:
@@ -36,7 +36,7 @@ def show(arguments: Namespace) -> int:
 def report(arguments: Namespace) -> int:
     log, reference = load(arguments.log), load(arguments.reference) if arguments.reference else None
     output = arguments.output or str(Path(arguments.log).with_suffix(".html"))
-    _protect(output, [arguments.log, arguments.reference or arguments.log])
+    protect(output, [arguments.log, arguments.reference or arguments.log])
     explained = log.explain_divergence(reference, ignore=arguments.ignore)
     with writing(output):
         explained.save_html(output, overwrite=arguments.force)
@@ -49,7 +49,7 @@ def export(arguments: Namespace) -> int:
         raise BadInput("say what to export: --tensorboard DIRECTORY, --chrome-trace FILE or both")
     log = load(arguments.log)
     if arguments.chrome_trace:
-        _protect(arguments.chrome_trace, [arguments.log])
+        protect(arguments.chrome_trace, [arguments.log])
         with writing(arguments.chrome_trace):
             log.export_chrome_trace(arguments.chrome_trace, overwrite=arguments.force)
         tell(f"wrote {arguments.chrome_trace}")
@@ -59,7 +59,7 @@ def export(arguments: Namespace) -> int:
     return SUCCESS
 
 
-def _conclude(explained: Report, arguments: Namespace) -> int:
+def conclude(explained: Report, arguments: Namespace) -> int:
     if arguments.json:
         emit(json.dumps(explained.to_dict(), indent=2), sys.stdout)
     else:
@@ -67,6 +67,6 @@ def _conclude(explained: Report, arguments: Namespace) -> int:
     return status_of(explained, arguments.fail_inconclusive)
 
 
-def _protect(output: str, logs: list[str]) -> None:
+def protect(output: str, logs: list[str]) -> None:
     if Path(output).exists() and any(map(Path(output).samefile, logs)):
         raise BadInput(f"{output} is the log itself; choose another name for the output")

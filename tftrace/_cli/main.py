@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Callable, Optional
 
-from tftrace._cli import logs, run
+from tftrace._cli import logs, run, saved
 from tftrace._cli.output import BAD_INPUT, BadInput, tell
 from tftrace._errors import LogError
 from tftrace._explain.silence import parse_rules
@@ -57,6 +57,11 @@ def _parser() -> argparse.ArgumentParser:
     explain = command("explain", logs.explain, "explain a log: its graphs against eager", _EXIT_STATUS)
     explain.add_argument("logs", nargs="+", metavar="LOG", help="one log, or one for each worker of a job")
 
+    replay = command("replay", saved.replay, "run the calls saved with a log, and add the evidence to it", _EXIT_STATUS)
+
+    repro = command("repro", saved.repro, "turn the first finding that allows it into a short script")
+    repro.add_argument("-o", "--output", metavar="FILE", default="bug.py", help="the script to write (default: bug.py)")
+
     diff = command("diff", logs.diff, "explain why two runs that should match do not", _EXIT_STATUS)
     diff.add_argument("reference", metavar="REFERENCE", help="the log of the run that is right")
     diff.add_argument("candidate", metavar="CANDIDATE", help="the log of the run in doubt")
@@ -72,21 +77,35 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--tensorboard", metavar="DIRECTORY", help="add an event file to this directory")
     export.add_argument("--chrome-trace", metavar="FILE", help="write the timeline as Chrome trace JSON")
 
-    for each in (show, report, export):
+    for each in (replay, repro):
+        each.add_argument(
+            "--time-budget", type=_seconds, default=120.0, metavar="SECONDS", help="how long to work (default: 120)"
+        )
+    for each in (replay, repro, show, report, export):
         each.add_argument("log", metavar="LOG")
-    for each in (report, export):
+    for each in (repro, report, export):
         each.add_argument("-f", "--force", action="store_true", help="replace the output file if it exists")
-    for each in (explain, diff):
+    for each in (explain, replay, diff):
         each.add_argument("--json", action="store_true", help="print the report as JSON")
-    for each in (record, explain, diff):
+    for each in (record, explain, replay, diff):
         each.add_argument(
             "--fail-inconclusive", action="store_true", help="exit with 3 if a divergence could not be ruled out"
         )
-    for each in (record, explain, diff, report):
+    for each in (record, explain, replay, repro, diff, report):
         each.add_argument(
             "--ignore", action="append", default=[], type=_rule, metavar="KIND[@FILE:LINE]", help="silence a finding"
         )
     return parser
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = 0.0
+    if not seconds > 0:
+        raise argparse.ArgumentTypeError(f"must be a positive number of seconds, not {text!r}")
+    return seconds
 
 
 def _rule(text: str) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Callable, NamedTuple, Optional
 
 import tensorflow as tf
+from google.protobuf.message import DecodeError
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.data.ops import iterator_ops
@@ -185,6 +186,13 @@ def new_function_def(name: str) -> FunctionDef:
     definition = FunctionDef()
     definition.signature.name = name
     return definition
+
+
+def parse_function_def(data: bytes) -> FunctionDef:
+    try:
+        return FunctionDef.FromString(data)
+    except DecodeError:
+        raise ValueError("a function of its graph cannot be parsed") from None
 
 
 def arg_def(name: str, dtype: DType) -> ArgDef:

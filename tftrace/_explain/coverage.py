@@ -19,14 +19,17 @@ _REMEDIES = {
     Obstacle.NOT_COMPILED: _COMPARE,
     Obstacle.UNFAITHFUL: _COMPARE,
 }
-_REPLAY = "Call explain_divergence() with replay on, in the process that trains, and save the log after that."
+_REPLAY = (
+    "Call explain_divergence() with replay on, in the process that trains, and save the log after that; "
+    "on a loaded log it does not replay."
+)
 # Reading to the end of a dataset is how a loop over it ends.
 _END_OF_DATA = "OutOfRangeError"
 _MOST_EXCEPTIONS = 3
 
 
 def gaps(run: Run) -> tuple[Gap, ...]:
-    found = [*_of_replay(run), *_of_recording(run)]
+    found = [*_of_replay(run), *_of_replay_from_disk(run), *_of_recording(run)]
     # What can hide a divergence comes first, and each gap once.
     by_text: dict[str, Gap] = {}
     for gap in sorted(found, key=lambda gap: gap.remedy is None):
@@ -42,7 +45,14 @@ def summary(run: Run) -> str:
     functions = count(len({trace.function_id for trace in traces}), "function")
     calls = sum(run.calls[trace.id] for trace in traces)
     replayed = f"{len(run.of(Replayed))} of {count(calls, 'call')} replayed"
-    return f"Checked {functions}, {count(len(traces), 'trace')} and {gradients}; {replayed}.{_exceptions(run)}"
+    if run.from_disk and not run.of(ReplayStarted):
+        replayed = "the calls saved on disk were replayed without your Python"
+    checked = f"Checked {functions}, {count(len(traces), 'trace')} and {gradients}; {replayed}.{_exceptions(run)}"
+    return (
+        f"{checked} `tftrace replay LOG` would say more, from the calls saved beside the log."
+        if run.unreplayed
+        else checked
+    )
 
 
 def _exceptions(run: Run) -> str:
@@ -103,12 +113,9 @@ def _of_replay(run: Run) -> Iterator[Gap]:
     if not run.of(ReplayStarted):
         if traces:
             names = listed(dict.fromkeys(trace.function for trace in traces))
-            yield Gap(
-                names,
-                "not replayed, so nothing compared its results with eager execution",
-                _REPLAY,
-                _line_of(run, traces[0].id),
-            )
+            what = "its Python was not replayed" if run.from_disk else "not replayed"
+            reason = f"{what}, so nothing compared its results with eager execution"
+            yield Gap(names, reason, _REPLAY, _line_of(run, traces[0].id))
         return
     comparisons = _Comparisons(run)
     for event in run.of(NotReplayed):
@@ -127,6 +134,17 @@ def _of_replay(run: Run) -> Iterator[Gap]:
         if replayed.made_up_input:
             reason = "its real input was not at hand, so it was replayed on made-up numbers"
             yield Gap(replayed.function, reason, location=_line_of(run, replayed.trace))
+
+
+def _of_replay_from_disk(run: Run) -> Iterator[Gap]:
+    """None of these is open: without a replay of the Python, that is the gap in which a divergence could hide."""
+    for event in run.from_disk:
+        if isinstance(event, NotReplayed):
+            reason = f"{event.reason}: {event.detail}" if event.detail else event.reason
+            yield Gap(event.subject, reason, location=event.location or _line_of(run, event.trace))
+        elif isinstance(event, Replayed) and event.made_up_input:
+            reason = "its batch was not saved, so it was replayed on made-up numbers"
+            yield Gap(event.function, reason, location=_line_of(run, event.trace))
 
 
 def _unreproduced_errors(run: Run, comparisons: "_Comparisons") -> Iterator[Gap]:

@@ -75,6 +75,8 @@ class Explanation:
     # Findings that most clean reports have, each with the sentence that the summary gives in its place.
     asides: tuple[tuple[Finding, str], ...] = ()
     layers: Optional[LayerChart] = None
+    # The findings that can become a script.
+    scriptable: tuple[Finding, ...] = ()
 
     @property
     def findings_in_full(self) -> list[Finding]:
@@ -85,6 +87,12 @@ class Explanation:
         sentences = [self.coverage, *(sentence for finding, sentence in self.asides if finding in self.findings)]
         if self.silenced:
             sentences.append(f"Silenced {count(self.silenced, 'finding')}.")
+        first = next((at for at, finding in enumerate(self.findings) if finding in self.scriptable), None)
+        if first is not None:
+            sentences.append(
+                f"For a short script that shows the {self.findings[first].kind} finding, call "
+                f'log.save_reproducer(report.findings[{first}], "bug.py"), or run `tftrace repro LOG -o bug.py`.'
+            )
         return " ".join(sentences)
 
     @property

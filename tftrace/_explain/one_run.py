@@ -1,17 +1,19 @@
 """Explains one run: its graphs against eager."""
 
+import dataclasses
 import importlib
 import pkgutil
 from collections.abc import Iterable
 
 from tftrace._explain import coverage, kinds
 from tftrace._explain.explanation import Explanation, Headlines
-from tftrace._explain.finding import DIVERGENCE, KINDS, SEVERITIES, WARNING, Finding
+from tftrace._explain.finding import DIVERGENCE, KINDS, NOTE, SEVERITIES, WARNING, Finding
 from tftrace._explain.kinds import non_finite
 from tftrace._explain.run import Run
+from tftrace._explain.scripts import evidence_for_script
 from tftrace._explain.wording import count, listed
 from tftrace._log.events import Event, Gradient
-from tftrace._log.evidence import Evidence, Replayed
+from tftrace._log.evidence import Evidence, Replayed, ReplayStarted
 from tftrace._log.kinds import Kind
 
 _KIND_MODULES = [
@@ -28,10 +30,26 @@ def explain_run(events: list[Event], further: Iterable[Finding] = ()) -> Explana
     by_cause: dict[object, Finding] = {}
     for finding in ranked:
         by_cause.setdefault(_identity(finding), finding)
-    findings = tuple(by_cause.values())
+    findings = tuple(_with_need_for_python(run, finding) for finding in by_cause.values())
     rounding = [finding for finding in findings if finding.kind == Kind.ROUNDING]
     asides = tuple((finding, f"In {finding.subject} the modes differ in their last bits only.") for finding in rounding)
-    return Explanation(findings, coverage.gaps(run), _headlines(run, findings), coverage.summary(run), asides=asides)
+    return Explanation(
+        findings,
+        coverage.gaps(run),
+        _headlines(run, findings),
+        coverage.summary(run),
+        asides=asides,
+        scriptable=tuple(item for item in findings if item.severity != NOTE and evidence_for_script(run, item)),
+    )
+
+
+def _with_need_for_python(run: Run, finding: Finding) -> Finding:
+    """After `tftrace replay`, a reader may take a suspect for one that was tested in vain."""
+    is_untested = not finding.confirmed and finding.severity == DIVERGENCE and not run.of(ReplayStarted)
+    if not run.from_disk or not is_untested or any(event.kind == finding.kind for event in run.of(Evidence)):
+        return finding
+    message = f"{finding.message} Testing it needs your Python, which tftrace replay does not run."
+    return dataclasses.replace(finding, message=message)
 
 
 def _identity(finding: Finding) -> object:

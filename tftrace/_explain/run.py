@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Optional, TypeVar
 
 from tftrace._log import evidence
-from tftrace._log.events import Call, Event, Progress, Section, Trace
+from tftrace._log.events import Call, Event, Occasion, Progress, SavedCall, Section, Trace
 from tftrace._log.kinds import Kind
 
 E = TypeVar("E", bound=Event)
-_FROM_REPLAY = (evidence.Replayed, evidence.Cleared, evidence.Evidence, evidence.NotReplayed)
+_FROM_REPLAY = (evidence.ReplayStarted, evidence.Replayed, evidence.Cleared, evidence.Evidence, evidence.NotReplayed)
 
 
 class Run:
@@ -17,10 +17,21 @@ class Run:
 
     def __init__(self, events: list[Event]) -> None:
         self._by_type: defaultdict[type, list] = defaultdict(list)
+        live: list[Event] = []
+        # The events of the latest `tftrace replay`. It ran no Python, so it settles nothing about any.
+        self.from_disk: list[Event] = []
+        # The calls on disk that no replay has had.
+        self.unreplayed: list[SavedCall] = []
+        latest = live
         for event in events:
             if isinstance(event, evidence.ReplayStarted):
-                for superseded in _FROM_REPLAY:
-                    self._by_type.pop(superseded, None)
+                latest = self.from_disk if event.from_disk else live
+                latest.clear()
+                self.unreplayed.clear()
+            elif isinstance(event, SavedCall) and event.file and event.occasion is not Occasion.FINDING:
+                self.unreplayed.append(event)
+            (latest if isinstance(event, _FROM_REPLAY) else self._by_type[type(event)]).append(event)
+        for event in live:
             self._by_type[type(event)].append(event)
         self.traces = {trace.id: trace for trace in self.of(Trace)}
         self.calls: Counter[Optional[int]] = Counter(call.trace for call in self.of(Call))
@@ -31,6 +42,7 @@ class Run:
                 self.calls[trace] = max(count, self.calls[trace])
         self._cleared = {(event.kind, event.trace, event.subject) for event in self.of(evidence.Cleared)}
         self._explained = {event.trace for event in self.of(evidence.Evidence) if not event.cause.is_note}
+        self._by_type[evidence.Evidence] += [event for event in self.from_disk if isinstance(event, evidence.Evidence)]
 
     def of(self, event_type: type[E]) -> list[E]:
         return self._by_type.get(event_type, [])

@@ -14,6 +14,8 @@ CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 LOOPS = ("While", "StatelessWhile")
 ITERATOR_READS = ("IteratorGetNext", "IteratorGetNextAsOptional", "IteratorGetNextSync")
+# No finding points at these, and they are half of a graph's nodes.
+WITHOUT_A_LINE = ("Const", "NoOp")
 _copy_numbers = itertools.count()
 _COPY_SUFFIX = re.compile(r"_tftrace\d+")
 

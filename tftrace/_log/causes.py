@@ -26,6 +26,8 @@ class Cause(Struct, frozen=True, kw_only=True, tag=True, tag_field="cause"):
     """Why graph and eager differ, or what is wrong in both."""
 
     kind: ClassVar[Kind]
+    # It needs none of the user's Python, so a short script can show it.
+    fits_a_script: ClassVar[bool] = False
 
     @property
     def is_note(self) -> bool:
@@ -345,6 +347,7 @@ class PrunedPython(Cause, frozen=True):
     """A Python call that is marked stateless is left out of the graph."""
 
     kind = Kind.PRUNED_OP
+    fits_a_script = True
     op: Name
 
 
@@ -352,12 +355,14 @@ class DiscardedWrite(Cause, frozen=True):
     """The array that `TensorArray.write` returns is thrown away."""
 
     kind = Kind.PRUNED_OP
+    fits_a_script = True
 
 
 class PrunedError(Cause, frozen=True):
     """An op that raises eagerly is left out of the graph."""
 
     kind = Kind.PRUNED_OP
+    fits_a_script = True
     op: Name
 
 
@@ -370,6 +375,8 @@ class ChangedValue(Cause, frozen=True, kw_only=True):
     call: int
     # In program order; the last is where the value first goes wrong. Empty if none could be singled out.
     ops: Names = ()
+    # The name of the last one's node in the graph.
+    node: OptionalName = None
     special_input: Optional[NotFinite] = None
 
 
@@ -377,6 +384,7 @@ class RewrittenValue(ChangedValue, frozen=True):
     """Grappler, or the runtime, rewrites ops into something with another result."""
 
     kind = Kind.GRAPH_REWRITE
+    fits_a_script = True
     # The options that must be switched for the graph to agree. Empty if it differs with Grappler off.
     passes: Names = ()
 
@@ -385,6 +393,7 @@ class XlaValue(ChangedValue, frozen=True):
     """XLA computes another result than TensorFlow's kernels."""
 
     kind = Kind.XLA
+    fits_a_script = True
     differs_without_xla: bool = False
     # XLA was not asked for with jit_compile, and picked the ops itself.
     automatic: bool = False
@@ -394,6 +403,7 @@ class XlaSkipsError(Cause, frozen=True):
     """An op that raises eagerly accepts the same input under XLA."""
 
     kind = Kind.XLA
+    fits_a_script = True
     op: Name
     call: int
     automatic: bool = False
@@ -403,6 +413,7 @@ class XlaRaises(Cause, frozen=True):
     """The graph fails under XLA only."""
 
     kind = Kind.XLA
+    fits_a_script = True
     op: OptionalName
     # The op needs a value that is known when the function is compiled.
     needs_constant: bool = False
@@ -451,6 +462,7 @@ class FirstNonFinite(Cause, frozen=True):
     """The op at which a NaN or Inf began."""
 
     kind = Kind.NON_FINITE
+    fits_a_script = True
     phase: Phase
     op: Name
     value: NotFinite
@@ -460,6 +472,8 @@ class FirstNonFinite(Cause, frozen=True):
     # In the backward pass: the op that made it, which belongs to the gradient of `op`.
     backward_op: OptionalName = None
     in_float16: bool = False
+    # The replay met it with random numbers that did not make the recorded call go wrong at that point.
+    with_other_draws: bool = False
 
 
 # wrong-gradient
@@ -482,6 +496,7 @@ class WrongCustomGradient(WrongSlope, frozen=True):
 class WrongOpGradient(WrongSlope, frozen=True):
     """An op that computes its own gradient got inputs that it does not allow for."""
 
+    fits_a_script = True
     op: Name
     label_sums: Optional[LabelSums] = None
 

@@ -322,6 +322,28 @@ class Raised(Event):
     left_block: bool = False
 
 
+class Occasion(enum.Enum):
+    """Why a call was saved beside the log."""
+
+    NON_FINITE = "non-finite"
+    RAISED = "raised"
+    FIRST = "first"
+    # A replay found a fault in it.
+    FINDING = "finding"
+
+
+class SavedCall(Event):
+    """A call, or a run-up, is whole on disk. Where it could not be saved, there is an obstacle in place of a file."""
+
+    occasion: Occasion
+    function: Name
+    trace: int
+    file: Name = ""
+    size: int = 0
+    sha256: Name = ""
+    obstacle: Name = ""
+
+
 class InternalError(Event):
     """A piece of tftrace's own work failed, and the program went on."""
 

@@ -21,7 +21,10 @@ class Difference(Struct, frozen=True):
 
 
 class ReplayStarted(Event):
-    """Replay events before the latest of these are superseded."""
+    """It supersedes the events of earlier replays of its own sort."""
+
+    # The replay ran calls that were saved on disk, and so had none of the user's Python.
+    from_disk: bool = False
 
 
 class Agreement(str, enum.Enum):
@@ -71,6 +74,8 @@ class Evidence(Event):
     differences: tuple[Difference, ...] = ()
     at_step: int = 0
     made_up_input: bool = False
+    # For a fault of an op or a compiler: how many calls the trace had served before the one that shows it.
+    on_call: Optional[int] = None
 
     @property
     def kind(self) -> Kind:

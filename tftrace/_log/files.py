@@ -12,11 +12,7 @@ from typing import BinaryIO
 @contextlib.contextmanager
 def written_whole(path: Path, *, overwrite: bool) -> Iterator[BinaryIO]:
     """A file that appears at `path` complete, or not at all."""
-    _check_place(path)
-    if not overwrite and os.path.lexists(path):
-        raise _exists(path)
-    if path.exists() and not path.is_file():
-        raise OSError(f"cannot write {path}: it is not a regular file")
+    check_free(path, overwrite=overwrite)
     target = path.resolve()
     draft = target.with_name(f".tftrace-{secrets.token_hex(6)}.tmp")
     try:
@@ -30,6 +26,15 @@ def written_whole(path: Path, *, overwrite: bool) -> Iterator[BinaryIO]:
         os.replace(draft, target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def check_free(path: Path, *, overwrite: bool) -> None:
+    """Raises what `written_whole` would, for a caller that has much work to do first."""
+    _check_place(path)
+    if not overwrite and os.path.lexists(path):
+        raise _exists(path)
+    if path.exists() and not path.is_file():
+        raise OSError(f"cannot write {path}: it is not a regular file")
 
 
 def create_at_free_name(path: Path) -> tuple[Path, BinaryIO]:
@@ -53,7 +58,10 @@ def _check_place(path: Path) -> None:
 
 def _create(path: Path, *, shown_as: Path, buffering: int) -> BinaryIO:
     try:
-        return open(path, "xb", buffering=buffering)
+        # `tftrace replay` may add to a log whose job is still writing it.
+        return open(
+            path, "xb", buffering=buffering, opener=lambda name, flags: os.open(name, flags | os.O_APPEND, 0o666)
+        )
     except FileExistsError:
         raise _exists(shown_as) from None
     except OSError as error:

@@ -10,6 +10,7 @@ from tftrace._log.events import (
     Event,
     Gradient,
     InternalError,
+    SavedCall,
     Section,
     Started,
     Trace,
@@ -19,7 +20,7 @@ from tftrace._log.events import (
 
 # These describe the recording as a whole, so every part keeps them.
 _CONTEXT = (Started, Watching, Dropped, Unchecked, InternalError, evidence.ReplayStarted, evidence.NotReplayed)
-_ABOUT_A_TRACE = (evidence.Replayed, evidence.Cleared, evidence.Evidence)
+_ABOUT_A_TRACE = (SavedCall, evidence.Replayed, evidence.Cleared, evidence.Evidence)
 
 
 def select(events: list[Event], selector: Union[str, slice]) -> list[Event]:

@@ -36,6 +36,13 @@ def read(path: Path) -> list[Event]:
     return _with_gaps(events, gaps)
 
 
+def omitted_from(path: Path) -> frozenset[str]:
+    """The categories that a log was written without."""
+    with path.open("rb") as file:
+        omitted = _read_header(file, path).get("omitted")
+    return frozenset(word for word in marks.CATEGORIES if isinstance(omitted, list) and word in omitted)
+
+
 def _read_header(file: BinaryIO, path: Path) -> dict[str, Any]:
     line = file.readline(limits.MAX_HEADER_BYTES).removeprefix(codecs.BOM_UTF8)
     if not line:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, Callable, Optional
 
 from tftrace._log import codec, files
-from tftrace._log.events import Event, Progress, Raised, Value, is_per_step
+from tftrace._log.events import Event, Progress, Raised, SavedCall, Value, is_per_step
 from tftrace._log.privacy import check_omit
 from tftrace._log.writer import Writer
 
@@ -119,10 +119,10 @@ class Stream:
         _write_all(file, chunk + self._writer.notices(final=ending is not None) + (ending or b""))
 
     def _encode(self, event: Event, always: bool) -> bytes:
-        # How the run ended is worth a few bytes over the budget.
+        # How the run ended, and where its calls are, is worth a few bytes over the budget.
         last_word = (isinstance(event, Progress) and event.finished) or (isinstance(event, Raised) and event.left_block)
         try:
-            return self._writer.encode(event, always=always or last_word)
+            return self._writer.encode(event, always=always or last_word or isinstance(event, SavedCall))
         except Exception as error:  # one bad event must not end the log
             self._writer.count_dropped(
                 f"{type(event).__name__} events", f"could not be encoded ({type(error).__name__})"

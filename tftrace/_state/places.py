@@ -45,6 +45,17 @@ class Owner(enum.Enum):
     GENERATED = enum.auto()
 
 
+class SavedSpot(tuple[str, int, str]):
+    """A user's line from another process. Its text comes with it, and no file of this machine is read for it."""
+
+    location: Location
+
+    def __new__(cls, location: Location) -> "SavedSpot":
+        spot = super().__new__(cls, (location.file, location.line, location.function))
+        spot.location = location
+        return spot
+
+
 # AutoGraph's output: file -> line -> the line that it was made from.
 _origins: dict[str, dict[int, Spot]] = {}
 
@@ -106,6 +117,8 @@ def line_inside(code: CodeType) -> tuple[str, int]:
 
 
 def locate(spot: Spot) -> Location:
+    if isinstance(spot, SavedSpot):
+        return spot.location
     file, line, function = spot
     return Location(file, line, function, linecache.getline(file, line).strip()[:_LONGEST_LINE])
 
@@ -136,6 +149,8 @@ def user_spot(spots: Iterable[Spot]) -> Optional[Spot]:
     """The first of the user's lines, or failing that, of a library built on TensorFlow."""
     fallback = made_method = None
     for spot in spots:
+        if type(spot) is SavedSpot:
+            return spot
         owner = owner_of(spot[0])
         if owner is Owner.USER and _may_be_made_method(spot):
             made_method = made_method or spot

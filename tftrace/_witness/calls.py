@@ -10,11 +10,12 @@ from typing import NamedTuple, Optional, Union
 import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import tensors
+from tftrace._compat import functions, tensors
 from tftrace._compat.aliases import Arguments, Handle, Nest, Tensor, Variable
 from tftrace._compat.python_calls import Body
 from tftrace._graphs.eager_program import EagerProgram
 from tftrace._log.events import Failure
+from tftrace._log.evidence import Evidence
 from tftrace._state.guards import Route
 from tftrace._state.saved import Saved
 from tftrace._state.slots import is_a
@@ -105,6 +106,17 @@ class Witness:
         if self.ops_before is not None:
             held += self.ops_before.tensors()
         return size_of(held) + sum(saved.bytes for _, saved in self.state) + sum(c.bytes for c in self.python_calls)
+
+
+def may_show(evidence: Evidence, step: int, call: int) -> bool:
+    """Whether a call of the evidence's trace, with this step and number, can be the one that it came from."""
+    return step == evidence.at_step if evidence.on_call is None else call == evidence.on_call
+
+
+def named_outputs(returned: Nest) -> list[tuple[str, Nest]]:
+    """The leaves of what a function returned, under the names that a report gives them."""
+    leaves = functions.leaves_with_paths(returned)
+    return [("output" + "".join(f"[{part!r}]" for part in path), leaf) for path, leaf in leaves]
 
 
 def size_of(values: Iterable[object]) -> int:

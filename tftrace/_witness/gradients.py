@@ -1,14 +1,16 @@
 """What a replay needs in order to find and check gradients."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType
-from typing import Callable, Optional
+from typing import Callable, NamedTuple, Optional
 
 from tftrace._compat import functions, replaying
 from tftrace._compat.aliases import Nest, Tensor, TensorKey
+from tftrace._graphs import library, taps
 from tftrace._graphs.eager_program import EagerProgram
-from tftrace._log.events import GradientSite, Location, Shape
+from tftrace._graphs.library import Library
+from tftrace._log.events import GradientSite, Location, Shape, Source
 from tftrace._state.places import Owner, here, owner_of
 from tftrace._witness.calls import size_of
 
@@ -23,6 +25,27 @@ class GradientTap:
     norms: int
     # The names of the target and of each gradient's parts.
     tensor_names: tuple[tuple[str, ...], ...] = ()
+
+
+class GraphGradient(NamedTuple):
+    """A gradient that a function of a graph takes."""
+
+    sources: tuple[Source, ...]
+    # How the function refers to the target, and then to the parts of each gradient that is not missing.
+    tensors: Sequence[Sequence[str]]
+
+
+def gradients_in(source: Library, function: str) -> list[GraphGradient]:
+    graph, definition = source.graph(function), source.definition(function)
+    placed = [tap.receiver for tap in taps.taps_of(graph) if isinstance(tap.receiver, GradientTap)]
+    nodes = {node.name: node for node in definition.node_def} if placed else {}
+    return [
+        GraphGradient(
+            tap.site.sources,
+            [[library.reference(definition, nodes, graph, part) for part in group] for group in tap.tensor_names],
+        )
+        for tap in placed
+    ]
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,6 +26,7 @@ class RunUp:
 
     variables: tuple[VariableValue, ...]
     calls: tuple[RunUpCall, ...]
+    non_finite_step: int
 
     @property
     def bytes(self) -> int:

@@ -1,7 +1,7 @@
 """What is known about one trace, and about the traces that it calls."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Optional
 
 from tftrace._compat.aliases import ConcreteFunction, Dataset, DatasetFunction, Function, Signature, TensorKey, Variable
@@ -52,43 +52,46 @@ class Read:
 
 @dataclass(frozen=True, eq=False)
 class TraceFacts:
-    """One trace. Its reads, writes, impurities and loops include those of the traces that it calls."""
+    """One trace. Its reads, writes, impurities and loops include those of the traces that it calls.
+
+    The defaults stand for a graph whose Python is not known.
+    """
 
     event: Trace
-    # None where tracing failed.
+    # None where tracing failed. For a call that was read from disk, a `SavedGraph`.
     concrete: Optional[ConcreteFunction]
-    signature: Optional[Signature]
+    signature: Optional[Signature] = None
     # None for a tf.data function, and for a trace that was called as a concrete function.
-    function: Optional[Function]
+    function: Optional[Function] = None
     # The object whose method was traced.
-    instance: Optional[object]
-    stage: Optional[DatasetStage]
+    instance: Optional[object] = None
+    stage: Optional[DatasetStage] = None
 
-    runs_users_code: bool
-    reads: tuple[Read, ...]
-    writes: tuple[Write, ...]
-    tensor_stores: tuple[TensorStore, ...]
+    runs_users_code: bool = False
+    reads: tuple[Read, ...] = ()
+    writes: tuple[Write, ...] = ()
+    tensor_stores: tuple[TensorStore, ...] = ()
     # The dicts in which Keras 2 objects keep one value for eager code and one for each graph.
-    context_caches: tuple[Route, ...]
-    impurities: tuple[Impurity, ...]
+    context_caches: tuple[Route, ...] = ()
+    impurities: tuple[Impurity, ...] = ()
     # For each (file, line) that was traced inside a loop of the graph, that loop.
-    loops: Mapping[tuple[str, int], Location]
+    loops: Mapping[tuple[str, int], Location] = field(default_factory=dict)
     # The Keras models that it used, as they were compiled then.
-    models: tuple[Held, ...]
+    models: tuple[Held, ...] = ()
     # For a failed trace: the Keras objects that it began to build, as they were before.
-    unbuilt: tuple[Held, ...]
+    unbuilt: tuple[Held, ...] = ()
 
-    variables: tuple[Variable, ...]
-    reads_iterator: bool
+    variables: tuple[Variable, ...] = ()
+    reads_iterator: bool = False
     # It takes gradients.
-    trains: bool
+    trains: bool = False
     # The keys of the handles of the variables that hold a dynamic loss scale.
-    loss_scales: frozenset[TensorKey]
-    scales_loss: bool
-    calls: int
+    loss_scales: frozenset[TensorKey] = frozenset()
+    scales_loss: bool = False
+    calls: int = 0
     # For a tf.data function: how many iterators have run it.
-    passes: int
-    witnesses: tuple[Witness, ...]
+    passes: int = 0
+    witnesses: tuple[Witness, ...] = ()
 
     @property
     def is_reused(self) -> bool:

@@ -30,6 +30,7 @@ _FIXES = {
 _GENERAL_FIX = (
     "Keep the inputs of this op in range; if values have been growing, lower the learning rate or clip gradients."
 )
+_OTHER_DRAWS = "The random numbers that this step really drew are not kept, and the replay met this with others."
 # A dynamic loss scale halves at each overflow, so this many in a row are not its doing.
 _MOST_OVERFLOWS = 30
 _COMPILER_KINDS = (Kind.XLA, Kind.GRAPH_REWRITE, Kind.UNEXPLAINED)
@@ -112,7 +113,8 @@ def _words(evidence: Evidence, trains: bool, recovered: bool = False) -> Words:
     )
     if cause.phase in (causes.Phase.INPUT, causes.Phase.WEIGHT):
         observation = f"The ops of that step were checked one by one, back from {cause.reached}. None of them made it."
-    return Words(cause.op, message, fix, observation=observation)
+    words = Words(cause.op, message, fix, observation=observation)
+    return dataclasses.replace(words, doubt=_OTHER_DRAWS) if cause.with_other_draws else words
 
 
 def _what_and_fix(cause: causes.FirstNonFinite, trains: bool) -> tuple[str, str]:

@@ -53,7 +53,9 @@ def form_of(op: OpCall) -> Hashable:
 class SharedDraws:
     """The random bits for all runs of one witness. The nth draw of a form starts from the same bits in each."""
 
-    def __init__(self) -> None:
+    def __init__(self, variation: int = 0) -> None:
+        """Each `variation` has other bits."""
+        self._seed = _PRIVATE_SEED + variation
         self._outputs: dict[Hashable, list[Tensor]] = {}
 
     def clear(self) -> None:
@@ -65,7 +67,7 @@ class SharedDraws:
         key = form, counts[form]
         counts[form] += 1
         if OP_SEED in op.settings:
-            settings = {**op.settings, SEED: _PRIVATE_SEED, OP_SEED: zlib.crc32(repr(key).encode())}
+            settings = {**op.settings, SEED: self._seed, OP_SEED: zlib.crc32(repr(key).encode())}
             op = op._replace(attrs=tuple(part for pair in settings.items() for part in pair))
             if not op_traits.makes_bare_numbers(op.type):
                 # Its result also follows its inputs, as a sample follows its logits, so it has to run each time.

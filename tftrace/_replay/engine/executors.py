@@ -68,7 +68,7 @@ class InterpretedGraph:
     def run(self, scope: Scope) -> Outcome:
         def work(run: RunInProgress) -> None:
             flat = run.interpret(self.graph.program, self.graph.inputs, self.pins, self.most_repeated_ops)
-            run.results.add_outputs(functions.pack_outputs(self.graph.concrete, flat))
+            run.results.add_outputs(self.graph.pack_outputs(flat))
 
         return scope.run(work, RunOptions(self.log, self.noise))
 
@@ -101,6 +101,6 @@ class CompiledGraph:
             variables = run.ops.variables
             inputs = [variables.for_writing(t) if tensors.variable_dtype(t) else t for t in self.graph.inputs]
             flat = self.copy.run(inputs, self.batches, run.ops.feed.ends, self.config)
-            run.results.add_outputs(functions.pack_outputs(self.graph.concrete, flat))
+            run.results.add_outputs(self.graph.pack_outputs(flat))
 
         return scope.run(work)

@@ -12,18 +12,18 @@ from tftrace._compat.aliases import NodeDef, Tensor
 from tftrace._compat.replaying import OpCall
 from tftrace._graphs import library
 from tftrace._graphs.steps import Step
+from tftrace._log.events import Source
 from tftrace._replay.engine.op_runner import OpOrigin, OpRunner
 from tftrace._replay.engine.program import Program
 from tftrace._replay.engine.stops import TooLong
 from tftrace._state.places import Spot
 from tftrace._witness.calls import Batch, size_of
-from tftrace._witness.gradients import GradientTap
 
 # The name of a function, and of a node in it.
 NodeId = tuple[str, str]
 # Outputs that nodes are to give without being run.
 Pins = dict[NodeId, list[Tensor]]
-GradientListener = Callable[[GradientTap, list[list[Tensor]]], None]
+GradientListener = Callable[[tuple[Source, ...], list[list[Tensor]]], None]
 
 # A compiled copy holds the elements of a reduce as constants.
 _MOST_REDUCED, _MOST_REDUCED_BYTES = 64, 32 << 20
@@ -99,8 +99,8 @@ class Interpreter:
             for ref in step.frees:
                 values.pop(ref, None)
         if self._on_gradient is not None:
-            for tap, groups in self._program.gradients(name):
-                self._on_gradient(tap, [[values[ref] for ref in group] for group in groups])
+            for sources, groups in self._program.gradients(name):
+                self._on_gradient(sources, [[values[ref] for ref in group] for group in groups])
         return [values[definition.ret[arg.name]] for arg in definition.signature.output_arg]
 
     def reduce(

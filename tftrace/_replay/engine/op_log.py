@@ -69,7 +69,12 @@ def _sample(tensor: Tensor) -> Tensor:
 
 def rerunnable(op: Node) -> Optional[EagerOp]:
     """A logged op in a form that a tape can follow when it is run again. None if it has state, or lacks a tensor."""
+    return None if functions.is_stateful(op.type) else with_arguments(op)
+
+
+def with_arguments(op: Node) -> Optional[EagerOp]:
+    """A logged op with its inputs and attributes by name. None if the log lacks one of its tensors."""
     if isinstance(op, RanOp) and op.type != "Const" and op.is_whole:
         call = (None, None, op.type, op.input_values, op.attrs)
         op = parse((False, call, list(op.output_values), op.stack()), op.position)[-1]
-    return op if isinstance(op, EagerOp) and not functions.is_stateful(op.type) else None
+    return op if isinstance(op, EagerOp) else None

@@ -11,7 +11,7 @@ from typing import NamedTuple, Optional
 import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import functions, tensors
+from tftrace._compat import tensors
 from tftrace._compat.aliases import Function, Nest, Tensor, TensorKey
 from tftrace._graphs.dataflow import Flow
 from tftrace._log.events import Shape
@@ -19,7 +19,9 @@ from tftrace._replay.engine.compact import Compact, Form, Keeper
 from tftrace._replay.engine.follower import PythonFollower
 from tftrace._replay.engine.interpreter import GraphPath
 from tftrace._replay.engine.op_runner import OpRunner
+from tftrace._replay.engine.saved_graph import NamedOutputs
 from tftrace._replay.engine.stops import Stop
+from tftrace._witness.calls import named_outputs
 from tftrace._witness.gradients import CustomGradient
 
 
@@ -127,9 +129,10 @@ class Results:
             for source, gradient in returned[_GRADIENTS].items():
                 self.add_gradient(source, None, [gradient])
             returned = returned[_RESULT]
-        for path, leaf in functions.leaves_with_paths(tf.nest.map_structure(_as_output, returned)):
+        is_named = isinstance(returned, NamedOutputs)
+        for name, leaf in returned.items() if is_named else named_outputs(tf.nest.map_structure(_as_output, returned)):
             if tensors.is_eager(leaf):
-                self.add_tensor(Role.OUTPUT, "output" + "".join(f"[{part!r}]" for part in path), leaf)
+                self.add_tensor(Role.OUTPUT, name, leaf)
 
     def _add(self, name: str, result: Result) -> None:
         self._counts[name] += 1

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Callable, NamedTuple, Optional, Union
+from typing import Callable, NamedTuple, NoReturn, Optional, Union
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +16,7 @@ from tftrace._replay.engine import elements
 from tftrace._replay.engine.draws import SharedDraws
 from tftrace._replay.engine.outer_tape import OuterTape
 from tftrace._replay.engine.program import Program
+from tftrace._replay.engine.saved_graph import SavedGraph
 from tftrace._replay.engine.short_loops import ShortLoops
 from tftrace._replay.engine.stops import Stop
 from tftrace._witness.calls import Batch, PythonCall, Reason, Witness, detached
@@ -38,6 +39,11 @@ class BoundGraph(NamedTuple):
     concrete: ConcreteFunction
     inputs: list[Tensor]
     program: Program
+
+    def pack_outputs(self, flat: list[Tensor]) -> Nest:
+        if isinstance(self.program, SavedGraph):
+            return self.program.pack_outputs(flat)
+        return functions.pack_outputs(self.concrete, flat)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +133,8 @@ class PreparedCall:
 def prepare(trace: TraceFacts, witness: Witness, variable_names: Mapping[TensorKey, str]) -> PreparedCall:
     if trace.stage:
         return _prepare_element(trace, trace.stage, witness)
+    if isinstance(trace.concrete, SavedGraph):
+        return _prepare_saved(trace, trace.concrete, witness)
     if trace.function is None:
         raise Stop("it was called as a concrete function, and its Python is not known")
     arguments = witness.arguments or _from_signature(trace.concrete, witness)
@@ -167,6 +175,17 @@ def _prepare_element(trace: TraceFacts, stage: DatasetStage, witness: Witness) -
         graph = GraphCall(trace.concrete, handles([*element, *trace.concrete.captured_inputs]))
     function = pipelines.python_function(stage.function)
     return PreparedCall(trace, witness, function, (tuple(element), {}), (), graph, is_made_up=real is None)
+
+
+def _prepare_saved(trace: TraceFacts, saved: SavedGraph, witness: Witness) -> PreparedCall:
+    specs = saved.element_specs() if witness.batches is None else []
+    batches = (tuple(elements.made_up_element(specs, 0)),) if specs else witness.batches or ()
+    graph = GraphCall(saved, handles(witness.inputs))
+    return PreparedCall(trace, witness, _missing_python, ((), {}), batches, graph, is_made_up=bool(specs))
+
+
+def _missing_python() -> NoReturn:
+    raise Stop("its Python is not saved with it")
 
 
 def _batches(witness: Witness) -> tuple[tuple[Batch, ...], bool]:

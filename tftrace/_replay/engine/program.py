@@ -1,9 +1,8 @@
 """The functions of a traced graph, with their steps and their gradients, prepared for the interpreter."""
 
-from tftrace._graphs import library, taps
 from tftrace._graphs.library import Library
 from tftrace._graphs.steps import Step, steps_of
-from tftrace._witness.gradients import GradientTap
+from tftrace._witness.gradients import GraphGradient, gradients_in
 
 
 class Program:
@@ -19,11 +18,5 @@ class Program:
             self._plans[name] = steps_of(self.source, name, tapped)
         return self._plans[name]
 
-    def gradients(self, name: str) -> list[tuple[GradientTap, list[list[str]]]]:
-        graph, definition = self.source.graph(name), self.source.definition(name)
-        placed = [tap.receiver for tap in taps.taps_of(graph) if isinstance(tap.receiver, GradientTap)]
-        nodes = {node.name: node for node in definition.node_def} if placed else {}
-        return [
-            (tap, [[library.reference(definition, nodes, graph, part) for part in group] for group in tap.tensor_names])
-            for tap in placed
-        ]
+    def gradients(self, name: str) -> list[GraphGradient]:
+        return gradients_in(self.source, name)

@@ -21,6 +21,7 @@ from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import BoundGraph, GraphCall, PreparedCall, prepare
 from tftrace._replay.engine.program import Program
 from tftrace._replay.engine.sandbox import Sandbox
+from tftrace._replay.engine.saved_graph import SavedGraph
 from tftrace._replay.engine.scope import Scope
 from tftrace._replay.engine.stops import TooLong
 from tftrace._state.guards import Route
@@ -179,6 +180,8 @@ class Replayer:
         return self._graphs[call.witness]
 
     def program(self, concrete: ConcreteFunction) -> Program:
+        if isinstance(concrete, SavedGraph):
+            return concrete
         if id(concrete) not in self._programs:
             self._programs[id(concrete)] = (
                 concrete,

@@ -13,6 +13,7 @@ from tftrace._compat.aliases import Arguments, Function, Nest, Tensor
 from tftrace._compat.replaying import OpCall
 from tftrace._graphs.gradients import gradient_parts, source_names
 from tftrace._graphs.library import Library
+from tftrace._log.events import Source
 from tftrace._replay.engine.compact import Keeper
 from tftrace._replay.engine.draws import Reseeding
 from tftrace._replay.engine.follower import PythonFollower
@@ -24,7 +25,7 @@ from tftrace._replay.engine.program import Program
 from tftrace._replay.engine.stops import Stop
 from tftrace._replay.engine.streams import PrivateStreams
 from tftrace._state import places
-from tftrace._witness.gradients import CustomGradient, GradientTap, note_custom_gradient
+from tftrace._witness.gradients import CustomGradient, note_custom_gradient
 
 T = TypeVar("T")
 
@@ -189,10 +190,10 @@ class RunInProgress:
             lambda part: part.copy() if isinstance(part, np.ndarray) else part, recorded.returned
         )
 
-    def _note_graph_gradient(self, tap: GradientTap, groups: list[list[Tensor]]) -> None:
+    def _note_graph_gradient(self, sources: tuple[Source, ...], groups: list[list[Tensor]]) -> None:
         self.results.add_tensor(Role.LOSS, "loss", groups[0][0])
         present = iter(groups[1:])
-        for source in tap.site.sources:
+        for source in sources:
             self.results.add_gradient(source.name, source.shape, None if source.missing else next(present))
 
     def _cross_boundary(self, function: Function, value: Nest) -> Nest:

@@ -126,6 +126,8 @@ class ChangedOps(NamedTuple):
     special_input: Optional[NotFinite]
     location: Optional[Location]
     related: list[Optional[Location]]
+    # The name of the last one's node, or failing that, of the node that gives the wrong result.
+    node: Optional[str] = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,12 +175,15 @@ class CompilerMismatch:
         ops = rewritten_ops(flow, key, xla, replayer.sandbox.check)
         if not ops:
             producer = None if key is None else flow.producers.get(key)
-            return ChangedOps((), None, producer.location if producer else None, [])
+            if producer is None:
+                return ChangedOps((), None, None, [])
+            return ChangedOps((), None, producer.location, [], producer.node.name)
         nearby = ops[::-1]
         if len(ops) == 1:
             nearby += filter(None, map(flow.producers.get, ops[0].inputs))
         related = [op.location for op in nearby if op.type != "Const"]
-        return ChangedOps(tuple(op.type for op in ops), not_finite(ops[0].input_values), ops[-1].location, related)
+        types, last = tuple(op.type for op in ops), ops[-1]
+        return ChangedOps(types, not_finite(ops[0].input_values), last.location, related, last.node and last.node.name)
 
     def report(
         self, cause: Cause, basis: Basis, location: Optional[Location], related: Iterable[Optional[Location]] = ()
@@ -191,4 +196,5 @@ class CompilerMismatch:
             differences=shown(self.mismatches),
             step=self.call.witness.step,
             made_up_input=self.call.is_made_up,
+            on_call=self.call.witness.call,
         )

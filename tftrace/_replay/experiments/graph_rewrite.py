@@ -20,7 +20,7 @@ def explain(mismatch: CompilerMismatch) -> bool:
         return False
     removed = mismatch.removed_by(xla=False, passes_off=passes) if passes else None
     call = mismatch.call.witness.call
-    cause = causes.RewrittenValue(passes, call=call, ops=ops.types, special_input=ops.special_input)
+    cause = causes.RewrittenValue(passes, call=call, ops=ops.types, node=ops.node, special_input=ops.special_input)
     mismatch.report(cause, removed or Observation(), ops.location, ops.related)
     return True
 

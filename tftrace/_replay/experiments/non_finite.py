@@ -1,6 +1,7 @@
 """non-finite: runs the steps that may have made a NaN or Inf again, and keeps the earliest origin of each."""
 
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Callable, NamedTuple, Optional
 
 import msgspec
@@ -8,11 +9,13 @@ import tensorflow as tf
 
 from tftrace._compat import tensors
 from tftrace._compat.aliases import Tensor, TensorKey
+from tftrace._graphs.dataflow import Flow
 from tftrace._graphs.eager_program import EagerOp
 from tftrace._log.basis import Observation, Rule
 from tftrace._log.causes import NotFinite, Phase
 from tftrace._log.events import Event
 from tftrace._replay.engine.arrays import not_finite
+from tftrace._replay.engine.draws import SharedDraws
 from tftrace._replay.engine.executors import InterpretedGraph
 from tftrace._replay.engine.op_log import rerunnable
 from tftrace._replay.engine.op_runner import RunOptions
@@ -23,19 +26,21 @@ from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.scope import Scope
 from tftrace._replay.experiments.non_finite_origin import Origin, trace_back
 from tftrace._replay.experiments.reporter import Reporter
-from tftrace._witness.calls import Reason, Witness
+from tftrace._witness.calls import Reason, VariableValue, Witness
 from tftrace._witness.gradients import EagerStep
-from tftrace._witness.recorded import Recorded, RunUp
+from tftrace._witness.recorded import Recorded, RunUp, RunUpCall
 from tftrace._witness.traces import TraceFacts
 
 _READS_VARIABLE = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd")
+_MOST_DRAWS, _SHARE_OF_TIME_FOR_DRAWS = 2000, 1 / 8
 
 
-class _Found(NamedTuple):
-    """An origin, and the trace that it lies in, if any."""
+class Found(NamedTuple):
+    """An origin, the log of ops that it lies in, and its trace, if any."""
 
     origin: Origin
     step: int
+    flow: Optional[Flow]
     trace: Optional[TraceFacts] = None
     made_up_input: bool = False
 
@@ -57,18 +62,13 @@ def first_origins(
     emit: Callable[[Event], None],
 ) -> None:
     """`spoiling` are witnesses that a replay has seen to write a NaN."""
-    found = [_in_eager_step(sandbox, step) for step in recorded.non_finite_eager_steps]
-    if recorded.run_up is not None:
-        found.append(_in_run_up(sandbox, recorded.run_up, replayer_for))
-    for trace in recorded.traces:
-        for witness in trace.witnesses:
-            if witness.reason is Reason.NON_FINITE or witness in spoiling:
-                found.append(_in_witness(replayer_for(trace), witness))
+    # A log holds its tensors, so each is let go before the next is made.
+    found = [item._replace(flow=None) for item in filter(None, search(sandbox, recorded, spoiling, replayer_for))]
     # A weight that was already NaN only shows that the true origin lies earlier.
-    for item in sorted(filter(None, found), key=lambda item: (item.origin.cause.phase is Phase.WEIGHT, item.step)):
+    for item in sorted(found, key=lambda item: (item.origin.cause.phase is Phase.WEIGHT, item.step)):
         Reporter(item.trace, emit).report(
             item.origin.cause,
-            Rule() if item.made_up_input else Observation(),
+            Rule() if item.made_up_input or item.origin.cause.with_other_draws else Observation(),
             item.origin.location,
             related=item.origin.related,
             step=item.step,
@@ -76,13 +76,27 @@ def first_origins(
         )
 
 
-def _in_witness(replayer: Replayer, witness: Witness) -> Optional[_Found]:
+def search(
+    sandbox: Sandbox, recorded: Recorded, spoiling: Collection[Witness], replayer_for: Callable[[TraceFacts], Replayer]
+) -> Iterator[Optional[Found]]:
+    """What each step, run-up and witness that may hold an origin shows."""
+    for step in recorded.non_finite_eager_steps:
+        yield _in_eager_step(sandbox, step)
+    if recorded.run_up is not None:
+        yield _in_run_up(sandbox, recorded.run_up, replayer_for)
+    for trace in recorded.traces:
+        for witness in trace.witnesses:
+            if witness.reason is Reason.NON_FINITE or witness in spoiling:
+                yield _in_witness(replayer_for(trace), witness)
+
+
+def _in_witness(replayer: Replayer, witness: Witness) -> Optional[Found]:
     call = replayer.prepare(witness)
     found = _in_outcome(replayer.interpreted(call, log=True), replayer.variable_names, witness.step)
     return found and found._replace(trace=replayer.trace, made_up_input=call.is_made_up)
 
 
-def _in_outcome(logged: Outcome, names: Mapping[TensorKey, str], step: int) -> Optional[_Found]:
+def _in_outcome(logged: Outcome, names: Mapping[TensorKey, str], step: int) -> Optional[Found]:
     # A call that reads several batches takes a step for each.
     takes_steps = sum(map(len, logged.ops.feed.served.values())) > 1
     losses: list[TensorKey] = []
@@ -94,39 +108,73 @@ def _in_outcome(logged: Outcome, names: Mapping[TensorKey, str], step: int) -> O
         if not_finite([result.array]):
             reached = "the loss" if result.role is Role.LOSS else f"the gradient of {result.of}"
             origin = trace_back(logged.flow, result.key, reached, result.role, losses[-1:])
-            return origin and _Found(origin, step + (max(0, len(losses) - 1) if takes_steps else 0))
+            return origin and Found(origin, step + (max(0, len(losses) - 1) if takes_steps else 0), logged.flow)
     for handle, written in logged.written.items():
         if written.key is not None and not_finite([written.after.array]):
             origin = trace_back(logged.flow, written.key, names.get(handle, "a variable"), Role.VARIABLE, losses[-1:])
-            return origin and _Found(origin, step)
+            return origin and Found(origin, step, logged.flow)
     return None
 
 
-def _in_run_up(sandbox: Sandbox, run_up: RunUp, replayer_for: Callable[[TraceFacts], Replayer]) -> Optional[_Found]:
+def _in_run_up(sandbox: Sandbox, run_up: RunUp, replayer_for: Callable[[TraceFacts], Replayer]) -> Optional[Found]:
     """Runs every call since the last snapshot, each from the variables that the one before it left."""
     values = {tensors.key_of(variable.handle): variable for variable in run_up.variables}
-    for call in run_up.calls:
-        replayer, trace = replayer_for(call.trace), call.trace
-        graph = BoundGraph(trace.concrete, handles(call.inputs), replayer.program(trace.concrete))
-        with Scope(sandbox, call.batches, call.python_calls, keeps_every_value=True).entered(values.values()) as scope:
-            outcome = InterpretedGraph(graph, log=True).run(scope)
-        if outcome.stop:
-            raise outcome.stop
-        found = _in_outcome(outcome, replayer.variable_names, call.step)
-        # A loss scaler expects the backward pass to overflow now and then.
-        if found and not (found.origin.cause.phase is Phase.BACKWARD and trace.scales_loss):
-            return found._replace(trace=trace)
+    failing_step = max((call.step for call in run_up.calls if call.step <= run_up.non_finite_step), default=None)
+    has_drawn = False
+    for number, call in enumerate(run_up.calls):
+        replayer = replayer_for(call.trace)
+        outcome, found = _run_again(replayer, call, values.values(), number)
+        has_drawn = has_drawn or bool(outcome.ops.draws)
+        if found:
+            # An update spoils a weight one step before a loss shows it.
+            lag = run_up.non_finite_step - found.step
+            is_on_time = lag == 0 or (lag == 1 and found.origin.cause.phase is Phase.UPDATE)
+            return _with_other_draws(found, run_up) if has_drawn and not is_on_time else found
+        if call.step == failing_step and outcome.ops.draws and (found := _draw_again(replayer, call, values.values())):
+            return _with_other_draws(found, run_up)
         for key in outcome.written.keys() & values.keys():
             values[key] = values[key]._replace(value=tf.constant(outcome.written[key].after.whole()))
         del outcome
     return None
 
 
-def _in_eager_step(sandbox: Sandbox, step: EagerStep) -> Optional[_Found]:
+def _run_again(
+    replayer: Replayer, call: RunUpCall, variables: Iterable[VariableValue], variation: int
+) -> tuple[Outcome, Optional[Found]]:
+    trace = call.trace
+    graph = BoundGraph(trace.concrete, handles(call.inputs), replayer.program(trace.concrete))
+    scope = Scope(replayer.sandbox, call.batches, call.python_calls, SharedDraws(variation), keeps_every_value=True)
+    with scope.entered(variables):
+        outcome = InterpretedGraph(graph, log=True).run(scope)
+    if outcome.stop:
+        raise outcome.stop
+    found = _in_outcome(outcome, replayer.variable_names, call.step)
+    # A loss scaler expects the backward pass to overflow now and then.
+    if found is None or (found.origin.cause.phase is Phase.BACKWARD and trace.scales_loss):
+        return outcome, None
+    return outcome, found._replace(trace=trace)
+
+
+def _draw_again(replayer: Replayer, call: RunUpCall, variables: Collection[VariableValue]) -> Optional[Found]:
+    """What a stateful random kernel drew is not kept, and the NaN may need particular numbers, such as a mask."""
+    deadline = time.monotonic() + replayer.sandbox.seconds * _SHARE_OF_TIME_FOR_DRAWS
+    for variation in range(-1, -_MOST_DRAWS, -1):
+        found = _run_again(replayer, call, variables, variation)[1]
+        if found or time.monotonic() > deadline:
+            return found
+    return None
+
+
+def _with_other_draws(found: Found, run_up: RunUp) -> Found:
+    cause = msgspec.structs.replace(found.origin.cause, with_other_draws=True)
+    return found._replace(origin=found.origin._replace(cause=cause), step=run_up.non_finite_step)
+
+
+def _in_eager_step(sandbox: Sandbox, step: EagerStep) -> Optional[Found]:
     losses = list(map(tensors.key_of, step.targets))
     if not_finite(step.targets):
         origin = trace_back(step.program, losses[0], "the loss", Role.LOSS, losses)
-        return origin and _Found(origin, step.step)
+        return origin and Found(origin, step.step, step.program)
     found = _in_outcome(_differentiated_again(sandbox, step, losses), {}, step.step)
     if found is None:
         return None

@@ -36,6 +36,8 @@ class Origin(NamedTuple):
     cause: causes.FirstNonFinite
     location: Optional[Location]
     related: tuple[Optional[Location], ...] = ()
+    # The places in the log of the op that the cause names, and of the one that made the value, if that is another.
+    positions: tuple[int, ...] = ()
 
 
 def trace_back(flow: Flow, key: TensorKey, reached: str, role: Role, losses: list[TensorKey]) -> Optional[Origin]:
@@ -67,12 +69,12 @@ def trace_back(flow: Flow, key: TensorKey, reached: str, role: Role, losses: lis
     )
     forward = set(flow.ancestors(losses))
     if role is Role.LOSS or op in forward:
-        return Origin(cause, op.location, (first.location, *(other.location for other in turning[:1])))
+        return Origin(cause, op.location, (first.location, *(other.location for other in turning[:1])), (op.position,))
     if role is Role.VARIABLE:
-        return Origin(msgspec.structs.replace(cause, phase=Phase.UPDATE), op.location)
+        return Origin(msgspec.structs.replace(cause, phase=Phase.UPDATE), op.location, (), (op.position,))
     source = _differentiated(flow, op, forward) or op
     cause = msgspec.structs.replace(cause, phase=Phase.BACKWARD, op=source.type, backward_op=op.type)
-    return Origin(cause, source.location, (op.location,))
+    return Origin(cause, source.location, (op.location,), (source.position, op.position))
 
 
 def _from_outside(chain: list[LoggedOp], phase: Phase, reached: str) -> Origin:
@@ -80,7 +82,7 @@ def _from_outside(chain: list[LoggedOp], phase: Phase, reached: str) -> Origin:
     first = chain[0]
     user = next((op for op in chain if not _only_hands_on(op)), first)
     value = not_finite([*_inputs(first), *first.output_values]) or NotFinite.NAN
-    return Origin(causes.FirstNonFinite(phase, user.type, value, reached), user.location)
+    return Origin(causes.FirstNonFinite(phase, user.type, value, reached), user.location, (), (user.position,))
 
 
 def _only_hands_on(op: LoggedOp) -> bool:

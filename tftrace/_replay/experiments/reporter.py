@@ -38,6 +38,7 @@ class Reporter:
         differences: Iterable[Difference] = (),
         step: int = 0,
         made_up_input: bool = False,
+        on_call: Optional[int] = None,
     ) -> None:
         event = self._event
         if location is None and event is not None:
@@ -55,6 +56,7 @@ class Reporter:
                 differences=tuple(differences),
                 at_step=step,
                 made_up_input=made_up_input,
+                on_call=on_call,
             )
         )
 

@@ -52,10 +52,19 @@ def in_call(replayer: Replayer, reporter: Reporter, call: PreparedCall, eager: O
         found = _custom_gradients(replayer.sandbox, scope, eager.custom_gradients.values())
     if any(map(_computes_own_gradient, eager.ops.types)):
         found += fused_ops_in(replayer.eager(call, log=True))
+    _report(reporter, call, found)
+
+
+def in_graph(replayer: Replayer, reporter: Reporter, call: PreparedCall, graph: Outcome) -> None:
+    """For a call without its Python, and so without its custom gradients."""
+    if graph.loss is not None and any(map(_computes_own_gradient, graph.ops.types)):
+        _report(reporter, call, fused_ops_in(replayer.interpreted(call, log=True)))
+
+
+def _report(reporter: Reporter, call: PreparedCall, found: list[WrongGradient]) -> None:
+    basis, number = on_real_input(Observation(), call), call.witness.call
     for cause, location, related in found:
-        reporter.report(
-            cause, on_real_input(Observation(), call), location, related=related, made_up_input=call.is_made_up
-        )
+        reporter.report(cause, basis, location, related=related, made_up_input=call.is_made_up, on_call=number)
 
 
 def in_eager_code(sandbox: Sandbox, reporter: Reporter, recorded: Recorded) -> None:

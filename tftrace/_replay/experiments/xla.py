@@ -21,7 +21,12 @@ def explain(mismatch: CompilerMismatch) -> bool:
     ops = mismatch.changed_ops(xla=True)
     call = mismatch.call.witness.call
     cause = causes.XlaValue(
-        removed is None, call=call, ops=ops.types, special_input=ops.special_input, automatic=not by_request
+        removed is None,
+        call=call,
+        ops=ops.types,
+        node=ops.node,
+        special_input=ops.special_input,
+        automatic=not by_request,
     )
     mismatch.report(cause, removed or Observation(), ops.location, ops.related)
     return True

@@ -1,0 +1,1 @@
+"""Saves the calls that matter beside a streamed log."""

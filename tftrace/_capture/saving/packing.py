@@ -1,0 +1,181 @@
+"""Turns kept calls into the contents and the blobs of a file."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Callable, Optional, Union
+
+import msgspec
+import numpy as np
+import tensorflow as tf
+
+from tftrace._capture.traced import Traced
+from tftrace._compat import functions, internals, tensors
+from tftrace._compat.aliases import Handle, Nest, Tensor, TensorKey, Variable
+from tftrace._compat.replaying import is_loss_scale
+from tftrace._graphs import library
+from tftrace._graphs.library import Library
+from tftrace._log import saved_calls
+from tftrace._log.call_file import Blob
+from tftrace._log.events import Location
+from tftrace._state import places
+from tftrace._witness.calls import Batch, PythonCall, VariableValue, named_outputs
+from tftrace._witness.gradients import gradients_in
+
+
+class Packer:
+    """Lives for one file. It holds tensors where they are, and `blobs` brings them to the host one at a time."""
+
+    def __init__(self, variables: Iterable[VariableValue], names: Mapping[TensorKey, str], with_source: bool) -> None:
+        self._starts = {tensors.key_of(handle): value for handle, value in variables}
+        self._names, self._with_source = names, with_source
+        self._parts: dict[TensorKey, Variable] = {}
+        self._table_types: set[tuple[int, int]] = set()
+        self._lines: dict[places.Spot, int] = {}
+        self._graphs: dict[Traced, saved_calls.Graph] = {}
+        self._values: list[saved_calls.Value] = []
+        self._places: dict[TensorKey, int] = {}
+        self._calls: list[saved_calls.Call] = []
+        self._blobs: list[Callable[[], Blob]] = []
+        self.blob_sizes: list[int] = []
+
+    def add_call(
+        self,
+        traced: Traced,
+        step: int,
+        inputs: Sequence[Union[Tensor, Variable]],
+        batches: Optional[Sequence[Batch]],
+        python_calls: Iterable[PythonCall],
+        *,
+        number: int = 0,
+        returned: Nest = None,
+        raised: Optional[str] = None,
+    ) -> None:
+        if traced not in self._graphs:
+            self._graphs[traced] = self._graph(traced)
+        outputs = {name: leaf for name, leaf in named_outputs(returned) if _has_values(leaf)}
+        call = saved_calls.Call(
+            graph=list(self._graphs).index(traced),
+            step=step,
+            inputs=tuple(self._place(value.handle if isinstance(value, tf.Variable) else value) for value in inputs),
+            batches=None if batches is None else tuple(tuple(map(self._place, batch)) for batch in batches),
+            answers=tuple(map(self._answer, python_calls)),
+            number=number,
+            result={name: self._dense(leaf) for name, leaf in outputs.items()} or None,
+            raised=raised,
+        )
+        self._calls.append(call)
+
+    def contents(self, form: saved_calls.Form, compilers: saved_calls.Compilers, non_finite_step: int = 0) -> bytes:
+        lines = tuple(places.locate(spot) if self._with_source else Location(*spot) for spot in self._lines)
+        graphs, values, calls = tuple(self._graphs.values()), tuple(self._values), tuple(self._calls)
+        contents = saved_calls.Contents(form, compilers, tuple(map(_encodable, lines)), graphs, values, calls)
+        return msgspec.msgpack.encode(msgspec.structs.replace(contents, non_finite_step=non_finite_step))
+
+    def blobs(self) -> Iterator[Blob]:
+        return (make() for make in self._blobs)
+
+    def _add_blob(self, size: int, make: Callable[[], Blob]) -> int:
+        self._blobs.append(make)
+        self.blob_sizes.append(size)
+        return len(self._blobs) - 1
+
+    def _add_bytes(self, data: bytes) -> int:
+        return self._add_blob(len(data), lambda: data)
+
+    def _graph(self, traced: Traced) -> saved_calls.Graph:
+        assert traced.concrete is not None
+        source = Library(functions.atomic_of(traced.concrete), follows_reduce=True)
+        self._parts.update((tensors.key_of(part.handle), part) for part in traced.variables.parts)
+        lookups = [node for _, node in source.nodes() if node.op == "LookupTableFindV2"]
+        self._table_types.update((node.attr["Tin"].type, node.attr["Tout"].type) for node in lookups)
+        outputs = [name for name, leaf in named_outputs(traced.concrete.structured_outputs) if leaf is not None]
+        saved = tuple(self._function(source, name) for name in source.names())
+        return saved_calls.Graph(traced.event.id, saved, tuple(outputs), traced.graph.scales_loss)
+
+    def _function(self, source: Library, name: str) -> saved_calls.Function:
+        definition, lines = source.definition(name), {}
+        for node in definition.node_def:
+            spot = None if node.op in library.WITHOUT_A_LINE else places.user_spot(source.stack(name, node.name))
+            if spot is not None:
+                lines[node.name] = self._lines.setdefault(spot, len(self._lines))
+        gradients = [
+            saved_calls.TakenGradient(sources, tuple(map(tuple, groups)))
+            for sources, groups in gradients_in(source, name)
+        ]
+        return saved_calls.Function(self._add_bytes(definition.SerializeToString()), lines, tuple(gradients))
+
+    def _place(self, tensor: Tensor) -> int:
+        key = tensors.key_of(tensor)
+        if key not in self._places:
+            self._places[key] = len(self._values)
+            self._values.append(self._value(tensor))
+        return self._places[key]
+
+    def _value(self, tensor: Tensor) -> saved_calls.Value:
+        key = tensors.key_of(tensor)
+        if key in self._starts:
+            part, value = self._parts.get(key), self._dense(self._starts[key])
+            if part is None:
+                return saved_calls.Variable(self._names.get(key, "a variable"), value, trainable=True)
+            name = self._names.get(key) or tensors.variable_name(part)
+            return saved_calls.Variable(name, value, bool(part.trainable), is_loss_scale(part))
+        if tensor.dtype == tf.resource:
+            return self._table(tensor) or saved_calls.Opaque(is_resource=True)
+        return self._packed(tensor) if tensor.dtype == tf.variant else self._dense(tensor)
+
+    def _table(self, handle: Handle) -> Optional[saved_calls.Table]:
+        """A handle does not say what it stands for, so each type of table that the graph looks into is tried."""
+        for key_type, value_type in self._table_types:
+            try:
+                exported = internals.execute(
+                    "LookupTableExportV2", [handle], ("Tkeys", key_type, "Tvalues", value_type), 2
+                )
+            except tf.errors.OpError:
+                continue
+            return saved_calls.Table(*map(self._dense, exported))
+        return None
+
+    def _packed(self, tensor: Tensor) -> saved_calls.Value:
+        try:
+            (packed,) = internals.execute("SerializeTensor", [tensor], ("T", tf.variant.as_datatype_enum), 1)
+        except tf.errors.OpError:
+            return saved_calls.Opaque(is_resource=False)
+        return saved_calls.Packed(self._add_bytes(tensors.host_view(packed).item()))
+
+    def _dense(self, value: Union[Tensor, np.ndarray]) -> saved_calls.Dense:
+        dtype = tf.as_dtype(value.dtype)
+        shape = tuple(value.shape)
+        if dtype == tf.string:
+            items = [tf.compat.as_bytes(item) for item in _array(value).flat]
+            return saved_calls.Dense(dtype.name, shape, self._add_bytes(msgspec.msgpack.encode(items)))
+        size = int(np.prod(shape)) * np.dtype(dtype.as_numpy_dtype).itemsize
+        return saved_calls.Dense(dtype.name, shape, self._add_blob(size, functools.partial(_memory_of, value)))
+
+    def _answer(self, call: PythonCall) -> saved_calls.Answer:
+        parts = [part for part in tf.nest.flatten(call.returned) if not _is_none(part)]
+        saved = tuple(self._dense(part if tensors.is_eager(part) else np.asarray(part)) for part in parts)
+        returned = saved if isinstance(call.returned, (list, tuple)) else next(iter(saved), None)
+        inputs, gives_tensors = tuple(map(self._dense, call.inputs)), any(map(tensors.is_eager, parts))
+        return saved_calls.Answer(call.token, call.body.name, inputs, returned, gives_tensors, call.error)
+
+
+def _has_values(leaf: Nest) -> bool:
+    return tensors.is_eager(leaf) and leaf.dtype not in (tf.resource, tf.variant)
+
+
+def _is_none(part: Nest) -> bool:
+    """For a graph, TensorFlow makes an array even of None."""
+    return part is None or (isinstance(part, np.ndarray) and part.shape == () and part[()] is None)
+
+
+def _array(value: Union[Tensor, np.ndarray]) -> np.ndarray:
+    return value if isinstance(value, np.ndarray) else tensors.host_view(value)
+
+
+def _memory_of(value: Union[Tensor, np.ndarray]) -> memoryview:
+    return np.ascontiguousarray(_array(value)).reshape(-1).view(np.uint8).data
+
+
+def _encodable(line: Location) -> Location:
+    """A file name can hold lone surrogates, which UTF-8 cannot."""
+    return msgspec.structs.replace(line, file=line.file.encode(errors="backslashreplace").decode())

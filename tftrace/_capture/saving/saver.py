@@ -1,0 +1,175 @@
+"""Decides which calls go to disk, and writes them off the training thread."""
+
+import atexit
+import copy
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Callable, Optional
+
+from tftrace._capture.run_up import KeptRunUp, RunUpKeeper
+from tftrace._capture.saving.packing import Packer
+from tftrace._capture.timeline import Stamp, Timeline
+from tftrace._capture.traced import KeptCall, Traced
+from tftrace._capture.witnesses import opened
+from tftrace._compat import compilers
+from tftrace._compat.aliases import TensorKey
+from tftrace._log import call_file, marks
+from tftrace._log.events import Occasion, SavedCall
+from tftrace._log.evidence import Evidence
+from tftrace._log.saved_calls import Compilers, Form
+from tftrace._witness.calls import Reason, VariableValue, may_show
+
+# The first call of a trace that takes no gradient is saved only up to this size.
+_SMALL_BYTES = 4 << 20
+_MOST_PER_FUNCTION = 8
+_MOST_FIRST_CALLS = 64
+
+# A file's contents, and what gives its blobs.
+_Packed = tuple[bytes, Packer]
+
+
+class CallSaver:
+    """Lives as long as its recording. Each file has a thread, which waits for the one before it and then ends."""
+
+    def __init__(self, timeline: Timeline, run_up: RunUpKeeper, variable_names: Mapping[TensorKey, str]) -> None:
+        self._timeline, self._run_up, self._variable_names = timeline, run_up, variable_names
+        self._budget = timeline.options.disk_bytes_for_calls
+        self._used = 0
+        self._counts: Counter[tuple[Occasion, int]] = Counter()
+        self._first_calls = 0
+        # The trace and the number of each call that has been queued.
+        self._queued: set[tuple[int, int]] = set()
+        self._has_run_up = False
+        self._latest: Optional[threading.Thread] = None
+        self._process = os.getpid()
+
+    @property
+    def _is_on(self) -> bool:
+        return self._budget > 0 and os.getpid() == self._process
+
+    def note_finished(self, traced: Traced, kept: KeptCall) -> None:
+        """For a kept call whose batches and result, or error, are known."""
+        if not self._is_on or kept not in traced.kept:
+            return
+        if kept.reason is Reason.RAISED:
+            self._save_call(Occasion.RAISED, traced, kept)
+        elif kept.reason is Reason.NON_FINITE and not (traced.graph.scales_loss or self._is_in_run_up(traced)):
+            self._save_call(Occasion.NON_FINITE, traced, kept)
+        elif kept.call == 0 and self._first_calls < _MOST_FIRST_CALLS and _is_worth_a_first_call(traced, kept):
+            self._first_calls += 1
+            self._save_call(Occasion.FIRST, traced, kept)
+
+    def _is_in_run_up(self, traced: Traced) -> bool:
+        run_up = self._run_up.before_non_finite
+        return run_up is not None and traced in run_up.input_bytes
+
+    def save_run_up(self) -> None:
+        """Does nothing until a NaN or Inf has been met, and nothing after the first time."""
+        run_up = self._run_up.before_non_finite
+        if not self._is_on or self._has_run_up or run_up is None or not run_up.calls:
+            return
+        self._has_run_up = True
+        # The batches of the latest calls are known once their outputs have been read.
+        self._timeline.flush()
+        settings = _settings()
+        self._queue(Occasion.NON_FINITE, run_up.calls[-1][0], lambda: self._pack_run_up(run_up, settings))
+
+    def save_faulty(self, traces: Iterable[Traced], found: Iterable[Evidence]) -> None:
+        """Saves the calls in which a replay found something that `tftrace repro` can turn into a script."""
+        if not self._is_on:
+            return
+        by_id = {traced.event.id: traced for traced in traces}
+        for evidence in found:
+            traced = None if evidence.trace is None else by_id.get(evidence.trace)
+            if traced is not None and not traced.stage and evidence.cause.fits_a_script:
+                for kept in traced.kept:
+                    if may_show(evidence, kept.step, kept.call):
+                        self._save_call(Occasion.FINDING, traced, kept)
+        self.wait()
+
+    def wait(self) -> None:
+        if self._latest is not None and self._is_on:
+            self._latest.join()
+            self._latest = None
+            atexit.unregister(self.wait)
+
+    def _save_call(self, occasion: Occasion, traced: Traced, kept: KeptCall) -> None:
+        counted = occasion, traced.event.function_id
+        if (traced.event.id, kept.call) in self._queued or self._counts[counted] >= _MOST_PER_FUNCTION:
+            return
+        self._queued.add((traced.event.id, kept.call))
+        self._counts[counted] += 1
+        as_it_is, settings = copy.copy(kept), _settings()
+        self._queue(occasion, traced, lambda: self._pack_call(traced, as_it_is, settings))
+
+    def _queue(self, occasion: Occasion, traced: Traced, pack: Callable[[], Optional[_Packed]]) -> None:
+        earlier = self._latest
+
+        def work() -> None:
+            if earlier is not None:
+                earlier.join()
+            event = self._timeline.safely(self._write, occasion, traced, pack)
+            if event is not None:
+                self._timeline.emit(event, Stamp(self._timeline.step, None, time.time()))
+
+        thread = threading.Thread(target=work, name="tftrace-saver", daemon=True)
+        thread.start()
+        self._latest = thread
+        if earlier is None:
+            # For a program that ends inside the block.
+            atexit.register(self.wait)
+
+    def _write(self, occasion: Occasion, traced: Traced, pack: Callable[[], Optional[_Packed]]) -> SavedCall:
+        about, stream = (occasion, traced.event.function, traced.event.id), self._timeline.stream
+        assert stream is not None
+        packed = pack()
+        if packed is None:
+            return SavedCall(*about, obstacle="its variables did not fit memory_mb")
+        contents, packer = packed
+        # Half of the room stays free for the calls that go wrong.
+        limit = self._budget // 2 if occasion is Occasion.FIRST else self._budget
+        if self._used + call_file.size_with(contents, packer.blob_sizes) > limit:
+            return SavedCall(*about, obstacle="it did not fit disk_mb")
+        try:
+            written = call_file.write(stream.path, occasion.value, contents, packer.blobs())
+        except OSError as error:
+            return SavedCall(*about, obstacle=f"it could not be written ({error.strerror or type(error).__name__})")
+        self._used += written.size
+        return SavedCall(*about, *written)
+
+    def _packer(self, variables: Iterable[VariableValue]) -> Packer:
+        return Packer(variables, self._variable_names, with_source=marks.SOURCE not in self._timeline.options.omit)
+
+    def _pack_call(self, traced: Traced, kept: KeptCall, settings: Compilers) -> Optional[_Packed]:
+        if kept.variables is None:
+            return None
+        packer = self._packer(kept.variables)
+        packer.add_call(
+            traced,
+            kept.step,
+            kept.inputs,
+            kept.batches,
+            kept.python_calls,
+            number=kept.call,
+            returned=kept.result.returned if kept.result else None,
+            raised=kept.failure.type if kept.failure else None,
+        )
+        form = Form.NON_FINITE if kept.reason is Reason.NON_FINITE else Form.SINGLE
+        return packer.contents(form, settings), packer
+
+    def _pack_run_up(self, run_up: KeptRunUp, settings: Compilers) -> _Packed:
+        packer = self._packer(run_up.variables.values())
+        for traced, step, inputs, batches, python_calls in run_up.calls:
+            packer.add_call(traced, step, inputs, opened(batches), python_calls)
+        return packer.contents(Form.RUN_UP, settings, run_up.non_finite_step), packer
+
+
+def _is_worth_a_first_call(traced: Traced, kept: KeptCall) -> bool:
+    return traced.graph.takes_gradients or (traced.event.for_user and kept.bytes <= _SMALL_BYTES)
+
+
+def _settings() -> Compilers:
+    return Compilers(*compilers.settings())

@@ -1,0 +1,92 @@
+"""`tftrace replay` and `tftrace repro`: the commands that run the calls saved beside a log."""
+
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tftrace._cli.logs import conclude, protect
+from tftrace._cli.output import BAD_INPUT, SUCCESS, BadInput, tell, writing
+from tftrace._compat.check import require_supported_stack
+from tftrace._errors import UnsupportedError
+from tftrace._explain.run import Run
+from tftrace._explain.scripts import evidence_for_script, why_no_script
+from tftrace._log import appending, files
+from tftrace._log.events import Event, SavedCall
+from tftrace._logbook import Log, load
+
+if TYPE_CHECKING:
+    from tftrace._replay.saved.session import SavedReplay
+
+_NONE_SAVED = (
+    "no calls were saved with {log}. They are saved for a log that is streamed, by record(path=...) or tftrace run, "
+    "with neither data nor weights omitted, once a tf.function has run"
+)
+
+
+def replay(arguments: Namespace) -> int:
+    path, events = Path(arguments.log), load(arguments.log).events
+    replayed = _replay(path, events, arguments.time_budget)
+    try:
+        appending.append(path, replayed.events)
+    except OSError as error:
+        tell(f"the evidence could not be added to {path}: {error.strerror or error}")
+    status = conclude(Log([*events, *replayed.events]).explain_divergence(ignore=arguments.ignore), arguments)
+    return BAD_INPUT if replayed.refusals else status
+
+
+def repro(arguments: Namespace) -> int:
+    deadline = time.monotonic() + arguments.time_budget
+    path, events = Path(arguments.log), load(arguments.log).events
+    protect(arguments.output, [arguments.log])
+    with writing(arguments.output):
+        files.check_free(Path(arguments.output), overwrite=arguments.force)
+    if Run(events).unreplayed:
+        events += _replay(path, events, arguments.time_budget / 2).events
+    log, run = Log(events, path), Run(events)
+    findings = log.explain_divergence(ignore=arguments.ignore).findings
+    fitting = [finding for finding in findings if evidence_for_script(run, finding)]
+    if not fitting:
+        _require_saved_calls(path, events)
+        raise BadInput(why_no_script(findings[0]) if findings else f"{path} has no finding to turn into a script")
+    _require_tensorflow()
+    for finding in fitting:
+        seconds = max(deadline - time.monotonic(), arguments.time_budget / 2)
+        try:
+            with writing(arguments.output):
+                log.save_reproducer(finding, arguments.output, overwrite=arguments.force, time_budget=seconds)
+        except ValueError as error:
+            tell(str(error))
+        else:
+            tell(f"wrote {arguments.output}, which shows the {finding.kind} finding ({finding.subject})")
+            return SUCCESS
+    return BAD_INPUT
+
+
+def _replay(path: Path, events: list[Event], seconds: float) -> "SavedReplay":
+    _require_saved_calls(path, events)
+    _require_tensorflow()
+    from tftrace._replay.saved import session
+
+    replayed = session.replay(path, events, seconds)
+    for refusal in replayed.refusals:
+        tell(str(refusal))
+    # An earlier replay, which may have had the files, must not be superseded by one that had none.
+    if len(replayed.refusals) == sum(isinstance(event, SavedCall) and bool(event.file) for event in events):
+        raise BadInput("nothing was replayed, and the log is unchanged")
+    return replayed
+
+
+def _require_saved_calls(path: Path, events: list[Event]) -> None:
+    saved = [event for event in events if isinstance(event, SavedCall)]
+    if not saved:
+        raise BadInput(_NONE_SAVED.format(log=path))
+    if not any(event.file for event in saved):
+        raise BadInput(f"no calls were saved with {path}. For {saved[-1].function}, {saved[-1].obstacle}")
+
+
+def _require_tensorflow() -> None:
+    try:
+        require_supported_stack()
+    except UnsupportedError as error:
+        raise BadInput(f"saved calls cannot be run here, as {error}") from None

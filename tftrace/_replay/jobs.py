@@ -1,0 +1,81 @@
+"""Runs the pieces of a replay one after another, and notes those that were stopped or that time did not reach."""
+
+import contextlib
+from collections.abc import Hashable
+from typing import Callable, NamedTuple, Optional, Protocol, TypeVar
+
+from tftrace._log.events import Event
+from tftrace._log.evidence import NotReplayed, Obstacle
+from tftrace._replay.engine.sandbox import Sandbox
+from tftrace._replay.engine.stops import OutOfTime, Stop
+from tftrace._replay.progress import ProgressLine
+from tftrace._state import places
+
+T = TypeVar("T")
+# Begins the subject of a job that goes on with a function.
+LATER = "later calls of "
+
+
+class Sink(Protocol):
+    """Where a replay's events go, and what turns a failure of tftrace's own into one."""
+
+    def emit(self, event: Event) -> None: ...
+    def safely(self, work: Callable[..., T], *args: object) -> Optional[T]: ...
+
+
+class Job(NamedTuple):
+    """A piece of a replay that is done, or left out, as a whole."""
+
+    subject: str
+    work: Callable[[], None]
+    trace: Optional[int] = None
+
+
+class JobRunner:
+    """Lives for one replay, and runs its jobs in one sandbox."""
+
+    def __init__(self, sandbox: Sandbox, sink: Sink) -> None:
+        self._sandbox, self._sink = sandbox, sink
+        self._left_out: set[Hashable] = set()
+
+    def run(self, jobs: list[Job]) -> None:
+        progress = ProgressLine()
+        with contextlib.closing(progress), self._sandbox.entered():
+            for index, job in enumerate(jobs):
+                with self._sandbox.aloud():
+                    progress.show(f"tftrace: replaying {job.subject} ({index + 1} of {len(jobs)})")
+                try:
+                    self._sink.safely(self._attempt, job)
+                except OutOfTime:
+                    self._give_up(jobs[index:], "the time budget ran out")
+                    return
+                except KeyboardInterrupt:
+                    self._give_up(jobs[index:], "the replay was interrupted")
+                    raise
+
+    def _attempt(self, job: Job) -> None:
+        try:
+            self._sandbox.check()
+            job.work()
+        except Stop as stop:
+            reason = f"the replay stopped because {stop.reason}"
+            location = places.locate(stop.spot) if stop.spot else None
+            self.emit(NotReplayed(job.subject, reason, Obstacle.STOPPED, job.trace, location, stop.detail))
+        finally:
+            self._sandbox.todays_values.clear()
+            if self._sandbox.room.was_short:
+                self._sandbox.room.was_short = False
+                reason = "its results do not all fit memory_mb, so of the largest only some values were compared"
+                self.emit(NotReplayed(job.subject.removeprefix(LATER), reason, Obstacle.SAMPLED, job.trace))
+
+    def _give_up(self, jobs: list[Job], reason: str) -> None:
+        for job in jobs:
+            self.emit(NotReplayed(job.subject, reason, Obstacle.OUT_OF_TIME, job.trace))
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, NotReplayed):
+            key = event.subject, event.reason, event.trace
+            if key in self._left_out:
+                return
+            self._left_out.add(key)
+        self._sink.emit(event)

@@ -1,0 +1,101 @@
+"""Makes a graph from a file's bytes, with nothing in it that could reach outside."""
+
+import graphlib
+from collections.abc import Mapping, MutableMapping, Sequence
+
+from tftrace._compat import contained_ops, internals, python_calls, replaying
+from tftrace._compat.aliases import AttrValue, FunctionDef, NodeDef
+from tftrace._graphs import library
+from tftrace._log import saved_calls
+from tftrace._log.events import Location
+from tftrace._replay.engine.op_runner import OUTSIDE_EFFECTS
+from tftrace._replay.engine.saved_graph import SavedGraph, SavedLibrary
+from tftrace._witness.gradients import GraphGradient
+
+# The engine runs these by walking their functions.
+_WITH_FUNCTIONS = (
+    *library.CALLS,
+    *library.BRANCHES,
+    *library.LOOPS,
+    "ScanDataset",
+    "TakeWhileDataset",
+    "ReduceDataset",
+)
+# It leaves these out, or answers for them with what was saved.
+_STOOD_IN_FOR = (*OUTSIDE_EFFECTS, "Print", *library.ITERATOR_READS, *python_calls.OPS)
+
+
+class ForbiddenOp(Exception):
+    """A graph holds an op that is not known to be harmless. The message is its type."""
+
+
+def saved_token(token: str) -> str:
+    """No Python function of this process is registered under such a token."""
+    return f"saved {token}"
+
+
+def read_graph(saved: saved_calls.Graph, blobs: Sequence[bytes], lines: Sequence[Location]) -> SavedGraph:
+    """Raises ValueError or LookupError for a graph that is malformed."""
+    definitions = [internals.parse_function_def(blobs[function.blob]) for function in saved.functions]
+    # The file's own names could be those of ops, or of functions that this process has.
+    names = {definition.signature.name: f"saved_{at}" for at, definition in enumerate(definitions)}
+    if len(names) < len(definitions):
+        raise ValueError("two of its functions have one name")
+    callees: dict[str, list[str]] = {}
+    gradients: dict[str, list[GraphGradient]] = {}
+    located: dict[tuple[str, str], Location] = {}
+    for definition, function in zip(definitions, saved.functions):
+        name = definition.signature.name = names[definition.signature.name]
+        for attrs in (definition.attr, *(argument.attr for argument in definition.arg_attr.values())):
+            _drop(attrs, [attr for attr in attrs if attr not in contained_ops.KEPT_RUNTIME_ATTRS])
+        callees[name] = [callee for node in definition.node_def for callee in _contain(node, names)]
+        gradients[name] = [GraphGradient(taken.sources, taken.tensors) for taken in function.gradients]
+        _check_edges(definition, gradients[name])
+        located.update(((name, node), lines[line]) for node, line in function.lines.items())
+    graphlib.TopologicalSorter(callees).prepare()
+    return SavedGraph(SavedLibrary(definitions, located), gradients, saved.outputs)
+
+
+def _drop(attrs: MutableMapping[str, AttrValue], names: Sequence[str]) -> None:
+    for name in names:
+        attrs.pop(name, None)
+
+
+def _contain(node: NodeDef, names: Mapping[str, str]) -> list[str]:
+    """Takes from a node what ties it to a machine or a process, and gives the functions that it calls."""
+    if node.op not in (*_WITH_FUNCTIONS, *_STOOD_IN_FOR) and not contained_ops.only_computes(node):
+        raise ForbiddenOp(node.op[:80])
+    node.device = ""
+    for_runtime = filter(replaying.is_runtime_attr, node.attr)
+    _drop(node.attr, [attr for attr in for_runtime if attr not in contained_ops.KEPT_RUNTIME_ATTRS])
+    if node.op in library.CALLS:
+        for option in contained_ops.CALL_OPTIONS:
+            node.attr[option].s = b""
+    if node.op in python_calls.OPS:
+        node.attr["token"].s = saved_token(node.attr["token"].s.decode()).encode()
+    refs = [value.func for value in node.attr.values() if value.HasField("func")]
+    refs += [ref for value in node.attr.values() for ref in value.list.func]
+    for ref in refs:
+        ref.name = names[ref.name]
+        ref.ClearField("attr")
+    return [ref.name for ref in refs]
+
+
+def _check_edges(definition: FunctionDef, gradients: Sequence[GraphGradient]) -> None:
+    """Every tensor that is used is made, and no node depends on itself."""
+    nodes = {node.name: node for node in definition.node_def}
+    made = {argument.name for argument in definition.signature.input_arg}
+    for node in nodes.values():
+        if any(
+            not 0 <= node.attr[arg.number_attr].i < 2**16
+            for arg in internals.op_def(node.op).output_arg
+            if arg.number_attr
+        ):
+            raise ValueError(f"its node {node.name} has too many outputs")
+        made.update(library.output_names(node))
+    used = [given for node in nodes.values() for given in node.input if not given.startswith("^")]
+    used += [definition.ret.get(output.name, "") for output in definition.signature.output_arg]
+    used += [ref for gradient in gradients for group in gradient.tensors for ref in group]
+    if len(nodes) < len(definition.node_def) or not made.issuperset(used):
+        raise ValueError("a function of its graph uses a tensor that nothing makes")
+    graphlib.TopologicalSorter({name: map(library.producer_name, node.input) for name, node in nodes.items()}).prepare()

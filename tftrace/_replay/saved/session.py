@@ -1,0 +1,110 @@
+"""One `tftrace replay`: opens each file beside a log in turn, and runs what needs no Python."""
+
+import functools
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Callable, NamedTuple, Optional, TypeVar
+
+from tftrace._compat import compilers
+from tftrace._errors import LogError
+from tftrace._log.events import Event, InternalError, Occasion, SavedCall, Trace
+from tftrace._log.evidence import NotReplayed, Obstacle, ReplayStarted
+from tftrace._replay.engine.replayer import Replayer
+from tftrace._replay.engine.sandbox import Sandbox
+from tftrace._replay.experiments import non_finite
+from tftrace._replay.jobs import Job, JobRunner
+from tftrace._replay.saved import loading
+from tftrace._replay.saved.examination import examine
+from tftrace._replay.saved.graphs import ForbiddenOp
+from tftrace._state import places
+from tftrace._witness.traces import TraceFacts
+
+T = TypeVar("T")
+
+
+class SavedReplay(NamedTuple):
+    """The events to add to the log, and why some files were refused."""
+
+    events: list[Event]
+    refusals: list[LogError]
+
+
+class _Collector:
+    """Stamps the events of a replay as the next ones of a log."""
+
+    def __init__(self, earlier: list[Event]) -> None:
+        self.events: list[Event] = []
+        self._order = max(event.order for event in earlier)
+        self._step = max(event.step for event in earlier)
+
+    def emit(self, event: Event) -> None:
+        self._order += 1
+        event.order, event.step, event.time = self._order, self._step, time.time()
+        self.events.append(event)
+
+    def safely(self, work: Callable[..., T], *args: object) -> Optional[T]:
+        try:
+            return work(*args)
+        except Exception as error:
+            spot = places.traceback_spots(error.__traceback__)[0]
+            self.emit(InternalError("replay of a saved call", places.failure_of(error, places.locate(spot))))
+            return None
+
+
+def saved_calls(events: list[Event]) -> list[SavedCall]:
+    """Those that matter most come first."""
+    saved = [event for event in events if isinstance(event, SavedCall)]
+    return sorted(saved, key=lambda event: list(Occasion).index(event.occasion))
+
+
+def replay(log: Path, events: list[Event], seconds: float) -> SavedReplay:
+    """For a process of tftrace's own: it takes on the compiler settings of the recorded one."""
+    return _Session(log, events, seconds).run()
+
+
+class _Session:
+    """Holds the calls of one file at a time."""
+
+    def __init__(self, log: Path, events: list[Event], seconds: float) -> None:
+        self._log, self._saved = log, saved_calls(events)
+        self._traces = {event.id: event for event in events if isinstance(event, Trace)}
+        self._sandbox, self._collector = Sandbox(seconds, loading.MEMORY_BYTES), _Collector(events)
+        self._runner = JobRunner(self._sandbox, self._collector)
+        self._refusals: list[LogError] = []
+
+    def run(self) -> SavedReplay:
+        self._runner.emit(ReplayStarted(from_disk=True))
+        self._runner.run(list(self._jobs()))
+        return SavedReplay(self._collector.events, self._refusals)
+
+    def _jobs(self) -> Iterator[Job]:
+        for saved in self._saved:
+            if saved.file:
+                yield Job(saved.function, functools.partial(self._replay_file, saved), saved.trace)
+            else:
+                self._leave_out(saved, f"a call of it ({saved.occasion.value}) was not saved: {saved.obstacle}")
+
+    def _leave_out(self, saved: SavedCall, reason: str) -> None:
+        self._runner.emit(NotReplayed(saved.function, reason, Obstacle.STOPPED, saved.trace))
+
+    def _replay_file(self, saved: SavedCall) -> None:
+        try:
+            recorded, settings = loading.load(self._log, saved, self._traces)
+        except ForbiddenOp as error:
+            self._leave_out(saved, f"its saved graph holds the op {error}, which could have an outside effect")
+            return
+        except LogError as error:
+            self._refusals.append(error)
+            self._leave_out(saved, "a file of its saved calls is missing or damaged")
+            return
+        compilers.adopt(settings.auto_clustering, settings.tensor_float_32, settings.grappler)
+
+        @functools.cache
+        def replayer_for(trace: TraceFacts) -> Replayer:
+            return Replayer(self._sandbox, trace, recorded.variable_names, ())
+
+        emit = self._runner.emit
+        calls = [(replayer_for(trace), witness) for trace in recorded.traces for witness in trace.witnesses]
+        spoiling = [witness for replayer, witness in calls if examine(replayer, witness, emit)]
+        non_finite.first_origins(self._sandbox, recorded, spoiling, replayer_for, emit)

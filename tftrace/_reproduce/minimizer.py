@@ -1,0 +1,111 @@
+"""Cuts cases down to a script's body. It runs in a process of its own, because odd inputs can crash a kernel."""
+
+import pickle
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple, Optional
+
+from tftrace._compat import compilers
+from tftrace._explain.wording import listed
+from tftrace._log.saved_calls import Compilers
+from tftrace._reproduce import statements
+from tftrace._reproduce.cases import Case
+from tftrace._reproduce.fewer_ops import with_constants_folded, with_fewer_ops
+from tftrace._reproduce.made_up_inputs import with_made_up_inputs
+from tftrace._reproduce.script import MOST_LINES, Body, NoScript
+from tftrace._reproduce.smaller_inputs import with_smaller_inputs
+from tftrace._reproduce.snippet import Snippet
+from tftrace._reproduce.symptoms import Symptom, eager_values
+
+# In the process's folder: the number of the trial that is running, and what came of the whole.
+TRIAL_FILE, RESULT_FILE = "trial", "result"
+# The comments and imports of a script take the rest.
+_MOST_LINES_OF_CODE = MOST_LINES - 13
+_MOST_WRITTEN_VALUES = 400
+_MOST_STEPS_WITH_CONTEXT = 10
+
+
+class Task(NamedTuple):
+    """What the process is given."""
+
+    cases: list[Case]
+    settings: Compilers
+    # As `time.time` gives it.
+    deadline: float
+    # The numbers of the trials at which earlier processes died.
+    fatal_trials: frozenset[int] = frozenset()
+
+
+class Minimizer:
+    """Numbers its trials, which come in the same order in every process."""
+
+    def __init__(self, task: Task, trial_file: Optional[Path] = None) -> None:
+        self._task, self._trial_file = task, trial_file
+        self._trials = 0
+
+    def body(self) -> Body:
+        """Raises NoScript."""
+        problem = "its ops do not show the fault when they are taken out of the graph"
+        for case in self._task.cases:
+            mark = self._try(case.symptom, case.snippet)
+            if mark is None:
+                continue
+            try:
+                return _body(case.symptom, self._cut_down(case, mark), case.keeps_steps)
+            except NoScript as error:
+                problem = str(error)
+        raise NoScript("the time budget ran out" if time.time() > self._task.deadline else problem)
+
+    def _cut_down(self, case: Case, mark: object) -> Snippet:
+        def still_fails(snippet: Snippet) -> bool:
+            return self._try(case.symptom, snippet) == mark
+
+        if case.keeps_steps:
+            snippet = with_smaller_inputs(with_constants_folded(case.snippet, still_fails), still_fails)
+        else:
+            snippet = with_smaller_inputs(with_fewer_ops(case.snippet, still_fails), still_fails)
+            snippet = with_fewer_ops(snippet, still_fails)
+        return with_made_up_inputs(snippet, still_fails)
+
+    def _try(self, symptom: Symptom, snippet: Snippet) -> object:
+        self._trials += 1
+        if self._trials in self._task.fatal_trials or time.time() > self._task.deadline:
+            return None
+        if self._trial_file is not None:
+            self._trial_file.write_text(str(self._trials))
+        try:
+            return symptom.seen_in(snippet)
+        except Exception:
+            # Most cuts give shapes that do not fit, and each op says so in its own way.
+            return None
+
+
+def _body(symptom: Symptom, snippet: Snippet, has_context: bool) -> Body:
+    values = sum(leaf.array.size for leaf in snippet.leaves.values() if leaf.recipe is None)
+    if values > _MOST_WRITTEN_VALUES:
+        raise NoScript(f"the fault needs {values:,} particular values, too many to write into a script")
+    dtypes = {key: tensor.dtype for key, tensor in eager_values(snippet).items()}
+    code = f"{statements.definition(snippet, dtypes)}\n\n{symptom.check(snippet)}"
+    if code.count("\n") >= _MOST_LINES_OF_CODE or (has_context and len(snippet.steps) > _MOST_STEPS_WITH_CONTEXT):
+        raise NoScript(f"the {len(snippet.steps)} ops that the fault needs do not fit {MOST_LINES} lines")
+    return Body(symptom.title, code, _provenance(snippet), symptom.needs_a_graph)
+
+
+def _provenance(snippet: Snippet) -> str:
+    names = statements.names_of(snippet)
+    real = [names[key] for key, leaf in snippet.leaves.items() if leaf.is_real_data]
+    if not real:
+        return "The inputs are made up."
+    return f"Real data from the run had to stay in {listed(real, most=20)}: no made-up values showed the fault."
+
+
+def main() -> None:
+    """Both ends of these pickles are tftrace's own, in one call. Nothing that is saved is ever a pickle."""
+    task: Task = pickle.load(sys.stdin.buffer)
+    compilers.adopt(False, task.settings.tensor_float_32, task.settings.grappler)
+    try:
+        result: object = Minimizer(task, Path(TRIAL_FILE)).body()
+    except NoScript as error:
+        result = error
+    Path(RESULT_FILE).write_bytes(pickle.dumps(result))

@@ -1,0 +1,116 @@
+"""Takes a finding to a script that has been run: from a live recording, or from the calls saved with a log."""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Optional
+
+from tftrace._compat import compilers
+from tftrace._log.events import Event, Occasion, Trace
+from tftrace._log.evidence import Evidence
+from tftrace._log.saved_calls import Compilers
+from tftrace._replay.engine.sandbox import Sandbox
+from tftrace._replay.engine.stops import OutOfTime, Stop
+from tftrace._replay.saved import loading
+from tftrace._replay.saved.graphs import ForbiddenOp
+from tftrace._replay.saved.loading import Loaded
+from tftrace._replay.saved.session import saved_calls
+from tftrace._reproduce import minimizer, script
+from tftrace._reproduce.cases import cases_for
+from tftrace._reproduce.fixed_forms import fixed_form
+from tftrace._reproduce.minimizer import Task
+from tftrace._reproduce.script import Body, NoScript
+from tftrace._witness.recorded import Recorded
+
+# A third of this is for the log of the call's ops, which must hold their tensors whole.
+_LEAST_MEMORY_BYTES = 6 << 30
+_MOST_CRASHES = 3
+# For a process whose trial is still running at the deadline.
+_GRACE_SECONDS = 60
+
+
+def from_recording(recorded: Recorded, evidence: Evidence, seconds: float) -> str:
+    return _script([Loaded(recorded, Compilers(*compilers.settings()))], evidence, seconds)
+
+
+def from_disk(log: Optional[Path], events: list[Event], evidence: Evidence, seconds: float) -> str:
+    return _script(_files_for(log, events, evidence), evidence, seconds)
+
+
+def _files_for(log: Optional[Path], events: list[Event], evidence: Evidence) -> Iterator[Loaded]:
+    traces = {event.id: event for event in events if isinstance(event, Trace)}
+    fitting = [
+        saved
+        for saved in saved_calls(events)
+        if saved.file and (saved.trace == evidence.trace or saved.occasion is Occasion.NON_FINITE)
+    ]
+    if log is None or not fitting:
+        raise NoScript("its call was not saved with this log; record with path=, or ask the process that trains")
+    for saved in fitting:
+        try:
+            yield loading.load(log, saved, traces)
+        except ForbiddenOp as error:
+            raise NoScript(f"its saved graph holds the op {error}, which could have an outside effect") from None
+
+
+def _script(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> str:
+    """Raises ValueError."""
+    try:
+        body, settings = fixed_form(evidence.cause), Compilers()
+        if body is None:
+            task = task_for(sources, evidence, seconds)
+            body, settings = _minimized(task), task.settings
+        text = script.text_of(body, evidence.location, settings)
+        script.check_in_fresh_process(text, body.needs_a_graph)
+    except NoScript as error:
+        raise ValueError(f"this {evidence.kind.value} finding cannot become a script: {error}") from None
+    return text
+
+
+def task_for(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> Task:
+    deadline = time.time() + seconds
+    for recorded, settings in sources:
+        sandbox = Sandbox(deadline - time.time(), max(recorded.memory_bytes, _LEAST_MEMORY_BYTES))
+        try:
+            with sandbox.entered():
+                cases = cases_for(evidence, recorded, sandbox)
+        except Stop as stop:
+            raise NoScript(f"the replay stopped because {stop.reason}") from None
+        except OutOfTime:
+            raise NoScript("the time budget ran out") from None
+        if cases:
+            return Task(cases, settings, deadline)
+    raise NoScript("its call is no longer kept, or its op works on a variable or a table and cannot stand alone")
+
+
+def _minimized(task: Task) -> Body:
+    command = [sys.executable, "-c", f"from {minimizer.__name__} import main; main()"]
+    with tempfile.TemporaryDirectory(prefix="tftrace-") as folder:
+        trial, result = Path(folder, minimizer.TRIAL_FILE), Path(folder, minimizer.RESULT_FILE)
+        for _ in range(_MOST_CRASHES + 1):
+            seconds = max(0, task.deadline - time.time()) + _GRACE_SECONDS
+            try:
+                done = subprocess.run(
+                    command,
+                    input=pickle.dumps(task),
+                    cwd=folder,
+                    env=script.environment(),
+                    capture_output=True,
+                    timeout=seconds,
+                )
+            except subprocess.TimeoutExpired:
+                raise NoScript("the time budget ran out") from None
+            if result.exists():
+                outcome = pickle.loads(result.read_bytes())
+                if isinstance(outcome, NoScript):
+                    raise outcome
+                return outcome
+            # Python ends with 1 after an exception, which would only come again.
+            if done.returncode == 1 or not trial.exists():
+                break
+            task = task._replace(fatal_trials=task.fatal_trials | {int(trial.read_text())})
+    raise NoScript(f"the process that cuts it down failed: {script.last_line(done.stderr)}")

@@ -1,0 +1,99 @@
+"""Puts a script together, and runs it in a fresh process."""
+
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple, Optional
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._log.events import Location
+from tftrace._log.saved_calls import Compilers
+from tftrace._reproduce import literals
+from tftrace._version import __version__
+
+MOST_LINES = 60
+_SECONDS_TO_RUN = 180
+# It chooses other kernels on a CPU.
+_ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
+# Exits with 10, plus 2 if the script exits with 1 as it is, plus 1 if it does so with every function run eagerly.
+_RUN_BOTH_WAYS = """
+import runpy, sys
+sys.modules["tftrace"] = None
+import tensorflow as tf
+statuses = []
+for eagerly in (False, True):
+    tf.config.run_functions_eagerly(eagerly)
+    try:
+        runpy.run_path("script.py", run_name="__main__")
+    except SystemExit as ending:
+        statuses.append(ending.code)
+sys.exit(10 + 2 * statuses[0] + statuses[1])
+"""
+
+
+class NoScript(Exception):
+    """Says why a finding cannot become a script."""
+
+
+class Body(NamedTuple):
+    """The part of a script that is particular to its fault."""
+
+    title: str
+    code: str
+    # A sentence on where the inputs come from.
+    provenance: str
+    # It exits with 0 under `run_functions_eagerly`.
+    needs_a_graph: bool
+
+
+def text_of(body: Body, location: Optional[Location], settings: Compilers) -> str:
+    """The user's text comes after the second line, above which a comment could name an encoding."""
+    versions = f"TensorFlow {tf.__version__}, NumPy {np.__version__}, Python {platform.python_version()}"
+    device = "a GPU" if tf.config.list_physical_devices("GPU") else "a CPU"
+    machine = f"{platform.system()} {platform.machine()} with {device}"
+    notes = [
+        f"{body.title} Exits with 1 while that is so.",
+        f"Seen with {versions}, on {machine}; cut down by tftrace {__version__}.",
+    ]
+    if _ONEDNN in os.environ:
+        notes.append(f"{_ONEDNN} was {os.environ[_ONEDNN]}.")
+    if location is not None:
+        notes.append(
+            f"From {PureWindowsPath(location.file).name}, line {location.line}: {location.source[:100]}".rstrip(": ")
+        )
+    lines = [*map(literals.comment, [*notes, body.provenance]), "import numpy as np", "import tensorflow as tf"]
+    if settings.grappler:
+        options = ", ".join(f"{literals.value(name)}: {literals.value(on)}" for name, on in settings.grappler.items())
+        lines += ["", f"tf.config.optimizer.set_experimental_options({{{options}}})"]
+    if not settings.tensor_float_32:
+        lines += ["", "tf.config.experimental.enable_tensor_float_32_execution(False)"]
+    return "\n".join([*lines, "", "", body.code, ""])
+
+
+def environment() -> dict[str, str]:
+    """For a new process that finds the same packages as this one, and shares its GPU."""
+    folders = [os.path.abspath(folder) for folder in sys.path]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(folders), "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+
+
+def check_in_fresh_process(text: str, needs_a_graph: bool) -> None:
+    with tempfile.TemporaryDirectory(prefix="tftrace-") as folder:
+        Path(folder, "script.py").write_text(text, encoding="ascii")
+        command = [sys.executable, "-c", _RUN_BOTH_WAYS]
+        try:
+            done = subprocess.run(command, cwd=folder, env=environment(), capture_output=True, timeout=_SECONDS_TO_RUN)
+        except subprocess.TimeoutExpired:
+            raise NoScript(f"the script that was made did not end within {_SECONDS_TO_RUN} seconds") from None
+    if done.returncode not in range(10, 14):
+        raise NoScript(f"the script that was made fails in a fresh process: {last_line(done.stderr)}")
+    if done.returncode != (12 if needs_a_graph else 13):
+        raise NoScript("the script that was made does not show the fault in a fresh process")
+
+
+def last_line(output: bytes) -> str:
+    return output.decode(errors="replace").strip().rpartition("\n")[2][:200]

@@ -1,0 +1,238 @@
+"""What a snippet must go on doing while it is cut down, and the lines with which a script shows that."""
+
+import contextlib
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Optional, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._compat import tensors
+from tftrace._compat.aliases import Tensor, TensorKey
+from tftrace._replay.engine.arrays import EPSILON, distance, not_finite, widened
+from tftrace._replay.engine.slopes import slope_mismatch
+from tftrace._reproduce.snippet import Snippet
+
+
+class Symptom(Protocol):
+    """One way of going wrong."""
+
+    # The first line of the script.
+    @property
+    def title(self) -> str: ...
+
+    # It is gone under `run_functions_eagerly`.
+    @property
+    def needs_a_graph(self) -> bool: ...
+
+    def seen_in(self, snippet: Snippet) -> Hashable:
+        """None if the snippet behaves. Otherwise a mark, which another fault in the same ops would seldom have."""
+
+    def check(self, snippet: Snippet) -> str:
+        """The end of the script. It uses `compute` and `inputs`, and exits."""
+
+
+def eager_values(snippet: Snippet) -> dict[TensorKey, Tensor]:
+    """As far as the steps get without an error."""
+    values: dict[TensorKey, Tensor] = {}
+    with contextlib.suppress(tf.errors.OpError):
+        snippet.run(snippet.arguments(), values)
+    return values
+
+
+def _as_graph(snippet: Snippet, xla: bool) -> Optional[Tensor]:
+    arguments = snippet.arguments()
+    function = tf.function(snippet.function(), jit_compile=xla or None, autograph=False)
+    return function.get_concrete_function(*arguments)(*arguments)
+
+
+def _graph_text(xla: bool) -> str:
+    return "tf.function(compute, jit_compile=True)" if xla else "tf.function(compute)"
+
+
+@dataclass(frozen=True)
+class OtherValue:
+    """The graph returns another value than eager code does."""
+
+    xla: bool
+    # A difference counts from 64 units in the last place on, and not only from half of the digits.
+    is_slight: bool
+    needs_a_graph = True
+
+    @property
+    def title(self) -> str:
+        return f"{'Under XLA' if self.xla else 'As a graph'}, these ops give another result than they do eagerly."
+
+    def _results(self, snippet: Snippet) -> tuple[np.ndarray, np.ndarray]:
+        eager, graph = snippet.function()(*snippet.arguments()), _as_graph(snippet, self.xla)
+        return tensors.host_view(eager), tensors.host_view(graph)
+
+    def _tolerance(self, *results: np.ndarray) -> float:
+        epsilon = EPSILON.get(results[0].dtype.name)
+        if epsilon is None:
+            return 0.0
+        sizes = [np.abs(widened(result)) for result in results]
+        largest = max(float(size.max(initial=0, where=np.isfinite(size))) for size in sizes)
+        return float(f"{largest * (64 * epsilon if self.is_slight else 4 * epsilon**0.5):.2g}")
+
+    def seen_in(self, snippet: Snippet) -> Hashable:
+        eager, graph = self._results(snippet)
+        if distance(eager, graph)[0] <= self._tolerance(eager, graph):
+            return None
+        return not_finite([eager]), not_finite([graph]), eager.shape == graph.shape
+
+    def check(self, snippet: Snippet) -> str:
+        eager, graph = self._results(snippet)
+        test = "np.array_equal(eager, graph)"
+        if eager.dtype.name in EPSILON and eager.shape == graph.shape:
+            sides = "eager, graph" if eager.itemsize >= 4 else "np.float32(eager), np.float32(graph)"
+            test = f"np.allclose({sides}, rtol=0, atol={self._tolerance(eager, graph)}, equal_nan=True)"
+        return (
+            "eager = compute(*inputs).numpy()\n"
+            f"graph = {_graph_text(self.xla)}(*inputs).numpy()\n"
+            'print("eager:", eager)\n'
+            'print("graph:", graph)\n'
+            f"raise SystemExit(0 if {test} else 1)"
+        )
+
+
+def ending_check(xla: bool) -> str:
+    return f"""
+def ending(function):
+    try:
+        function(*inputs)
+    except tf.errors.OpError as error:
+        print(error.message)
+        return "raises " + type(error).__name__
+    return "returns"
+
+
+eager, graph = ending(compute), ending({_graph_text(xla)})
+print("eager:", eager)
+print("graph:", graph)
+raise SystemExit(0 if eager == graph else 1)"""
+
+
+@dataclass(frozen=True)
+class OtherEnding:
+    """The anchor raises in one mode only."""
+
+    xla: bool
+    raises_eagerly: bool
+    needs_a_graph = True
+
+    @property
+    def title(self) -> str:
+        graph = "under XLA" if self.xla else "in a graph, which leaves it out"
+        return (
+            f"This op raises eagerly, and not {graph}."
+            if self.raises_eagerly
+            else "This runs eagerly, and raises under XLA."
+        )
+
+    def seen_in(self, snippet: Snippet) -> Hashable:
+        anchor = snippet.anchor
+        if anchor is None:
+            return None
+        values: dict[TensorKey, Tensor] = {}
+        try:
+            snippet.run(snippet.arguments(), values)
+        except tf.errors.OpError as error:
+            if not self.raises_eagerly or not all(key in values for key in anchor.inputs):
+                return None
+            _as_graph(snippet, self.xla)
+            return type(error).__name__
+        if self.raises_eagerly:
+            return None
+        try:
+            _as_graph(snippet, self.xla)
+        except tf.errors.OpError as error:
+            return type(error).__name__
+        return None
+
+    def check(self, snippet: Snippet) -> str:
+        return ending_check(self.xla)
+
+
+@dataclass(frozen=True)
+class NonFiniteValue:
+    """The anchor gives NaN or Inf."""
+
+    title = "These ops give a value that is not finite."
+    needs_a_graph = False
+
+    def seen_in(self, snippet: Snippet) -> Hashable:
+        values, anchor = eager_values(snippet), snippet.anchor
+        if anchor is None or not all(key in values for key in anchor.outputs) or snippet.result not in anchor.outputs:
+            return None
+        made = not_finite([values[snippet.result]])
+        given = tuple(not_finite([values[key]]) for key in anchor.inputs)
+        return None if made is None else (made, given)
+
+    def check(self, snippet: Snippet) -> str:
+        return (
+            "eager, graph = compute(*inputs), tf.function(compute)(*inputs)\n"
+            'print("eager:", eager.numpy())\n'
+            'print("graph:", graph.numpy())\n'
+            "raise SystemExit(0 if np.isfinite(eager).all() and np.isfinite(graph).all() else 1)"
+        )
+
+
+@dataclass(frozen=True)
+class NonFiniteGradient:
+    """The value is finite, and its gradient is not."""
+
+    title = "The value of these ops is finite, and its gradient is not."
+    needs_a_graph = False
+
+    def seen_in(self, snippet: Snippet) -> Hashable:
+        arguments = snippet.arguments()
+        floats = [argument for argument in arguments if argument.dtype.is_floating]
+        if snippet.anchor is None or not floats or not_finite(floats):
+            return None
+        with tf.GradientTape() as tape:
+            tape.watch(floats)
+            value = snippet.function()(*arguments)
+        gradients = tape.gradient(value, floats, unconnected_gradients="zero")
+        return None if not_finite([value]) else not_finite(map(tf.convert_to_tensor, gradients))
+
+    def check(self, snippet: Snippet) -> str:
+        return """\
+floats = [x for x in inputs if x.dtype.is_floating]
+with tf.GradientTape() as tape:
+    tape.watch(floats)
+    value = compute(*inputs)
+gradients = [tf.convert_to_tensor(g).numpy() for g in tape.gradient(value, floats, unconnected_gradients="zero")]
+print("value:", value.numpy())
+print("gradients:", gradients)
+raise SystemExit(0 if all(np.isfinite(g).all() for g in gradients) else 1)"""
+
+
+@dataclass(frozen=True)
+class WrongSlope:
+    """The gradient that an op gives for its first input is not the slope of its value."""
+
+    title = "For these inputs, the gradient of this op is not the slope of its value."
+    needs_a_graph = False
+
+    def seen_in(self, snippet: Snippet) -> Hashable:
+        first, *others = map(_in_float64, snippet.arguments())
+        compute = snippet.function()
+        weights = np.ones(tf.shape(compute(first, *others)))
+        # With one class the value is constant, and the script would show little.
+        if first.shape[-1] < 2 or slope_mismatch(lambda point: compute(point, *others), first, weights) is None:
+            return None
+        return True
+
+    def check(self, snippet: Snippet) -> str:
+        return """\
+first, *others = [tf.cast(x, tf.float64) if x.dtype.is_floating else x for x in inputs]
+(stated,), (measured,) = tf.test.compute_gradient(lambda x: tf.reduce_sum(compute(x, *others)), [first], delta=1e-6)
+print("gradient:          ", stated)
+print("finite differences:", measured)
+raise SystemExit(0 if np.allclose(stated, measured, rtol=1e-4, atol=1e-6) else 1)"""
+
+
+def _in_float64(tensor: Tensor) -> Tensor:
+    return tf.cast(tensor, tf.float64) if tensor.dtype.is_floating else tensor
