@@ -29,6 +29,11 @@ def log_of_a_softmax_that_underflows(faulty):
     tf.function(lambda x: tf.math.log(tf.nn.softmax(x)))(X * (100 if faulty else 1))  # here
 
 
+def in_a_layer_under_fit(faulty):
+    big = 1e8 if faulty else 0.0
+    return fit(small_model(keras.layers.Lambda(lambda x: (x + big) - big))).get_weights()  # here
+
+
 def deep_inside_a_loop_of_a_nested_function(faulty):
     inner = tf.function(lambda v: tf.reduce_min(tf.math.log(v)))
     best = tf.Variable(0.0)
@@ -52,6 +57,7 @@ test_graph_rewrite = cases(
         log_of_one_plus_a_tiny_number: ["arithmetic_optimization", "Log"],
         negated_comparison_with_nan: ["LogicalNot", "NaN"],
         log_of_a_softmax_that_underflows: ["Softmax, Log"],
+        in_a_layer_under_fit: ["constant_folding", "Sub"],
         deep_inside_a_loop_of_a_nested_function: ["Sqrt", "call 5"],
     },
     differs_from_eager,
@@ -82,6 +88,10 @@ def op_that_xla_lacks(faulty):
     tf.function(lambda x: tf.strings.length(tf.strings.as_string(x)), jit_compile=faulty)(X)  # here
 
 
+def python_call_under_xla(faulty):
+    tf.function(lambda x: tf.numpy_function(np.sort, [x], tf.float32), jit_compile=faulty)(X)  # here
+
+
 def numerics_check_dropped(faulty):
     check = tf.function(lambda x: tf.debugging.check_numerics(x, "loss"), jit_compile=True)  # here
     check(X * (np.nan if faulty else 1))
@@ -108,6 +118,7 @@ test_xla = cases(
         slice_past_the_end: ["GatherNd"],
         integer_division_by_zero: ["FloorDiv"],
         op_that_xla_lacks: ["AsString"],
+        python_call_under_xla: ["PyFunc"],
         numerics_check_dropped: ["CheckNumerics"],
         compiled_inside_a_plain_function: ["ArgMax"],
     },

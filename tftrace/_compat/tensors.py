@@ -27,6 +27,11 @@ def host_view(tensor: Tensor) -> np.ndarray:
     return np.asarray(_host_view(tensor))
 
 
+def exact_values(tensor: Tensor) -> np.ndarray:
+    """As `host_view`, in which a single string would lose the zero bytes at its end."""
+    return np.asarray(_host_view(tensor), object if tensor.dtype == tf.string else None)
+
+
 def plain_values(tensor: Tensor) -> np.ndarray:
     """Empty for a handle or a variant, which have none."""
     return np.empty(0) if tensor.dtype in (tf.resource, tf.variant) else host_view(tensor)

@@ -68,7 +68,7 @@ class CompilerCheck:
         if compiled.error and call.witness.result is not None:
             return self._unfaithful()
         if call.witness.failure is not None and not compiled.error:
-            # A draw that is a constant can spare XLA the very thing that it failed on.
+            # A draw or a Python call that is a constant can spare XLA the very thing that it failed on.
             drawing = runs.run(call, interpreted, really_draws=True)
             if type(drawing.error).__name__ == call.witness.failure.type:
                 compiled = drawing

@@ -1,6 +1,7 @@
 """Runs the call behind a finding again, and lists the snippets in which its fault may show, smallest first."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Optional
 
@@ -14,7 +15,7 @@ from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.experiments import non_finite
 from tftrace._reproduce import symptoms
 from tftrace._reproduce.snippet import Snippet
-from tftrace._reproduce.symptoms import Symptom
+from tftrace._reproduce.symptoms import Compiled, Symptom
 from tftrace._reproduce.windows import Windows
 from tftrace._witness.calls import Witness, may_show
 from tftrace._witness.recorded import Recorded
@@ -73,18 +74,20 @@ def _in_call(evidence: Evidence, logged: Outcome) -> Iterator[Case]:
         windows, xla = Windows(flow), isinstance(cause, causes.XlaValue)
         # Where no op was singled out, the node only gives the result that is wrong.
         snippets = list(_snippets(windows, _through_aliases(flow, anchors), (*_WINDOWS, _WHOLE)))
-        for is_slight in (False, True):
-            yield from (Case(symptoms.OtherValue(xla, is_slight), snippet) for snippet in snippets)
+        for is_slight, is_loose in ((False, False), (False, True), (True, False)):
+            yield from (Case(symptoms.OtherValue(Compiled(xla, is_loose), is_slight), snippet) for snippet in snippets)
     elif isinstance(cause, causes.XlaRaises):
         snippets = list(_snippets(Windows(flow, allows_draws=True), _named(flow, cause.op, evidence)[:1], _WINDOWS))
-        yield from (Case(symptoms.OtherEnding(xla=True, raises_eagerly=False), snippet) for snippet in snippets)
+        yield from (
+            Case(symptoms.OtherEnding(Compiled(xla=True), raises_eagerly=False), snippet) for snippet in snippets
+        )
     elif isinstance(cause, causes.WrongOpGradient):
         yield from _for_slope(evidence, cause, flow)
     elif failed is not None:
         xla = isinstance(cause, causes.XlaSkipsError)
-        for above in (0, 2, 5):
+        for above, is_loose in itertools.product((0, 2, 5), (False, True)):
             for snippet in Windows(flow).around(failed, above, 0, returns=xla):
-                yield Case(symptoms.OtherEnding(xla, raises_eagerly=True), snippet)
+                yield Case(symptoms.OtherEnding(Compiled(xla, is_loose), raises_eagerly=True), snippet)
 
 
 def _through_aliases(flow: Flow, ops: list[Node]) -> list[Node]:

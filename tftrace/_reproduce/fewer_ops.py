@@ -53,7 +53,7 @@ def _as_leaves(snippet: Snippet) -> dict[TensorKey, Leaf]:
         is_constant = step.op in SHAPE_ONLY or all(key in leaves and leaves[key].is_constant for key in step.inputs)
         for key in step.outputs:
             if key in values and has_values(values[key]):
-                leaves[key] = Leaf(tensors.host_view(values[key]), values[key].dtype, is_constant)
+                leaves[key] = Leaf(tensors.exact_values(values[key]), values[key].dtype, is_constant)
     return leaves
 
 

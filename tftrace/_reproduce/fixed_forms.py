@@ -5,7 +5,7 @@ from typing import Optional
 from tftrace._compat import python_calls
 from tftrace._log import causes
 from tftrace._reproduce.script import Body
-from tftrace._reproduce.symptoms import ending_check
+from tftrace._reproduce.symptoms import Compiled, ending_check
 
 _MADE_UP = "The inputs are made up."
 _COMPARE = """
@@ -54,5 +54,10 @@ def fixed_form(cause: causes.Cause) -> Optional[Body]:
         return Body(title, _STATELESS_PYTHON + _COMPARE.format(*calls), _MADE_UP, True)
     if isinstance(cause, causes.XlaRaises) and cause.op in python_calls.OPS:
         code = _PYTHON_UNDER_XLA.format("py_function" if cause.op == "EagerPyFunc" else "numpy_function")
-        return Body("A call of Python runs eagerly, and raises under XLA.", code + ending_check(True), _MADE_UP, True)
+        return Body(
+            "A call of Python runs eagerly, and raises under XLA.",
+            code + ending_check(Compiled(xla=True)),
+            _MADE_UP,
+            True,
+        )
     return None

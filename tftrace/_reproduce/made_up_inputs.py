@@ -6,11 +6,13 @@ import numpy as np
 import tensorflow as tf
 
 from tftrace._compat.aliases import TensorKey
+from tftrace._replay.engine.arrays import not_finite
 from tftrace._reproduce.fewer_ops import Test
 from tftrace._reproduce.snippet import Leaf, Snippet
 
 # More values than this are written as the expression that makes them.
 _MOST_WRITTEN_OUT = 8
+_MOST_ROUNDED = 1024
 # The first and the last value of an even run, from the ordinary to the extreme.
 _FLOAT_RUNS = [(0.5, 2.0), (1.0, 1.0), (-2.0, -0.5), (-1.0, 2.0), (0.0, 0.0), (2.0, 0.5)]
 _FLOAT_RUNS += [
@@ -47,7 +49,7 @@ def _stand_ins(leaf: Leaf) -> Iterator[Leaf]:
     for first, last in _FLOAT_RUNS if leaf.dtype.is_floating or leaf.dtype.is_complex else _WHOLE_RUNS:
         run = np.linspace(first, last, leaf.array.size).reshape(leaf.array.shape)
         recipe = None if is_small else f"np.linspace({first}, {last}, {run.size}).reshape({list(run.shape)})"
-        if is_small and leaf.dtype.is_floating:
+        if leaf.dtype.is_floating and (is_small or (leaf.array.size <= _MOST_ROUNDED and not_finite([leaf.array]))):
             yield _with_values(leaf, _with_special_values(_to_digits(run, 2), leaf))
         else:
             yield _with_values(leaf, run)._replace(recipe=recipe)
@@ -70,5 +72,5 @@ def _to_digits(values: np.ndarray, digits: int) -> np.ndarray:
 def _rounded(snippet: Snippet, key: TensorKey) -> Iterator[Snippet]:
     """It is still the user's data, and easier to read."""
     leaf = snippet.leaves[key]
-    for digits in (1, 2, 3, 4) if leaf.dtype.is_floating and leaf.array.size <= 1024 else ():
+    for digits in (1, 2, 3, 4) if leaf.dtype.is_floating and leaf.array.size <= _MOST_ROUNDED else ():
         yield snippet.with_leaves({key: _with_values(leaf, _to_digits(leaf.array, digits))._replace(is_made_up=False)})

@@ -66,7 +66,8 @@ class Minimizer:
         else:
             snippet = with_smaller_inputs(with_fewer_ops(case.snippet, still_fails), still_fails)
             snippet = with_fewer_ops(snippet, still_fails)
-        return with_made_up_inputs(snippet, still_fails)
+        # Simpler values often need fewer of them.
+        return with_smaller_inputs(with_made_up_inputs(snippet, still_fails), still_fails)
 
     def _try(self, symptom: Symptom, snippet: Snippet) -> object:
         self._trials += 1

@@ -26,7 +26,7 @@ def with_smaller_inputs(snippet: Snippet, still_fails: Test) -> Snippet:
 def _groups(snippet: Snippet) -> list[_Group]:
     by_trait: list[defaultdict[Hashable, list[tuple[TensorKey, int]]]] = [defaultdict(list) for _ in range(4)]
     for key, leaf in snippet.leaves.items():
-        shape = () if leaf.is_part_of_the_code else leaf.array.shape
+        shape = () if leaf.is_part_of_the_code or leaf.recipe else leaf.array.shape
         for axis, size in enumerate(shape):
             traits = size, (size, axis - len(shape)), (size, axis), (key, axis)
             for groups, trait in zip(by_trait, traits if size > 1 else ()):
@@ -48,16 +48,22 @@ def _cut_down(snippet: Snippet, group: _Group, still_fails: Test) -> Snippet:
     return snippet
 
 
+def _selections(size: int) -> Iterator[tuple[int, ...]]:
+    """The first element, and then all but a half, a quarter or an eighth."""
+    yield (0,)
+    for pieces in (2, 4, 8):
+        length = -(-size // pieces)
+        for start in reversed(range(0, size, length)):
+            yield (*range(start), *range(start + length, size))
+
+
 def _parts(snippet: Snippet, group: _Group, size: int) -> Iterator[Snippet]:
-    """The first element, the halves, and what lies around the middle, for a fault that needs neighbours."""
-    half = (size + 1) // 2
-    spans = [(0, 1), (0, half), (size - half, size), (size // 4, size // 4 + half), (0, size - 1), (1, size)]
-    for start, stop in dict.fromkeys(spans if size <= 4 else spans[:4]):
+    for kept in dict.fromkeys(_selections(size)):
         leaves = dict(snippet.leaves)
         for key, axis in group:
-            leaves[key] = leaves[key]._replace(array=leaves[key].array.take(range(start, stop), axis))
+            leaves[key] = leaves[key]._replace(array=leaves[key].array.take(kept, axis))
         yield snippet.with_leaves(leaves)
-        shapes = {key: _resized(leaf, size, stop - start) for key, leaf in leaves.items() if _names_size(leaf, size)}
+        shapes = {key: _resized(leaf, size, len(kept)) for key, leaf in leaves.items() if _names_size(leaf, size)}
         if shapes:
             yield snippet.with_leaves({**leaves, **shapes})
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Optional, Protocol
+from typing import NamedTuple, Optional, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -41,32 +41,46 @@ def eager_values(snippet: Snippet) -> dict[TensorKey, Tensor]:
     return values
 
 
-def _as_graph(snippet: Snippet, xla: bool) -> Optional[Tensor]:
-    arguments = snippet.arguments()
-    function = tf.function(snippet.function(), jit_compile=xla or None, autograph=False)
-    return function.get_concrete_function(*arguments)(*arguments)
+class Compiled(NamedTuple):
+    """How a snippet is made into a graph."""
 
+    xla: bool
+    # Its arguments' sizes are unknown while it is traced, as a batch size often is.
+    has_loose_shapes: bool = False
 
-def _graph_text(xla: bool) -> str:
-    return "tf.function(compute, jit_compile=True)" if xla else "tf.function(compute)"
+    def run(self, snippet: Snippet) -> Optional[Tensor]:
+        arguments = snippet.arguments()
+        specs = [tf.TensorSpec([None] * x.shape.rank if self.has_loose_shapes else x.shape, x.dtype) for x in arguments]
+        function = tf.function(snippet.function(), jit_compile=self.xla or None, autograph=False)
+        return function.get_concrete_function(*specs)(*arguments)
+
+    def source(self) -> str:
+        """Defines `as_graph`."""
+        options = ", jit_compile=True" if self.xla else ""
+        if not self.has_loose_shapes:
+            return f"as_graph = tf.function(compute{options})"
+        signature = "signature = [tf.TensorSpec([None] * x.shape.rank, x.dtype) for x in inputs]"
+        return f"{signature}\nas_graph = tf.function(compute, signature{options})"
 
 
 @dataclass(frozen=True)
 class OtherValue:
     """The graph returns another value than eager code does."""
 
-    xla: bool
+    compiled: Compiled
     # A difference counts from 64 units in the last place on, and not only from half of the digits.
     is_slight: bool
     needs_a_graph = True
 
     @property
     def title(self) -> str:
-        return f"{'Under XLA' if self.xla else 'As a graph'}, these ops give another result than they do eagerly."
+        return (
+            f"{'Under XLA' if self.compiled.xla else 'As a graph'}, these ops give another result than they do eagerly."
+        )
 
     def _results(self, snippet: Snippet) -> tuple[np.ndarray, np.ndarray]:
-        eager, graph = snippet.function()(*snippet.arguments()), _as_graph(snippet, self.xla)
-        return tensors.host_view(eager), tensors.host_view(graph)
+        eager, graph = snippet.function()(*snippet.arguments()), self.compiled.run(snippet)
+        return tensors.exact_values(eager), tensors.exact_values(graph)
 
     def _tolerance(self, *results: np.ndarray) -> float:
         epsilon = EPSILON.get(results[0].dtype.name)
@@ -89,15 +103,15 @@ class OtherValue:
             sides = "eager, graph" if eager.itemsize >= 4 else "np.float32(eager), np.float32(graph)"
             test = f"np.allclose({sides}, rtol=0, atol={self._tolerance(eager, graph)}, equal_nan=True)"
         return (
-            "eager = compute(*inputs).numpy()\n"
-            f"graph = {_graph_text(self.xla)}(*inputs).numpy()\n"
+            f"{self.compiled.source()}\n"
+            "eager, graph = compute(*inputs).numpy(), as_graph(*inputs).numpy()\n"
             'print("eager:", eager)\n'
             'print("graph:", graph)\n'
             f"raise SystemExit(0 if {test} else 1)"
         )
 
 
-def ending_check(xla: bool) -> str:
+def ending_check(compiled: Compiled) -> str:
     return f"""
 def ending(function):
     try:
@@ -108,7 +122,8 @@ def ending(function):
     return "returns"
 
 
-eager, graph = ending(compute), ending({_graph_text(xla)})
+{compiled.source()}
+eager, graph = ending(compute), ending(as_graph)
 print("eager:", eager)
 print("graph:", graph)
 raise SystemExit(0 if eager == graph else 1)"""
@@ -118,13 +133,13 @@ raise SystemExit(0 if eager == graph else 1)"""
 class OtherEnding:
     """The anchor raises in one mode only."""
 
-    xla: bool
+    compiled: Compiled
     raises_eagerly: bool
     needs_a_graph = True
 
     @property
     def title(self) -> str:
-        graph = "under XLA" if self.xla else "in a graph, which leaves it out"
+        graph = "under XLA" if self.compiled.xla else "in a graph, which leaves it out"
         return (
             f"This op raises eagerly, and not {graph}."
             if self.raises_eagerly
@@ -141,18 +156,18 @@ class OtherEnding:
         except tf.errors.OpError as error:
             if not self.raises_eagerly or not all(key in values for key in anchor.inputs):
                 return None
-            _as_graph(snippet, self.xla)
+            self.compiled.run(snippet)
             return type(error).__name__
         if self.raises_eagerly:
             return None
         try:
-            _as_graph(snippet, self.xla)
+            self.compiled.run(snippet)
         except tf.errors.OpError as error:
             return type(error).__name__
         return None
 
     def check(self, snippet: Snippet) -> str:
-        return ending_check(self.xla)
+        return ending_check(self.compiled)
 
 
 @dataclass(frozen=True)

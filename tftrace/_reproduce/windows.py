@@ -85,7 +85,7 @@ class Windows:
     def _leaf(self, key: TensorKey) -> Leaf:
         tensor, producer = self._tensors[key], self._flow.producers.get(key)
         is_constant = key in self._literals or (producer is not None and producer.type == "Const")
-        return Leaf(tensors.host_view(tensor), tensor.dtype, is_constant)
+        return Leaf(tensors.exact_values(tensor), tensor.dtype, is_constant)
 
     def _step(self, op: Node) -> Optional[Step]:
         if op not in self._steps:

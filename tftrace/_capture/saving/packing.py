@@ -140,13 +140,13 @@ class Packer:
             (packed,) = internals.execute("SerializeTensor", [tensor], ("T", tf.variant.as_datatype_enum), 1)
         except tf.errors.OpError:
             return saved_calls.Opaque(is_resource=False)
-        return saved_calls.Packed(self._add_bytes(tensors.host_view(packed).item()))
+        return saved_calls.Packed(self._add_bytes(tensors.exact_values(packed).item()))
 
     def _dense(self, value: Union[Tensor, np.ndarray]) -> saved_calls.Dense:
         dtype = tf.as_dtype(value.dtype)
         shape = tuple(value.shape)
         if dtype == tf.string:
-            items = [tf.compat.as_bytes(item) for item in _array(value).flat]
+            items = [bytes(tf.compat.as_bytes(item)) for item in _array(value).flat]
             return saved_calls.Dense(dtype.name, shape, self._add_bytes(msgspec.msgpack.encode(items)))
         size = int(np.prod(shape)) * np.dtype(dtype.as_numpy_dtype).itemsize
         return saved_calls.Dense(dtype.name, shape, self._add_blob(size, functools.partial(_memory_of, value)))
@@ -169,7 +169,7 @@ def _is_none(part: Nest) -> bool:
 
 
 def _array(value: Union[Tensor, np.ndarray]) -> np.ndarray:
-    return value if isinstance(value, np.ndarray) else tensors.host_view(value)
+    return value if isinstance(value, np.ndarray) else tensors.exact_values(value)
 
 
 def _memory_of(value: Union[Tensor, np.ndarray]) -> memoryview:

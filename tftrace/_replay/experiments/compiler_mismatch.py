@@ -9,8 +9,10 @@ from typing import NamedTuple, Optional
 import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import op_traits, tensors
+from tftrace._compat import op_traits, python_calls, tensors
 from tftrace._compat.aliases import Tensor
+from tftrace._graphs import library
+from tftrace._graphs.library import Library
 from tftrace._log.basis import Basis, Intervention
 from tftrace._log.causes import Cause, NotFinite
 from tftrace._log.events import Location
@@ -29,6 +31,8 @@ from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments.reporter import Reporter, intervention, on_real_input, shown
 from tftrace._state import places
 from tftrace._witness.calls import Batch
+
+_MOST_STARTS = 4
 
 
 class CompiledRuns:
@@ -72,8 +76,8 @@ class CompiledRuns:
         if key not in self._copies or elements:
             source, pins = graph.program.source, self.pins
             if really_draws:
-                drawing = {(name, node.name) for name, node in source.nodes() if op_traits.draws_numbers(node.op)}
-                pins = {node: values for node, values in pins.items() if node not in drawing}
+                real = {(name, node.name) for name, node in source.nodes() if _may_trouble_xla(source, name, node.op)}
+                pins = {node: values for node, values in pins.items() if node not in real}
             self._copies[key] = CompiledCopy(source, pins, elements, xla, tripwires, swappable, most_passes)
         if self.replayer.trace.reads_iterator and not batches and not elements:
             raise Stop("no batch was read from its iterator")
@@ -83,6 +87,13 @@ class CompiledRuns:
         if outcome.stop:
             raise outcome.stop
         return outcome
+
+
+def _may_trouble_xla(source: Library, function: str, op_type: str) -> bool:
+    """XLA refuses a Python call when it compiles, so that one never runs."""
+    if op_type in python_calls.OPS:
+        return library.is_compiled(source.definition(function))
+    return op_traits.draws_numbers(op_type)
 
 
 def with_bounded_loops(call: PreparedCall, interpreted: Outcome) -> PreparedCall:
@@ -172,7 +183,10 @@ class CompilerMismatch:
         replayer = self.runs.replayer
         logged = replayer.interpreted(self.call, log=True, pins=self.runs.pins)
         flow, key = logged.flow, self.mismatches[0].key_in(logged)
-        ops = rewritten_ops(flow, key, xla, replayer.sandbox.check)
+        # A metric passes through a variable, where the search ends, so other results are tried too.
+        others = [logged.loss and logged.loss.key, *(mismatch.key_in(logged) for mismatch in self.mismatches[1:])]
+        starts = list(dict.fromkeys([key, *others]))[:_MOST_STARTS]
+        ops = next(filter(None, (rewritten_ops(flow, start, xla, replayer.sandbox.check) for start in starts)), [])
         if not ops:
             producer = None if key is None else flow.producers.get(key)
             if producer is None:
