@@ -27,12 +27,26 @@ def printed_by(folder, *arguments):
     return done.stdout
 
 
+def blocks_of(guide, language):
+    blocks = re.findall(rf"^```{language}\n(.*?)^```", page(f"docs/{guide}"), re.S | re.M)
+    assert blocks
+    return blocks
+
+
 @pytest.mark.parametrize("guide", GUIDES)
 def test_the_examples_of_a_guide_run(guide, tmp_path):
-    blocks = re.findall(r"^```python\n(.*?)^```", page(f"docs/{guide}"), re.S | re.M)
-    assert blocks
-    (tmp_path / "guide.py").write_text("\n".join(blocks), encoding="utf-8")
+    (tmp_path / "guide.py").write_text("\n".join(blocks_of(guide, "python")), encoding="utf-8")
     printed_by(tmp_path, "guide.py")
+
+
+def test_the_guide_to_a_dead_job_shows_what_its_commands_print(tmp_path):
+    guide = "died-in-the-night.md"
+    (tmp_path / "job.py").write_text("\n".join(blocks_of(guide, "python")), encoding="utf-8")
+    printed_by(tmp_path, "job.py")
+    replayed, explained, _ = (printed_by(tmp_path, "-m", *command.split()) for command in blocks_of(guide, "sh"))
+    finding, script = blocks_of(guide, "text")
+    assert finding in replayed and finding in explained
+    assert (tmp_path / "bug.py").read_text().endswith(script[script.index("# From job.py") :])
 
 
 def test_the_readme_shows_what_its_example_prints():

@@ -46,6 +46,7 @@ def test_the_first_nan_is_named_at_its_line_and_step(program, op, tmp_path):
     assert not loud(before)[0].confirmed and "tftrace replay LOG" in " ".join(str(before).split())
     report = replayed(path, 0)
     assert_found(report, "non-finite", op, f"At step {night.BAD_STEP},")
+    assert str(report).startswith("Could not tell whether graph and eager agree, but there is 1 warning.")
     assert report.verdict == "inconclusive" and "would say more" not in " ".join(str(report).split())
 
 

@@ -23,6 +23,7 @@ _REPLAY = (
     "Call explain_divergence() with replay on, in the process that trains, and save the log after that; "
     "on a loaded log it does not replay."
 )
+_REPLAY_PYTHON = "Only explain_divergence() in the process that trains can run it."
 # Reading to the end of a dataset is how a loop over it ends.
 _END_OF_DATA = "OutOfRangeError"
 _MOST_EXCEPTIONS = 3
@@ -115,7 +116,7 @@ def _of_replay(run: Run) -> Iterator[Gap]:
             names = listed(dict.fromkeys(trace.function for trace in traces))
             what = "its Python was not replayed" if run.from_disk else "not replayed"
             reason = f"{what}, so nothing compared its results with eager execution"
-            yield Gap(names, reason, _REPLAY, _line_of(run, traces[0].id))
+            yield Gap(names, reason, _REPLAY_PYTHON if run.from_disk else _REPLAY, _line_of(run, traces[0].id))
         return
     comparisons = _Comparisons(run)
     for event in run.of(NotReplayed):

@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass
 from typing import Optional
 
-from tftrace._explain.finding import DIVERGENCE, Finding
+from tftrace._explain.finding import DIVERGENCE, WARNING, Finding
 from tftrace._explain.wording import count
 from tftrace._log.events import Location
 
@@ -123,5 +123,13 @@ class Explanation:
         first, *others = self.open_gaps
         more = f" {len(others)} more of this sort {'is' if len(others) == 1 else 'are'} listed below." if others else ""
         reason = first.reason.rstrip(".")
-        opening = f"Could not tell whether {self.headlines.question}."
+        opening = with_warnings(f"Could not tell whether {self.headlines.question}", self.findings)
         return f"{opening} A divergence could hide in {first.subject}: {reason}. {first.remedy}{more}"
+
+
+def with_warnings(opening: str, findings: tuple[Finding, ...]) -> str:
+    """Ends the first sentence of a report that has no divergence, so that no reader stops before its warnings."""
+    warnings = sum(finding.severity == WARNING for finding in findings)
+    if not warnings:
+        return f"{opening}."
+    return f"{opening}, but there {'is' if warnings == 1 else 'are'} {count(warnings, 'warning')}."

@@ -6,8 +6,8 @@ import pkgutil
 from collections.abc import Iterable
 
 from tftrace._explain import coverage, kinds
-from tftrace._explain.explanation import Explanation, Headlines
-from tftrace._explain.finding import DIVERGENCE, KINDS, NOTE, SEVERITIES, WARNING, Finding
+from tftrace._explain.explanation import Explanation, Headlines, with_warnings
+from tftrace._explain.finding import DIVERGENCE, KINDS, NOTE, SEVERITIES, Finding
 from tftrace._explain.kinds import non_finite
 from tftrace._explain.run import Run
 from tftrace._explain.scripts import evidence_for_script
@@ -67,21 +67,15 @@ def _rank(finding: Finding) -> tuple[int, bool, int, int]:
 def _headlines(run: Run, findings: tuple[Finding, ...]) -> Headlines:
     has_graphs = any(trace.for_user for trace in run.traces.values()) or bool(run.of(Replayed))
     is_empty = not has_graphs and not run.of(Gradient)
+    agreement = "Graph and eager agree" if any(event.eager for event in run.of(Replayed)) else "No divergence found"
     return Headlines(
         question="graph and eager agree",
-        agree=_agreement(run, sum(finding.severity == WARNING for finding in findings)),
+        agree=with_warnings(agreement, findings),
         diverge=_divergence(run, [finding for finding in findings if finding.severity == DIVERGENCE]),
         nothing_to_judge="Nothing to explain: no tf.function of yours ran and no gradient was taken."
         if is_empty
         else None,
     )
-
-
-def _agreement(run: Run, warnings: int) -> str:
-    opening = "Graph and eager agree" if any(event.eager for event in run.of(Replayed)) else "No divergence found"
-    if not warnings:
-        return f"{opening}."
-    return f"{opening}, but there {'is' if warnings == 1 else 'are'} {count(warnings, 'warning')}."
 
 
 def _divergence(run: Run, divergences: list[Finding]) -> str:
