@@ -13,11 +13,11 @@ import gc
 import logging
 import random
 import statistics
-import tempfile
 import time
 
 import models
 from models import keras, np, tf
+from peers import check_numerics, debugger
 
 import tftrace
 from tftrace._capture.recorder import patch_points
@@ -79,25 +79,6 @@ class Variant:
 
 def half_square(gradient):
     return tf.nn.l2_loss(gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient)
-
-
-@contextlib.contextmanager
-def debugger(tensor_debug_mode):
-    with tempfile.TemporaryDirectory() as folder:
-        tf.debugging.experimental.enable_dump_debug_info(folder, tensor_debug_mode, circular_buffer_size=1000)
-        try:
-            yield
-        finally:
-            tf.debugging.experimental.disable_dump_debug_info()
-
-
-@contextlib.contextmanager
-def check_numerics():
-    tf.debugging.enable_check_numerics()
-    try:
-        yield
-    finally:
-        tf.debugging.disable_check_numerics()
 
 
 PEERS = {

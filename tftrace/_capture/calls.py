@@ -154,14 +154,14 @@ class CallRecorder:
         if graph.reads_iterator:
             self._datasets.before_graph_reads(running.inputs)
         running.routine = self._sampler.admit_routine(traced)
-        if not running.routine:
-            if traced.usage.steps > 1:
-                # The steps of the calls that were put off are only guessed.
-                self._timeline.flush()
-            # Its events describe the state before the call, and so do not carry the call's number.
+        if not running.routine and traced.usage.steps > 1:
+            # The steps of the calls that were put off are only guessed.
+            self._timeline.flush()
+        # These events describe the state before the call, and so do not carry the call's number.
+        if not (running.routine and graph.takes_gradients):
             self._comparison.before_call(traced)
-            if not graph.takes_gradients:
-                running.inference = self._inference.before_graph(traced, arguments, running.inputs)
+        if not graph.takes_gradients:
+            running.inference = self._inference.before_graph(traced, arguments, running.inputs)
         thread.call = self._count
         self._count += 1
         if not running.routine:

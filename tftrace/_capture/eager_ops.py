@@ -1,8 +1,11 @@
 """Keeps the eager ops of the current step, so that a fault in a gradient can be traced to its line."""
 
+import contextlib
 import sys
 import threading
 import weakref
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType
 from typing import Callable, Optional
@@ -28,6 +31,7 @@ _LOCK_OPS = frozenset({"MutexLock", "ConsumeMutexLock", b"MutexLock", b"ConsumeM
 _DETAILED_GRADIENTS = 4
 _MOST_DETAILED_OPS = 20_000
 _MOST_CUSTOM_GRADIENTS = 16
+_MOST_REPEATS = 32
 
 
 @dataclass
@@ -60,6 +64,8 @@ class _ThreadState(threading.local):
     # Set while tftrace, or a backward pass, runs ops that are not part of the forward pass.
     paused = False
     stretch: Optional[_Stretch] = None
+    # Inside one of Keras's loops over batches, how often each type of op has run, and each shape gone to NumPy.
+    repeats: Optional[Counter[object]] = None
     # Is shown each op, with whether it took the fast path, until it returns False.
     follower: Optional[Callable[[bool, Args, Nest], bool]] = None
 
@@ -116,6 +122,22 @@ class EagerOps:
 
         return hooked
 
+    @contextlib.contextmanager
+    def over_batches(self) -> Iterator[None]:
+        """For a loop that runs the same ops on each batch. Its first rounds are enough to show where a value went."""
+        outer, self.thread.repeats = self.thread.repeats, Counter()
+        try:
+            yield
+        finally:
+            self.thread.repeats = outer
+
+    def _is_repeat(self, sort: object) -> bool:
+        repeats = self.thread.repeats
+        if repeats is None or self.thread.open_tapes:
+            return False
+        repeats[sort] += 1
+        return repeats[sort] > _MOST_REPEATS
+
     def _stretch(self) -> _Stretch:
         thread = self.thread
         if thread.stretch is None:
@@ -123,11 +145,14 @@ class EagerOps:
         return thread.stretch
 
     def _note(self, fast: bool, args: Args, result: Nest) -> None:
+        op_type = args[op_calls.TYPE_POSITION[fast]]
+        if self.thread.repeats is not None and self._is_repeat(op_type):
+            return
         if type(result) is list:
             # The caller may put other things into the list that it gets, as into that of `tf.unstack`.
             result = result.copy()
         entries = self._stretch().entries
-        if not self._fits or len(entries) >= _MOST_OPS or args[op_calls.TYPE_POSITION[fast]] in _LOCK_OPS:
+        if not self._fits or len(entries) >= _MOST_OPS or op_type in _LOCK_OPS:
             return
         if not self._detailed_ops:
             entries.append((fast, args, result, _user_line()))
@@ -157,6 +182,8 @@ class EagerOps:
             self._timeline.unchecked("ops under an eager tape", "the tensors of one step do not fit the memory budget")
 
     def _note_conversion(self, tensor: Tensor) -> None:
+        if self._is_repeat(tensors.static_shape(tensor)):
+            return
         entries, stack = self._stretch().entries, list(places.stack(sys._getframe(3)))
         if self._fits and len(entries) < _MOST_OPS:
             entries.append(dataflow.node_of(dataflow.TO_NUMPY, [tensor], [], lambda: stack, len(entries)))

@@ -4,6 +4,7 @@ A call is *routine* when it needs no more than a quick check of its guards and i
 may also have whole containers compared, be kept as witnesses, or give up their gradients, batch and weights.
 """
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Iterable
@@ -56,7 +57,9 @@ class Sampler:
         `plan_routine`, and this repeats `count_call` instead of calling it.
         """
         usage, timeline = traced.usage, self._timeline
-        if usage.calls >= usage.routine_until_call or timeline.step + usage.steps > self._routine_until_step:
+        if usage.calls >= usage.routine_until_call:
+            return False
+        if traced.graph.takes_gradients and timeline.step + usage.steps > self._routine_until_step:
             return False
         if not traced.guard_set.seems_unchanged():
             return False
@@ -73,12 +76,13 @@ class Sampler:
 
     def plan_routine(self, traced: Traced) -> None:
         """After a call whose tensors nobody wanted, works out for how long the following ones can be routine."""
-        if traced.usage.calls < FIRST_CALLS or not traced.graph.takes_gradients:
+        if traced.usage.calls < FIRST_CALLS or (traced.graph.taps and not traced.graph.takes_gradients):
             return
-        now = self._timeline.step
-        ahead = range(now, now + min(self.schedule.steps_to_next_look(), LONGEST_ROUTINE))
-        steps_with_gradients = filter(self._options.gradient_steps.__contains__, ahead)
-        self._routine_until_step = next(steps_with_gradients, ahead.stop)
+        if traced.graph.takes_gradients:
+            now = self._timeline.step
+            ahead = range(now, now + min(self.schedule.steps_to_next_look(), LONGEST_ROUTINE))
+            steps_with_gradients = filter(self._options.gradient_steps.__contains__, ahead)
+            self._routine_until_step = next(steps_with_gradients, ahead.stop)
         # Witnesses are sampled at powers of two, which are among the thorough calls.
         traced.usage.routine_until_call = next_thorough_call(traced.usage.calls)
 
@@ -95,9 +99,10 @@ class Sampler:
         self, routine: bool, seconds: float, numbers: Tensor, questions: Iterable[Callable[[], bool]]
     ) -> bool:
         """Whether a finished call's numbers can be read later. Each question says if its tensors are wanted now."""
-        # A stream must be at most a second behind, whatever the program does next.
-        is_urgent = seconds >= _SHORT_SECONDS or self._timeline.stream is not None
-        if is_urgent and tensors.on_host(numbers):
+        if seconds >= _SHORT_SECONDS and tensors.on_host(numbers):
+            return False
+        # The calls that led to a NaN must reach the disk, even if the job is killed next.
+        if self._timeline.stream and tensors.on_host(numbers) and not _are_finite(numbers):
             return False
         return routine or not any(wants_tensors() for wants_tensors in questions)
 
@@ -163,6 +168,10 @@ class Sampler:
 
     def _note_gradients_do_not_fit(self) -> None:
         self._timeline.unchecked("whole gradient tensors", "they do not fit the memory budget; norms are kept")
+
+
+def _are_finite(numbers: Tensor) -> bool:
+    return math.isfinite(sum(tensors.host_view(numbers).tolist()))
 
 
 def next_thorough_call(calls: int) -> int:

@@ -126,6 +126,8 @@ class Tapping:
                     self._sampler.plan_routine(traced)
                 return
         self._timeline.emit(Call(trace.function, trace.id, False, seconds))
+        if not routine and not traced.graph.taps:
+            self._sampler.plan_routine(traced)
         if collected:
             before = self._timeline.step
             self._probes.deliver(shape, outputs, batches)

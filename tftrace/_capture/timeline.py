@@ -1,5 +1,6 @@
 """Stamps events, counts steps, and contains tftrace's own errors."""
 
+import contextlib
 import copy
 import threading
 import time
@@ -17,6 +18,8 @@ from tftrace._state import places
 
 T = TypeVar("T")
 _LONGEST_LAG = 64
+# A stream is at most a second behind. The program's own thread catches up first; the writer does where that stalls.
+_STREAM_LAG_SECONDS, _STALLED_SECONDS = 0.3, 0.6
 
 
 class Stamp(NamedTuple):
@@ -25,11 +28,16 @@ class Stamp(NamedTuple):
     step: int
     call: Optional[int]
     time: float
+    thread: int
+
+    @classmethod
+    def now(cls, step: int, call: Optional[int] = None) -> "Stamp":
+        return cls(step, call, time.time(), threading.get_ident())
 
 
 # The fields of a stamp, the updates expected, the bytes held, the work and its arguments. A named tuple would cost a
 # routine call more.
-_PutOff = tuple[int, Optional[int], float, int, int, Callable[..., Optional[int]], tuple[object, ...]]
+_PutOff = tuple[int, Optional[int], float, int, int, int, Callable[..., Optional[int]], tuple[object, ...]]
 
 
 class _ThreadState(threading.local):
@@ -66,6 +74,7 @@ class Timeline:
             disk_bytes=self.options.disk_bytes - self.options.disk_bytes_for_calls,
             queue_bytes=self.ledger.unwritten_arrays.limit,
             on_loss=self._lose_disk,
+            catch_up=self._catch_up,
         )
         if self.stream.path.name != path.name:
             warnings.warn(f"tftrace: {path} exists and is kept; writing to {self.stream.path}", stacklevel=5)
@@ -74,18 +83,26 @@ class Timeline:
         self.unchecked("the log file", message)
         warnings.warn(f"tftrace: {message}", stacklevel=1)
 
+    def _catch_up(self, is_ending: bool) -> None:
+        """Runs on the stream's thread, from which a warning that a filter has made an error could reach nobody."""
+        if self._pending:
+            latest = time.time() - (0 if is_ending else _STALLED_SECONDS)
+            with self._lock, contextlib.suppress(DivergenceWarning):
+                self.flush(leaving=sum(due > latest for _, _, due, *_ in self._pending))
+
     def emit(self, event: Event, stamp: Optional[Stamp] = None) -> None:
         """Without a stamp the event happens now, and an update ends the step."""
         with self._lock:
             if stamp is not None:
-                event.step, event.call, event.time = stamp
+                event.step, event.call, event.time, event.thread = stamp
             else:
                 if self._pending:
                     self.flush()
                 event.step, event.call, event.time = self.step, self.thread.call, time.time()
+                event.thread = threading.get_ident()
                 if type(event) is Update:
                     self.step += 1
-            event.order, event.thread = self.order, threading.get_ident()
+            event.order = self.order
             self.order += 1
             if self.stream:
                 # The buffer may take a watched array out of its event before the stream has written it.
@@ -102,13 +119,14 @@ class Timeline:
         between two short graphs finds its caches cold: a batch of it costs much less.
         """
         with self._lock:
-            self._pending.append((self.step, self.thread.call, time.time(), updates, size, work, args))
+            pending, now = self._pending, time.time()
+            pending.append((self.step, self.thread.call, now, threading.get_ident(), updates, size, work, args))
             self.step += updates
             held = self.ledger.unread_calls
             held.used += size
             if held.used > held.limit:
                 self.flush(leaving=1)
-            elif len(self._pending) >= _LONGEST_LAG:
+            elif len(pending) >= _LONGEST_LAG or (self.stream and now - pending[0][2] > _STREAM_LAG_SECONDS):
                 self.flush_finished()
 
     def flush_finished(self) -> None:
@@ -121,9 +139,9 @@ class Timeline:
             pending, self._pending = self._pending, deque()
             correction = 0
             while len(pending) > leaving:
-                step, call, due, expected, size, work, args = pending.popleft()
+                step, call, due, thread, expected, size, work, args = pending.popleft()
                 self.ledger.unread_calls.used -= size
-                updates = self.safely(work, Stamp(step + correction, call, due), *args)
+                updates = self.safely(work, Stamp(step + correction, call, due, thread), *args)
                 correction += 0 if updates is None else updates - expected
             self.step += correction
             self._pending.extendleft((entry[0] + correction, *entry[1:]) for entry in reversed(pending))

@@ -1,6 +1,5 @@
 """Records watched tensors: by `watch`, and in the functions, layers and models given to `record`."""
 
-import time
 from dataclasses import dataclass, replace
 from types import CodeType, FrameType, FunctionType
 from typing import Callable, Optional, Union
@@ -151,7 +150,7 @@ class ValueRecorder:
             return
         if tap.local_of is not None and step > self._began.get(tap.local_of, step):
             # The function's own update has ended the step that its locals belong to.
-            now = stamp or Stamp(step, self._timeline.thread.call, time.time())
+            now = stamp or Stamp.now(step, self._timeline.thread.call)
             stamp = now._replace(step=step - 1)
         parts = list(tap.constant) or opener()
         if not parts:

@@ -24,10 +24,18 @@ class Stream:
     """An append-only log file. It never overwrites: `path` says which name it got."""
 
     def __init__(
-        self, path: Path, *, omit: Iterable[str], disk_bytes: float, queue_bytes: int, on_loss: Callable[[str], None]
+        self,
+        path: Path,
+        *,
+        omit: Iterable[str],
+        disk_bytes: float,
+        queue_bytes: int,
+        on_loss: Callable[[str], None],
+        catch_up: Callable[[bool], None] = lambda _: None,
     ) -> None:
+        """`catch_up` may put events that are overdue. It is called before each write, and told if that is the last."""
         self._writer = Writer(check_omit(omit), disk_bytes)
-        self._on_loss = on_loss
+        self._on_loss, self._catch_up = on_loss, catch_up
         self.path, self._file = files.create_at_free_name(Path(path).absolute())
         try:
             _write_all(self._file, self._writer.header)
@@ -73,6 +81,7 @@ class Stream:
         self._stop.set()
         atexit.unregister(self.close)
         self._thread.join()
+        self._catch_up(True)
         try:
             with self._lock, self._file:
                 self._closed = True
@@ -82,6 +91,7 @@ class Stream:
 
     def _run(self) -> None:
         while not self._lost and not self._stop.wait(_WRITE_EVERY_SECONDS):
+            self._catch_up(False)
             self._write_queued()
 
     def _write_queued(self) -> None:

@@ -1,6 +1,7 @@
 """Joins the parts: for each gradient, what it was computed from."""
 
 import copy
+import itertools
 import weakref
 from dataclasses import dataclass
 from typing import Callable, Optional
@@ -218,7 +219,7 @@ class ComparisonRecorder:
         self._emit_batch(tap, arrays, stamp)
 
     def _emit_batch(self, tap: ForwardTap, arrays: list[np.ndarray], stamp: Optional[Stamp] = None) -> None:
-        inputs, others, predictions = np.cumsum(tap.counts).tolist()
+        inputs, others, predictions = itertools.accumulate(tap.counts)
         with np.errstate(all="ignore"):
             batch = Batch(tap.described.event.site, samples.columns_of(arrays[:inputs], arrays[inputs:others]))
             if stamp is None and self._schedule.wants_outputs() and all(array.size for array in arrays[others:]):

@@ -71,7 +71,10 @@ def column_of(value: Nest, most_rows: int, is_input: bool, step: float = 0.0) ->
         return None
     table = sketches.as_table(array)
     shape = (row_count(value), *array.shape[1:])
-    return Column(is_input, shape, sketches.of_rows(table), samples.extent_of(np.nan_to_num(table)), step)
+    extent = samples.extent_of(table)
+    if not np.isfinite(extent).all():
+        extent = samples.extent_of(np.nan_to_num(table))
+    return Column(is_input, shape, sketches.of_rows(table), extent, step)
 
 
 def numbers_of(value: Nest, most_rows: int) -> np.ndarray:

@@ -6,6 +6,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Callable, Optional
 
+from tftrace._capture.eager_ops import EagerOps
 from tftrace._compat import training
 from tftrace._compat.aliases import Layer
 from tftrace._compat.patching import Args, Hook, Kwargs, T
@@ -23,6 +24,8 @@ class Entry:
     feed: str
     # The id of the inference that it ran, once that is kept.
     inference: int = -1
+    # False once no more of its batches are to be kept.
+    is_wanted: bool = True
 
 
 class _ThreadState(threading.local):
@@ -34,7 +37,8 @@ class _ThreadState(threading.local):
 class Entries:
     """The hooks on those methods, and a lasting number for each model."""
 
-    def __init__(self) -> None:
+    def __init__(self, eager_ops: EagerOps) -> None:
+        self._eager_ops = eager_ops
         self._thread = _ThreadState()
         self._counter = itertools.count()
         self._numbers: dict[int, tuple[int, weakref.ref[object]]] = {}
@@ -49,7 +53,8 @@ class Entries:
             occasion = next(self._counter) if way is Way.EVALUATE else None
             self._thread.entry = Entry(way, model, occasion, training.feed_of(args[0] if args else kwargs.get("x")))
             try:
-                return wrapped(*args, **kwargs)
+                with self._eager_ops.over_batches():
+                    return wrapped(*args, **kwargs)
             finally:
                 self._thread.entry = outer
 

@@ -55,6 +55,8 @@ class GraphInference:
 
     def before_call(self, traced: Traced, arguments: Optional[Arguments], inputs: Inputs) -> Optional[KeptInference]:
         entry = self._entries.current if not traced.event.user_defined else None
+        if entry and not entry.is_wanted:
+            return None
         graph = self._graphs.get(traced) or self._graphs.setdefault(traced, _read(traced))
         if not graph.infers:
             return None
@@ -62,6 +64,8 @@ class GraphInference:
         model = self._entries.number_of(owner)
         stretch = self._stretches.wanted(model, entry.occasion if entry else None)
         if stretch is None:
+            if entry:
+                entry.is_wanted = False
             return None
         with self._stretches.own_work():
             if not traced.graph.reads_iterator:

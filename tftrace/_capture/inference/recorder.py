@@ -22,7 +22,7 @@ class InferenceRecorder:
     def __init__(self, timeline: Timeline, schedule: Schedule, eager_ops: EagerOps, origins: Origins) -> None:
         self._timeline, self._ops = timeline, eager_ops.thread
         self._stretches = Stretches(timeline, schedule, eager_ops)
-        self.entries = Entries()
+        self.entries = Entries(eager_ops)
         self.eager = EagerInference(timeline, self._stretches, self.entries, origins, eager_ops)
         self.graphs = GraphInference(self._stretches, self.entries, origins)
         self.lite = LiteInference(timeline, self._stretches, self.entries)

@@ -1,7 +1,6 @@
 """Records the losses and metrics that a program was given: by `fit`, by `evaluate`, and by a metric's `result`."""
 
 import sys
-import time
 from collections import Counter
 from typing import Callable, NamedTuple, Optional
 
@@ -104,7 +103,7 @@ class ReportedNumbers:
         if value is not None:
             reading = self._reading(unread.metric.name, value, unread.metric, _number(unread.weight))
             event = Reported((reading,), places.locate(unread.spot), metric=number, read_at=unread.order)
-            self._emit(event, Stamp(unread.progress[0], None, time.time()))
+            self._emit(event, Stamp.now(unread.progress[0]))
 
     def flush(self) -> None:
         for number in list(self._unread):

@@ -4,7 +4,6 @@ import atexit
 import copy
 import os
 import threading
-import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Callable, Optional
@@ -113,7 +112,7 @@ class CallSaver:
                 earlier.join()
             event = self._timeline.safely(self._write, occasion, traced, pack)
             if event is not None:
-                self._timeline.emit(event, Stamp(self._timeline.step, None, time.time()))
+                self._timeline.emit(event, Stamp.now(self._timeline.step))
 
         thread = threading.Thread(target=work, name="tftrace-saver", daemon=True)
         thread.start()

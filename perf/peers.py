@@ -1,0 +1,25 @@
+"""TensorFlow's own debugging tools, as blocks."""
+
+import contextlib
+import tempfile
+
+from models import tf
+
+
+@contextlib.contextmanager
+def debugger(tensor_debug_mode):
+    with tempfile.TemporaryDirectory() as folder:
+        tf.debugging.experimental.enable_dump_debug_info(folder, tensor_debug_mode, circular_buffer_size=1000)
+        try:
+            yield
+        finally:
+            tf.debugging.experimental.disable_dump_debug_info()
+
+
+@contextlib.contextmanager
+def check_numerics():
+    tf.debugging.enable_check_numerics()
+    try:
+        yield
+    finally:
+        tf.debugging.disable_check_numerics()

@@ -1,0 +1,202 @@
+"""Whole jobs on fresh batches, from the start of the block to its end, as ratios to the plain job.
+
+    python perf/whole_job.py [JOB ...] [--rounds N] [--no-peers]
+
+A machine's speed drifts by more than the cost that is measured. So each variant runs in a process of its own, and the
+processes take short turns, with the others stopped. They change variants from round to round. A cell is the median of
+the rounds' ratios, and half the distance between their quartiles.
+"""
+
+import argparse
+import contextlib
+import gc
+import logging
+import multiprocessing
+import os
+import signal
+import statistics
+import tempfile
+import time
+import warnings
+from typing import Callable, NamedTuple
+
+import peers
+from models import keras, layers, np, tf
+
+import tftrace
+
+TURN_SECONDS = 0.05
+
+
+def small_mlp():
+    return [keras.Input((784,)), layers.Dense(128, "relu"), layers.Dropout(0.2), layers.Dense(10)]
+
+
+def convolutional():
+    blocks = [(layers.Conv2D(width, 3, activation="relu"), layers.MaxPooling2D()) for width in (32, 64)]
+    return [keras.Input((28, 28, 1)), *blocks[0], *blocks[1], layers.Flatten(), layers.Dropout(0.5), layers.Dense(10)]
+
+
+def fit(model, x, y, batch):
+    model.fit(x, y, batch_size=batch, epochs=2, verbose=0)
+
+
+def predict(model, x, _, batch):
+    model.predict(x, batch_size=batch, verbose=0)
+
+
+def evaluate(model, x, y, batch):
+    model.evaluate(x, y, batch_size=batch, verbose=0)
+
+
+class Job(NamedTuple):
+    layers: Callable
+    work: Callable
+    rows: int
+    batch: int
+
+
+JOBS = {
+    "small_mlp": Job(small_mlp, fit, 24_000, 32),
+    "convolutional": Job(convolutional, fit, 9_600, 64),
+    "small_mlp_predict": Job(small_mlp, predict, 48_000, 32),
+    "small_mlp_evaluate": Job(small_mlp, evaluate, 48_000, 32),
+    "convolutional_predict": Job(convolutional, predict, 19_200, 64),
+    "convolutional_evaluate": Job(convolutional, evaluate, 19_200, 64),
+}
+
+
+@contextlib.contextmanager
+def streamed():
+    with tempfile.TemporaryDirectory() as folder, tftrace.record(os.path.join(folder, "job.tftrace")) as log:
+        yield log
+
+
+VARIANTS = {
+    "plain": contextlib.nullcontext,
+    "plain again": contextlib.nullcontext,
+    "in memory": tftrace.record,
+    "streamed": streamed,
+}
+PEERS = {
+    "enable_check_numerics": peers.check_numerics,
+    "Debugger V2, NO_TENSOR": lambda: peers.debugger("NO_TENSOR"),
+    "Debugger V2, FULL_HEALTH": lambda: peers.debugger("FULL_HEALTH"),
+}
+
+
+def prepared(job, rows):
+    """The job as a function without arguments, with a new model."""
+    model = keras.Sequential(job.layers())
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
+    generator = np.random.default_rng(0)
+    x, y = generator.random((rows, *model.input_shape[1:]), "float32"), generator.integers(0, 10, rows)
+    return lambda: job.work(model, x, y, job.batch)
+
+
+def switch_autotuner_off():
+    """The end of a pipeline waits for the autotuner to wake, which takes up to as long again as the job did."""
+    usual_options = tf.data.Options.__init__
+
+    def without_autotuner(options):
+        usual_options(options)
+        options.autotune.enabled = False
+
+    tf.data.Options.__init__ = without_autotuner
+
+
+def serve(connection):
+    """Runs each (job, variant) that it is sent, once it is told to start. The first of a job also warms it up."""
+    tf.get_logger().setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    switch_autotuner_off()
+    warm = set()
+    for name, variant in iter(connection.recv, None):
+        job, block = JOBS[name], {**VARIANTS, **PEERS}[variant]
+        if name not in warm:
+            warm.add(name)
+            with streamed():
+                prepared(job, 4 * job.batch)()
+        work = prepared(job, job.rows)
+        gc.collect()
+        connection.send("ready")
+        connection.recv()
+        with block() as log:
+            work()
+        connection.send("done")
+        assert log is None or len(log.calls) >= job.rows // job.batch
+        del log, work
+
+
+class Worker:
+    def __init__(self):
+        self.connection, far_end = multiprocessing.Pipe()
+        self.process = multiprocessing.get_context("spawn").Process(target=serve, args=(far_end,))
+        self.process.start()
+
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
+
+def race(workers, name, variants):
+    """The seconds that each variant takes."""
+    running = dict(zip(variants, workers))
+    for variant, worker in running.items():
+        worker.connection.send((name, variant))
+    for worker in running.values():
+        worker.connection.recv()
+        worker.signal(signal.SIGSTOP)
+        worker.connection.send("start")
+    seconds = dict.fromkeys(variants, 0.0)
+    while running:
+        for variant, worker in list(running.items()):
+            started = time.perf_counter()
+            worker.signal(signal.SIGCONT)
+            is_done = worker.connection.poll(TURN_SECONDS)
+            worker.signal(signal.SIGSTOP)
+            seconds[variant] += time.perf_counter() - started
+            if is_done:
+                running.pop(variant).connection.recv()
+    for worker in workers:
+        worker.signal(signal.SIGCONT)
+    return seconds
+
+
+def cell(ratios):
+    low, middle, high = np.quantile(ratios, [0.25, 0.5, 0.75])
+    return f"{middle:.2f} ±{(high - low) / 2:.2f}"
+
+
+def measure(workers, name, rounds, with_peers):
+    times = []
+    for _ in range(rounds):
+        workers.append(workers.pop(0))
+        times.append(race(workers, name, list(VARIANTS)))
+    plain = [(seconds["plain"] + seconds["plain again"]) / 2 for seconds in times]
+    row = [f"{statistics.median(plain):.1f}", cell([seconds["plain again"] / seconds["plain"] for seconds in times])]
+    row += [cell(np.divide([seconds[variant] for seconds in times], plain)) for variant in ("in memory", "streamed")]
+    if with_peers:
+        seconds = race(workers, name, ["plain", *PEERS])
+        row += [f"{seconds[peer] / seconds['plain']:.1f}" for peer in PEERS]
+    return row
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("jobs", nargs="*", default=list(JOBS))
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--no-peers", action="store_true")
+    args = parser.parse_args()
+    head = ["job", "plain seconds", *list(VARIANTS)[1:], *([] if args.no_peers else PEERS)]
+    print("| " + " | ".join(head) + " |\n|" + " --- |" * len(head))
+    workers = [Worker() for _ in VARIANTS]
+    try:
+        for name in args.jobs:
+            print("| " + " | ".join([name, *measure(workers, name, args.rounds, not args.no_peers)]) + " |", flush=True)
+    finally:
+        for worker in workers:
+            worker.process.kill()
+
+
+if __name__ == "__main__":
+    main()
