@@ -1,7 +1,10 @@
 import pytest
 from plain_runs import differs_from_eager, differs_or_fails_in_one_mode
 from programs import X, assert_quiet, cases, explained, fit, small_model
-from stack import keras, np, tf
+from stack import keras, loud, np, tf
+
+from tftrace._replay.engine.sandbox import Sandbox
+from tftrace._replay.experiments import compiler_mismatch
 
 
 def small_term_survives_in_the_graph(faulty):
@@ -212,3 +215,17 @@ def test_an_error_of_one_part_in_ten_thousand_is_seen():
 
     assert explained(lambda: fit(small_model(Drift()), optimizer="adam")).diverged
     assert not np.array_equal(Drift()(X), tf.function(Drift())(X))
+
+
+def test_the_pass_is_named_if_the_time_ends_in_the_search_for_the_op(monkeypatch):
+    search = compiler_mismatch.rewritten_ops
+
+    def too_late(*args):
+        monkeypatch.setattr(Sandbox, "is_over", lambda _: True)
+        return search(*args)
+
+    monkeypatch.setattr(compiler_mismatch, "rewritten_ops", too_late)
+    report = explained(small_term_survives_in_the_graph, True)
+    (finding,) = loud(report)
+    assert finding.kind == "graph-rewrite" and finding.confirmed and "constant_folding" in finding.fix, str(report)
+    assert finding.location.source.endswith("# here")

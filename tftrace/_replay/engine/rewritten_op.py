@@ -35,7 +35,8 @@ def rewritten_ops(flow: Flow, key: Optional[TensorKey], xla: bool, check: Callab
         return [flow.producers[tensors.key_of(wrong[0])]]
     # Looking at a tensor stopped the rewrite, so find the first and the last one for which it does.
     first = _fewest(len(inner), lambda count: not probe.shows_difference(inner[:count])) - 1
-    last = len(inner) - _fewest(len(inner), lambda count: not probe.shows_difference(inner[len(inner) - count :]))
+    later = inner[first + 1 :]
+    last = first + _fewest_near_zero(len(later), lambda count: probe.shows_difference(later[count:]))
     start, end = (flow.producers[tensors.key_of(inner[min(max(at, 0), len(inner) - 1)])] for at in (first, last))
     consumer = [op for op in flow.descendants(end.outputs) if op in ops and op.type not in PASSING][:1]
     between = [op for op in flow.ancestors(end.outputs) if op in flow.descendants(start.outputs)]
@@ -49,6 +50,14 @@ def _fewest(most: int, is_enough: Callable[[int], bool]) -> int:
         middle = (low + high) // 2
         low, high = (low, middle) if is_enough(middle) else (middle + 1, high)
     return low
+
+
+def _fewest_near_zero(most: int, is_enough: Callable[[int], bool]) -> int:
+    """As `_fewest`, in fewer tries where the answer is small."""
+    bound = 1
+    while bound < most and not is_enough(bound):
+        bound *= 4
+    return _fewest(min(bound, most), is_enough)
 
 
 class _Probe:

@@ -27,7 +27,7 @@ from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.rewritten_op import rewritten_ops
 from tftrace._replay.engine.short_loops import ShortLoops
-from tftrace._replay.engine.stops import Stop
+from tftrace._replay.engine.stops import OutOfTime, Stop
 from tftrace._replay.experiments.reporter import Reporter, intervention, on_real_input, shown
 from tftrace._state import places
 from tftrace._witness.calls import Batch
@@ -180,6 +180,13 @@ class CompilerMismatch:
         return node.op, places.user_location(source.stack(function, node.name))
 
     def changed_ops(self, xla: bool) -> ChangedOps:
+        """The search is long in a large graph. If the time ends in it, the compiler can still be named."""
+        try:
+            return self._search_for_ops(xla)
+        except OutOfTime:
+            return ChangedOps((), None, None, [])
+
+    def _search_for_ops(self, xla: bool) -> ChangedOps:
         replayer = self.runs.replayer
         logged = replayer.interpreted(self.call, log=True, pins=self.runs.pins)
         flow, key = logged.flow, self.mismatches[0].key_in(logged)

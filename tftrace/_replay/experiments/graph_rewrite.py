@@ -15,10 +15,10 @@ def explain(mismatch: CompilerMismatch) -> bool:
     if mismatch.is_error:
         return False
     passes = _guilty_passes(lambda off: mismatch.removed_by(xla=False, passes_off=off) is not None)
+    removed = mismatch.removed_by(xla=False, passes_off=passes) if passes else None
     ops = mismatch.changed_ops(xla=False)
     if not passes and not ops.types:
         return False
-    removed = mismatch.removed_by(xla=False, passes_off=passes) if passes else None
     call = mismatch.call.witness.call
     cause = causes.RewrittenValue(passes, call=call, ops=ops.types, node=ops.node, special_input=ops.special_input)
     mismatch.report(cause, removed or Observation(), ops.location, ops.related)
