@@ -1,4 +1,4 @@
-"""Recorded against plain step time, beside TensorFlow's own debugging tools.
+"""Recorded and streamed against plain step time, beside TensorFlow's own debugging tools.
 
     python perf/overhead.py [WORKLOAD ...] [--modes loop fit xla eager] [--no-peers]
 
@@ -15,11 +15,11 @@ import random
 import statistics
 import time
 
+import autotuner
 import models
+from blocks import check_numerics, debugger, streamed
 from models import keras, np, tf
-from peers import check_numerics, debugger
 
-import tftrace
 from tftrace._capture.recorder import patch_points
 
 WORKLOADS = ("tiny_mlp", "large_mlp", "convolutional", "transformer", "sparse_embedding", "many_variables")
@@ -119,7 +119,7 @@ def first_call_ratio(name, mode):
     ratios, started = [], time.perf_counter()
     while len(ratios) < FIRST_CALL_PAIRS and time.perf_counter() - started < FIRST_CALL_SECONDS:
         plain = first_call_seconds(name, mode, contextlib.nullcontext)
-        ratios.append(first_call_seconds(name, mode, tftrace.record) / plain)
+        ratios.append(first_call_seconds(name, mode, streamed) / plain)
     return statistics.median(ratios)
 
 
@@ -141,7 +141,7 @@ def measure(name, mode, rounds, turn_seconds, peers):
     step = min(variant.seconds_per_step(3, untimed=2) for variant in variants.values())
     steps = max(1, int(turn_seconds / step))
     # One block holds all turns, as a long run would.
-    with tftrace.record() as log:
+    with streamed() as log:
         recorded = variants["tftrace"] = Variant(workload)
         settling = min(SETTLING_STEPS, max(8, int(SETTLING_SECONDS / step)))
         early = recorded.seconds_per_step(settling, untimed=2)
@@ -184,6 +184,7 @@ def main():
     parser.add_argument("--turn-seconds", type=float, default=0.04)
     parser.add_argument("--no-peers", action="store_true")
     args = parser.parse_args()
+    autotuner.switch_off_under_keras()
     tf.get_logger().setLevel(logging.ERROR)
     peers = [] if args.no_peers else list(PEERS)
     head = ["workload", "mode", "plain ms", "plain again", "by hand", "tftrace", "after the block"]

@@ -15,12 +15,12 @@ import multiprocessing
 import os
 import signal
 import statistics
-import tempfile
 import time
 import warnings
 from typing import Callable, NamedTuple
 
-import peers
+import autotuner
+from blocks import check_numerics, debugger, streamed
 from models import keras, layers, np, tf
 
 import tftrace
@@ -66,12 +66,6 @@ JOBS = {
 }
 
 
-@contextlib.contextmanager
-def streamed():
-    with tempfile.TemporaryDirectory() as folder, tftrace.record(os.path.join(folder, "job.tftrace")) as log:
-        yield log
-
-
 VARIANTS = {
     "plain": contextlib.nullcontext,
     "plain again": contextlib.nullcontext,
@@ -79,9 +73,9 @@ VARIANTS = {
     "streamed": streamed,
 }
 PEERS = {
-    "enable_check_numerics": peers.check_numerics,
-    "Debugger V2, NO_TENSOR": lambda: peers.debugger("NO_TENSOR"),
-    "Debugger V2, FULL_HEALTH": lambda: peers.debugger("FULL_HEALTH"),
+    "enable_check_numerics": check_numerics,
+    "Debugger V2, NO_TENSOR": lambda: debugger("NO_TENSOR"),
+    "Debugger V2, FULL_HEALTH": lambda: debugger("FULL_HEALTH"),
 }
 
 
@@ -94,22 +88,11 @@ def prepared(job, rows):
     return lambda: job.work(model, x, y, job.batch)
 
 
-def switch_autotuner_off():
-    """The end of a pipeline waits for the autotuner to wake, which takes up to as long again as the job did."""
-    usual_options = tf.data.Options.__init__
-
-    def without_autotuner(options):
-        usual_options(options)
-        options.autotune.enabled = False
-
-    tf.data.Options.__init__ = without_autotuner
-
-
 def serve(connection):
     """Runs each (job, variant) that it is sent, once it is told to start. The first of a job also warms it up."""
     tf.get_logger().setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
-    switch_autotuner_off()
+    autotuner.switch_off_under_keras()
     warm = set()
     for name, variant in iter(connection.recv, None):
         job, block = JOBS[name], {**VARIANTS, **PEERS}[variant]

@@ -17,7 +17,7 @@ import os, sys
 from pathlib import Path
 from tftrace._log.events import Call
 from tftrace._log.store import Stream
-stream = Stream(Path(sys.argv[1]), omit=(), disk_bytes=2**30, queue_bytes=2**27, on_loss=print)
+stream = Stream(Path(sys.argv[1]), omit=(), disk_bytes=2**30, queue_bytes=2**27, on_loss=print, catch_up=bool)
 """
 
 
@@ -27,7 +27,9 @@ def path(tmp_path):
 
 
 def open_stream(path, disk_bytes=2**30, queue_bytes=2**27, on_loss=None):
-    return store.Stream(path, omit=(), disk_bytes=disk_bytes, queue_bytes=2**27, on_loss=on_loss or [].append)
+    return store.Stream(
+        path, omit=(), disk_bytes=disk_bytes, queue_bytes=2**27, on_loss=on_loss or [].append, catch_up=[].append
+    )
 
 
 def command(program, path):

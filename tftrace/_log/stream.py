@@ -31,7 +31,7 @@ class Stream:
         disk_bytes: float,
         queue_bytes: int,
         on_loss: Callable[[str], None],
-        catch_up: Callable[[bool], None] = lambda _: None,
+        catch_up: Callable[[bool], None],
     ) -> None:
         """`catch_up` may put events that are overdue. It is called before each write, and told if that is the last."""
         self._writer = Writer(check_omit(omit), disk_bytes)

@@ -1,9 +1,12 @@
-"""TensorFlow's own debugging tools, as blocks."""
+"""The blocks that the benchmarks run in: a streamed recording, and TensorFlow's own debugging tools."""
 
 import contextlib
+import os
 import tempfile
 
 from models import tf
+
+import tftrace
 
 
 @contextlib.contextmanager
@@ -23,3 +26,9 @@ def check_numerics():
         yield
     finally:
         tf.debugging.disable_check_numerics()
+
+
+@contextlib.contextmanager
+def streamed():
+    with tempfile.TemporaryDirectory() as folder, tftrace.record(os.path.join(folder, "job.tftrace")) as log:
+        yield log
