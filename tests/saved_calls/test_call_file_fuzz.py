@@ -1,6 +1,8 @@
 """A damaged file of saved calls gives a LogError or a refusal, and a hostile one reaches nothing outside."""
 
+import multiprocessing
 import shutil
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
 import msgspec
 import night_programs as night
@@ -43,6 +45,10 @@ AWKWARD = [
 ]
 
 
+def new_pool():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 class Sound:
     """A log with one file, whose parts a test can change and sign again."""
 
@@ -60,14 +66,24 @@ class Sound:
         contents, self.blobs = call_file.read(self.path, self.saved)
         self.contents = msgspec.msgpack.encode(contents)
         self.root = contents.graphs[0].functions[0].blob
+        # As in the command, a child replays. This one serves many files.
+        self.pool = new_pool()
 
     def replay(self, contents=None, blobs=None):
         written = call_file.write(self.path, "changed", contents or self.contents, blobs or self.blobs)
         signed = SavedCall(self.saved.occasion, self.saved.function, self.saved.trace, *written)
-        replayed = session.replay(self.path, [signed if event is self.saved else event for event in self.events], 60)
+        events = [signed if event is self.saved else event for event in self.events]
+        replayed = self.pool.submit(session.replay, self.path, events, 60).result()
         assert [event for event in replayed.events if isinstance(event, InternalError)] == []
         assert all(written.name in str(refusal) for refusal in replayed.refusals)
         return replayed
+
+    def replay_unless_fatal(self, **changed):
+        """A forged graph can crash TensorFlow itself, which the command survives and reports."""
+        try:
+            assert self.replay(**changed).events
+        except BrokenProcessPool:
+            self.pool = new_pool()
 
     def with_graph(self, change):
         definition = internals.parse_function_def(self.blobs[self.root])
@@ -79,7 +95,9 @@ class Sound:
 
 @pytest.fixture(scope="module")
 def sound(tmp_path_factory):
-    return Sound(tmp_path_factory.mktemp("fuzz"))
+    made = Sound(tmp_path_factory.mktemp("fuzz"))
+    yield made
+    made.pool.shutdown()
 
 
 def slots(value):
@@ -112,7 +130,7 @@ def test_wrong_values_under_a_right_checksum(sound, data):
     places = [slot for slot in slots(contents) if slot[0] is not contents["compilers"]]
     container, key = places[data.draw(st.integers(0, len(places) - 1))]
     container[key] = data.draw(st.sampled_from(AWKWARD))
-    assert sound.replay(contents=msgspec.msgpack.encode(contents)).events
+    sound.replay_unless_fatal(contents=msgspec.msgpack.encode(contents))
 
 
 @QUICK
@@ -122,7 +140,7 @@ def test_damaged_blobs_under_a_right_checksum(sound, data):
     at = data.draw(st.integers(0, len(blobs) - 1) | st.just(sound.root))
     start, inserted = data.draw(st.integers(0, len(blobs[at]))), data.draw(st.binary(max_size=2))
     blobs[at] = blobs[at][:start] + inserted + blobs[at][start + len(inserted) :]
-    assert sound.replay(blobs=blobs).events
+    sound.replay_unless_fatal(blobs=blobs)
 
 
 def text_node(definition, name, text):

@@ -14,6 +14,15 @@ from stack import keras, loud, np, tf
 import tftrace
 from tftrace._cli.main import main
 from tftrace._log.events import SavedCall
+from tftrace._replay.saved import child_process, session
+
+IN_A_CHILD = child_process.replay
+
+
+@pytest.fixture(autouse=True)
+def in_this_process(monkeypatch):
+    """A new process spends seconds on importing TensorFlow."""
+    monkeypatch.setattr(child_process, "replay", session.replay)
 
 
 def replayed(path, status):
@@ -265,3 +274,26 @@ def test_a_job_that_is_still_running_keeps_its_log_whole(tmp_path):
     loaded = tftrace.load(log.path)
     assert len(loaded.calls) == 51
     assert_found(loaded.explain_divergence(), "graph-rewrite")
+
+
+def dying_in_the_first_call(*arguments):
+    """Runs in the child."""
+    load = session.loading.load
+
+    def die_or_load(log, saved, traces):
+        if saved.file.startswith("first"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return load(log, saved, traces)
+
+    session.loading.load = die_or_load
+    return session.replay(*arguments)
+
+
+def test_a_file_that_kills_the_replay_is_named_and_the_others_are_replayed(monkeypatch, tmp_path, capsys):
+    log = recorded(night.in_the_loss, path=tmp_path / "log")
+    monkeypatch.setattr(child_process, "replay", IN_A_CHILD)
+    monkeypatch.setattr(session, "replay", dying_in_the_first_call)
+    report = replayed(log.path, 2)
+    assert f"the process died while it ran {log.path}.calls/first-" in capsys.readouterr().err
+    assert_found(report, "non-finite", "Log1p")
+    assert any("the process died" in gap.reason for gap in report.unchecked)

@@ -66,9 +66,9 @@ def repro(arguments: Namespace) -> int:
 def _replay(path: Path, events: list[Event], seconds: float) -> "SavedReplay":
     _require_saved_calls(path, events)
     _require_tensorflow()
-    from tftrace._replay.saved import session
+    from tftrace._replay.saved import child_process
 
-    replayed = session.replay(path, events, seconds)
+    replayed = child_process.replay(path, events, seconds)
     for refusal in replayed.refusals:
         tell(str(refusal))
     # An earlier replay, which may have had the files, must not be superseded by one that had none.

@@ -8,6 +8,7 @@ from typing import Callable, NamedTuple, Optional, TypeVar
 
 from tftrace._compat import compilers
 from tftrace._errors import LogError
+from tftrace._log import call_file
 from tftrace._log.events import Event, InternalError, Occasion, SavedCall, Trace
 from tftrace._log.evidence import NotReplayed, Obstacle, ReplayStarted
 from tftrace._replay.engine.replayer import Replayer
@@ -28,6 +29,13 @@ class SavedReplay(NamedTuple):
 
     events: list[Event]
     refusals: list[LogError]
+
+
+class Crashes(NamedTuple):
+    """The files on which earlier processes died, and where this one writes the name of the file that it is running."""
+
+    files: set[str]
+    running: Path
 
 
 class _Collector:
@@ -58,16 +66,16 @@ def saved_calls(events: list[Event]) -> list[SavedCall]:
     return sorted(saved, key=lambda event: list(Occasion).index(event.occasion))
 
 
-def replay(log: Path, events: list[Event], seconds: float) -> SavedReplay:
+def replay(log: Path, events: list[Event], seconds: float, crashes: Optional[Crashes] = None) -> SavedReplay:
     """For a process of tftrace's own: it takes on the compiler settings of the recorded one."""
-    return _Session(log, events, seconds).run()
+    return _Session(log, events, seconds, crashes).run()
 
 
 class _Session:
     """Holds the calls of one file at a time."""
 
-    def __init__(self, log: Path, events: list[Event], seconds: float) -> None:
-        self._log, self._saved = log, saved_calls(events)
+    def __init__(self, log: Path, events: list[Event], seconds: float, crashes: Optional[Crashes]) -> None:
+        self._log, self._saved, self._crashes = log, saved_calls(events), crashes
         self._traces = {event.id: event for event in events if isinstance(event, Trace)}
         self._sandbox, self._collector = Sandbox(seconds, loading.MEMORY_BYTES), _Collector(events)
         self._runner = JobRunner(self._sandbox, self._collector)
@@ -80,7 +88,9 @@ class _Session:
 
     def _jobs(self) -> Iterator[Job]:
         for saved in self._saved:
-            if saved.file:
+            if self._crashes and saved.file in self._crashes.files:
+                self._refuse_fatal(saved)
+            elif saved.file:
                 yield Job(saved.function, functools.partial(self._replay_file, saved), saved.trace)
             else:
                 self._leave_out(saved, f"a call of it ({saved.occasion.value}) was not saved: {saved.obstacle}")
@@ -88,7 +98,16 @@ class _Session:
     def _leave_out(self, saved: SavedCall, reason: str) -> None:
         self._runner.emit(NotReplayed(saved.function, reason, Obstacle.STOPPED, saved.trace))
 
+    def _refuse_fatal(self, saved: SavedCall) -> None:
+        causes = "its graph is damaged, it needs more memory, or it meets a fault in TensorFlow"
+        self._refusals.append(
+            LogError(f"the process died while it ran {call_file.path_of(self._log, saved)}: {causes}")
+        )
+        self._leave_out(saved, "the process died while it ran a file of its saved calls")
+
     def _replay_file(self, saved: SavedCall) -> None:
+        if self._crashes:
+            self._crashes.running.write_text(saved.file, encoding="utf-8")
         try:
             recorded, settings = loading.load(self._log, saved, self._traces)
         except ForbiddenOp as error:
