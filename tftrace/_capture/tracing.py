@@ -161,8 +161,8 @@ class TraceRecorder:
             self._timeline.safely(tracing.enter, frame)
 
     def _on_leave(self, frame: FrameType, returned: object) -> None:
-        tracing = self.current
-        if tracing is not None and places.owner_of(frame.f_code.co_filename) is not Owner.KERAS:
+        tracing = None if places.owner_of(frame.f_code.co_filename) is Owner.KERAS else self.current
+        if tracing is not None:
             self._timeline.safely(tracing.observer.leave, frame, returned)
         if self._on_frame_end:
             self._timeline.safely(self._on_frame_end, frame)

@@ -1,6 +1,7 @@
 """NumPy arrays as JSON data."""
 
 import base64
+import functools
 import math
 import re
 import sys
@@ -19,7 +20,7 @@ def pack(array: np.ndarray) -> dict[str, Any]:
     if array.dtype.kind == "O":
         return {"dtype": "object", "shape": array.shape, "items": [_pack_item(item) for item in array.flat]}
     dtype = array.dtype.newbyteorder("<")
-    name = dtype.str if dtype.kind in "SU" else dtype.name
+    name = dtype.str if dtype.kind in "SU" else _name_of(dtype)
     return {"dtype": name, "shape": array.shape, "base64": array.astype(dtype, copy=False).tobytes()}
 
 
@@ -44,12 +45,18 @@ def unpack(packed: Any) -> np.ndarray:
     return np.frombuffer(data, dtype).astype(dtype.newbyteorder("=")).reshape(shape)
 
 
+@functools.lru_cache(maxsize=64)
+def _name_of(dtype: np.dtype) -> str:
+    """NumPy works the name out in Python each time, which takes longer than packing a small array."""
+    return dtype.name
+
+
 def _portable(array: np.ndarray) -> np.ndarray:
     """The same values in a dtype that plain NumPy has on every machine."""
     dtype = array.dtype
     if dtype.names and len(dtype.names) == 1:  # TensorFlow's quantized integers
         return _portable(array[dtype.names[0]])
-    if dtype.kind in "OSU" or _NUMBERS.fullmatch(dtype.name):
+    if dtype.kind in "OSU" or _NUMBERS.fullmatch(_name_of(dtype)):
         return array
     if dtype.name.startswith(("int", "uint")):
         return array.astype(np.int8)

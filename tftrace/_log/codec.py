@@ -67,13 +67,14 @@ class Encoder:
         """The event's line, after any definitions that it needs; None if that passes `room` bytes or a limit."""
         fields = self._fields(event)
         definitions: dict[bytes, bytes] = {}
-        referred = []
+        referred, references = [], {}
         for name in _SHARED_FIELDS[type(event)]:
             if isinstance(fields[name], SHARED_TYPES):
                 number = self._number(fields[name], definitions)
                 referred.append((number, fields[name]))
-                fields[name] = {"ref": number}
-        lines = [*definitions.values(), _line({"event": type(event).__name__, **self._plain(fields)})]
+                fields[name], references[name] = None, {"ref": number}
+        line = _line({"event": type(event).__name__, **self._make_plain(fields), **references})
+        lines = [*definitions.values(), line]
         if sum(map(len, lines)) > room or any(map(limits.exceeded, lines)):
             return None
         # Only now is it certain that the definitions reach the file.
@@ -81,7 +82,8 @@ class Encoder:
             self._numbers_by_digest[digest] = len(self._numbers_by_digest)
         if len(self._numbers_by_id) > _REMEMBERED_OBJECTS:
             self._numbers_by_id.clear()
-        self._numbers_by_id.update((id(shared), (number, shared)) for number, shared in referred)
+        for number, shared in referred:
+            self._numbers_by_id[id(shared)] = number, shared
         return b"".join(lines)
 
     def _number(self, shared: Struct, definitions: dict[bytes, bytes]) -> int:
@@ -102,30 +104,33 @@ class Encoder:
         return fields
 
     def _plain(self, value: Any) -> Any:
+        """The commonest types come first: a stream encodes several events for each step."""
         if isinstance(value, float):
             # JSON has no token for these, and msgspec would write null.
             return float(value) if math.isfinite(value) else str(float(value))
+        if isinstance(value, (tuple, list, set, frozenset)):
+            return [item if type(item) in _ALREADY_PLAIN else self._plain(item) for item in value]
+        if isinstance(value, np.ndarray):
+            return arrays.pack(value)
+        if isinstance(value, Struct):
+            config = value.__struct_config__
+            tag = {config.tag_field: config.tag} if config.tag_field else {}
+            return {**tag, **self._make_plain(self._fields(value))}
         if isinstance(value, enum.Enum):
             return value.value
         if isinstance(value, str):
             # A file name can hold lone surrogates, which UTF-8 cannot.
             return value if type(value) is str and value.isascii() else value.encode(errors="backslashreplace").decode()
         if isinstance(value, dict):
-            return {
-                key if type(key) is str and key.isascii() else self._plain(key): (
-                    item if type(item) in _ALREADY_PLAIN else self._plain(item)
-                )
-                for key, item in value.items()
-            }
-        if isinstance(value, (tuple, list, set, frozenset)):
-            return [self._plain(item) for item in value]
-        if isinstance(value, Struct):
-            config = value.__struct_config__
-            tag = {config.tag_field: config.tag} if config.tag_field else {}
-            return self._plain({**tag, **self._fields(value)})
-        if isinstance(value, np.ndarray):
-            return arrays.pack(value)
+            return {self._plain(key): self._plain(item) for key, item in value.items()}
         return self._plain(value.item()) if isinstance(value, np.generic) else value
+
+    def _make_plain(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Changes the values in place. The names of fields need no change."""
+        for name, value in fields.items():
+            if type(value) not in _ALREADY_PLAIN:
+                fields[name] = self._plain(value)
+        return fields
 
 
 class Decoder:

@@ -3,6 +3,7 @@
 Keras's source is not parsed as the user's is, since that would make a short `fit` take minutes.
 """
 
+import functools
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Callable, NamedTuple, Optional
@@ -48,14 +49,18 @@ class KerasObjects:
         # Objects as they were before the trace built them, which a failed trace leaves half done.
         self.unbuilt: dict[int, tuple[Route, Saved]] = {}
         self._attributes: dict[int, dict[str, object]] = {}
-        self._methods_seen: set[tuple[CodeType, int]] = set()
+        # By the ids of a method's code and its object. Holding the code keeps its id from being given to another.
+        self._methods_seen: dict[tuple[int, int], CodeType] = {}
 
     def settings_read(self, frame: FrameType, owner: object, scopes: Scopes) -> Iterator[Reached]:
         """Nothing for a method that has run on this object before."""
-        method, attributes = frame.f_code, attributes_of(owner)
-        if not attributes or (method, id(owner)) in self._methods_seen or scopes.was_created(owner):
+        method = frame.f_code
+        if (id(method), id(owner)) in self._methods_seen or scopes.was_created(owner):
             return
-        self._methods_seen.add((method, id(owner)))
+        attributes = attributes_of(owner)
+        if not attributes:
+            return
+        self._methods_seen[id(method), id(owner)] = method
         scopes.mark_lasting(owner)
         self._attributes[id(owner)] = attributes
         if id(owner) not in self._first_seen and callable(owner):
@@ -100,9 +105,10 @@ def _whole(attributes: dict[str, object]) -> Route:
     return Route(Slot((attributes,), 0))
 
 
-def _names_in(code: CodeType) -> list[str]:
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[str, ...]:
     inner = [name for constant in code.co_consts if type(constant) is CodeType for name in _names_in(constant)]
-    return [*code.co_names, *inner]
+    return (*code.co_names, *inner)
 
 
 def _is_setting(name: str, value: object, with_private: bool) -> bool:
