@@ -1,4 +1,4 @@
-"""The blocks that the benchmarks run in: a streamed recording, and TensorFlow's own debugging tools."""
+"""The blocks that the benchmarks run in: recordings, and TensorFlow's own debugging tools."""
 
 import contextlib
 import os
@@ -32,3 +32,21 @@ def check_numerics():
 def streamed():
     with tempfile.TemporaryDirectory() as folder, tftrace.record(os.path.join(folder, "job.tftrace")) as log:
         yield log
+
+
+@contextlib.contextmanager
+def first_step_only(taps):
+    """A recording whose hooks are all taken out after the first step. With taps, the later steps still run the twin."""
+    recording = tftrace.record(taps=taps)
+    with recording:
+        recorder = recording._recorder
+        after_call = recorder.tapping.after_call
+
+        def unhook_after_step(traced, *others):
+            after_call(traced, *others)
+            if traced.graph.takes_gradients:
+                recorder.patches.undo()
+
+        recorder.tapping.after_call = unhook_after_step
+        yield
+        assert not recorder.patches.enabled

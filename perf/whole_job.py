@@ -1,10 +1,12 @@
 """Whole jobs on fresh batches, from the start of the block to its end, as ratios to the plain job.
 
-    python perf/whole_job.py [JOB ...] [--rounds N] [--no-peers]
+    python perf/whole_job.py [JOB ...] [--rounds N] [--no-peers] [--floor]
 
 A machine's speed drifts by more than the cost that is measured. So each variant runs in a process of its own, and the
 processes take short turns, with the others stopped. They change variants from round to round. A cell is the median of
 the rounds' ratios, and half the distance between their quartiles.
+
+`--floor` shows instead what a training job costs if every hook is taken out after its first step.
 """
 
 import argparse
@@ -20,7 +22,7 @@ import warnings
 from typing import Callable, NamedTuple
 
 import autotuner
-from blocks import check_numerics, debugger, streamed
+from blocks import check_numerics, debugger, first_step_only, streamed
 from models import keras, layers, np, tf
 
 import tftrace
@@ -66,12 +68,9 @@ JOBS = {
 }
 
 
-VARIANTS = {
-    "plain": contextlib.nullcontext,
-    "plain again": contextlib.nullcontext,
-    "in memory": tftrace.record,
-    "streamed": streamed,
-}
+PLAIN = {"plain": contextlib.nullcontext, "plain again": contextlib.nullcontext}
+RECORDED = {"in memory": tftrace.record, "streamed": streamed}
+FLOOR = {"tracing alone": lambda: first_step_only(taps=False), "tracing and twin": lambda: first_step_only(taps=True)}
 PEERS = {
     "enable_check_numerics": check_numerics,
     "Debugger V2, NO_TENSOR": lambda: debugger("NO_TENSOR"),
@@ -95,7 +94,7 @@ def serve(connection):
     autotuner.switch_off_under_keras()
     warm = set()
     for name, variant in iter(connection.recv, None):
-        job, block = JOBS[name], {**VARIANTS, **PEERS}[variant]
+        job, block = JOBS[name], {**PLAIN, **RECORDED, **FLOOR, **PEERS}[variant]
         if name not in warm:
             warm.add(name)
             with streamed():
@@ -150,17 +149,17 @@ def cell(ratios):
     return f"{middle:.2f} ±{(high - low) / 2:.2f}"
 
 
-def measure(workers, name, rounds, with_peers):
+def measure(workers, name, variants, rounds, peers):
     times = []
     for _ in range(rounds):
         workers.append(workers.pop(0))
-        times.append(race(workers, name, list(VARIANTS)))
+        times.append(race(workers, name, [*PLAIN, *variants]))
     plain = [(seconds["plain"] + seconds["plain again"]) / 2 for seconds in times]
     row = [f"{statistics.median(plain):.1f}", cell([seconds["plain again"] / seconds["plain"] for seconds in times])]
-    row += [cell(np.divide([seconds[variant] for seconds in times], plain)) for variant in ("in memory", "streamed")]
-    if with_peers:
-        seconds = race(workers, name, ["plain", *PEERS])
-        row += [f"{seconds[peer] / seconds['plain']:.1f}" for peer in PEERS]
+    row += [cell(np.divide([seconds[variant] for seconds in times], plain)) for variant in variants]
+    if peers:
+        seconds = race(workers, name, ["plain", *peers])
+        row += [f"{seconds[peer] / seconds['plain']:.1f}" for peer in peers]
     return row
 
 
@@ -169,13 +168,16 @@ def main():
     parser.add_argument("jobs", nargs="*", default=list(JOBS))
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--floor", action="store_true")
     args = parser.parse_args()
-    head = ["job", "plain seconds", *list(VARIANTS)[1:], *([] if args.no_peers else PEERS)]
+    variants = list(FLOOR if args.floor else RECORDED)
+    peers = [] if args.no_peers or args.floor else list(PEERS)
+    head = ["job", "plain seconds", "plain again", *variants, *peers]
     print("| " + " | ".join(head) + " |\n|" + " --- |" * len(head))
-    workers = [Worker() for _ in VARIANTS]
+    workers = [Worker() for _ in (*PLAIN, *variants)]
     try:
         for name in args.jobs:
-            print("| " + " | ".join([name, *measure(workers, name, args.rounds, not args.no_peers)]) + " |", flush=True)
+            print("| " + " | ".join([name, *measure(workers, name, variants, args.rounds, peers)]) + " |", flush=True)
     finally:
         for worker in workers:
             worker.process.kill()
