@@ -37,7 +37,8 @@ def streamed():
 @contextlib.contextmanager
 def first_step_only(taps):
     """A recording whose hooks are all taken out after the first step. With taps, the later steps still run the twin."""
-    recording = tftrace.record(taps=taps)
+    # With less, the pipeline would count as an earlier model, and the block would end with a garbage collection.
+    recording = tftrace.record(taps=taps, memory_mb=2048)
     with recording:
         recorder = recording._recorder
         after_call = recorder.tapping.after_call

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -14,3 +15,5 @@ def pytest_configure():
     import autotuner
 
     autotuner.switch_off_under_keras()
+    # TensorFlow's own objects last for the whole run, and every full collection would walk them again.
+    gc.freeze()
