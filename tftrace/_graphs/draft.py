@@ -10,7 +10,7 @@ import tensorflow as tf
 from tftrace._compat import internals
 from tftrace._compat.aliases import DType, Tensor
 from tftrace._graphs.editor import Editor, Ref
-from tftrace._graphs.layout import Entry, Layout, Nesting, Opener, optional_value
+from tftrace._graphs.layout import Entry, Layout, Nesting, Opener, bundles, optional_value
 from tftrace._graphs.revival import Afterwards
 from tftrace._graphs.taps import BATCHES, CHANNELS, Tap
 
@@ -111,4 +111,11 @@ class Draft:
         items = self.items[channel]
         if self.layout.fixed or not items:
             return items
-        return [self.editor.add("OptionalFromValue", items, tf.variant, (), Toutput_types=[r.dtype for r in items])]
+        return [self._wrap(items)]
+
+    def _wrap(self, items: list[Ref]) -> Ref:
+        optionals = [
+            self.editor.add("OptionalFromValue", group, tf.variant, (), Toutput_types=[ref.dtype for ref in group])
+            for group in bundles(items)
+        ]
+        return optionals[0] if len(optionals) == 1 else self._wrap(optionals)

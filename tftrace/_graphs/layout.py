@@ -7,7 +7,7 @@ without copying them, or the tensors themselves where XLA allows no variant.
 import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Callable, Optional, Union
+from typing import Callable, Optional, TypeVar, Union
 
 import tensorflow as tf
 
@@ -19,6 +19,9 @@ from tftrace._graphs.taps import CHANNELS, Tap
 Opener = Callable[[], Optional[list[Tensor]]]
 # One run of a tap, with its numbers and its tensors. Every call makes several, so it is a plain tuple.
 Firing = tuple[Tap, Optional[list[float]], Opener]
+# Grappler's shape inference for one optional takes time that grows with the cube of its tensors, so more are nested.
+MOST_IN_ONE_OPTIONAL = 32
+_Item = TypeVar("_Item")
 
 
 class Nesting(enum.Enum):
@@ -176,7 +179,7 @@ def _unwrap(opener: Opener, dtypes: list[DType]) -> Opener:
             wrapped = opener()
             if not wrapped:
                 return None
-            opened.extend(optional_value(wrapped[0], dtypes))
+            opened.extend(_nested_values(wrapped[0], dtypes))
         return opened
 
     return unwrap
@@ -196,6 +199,18 @@ def _round(opener: Opener, index: Optional[int]) -> Opener:
         return internals.execute("TensorListGetItem", inputs, ("element_dtype", tf.variant.as_datatype_enum), 1)
 
     return item
+
+
+def bundles(items: list[_Item]) -> list[list[_Item]]:
+    """The items that share each optional."""
+    return [items[start : start + MOST_IN_ONE_OPTIONAL] for start in range(0, len(items), MOST_IN_ONE_OPTIONAL)]
+
+
+def _nested_values(optional: Tensor, dtypes: list[DType]) -> list[Tensor]:
+    """Undoes `Draft.channel`."""
+    groups = bundles(dtypes)
+    inner = [optional] if len(groups) <= 1 else _nested_values(optional, [tf.variant] * len(groups))
+    return [tensor for wrapped, group in zip(inner, groups) for tensor in optional_value(wrapped, group)]
 
 
 def optional_value(optional: Tensor, dtypes: list[DType]) -> list[Tensor]:
