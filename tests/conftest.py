@@ -1,4 +1,3 @@
-import gc
 import os
 import signal
 
@@ -15,5 +14,3 @@ def pytest_configure():
     import autotuner
 
     autotuner.switch_off_under_keras()
-    # TensorFlow's own objects last for the whole run, and every full collection would walk them again.
-    gc.freeze()

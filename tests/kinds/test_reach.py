@@ -1,5 +1,7 @@
 """Steps that reduce a dataset, or that loop for a long time, are replayed like any other."""
 
+import gc
+
 import pytest
 from programs import X
 from stack import keras, loud, np, tf
@@ -176,6 +178,20 @@ def test_a_long_loop_is_shortened_and_the_report_says_so(make_step, faulty):
     assert_verdict(report, faulty)
     (gap,) = [gap for gap in report.unchecked if "passes in every mode" in gap.reason]
     assert gap.location.file == __file__
+
+
+@pytest.mark.parametrize("faulty", [False, True], ids=["correct", "faulty"])
+@pytest.mark.parametrize("make_step", [while_on_a_tensor, nested_loop_ops])
+def test_loops_are_shortened_in_a_program_that_has_frozen_its_heap(make_step, faulty):
+    def make_and_freeze(settings):
+        step = make_step(settings)
+        gc.freeze()
+        return step
+
+    try:
+        assert_verdict(report_of(make_and_freeze, faulty), faulty)
+    finally:
+        gc.unfreeze()
 
 
 def test_a_changed_length_is_not_cleared_by_a_shortened_loop():

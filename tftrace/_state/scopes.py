@@ -1,9 +1,6 @@
 """Finds the lasting slot behind a name in a running frame."""
 
 import functools
-import gc
-import itertools
-import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,6 +9,7 @@ from typing import Any, Optional
 
 import numpy as np
 
+from tftrace._state.heap import every_function
 from tftrace._state.impure import RANDOM_GENERATORS
 from tftrace._state.slots import CONTAINERS, MISSING, Slot, attributes_of, is_a, is_scalar
 
@@ -98,12 +96,6 @@ class Scopes:
             if all(Slot(cell, None).get() is local_values.get(name, MISSING) for name, cell in cells.items()):
                 return cells
         return None
-
-
-def every_function() -> list[FunctionType]:
-    """Not `gc.get_referrers`, which crashes the interpreter when a collection starts during its walk."""
-    objects = gc.get_objects()
-    return list(itertools.compress(objects, map(operator.is_, map(type, objects), itertools.repeat(FunctionType))))
 
 
 def _closure(function: FunctionType) -> dict[str, CellType]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Callable, Optional
 
-from tftrace._state.scopes import every_function
+from tftrace._state.heap import every_function
 
 
 @dataclass(frozen=True)
