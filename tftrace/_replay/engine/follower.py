@@ -1,12 +1,13 @@
 """Follows replayed Python: saves its state, notes its lines, and stops it before a step that cannot be undone."""
 
+import functools
 import io
 import socket
 import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import CellType, FrameType, TracebackType
+from types import CellType, CodeType, FrameType, TracebackType
 from typing import Any, Callable, NoReturn, Optional, TypeVar, cast
 
 import tensorflow as tf
@@ -35,6 +36,8 @@ from tftrace._state.visits import Visits
 T = TypeVar("T")
 # What `sys.settrace` takes. It returns the function that is to get the frame's later events.
 TraceFunction = Callable[[FrameType, str, Any], Optional["TraceFunction"]]
+# The names of the code in TensorFlow whose frames are looked at, whoever calls it.
+_NOTED = frozenset({"<module>", *(code.co_name for code in (*replaying.STAGING_CODE, replaying.STATIC_SHAPE_CODE))})
 
 
 @dataclass
@@ -121,7 +124,12 @@ class PythonFollower:
 
     def _on_call(self, frame: FrameType, event: str, _: object) -> Optional[TraceFunction]:
         try:
-            return self._enter(frame)
+            # Each read of `f_code` calls the audit hook, so it is read once and passed on.
+            code = frame.f_code
+            # Nearly every frame is one part of TensorFlow calling another.
+            if _is_plumbing(code.co_filename) and code.co_name not in _NOTED and frame.f_back not in self._screened:
+                return None
+            return self._enter(frame, code)
         except BaseException as error:
             self._raise_in(frame, error, None)
 
@@ -138,8 +146,7 @@ class PythonFollower:
             self.halt(Stop(str(error), spot=spot))
         self.halt(Stop(f"tftrace could not follow {frame.f_code.co_name}", spot=spot, detail=repr(error)))
 
-    def _enter(self, frame: FrameType) -> Optional[TraceFunction]:
-        code = frame.f_code
+    def _enter(self, frame: FrameType, code: CodeType) -> Optional[TraceFunction]:
         if self._importing:
             return None
         if code.co_name == "<module>" and "__spec__" in frame.f_locals:
@@ -148,7 +155,7 @@ class PythonFollower:
             return self._in_import
         trusted = trust.trust_of(code.co_filename)
         if trusted is Trust.UNSCREENED:
-            return self._enter_framework(frame)
+            return self._enter_framework(frame, code)
         caller = frame.f_back
         is_called_unseen = caller not in self._screened and getattr(caller, "f_code", None) is not UNCONVERTED_CALL_CODE
         if (is_called_unseen and trusted in (Trust.HELPER, Trust.REFUSED)) or not self._sandbox.is_replaying_thread():
@@ -162,15 +169,12 @@ class PythonFollower:
                 module = trust.module_of(places.generated_from(code.co_filename) or code.co_filename)
                 raise Refusal(f"it calls {code.co_name} of {module}, which may have an effect that cannot be undone")
             return None
-        return self._enter_screened(frame)
+        return self._enter_screened(frame, code)
 
-    def _enter_framework(self, frame: FrameType) -> Optional[TraceFunction]:
-        code = frame.f_code
+    def _enter_framework(self, frame: FrameType, code: CodeType) -> Optional[TraceFunction]:
         if places.owner_of(code.co_filename) is Owner.KERAS:
-            self.observer.enter(frame)
-            owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
-            if owner is not None and not self.observer.scopes.was_created(owner):
-                self._journal.save_object(owner)
+            if code.co_varnames[:1] == ("self",) or code.co_name == "__init__":
+                self._enter_keras_method(frame, code)
             if self._in_detail:
                 self.namespaces.setdefault(code.co_filename, frame.f_globals)
                 return self._on_event
@@ -183,8 +187,14 @@ class PythonFollower:
         frame.f_trace_lines = False
         return self._on_framework_event
 
-    def _enter_screened(self, frame: FrameType) -> Optional[TraceFunction]:
-        code = frame.f_code
+    def _enter_keras_method(self, frame: FrameType, code: CodeType) -> None:
+        if code.co_name == "__init__":
+            self.observer.enter(frame)
+        owner = frame.f_locals.get("self")
+        if owner is not None and not self.observer.scopes.was_created(owner):
+            self._journal.save_object(owner)
+
+    def _enter_screened(self, frame: FrameType, code: CodeType) -> Optional[TraceFunction]:
         owner = places.owner_of(code.co_filename)
         if is_boilerplate(code) and code.co_name in ("<lambda>", "__init__"):
             # It only fills a new object, and its lines are none of the user's.
@@ -348,6 +358,12 @@ class _Reinstalling:
     def __del__(self) -> None:
         sys.settrace(self._for_calls)
         self._frame.f_trace = self._for_frame
+
+
+@functools.cache
+def _is_plumbing(file: str) -> bool:
+    """Whether its lines are not screened, and it is no part of Keras, whose objects a run has to save."""
+    return trust.trust_of(file) is Trust.UNSCREENED and places.owner_of(file) is not Owner.KERAS
 
 
 def _staged_around(frame: Optional[FrameType]) -> list[Spot]:
