@@ -1,11 +1,10 @@
 """Runs the README's example and the Python blocks of the guides, each page as one script."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from forked import printed_by
 
 import tftrace
 from tftrace._explain.finding import KINDS
@@ -17,14 +16,6 @@ GUIDES += ["saved-model.md"]
 
 def page(name):
     return (ROOT / name).read_text(encoding="utf-8")
-
-
-def printed_by(folder, *arguments):
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)], cwd=folder, capture_output=True, text=True, timeout=600
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def blocks_of(guide, language):

@@ -7,6 +7,7 @@ from stack import keras, np, tf
 
 import tftrace
 
+tf.config.set_visible_devices([], "GPU")
 (cpu,) = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 mirrored = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])

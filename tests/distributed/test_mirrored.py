@@ -1,11 +1,9 @@
 """MirroredStrategy on two logical devices, which must be set up in a fresh process."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
+import forked
 import pytest
 from stack import FIT_SCALES_FOR_REPLICAS, SUMS_OVER_REPLICAS
 
@@ -15,15 +13,7 @@ pytestmark = pytest.mark.skipif(not SUMS_OVER_REPLICAS, reason="this Keras does 
 
 @pytest.fixture(scope="module")
 def results():
-    done = subprocess.run(
-        [sys.executable, HERE / "mirrored_program.py"],
-        env={**os.environ, "PYTHONPATH": str(HERE.parent), "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(forked.printed_by(HERE, "mirrored_program.py").splitlines()[-1])
 
 
 @pytest.mark.parametrize("name", ["scaled", "eager", *["fit"] * FIT_SCALES_FOR_REPLICAS])

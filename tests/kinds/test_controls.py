@@ -1,10 +1,9 @@
 """A replay is believed only as far as it repeats the real call, and itself."""
 
 import contextlib
-import subprocess
-import sys
 
 import devices
+import forked
 import pytest
 from programs import X
 from stack import keras, line_of, loud, np, tf
@@ -85,7 +84,7 @@ def test_running_out_of_memory_is_no_divergence(jit_compile, monkeypatch):
     assert (report.verdict, kinds(report)) == ("inconclusive", []) and "ran out of memory" in report.unchecked[0].reason
 
 
-def test_a_call_is_replayed_on_its_device():
+def test_a_call_is_replayed_on_its_device(tmp_path):
     program = """
 import tensorflow as tf, tftrace
 cpu = tf.config.list_physical_devices("CPU")[0]
@@ -95,7 +94,8 @@ with tftrace.record() as log, tf.device("CPU:1"):
     tf.function(lambda x: total.assign_add(x), jit_compile=True)(tf.constant(1.0))
 print(log.explain_divergence().verdict)
 """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "agree"
+    (tmp_path / "program.py").write_text(program)
+    assert forked.printed_by(tmp_path, "program.py").strip() == "agree"
 
 
 @pytest.mark.parametrize(

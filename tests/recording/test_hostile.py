@@ -2,7 +2,6 @@
 
 import cProfile
 import inspect
-import os
 import runpy
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import threading
 import tracemalloc
 
 import coverage
+import forked
 import pytest
 from programs import X, assert_found, fit, small_model
 from stack import keras, loud, np, tf
@@ -221,16 +221,6 @@ def test_a_critical_section_under_an_eager_tape_is_unlocked_again():
     assert len(log.gradients) == 2
 
 
-def _run_script(folder, source, *runner, **environment):
-    (folder / "script.py").write_text(textwrap.dedent(source))
-    command = [sys.executable, *runner, "script.py"]
-    done = subprocess.run(
-        command, cwd=folder, env={**os.environ, **environment}, capture_output=True, text=True, timeout=200
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 def test_under_coverage_with_a_fork_and_keras_imported_late(tmp_path):
     source = """
         import os, sys, tftrace
@@ -250,7 +240,9 @@ def test_under_coverage_with_a_fork_and_keras_imported_late(tmp_path):
         print(log.explain_divergence().findings[0].kind, len(tftrace.load("run.tftrace").calls), len(log.updates))
         print("covered")
     """
-    printed = _run_script(tmp_path, source, "-m", "coverage", "run", "--include=script.py")
+    (tmp_path / "script.py").write_text(textwrap.dedent(source))
+    command = [sys.executable, "-m", "coverage", "run", "--include=script.py", "script.py"]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=200)
     assert printed.split() == ["stale-state", "2", "1", "covered"]
     data = coverage.CoverageData(str(tmp_path / ".coverage"))
     data.read()
@@ -273,7 +265,8 @@ def test_pdb_stops_at_a_breakpoint_while_a_function_is_traced(tmp_path):
         finding = pdb.Pdb(stdin=typed, stdout=sys.stdout, readrc=False).runcall(main).findings[0]
         print(finding.kind, finding.confirmed)
     """
-    printed = _run_script(tmp_path, source)
+    (tmp_path / "script.py").write_text(textwrap.dedent(source))
+    printed = forked.printed_by(tmp_path, "script.py")
     assert "{'gain': 1.0}" in printed and printed.split()[-2:] == ["stale-state", "True"]
 
 

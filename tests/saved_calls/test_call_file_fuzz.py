@@ -1,9 +1,9 @@
 """A damaged file of saved calls gives a LogError or a refusal, and a hostile one reaches nothing outside."""
 
-import multiprocessing
 import shutil
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
+import forked
 import msgspec
 import night_programs as night
 import pytest
@@ -46,7 +46,7 @@ AWKWARD = [
 
 
 def new_pool():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(1, forked.CONTEXT)
 
 
 class Sound:
@@ -214,7 +214,8 @@ def grow(file):
         (lambda file: shutil.rmtree(file.parent), "is missing"),
     ],
 )
-def test_the_command_refuses_clearly_and_the_log_still_opens(sound, harm, words, tmp_path, capsys):
+def test_the_command_refuses_clearly_and_the_log_still_opens(sound, harm, words, tmp_path, capsys, monkeypatch):
+    forked.start_replays_at_once(monkeypatch)
     path = shutil.copy(sound.path, tmp_path)
     (tmp_path / sound.file.parent.name).mkdir()
     harm(type(tmp_path)(shutil.copy(sound.file, tmp_path / sound.file.parent.name)))

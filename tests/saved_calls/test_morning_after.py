@@ -3,9 +3,8 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 
+import forked
 import night_programs as night
 import pytest
 from programs import X, assert_found, recorded
@@ -79,15 +78,12 @@ with tftrace.record("night.tftrace") as log:
 
 
 def test_a_killed_job_is_explained_and_cut_down_without_its_code(tmp_path):
-    def run(*arguments):
-        return subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=600)
-
     (tmp_path / "job.py").write_text(JOB)
-    assert run("job.py").returncode == -signal.SIGKILL
+    assert forked.python(tmp_path, "job.py").returncode == -signal.SIGKILL
     (tmp_path / "job.py").write_text("another program\n" * 20)
     with (tmp_path / "night.tftrace").open("ab") as log:
         log.write(b'{"event":"Call","order":99')
-    done = run("-m", "tftrace", "replay", "--json", "night.tftrace")
+    done = forked.python(tmp_path, "-m", "tftrace", "replay", "--json", "night.tftrace")
     assert done.returncode == 0, done.stderr
     (finding,) = loud(tftrace.load(tmp_path / "night.tftrace").explain_divergence())
     assert finding.confirmed and finding.location.source == "loss = tf.square(tf.math.log(label) - weight)"
@@ -261,14 +257,12 @@ def test_a_job_that_is_still_running_keeps_its_log_whole(tmp_path):
     step = tf.function(lambda x: (x + 1e8) - 1e8)  # here
     with tftrace.record(tmp_path / "log") as log:
         step(X)
-        code = (
+        (tmp_path / "other.py").write_text(
             "import sys, time, tftrace\nfrom tftrace._cli.main import main\n"
             "while b'SavedCall' not in open('log', 'rb').read(): time.sleep(0.1)\n"
             "sys.exit(main(['replay', 'log']))"
         )
-        assert (
-            subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, timeout=300).returncode == 1
-        )
+        assert forked.python(tmp_path, "other.py").returncode == 1
         for _ in range(50):
             step(X)
     loaded = tftrace.load(log.path)
@@ -291,6 +285,7 @@ def dying_in_the_first_call(*arguments):
 
 def test_a_file_that_kills_the_replay_is_named_and_the_others_are_replayed(monkeypatch, tmp_path, capsys):
     log = recorded(night.in_the_loss, path=tmp_path / "log")
+    forked.start_replays_at_once(monkeypatch)
     monkeypatch.setattr(child_process, "replay", IN_A_CHILD)
     monkeypatch.setattr(session, "replay", dying_in_the_first_call)
     report = replayed(log.path, 2)

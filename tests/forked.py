@@ -1,0 +1,51 @@
+"""Runs a Python command in a process of its own that starts at once, with TensorFlow imported and not yet used.
+
+A test of what happens during that import, or when the interpreter exits, needs `subprocess` instead.
+"""
+
+import multiprocessing
+import os
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+from subprocess import CompletedProcess
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tensorflow"])
+_TIMEOUT_SECONDS = 600
+
+
+def python(folder, *arguments):
+    """The arguments are a script or `-m` and a module, and then its own."""
+    with tempfile.TemporaryDirectory() as scratch:
+        outputs = Path(scratch, "stdout"), Path(scratch, "stderr")
+        process = CONTEXT.Process(target=_run, args=(folder, list(map(str, arguments)), dict(os.environ), outputs))
+        process.start()
+        process.join(_TIMEOUT_SECONDS)
+        process.kill()
+        return CompletedProcess(arguments, process.exitcode, *(path.read_text(encoding="utf-8") for path in outputs))
+
+
+def printed_by(folder, *arguments):
+    done = python(folder, *arguments)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def start_replays_at_once(monkeypatch):
+    """For the process that `tftrace replay` starts."""
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: CONTEXT)
+
+
+def _run(folder, arguments, environment, outputs):
+    os.chdir(folder)
+    os.environ.update(environment)
+    for stream, path in zip((sys.stdout, sys.stderr), outputs):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), stream.fileno())
+    if arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = arguments
+        runpy.run_path(arguments[0], run_name="__main__")
