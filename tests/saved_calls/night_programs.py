@@ -75,6 +75,14 @@ def with_a_table_and_text():
     own_loop(lambda weight, word: log_error(table.lookup(word), weight), words)
 
 
+def after_the_same_op_from_another_line():
+    def loss(weight, label):
+        harmless = tf.math.log1p(tf.abs(label))
+        return harmless + log_error(label, weight)
+
+    own_loop(loss, [(tf.constant(-3.0 if step == BAD_STEP else 1.0),) for step in range(30)])
+
+
 def with_a_python_call():
     def label(step):
         return np.float32(-3 if step == BAD_STEP else 1)

@@ -43,6 +43,7 @@ def saved_calls(log):
         (night.with_steps_per_execution, "Log1p"),
         (night.after_a_loss_scaler_overflowed, "Log1p"),
         (night.with_a_table_and_text, "Log1p"),
+        (night.after_the_same_op_from_another_line, "Log1p"),
         (night.with_a_python_call, "Log1p"),
         (night.with_ragged_batches, "Log1p"),
     ],

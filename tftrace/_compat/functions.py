@@ -249,6 +249,11 @@ def op_stack(op: Operation) -> list[Spot]:
     return [(frame.filename, frame.lineno, frame.name) for frame in reversed(list(op.traceback or ()))]
 
 
+def op_stack_key(op: Operation) -> int:
+    """The same for ops with the same stack, and several times quicker than reading that."""
+    return hash(op.traceback)
+
+
 def op_position(op: Operation) -> int:
     return op._id
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tftrace._capture.traced import Traced
 from tftrace._compat import functions, internals, tensors
-from tftrace._compat.aliases import Handle, Nest, Tensor, TensorKey, Variable
+from tftrace._compat.aliases import Handle, Nest, Operation, Tensor, TensorKey, Variable
 from tftrace._compat.replaying import is_loss_scale
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
@@ -31,6 +31,7 @@ class Packer:
         self._parts: dict[TensorKey, Variable] = {}
         self._table_types: set[tuple[int, int]] = set()
         self._lines: dict[places.Spot, int] = {}
+        self._spots: dict[int, Optional[places.Spot]] = {}
         self._graphs: dict[Traced, saved_calls.Graph] = {}
         self._values: list[saved_calls.Value] = []
         self._places: dict[TensorKey, int] = {}
@@ -95,7 +96,8 @@ class Packer:
     def _function(self, source: Library, name: str) -> saved_calls.Function:
         definition, lines = source.definition(name), {}
         for node in definition.node_def:
-            spot = None if node.op in library.WITHOUT_A_LINE else places.user_spot(source.stack(name, node.name))
+            op = None if node.op in library.WITHOUT_A_LINE else source.op(name, node.name)
+            spot = None if op is None else self._spot_of(op)
             if spot is not None:
                 lines[node.name] = self._lines.setdefault(spot, len(self._lines))
         gradients = [
@@ -103,6 +105,12 @@ class Packer:
             for sources, groups in gradients_in(source, name)
         ]
         return saved_calls.Function(self._add_bytes(definition.SerializeToString()), lines, tuple(gradients))
+
+    def _spot_of(self, op: Operation) -> Optional[places.Spot]:
+        key = functions.op_stack_key(op)
+        if key not in self._spots:
+            self._spots[key] = places.user_spot(functions.op_stack(op))
+        return self._spots[key]
 
     def _place(self, tensor: Tensor) -> int:
         key = tensors.key_of(tensor)
