@@ -10,6 +10,7 @@ from tftrace._compat import functions, internals, tensors
 from tftrace._compat.aliases import FuncGraph, Function, Signature
 from tftrace._log.events import Location, Trace
 from tftrace._state import places
+from tftrace._state.frames import is_signal_handler
 from tftrace._state.observer import Observer
 from tftrace._state.places import Owner
 from tftrace._witness.traces import DatasetStage
@@ -43,18 +44,31 @@ class OpenTrace:
         self._loops: dict[Line, Optional[Location]] = {}
         # By the id of a branch's or loop's graph, the statement that made it.
         self._statements: dict[int, Optional[Location]] = {}
+        # A signal handler that has interrupted the trace. What it does is no part of the function.
+        self._handler: Optional[FrameType] = None
 
     def add_callee(self, callee: Traced) -> None:
         if callee not in self.callees:
             self.callees.append(callee)
 
     def enter(self, frame: FrameType) -> None:
-        self.observer.enter(frame)
-        if places.owner_of(frame.f_code.co_filename) is Owner.KERAS:
+        if self._handler is not None:
             return
+        if places.owner_of(frame.f_code.co_filename) is Owner.KERAS:
+            self.observer.enter(frame)
+            return
+        if is_signal_handler(frame):
+            self._handler = frame
+            return
+        self.observer.enter(frame)
         graph = internals.default_graph()
         if self._is_dataset_loop or (graph is not self._graph and functions.is_control_flow_graph(graph)):
             self._note_control_flow(frame, graph)
+
+    def leave(self, frame: FrameType, returned: object) -> None:
+        if frame is self._handler:
+            self._handler = None
+        self.observer.leave(frame, returned)
 
     def _note_control_flow(self, frame: FrameType, graph: FuncGraph) -> None:
         """A line is directly under a loop exactly when `_under` and `_loops` give the same statement for it."""

@@ -23,6 +23,7 @@ from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._graphs.library import Library
 from tftrace._log.events import Location, StateAccess, Trace
 from tftrace._state import places
+from tftrace._state.collector import Collector
 from tftrace._state.frames import FrameHook, is_replica_thread, unprofiled
 from tftrace._state.observer import Observer
 from tftrace._state.places import Owner, Spot
@@ -77,6 +78,7 @@ class TraceRecorder:
         # (file, name) of every Python function that any trace ran.
         self.python_functions: set[tuple[str, str]] = set()
         self.frame_hook = FrameHook(self._on_enter, self._on_leave)
+        self._collector = Collector()
         self._thread = _ThreadState()
         # A strategy's replica threads trace into the graph that was opened last.
         self._latest_open: list[OpenTrace] = []
@@ -141,7 +143,7 @@ class TraceRecorder:
         self._latest_open = opened
         opened.append(tracing)
         try:
-            with internals.hiding_own_frames(), self.frame_hook.listening() as works:
+            with internals.hiding_own_frames(), self._collector.followed(), self.frame_hook.listening() as works:
                 if not works:
                     self._timeline.unchecked("Python state", "a profiler was active while functions were traced")
                 yield
@@ -157,13 +159,13 @@ class TraceRecorder:
         if code.co_varnames[:1] != ("self",) and places.owner_of(code.co_filename) is Owner.KERAS:
             return
         tracing = self.current
-        if tracing is not None:
+        if tracing is not None and not self._collector.is_running_here():
             self._timeline.safely(tracing.enter, frame)
 
     def _on_leave(self, frame: FrameType, returned: object) -> None:
         tracing = None if places.owner_of(frame.f_code.co_filename) is Owner.KERAS else self.current
         if tracing is not None:
-            self._timeline.safely(tracing.observer.leave, frame, returned)
+            self._timeline.safely(tracing.leave, frame, returned)
         if self._on_frame_end:
             self._timeline.safely(self._on_frame_end, frame)
 

@@ -1,6 +1,7 @@
 """Reports frames as they start and end, leaving `sys.settrace` to debuggers and coverage."""
 
 import contextlib
+import inspect
 import sys
 import threading
 from collections.abc import Iterator
@@ -137,6 +138,17 @@ def unprofiled(work: Callable[..., Result], *args: object) -> Result:
         return work(*args)
     finally:
         sys.setprofile(profile)
+
+
+def is_signal_handler(frame: FrameType) -> bool:
+    """For a frame that is starting. Python gives a handler the signal's number and the frame that it interrupted."""
+    code, values = frame.f_code, frame.f_locals
+    given = [values.get(name) for name in code.co_varnames[: code.co_argcount]]
+    if code.co_flags & inspect.CO_VARARGS:
+        # A generator that goes on may have bound the name again.
+        rest = values.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        given += rest if type(rest) is tuple else ()
+    return any(type(number) is int and after is frame.f_back for number, after in zip(given, given[1:]))
 
 
 def is_replica_thread() -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import os
 import sys
 import threading
@@ -25,6 +24,7 @@ from tftrace._replay.engine.room import Room
 from tftrace._replay.engine.stops import OutOfTime, Stop
 from tftrace._replay.engine.streams import PrivateStreams
 from tftrace._state import impure, places
+from tftrace._state.collector import Collector
 from tftrace._state.frames import is_replica_thread
 from tftrace._state.places import Owner
 
@@ -68,8 +68,7 @@ class Sandbox:
         self.streams = PrivateStreams(self.is_replaying_thread)
         # The present values of the variables that runs have written and that no witness holds.
         self.todays_values: dict[TensorKey, Tensor] = {}
-        # The thread on which Python is collecting garbage. The finalizers that it runs are not part of a replay.
-        self._collector: Optional[int] = None
+        self._collector = Collector()
         self.converted: dict[CodeType, FunctionType] = {}
         self.seconds = seconds
         self._deadline = time.monotonic() + seconds
@@ -112,10 +111,8 @@ class Sandbox:
     def _guest(self) -> Optional[Guest]:
         """Other threads, such as those that feed tf.data, go on as if nothing were happening."""
         thread = threading.get_ident()
-        return self._hosted if (thread == self._thread or is_replica_thread()) and thread != self._collector else None
-
-    def _on_collection(self, phase: str, _: object) -> None:
-        self._collector = threading.get_ident() if phase == "start" else None
+        is_replaying = (thread == self._thread or is_replica_thread()) and thread != self._collector.thread
+        return self._hosted if is_replaying else None
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -127,8 +124,7 @@ class Sandbox:
             if not _audit_hook_added.is_set():
                 _audit_hook_added.set()
                 sys.addaudithook(_audit)
-            gc.callbacks.append(self._on_collection)
-            undo.callback(gc.callbacks.remove, self._on_collection)
+            undo.enter_context(self._collector.followed())
             _audited.append(self)
             undo.callback(_audited.remove, self)
             yield
