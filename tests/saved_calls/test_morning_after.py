@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 import forked
 import night_programs as night
@@ -258,12 +259,9 @@ def test_a_job_that_is_still_running_keeps_its_log_whole(tmp_path):
     step = tf.function(lambda x: (x + 1e8) - 1e8)  # here
     with tftrace.record(tmp_path / "log") as log:
         step(X)
-        (tmp_path / "other.py").write_text(
-            "import sys, time, tftrace\nfrom tftrace._cli.main import main\n"
-            "while b'SavedCall' not in open('log', 'rb').read(): time.sleep(0.1)\n"
-            "sys.exit(main(['replay', 'log']))"
-        )
-        assert forked.python(tmp_path, "other.py").returncode == 1
+        while b"SavedCall" not in log.path.read_bytes():
+            time.sleep(0.1)
+        assert forked.python(tmp_path, "-m", "tftrace", "replay", "log").returncode == 1
         for _ in range(50):
             step(X)
     loaded = tftrace.load(log.path)
