@@ -1,9 +1,11 @@
 """Each function reads `gain` in its own way. It changes for one call only, so nothing but a guard can see that."""
 
 import collections
+import contextvars
 import copy
 import dataclasses
 import functools
+import gc
 import types
 import weakref
 
@@ -87,6 +89,26 @@ def run(function, gains=(1.0, 2.0, 1.0)):
 def test_the_read_is_guarded(name):
     assert_found(explained(run, READS[name]), "stale-state", "2.0")
     assert_quiet(run, READS[name], (1.0, 1.0))
+
+
+@pytest.mark.parametrize("before_tracing", [lambda: None, gc.freeze], ids=["usual_heap", "frozen_heap"])
+def test_a_closure_that_no_path_leads_to_is_found_on_the_heap(before_tracing):
+    def program():
+        gain = [1.0]
+
+        def scale(x):
+            return x * gain[0]  # here
+
+        hidden = contextvars.ContextVar("hidden", default=scale)
+        before_tracing()
+        step = tf.function(lambda x: hidden.get()(x), autograph=False)
+        for gain[0] in (1.0, 2.0, 1.0):
+            step(X)
+
+    try:
+        assert_found(explained(program), "stale-state", "2.0")
+    finally:
+        gc.unfreeze()
 
 
 def test_a_wrong_guess_is_no_alarm():

@@ -19,7 +19,7 @@ from tftrace._graphs.taps import CHANNELS, Tap
 Opener = Callable[[], Optional[list[Tensor]]]
 # One run of a tap, with its numbers and its tensors. Every call makes several, so it is a plain tuple.
 Firing = tuple[Tap, Optional[list[float]], Opener]
-# Grappler's shape inference for one optional takes time that grows with the cube of its tensors, so more are nested.
+# Grappler's shape inference is very slow for an optional with hundreds of tensors, so more than this are nested.
 MOST_IN_ONE_OPTIONAL = 32
 _Item = TypeVar("_Item")
 
