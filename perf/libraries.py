@@ -23,20 +23,29 @@ def seeded(train, mistake):
     return [np.array(part) for part in train(mistake)]
 
 
+def timed(work, *arguments):
+    started = time.perf_counter()
+    return work(*arguments), time.perf_counter() - started
+
+
+def recorded_run(train, mistake):
+    with tftrace.record() as log:
+        learned = seeded(train, mistake)
+    return learned, log
+
+
 def measure(name):
     """A row of the table, and the reports that fell short."""
     train = importlib.import_module(f"drivers.{name}").train
-    plain = seeded(train, False)
-    with tftrace.record() as log:
-        recorded = seeded(train, False)
+    # The first run in a process also imports modules and fills AutoGraph's cache.
+    seeded(train, False)
+    plain, plain_seconds = timed(seeded, train, False)
+    (recorded, log), recorded_seconds = timed(recorded_run, train, False)
     is_same = len(plain) == len(recorded) and all(map(np.array_equal, plain, recorded))
-    started = time.perf_counter()
-    correct = log.explain_divergence()
-    seconds = time.perf_counter() - started
+    correct, seconds = timed(log.explain_divergence)
     is_quiet = correct.verdict == "agree" and all(finding.severity == "note" for finding in correct.findings)
 
-    with tftrace.record() as log:
-        seeded(train, True)
+    _, log = recorded_run(train, True)
     faulty = log.explain_divergence()
     first = faulty.findings[0] if faulty.diverged else None
     is_found = first is not None and first.confirmed and first.location.source.endswith("# planted")
@@ -44,6 +53,7 @@ def measure(name):
     cells = [
         name,
         "same" if is_same else "DIFFER",
+        f"{recorded_seconds / plain_seconds:.1f}",
         correct.verdict,
         f"{seconds:.0f}",
         first.kind if is_found else "MISSED",
@@ -56,7 +66,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", help="modules of perf/drivers")
     failed = False
-    print("| driver | weights | correct program | seconds to explain | planted mistake |")
+    print("| driver | weights | recorded over plain | correct program | seconds to explain | planted mistake |")
     for name in parser.parse_args().names:
         row, failures = measure(name)
         print(row, *failures, sep="\n", flush=True)
