@@ -19,23 +19,28 @@ import tftrace
 from tftrace._capture.timeline import Timeline
 
 
-def _everything():
+def _without_keras():
     config = {"gain": 1.0}
     step = tf.function(lambda x: tftrace.watch("x", x) * config["gain"])
-    for config["gain"] in (1.0, 2.0):
-        step(X)
-    list(tf.data.Dataset.range(2).map(lambda n: n + 1))
-    models = [
-        fit(small_model(keras.layers.Dropout(0.2)), epochs=1, **options)
-        for options in ({"steps_per_execution": 2}, {"run_eagerly": True})
-    ]
-    return [weight.tobytes() for model in models for weight in model.get_weights()]
+    results = [step(X) for config["gain"] in (1.0, 2.0)]
+    results += tf.data.Dataset.range(2).map(lambda n: n + 1)
+    return [result.numpy().tobytes() for result in results]
 
 
-def test_a_failure_in_any_hook_leaves_training_alone_and_is_reported(monkeypatch):
+def _weights_after_fit(**options):
+    model = fit(small_model(keras.layers.Dropout(0.2)), epochs=1, **options)
+    return [weight.tobytes() for weight in model.get_weights()]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [_without_keras, lambda: _weights_after_fit(steps_per_execution=2), lambda: _weights_after_fit(run_eagerly=True)],
+    ids=["without_keras", "fit", "eager_fit"],
+)
+def test_a_failure_in_any_hook_leaves_training_alone_and_is_reported(program, monkeypatch):
     # The first fit in a process differs from later ones, recorded or not.
-    _everything()
-    plain, safely, hooks, broken = _everything(), Timeline.safely, {}, set()
+    program()
+    plain, safely, hooks, broken = program(), Timeline.safely, {}, set()
 
     def sabotaged(timeline, work, *args):
         hooks[work.__qualname__] = None
@@ -49,17 +54,17 @@ def test_a_failure_in_any_hook_leaves_training_alone_and_is_reported(monkeypatch
     monkeypatch.setattr(Timeline, "safely", sabotaged)
     monkeypatch.delenv("TFTRACE_STRICT")
     with tftrace.record():
-        _everything()
+        program()
     assert len(hooks) > 15
     for hook in list(hooks):
         broken = {hook}
         with tftrace.record() as log:
-            assert _everything() == plain, hook
+            assert program() == plain, hook
         assert any(
             hook in gap.subject and "injected" in gap.reason for gap in log.explain_divergence(replay=False).unchecked
         ), hook
     with pytest.raises(RuntimeError, match="injected"), tftrace.record(strict=True):
-        _everything()
+        program()
 
 
 def test_a_long_run_stays_in_its_budget_and_says_what_it_dropped():

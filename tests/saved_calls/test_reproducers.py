@@ -13,9 +13,16 @@ import tftrace
 from tftrace._cli.main import main
 from tftrace._log.events import Location
 from tftrace._log.saved_calls import Compilers
+from tftrace._replay import examination
 from tftrace._reproduce import request, script
 from tftrace._reproduce.minimizer import Minimizer
 from tftrace._reproduce.script import Body, NoScript
+
+
+@pytest.fixture(autouse=True)
+def few_sampled_calls(monkeypatch):
+    """Most of these programs train well for twenty steps first, and replaying those shows nothing about a script."""
+    monkeypatch.setattr(examination, "_SAMPLE_OPS", 1000)
 
 
 @pytest.fixture
