@@ -34,7 +34,7 @@ def _listed(items: "list[object] | tuple[object, ...] | np.ndarray") -> str:
 
 def _float(item: object) -> str:
     """With the fewest digits that give the same bits."""
-    number = item if isinstance(item, (float, np.float32)) else np.float32(item)  # type: ignore[arg-type]
+    number = item if isinstance(item, (float, np.float32)) else np.asarray(item, np.float32)[()]
     if math.isnan(number):
         return "np.nan"
     if math.isinf(number):

@@ -1,5 +1,6 @@
 """Measures and describes the arrays that runs give."""
 
+import math
 from collections.abc import Iterable
 from typing import Optional, Union
 
@@ -63,7 +64,7 @@ def widened(array: np.ndarray) -> np.ndarray:
 def clearly_differ(first: np.ndarray, second: np.ndarray) -> bool:
     """A coarse test for intermediate values, used only to place a divergence that is already proven."""
     size, scale = distance(first, second)
-    return size > 4 * np.sqrt(EPSILON.get(first.dtype.name, 0.0)) * scale
+    return size > 4 * math.sqrt(EPSILON.get(first.dtype.name, 0.0)) * scale
 
 
 def excerpts(first: Optional[np.ndarray], second: Optional[np.ndarray]) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """Compares two outcomes, and tells rounding from divergence."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Callable, Optional, Union
@@ -180,7 +181,7 @@ def _ending(outcome: Outcome) -> str:
 def _may_be_rounding(mismatch: Mismatch, in_additions: bool) -> bool:
     if mismatch.role is Role.ERROR:
         return False
-    return not in_additions or mismatch.size <= np.sqrt(mismatch.epsilon) * mismatch.scale
+    return not in_additions or mismatch.size <= math.sqrt(mismatch.epsilon) * mismatch.scale
 
 
 def _is_within(mismatch: Mismatch, noise: float) -> bool:
