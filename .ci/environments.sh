@@ -28,5 +28,5 @@ install() {
 # make_environment NAME PYTHON_VERSION REQUIREMENT...
 make_environment() {
   "$uv" venv --quiet --python "$(find_python "$2")" "$work/$1"
-  install "$1" ".[test]" "${@:3}"
+  install "$1" ".[cpu,test]" "${@:3}"
 }
