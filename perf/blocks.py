@@ -45,7 +45,7 @@ def first_step_only(taps):
 
         def unhook_after_step(traced, *others):
             after_call(traced, *others)
-            if traced.graph.takes_gradients:
+            if traced.event.for_user:
                 recorder.patches.undo()
 
         recorder.tapping.after_call = unhook_after_step

@@ -3,10 +3,10 @@
     python perf/whole_job.py [JOB ...] [--rounds N] [--no-peers] [--floor]
 
 A machine's speed drifts by more than the cost that is measured. So each variant runs in a process of its own, and the
-processes take short turns, with the others stopped. They change variants from round to round. A cell is the median of
+processes take short turns. They change variants from round to round. A cell is the median of
 the rounds' ratios, and half the distance between their quartiles.
 
-`--floor` shows instead what a training job costs if every hook is taken out after its first step.
+`--floor` adds what a job costs if every hook is taken out after its first step.
 """
 
 import argparse
@@ -14,20 +14,17 @@ import contextlib
 import gc
 import logging
 import multiprocessing
-import os
-import signal
+import random
 import statistics
-import time
 import warnings
 from typing import Callable, NamedTuple
 
 import autotuner
 from blocks import check_numerics, debugger, first_step_only, streamed
 from models import keras, layers, np, tf
+from turns import Turns, give_turns
 
 import tftrace
-
-TURN_SECONDS = 0.05
 
 
 def small_mlp():
@@ -39,16 +36,16 @@ def convolutional():
     return [keras.Input((28, 28, 1)), *blocks[0], *blocks[1], layers.Flatten(), layers.Dropout(0.5), layers.Dense(10)]
 
 
-def fit(model, x, y, batch):
-    model.fit(x, y, batch_size=batch, epochs=2, verbose=0)
+def fit(model, x, y, batch, callbacks):
+    model.fit(x, y, batch_size=batch, epochs=2, verbose=0, callbacks=callbacks)
 
 
-def predict(model, x, _, batch):
-    model.predict(x, batch_size=batch, verbose=0)
+def predict(model, x, _, batch, callbacks):
+    model.predict(x, batch_size=batch, verbose=0, callbacks=callbacks)
 
 
-def evaluate(model, x, y, batch):
-    model.evaluate(x, y, batch_size=batch, verbose=0)
+def evaluate(model, x, y, batch, callbacks):
+    model.evaluate(x, y, batch_size=batch, verbose=0, callbacks=callbacks)
 
 
 class Job(NamedTuple):
@@ -79,16 +76,16 @@ PEERS = {
 
 
 def prepared(job, rows):
-    """The job as a function without arguments, with a new model."""
+    """The job as a function of its callbacks, with a new model."""
     model = keras.Sequential(job.layers())
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
     generator = np.random.default_rng(0)
     x, y = generator.random((rows, *model.input_shape[1:]), "float32"), generator.integers(0, 10, rows)
-    return lambda: job.work(model, x, y, job.batch)
+    return lambda *callbacks: job.work(model, x, y, job.batch, list(callbacks))
 
 
 def serve(connection):
-    """Runs each (job, variant) that it is sent, once it is told to start. The first of a job also warms it up."""
+    """Runs each (job, variant) that it is sent. The first of a job also warms it up."""
     tf.get_logger().setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     autotuner.switch_off_under_keras()
@@ -101,47 +98,24 @@ def serve(connection):
                 prepared(job, 4 * job.batch)()
         work = prepared(job, job.rows)
         gc.collect()
-        connection.send("ready")
-        connection.recv()
-        with block() as log:
-            work()
-        connection.send("done")
+        with Turns(connection) as turns, block() as log:
+            work(turns)
         assert log is None or len(log.calls) >= job.rows // job.batch
         del log, work
 
 
-class Worker:
-    def __init__(self):
-        self.connection, far_end = multiprocessing.Pipe()
-        self.process = multiprocessing.get_context("spawn").Process(target=serve, args=(far_end,))
-        self.process.start()
-
-    def signal(self, number):
-        os.kill(self.process.pid, number)
+def start_worker():
+    connection, far_end = multiprocessing.Pipe()
+    multiprocessing.get_context("spawn").Process(target=serve, args=(far_end,), daemon=True).start()
+    return connection
 
 
 def race(workers, name, variants):
     """The seconds that each variant takes."""
     running = dict(zip(variants, workers))
     for variant, worker in running.items():
-        worker.connection.send((name, variant))
-    for worker in running.values():
-        worker.connection.recv()
-        worker.signal(signal.SIGSTOP)
-        worker.connection.send("start")
-    seconds = dict.fromkeys(variants, 0.0)
-    while running:
-        for variant, worker in list(running.items()):
-            started = time.perf_counter()
-            worker.signal(signal.SIGCONT)
-            is_done = worker.connection.poll(TURN_SECONDS)
-            worker.signal(signal.SIGSTOP)
-            seconds[variant] += time.perf_counter() - started
-            if is_done:
-                running.pop(variant).connection.recv()
-    for worker in workers:
-        worker.signal(signal.SIGCONT)
-    return seconds
+        worker.send((name, variant))
+    return give_turns(running)
 
 
 def cell(ratios):
@@ -150,17 +124,14 @@ def cell(ratios):
 
 
 def measure(workers, name, variants, rounds, peers):
-    times = []
-    for _ in range(rounds):
-        workers.append(workers.pop(0))
-        times.append(race(workers, name, [*PLAIN, *variants]))
+    names, order = [*PLAIN, *variants], random.Random(0)
+    times = [race(workers, name, order.sample(names, len(names))) for _ in range(rounds)]
     plain = [(seconds["plain"] + seconds["plain again"]) / 2 for seconds in times]
     row = [f"{statistics.median(plain):.1f}", cell([seconds["plain again"] / seconds["plain"] for seconds in times])]
     row += [cell(np.divide([seconds[variant] for seconds in times], plain)) for variant in variants]
-    if peers:
-        seconds = race(workers, name, ["plain", *peers])
-        row += [f"{seconds[peer] / seconds['plain']:.1f}" for peer in peers]
-    return row
+    # Alone, because these slow down the input pipeline, whose threads would run on into the next turn.
+    alone = {variant: race(workers, name, [variant])[variant] for variant in ["plain", *peers] if peers}
+    return row + [f"{alone[peer] / alone['plain']:.1f}" for peer in peers]
 
 
 def main():
@@ -170,17 +141,15 @@ def main():
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--floor", action="store_true")
     args = parser.parse_args()
-    variants = list(FLOOR if args.floor else RECORDED)
-    peers = [] if args.no_peers or args.floor else list(PEERS)
+    variants = [*RECORDED, *FLOOR] if args.floor else list(RECORDED)
+    peers = [] if args.no_peers else list(PEERS)
     head = ["job", "plain seconds", "plain again", *variants, *peers]
     print("| " + " | ".join(head) + " |\n|" + " --- |" * len(head))
-    workers = [Worker() for _ in (*PLAIN, *variants)]
-    try:
-        for name in args.jobs:
-            print("| " + " | ".join([name, *measure(workers, name, variants, args.rounds, peers)]) + " |", flush=True)
-    finally:
-        for worker in workers:
-            worker.process.kill()
+    workers = [start_worker() for _ in (*PLAIN, *variants)]
+    for name in args.jobs:
+        print("| " + " | ".join([name, *measure(workers, name, variants, args.rounds, peers)]) + " |", flush=True)
+    for worker in workers:
+        worker.send(None)
 
 
 if __name__ == "__main__":
