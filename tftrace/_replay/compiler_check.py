@@ -107,6 +107,9 @@ class CompilerCheck:
         return CompilerMismatch(self._runs, self._reporter, call, reference, compiled, found)
 
     def _unfaithful(self) -> Checked:
-        reason = "a replay of its graph does not give what the recorded call returned, so it has lost something"
+        reason = (
+            "a replay of its graph does not give what the recorded call returned, so it has lost something, "
+            "or the result depends on the timing of TensorFlow's threads"
+        )
         self._reporter.leave_out(Obstacle.UNFAITHFUL, reason)
         return Checked(differs=True)
