@@ -8,8 +8,11 @@ import os
 import runpy
 import sys
 import tempfile
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 from subprocess import CompletedProcess
+
+from tftrace._child import Child, ChildDied
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tensorflow"])
@@ -33,9 +36,17 @@ def printed_by(folder, *arguments):
     return done.stdout
 
 
-def start_replays_at_once(monkeypatch):
-    """For the process that `tftrace replay` starts."""
-    monkeypatch.setattr(multiprocessing, "get_context", lambda method: CONTEXT)
+def start_children_at_once(monkeypatch):
+    """For the processes that replay saved calls and cut them down. Each call gets a new one."""
+
+    def call(child, seconds, function, *args):
+        with ProcessPoolExecutor(1, CONTEXT) as pool:
+            try:
+                return pool.submit(function, *args).result(_TIMEOUT_SECONDS)
+            except BrokenProcessPool:
+                raise ChildDied from None
+
+    monkeypatch.setattr(Child, "call", call)
 
 
 def _run(folder, arguments, environment, outputs):

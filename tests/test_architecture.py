@@ -36,7 +36,7 @@ def imports_of(path):
 def test_imports_go_one_way(layer):
     imported = {name for path in (PACKAGE / layer).rglob("*.py") for name in imports_of(path)}
     inner = {name.split(".")[1] for name in imported if name.startswith("tftrace.")}
-    assert inner - {layer, "_errors", "_interrupts", "_version"} <= ALLOWED[layer]
+    assert inner - {layer, "_child", "_errors", "_interrupts", "_version"} <= ALLOWED[layer]
     if layer in WITHOUT_TENSORFLOW:
         assert not [name for name in imported if name.split(".")[0] in ("tensorflow", "keras", "tf_keras")]
 

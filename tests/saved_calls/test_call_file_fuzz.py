@@ -215,7 +215,7 @@ def grow(file):
     ],
 )
 def test_the_command_refuses_clearly_and_the_log_still_opens(sound, harm, words, tmp_path, capsys, monkeypatch):
-    forked.start_replays_at_once(monkeypatch)
+    forked.start_children_at_once(monkeypatch)
     path = shutil.copy(sound.path, tmp_path)
     (tmp_path / sound.file.parent.name).mkdir()
     harm(type(tmp_path)(shutil.copy(sound.file, tmp_path / sound.file.parent.name)))

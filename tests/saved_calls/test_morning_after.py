@@ -284,7 +284,7 @@ def dying_in_the_first_call(*arguments):
 
 def test_a_file_that_kills_the_replay_is_named_and_the_others_are_replayed(monkeypatch, tmp_path, capsys):
     log = recorded(night.in_the_loss, path=tmp_path / "log")
-    forked.start_replays_at_once(monkeypatch)
+    forked.start_children_at_once(monkeypatch)
     monkeypatch.setattr(child_process, "replay", IN_A_CHILD)
     monkeypatch.setattr(session, "replay", dying_in_the_first_call)
     report = replayed(log.path, 2)

@@ -3,7 +3,9 @@
 import ast
 import os
 import runpy
+import sys
 
+import forked
 import night_programs as night
 import pytest
 from programs import X, recorded
@@ -27,6 +29,7 @@ def few_sampled_calls(monkeypatch):
 
 @pytest.fixture
 def in_this_process(monkeypatch):
+    monkeypatch.setattr(request, "from_disk", request._script_from_files)
     monkeypatch.setattr(request, "_minimized", lambda task: Minimizer(task).body())
     monkeypatch.setattr(script, "check_in_fresh_process", lambda text, needs_a_graph: None)
 
@@ -228,14 +231,14 @@ class Crashing:
     title, needs_a_graph = "A title.", False
 
     def seen_in(self, snippet):
-        with open("trial") as trial:
-            return os.abort() if trial.read() == "2" else True
+        return os.abort() if sys._getframe(1).f_locals["self"]._trials == 2 else True
 
     def check(self, snippet):
         return "raise SystemExit(1)"
 
 
 def test_a_trial_that_kills_the_process_is_left_out(monkeypatch, tmp_path):
+    forked.start_children_at_once(monkeypatch)
     minimized = request._minimized
 
     def with_crash(task):

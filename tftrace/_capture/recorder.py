@@ -193,6 +193,7 @@ class Recorder:
             self.saver.wait()
             self.run_up.forget_unpinned()
             self.timeline.safely(self.inference.end_part)
+            self.timeline.safely(self.inference.lite.stop)
             self.timeline.safely(self.comparison.stop)
             self.timeline.safely(self.traces.known.stop)
             if error is not None:

@@ -1,40 +1,16 @@
 """Keeps a warning at the line that it would have had: its `stacklevel` must not count tftrace's frames."""
 
-import contextlib
 import sys
-import threading
-from collections.abc import Iterator
 from types import FrameType
 from typing import Callable, Optional
 
 from tftrace._state.places import PACKAGE_DIR, hide_own_frames
 
 
-class _ThreadState(threading.local):
-    """Whether this thread is doing work of tftrace's own."""
-
-    is_muted = False
-
-
-_thread = _ThreadState()
-
-
-@contextlib.contextmanager
-def muted() -> Iterator[None]:
-    """Drops this thread's warnings while recording. `catch_warnings` would reach other threads too."""
-    _thread.is_muted = True
-    try:
-        yield
-    finally:
-        _thread.is_muted = False
-
-
 def past_own_frames(warn: Callable[..., None]) -> Callable[..., None]:
     def corrected(
         message: object, category: Optional[type] = None, stacklevel: int = 1, source: object = None, **rest: object
     ) -> None:
-        if _thread.is_muted:
-            return
         try:
             warn(message, category, _level_from(sys._getframe(1), stacklevel), source, **rest)
         except BaseException as error:

@@ -1,5 +1,7 @@
 """The interpreters of `tf.lite` and of `ai_edge_litert`. Imports neither: it looks at what the user has imported."""
 
+import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator
@@ -23,6 +25,7 @@ _TARGETS = (
     ("invoke", "Interpreter", "invoke"),
     ("signature", "SignatureRunner", "__call__"),
 )
+_SCHEMAS = {MODULES[0]: "tensorflow.lite.python.schema_py_generated", MODULES[1]: "ai_edge_litert.schema_py_generated"}
 _MAPPED_FILES = Path("/proc/self/maps")
 
 
@@ -36,6 +39,13 @@ class LiteTensor(NamedTuple):
     zero_points: np.ndarray
     axis: int
     size: int
+    # NumPy's letter for its type: "S" for text, and "O" for a resource or a variant.
+    kind: str
+
+    @property
+    def holds_numbers(self) -> bool:
+        """The interpreter takes the bytes of any other tensor for text, and can crash on them."""
+        return self.kind in "biuf"
 
     @property
     def step(self) -> float:
@@ -67,9 +77,8 @@ def targets(module: str) -> Iterator[tuple[str, type, str]]:
 def tensor_of(details: dict[str, Any]) -> LiteTensor:
     grid = details["quantization_parameters"]
     size = int(np.prod(details["shape"], dtype=np.int64))
-    return LiteTensor(
-        details["index"], details["name"], grid["scales"], grid["zero_points"], grid["quantized_dimension"], size
-    )
+    scaling = grid["scales"], grid["zero_points"], grid["quantized_dimension"]
+    return LiteTensor(details["index"], details["name"], *scaling, size, np.dtype(details["dtype"]).kind)
 
 
 def ops_of(interpreter: Interpreter) -> list[LiteOp]:
@@ -100,7 +109,8 @@ def model_of(interpreter: Interpreter) -> Optional[Model]:
     ops = ops_of(interpreter)
     computed = {number for op in ops for number in op.outputs}
     computed.update(details["index"] for details in interpreter.get_input_details())
-    for number in (number for op in ops for number in op.inputs if number not in computed):
+    numeric = {tensor.number for tensor in map(tensor_of, interpreter.get_tensor_details()) if tensor.holds_numbers}
+    for number in sorted({number for op in ops for number in op.inputs if number in numeric} - computed):
         address = interpreter.tensor(number)().ctypes.data
         for line in _MAPPED_FILES.read_text(errors="surrogateescape").splitlines():
             span, *_, path = line.split(maxsplit=5)
@@ -110,12 +120,27 @@ def model_of(interpreter: Interpreter) -> Optional[Model]:
     return None
 
 
-def open_for_inspection(like: Interpreter, model: Model) -> Interpreter:
-    """A private interpreter that keeps every tensor. Delegates are off, since they hide theirs."""
-    name = next(base.__module__ for base in type(like).__mro__ if base.__module__ in MODULES)
-    module = sys.modules[name]
+def module_of(interpreter: Interpreter) -> str:
+    return next(base.__module__ for base in type(interpreter).__mro__ if base.__module__ in MODULES)
+
+
+def open_for_inspection(module_name: str, model: Model) -> Optional[Interpreter]:
+    """For a child process: an interpreter that keeps every tensor. Delegates are off, since they hide theirs.
+
+    None for a model with a Flex op or another custom one, which could write a file or reach a server.
+    """
+    if "tensorflow" not in sys.modules and module_name != SEPARATE_MODULE:
+        # The package's own `__init__` takes seconds, and the interpreter needs nothing of it.
+        spec = importlib.util.find_spec("tensorflow")
+        assert spec is not None
+        sys.modules["tensorflow"] = importlib.util.module_from_spec(spec)
+    module, schema = importlib.import_module(module_name), importlib.import_module(_SCHEMAS[module_name])
+    content = Path(model).read_bytes() if isinstance(model, str) else model
+    parsed = schema.Model.GetRootAs(content)
+    if any(parsed.OperatorCodes(index).CustomCode() for index in range(parsed.OperatorCodesLength())):
+        return None
     return module.Interpreter(
-        **{"model_path" if isinstance(model, str) else "model_content": model},
+        model_content=content,
         experimental_op_resolver_type=module.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
         experimental_preserve_all_tensors=True,
     )

@@ -93,6 +93,11 @@ def joins_devices(op_type: str) -> bool:
     return op_type.startswith(("Collective", "Nccl"))
 
 
+def takes_dataset(op_type: str) -> bool:
+    definition = op_def(op_type)
+    return definition is not None and any("dataset" in arg.name for arg in definition.input_arg)
+
+
 def writes_variable(op_type: str) -> bool:
     return op_type.startswith(("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply", "ResourceStrided"))
 

@@ -10,8 +10,8 @@ from typing import Callable, NamedTuple, Optional
 
 import tensorflow as tf
 
-from tftrace._compat import functions, internals, op_traits, tensors
-from tftrace._compat.aliases import Tensor
+from tftrace._compat import contained_ops, functions, internals, op_traits, tensors
+from tftrace._compat.aliases import NodeDef, Tensor
 from tftrace._graphs import dataflow, library
 from tftrace._graphs.library import Library
 from tftrace._graphs.steps import Step, steps_of
@@ -46,7 +46,12 @@ class DryRunner:
 
     def __init__(self, source: Library) -> None:
         self.source = source
-        self.steps = functools.cache(functools.partial(steps_of, source))
+        self.steps = functools.cache(self._needed_steps)
+
+    def _needed_steps(self, function: str) -> list[Step]:
+        """The real call leaves the others out, so nothing shows that their kernels survive these inputs."""
+        needed = library.needed_nodes(self.source.definition(function))
+        return [step for step in steps_of(self.source, function) if step.node.name in needed]
 
     def run(self, inputs: Values, batch: Optional[list[Tensor]], watcher: Watcher) -> Values:
         """The first read of an iterator gives `batch`. A result is None where it was left out."""
@@ -91,7 +96,7 @@ class _Run:
         if op_type in library.ITERATOR_READS:
             return self._read_batch(op_type)
         known = [value for value in inputs if value is not None]
-        if len(known) < len(inputs) or not step.outputs or not _is_harmless(op_type):
+        if len(known) < len(inputs) or not step.outputs or not _is_harmless(step.node):
             return []
         try:
             results = internals.execute(op_type, [value.tensor for value in known], step.attrs, len(step.outputs))
@@ -133,12 +138,8 @@ def _number(value: Optional[Known]) -> Optional[int]:
     return int(array.item()) if array is not None and array.size == 1 and array.dtype.kind in "bi" else None
 
 
-@functools.cache
-def _is_harmless(op_type: str) -> bool:
-    """An op that is given a function, as a stage of tf.data is, could do anything there."""
-    definition = internals.op_def(op_type)
-    if definition is None or any("func" in attr.type or attr.name == "token" for attr in definition.attr):
+def _is_harmless(node: NodeDef) -> bool:
+    """An op that tftrace does not know may do anything, whether or not TensorFlow calls it stateful."""
+    if not contained_ops.only_computes(node) or op_traits.draws_numbers(node.op):
         return False
-    if op_traits.draws_numbers(op_type):
-        return False
-    return not functions.is_stateful(op_type) or op_traits.only_reads(op_type)
+    return not functions.is_stateful(node.op) or op_traits.only_reads(node.op)

@@ -199,6 +199,23 @@ class Library:
             for node in self.definition(name).node_def:
                 yield name, node
 
+    def users_of_input(self, index: int, function: Optional[str] = None) -> Iterator[NodeDef]:
+        """The ops that take this input of a function, or of the root, also inside its calls, branches and loops."""
+        definition = self.definition(function or self.root)
+        references = [definition.signature.input_arg[index].name]
+        for reference in references:
+            for node in definition.node_def:
+                for position in [at for at, given in enumerate(node.input) if given == reference]:
+                    callees = callee_refs(node)
+                    if node.op in ("Identity", "IdentityN"):
+                        references.append(output_names(node)[position])
+                    elif not callees:
+                        yield node
+                    # The first input of a branch selects it, and is not passed on.
+                    inner = position - 1 if node.op in BRANCHES else position
+                    for callee in callees if inner >= 0 else ():
+                        yield from self.users_of_input(inner, callee.name)
+
     def digest(self) -> str:
         digest = hashlib.sha256()
         for _, node in self.nodes():

@@ -1,7 +1,5 @@
 """Cuts cases down to a script's body. It runs in a process of its own, because odd inputs can crash a kernel."""
 
-import pickle
-import sys
 import time
 from pathlib import Path
 from typing import NamedTuple, Optional
@@ -18,8 +16,6 @@ from tftrace._reproduce.smaller_inputs import with_smaller_inputs
 from tftrace._reproduce.snippet import Snippet
 from tftrace._reproduce.symptoms import Symptom, eager_values
 
-# In the process's folder: the number of the trial that is running, and what came of the whole.
-TRIAL_FILE, RESULT_FILE = "trial", "result"
 # The comments and imports of a script take the rest.
 _MOST_LINES_OF_CODE = MOST_LINES - 13
 _MOST_WRITTEN_VALUES = 400
@@ -101,12 +97,7 @@ def _provenance(snippet: Snippet) -> str:
     return f"Real data from the run had to stay in {listed(real, most=20)}: no made-up values showed the fault."
 
 
-def main() -> None:
-    """Both ends of these pickles are tftrace's own, in one call. Nothing that is saved is ever a pickle."""
-    task: Task = pickle.load(sys.stdin.buffer)
+def minimize(task: Task, trial_file: Path) -> Body:
+    """For a process of its own. The file gets the number of each trial before that runs. Raises NoScript."""
     compilers.adopt(False, task.settings.tensor_float_32, task.settings.grappler)
-    try:
-        result: object = Minimizer(task, Path(TRIAL_FILE)).body()
-    except NoScript as error:
-        result = error
-    Path(RESULT_FILE).write_bytes(pickle.dumps(result))
+    return Minimizer(task, trial_file).body()

@@ -1,16 +1,15 @@
 """Takes a finding to a script that has been run: from a live recording, or from the calls saved with a log."""
 
-import pickle
-import subprocess
-import sys
+import math
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Optional
 
+from tftrace._child import Child, ChildDied, ChildTimedOut
 from tftrace._compat import compilers
-from tftrace._log.events import Event, Occasion, Trace
+from tftrace._log.events import Event, Occasion, SavedCall, Trace
 from tftrace._log.evidence import Evidence
 from tftrace._log.saved_calls import Compilers
 from tftrace._replay.engine.sandbox import Sandbox
@@ -38,6 +37,17 @@ def from_recording(recorded: Recorded, evidence: Evidence, seconds: float) -> st
 
 
 def from_disk(log: Optional[Path], events: list[Event], evidence: Evidence, seconds: float) -> str:
+    """Runs no op in this process: a saved graph can crash TensorFlow, and the first op would take a GPU's memory."""
+    needed = [event for event in events if isinstance(event, (Trace, SavedCall))]
+    try:
+        with Child() as child:
+            return child.call(math.inf, _script_from_files, log, needed, evidence, seconds)
+    except ChildDied as death:
+        problem = f"the process that ran its saved call died: {death}"
+        raise ValueError(f"this {evidence.kind.value} finding cannot become a script: {problem}") from None
+
+
+def _script_from_files(log: Optional[Path], events: list[Event], evidence: Evidence, seconds: float) -> str:
     return _script(_files_for(log, events, evidence), evidence, seconds)
 
 
@@ -88,29 +98,14 @@ def task_for(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> T
 
 
 def _minimized(task: Task) -> Body:
-    command = [sys.executable, "-c", f"from {minimizer.__name__} import main; main()"]
-    with tempfile.TemporaryDirectory(prefix="tftrace-") as folder:
-        trial, result = Path(folder, minimizer.TRIAL_FILE), Path(folder, minimizer.RESULT_FILE)
-        for _ in range(_MOST_CRASHES + 1):
-            seconds = max(0, task.deadline - time.time()) + _GRACE_SECONDS
+    with tempfile.TemporaryDirectory(prefix="tftrace-") as folder, Child() as child:
+        trial = Path(folder, "trial")
+        while True:
             try:
-                done = subprocess.run(
-                    command,
-                    input=pickle.dumps(task),
-                    cwd=folder,
-                    env=script.environment(),
-                    capture_output=True,
-                    timeout=seconds,
-                )
-            except subprocess.TimeoutExpired:
+                return child.call(max(0, task.deadline - time.time()) + _GRACE_SECONDS, minimizer.minimize, task, trial)
+            except ChildTimedOut:
                 raise NoScript("the time budget ran out") from None
-            if result.exists():
-                outcome = pickle.loads(result.read_bytes())
-                if isinstance(outcome, NoScript):
-                    raise outcome
-                return outcome
-            # Python ends with 1 after an exception, which would only come again.
-            if done.returncode == 1 or not trial.exists():
-                break
-            task = task._replace(fatal_trials=task.fatal_trials | {int(trial.read_text())})
-    raise NoScript(f"the process that cuts it down failed: {script.last_line(done.stderr)}")
+            except ChildDied as death:
+                if not trial.exists() or len(task.fatal_trials) >= _MOST_CRASHES:
+                    raise NoScript(f"the process that cuts it down failed: {death}") from None
+                task = task._replace(fatal_trials=task.fatal_trials | {int(trial.read_text())})

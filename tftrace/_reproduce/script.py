@@ -11,6 +11,7 @@ from typing import NamedTuple, Optional
 import numpy as np
 import tensorflow as tf
 
+from tftrace._child import environment, last_line
 from tftrace._log.events import Location
 from tftrace._log.saved_calls import Compilers
 from tftrace._reproduce import literals
@@ -75,12 +76,6 @@ def text_of(body: Body, location: Optional[Location], settings: Compilers) -> st
     return "\n".join([*lines, "", "", body.code, ""])
 
 
-def environment() -> dict[str, str]:
-    """For a new process that finds the same packages as this one, and shares its GPU."""
-    folders = [os.path.abspath(folder) for folder in sys.path]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(folders), "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
-
-
 def check_in_fresh_process(text: str, needs_a_graph: bool) -> None:
     with tempfile.TemporaryDirectory(prefix="tftrace-") as folder:
         Path(folder, "script.py").write_text(text, encoding="ascii")
@@ -93,7 +88,3 @@ def check_in_fresh_process(text: str, needs_a_graph: bool) -> None:
         raise NoScript(f"the script that was made fails in a fresh process: {last_line(done.stderr)}")
     if done.returncode != (12 if needs_a_graph else 13):
         raise NoScript("the script that was made does not show the fault in a fresh process")
-
-
-def last_line(output: bytes) -> str:
-    return output.decode(errors="replace").strip().rpartition("\n")[2][:200]

@@ -1,17 +1,19 @@
-"""Records the calls of a TFLite interpreter. A private one shows the tensors inside; the user's is only read."""
+"""Records the calls of a TFLite interpreter. The user's is only read; a child process shows the tensors inside."""
 
+import os
+import threading
 import weakref
 from typing import Callable, NamedTuple, Optional
 
 import numpy as np
 
-from tftrace._capture import warning_lines
 from tftrace._capture.inference import columns, lite_probe
 from tftrace._capture.inference.entries import Entries
-from tftrace._capture.inference.lite_probe import Filled
-from tftrace._capture.inference.probe import Probe
+from tftrace._capture.inference.lite_probe import Filled, Inside, Request
+from tftrace._capture.inference.probe import PROBED_ROWS, Probe
 from tftrace._capture.inference.stretches import Stretch, Stretches, note_dtype
 from tftrace._capture.timeline import Timeline
+from tftrace._child import Child, ChildDied
 from tftrace._compat import lite
 from tftrace._compat.lite import Interpreter, Runner
 from tftrace._compat.patching import Args, Kwargs, T
@@ -19,6 +21,7 @@ from tftrace._log.comparison import Column
 from tftrace._log.inference import Way
 
 _INSIDE = "the layers of a TFLite model"
+_SECONDS_FOR_ONE_CALL = 60
 
 
 class _KeptCall(NamedTuple):
@@ -36,7 +39,14 @@ class LiteInference:
     def __init__(self, timeline: Timeline, stretches: Stretches, entries: Entries) -> None:
         self._timeline, self._stretches, self._entries = timeline, stretches, entries
         self._paths: weakref.WeakKeyDictionary[Interpreter, str] = weakref.WeakKeyDictionary()
-        self._private: weakref.WeakSet[Interpreter] = weakref.WeakSet()
+        self._child, self._child_lock, self._process = Child(), threading.Lock(), os.getpid()
+        # Those whose layers could not be sampled, and are not tried again.
+        self._opaque: weakref.WeakSet[Interpreter] = weakref.WeakSet()
+
+    def stop(self) -> None:
+        if os.getpid() == self._process:
+            with self._child_lock:
+                self._child.close()
 
     def on_new(self, wrapped: Callable[..., T], interpreter: Interpreter, args: Args, kwargs: Kwargs) -> T:
         result = wrapped(*args, **kwargs)
@@ -56,7 +66,7 @@ class LiteInference:
         return result
 
     def _before_invoke(self, interpreter: Interpreter) -> Optional[_KeptCall]:
-        stretch = None if interpreter in self._private else self._wanted(interpreter)
+        stretch = self._wanted(interpreter)
         if stretch is None:
             return None
         try:
@@ -90,6 +100,8 @@ class LiteInference:
     def _add(self, kept: _KeptCall, outputs: list[Filled]) -> None:
         stretch = kept.stretch
         rows = next(filter(None, (columns.row_count(stored) for _, stored in kept.inputs)), 0)
+        if not rows:
+            return
         with self._stretches.own_work():
             given = _columns(kept.inputs, rows, stretch, is_input=True)
             if not given:
@@ -100,32 +112,40 @@ class LiteInference:
             self._stretches.add_batch(stretch, [], given, _columns(outputs, rows, stretch, is_input=False), probe)
 
     def _probe(self, kept: _KeptCall, rows: int, outputs: list[Filled]) -> Optional[Probe]:
-        probe = Probe(rows)
-        try:
-            model = self._paths.get(kept.interpreter) or lite.model_of(kept.interpreter)
-            if model is None:
-                self._timeline.unchecked(_INSIDE, "its interpreter was made from a file, before the block")
-                return None
-            with warning_lines.muted():
-                private = lite.open_for_inspection(kept.interpreter, model)
-            self._private.add(private)
-            if not lite_probe.run(private, kept.inputs, self._timeline.ledger.eager_steps.room):
-                self._timeline.unchecked(_INSIDE, "their outputs do not fit the memory budget")
-                return None
-        except (ValueError, RuntimeError):
-            self._timeline.unchecked(_INSIDE, "it needs a delegate or a custom op, or its file is gone")
+        # A forked process shares the pipes of its parent's child.
+        if kept.interpreter in self._opaque or os.getpid() != self._process:
             return None
-        if not lite_probe.gives(private, outputs):
-            self._timeline.unchecked(_INSIDE, "a fresh interpreter gives other outputs, as with a stateful model")
+        inside = self._look_inside(kept, rows, outputs)
+        if inside.obstacle:
+            self._opaque.add(kept.interpreter)
+            self._timeline.unchecked(_INSIDE, inside.obstacle)
             return None
         assert kept.stretch.event is not None
-        for dtype in lite_probe.fill(probe, private):
+        for dtype in inside.dtypes:
             note_dtype(kept.stretch.event, dtype)
+        probe = Probe(rows)
+        probe.add_all(inside.activations)
         return probe
+
+    def _look_inside(self, kept: _KeptCall, rows: int, outputs: list[Filled]) -> Inside:
+        try:
+            model = self._paths.get(kept.interpreter) or lite.model_of(kept.interpreter)
+        except (ValueError, RuntimeError):
+            model = None
+        if model is None:
+            return Inside(obstacle="its interpreter was made from a file, before the block")
+        room = self._timeline.ledger.eager_steps.room
+        request = Request(lite.module_of(kept.interpreter), model, kept.inputs, outputs, rows, PROBED_ROWS, room)
+        try:
+            with self._child_lock:
+                return self._child.call(_SECONDS_FOR_ONE_CALL, lite_probe.look_inside, request)
+        except ChildDied:
+            return Inside(obstacle="the process that ran it again died, or took too long")
 
 
 def _read(interpreter: Interpreter, details: list[dict[str, object]]) -> list[Filled]:
-    return [Filled(tensor, interpreter.get_tensor(tensor.number)) for tensor in map(lite.tensor_of, details)]
+    readable = [tensor for tensor in map(lite.tensor_of, details) if tensor.holds_numbers or tensor.kind == "S"]
+    return [Filled(tensor, interpreter.get_tensor(tensor.number)) for tensor in readable]
 
 
 def _columns(filled: list[Filled], rows: int, stretch: Stretch, is_input: bool) -> list[Column]:

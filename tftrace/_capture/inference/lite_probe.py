@@ -1,15 +1,17 @@
-"""Runs a private TFLite interpreter, and samples each tensor with the grid that it is quantized to."""
+"""Runs a TFLite model again in a child process, and samples each tensor with the grid that it is quantized to.
+
+This module does not import TensorFlow, so that the process starts quickly.
+"""
 
 import math
 from typing import NamedTuple, Optional
 
 import numpy as np
 
-from tftrace._capture.inference.probe import Probe
 from tftrace._compat import lite
-from tftrace._compat.lite import Interpreter, LiteOp, LiteTensor
+from tftrace._compat.lite import Interpreter, LiteOp, LiteTensor, Model
 from tftrace._log import sketches
-from tftrace._log.inference import Constant, Grid, Role
+from tftrace._log.inference import Activation, Constant, Grid, Role
 
 _BYTES_PER_VALUE = 4
 # Delegates round in their own way, and in a quantized model that grows from layer to layer.
@@ -27,7 +29,43 @@ class Filled(NamedTuple):
     stored: np.ndarray
 
 
-def run(private: Interpreter, inputs: list[Filled], room: int) -> bool:
+class Request(NamedTuple):
+    """One call of the user's interpreter, and how much of it to sample."""
+
+    module: str
+    model: Model
+    inputs: list[Filled]
+    outputs: list[Filled]
+    rows: int
+    sampled_rows: int
+    room_bytes: int
+
+
+class Inside(NamedTuple):
+    """What the model computed, or why that is not known."""
+
+    activations: tuple[Activation, ...] = ()
+    # Those of the model's constants.
+    dtypes: frozenset[str] = frozenset()
+    obstacle: str = ""
+
+
+def look_inside(request: Request) -> Inside:
+    try:
+        private = lite.open_for_inspection(request.module, request.model)
+        if private is None:
+            return Inside(obstacle="it has a Flex or custom op, which is never run a second time")
+        if not _run(private, request.inputs, request.room_bytes):
+            return Inside(obstacle="their outputs do not fit the memory budget")
+    except (ValueError, RuntimeError, OSError):
+        return Inside(obstacle="it needs a delegate, or its file is gone")
+    if not _gives(private, request.outputs):
+        return Inside(obstacle="a fresh interpreter gives other outputs, as with a stateful model")
+    with np.errstate(all="ignore"):
+        return _read_all(private, request)
+
+
+def _run(private: Interpreter, inputs: list[Filled], room: int) -> bool:
     """False, and nothing is run, where its tensors would take more than `room` bytes."""
     declared = {details["index"]: lite.tensor_of(details).size for details in private.get_input_details()}
     growth = max(stored.size / max(declared[tensor.number], 1) for tensor, stored in inputs)
@@ -44,7 +82,7 @@ def run(private: Interpreter, inputs: list[Filled], room: int) -> bool:
     return True
 
 
-def gives(private: Interpreter, real_outputs: list[Filled]) -> bool:
+def _gives(private: Interpreter, real_outputs: list[Filled]) -> bool:
     """The control: whether the private interpreter gave what the user's did."""
     is_quantized = any(lite.tensor_of(details).step for details in private.get_tensor_details())
     for tensor, stored in real_outputs:
@@ -59,9 +97,8 @@ def gives(private: Interpreter, real_outputs: list[Filled]) -> bool:
     return True
 
 
-def fill(probe: Probe, private: Interpreter) -> set[str]:
-    """Returns the dtypes of the model's constants."""
-    reader = _Reader(probe, private)
+def _read_all(private: Interpreter, request: Request) -> Inside:
+    reader = _Reader(private, request)
     for details in private.get_input_details():
         reader.add(details["index"], None, Role.INPUT)
     outputs = {details["index"] for details in private.get_output_details()}
@@ -73,14 +110,15 @@ def fill(probe: Probe, private: Interpreter) -> set[str]:
             continue
         for number in op.outputs:
             reader.add(number, op, Role.OUTPUT if number in outputs else Role.INNER)
-    return reader.dtypes
+    return Inside(tuple(reader.activations), frozenset(reader.dtypes))
 
 
 class _Reader:
     """Goes through the ops of an interpreter that has run."""
 
-    def __init__(self, probe: Probe, private: Interpreter) -> None:
-        self._probe, self._private = probe, private
+    def __init__(self, private: Interpreter, request: Request) -> None:
+        self._private, self._request = private, request
+        self.activations: list[Activation] = []
         self._tensors = {details["index"]: lite.tensor_of(details) for details in private.get_tensor_details()}
         # For each tensor that depends on the data, the nearest activations behind it.
         self.marks: dict[int, set[int]] = {}
@@ -93,10 +131,13 @@ class _Reader:
             self._stored_as.update(dict.fromkeys(op.outputs, op.inputs[0]))
 
     def _read(self, number: int) -> Optional[Filled]:
+        tensor = self._tensors.get(number)
+        if tensor is None or not tensor.holds_numbers:
+            return None
         try:
-            return Filled(self._tensors[number], self._private.get_tensor(number))
-        except (KeyError, ValueError):
-            # A resource, a variant, or a tensor of a branch that was not taken.
+            return Filled(tensor, self._private.get_tensor(number))
+        except ValueError:
+            # A tensor of a branch that was not taken.
             return None
 
     def add(self, number: int, op: Optional[LiteOp], role: Role) -> None:
@@ -106,19 +147,26 @@ class _Reader:
         if filled is None or not filled.stored.ndim or not filled.stored.size:
             return
         tensor, stored = filled
-        if len(stored) % self._probe.rows or stored.dtype.kind not in "biuf":
+        if len(stored) % self._request.rows:
             return
         # The converter often merges the rows with the next axis.
-        values = tensor.real_values(stored).reshape(self._probe.rows, -1)
-        index = self._probe.add(tensor.name, values, self.marks[number], role=role)
-        if index is None:
-            return
+        table = tensor.real_values(stored).reshape(self._request.rows, -1)[: self._request.sampled_rows]
         weights = [self._read(self._stored_as.get(source, source)) for source in sources if source not in self.marks]
         constants, noise = self._describe_weights([each for each in weights if each is not None])
         grid = self._grid(filled, op) if tensor.step and stored.dtype.kind in "iu" else None
-        is_bounded = op is not None and op.type in _BOUNDED_OPS
-        self._probe.change(index, grid=grid, is_bounded=is_bounded, constants=constants, weight_noise=noise)
-        self.marks[number] = {index}
+        activation = Activation(
+            tensor.name,
+            table.shape[1],
+            sketches.of_activation(table),
+            after=tuple(sorted(self.marks[number])),
+            role=role,
+            grid=grid,
+            is_bounded=op is not None and op.type in _BOUNDED_OPS,
+            constants=constants,
+            weight_noise=noise,
+        )
+        self.marks[number] = {len(self.activations)}
+        self.activations.append(activation)
 
     def _describe_weights(self, weights: list[Filled]) -> tuple[tuple[Constant, ...], float]:
         constants, noise = [], 0.0

@@ -1,6 +1,6 @@
 """Collects the first rows of the tensors inside a model, during one call."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Optional
 
 import numpy as np
@@ -39,6 +39,10 @@ class Probe:
             return None
         self.activations.append(replace(made, after=tuple(sorted(after))[-_MOST_SOURCES:], layer=layer, role=role))
         return len(self.activations) - 1
+
+    def add_all(self, activations: Sequence[Activation]) -> None:
+        """For an empty probe, and activations that were sampled elsewhere."""
+        self.activations = [replace(each, after=each.after[-_MOST_SOURCES:]) for each in activations[:MOST_ACTIVATIONS]]
 
     def change(self, index: int, **fields: object) -> None:
         self.activations[index] = replace(self.activations[index], **fields)

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tftrace._capture.traced import Traced
-from tftrace._compat import functions, internals, tensors
-from tftrace._compat.aliases import Handle, Nest, Operation, Tensor, TensorKey, Variable
+from tftrace._compat import functions, internals, op_traits, tensors
+from tftrace._compat.aliases import Handle, Nest, NodeDef, Operation, Tensor, TensorKey, Variable
 from tftrace._compat.replaying import is_loss_scale
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
@@ -21,15 +21,29 @@ from tftrace._state import places
 from tftrace._witness.calls import Batch, PythonCall, VariableValue, named_outputs
 from tftrace._witness.gradients import gradients_in
 
+# A short text as a tensor's element, as a Python object, and encoded.
+_BYTES_PER_TABLE_ENTRY = 128
+
+
+class TableTooLarge(Exception):
+    """A copy of a lookup table would not fit the memory budget."""
+
 
 class Packer:
     """Lives for one file. It holds tensors where they are, and `blobs` brings them to the host one at a time."""
 
-    def __init__(self, variables: Iterable[VariableValue], names: Mapping[TensorKey, str], with_source: bool) -> None:
+    def __init__(
+        self,
+        variables: Iterable[VariableValue],
+        names: Mapping[TensorKey, str],
+        with_source: bool,
+        most_table_bytes: int,
+    ) -> None:
+        self._most_table_bytes = most_table_bytes
         self._starts = {tensors.key_of(handle): value for handle, value in variables}
         self._names, self._with_source = names, with_source
         self._parts: dict[TensorKey, Variable] = {}
-        self._table_types: set[tuple[int, int]] = set()
+        self._sources: dict[Traced, Library] = {}
         self._lines: dict[places.Spot, int] = {}
         self._spots: dict[int, Optional[places.Spot]] = {}
         self._graphs: dict[Traced, saved_calls.Graph] = {}
@@ -57,7 +71,7 @@ class Packer:
         call = saved_calls.Call(
             graph=list(self._graphs).index(traced),
             step=step,
-            inputs=tuple(self._place(value.handle if isinstance(value, tf.Variable) else value) for value in inputs),
+            inputs=tuple(self._place_input(traced, index, value) for index, value in enumerate(inputs)),
             batches=None if batches is None else tuple(tuple(map(self._place, batch)) for batch in batches),
             answers=tuple(map(self._answer, python_calls)),
             number=number,
@@ -85,10 +99,8 @@ class Packer:
 
     def _graph(self, traced: Traced) -> saved_calls.Graph:
         assert traced.concrete is not None
-        source = Library(functions.atomic_of(traced.concrete), follows_reduce=True)
+        source = self._sources[traced] = Library(functions.atomic_of(traced.concrete), follows_reduce=True)
         self._parts.update((tensors.key_of(part.handle), part) for part in traced.variables.parts)
-        lookups = [node for _, node in source.nodes() if node.op == "LookupTableFindV2"]
-        self._table_types.update((node.attr["Tin"].type, node.attr["Tout"].type) for node in lookups)
         outputs = [name for name, leaf in named_outputs(traced.concrete.structured_outputs) if leaf is not None]
         saved = tuple(self._function(source, name) for name in source.names())
         return saved_calls.Graph(traced.event.id, saved, tuple(outputs), traced.graph.scales_loss)
@@ -112,14 +124,19 @@ class Packer:
             self._spots[key] = places.user_spot(functions.op_stack(op))
         return self._spots[key]
 
-    def _place(self, tensor: Tensor) -> int:
+    def _place_input(self, traced: Traced, index: int, value: Union[Tensor, Variable]) -> int:
+        tensor = value.handle if isinstance(value, tf.Variable) else value
+        return self._place(tensor, self._sources[traced].users_of_input(index))
+
+    def _place(self, tensor: Tensor, users: Iterable[NodeDef] = ()) -> int:
         key = tensors.key_of(tensor)
         if key not in self._places:
             self._places[key] = len(self._values)
-            self._values.append(self._value(tensor))
+            self._values.append(self._value(tensor, users))
         return self._places[key]
 
-    def _value(self, tensor: Tensor) -> saved_calls.Value:
+    def _value(self, tensor: Tensor, users: Iterable[NodeDef]) -> saved_calls.Value:
+        """A handle or a variant does not say what it stands for. Only the ops that take it, its `users`, do."""
         key = tensors.key_of(tensor)
         if key in self._starts:
             part, value = self._parts.get(key), self._dense(self._starts[key])
@@ -128,20 +145,27 @@ class Packer:
             name = self._names.get(key) or tensors.variable_name(part)
             return saved_calls.Variable(name, value, bool(part.trainable), is_loss_scale(part))
         if tensor.dtype == tf.resource:
-            return self._table(tensor) or saved_calls.Opaque(is_resource=True)
-        return self._packed(tensor) if tensor.dtype == tf.variant else self._dense(tensor)
+            return self._table(tensor, users) or saved_calls.Opaque(is_resource=True)
+        if tensor.dtype != tf.variant:
+            return self._dense(tensor)
+        if any(op_traits.takes_dataset(node.op) for node in users):
+            return saved_calls.Opaque(is_resource=False)
+        return self._packed(tensor)
 
-    def _table(self, handle: Handle) -> Optional[saved_calls.Table]:
-        """A handle does not say what it stands for, so each type of table that the graph looks into is tried."""
-        for key_type, value_type in self._table_types:
-            try:
-                exported = internals.execute(
-                    "LookupTableExportV2", [handle], ("Tkeys", key_type, "Tvalues", value_type), 2
-                )
-            except tf.errors.OpError:
-                continue
-            return saved_calls.Table(*map(self._dense, exported))
-        return None
+    def _table(self, handle: Handle, users: Iterable[NodeDef]) -> Optional[saved_calls.Table]:
+        """An export with other types than the table's own aborts the process, so they are taken from its lookups."""
+        types = {(node.attr["Tin"].type, node.attr["Tout"].type) for node in users if node.op == "LookupTableFindV2"}
+        if len(types) != 1:
+            return None
+        ((key_type, value_type),) = types
+        try:
+            (size,) = internals.execute("LookupTableSizeV2", [handle], (), 1)
+            if int(size) * _BYTES_PER_TABLE_ENTRY > self._most_table_bytes:
+                raise TableTooLarge
+            exported = internals.execute("LookupTableExportV2", [handle], ("Tkeys", key_type, "Tvalues", value_type), 2)
+        except tf.errors.OpError:
+            return None
+        return saved_calls.Table(*map(self._dense, exported))
 
     def _packed(self, tensor: Tensor) -> saved_calls.Value:
         try:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Callable, Optional
 
 from tftrace._capture.run_up import KeptRunUp, RunUpKeeper
-from tftrace._capture.saving.packing import Packer
+from tftrace._capture.saving.packing import Packer, TableTooLarge
 from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._capture.traced import KeptCall, Traced
 from tftrace._capture.witnesses import opened
@@ -124,7 +124,10 @@ class CallSaver:
     def _write(self, occasion: Occasion, traced: Traced, pack: Callable[[], Optional[_Packed]]) -> SavedCall:
         about, stream = (occasion, traced.event.function, traced.event.id), self._timeline.stream
         assert stream is not None
-        packed = pack()
+        try:
+            packed = pack()
+        except TableTooLarge:
+            return SavedCall(*about, obstacle="its lookup table did not fit memory_mb")
         if packed is None:
             return SavedCall(*about, obstacle="its variables did not fit memory_mb")
         contents, packer = packed
@@ -140,7 +143,8 @@ class CallSaver:
         return SavedCall(*about, *written)
 
     def _packer(self, variables: Iterable[VariableValue]) -> Packer:
-        return Packer(variables, self._variable_names, with_source=marks.SOURCE not in self._timeline.options.omit)
+        options = self._timeline.options
+        return Packer(variables, self._variable_names, marks.SOURCE not in options.omit, options.memory_bytes // 4)
 
     def _pack_call(self, traced: Traced, kept: KeptCall, settings: Compilers) -> Optional[_Packed]:
         if kept.variables is None:
