@@ -3,8 +3,10 @@
 import array
 import collections
 import concurrent.futures
+import contextvars
 import csv
 import ctypes
+import decimal
 import functools
 import heapq
 import io
@@ -13,6 +15,7 @@ import logging
 import mmap
 import multiprocessing
 import multiprocessing.pool
+import operator
 import os
 import queue
 import random
@@ -20,16 +23,20 @@ import socket
 import sqlite3
 import threading
 import types
+import warnings
 from typing import Callable, NamedTuple
 
 import h5py
 import numpy as np
+import scipy.io
+import scipy.linalg
 import tensorflow as tf
 
 
 class Thing(NamedTuple):
     value: object
     look: Callable[[], object]
+    after_tracing: Callable[[], object] = lambda: None
 
 
 class Act(NamedTuple):
@@ -50,6 +57,19 @@ class Slotted:
 
     def __init__(self):
         self.count = 0
+
+
+class Cursor:
+    def __init__(self):
+        self.rows, self.at = {}, 0
+
+    def move_on(self):
+        self.at += 1
+
+
+class Stack(list):
+    def push(self):
+        super().append(1)
 
 
 def _seen(value, look=repr):
@@ -145,6 +165,41 @@ def _state(statement, make, look=repr):
     return Act(statement, _plain(make, look), is_state=True)
 
 
+def _setting(statement, value, read, write):
+    """A setting of the whole process. It is set back after tracing, so that a replay which makes it again shows."""
+
+    def make(folder, closing):
+        usual = read()
+        closing.callback(write, usual)
+        return Thing(value, read, lambda: write(usual))
+
+    return Act(statement, make)
+
+
+def _setter(get_owner, name):
+    return lambda value: setattr(get_owner(), name, value)
+
+
+def _set_filters(filters):
+    warnings.filters[:] = filters
+
+
+def _context_variable():
+    return contextvars.ContextVar("calls", default=0)
+
+
+def _quiet_logger():
+    return logging.Logger("effects")
+
+
+def _layer():
+    return tf.keras.layers.Dense(1)
+
+
+def _matrix():
+    return np.asfortranarray([[4.0, 1.0], [2.0, 3.0]])
+
+
 def _counts(counters):
     return [counter.count for counter in counters]
 
@@ -219,6 +274,68 @@ ACTS = {
     "class attribute": _state("THING.count += 1", lambda: type("Tally", (), {"count": 0}), lambda kind: kind.count),
     "deep": _state("THING.inner.inner.inner.inner.inner.inner[0] += 1", lambda: _nested(6)),
     "module's list": _state("THING.seen.append(1)", lambda: _module(), lambda module: list(module.seen)),
+    "computed key": _state("THING[KEY].append(THING['loss'][0])", lambda: {"loss": [1], "acc": []}),
+    "key from an expression": _state("THING[KEY[:1] + 'cc'].append(1)", lambda: {"acc": []}),
+    "key that a call changes": _state("THING.rows[THING.at] = THING.move_on()", Cursor, lambda it: repr(vars(it))),
+    "deleted key": _state("del THING[next(iter(THING))]", lambda: dict.fromkeys(range(99))),
+    "reordered": _state("THING.move_to_end(next(iter(THING)))", lambda: collections.OrderedDict.fromkeys(range(9))),
+    "alias on one line": _state("push = THING.append; push(1)", list),
+    "unbound method": _state("list.append(THING, 1)", list),
+    "either": _state("(None or THING).append(1)", lambda: [1]),
+    "copy of a list of lists": _state("list(THING)[0].append(1)", lambda: [[]]),
+    "comprehension": _state("[row.append(1) for _, row in enumerate(THING)]", lambda: [[], []]),
+    "generator run later": _state("later = (row.append(1) for row in THING); x * 2; list(later)", lambda: [[]]),
+    "mapped method": _state("tf.nest.map_structure(THING.append, [1, 2])", list),
+    "subclass": _state("THING.push()", Stack),
+    "cached getter": _state("THING().append(1)", lambda: functools.cache(list), lambda getter: repr(getter())),
+    "full deque": _state("THING.append(THING[-1] + 1)", lambda: collections.deque([1, 2], 2)),
+    "operator.imul": _state("operator.imul(THING, 2.0)", lambda: np.ones(3)),
+    "operator.ior": _state("operator.ior(THING, {len(THING)})", set),
+    "out=": _state("np.multiply(THING, 2, out=THING)", lambda: np.ones(3)),
+    "out= of a large array": _state("np.add(THING, 1, out=THING)", lambda: np.zeros(2200000), np.sum),
+    "out by position": _state("np.cumsum(THING, 0, None, THING)", lambda: np.ones(3)),
+    "out of a method": _state("THING.dot(2 * np.eye(3), THING)", lambda: np.ones(3)),
+    "ufunc.at": _state("np.add.at(THING, [0], 1)", lambda: np.zeros(3)),
+    "fill_diagonal": _state("np.fill_diagonal(THING, THING[0, 0] + 1)", lambda: np.zeros((2, 2))),
+    "transposed": _state("THING.T.fill(THING[0] + 1)", lambda: np.zeros(3)),
+    "overwritten by SciPy": _state("scipy.linalg.lu_factor(THING, overwrite_a=True)", _matrix),
+    "Keras object": _state("THING.trainable = not THING.trainable", _layer, lambda layer: layer.trainable),
+    "logger's handlers": _state("THING.addHandler(logging.NullHandler())", _quiet_logger, lambda it: len(it.handlers)),
+    "logger's level": _state("THING.setLevel(THING.level + 1)", _quiet_logger, lambda logger: logger.level),
+    "ContextVar": _state("THING.set(THING.get() + 1)", _context_variable, lambda variable: variable.get()),
+    "np.seterr": _setting("np.seterr(over=THING)", "ignore", np.geterr, lambda old: np.seterr(**old)),
+    "np.set_printoptions": _setting(
+        "np.set_printoptions(THING)", 3, lambda: np.get_printoptions()["precision"], np.set_printoptions
+    ),
+    "decimal": _setting(
+        "decimal.getcontext().prec = THING", 5, lambda: decimal.getcontext().prec, _setter(decimal.getcontext, "prec")
+    ),
+    "warning filters": _setting(
+        "warnings.filterwarnings('ignore', THING)", "made up", lambda: list(warnings.filters), _set_filters
+    ),
+    "environment": _setting(
+        "os.environ['EFFECTS'] = THING", "on", lambda: os.getenv("EFFECTS"), lambda _: os.environ.pop("EFFECTS", None)
+    ),
+    "TensorFloat-32": _setting(
+        "tf.config.experimental.enable_tensor_float_32_execution(THING)",
+        False,
+        tf.config.experimental.tensor_float_32_execution_enabled,
+        tf.config.experimental.enable_tensor_float_32_execution,
+    ),
+    "Grappler": _setting(
+        "tf.config.optimizer.set_experimental_options({'remapping': THING})",
+        False,
+        lambda: tf.config.optimizer.get_experimental_options().get("remapping", True),
+        lambda old: tf.config.optimizer.set_experimental_options({"remapping": old}),
+    ),
+    "Keras's epsilon": _setting(
+        "tf.keras.backend.set_epsilon(THING)", 1e-3, tf.keras.backend.epsilon, tf.keras.backend.set_epsilon
+    ),
+    "mmwrite": Act("scipy.io.mmwrite(str(THING / str(len(os.listdir(THING)))), np.eye(2))", _folder),
+    "savetxt": Act("np.savetxt(THING / str(len(os.listdir(THING))), [1])", _folder),
+    "conjured module": Act("__import__('os').write(THING, b'x')", _descriptor),
+    "protocol buffer": Act("THING.features.feature['n'].int64_list.value.append(1)", _plain(tf.train.Example)),
+    "field of a protocol buffer": Act("THING.version += 1", _plain(tf.compat.v1.GraphDef)),
     "SeedSequence": _state("THING.spawn(1)", lambda: np.random.SeedSequence(0)),
     "Generator": _state("THING.random()", np.random.default_rng, lambda generator: generator.bit_generator.state),
     "Random": _state("THING.gauss(0, 1)", random.Random, random.Random.getstate),
@@ -237,4 +354,5 @@ def _module():
 
 
 # What the statements use.
-NAMES = {"heapq": heapq, "h5py": h5py, "np": np, "os": os, "random": random, "tf": tf}
+NAMES = {module.__name__: module for module in (decimal, h5py, heapq, logging, operator, os, random, scipy, warnings)}
+NAMES |= {"np": np, "tf": tf, "KEY": "acc"}

@@ -48,6 +48,14 @@ PLACES = {
     "py_function": "tf.py_function(act, [loss], [])",
     "numpy_function": "tf.numpy_function(act, [loss], [])",
 }
+# What another thread does to state that the step reads, and an expression for how many times that has been done.
+COMPANY = {
+    "nothing": ("pass", "beats"),
+    "appends to a list": ("rewards.append(1.0)", "len(rewards) - 2"),
+    "counts in a global": ("global age; age += 1", "age"),
+    "counts in an attribute": ("trainer.age += 1", "trainer.age"),
+    "writes to an array": ("ages[1] += 1", "ages[1]"),
+}
 PROGRAM = """
 import json, pickle, threading, types
 
@@ -56,6 +64,7 @@ class Trainer:
 
 trainer, lock, beats, shared = Trainer(), threading.Lock(), 0, {{"beats": 0, "gain": 2.0}}
 weights = tf.Variable([1.0, 2.0])
+rewards, ages, age, trainer.age = [1.0, 1.0], np.zeros(2), 0, 0
 {holding}
 
 def act(x):
@@ -65,6 +74,7 @@ def act(x):
 def step(x):
     with tf.GradientTape() as tape:
         loss = tf.reduce_sum(tf.square(weights * x)) * shared["gain"]
+        loss += 0 * float(np.mean(rewards[:2]) + np.sum(ages) + age + trainer.age)
         {call}
     weights.assign_sub(0.01 * tape.gradient(loss, weights))
     return loss
@@ -74,13 +84,15 @@ def beat():
     beats += 1
     trainer.beats += 1
     shared["beats"] += 1
+    {company}
 """
 
 
-def source_of(act, route, setting, place, autograph):
+def source_of(act, route, setting, place, autograph, company):
     holding, expression = ROUTES[route]
     body = SETTINGS[setting].format(act=ACTS[act].statement.replace("THING", expression))
-    return PROGRAM.format(holding=holding, body=textwrap.indent(body, "    "), call=PLACES[place], autograph=autograph)
+    parts = {"holding": holding, "call": PLACES[place], "autograph": autograph, "company": COMPANY[company][0]}
+    return PROGRAM.format(body=textwrap.indent(body, "    "), **parts)
 
 
 def _loaded(source, path, thing):
@@ -110,7 +122,7 @@ def _stopping(how, after_checks):
 
 
 @contextlib.contextmanager
-def _beside_a_thread(program, harms):
+def _beside_a_thread(program, company, harms):
     """Another thread keeps count in the program's own state, and looks at its weights."""
     weights, done, counted = program.weights.numpy(), threading.Event(), []
 
@@ -127,30 +139,57 @@ def _beside_a_thread(program, harms):
     finally:
         done.set()
         thread.join()
-    if {program.beats, program.trainer.beats, program.shared["beats"]} != {len(counted)} or not all(counted):
+    counts = {program.beats, program.trainer.beats, program.shared["beats"], eval(COMPANY[company][1], vars(program))}
+    if counts != {len(counted)} or not all(counted):
         harms.append("another thread noticed")
 
 
-def harms_of(act, route="global", setting="bare", place="traced code", autograph=True, stop=None, after_checks=0):
+def _under_import(work, folder):
+    """Calls the function from the top level of a module that is being imported."""
+    path = Path(folder, "importing.py")
+    path.write_text("result = work()")
+    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location(path.stem, path))
+    module.work = work
+    module.__spec__.loader.exec_module(module)
+    return module.result
+
+
+def harms_of(
+    act,
+    route="global",
+    setting="bare",
+    place="traced code",
+    autograph=True,
+    stop=None,
+    after_checks=0,
+    company="nothing",
+    is_imported=False,
+):
     """What explaining did to the program. Empty if nothing."""
     harms, report = [], None
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as closing:
         (outside := Path(folder, "outside")).mkdir()
         thing = ACTS[act].make(outside, closing)
-        program = _loaded(source_of(act, route, setting, place, autograph), Path(folder, "program.py"), thing.value)
+        source = source_of(act, route, setting, place, autograph, company)
+        program = _loaded(source, Path(folder, "program.py"), thing.value)
         with tftrace.record(strict=True) as log:
             for _ in range(2):
                 program.step(tf.ones(2))
+        thing.after_tracing()
         before = copy.deepcopy(thing.look())
-        with _beside_a_thread(program, harms), _stopping(stop, after_checks):
-            report = log.explain_divergence()
+        with _beside_a_thread(program, company, harms), _stopping(stop, after_checks):
+            report = _under_import(log.explain_divergence, folder) if is_imported else log.explain_divergence()
         if thing.look() != before:
             harms.append("its effect was repeated, or its state changed")
         if program.lock.locked() or internals.under_tape():
             harms.append("a lock or a tape was left open")
-    if stop is None and place != "traced code" and report.verdict != "agree":
+    if stop is not None or company != "nothing":
+        return harms
+    if any("is not as it was" in gap.reason for gap in report.unchecked):
+        harms.append(f"it reports a residue: {report}")
+    if place != "traced code" and report.verdict != "agree":
         harms.append(f"a correct program got: {report}")
-    if stop is None and ACTS[act].is_state and any("stopped" in gap.reason for gap in report.unchecked):
+    if ACTS[act].is_state and any("stopped" in gap.reason for gap in report.unchecked):
         harms.append(f"state that can be put back stopped the replay: {report}")
     return harms
 
@@ -165,10 +204,12 @@ def choices_for(seed):
         "autograph": chance.random() < 0.5,
         "stop": chance.choice([None, None, "time", "Ctrl-C"]),
         "after_checks": int(2 ** chance.uniform(2, 7)),
+        "company": chance.choices(list(COMPANY), (12, 1, 1, 1, 1))[0],
+        "is_imported": chance.random() < 0.25,
     }
 
 
-def main(count=520, first=0):
+def main(count=800, first=0):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     harmed = 0
     for seed in range(first, first + count):

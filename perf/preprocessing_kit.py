@@ -74,6 +74,12 @@ def _with_boxes(layer, images):
     return layer({"images": images, "bounding_boxes": boxes})["bounding_boxes"]["boxes"]
 
 
+def _adapted_normalization():
+    layer = keras.layers.Normalization()
+    layer.adapt(_sound(np.random.default_rng(0)))
+    return layer
+
+
 def _particular_layers():
     layers, words = keras.layers, list(WORDS[:3])
     return {
@@ -98,11 +104,15 @@ def _particular_layers():
         "HashedCrossing": _layer(lambda: layers.HashedCrossing(5), _WORDS, lambda layer, x: layer((x, x[::-1]))),
         "CategoryEncoding": _layer(lambda: layers.CategoryEncoding(4), _NUMBERS),
         "Discretization": _layer(lambda: layers.Discretization([-1.0, 0.0, 1.0]), _sound),
-        "Normalization": _layer(lambda: layers.Normalization(mean=1.0, variance=2.0), _sound),
+        "Normalization": _layer(_adapted_normalization, _sound),
+        "RandomPosterization": _layer(lambda: layers.RandomPosterization(4)),
+        "RandomCrop": _layer(lambda: layers.RandomCrop(4, 4), apply=lambda f, x: f(x, training=True)),
         "MelSpectrogram": _layer(lambda: layers.MelSpectrogram(32, 16, num_mel_bins=4), _sound),
         "STFTSpectrogram": _layer(lambda: layers.STFTSpectrogram(frame_length=16), lambda c: _sound(c)[..., None]),
         "Pipeline": _layer(lambda: layers.Pipeline([layers.Rescaling(0.1), layers.RandomFlip()])),
-        "MaxNumBoundingBoxes": _layer(lambda: layers.MaxNumBoundingBoxes(3), apply=_with_boxes),
+        "MaxNumBoundingBoxes": _layer(
+            lambda: layers.MaxNumBoundingBoxes(3, bounding_box_format="xyxy"), apply=_with_boxes
+        ),
         # Their output has another size in each call, which no Dense layer could follow.
         "RandomHeight": _layer(lambda: layers.RandomHeight(0.2), apply=lambda f, x: f(x, training=True)[:, :4]),
         "RandomWidth": _layer(lambda: layers.RandomWidth(0.2), apply=lambda f, x: f(x, training=True)[:, :, :4]),

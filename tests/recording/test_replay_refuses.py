@@ -12,7 +12,8 @@ from stack import keras, np, tf
 
 @pytest.mark.parametrize("seed", range(len(effects.ACTS)), ids=list(effects.ACTS))
 def test_a_sample_of_generated_programs_is_not_harmed(seed):
-    assert effects.harms_of(**{**effects.choices_for(seed), "place": "traced code", "stop": None}) == []
+    alone = {"place": "traced code", "stop": None, "company": "nothing"}
+    assert effects.harms_of(**effects.choices_for(seed) | alone) == []
 
 
 @pytest.mark.parametrize("seed", range(1000, 1012))
@@ -21,7 +22,7 @@ def test_a_sample_of_generated_programs_is_not_harmed_by_a_stop(seed):
 
 
 def test_the_generated_programs_notice_a_replay_that_is_not_screened(monkeypatch):
-    monkeypatch.setattr("tftrace._replay.engine.follower.PythonFollower._screen_line", lambda *_: None)
+    monkeypatch.setattr("tftrace._replay.engine.screening.frames.ScreenedFrame.on_line", lambda *_: None)
     assert effects.harms_of("descriptor") and effects.harms_of("600 objects")
 
 

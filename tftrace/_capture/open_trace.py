@@ -5,14 +5,14 @@ import time
 from types import FrameType
 from typing import NamedTuple, Optional
 
-from tftrace._capture.traced import Line, PythonFacts, Traced
+from tftrace._capture.traced import PythonFacts, Traced
 from tftrace._compat import functions, internals, tensors
 from tftrace._compat.aliases import FuncGraph, Function, Signature
 from tftrace._log.events import Location, Trace
 from tftrace._state import places
 from tftrace._state.frames import is_signal_handler
 from tftrace._state.observer import Observer
-from tftrace._state.places import Owner
+from tftrace._state.places import Line, Owner
 from tftrace._witness.traces import DatasetStage
 
 

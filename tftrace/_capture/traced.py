@@ -16,6 +16,7 @@ from tftrace._log.events import Failure, Location, Trace
 from tftrace._state.guards import Guard, GuardSet, Route
 from tftrace._state.keras_settings import KeptTensor
 from tftrace._state.observer import Impurity, Write
+from tftrace._state.places import Line
 from tftrace._witness.calls import Batch, CallResult, Held, PythonCall, Reason, VariableValue
 from tftrace._witness.traces import DatasetStage
 
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
 Inputs = list[Union[Tensor, Variable]]
 # What a call read from its iterators. The list is filled when the call's outputs are read, which may be later.
 BatchReads = list[tuple[BatchRead, Opener]]
-# A file and a line number.
-Line = tuple[str, int]
 
 
 @dataclass(eq=False)

@@ -73,6 +73,16 @@ _FILE_READS = (
     *("file_exists", "read", "get_matching", "is_directory", "list_directory", "walk", "stat", "join", "_make_full"),
     *("_preread", "_prepare_value", "size", "name", "mode", "tell", "seek", "<", "tf_record_iterator"),
 )
+# The modules that keep track of an object's attributes, and so write to it and to its containers.
+_TRACKING_MODULES = ("/python/trackable/", "/python/module/")
+# The native modules that deal only in structures, types, tensors and graphs.
+COMPUTING_MODULES = tuple(
+    f"tensorflow.python.{name}"
+    for name in (
+        *("util._pywrap_utils", "util._pywrap_nest", "util.fast_module_type", "client._pywrap_tf_session"),
+        *("framework.ops", "framework._dtypes", "framework._pywrap_python_api_dispatcher"),
+    )
+)
 _FILE_CLASS = "FileIO"
 _GRAPH_GRADIENTS_CODE: CodeType = gradients_util._GradientsHelper.__code__
 _XLA_ATTRS = ("_XlaMustCompile", "_XlaCompile", "_XlaScope", "_noinline")
@@ -100,6 +110,16 @@ class OpCall(NamedTuple):
 
 def writes_files_natively(file: str) -> bool:
     return places.is_tensorflow(file) and any(part in file.replace("\\", "/") for part in _FILE_MODULES)
+
+
+def tracks_attributes(file: str) -> bool:
+    return places.is_tensorflow(file) and any(part in file.replace("\\", "/") for part in _TRACKING_MODULES)
+
+
+def writes_for_itself(file: str) -> bool:
+    """AutoGraph writes its code to files, and a strategy starts a thread for each replica."""
+    parts = ("/python/autograph/", "/python/distribute/mirrored_run")
+    return places.is_tensorflow(file) and any(part in file.replace("\\", "/") for part in parts)
 
 
 def only_reads_files(frame: FrameType) -> bool:

@@ -14,6 +14,7 @@ from tftrace._state import places
 T = TypeVar("T")
 # Begins the subject of a job that goes on with a function.
 LATER = "later calls of "
+_WHO_WROTE = "another thread changed it meanwhile, or the replay did in a way that could not be undone"
 
 
 class Sink(Protocol):
@@ -63,6 +64,9 @@ class JobRunner:
             self.emit(NotReplayed(job.subject, reason, Obstacle.STOPPED, job.trace, location, stop.detail))
         finally:
             self._sandbox.todays_values.clear()
+            while self._sandbox.residue:
+                reason = f"{self._sandbox.residue.pop()} is not as it was before the replay: {_WHO_WROTE}"
+                self.emit(NotReplayed(job.subject.removeprefix(LATER), reason, Obstacle.SAMPLED, job.trace))
             if self._sandbox.room.was_short:
                 self._sandbox.room.was_short = False
                 reason = "its results do not all fit memory_mb, so of the largest only some values were compared"

@@ -27,6 +27,7 @@ FLAG_HOLDER, FLAG_HOLDER_VALUES, FLAG_HOLDER_NAME = "FlagHolder", "_flagvalues",
 FLAG_VALUES, FLAG_VALUES_TABLE, FLAG_VALUE = "FlagValues", "__flags", "_value"
 # The classes of tensors, and the attribute that holds a variable's name.
 EAGER_TENSOR, GRAPH_TENSORS = "EagerTensor", ("SymbolicTensor", "Tensor")
+PLAIN_VALUES = (EAGER_TENSOR, *GRAPH_TENSORS, "TensorShape", "DType")
 VARIABLE_NAME, UNNAMED_VARIABLE = "_handle_name", "Variable:0"
 
 

@@ -1,14 +1,13 @@
 """Notices when Python state that a trace read has changed."""
 
-import contextlib
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Optional
 
 from tftrace._log.events import StateAccess
-from tftrace._state.accesses import Hop, Hops
+from tftrace._state.paths import Hop, Hops
 from tftrace._state.places import Spot
 from tftrace._state.saved import Saved
 from tftrace._state.slots import MISSING, Slot, attribute_slots, is_a, item_slots, unwrapped
@@ -25,6 +24,8 @@ class Route:
 
     start: Slot
     hops: Hops = ()
+    # How a report speaks of it.
+    name: str = "an attribute of a Keras object"
 
     def slots(self) -> list[Slot]:
         """Every slot on the way. The last one holds the value, or MISSING where the way is broken."""
@@ -42,19 +43,6 @@ class Route:
 
     def holds(self, saved: Saved) -> bool:
         return self.slots()[-1].get() is saved.value and all(part.is_same() for part in saved.contents)
-
-    @contextlib.contextmanager
-    def holding(self, saved: Saved) -> Iterator[None]:
-        """Puts an earlier value in place for a while."""
-        slot = self.slots()[-1]
-        now = Saved(slot.get())
-        try:
-            slot.set(saved.value)
-            with saved.contents_put_back():
-                yield
-        finally:
-            now.restore()
-            slot.set(now.value)
 
 
 @dataclass(frozen=True)

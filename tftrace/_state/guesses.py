@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 
-from tftrace._state.accesses import Access, Hop, Hops
+from tftrace._state.paths import Access, Hop, Hops
 from tftrace._state.resolver import Reached, Resolver
 from tftrace._state.slots import attributes_of, entries, is_a, is_scalar, unwrapped
 

@@ -9,13 +9,14 @@ from typing import Callable, NamedTuple, Optional
 import numpy as np
 
 from tftrace._log.events import Location, StateAccess
-from tftrace._state import impure, places, syntax
-from tftrace._state.accesses import Access, Hop, Path, Use, accesses_in, accesses_in_bytecode
+from tftrace._state import impure, places, sourceless, syntax
+from tftrace._state.accesses import accesses_in
 from tftrace._state.bindings import Scope
 from tftrace._state.fingerprints import fingerprint_of
 from tftrace._state.guards import MOST_LINES, Guard, Route
 from tftrace._state.guesses import guessed_reads
 from tftrace._state.keras_settings import KerasObjects
+from tftrace._state.paths import Access, Hop, Path, Use
 from tftrace._state.places import Owner, Spot
 from tftrace._state.printing import is_printer
 from tftrace._state.readers import TracedScopes, find_reader
@@ -23,9 +24,9 @@ from tftrace._state.resolver import Reached, Resolver, Sequel
 from tftrace._state.saved import Saved
 from tftrace._state.scopes import Scopes
 from tftrace._state.slots import CONTAINERS, MISSING, is_a, is_scalar, unwrapped
+from tftrace._state.statements import COMPREHENSIONS
 
 _MOST_READS = 20_000
-_COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<module>"}
 
 
 @dataclass
@@ -109,7 +110,6 @@ class Observer:
         self.touched: dict[object, Touched] = {}
         self.impurities: dict[tuple[str, Spot], Impurity] = {}
         self.functions: dict[tuple[str, str], Location] = {}
-        self.on_touch: Optional[Callable[[Reached, Use, Spot], None]] = None
         # Each holds its code object, so that the id is not given to another.
         self._sources: dict[int, tuple[CodeType, Optional[_Source]]] = {}
         self._open: dict[int, _OpenFrame] = {}
@@ -128,7 +128,7 @@ class Observer:
         function = self._converted.get(code)
         source = function.__code__ if function else code
         generated_lambda = function is None and code.co_name == "<lambda>" and places.generated_from(code.co_filename)
-        if code.co_name in _COMPREHENSIONS or generated_lambda or is_boilerplate(code):
+        if code.co_name in COMPREHENSIONS or code.co_name == "<module>" or generated_lambda or is_boilerplate(code):
             return
         if id(source) not in self._sources:
             self._sources[id(source)] = source, _source_of(source)
@@ -192,8 +192,8 @@ class Observer:
                 self._touch(reached, use, spot)
 
     def _check_call(self, resolver: Resolver, access: Access, reached: Reached, spot: Spot) -> None:
-        if reached.value is builtins.next and access.arguments and access.arguments[0]:
-            for iterator in resolver.follow(access.arguments[0]):
+        if reached.value is builtins.next and access.arguments:
+            for iterator in resolver.follow(access.arguments[0].path):
                 if iterator.rest is None:
                     self._check_iteration(iterator, f"next({iterator.text})", spot)
             return
@@ -212,8 +212,6 @@ class Observer:
     def _touch(self, reached: Reached, use: Use, spot: Spot, keras_owner: object = None) -> None:
         value = unwrapped(reached.value)
         has_contents = is_a(value, (*CONTAINERS, np.ndarray))
-        if self.on_touch:
-            self.on_touch(reached, use, spot)
         is_argument = not reached.route.hops and type(reached.slot.holder) is tuple
         if is_a(value, ModuleType) or (is_argument and not has_contents):
             return
@@ -301,7 +299,7 @@ def _source_of(code: CodeType) -> Optional[_Source]:
     definitions = syntax.source_file(file).definitions(code.co_name, line)
     if not definitions and places.owner_of(code.co_filename) is Owner.GENERATED:
         return None
-    accesses = sum(map(accesses_in, definitions), ()) if definitions else accesses_in_bytecode(code)
+    accesses = sum(map(accesses_in, definitions), ()) if definitions else sourceless.likely_accesses(code)
     return _Source(file, definitions, accesses)
 
 

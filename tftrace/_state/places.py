@@ -17,6 +17,8 @@ from tftrace._state.installs import INSTALL_DIRS, package_of
 
 # File, line and function, before the source text is looked up.
 Spot = tuple[str, int, str]
+# A file and a line number.
+Line = tuple[str, int]
 
 PACKAGE_DIR = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STDLIB_DIR = os.path.dirname(os.__file__) + os.sep
@@ -86,8 +88,9 @@ def is_stdlib(file: str) -> bool:
     return file.startswith("<frozen") or (file.startswith(_STDLIB_DIR) and not any(d in file for d in INSTALL_DIRS))
 
 
+@functools.cache
 def is_tensorflow(file: str) -> bool:
-    return owner_of(file) is Owner.PLUMBING and "/tensorflow/" in file.replace("\\", "/")
+    return owner_of(file) is Owner.PLUMBING and package_of(file) == "tensorflow"
 
 
 def original(spot: Spot) -> Spot:
@@ -157,12 +160,16 @@ def user_spot(spots: Iterable[Spot]) -> Optional[Spot]:
         elif owner is Owner.USER:
             # Where the program itself is text, its own methods look the same as the made ones.
             return made_method if made_method and spot[0] == _FROM_TEXT else spot
-        if spot[2] == "follow" and spot[0].startswith(PACKAGE_DIR):
-            # A replay starts here. Beyond it lies only the line that asked for an explanation.
+        if begins_a_replay(spot):
             break
         if owner is Owner.LIBRARY and fallback is None:
             fallback = spot
     return fallback or made_method
+
+
+def begins_a_replay(spot: Spot) -> bool:
+    """Beyond this frame lies only the code that asked for an explanation."""
+    return spot[2] in ("follow", "_run_until_stopped") and spot[0].startswith(PACKAGE_DIR)
 
 
 def _may_be_made_method(spot: Spot) -> bool:

@@ -5,8 +5,8 @@ import logging
 import warnings
 from types import FunctionType, MethodType
 
-from tftrace._state.accesses import Hop, Path
 from tftrace._state.frameworks import LOGGING_MODULES
+from tftrace._state.paths import Hop, Path
 from tftrace._state.resolver import Reached, Resolver
 from tftrace._state.slots import is_a
 

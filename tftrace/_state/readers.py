@@ -11,9 +11,10 @@ from typing import NamedTuple, Optional
 
 from tftrace._log.events import Location
 from tftrace._state import places, syntax
-from tftrace._state.accesses import Access, Hop, Hops, Path, Use, accesses_in
+from tftrace._state.accesses import accesses_in
 from tftrace._state.bindings import RunningScope, Scope, running_scopes
 from tftrace._state.frameworks import KERAS_LAYER_METHODS
+from tftrace._state.paths import Access, Hop, Hops, Path, Use
 from tftrace._state.resolver import Reached
 from tftrace._state.slots import CONTAINERS, MISSING, Slot, attribute_slots, entries, is_a, item_slots, unwrapped
 
@@ -178,8 +179,8 @@ class _Search:
             for access in accesses_in(caller.node):
                 if access.line == line and access.path.last_name == name and position < len(access.arguments):
                     argument = access.arguments[position]
-                    if argument is not None:
-                        yield caller, line, argument
+                    if argument.path.is_plain and not argument.keyword and not argument.is_spread:
+                        yield caller, line, argument.path
 
     def _reach_from_self(self, method: Scope, class_name: str, hops: Hops) -> _Reach:
         module = self._globals[method.file].get("__name__")

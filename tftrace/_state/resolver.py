@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, Optional
 
-from tftrace._state.accesses import NO_ROOT, Hop, Hops, Path
 from tftrace._state.guards import Route
+from tftrace._state.paths import NO_ROOT, Hop, Hops, Path
 from tftrace._state.places import Owner, owner_of
 from tftrace._state.scopes import Scopes
 from tftrace._state.slots import (
@@ -69,7 +69,7 @@ class Resolver:
         start = self._start(path.root)
         if start is not None:
             foreign = start.holder is self._frame.f_builtins
-            root = Reached(path.root, path.root, Route(start), start, start.get(), foreign=foreign)
+            root = Reached(path.root, path.root, Route(start, name=path.root), start, start.get(), foreign=foreign)
             yield from self._walk(root, path.hops)
 
     def resume(self, sequel: Sequel, returned: object) -> Iterator[Reached]:
@@ -131,7 +131,7 @@ class Resolver:
             self._scopes.mark_lasting(found)
             yield at._replace(rest=(hop, key), sequel=sequel)
             return
-        route = Route(at.route.start, (*at.route.hops, (hop, key)))
+        route = Route(at.route.start, (*at.route.hops, (hop, key)), text)
         name = at.name if type(key) is int else str(key)
         foreign = _is_foreign_module(value) or (at.foreign and not is_a(value, ModuleType))
         yield from self._walk(Reached(text, name, route, slots[-1], found, None, value, foreign), hops[1:])

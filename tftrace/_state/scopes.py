@@ -1,23 +1,49 @@
-"""Finds the lasting slot behind a name in a running frame."""
+"""Tells the objects that were there before a run of Python, the *lasting* ones, from those that it has made."""
 
+import contextvars
 import functools
+import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 import numpy as np
 
+from tftrace._state import frameworks, natives
+from tftrace._state.caching import once_for_each
 from tftrace._state.heap import every_function
 from tftrace._state.impure import RANDOM_GENERATORS
-from tftrace._state.slots import CONTAINERS, MISSING, Slot, attributes_of, is_a, is_scalar
+from tftrace._state.slots import (
+    CONTAINERS,
+    MISSING,
+    SCALARS,
+    Slot,
+    attributes_of,
+    entries,
+    is_a,
+    is_scalar,
+    length,
+    unwrapped,
+)
 
 # Python gives no sign when one of these is created, so one counts as lasting only if lasting state leads to it.
 _SILENTLY_MADE = (*CONTAINERS, tuple, np.ndarray, SimpleNamespace, FunctionType, MethodType, functools.partial)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 # A search walks the whole heap, so what it found serves later traces too.
 _searched: "weakref.WeakKeyDictionary[CodeType, weakref.WeakSet[FunctionType]]" = weakref.WeakKeyDictionary()
+# Native objects that hold others, and show them to the garbage collector.
+_DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+_SHOWING = (functools.partial, type(functools.cache(len)), *_DICT_VIEWS)
+
+
+class Inside(NamedTuple):
+    """All that a value holds, through any depth of containers."""
+
+    # Those that hold values themselves: containers, buffers and arrays.
+    containers: list[object]
+    objects: list[object]
 
 
 class Scopes:
@@ -27,6 +53,8 @@ class Scopes:
         self._lasting: dict[int, object] = {}
         self._created: dict[int, object] = {}
         self._functions: defaultdict[CodeType, list[FunctionType]] = defaultdict(list)
+        # By the id of a lasting value, and its length if it has one.
+        self._insides: dict[tuple[int, int], Inside] = {}
         self._inherited_cells: dict[CodeType, dict[str, CellType]] = {}
 
     def mark_created(self, value: object) -> None:
@@ -48,6 +76,8 @@ class Scopes:
             inner = [value.__func__]
         elif type(value) is functools.partial:
             inner = [value.func, *value.args, *value.keywords.values()]
+        elif is_a(value, np.ndarray):
+            inner = natives.owners_of(value)
         if callable(value) and not is_a(value, type):
             inner.append((attributes_of(value) or {}).get("__wrapped__"))
         for part in inner:
@@ -59,6 +89,24 @@ class Scopes:
         if id(value) in self._created or is_scalar(value) or is_a(value, (*_SILENTLY_MADE, *RANDOM_GENERATORS)):
             return False
         return is_a(value, (type, ModuleType)) or type(value).__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+    def inside(self, value: object, is_lasting: bool) -> Inside:
+        """What a lasting value holds is lasting too, and is marked so."""
+        value = unwrapped(value)
+        key = id(value), length(value) if is_a(value, (*CONTAINERS, tuple)) else 0
+        if key in self._insides:
+            return self._insides[key]
+        inside = _inside(value)
+        if is_lasting:
+            self.mark_lasting(value)
+            self._insides[key] = inside
+            for part in (*inside.containers, *inside.objects):
+                if id(part) not in self._created:
+                    self.mark_lasting(part)
+        return inside
+
+    def forget_insides(self) -> None:
+        self._insides.clear()
 
     def cells(
         self, code: CodeType, local_values: dict[str, object], function: Optional[FunctionType]
@@ -96,6 +144,42 @@ class Scopes:
             if all(Slot(cell, None).get() is local_values.get(name, MISSING) for name, cell in cells.items()):
                 return cells
         return None
+
+
+@once_for_each
+def is_inert(kind: type) -> bool:
+    """Whether nothing that a replay does to such a value needs undoing, and it leads to nothing that does."""
+    is_tensorflows = str(kind.__module__).startswith("tensorflow.") and kind.__name__ in frameworks.PLAIN_VALUES
+    return is_tensorflows or issubclass(kind, (*SCALARS, slice))
+
+
+def _inside(value: object) -> Inside:
+    inside, seen, pending = Inside([], []), {id(value)}, [value]
+    while pending:
+        parts = _parts_of(pending.pop())
+        if all(map(is_inert, set(map(type, parts)))):
+            continue
+        for part in parts:
+            if id(part) not in seen and not is_inert(type(part)):
+                seen.add(id(part))
+                pending.append(part)
+                is_container = type(part) is tuple or (type(part) in natives.HOLDING)
+                (inside.containers if is_container else inside.objects).append(part)
+    return inside
+
+
+def _parts_of(value: Any) -> list[object]:
+    inner = unwrapped(value)
+    if inner is not value:
+        return [inner]
+    if is_a(value, (*CONTAINERS, tuple, frozenset)):
+        return list(entries(value))
+    is_native_iterator = type(value).__module__ in ("builtins", "itertools") and hasattr(type(value), "__next__")
+    if is_native_iterator or is_a(value, _SHOWING):
+        return gc.get_referents(value)
+    if type(value) is weakref.ref:
+        return [value()]
+    return [value.get(None)] if type(value) is contextvars.ContextVar else []
 
 
 def _closure(function: FunctionType) -> dict[str, CellType]:

@@ -25,13 +25,15 @@ class SourceFile:
                 self.tree = ast.parse(text)
         except (SyntaxError, ValueError, RecursionError):
             self.tree = ast.Module([], [])
-        self.nodes = list(ast.walk(self.tree))
-        self._definitions = [node for node in self.nodes if isinstance(node, _DEFINITIONS)]
+
+    @functools.cached_property
+    def nodes(self) -> list[ast.AST]:
+        return list(ast.walk(self.tree))
 
     def definitions(self, name: str, line: int) -> list[Definition]:
         """The innermost function of that name around the line; every lambda that starts on it."""
         if name == "<lambda>":
-            return [node for node in self._definitions if isinstance(node, ast.Lambda) and node.lineno == line]
+            return [node for node in self.around(line) if isinstance(node, ast.Lambda) and node.lineno == line]
         return [node for node in self.around(line) if getattr(node, "name", None) == name][-1:]
 
     def enclosing(self, line: int) -> Optional[Definition]:
@@ -40,7 +42,10 @@ class SourceFile:
 
     def around(self, line: int) -> list[Definition]:
         """The functions that hold the line, outermost first."""
-        return [node for node in self._definitions if _first_line(node) <= line <= (node.end_lineno or 0)]
+        holding: list[ast.AST] = [self.tree]
+        for node in holding:
+            holding += [child for child in ast.iter_child_nodes(node) if _may_hold(child, line)]
+        return [node for node in holding if isinstance(node, _DEFINITIONS)]
 
 
 def source_file(file: str) -> SourceFile:
@@ -76,10 +81,24 @@ def mentions(files: Iterable[str], name: str, *, writing: bool) -> Iterator[Spot
                 yield file, line, getattr(source.enclosing(line), "name", "<module>")
 
 
-MUTATORS = frozenset(
-    {"append", "extend", "insert", "add", "update", "pop", "remove", "clear", "setdefault", "appendleft", "popleft"}
-    | {"discard", "sort", "reverse", "fill", "rotate", "popitem", "subtract"}
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# The methods of containers, buffers and arrays that change their object.
+CHANGING_METHODS = words(
+    "add append appendleft byteswap clear difference_update discard extend extendleft fill frombytes fromlist "
+    "fromunicode insert intersection_update itemset move_to_end partition pop popitem popleft put remove resize "
+    "reverse rotate setdefault setfield sort subtract symmetric_difference_update update "
+    "__setitem__ __delitem__ __iadd__ __imul__ __ior__ __iand__ __isub__ __ixor__ __itruediv__"
 )
+# The native functions that change their first argument.
+CHANGING_FUNCTIONS = words(
+    "_count_elements _place at copyto delitem heapify heappop heappush heappushpop heapreplace iadd iand iconcat "
+    "ifloordiv ilshift imatmul imod imul insort insort_left insort_right ior ipow irshift isub itruediv ixor "
+    "pack_into putmask readinto setitem shuffle"
+)
+SETTING_BY_NAME = words("setattr delattr __setattr__ __delattr__")
 
 
 def _is_named(node: ast.AST, name: str) -> bool:
@@ -93,15 +112,18 @@ def _reads(node: ast.AST, name: str) -> bool:
 
 
 def _writes(node: ast.AST, name: str) -> bool:
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in MUTATORS:
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in CHANGING_METHODS:
         return _is_named(node.func.value, name) or any(keyword.arg == name for keyword in node.keywords)
     if not isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)):
         return False
     return _is_named(node, name) or (isinstance(node, ast.Subscript) and _is_named(node.value, name))
 
 
-def _first_line(node: Definition) -> int:
-    return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
+def _may_hold(node: ast.AST, line: int) -> bool:
+    if not hasattr(node, "lineno"):
+        return True
+    first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+    return first <= line <= (getattr(node, "end_lineno", None) or first)
 
 
 def statements_at(file: str, line: int) -> list[ast.stmt]:
@@ -127,12 +149,18 @@ def cleans_up(file: str, line: int) -> bool:
     return False
 
 
+def begins_a_finally(file: str, line: int) -> bool:
+    blocks = (getattr(node, "finalbody", None) for node in source_file(file).nodes)
+    return any(block and block[0].lineno == line for block in blocks)
+
+
 def mutations_under(file: str, line: int) -> Iterator[tuple[str, int]]:
     """Each container that the statement's body adds to, with the line."""
     for statement in statements_at(file, line):
         for node in ast.walk(statement):
-            if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in MUTATORS:
-                yield text_of(node.func.value), node.lineno
+            method = node.func if isinstance(node, ast.Call) else None
+            if isinstance(method, ast.Attribute) and method.attr in CHANGING_METHODS:
+                yield text_of(method.value), method.lineno
             elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
                 yield text_of(node.value), node.lineno
 

@@ -5,9 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Optional, Union
 
-from tftrace._replay.engine.forbidden import Line
 from tftrace._state import places, syntax
-from tftrace._state.places import Owner, Spot
+from tftrace._state.places import Line, Owner, Spot
 
 _SIMPLE_STATEMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr)
 _MOST_ORIGINS = 2

@@ -1,36 +1,34 @@
 """Follows replayed Python: saves its state, notes its lines, and stops it before a step that cannot be undone."""
 
+import dis
 import functools
-import io
-import socket
+import inspect
 import sys
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
-from types import CellType, CodeType, FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any, Callable, NoReturn, Optional, TypeVar, cast
-
-import tensorflow as tf
 
 from tftrace._compat import replaying, tensors
 from tftrace._compat.aliases import Tensor
 from tftrace._compat.replaying import UNCONVERTED_CALL_CODE
-from tftrace._replay.engine.forbidden import ForbiddenUses, Line
 from tftrace._replay.engine.journal import Journal
 from tftrace._replay.engine.playback import Playback
 from tftrace._replay.engine.sandbox import Sandbox
-from tftrace._replay.engine.screening import natives, trust
-from tftrace._replay.engine.screening.lines import CodeFacts, LineFacts, facts_of, jumps_back, leaves_a_block, line_at
-from tftrace._replay.engine.screening.screen import Refusal, Screen
+from tftrace._replay.engine.screening import trust
+from tftrace._replay.engine.screening.frames import Depth, ScreenedFrame
+from tftrace._replay.engine.screening.screen import AccessCheck, Screen
 from tftrace._replay.engine.screening.trust import Trust
 from tftrace._replay.engine.stops import Stop
-from tftrace._state import impure, places, syntax
-from tftrace._state.accesses import Use
+from tftrace._state import impure, natives, places, syntax
 from tftrace._state.frames import is_replica_thread
 from tftrace._state.observer import Observer, is_boilerplate
-from tftrace._state.places import Owner, Spot
-from tftrace._state.resolver import Reached
+from tftrace._state.paths import Access, Path, Use
+from tftrace._state.places import Line, Owner, Spot
+from tftrace._state.reach import Reach
+from tftrace._state.scopes import is_inert
 from tftrace._state.slots import is_a
+from tftrace._state.statements import COMPREHENSIONS, changes_anything
 from tftrace._state.visits import Visits
 
 T = TypeVar("T")
@@ -38,17 +36,6 @@ T = TypeVar("T")
 TraceFunction = Callable[[FrameType, str, Any], Optional["TraceFunction"]]
 # The names of the code in TensorFlow whose frames are looked at, whoever calls it.
 _NOTED = frozenset({"<module>", *(code.co_name for code in (*replaying.STAGING_CODE, replaying.STATIC_SHAPE_CODE))})
-
-
-@dataclass
-class _ScreenedFrame:
-    """A running frame whose lines are screened."""
-
-    facts: CodeFacts
-    # It can reach nothing that an earlier frame could not, so only the lines that change something need a look.
-    is_repeat: bool
-    # The line that is running, if that was screened.
-    line: Optional[LineFacts] = None
 
 
 class PythonFollower:
@@ -63,13 +50,14 @@ class PythonFollower:
         in_detail: bool,
     ) -> None:
         """`in_detail` also notes Keras's lines, and what is needed to say why a condition depends on the mode."""
-        self._sandbox, self._journal, self._playback, self._in_detail = sandbox, journal, playback, in_detail
+        self._sandbox, self._in_detail = sandbox, in_detail
         self._latest_line: Optional[Line] = None
         self.observer = Observer(list(roots), sandbox.converted, for_guards=False)
-        self.observer.on_touch = self._on_touch
-        self._visits = Visits(self.observer.scopes, natives.is_unknown)
-        self._screen = Screen(journal, self.observer.scopes, playback.knows)
-        self._screened: dict[FrameType, _ScreenedFrame] = {}
+        self._visits = Visits(self.observer.scopes, trust.is_unknown)
+        self._screen = Screen(journal, self.observer.scopes, playback)
+        self._screened: dict[FrameType, ScreenedFrame] = {}
+        # The frames of comprehensions, each with the frame whose statement it is a part of.
+        self._parts: dict[FrameType, ScreenedFrame] = {}
         # In the order in which they first ran.
         self.lines: dict[Line, None] = {}
         # The first exception that passed through each line.
@@ -87,11 +75,9 @@ class PythonFollower:
         # The tensor-dependent statements that were being traced when the user's code last raised.
         self.staged_at_raise: list[Spot] = []
         self.stop: Optional[Stop] = None
-        self._forbidden = ForbiddenUses()
         self._awaits_line: Optional[FrameType] = None
         self._importing: Optional[FrameType] = None
         self._last_error: Optional[BaseException] = None
-        self._impurities_seen = 0
         self._following = False
 
     def follow(self, work: Callable[[], T]) -> T:
@@ -107,28 +93,37 @@ class PythonFollower:
         finally:
             self._following = False
             sys.settrace(previous)
-            self._screened.clear()
+            while self._screened:
+                self._screened.popitem()[1].end()
+            self._parts.clear()
             threading.settrace(for_threads)
 
     def ran_statement_at(self, line: Line) -> bool:
         return any((line[0], number) in self.lines for number in syntax.statement_lines(*line))
 
     def close(self) -> None:
-        self._screen.close()
+        self._screen.locks.release_all()
+        # An outcome keeps this object, and must not keep alive all that the run has reached.
+        self.observer.scopes.forget_insides()
 
     def screen_call(self, function: object) -> None:
+        """For a callable that TensorFlow is about to call. What it may change is watched until the scope ends."""
+        self.observer.scopes.mark_lasting(function)
+        reach = Reach(self.observer.scopes, {"function": function}, {})
         try:
-            self._screen.call(function)
-        except Refusal as refusal:
-            self.halt(Stop(str(refusal), spot=places.user_spot(places.stack(sys._getframe()))))
+            AccessCheck(self._screen, lambda _: None).check(Access(Path("function"), Use.CALL, 0), reach)
+        except Stop as stop:
+            self.halt(Stop(stop.reason, spot=places.user_spot(places.stack(sys._getframe()))))
 
     def _on_call(self, frame: FrameType, event: str, _: object) -> Optional[TraceFunction]:
         try:
             # Each read of `f_code` calls the audit hook, so it is read once and passed on.
             code = frame.f_code
             # Nearly every frame is one part of TensorFlow calling another.
-            if _is_plumbing(code.co_filename) and code.co_name not in _NOTED and frame.f_back not in self._screened:
-                return None
+            if _is_plumbing(code.co_filename) and code.co_name not in _NOTED:
+                caller, procedures = frame.f_back, self._screen.procedures
+                if caller not in self._screened and caller not in self._parts and id(code) not in procedures:
+                    return None
             return self._enter(frame, code)
         except BaseException as error:
             self._raise_in(frame, error, None)
@@ -138,61 +133,86 @@ class PythonFollower:
         frame.f_trace = cast(TraceFunction, _Reinstalling(frame, self._on_call, local))
         # Python 3.9 would go on to report the instruction, and lose the error.
         frame.f_trace_opcodes = False
-        if not isinstance(error, Exception):
+        if not isinstance(error, (Exception, Stop)):
             raise error
-        # The code might catch an ordinary error, and go on.
         spot = places.user_spot(places.stack(frame))
-        if isinstance(error, Refusal):
-            self.halt(Stop(str(error), spot=spot))
+        if isinstance(error, Stop):
+            error.spot = error.spot or spot
+            self.halt(error)
+        # The code might catch an ordinary error, and go on.
         self.halt(Stop(f"tftrace could not follow {frame.f_code.co_name}", spot=spot, detail=repr(error)))
 
     def _enter(self, frame: FrameType, code: CodeType) -> Optional[TraceFunction]:
-        if self._importing:
+        if self._importing or not self._sandbox.is_replaying_thread():
             return None
         if code.co_name == "<module>" and "__spec__" in frame.f_locals:
             # What a first import sets up has to stay.
             self._importing = frame
             return self._in_import
-        trusted = trust.trust_of(code.co_filename)
+        trusted, caller = trust.trust_of(code.co_filename), self._caller_of(frame)
+        if code.co_name in COMPREHENSIONS and (caller or trusted is Trust.SCREENED):
+            return self._enter_comprehension(frame, caller)
+        if trusted is Trust.WRITES:
+            return self._enter_keras(frame, code)
         if trusted is Trust.UNSCREENED:
-            return self._enter_framework(frame, code)
-        caller = frame.f_back
-        is_called_unseen = caller not in self._screened and getattr(caller, "f_code", None) is not UNCONVERTED_CALL_CODE
-        if (is_called_unseen and trusted in (Trust.HELPER, Trust.REFUSED)) or not self._sandbox.is_replaying_thread():
+            return self._enter_tensorflow(frame, code, caller)
+        is_called_by_screened = caller is not None and caller.depth is not Depth.WRITES
+        is_called_seen = is_called_by_screened or getattr(frame.f_back, "f_code", None) is UNCONVERTED_CALL_CODE
+        if trusted in (Trust.HELPER, Trust.REFUSED) and not is_called_seen:
             return None
         if trusted is Trust.WRITES_FILES:
             if not replaying.only_reads_files(frame):
-                self.halt(Stop("it writes a file through tf.io", impure.OUTPUT, places.user_spot(places.stack(frame))))
+                raise Stop("it writes a file through tf.io", impure.OUTPUT)
             return None
         if trusted is Trust.REFUSED:
             if not trust.only_looks(code.co_name):
                 module = trust.module_of(places.generated_from(code.co_filename) or code.co_filename)
-                raise Refusal(f"it calls {code.co_name} of {module}, which may have an effect that cannot be undone")
+                raise Stop(f"it calls {code.co_name} of {module}, which may have an effect that cannot be undone")
             return None
         return self._enter_screened(frame, code)
 
-    def _enter_framework(self, frame: FrameType, code: CodeType) -> Optional[TraceFunction]:
-        if places.owner_of(code.co_filename) is Owner.KERAS:
-            if code.co_varnames[:1] == ("self",) or code.co_name == "__init__":
-                self._enter_keras_method(frame, code)
-            if self._in_detail:
-                self.namespaces.setdefault(code.co_filename, frame.f_globals)
-                return self._on_event
-        elif code in replaying.STAGING_CODE and (spot := places.user_spot(places.stack(frame))):
+    def _caller_of(self, frame: FrameType) -> Optional[ScreenedFrame]:
+        caller = frame.f_back
+        return None if caller is None else self._screened.get(caller) or self._parts.get(caller)
+
+    def _enter_comprehension(self, frame: FrameType, caller: Optional[ScreenedFrame]) -> TraceFunction:
+        """Its accesses were checked with the statement that it is in, and what its callees return goes there too."""
+        maker = frame.f_back
+        while caller is None and maker is not None:
+            caller, maker = self._screened.get(maker), maker.f_back
+        if caller is not None:
+            self._parts[frame] = caller
+        return self._on_event
+
+    def _enter_keras(self, frame: FrameType, code: CodeType) -> Optional[TraceFunction]:
+        if code.co_name == "__init__" and code.co_argcount:
+            self.observer.scopes.mark_created(frame.f_locals.get(code.co_varnames[0]))
+        is_noted = self._in_detail and places.owner_of(code.co_filename) is Owner.KERAS
+        if is_noted:
+            self.namespaces.setdefault(code.co_filename, frame.f_globals)
+        if code.co_name not in COMPREHENSIONS and changes_anything(code):
+            return self._screen_frame(frame, code, Depth.WRITES)
+        return self._on_event if is_noted else self._await_result(frame)
+
+    def _enter_tensorflow(
+        self, frame: FrameType, code: CodeType, caller: Optional[ScreenedFrame]
+    ) -> Optional[TraceFunction]:
+        is_in_procedure = caller is not None and caller.is_procedure
+        if id(code) in self._screen.procedures or (is_in_procedure and trust.is_procedure(code)):
+            return self._screen_frame(frame, code, Depth.PROCEDURE)
+        if code in replaying.STAGING_CODE and (spot := places.user_spot(places.stack(frame))):
             self.staged[spot] = None
         elif self._in_detail and code is replaying.STATIC_SHAPE_CODE:
             self._note_shape(frame)
-        if frame.f_back not in self._screened:
+        return self._await_result(frame)
+
+    def _await_result(self, frame: FrameType) -> Optional[TraceFunction]:
+        """For a frame whose lines are not screened."""
+        caller = self._caller_of(frame)
+        if caller is None or caller.running is None:
             return None
         frame.f_trace_lines = False
-        return self._on_framework_event
-
-    def _enter_keras_method(self, frame: FrameType, code: CodeType) -> None:
-        if code.co_name == "__init__":
-            self.observer.enter(frame)
-        owner = frame.f_locals.get("self")
-        if owner is not None and not self.observer.scopes.was_created(owner):
-            self._journal.save_object(owner)
+        return self._on_event
 
     def _enter_screened(self, frame: FrameType, code: CodeType) -> Optional[TraceFunction]:
         owner = places.owner_of(code.co_filename)
@@ -201,13 +221,19 @@ class PythonFollower:
             self.observer.enter(frame)
             return None
         is_repeat = owner in (Owner.LIBRARY, Owner.PLUMBING) and self._visits.is_repeat(frame)
-        self._screened[frame] = _ScreenedFrame(facts_of(code), is_repeat)
         if self._in_detail and owner is not Owner.PLUMBING:
             self.namespaces.setdefault(code.co_filename, frame.f_globals)
-        if not is_repeat and owner is not Owner.PLUMBING:
+        if owner is Owner.PLUMBING:
+            return self._screen_frame(frame, code, Depth.HELPER)
+        if not is_repeat:
             self.observer.enter(frame)
-            if len(self.observer.impurities) != self._impurities_seen:
-                self._protect_sources()
+        return self._screen_frame(frame, code, Depth.REPEAT if is_repeat else Depth.FULL)
+
+    def _screen_frame(self, frame: FrameType, code: CodeType, depth: Depth) -> TraceFunction:
+        screened = ScreenedFrame(self._screen, frame, code, depth, self._sandbox.converted.get(code))
+        self._screened[frame] = screened
+        if code.co_flags & inspect.CO_GENERATOR:
+            screened.resume()
         return self._on_event
 
     def _note_shape(self, frame: FrameType) -> None:
@@ -229,13 +255,13 @@ class PythonFollower:
             if event == "line":
                 self._on_line(frame, frame.f_lineno)
             elif event == "return":
-                self._on_return(frame, argument, is_lasting=self._screened.pop(frame, None) is None)
+                self._on_return(frame, argument)
             elif event == "opcode":
                 self._on_instruction(frame)
-            elif event == "exception":
+            elif event == "exception" and frame.f_trace_lines:
                 self._note_error(frame, argument[1], argument[2])
                 if sys.version_info < (3, 10):
-                    # After a stop, this version may give no event for the first line of a handler.
+                    # After a stop, this version may give no event for the first line of a `finally`.
                     frame.f_trace_opcodes, self._awaits_line = True, frame
         except BaseException as error:
             self._raise_in(frame, error, self._on_event)
@@ -243,51 +269,38 @@ class PythonFollower:
 
     def _on_line(self, frame: FrameType, number: int) -> None:
         self._awaits_line = None
-        if frame.f_trace_opcodes:
-            frame.f_trace_opcodes = False
-        if not leaves_a_block(frame):
+        screened = self._screened.get(frame)
+        if screened is not None and screened.is_leaving_a_block(number):
+            screened.end()
+            return
+        if screened is None or screened.depth is not Depth.WRITES or self._in_detail:
             self._note_line(frame, number)
-            self._screen_line(frame, number)
+        if screened is not None:
+            screened.on_line(number)
+            _report_instructions(frame, screened.awaits_a_name)
 
     def _on_instruction(self, frame: FrameType) -> None:
         if frame is self._awaits_line:
-            self._on_line(frame, line_at(frame))
-        if stop := self._forbidden.before_instruction(frame):
-            self.halt(stop)
+            self._awaits_line = None
+            line = max(start for start in dis.findlinestarts(frame.f_code) if start[0] <= frame.f_lasti)[1] or 0
+            if syntax.begins_a_finally(frame.f_code.co_filename, line):
+                self._on_line(frame, line)
+        if screened := self._screened.get(frame):
+            screened.on_instruction()
 
-    def _on_framework_event(self, frame: FrameType, event: str, argument: Any) -> Optional[TraceFunction]:
-        try:
-            if event == "return":
-                # Nothing tells whether TensorFlow or Keras has made what it returns, or holds on to it.
-                self._on_return(frame, argument, is_lasting=True)
-        except BaseException as error:
-            self._raise_in(frame, error, None)
-        return self._on_framework_event
-
-    def _on_return(self, frame: FrameType, returned: object, is_lasting: bool) -> None:
-        caller = frame.f_back and self._screened.get(frame.f_back)
-        if caller and caller.line and returned is not None and not is_a(returned, tf.Tensor):
-            self._screen.result(returned, is_lasting, caller.line)
-
-    def _screen_line(self, frame: FrameType, number: int) -> None:
-        screened = self._screened.get(frame)
-        if screened is None:
+    def _on_return(self, frame: FrameType, returned: object) -> None:
+        screened = self._screened.pop(frame, None)
+        is_followed = self._parts.pop(frame, None) is not None
+        if screened is not None:
+            screened.end()
+            is_followed = screened.depth is not Depth.WRITES
+        caller = self._caller_of(frame)
+        if caller is None or caller.running is None:
             return
-        screened.line = None
-        if not screened.is_repeat or number in screened.facts.changing:
-            line = screened.facts.by_line.get(number)
-            if line and line.iterates and frame.f_trace_opcodes and self._forbidden.are_on(self._latest_line):
-                line = line._replace(iterates=False)
-            screened.line = line and self._screened_line(frame, line)
-
-    def _screened_line(self, frame: FrameType, line: LineFacts) -> LineFacts:
-        try:
-            return self._screen.line(frame, line)
-        except Refusal:
-            # The same use may be known by name, and can then be a finding.
-            if stop := self._forbidden.certain_on(frame):
-                self.halt(stop)
-            raise
+        if not is_followed and is_a(returned, natives.HOLDING) and caller.depth is not Depth.WRITES:
+            # Nothing tells whether TensorFlow or Keras has made what it returns, or holds on to it.
+            self.observer.scopes.inside(returned, True)
+        caller.running.note_result(returned, matters=not is_inert(type(returned)))
 
     def _note_line(self, frame: FrameType, number: int) -> None:
         file = frame.f_code.co_filename
@@ -295,13 +308,11 @@ class PythonFollower:
         if line is None:
             return
         self._latest_line = line
-        if self._sandbox.is_over() and not jumps_back(frame):
+        if self._sandbox.is_over() and not _is_at_a_jump(frame):
             self.check_where_safe()
         if self._in_detail and line not in self.lines and places.owner_of(line[0]) is Owner.USER:
             self.first_locals[line] = dict(frame.f_locals)
         self.lines[line] = None
-        if self._forbidden.are_on(line) and (stop := self._forbidden.before_line(frame, number, line)):
-            self.halt(stop)
 
     def check_where_safe(self) -> None:
         """A `with` line runs again on the way out, and an exception raised there would skip its `__exit__`."""
@@ -322,32 +333,6 @@ class PythonFollower:
         self.stop = self.stop or stop
         raise stop
 
-    def _on_touch(self, reached: Reached, use: Use, spot: Spot) -> None:
-        if use in (Use.WRITE, Use.MUTATE) and type(reached.slot.holder) is CellType:
-            # No frame tells which cell a name stands for, and the observer has found that out.
-            self._journal.save_slot(reached.slot)
-        value = reached.value
-        if use is Use.PRINT or impure.is_console(value) or self._is_passed_to_python_call(reached):
-            return
-        if _is_outlet(value):
-            stop = Stop(f"it uses {reached.text}, which is open for writing", impure.OUTPUT, spot)
-            self._forbidden.add(reached.text, stop)
-        elif impure.is_python_iterator(value) and not _is_own_iterator(value) and use is not Use.WRITE:
-            self._forbidden.add(reached.text, Stop(f"it would advance {reached.text}", impure.ITERATOR, spot))
-
-    def _is_passed_to_python_call(self, reached: Reached) -> bool:
-        """As the file is in `tf.py_function(file.write, ...)`."""
-        name = reached.rest[1] if reached.rest else None
-        return type(name) is str and self._playback.knows_method(reached.value, name)
-
-    def _protect_sources(self) -> None:
-        self._impurities_seen = len(self.observer.impurities)
-        for item in self.observer.impurities.values():
-            if self._playback.knows_method(item.receiver, item.text.rpartition(".")[2]):
-                continue
-            if item.source not in (impure.RANDOM, impure.CLOCK) and not _is_own_iterator(item.receiver):
-                self._forbidden.add(item.text, Stop(f"{item.text} cannot be undone", item.source, item.spot))
-
 
 class _Reinstalling:
     """Stands as a frame's trace function, and puts the real ones back at the moment when Python drops it."""
@@ -362,8 +347,20 @@ class _Reinstalling:
 
 @functools.cache
 def _is_plumbing(file: str) -> bool:
-    """Whether its lines are not screened, and it is no part of Keras, whose objects a run has to save."""
-    return trust.trust_of(file) is Trust.UNSCREENED and places.owner_of(file) is not Owner.KERAS
+    return trust.trust_of(file) is Trust.UNSCREENED
+
+
+def _is_at_a_jump(frame: FrameType) -> bool:
+    """Python 3.13 passes by the handlers of an exception that a trace function raises at a jump back."""
+    return frame.f_code.co_code[frame.f_lasti] in dis.hasjrel
+
+
+def _report_instructions(frame: FrameType, is_wanted: bool) -> None:
+    if frame.f_trace_opcodes != is_wanted:
+        frame.f_trace_opcodes = is_wanted
+        if is_wanted and sys.version_info[:2] == (3, 12):
+            # This version notices that flag only when a trace function is set.
+            sys.settrace(sys.gettrace())
 
 
 def _staged_around(frame: Optional[FrameType]) -> list[Spot]:
@@ -373,15 +370,3 @@ def _staged_around(frame: Optional[FrameType]) -> list[Spot]:
             found.append(spot)
         frame = frame.f_back
     return found
-
-
-def _is_own_iterator(value: object) -> bool:
-    """Its `__next__` is the user's Python, whose state the journal can put back."""
-    code = getattr(getattr(type(value), "__next__", None), "__code__", None)
-    return code is not None and places.owner_of(code.co_filename) is Owner.USER
-
-
-def _is_outlet(value: Any) -> bool:
-    if is_a(value, io.IOBase):
-        return not value.closed and value.writable()
-    return is_a(value, socket.socket) or type(value).__module__ in ("_csv", "csv", "sqlite3", "tempfile")

@@ -1,124 +1,133 @@
-"""Saves the Python state that replayed code is about to change, and puts it back.
+"""Keeps the changes that a replay makes to Python state, and undoes them.
 
-Only what the replay itself may write is saved, so that the writes of other threads stay.
+An object is watched only while a statement that may write to it is running, so the writes of other threads stay.
 """
 
-import array
-import contextlib
-import functools
-import io
-import random
-import sys
-from collections.abc import Collection, Hashable
-from types import MemberDescriptorType, ModuleType
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 from typing import Any, Callable, Optional
 
 import numpy as np
 
-from tftrace._state.saved import Contents
-from tftrace._state.slots import CONTAINERS, Slot, attributes_of, class_member, is_a, unwrapped
+from tftrace._replay.engine.changes import Change, SlotChange, change_to
+from tftrace._replay.engine.stops import Stop
+from tftrace._state import natives
+from tftrace._state.guards import Route
+from tftrace._state.other_threads import OtherThreads
+from tftrace._state.saved import Contents, Saved
+from tftrace._state.slots import MISSING, Slot, is_a, unwrapped
 
-Undo = Callable[[], object]
+# Each watch copies the object, so one that a loop keeps writing to is watched to the end instead.
+_MOST_WATCHES = 16
+
+
+@dataclass(eq=False)
+class Watch:
+    """One object, from just before a write until it is closed."""
+
+    key: Hashable
+    # Holding it keeps its id from being given to another.
+    holder: object
+    name: str
+    change: Change
+    has_changed: Optional[bool] = None
 
 
 class Journal:
-    """The ways to undo what the Python of one scope may have changed."""
+    """Lives for one scope. Its methods raise `Stop` for a write that could not be undone, or would be noticed."""
 
-    def __init__(self, most_array_bytes: int) -> None:
-        self._most_array_bytes = most_array_bytes
-        # Each holds its object, so that the id is not given to another.
-        self._saved: dict[Hashable, object] = {}
-        self._undo: list[Undo] = []
+    def __init__(self, most_array_bytes: int, other_threads: OtherThreads) -> None:
+        self._most_array_bytes, self._other_threads = most_array_bytes, other_threads
+        # In the order in which they began.
+        self._watches: dict[Watch, None] = {}
+        self._open: set[Hashable] = set()
+        self._counts: Counter[Hashable] = Counter()
+        # How many watches have ended with a change.
+        self.changes = 0
 
-    def _is_new(self, key: Hashable, holder: object) -> bool:
-        is_new = key not in self._saved
-        self._saved[key] = holder
-        return is_new
+    def watch_slot(self, slot: Slot, name: str) -> list[Watch]:
+        """Empty where an earlier watch is still open, and covers this write too."""
+        if self._other_threads.use_slot(slot):
+            raise _shared(name)
+        return self._begin(slot.identity, slot.holder, name, lambda: SlotChange(slot))
 
-    def save_slot(self, slot: Slot) -> None:
-        if self._is_new(slot.identity, slot.holder):
-            self._undo.append(functools.partial(slot.set, slot.get()))
-
-    def save_item(self, mapping: dict[object, object], key: object) -> None:
-        if type(mapping) is dict:
-            self.save_slot(Slot(mapping, key))
-        else:
-            # An OrderedDict keeps its order apart from its items.
-            self.save_contents(mapping)
-
-    def save_attributes(self, value: object, names: Optional[Collection[str]]) -> None:
-        """All of them if `names` is None."""
-        own = attributes_of(value)
-        # The `__setattr__` of a layer or a tf.Module also notes the value in the object's own lists.
-        if not is_a(value, (type, ModuleType)) and (names is None or hasattr(type(value).__setattr__, "__code__")):
-            self.save_object(value)
-        for name in names or ():
-            member = class_member(value, name)
-            if is_a(value, type):
-                self.save_slot(Slot(value, name))
-            elif type(member) is MemberDescriptorType and "__slots__" in vars(member.__objclass__):
-                self.save_slot(Slot(value, member))
-            elif own is not None:
-                self.save_slot(Slot(own, name))
-
-    def save_object(self, value: object) -> None:
-        """Its attributes and the containers in them. For objects whose methods are not screened, as Keras's are not."""
-        if not self._is_new(("object", id(value)), value):
-            return
-        own = value if type(value) is dict else attributes_of(value) or {}
-        for part in map(unwrapped, (value, own, *dict.values(own))):
-            if is_a(part, (*CONTAINERS, random.Random)):
-                self.save_contents(part)
-
-    def save_contents(self, value: Any) -> bool:
-        """For a container, a buffer or a random generator. False if it is too large to copy."""
+    def watch(self, value: Any, name: str) -> list[Watch]:
+        """Likewise, for a container, a buffer or a random generator."""
         value = unwrapped(value)
+        if self._other_threads.use(value):
+            raise _shared(name)
         if is_a(value, (np.ndarray, memoryview)) and value.nbytes > self._most_array_bytes:
-            return False
-        if self._is_new(id(value), value):
-            self._undo += _undoing(value)
-        return True
+            raise Stop("it may write to an array that is too large to copy within memory_mb")
+        return self.watch_unshared(value, name)
 
-    def restore(self) -> None:
-        """Latest first, so that the earliest copy of anything saved twice wins."""
-        with contextlib.ExitStack() as every:
-            for undo in self._undo:
-                every.callback(undo)
-            self._undo, self._saved = [], {}
+    def watch_unshared(self, value: object, name: str) -> list[Watch]:
+        """For an object that is known to be safe from other threads."""
+        return self._begin(id(value), value, name, lambda: change_to(value))
+
+    def _begin(self, key: Hashable, holder: object, name: str, make: Callable[[], Change]) -> list[Watch]:
+        if key in self._open:
+            return []
+        watch = Watch(key, holder, name, make())
+        self._watches[watch] = None
+        self._open.add(key)
+        self._counts[key] += 1
+        return [watch] if self._counts[key] < _MOST_WATCHES else []
+
+    def close(self, watches: Iterable[Watch]) -> None:
+        for watch in watches:
+            if watch.has_changed is None:
+                self._open.remove(watch.key)
+                watch.has_changed = watch.change.close()
+                self.changes += watch.has_changed
+                if not watch.has_changed:
+                    del self._watches[watch]
+
+    def set_back(self, route: Route, saved: Saved) -> None:
+        """Gives a slot, and the containers in it, what they held earlier."""
+        slot, name = route.slots()[-1], route.name
+        parts = [part for part in saved.contents if part.copy is not None and not part.is_same()]
+        if any(map(self._is_used_elsewhere, parts)):
+            raise _shared(name)
+        watches = [] if slot.get() is saved.value else self.watch_slot(slot, name)
+        watches += [watch for part in parts for watch in self.watch_unshared(part.container, name)]
+        slot.set(saved.value)
+        for part in parts:
+            part.restore()
+        self.close(watches)
+
+    def _is_used_elsewhere(self, part: Contents) -> bool:
+        held = part.container
+        if not is_a(held, dict):
+            return self._other_threads.use(held)
+        keys = [key for key in {**held, **part.copy} if dict.get(held, key, MISSING) is not part.copy.get(key, MISSING)]
+        return any(self._other_threads.use_slot(Slot(held, key)) for key in keys)
+
+    def so_far(self) -> frozenset[Watch]:
+        return frozenset(self._watches)
+
+    def undo(self, sparing: frozenset[Watch] = frozenset(), with_draws: bool = True) -> list[str]:
+        """Latest first. Returns the names of what is not as it was, because something else has written to it since."""
+        chosen = [
+            watch
+            for watch in reversed(self._watches)
+            if watch not in sparing and (with_draws or not is_a(watch.holder, natives.DRAWING))
+        ]
+        self.close(chosen)
+        failed = [watch for watch in chosen if watch.has_changed and not _undo(watch)]
+        for watch in chosen:
+            self._watches.pop(watch, None)
+        # A dict and one of its slots can be watched at once, and undoing the one then also undoes the other.
+        return [watch.name for watch in failed if not _undo(watch)]
 
 
-def _undoing(value: Any) -> list[Undo]:
-    if is_a(value, memoryview):
-        return _undoing(value.obj)
-    if is_a(value, (array.array, bytearray)):
-        return [functools.partial(value.__setitem__, slice(None), value[:])]
-    if is_a(value, (*CONTAINERS, np.ndarray)):
-        return [Contents(value, sys.maxsize, sys.maxsize).restore]
-    if is_a(value, (io.BytesIO, io.StringIO)) and not value.closed:
-        return [functools.partial(_refill, value, value.getvalue(), value.tell())]
-    return _undoing_draws(value)
+def _undo(watch: Watch) -> bool:
+    try:
+        return watch.change.undo()
+    except Exception:
+        # An array may have been made read-only, say. The other changes must still be undone.
+        return False
 
 
-def _refill(stream: Any, contents: object, position: int) -> None:
-    if not stream.closed:
-        if stream.getvalue() != contents:
-            stream.seek(0)
-            stream.truncate()
-            stream.write(contents)
-        stream.seek(position)
-
-
-def _undoing_draws(value: Any) -> list[Undo]:
-    if is_a(value, random.Random) and not is_a(value, random.SystemRandom):
-        return [functools.partial(random.Random.setstate, value, random.Random.getstate(value))]
-    if is_a(value, np.random.RandomState):
-        return [functools.partial(value.set_state, value.get_state(legacy=False))]
-    if is_a(value, np.random.Generator):
-        return _undoing_draws(value.bit_generator)
-    if is_a(value, np.random.BitGenerator):
-        spawning = _undoing_draws(getattr(value, "seed_seq", None))
-        return [functools.partial(setattr, value, "state", value.state), *spawning]
-    if is_a(value, np.random.SeedSequence):
-        # Its count of children can be set in no other way.
-        return [functools.partial(np.random.SeedSequence.__init__, value, **value.state)]
-    return []
+def _shared(name: str) -> Stop:
+    return Stop(f"it would have to change {name}, which another thread uses")

@@ -124,7 +124,7 @@ class Replayer:
         passes = call.short_loops.passes if call.short_loops else None
         scope = Scope(self.sandbox, call.batches, call.python_calls, call.draws, roots, passes)
         device = tf.device(call.witness.device) if call.witness.device else contextlib.nullcontext()
-        with scope.entered(call.witness.variables or (), state), device:
+        with scope.entered(call.witness.variables or (), state, [write.route for write in trace.writes]), device:
             yield scope
 
     def run(self, call: PreparedCall, executor: Executor, changes: Iterable[Held] = ()) -> Outcome:

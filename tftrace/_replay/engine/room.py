@@ -8,6 +8,6 @@ class Room:
         self.for_results = memory_bytes // 5
         self.for_log = memory_bytes // 3
         # The largest array that is copied so that a write to it can be undone.
-        self.for_undoing = memory_bytes // 2
+        self.for_undoing = memory_bytes // 4
         # Set when some values were left out, until that has been reported.
         self.was_short = False

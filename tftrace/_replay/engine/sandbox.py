@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -68,6 +69,8 @@ class Sandbox:
         self.streams = PrivateStreams(self.is_replaying_thread)
         # The present values of the variables that runs have written and that no witness holds.
         self.todays_values: dict[TensorKey, Tensor] = {}
+        # The names of the Python state that was not as before when a scope ended, until they have been reported.
+        self.residue: list[str] = []
         self._collector = Collector()
         self.converted: dict[CodeType, FunctionType] = {}
         self.seconds = seconds
@@ -289,8 +292,11 @@ def _audit(event: str, args: Args) -> None:
     if guest is None:
         return
     spots = list(places.stack(sys._getframe(1)))
-    cause = next((spot for spot in spots if not places.is_stdlib(spot[0])), None)
-    # AutoGraph writes its code to files, imports write bytecode, and a strategy starts threads.
-    if cause and not any("importlib" in spot[0] for spot in spots) and not places.is_tensorflow(cause[0]):
+    # Python writes the bytecode of what it imports, and a first import may set up whatever it needs.
+    inner = itertools.takewhile(lambda spot: not places.begins_a_replay(spot), spots)
+    if any(file.startswith("<frozen importlib") for file, _, _ in inner):
+        return
+    cause = next((file for file, _, _ in spots if not places.is_stdlib(file)), "")
+    if not replaying.writes_for_itself(cause):
         what, file = ("it opens a file for writing", str(args[0])) if event == "open" else (f"it calls {event}", "")
         guest.halt(Stop(what, impure.OUTPUT, places.user_spot(spots), file))

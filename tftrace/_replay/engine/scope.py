@@ -1,9 +1,13 @@
 """Sets up the variables and the Python state that a witness started from, and afterwards puts everything back."""
 
 import contextlib
+import contextvars
 import dataclasses
+import decimal
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Callable, Optional, TypeVar
+
+import numpy as np
 
 from tftrace._compat import functions, keras, tensors
 from tftrace._compat.aliases import Tensor, TensorKey
@@ -12,7 +16,7 @@ from tftrace._replay.engine.compact import Keeper
 from tftrace._replay.engine.draws import SharedDraws
 from tftrace._replay.engine.feed import Feed
 from tftrace._replay.engine.follower import PythonFollower
-from tftrace._replay.engine.journal import Journal
+from tftrace._replay.engine.journal import Journal, Watch
 from tftrace._replay.engine.op_runner import OpRunner, RunOptions
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.playback import Playback
@@ -20,6 +24,8 @@ from tftrace._replay.engine.run import RunInProgress
 from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.stops import Stop
 from tftrace._replay.engine.variables import PrivateVariables
+from tftrace._state.guards import Route
+from tftrace._state.other_threads import OtherThreads
 from tftrace._witness.calls import Batch, Held, PythonCall, VariableValue
 
 T = TypeVar("T")
@@ -45,23 +51,37 @@ class Scope:
         self.set_seed = sandbox.streams.set_seed
         self._most_passes, self._keeps_every_value = most_passes, keeps_every_value
         self._draws = draws or SharedDraws()
-        self._journal = Journal(sandbox.room.for_undoing)
+        self._journal = Journal(sandbox.room.for_undoing, OtherThreads())
+        self._setup: frozenset[Watch] = frozenset()
+        # Context variables that a run sets, such as NumPy's handling of errors, end with this copy.
+        self._context = contextvars.copy_context()
         self._starts: dict[TensorKey, Tensor] = {}
 
     @contextlib.contextmanager
-    def entered(self, variables: Iterable[VariableValue] = (), state: Iterable[Held] = ()) -> Iterator["Scope"]:
+    def entered(
+        self, variables: Iterable[VariableValue] = (), state: Iterable[Held] = (), written: Iterable[Route] = ()
+    ) -> Iterator["Scope"]:
+        """`written` is the state that tracing changed. A run may do so in a way that no screening sees."""
+        journal = self._journal
         with self._sandbox.state_changed(), contextlib.ExitStack() as undo:
             undo.callback(self._sandbox.streams.rewind_seed)
+            undo.callback(self._undo_and_check, [(route, route.save()) for route in written])
             self.set_variables(variables)
             for route, saved in state:
                 if not route.holds(saved):
-                    undo.enter_context(route.holding(saved))
-            undo.callback(self._journal.restore)
-            for generator in (*self._sandbox.streams.generators, *keras.seed_generators()):
-                self._journal.save_contents(generator)
-            for held in keras.global_state():
-                self._journal.save_object(held)
+                    journal.set_back(route, saved)
+            for own in (*self._sandbox.streams.generators, *keras.seed_generators(), *keras.global_state()):
+                journal.watch_unshared(own, "the state of Keras or of a random stream")
+            self._setup = journal.so_far()
             yield self
+
+    def _undo_and_check(self, expected: list[Held]) -> None:
+        self._sandbox.residue += self._journal.undo()
+        self._sandbox.residue += [route.name for route, saved in expected if not route.save().equals(saved)]
+
+    def undo_writes(self) -> None:
+        """Takes back what the runs so far have written to Python state, and lets their random streams go on."""
+        self._sandbox.residue += self._journal.undo(sparing=self._setup, with_draws=False)
 
     def set_variables(self, variables: Iterable[VariableValue]) -> None:
         """The values that later runs start from."""
@@ -87,7 +107,7 @@ class Scope:
         try:
             try:
                 with sandbox.hosting(run):
-                    _run_until_stopped(work, run)
+                    self._context.run(_run_until_stopped, work, run)
             except Stop as raised:
                 stop = raised
             except Exception as raised:
@@ -113,8 +133,11 @@ class Scope:
 
 
 def _run_until_stopped(work: Callable[[RunInProgress], None], run: RunInProgress) -> None:
+    # `decimal` keeps a mutable object in its context variable, and NumPy 1 keeps its settings with the thread.
+    decimal.setcontext(decimal.getcontext().copy())
     try:
-        work(run)
+        with np.errstate(**np.geterr()):
+            work(run)
     except Exception as error:
         kernels.stop_if_replays_own(error)
         raise

@@ -9,11 +9,10 @@ from typing import Callable, Optional
 from tftrace._compat import replaying
 from tftrace._compat.aliases import Nest
 from tftrace._compat.patching import Args, Kwargs, Patches
-from tftrace._replay.engine.forbidden import Line
 from tftrace._replay.engine.interpreter import Turn
 from tftrace._replay.engine.sandbox import Original
 from tftrace._state import places
-from tftrace._state.places import Owner, Spot
+from tftrace._state.places import Line, Owner, Spot
 
 # Each pass is traced, so a longer loop would take too long.
 _MOST_PASSES = 256

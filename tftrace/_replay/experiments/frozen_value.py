@@ -1,6 +1,5 @@
 """frozen-value: runs a call several times eagerly, to see whether its Python answers differently."""
 
-import contextlib
 from collections.abc import Iterable
 from typing import Optional
 
@@ -68,15 +67,13 @@ def _in_further_runs(replayer: Replayer, call: PreparedCall, first: Outcome, ite
     # What the function writes is put back after each run, or a counter would get an idle draw blamed. An iterator of
     # the user's own moves on by such a write.
     only_draws = all(item.source == impure.RANDOM for item in items)
-    routes = [write.route for write in replayer.trace.writes] if only_draws else []
     runs = min(_MOST_RUNS, max(_FEWEST_RUNS, _MOST_OPS // (first.ops.count + 1)))
     with replayer.scope(call) as scope:
         before = [impure.generator_state(item.receiver) for item in items]
         for _ in range(runs):
-            with contextlib.ExitStack() as undo:
-                for route in routes:
-                    undo.enter_context(route.holding(route.save()))
-                outcome = EagerPython(call).run(scope)
+            outcome = EagerPython(call).run(scope)
+            if only_draws:
+                scope.undo_writes()
             if found := replayer.apart(call, outcome, first):
                 return found
             if None not in before and before == [impure.generator_state(item.receiver) for item in items]:

@@ -15,7 +15,6 @@ from tftrace._log.events import Location
 from tftrace._log.kinds import Kind
 from tftrace._replay.engine.comparison import Mismatch
 from tftrace._replay.engine.executors import EagerPython
-from tftrace._replay.engine.forbidden import Line
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
@@ -23,7 +22,7 @@ from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments.reporter import Reporter, shown
 from tftrace._state import impure, places
 from tftrace._state.observer import Write
-from tftrace._state.places import Owner
+from tftrace._state.places import Line, Owner
 from tftrace._state.saved import Saved
 from tftrace._witness.recorded import Recorded
 

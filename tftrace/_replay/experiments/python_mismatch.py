@@ -12,7 +12,6 @@ from tftrace._replay.engine.branches import Branch
 from tftrace._replay.engine.comparison import Mismatch, Reference
 from tftrace._replay.engine.executors import InterpretedGraph
 from tftrace._replay.engine.first_op import first_unmatched
-from tftrace._replay.engine.forbidden import Line
 from tftrace._replay.engine.op_log import RanOp
 from tftrace._replay.engine.outcome import Outcome, Role
 from tftrace._replay.engine.prepared_call import BoundGraph, PreparedCall
@@ -20,7 +19,7 @@ from tftrace._replay.engine.replayer import Replayer, Retrace
 from tftrace._replay.engine.unstaging import own_spot
 from tftrace._replay.experiments.reporter import Reporter, intervention, shown
 from tftrace._state import places
-from tftrace._state.places import Owner, Spot
+from tftrace._state.places import Line, Owner, Spot
 
 
 class PythonMismatch:

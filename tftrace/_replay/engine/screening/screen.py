@@ -1,216 +1,305 @@
-"""Decides, for a line that is about to run, what to save and whether it may run at all."""
+"""Decides, for an access that is about to be made, what to watch and whether it may be made at all."""
 
+import builtins
 import io
-from collections import defaultdict
+import socket
 from collections.abc import Iterable
-from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType, MethodType
+from types import MemberDescriptorType, MethodDescriptorType, ModuleType
 from typing import Any, Callable, Optional
 
 import numpy as np
 
-from tftrace._replay.engine.journal import Journal
+from tftrace._replay.engine.journal import Journal, Watch
+from tftrace._replay.engine.playback import Playback
 from tftrace._replay.engine.quiet import NOWHERE
-from tftrace._replay.engine.screening import natives, trust
-from tftrace._replay.engine.screening.lines import CHANGING_FUNCTIONS, CHANGING_METHODS, LineFacts
+from tftrace._replay.engine.screening import trust
 from tftrace._replay.engine.screening.locks import LOCKS, HeldLocks
-from tftrace._replay.engine.screening.reach import Reach, Reached
-from tftrace._state import impure
-from tftrace._state.places import Owner, owner_of
+from tftrace._replay.engine.screening.trust import Trust
+from tftrace._replay.engine.stops import Stop
+from tftrace._state import impure, natives, places, syntax
+from tftrace._state.paths import Access, Argument, Hop, Path, Use
+from tftrace._state.places import Owner
+from tftrace._state.reach import Callee, Found, Reach
 from tftrace._state.scopes import Scopes
-from tftrace._state.slots import Slot, attributes_of, is_a
+from tftrace._state.slots import MISSING, Slot, attributes_of, class_member, is_a, is_plain_key, unwrapped
+from tftrace._state.statements import Statement
 
-_ASKING_A_FILE = frozenset({"fileno", "isatty", "readable", "seekable", "tell", "writable"})
-_ARRAY_OUTPUTS = frozenset({"tofile", "dump"})
-# NumPy's functions can write to any array that they are given. One that is larger is copied only where that shows.
-_SMALL_ARRAY_BYTES = 16 << 20
-
-
-class Refusal(Exception):
-    """The line may do something that cannot be undone."""
+_ASKING_A_FILE = frozenset({"fileno", "getvalue", "isatty", "readable", "seekable", "tell", "writable"})
+# These neither advance an iterator that they are given, nor write to a file, nor call a function.
+_ONLY_LOOKING = (bool, callable, format, getattr, hasattr, id, isinstance, len, repr, setattr, str, type)
 
 
 class Screen:
-    """Lives for one run. Its methods raise `Refusal`."""
+    """What one run knows while it screens: its locks, and the procedures of TensorFlow's that it has to follow."""
 
-    def __init__(self, journal: Journal, scopes: Scopes, is_played_back: Callable[[object], bool]) -> None:
-        self._journal, self._is_played_back = journal, is_played_back
-        self._reach = Reach(scopes)
-        self._locks = HeldLocks()
+    def __init__(self, journal: Journal, scopes: Scopes, playback: Playback) -> None:
+        self.journal, self.scopes, self.playback = journal, scopes, playback
+        self.locks = HeldLocks()
+        # By the id of their code.
+        self.procedures: set[int] = set()
+        # By the id of each statement that has run: whether it has never needed a watch or a stop.
+        self._is_harmless: dict[int, bool] = {}
 
-    def close(self) -> None:
-        """Releases the locks that the run still holds, and lets go of all that it has reached."""
-        self._locks.release_all()
-        self._reach.forget()
+    def note_checked(self, statement: Statement, is_harmless: bool) -> None:
+        self._is_harmless[id(statement)] = is_harmless and self._is_harmless.get(id(statement), True)
 
-    def line(self, frame: FrameType, line: LineFacts) -> LineFacts:
-        """Returns the line with what its values have shown about it."""
-        in_frame, in_module = frame.f_locals, frame.f_globals
-        for name in line.stored_globals:
-            self._journal.save_slot(Slot(in_module, name))
-        names = (*line.locals, *frame.f_code.co_varnames[:1]) if "super" in line.globals else line.locals
-        roots = [Reached(in_frame.get(name), False) for name in names]
-        roots += [Reached(in_module.get(name), True) for name in line.globals]
-        if "globals" in line.globals:
-            roots.append(Reached(in_module, True))
-        # The standard library advances the generator behind a context manager that TensorFlow has just made.
-        is_helper = owner_of(frame.f_code.co_filename) is Owner.PLUMBING
-        return self._check(roots, line._replace(iterates=False) if is_helper and line.iterates else line)
+    def was_harmless(self, statement: Statement) -> bool:
+        return self._is_harmless.get(id(statement), False)
 
-    def result(self, returned: object, is_lasting: bool, line: LineFacts) -> None:
-        """What a function has returned to a line, which may go on to change it."""
-        self._check([Reached(returned, is_lasting and is_a(returned, natives.HOLDING))], line)
 
-    def call(self, function: object) -> None:
-        """For a callable that TensorFlow is about to call."""
-        self._check([Reached(function, True)], LineFacts())
+class AccessCheck:
+    """Checks the accesses of one statement, and collects the watches that they need. It raises `Stop`."""
 
-    def _check(self, roots: list[Reached], line: LineFacts) -> LineFacts:
-        if line.gets_by_name or line.sets_by_name:
-            line = self._with_computed_names(roots, line)
-        reached = list(self._reach.from_roots(roots, line))
-        callees = [item.value for item in reached if callable(item.value)]
-        if not CHANGING_FUNCTIONS.isdisjoint((*line.attributes, *map(_native_name, callees))):
-            line = line._replace(changes_items=True, stored_keys=None)
-        if any(map(_is_numpys, callees)):
-            line = line._replace(calls_numpy=True)
-        for value, is_lasting in reached:
-            if id(value) in line.locks:
-                continue
-            if callable(value):
-                self._check_callable(value, line)
-            self._check_object(value, is_lasting, line)
-            if is_lasting:
-                self._check_lasting(value, line)
-        locks = [id(item.value) for item in reached if is_a(item.value, LOCKS)]
-        return line._replace(locks=line.locks.union(locks)) if locks else line
+    def __init__(self, screen: Screen, variable_slot: Callable[[str], Optional[Slot]], is_helper: bool = False) -> None:
+        """A helper is trusted with iterators and files, since the line that gave them to it has been checked."""
+        self._screen, self._variable_slot, self._is_helper = screen, variable_slot, is_helper
+        self._journal, self._scopes = screen.journal, screen.scopes
+        self.watches: list[Watch] = []
+        # A statement is checked again as results come in, and takes each lock only once.
+        self._lock_uses: set[tuple[int, str]] = set()
 
-    def _check_lasting(self, value: Any, line: LineFacts) -> None:
-        if line.stored_attributes or line.sets_by_name:
-            self._save_attributes(value, line)
-        if line.iterates and natives.is_native_iterator(value):
-            raise Refusal("it would advance an iterator, which cannot be undone")
-        if line.calls_numpy and is_a(value, np.ndarray) and _may_be_written_by_numpy(value, line):
-            self._save_contents(value)
+    def check(self, access: Access, reach: Reach) -> None:
+        path = access.path
+        if access.use is Use.CALL:
+            changes = type(path.last_name) is str and path.last_name in syntax.CHANGING_METHODS
+            for found in reach.possible(path, with_containers=changes):
+                if found.member or callable(found.value):
+                    self.call(reach, reach.callee(found, access.arguments), path)
+        elif access.use in (Use.WRITE, Use.MUTATE):
+            self._store(reach, path)
+            for found in reach.possible(path, with_containers=True) if access.use is Use.MUTATE else ():
+                self._change(found, path)
+        else:
+            for found in reach.possible(path) if access.use is Use.ITERATE else reach.sure(path):
+                if found.is_lasting and not found.member:
+                    # The line may hand a part of it to a local, which a later line then changes.
+                    self._scopes.inside(found.value, True)
+                if access.use is Use.ITERATE:
+                    self._refuse_iterator(found, path)
+        while reach.filled:
+            self._change(reach.filled.pop(), path)
 
-    def _with_computed_names(self, roots: list[Reached], line: LineFacts) -> LineFacts:
-        """For `getattr` and `setattr`: any text that the line has may be the name, or a part of it."""
-        held = [attributes_of(item.value) or {} for item in self._reach.from_roots(roots, line)]
-        values = [*line.constants, *(root.value for root in roots)]
-        values += [attributes.get(name) for attributes in held for name in line.attributes]
-        names = frozenset(value for value in values if type(value) is str and value)
-        if line.builds_text:
-            names |= {str(name) for attributes in held for name in attributes if any(n in str(name) for n in names)}
-        if line.sets_by_name:
-            is_spelt_out = not line.builds_text and not names.isdisjoint(line.constants)
-            line = line._replace(stored_attributes=line.stored_attributes | names, sets_by_name=not is_spelt_out)
-        return line._replace(attributes=line.attributes | names)
+    # Writes.
 
-    def _save_attributes(self, value: object, line: LineFacts) -> None:
-        native = [
-            name for base in natives.native_bases(type(value)) for name in line.stored_attributes & vars(base).keys()
-        ]
-        if native and natives.is_unknown(type(value)):
-            raise Refusal(f"it sets {native[0]} of a {type(value).__name__}, which cannot be put back")
-        self._journal.save_attributes(value, None if line.sets_by_name else line.stored_attributes)
-
-    def _check_callable(self, function: Any, line: LineFacts) -> None:
-        kind = type(function)
-        if is_a(function, type):
-            is_called = line.takes_items and "isinstance" not in line.globals and "issubclass" not in line.globals
-            if is_called and natives.may_act_when_made(function):
-                raise Refusal(_unknown_call(function.__name__))
-        elif kind is MethodType and is_a(function.__self__, natives.DRAWING):
-            self._journal.save_contents(function.__self__)
-        elif kind is BuiltinFunctionType or natives.is_cython_function(kind):
-            self._check_native_function(function)
-        elif kind is MethodDescriptorType and natives.is_unknown(function.__objclass__):
-            raise Refusal(_unknown_call(function.__qualname__))
-        elif kind is not FunctionType and natives.is_unknown(kind) and not self._is_played_back(function):
-            raise Refusal(_unknown_call(kind.__name__))
-
-    def _check_native_function(self, function: Any) -> None:
-        receiver, name = natives.receiver_of(function), function.__name__
-        if receiver is None:
-            module = function.__module__ or getattr(getattr(function, "__self__", None), "__module__", "builtins")
-            if not trust.is_pure(module, name) and not self._is_played_back(function):
-                raise Refusal(_unknown_call(f"{module}.{name}"))
-        elif not self._is_played_back(function):
-            if name.startswith("write") and impure.is_console(receiver):
-                # A progress bar took this method from the stream before the stream was muffled.
-                raise Refusal("it would write to the console")
-            is_lasting = self._reach.is_lasting(function) or self._reach.is_lasting(receiver)
-            self._check_object(receiver, is_lasting, LineFacts(attributes=frozenset({name})))
-
-    def _check_object(self, value: Any, is_lasting: bool, line: LineFacts) -> None:
-        kind = type(value)
-        if not natives.native_bases(kind):
+    def _store(self, reach: Reach, path: Path) -> None:
+        if not path.hops:
+            if slot := self._variable_slot(path.root):
+                self.watches += self._journal.watch_slot(slot, path.root)
             return
-        methods = natives.methods_among(kind, line.attributes)
-        if is_a(value, natives.DRAWING):
-            if is_lasting:
-                self._journal.save_contents(value)
-        elif is_a(value, LOCKS):
-            if reason := self._locks.before_use(value, methods):
-                raise Refusal(reason)
-        elif is_a(value, natives.HOLDING):
-            self._check_holder(value, is_lasting, methods, line)
-        elif natives.is_unknown(kind):
-            if line.changes_items and hasattr(kind, "__setitem__"):
-                methods.append("__setitem__")
-            self._refuse(value, [name for name in methods if not _is_harmless_on_file(value, name, is_lasting)])
-        elif is_lasting:
-            self._refuse(value, CHANGING_METHODS.intersection(methods))
+        hop, key = path.hops[-1]
+        if hop is Hop.ATTRIBUTE:
+            for holder in reach.possible(path.parent):
+                self._set_attribute(holder, key, path)
+        elif hop in (Hop.ITEM, Hop.COMPUTED_ITEM):
+            key = key if hop is Hop.ITEM else reach.key(key)
+            for holder in reach.possible(path.parent, with_containers=True):
+                if holder.is_lasting and type(holder.value) is dict and is_plain_key(key):
+                    self.watches += self._journal.watch_slot(Slot(holder.value, key), str(path))
+                else:
+                    self._change(holder, path.parent)
 
-    def _check_holder(self, value: Any, is_lasting: bool, methods: list[str], line: LineFacts) -> None:
-        self._refuse(value, _ARRAY_OUTPUTS.intersection(methods))
-        # Reading moves a stream on, and fills in a defaultdict.
-        changes_when_read = is_a(value, io.IOBase) or (is_a(value, defaultdict) and line.takes_items)
-        calls_a_change = changes_when_read or not CHANGING_METHODS.isdisjoint(methods)
-        if not calls_a_change and not line.changes_items:
+    def _set_attribute(self, holder: Found, name: object, path: Path) -> None:
+        """`name` is MISSING where it is not known."""
+        value, own = holder.value, attributes_of(holder.value)
+        if not holder.is_lasting:
             return
-        if is_a(value, dict) and line.stored_keys is not None and not calls_a_change:
-            for key in line.stored_keys if is_lasting else ():
-                self._journal.save_item(value, key)
-        elif is_lasting or self._is_view_of_lasting(value):
-            self._save_contents(value)
+        member = class_member(value, str(name))
+        if self._is_helper and is_a(value, natives.DRAWING):
+            # `gauss` keeps a part of the generator's state in an attribute.
+            self._change(holder, path.parent)
+        elif type(member) is MemberDescriptorType and "__slots__" in vars(member.__objclass__):
+            self.watches += self._journal.watch_slot(Slot(value, member), str(path))
+        elif is_a(value, type) and name is not MISSING:
+            self.watches += self._journal.watch_slot(Slot(value, name), str(path))
+        elif is_a(value, type) or _is_kept_natively(value, str(name)):
+            raise Stop(f"it sets {path}, which cannot be put back")
+        elif own is not None:
+            watch_slot, watch = self._journal.watch_slot, self._journal.watch
+            self.watches += watch(own, str(path)) if name is MISSING else watch_slot(Slot(own, name), str(path))
+        if is_a(value, dict):
+            # Its class may turn attributes into items.
+            self._change(holder, path)
 
-    def _is_view_of_lasting(self, value: object) -> bool:
+    def _change(self, found: Found, path: Path) -> None:
+        """For an object that may be changed in place."""
+        value = unwrapped(found.value)
+        if not is_a(value, (*natives.HOLDING, *natives.DRAWING)):
+            if trust.is_unknown(type(value)) and natives.native_member(value, "__setitem__"):
+                raise _unknown_call(f"{type(value).__name__}.__setitem__")
+            if trust.is_unknown(type(value)) and found.member and found.is_lasting:
+                raise Stop(f"it sets {path}, which cannot be put back")
+            return
+        if is_a(value, np.ndarray) and not value.flags.writeable:
+            return
         owners = natives.owners_of(value)
-        return any(map(self._reach.is_lasting, owners)) or natives.is_in_outside_memory(value)
+        if any(trust.is_unknown(type(owner)) for owner in owners):
+            raise Stop("it may write to an array that lies in a file or in shared memory")
+        if found.is_lasting or any(map(self._scopes.is_lasting, owners)):
+            self.watches += self._journal.watch(value, str(path))
 
-    def _save_contents(self, value: object) -> None:
-        if natives.is_in_outside_memory(value):
-            raise Refusal("it may write to an array that lies in a file or in shared memory")
-        if not self._journal.save_contents(value):
-            raise Refusal("it may write to an array that is too large to copy within memory_mb")
+    def _change_arguments(self, reach: Reach, arguments: Iterable[Argument], only: Any = object) -> None:
+        for argument in arguments:
+            for found in reach.possible(argument.path, with_containers=True):
+                if is_a(found.value, only):
+                    self._change(found, argument.path)
 
-    def _refuse(self, value: object, methods: Iterable[str]) -> None:
-        for name in methods:
-            if not self._is_played_back(getattr(value, name, None)):
-                raise Refusal(_unknown_call(f"{type(value).__name__}.{name}"))
+    # Calls.
+
+    def call(self, reach: Reach, callee: Callee, path: Path) -> None:
+        callee = callee._replace(arguments=tuple(reach.spread_out(callee.arguments)))
+        if callee.receiver is not None:
+            self._refuse_stream(callee.receiver, callee.receiver.member or callee.function.__name__, path)
+        if callee.is_python:
+            self._call_python(reach, callee)
+            return
+        if callee.receiver is None:
+            name = self._call_native_function(reach, callee, path)
+        else:
+            name = self._call_native_method(reach, callee.receiver, callee.arguments, path)
+        self._change_outputs(reach, callee, name)
+        if not any(callee.function is function for function in _ONLY_LOOKING):
+            self._hand_over(reach, callee.arguments, even_candidates=callee.function is builtins.next)
+
+    def _call_python(self, reach: Reach, callee: Callee) -> None:
+        trusted = trust.trust_of(callee.function.__code__.co_filename)
+        if trusted is Trust.UNSCREENED and callee.receiver is None:
+            self._screen.procedures.update(map(id, trust.procedure_behind(callee.function)))
+        if trusted is not Trust.SCREENED:
+            self._hand_over(reach, callee.arguments, is_followed=trusted is Trust.HELPER)
+
+    def _call_native_function(self, reach: Reach, callee: Callee, path: Path) -> str:
+        function, kind = callee.function, type(callee.function)
+        name = str(getattr(function, "__name__", "")) if trust.is_function(kind) else kind.__name__
+        if is_a(function, type):
+            name = function.__name__
+            is_trusted = not trust.may_act_when_made(function)
+        elif kind is MethodDescriptorType:
+            is_trusted = not trust.is_unknown(function.__objclass__)
+            self._change_arguments(reach, callee.arguments[:1] if name in syntax.CHANGING_METHODS else ())
+        elif trust.is_function(kind):
+            name = f"{trust.module_of_function(function)}.{name}"
+            is_trusted = trust.only_computes(name)
+        else:
+            is_trusted = not trust.is_unknown(kind)
+        if not is_trusted:
+            raise _unknown_call(name)
+        if (function is builtins.setattr or function is builtins.delattr) and len(callee.arguments) > 1:
+            attribute = reach.key(callee.arguments[1].path)
+            for holder in reach.possible(callee.arguments[0].path):
+                self._set_attribute(holder, attribute, callee.arguments[0].path)
+        return name
+
+    def _call_native_method(self, reach: Reach, receiver: Found, arguments: tuple[Argument, ...], path: Path) -> str:
+        value, name = receiver.value, receiver.member
+        if name in syntax.SETTING_BY_NAME:
+            attribute = reach.key(arguments[0].path) if arguments else MISSING
+            self._set_attribute(receiver._replace(member=""), attribute, path.parent)
+        elif is_a(value, natives.DRAWING):
+            self._change(receiver, path.parent)
+        elif is_a(value, natives.HOLDING):
+            if name in syntax.CHANGING_METHODS or not name.isidentifier():
+                self._change(receiver, path.parent)
+        elif is_a(value, LOCKS):
+            if (id(value), name) not in self._lock_uses:
+                self._lock_uses.add((id(value), name))
+                self._screen.locks.before_use(value, name)
+        elif is_a(value, io.IOBase):
+            if name.startswith("write") and impure.is_console(value) and path.last_name != name:
+                # A progress bar took this method from the stream before the stream was muffled.
+                raise Stop("it would write to the console")
+            if not _is_harmless_on_file(receiver, name):
+                raise _unknown_call(f"{type(value).__name__}.{name}")
+        elif name not in vars(object) and not trust.may_call_method(value, name, receiver.is_lasting):
+            raise _unknown_call(f"{type(value).__name__}.{name}")
+        return f"{type(value).__module__}.{name}"
+
+    def _change_outputs(self, reach: Reach, callee: Callee, full_name: str) -> None:
+        """Watches the arguments that a trusted native function writes to."""
+        name, arguments = full_name.rpartition(".")[2], callee.arguments
+        self._change_arguments(reach, (argument for argument in arguments if argument.keyword == "out"))
+        if name in syntax.CHANGING_FUNCTIONS:
+            # The object comes first, or after a format.
+            self._change_arguments(reach, arguments[: 2 if name == "pack_into" else 1])
+        first_output = trust.first_output_among_arrays(callee, full_name)
+        if first_output is not None:
+            unplaced = (argument for argument in arguments[:first_output] if argument.is_spread)
+            positional = (argument for argument in arguments[first_output:] if not (argument.keyword and first_output))
+            self._change_arguments(reach, (*unplaced, *positional), only=np.ndarray)
+
+    def _hand_over(
+        self, reach: Reach, arguments: tuple[Argument, ...], is_followed: bool = False, even_candidates: bool = False
+    ) -> None:
+        """Code that is not screened may advance an iterator that it is given, write to a file, or call a function."""
+        for argument in arguments:
+            for found in reach.possible(argument.path) if even_candidates else reach.sure(argument.path):
+                if not found.member:
+                    self._refuse_iterator(found, argument.path)
+                    self._refuse_outlet(found, argument.path)
+                if not is_followed and self._may_be_called(found):
+                    others = tuple(other._replace(keyword="") for other in arguments if other is not argument)
+                    callee = reach.callee(found, others)
+                    if not callee.is_python:
+                        self.call(reach, callee, argument.path)
+
+    def _may_be_called(self, found: Found) -> bool:
+        """The body of a `py_function` is not called where its answer is played back."""
+        playback = self._screen.playback
+        if found.member:
+            is_method = callable(natives.native_member(found.value, found.member)) and found.member != "__getitem__"
+            return is_method and not playback.knows_method(found.value, found.member)
+        return callable(found.value) and not is_a(found.value, (type, ModuleType)) and not playback.knows(found.value)
+
+    # Iterators and files, whose use may itself be the finding.
+
+    def _refuse_iterator(self, found: Found, path: Path) -> None:
+        if self._is_helper or not found.is_lasting or found.member or impure.is_console(found.value):
+            return
+        if impure.is_python_iterator(found.value) and not _is_own_iterator(found.value) and not _is_outlet(found.value):
+            raise Stop(f"it would advance {path}", impure.ITERATOR if found.is_sure else "")
+
+    def _refuse_outlet(self, found: Found, path: Path) -> None:
+        if not self._is_helper and found.is_lasting and _is_outlet(found.value):
+            raise Stop(f"it uses {path}, which is open for writing", impure.OUTPUT if found.is_sure else "")
+
+    def _refuse_stream(self, receiver: Found, method: str, path: Path) -> None:
+        if not receiver.is_lasting or method in _ASKING_A_FILE or _is_own_iterator(receiver.value):
+            return
+        source = impure.source_of_call(None, receiver.value, method, True)
+        if source in (impure.ITERATOR, impure.OUTPUT) and not self._is_helper and not _is_muffled(receiver.value):
+            raise Stop(f"{path} cannot be undone", source if receiver.is_sure else "")
+        self._refuse_outlet(receiver, path.parent)
 
 
-def _unknown_call(name: str) -> str:
-    return f"it calls {name}, which may have an effect that cannot be undone"
+def _unknown_call(name: str) -> Stop:
+    return Stop(f"it calls {name}, which may have an effect that cannot be undone")
 
 
-def _native_name(function: Any) -> Optional[str]:
-    is_native = type(function) in (BuiltinFunctionType, MethodType) or natives.is_cython_function(type(function))
-    return getattr(function, "__name__", None) if is_native else None
-
-
-def _is_numpys(function: object) -> bool:
-    return str(type(function).__module__).startswith("numpy")
-
-
-def _may_be_written_by_numpy(array: np.ndarray, line: LineFacts) -> bool:
-    is_named = "out" in line.constants or not line.attributes.isdisjoint(("at", "copyto", "put", "putmask", "place"))
-    return is_named or (array.nbytes <= _SMALL_ARRAY_BYTES and not natives.is_in_outside_memory(array))
-
-
-def _is_harmless_on_file(value: Any, method: str, is_lasting: bool) -> bool:
-    """The console is muffled. A file that the run has opened for reading is its own."""
-    if not is_a(value, io.IOBase):
+def _is_kept_natively(value: object, name: str) -> bool:
+    if not is_a(value, np.ndarray) and not trust.is_unknown(type(value)):
         return False
-    is_own = not is_lasting and (value.closed or not value.writable())
-    return is_own or method in _ASKING_A_FILE or impure.is_console(value) or value in (NOWHERE, NOWHERE.buffer)
+    return attributes_of(value) is None or natives.native_member(value, name) is not None
+
+
+def _is_own_iterator(value: object) -> bool:
+    """Its `__next__` is the user's Python, whose state the journal can put back."""
+    code = getattr(class_member(value, "__next__"), "__code__", None)
+    return code is not None and places.owner_of(code.co_filename) is Owner.USER
+
+
+def _is_outlet(value: Any) -> bool:
+    if is_a(value, io.IOBase):
+        return not _is_muffled(value) and not value.closed and value.writable()
+    return is_a(value, socket.socket) or type(value).__module__ in ("_csv", "csv", "sqlite3", "tempfile")
+
+
+def _is_muffled(stream: object) -> bool:
+    return impure.is_console(stream) or stream is NOWHERE or stream is NOWHERE.buffer
+
+
+def _is_harmless_on_file(file: Found, method: str) -> bool:
+    """The run may use a file that it has opened for reading, or made in memory."""
+    value = file.value
+    if _is_muffled(value):
+        return True
+    is_own = not file.is_lasting and (is_a(value, (io.BytesIO, io.StringIO)) or value.closed or not value.writable())
+    return is_own or method in _ASKING_A_FILE

@@ -1,54 +1,77 @@
 """Which code a replay may run. Whatever is not named here as harmless is refused."""
 
+import dis
 import enum
 import functools
+import io
+import linecache
 import os
+import re
 import sys
-from importlib.machinery import EXTENSION_SUFFIXES
-from types import ModuleType
-from typing import Optional
+import threading
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, WrapperDescriptorType
+from typing import Any, Optional
+
+import numpy as np
 
 from tftrace._compat import replaying
-from tftrace._state import places
+from tftrace._state import natives, places, syntax
+from tftrace._state.caching import once_for_each
 from tftrace._state.installs import package_of
 from tftrace._state.places import Owner
+from tftrace._state.reach import Callee
 from tftrace._state.slots import attributes_of, is_a
+from tftrace._state.syntax import words
 
-
-def words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# Python modules that change nothing but their own caches. Logging and warnings are muffled.
+# Python modules that change nothing but their own caches.
 _UNSCREENED = words(
-    "tensorflow tftrace absl wrapt gast astunparse google optree tree namex six typing_extensions ml_dtypes packaging "
-    "abc codecs encodings enum importlib inspect linecache logging re sre_compile sre_parse traceback typing warnings "
-    "_bootlocale locale platform zipimport"
+    "tensorflow tftrace wrapt gast astunparse optree tree namex six typing_extensions ml_dtypes packaging "
+    "abc codecs encodings enum importlib inspect linecache re sre_compile sre_parse traceback typing "
+    "_bootlocale platform zipimport"
 )
-# Modules of the standard library that share nothing with other threads or processes. Their lines are screened.
+# Modules of the standard library that share nothing with other processes. Their lines are screened.
 _HELPERS = words(
-    "_collections_abc _pydatetime _strptime _weakrefset argparse ast base64 bisect calendar collections configparser "
-    "contextlib copy copyreg dataclasses datetime decimal fnmatch fractions functools genericpath glob hashlib heapq "
-    "json keyword ntpath numbers operator os pathlib posixpath pprint random reprlib secrets statistics string struct "
-    "textwrap timeit tokenize types unittest uuid weakref zipfile"
+    "_collections_abc _py_warnings _pydatetime _strptime _weakrefset argparse ast base64 bisect calendar collections "
+    "configparser contextlib copy copyreg dataclasses datetime decimal fnmatch fractions functools genericpath glob "
+    "hashlib heapq json keyword locale logging ntpath numbers operator os pathlib posixpath pprint random reprlib "
+    "secrets statistics string struct textwrap timeit tokenize types unittest uuid warnings weakref zipfile"
 )
 # The functions of the other modules that only look.
 _LOOKING = words("current_thread main_thread current_process name ident is_alive is_set RLock")
-# Native code that changes nothing but the objects that it is given. An audit hook sees the files that it opens.
-_PURE = words(
+# Native modules in which every function only computes, or changes an argument that `syntax.py` lists.
+# An audit hook sees the files that they open.
+_COMPUTING = words(
     "builtins abc binascii bisect blake2 cmath codecs collections contextvars datetime decimal functools hashlib heapq "
     "io itertools json math md5 operator random re sha1 sha2 sha256 sha512 sre stat statistics string struct time "
     "types typing unicodedata uuid warnings weakref zlib "
-    "google ml_dtypes msgspec numpy optree pandas pydantic_core regex scipy sentencepiece sklearn tensorflow "
-    "tensorflow_text tokenizers tree wrappers wrapt"
+    "ml_dtypes msgspec numpy optree pydantic_core regex tree wrappers wrapt"
+) | frozenset(replaying.COMPUTING_MODULES)
+# These only compute too, and any of their functions may overwrite an array that it is given.
+_OVERWRITING = words(
+    "pandas._libs sklearn.metrics sklearn.preprocessing sklearn.utils scipy._lib scipy.fft scipy.integrate "
+    "scipy.interpolate scipy.linalg scipy.ndimage scipy.optimize scipy.signal scipy.sparse scipy.spatial "
+    "scipy.special scipy.stats"
 )
-_OF_THE_SYSTEM = words("access cpu_count fspath getcwd getpid listdir lstat readlink scandir stat uname urandom")
-_PURE_FUNCTIONS = {
-    "posix": _OF_THE_SYSTEM | {"_path_normpath", "_path_splitroot_ex"},
+_OF_THE_SYSTEM = words(
+    "access cpu_count fspath getcwd getpid listdir lstat readlink scandir stat uname urandom "
+    "_getfinalpathname _getfullpathname _getvolumepathname _findfirstfile _isdir"
+)
+_OF_TOKENIZERS = words(
+    "decode decode_batch encode encode_batch get_vocab get_vocab_size id_to_token token_to_id get_added_tokens_decoder"
+)
+# In the other native modules, single functions and methods are trusted.
+_COMPUTING_FUNCTIONS = {
+    "posix": _OF_THE_SYSTEM,
     "nt": _OF_THE_SYSTEM,
-    "sys": words("_getframe _getframemodulename exc_info exception getrecursionlimit getsizeof intern"),
+    "winapi": words("LCMapStringEx"),
+    "sys": words("_getframe _getframemodulename exc_info exception getrecursionlimit getsizeof intern is_finalizing"),
     "thread": words("allocate_lock get_ident get_native_id"),
+    "google": words("ByteSize HasField IsInitialized ListFields SerializeToString WhichOneof get items keys values"),
+    "tokenizers": _OF_TOKENIZERS,
 }
+# Its result is a module that no line has named, so what is then called on it cannot be checked.
+_CONJURING = "builtins.__import__"
+_GIVES_A_VALUE = re.compile(r"^\s*return\b\s*[^\s#]|\byield\b")
 
 
 class Trust(enum.Enum):
@@ -58,7 +81,9 @@ class Trust(enum.Enum):
     SCREENED = enum.auto()
     # Its lines are screened when screened code calls it.
     HELPER = enum.auto()
-    # TensorFlow, Keras and what they run on. Their effects are ops, and the sandbox sees those.
+    # Keras, and TensorFlow's tracking of attributes. Only their writes to Python state are followed.
+    WRITES = enum.auto()
+    # TensorFlow and what it runs on. Their effects are ops, and the sandbox sees those.
     UNSCREENED = enum.auto()
     # Screened code may not call it.
     REFUSED = enum.auto()
@@ -73,15 +98,17 @@ def trust_of(file: str) -> Trust:
         origin = places.generated_from(file)
         return Trust.REFUSED if origin and trust_of(origin) is Trust.REFUSED else Trust.SCREENED
     if owner is not Owner.PLUMBING:
-        return Trust.UNSCREENED if owner is Owner.KERAS else Trust.SCREENED
+        return Trust.WRITES if owner is Owner.KERAS else Trust.SCREENED
     if replaying.writes_files_natively(file):
         return Trust.WRITES_FILES
+    if replaying.tracks_attributes(file):
+        return Trust.WRITES
     name = module_of(file)
     if name in _UNSCREENED:
         return Trust.UNSCREENED
     if places.is_stdlib(file):
         return Trust.HELPER if name in _HELPERS else Trust.REFUSED
-    return Trust.SCREENED if _has_unknown_native_code(name) else Trust.HELPER
+    return Trust.SCREENED if name != "google" and _has_unknown_native_code(name) else Trust.HELPER
 
 
 def module_of(file: str) -> str:
@@ -98,22 +125,92 @@ def only_looks(function: str) -> bool:
     return function in _LOOKING
 
 
-def is_pure(module: Optional[str], function: str = "") -> bool:
-    """For a native function or class, by the module that defines it."""
-    top = str(module).split(".")[0].lstrip("_")
-    return top in _PURE or function in _PURE_FUNCTIONS.get(top, ())
+def _lies_in(name: str, modules: frozenset[str]) -> bool:
+    parts = name.lstrip("_").split(".")
+    return any(".".join(parts[:count]) in modules for count in range(1, len(parts) + 1))
 
 
-def is_native_module(module: object) -> bool:
-    attributes = (attributes_of(module) if is_a(module, ModuleType) else None) or {}
-    file = attributes.get("__file__")
-    return (
-        file.endswith(tuple(EXTENSION_SUFFIXES))
-        if type(file) is str
-        else attributes.get("__name__") in sys.builtin_module_names
-    )
+@functools.cache
+def only_computes(full_name: str) -> bool:
+    """For a native function, class or method, by its module and its name."""
+    top, name = full_name.lstrip("_").partition(".")[0], full_name.rpartition(".")[2]
+    # `os.path` takes more of these from the system with each version of Python, most of all on Windows.
+    asks_about_a_path = top in ("posix", "nt") and name.startswith("_path_")
+    is_listed = _lies_in(full_name, _COMPUTING | _OVERWRITING) or name in _COMPUTING_FUNCTIONS.get(top, ())
+    return asks_about_a_path or (is_listed and full_name != _CONJURING)
+
+
+def is_function(kind: type) -> bool:
+    is_builtin = kind in (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
+    return is_builtin or natives.is_cython_function(kind)
+
+
+def module_of_function(function: Any) -> str:
+    owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
+    return getattr(function, "__module__", None) or getattr(owner, "__module__", "builtins")
+
+
+@once_for_each
+def is_unknown(kind: type) -> bool:
+    """Whether its native methods may do anything."""
+    return not all(map(_is_known, natives.native_bases(kind))) or issubclass(kind, io.IOBase)
+
+
+def _is_known(base: type) -> bool:
+    # The base class of all that pybind11 makes, and the classes of compiled functions, do nothing by themselves.
+    is_scaffold = str(base.__module__).startswith(("pybind11_builtins", "_cython")) or natives.is_cython_function(base)
+    is_holder = issubclass(base, (*natives.HOLDING, threading.local))
+    return is_scaffold or is_holder or only_computes(f"{base.__module__}.{base.__name__}")
+
+
+def may_call_method(value: object, name: str, is_lasting: bool) -> bool:
+    """For a native method of an object that no journal can put back."""
+    bases = natives.native_bases(type(value))
+    if is_unknown(type(value)):
+        return all(_is_known(base) or only_computes(f"{base.__module__}.{name}") for base in bases)
+    return not is_lasting or name not in syntax.CHANGING_METHODS or not natives.native_member(value, name)
+
+
+def may_act_when_made(kind: type) -> bool:
+    is_harmless = issubclass(kind, (BaseException, io.IOBase, type(threading.RLock()), type(threading.Lock())))
+    return kind in natives.native_bases(kind) and is_unknown(kind) and not is_harmless
+
+
+def first_output_among_arrays(callee: Callee, full_name: str) -> Optional[int]:
+    """The position from which an array that is given to a trusted native call may be written to. None if none is."""
+    if is_a(callee.function, np.ufunc):
+        return callee.function.nin
+    if _lies_in(full_name, _OVERWRITING) or full_name == "fortran":
+        return 0
+    if not full_name.startswith("numpy"):
+        return None
+    receiver = callee.receiver
+    function = callee.function if receiver is None else natives.native_member(receiver.value, receiver.member)
+    # NumPy's native functions have no signature but the one in their documentation.
+    if "out" not in re.findall(r"\w+", (function.__doc__ or "out")[:300]):
+        return None
+    return 2 if receiver is None else 1
+
+
+def procedure_behind(function: FunctionType) -> list[CodeType]:
+    """The code of a function of TensorFlow's that returns nothing, from under its decorators. Empty for any other.
+
+    Such a function is called for its effect alone, as those of `tf.config` are, and that effect need not be an op.
+    """
+    while type(inner := (attributes_of(function) or {}).get("__wrapped__")) is FunctionType and inner is not function:
+        function = inner
+    return [function.__code__] if is_procedure(function.__code__) else []
+
+
+@once_for_each
+def is_procedure(code: CodeType) -> bool:
+    if not places.is_tensorflow(code.co_filename) or code.co_name.startswith(("__", "<")):
+        return False
+    lines = [line for _, line in dis.findlinestarts(code) if line and line > code.co_firstlineno]
+    body = range(min(lines) - 1, max(lines) + 1) if lines else ()
+    return bool(body) and not any(_GIVES_A_VALUE.search(linecache.getline(code.co_filename, line)) for line in body)
 
 
 def _has_unknown_native_code(package: str) -> bool:
     inside = [module for name, module in list(sys.modules.items()) if name.startswith(f"{package}.")]
-    return not is_pure(package) and any(map(is_native_module, inside))
+    return package not in _COMPUTING and any(map(natives.is_native_module, inside))

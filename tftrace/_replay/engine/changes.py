@@ -1,0 +1,223 @@
+"""Measures what happened to one Python object between two moments, and undoes exactly that."""
+
+import array
+import functools
+import itertools
+import operator
+import pickle
+import random
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from typing import Any, Callable, Protocol
+
+import numpy as np
+
+from tftrace._state.slots import MISSING, Slot, entries, is_a
+
+
+class Change(Protocol):
+    """Notes its object's state when it is made."""
+
+    def close(self) -> bool:
+        """Notes what has changed since then. False if nothing has."""
+
+    def undo(self) -> bool:
+        """False where a later write, which is left as it is, stands in the way."""
+
+
+def change_to(value: Any) -> Change:
+    """For a container, a buffer or a random generator."""
+    if is_a(value, memoryview):
+        return change_to(value.obj)
+    if is_a(value, np.ndarray):
+        return _ArrayChange(value)
+    if is_a(value, dict):
+        return _DictChange(value)
+    if is_a(value, set):
+        return _SetChange(value)
+    if is_a(value, (list, deque)):
+        return _SequenceChange(value)
+    if is_a(value, (array.array, bytearray)):
+        return _StateChange(lambda: value[:], functools.partial(value.__setitem__, slice(None)))
+    return _draws_from(value)
+
+
+class SlotChange:
+    """To one attribute, item, global or closure cell."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._before = self._after = slot.get()
+
+    def close(self) -> bool:
+        self._after = self._slot.get()
+        return self._after is not self._before
+
+    def undo(self) -> bool:
+        if self._slot.get() is self._after:
+            self._slot.set(self._before)
+        return self._slot.get() is self._before
+
+
+class _DictChange:
+    """Key by key. The dict is never emptied on the way, since it may be a module's globals."""
+
+    def __init__(self, mapping: dict[object, object]) -> None:
+        # An OrderedDict keeps its order apart from its items.
+        self._base: Any = OrderedDict if is_a(mapping, OrderedDict) else dict
+        self._mapping, self._before = mapping, dict(self._base.items(mapping))
+        self._after: dict[object, object] = {}
+
+    def close(self) -> bool:
+        before, now = self._before, dict(self._base.items(self._mapping))
+        keys = [key for key in {**before, **now} if before.get(key, MISSING) is not now.get(key, MISSING)]
+        self._after = {key: now.get(key, MISSING) for key in keys}
+        return bool(keys) or not _are_same(list(before), list(now))
+
+    def undo(self) -> bool:
+        base, mapping, is_undone = self._base, self._mapping, True
+        for key, after in self._after.items():
+            now, before = dict.get(mapping, key, MISSING), self._before.get(key, MISSING)
+            if now is not after:
+                is_undone &= now is before
+            elif before is MISSING:
+                base.__delitem__(mapping, key)
+            else:
+                base.__setitem__(mapping, key, before)
+        order = [key for key in self._before if dict.__contains__(mapping, key)]
+        now_order = list(base.keys(mapping))
+        if not _are_same(order, [key for key in now_order if key in self._before]):
+            for key in (*order, *(key for key in now_order if key not in self._before)):
+                base.__setitem__(mapping, key, base.pop(mapping, key))
+        return is_undone
+
+
+class _SetChange:
+    """The members that came and went."""
+
+    def __init__(self, members: set[object]) -> None:
+        self._members, self._removed = members, set(entries(members))
+        self._added: set[object] = set()
+
+    def close(self) -> bool:
+        before, now = self._removed, set(entries(self._members))
+        self._added, self._removed = now - before, before - now
+        return bool(self._added or self._removed)
+
+    def undo(self) -> bool:
+        set.difference_update(self._members, self._added)
+        set.update(self._members, self._removed)
+        return True
+
+
+class _SequenceChange:
+    """One stretch of a list or a deque was replaced. What others do before and after that stretch stays."""
+
+    def __init__(self, sequence: Any) -> None:
+        self._sequence, self._removed = sequence, list(entries(sequence))
+        self._start = 0
+        self._inserted: list[object] = []
+
+    def close(self) -> bool:
+        before, now = self._removed, list(entries(self._sequence))
+        start = self._start = _common_start(before, now)
+        end = _common_start(before[start:][::-1], now[start:][::-1])
+        self._removed, self._inserted = before[start : len(before) - end], now[start : len(now) - end]
+        return bool(self._removed or self._inserted)
+
+    def undo(self) -> bool:
+        now, stretch = list(entries(self._sequence)), slice(self._start, self._start + len(self._inserted))
+        if not _are_same(now[stretch], self._inserted):
+            return False
+        if is_a(self._sequence, list):
+            list.__setitem__(self._sequence, stretch, self._removed)
+        else:
+            now[stretch] = self._removed
+            deque.clear(self._sequence)
+            deque.extend(self._sequence, now)
+        return True
+
+
+class _ArrayChange:
+    """Element by element."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._array = np.ndarray.view(values, np.ndarray)
+        self._before = self._after = self._array.copy()
+        self._changed = np.zeros((), bool)
+
+    def close(self) -> bool:
+        self._changed = _differ(self._array, self._before)
+        self._before = self._before[self._changed]
+        self._after = self._array[self._changed]
+        return bool(self._after.size)
+
+    def undo(self) -> bool:
+        now = self._array[self._changed]
+        is_ours = ~_differ(now, self._after)
+        now[is_ours] = self._before[is_ours]
+        self._array[self._changed] = now
+        return not _differ(now, self._before).any()
+
+
+class _StateChange:
+    """To an object whose state can be read and set only as a whole."""
+
+    def __init__(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
+        self._read, self._write = read, write
+        self._before, self._after = read(), b""
+
+    def close(self) -> bool:
+        self._after = pickle.dumps(self._read())
+        return self._after != pickle.dumps(self._before)
+
+    def undo(self) -> bool:
+        """A generator from which another thread has drawn since is left, or that thread would get its draws again."""
+        if pickle.dumps(self._read()) != self._after:
+            return False
+        self._write(self._before)
+        return True
+
+
+def _draws_from(generator: Any) -> Change:
+    if is_a(generator, random.SystemRandom):
+        return _StateChange(tuple, tuple)
+    if is_a(generator, random.Random):
+        read, write = random.Random.getstate, random.Random.setstate
+        return _StateChange(functools.partial(read, generator), functools.partial(write, generator))
+    if is_a(generator, np.random.RandomState):
+        return _StateChange(functools.partial(generator.get_state, legacy=False), generator.set_state)
+    if is_a(generator, np.random.SeedSequence):
+        return _StateChange(lambda: generator.state, functools.partial(_reset_seeds, generator))
+    bits = generator.bit_generator if is_a(generator, np.random.Generator) else generator
+    seeds = getattr(bits, "seed_seq", None)
+
+    def set_state(state: tuple[Any, Any]) -> None:
+        bits.state = state[0]
+        if state[1] is not None:
+            _reset_seeds(seeds, state[1])
+
+    return _StateChange(lambda: (bits.state, getattr(seeds, "state", None)), set_state)
+
+
+def _reset_seeds(seeds: Any, state: dict[str, Any]) -> None:
+    """Its count of children can be set in no other way."""
+    np.random.SeedSequence.__init__(seeds, **state)
+
+
+def _common_start(first: Sequence[object], second: Sequence[object]) -> int:
+    differing = itertools.compress(itertools.count(), map(operator.is_not, first, second))
+    return next(differing, min(len(first), len(second)))
+
+
+def _are_same(first: Sequence[object], second: Sequence[object]) -> bool:
+    return len(first) == len(second) == _common_start(first, second)
+
+
+def _differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """By their bits, so that a NaN equals itself."""
+    if first.dtype.hasobject:
+        return np.asarray(np.frompyfunc(operator.is_not, 2, 1)(first, second), bool)
+    size = first.dtype.itemsize
+    bits = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
+    return np.asarray(first.view(bits) != second.view(bits))

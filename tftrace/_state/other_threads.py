@@ -1,0 +1,103 @@
+"""Finds the Python state that the user's code on other threads may use."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Mapping
+from types import CodeType
+from typing import Any
+
+from tftrace._state import natives
+from tftrace._state.frameworks import REPLICA_THREAD
+from tftrace._state.paths import Access, Hop, Use
+from tftrace._state.places import Owner, owner_of
+from tftrace._state.reach import Callee, Reach
+from tftrace._state.scopes import Scopes
+from tftrace._state.slots import MISSING, Slot, attributes_of, is_a, item_slots, unwrapped
+from tftrace._state.statements import statements_of
+
+_MOST_FUNCTIONS = 200
+
+
+class OtherThreads:
+    """Follows the functions that those threads are in at the moment when it is made, and the ones that they call."""
+
+    def __init__(self) -> None:
+        self._scopes = Scopes()
+        self._slots: set[tuple[int, object]] = set()
+        # By id: the containers and generators that are used whole, and those of which only some slots are.
+        self._wholes: dict[int, object] = {}
+        self._holders: dict[int, object] = {}
+        self._followed: set[tuple[CodeType, int]] = set()
+        replicas = [each.ident for each in threading.enumerate() if type(each).__name__ == REPLICA_THREAD]
+        for thread, innermost in sys._current_frames().items():
+            if thread == threading.get_ident() or thread in replicas:
+                continue
+            for frame, _ in traceback.walk_stack(innermost):
+                # The top level of a script names everything, and on another thread it is only waiting.
+                if owner_of(frame.f_code.co_filename) is Owner.USER and frame.f_code.co_name != "<module>":
+                    self._follow(frame.f_code, dict(frame.f_locals), frame.f_globals, {})
+
+    def use_slot(self, slot: Slot) -> bool:
+        return slot.identity in self._slots or id(slot.holder) in self._wholes
+
+    def use(self, holder: object) -> bool:
+        """For a container, an array or a generator."""
+        keys = map(id, (holder, *natives.owners_of(holder)))
+        return any(key in self._wholes or key in self._holders for key in keys)
+
+    def _follow(
+        self, code: CodeType, variables: dict[str, object], module: dict[str, Any], cells: Mapping[str, Slot]
+    ) -> None:
+        visit = code, id(variables.get("self"))
+        if visit in self._followed or len(self._followed) >= _MOST_FUNCTIONS:
+            return
+        self._followed.add(visit)
+        cells = cells or {name: Slot(cell, None) for name, cell in self._scopes.cells(code, variables, None).items()}
+        reach = Reach(self._scopes, {**dict.fromkeys(code.co_varnames, MISSING), **variables}, module)
+        statements = {statement.lines: statement for statement in statements_of(code).values()}
+        for access in (access for statement in statements.values() for access in statement.accesses):
+            if access.path.root in cells and not access.path.hops:
+                self._note_slot(cells[access.path.root])
+            self._note_access(reach, access)
+
+    def _note_access(self, reach: Reach, access: Access) -> None:
+        if access.path.hops and access.use in (Use.WRITE, Use.MUTATE):
+            hop, key = access.path.hops[-1]
+            for holder in (unwrapped(found.value) for found in reach.possible(access.path.parent)):
+                if hop is Hop.ATTRIBUTE:
+                    self._note_slot(Slot(attributes_of(holder), key))
+                elif hop is Hop.ITEM and item_slots(holder, key):
+                    self._note_slot(Slot(holder, key))
+                else:
+                    self._note_whole(holder)
+        for found in reach.possible(access.path):
+            if found.slot is not None:
+                self._note_slot(found.slot)
+            self._note_whole(found.value)
+            if access.use is Use.CALL:
+                self._follow_call(reach, reach.callee(found, access.arguments))
+
+    def _follow_call(self, reach: Reach, callee: Callee) -> None:
+        if callee.receiver is not None:
+            self._note_whole(callee.receiver.value)
+        if not callee.is_python or owner_of(callee.function.__code__.co_filename) is not Owner.USER:
+            return
+        code = callee.function.__code__
+        cells = {name: Slot(cell, None) for name, cell in zip(code.co_freevars, callee.function.__closure__ or ())}
+        variables = {name: slot.get() for name, slot in cells.items()}
+        given = [callee.receiver.value] if callee.receiver else []
+        for argument in callee.arguments:
+            found = [] if argument.keyword or argument.is_spread else reach.sure(argument.path)
+            given.append(found[0].value if found else MISSING)
+        variables.update(zip(code.co_varnames[: code.co_argcount], given))
+        self._follow(code, variables, callee.function.__globals__, cells)
+
+    def _note_slot(self, slot: Slot) -> None:
+        self._slots.add(slot.identity)
+        self._holders[id(slot.holder)] = slot.holder
+
+    def _note_whole(self, value: object) -> None:
+        value = unwrapped(value)
+        if is_a(value, (*natives.HOLDING, *natives.DRAWING)):
+            self._wholes.update((id(each), each) for each in (value, *natives.owners_of(value)))
