@@ -16,7 +16,7 @@ from tftrace._explain.run import Run
 from tftrace._explain.scripts import evidence_for_script, why_no_script
 from tftrace._explain.silence import parse_rules, silence
 from tftrace._explain.two_runs import explain_pair
-from tftrace._log import files, parts, store
+from tftrace._log import call_file, files, parts, store
 from tftrace._log.events import Call, Event, Gradient, Trace, Update, Value, Watching
 from tftrace._log.evidence import Evidence
 from tftrace._render import chrome_trace, dataframe, overview, tensorboard
@@ -218,4 +218,4 @@ def _check_time_budget(seconds: object) -> None:
 
 def load(path: PathLike) -> Log:
     """Opens a saved log. Needs no TensorFlow."""
-    return Log(store.read(Path(path)), Path(path))
+    return Log(call_file.with_unlisted(Path(path), store.read(Path(path))), Path(path))

@@ -100,7 +100,7 @@ def wrong_gradient():
 
 
 def file_name():
-    tf.function(lambda: open(f"/no/such/{TEXT}", "w") if tf.executing_eagerly() else None)()  # noqa: SIM115
+    tf.function(lambda: open(f"/no/such/file of {TEXT}", "w") if tf.executing_eagerly() else None)()  # noqa: SIM115
 
 
 def layer_constants():

@@ -94,7 +94,7 @@ def invoke(content, value):
 
 
 def test_a_tflite_model_with_a_flex_op_is_not_opened_again():
-    content = lite_model(lambda x: tf.math.lgamma(x), tf.TensorSpec([1, 3]))
+    content = lite_model(lambda x: tf.linalg.det(x), tf.TensorSpec([1, 3, 3]))
     inside = look_inside(Request("tensorflow.lite.python.interpreter", content, [], [], 1, 8, 1 << 20))
     assert "Flex or custom op" in inside.obstacle
 

@@ -30,7 +30,7 @@ def test_a_scheduled_rate_under_a_loss_scaler(eagerly):
 
 def test_tensors_and_variables_are_described_as_a_user_knows_them():
     assert describe(tf.constant(0.5)) == "tensor 0.5"
-    assert describe({"ids": tf.constant([1, 2])}) == "{'ids': tensor [1 2]}"
+    assert describe([tf.constant([1, 2])]) == "[tensor [1 2]]"
     assert describe(tf.zeros((100, 100))) == "float32 tensor of shape (100, 100)"
     assert describe(tf.constant(["a"])) == "string tensor of shape (1,)"
     assert describe(tf.Variable(1.0, name="gain")) == "variable gain"

@@ -56,7 +56,8 @@ class DatasetRecorder:
         for source, wrapper in pipelines.functions_of(dataset):
             if pipelines.is_user_stage(wrapper):
                 concrete = pipelines.concrete_of(wrapper)
-                traced = self._traces.lookup(concrete, None, DatasetStage(wrapper, source))
+                stage = DatasetStage(wrapper, source, self._timeline.ledger.earlier_models.limit)
+                traced = self._traces.lookup(concrete, None, stage)
                 stages.append(traced)
                 if taps.taps_of(concrete.graph):
                     self._timeline.unchecked(f"values inside {traced.event.function}", "tf.data runs it, not a call")

@@ -184,8 +184,8 @@ class GradientRecorder:
             kept = []
         handlers.take(self._timeline, self, GradientTap(site, shape, len(present), names), numbers, kept, GRADIENTS)
 
-    def wants_tensors(self, _: GradientTap) -> bool:
-        return self._sampler.wants_gradients()
+    def wants_tensors(self, tap: GradientTap) -> bool:
+        return self._sampler.wants_gradients(tap.site)
 
     def receive(self, tap: GradientTap, numbers: Optional[list[float]], opener: Opener, stamp: Optional[Stamp]) -> None:
         """The numbers are half of each squared norm, the target's unknown sizes, and the sum of each target."""
@@ -199,8 +199,9 @@ class GradientRecorder:
         if shape and None in shape and has_loss:
             shape = tuple(int(rest.pop(0)) if size is None else size for size in shape)
         loss, whole = sum(rest), None
-        if stamp is None and self._sampler.wants_gradients():
+        if stamp is None and self._sampler.wants_gradients(site):
             whole = self._whole(site, opener())
+            self._sampler.note_gradients(site)
         packed = struct.pack(f"<{tap.norms}d", *norms)
         self._timeline.emit(Gradient(site, loss if has_loss else None, shape, packed, whole), stamp)
         if not math.isfinite(sum(numbers)):

@@ -69,7 +69,10 @@ class KnownTraces:
                 self._lend(traced)
 
     def stop(self) -> None:
-        """Nothing of tftrace's may stay on the user's functions."""
+        """Nothing of tftrace's may stay on the user's functions, and no large data that the program has let go."""
+        for traced in [traced for traced in self.held.values() if traced.stage]:
+            if sum(_pinned_by(traced).values()) > self._timeline.ledger.earlier_models.limit:
+                self._lend(traced)
         if self._lent:
             gc.collect()
         for traced in list(self._lent):
@@ -120,7 +123,7 @@ def _pinned_by(traced: Traced) -> dict[TensorKey, int]:
     parts = [part for variable in functions.variables_of(traced.concrete) for part in tensors.components(variable)]
     sizes = {tensors.key_of(part.handle): (part.shape.num_elements() or 0) * part.dtype.size for part in parts}
     held = [tensor for tensor in traced.concrete.graph.external_captures if tensor.dtype != tf.resource]
-    if traced.stage and traced.stage.source is not None:
-        held += pipelines.source_tensors(traced.stage.source)
+    if traced.stage and traced.stage.held_source is not None:
+        held += pipelines.source_tensors(traced.stage.held_source)
     sizes.update((tensors.key_of(tensor), tensors.byte_size(tensor)) for tensor in held if tensors.is_eager(tensor))
     return sizes

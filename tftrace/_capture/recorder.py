@@ -55,6 +55,8 @@ class Recorder:
         self._undo = contextlib.ExitStack()
         converted: dict[CodeType, FunctionType] = {}
 
+        versions = {"tftrace": __version__, "python": platform.python_version(), "tensorflow": tf.__version__}
+        self._started = Started({**versions, **keras.versions()}, places.here(), options.taps, _worker())
         timeline = self.timeline = Timeline(options)
         sampler = self.sampler = Sampler(timeline)
         self.values = ValueRecorder(timeline, converted)
@@ -70,7 +72,7 @@ class Recorder:
         self.inference = InferenceRecorder(timeline, sampler.schedule, self.eager_ops, self.comparison.origins)
         listeners = self.comparison.on_gradient, self.values.on_gradient
         self.gradients = GradientRecorder(timeline, sampler, self.run_up, self.eager_ops, listeners)
-        self.saver = CallSaver(timeline, self.run_up, self.gradients.names_by_handle)
+        self.saver = CallSaver(timeline, self._started, self.run_up, self.gradients.names_by_handle)
         self.updates = UpdateRecorder(timeline, self.eager_ops)
         probes = Probes(
             timeline,
@@ -173,10 +175,7 @@ class Recorder:
             for module in lite.MODULES:
                 self._patch_lite(module)
             undo.enter_context(after_import(lite.SEPARATE_MODULE, self._on_lite_imported))
-            versions = {"tftrace": __version__, "python": platform.python_version(), "tensorflow": tf.__version__}
-            self.timeline.emit(
-                Started({**versions, **keras.versions()}, places.here(), self.timeline.options.taps, _worker())
-            )
+            self.timeline.emit(self._started)
             self.values.announce()
             if self.values.functions and not undo.enter_context(self.traces.frame_hook.listening()):
                 self.timeline.unchecked("watched functions", "a profiler is active")

@@ -16,6 +16,7 @@ from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Traced
 from tftrace._compat import tensors
 from tftrace._compat.aliases import Tensor
+from tftrace._log.events import GradientSite, Location
 from tftrace._witness.calls import Reason
 
 # No call before this one is routine, and a small function keeps them all: a fault may need one particular input.
@@ -27,6 +28,8 @@ _THOROUGH_CALLS = 4
 LONGEST_ROUTINE = 1024
 # After a longer call, reading its numbers at once costs nothing that could be noticed.
 _SHORT_SECONDS = 0.05
+# Only a Keras optimizer ends a step, so a loop without one would keep the gradients of every call.
+_MOST_GRADIENTS_IN_A_STEP = 2
 
 _DENSE_STEPS = 128
 _DENSE_WEIGHT_STEPS = 12
@@ -46,6 +49,7 @@ class Sampler:
         # Set from a non-finite value until the end of the next call, which is then kept.
         self.saw_non_finite = False
         self._gradients, self._gradients_fit = timeline.ledger.gradients, True
+        self._gradients_kept: Counter[tuple[Optional[Location], int]] = Counter()
         # Before this step, nothing wants tensors or weights.
         self._routine_until_step = 0
         self.schedule = Schedule(timeline, on_restart=self._end_routine)
@@ -155,9 +159,14 @@ class Sampler:
             return False
         return True
 
-    def wants_gradients(self) -> bool:
-        """Whether this step's whole gradients are wanted."""
-        return self._gradients_fit and self._timeline.step in self._options.gradient_steps
+    def wants_gradients(self, site: GradientSite) -> bool:
+        """Whether this step's whole gradients are wanted from this line."""
+        step = self._timeline.step
+        is_wanted = self._gradients_fit and step in self._options.gradient_steps
+        return is_wanted and self._gradients_kept[site.location, step] < _MOST_GRADIENTS_IN_A_STEP
+
+    def note_gradients(self, site: GradientSite) -> None:
+        self._gradients_kept[site.location, self._timeline.step] += 1
 
     def admit_gradient(self, size: int) -> bool:
         """Whether a whole gradient fits the budget. After the first that does not, no more are wanted."""

@@ -7,8 +7,8 @@ import tensorflow as tf
 from tftrace._compat import trace_types
 from tftrace._compat.aliases import FuncGraph, Signature, TraceType
 from tftrace._log.events import SignatureChange
-from tftrace._state.saved import describe
-from tftrace._state.slots import MISSING, is_scalar
+from tftrace._state.saved import HIDDEN_TEXT, describe
+from tftrace._state.slots import MISSING, is_a, is_scalar
 
 _MOST_LEAVES = 200
 
@@ -20,6 +20,12 @@ class Leaf(NamedTuple):
     form: Literal["tensor", "value", "object", "structure"]
     dtype: str = ""
     is_number: bool = False
+    # Text inside a dict or a list, which the function need not read. It is shown only where it causes a new trace.
+    is_private: bool = False
+
+    @property
+    def shown(self) -> str:
+        return HIDDEN_TEXT if self.is_private else self.text
 
 
 def input_leaves(signature: Signature) -> dict[str, Leaf]:
@@ -30,17 +36,18 @@ def input_leaves(signature: Signature) -> dict[str, Leaf]:
     return leaves
 
 
-def _collect(path: str, trace_type: TraceType, leaves: dict[str, Leaf]) -> None:
+def _collect(path: str, trace_type: TraceType, leaves: dict[str, Leaf], is_inner: bool = False) -> None:
     if len(leaves) >= _MOST_LEAVES:
         return
     children = trace_types.children(trace_type)
     if children is None:
-        leaves[path] = _leaf(trace_type)
+        is_text = is_a(trace_types.python_value(trace_type), (str, bytes))
+        leaves[path] = _leaf(trace_type)._replace(is_private=is_inner and is_text)
     elif not children:
         leaves[path] = Leaf("empty", "structure")
     else:
         for accessor, child in children.items():
-            _collect(path + accessor, child, leaves)
+            _collect(path + accessor, child, leaves, is_inner=True)
 
 
 def _leaf(trace_type: TraceType) -> Leaf:
@@ -72,7 +79,7 @@ def changes(before: dict[str, Leaf], after: dict[str, Leaf]) -> tuple[SignatureC
         old, new = before.get(path), after.get(path)
         if old is None or new is None:
             found.append(
-                SignatureChange(path, "structure", old.text if old else "absent", new.text if new else "absent")
+                SignatureChange(path, "structure", old.shown if old else "absent", new.shown if new else "absent")
             )
         elif old != new:
             how = _how(old, new)

@@ -4,6 +4,8 @@ import sys
 import weakref
 from typing import Callable, Optional
 
+from msgspec.structs import replace
+
 from tftrace._capture.holders import holder_of
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Traced
@@ -14,6 +16,7 @@ from tftrace._state import impure, places, syntax
 from tftrace._state.fingerprints import fingerprint_of
 from tftrace._state.guards import Guard
 from tftrace._state.places import Owner
+from tftrace._state.slots import is_scalar
 
 _CHANGES_LISTED = 16
 
@@ -55,10 +58,12 @@ class StateWatcher:
         return fresh
 
     def _report(self, traced: Traced, guard: Guard) -> None:
-        value, access = guard.current.describe(), guard.access
+        shows_text = guard.is_surely_read and is_scalar(guard.current.value)
+        value = guard.current.describe(guard.traced, shows_text)
+        access = replace(guard.access, value=guard.traced.describe(guard.current, shows_text))
         written_at = self.written_at(traced, guard)
         differs = not guard.current.equals(guard.traced)
-        fingerprint = fingerprint_of(guard.current.value)
+        fingerprint = fingerprint_of(guard.current.value, guard.is_surely_read)
         self._timeline.emit(
             StateChange(traced.event.id, access, value, written_at, differs, holder_of(guard), fingerprint)
         )

@@ -174,7 +174,7 @@ class TraceRecorder:
         stage = None
         if functions.traces_for_dataset(options):
             wrapper, source = functions.dataset_stage_being_traced()
-            stage = DatasetStage(wrapper, source) if wrapper else None
+            stage = DatasetStage(wrapper, source, self._timeline.ledger.earlier_models.limit) if wrapper else None
         start = self._start(function, graph.name, signature, stage)
         start.event.jit_compile = functions.traces_for_xla(options)
         roots: list[object] = [pipelines.user_function(stage.function)] if stage else []
@@ -319,7 +319,7 @@ def _describe_signature(
 ) -> None:
     """Fills in the inputs and how they differ from the closest earlier trace, and adds the trace to its lineage."""
     leaves = signatures.input_leaves(signature) if signature else {}
-    event.inputs = {path: leaf.text for path, leaf in leaves.items()}
+    event.inputs = {path: leaf.shown for path, leaf in leaves.items()}
     if lineage.earlier:
         compared = [(signatures.changes(old, leaves), trace) for trace, old in reversed(lineage.earlier)]
         event.changes, event.closest = min(compared, key=lambda pair: len(pair[0]))

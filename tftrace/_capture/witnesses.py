@@ -91,7 +91,7 @@ class Witnesses:
             self._timeline.unchecked(traced.event.function, "the batches that it read did not fit the memory budget")
         elif reads:
             kept.batches = tuple(tuple(map(_on_host, batch)) for batch in fitting)
-        if kept.batches or kept.reason is Reason.EXHAUSTED:
+        if kept.batches or kept.reason is Reason.EXHAUSTED or not self._add(kept, _bytes_behind_iterators(kept)):
             _let_iterators_go(kept)
 
     def add_result(self, traced: Traced, kept: KeptCall, returned: Nest) -> None:
@@ -143,6 +143,13 @@ def opened(reads: BatchReads) -> list[Batch]:
 
 def _on_host(value: Nest) -> Nest:
     return tensors.to_host(value) if tensors.is_eager(value) else value
+
+
+def _bytes_behind_iterators(kept: KeptCall) -> int:
+    """Without its batches, a witness keeps the iterator's dataset, from which a replay takes one."""
+    iterators = filter(pipelines.is_plain_iterator, leaves_of(kept.arguments))
+    datasets = [pipelines.iterator_parts(iterator)[1] for iterator in iterators]
+    return sum(pipelines.bytes_held_by(dataset) for dataset in datasets if dataset is not None)
 
 
 def _let_iterators_go(kept: KeptCall) -> None:

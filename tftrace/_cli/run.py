@@ -10,7 +10,7 @@ from typing import Optional
 from tftrace._cli.output import BAD_INPUT, BadInput, emit, emit_report, status_of, tell, writing
 from tftrace._cli.program import Program, wait_for_threads
 from tftrace._deferred import DeferredRecording
-from tftrace._log import files
+from tftrace._log import call_file, files
 from tftrace._render import text
 
 
@@ -62,8 +62,19 @@ def _explain(recording: DeferredRecording, arguments: Namespace) -> int:
         report = log.explain_divergence(replay=False, ignore=arguments.ignore)
     emit("", sys.stderr)
     emit_report(report, sys.stderr)
-    tell(f"the log is in {text.short_path(str(log.path))}")
+    _tell_where(log.path)
     return status_of(report, arguments.fail_inconclusive)
+
+
+def _tell_where(log: Optional[Path]) -> None:
+    if log is None or not log.is_file():
+        tell(f"no log is left at {text.short_path(str(log))}: the program moved or removed it")
+        return
+    calls = call_file.folder_of(log)
+    if any(calls.glob("*.call")):
+        where = text.short_path(str(calls))
+        tell(f"batches of your data and your weights are saved in {where}; --omit data leaves them out")
+    tell(f"the log is in {text.short_path(str(log))}")
 
 
 def _exit_status(ending: Optional[BaseException]) -> int:

@@ -71,7 +71,6 @@ def _replay(path: Path, events: list[Event], seconds: float) -> "SavedReplay":
     replayed = child_process.replay(path, events, seconds)
     for refusal in replayed.refusals:
         tell(str(refusal))
-    # An earlier replay, which may have had the files, must not be superseded by one that had none.
     if len(replayed.refusals) == sum(isinstance(event, SavedCall) and bool(event.file) for event in events):
         raise BadInput("nothing was replayed, and the log is unchanged")
     return replayed

@@ -12,6 +12,7 @@ from tftrace._compat import tensors
 from tftrace._compat.aliases import Layer, Optimizer, Tensor, Variable
 from tftrace._compat.patching import Args, Kwargs
 from tftrace._state.saved import describe
+from tftrace._state.settings import settings_in
 from tftrace._state.slots import is_scalar
 
 # What an optimizer is asked to apply. A gradient is None where no path leads to its variable.
@@ -190,7 +191,7 @@ def sub_optimizers(optimizer: Optimizer) -> list[Optimizer]:
 def hyperparameters(optimizer: Optimizer) -> dict[str, str]:
     """Settings held as Python values. `get_config` would run the user's code and read variables."""
     attributes = vars(optimizer)
-    settings = {**attributes.get("_hyper", {}), **attributes}
+    settings = {**attributes.get("_hyper", {}), **settings_in(optimizer)}
     is_v1 = isinstance(optimizer, tf.compat.v1.train.Optimizer)
     found = {}
     for name, value in settings.items():
@@ -200,7 +201,7 @@ def hyperparameters(optimizer: Optimizer) -> dict[str, str]:
             found[name.lstrip("_")] = describe(value)
     schedule = attributes.get("_learning_rate", settings.get("learning_rate"))
     if any(base.__name__ == "LearningRateSchedule" for base in type(schedule).__mro__):
-        parts = [f"{name}={describe(value)}" for name, value in vars(schedule).items() if is_scalar(value)]
+        parts = [f"{name}={describe(value)}" for name, value in settings_in(schedule).items() if is_scalar(value)]
         found["schedule"] = f"{type(schedule).__name__}({', '.join(parts)})"
     for index, part in enumerate(sub_optimizers(optimizer)):
         found[f"optimizers[{index}]"] = type(part).__name__

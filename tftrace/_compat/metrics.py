@@ -5,6 +5,7 @@ from typing import Optional, Protocol
 from tftrace._compat import tensors
 from tftrace._compat.aliases import Layer, Variable
 from tftrace._state.saved import describe
+from tftrace._state.settings import settings_in
 from tftrace._state.slots import is_scalar
 
 _NOT_SETTINGS = {"name", "built", "stateful"}
@@ -24,7 +25,7 @@ def of_model(model: Layer) -> dict[str, Metric]:
 
 def settings_of(metric: Metric) -> dict[str, str]:
     attributes = vars(metric)
-    public = {name: value for name, value in attributes.items() if not name.startswith("_")}
+    public = {name: value for name, value in settings_in(metric).items() if not name.startswith("_")}
     given = {**public, **attributes.get("_fn_kwargs", {})}
     found = {name: describe(value) for name, value in given.items() if is_scalar(value) and name not in _NOT_SETTINGS}
     thresholds = attributes.get("init_thresholds")

@@ -22,6 +22,7 @@ _HARMLESS = frozenset(
     | {"NonDeterministicInts", "StatelessRandomGetAlg", "Timestamp", "ReadFile", "Restore", "RestoreV2"}
     | {"DatasetCardinality", "DatasetFingerprint", "DatasetToGraph", "DatasetToGraphV2", "PyFunc", "EagerPyFunc"}
 )
+_WAYS_OUT = ("address", "server_address", "data_source_name", "debug_urls")
 _TOTAL = frozenset({"Cast", "Const", "Einsum", "LogicalAnd", "LogicalNot", "LogicalOr", "OneHot", "Select", "SelectV2"})
 _CHECKING = frozenset({"HistogramFixedWidth", "Range", "EnsureShape", "SparseSoftmaxCrossEntropyWithLogits"})
 _RESOURCE, _VARIANT = tf.resource.as_datatype_enum, tf.variant.as_datatype_enum
@@ -102,11 +103,21 @@ def writes_variable(op_type: str) -> bool:
     return op_type.startswith(("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply", "ResourceStrided"))
 
 
+def leads_outside(op_type: str) -> bool:
+    """Whether the op is told of a server, a database or a debugger. TensorFlow does not call all of those stateful."""
+    definition = op_def(op_type)
+    return definition is not None and any(part.name in _WAYS_OUT for part in (*definition.input_arg, *definition.attr))
+
+
 @functools.cache
 def has_unknown_effect(op_type: str) -> bool:
     """Whether the op keeps or changes some state that is none of its resources, as one that sends or stages does."""
     definition = op_def(op_type)
-    if definition is None or not definition.is_stateful or randomness_of(op_type) is not Randomness.NONE:
+    if definition is None:
+        return False
+    if leads_outside(op_type) or op_type == "Abort":
+        return True
+    if not definition.is_stateful or randomness_of(op_type) is not Randomness.NONE:
         return False
     types = [arg.type for arg in (*definition.input_arg, *definition.output_arg)]
     if "Dataset" in op_type:

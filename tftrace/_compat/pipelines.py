@@ -9,7 +9,7 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.data.util import structure
 
-from tftrace._compat import internals
+from tftrace._compat import internals, tensors
 from tftrace._compat.aliases import (
     ConcreteFunction,
     Dataset,
@@ -118,6 +118,12 @@ def flat_specs(element_spec: Nest) -> list[TensorSpec]:
 def source_tensors(dataset: Dataset) -> list[Tensor]:
     """The data that a pipeline holds in memory."""
     return [tensor for stage in _stages(dataset) for tensor in vars(stage).get("_tensors", ())]
+
+
+def bytes_held_by(dataset: Dataset) -> int:
+    """Its data in memory, and the tensors that its functions have captured."""
+    captured = [tensor for _, wrapper in functions_of(dataset) for tensor in wrapper.function.captured_inputs]
+    return sum(tensors.byte_size(each) for each in (*source_tensors(dataset), *captured) if tensors.is_eager(each))
 
 
 def is_plain_iterator(value: object) -> bool:

@@ -48,6 +48,14 @@ def to_host(tensor: Tensor) -> Tensor:
         return internals.execute("Identity", [tensor], ("T", tensor.dtype.as_datatype_enum), 1)[0]
 
 
+def alias_of(tensor: Tensor) -> Tensor:
+    """A second handle to a host tensor's memory. A handle keeps each device copy that an op has made of it."""
+    if not is_eager(tensor) or not on_host(tensor) or tensor.dtype in (tf.resource, tf.variant):
+        return tensor
+    with tf.device(tensor.backing_device):
+        return internals.execute("Identity", [tensor], ("T", tensor.dtype.as_datatype_enum), 1)[0]
+
+
 def byte_size(tensor: Tensor) -> int:
     return 0 if tensor.dtype in (tf.resource, tf.variant) else tensor._num_elements() * max(tensor.dtype.size, 1)
 
@@ -107,7 +115,7 @@ def variable_like(handle: Handle, value: Tensor) -> Handle:
     attrs = ("shared_name", internals.anonymous_name(), "dtype", value.dtype.as_datatype_enum, "shape", sizes)
     with tf.device(handle.device):
         (made,) = internals.execute("VarHandleOp", [], attrs, 1)
-    assign(made, value)
+    assign(made, value if "CPU" in handle.device else alias_of(value))
     return made
 
 

@@ -21,6 +21,7 @@ from tftrace._compat.patching import Args, Kwargs
 from tftrace._state import places
 from tftrace._state.places import Owner, Spot
 from tftrace._state.saved import describe
+from tftrace._state.settings import settings_in
 from tftrace._state.slots import entries, is_a, is_scalar, unwrapped
 
 CONSTRUCTORS = ((dataset_ops.DatasetV2, "__init__"), (resource_variable_ops.ResourceVariable, "__init__"))
@@ -114,7 +115,7 @@ def mode_of(layer: Layer) -> str:
 def settings_of(layer: Layer) -> dict[str, str]:
     compute_dtype = getattr(vars(layer).get("_dtype_policy"), "compute_dtype", None)
     found = {"compute_dtype": str(compute_dtype)} if compute_dtype else {}
-    for name, value in vars(layer).items():
+    for name, value in settings_in(layer).items():
         if name.startswith("_") or name in _NOT_SETTINGS:
             continue
         if is_scalar(value):
@@ -126,7 +127,7 @@ def settings_of(layer: Layer) -> dict[str, str]:
         elif name.endswith(("_regularizer", "_initializer", "_constraint")):
             numbers = [
                 f"{key}={float(item):.6g}"
-                for key, item in getattr(value, "__dict__", {}).items()
+                for key, item in settings_in(value).items()
                 if not key.startswith(("_", "seed"))
                 and (isinstance(item, (int, float)) or type(item).__module__ == "numpy")
                 if getattr(item, "size", 1) == 1

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Optional, TypeVar
+from typing import NamedTuple, Optional, TypeVar
 
 from tftrace._log import evidence
 from tftrace._log.events import Call, Event, Occasion, Progress, SavedCall, Section, Trace
@@ -11,26 +11,76 @@ from tftrace._log.kinds import Kind
 E = TypeVar("E", bound=Event)
 _FROM_REPLAY = (evidence.ReplayStarted, evidence.Replayed, evidence.Cleared, evidence.Evidence, evidence.NotReplayed)
 
+_RESULTS = (evidence.Replayed, evidence.Cleared, evidence.Evidence)
+
+
+class _Replay(NamedTuple):
+    """The events of one replay."""
+
+    from_disk: bool
+    # How many calls and traces the recording had by then.
+    recorded: int
+    events: list[Event]
+
+
+def _what_stands(replays: list[_Replay]) -> list[Event]:
+    """The latest replay, and what earlier ones showed about whatever it did not get through."""
+    standing: list[Event] = []
+    for earlier, replay in zip([None, *replays], replays):
+        results = [event for event in replay.events if isinstance(event, _RESULTS)]
+        reached = {event.trace for event in results}
+        found = {_subject(event) for event in results if isinstance(event, evidence.Evidence)}
+        gaps = [event for event in replay.events if isinstance(event, evidence.NotReplayed)]
+        was_cut_short = any(gap.obstacle is not evidence.Obstacle.SAMPLED for gap in gaps)
+        # An earlier agreement says nothing about calls that came after it.
+        has_same_calls = earlier is not None and earlier.recorded == replay.recorded
+        kept: list[Event] = []
+        for event in standing:
+            if isinstance(event, evidence.Evidence):
+                if _subject(event) not in found and (was_cut_short or event.trace not in reached):
+                    kept.append(event)
+            elif isinstance(event, (evidence.Replayed, evidence.Cleared, evidence.NotReplayed)):
+                is_unreached = event.trace is not None and event.trace not in reached
+                if has_same_calls and is_unreached and _is_news(event, gaps):
+                    kept.append(event)
+        standing = [*replay.events, *kept]
+    return standing
+
+
+def _subject(found: evidence.Evidence) -> object:
+    return found.kind, found.trace, found.location
+
+
+def _is_news(event: Event, later_gaps: list[evidence.NotReplayed]) -> bool:
+    """Why a trace was left out earlier no longer matters once a later replay gives a reason of its own."""
+    return not isinstance(event, evidence.NotReplayed) or all(gap.trace != event.trace for gap in later_gaps)
+
 
 class Run:
     """The events of one log by type, without those of a replay that a later one has superseded."""
 
     def __init__(self, events: list[Event]) -> None:
         self._by_type: defaultdict[type, list] = defaultdict(list)
-        live: list[Event] = []
-        # The events of the latest `tftrace replay`. It ran no Python, so it settles nothing about any.
-        self.from_disk: list[Event] = []
         # The calls on disk that no replay has had.
         self.unreplayed: list[SavedCall] = []
-        latest = live
+        replays: list[_Replay] = []
+        recorded = 0
         for event in events:
             if isinstance(event, evidence.ReplayStarted):
-                latest = self.from_disk if event.from_disk else live
-                latest.clear()
+                replays.append(_Replay(event.from_disk, recorded, []))
                 self.unreplayed.clear()
             elif isinstance(event, SavedCall) and event.file and event.occasion is not Occasion.FINDING:
                 self.unreplayed.append(event)
-            (latest if isinstance(event, _FROM_REPLAY) else self._by_type[type(event)]).append(event)
+            if not isinstance(event, _FROM_REPLAY):
+                self._by_type[type(event)].append(event)
+                recorded += isinstance(event, (Call, Trace))
+            elif replays:
+                replays[-1].events.append(event)
+            else:
+                replays.append(_Replay(False, recorded, [event]))
+        live = _what_stands([replay for replay in replays if not replay.from_disk])
+        # The events of `tftrace replay`. It ran no Python, so it settles nothing about any.
+        self.from_disk = _what_stands([replay for replay in replays if replay.from_disk])
         for event in live:
             self._by_type[type(event)].append(event)
         self.traces = {trace.id: trace for trace in self.of(Trace)}

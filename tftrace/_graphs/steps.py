@@ -1,6 +1,7 @@
 """Lays a function of a traced graph out as steps, so that it can be run one op at a time."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Callable
@@ -31,6 +32,11 @@ class Step:
     @functools.cached_property
     def constant(self) -> Tensor:
         return tf.constant(tf.make_ndarray(self.node.attr["value"].tensor), self.node.attr["dtype"].type)
+
+    @property
+    def constant_bytes(self) -> int:
+        proto = self.node.attr["value"].tensor
+        return math.prod(dim.size for dim in proto.tensor_shape.dim) * tf.as_dtype(proto.dtype).size
 
 
 def steps_of(source: Library, function: str, also_kept: Iterable[str] = ()) -> list[Step]:

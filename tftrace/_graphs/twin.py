@@ -1,6 +1,7 @@
 """Builds a twin: a copy of a traced function that also returns what its taps ask for."""
 
 import itertools
+import math
 from typing import NamedTuple, Optional, Union
 
 import tensorflow as tf
@@ -13,7 +14,7 @@ from tftrace._graphs.editor import Editor, Ref
 from tftrace._graphs.layout import Layout, Nesting
 from tftrace._graphs.library import Library
 from tftrace._graphs.revival import Afterwards, LeftOut
-from tftrace._graphs.taps import BATCHES, CHANNELS, WATCHED, Tap
+from tftrace._graphs.taps import BATCHES, CHANNELS, GRADIENTS, WATCHED, Tap
 
 _MAY_RAISE = "the graph leaves out the ops that make some of them, and running those could raise"
 
@@ -154,6 +155,10 @@ class TwinBuilder:
         if context.needs_shapes and any(ref.shape is None for ref in refs):
             self._withheld.append("a tensor in XLA control flow needs a static shape")
             refs, afterwards = [], None
+        elif context.in_loop and tap.channel == GRADIENTS and _bytes_of(refs) > self._channel_bytes:
+            # Only the last round's would come out, and carrying them would hold two steps' gradients at all times.
+            self._withheld.append("whole gradients in a loop do not fit the memory budget; norms are kept")
+            refs = []
         elif context.compiled and any(ref.dtype in (tf.string, tf.variant, tf.resource) for ref in refs):
             self._withheld.append("XLA can return only numbers")
             refs, afterwards = [], None
@@ -219,6 +224,9 @@ class TwinBuilder:
         body = self._draft(body_ref.name, context)
         if not body.layout.entries:
             return
+        if any(tap.channel == GRADIENTS for tap in body.layout.taps()):
+            # Taps wait for a round's own ops, so later rounds would pile up their gradients behind them.
+            node.attr["parallel_iterations"].i = 1
         if context.compiled:
             initial, updated = loops.carry_last_round(draft.editor, body)
         else:
@@ -243,3 +251,7 @@ class TwinBuilder:
         self._definitions += [editor.definition for editor in editors]
         self._adopt_loop(draft, body, final)
         draft.add_batch(END_OF_DATA, [])
+
+
+def _bytes_of(refs: list[Ref]) -> int:
+    return sum(math.prod(ref.shape) * ref.dtype.size for ref in refs if ref.shape is not None)

@@ -1,6 +1,7 @@
 """The files of saved calls that lie beside a log: a signature, then blobs with their lengths, the contents first."""
 
 import hashlib
+import itertools
 import os
 import secrets
 import stat
@@ -13,7 +14,7 @@ import msgspec
 
 from tftrace._errors import LogError
 from tftrace._log import files
-from tftrace._log.events import SavedCall
+from tftrace._log.events import Event, Occasion, SavedCall, Started, Trace
 from tftrace._log.saved_calls import Contents
 
 SIGNATURE = b"tftrace calls 1\n"
@@ -34,7 +35,37 @@ class Written(NamedTuple):
 
 
 def folder_of(log: Path) -> Path:
-    return log.with_name(f"{log.name}.calls")
+    """A log that is opened through a link has its calls beside the file itself."""
+    beside = log.with_name(f"{log.name}.calls")
+    return folder_of(log.resolve()) if log.is_symlink() and not beside.is_dir() else beside
+
+
+def label_of(started: Started, occasion: Occasion, trace: int) -> str:
+    """How a file's name begins. Its folder may also hold the files of an earlier log of the same name."""
+    return f"{occasion.value}-{_run_id(started)}-{trace}"
+
+
+def _run_id(started: Started) -> str:
+    return hashlib.sha256(repr(started.time).encode()).hexdigest()[:8]
+
+
+def with_unlisted(log: Path, events: list[Event]) -> list[Event]:
+    """Adds an event, after that of its trace, for each whole file whose own did not reach the log before a kill."""
+    started = next((event for event in events if isinstance(event, Started)), None)
+    paths = sorted(folder_of(log).glob(f"*-{_run_id(started)}-*.call")) if started else []
+    listed = {event.file for event in events if isinstance(event, SavedCall)}
+    unlisted = [path for path in paths if path.name not in listed and path.is_file()]
+    if started is None or not unlisted:
+        return events
+    found = []
+    for event in events:
+        found.append(event)
+        if isinstance(event, Trace):
+            for occasion, path in itertools.product(Occasion, unlisted):
+                if path.name.startswith(f"{label_of(started, occasion, event.id)}-"):
+                    about = occasion, event.function, event.id, path.name, path.stat().st_size
+                    found.append(SavedCall(*about, order=event.order, time=event.time, step=event.step))
+    return found
 
 
 def size_with(contents: bytes, blob_sizes: Iterable[int]) -> int:
@@ -44,8 +75,7 @@ def size_with(contents: bytes, blob_sizes: Iterable[int]) -> int:
 def write(log: Path, label: str, contents: bytes, blobs: Iterable[Blob]) -> Written:
     """Each blob is asked for only when it is written, so that no second copy of the call is ever in memory."""
     folder = folder_of(log)
-    folder.mkdir(exist_ok=True)
-    # The folder may still hold the files of an earlier log of this name.
+    folder.mkdir(mode=0o700, exist_ok=True)
     name, digest = f"{label}-{secrets.token_hex(4)}.call", hashlib.sha256()
     with files.written_whole(folder / name, overwrite=True) as file:
         for piece in _pieces(contents, blobs):
@@ -111,6 +141,7 @@ def _blobs(file: BinaryIO, saved: SavedCall) -> list[bytes]:
         blobs.append(file.read(length))
         digest.update(prefix)
         digest.update(blobs[-1])
-    if digest.hexdigest() != saved.sha256 or not blobs:
+    # The log has no checksum for a file that it does not list.
+    if saved.sha256 not in ("", digest.hexdigest()) or not blobs:
         raise ValueError("its checksum is not the one in the log")
     return blobs

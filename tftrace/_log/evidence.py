@@ -21,7 +21,7 @@ class Difference(Struct, frozen=True):
 
 
 class ReplayStarted(Event):
-    """It supersedes the events of earlier replays of its own sort."""
+    """It supersedes earlier replays of its own sort, for each trace that it gets through."""
 
     # The replay ran calls that were saved on disk, and so had none of the user's Python.
     from_disk: bool = False

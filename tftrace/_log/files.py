@@ -1,9 +1,10 @@
-"""Creates files without harming the ones that exist."""
+"""Creates files without harming the ones that exist. They hold the user's data, so only their owner can read them."""
 
 import contextlib
 import itertools
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -23,6 +24,8 @@ def written_whole(path: Path, *, overwrite: bool) -> Iterator[BinaryIO]:
         if not overwrite:
             # Claim the name first: another process may have taken it meanwhile.
             _create(target, shown_as=path, buffering=0).close()
+        elif target.exists():
+            shutil.copymode(target, draft)
         os.replace(draft, target)
     finally:
         draft.unlink(missing_ok=True)
@@ -60,7 +63,7 @@ def _create(path: Path, *, shown_as: Path, buffering: int) -> BinaryIO:
     try:
         # `tftrace replay` may add to a log whose job is still writing it.
         return open(
-            path, "xb", buffering=buffering, opener=lambda name, flags: os.open(name, flags | os.O_APPEND, 0o666)
+            path, "x+b", buffering=buffering, opener=lambda name, flags: os.open(name, flags | os.O_APPEND, 0o600)
         )
     except FileExistsError:
         raise _exists(shown_as) from None

@@ -43,7 +43,7 @@ class Stream:
             self._file.close()
             self.path.unlink()
             raise type(error)(f"cannot write {self.path}: {error.strerror}") from None
-        self._identity = os.fstat(self._file.fileno())
+        self._identity, self._folder = os.fstat(self._file.fileno()), self.path.parent.stat()
         self._pid = os.getpid()
         self._queue: deque[Event] = deque()
         self._queued_bytes, self._most_queued_bytes = 0, queue_bytes
@@ -72,7 +72,7 @@ class Stream:
         if self._closed:
             self._append_after_close()
         elif self._queued_bytes > self._most_queued_bytes:
-            self._write_queued()
+            self.write_queued()
 
     def close(self) -> None:
         """Writes what is queued, marks the file as finished and stops the thread."""
@@ -83,8 +83,10 @@ class Stream:
         self._thread.join()
         self._catch_up(True)
         try:
-            with self._lock, self._file:
+            with self._lock, contextlib.ExitStack() as closing:
                 self._closed = True
+                closing.callback(lambda: self._file.close())
+                self._replace_if_removed(is_ending=True)
                 self._drain(self._file, ending=codec.END)
         except OSError as error:
             self._lose(error)
@@ -92,14 +94,35 @@ class Stream:
     def _run(self) -> None:
         while not self._lost and not self._stop.wait(_WRITE_EVERY_SECONDS):
             self._catch_up(False)
-            self._write_queued()
+            self.write_queued()
 
-    def _write_queued(self) -> None:
+    def write_queued(self) -> None:
         try:
             with self._lock:
-                self._drain(self._file)
+                if not self._closed:
+                    self._replace_if_removed(is_ending=False)
+                    self._drain(self._file)
         except OSError as error:
             self._lose(error)
+
+    def _replace_if_removed(self, is_ending: bool) -> None:
+        """A job may empty its output folder. The open file still has everything, and is copied to a new one.
+
+        A new file in a folder that is being removed would make that fail, so this waits for a new folder or the end.
+        """
+        if self._lost or os.fstat(self._file.fileno()).st_nlink:
+            return
+        folder = self.path.parent
+        if not is_ending and (not folder.is_dir() or os.path.samestat(folder.stat(), self._folder)):
+            return
+        if not folder.is_dir():
+            raise OSError("its folder was removed, and with it the log")
+        with self._file as removed:
+            self.path, self._file = files.create_at_free_name(self.path)
+            self._identity, self._folder = os.fstat(self._file.fileno()), folder.stat()
+            removed.seek(0)
+            while chunk := removed.read(_CHUNK_BYTES):
+                _write_all(self._file, chunk)
 
     def _append_after_close(self) -> None:
         try:

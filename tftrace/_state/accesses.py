@@ -21,7 +21,7 @@ def accesses_in(definition: Body) -> tuple[Access, ...]:
     """For a whole function, to be followed as it starts."""
     finder = _FunctionFinder()
     for node in definition.body if isinstance(definition.body, list) else [definition.body]:
-        finder.visit(node)
+        finder.visit_statement(node)
     return tuple(dict.fromkeys(finder.found))
 
 
@@ -47,6 +47,9 @@ class _Step(NamedTuple):
 
 class _Finder(ast.NodeVisitor):
     """Visits statements in order, and collects their accesses in `found`, just as they are written."""
+
+    # Whether the accesses are followed before their lines are known to run.
+    _READS_AHEAD = False
 
     def __init__(self) -> None:
         self.found: list[Access] = []
@@ -105,8 +108,7 @@ class _Finder(ast.NodeVisitor):
 
     def _add(self, path: Path, use: Use, node: ast.expr, arguments: tuple[Argument, ...] = ()) -> None:
         passed_to = () if use in (Use.WRITE, Use.MUTATE) else self._enclosing_callees
-        awaited_name = _last_name(node) if self._may_be_skipped else None
-        self.found.append(Access(path, use, node.lineno, arguments, passed_to, awaited_name))
+        self.found.append(Access(path, use, node.lineno, arguments, passed_to, self._may_be_skipped, _last_name(node)))
 
     def _note(self, node: ast.expr, use: Use, arguments: tuple[Argument, ...] = ()) -> None:
         """Adds the access, and then those inside it: its keys, and the call or expression at which it starts."""
@@ -215,7 +217,7 @@ class _Finder(ast.NodeVisitor):
     def _visit_comprehension(self, node: _Comprehension) -> None:
         outer = dict(self._aliases)
         # Its instructions may run in a frame of their own, so no name of theirs can be waited for.
-        with self.perhaps_skipped(False):
+        with self.perhaps_skipped(self._may_be_skipped and self._READS_AHEAD):
             for generator in node.generators:
                 self._note(generator.iter, Use.ITERATE)
                 for name in ast.walk(generator.target):
@@ -254,12 +256,34 @@ class _FunctionFinder(_Finder):
     It also narrows a read to the part that is used, so that a guard watches `config["rate"]` and not all of `config`.
     """
 
+    _READS_AHEAD = True
+
     def __init__(self) -> None:
         super().__init__()
         # Locals that hold the result of a call: `log = logging.getLogger()`.
         self._results: dict[str, Path] = {}
         # Former aliases that were computed from what they stood for: `h = self.h`, and then `h = cell(h)`.
         self._built_from: dict[str, Path] = {}
+
+    def visit_statement(self, node: ast.AST) -> None:
+        """For one at the top of the function. Whatever follows a branch that returns may be skipped too."""
+        self.visit(node)
+        self._may_be_skipped |= any(isinstance(part, ast.Return) for part in ast.walk(node))
+
+    def _visit_branching(self, node: Union[ast.If, ast.While]) -> None:
+        self.visit(node.test)
+        with self.perhaps_skipped():
+            for statement in (*node.body, *node.orelse):
+                self.visit(statement)
+
+    visit_If = visit_While = _visit_branching
+
+    def _visit_perhaps(self, node: ast.AST) -> None:
+        with self.perhaps_skipped():
+            self.generic_visit(node)
+
+    # AutoGraph's copy of a lambda cannot be told from another on its line, so its body is read with its function.
+    visit_Lambda = visit_ExceptHandler = visit_match_case = _visit_perhaps
 
     def _path(self, node: ast.AST) -> Path:
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "type" and len(node.args) == 1:
@@ -350,10 +374,6 @@ class _FunctionFinder(_Finder):
             if (isinstance(part, ast.Name) or self._step(part)) and self._path(part) == path:
                 return True
         return False
-
-    def visit_Lambda(self, node: ast.Lambda) -> None:
-        """AutoGraph's copy of a lambda cannot be told from another on its line, so it is read with its function."""
-        self.generic_visit(node)
 
     def visit_withitem(self, node: ast.withitem) -> None:
         self.generic_visit(node)

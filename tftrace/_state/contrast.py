@@ -10,7 +10,7 @@ from tftrace._state.slots import is_a
 
 
 def described_apart(old: Saved, new: Saved) -> tuple[str, str]:
-    texts = old.describe(), new.describe()
+    texts = old.describe(new), new.describe(old)
     if texts[0] != texts[1]:
         return texts
     for one, other in zip(old.leaves(), new.leaves()):

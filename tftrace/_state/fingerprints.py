@@ -17,8 +17,13 @@ class _NotPlainError(Exception):
     """The value is too large, or holds something that is known only by its address."""
 
 
-def fingerprint_of(value: object) -> Optional[str]:
-    """None unless the value is plain data: scalars, arrays, containers of those, or an object that has only those."""
+def fingerprint_of(value: object, is_surely_read: bool = True) -> Optional[str]:
+    """None unless the value is plain data: scalars, arrays, containers of those, or an object that has only those.
+
+    Text that may not have been read is left out, because a short secret can be guessed from its digest.
+    """
+    if is_a(value, (str, bytes)):
+        return _digest_of(repr(value).encode("utf-8", "backslashreplace")).hex() if is_surely_read else None
     try:
         return _Digester().digest(value, _DEEPEST).hex()
     except _NotPlainError:
@@ -36,9 +41,11 @@ class _Digester:
         self._values_left -= 1
         if self._values_left < 0 or depth < 0:
             raise _NotPlainError
-        return hashlib.blake2b(self._content(unwrapped(value), depth), digest_size=8).digest()
+        return _digest_of(self._content(unwrapped(value), depth))
 
     def _content(self, value: object, depth: int) -> bytes:
+        if is_a(value, (str, bytes)):
+            return b"text"
         if value is MISSING or (is_scalar(value) and type(value).__module__ == "builtins"):
             return (hex(value) if type(value) is int else repr(value)).encode("utf-8", "backslashreplace")
         if is_a(value, (np.ndarray, np.generic)):
@@ -63,4 +70,11 @@ class _Digester:
 
     def _entries(self, mapping: Any, depth: int) -> bytes:
         pairs = dict.items(mapping)
-        return b"".join(sorted(self.digest(key, depth - 1) + self.digest(item, depth - 1) for key, item in pairs))
+        return b"".join(sorted(self._key(key, depth) + self.digest(item, depth - 1) for key, item in pairs))
+
+    def _key(self, key: object, depth: int) -> bytes:
+        return _digest_of(ascii(key).encode()) if type(key) is str else self.digest(key, depth - 1)
+
+
+def _digest_of(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=8).digest()

@@ -65,7 +65,10 @@ class Guard:
         name: str,
         owner: object = None,
         reads: Sequence[Spot] = (),
+        is_surely_read: bool = False,
     ) -> None:
+        # Otherwise it lies in a branch that may not have run, and a log must not show its text.
+        self.is_surely_read = is_surely_read
         self.route = route
         self.traced = self.current = traced
         self.access = access

@@ -3,7 +3,6 @@
 Keras's source is not parsed as the user's is, since that would make a short `fit` take minutes.
 """
 
-import functools
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Callable, NamedTuple, Optional
@@ -16,6 +15,7 @@ from tftrace._state.places import Spot
 from tftrace._state.resolver import Reached
 from tftrace._state.saved import Saved
 from tftrace._state.scopes import Scopes
+from tftrace._state.settings import names_in
 from tftrace._state.slots import MISSING, Slot, attributes_of, entries, is_a, is_scalar
 
 
@@ -68,7 +68,7 @@ class KerasObjects:
             self._first_seen[id(owner)] = _FirstSeen(owner, dict(attributes), spot)
         if frameworks.is_unbuilt(attributes) and id(owner) not in self.unbuilt:
             self.unbuilt[id(owner)] = _whole(attributes), Saved(attributes)
-        for name in (frameworks.KERAS_TRAINABLE, *_names_in(method)):
+        for name in (frameworks.KERAS_TRAINABLE, *names_in(method)):
             value = attributes.get(name, MISSING)
             if value is MISSING:
                 continue
@@ -103,12 +103,6 @@ class KerasObjects:
 
 def _whole(attributes: dict[str, object]) -> Route:
     return Route(Slot((attributes,), 0))
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> tuple[str, ...]:
-    inner = [name for constant in code.co_consts if type(constant) is CodeType for name in _names_in(constant)]
-    return (*code.co_names, *inner)
 
 
 def _is_setting(name: str, value: object, with_private: bool) -> bool:

@@ -37,6 +37,8 @@ class Touched:
     before: Saved
     uses: list[tuple[Use, Spot]] = field(default_factory=list)
     keras_owner: object = None
+    # Some use of it lies in no branch, and so has been made.
+    is_surely_used: bool = False
 
     def first(self, *wanted: Use) -> Optional[Spot]:
         return next((spot for use in wanted for found, spot in self.uses if found is use), None)
@@ -189,7 +191,7 @@ class Observer:
             elif use is Use.ITERATE and reached.rest is None:
                 self._check_iteration(reached, f"for ... in {reached.text}", spot)
             if not reached.foreign:
-                self._touch(reached, use, spot)
+                self._touch(reached, use, spot, is_sure=not access.may_be_skipped and not reached.is_one_of_many)
 
     def _check_call(self, resolver: Resolver, access: Access, reached: Reached, spot: Spot) -> None:
         if reached.value is builtins.next and access.arguments:
@@ -209,7 +211,7 @@ class Observer:
         if impure.is_python_iterator(reached.value):
             self.impurities[text, spot] = Impurity(impure.ITERATOR, text, spot, reached.value)
 
-    def _touch(self, reached: Reached, use: Use, spot: Spot, keras_owner: object = None) -> None:
+    def _touch(self, reached: Reached, use: Use, spot: Spot, keras_owner: object = None, is_sure: bool = False) -> None:
         value = unwrapped(reached.value)
         has_contents = is_a(value, (*CONTAINERS, np.ndarray))
         is_argument = not reached.route.hops and type(reached.slot.holder) is tuple
@@ -222,6 +224,7 @@ class Observer:
             if len(self.touched) >= _MOST_READS:
                 return
             self.touched[key] = Touched(reached, Saved(reached.value), keras_owner=keras_owner)
+        self.touched[key].is_surely_used |= is_sure
         uses = self.touched[key].uses
         if len(uses) < 32 and (use, spot) not in uses:
             uses.append((use, spot))
@@ -230,7 +233,7 @@ class Observer:
         for reached in self.keras.settings_read(frame, owner, self.scopes):
             if reached.slot.identity not in self.touched:
                 spot = places.user_spot(places.stack(frame)) or (code.co_filename, code.co_firstlineno, code.co_name)
-                self._touch(reached, Use.READ, spot, owner)
+                self._touch(reached, Use.READ, spot, owner, is_sure=True)
 
     def conclude(
         self, is_graph_tensor: Callable[[object], bool], staged_at: Callable[[Spot], Optional[Location]]
@@ -273,9 +276,9 @@ class Observer:
         reader = find_reader(touched.reached, self._traced_scopes, holds_tensor)
         access = StateAccess(
             touched.reached.text,
-            now.describe(),
+            now.describe(touched.before, touched.is_surely_used),
             places.locate(spot),
-            before=touched.before.describe(),
+            before=touched.before.describe(now, touched.is_surely_used and touched.first(Use.MUTATE) is not None),
             under=staged_at(spot),
             holds_tensor=holds_tensor,
             changed=changed,
@@ -308,12 +311,14 @@ def _guard(touched: Touched, value: Saved, spot: Spot) -> Guard:
     reads = [at for use, at in touched.uses if use is not Use.PRINT]
     access = StateAccess(
         reached.text,
-        value.describe(),
+        value.describe(shows_text=touched.is_surely_used),
         places.locate(spot),
         only_printed=not reads,
-        fingerprint=fingerprint_of(value.value),
+        fingerprint=fingerprint_of(value.value, touched.is_surely_used),
     )
-    return Guard(reached.route, value, access, reached.name, touched.keras_owner, reads[:MOST_LINES])
+    return Guard(
+        reached.route, value, access, reached.name, touched.keras_owner, reads[:MOST_LINES], touched.is_surely_used
+    )
 
 
 def _local_names(code: CodeType) -> set[str]:

@@ -101,5 +101,7 @@ class Access:
     arguments: tuple[Argument, ...] = ()
     # What is called by each call that has this access among its arguments.
     passed_to: tuple[Path, ...] = ()
-    # For an access that its statement may skip, as after `else` or `and`: the last name that it spells out.
-    awaited_name: Optional[str] = None
+    # It lies in a branch, or after `else` or `and`.
+    may_be_skipped: bool = False
+    # The last name that it spells out, if any. The instruction that loads it shows that the access is being made.
+    spelled: Optional[str] = None

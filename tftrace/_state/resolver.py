@@ -50,6 +50,8 @@ class Reached(NamedTuple):
     # The slot belongs to TensorFlow, NumPy or the standard library.
     foreign: bool = False
     sequel: Optional[Sequel] = None
+    # The path has a key that is not known, and this is one of the items that it may pick.
+    is_one_of_many: bool = False
 
 
 class Resolver:
@@ -119,22 +121,23 @@ class Resolver:
             yield at._replace(rest=(hop, None))
             if len(hops) > 1:
                 for each in _first_keys(value):
-                    yield from self._walk(at, ((Hop.ITEM, each), *hops[1:]))
+                    found = self._walk(at, ((Hop.ITEM, each), *hops[1:]))
+                    yield from (end._replace(is_one_of_many=True) for end in found)
             return
         is_attribute = hop is Hop.ATTRIBUTE and type(key) is str
         slots = attribute_slots(value, str(key)) if is_attribute else item_slots(value, key)
-        found = slots[-1].get() if slots else MISSING
+        held = slots[-1].get() if slots else MISSING
         text = _text_after(at.text, is_attribute, key)
         sequel = _computed(value, is_attribute, key, text, hops[1:]) if len(hops) > 1 else None
-        is_method = slots and is_a(slots[-1].holder, type) and hasattr(type(found), "__get__")
-        if not slots or is_method or (sequel and found is MISSING):
-            self._scopes.mark_lasting(found)
+        is_method = slots and is_a(slots[-1].holder, type) and hasattr(type(held), "__get__")
+        if not slots or is_method or (sequel and held is MISSING):
+            self._scopes.mark_lasting(held)
             yield at._replace(rest=(hop, key), sequel=sequel)
             return
         route = Route(at.route.start, (*at.route.hops, (hop, key)), text)
         name = at.name if type(key) is int else str(key)
         foreign = _is_foreign_module(value) or (at.foreign and not is_a(value, ModuleType))
-        yield from self._walk(Reached(text, name, route, slots[-1], found, None, value, foreign), hops[1:])
+        yield from self._walk(Reached(text, name, route, slots[-1], held, None, value, foreign), hops[1:])
 
     def _key(self, path: object) -> object:
         if not isinstance(path, Path):

@@ -6,6 +6,7 @@ import math
 import operator
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
+from types import FunctionType
 from typing import Any, Callable, Optional, Protocol
 
 import numpy as np
@@ -31,6 +32,9 @@ _DEEPEST = 4
 _QUICK_ITEMS = 32
 _QUICK_ELEMENTS = 256
 _MOST_SHOWN_ELEMENTS = 4096
+_MOST_SHOWN_ITEMS = 4
+_LONGEST_DESCRIPTION = 200
+HIDDEN_TEXT = "<text>"
 _PLAIN_DTYPES = ("bool", "uint8", "int32", "int64", "float32", "float64")
 _BRACKETS = {dict: "{}", set: "{}", tuple: "()"}
 
@@ -185,45 +189,61 @@ class Saved:
                 found += [item for _, item in self._items(unwrapped(value)) or ()]
         return found
 
-    def describe(self) -> str:
-        """For display only: it is cut short, so equal text does not mean equal values."""
-        return self._text(self.value, 2)[:200]
+    def describe(self, unlike: Optional["Saved"] = None, shows_text: bool = True) -> str:
+        """For display only: it is cut short, so equal descriptions do not mean equal values.
 
-    def _text(self, value: Any, depth: int) -> str:
+        Code that is handed a dict, a list or an object need not read all of it, and the rest may be a secret. So text
+        inside one is left out, and so are a dict's items, apart from those in which it is `unlike` another.
+        """
+        value = unwrapped(self.value)
+        items = self._items(value) if is_a(value, dict) and unlike is not None else None
+        if items is None or unlike is None:
+            return self._text(value, 2, shows_text)[:_LONGEST_DESCRIPTION]
+        others = dict(unlike._items(unwrapped(unlike.value)) or ()) if is_a(unwrapped(unlike.value), dict) else {}
+        differing = [
+            f"{self._text(key, 1, True)}: {self._text(item, 1, shows_text)}"
+            for key, item in items
+            if self._shape_of(item, _DEEPEST) != unlike._shape_of(others.get(key, MISSING), _DEEPEST)
+        ][:_MOST_SHOWN_ITEMS]
+        rest = ["..."] if len(differing) < len(items) else []
+        return f"{{{', '.join([*differing, *rest])}}}"[:_LONGEST_DESCRIPTION]
+
+    def _text(self, value: Any, depth: int, shows_text: bool = False) -> str:
         value = unwrapped(value)
         part = self._contents.get(id(value))
         if value is MISSING or type(value) in (bool, int, float, complex, type(None), range):
             return repr(value)
         if type(value) in (str, bytes):
-            return repr(value[:60])
+            return repr(value[:60]) if shows_text else HIDDEN_TEXT
         if is_a(value, np.generic):
-            return str(value)
+            return str(value) if shows_text or not is_a(value, (str, bytes)) else HIDDEN_TEXT
         if is_a(value, np.ndarray):
             array = np.ndarray.view(value, np.ndarray) if part is None or part.copy is None else part.copy
-            if array.dtype == object:
+            if array.dtype.kind in "OSUTV":
                 return f"array of shape {array.shape}"
             return f"array {_array_text(array)}"
         if is_a(value, (*CONTAINERS, tuple)):
             items = self._items(value)
-            if items is None or not depth:
-                return f"{base_type(value).__name__} of {length(value)} items"
-            shown = [
-                (f"{self._text(key, 1)}: " if is_a(value, dict) else "") + self._text(item, depth - 1)
-                for key, item in itertools.islice(items, 4)
-            ]
-            shown += [f"... {len(items)} items"] if len(items) > 4 else []
+            if items is None or not depth or (is_a(value, dict) and items):
+                return f"{base_type(value).__name__} of {length(value)} item{'' if length(value) == 1 else 's'}"
+            shown = [self._text(item, depth - 1) for _, item in itertools.islice(items, _MOST_SHOWN_ITEMS)]
+            shown += [f"... {len(items)} items"] if len(items) > _MOST_SHOWN_ITEMS else []
             brackets = _BRACKETS.get(base_type(value), "[]")
             return brackets[0] + ", ".join(shown) + brackets[1]
         attributes = attributes_of(value) or {}
         if type(value).__module__.startswith("tensorflow.") and (text := _tensorflow_text(value, attributes)):
             return text
-        name = next((attributes[key] for key in ("_name_", "name", "_name") if type(attributes.get(key)) is str), None)
-        if type(value).__name__ == "function":
-            name = value.__name__
-        fields = [(key, item) for key, item in attributes.items() if is_scalar(item) and not key.startswith("_")]
-        if depth and not name and fields and len(attributes) <= 8:
-            return f"{type(value).__name__}({', '.join(f'{key}={self._text(item, 0)}' for key, item in fields)})"
-        return f"<{type(value).__name__} {name or hex(id(value))}>"
+        return f"<{type(value).__name__} {_name_of(value, attributes) or hex(id(value))}>"
+
+
+def _name_of(value: Any, attributes: dict[str, object]) -> Optional[object]:
+    """For a function, a member of an enum, and an object of Keras's or TensorFlow's. Other names are data."""
+    if type(value) is FunctionType:
+        return value.__name__
+    packages = {str(base.__module__).partition(".")[0] for base in type(value).__mro__}
+    if packages.isdisjoint(("enum", "keras", "tf_keras", "tensorflow")):
+        return None
+    return next((attributes[key] for key in ("_name_", "name", "_name") if type(attributes.get(key)) is str), None)
 
 
 def _array_text(array: np.ndarray) -> str:

@@ -50,7 +50,7 @@ def likely_accesses(code: CodeType) -> tuple[Access, ...]:
     found = []
     for line, instructions in instructions_by_line(code).items():
         loaded, stored = _paths_in(instructions)
-        found += [Access(path, use, line) for path in loaded for use in (Use.READ, Use.CALL)]
+        found += [Access(path, use, line, may_be_skipped=True) for path in loaded for use in (Use.READ, Use.CALL)]
         found += [Access(path, Use.WRITE, line) for path in stored]
     return tuple(found)
 

@@ -1,9 +1,11 @@
 """What is known about one trace, and about the traces that it calls."""
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Optional
 
+from tftrace._compat import pipelines
 from tftrace._compat.aliases import ConcreteFunction, Dataset, DatasetFunction, Function, Signature, TensorKey, Variable
 from tftrace._log.events import Holder, Location, StateAccess, Trace
 from tftrace._state.guards import Moment, Route
@@ -13,11 +15,19 @@ from tftrace._state.saved import Saved
 from tftrace._witness.calls import Held, Witness
 
 
-class DatasetStage(NamedTuple):
+class DatasetStage:
     """The function of a `map` or a `filter`, and the dataset whose elements it gets."""
 
-    function: DatasetFunction
-    source: Optional[Dataset]
+    def __init__(self, function: DatasetFunction, source: Optional[Dataset], most_bytes: int) -> None:
+        """A dataset that holds more than `most_bytes` in memory is known only for as long as the program keeps it."""
+        self.function = function
+        self._weak_source = None if source is None else weakref.ref(source)
+        is_small = source is not None and pipelines.bytes_held_by(source) <= most_bytes
+        self.held_source = source if is_small else None
+
+    @property
+    def source(self) -> Optional[Dataset]:
+        return None if self._weak_source is None else self._weak_source()
 
 
 class TensorStore(NamedTuple):

@@ -16,7 +16,7 @@ from tftrace._capture.witnesses import opened
 from tftrace._compat import compilers
 from tftrace._compat.aliases import TensorKey
 from tftrace._log import call_file, marks
-from tftrace._log.events import Occasion, SavedCall
+from tftrace._log.events import Occasion, SavedCall, Started
 from tftrace._log.evidence import Evidence
 from tftrace._log.saved_calls import Compilers, Form
 from tftrace._witness.calls import Reason, VariableValue, may_show
@@ -33,7 +33,10 @@ _Packed = tuple[bytes, Packer]
 class CallSaver:
     """Lives as long as its recording. Each file has a thread, which waits for the one before it and then ends."""
 
-    def __init__(self, timeline: Timeline, run_up: RunUpKeeper, variable_names: Mapping[TensorKey, str]) -> None:
+    def __init__(
+        self, timeline: Timeline, started: Started, run_up: RunUpKeeper, variable_names: Mapping[TensorKey, str]
+    ) -> None:
+        self._started = started
         self._timeline, self._run_up, self._variable_names = timeline, run_up, variable_names
         self._budget = timeline.options.disk_bytes_for_calls
         self._used = 0
@@ -135,8 +138,11 @@ class CallSaver:
         limit = self._budget // 2 if occasion is Occasion.FIRST else self._budget
         if self._used + call_file.size_with(contents, packer.blob_sizes) > limit:
             return SavedCall(*about, obstacle="it did not fit disk_mb")
+        # If the job is killed before this file's event is in the log, the log must at least know its trace.
+        stream.write_queued()
+        label = call_file.label_of(self._started, occasion, traced.event.id)
         try:
-            written = call_file.write(stream.path, occasion.value, contents, packer.blobs())
+            written = call_file.write(stream.path, label, contents, packer.blobs())
         except OSError as error:
             return SavedCall(*about, obstacle=f"it could not be written ({error.strerror or type(error).__name__})")
         self._used += written.size

@@ -10,6 +10,7 @@ from tftrace._compat.aliases import ConfigProto, FunctionDef, NodeDef, Tensor, T
 from tftrace._graphs import library
 from tftrace._graphs.library import Library, Registered
 from tftrace._replay.engine.interpreter import NodeId, Pins
+from tftrace._replay.engine.large_constants import copies_taking
 from tftrace._replay.engine.op_runner import OUTSIDE_EFFECTS
 from tftrace._replay.engine.stops import Stop
 from tftrace._witness.calls import Batch
@@ -66,8 +67,10 @@ class CompiledCopy:
         tripwires: Container[NodeId] = (),
         swappable: bool = False,
         most_passes: Mapping[NodeId, int] = MappingProxyType({}),
+        large_constants: Mapping[NodeId, Tensor] = MappingProxyType({}),
     ) -> None:
-        copies = {name: library.copy_of(source.definition(name)) for name in source.names()}
+        copies = copies_taking(source, large_constants)
+        self._large_constants = list(large_constants.values())
         for name, definition in copies.items():
             _replace_datasets(name, definition, elements)
             _neutralise(name, definition, pins, tripwires)
@@ -93,7 +96,7 @@ class CompiledCopy:
             key: pipelines.private_iterator(list(map(list, served)), not ends) for key, served in batches.items()
         }
         handles = {key: pipelines.iterator_parts(iterator)[0] for key, iterator in private.items()}
-        given = [handles.get(tensors.key_of(tensor), tensor) for tensor in inputs]
+        given = [handles.get(tensors.key_of(tensor), tensor) for tensor in inputs] + self._large_constants
         signature = self._root.signature
         return internals.execute(signature.name, given, internals.call_attrs(config), len(signature.output_arg)) or []
 

@@ -61,7 +61,7 @@ def writing_functions(stage: OpCall) -> list[str]:
 
 
 def _is_repeatable(op_type: str) -> bool:
-    if op_traits.keeps_random_state(op_type):
+    if op_traits.keeps_random_state(op_type) or op_traits.leads_outside(op_type):
         return False
     if "Dataset" in op_type and op_type.startswith(_REPEATABLE_STAGES):
         return True

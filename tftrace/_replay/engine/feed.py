@@ -37,7 +37,7 @@ class Feed:
         self.taken += 1
         if batch and [tensor.dtype for tensor in batch] != list(map(tf.as_dtype, dtypes)):
             raise Stop("it reads from its iterators in another order than the graph did")
-        return batch
+        return tuple(map(tensors.alias_of, batch))
 
     def read(self, op: OpCall, iterator: Tensor, is_users: bool) -> list[Tensor]:
         """Stands in for an op that reads from an iterator."""

@@ -1,5 +1,6 @@
 """The functions of a traced graph, with their steps and their gradients, prepared for the interpreter."""
 
+from tftrace._compat.aliases import Tensor
 from tftrace._graphs.library import Library
 from tftrace._graphs.steps import Step, steps_of
 from tftrace._witness.gradients import GraphGradient, gradients_in
@@ -20,3 +21,12 @@ class Program:
 
     def gradients(self, name: str) -> list[GraphGradient]:
         return gradients_in(self.source, name)
+
+    def constants_over(self, size: int) -> dict[tuple[str, str], Tensor]:
+        """Those of more than so many bytes, by function and node."""
+        return {
+            (name, step.node.name): step.constant
+            for name in self.source.names()
+            for step in self.plan(name)
+            if step.node.op == "Const" and step.constant_bytes > size
+        }

@@ -9,5 +9,7 @@ class Room:
         self.for_log = memory_bytes // 3
         # The largest array that is copied so that a write to it can be undone.
         self.for_undoing = memory_bytes // 4
+        # The largest constant that stays one in a compiled copy.
+        self.for_a_constant = memory_bytes // 32
         # Set when some values were left out, until that has been reported.
         self.was_short = False

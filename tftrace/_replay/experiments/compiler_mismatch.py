@@ -78,7 +78,9 @@ class CompiledRuns:
             if really_draws:
                 real = {(name, node.name) for name, node in source.nodes() if _may_trouble_xla(source, name, node.op)}
                 pins = {node: values for node, values in pins.items() if node not in real}
-            self._copies[key] = CompiledCopy(source, pins, elements, xla, tripwires, swappable, most_passes)
+            # A function with further arguments could not be swapped for another.
+            large = {} if swappable else graph.program.constants_over(self.replayer.sandbox.room.for_a_constant)
+            self._copies[key] = CompiledCopy(source, pins, elements, xla, tripwires, swappable, most_passes, large)
         if self.replayer.trace.reads_iterator and not batches and not elements:
             raise Stop("no batch was read from its iterator")
         outcome = self.replayer.run(

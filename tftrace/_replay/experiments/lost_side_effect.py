@@ -76,7 +76,7 @@ def _snapshot(write: Write) -> _Snapshot:
     leaves = saved.leaves()
     held = [tensors.host_view(leaf) for leaf in leaves if tensors.is_eager(leaf)]
     if not held:
-        return _Snapshot(saved.describe(), saved.comparable())
+        return _Snapshot(saved.describe(write.before), saved.comparable())
     text = f"{len(held)} tensor{'s' if len(held) > 1 else ''}"
     if tensors.is_eager(saved.value):
         text = Saved(held[0]).describe().removeprefix("array ")

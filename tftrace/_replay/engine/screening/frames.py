@@ -35,7 +35,9 @@ class Depth(enum.Enum):
 class RunningStatement:
     """One execution of a statement. Its accesses are checked again when a call in it returns."""
 
-    def __init__(self, screen: Screen, frame: "ScreenedFrame", statement: Statement, accesses: tuple[Access, ...]) -> None:
+    def __init__(
+        self, screen: Screen, frame: "ScreenedFrame", statement: Statement, accesses: tuple[Access, ...]
+    ) -> None:
         self._screen, self._frame, self.statement = screen, frame, statement
         self._check = AccessCheck(screen, frame.variable_slot, frame.depth in (Depth.HELPER, Depth.PROCEDURE))
         self._accesses = accesses
@@ -75,9 +77,9 @@ class RunningStatement:
                 self._was_stopped = True
                 if self._frame.depth is Depth.WRITES:
                     continue
-                if access.awaited_name is None or self._results:
+                if not access.may_be_skipped or access.spelled is None or self._results:
                     raise
-                self.awaited.setdefault(access.awaited_name, stop)
+                self.awaited.setdefault(access.spelled, stop)
             if reach.awaits_a_result:
                 waiting.append(access)
         self._waiting = waiting
