@@ -21,7 +21,7 @@ from preprocessing_kit import ROWS, every_feature, keras
 import tftrace
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tensorflow"])
+CONTEXT.set_forkserver_preload(["tensorflow", "tftrace._capture.recorder", "tftrace._replay.session"])
 
 
 class Model(keras.Model):

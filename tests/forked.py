@@ -15,7 +15,7 @@ from subprocess import CompletedProcess
 from tftrace._child import Child, ChildDied
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tensorflow"])
+CONTEXT.set_forkserver_preload(["tensorflow", "tftrace._capture.recorder", "tftrace._replay.session"])
 _TIMEOUT_SECONDS = 600
 
 
@@ -38,15 +38,18 @@ def printed_by(folder, *arguments):
 
 def start_children_at_once(monkeypatch):
     """For the processes that replay saved calls and cut them down. Each call gets a new one."""
+    monkeypatch.setattr(Child, "call", _calling_in(CONTEXT))
 
+
+def _calling_in(context):
     def call(child, seconds, function, *args):
-        with ProcessPoolExecutor(1, CONTEXT) as pool:
+        with ProcessPoolExecutor(1, context) as pool:
             try:
                 return pool.submit(function, *args).result(_TIMEOUT_SECONDS)
             except BrokenProcessPool:
                 raise ChildDied from None
 
-    monkeypatch.setattr(Child, "call", call)
+    return call
 
 
 def _run(folder, arguments, environment, outputs):
@@ -54,6 +57,9 @@ def _run(folder, arguments, environment, outputs):
     os.environ.update(environment)
     for stream, path in zip((sys.stdout, sys.stderr), outputs):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), stream.fileno())
+    if arguments[:3] in (["-m", "tftrace", "replay"], ["-m", "tftrace", "repro"]):
+        # These run no op in their own process, which can therefore still be forked.
+        Child.call = _calling_in(multiprocessing.get_context("fork"))
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)

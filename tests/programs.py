@@ -8,11 +8,7 @@ import pytest
 from stack import keras, loud, np, tf
 
 import tftrace
-from tftrace._replay import examination
 from tftrace._state.syntax import statement_lines
-
-# Sampled calls are replayed for a share of the time budget, and their number must not depend on the machine's speed.
-examination._SAMPLE_SHARE_OF_TIME = 1
 
 
 def recorded(program, *args, **options):

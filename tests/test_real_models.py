@@ -18,9 +18,12 @@ def assert_recorded_and_quiet(model, x, y):
     assert not loud(report) and not report.unchecked, str(report)
 
 
-def test_mobilenet_v2():
+def test_the_first_blocks_of_mobilenet_v2():
+    """They have every kind of layer and connection that the later ones repeat."""
     keras.utils.set_random_seed(0)
-    model = keras.applications.MobileNetV2((32, 32, 3), 0.35, weights=None, classes=3, classifier_activation=None)
+    whole = keras.applications.MobileNetV2((32, 32, 3), 0.35, weights=None, include_top=False)
+    features = keras.layers.GlobalAveragePooling2D()(whole.get_layer("block_2_add").output)
+    model = keras.Model(whole.input, keras.layers.Dense(3)(features))
     assert_recorded_and_quiet(model, np.random.rand(4, 32, 32, 3).astype("float32"), np.arange(4) % 3)
 
 

@@ -18,6 +18,8 @@ from stack import keras, loud, np, tf
 import tftrace
 from tftrace._capture.timeline import Timeline
 
+_HOOKS_APART = 4
+
 
 def _without_keras():
     config = {"gain": 1.0}
@@ -40,12 +42,13 @@ def _weights_after_fit(**options):
 def test_a_failure_in_any_hook_leaves_training_alone_and_is_reported(program, monkeypatch):
     # The first fit in a process differs from later ones, recorded or not.
     program()
-    plain, safely, hooks, broken = program(), Timeline.safely, {}, set()
+    plain, safely, hooks, broken, failed = program(), Timeline.safely, {}, set(), set()
 
     def sabotaged(timeline, work, *args):
         hooks[work.__qualname__] = None
 
         def fail():
+            failed.add(work.__qualname__)
             raise OSError("injected")
 
         fail.__qualname__ = work.__qualname__
@@ -56,13 +59,18 @@ def test_a_failure_in_any_hook_leaves_training_alone_and_is_reported(program, mo
     with tftrace.record():
         program()
     assert len(hooks) > 15
-    for hook in list(hooks):
-        broken = {hook}
+    waiting = list(hooks)
+    while waiting:
+        # Hooks that lie far apart fail in one run. One that the failure of another keeps from running waits.
+        broken = set(waiting[::_HOOKS_APART])
         with tftrace.record() as log:
-            assert program() == plain, hook
-        assert any(
-            hook in gap.subject and "injected" in gap.reason for gap in log.explain_divergence(replay=False).unchecked
-        ), hook
+            assert program() == plain, broken
+        gaps = [gap for gap in log.explain_divergence(replay=False).unchecked if "injected" in gap.reason]
+        reported = {hook for hook in broken if any(gap.subject.endswith(hook) for gap in gaps)}
+        assert reported == failed, broken
+        assert reported, broken
+        failed.clear()
+        waiting = [hook for hook in waiting if hook not in reported]
     with pytest.raises(RuntimeError, match="injected"), tftrace.record(strict=True):
         program()
 

@@ -3,14 +3,16 @@
 import gc
 import weakref
 
+import devices
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from programs import X, assert_found, unchecked
-from stack import keras, np, tf
+from stack import keras, loud, np, tf
 
 import tftrace
 from tftrace._capture.handover import hand_over
+from tftrace._graphs import library
 from tftrace._log.events import Section
 from tftrace._replay.engine.arrays import distance
 from tftrace._replay.engine.compact import Extremes, Keeper, Rows, aligned
@@ -168,3 +170,88 @@ def test_the_training_step_and_its_pipeline_outlive_their_function_whatever_thei
     with tftrace.record(memory_mb=4) as log:
         program()
     assert "let go" not in unchecked(log.explain_divergence()) and len(kept_by(log).traces) >= 4
+
+
+def test_a_loop_without_an_optimizer_keeps_the_whole_gradients_of_its_first_calls_only():
+    weight = tf.Variable(tf.ones(1000))
+
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weight**2)
+        weight.assign_sub(0.01 * tape.gradient(loss, weight))
+
+    with tftrace.record() as log:
+        for _ in range(20):
+            step()
+    assert [bool(gradient.tensors) for gradient in log.gradients] == [True] * 2 + [False] * 18
+
+
+@pytest.mark.parametrize("taps", [True, False])
+def test_a_log_does_not_keep_large_data_that_the_program_has_let_go(taps):
+    step = tf.function(lambda batches: tf.reduce_sum(next(batches)))
+    with tftrace.record(memory_mb=1, taps=taps) as log:
+        source = tf.data.Dataset.from_tensor_slices(tf.ones((1000, 300)))
+        step(iter(source.map(lambda row: row * 2)))
+    source = weakref.ref(source)
+    gc.collect()
+    assert source() is None and not loud(log.explain_divergence())
+
+
+def in_a_branch(look_up, ids):
+    return tf.cond(ids[0] >= 0, lambda: look_up(ids), lambda: look_up(ids) * 2)
+
+
+def in_a_loop(look_up, ids):
+    return tf.while_loop(lambda n, _: n < 2, lambda n, x: (n + 1, x + look_up(ids)), (0, look_up(ids)))[1]
+
+
+def in_a_call(look_up, ids):
+    return tf.function(look_up, jit_compile=True)(ids)
+
+
+def over_a_dataset(look_up, ids):
+    return tf.data.Dataset.from_tensors(ids).reduce(tf.zeros((2, 100)), lambda total, ids: total + look_up(ids))
+
+
+@pytest.mark.parametrize("nested", [in_a_branch, in_a_loop, in_a_call, over_a_dataset])
+def test_a_large_constant_is_an_argument_of_the_compiled_copy(nested, monkeypatch):
+    table, sizes, register = np.arange(100_000, dtype="f4").reshape(-1, 100), [], library.Registered.__init__
+
+    def measured(registered, definitions):
+        sizes.extend(definition.ByteSize() for definition in definitions)
+        register(registered, definitions)
+
+    with tftrace.record(memory_mb=8) as log:
+        tf.function(lambda ids: nested(lambda ids: tf.gather(table, ids), ids))(tf.constant([3, 900]))
+    monkeypatch.setattr(library.Registered, "__init__", measured)
+    assert log.explain_divergence().verdict == "agree"
+    assert sizes and max(sizes) < table.nbytes // 10
+
+
+def test_a_loop_of_steps_does_not_carry_gradients_that_it_could_not_keep():
+    weight, optimizer = tf.Variable(tf.ones(100_000)), keras.optimizers.SGD(0.1)
+    optimizer.build([weight])
+
+    @tf.function
+    def steps():
+        for _ in tf.range(2):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(weight**2)
+            optimizer.apply_gradients([(tape.gradient(loss, weight), weight)])
+
+    with tftrace.record(memory_mb=4) as log:
+        steps()
+    assert [(len(gradient.norms), gradient.tensors) for gradient in log.gradients] == [(1, None)] * 2
+
+
+def test_no_kernel_gets_the_batch_that_a_witness_holds_since_a_device_would_keep_its_copy(monkeypatch):
+    step = tf.function(lambda items: next(items) * 2)
+    batches = iter(tf.data.Dataset.from_tensor_slices(tf.ones((3, 2))))
+    with tftrace.record() as log:
+        step(batches)
+    (traced,) = log._source._recorder.traces.known.all()
+    kept, given = traced.kept[0].batches[0][0], []
+    devices.imitate(monkeypatch, lambda op: given.extend(op.inputs) or op)
+    assert log.explain_divergence().verdict == "agree"
+    assert given and not any(tensor is kept for tensor in given)

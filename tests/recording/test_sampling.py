@@ -13,12 +13,24 @@ from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import PythonFacts, Traced
 from tftrace._capture.witnesses import Witnesses
 from tftrace._compat import tensors
-from tftrace._log.events import Call, Gradient, InternalError, OptimizerInfo, Section, StateAccess, Trace, Update
+from tftrace._log.events import (
+    Call,
+    Gradient,
+    GradientSite,
+    InternalError,
+    OptimizerInfo,
+    Section,
+    StateAccess,
+    Trace,
+    Update,
+)
 from tftrace._state.guards import Guard, Route
 from tftrace._state.slots import Slot
 from tftrace._witness.calls import Reason
 
 NUMBERS = tf.constant([1.0])
+
+SITE = GradientSite(0, ())
 
 
 def new_timeline(**given):
@@ -60,7 +72,7 @@ class Training:
             (self.kept, reason),
             (self.weights, schedule.weights_are_due()),
             (self.batches, schedule.wants_batch()),
-            (self.gradients, sampler.wants_gradients()),
+            (self.gradients, sampler.wants_gradients(SITE)),
         ):
             if answer:
                 answers.append(step)
@@ -125,8 +137,8 @@ def test_only_the_first_end_of_the_data_is_kept_but_every_other_error():
 def test_whole_gradients_end_with_the_first_that_does_not_fit():
     timeline = new_timeline(memory_mb=4)
     sampler = Sampler(timeline)
-    assert sampler.may_tap_gradients(1 << 20) and sampler.admit_gradient(600_000) and sampler.wants_gradients()
-    assert not sampler.admit_gradient(600_000) and not sampler.wants_gradients()
+    assert sampler.may_tap_gradients(1 << 20) and sampler.admit_gradient(600_000) and sampler.wants_gradients(SITE)
+    assert not sampler.admit_gradient(600_000) and not sampler.wants_gradients(SITE)
     assert [event.subject for event in timeline.events()] == ["whole gradient tensors"]
     assert not Sampler(new_timeline(keep_gradients=0)).may_tap_gradients(4)
 

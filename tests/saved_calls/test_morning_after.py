@@ -90,7 +90,7 @@ def test_a_killed_job_is_explained_and_cut_down_without_its_code(tmp_path):
     (finding,) = loud(tftrace.load(tmp_path / "night.tftrace").explain_divergence())
     assert finding.confirmed and finding.location.source == "loss = tf.square(tf.math.log(label) - weight)"
     assert json.loads(done.stdout)["findings"][0]["proof"] == finding.proof
-    assert main(["repro", str(tmp_path / "night.tftrace"), "-o", str(tmp_path / "bug.py")]) == 0
+    assert forked.python(tmp_path, "-m", "tftrace", "repro", "night.tftrace", "-o", "bug.py").returncode == 0
     assert "tf.math.log(x1)" in (tmp_path / "bug.py").read_text()
 
 
@@ -259,7 +259,8 @@ def test_a_job_that_is_still_running_keeps_its_log_whole(tmp_path):
     step = tf.function(lambda x: (x + 1e8) - 1e8)  # here
     with tftrace.record(tmp_path / "log") as log:
         step(X)
-        while b"SavedCall" not in log.path.read_bytes():
+        deadline = time.monotonic() + 600
+        while b"SavedCall" not in log.path.read_bytes() and time.monotonic() < deadline:
             time.sleep(0.1)
         assert forked.python(tmp_path, "-m", "tftrace", "replay", "log").returncode == 1
         for _ in range(50):

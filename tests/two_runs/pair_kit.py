@@ -1,6 +1,7 @@
 """Small models, data and training loops from which pairs of runs are put together."""
 
 import functools
+from typing import NamedTuple
 from unittest import mock
 
 from stack import keras, loud, np, tf
@@ -101,9 +102,32 @@ def recorded(program, **options):
     return log
 
 
-@functools.cache
+class Trained(NamedTuple):
+    log: tftrace.Log
+    # Those of the last model that the program called, read from that model and not from the log.
+    weights: list
+
+
+def trained(program):
+    models, original = [], keras.Model.__call__
+
+    def noting(model, *args, **kwargs):
+        if not any(model is known for known in models):
+            models.append(model)
+        return original(model, *args, **kwargs)
+
+    # Neither tftrace nor AutoGraph is to take this hook for a part of the program.
+    noting.__code__, noting.autograph_info__ = noting.__code__.replace(co_filename="<frozen hook>"), None
+    with mock.patch.object(keras.Model, "__call__", noting):
+        log = recorded(program)
+    return Trained(log, models[-1].get_weights() if models else [])
+
+
+trained_reference = functools.cache(trained)
+
+
 def reference_log(program):
-    return recorded(program)
+    return trained_reference(program).log
 
 
 def explain(candidate, reference, replay=False):
@@ -112,33 +136,17 @@ def explain(candidate, reference, replay=False):
     return report
 
 
-@functools.cache
-def unrecorded_weights(program):
-    """The weights that a program ends with when tftrace is not there: those of the last model that it built."""
-    models = []
-    original = keras.Model.__call__
-
-    def noting(model, *args, **kwargs):
-        if not any(model is known for known in models):
-            models.append(model)
-        return original(model, *args, **kwargs)
-
-    with mock.patch.object(keras.Model, "__call__", tf.autograph.experimental.do_not_convert(noting)):
-        keras.utils.set_random_seed(5)
-        program()
-    return models[-1].get_weights()
-
-
-def assert_differ_unrecorded(candidate, reference):
-    own, other = unrecorded_weights(candidate), unrecorded_weights(reference)
+def assert_end_apart(own, other):
     same_shapes = [array.shape for array in own] == [array.shape for array in other]
     assert not (same_shapes and all(np.allclose(a, b, rtol=0, atol=1e-5) for a, b in zip(own, other)))
 
 
 def only_cause(candidate, reference, kind, *words, line=None, related=None, step=None, confirmed=True):
     """`line` is text in the finding's primary line, and `related` in one of its others."""
-    assert_differ_unrecorded(candidate, reference)
-    report = explain(candidate, reference)
+    own, other = trained(candidate), trained_reference(reference)
+    assert_end_apart(own.weights, other.weights)
+    report = own.log.explain_divergence(other.log, replay=False)
+    print(report)
     (finding,) = loud(report)
     assert finding.kind == kind
     assert report.verdict == "diverge" and finding.fix and finding.location

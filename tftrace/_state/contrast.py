@@ -6,10 +6,14 @@ import numpy as np
 
 from tftrace._state import frameworks
 from tftrace._state.saved import Saved, describe
-from tftrace._state.slots import is_a
+from tftrace._state.slots import attributes_of, is_a
+
+_MOST_FIELDS = 4
 
 
 def described_apart(old: Saved, new: Saved) -> tuple[str, str]:
+    if fields := _fields_apart(old.value, new.value):
+        return fields
     texts = old.describe(new), new.describe(old)
     if texts[0] != texts[1]:
         return texts
@@ -18,6 +22,18 @@ def described_apart(old: Saved, new: Saved) -> tuple[str, str]:
         if parts:
             return f"{texts[0]} with {parts[0]}", f"{texts[1]} with {parts[1]}"
     return texts[0], f"another {texts[1]}"
+
+
+def _fields_apart(one: object, other: object) -> Optional[tuple[str, str]]:
+    """For two plain objects of one class, such as settings: only the numbers in which they differ."""
+    first, second = attributes_of(one) or {}, attributes_of(other) or {}
+    public = [name for name in first if name in second and not name.startswith("_")]
+    numbers = [name for name in public if all(is_a(each[name], (int, float)) for each in (first, second))]
+    names = [name for name in numbers if first[name] != second[name]][:_MOST_FIELDS]
+    if type(one) is not type(other) or not names or callable(one):
+        return None
+    texts = (", ".join(f"{name}={describe(each[name])}" for name in names) for each in (first, second))
+    return f"{type(one).__name__}({next(texts)})", f"{type(one).__name__}({next(texts)})"
 
 
 def _array_of(saved: Saved, leaf: object) -> Optional[np.ndarray]:

@@ -17,6 +17,11 @@ def every_function() -> list[FunctionType]:
     return list({*listed, *frozen}) if frozen else listed
 
 
+def young_functions() -> list[FunctionType]:
+    """Those that no full collection has met yet. They are few, and so quickly found."""
+    return _functions_among([*gc.get_objects(0), *gc.get_objects(1)])
+
+
 class _FrozenHeap:
     """Finds the functions that `gc.freeze` hides from `gc.get_objects`. That is slow, so it is done once per freeze."""
 

@@ -3,8 +3,8 @@
 import sys
 import threading
 import traceback
-from collections.abc import Mapping
-from types import CodeType
+from collections.abc import Iterator, Mapping
+from types import CodeType, FrameType
 from typing import Any
 
 from tftrace._state import natives
@@ -19,8 +19,20 @@ from tftrace._state.statements import statements_of
 _MOST_FUNCTIONS = 200
 
 
+def _users_frames_elsewhere() -> Iterator[FrameType]:
+    replicas = [each.ident for each in threading.enumerate() if type(each).__name__ == REPLICA_THREAD]
+    for thread, innermost in sys._current_frames().items():
+        if thread != threading.get_ident() and thread not in replicas:
+            yield from (frame for frame, _ in traceback.walk_stack(innermost) if _is_users_function(frame))
+
+
+def _is_users_function(frame: FrameType) -> bool:
+    """The top level of a script names everything, and on another thread it is only waiting."""
+    return owner_of(frame.f_code.co_filename) is Owner.USER and frame.f_code.co_name != "<module>"
+
+
 class OtherThreads:
-    """Follows the functions that those threads are in at the moment when it is made, and the ones that they call."""
+    """Follows the functions that those threads are in, and the ones that they call. What it has found stays known."""
 
     def __init__(self) -> None:
         self._scopes = Scopes()
@@ -28,15 +40,11 @@ class OtherThreads:
         # By id: the containers and generators that are used whole, and those of which only some slots are.
         self._wholes: dict[int, object] = {}
         self._holders: dict[int, object] = {}
-        self._followed: set[tuple[CodeType, int]] = set()
-        replicas = [each.ident for each in threading.enumerate() if type(each).__name__ == REPLICA_THREAD]
-        for thread, innermost in sys._current_frames().items():
-            if thread == threading.get_ident() or thread in replicas:
-                continue
-            for frame, _ in traceback.walk_stack(innermost):
-                # The top level of a script names everything, and on another thread it is only waiting.
-                if owner_of(frame.f_code.co_filename) is Owner.USER and frame.f_code.co_name != "<module>":
-                    self._follow(frame.f_code, dict(frame.f_locals), frame.f_globals, {})
+        self._followed: set[tuple[CodeType, frozenset[int]]] = set()
+
+    def look(self) -> None:
+        for frame in _users_frames_elsewhere():
+            self._follow(frame.f_code, dict(frame.f_locals), frame.f_globals, {})
 
     def use_slot(self, slot: Slot) -> bool:
         return slot.identity in self._slots or id(slot.holder) in self._wholes
@@ -49,7 +57,8 @@ class OtherThreads:
     def _follow(
         self, code: CodeType, variables: dict[str, object], module: dict[str, Any], cells: Mapping[str, Slot]
     ) -> None:
-        visit = code, id(variables.get("self"))
+        # One function may serve several threads, each with objects of its own.
+        visit = code, frozenset(id(variables.get(name)) for name in (*code.co_varnames[:1], *code.co_freevars))
         if visit in self._followed or len(self._followed) >= _MOST_FUNCTIONS:
             return
         self._followed.add(visit)

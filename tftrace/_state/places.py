@@ -3,6 +3,7 @@
 import dis
 import enum
 import functools
+import itertools
 import linecache
 import os
 import sys
@@ -141,6 +142,11 @@ def stack(frame: Optional[FrameType]) -> Iterator[Spot]:
         code = frame.f_code
         yield original((code.co_filename, frame.f_lineno or 0, code.co_name))
         frame = frame.f_back
+
+
+def replayed_stack(frame: FrameType) -> list[Spot]:
+    """As far as the frame at which the replay began."""
+    return list(itertools.takewhile(lambda spot: not begins_a_replay(spot), stack(frame)))
 
 
 def caller_spot(spots: Iterable[Spot]) -> Optional[Spot]:

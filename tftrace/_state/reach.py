@@ -15,7 +15,6 @@ from types import (
     MethodDescriptorType,
     MethodType,
     MethodWrapperType,
-    ModuleType,
     WrapperDescriptorType,
 )
 from typing import Any, NamedTuple, Optional
@@ -38,8 +37,9 @@ from tftrace._state.slots import (
     unwrapped,
 )
 
+_CACHED = type(functools.cache(len))
 # Native callables that only hand the call on to their `__wrapped__`.
-_PASSING_ON = (type(functools.cache(len)), type(np.sum))
+_PASSING_ON = (_CACHED, type(np.sum))
 _LOOKUPS = ("get", "pop", "setdefault", "__getitem__")
 
 
@@ -203,30 +203,37 @@ class Reach:
             yield self._found(self._module, True)
         elif function is builtins.type and first is not None:
             yield from (Found(type(each.value), True, each.is_sure) for each in self._follow(first, containers))
-        elif function is builtins.getattr and first is not None and type(name := self.key(second)) is str:
-            yield from self._follow(first.then(Hop.ATTRIBUTE, name), containers)
+        elif function is builtins.getattr and first is not None:
+            yield from self._attribute_by_name(first, self.key(second), containers)
             yield from self._made_from(arguments[2:], containers)
+        elif function is builtins.vars and first is not None:
+            yield from self._follow(first.then(Hop.ATTRIBUTE, "__dict__"), containers)
         elif receiver and receiver.member in _LOOKUPS and is_a(receiver.value, dict):
             yield from self._item(receiver._replace(member=""), self.key(first), containers)
             yield from self._made_from(arguments[1:], containers)
         else:
-            if callee.is_python or type(start.value) in _PASSING_ON:
+            if callee.is_python:
                 yield from self._from_python(start)
-            if not callee.is_python or type(start.value) is _PASSING_ON[0] or is_a(start.value, type):
+            # A cache may hand back an earlier result, and a new object may hold what it was made from.
+            if not callee.is_python or type(start.value) is _CACHED or is_a(start.value, type):
                 yield from self._anything_in((receiver or start)._replace(member=""), containers)
-                yield from self._made_from(arguments, containers, by_name=function in (builtins.getattr, builtins.vars))
+                yield from self._made_from(arguments, containers)
 
-    def _made_from(
-        self, arguments: tuple[Argument, ...], containers: Optional[bool], by_name: bool = False
-    ) -> Iterator[Found]:
+    def _attribute_by_name(self, path: Path, name: object, containers: Optional[bool]) -> Iterator[Found]:
+        for holder in self._follow(path, containers):
+            if type(name) is str:
+                yield from self._attribute(holder, name)
+            elif containers is not None:
+                own = [each for base in natives.native_bases(type(holder.value)) for each in vars(base)]
+                for each in (*(attributes_of(holder.value) or ()), *own):
+                    if not each.startswith("__"):
+                        yield from self._attribute(holder._replace(is_sure=False), each)
+
+    def _made_from(self, arguments: tuple[Argument, ...], containers: Optional[bool]) -> Iterator[Found]:
         """Native code can hand back only what it was given, or something in that."""
         for argument in arguments if containers is not None else ():
             for found in self._follow(argument.path, containers):
                 yield from self._anything_in(found, containers) if found.is_sure else [found]
-                if by_name and (attributes := attributes_of(found.value)) is not None:
-                    yield from self._anything_in(self._found(attributes, found.is_lasting), containers)
-                if by_name and natives.native_bases(type(found.value)) and not is_a(found.value, ModuleType):
-                    yield found._replace(member="a method that it picks by name", is_sure=False)
 
     def callee(self, found: Found, arguments: tuple[Argument, ...]) -> Callee:
         if found.member:

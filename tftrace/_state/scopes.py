@@ -13,7 +13,7 @@ import numpy as np
 
 from tftrace._state import frameworks, natives
 from tftrace._state.caching import once_for_each
-from tftrace._state.heap import every_function
+from tftrace._state.heap import every_function, young_functions
 from tftrace._state.impure import RANDOM_GENERATORS
 from tftrace._state.slots import (
     CONTAINERS,
@@ -128,8 +128,11 @@ class Scopes:
         return cells
 
     def _search(self, code: CodeType, local_values: dict[str, object]) -> Optional[dict[str, CellType]]:
-        _searched[code] = weakref.WeakSet(other for other in every_function() if other.__code__ is code)
-        return self._matching(_searched[code], local_values)
+        for search in (young_functions, every_function):
+            _searched.setdefault(code, weakref.WeakSet()).update(other for other in search() if other.__code__ is code)
+            if found := self._matching(_searched[code], local_values):
+                return found
+        return None
 
     def _hand_down(self, code: CodeType, cells: dict[str, CellType]) -> None:
         for inner in code.co_consts:

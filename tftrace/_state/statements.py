@@ -2,6 +2,8 @@
 
 import ast
 import copy
+import dis
+import itertools
 import linecache
 import re
 import sys
@@ -50,7 +52,7 @@ def statements_of(code: CodeType) -> dict[int, Statement]:
     """By line. Where the source does not show what the code names on a line, all that it names is suspected."""
     file = _source_path(code.co_filename)
     is_generated = places.owner_of(code.co_filename) is Owner.GENERATED
-    definitions = syntax.source_file(file).definitions(code.co_name, code.co_firstlineno)
+    definitions = _source_around(file, code).definitions(code.co_name, code.co_firstlineno)
     pieces = [piece for definition in definitions for piece in _pieces_of(definition)]
     if is_generated:
         pieces = [piece._replace(node=_AsWritten().visit(piece.node)) for piece in pieces]
@@ -81,6 +83,20 @@ def _source_path(file: str) -> str:
         return file
     module = sys.modules.get(file.removeprefix("<frozen ").removesuffix(">"))
     return getattr(module, "__file__", None) or file
+
+
+def _source_around(file: str, code: CodeType) -> syntax.SourceFile:
+    """A replay runs a few functions from each of many long files of Keras, so it parses a function alone if it can."""
+    lines, first = linecache.getlines(file), code.co_firstlineno
+    if 1 < first <= len(lines) and code.co_name != "<lambda>":
+        indent = lines[first - 1].removesuffix(lines[first - 1].lstrip())
+        last = max(line or first for _, line in dis.findlinestarts(code))
+        rest = itertools.takewhile(lambda line: line.startswith((f"{indent} ", f"{indent}\t", "\n")), lines[last:])
+        above = "\n" * (first - 2) + ("if True:\n" if indent else "\n")
+        alone = syntax.SourceFile("".join([above, *lines[first - 1 : last], *rest]))
+        if alone.tree.body:
+            return alone
+    return syntax.source_file(file)
 
 
 def _pieces_of(definition: syntax.Definition) -> Iterator[_Piece]:

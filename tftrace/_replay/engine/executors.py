@@ -40,7 +40,7 @@ class EagerPython:
     def run(self, scope: Scope) -> Outcome:
         def work(run: RunInProgress) -> None:
             loops = self.call.short_loops
-            shortening = loops.in_eager_code(scope.is_replaying_thread) if loops else contextlib.nullcontext(())
+            shortening = loops.in_eager_code(scope.sandbox) if loops else contextlib.nullcontext(())
             with functions.without_autograph(), shortening as switches:
                 returned = run.python(self.call.run_python)
             run.ops.cuts += sum(switch.uses for switch in switches)

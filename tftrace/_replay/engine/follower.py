@@ -1,7 +1,6 @@
 """Follows replayed Python: saves its state, notes its lines, and stops it before a step that cannot be undone."""
 
 import dis
-import functools
 import inspect
 import sys
 import threading
@@ -34,8 +33,7 @@ from tftrace._state.visits import Visits
 T = TypeVar("T")
 # What `sys.settrace` takes. It returns the function that is to get the frame's later events.
 TraceFunction = Callable[[FrameType, str, Any], Optional["TraceFunction"]]
-# The names of the code in TensorFlow whose frames are looked at, whoever calls it.
-_NOTED = frozenset({"<module>", *(code.co_name for code in (*replaying.STAGING_CODE, replaying.STATIC_SHAPE_CODE))})
+_STAGING_FILES = frozenset(code.co_filename for code in replaying.STAGING_CODE)
 
 
 class PythonFollower:
@@ -116,17 +114,23 @@ class PythonFollower:
             self.halt(Stop(stop.reason, spot=places.user_spot(places.stack(sys._getframe()))))
 
     def _on_call(self, frame: FrameType, event: str, _: object) -> Optional[TraceFunction]:
+        # Nearly every frame is one part of TensorFlow calling another. Reading its code would call the audit hook.
+        module = frame.f_globals.get("__name__")
+        if module in self._screen.passed_by and frame.f_back not in self._screened and frame.f_back not in self._parts:
+            return None
         try:
-            # Each read of `f_code` calls the audit hook, so it is read once and passed on.
             code = frame.f_code
-            # Nearly every frame is one part of TensorFlow calling another.
-            if _is_plumbing(code.co_filename) and code.co_name not in _NOTED:
-                caller, procedures = frame.f_back, self._screen.procedures
-                if caller not in self._screened and caller not in self._parts and id(code) not in procedures:
-                    return None
+            if self._is_of_no_interest(code):
+                self._screen.pass_by(module)
             return self._enter(frame, code)
         except BaseException as error:
             self._raise_in(frame, error, None)
+
+    def _is_of_no_interest(self, code: CodeType) -> bool:
+        """Whether the same holds for every function of its module, unless screened code calls it."""
+        file = code.co_filename
+        is_noted = file in _STAGING_FILES or (self._in_detail and file == replaying.STATIC_SHAPE_CODE.co_filename)
+        return trust.trust_of(file) is Trust.UNSCREENED and not is_noted
 
     def _raise_in(self, frame: FrameType, error: BaseException, local: Optional[TraceFunction]) -> NoReturn:
         """Python drops a trace function that raises. The `finally` blocks that run next must be screened too."""
@@ -198,7 +202,7 @@ class PythonFollower:
         self, frame: FrameType, code: CodeType, caller: Optional[ScreenedFrame]
     ) -> Optional[TraceFunction]:
         is_in_procedure = caller is not None and caller.is_procedure
-        if id(code) in self._screen.procedures or (is_in_procedure and trust.is_procedure(code)):
+        if self._screen.expects(code) or (is_in_procedure and trust.is_procedure(code)):
             return self._screen_frame(frame, code, Depth.PROCEDURE)
         if code in replaying.STAGING_CODE and (spot := places.user_spot(places.stack(frame))):
             self.staged[spot] = None
@@ -343,11 +347,6 @@ class _Reinstalling:
     def __del__(self) -> None:
         sys.settrace(self._for_calls)
         self._frame.f_trace = self._for_frame
-
-
-@functools.cache
-def _is_plumbing(file: str) -> bool:
-    return trust.trust_of(file) is Trust.UNSCREENED
 
 
 def _is_at_a_jump(frame: FrameType) -> bool:

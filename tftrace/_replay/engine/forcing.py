@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Callable, Optional
 
-from tftrace._state.heap import every_function
+from tftrace._replay.engine.sandbox import Sandbox
 
 
 @dataclass(frozen=True)
@@ -63,23 +63,22 @@ _open_switches: list[Switch] = []
 
 
 @contextlib.contextmanager
-def forcing(statements: Sequence[Forced], is_replaying: Callable[[], bool]) -> Iterator[list[Switch]]:
+def forcing(statements: Sequence[Forced], sandbox: Sandbox) -> Iterator[list[Switch]]:
     """For a while, gives the functions around these statements code that is compiled from an edited source.
 
     A switch that was never used shows that its statement could not be forced.
     """
-    switches = [Switch(forced, is_replaying) for forced in statements]
+    switches = [Switch(forced, sandbox.is_replaying_thread) for forced in statements]
     originals: list[tuple[FunctionType, CodeType]] = []
     files = {forced.file for forced in statements}
-    functions = [function for function in every_function() if function.__code__.co_filename in files]
     _open_switches.extend(switches)
     try:
         for file in files:
             in_file = {switch.forced: switch for switch in _open_switches if switch.forced.file == file}
             edited = _edited_code(file, in_file)
-            for function in functions:
+            for function in sandbox.functions_in(file):
                 old = function.__code__
-                new = edited.get((old.co_name, old.co_firstlineno)) if old.co_filename == file else None
+                new = edited.get((old.co_name, old.co_firstlineno))
                 if new is not None and new.co_freevars == old.co_freevars:
                     originals.append((function, old))
                     function.__code__ = new

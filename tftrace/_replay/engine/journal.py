@@ -55,7 +55,7 @@ class Journal:
     def watch(self, value: Any, name: str) -> list[Watch]:
         """Likewise, for a container, a buffer or a random generator."""
         value = unwrapped(value)
-        if self._other_threads.use(value):
+        if id(value) not in self._open and self._other_threads.use(value):
             raise _shared(name)
         if is_a(value, (np.ndarray, memoryview)) and value.nbytes > self._most_array_bytes:
             raise Stop("it may write to an array that is too large to copy within memory_mb")

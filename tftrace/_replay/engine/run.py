@@ -101,7 +101,7 @@ class RunInProgress:
 
     def op(self, op: OpCall) -> Optional[list[Tensor]]:
         needs_stack = self.ops.log is not None or op_traits.keeps_random_state(op.type)
-        stack = list(places.stack(sys._getframe(2))) if needs_stack else []
+        stack = places.replayed_stack(sys._getframe(2)) if needs_stack else []
         inputs = [value.handle if isinstance(value, tf.Variable) else value for value in op.inputs]
         self.intercepts_ops = False
         try:

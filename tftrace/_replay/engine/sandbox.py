@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import os
 import sys
 import threading
@@ -27,6 +26,8 @@ from tftrace._replay.engine.streams import PrivateStreams
 from tftrace._state import impure, places
 from tftrace._state.collector import Collector
 from tftrace._state.frames import is_replica_thread
+from tftrace._state.heap import every_function
+from tftrace._state.other_threads import OtherThreads
 from tftrace._state.places import Owner
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
@@ -71,6 +72,8 @@ class Sandbox:
         self.todays_values: dict[TensorKey, Tensor] = {}
         # The names of the Python state that was not as before when a scope ended, until they have been reported.
         self.residue: list[str] = []
+        self.other_threads = OtherThreads()
+        self._functions_by_file: dict[str, list[FunctionType]] = {}
         self._collector = Collector()
         self.converted: dict[CodeType, FunctionType] = {}
         self.seconds = seconds
@@ -85,6 +88,12 @@ class Sandbox:
     @functools.cached_property
     def multiplies_coarsely(self) -> bool:
         return kernels.multiplies_coarsely()
+
+    def functions_in(self, file: str) -> list[FunctionType]:
+        """Finding them walks the whole heap. What a run makes ends with its scope, so once is enough."""
+        if file not in self._functions_by_file:
+            self._functions_by_file[file] = [each for each in every_function() if each.__code__.co_filename == file]
+        return self._functions_by_file[file]
 
     def is_over(self) -> bool:
         return self._interrupt.arrived or time.monotonic() > self._deadline
@@ -291,10 +300,9 @@ def _audit(event: str, args: Args) -> None:
     guest = _audited[-1]._guest()
     if guest is None:
         return
-    spots = list(places.stack(sys._getframe(1)))
+    spots = places.replayed_stack(sys._getframe(1))
     # Python writes the bytecode of what it imports, and a first import may set up whatever it needs.
-    inner = itertools.takewhile(lambda spot: not places.begins_a_replay(spot), spots)
-    if any(file.startswith("<frozen importlib") for file, _, _ in inner):
+    if any(file.startswith("<frozen importlib") for file, _, _ in spots):
         return
     cause = next((file for file, _, _ in spots if not places.is_stdlib(file)), "")
     if not replaying.writes_for_itself(cause):

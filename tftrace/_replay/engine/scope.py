@@ -25,7 +25,6 @@ from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.stops import Stop
 from tftrace._replay.engine.variables import PrivateVariables
 from tftrace._state.guards import Route
-from tftrace._state.other_threads import OtherThreads
 from tftrace._witness.calls import Batch, Held, PythonCall, VariableValue
 
 T = TypeVar("T")
@@ -46,12 +45,12 @@ class Scope:
         keeps_every_value: bool = False,
     ) -> None:
         """`roots` are objects that were there before the call, such as the function and its instance."""
-        self._sandbox, self._batches, self._python_calls, self._roots = sandbox, batches, python_calls, roots
-        self.is_replaying_thread = sandbox.is_replaying_thread
+        self._batches, self._python_calls, self._roots = batches, python_calls, roots
+        self.sandbox = sandbox
         self.set_seed = sandbox.streams.set_seed
         self._most_passes, self._keeps_every_value = most_passes, keeps_every_value
         self._draws = draws or SharedDraws()
-        self._journal = Journal(sandbox.room.for_undoing, OtherThreads())
+        self._journal = Journal(sandbox.room.for_undoing, sandbox.other_threads)
         self._setup: frozenset[Watch] = frozenset()
         # Context variables that a run sets, such as NumPy's handling of errors, end with this copy.
         self._context = contextvars.copy_context()
@@ -63,25 +62,26 @@ class Scope:
     ) -> Iterator["Scope"]:
         """`written` is the state that tracing changed. A run may do so in a way that no screening sees."""
         journal = self._journal
-        with self._sandbox.state_changed(), contextlib.ExitStack() as undo:
-            undo.callback(self._sandbox.streams.rewind_seed)
+        self.sandbox.other_threads.look()
+        with self.sandbox.state_changed(), contextlib.ExitStack() as undo:
+            undo.callback(self.sandbox.streams.rewind_seed)
             undo.callback(self._undo_and_check, [(route, route.save()) for route in written])
             self.set_variables(variables)
             for route, saved in state:
                 if not route.holds(saved):
                     journal.set_back(route, saved)
-            for own in (*self._sandbox.streams.generators, *keras.seed_generators(), *keras.global_state()):
+            for own in (*self.sandbox.streams.generators, *keras.seed_generators(), *keras.global_state()):
                 journal.watch_unshared(own, "the state of Keras or of a random stream")
             self._setup = journal.so_far()
             yield self
 
     def _undo_and_check(self, expected: list[Held]) -> None:
-        self._sandbox.residue += self._journal.undo()
-        self._sandbox.residue += [route.name for route, saved in expected if not route.save().equals(saved)]
+        self.sandbox.residue += self._journal.undo()
+        self.sandbox.residue += [route.name for route, saved in expected if not route.save().equals(saved)]
 
     def undo_writes(self) -> None:
         """Takes back what the runs so far have written to Python state, and lets their random streams go on."""
-        self._sandbox.residue += self._journal.undo(sparing=self._setup, with_draws=False)
+        self.sandbox.residue += self._journal.undo(sparing=self._setup, with_draws=False)
 
     def set_variables(self, variables: Iterable[VariableValue]) -> None:
         """The values that later runs start from."""
@@ -94,7 +94,7 @@ class Scope:
         stripped_attributes: Collection[str] = (),
     ) -> Outcome:
         """An error or a stop in `work` becomes part of the outcome."""
-        sandbox = self._sandbox
+        sandbox = self.sandbox
         sandbox.check()
         options = dataclasses.replace(options, most_passes=self._most_passes)
         playback = Playback(self._python_calls if options.plays_back else ())

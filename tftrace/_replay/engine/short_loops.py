@@ -14,6 +14,7 @@ from tftrace._compat.aliases import Tensor
 from tftrace._compat.patching import Patches
 from tftrace._replay.engine.forcing import Forced, Switch, forcing
 from tftrace._replay.engine.interpreter import Turn
+from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._state import places
 from tftrace._state.places import Spot
 from tftrace._witness.calls import Batch
@@ -29,13 +30,13 @@ class ShortLoops(NamedTuple):
     spots: tuple[Spot, ...] = ()
 
     @contextlib.contextmanager
-    def in_eager_code(self, is_replaying: Callable[[], bool]) -> Iterator[list[Switch]]:
+    def in_eager_code(self, sandbox: Sandbox) -> Iterator[list[Switch]]:
         """Eagerly each is a Python loop: the statement that AutoGraph converted, or the one in `tf.while_loop`."""
         lines = {replaying.eager_while_line(), *(spot[:2] for spot in self.spots)}
         patches = Patches()
         try:
-            patches.replace(*replaying.ARRAY_ITEM[:2], functools.partial(_sharing_zeros, is_replaying))
-            with forcing([Forced(*line, most_passes=self.passes) for line in lines], is_replaying) as switches:
+            patches.replace(*replaying.ARRAY_ITEM[:2], functools.partial(_sharing_zeros, sandbox.is_replaying_thread))
+            with forcing([Forced(*line, most_passes=self.passes) for line in lines], sandbox) as switches:
                 yield switches
         finally:
             patches.undo()

@@ -67,8 +67,7 @@ def uncaught_in_graph(mismatch: PythonMismatch) -> bool:
 def forced_branch(mismatch: PythonMismatch) -> bool:
     forcible = {branch: forced for branch in mismatch.branches if (forced := _as_traced(mismatch, branch))}
     for group in one_by_one_then_together(list(forcible)):
-        is_replaying = mismatch.replayer.sandbox.is_replaying_thread
-        with forcing([forcible[branch] for branch in group], is_replaying) as switches:
+        with forcing([forcible[branch] for branch in group], mismatch.replayer.sandbox) as switches:
             changed = mismatch.replayer.eager(mismatch.call)
         used = [branch for branch, switch in zip(group, switches) if switch.uses]
         if used and (removed := mismatch.removed_in_eager(changed)):

@@ -4,7 +4,7 @@ import builtins
 import io
 import socket
 from collections.abc import Iterable
-from types import MemberDescriptorType, MethodDescriptorType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodDescriptorType, ModuleType
 from typing import Any, Callable, Optional
 
 import numpy as np
@@ -35,10 +35,23 @@ class Screen:
     def __init__(self, journal: Journal, scopes: Scopes, playback: Playback) -> None:
         self.journal, self.scopes, self.playback = journal, scopes, playback
         self.locks = HeldLocks()
-        # By the id of their code.
-        self.procedures: set[int] = set()
+        # The modules whose frames need no look, and those that must not become such.
+        self.passed_by: set[object] = set()
+        self._procedures: dict[CodeType, object] = {}
         # By the id of each statement that has run: whether it has never needed a watch or a stop.
         self._is_harmless: dict[int, bool] = {}
+
+    def pass_by(self, module: object) -> None:
+        if module is not None and module not in self._procedures.values():
+            self.passed_by.add(module)
+
+    def expect(self, procedure: FunctionType) -> None:
+        """It is called through decorators, which are not followed."""
+        module = self._procedures[procedure.__code__] = procedure.__globals__.get("__name__")
+        self.passed_by.discard(module)
+
+    def expects(self, code: CodeType) -> bool:
+        return bool(self._procedures) and code in self._procedures
 
     def note_checked(self, statement: Statement, is_harmless: bool) -> None:
         self._is_harmless[id(statement)] = is_harmless and self._is_harmless.get(id(statement), True)
@@ -163,7 +176,9 @@ class AccessCheck:
     def _call_python(self, reach: Reach, callee: Callee) -> None:
         trusted = trust.trust_of(callee.function.__code__.co_filename)
         if trusted is Trust.UNSCREENED and callee.receiver is None:
-            self._screen.procedures.update(map(id, trust.procedure_behind(callee.function)))
+            inner = trust.undecorated(callee.function)
+            if trust.is_procedure(inner.__code__):
+                self._screen.expect(inner)
         if trusted is not Trust.SCREENED:
             self._hand_over(reach, callee.arguments, is_followed=trusted is Trust.HELPER)
 
@@ -197,7 +212,7 @@ class AccessCheck:
         elif is_a(value, natives.DRAWING):
             self._change(receiver, path.parent)
         elif is_a(value, natives.HOLDING):
-            if name in syntax.CHANGING_METHODS or not name.isidentifier():
+            if name in syntax.CHANGING_METHODS:
                 self._change(receiver, path.parent)
         elif is_a(value, LOCKS):
             if (id(value), name) not in self._lock_uses:

@@ -146,6 +146,9 @@ def is_function(kind: type) -> bool:
 
 
 def module_of_function(function: Any) -> str:
+    if natives.is_cython_function(type(function)):
+        # Its `__module__` may have been changed to the one under which it is published.
+        return function.__globals__.get("__name__", "")
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
     return getattr(function, "__module__", None) or getattr(owner, "__module__", "builtins")
 
@@ -192,18 +195,18 @@ def first_output_among_arrays(callee: Callee, full_name: str) -> Optional[int]:
     return 2 if receiver is None else 1
 
 
-def procedure_behind(function: FunctionType) -> list[CodeType]:
-    """The code of a function of TensorFlow's that returns nothing, from under its decorators. Empty for any other.
-
-    Such a function is called for its effect alone, as those of `tf.config` are, and that effect need not be an op.
-    """
+def undecorated(function: FunctionType) -> FunctionType:
     while type(inner := (attributes_of(function) or {}).get("__wrapped__")) is FunctionType and inner is not function:
         function = inner
-    return [function.__code__] if is_procedure(function.__code__) else []
+    return function
 
 
 @once_for_each
 def is_procedure(code: CodeType) -> bool:
+    """Whether it is a function of TensorFlow's that returns nothing.
+
+    Such a function is called for its effect alone, as those of `tf.config` are, and that effect need not be an op.
+    """
     if not places.is_tensorflow(code.co_filename) or code.co_name.startswith(("__", "<")):
         return False
     lines = [line for _, line in dis.findlinestarts(code) if line and line > code.co_firstlineno]
