@@ -82,13 +82,18 @@ def unguarded(strategy):
     return [weight]
 
 
-def summary(program, reference):
+def run(program):
+    """Its log, and whether recording changed its results."""
     plain = program()
     with tftrace.record() as log:
         weights = program()
-    report = log.explain_divergence(reference)
+    return log, all(map(np.array_equal, plain, weights))
+
+
+def summary(log, unchanged, reference=None):
+    report = log.explain_divergence(reference, replay=reference is None)
     return {
-        "unchanged": all(map(np.array_equal, plain, weights)),
+        "unchanged": unchanged,
         "gradients": [[event.step, event.site.replica, len(event.norms)] for event in log.gradients],
         "updates": len(log.updates),
         "kinds": [finding.kind for finding in report.findings if finding.severity != "note"],
@@ -106,9 +111,10 @@ programs = {
     "unscaled": lambda: loop(mirrored, tf.reduce_mean),
     "fit": lambda: fit(mirrored),
 }
-results = {name: summary(program, one_device) for name, program in programs.items()}
-results["stale"] = summary(lambda: loop(mirrored, over_all_rows, settings={"scale": 1.0, "later": 0.5}), None)
-alone = {"loop": programs["scaled"], "fit": programs["fit"], "embeddings": lambda: embeddings(mirrored)}
-results.update({f"{name} alone": summary(program, None) for name, program in alone.items()})
-results["unguarded"] = summary(lambda: unguarded(mirrored), None)
+runs = {name: run(program) for name, program in programs.items()}
+results = {name: summary(*runs[name], one_device) for name in programs}
+results["stale"] = summary(*run(lambda: loop(mirrored, over_all_rows, settings={"scale": 1.0, "later": 0.5})))
+alone = {"loop": runs["scaled"], "fit": runs["fit"], "embeddings": run(lambda: embeddings(mirrored))}
+results.update({f"{name} alone": summary(*done) for name, done in alone.items()})
+results["unguarded"] = summary(*run(lambda: unguarded(mirrored)))
 print(json.dumps(results))

@@ -12,8 +12,8 @@ import tftrace
 from tftrace._replay.engine.compiled_copy import CompiledCopy
 
 
-def recorded(program):
-    with tftrace.record() as log, contextlib.suppress(tf.errors.OpError):
+def recorded(program, **options):
+    with tftrace.record(**options) as log, contextlib.suppress(tf.errors.OpError):
         program()
     return log
 
@@ -151,7 +151,7 @@ def test_a_replay_that_cannot_repeat_the_real_result_does_not_agree():
 
 
 def test_a_call_whose_batches_were_not_all_kept_is_not_held_against_its_real_result():
-    rows = tf.data.Dataset.from_tensor_slices(tf.range(3000.0))
+    rows = tf.data.Dataset.from_tensor_slices(tf.range(300.0))
 
     @tf.function
     def epoch(data):
@@ -160,7 +160,7 @@ def test_a_call_whose_batches_were_not_all_kept_is_not_held_against_its_real_res
             total += x
         return total
 
-    assert recorded(lambda: epoch(rows)).explain_divergence().verdict == "agree"
+    assert recorded(lambda: epoch(rows), memory_mb=16).explain_divergence().verdict == "agree"
     take, items = tf.function(lambda items: next(items) + 1), iter(rows)
     with tftrace.record(taps=False) as log:
         take(items), take(items)

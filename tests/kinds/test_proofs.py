@@ -15,6 +15,7 @@ from tftrace._log.causes import CAUSE_TYPES
 from tftrace._log.events import Failure, Trace
 from tftrace._log.evidence import Evidence
 from tftrace._replay.engine.forcing import Forced, forcing
+from tftrace._replay.engine.sandbox import Sandbox
 
 ANY_LENGTH = [tf.TensorSpec([None])]
 
@@ -243,7 +244,9 @@ def test_a_forced_branch_is_forced_for_the_replay_alone():
 
     code, replaying, elsewhere = sign.__code__, threading.current_thread(), []
     forced = Forced(__file__, line_of(sign, "if number"), condition=False)
-    with forcing([forced], lambda: threading.current_thread() is replaying):
+    sandbox = Sandbox(seconds=60, memory_bytes=1 << 20)
+    sandbox.is_replaying_thread = lambda: threading.current_thread() is replaying
+    with forcing([forced], sandbox):
         thread = threading.Thread(target=lambda: elsewhere.append(sign(5)))
         thread.start(), thread.join()
         assert (sign(5), elsewhere) == (-1, [1])

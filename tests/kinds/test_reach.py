@@ -12,7 +12,7 @@ from tftrace._replay.engine import call_length
 
 @pytest.fixture(autouse=True)
 def few_ops_make_a_loop_long(monkeypatch):
-    monkeypatch.setattr(call_length, "_REPEATED_OPS_PER_SECOND", 15)
+    monkeypatch.setattr(call_length, "_REPEATED_OPS_PER_SECOND", 5)
 
 
 def report_of(make_step, faulty):
@@ -131,8 +131,8 @@ def chaotic(x, settings):
 
 def for_over_a_range(settings):
     def step():
-        x, path = X, tf.TensorArray(tf.float32, 20_000)
-        for index in tf.range(20_000):
+        x, path = X, tf.TensorArray(tf.float32, 2000)
+        for index in tf.range(2000):
             x = chaotic(x, settings)
             path = path.write(index, x)
         return path.stack()
@@ -143,7 +143,7 @@ def for_over_a_range(settings):
 def while_on_a_tensor(settings):
     def step():
         x, count = X, tf.constant(0)
-        while count < 20_000:
+        while count < 2000:
             x, count = chaotic(x, settings), count + 1
         return x
 
@@ -152,15 +152,15 @@ def while_on_a_tensor(settings):
 
 def nested_loop_ops(settings):
     def inner(x, _):
-        return tf.while_loop(lambda x: True, lambda x: [chaotic(x, settings)], [x], maximum_iterations=200)[0]
+        return tf.while_loop(lambda x: True, lambda x: [chaotic(x, settings)], [x], maximum_iterations=40)[0]
 
-    return lambda: tf.scan(inner, tf.range(200), X)
+    return lambda: tf.scan(inner, tf.range(40), X)
 
 
 def epoch_in_one_call(settings):
     weight, optimizer = tf.Variable(X), keras.optimizers.Adam()
     optimizer.build([weight])
-    data = tf.data.Dataset.from_tensor_slices(tf.range(900.0))
+    data = tf.data.Dataset.from_tensor_slices(tf.range(200.0))
 
     def step():
         for x in data:
@@ -198,7 +198,7 @@ def test_a_changed_length_is_not_cleared_by_a_shortened_loop():
     def make_step(settings):
         def step():
             total = 0.0
-            for _ in tf.range(int(40_000 * settings["gain"])):
+            for _ in tf.range(int(4000 * settings["gain"])):
                 total += 1
             return total
 

@@ -9,6 +9,15 @@ import pytest
 from programs import X, assert_found, assert_quiet, explained, recorded, small_model, unchecked
 from stack import keras, np, tf
 
+from tftrace._compat import internals
+from tftrace._replay.experiments import frozen_value
+
+
+@pytest.fixture(autouse=True)
+def few_runs_for_an_idle_draw(monkeypatch):
+    """No draw in these programs reaches a result, which two hundred runs would show no better than twelve."""
+    monkeypatch.setattr(frozen_value, "_MOST_RUNS", 12)
+
 
 @pytest.mark.parametrize("seed", range(len(effects.ACTS)), ids=list(effects.ACTS))
 def test_a_sample_of_generated_programs_is_not_harmed(seed):
@@ -188,3 +197,17 @@ def test_a_progress_bar_does_not_redraw(capfd):
     log = recorded(tf.function(lambda x: (draw("50%"), x)[1]), X)
     capfd.readouterr()
     assert "console" in unchecked(log.explain_divergence()) and capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("autograph", [False, True])
+def test_a_stop_leaves_every_with_block_whatever_its_last_line_would_do(tmp_path, autograph):
+    def step(x):
+        with tf.GradientTape(), tf.name_scope("outer"), tf.GradientTape():
+            (tmp_path / "first").write_text("x")
+            (tmp_path / "last").write_text("x")
+        return x
+
+    log = recorded(tf.function(step, autograph=autograph), X)
+    (tmp_path / "first").unlink()
+    log.explain_divergence()
+    assert not internals.under_tape() and tf.get_current_name_scope() == "" and not (tmp_path / "first").exists()

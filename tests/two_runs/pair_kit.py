@@ -109,12 +109,12 @@ class Trained(NamedTuple):
 
 
 def trained(program):
-    models, original = [], keras.Model.__call__
+    models, original = [], vars(keras.Model).get("__call__")
 
     def noting(model, *args, **kwargs):
         if not any(model is known for known in models):
             models.append(model)
-        return original(model, *args, **kwargs)
+        return (original or keras.layers.Layer.__call__)(model, *args, **kwargs)
 
     # Neither tftrace nor AutoGraph is to take this hook for a part of the program.
     noting.__code__, noting.autograph_info__ = noting.__code__.replace(co_filename="<frozen hook>"), None

@@ -8,7 +8,7 @@ import itertools
 import random
 import sys
 from collections.abc import Iterator
-from typing import Any, Callable, Optional
+from typing import Any, Callable, Optional, cast
 
 import numpy as np
 import tensorflow as tf
@@ -126,7 +126,7 @@ def settings_of(layer: Layer) -> dict[str, str]:
             found[name] = getattr(value, "__name__", type(value).__name__)
         elif name.endswith(("_regularizer", "_initializer", "_constraint")):
             numbers = [
-                f"{key}={float(item):.6g}"
+                f"{key}={float(cast(float, item)):.6g}"
                 for key, item in settings_in(value).items()
                 if not key.startswith(("_", "seed"))
                 and (isinstance(item, (int, float)) or type(item).__module__ == "numpy")

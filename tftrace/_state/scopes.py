@@ -35,7 +35,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _searched: "weakref.WeakKeyDictionary[CodeType, weakref.WeakSet[FunctionType]]" = weakref.WeakKeyDictionary()
 # Native objects that hold others, and show them to the garbage collector.
 _DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
-_SHOWING = (functools.partial, type(functools.cache(len)), *_DICT_VIEWS)
+_SHOWING: tuple[type, ...] = (functools.partial, type(functools.cache(len)), *_DICT_VIEWS)
 
 
 class Inside(NamedTuple):

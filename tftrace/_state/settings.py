@@ -7,8 +7,8 @@ from tftrace._state.places import Owner, owner_of
 from tftrace._state.slots import attributes_of, is_a
 
 # The methods through which Keras uses such an object while it trains or predicts.
-_ENTRIES = ("__call__", "call", "build", "train_step", "test_step", "predict_step", "update_step", "update_state")
-_ENTRIES += ("result", "compute_loss")
+_STEPS = ("train_step", "test_step", "predict_step", "update_step")
+_ENTRIES = (*_STEPS, "__call__", "call", "build", "compute_loss", "update_state", "result")
 
 
 def settings_in(owner: object) -> dict[str, object]:

@@ -1,7 +1,9 @@
 """Screens one running frame: checks each statement before it runs, and ends its watches when it has."""
 
+import dis
 import enum
 import functools
+import sys
 from collections import deque
 from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType, FunctionType
@@ -9,7 +11,8 @@ from typing import Optional
 
 from tftrace._replay.engine.screening.screen import AccessCheck, Screen
 from tftrace._replay.engine.stops import Stop
-from tftrace._state import sourceless
+from tftrace._state import sourceless, syntax
+from tftrace._state.caching import once_for_each
 from tftrace._state.paths import Access
 from tftrace._state.reach import Reach
 from tftrace._state.slots import Slot, attributes_of
@@ -116,11 +119,19 @@ class ScreenedFrame:
 
     def is_leaving_a_block(self, line: int) -> bool:
         """Python reports the head of a `with` again on the way out. A stop there would skip its `__exit__`."""
+        if sys.version_info < (3, 10) and self._has_unwound_into(line):
+            return True
         statement = self._statements.get(line)
         if statement is None or not statement.is_with:
             return False
         has_entered = self._line in statement.block
         return has_entered and self._entries.get(statement.lines.start) != self._frame.f_lasti
+
+    def _has_unwound_into(self, line: int) -> bool:
+        """Python 3.9 counts the way out for an exception as the middle of the block's last line."""
+        offset = self._frame.f_lasti
+        is_in_the_middle = offset > self._offset and offset not in _line_starts(self._code)
+        return is_in_the_middle and not syntax.begins_a_finally(self._code.co_filename, line)
 
     def on_line(self, line: int) -> None:
         statement, offset = self._statements.get(line), self._frame.f_lasti
@@ -187,3 +198,8 @@ class ScreenedFrame:
         if self.depth not in (Depth.FULL, Depth.REPEAT):
             return {}
         return self._screen.scopes.cells(self._code, dict(self._frame.f_locals), self._source)
+
+
+@once_for_each
+def _line_starts(code: CodeType) -> frozenset[int]:
+    return frozenset(offset for offset, _ in dis.findlinestarts(code))
