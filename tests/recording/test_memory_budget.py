@@ -255,3 +255,17 @@ def test_no_kernel_gets_the_batch_that_a_witness_holds_since_a_device_would_keep
     devices.imitate(monkeypatch, lambda op: given.extend(op.inputs) or op)
     assert log.explain_divergence().verdict == "agree"
     assert given and not any(tensor is kept for tensor in given)
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_the_copies_of_python_arrays_fit_the_budget_and_a_change_is_still_seen(changes):
+    tables = [np.ones(100_000, "f4") for _ in range(12)]
+    step = tf.function(lambda x: x * sum(table[1] for table in tables))
+    with tftrace.record(memory_mb=8) as log:
+        step(tf.ones(2))
+        tables[-1][1] += changes
+        step(tf.ones(2))
+    (traced,) = log._source._recorder.traces.known.all()
+    copies = {id(part): part.bytes for guard in traced.all_guards() for part in guard.current.contents}
+    assert 0 < sum(copies.values()) < 1 << 20
+    assert (log.explain_divergence().verdict == "agree") is not changes

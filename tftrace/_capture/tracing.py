@@ -179,9 +179,8 @@ class TraceRecorder:
         start.event.jit_compile = functions.traces_for_xla(options)
         roots: list[object] = [pipelines.user_function(stage.function)] if stage else []
         roots += [None if function is None else function.python_function, start.instance]
-        observer = Observer(
-            roots, self._converted, is_keras_own=stage is not None and pipelines.is_keras_stage(stage.function)
-        )
+        is_keras_own = stage is not None and pipelines.is_keras_stage(stage.function)
+        observer = Observer(roots, self._converted, self._timeline.ledger.python_arrays, is_keras_own=is_keras_own)
         outer = self.current
         if outer:
             start.event.parent = outer.start.event.id

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Optional
 
 from tftrace._log.events import StateAccess
+from tftrace._log.ledger import Account
 from tftrace._state.paths import Hop, Hops
 from tftrace._state.places import Spot
 from tftrace._state.saved import Saved
@@ -38,8 +39,8 @@ class Route:
             slots += step
         return slots
 
-    def save(self) -> Saved:
-        return Saved(self.slots()[-1].get())
+    def save(self, room: Optional[Account] = None) -> Saved:
+        return Saved(self.slots()[-1].get(), room=room)
 
     def holds(self, saved: Saved) -> bool:
         return self.slots()[-1].get() is saved.value and all(part.is_same() for part in saved.contents)
@@ -94,7 +95,7 @@ class Guard:
         same_objects = all(slot.get() is value for slot, value in self.seen)
         if same_objects and all(part.is_same() if thorough else part.seems_same() for part in self.current.contents):
             return False
-        before, self.current = self.current, self.route.save()
+        before, self.current = self.current, self.route.save(self.traced.room)
         self._look(self.current.value)
         return not self.current.equals(before)
 

@@ -9,6 +9,7 @@ from typing import Callable, NamedTuple, Optional
 import numpy as np
 
 from tftrace._log.events import Location, StateAccess
+from tftrace._log.ledger import Account
 from tftrace._state import impure, places, sourceless, syntax
 from tftrace._state.accesses import accesses_in
 from tftrace._state.bindings import Scope
@@ -100,10 +101,12 @@ class Observer:
         self,
         roots: list[object],
         converted: dict[CodeType, FunctionType],
+        room: Account,
         for_guards: bool = True,
         is_keras_own: bool = False,
     ) -> None:
-        self._for_guards = for_guards
+        """`room` is for the copies of the arrays that the code uses."""
+        self._room, self._for_guards = room, for_guards
         self.scopes = Scopes()
         for root in roots:
             self.scopes.mark_lasting(root)
@@ -223,7 +226,7 @@ class Observer:
         if key not in self.touched:
             if len(self.touched) >= _MOST_READS:
                 return
-            self.touched[key] = Touched(reached, Saved(reached.value), keras_owner=keras_owner)
+            self.touched[key] = Touched(reached, Saved(reached.value, room=self._room), keras_owner=keras_owner)
         self.touched[key].is_surely_used |= is_sure
         uses = self.touched[key].uses
         if len(uses) < 32 and (use, spot) not in uses:
@@ -241,7 +244,8 @@ class Observer:
         """What changed while the function ran is a write; the rest gets a guard."""
         guards, written = [], []
         for touched in self.touched.values():
-            now = touched.reached.route.save()
+            route = touched.reached.route
+            now = touched.before if route.holds(touched.before) else route.save(self._room)
             if not now.equals(touched.before):
                 written.append((touched, now))
                 continue

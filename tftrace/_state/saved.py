@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import math
 import operator
+import weakref
+import zlib
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
 from types import FunctionType
@@ -11,6 +13,7 @@ from typing import Any, Callable, Optional, Protocol
 
 import numpy as np
 
+from tftrace._log.ledger import Account
 from tftrace._state import frameworks
 from tftrace._state.slots import (
     CONTAINERS,
@@ -26,6 +29,8 @@ from tftrace._state.slots import (
 
 MOST_ITEMS = 10_000
 MOST_ARRAY_BYTES = 16 << 20
+# An array of up to this size is copied without asking for room.
+_SMALL_ARRAY_BYTES = 16 << 10
 _MOST_CONTAINERS = 200
 _DEEPEST = 4
 # What a check on every call looks at; the rest waits for a thorough one.
@@ -57,14 +62,17 @@ class _TensorLike(Protocol):
 class Contents:
     """A shallow copy of one container or array."""
 
-    def __init__(self, container: Any, most_items: int = MOST_ITEMS, most_bytes: int = MOST_ARRAY_BYTES) -> None:
+    def __init__(self, container: Any, room: Optional[Account] = None) -> None:
         self.container = container
         self.copy: Any = None
         if is_a(container, np.ndarray):
             self._array = np.ndarray.view(container, np.ndarray)
             self._stride = max(1, self._array.size // _QUICK_ELEMENTS) | 1
             self._sample = self._array_sample()
-            self.copy = self._array.copy() if self._array.nbytes <= most_bytes else None
+            is_large = self._array.nbytes > MOST_ARRAY_BYTES
+            self.copy = None if is_large else _copy_within(room, self._array)
+            # Without room for a copy, a change can still be seen, though not taken back.
+            self._checksum = None if is_large or self.copy is not None else _checksum(self._array)
             self.bytes = self._array.nbytes if self.copy is not None else len(self._sample)
             self.seems_same: Callable[[], bool] = lambda: self._array_sample() == self._sample
             return
@@ -73,7 +81,7 @@ class Contents:
         first = list(itertools.islice(entries(container), _QUICK_ITEMS))
         # All that is known of a container too large to copy.
         self.outline = size, list(map(id, first))
-        if size <= most_items:
+        if size <= MOST_ITEMS:
             ordered = OrderedDict if is_a(container, OrderedDict) else dict
             self.copy = dict(ordered.items(container)) if base is dict else list(entries(container))
         self.bytes = 64 + (16 * size if self.copy is not None else 0)
@@ -84,13 +92,18 @@ class Contents:
         array = self._array
         return (array if self._stride == 1 else array.flat[:: self._stride]).tobytes()
 
+    def comparable_array(self) -> object:
+        return self._sample, self._checksum if self.copy is None else _checksum(self.copy)
+
     def is_same(self) -> bool:
         if not self.seems_same():
             return False
+        if is_a(self.container, np.ndarray):
+            if self.copy is None:
+                return self._checksum is None or self._checksum == _checksum(self._array)
+            return self._stride == 1 or self._array.tobytes() == self.copy.tobytes()
         if self.copy is None:
             return True
-        if is_a(self.container, np.ndarray):
-            return self._stride == 1 or self._array.tobytes() == self.copy.tobytes()
         if is_a(self.container, dict):
             held = self.container
             return all(dict.get(held, key, MISSING) is value for key, value in self.copy.items())
@@ -115,11 +128,26 @@ class Contents:
             (base.update if base is set else base.extend)(container, self.copy)
 
 
+def _copy_within(room: Optional[Account], array: np.ndarray) -> Optional[np.ndarray]:
+    if room is None or array.nbytes <= _SMALL_ARRAY_BYTES:
+        return array.copy()
+    if not room.take(array.nbytes):
+        return None
+    copy = array.copy()
+    weakref.finalize(copy, room.give_back, array.nbytes)
+    return copy
+
+
+def _checksum(array: np.ndarray) -> tuple[tuple[int, ...], int]:
+    return array.shape, zlib.crc32(array.tobytes())
+
+
 class Saved:
     """A value with the contents of the containers and arrays inside it."""
 
-    def __init__(self, value: Any, depth: int = _DEEPEST) -> None:
-        self.value = value
+    def __init__(self, value: Any, depth: int = _DEEPEST, room: Optional[Account] = None) -> None:
+        """The copies of arrays are taken from `room` for as long as they live."""
+        self.value, self.room = value, room
         self._contents: dict[int, Contents] = {}
         if not is_scalar(value):
             self._collect(value, depth)
@@ -131,7 +159,7 @@ class Saved:
         if id(value) in self._contents or len(self._contents) >= _MOST_CONTAINERS:
             return
         if is_a(value, (*CONTAINERS, np.ndarray)):
-            self._contents[id(value)] = Contents(value)
+            self._contents[id(value)] = Contents(value, self.room)
         if depth and is_a(value, (*CONTAINERS, tuple)):
             for item in itertools.islice(entries(value), _MOST_CONTAINERS):
                 if not is_scalar(item):
@@ -167,7 +195,7 @@ class Saved:
             return (type(value), repr(value)) if type(value).__module__ in ("builtins", "numpy") else id(value)
         part = self._contents.get(id(value))
         if part is not None and is_a(value, np.ndarray):
-            return part._sample if part.copy is None else (part.copy.shape, part.copy.tobytes())
+            return part.comparable_array()
         if part is not None and part.copy is None:
             return id(value), part.outline
         items = self._items(value)

@@ -50,7 +50,7 @@ class PythonFollower:
         """`in_detail` also notes Keras's lines, and what is needed to say why a condition depends on the mode."""
         self._sandbox, self._in_detail = sandbox, in_detail
         self._latest_line: Optional[Line] = None
-        self.observer = Observer(list(roots), sandbox.converted, for_guards=False)
+        self.observer = Observer(list(roots), sandbox.converted, sandbox.room.python_arrays, for_guards=False)
         self._visits = Visits(self.observer.scopes, trust.is_unknown)
         self._screen = Screen(journal, self.observer.scopes, playback)
         self._screened: dict[FrameType, ScreenedFrame] = {}
