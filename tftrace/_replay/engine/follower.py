@@ -264,6 +264,8 @@ class PythonFollower:
                 self._on_instruction(frame)
             elif event == "exception" and frame.f_trace_lines:
                 self._note_error(frame, argument[1], argument[2])
+                if frame in self._screened and not is_a(argument[1], StopIteration):
+                    self._screened[frame].is_unwinding = True
                 if sys.version_info < (3, 10):
                     # After a stop, this version may give no event for the first line of a `finally`.
                     frame.f_trace_opcodes, self._awaits_line = True, frame

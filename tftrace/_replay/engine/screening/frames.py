@@ -100,6 +100,8 @@ class ScreenedFrame:
         self._statements = statements_of(code)
         self.running: Optional[RunningStatement] = None
         self._line, self._offset = frame.f_lineno, -1
+        # From an exception in the frame until its next statement.
+        self.is_unwinding = False
         # By its first line, the offset at which each `with` was entered.
         self._entries: dict[int, int] = {}
 
@@ -129,14 +131,13 @@ class ScreenedFrame:
 
     def _has_unwound_into(self, line: int) -> bool:
         """Python 3.9 counts the way out for an exception as the middle of the block's last line."""
-        offset = self._frame.f_lasti
-        is_in_the_middle = offset > self._offset and offset not in _line_starts(self._code)
+        is_in_the_middle = self.is_unwinding and self._frame.f_lasti not in _line_starts(self._code)
         return is_in_the_middle and not syntax.begins_a_finally(self._code.co_filename, line)
 
     def on_line(self, line: int) -> None:
         statement, offset = self._statements.get(line), self._frame.f_lasti
         previous_line, has_jumped_back = self._line, offset <= self._offset
-        self._line, self._offset = line, offset
+        self._line, self._offset, self.is_unwinding = line, offset, False
         if self.running is not None and self.running.statement is statement:
             if has_jumped_back and not self.running.statement.covers_its_passes:
                 self.running.begin()
