@@ -7,6 +7,7 @@ python perf/preprocessing.py [how many mixed models] [first seed]
 """
 
 import contextlib
+import itertools
 import multiprocessing
 import random
 import sys
@@ -59,9 +60,10 @@ def _exports(model, columns, folder):
     exports = {}
     with contextlib.suppress(Exception):
         tf.saved_model.save(module, folder, signatures=module.serve)
-        loaded = tf.saved_model.load(folder)
-        loaded.serve(*columns)
-        exports["SavedModel"] = lambda: loaded.serve(*columns)
+        # Each call gets a copy of its own, since a layer that draws would go on from the call before.
+        loaded = itertools.cycle([tf.saved_model.load(folder) for _ in range(3)])
+        next(loaded).serve(*columns)
+        exports["SavedModel"] = lambda: next(loaded).serve(*columns)
         converter = tf.lite.TFLiteConverter.from_saved_model(folder)
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS, tf.lite.OpsSet.SELECT_TF_OPS]
         content = converter.convert()
