@@ -105,6 +105,9 @@ def _particular_layers():
         "CategoryEncoding": _layer(lambda: layers.CategoryEncoding(4), _NUMBERS),
         "Discretization": _layer(lambda: layers.Discretization([-1.0, 0.0, 1.0]), _sound),
         "Normalization": _layer(_adapted_normalization, _sound),
+        # With their defaults, Grappler takes minutes over each of these two.
+        "AugMix": _layer(lambda: layers.AugMix(num_chains=1, chain_depth=1)),
+        "RandAugment": _layer(lambda: layers.RandAugment(num_ops=1)),
         "RandomPosterization": _layer(lambda: layers.RandomPosterization(4)),
         "RandomCrop": _layer(lambda: layers.RandomCrop(4, 4), apply=lambda f, x: f(x, training=True)),
         "MelSpectrogram": _layer(lambda: layers.MelSpectrogram(32, 16, num_mel_bins=4), _sound),

@@ -1,5 +1,6 @@
 """Signal handlers, other threads and the user's own clean-up go on as if no replay were running."""
 
+import asyncio
 import contextlib
 import logging
 import random
@@ -99,6 +100,13 @@ def test_another_thread_is_heard_and_the_replay_is_not(caplog, capfd, in_the_fir
     assert [record.message for record in caplog.records if record.name == "job"] == ["heartbeat"]
     assert [str(item.message) for item in warned if item.category is UserWarning] == ["heartbeat"]
     assert capfd.readouterr().out == "heartbeat"
+
+
+def test_a_step_that_logs_is_replayed_inside_a_task_as_in_a_notebook():
+    async def cell():
+        return calling_when_replayed(lambda: logging.getLogger("job").error("step")).explain_divergence()
+
+    assert asyncio.run(cell()).verdict == "agree"
 
 
 def test_the_end_of_the_time_budget_closes_tapes_and_runs_finally():

@@ -66,6 +66,7 @@ _COMPUTING_FUNCTIONS = {
     "winapi": words("LCMapStringEx"),
     "sys": words("_getframe _getframemodulename exc_info exception getrecursionlimit getsizeof intern is_finalizing"),
     "thread": words("allocate_lock get_ident get_native_id"),
+    "asyncio": words("current_task get_name"),
     "google": words("ByteSize HasField IsInitialized ListFields SerializeToString WhichOneof get items keys values"),
     "tokenizers": _OF_TOKENIZERS,
 }
