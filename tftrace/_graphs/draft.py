@@ -1,7 +1,6 @@
 """A function that is being copied into a twin, with what it has to return so far."""
 
 import itertools
-import math
 from dataclasses import dataclass, field
 from typing import Optional, Union
 
@@ -9,7 +8,7 @@ import tensorflow as tf
 
 from tftrace._compat import internals
 from tftrace._compat.aliases import DType, Tensor
-from tftrace._graphs.editor import Editor, Ref
+from tftrace._graphs.editor import Editor, Ref, bytes_of
 from tftrace._graphs.layout import Entry, Layout, Nesting, Opener, bundles, optional_value
 from tftrace._graphs.revival import Afterwards
 from tftrace._graphs.taps import BATCHES, CHANNELS, Tap
@@ -77,7 +76,7 @@ class Draft:
         if self.weights is None:
             return
         editor, plain = self.editor, [ref for ref in refs if ref.dtype not in (tf.variant, tf.resource)]
-        known = sum(math.prod(ref.shape) * ref.dtype.size for ref in plain if ref.shape is not None)
+        known = bytes_of(plain)
         self.weights[channel].append(editor.constant(float(known), tf.float64))
         for ref in (ref for ref in plain if ref.shape is None):
             count = editor.cast(editor.add("Size", [ref], tf.int64, (), T=ref.dtype, out_type=tf.int64), tf.float64)

@@ -1,6 +1,7 @@
 """Adds nodes, inputs and outputs to a copy of a FunctionDef."""
 
 import functools
+import math
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple, Optional
 
@@ -19,6 +20,11 @@ class Ref(NamedTuple):
     shape: Optional[tuple[int, ...]] = None
     # For a tensor that a twin has added: the device that it was asked to be made on.
     device: str = ""
+
+
+def bytes_of(refs: Iterable[Ref]) -> int:
+    """Those of an unknown shape count for nothing."""
+    return sum(math.prod(ref.shape) * ref.dtype.size for ref in refs if ref.shape is not None)
 
 
 class Editor:

@@ -1,7 +1,6 @@
 """Builds a twin: a copy of a traced function that also returns what its taps ask for."""
 
 import itertools
-import math
 from typing import NamedTuple, Optional, Union
 
 import tensorflow as tf
@@ -10,7 +9,7 @@ from tftrace._compat import functions
 from tftrace._compat.aliases import FuncGraph, FunctionDef, NodeDef
 from tftrace._graphs import library, loops, taps
 from tftrace._graphs.draft import END_OF_DATA, BatchRead, Draft
-from tftrace._graphs.editor import Editor, Ref
+from tftrace._graphs.editor import Editor, Ref, bytes_of
 from tftrace._graphs.layout import Layout, Nesting
 from tftrace._graphs.library import Library
 from tftrace._graphs.revival import Afterwards, LeftOut
@@ -155,7 +154,7 @@ class TwinBuilder:
         if context.needs_shapes and any(ref.shape is None for ref in refs):
             self._withheld.append("a tensor in XLA control flow needs a static shape")
             refs, afterwards = [], None
-        elif context.in_loop and tap.channel == GRADIENTS and _bytes_of(refs) > self._channel_bytes:
+        elif context.in_loop and tap.channel == GRADIENTS and bytes_of(refs) > self._channel_bytes:
             # Only the last round's would come out, and carrying them would hold two steps' gradients at all times.
             self._withheld.append("whole gradients in a loop do not fit the memory budget; norms are kept")
             refs = []
@@ -251,7 +250,3 @@ class TwinBuilder:
         self._definitions += [editor.definition for editor in editors]
         self._adopt_loop(draft, body, final)
         draft.add_batch(END_OF_DATA, [])
-
-
-def _bytes_of(refs: list[Ref]) -> int:
-    return sum(math.prod(ref.shape) * ref.dtype.size for ref in refs if ref.shape is not None)

@@ -151,6 +151,6 @@ def is_signal_handler(frame: FrameType) -> bool:
     return any(type(number) is int and after is frame.f_back for number, after in zip(given, given[1:]))
 
 
-def is_replica_thread() -> bool:
+def is_replica_thread(thread: Optional[threading.Thread] = None) -> bool:
     """MirroredStrategy runs each replica's Python on a thread of its own, one at a time."""
-    return type(threading.current_thread()).__name__ == REPLICA_THREAD
+    return type(thread or threading.current_thread()).__name__ == REPLICA_THREAD

@@ -1,6 +1,7 @@
 """Tells native code, which cannot be followed, from Python."""
 
 import array
+import functools
 import random
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -15,6 +16,7 @@ from tftrace._state.slots import CONTAINERS, attributes_of, is_a
 # What a replay can put back: these hold values, and those hold a place in a random stream.
 HOLDING = (*CONTAINERS, np.ndarray, array.array, memoryview)
 DRAWING = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, np.random.SeedSequence)
+CACHED_FUNCTION = type(functools.cache(len))
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -23,9 +25,13 @@ def native_bases(kind: type) -> tuple[type, ...]:
     return tuple(base for base in kind.__mro__[:-1] if _is_native(base))
 
 
+def is_open_class(kind: type) -> bool:
+    """Whether it was made at run time and can be changed, as every class written in Python can."""
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
 def _is_native(kind: type) -> bool:
-    is_pythons = kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
-    if not is_pythons or is_native_module(sys.modules.get(str(kind.__module__))):
+    if not is_open_class(kind) or is_native_module(sys.modules.get(str(kind.__module__))):
         return True
     return any(type(member) is MethodDescriptorType and member.__objclass__ is kind for member in vars(kind).values())
 

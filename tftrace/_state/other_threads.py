@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from tftrace._state import natives
-from tftrace._state.frameworks import REPLICA_THREAD
+from tftrace._state.frames import is_replica_thread
 from tftrace._state.paths import Access, Hop, Use
 from tftrace._state.places import Owner, owner_of
 from tftrace._state.reach import Callee, Reach
@@ -20,7 +20,7 @@ _MOST_FUNCTIONS = 200
 
 
 def _users_frames_elsewhere() -> Iterator[FrameType]:
-    replicas = [each.ident for each in threading.enumerate() if type(each).__name__ == REPLICA_THREAD]
+    replicas = [each.ident for each in threading.enumerate() if is_replica_thread(each)]
     for thread, innermost in sys._current_frames().items():
         if thread != threading.get_ident() and thread not in replicas:
             yield from (frame for frame, _ in traceback.walk_stack(innermost) if _is_users_function(frame))

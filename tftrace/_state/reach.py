@@ -37,9 +37,8 @@ from tftrace._state.slots import (
     unwrapped,
 )
 
-_CACHED = type(functools.cache(len))
 # Native callables that only hand the call on to their `__wrapped__`.
-_PASSING_ON = (_CACHED, type(np.sum))
+_PASSING_ON = (natives.CACHED_FUNCTION, type(np.sum))
 _LOOKUPS = ("get", "pop", "setdefault", "__getitem__")
 
 
@@ -215,7 +214,7 @@ class Reach:
             if callee.is_python:
                 yield from self._from_python(start)
             # A cache may hand back an earlier result, and a new object may hold what it was made from.
-            if not callee.is_python or type(start.value) is _CACHED or is_a(start.value, type):
+            if not callee.is_python or type(start.value) is natives.CACHED_FUNCTION or is_a(start.value, type):
                 yield from self._anything_in((receiver or start)._replace(member=""), containers)
                 yield from self._made_from(arguments, containers)
 

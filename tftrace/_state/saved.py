@@ -183,7 +183,7 @@ class Saved:
             now.restore()
 
     def equals(self, other: "Saved") -> bool:
-        return self.comparable() == other.comparable()
+        return self is other or self.comparable() == other.comparable()
 
     def comparable(self) -> object:
         return self._shape_of(self.value, _DEEPEST)

@@ -30,12 +30,11 @@ from tftrace._state.slots import (
 
 # Python gives no sign when one of these is created, so one counts as lasting only if lasting state leads to it.
 _SILENTLY_MADE = (*CONTAINERS, tuple, np.ndarray, SimpleNamespace, FunctionType, MethodType, functools.partial)
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 # A search walks the whole heap, so what it found serves later traces too.
 _searched: "weakref.WeakKeyDictionary[CodeType, weakref.WeakSet[FunctionType]]" = weakref.WeakKeyDictionary()
 # Native objects that hold others, and show them to the garbage collector.
 _DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
-_SHOWING: tuple[type, ...] = (functools.partial, type(functools.cache(len)), *_DICT_VIEWS)
+_SHOWING: tuple[type, ...] = (functools.partial, natives.CACHED_FUNCTION, *_DICT_VIEWS)
 
 
 class Inside(NamedTuple):
@@ -88,7 +87,7 @@ class Scopes:
             return True
         if id(value) in self._created or is_scalar(value) or is_a(value, (*_SILENTLY_MADE, *RANDOM_GENERATORS)):
             return False
-        return is_a(value, (type, ModuleType)) or type(value).__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+        return is_a(value, (type, ModuleType)) or natives.is_open_class(type(value))
 
     def inside(self, value: object, is_lasting: bool) -> Inside:
         """What a lasting value holds is lasting too, and is marked so."""

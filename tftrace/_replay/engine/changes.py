@@ -42,6 +42,10 @@ def change_to(value: Any) -> Change:
     return _draws_from(value)
 
 
+def differing_keys(first: dict[object, object], second: dict[object, object]) -> list[object]:
+    return [key for key in {**first, **second} if dict.get(first, key, MISSING) is not dict.get(second, key, MISSING)]
+
+
 class SlotChange:
     """To one attribute, item, global or closure cell."""
 
@@ -70,7 +74,7 @@ class _DictChange:
 
     def close(self) -> bool:
         before, now = self._before, dict(self._base.items(self._mapping))
-        keys = [key for key in {**before, **now} if before.get(key, MISSING) is not now.get(key, MISSING)]
+        keys = differing_keys(before, now)
         self._after = {key: now.get(key, MISSING) for key in keys}
         return bool(keys) or not _are_same(list(before), list(now))
 

@@ -10,13 +10,13 @@ from typing import Any, Callable, Optional
 
 import numpy as np
 
-from tftrace._replay.engine.changes import Change, SlotChange, change_to
+from tftrace._replay.engine.changes import Change, SlotChange, change_to, differing_keys
 from tftrace._replay.engine.stops import Stop
 from tftrace._state import natives
 from tftrace._state.guards import Route
 from tftrace._state.other_threads import OtherThreads
 from tftrace._state.saved import Contents, Saved
-from tftrace._state.slots import MISSING, Slot, is_a, unwrapped
+from tftrace._state.slots import Slot, is_a, unwrapped
 
 # Each watch copies the object, so one that a loop keeps writing to is watched to the end instead.
 _MOST_WATCHES = 16
@@ -100,8 +100,7 @@ class Journal:
         held = part.container
         if not is_a(held, dict):
             return self._other_threads.use(held)
-        keys = [key for key in {**held, **part.copy} if dict.get(held, key, MISSING) is not part.copy.get(key, MISSING)]
-        return any(self._other_threads.use_slot(Slot(held, key)) for key in keys)
+        return any(self._other_threads.use_slot(Slot(held, key)) for key in differing_keys(held, part.copy))
 
     def so_far(self) -> frozenset[Watch]:
         return frozenset(self._watches)
