@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import os
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Optional, Protocol, TypeVar, Union
@@ -10,15 +11,17 @@ from typing import Any, Optional, Protocol, TypeVar, Union
 import numpy as np
 
 from tftrace._explain import within_run
+from tftrace._explain.explanation import Explanation
 from tftrace._explain.finding import Finding
 from tftrace._explain.one_run import explain_run
 from tftrace._explain.run import Run
 from tftrace._explain.scripts import evidence_for_script, why_no_script
 from tftrace._explain.silence import parse_rules, silence
-from tftrace._explain.two_runs import explain_pair
+from tftrace._explain.two_runs import explain_pair, may_have_a_root_in_one_run
 from tftrace._log import call_file, files, parts, store
 from tftrace._log.events import Call, Event, Gradient, Trace, Update, Value, Watching
 from tftrace._log.evidence import Evidence
+from tftrace._log.same_step import Experiment
 from tftrace._render import chrome_trace, dataframe, overview, tensorboard
 from tftrace._render.html import page
 from tftrace._render.outline import Outline
@@ -26,6 +29,8 @@ from tftrace._report import Report
 
 E = TypeVar("E", bound=Event)
 PathLike = Union[str, os.PathLike]
+# Of the time budget. The rest is for each run's graphs against eager.
+_SHARE_FOR_TWO_STEPS = 0.8
 
 
 class Recording(Protocol):
@@ -41,6 +46,8 @@ class Recording(Protocol):
     def replay(self, events: list[Event], seconds: float) -> None: ...
 
     def reproducer(self, evidence: Evidence, seconds: float) -> str: ...
+
+    def experiment(self, reference: "Recording", seconds: float) -> Experiment: ...
 
 
 class Log:
@@ -135,15 +142,13 @@ class Log:
             raise TypeError(f"reference must be a Log, not {type(reference).__name__}; tftrace.load(path) opens one")
         _check_time_budget(time_budget)
         rules = parse_rules(ignore)
-        if replay:
-            self._replay_with(reference, time_budget)
-        events = self.events
-        reference_events = None if reference is None else reference.events
-        if reference_events is None:
-            explanation = explain_run(events, within_run.warnings_of(events))
-        else:
-            explanation = explain_pair(events, reference_events)
-        return Report(silence(explanation, rules), events, reference_events)
+        if reference is None:
+            if replay:
+                self._replay(time_budget)
+            events = self.events
+            return Report(silence(explain_run(events, within_run.warnings_of(events)), rules), events)
+        explanation = self._explain_against(reference, time_budget if replay else None)
+        return Report(silence(explanation, rules), self.events, reference.events)
 
     def save_reproducer(
         self, finding: Finding, path: PathLike, *, overwrite: bool = False, time_budget: float = 120.0
@@ -193,15 +198,26 @@ class Log:
     def _repr_html_(self) -> str:
         return page.render_log_fragment(self.events)
 
-    def _replay_with(self, reference: Optional["Log"], seconds: float) -> None:
-        if reference is None:
-            self._replay(seconds)
-        elif reference._source is self._source:
+    def _explain_against(self, reference: "Log", seconds: Optional[float]) -> Explanation:
+        """`seconds` is None where nothing is to be replayed."""
+        own, other = self._source, reference._source
+        deadline = time.monotonic() + (seconds or 0)
+        experiment = None
+        if seconds and not isinstance(own, list) and not isinstance(other, list):
+            experiment = own.experiment(other, seconds * _SHARE_FOR_TWO_STEPS)
+        explanation = explain_pair(self.events, reference.events, experiment=experiment)
+        if not seconds or not may_have_a_root_in_one_run(explanation):
+            return explanation
+        if explanation.ops is not None:
+            # The line is known already, and the user is waiting.
+            deadline = min(deadline, time.monotonic() + seconds * (1 - _SHARE_FOR_TWO_STEPS))
+        if own is other:
             # A second replay of one recording would supersede the first.
-            Log(self._source)._replay(seconds)
+            Log(own)._replay(deadline - time.monotonic())
         else:
-            self._replay(seconds / 2)
-            reference._replay(seconds / 2)
+            self._replay((deadline - time.monotonic()) / 2)
+            reference._replay(deadline - time.monotonic())
+        return explain_pair(self.events, reference.events, experiment=experiment)
 
     def _replay(self, seconds: float) -> None:
         if not isinstance(self._source, list):

@@ -1,5 +1,6 @@
 """`record` and `watch`. TensorFlow is imported only when a block is entered."""
 
+import contextlib
 import threading
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
@@ -11,7 +12,8 @@ from tftrace._compat.check import require_supported_stack
 from tftrace._interrupts import HeldInterrupt
 from tftrace._log.events import Event
 from tftrace._log.evidence import Evidence
-from tftrace._logbook import Log, PathLike
+from tftrace._log.same_step import SAME_START, Experiment, StepComparison, StepPair
+from tftrace._logbook import Log, PathLike, Recording
 
 if TYPE_CHECKING:
     from tftrace._capture.recorder import Recorder
@@ -105,6 +107,13 @@ class _Recording:
             found = (event for event in timeline.events() if isinstance(event, Evidence) and event.order >= first)
             timeline.safely(recorder.saver.save_faulty, recorder.traces.known.all(), found)
 
+    def experiment(self, reference: Recording, seconds: float) -> Experiment:
+        from tftrace._replay import session
+
+        assert isinstance(reference, _Recording)
+        session.require_eager_code()
+        return _StepsOfTwoRecordings(self._recorder, reference._recorder, seconds)
+
     def reproducer(self, evidence: Evidence, seconds: float) -> str:
         from tftrace._capture.handover import hand_over
         from tftrace._replay import session
@@ -113,6 +122,28 @@ class _Recording:
         session.require_eager_code()
         with self._recorder.paused():
             return request.from_recording(hand_over(self._recorder), evidence, seconds)
+
+
+class _StepsOfTwoRecordings:
+    """Runs each pair of steps once, with nothing recorded meanwhile, and contains tftrace's own failures."""
+
+    def __init__(self, candidate: "Recorder", reference: "Recorder", seconds: float) -> None:
+        from tftrace._replay.same_step.session import LiveExperiment
+
+        self._timeline = candidate.timeline
+        own, other = (each.timeline.safely(each.steps.hand_over) or {} for each in (candidate, reference))
+        self._experiment = LiveExperiment(own, other, seconds, candidate.timeline.options.memory_bytes)
+        self.kept = self._experiment.kept
+        self._answers: dict[tuple[int, int], StepComparison] = {}
+
+    def run(self, pair: StepPair) -> StepComparison:
+        if pair.ids not in self._answers:
+            with contextlib.ExitStack() as pauses:
+                for recorder in _active:
+                    pauses.enter_context(recorder.paused())
+                answer = self._timeline.safely(self._experiment.run, pair)
+            self._answers[pair.ids] = answer or StepComparison(obstacle="tftrace failed in it", remedy=SAME_START)
+        return self._answers[pair.ids]
 
 
 def record(

@@ -7,6 +7,7 @@ from typing import Callable, Optional
 import tensorflow as tf
 
 from tftrace._capture.comparison.recorder import ComparisonRecorder
+from tftrace._capture.comparison.steps import StepKeeper
 from tftrace._capture.datasets import DatasetRecorder
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.inference.graphs import KeptInference
@@ -44,7 +45,7 @@ class _RunningCall:
 
     __slots__ = (
         *("arguments", "batches", "inference", "inputs", "kept"),
-        *("outer_call", "python_calls", "routine", "started", "traced"),
+        *("outer_call", "python_calls", "is_in_step", "routine", "started", "traced"),
     )
 
     def __init__(
@@ -56,7 +57,7 @@ class _RunningCall:
         self.kept: Optional[KeptCall] = None
         self.inference: Optional[KeptInference] = None
         self.started = 0.0
-        self.routine = False
+        self.routine = self.is_in_step = False
 
 
 class CallRecorder:
@@ -78,6 +79,7 @@ class CallRecorder:
         comparison: ComparisonRecorder,
         inference: InferenceRecorder,
         python_calls: PythonCallRecorder,
+        steps: StepKeeper,
     ) -> None:
         self._timeline = timeline
         self._sampler = sampler
@@ -92,6 +94,7 @@ class CallRecorder:
         self._comparison = comparison
         self._inference = inference
         self._python_calls = python_calls
+        self._steps = steps
         self._held = traces.known.held
         # Calls that raised before any graph ran, each with its witness.
         self.refused: list[Traced] = []
@@ -122,6 +125,7 @@ class CallRecorder:
             safely(self._note_nested_call, concrete)
             return wrapped(*args, **kwargs)
         if functions.is_tape_backward(concrete):
+            safely(self._steps.note_function, functions.atomic_of(concrete))
             return wrapped(*args, **kwargs)
         running = safely(self._begin, concrete, *args, *kwargs.values())
         if running is None:
@@ -160,6 +164,8 @@ class CallRecorder:
         # These events describe the state before the call, and so do not carry the call's number.
         if not (running.routine and graph.takes_gradients):
             self._comparison.before_call(traced)
+        if self._steps.open is not None or not running.routine:
+            running.is_in_step = self._steps.before_graph(traced, running.inputs)
         if not graph.takes_gradients:
             running.inference = self._inference.before_graph(traced, arguments, running.inputs)
         thread.call = self._count
@@ -175,6 +181,7 @@ class CallRecorder:
 
     def _prepare(self, traced: Traced) -> None:
         self._timeline.safely(self._tapping.prepare, traced)
+        self._steps.note_function(functions.atomic_of(traced.concrete))
         if traced.replayable:
             self._traces.known.limit(traced)
         if traced.graph.takes_gradients:
@@ -192,6 +199,8 @@ class CallRecorder:
         if running.kept is not None:
             self._add_reads(running, running.kept)
             self._witnesses.add_result(running.traced, running.kept, result)
+        if running.is_in_step:
+            self._steps.after_graph(running.traced, running.batches, running.python_calls)
         if running.inference is not None:
             call = running.traced, running.arguments, running.inputs, running.batches, result
             self._timeline.safely(self._inference.graphs.after_call, running.inference, *call)
@@ -223,6 +232,8 @@ class CallRecorder:
 
     def _note_failure(self, running: _RunningCall, error: Exception) -> None:
         traced, event = running.traced, running.traced.event
+        if running.inference is not None and running.inference.step is not None:
+            self._steps.end_inference(running.inference.step, None, None)
         stray = functions.stray_capture_stack(traced.concrete)
         if stray is not None and running.arguments is not None:
             self._witnesses.drop(traced)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType
-from typing import Callable, Optional
+from typing import Callable, Optional, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -28,6 +28,9 @@ from tftrace._witness.gradients import CustomGradient, note_custom_gradient
 _MOST_OPS = 50_000
 # A CriticalSection stays locked for as long as the tensor of its lock is held.
 _LOCK_OPS = frozenset({"MutexLock", "ConsumeMutexLock", b"MutexLock", b"ConsumeMutexLock"})
+_ASSIGNMENTS = {
+    form for way in ("", "Add", "Sub") for form in (f"Assign{way}VariableOp", f"Assign{way}VariableOp".encode())
+}
 _DETAILED_GRADIENTS = 4
 _MOST_DETAILED_OPS = 20_000
 _MOST_CUSTOM_GRADIENTS = 16
@@ -57,6 +60,16 @@ class _Stretch:
     bytes: int = 0
 
 
+class OpListener(Protocol):
+    """Is shown each eager op of a thread, with whether it takes the fast path."""
+
+    is_listening: bool
+
+    def before_op(self, fast: bool, args: Args) -> None: ...
+
+    def after_op(self, fast: bool, args: Args, result: Nest) -> None: ...
+
+
 class _ThreadState(threading.local):
     """The eager tapes and ops of this thread."""
 
@@ -66,6 +79,7 @@ class _ThreadState(threading.local):
     stretch: Optional[_Stretch] = None
     # Inside one of Keras's loops over batches, how often each type of op has run, and each shape gone to NumPy.
     repeats: Optional[Counter[object]] = None
+    listeners: tuple[OpListener, ...] = ()
     # Is shown each op, with whether it took the fast path, until it returns False.
     follower: Optional[Callable[[bool, Args, Nest], bool]] = None
 
@@ -77,9 +91,11 @@ class EagerOps:
     `on_early_op` is called for each.
     """
 
-    def __init__(self, timeline: Timeline, on_early_op: Callable[[], None]) -> None:
+    def __init__(
+        self, timeline: Timeline, on_early_op: Callable[[], None], on_assignment: Callable[[Tensor], None]
+    ) -> None:
         self._timeline = timeline
-        self._on_early_op = on_early_op
+        self._on_early_op, self._on_assignment = on_early_op, on_assignment
         self.thread = _ThreadState()
         self._spans: weakref.WeakKeyDictionary[tf.GradientTape, TapeSpan] = weakref.WeakKeyDictionary()
         self.custom_gradients: dict[CodeType, CustomGradient] = {}
@@ -91,15 +107,22 @@ class EagerOps:
         self._detailed_ops = _MOST_DETAILED_OPS
 
     def hook_for(self, fast: bool) -> Replacer:
-        thread, safely = self.thread, self._timeline.safely
+        thread, safely, position = self.thread, self._timeline.safely, op_calls.TYPE_POSITION[fast]
 
         def make(execute: Callable[..., T]) -> Callable[..., T]:
-            def hooked(*args: object) -> T:
+            def hooked(*args: Nest) -> T:
+                listeners = thread.listeners if self.enabled else ()
+                for listener in listeners:
+                    safely(listener.before_op, fast, args)
                 try:
                     result = execute(*args)
                 except TypeError as error:
                     places.hide_own_frames(error)
                     raise
+                for listener in listeners:
+                    safely(listener.after_op, fast, args, result)
+                if args[position] in _ASSIGNMENTS and self.enabled and not (thread.paused or thread.open_tapes):
+                    safely(self._on_assignment, op_calls.first_input(fast, args))
                 if (thread.open_tapes or self._detailed_ops) and self.enabled and not thread.paused:
                     safely(self._note, fast, args, result)
                 if thread.follower is not None and self.enabled and not thread.paused:
@@ -155,7 +178,7 @@ class EagerOps:
         if not self._fits or len(entries) >= _MOST_OPS or op_type in _LOCK_OPS:
             return
         if not self._detailed_ops:
-            entries.append((fast, args, result, _user_line()))
+            entries.append((fast, args, result, user_line()))
             return
         self._detailed_ops -= 1
         self._on_early_op()
@@ -281,8 +304,8 @@ def _next_graph_position() -> int:
     return functions.last_position(internals.default_graph()) + 1
 
 
-def _user_line() -> list[Spot]:
-    frame: Optional[FrameType] = sys._getframe(4)
+def user_line() -> list[Spot]:
+    frame: Optional[FrameType] = sys._getframe(3)
     while frame is not None:
         code = frame.f_code
         if owner_of(code.co_filename) is Owner.USER:

@@ -87,12 +87,14 @@ class GradientRecorder:
         run_up: RunUpKeeper,
         eager_ops: EagerOps,
         listeners: Sequence[Callable[[GradientCall], None]],
+        names_by_handle: dict[TensorKey, str],
     ) -> None:
+        """`names_by_handle` is filled with the name of each variable that is a source."""
         self._timeline, self._sampler, self._run_up, self._eager_ops = timeline, sampler, run_up, eager_ops
         self._listeners = listeners
         self.first_eager_steps: dict[Optional[Location], EagerStep] = {}
         self.non_finite_steps: list[EagerStep] = []
-        self.names_by_handle: dict[TensorKey, str] = {}
+        self._names_by_handle = names_by_handle
         self._sites: dict[Hashable, GradientSite] = {}
         self._cut_sites: set[int] = set()
         self._non_finite = 0
@@ -160,7 +162,7 @@ class GradientRecorder:
         for name, variable in zip(names, map(tensors.as_variable, sources)):
             if variable is not None:
                 for part in tensors.components(variable):
-                    self.names_by_handle[tensors.key_of(part.handle)] = name
+                    self._names_by_handle[tensors.key_of(part.handle)] = name
 
     def _tap(self, call: GradientCall) -> None:
         site, target = call.site, call.targets[0]

@@ -45,7 +45,7 @@ class _Handover:
             first_eager_steps=tuple(recorder.gradients.first_eager_steps.values()),
             non_finite_eager_steps=tuple(recorder.gradients.non_finite_steps),
             custom_gradients=tuple(recorder.eager_ops.custom_gradients.values()),
-            variable_names=MappingProxyType(dict(recorder.gradients.names_by_handle)),
+            variable_names=MappingProxyType(dict(recorder.variable_names)),
             traced_functions=frozenset(recorder.traces.python_functions),
             memory_bytes=recorder.timeline.options.memory_bytes,
         )

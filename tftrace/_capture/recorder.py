@@ -1,6 +1,7 @@
 """One recording: builds the parts, applies every patch, and undoes them."""
 
 import contextlib
+import functools
 import json
 import os
 import platform
@@ -12,7 +13,10 @@ from typing import Callable, Optional
 import tensorflow as tf
 
 from tftrace._capture.calls import CallRecorder
+from tftrace._capture.comparison.assignments import Assignments
+from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.comparison.recorder import ComparisonRecorder, ForwardTap
+from tftrace._capture.comparison.steps import StepKeeper
 from tftrace._capture.datasets import DatasetRecorder
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.gradients import GradientRecorder
@@ -35,9 +39,10 @@ from tftrace._capture.values import FunctionStart, ValueRecorder, ValueTap
 from tftrace._capture.warning_lines import past_own_frames
 from tftrace._capture.witnesses import Witnesses
 from tftrace._compat import check, internals, keras, lite, python_calls, training
-from tftrace._compat.aliases import Dataset, DatasetIterator, FuncGraph, Layer
+from tftrace._compat.aliases import AtomicFunction, Dataset, DatasetIterator, FuncGraph, Layer, TensorKey
 from tftrace._compat.patching import Args, Hook, Kwargs, Patches, Replacer, T
 from tftrace._graphs import taps
+from tftrace._log import sketches
 from tftrace._log.events import Event, Progress, Raised, Section, Seeded, Started
 from tftrace._log.inference import Way
 from tftrace._state import frames, places
@@ -56,24 +61,33 @@ class Recorder:
         converted: dict[CodeType, FunctionType] = {}
 
         versions = {"tftrace": __version__, "python": platform.python_version(), "tensorflow": tf.__version__}
-        self._started = Started({**versions, **keras.versions()}, places.here(), options.taps, _worker())
+        self._started = Started(
+            {**versions, **keras.versions()}, places.here(), options.taps, _worker(), sketches.EDITION
+        )
         timeline = self.timeline = Timeline(options)
         sampler = self.sampler = Sampler(timeline)
         self.values = ValueRecorder(timeline, converted)
         on_frame_start = self._on_frame_start if self.values.functions else None
         on_frame_end = self._on_frame_end if self.values.functions else None
         self.traces = TraceRecorder(timeline, converted, self._on_traced, on_frame_start, on_frame_end)
-        self.eager_ops = EagerOps(timeline, on_early_op=self._patch_keras)
+        self.origins = Origins(timeline)
+        assignments = Assignments(self.origins)
+        self.eager_ops = EagerOps(timeline, on_early_op=self._patch_keras, on_assignment=assignments.note)
         self.state = StateWatcher(timeline)
         self.witnesses = Witnesses(timeline, self.traces.known)
         self.python_calls = PythonCallRecorder(timeline)
         self.run_up = RunUpKeeper(timeline)
-        self.comparison = ComparisonRecorder(timeline, sampler.schedule, self.eager_ops, self.traces)
-        self.inference = InferenceRecorder(timeline, sampler.schedule, self.eager_ops, self.comparison.origins)
+        self.variable_names: dict[TensorKey, str] = {}
+        self.saver = CallSaver(timeline, self._started, self.run_up, self.variable_names)
+        self.steps = StepKeeper(timeline, sampler.schedule, self.eager_ops, self.origins, self.saver)
+        shared = timeline, sampler.schedule, self.eager_ops, self.origins, assignments, self.steps
+        self.comparison = ComparisonRecorder(*shared, self.traces)
+        self.inference = InferenceRecorder(*shared)
         listeners = self.comparison.on_gradient, self.values.on_gradient
-        self.gradients = GradientRecorder(timeline, sampler, self.run_up, self.eager_ops, listeners)
-        self.saver = CallSaver(timeline, self._started, self.run_up, self.gradients.names_by_handle)
-        self.updates = UpdateRecorder(timeline, self.eager_ops)
+        self.gradients = GradientRecorder(
+            timeline, sampler, self.run_up, self.eager_ops, listeners, self.variable_names
+        )
+        self.updates = UpdateRecorder(timeline, self.eager_ops, self.steps.on_eager_update)
         probes = Probes(
             timeline,
             {
@@ -101,6 +115,7 @@ class Recorder:
             comparison=self.comparison,
             inference=self.inference,
             python_calls=self.python_calls,
+            steps=self.steps,
         )
 
     def _tensorflow_hooks(self) -> dict[str, Hook]:
@@ -109,8 +124,8 @@ class Recorder:
             "run": self.calls.on_run,
             "trace": self._with_keras_patched(self.traces.on_trace),
             "convert": self.traces.on_convert,
-            "define": self.tapping.on_define,
-            "tape_on": self._with_keras_patched(self.eager_ops.on_tape_on),
+            "define": self._on_define,
+            "tape_on": self._with_keras_patched(self._on_tape_on),
             "tape_off": self.eager_ops.on_tape_off,
             "gradient": self.gradients.on_gradient,
             "custom_gradient": self.eager_ops.on_custom_gradient,
@@ -129,7 +144,7 @@ class Recorder:
         }
 
     def _keras_hooks(self, method: str) -> dict[str, list[Hook]]:
-        on_layer_call: list[Hook] = [self._on_layer_call]
+        on_layer_call: list[Hook] = [self.steps.on_layer_call, self._on_layer_call]
         if self.values.layers:
             on_layer_call.append(self.values.on_layer_call)
         return {
@@ -138,9 +153,9 @@ class Recorder:
             "new_optimizer": [self.updates.on_new_optimizer],
             "layer_set": [self._on_layer_set],
             "layer_call": on_layer_call,
-            "new_layer": [self.comparison.origins.on_new_layer],
-            "add_weight": [self.comparison.origins.on_add_weight],
-            "compile": [self.comparison.origins.on_compile],
+            "new_layer": [self.origins.on_new_layer],
+            "add_weight": [self.origins.on_add_weight],
+            "compile": [self.origins.on_compile],
             "set_weights": [self.comparison.on_fresh_start],
             "fit": [self.comparison.feeds.on_fit, self.comparison.on_fresh_start],
             "predict": [self.inference.entries.hook_for(Way.PREDICT)],
@@ -148,8 +163,11 @@ class Recorder:
             "epoch_end": [self.inference.numbers.on_epoch_end],
             "test_end": [self.inference.numbers.on_test_end],
             "metric_result": [self.inference.numbers.on_result],
-            "new_metric": [self.comparison.origins.on_new],
-            "symbolic_op": [self.comparison.origins.on_new],
+            "new_loss": [self.origins.on_new_layer],
+            "loss_call": [self.steps.on_layer_call],
+            "new_callback": [self.origins.on_new_layer],
+            "new_metric": [self.origins.on_new],
+            "symbolic_op": [self.origins.on_new],
             "scale_loss": [self.updates.scalings.on_scale],
             "unscale": [self.updates.scalings.on_unscale],
         }
@@ -170,15 +188,17 @@ class Recorder:
             self.patches.wrap(python_calls.DISPATCH.owner, python_calls.DISPATCH.name, self.python_calls.on_dispatch)
             self.patches.replace(warnings, "warn", past_own_frames)
             for owner, name in training.CONSTRUCTORS:
-                self.patches.wrap(owner, name, self.comparison.origins.on_new)
+                self.patches.wrap(owner, name, self.origins.on_new)
             self._patch_keras()
             for module in lite.MODULES:
                 self._patch_lite(module)
-            undo.enter_context(after_import(lite.SEPARATE_MODULE, self._on_lite_imported))
+            for module in (lite.SEPARATE_MODULE, lite.COMPILED_MODULE):
+                undo.enter_context(after_import(module, functools.partial(self._on_lite_imported, module)))
             self.timeline.emit(self._started)
             self.values.announce()
             if self.values.functions and not undo.enter_context(self.traces.frame_hook.listening()):
                 self.timeline.unchecked("watched functions", "a profiler is active")
+            self.steps.look_ahead()
             self.running = True
             self._undo = undo.pop_all()
 
@@ -189,6 +209,7 @@ class Recorder:
             self.eager_ops.end_detail()
             self.timeline.flush()
             self.timeline.safely(self.saver.save_run_up)
+            self.timeline.safely(self.steps.stop)
             self.saver.wait()
             self.run_up.forget_unpinned()
             self.timeline.safely(self.inference.end_part)
@@ -242,13 +263,14 @@ class Recorder:
             "new": interpreters.on_new,
             "invoke": interpreters.on_invoke,
             "signature": interpreters.on_signature,
+            "compiled": interpreters.on_compiled,
         }
         for role, owner, method in lite.targets(module):
             self.patches.wrap(owner, method, hooks[role])
 
-    def _on_lite_imported(self) -> None:
+    def _on_lite_imported(self, module: str) -> None:
         if self.running:
-            self.timeline.safely(self._patch_lite, lite.SEPARATE_MODULE)
+            self.timeline.safely(self._patch_lite, module)
 
     def _with_keras_patched(self, hook: Hook) -> Hook:
         def patched_first(wrapped: Callable[..., T], instance: object, args: Args, kwargs: Kwargs) -> T:
@@ -274,6 +296,16 @@ class Recorder:
         if self.patches.enabled:
             self.values.on_frame_end(frame)
 
+    def _on_define(self, wrapped: Callable[..., AtomicFunction], _: object, args: Args, kwargs: Kwargs) -> object:
+        atomic = self.tapping.on_define(wrapped, None, args, kwargs)
+        self.timeline.safely(self.steps.note_function, atomic)
+        return atomic
+
+    def _on_tape_on(self, wrapped: Callable[..., None], tape: tf.GradientTape, args: Args, kwargs: Kwargs) -> None:
+        if internals.executing_eagerly():
+            self.timeline.safely(self.steps.on_tape)
+        self.eager_ops.on_tape_on(wrapped, tape, args, kwargs)
+
     def _on_iterate(self, wrapped: Callable[..., T], iterator: DatasetIterator, args: Args, kwargs: Kwargs) -> T:
         self.timeline.safely(self._note_pipeline, *args)
         return self.datasets.on_iterate(wrapped, iterator, args, kwargs)
@@ -288,7 +320,7 @@ class Recorder:
 
     def _on_layer_set(self, wrapped: Callable[..., T], layer: Layer, args: Args, kwargs: Kwargs) -> T:
         if args[0] == "trainable":
-            self.timeline.safely(self.comparison.origins.note_trainable, layer)
+            self.timeline.safely(self.origins.note_trainable, layer)
         elif args[0] == keras.METRIC_RESULT_ATTRIBUTE:
             self.timeline.safely(self.inference.numbers.note_result, layer, args[1], 1)
         return self.state.on_layer_set(wrapped, layer, args, kwargs)

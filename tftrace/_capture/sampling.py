@@ -226,7 +226,7 @@ class Schedule:
             self._first_step, self._first_gradient = self._timeline.step, self.gradients
             self._next_weights = self._rows = 0
             self._weights_step = -1
-            self._first_rows: set[int] = set()
+            self._first_rows: set[float] = set()
             self._unrepeated = 1
 
     def ask_for_weights(self) -> None:
@@ -263,7 +263,7 @@ class Schedule:
         step = self.step
         return 0 if self.wants_outputs() else min(-step % _spacing(step), self._next_weights - step)
 
-    def note_rows(self, rows: list[int]) -> None:
+    def note_rows(self, rows: list[float]) -> None:
         """The first epoch is over once all the rows of its first batch have come again."""
         if not self._rows:
             self._first_rows = set(rows)

@@ -67,8 +67,8 @@ class _ThreadState(threading.local):
 class UpdateRecorder:
     """Emits an `Update` for each outermost call that applies gradients, which ends a step."""
 
-    def __init__(self, timeline: Timeline, eager_ops: EagerOps) -> None:
-        self._timeline, self._eager_ops = timeline, eager_ops
+    def __init__(self, timeline: Timeline, eager_ops: EagerOps, on_eager_update: Callable[[], None]) -> None:
+        self._timeline, self._eager_ops, self._on_eager_update = timeline, eager_ops, on_eager_update
         self._known: weakref.WeakKeyDictionary[Optimizer, _KnownOptimizer] = weakref.WeakKeyDictionary()
         self._thread = _ThreadState()
         self.scalings = Scalings(timeline)
@@ -134,6 +134,8 @@ class UpdateRecorder:
         )
         numbers = [Number(Reduction.SUM, (value,)) for value in (iteration, tapped_rate) if value is not None]
         handlers.take(self._timeline, self, site, numbers, [], ends_step=True)
+        if tf.executing_eagerly():
+            self._on_eager_update()
 
     def _describe(
         self, known: _KnownOptimizer, optimizer: Optimizer, scaling: Optional[Scaling], pairs: GradientPairs
@@ -149,7 +151,9 @@ class UpdateRecorder:
         location = places.locate(spot) if spot else None
         settings, name = keras.hyperparameters(optimizer), type(optimizer).__name__
         described = known.id, name, settings, tuple(names), missing, scaling is not None, location, known.created_at
-        return OptimizerInfo(*described, *(scaling or Scaling()))
+        rate = keras.learning_rate(optimizer)
+        rate_key = tensors.key_of(tensors.components(rate)[0].handle) if isinstance(rate, tf.Variable) else None
+        return OptimizerInfo(*described, *(scaling or Scaling()), rate_key)
 
     def _computed_rate(self) -> Optional[Tensor]:
         rate = self._thread.computed_rate

@@ -22,11 +22,6 @@ def explain(arguments: Namespace) -> int:
     return conclude(Report(silence(explanation, parse_rules(arguments.ignore))), arguments)
 
 
-def diff(arguments: Namespace) -> int:
-    reference, candidate = load(arguments.reference), load(arguments.candidate)
-    return conclude(candidate.explain_divergence(reference, ignore=arguments.ignore), arguments)
-
-
 def show(arguments: Namespace) -> int:
     events = load(arguments.log).events
     emit(render_overview(events, colour=wants_colour(sys.stdout), everything=arguments.all), sys.stdout)

@@ -62,9 +62,10 @@ def _parser() -> argparse.ArgumentParser:
     repro = command("repro", saved.repro, "turn the first finding that allows it into a short script")
     repro.add_argument("-o", "--output", metavar="FILE", default="bug.py", help="the script to write (default: bug.py)")
 
-    diff = command("diff", logs.diff, "explain why two runs that should match do not", _EXIT_STATUS)
+    diff = command("diff", saved.diff, "explain why two runs that should match do not", _EXIT_STATUS)
     diff.add_argument("reference", metavar="REFERENCE", help="the log of the run that is right")
     diff.add_argument("candidate", metavar="CANDIDATE", help="the log of the run in doubt")
+    diff.add_argument("--replay", action="store_true", help="also run the steps saved with both logs, from one state")
 
     show = command("show", logs.show, "list a log's functions, retraces, state and gradients")
     show.add_argument("--all", action="store_true", help="cut no list short")
@@ -77,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--tensorboard", metavar="DIRECTORY", help="add an event file to this directory")
     export.add_argument("--chrome-trace", metavar="FILE", help="write the timeline as Chrome trace JSON")
 
-    for each in (replay, repro):
+    for each in (replay, repro, diff):
         each.add_argument(
             "--time-budget", type=_seconds, default=120.0, metavar="SECONDS", help="how long to work (default: 120)"
         )

@@ -1,19 +1,23 @@
-"""`tftrace replay` and `tftrace repro`: the commands that run the calls saved beside a log."""
+"""`tftrace replay`, `tftrace repro` and `tftrace diff --replay`: the commands that run the calls saved beside a log."""
 
 import time
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tftrace._child import Child
 from tftrace._cli.logs import conclude, protect
 from tftrace._cli.output import BAD_INPUT, SUCCESS, BadInput, tell, writing
 from tftrace._compat.check import require_supported_stack
 from tftrace._errors import UnsupportedError
 from tftrace._explain.run import Run
 from tftrace._explain.scripts import evidence_for_script, why_no_script
+from tftrace._explain.silence import parse_rules, silence
+from tftrace._explain.two_runs import explain_pair
 from tftrace._log import appending, files
-from tftrace._log.events import Event, SavedCall
+from tftrace._log.events import Event, saved_calls_in
 from tftrace._logbook import Log, load
+from tftrace._report import Report
 
 if TYPE_CHECKING:
     from tftrace._replay.saved.session import SavedReplay
@@ -21,6 +25,10 @@ if TYPE_CHECKING:
 _NONE_SAVED = (
     "no calls were saved with {log}. They are saved for a log that is streamed, by record(path=...) or tftrace run, "
     "with neither data nor weights omitted, once a tf.function has run"
+)
+_NO_STEP_SAVED = (
+    "no step was saved with {log}, so only the logs are compared. Steps are saved by record(path=...) and tftrace run, "
+    "with neither data nor weights omitted"
 )
 
 
@@ -33,6 +41,23 @@ def replay(arguments: Namespace) -> int:
         tell(f"the evidence could not be added to {path}: {error.strerror or error}")
     status = conclude(Log([*events, *replayed.events]).explain_divergence(ignore=arguments.ignore), arguments)
     return BAD_INPUT if replayed.refusals else status
+
+
+def diff(arguments: Namespace) -> int:
+    reference, candidate = load(arguments.reference), load(arguments.candidate)
+    if not arguments.replay:
+        return conclude(candidate.explain_divergence(reference, ignore=arguments.ignore), arguments)
+    _require_tensorflow()
+    from tftrace._replay.saved.child_process import SavedExperiment
+
+    paths, events = (Path(arguments.candidate), Path(arguments.reference)), (candidate.events, reference.events)
+    with Child() as child:
+        experiment = SavedExperiment(child, paths, events, arguments.time_budget)
+        for path, kept in zip(paths, experiment.kept):
+            if not kept:
+                tell(_NO_STEP_SAVED.format(log=path))
+        explanation = explain_pair(*events, experiment=experiment)
+    return conclude(Report(silence(explanation, parse_rules(arguments.ignore))), arguments)
 
 
 def repro(arguments: Namespace) -> int:
@@ -71,13 +96,13 @@ def _replay(path: Path, events: list[Event], seconds: float) -> "SavedReplay":
     replayed = child_process.replay(path, events, seconds)
     for refusal in replayed.refusals:
         tell(str(refusal))
-    if len(replayed.refusals) == sum(isinstance(event, SavedCall) and bool(event.file) for event in events):
+    if len(replayed.refusals) == sum(bool(event.file) for event in saved_calls_in(events)):
         raise BadInput("nothing was replayed, and the log is unchanged")
     return replayed
 
 
 def _require_saved_calls(path: Path, events: list[Event]) -> None:
-    saved = [event for event in events if isinstance(event, SavedCall)]
+    saved = saved_calls_in(events)
     if not saved:
         raise BadInput(_NONE_SAVED.format(log=path))
     if not any(event.file for event in saved):

@@ -377,7 +377,14 @@ def without_captures(concrete: Optional[ConcreteFunction], inputs: list[Tensor])
 
 def is_loaded(function: Optional[Function], concrete: ConcreteFunction) -> bool:
     """Whether `tf.saved_model.load` made it."""
-    return any(type(made).__module__.startswith("tensorflow.python.saved_model") for made in (function, concrete))
+    # A model of TensorFlow 1 is loaded as a wrapped graph.
+    makers = ("tensorflow.python.saved_model", "tensorflow.python.eager.wrap_function")
+    return any(type(made).__module__.startswith(makers) for made in (function, concrete))
+
+
+def argument_names(concrete: Optional[ConcreteFunction]) -> list[str]:
+    """The keyword of each tensor that a signature takes."""
+    return list(getattr(concrete, "_arg_keywords", None) or ())
 
 
 def is_backward_node(node: NodeDef) -> bool:

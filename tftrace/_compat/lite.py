@@ -19,11 +19,14 @@ Runner = Any
 Model = Union[bytes, str]
 
 SEPARATE_MODULE = "ai_edge_litert.interpreter"
-MODULES = ("tensorflow.lite.python.interpreter", SEPARATE_MODULE)
+COMPILED_MODULE = "ai_edge_litert.compiled_model"
+MODULES = ("tensorflow.lite.python.interpreter", SEPARATE_MODULE, COMPILED_MODULE)
 _TARGETS = (
     ("new", "Interpreter", "__init__"),
     ("invoke", "Interpreter", "invoke"),
     ("signature", "SignatureRunner", "__call__"),
+    ("compiled", "CompiledModel", "run_by_index"),
+    ("compiled", "CompiledModel", "run_by_name"),
 )
 _SCHEMAS = {MODULES[0]: "tensorflow.lite.python.schema_py_generated", MODULES[1]: "ai_edge_litert.schema_py_generated"}
 _MAPPED_FILES = Path("/proc/self/maps")
@@ -58,6 +61,10 @@ class LiteTensor(NamedTuple):
         return (stored.astype(np.float32) - self.zero_points.reshape(shape)) * self.scales.reshape(shape)
 
 
+# For a tensor of which only the values are known.
+PLAIN = LiteTensor(0, "", np.empty(0), np.empty(0), 0, 0, "f")
+
+
 class LiteOp(NamedTuple):
     """An op of a model, with the numbers of its tensors."""
 
@@ -70,7 +77,7 @@ def targets(module: str) -> Iterator[tuple[str, type, str]]:
     """The role, class and name of each method that is patched. Empty while the module is not loaded."""
     for role, class_name, method in _TARGETS:
         owner = getattr(sys.modules.get(module), class_name, None)
-        if owner is not None and method in vars(owner):
+        if owner is not None and owner.__module__ == module and method in vars(owner):
             yield role, owner, method
 
 
@@ -94,6 +101,39 @@ def interpreter_of(runner: Runner) -> Interpreter:
 
 def runs_main_graph(runner: Runner) -> bool:
     return not runner._subgraph_index
+
+
+def signature_of(runner: Runner) -> str:
+    return str(runner._signature_key)
+
+
+def signature_names(interpreter: Interpreter, side: str) -> dict[int, str]:
+    """By the number of each of the main graph's "inputs" or "outputs", what its signature calls it."""
+    first = next(iter(interpreter._get_full_signature_list().values()), {})
+    return {number: name for name, number in first.get(side, {}).items()}
+
+
+def compiled_call(model: Interpreter, args: Args, kwargs: Kwargs) -> tuple[str, list[dict[str, np.ndarray]]]:
+    """The signature that a `CompiledModel` has just run, and what its input and output buffers hold, by name."""
+    which, *buffers = (*args, *kwargs.values())
+    if not isinstance(which, str):
+        signature = model.get_signature_by_index(which)
+        which, buffers = (
+            signature["key"],
+            [dict(zip(signature[side], each)) for side, each in zip(("inputs", "outputs"), buffers)],
+        )
+    return which, [{name: _contents(buffer) for name, buffer in each.items()} for each in buffers]
+
+
+def _contents(buffer: Any) -> np.ndarray:
+    details = buffer.get_tensor_details()
+    return buffer.read(int(np.prod(details["shape"])), np.dtype(details["dtype"]).type).reshape(details["shape"])
+
+
+def has_variable_tensors(module_name: str, model: Model) -> bool:
+    content = Path(model).read_bytes() if isinstance(model, str) else model
+    graph = importlib.import_module(_SCHEMAS[module_name]).Model.GetRootAs(content).Subgraphs(0)
+    return any(graph.Tensors(index).IsVariable() for index in range(graph.TensorsLength()))
 
 
 def path_argument(args: Args, kwargs: Kwargs) -> Optional[str]:

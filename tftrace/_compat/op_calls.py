@@ -36,6 +36,10 @@ def slow_inputs_and_attrs(args: Args) -> tuple[list[Tensor], Attrs]:
     return list(args[_INPUTS_POSITION]), args[_SLOW_ATTRS_POSITION] or ()
 
 
+def first_input(fast: bool, args: Args) -> Tensor:
+    return args[_INPUTS_POSITION] if fast else args[_INPUTS_POSITION][0]
+
+
 def slow_output_count(args: Args) -> int:
     return args[_SLOW_OUTPUT_COUNT_POSITION]
 

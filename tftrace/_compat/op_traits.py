@@ -84,6 +84,17 @@ def reads_only_shape_and_seed(op_type: str) -> bool:
     return inputs == {SEED} or (draws_numbers(op_type) and "shape" in inputs)
 
 
+@functools.cache
+def shape_inputs(op_type: str) -> frozenset[int]:
+    """The places of the inputs that give a shape, an axis or a range, and no data."""
+    definition = op_def(op_type)
+    arguments = [] if definition is None else list(definition.input_arg)
+    if any(argument.number_attr or argument.type_list_attr for argument in arguments):
+        return frozenset()
+    steering = ("Tshape", "Tidx", "Index", "Tperm", "Tmultiples", "Tpaddings", "Taxis", "index_type", "Tdim")
+    return frozenset(index for index, argument in enumerate(arguments) if argument.type_attr in steering)
+
+
 def only_reads(op_type: str) -> bool:
     """Whether the op leaves the resources that it is given as they are."""
     return op_type.startswith(_READ_ONLY)

@@ -119,6 +119,13 @@ def variable_like(handle: Handle, value: Tensor) -> Handle:
     return made
 
 
+def placeholder(is_resource: bool) -> Tensor:
+    """An empty iterator or an empty variant, for a graph's argument that no replay reads."""
+    if is_resource:
+        return internals.execute("AnonymousIteratorV3", [], ("output_types", [tf.bool], "output_shapes", [None]), 1)[0]
+    return internals.execute("OptionalNone", [], (), 1)[0]
+
+
 def read_last(handle: Handle, dtype: DType) -> Tensor:
     """For a variable that is not used again. A plain read would copy one that has had a sparse update."""
     internals.execute("DisableCopyOnRead", [handle], (), 0)

@@ -174,6 +174,12 @@ def config_spot(layer: Layer) -> Optional[Spot]:
     return places.user_spot([(code.co_filename, code.co_firstlineno, code.co_name)]) if code else None
 
 
+def input_names(layer: Layer) -> list[str]:
+    """Empty unless it is a model that was made from `keras.Input`."""
+    given = vars(layer).get("_inputs", vars(layer).get("inputs"))
+    return [str(getattr(each, "name", "")) for each in entries(unwrapped(given))] if is_a(given, list) else []
+
+
 def is_built(layer: Layer) -> bool:
     return bool(vars(layer).get("built", True))
 

@@ -7,6 +7,7 @@ from typing import Optional
 from tftrace._explain.finding import DIVERGENCE, WARNING, Finding
 from tftrace._explain.wording import count
 from tftrace._log.events import Location
+from tftrace._log.same_step import ShownOp
 
 
 class Verdict(enum.Enum):
@@ -63,6 +64,23 @@ class LayerChart:
 
 
 @dataclass(frozen=True)
+class OpRow:
+    """An op of each of two steps. One is None where the other run has more ops."""
+
+    own: Optional[ShownOp]
+    other: Optional[ShownOp]
+    differs: bool
+
+
+@dataclass(frozen=True)
+class OpChart:
+    """The ops of two steps side by side, up to where they part."""
+
+    names: tuple[str, str]
+    rows: tuple[OpRow, ...]
+
+
+@dataclass(frozen=True)
 class Explanation:
     """Everything that an explanation found, root cause first."""
 
@@ -75,6 +93,7 @@ class Explanation:
     # Findings that most clean reports have, each with the sentence that the summary gives in its place.
     asides: tuple[tuple[Finding, str], ...] = ()
     layers: Optional[LayerChart] = None
+    ops: Optional[OpChart] = None
     # The findings that can become a script.
     scriptable: tuple[Finding, ...] = ()
 

@@ -32,7 +32,14 @@ class Finding:
     numbers: tuple[tuple[str, str, str], ...] = ()
     # What was run or measured, and what came of it.
     proof: Optional[str] = None
+    # For two runs: whose line `location` is, and then each of `related`. Empty where that is not known.
+    owners: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.proof is not None:
             object.__setattr__(self, "confirmed", True)
+
+
+def lines_with_owners(finding: Finding) -> list[tuple[Location, str]]:
+    shown = [line for line in (finding.location, *finding.related) if line is not None]
+    return list(zip(shown, (*finding.owners, *[""] * len(shown))))

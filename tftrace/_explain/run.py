@@ -69,7 +69,9 @@ class Run:
             if isinstance(event, evidence.ReplayStarted):
                 replays.append(_Replay(event.from_disk, recorded, []))
                 self.unreplayed.clear()
-            elif isinstance(event, SavedCall) and event.file and event.occasion is not Occasion.FINDING:
+            elif (
+                isinstance(event, SavedCall) and event.file and event.occasion not in (Occasion.FINDING, Occasion.STEP)
+            ):
                 self.unreplayed.append(event)
             if not isinstance(event, _FROM_REPLAY):
                 self._by_type[type(event)].append(event)

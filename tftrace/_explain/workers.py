@@ -9,7 +9,7 @@ import numpy as np
 from tftrace._explain.explanation import Explanation, Gap, Headlines
 from tftrace._explain.finding import NOTE, SEVERITIES, Finding
 from tftrace._explain.one_run import explain_run
-from tftrace._explain.two_runs import coverage, lines, wording, worker_state
+from tftrace._explain.two_runs import coverage, wording, worker_state
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.stages import optimizer
 from tftrace._explain.two_runs.stages.table import causes_of
@@ -161,7 +161,15 @@ def _unshared_write(pair: Pair, since: int, parted: int) -> Finding:
         "weights by itself, or the gradients are applied without being all-reduced."
     )
     step = pair.candidate.steps[max(index for index in pair.indices if index < parted)]
-    shown = [*lines.hints(pair, "writes"), *(update.optimizer.location for update in step.updates)]
+    shown = [
+        *(
+            each.location
+            for found in pair.candidate.assignments.values()
+            for each in found
+            if each not in pair.candidate.assignments.get(0, ()) and not each.are_scalars
+        ),
+        *(update.optimizer.location for update in step.updates),
+    ]
     proof = (
         f"Both workers' weights were sampled after step {parted - 1}. They differ by "
         f"{wording.percent(weights.overall)} of how far they have moved."

@@ -176,6 +176,10 @@ class Library:
         op = self.op(function, node)
         return functions.op_stack(op) if op is not None else []
 
+    def layer(self, function: str, node: str) -> str:
+        """The name of the Keras layer that made a node, where that is known."""
+        return ""
+
     def refs(self, nodes: dict[str, NodeDef], node: NodeDef) -> list[FunctionRef]:
         """The attr entries that name the functions which a node runs, given the nodes of its function."""
         stages = loop_stages(nodes, node)

@@ -17,7 +17,9 @@ from tftrace._log import files
 from tftrace._log.events import Event, Occasion, SavedCall, Started, Trace
 from tftrace._log.saved_calls import Contents
 
-SIGNATURE = b"tftrace calls 1\n"
+SIGNATURE = b"tftrace calls 2\n"
+# Version 2 only added fields, so one reader serves both.
+_READABLE = (b"tftrace calls 1\n", SIGNATURE)
 MAX_FILE_BYTES = 8 << 30
 MAX_CONTENTS_BYTES = 64 << 20
 MAX_BLOBS = 1 << 20
@@ -61,7 +63,7 @@ def with_unlisted(log: Path, events: list[Event]) -> list[Event]:
     for event in events:
         found.append(event)
         if isinstance(event, Trace):
-            for occasion, path in itertools.product(Occasion, unlisted):
+            for occasion, path in itertools.product(set(Occasion) - {Occasion.STEP}, unlisted):
                 if path.name.startswith(f"{label_of(started, occasion, event.id)}-"):
                     about = occasion, event.function, event.id, path.name, path.stat().st_size
                     found.append(SavedCall(*about, order=event.order, time=event.time, step=event.step))
@@ -130,9 +132,10 @@ def _check_size(path: Path, saved: SavedCall) -> None:
 
 
 def _blobs(file: BinaryIO, saved: SavedCall) -> list[bytes]:
-    if file.read(len(SIGNATURE)) != SIGNATURE:
+    signature = file.read(len(SIGNATURE))
+    if signature not in _READABLE:
         raise ValueError("it does not begin as a file of saved calls does")
-    digest = hashlib.sha256(SIGNATURE)
+    digest = hashlib.sha256(signature)
     blobs: list[bytes] = []
     while prefix := file.read(_LENGTH.size):
         length = int.from_bytes(prefix, "little")

@@ -18,7 +18,7 @@ from tftrace._log.privacy import Redactor, holds_arrays
 from tftrace._log.schema import EVENT_TYPES
 from tftrace._version import __version__
 
-FORMAT, VERSION = "tftrace", 2
+FORMAT, VERSION = "tftrace", 3
 END = b'{"end":true}\n'
 
 # An event's field of one of these types is written once and referred to by number afterwards.

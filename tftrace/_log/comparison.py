@@ -92,7 +92,7 @@ class ForwardPass(Event):
     draws: tuple[Draw, ...] = ()
     # The loss reads the Keras mask of the predictions.
     masks_loss: bool = False
-    # Empty unless there are several.
+    # Only in logs of format 2.
     terms: tuple[Term, ...] = ()
 
 
@@ -108,6 +108,17 @@ class Column(Struct, frozen=True):
     extent: Annotated[Optional[np.ndarray], DATA] = None
     # For a quantized tensor, the distance between two values that it can take.
     step: Annotated[float, DATA, WEIGHTS] = 0.0
+    # The key of a dict, or the name of a model's input.
+    name: Annotated[str, DATA] = ""
+    # It holds whole numbers, flags or text, which are compared exactly.
+    is_exact: bool = False
+    # The rest is kept only for inference and for the first steps. This is each short row as it is. For a long row it
+    # is a checksum if that is exact, and otherwise a summary of the row after `sketches.evened`, with its unit.
+    values: Annotated[Optional[np.ndarray], DATA] = None
+    units: Annotated[Optional[np.ndarray], DATA] = None
+    # For each long row: the place of its largest value, and the mean of each channel.
+    top: Annotated[Optional[np.ndarray], DATA] = None
+    channels: Annotated[Optional[np.ndarray], DATA] = None
 
 
 class Batch(Event):
@@ -120,10 +131,28 @@ class Batch(Event):
     predictions: Annotated[tuple[np.ndarray, ...], DATA, WEIGHTS] = ()
 
 
+class Assignment(Struct, frozen=True):
+    """A line that gave variables new values, outside any optimizer and forward pass."""
+
+    variables: tuple[int, ...]
+    location: Location
+    # Each is a single number, as a rate or a count is.
+    are_scalars: bool = False
+
+
 class Weights(Event):
     """Sketches of variables by key, between two steps."""
 
     sketches: Annotated[dict[int, np.ndarray], WEIGHTS] = field(default_factory=dict)
+    # Since the last sample, the latest for each variable.
+    assignments: tuple[Assignment, ...] = ()
+
+
+class KeptStep(Event):
+    """The step of the next gradient, or the first call of an inference, is kept whole, if it fits."""
+
+    id: int
+    inference: Optional[int] = None
 
 
 class Fit(Event):
@@ -152,6 +181,9 @@ class Pipeline(Event):
 
 
 class Hints(Event):
-    """Lines of the running program that touch a topic, found by their words. They never decide a cause."""
+    """Lines that no hook sees, by topic. They never decide a cause.
+
+    "data" has the statements that made a batch, and "callers" the user's lines on the stack. Older logs have more topics.
+    """
 
     lines: Annotated[dict[str, tuple[Location, ...]], PUBLIC]

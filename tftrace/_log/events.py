@@ -44,6 +44,8 @@ class Started(Event):
     location: Optional[Location] = None
     taps: bool = True
     worker: Annotated[Optional[str], PUBLIC] = None
+    # Summaries of tensors can be compared only if this is equal. It is 1 in logs of formats 1 and 2.
+    summaries: int = 1
 
 
 class Progress(Event):
@@ -276,6 +278,8 @@ class OptimizerInfo(Struct, frozen=True):
     loss_scale: Annotated[Optional[float], PUBLIC] = None
     scaled_at: tuple[Optional[Location], ...] = ()
     unscaled_at: tuple[Optional[Location], ...] = ()
+    # The key of the variable that holds its learning rate.
+    rate_variable: Optional[int] = None
 
 
 class Update(Event):
@@ -330,6 +334,8 @@ class Occasion(enum.Enum):
     FIRST = "first"
     # A replay found a fault in it.
     FINDING = "finding"
+    # A whole step, for a comparison with another run. `trace` is then the id of its `KeptStep`.
+    STEP = "step"
 
 
 class SavedCall(Event):
@@ -377,3 +383,8 @@ def dropped_totals(notices: Iterable[Dropped]) -> list[Dropped]:
 def is_per_step(event: Event) -> bool:
     """These come with every step, so a long run thins them."""
     return isinstance(event, (Call, Gradient, Raised, Seeded, Update, Value))
+
+
+def saved_calls_in(events: Iterable[Event]) -> list[SavedCall]:
+    """Without the saved steps, which serve only a comparison with another run."""
+    return [event for event in events if isinstance(event, SavedCall) and event.occasion is not Occasion.STEP]

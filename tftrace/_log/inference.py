@@ -6,9 +6,12 @@ from typing import Annotated, Optional
 import numpy as np
 from msgspec import Struct, field
 
-from tftrace._log.comparison import Column, LayerCall, VariableInfo
+from tftrace._log.comparison import Assignment, Column, LayerCall, VariableInfo
 from tftrace._log.events import Event, Location
 from tftrace._log.marks import DATA, PUBLIC, WEIGHTS, WORDS_STAY, Name, Names
+
+# The subject of an `Unchecked` event about inferences that were not kept.
+LEFT_OUT = "repeated evaluation or prediction"
 
 
 class Way(enum.Enum):
@@ -45,6 +48,12 @@ class Inference(Event):
     # The scopes of a graph whose ops draw random numbers or update moving statistics.
     drawing: Names = ()
     updating: Names = ()
+    # The lines that last assigned its variables.
+    assignments: tuple[Assignment, ...] = ()
+    # How many inferences from the same line were left out just before this one.
+    skipped: int = 0
+    # A TFLite model has variable tensors, whose values last from one call to the next.
+    keeps_state: bool = False
 
 
 class Grid(Struct, frozen=True):
@@ -93,6 +102,8 @@ class Activation(Struct, frozen=True):
     constants: tuple[Constant, ...] = ()
     # The relative error that rounding the weights of its op brings.
     weight_noise: Annotated[float, WEIGHTS] = 0.0
+    # For a dynamic-range kernel: the error that rounding both its inputs and its weights brings, on these rows.
+    rounding_noise: Annotated[float, DATA, WEIGHTS] = 0.0
     # For batch normalization: how far the moving statistics put its output from where the batch's own would, in
     # standard deviations.
     statistics_gap: Annotated[Optional[float], DATA, WEIGHTS] = None
@@ -130,6 +141,8 @@ class Reading(Struct, frozen=True):
     # The total weight of what it has averaged since it was last reset.
     weight: Annotated[Optional[float], DATA] = None
     created_at: Optional[Location] = None
+    # The line that last gave the metric values, where eager code did that.
+    fed_at: Optional[Location] = None
 
 
 class Reported(Event):

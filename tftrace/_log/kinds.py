@@ -42,4 +42,5 @@ class Kind(str, enum.Enum):
     LOSS_SCALING = "loss-scaling"
     QUANTIZATION = "quantization"
     METRIC = "metric"
+    COMPUTATION = "computation"
     REPLICA_DRIFT = "replica-drift"

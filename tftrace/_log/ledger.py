@@ -52,4 +52,5 @@ class Ledger:
         self.gradients = Account(memory_bytes // 4, pool)
         self.eager_steps = Account(memory_bytes // 2, pool)
         self.python_arrays = Account(memory_bytes // 8, pool)
+        self.whole_steps = Account(memory_bytes // 4, pool)
         self.earlier_models = Account(memory_bytes // 8, pool)

@@ -32,6 +32,8 @@ class Variable(Struct, frozen=True, tag=True):
     value: Dense
     trainable: bool = False
     is_loss_scale: bool = False
+    # In a whole step: what the log's events call it.
+    key: Optional[int] = None
 
 
 class Table(Struct, frozen=True, tag=True):
@@ -65,6 +67,9 @@ class Function(Struct, frozen=True):
     # By the name of each node, the user's line that made it.
     lines: dict[str, Index]
     gradients: tuple[TakenGradient, ...]
+    # In a whole step, for a node that a Keras layer made: its name, and the line that called it.
+    layers: dict[str, str] = {}
+    calls: dict[str, Index] = {}
 
 
 class Graph(Struct, frozen=True):
@@ -75,6 +80,10 @@ class Graph(Struct, frozen=True):
     # The name that a report gives each output, such as `output['loss']`.
     outputs: tuple[str, ...]
     scales_loss: bool
+    # For a whole step: no size of a batch is written into its ops.
+    takes_any_rows: bool = False
+    # For a whole step: every variable has the value that it had then.
+    is_as_it_was: bool = True
 
 
 class Answer(Struct, frozen=True):
@@ -114,6 +123,8 @@ class Form(enum.Enum):
     NON_FINITE = "non-finite"
     # Each starts from the variables that the one before it left.
     RUN_UP = "run-up"
+    # One call, whose first function holds the eager ops of a whole step.
+    STEP = "step"
 
 
 class Compilers(Struct, frozen=True):

@@ -1,83 +1,116 @@
-"""Small summaries of arrays that stay close when the arrays are close, unlike hashes."""
+"""Small summaries of arrays that stay close when the arrays are close, unlike hashes.
+
+All are made by `fold`, so each depends on every element and on its place.
+"""
 
 import functools
+import math
 
 import numpy as np
 
-BUCKETS = 127
-MOST_VALUES = 1 << 18
-_MOST_ROW_VALUES = 1024
-_MOST_PRINTED_ROWS = 32
+# For `Started.summaries`.
+EDITION = 2
+# The numbers in the summary of a variable, and the fewest in that of a row. Primes, so that no axis lines up.
+BUCKETS, ROW_BUCKETS = 127, 61
 _ACTIVATION_BUCKETS = 31
-_MOST_ACTIVATION_VALUES = 1 << 14
-_FREQUENCIES = np.array([0.7548776662, 1.3247179572])
+_MOST_PRINTED_ROWS = 32
+_MOST_SAMPLED = 256
 
 
-def stride_for(size: int, most: int = MOST_VALUES) -> int:
-    """Odd, so that it does not stay in one column of a matrix whose width is a power of two."""
-    return 1 if size <= most else -(-size // most) | 1
+def fold(table: np.ndarray, buckets: int, first_block: int = 0) -> np.ndarray:
+    """Adds each row's values up in buckets, each with a weight of its own. The row keeps about its length.
+
+    A row that is folded in pieces gives each piece the number of its first block of `buckets` values.
+    """
+    if table.dtype.kind not in "biu" and table.itemsize < 4:
+        table = table.astype(np.float32)
+    width = table.shape[1]
+    if width <= buckets and not first_block:
+        return table.astype(np.float64)
+    blocks, rest = divmod(width, buckets)
+    weights = _weights(first_block + blocks + 1)[first_block:]
+    whole = table[:, : width - rest].reshape(len(table), blocks, buckets)
+    with np.errstate(all="ignore"):
+        # Not `@`: the threads of BLAS would go on spinning, and take cores from the training.
+        sums = np.einsum("rbk,b->rk", whole, weights[:blocks], dtype=np.float64)
+        sums[:, :rest] += weights[blocks] * table[:, width - rest :]
+    return sums
+
+
+def of_values(table: np.ndarray, buckets: int) -> np.ndarray:
+    """Each row's values, or sums of them that have the same typical size."""
+    return fold(table, buckets) / math.sqrt(max(table.shape[1] / buckets, 1))
 
 
 def of_weights(array: np.ndarray) -> np.ndarray:
-    """The values of a small array, or sums of those of a large one. Linear, so changes can be compared too."""
-    flat = array.reshape(-1)[:: stride_for(array.size)]
-    if flat.size <= BUCKETS:
-        return flat.astype(np.float64)
-    whole = flat.size - flat.size % BUCKETS
-    with np.errstate(all="ignore"):
-        sums = flat[:whole].reshape(-1, BUCKETS).sum(axis=0, dtype=np.float64)
-        sums[: flat.size - whole] += flat[whole:].astype(np.float64)
-        # Keeps the root mean square of values that are centred on zero.
-        return sums / np.sqrt(flat.size / BUCKETS)
-
-
-def as_table(array: np.ndarray) -> np.ndarray:
-    table = array.reshape(len(array), -1)
-    return table[:, :: stride_for(table.shape[1], _MOST_ROW_VALUES)].astype(np.float64)
+    """It is linear, so that changes of a variable can be compared too."""
+    return of_values(array.reshape(1, -1), BUCKETS)[0]
 
 
 def of_rows(table: np.ndarray) -> np.ndarray:
-    """Two fixed projections of each row. For rows of one value, both are that value."""
-    return _projected(table).astype(np.float32)
+    """Two numbers for each row, by which it is looked up. For rows of one value, both are that value."""
+    values = of_values(table, ROW_BUCKETS)
+    width = values.shape[1]
+    directions = _weights(2 * ROW_BUCKETS).reshape(2, -1)[:, :width]
+    directions = directions / np.linalg.norm(directions, axis=1, keepdims=True) * np.sign(directions[:, :1])
+    return np.einsum("rc,dc->rd", values, directions)
 
 
 def fingerprint(array: np.ndarray) -> np.ndarray:
-    """The same for any order of the rows."""
-    table = as_table(array)
-    projected = np.sort(_projected(table)[:, 0])
-    return projected[:: -(-len(projected) // _MOST_PRINTED_ROWS)].astype(np.float32)
+    """A summary of a batch that tells which row has which values."""
+    return of_values(of_rows(array.reshape(len(array), -1))[None, :, 0], _MOST_PRINTED_ROWS)[0].astype(np.float32)
 
 
 def of_activation(table: np.ndarray) -> np.ndarray:
-    """Each row's minimum and maximum, and then its values, or signed sums of them with the same root mean square."""
-    values = table[:, :: stride_for(table.shape[1], _MOST_ACTIVATION_VALUES)].astype(np.float64)
-    ends = [values.min(axis=1), values.max(axis=1)]
-    width = values.shape[1]
-    if width > _ACTIVATION_BUCKETS:
-        signed = np.pad(values * _signs()[:width], [(0, 0), (0, -width % _ACTIVATION_BUCKETS)])
-        values = signed.reshape(len(values), -1, _ACTIVATION_BUCKETS).sum(axis=1) / np.sqrt(width / _ACTIVATION_BUCKETS)
-    return np.column_stack([*ends, values]).astype(np.float32)
+    """Each row's minimum and maximum, and then its summary."""
+    ends = [table.min(axis=1).astype(np.float64), table.max(axis=1).astype(np.float64)]
+    return np.column_stack([*ends, of_values(table, _ACTIVATION_BUCKETS)]).astype(np.float32)
 
 
 def of_scattered(row_count: int, rows: np.ndarray, positions: np.ndarray, values: np.ndarray) -> np.ndarray:
     """A table for a ragged or sparse tensor, given each value's row and place. No row depends on the longest."""
-    weights = np.cos(positions[:, None].astype(np.float64) ** 2 * _FREQUENCIES) * values[:, None]
-    sums = [np.bincount(rows, column, row_count) for column in (np.ones(len(rows)), *weights.T)]
-    return np.column_stack(sums)
+    weighted = [_weights_at(2 * positions + offset) * values for offset in (0, 1)]
+    return np.column_stack([np.bincount(rows, column, row_count) for column in (np.ones(len(rows)), *weighted)])
 
 
-@functools.cache
-def _signs() -> np.ndarray:
-    return np.where(np.cos(np.arange(_MOST_ACTIVATION_VALUES) ** 2 * _FREQUENCIES[0]) < 0, -1.0, 1.0)
+def typical_size(array: np.ndarray) -> float:
+    """The size below which an element's rounding no longer shrinks with it. A few large elements do not move it."""
+    flat = array.reshape(-1)
+    sizes = np.unique(np.abs(flat[:: flat.size // _MOST_SAMPLED | 1].astype(np.float64)))
+    sizes = sizes[(sizes > 0) & np.isfinite(sizes)]
+    if not sizes.size:
+        return 0.0
+    typical = float(sizes[(sizes.size - 1) // 4])
+    # A small probability comes from a large logit, and has all the error of that.
+    are_probabilities = sizes[-1] <= 1 and 0 <= flat.min() and 0.1 < flat.max() <= 1
+    return max(typical, 1e-3) if are_probabilities else typical
 
 
-def _projected(table: np.ndarray) -> np.ndarray:
-    """Not `@`: the threads of BLAS would go on spinning, and take cores from the training."""
-    return np.einsum("rc,dc->rd", table, _directions(table.shape[1]))
+def evened(array: np.ndarray, unit: "float | np.ndarray") -> np.ndarray:
+    """Maps the elements so that a change of any one by a share of its own size, or of `unit`, counts alike."""
+    with np.errstate(all="ignore"):
+        mapped = np.arcsinh(array.astype(np.float64 if array.itemsize > 4 else np.float32) / unit)
+    return np.nan_to_num(mapped, copy=False, nan=-1000.0, posinf=2000.0, neginf=-2000.0)
 
 
-@functools.lru_cache(maxsize=64)
-def _directions(width: int) -> np.ndarray:
-    """From a formula, since NumPy does not promise the same random stream in every version."""
-    directions = np.cos(np.arange(width)[:, None] ** 2 * _FREQUENCIES)
-    return np.ascontiguousarray((directions / np.linalg.norm(directions, axis=0)).T)
+def unit_for(array: np.ndarray) -> float:
+    """A power of four near the typical size, which rounding hardly ever changes."""
+    typical = typical_size(array)
+    return 4.0 ** math.ceil(math.log(typical, 4) + 0.37) if typical else 1.0
+
+
+def _weights(count: int) -> np.ndarray:
+    return _first_weights(1 << (count - 1).bit_length())[:count]
+
+
+@functools.lru_cache(maxsize=24)
+def _first_weights(count: int) -> np.ndarray:
+    return _weights_at(np.arange(count))
+
+
+def _weights_at(places: np.ndarray) -> np.ndarray:
+    """Between 0.5 and 1.5, of either sign. From a hash, as NumPy does not promise one random stream for good."""
+    bits = (places.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
+    spread = (bits >> np.uint64(40)) / 2.0**23 - 1
+    return spread + np.copysign(0.5, spread)

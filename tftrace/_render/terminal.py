@@ -5,7 +5,7 @@ import textwrap
 from typing import TextIO
 
 from tftrace._explain.explanation import Explanation, Gap
-from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding
+from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding, lines_with_owners
 from tftrace._log.events import Location
 from tftrace._render import text
 
@@ -72,10 +72,8 @@ def columns(rows: list[tuple[str, ...]], indent: str) -> list[str]:
 def _finding(finding: Finding, paint: Painter) -> str:
     title = paint(finding.severity, text.printable(f"{finding.severity}[{finding.kind}]"))
     lines = [", ".join([title, *remarks_on(finding)])]
-    if finding.location:
-        lines += _source("-->", finding.location, paint)
-    for related in finding.related:
-        lines += _source(":::", related, paint)
+    for line, owner in lines_with_owners(finding):
+        lines += _source("-->" if line is finding.location else ":::", line, owner, paint)
     lines += wrapped(finding.message, "  ", "  ")
     lines += _numbers(finding)
     if finding.proof:
@@ -91,8 +89,9 @@ def _numbers(finding: Finding) -> list[str]:
     return columns([row for what, one, other in finding.numbers for row in ((what, one), ("", other))], "  ")
 
 
-def _source(arrow: str, location: Location, paint: Painter) -> list[str]:
-    lines = [f"  {paint('frame', arrow)} {text.printable(text.place(location))}"]
+def _source(arrow: str, location: Location, owner: str, paint: Painter) -> list[str]:
+    where = f"{text.place(location)} ({owner})" if owner else text.place(location)
+    lines = [f"  {paint('frame', arrow)} {text.printable(where)}"]
     for line in location.source.splitlines():
         lines.append(f"   {paint('frame', '|')}  {text.printable(text.shortened(line, _SOURCE_WIDTH))}")
     return lines

@@ -3,7 +3,7 @@
 import sys
 from typing import Callable
 
-from tftrace._capture.comparison import hints
+from tftrace._capture.comparison import data_lines
 from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.timeline import Timeline
 from tftrace._compat import internals, op_traits, training
@@ -15,6 +15,7 @@ from tftrace._state import places
 
 _MOST_EVENTS = 512
 _MOST_STAGES = 32
+_MOST_CALLERS = 6
 _MOST_READINGS = 16
 _MOST_BATCH_LINES = 2
 
@@ -46,7 +47,8 @@ class Feeds:
         stack = tuple(s for s in places.stack(sys._getframe()) if places.owner_of(s[0]) is places.Owner.USER)
         if stack and stack not in self._said and self._events < _MOST_EVENTS:
             self._said.add(stack)
-            self._emit(Hints(hints.hints_for(stack)))
+            callers = tuple(map(places.locate, stack[:_MOST_CALLERS]))
+            self._emit(Hints({"callers": callers, "data": data_lines.lines_behind(sys._getframe())}))
 
     def note_pipeline(self, dataset: Dataset) -> None:
         if self._readings >= _MOST_READINGS or not internals.executing_eagerly():

@@ -15,7 +15,6 @@ _LINEAR = frozenset({"Identity", "Cast", "Reshape", "Squeeze", "Sum", "Mean", "M
 _BOOKKEEPING = dataflow.PASSING | dataflow.SHAPE_ONLY | {"Cast", "Range"}
 _MOST_OPS = 200
 _MOST_LISTED = 32
-_MOST_TERMS = 8
 
 
 def _is_call(node: Node) -> bool:
@@ -94,13 +93,6 @@ class LossReader:
             own = next((node for node in reversed(nodes) if node.type not in _LINEAR | _SUMS), None)
             grouped.setdefault(own.location if own else None, {}).update(_reached(nodes, variables))
         return tuple(Term(tuple(keys), location) for location, keys in grouped.items() if keys)[:_MOST_LISTED]
-
-    def terms(self, predictions: list[int], variables: dict[int, int]) -> tuple[Term, ...]:
-        keys = [key for key in self._terms(set(predictions)) if key in self._flow.producers]
-        if not 1 < len(keys) <= _MOST_TERMS:
-            return ()
-        reached = (_reached(self._flow.ancestors([key], dataflow.carries_values), variables) for key in keys)
-        return tuple(Term(tuple(own), self._flow.producers[key].location) for key, own in zip(keys, reached))
 
     def _terms(self, predictions: set[int]) -> dict[int, bool]:
         """The summands of the target that depend on variables, each with whether it was added as a scalar."""

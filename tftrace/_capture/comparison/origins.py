@@ -28,9 +28,13 @@ class LinesByObject:
     def forget(self, thing: object) -> None:
         self._spots.pop(id(thing), None)
 
-    def get(self, thing: object) -> Optional[Location]:
+    def spot(self, thing: object) -> Optional[Spot]:
         found = self._spots.get(id(thing))
-        return places.locate(found[1]) if found else None
+        return found[1] if found else None
+
+    def get(self, thing: object) -> Optional[Location]:
+        spot = self.spot(thing)
+        return places.locate(spot) if spot else None
 
 
 class Origins:

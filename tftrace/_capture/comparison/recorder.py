@@ -11,11 +11,13 @@ import tensorflow as tf
 
 from tftrace._capture import handlers
 from tftrace._capture.comparison import description, samples
+from tftrace._capture.comparison.assignments import Assignments
 from tftrace._capture.comparison.description import Description
 from tftrace._capture.comparison.feeds import Feeds
 from tftrace._capture.comparison.layer_calls import LayerCalls, NotedCall
 from tftrace._capture.comparison.leaves import Data
 from tftrace._capture.comparison.origins import Origins
+from tftrace._capture.comparison.steps import StepKeeper
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.gradients import GradientCall
 from tftrace._capture.sampling import Schedule
@@ -55,12 +57,21 @@ class ForwardTap:
 class ComparisonRecorder:
     """Emits the forward passes, batches and weights by which one recording can later be compared with another."""
 
-    def __init__(self, timeline: Timeline, schedule: Schedule, eager_ops: EagerOps, traces: TraceRecorder) -> None:
+    def __init__(
+        self,
+        timeline: Timeline,
+        schedule: Schedule,
+        eager_ops: EagerOps,
+        origins: Origins,
+        assignments: Assignments,
+        steps: StepKeeper,
+        traces: TraceRecorder,
+    ) -> None:
         self._timeline, self._traces, self._ops = timeline, traces, eager_ops.thread
-        self.origins = Origins(timeline)
+        self._origins, self._assignments, self._steps = origins, assignments, steps
         self.layers = LayerCalls(timeline, eager_ops)
-        self.feeds = Feeds(timeline, self.origins)
-        self._untracked = UntrackedVariables(timeline, self.origins)
+        self.feeds = Feeds(timeline, self._origins)
+        self._untracked = UntrackedVariables(timeline, self._origins)
         self._schedule = schedule
         self._by_signature: dict[object, Description] = {}
         self._by_trace: dict[int, list[Description]] = {}
@@ -83,14 +94,13 @@ class ComparisonRecorder:
             self._on_eager_gradient(gradient, calls)
             self._called_under_tape.clear()
         else:
-            self.feeds.note_hints()
             self._place_tap(gradient, calls, self._describe(gradient, calls))
 
     def _describe(self, gradient: GradientCall, calls: list[NotedCall]) -> Description:
         tracing = self._traces.current
         callees = tracing.callees if tracing else list(self._called_under_tape)
         graphs = [callee.concrete.graph for callee in callees if callee.concrete and callee.event.user_defined]
-        return description.describe(gradient, calls, self.origins, graphs[:_MOST_CALLEES])
+        return description.describe(gradient, calls, self._origins, graphs[:_MOST_CALLEES])
 
     def _on_eager_gradient(self, gradient: GradientCall, calls: list[NotedCall]) -> None:
         site, span = gradient.site, gradient.span
@@ -111,7 +121,11 @@ class ComparisonRecorder:
                 tap, kept = self._choose(gradient, calls, described)
                 plain = len(kept) - len(tap.layers)
                 self._emit_batch(tap, [*map(samples.on_host, kept[:plain]), *map(samples.corner_of, kept[plain:])])
+        self._timeline.safely(self._steps.on_eager_gradient, gradient)
         self._schedule.gradients += not site.replica
+        if not self._timeline.step:
+            # No optimizer will say that the step is over.
+            self._steps.look_ahead()
 
     def _choose(
         self, gradient: GradientCall, calls: list[NotedCall], described: Description
@@ -140,6 +154,7 @@ class ComparisonRecorder:
     def on_fresh_start(self, wrapped: Callable[..., T], _: object, args: Args, kwargs: Kwargs) -> T:
         """For a call after which the weights may be back at their first values."""
         self._schedule.ask_for_weights()
+        self._timeline.safely(self._steps.end_if_updated)
         return wrapped(*args, **kwargs)
 
     def before_call(self, traced: Traced) -> None:
@@ -151,6 +166,7 @@ class ComparisonRecorder:
     def _before_graph(self, traced: Traced) -> None:
         self._untracked.note_first_values()
         if traced.event.id not in self._by_trace:
+            self.feeds.note_hints()
             graphs = Library(functions.atomic_of(traced.concrete)).graphs()
             placed = [tap.receiver for graph in graphs for tap in taps.taps_of(graph)]
             self._by_trace[traced.event.id] = [tap.described for tap in placed if isinstance(tap, ForwardTap)]
@@ -163,6 +179,7 @@ class ComparisonRecorder:
                 fresh = self._announce(described, line) or fresh
         if fresh and self._schedule.step >= _SETTLING_STEPS:
             self._schedule.restart()
+            self._steps.restart()
         if (may_sample and self._schedule.weights_are_due()) or fresh:
             self._emit_weights()
 
@@ -185,10 +202,11 @@ class ComparisonRecorder:
 
     def _emit_weights(self) -> None:
         variables = {key: reference() for model in self._models.values() for key, reference in model}
-        found = samples.weight_sketches((key, variable) for key, variable in variables.items() if variable is not None)
+        summaries = {key: samples.summary_of(variable) for key, variable in variables.items() if variable is not None}
+        found = {key: summary[0] for key, summary in summaries.items() if summary is not None}
         if found:
             self._note_return_to_start(found)
-            self._timeline.emit(Weights(found))
+            self._timeline.emit(Weights(found, self._assignments.take()))
             self._schedule.spend(sum(sketch.nbytes + 200 for sketch in found.values()))
 
     def _note_return_to_start(self, sample: dict[int, np.ndarray]) -> None:
@@ -199,6 +217,7 @@ class ComparisonRecorder:
         has_moved = any(key in last and not np.array_equal(first[key], last[key]) for key in is_back)
         if has_moved and 2 * len(is_back) > len(first):
             self._schedule.restart()
+            self._steps.restart()
 
     def wants_tensors(self, _: ForwardTap) -> bool:
         return self._schedule.wants_outputs()
@@ -220,22 +239,27 @@ class ComparisonRecorder:
 
     def _emit_batch(self, tap: ForwardTap, arrays: list[np.ndarray], stamp: Optional[Stamp] = None) -> None:
         inputs, others, predictions = itertools.accumulate(tap.counts)
+        in_detail = self._schedule.step < _SETTLING_STEPS
         with np.errstate(all="ignore"):
-            batch = Batch(tap.described.event.site, samples.columns_of(arrays[:inputs], arrays[inputs:others]))
+            batch = Batch(
+                tap.described.event.site, samples.columns_of(arrays[:inputs], arrays[inputs:others], in_detail)
+            )
             if stamp is None and self._schedule.wants_outputs() and all(array.size for array in arrays[others:]):
                 batch.predictions = tuple(map(sketches.fingerprint, arrays[others:predictions]))
                 batch.layer_outputs = dict(zip(tap.layers, map(sketches.fingerprint, arrays[predictions:])))
         rows = batch.columns[0].rows if batch.columns else None
-        self._schedule.note_rows([] if rows is None else rows.view(np.int64).ravel().tolist())
-        self._schedule.spend((400 + (0 if rows is None else rows.nbytes)) * len(batch.columns) + 300 * len(arrays))
+        self._schedule.note_rows([] if rows is None else rows[:, 0].tolist())
+        self._schedule.spend(samples.bytes_of(batch.columns) + 300 * len(arrays))
         self._timeline.emit(batch, stamp)
 
     def begin_section(self) -> None:
         self._current.clear()
         self._schedule.restart()
+        self._steps.restart()
         self.feeds.begin_section()
 
     def end_section(self) -> None:
+        self._steps.close()
         if self._schedule.has_room:
             self._emit_last_weights()
 

@@ -1,10 +1,11 @@
 """Turns the inputs and outputs of one call into fingerprints of their rows."""
 
-import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Optional
 
 import numpy as np
 import tensorflow as tf
+from msgspec.structs import replace
 
 from tftrace._capture.comparison import samples
 from tftrace._compat import internals, tensors
@@ -21,6 +22,8 @@ class Data(NamedTuple):
     inputs: Nest
     # What only a loss or a metric reads.
     labels: Nest = None
+    # Of a Keras model's inputs.
+    names: Sequence[str] = ()
 
 
 def leaves_with_rows(value: Nest) -> list[Nest]:
@@ -58,53 +61,62 @@ def scalars_in(value: Nest) -> tuple[float, ...]:
     return tuple(found[:_MOST_COLUMNS])
 
 
-def columns_of(values: list[Nest], rows: int, most_rows: int, is_input: bool) -> list[Column]:
-    """For those of the values that have this many rows."""
-    found = (column_of(value, most_rows, is_input) for value in values if row_count(value) == rows)
+def columns_of(value: Nest, rows: int, most_rows: int, is_input: bool, names: Sequence[str] = ()) -> list[Column]:
+    """For those leaves that have this many rows. `names` are for leaves that no dict gives a name."""
+    named = [(path, _joined(leaf)) for path, leaf in _with_paths(value)]
+    named = [(path, leaf) for path, leaf in named if row_count(leaf) == rows][:_MOST_COLUMNS]
+    found = []
+    for index, (path, leaf) in enumerate(named):
+        name = path or (names[index] if len(names) == len(named) else "")
+        found.append(column_of(leaf, most_rows, is_input, name))
     return [column for column in found if column is not None]
 
 
-def column_of(value: Nest, most_rows: int, is_input: bool, step: float = 0.0) -> Optional[Column]:
+def _with_paths(value: Nest, path: str = "") -> Iterator[tuple[str, Nest]]:
+    """In the order of `tf.nest.flatten`. A path is the key of the innermost dict."""
+    if isinstance(value, Mapping):
+        for key in sorted(value):
+            yield from _with_paths(value[key], str(key))
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from _with_paths(item, path if len(value) == 1 else "")
+    else:
+        yield from ((path, leaf) for leaf in tf.nest.flatten(value))
+
+
+def column_of(value: Nest, most_rows: int, is_input: bool, name: str, step: float = 0.0) -> Optional[Column]:
     """None where its rows are empty."""
-    array = numbers_of(value, most_rows)
+    array = _dense(value, most_rows)
     if not array.size:
         return None
-    table = sketches.as_table(array)
-    shape = (row_count(value), *array.shape[1:])
-    extent = samples.extent_of(table)
-    if not np.isfinite(extent).all():
-        extent = samples.extent_of(np.nan_to_num(table))
-    return Column(is_input, shape, sketches.of_rows(table), extent, step)
+    column = samples.column_of(array, is_input=is_input, name=name, step=step)
+    return replace(column, shape=(row_count(value), *array.shape[1:]))
 
 
 def numbers_of(value: Nest, most_rows: int) -> np.ndarray:
     """The first rows of a tensor of any sort, as a dense array of numbers."""
+    return samples.as_numbers(_dense(value, most_rows))
+
+
+def _dense(value: Nest, most_rows: int) -> np.ndarray:
     if isinstance(value, tf.RaggedTensor):
         return _ragged(value)[:most_rows]
     if isinstance(value, tf.SparseTensor):
         indices = tensors.host_view(value.indices)
         positions = (indices[:, 1:] * 31 ** np.arange(indices.shape[1] - 1)).sum(axis=1)
-        values = _as_numbers(tensors.host_view(value.values))
+        values = samples.as_numbers(tensors.host_view(value.values))
         return sketches.of_scattered(row_count(value), indices[:, 0], positions, values)[:most_rows]
     if tensors.is_eager(value) and not tensors.on_host(value) and value.shape[0] > most_rows:
         with internals.stop_recording():
             value = value[:most_rows]
-    return _as_numbers(samples.on_host(value)[:most_rows])
+    return samples.on_host(value)[:most_rows]
 
 
 def _ragged(value: tf.RaggedTensor) -> np.ndarray:
     splits, *inner = map(tensors.host_view, value.nested_row_splits)
     for finer in inner:
         splits = finer[splits]
-    values = _as_numbers(tensors.host_view(value.flat_values))
+    values = samples.as_numbers(tensors.host_view(value.flat_values))
     splits = splits * int(np.prod(values.shape[1:]))
     rows = np.repeat(np.arange(len(splits) - 1), np.diff(splits))
     return sketches.of_scattered(len(splits) - 1, rows, np.arange(len(rows)) - splits[rows], values.ravel())
-
-
-def _as_numbers(array: np.ndarray) -> np.ndarray:
-    """Each string becomes its checksum, between 0 and 1."""
-    if array.dtype.kind not in "SUO":
-        return array
-    encoded = (item if isinstance(item, bytes) else str(item).encode(errors="replace") for item in array.flat)
-    return np.fromiter(map(zlib.crc32, encoded), np.float64, array.size).reshape(array.shape) / 2**32

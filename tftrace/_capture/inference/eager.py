@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from tftrace._capture.comparison import layers
 from tftrace._capture.comparison.layer_calls import NotedCall
 from tftrace._capture.comparison.origins import Origins
+from tftrace._capture.comparison.steps import Step, StepKeeper
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.inference import columns
 from tftrace._capture.inference.columns import Data
@@ -38,6 +39,8 @@ class _Pass:
     probe: Optional[Probe]
     # The innermost call that is running.
     current: NotedCall
+    # The first call of an inference is kept whole.
+    step: Optional[Step] = None
     # The activation that each tensor became, by its key.
     made: dict[int, int] = field(default_factory=dict)
     calls_by_layer: Counter[int] = field(default_factory=Counter)
@@ -60,10 +63,16 @@ class EagerInference:
     """The hook on such a call of any layer. It samples each layer's output as it returns, and keeps no tensor."""
 
     def __init__(
-        self, timeline: Timeline, stretches: Stretches, entries: Entries, origins: Origins, eager_ops: EagerOps
+        self,
+        timeline: Timeline,
+        stretches: Stretches,
+        entries: Entries,
+        origins: Origins,
+        eager_ops: EagerOps,
+        steps: StepKeeper,
     ) -> None:
         self._timeline, self._stretches, self._entries, self._origins = timeline, stretches, entries, origins
-        self._ops = eager_ops.thread
+        self._ops, self._steps = eager_ops.thread, steps
         self.thread = _ThreadState()
 
     def on_call(self, wrapped: Callable[..., T], layer: Layer, args: Args, kwargs: Kwargs) -> T:
@@ -90,6 +99,10 @@ class EagerInference:
         try:
             thread.is_inside, thread.kept = True, kept
             outputs = wrapped(*args, **kwargs)
+        except BaseException:
+            if kept is not None and kept.step is not None:
+                self._timeline.safely(self._steps.end_inference, kept.step, None, None)
+            raise
         finally:
             thread.is_inside, thread.kept = False, None
         if kept is not None:
@@ -115,6 +128,8 @@ class EagerInference:
             kept = _Pass(stretch, call, Probe(columns.row_count(inputs[0])) if stretch.wants_probe else None, call)
             for given in inputs if kept.probe else ():
                 kept.add("the input", given, (), None, Role.INPUT)
+        if not stretch.calls:
+            kept.step = self._steps.begin_inference(None)
         return kept
 
     def _describe(self, stretch: Stretch, layer: Layer) -> None:
@@ -150,13 +165,17 @@ class EagerInference:
     def _end(self, kept: _Pass, outputs: Nest) -> None:
         stretch, call = kept.stretch, kept.call
         call.outputs = outputs
-        self._sample(kept, call, 0)
         with self._stretches.own_work():
             if stretch.event is None:
                 self._describe(stretch, call.layer)
                 assert stretch.event is not None
                 stretch.event.builds = True
-            self._stretches.add_call(stretch, Data(call.inputs), outputs, kept.probe)
+        if kept.step is not None:
+            self._steps.end_inference(kept.step, stretch.event.id, outputs)
+        self._sample(kept, call, 0)
+        with self._stretches.own_work():
+            data = Data(call.inputs, names=training.input_names(call.layer))
+            self._stretches.add_call(stretch, data, outputs, kept.probe)
         if kept.probe is not None and stretch.calls:
             self._ops.follower = _Follower(self._timeline, self._stretches, stretch.event.id, kept.probe.rows, outputs)
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tftrace._capture.comparison import layers
 from tftrace._capture.comparison.layer_calls import NotedCall
 from tftrace._capture.comparison.origins import Origins
+from tftrace._capture.comparison.steps import Step, StepKeeper
 from tftrace._capture.inference import columns
 from tftrace._capture.inference.columns import Data
 from tftrace._capture.inference.entries import Entries, Entry
@@ -34,6 +35,8 @@ class KeptInference(NamedTuple):
 
     stretch: Stretch
     entry: Optional[Entry]
+    # The first call of an inference is kept whole.
+    step: Optional[Step]
 
 
 @dataclass
@@ -49,7 +52,8 @@ class _Graph:
 class GraphInference:
     """Is told of each call of a graph without gradients, before and after it runs."""
 
-    def __init__(self, stretches: Stretches, entries: Entries, origins: Origins) -> None:
+    def __init__(self, stretches: Stretches, entries: Entries, origins: Origins, steps: StepKeeper) -> None:
+        self._steps = steps
         self._stretches, self._entries, self._origins = stretches, entries, origins
         self._graphs: weakref.WeakKeyDictionary[Traced, _Graph] = weakref.WeakKeyDictionary()
 
@@ -75,7 +79,8 @@ class GraphInference:
                 return None
             if not stretch.calls:
                 self._describe(stretch, traced, entry, model)
-        return KeptInference(stretch, entry)
+        is_whole = not stretch.calls and not (entry and entry.way is Way.EVALUATE)
+        return KeptInference(stretch, entry, self._steps.begin_inference(traced.concrete) if is_whole else None)
 
     def _describe(self, stretch: Stretch, traced: Traced, entry: Optional[Entry], model: int) -> None:
         is_loaded = functions.is_loaded(traced.function, traced.concrete)
@@ -103,7 +108,10 @@ class GraphInference:
         reads: BatchReads,
         result: Nest,
     ) -> None:
-        stretch, entry = kept
+        stretch, entry, step = kept
+        if step is not None and stretch.event is not None:
+            step.reads.append(reads)
+            self._steps.end_inference(step, stretch.event.id, result)
         with self._stretches.own_work():
             batches = [list(batch) for batch in opened(reads) if batch]
             data = _data(traced, entry, arguments, inputs, batches)
@@ -193,7 +201,8 @@ def _data(
         iterator = next(filter(pipelines.is_plain_iterator, leaves_of(arguments)), None)
         elements = [pipelines.element_of(iterator, batch) if iterator else tuple(batch) for batch in batches]
     elif arguments is None:
-        elements = [functions.without_captures(traced.concrete, inputs)]
+        given = functions.without_captures(traced.concrete, inputs)
+        return Data(given, names=functions.argument_names(traced.concrete))
     elif entry is None or not arguments[0]:
         elements = [[*arguments[0], arguments[1]]]
     else:
@@ -203,8 +212,8 @@ def _data(
         return Data(None)
     element = elements[0] if len(elements) == 1 else tf.nest.map_structure(_concatenated, *elements)
     if entry and isinstance(element, (tuple, list)) and element:
-        return Data(element[0], element[1:])
-    return Data(element)
+        return Data(element[0], element[1:], training.input_names(entry.model))
+    return Data(element, names=training.input_names(entry.model) if entry else ())
 
 
 def _concatenated(*parts: Nest) -> Nest:

@@ -1,8 +1,10 @@
 """Records the calls of a TFLite interpreter. The user's is only read; a child process shows the tensors inside."""
 
 import os
+import re
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Callable, NamedTuple, Optional
 
 import numpy as np
@@ -31,6 +33,11 @@ class _KeptCall(NamedTuple):
     interpreter: Interpreter
     inputs: list[Filled]
     may_probe: bool = True
+    signature: str = ""
+
+
+class _Signature:
+    """Stands for one signature of an interpreter, for as long as that lives."""
 
 
 class LiteInference:
@@ -39,6 +46,7 @@ class LiteInference:
     def __init__(self, timeline: Timeline, stretches: Stretches, entries: Entries) -> None:
         self._timeline, self._stretches, self._entries = timeline, stretches, entries
         self._paths: weakref.WeakKeyDictionary[Interpreter, str] = weakref.WeakKeyDictionary()
+        self._signatures: weakref.WeakKeyDictionary[Interpreter, dict[str, _Signature]] = weakref.WeakKeyDictionary()
         self._child, self._child_lock, self._process = Child(), threading.Lock(), os.getpid()
         # Those whose layers could not be sampled, and are not tried again.
         self._opaque: weakref.WeakSet[Interpreter] = weakref.WeakSet()
@@ -66,17 +74,17 @@ class LiteInference:
         return result
 
     def _before_invoke(self, interpreter: Interpreter) -> Optional[_KeptCall]:
-        stretch = self._wanted(interpreter)
+        stretch = self._stretches.wanted(self._number_of(interpreter, ""))
         if stretch is None:
             return None
         try:
-            return _KeptCall(stretch, interpreter, _read(interpreter, interpreter.get_input_details()))
+            return _KeptCall(stretch, interpreter, _read(interpreter, interpreter.get_input_details(), "inputs"))
         except (ValueError, RuntimeError):
             # Its tensors are not allocated, which the call itself is about to say.
             return None
 
     def _after_invoke(self, kept: _KeptCall) -> None:
-        self._add(kept, _read(kept.interpreter, kept.interpreter.get_output_details()))
+        self._add(kept, _read(kept.interpreter, kept.interpreter.get_output_details(), "outputs"))
 
     def on_signature(self, wrapped: Callable[..., T], runner: Runner, args: Args, kwargs: Kwargs) -> T:
         result = wrapped(*args, **kwargs)
@@ -84,22 +92,38 @@ class LiteInference:
         return result
 
     def _after_signature(self, runner: Runner, given: Kwargs, result: dict[str, np.ndarray]) -> None:
-        interpreter = lite.interpreter_of(runner)
-        stretch = self._wanted(interpreter)
+        interpreter, signature = lite.interpreter_of(runner), lite.signature_of(runner)
+        stretch = self._stretches.wanted(self._number_of(interpreter, signature))
         if stretch is None:
             return
         inputs, outputs = (
-            [Filled(lite.tensor_of(details[name]), np.asarray(values[name])) for name in sorted(details)]
+            _in_order(Filled(lite.tensor_of(details[name]), np.asarray(values[name]), name) for name in details)
             for details, values in ((runner.get_input_details(), given), (runner.get_output_details(), result))
         )
-        self._add(_KeptCall(stretch, interpreter, inputs, lite.runs_main_graph(runner)), outputs)
+        self._add(_KeptCall(stretch, interpreter, inputs, lite.runs_main_graph(runner), signature), outputs)
 
-    def _wanted(self, interpreter: Interpreter) -> Optional[Stretch]:
-        return self._stretches.wanted(self._entries.number_of(interpreter))
+    def on_compiled(self, wrapped: Callable[..., T], model: Interpreter, args: Args, kwargs: Kwargs) -> T:
+        result = wrapped(*args, **kwargs)
+        self._timeline.safely(self._after_compiled, model, args, kwargs)
+        return result
+
+    def _after_compiled(self, model: Interpreter, args: Args, kwargs: Kwargs) -> None:
+        """Such a model tells neither its file nor how it is quantized, so only its inputs and outputs are kept."""
+        stretch = self._stretches.wanted(self._number_of(model, str([*args, *kwargs.values()][0])))
+        if stretch is not None:
+            signature, buffers = lite.compiled_call(model, args, kwargs)
+            inputs, outputs = (
+                _in_order(Filled(lite.PLAIN, array, name) for name, array in each.items()) for each in buffers
+            )
+            self._add(_KeptCall(stretch, model, inputs, False, signature), outputs)
+
+    def _number_of(self, interpreter: Interpreter, signature: str) -> int:
+        """Each signature is a model of its own."""
+        return self._entries.number_of(self._signatures.setdefault(interpreter, {}).setdefault(signature, _Signature()))
 
     def _add(self, kept: _KeptCall, outputs: list[Filled]) -> None:
         stretch = kept.stretch
-        rows = next(filter(None, (columns.row_count(stored) for _, stored in kept.inputs)), 0)
+        rows = next(filter(None, (columns.row_count(each.stored) for each in kept.inputs)), 0)
         if not rows:
             return
         with self._stretches.own_work():
@@ -107,7 +131,8 @@ class LiteInference:
             if not given:
                 return
             if not stretch.calls:
-                self._stretches.describe(stretch, Way.LITE, "the model", self._entries.number_of(kept.interpreter), [])
+                number = self._number_of(kept.interpreter, kept.signature)
+                self._stretches.describe(stretch, Way.LITE, kept.signature or "the model", number, [])
             probe = self._probe(kept, rows, outputs) if stretch.wants_probe and kept.may_probe else None
             self._stretches.add_batch(stretch, [], given, _columns(outputs, rows, stretch, is_input=False), probe)
 
@@ -121,6 +146,7 @@ class LiteInference:
             self._timeline.unchecked(_INSIDE, inside.obstacle)
             return None
         assert kept.stretch.event is not None
+        kept.stretch.event.keeps_state = inside.keeps_state
         for dtype in inside.dtypes:
             note_dtype(kept.stretch.event, dtype)
         probe = Probe(rows)
@@ -143,15 +169,21 @@ class LiteInference:
             return Inside(obstacle="the process that ran it again died, or took too long")
 
 
-def _read(interpreter: Interpreter, details: list[dict[str, object]]) -> list[Filled]:
+def _read(interpreter: Interpreter, details: list[dict[str, object]], side: str) -> list[Filled]:
+    names = lite.signature_names(interpreter, side)
     readable = [tensor for tensor in map(lite.tensor_of, details) if tensor.holds_numbers or tensor.kind == "S"]
-    return [Filled(tensor, interpreter.get_tensor(tensor.number)) for tensor in readable]
+    return _in_order(Filled(each, interpreter.get_tensor(each.number), names.get(each.number, "")) for each in readable)
+
+
+def _in_order(filled: Iterable[Filled]) -> list[Filled]:
+    """A converter lists them in an order of its own. Numbered names still have that of the source."""
+    return sorted(filled, key=lambda each: re.sub(r"\d+", lambda number: number.group().zfill(9), each.name))
 
 
 def _columns(filled: list[Filled], rows: int, stretch: Stretch, is_input: bool) -> list[Column]:
     found = [
-        columns.column_of(tensor.real_values(stored), stretch.rows_left, is_input, tensor.step)
-        for tensor, stored in filled
+        columns.column_of(tensor.real_values(stored), stretch.rows_left, is_input, name, tensor.step)
+        for tensor, stored, name in filled
         if columns.row_count(stored) == rows
     ]
     return [column for column in found if column is not None]

@@ -27,6 +27,8 @@ class Filled(NamedTuple):
 
     tensor: LiteTensor
     stored: np.ndarray
+    # For an input or an output, what the signature calls it.
+    name: str = ""
 
 
 class Request(NamedTuple):
@@ -48,6 +50,7 @@ class Inside(NamedTuple):
     # Those of the model's constants.
     dtypes: frozenset[str] = frozenset()
     obstacle: str = ""
+    keeps_state: bool = False
 
 
 def look_inside(request: Request) -> Inside:
@@ -62,21 +65,23 @@ def look_inside(request: Request) -> Inside:
     if not _gives(private, request.outputs):
         return Inside(obstacle="a fresh interpreter gives other outputs, as with a stateful model")
     with np.errstate(all="ignore"):
-        return _read_all(private, request)
+        return _read_all(private, request)._replace(
+            keeps_state=lite.has_variable_tensors(request.module, request.model)
+        )
 
 
 def _run(private: Interpreter, inputs: list[Filled], room: int) -> bool:
     """False, and nothing is run, where its tensors would take more than `room` bytes."""
     declared = {details["index"]: lite.tensor_of(details).size for details in private.get_input_details()}
-    growth = max(stored.size / max(declared[tensor.number], 1) for tensor, stored in inputs)
+    growth = max(stored.size / max(declared[tensor.number], 1) for tensor, stored, _ in inputs)
     sizes = {details["index"]: lite.tensor_of(details).size for details in private.get_tensor_details()}
     computed = sum(sizes.get(number, 0) for op in lite.ops_of(private) for number in op.outputs)
     if _BYTES_PER_VALUE * (sum(sizes.values()) + computed * (growth - 1)) > room:
         return False
-    for tensor, stored in inputs:
+    for tensor, stored, _ in inputs:
         private.resize_tensor_input(tensor.number, stored.shape)
     private.allocate_tensors()
-    for tensor, stored in inputs:
+    for tensor, stored, _ in inputs:
         private.set_tensor(tensor.number, stored)
     private.invoke()
     return True
@@ -85,7 +90,7 @@ def _run(private: Interpreter, inputs: list[Filled], room: int) -> bool:
 def _gives(private: Interpreter, real_outputs: list[Filled]) -> bool:
     """The control: whether the private interpreter gave what the user's did."""
     is_quantized = any(lite.tensor_of(details).step for details in private.get_tensor_details())
-    for tensor, stored in real_outputs:
+    for tensor, stored, _ in real_outputs:
         own = private.get_tensor(tensor.number)
         if own.shape != stored.shape:
             return False
@@ -146,7 +151,7 @@ class _Reader:
         filled = self._read(number)
         if filled is None or not filled.stored.ndim or not filled.stored.size:
             return
-        tensor, stored = filled
+        tensor, stored, _ = filled
         if len(stored) % self._request.rows:
             return
         # The converter often merges the rows with the next axis.
@@ -164,25 +169,37 @@ class _Reader:
             is_bounded=op is not None and op.type in _BOUNDED_OPS,
             constants=constants,
             weight_noise=noise,
+            rounding_noise=self._rounding_noise(filled, sources, weights) if noise and not tensor.step else 0.0,
         )
         self.marks[number] = {len(self.activations)}
         self.activations.append(activation)
 
     def _describe_weights(self, weights: list[Filled]) -> tuple[tuple[Constant, ...], float]:
         constants, noise = [], 0.0
-        for tensor, stored in weights:
+        for tensor, stored, _ in weights:
             if not stored.size or not (stored.dtype.kind == "f" or tensor.step):
                 continue
             self.dtypes.add(stored.dtype.name)
-            values = tensor.real_values(stored).reshape(-1)[:: sketches.stride_for(stored.size)]
+            values = tensor.real_values(stored)
             size = float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
             constants.append(Constant(stored.size, size))
             if size and stored.dtype.itemsize == 1:
                 noise = max(noise, tensor.step / math.sqrt(12) / size)
         return tuple(constants), noise
 
+    def _rounding_noise(self, result: Filled, sources: list[int], weights: list[Optional[Filled]]) -> float:
+        """Each step leaves an error that is spread evenly over it, and a sum adds up those of its terms."""
+        given = self._read(next(source for source in sources if source in self.marks))
+        kernel = next(each for each in weights if each is not None and each.stored.dtype.itemsize == 1)
+        if given is None or given.stored.dtype.kind != "f":
+            return 0.0
+        inputs, values = given.stored.astype(np.float64), kernel.tensor.real_values(kernel.stored)
+        input_step = np.abs(inputs).max() / 127
+        per_term = input_step**2 * np.mean(np.square(values)) + kernel.tensor.step**2 * np.mean(np.square(inputs))
+        return float(np.sqrt(values[0].size * per_term / 12 / (np.mean(np.square(result.stored)) or 1.0)))
+
     def _grid(self, filled: Filled, op: Optional[LiteOp]) -> Grid:
-        tensor, stored = filled
+        tensor, stored, _ = filled
         limits = np.iinfo(stored.dtype)
         low, high = tensor.real_values(np.array([limits.min, limits.max])).tolist()
         source = self._read(op.inputs[0]) if op and op.type == "QUANTIZE" else None

@@ -6,9 +6,8 @@ from typing import Optional
 import numpy as np
 from msgspec.structs import replace
 
-from tftrace._capture.comparison import samples
 from tftrace._capture.inference import columns
-from tftrace._compat import training
+from tftrace._compat import tensors, training
 from tftrace._compat.aliases import Layer, Nest
 from tftrace._log import sketches
 from tftrace._log.comparison import LayerCall
@@ -64,11 +63,13 @@ def statistics_gap(layer: Layer, given: Nest) -> Optional[float]:
     if statistics is None or not columns.row_count(given):
         return None
     mean, variance, axis, epsilon = statistics
-    moving_mean, moving_variance = samples.values_of(mean), samples.values_of(variance)
+    moving_mean, moving_variance = (
+        tensors.host_view(tensors.read(each.handle, each.dtype)) for each in (mean, variance)
+    )
     most_rows = max(1, _MOST_STATISTICS_VALUES // max(1, int(np.prod(given.shape[1:]))))
     array = np.moveaxis(columns.numbers_of(given, most_rows), axis, -1)
     values = array.reshape(-1, array.shape[-1]).astype(np.float64)
-    if moving_mean is None or moving_variance is None or len(values) < _FEWEST_STATISTICS_VALUES:
+    if len(values) < _FEWEST_STATISTICS_VALUES:
         return None
     with_moving = (values - moving_mean.ravel()) / np.sqrt(moving_variance.ravel() + epsilon)
     with_own = (values - values.mean(axis=0)) / np.sqrt(values.var(axis=0) + epsilon)

@@ -2,7 +2,9 @@
 
 from typing import Optional
 
+from tftrace._capture.comparison.assignments import Assignments
 from tftrace._capture.comparison.origins import Origins
+from tftrace._capture.comparison.steps import StepKeeper
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.inference.eager import EagerInference
 from tftrace._capture.inference.entries import Entries
@@ -19,14 +21,22 @@ from tftrace._compat.aliases import Arguments
 class InferenceRecorder:
     """Has one part for each way to run a model, and one for the numbers that are reported."""
 
-    def __init__(self, timeline: Timeline, schedule: Schedule, eager_ops: EagerOps, origins: Origins) -> None:
+    def __init__(
+        self,
+        timeline: Timeline,
+        schedule: Schedule,
+        eager_ops: EagerOps,
+        origins: Origins,
+        assignments: Assignments,
+        steps: StepKeeper,
+    ) -> None:
         self._timeline, self._ops = timeline, eager_ops.thread
-        self._stretches = Stretches(timeline, schedule, eager_ops)
+        self._stretches = Stretches(timeline, schedule, eager_ops, assignments)
         self.entries = Entries(eager_ops)
-        self.eager = EagerInference(timeline, self._stretches, self.entries, origins, eager_ops)
-        self.graphs = GraphInference(self._stretches, self.entries, origins)
+        self.eager = EagerInference(timeline, self._stretches, self.entries, origins, eager_ops, steps)
+        self.graphs = GraphInference(self._stretches, self.entries, origins, steps)
         self.lite = LiteInference(timeline, self._stretches, self.entries)
-        self.numbers = ReportedNumbers(timeline, schedule, self._stretches, self.entries, origins)
+        self.numbers = ReportedNumbers(timeline, schedule, self._stretches, self.entries, origins, assignments)
 
     def before_graph(self, traced: Traced, arguments: Optional[Arguments], inputs: Inputs) -> Optional[KeptInference]:
         """For a graph without gradients. Under a tape or inside a layer, it is only a part of something else."""

@@ -5,7 +5,9 @@ from collections import Counter
 from typing import Callable, NamedTuple, Optional
 
 import numpy as np
+from msgspec.structs import replace
 
+from tftrace._capture.comparison.assignments import Assignments
 from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.inference.entries import Entries
 from tftrace._capture.inference.stretches import Stretches
@@ -15,6 +17,7 @@ from tftrace._compat import internals, metrics, tensors
 from tftrace._compat.aliases import Layer, Tensor
 from tftrace._compat.metrics import Metric
 from tftrace._compat.patching import Args, Kwargs, T
+from tftrace._log.events import Location
 from tftrace._log.inference import Reading, Reported
 from tftrace._state import places
 from tftrace._state.places import Owner, Spot
@@ -34,16 +37,23 @@ class _Unread(NamedTuple):
     spot: Spot
     progress: tuple[int, int]
     order: int
+    fed_at: Optional[Location]
 
 
 class ReportedNumbers:
     """Of the results that a metric gives between two training steps, only the last is emitted."""
 
     def __init__(
-        self, timeline: Timeline, schedule: Schedule, stretches: Stretches, entries: Entries, origins: Origins
+        self,
+        timeline: Timeline,
+        schedule: Schedule,
+        stretches: Stretches,
+        entries: Entries,
+        origins: Origins,
+        assignments: Assignments,
     ) -> None:
         self._timeline, self._schedule, self._stretches = timeline, schedule, stretches
-        self._entries, self._origins = entries, origins
+        self._entries, self._origins, self._assignments = entries, origins, assignments
         self._unread: dict[int, _Unread] = {}
         self._counts: Counter[Optional[int]] = Counter()
 
@@ -94,7 +104,8 @@ class ReportedNumbers:
         if self._counts[number] < _MOST_OF_ONE_METRIC and (number in self._unread or len(self._unread) < _MOST_METRICS):
             counter = metrics.weight_variable(metric)
             weight = None if counter is None else tensors.read(counter.handle, counter.dtype)
-            self._unread[number] = _Unread(metric, result, weight, caller, progress, self._timeline.order)
+            fed_at = None if counter is None else self._assignments.line_of(counter.handle)
+            self._unread[number] = _Unread(metric, result, weight, caller, progress, self._timeline.order, fed_at)
 
     def _emit_unread(self, number: int) -> None:
         unread = self._unread.pop(number)
@@ -102,7 +113,12 @@ class ReportedNumbers:
         value = _number(unread.result)
         if value is not None:
             reading = self._reading(unread.metric.name, value, unread.metric, _number(unread.weight))
-            event = Reported((reading,), places.locate(unread.spot), metric=number, read_at=unread.order)
+            event = Reported(
+                (replace(reading, fed_at=unread.fed_at),),
+                places.locate(unread.spot),
+                metric=number,
+                read_at=unread.order,
+            )
             self._emit(event, Stamp.now(unread.progress[0]))
 
     def flush(self) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrace._capture.comparison import samples
+from tftrace._capture.comparison.assignments import Assignments
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.inference import columns
 from tftrace._capture.inference.columns import Data
@@ -26,15 +27,15 @@ from tftrace._compat import devices
 from tftrace._compat.aliases import Nest, Variable
 from tftrace._log import sketches
 from tftrace._log.comparison import Column, VariableInfo
-from tftrace._log.events import Location
-from tftrace._log.inference import Inference, InferenceBatch, Way
+from tftrace._log.events import Location, Unchecked
+from tftrace._log.inference import LEFT_OUT, Inference, InferenceBatch, Way
 from tftrace._state import places
 from tftrace._state.places import Owner, Spot
 
 MOST_ROWS = 4096
 _MOST_CALLS = 256
 _MOST_PROBED_CALLS = 4
-_DENSE_STRETCHES = 4
+_DENSE_STRETCHES = 16
 _MOST_LINES = 4096
 _MOST_CALLERS = 4
 # Measured with tracemalloc: a struct with its boxed fields, and a layer with its settings.
@@ -51,6 +52,8 @@ class Stretch:
     number: int
     progress: tuple[object, ...]
     is_wanted: bool
+    # How many were left out since the last that was wanted.
+    skipped: int = 0
     event: Optional[Inference] = None
     calls: int = 0
     rows: int = 0
@@ -68,7 +71,8 @@ class Stretch:
 class Stretches:
     """The latest stretch of each model and line. It emits their events, within the ledger's account."""
 
-    def __init__(self, timeline: Timeline, schedule: Schedule, eager_ops: EagerOps) -> None:
+    def __init__(self, timeline: Timeline, schedule: Schedule, eager_ops: EagerOps, assignments: Assignments) -> None:
+        self._assignments = assignments
         self._timeline, self._schedule, self._ops = timeline, schedule, eager_ops.thread
         self._account = timeline.ledger.inference
         self._latest: dict[object, Stretch] = {}
@@ -76,6 +80,9 @@ class Stretches:
 
     def forget(self) -> None:
         """A section is read without what came before it."""
+        for stretch in self._latest.values():
+            if not _is_kept(stretch.number):
+                self._timeline.emit(Unchecked(LEFT_OUT, f"the last {stretch.skipped + 1} from one line were not kept"))
         self._latest.clear()
 
     def wanted(self, model: int, occasion: Optional[int] = None) -> Optional[Stretch]:
@@ -117,11 +124,10 @@ class Stretches:
         event = stretch.event = Inference(next(self._ids), way, name, model, callers)
         event.variables = tuple(info for info, _ in variables)
         for info, variable in variables:
-            values = samples.values_of(variable)
-            if values is not None and values.size:
-                read = values.reshape(-1)[:: sketches.stride_for(values.size)].astype(np.float64)
-                event.sketches[info.key] = sketches.of_weights(read).astype(np.float32)
-                event.sizes[info.key] = float(np.sqrt(np.mean(np.square(read))))
+            summary = samples.summary_of(variable)
+            if summary is not None:
+                event.sketches[info.key], event.sizes[info.key] = summary
+        event.assignments, event.skipped = self._assignments.of(event.sketches.keys()), stretch.skipped
         if way is not Way.LITE and devices.may_use_tensor_float():
             note_dtype(event, "float16")
         return event
@@ -129,9 +135,9 @@ class Stretches:
     def add_call(self, stretch: Stretch, data: Data, outputs: Nest, probe: Optional[Probe]) -> None:
         inputs = columns.leaves_with_rows(data.inputs)
         rows = columns.row_count(inputs[0]) if inputs else 0
-        given = columns.columns_of(inputs, rows, stretch.rows_left, is_input=True)
-        labels = columns.columns_of(columns.leaves_with_rows(data.labels), rows, stretch.rows_left, is_input=False)
-        results = columns.columns_of(columns.leaves_with_rows(outputs), rows, stretch.rows_left, is_input=False)
+        given = columns.columns_of(data.inputs, rows, stretch.rows_left, is_input=True, names=data.names)
+        labels = columns.columns_of(data.labels, rows, stretch.rows_left, is_input=False)
+        results = columns.columns_of(outputs, rows, stretch.rows_left, is_input=False)
         if given:
             self.add_batch(stretch, inputs, given + labels, results, probe, columns.scalars_in(data.inputs))
 
@@ -158,9 +164,8 @@ class Stretches:
             self.spend(sum(2 * _STRUCT_BYTES + sketch.nbytes for sketch in event.sketches.values()))
         stretch.calls += 1
         stretch.rows += given[0].shape[0]
-        parts = [part.rows for part in given + outputs] + [part.rows for part in batch.activations]
-        arrays = sum(_STRUCT_BYTES + rows.nbytes for rows in parts if rows is not None)
-        self.spend(arrays + _LAYER_BYTES * len(batch.layers))
+        arrays = sum(_STRUCT_BYTES + each.rows.nbytes for each in batch.activations if each.rows is not None)
+        self.spend(arrays + samples.bytes_of(given + outputs) + _LAYER_BYTES * len(batch.layers))
         batch.is_last_kept = stretch.rows >= MOST_ROWS or stretch.calls >= _MOST_CALLS or not self.has_room
         stretch.is_wanted = not batch.is_last_kept
         self._timeline.emit(batch)
@@ -177,14 +182,21 @@ def note_dtype(event: Inference, dtype: str) -> None:
 
 def _stretch_after(earlier: Optional[Stretch], callers: tuple[Spot, ...], progress: tuple[object, ...]) -> Stretch:
     number = 0 if earlier is None else earlier.number + 1
-    return Stretch(callers, number, progress, is_wanted=number < _DENSE_STRETCHES or number & (number - 1) == 0)
+    skipped = 0 if earlier is None or _is_kept(earlier.number) else earlier.skipped + 1
+    return Stretch(callers, number, progress, _is_kept(number), skipped)
+
+
+def _is_kept(number: int) -> bool:
+    return number < _DENSE_STRETCHES or number & (number - 1) == 0
 
 
 def _first_row(inputs: Nest) -> bytes:
     dense = [leaf for leaf in columns.leaves_with_rows(inputs) if not isinstance(leaf, tf.SparseTensor)]
     rows = [columns.numbers_of(leaf, 1) for leaf in dense]
     # Without a dense input there is nothing to go by, and a stretch never starts again.
-    return b"".join(sketches.as_table(row).tobytes() for row in rows if row.size) or str(id(inputs)).encode()
+    return (
+        b"".join(sketches.of_rows(row.reshape(1, -1)).tobytes() for row in rows if row.size) or str(id(inputs)).encode()
+    )
 
 
 def _callers() -> tuple[Spot, ...]:

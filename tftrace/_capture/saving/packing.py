@@ -19,7 +19,8 @@ from tftrace._log.call_file import Blob
 from tftrace._log.events import Location
 from tftrace._state import places
 from tftrace._witness.calls import Batch, PythonCall, VariableValue, named_outputs
-from tftrace._witness.gradients import gradients_in
+from tftrace._witness.gradients import GraphGradient, gradients_in
+from tftrace._witness.steps import StepWitness
 
 # A short text as a tensor's element, as a Python object, and encoded.
 _BYTES_PER_TABLE_ENTRY = 128
@@ -46,7 +47,7 @@ class Packer:
         self._sources: dict[Traced, Library] = {}
         self._lines: dict[places.Spot, int] = {}
         self._spots: dict[int, Optional[places.Spot]] = {}
-        self._graphs: dict[Traced, saved_calls.Graph] = {}
+        self._graphs: dict[Optional[Traced], saved_calls.Graph] = {}
         self._values: list[saved_calls.Value] = []
         self._places: dict[TensorKey, int] = {}
         self._calls: list[saved_calls.Call] = []
@@ -80,6 +81,18 @@ class Packer:
         )
         self._calls.append(call)
 
+    def add_step(self, number: int, step: StepWitness, is_as_it_was: bool) -> None:
+        source = step.source
+        saved = tuple(self._function(source, name, step.gradients[name], in_step=True) for name in source.names())
+        self._graphs[None] = saved_calls.Graph(
+            number, saved, tuple(step.outputs), False, step.takes_any_rows, is_as_it_was
+        )
+        inputs = tuple(self._place(tensor, source.users_of_input(index)) for index, tensor in enumerate(step.inputs))
+        batches = tuple(tuple(map(self._place, batch)) for batch in step.batches)
+        result = {name: self._dense(tensor) for name, tensor in step.outputs.items() if _has_values(tensor)}
+        answers = tuple(map(self._answer, step.python_calls))
+        self._calls.append(saved_calls.Call(0, 0, inputs, batches, answers, result=result))
+
     def contents(self, form: saved_calls.Form, compilers: saved_calls.Compilers, non_finite_step: int = 0) -> bytes:
         lines = tuple(places.locate(spot) if self._with_source else Location(*spot) for spot in self._lines)
         graphs, values, calls = tuple(self._graphs.values()), tuple(self._values), tuple(self._calls)
@@ -102,23 +115,28 @@ class Packer:
         source = self._sources[traced] = Library(functions.atomic_of(traced.concrete), follows_reduce=True)
         self._parts.update((tensors.key_of(part.handle), part) for part in traced.variables.parts)
         outputs = [name for name, leaf in named_outputs(traced.concrete.structured_outputs) if leaf is not None]
-        saved = tuple(self._function(source, name) for name in source.names())
+        saved = tuple(self._function(source, name, gradients_in(source, name)) for name in source.names())
         return saved_calls.Graph(traced.event.id, saved, tuple(outputs), traced.graph.scales_loss)
 
-    def _function(self, source: Library, name: str) -> saved_calls.Function:
-        definition, lines = source.definition(name), {}
+    def _function(
+        self, source: Library, name: str, gradients: Sequence[GraphGradient], in_step: bool = False
+    ) -> saved_calls.Function:
+        definition = source.definition(name)
+        taken = tuple(saved_calls.TakenGradient(sources, tuple(map(tuple, groups))) for sources, groups in gradients)
+        saved = saved_calls.Function(self._add_bytes(definition.SerializeToString()), {}, taken, {}, {})
         for node in definition.node_def:
-            op = None if node.op in library.WITHOUT_A_LINE else source.op(name, node.name)
-            spot = None if op is None else self._spot_of(op)
-            if spot is not None:
+            if node.op in library.WITHOUT_A_LINE:
+                continue
+            spots = source.stack(name, node.name) if in_step else [self._spot_of(source.op(name, node.name))]
+            for lines, spot in zip((saved.lines, saved.calls), filter(None, spots)):
                 lines[node.name] = self._lines.setdefault(spot, len(self._lines))
-        gradients = [
-            saved_calls.TakenGradient(sources, tuple(map(tuple, groups)))
-            for sources, groups in gradients_in(source, name)
-        ]
-        return saved_calls.Function(self._add_bytes(definition.SerializeToString()), lines, tuple(gradients))
+            if layer := source.layer(name, node.name):
+                saved.layers[node.name] = layer
+        return saved
 
-    def _spot_of(self, op: Operation) -> Optional[places.Spot]:
+    def _spot_of(self, op: Optional[Operation]) -> Optional[places.Spot]:
+        if op is None:
+            return None
         key = functions.op_stack_key(op)
         if key not in self._spots:
             self._spots[key] = places.user_spot(functions.op_stack(op))
@@ -141,7 +159,7 @@ class Packer:
         if key in self._starts:
             part, value = self._parts.get(key), self._dense(self._starts[key])
             if part is None:
-                return saved_calls.Variable(self._names.get(key, "a variable"), value, trainable=True)
+                return saved_calls.Variable(self._names.get(key, "a variable"), value, trainable=True, key=key)
             name = self._names.get(key) or tensors.variable_name(part)
             return saved_calls.Variable(name, value, bool(part.trainable), is_loss_scale(part))
         if tensor.dtype == tf.resource:

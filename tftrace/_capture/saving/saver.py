@@ -13,21 +13,25 @@ from tftrace._capture.saving.packing import Packer, TableTooLarge
 from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._capture.traced import KeptCall, Traced
 from tftrace._capture.witnesses import opened
-from tftrace._compat import compilers
+from tftrace._compat import compilers, tensors
 from tftrace._compat.aliases import TensorKey
 from tftrace._log import call_file, marks
 from tftrace._log.events import Occasion, SavedCall, Started
 from tftrace._log.evidence import Evidence
 from tftrace._log.saved_calls import Compilers, Form
 from tftrace._witness.calls import Reason, VariableValue, may_show
+from tftrace._witness.steps import StepWitness
 
 # The first call of a trace that takes no gradient is saved only up to this size.
 _SMALL_BYTES = 4 << 20
 _MOST_PER_FUNCTION = 8
 _MOST_FIRST_CALLS = 64
+_MOST_STEPS = 16
 
 # A file's contents, and what gives its blobs.
 _Packed = tuple[bytes, Packer]
+# The first fields of a `SavedCall`.
+_About = tuple[Occasion, str, int]
 
 
 class CallSaver:
@@ -77,7 +81,7 @@ class CallSaver:
         # The batches of the latest calls are known once their outputs have been read.
         self._timeline.flush()
         settings = _settings()
-        self._queue(Occasion.NON_FINITE, run_up.calls[-1][0], lambda: self._pack_run_up(run_up, settings))
+        self._queue(_about(Occasion.NON_FINITE, run_up.calls[-1][0]), lambda: self._pack_run_up(run_up, settings))
 
     def save_faulty(self, traces: Iterable[Traced], found: Iterable[Evidence]) -> None:
         """Saves the calls in which a replay found something that `tftrace repro` can turn into a script."""
@@ -92,6 +96,13 @@ class CallSaver:
                         self._save_call(Occasion.FINDING, traced, kept)
         self.wait()
 
+    def save_step(self, number: int, witness: Callable[[], StepWitness]) -> None:
+        """Variables that were not kept are saved as they are by then. Any state will do to compare two steps."""
+        if self._is_on and self._counts[Occasion.STEP, 0] < _MOST_STEPS:
+            self._counts[Occasion.STEP, 0] += 1
+            settings = _settings()
+            self._queue((Occasion.STEP, "a whole step", number), lambda: self._pack_step(number, witness(), settings))
+
     def wait(self) -> None:
         if self._latest is not None and self._is_on:
             self._latest.join()
@@ -105,15 +116,15 @@ class CallSaver:
         self._queued.add((traced.event.id, kept.call))
         self._counts[counted] += 1
         as_it_is, settings = copy.copy(kept), _settings()
-        self._queue(occasion, traced, lambda: self._pack_call(traced, as_it_is, settings))
+        self._queue(_about(occasion, traced), lambda: self._pack_call(traced, as_it_is, settings))
 
-    def _queue(self, occasion: Occasion, traced: Traced, pack: Callable[[], Optional[_Packed]]) -> None:
+    def _queue(self, about: _About, pack: Callable[[], Optional[_Packed]]) -> None:
         earlier = self._latest
 
         def work() -> None:
             if earlier is not None:
                 earlier.join()
-            event = self._timeline.safely(self._write, occasion, traced, pack)
+            event = self._timeline.safely(self._write, about, pack)
             if event is not None:
                 self._timeline.emit(event, Stamp.now(self._timeline.step))
 
@@ -124,8 +135,8 @@ class CallSaver:
             # For a program that ends inside the block.
             atexit.register(self.wait)
 
-    def _write(self, occasion: Occasion, traced: Traced, pack: Callable[[], Optional[_Packed]]) -> SavedCall:
-        about, stream = (occasion, traced.event.function, traced.event.id), self._timeline.stream
+    def _write(self, about: _About, pack: Callable[[], Optional[_Packed]]) -> SavedCall:
+        (occasion, _, number), stream = about, self._timeline.stream
         assert stream is not None
         try:
             packed = pack()
@@ -135,12 +146,12 @@ class CallSaver:
             return SavedCall(*about, obstacle="its variables did not fit memory_mb")
         contents, packer = packed
         # Half of the room stays free for the calls that go wrong.
-        limit = self._budget // 2 if occasion is Occasion.FIRST else self._budget
+        limit = self._budget // 2 if occasion in (Occasion.FIRST, Occasion.STEP) else self._budget
         if self._used + call_file.size_with(contents, packer.blob_sizes) > limit:
             return SavedCall(*about, obstacle="it did not fit disk_mb")
         # If the job is killed before this file's event is in the log, the log must at least know its trace.
         stream.write_queued()
-        label = call_file.label_of(self._started, occasion, traced.event.id)
+        label = call_file.label_of(self._started, occasion, number)
         try:
             written = call_file.write(stream.path, label, contents, packer.blobs())
         except OSError as error:
@@ -169,11 +180,23 @@ class CallSaver:
         form = Form.NON_FINITE if kept.reason is Reason.NON_FINITE else Form.SINGLE
         return packer.contents(form, settings), packer
 
+    def _pack_step(self, number: int, step: StepWitness, settings: Compilers) -> _Packed:
+        kept = {tensors.key_of(handle) for handle, _ in step.variables}
+        others = [each for each in step.inputs if tensors.variable_dtype(each) and tensors.key_of(each) not in kept]
+        todays = [VariableValue(each, tensors.read(each, tensors.variable_dtype(each))) for each in others]
+        packer = self._packer([*step.variables, *todays])
+        packer.add_step(number, step, is_as_it_was=not others)
+        return packer.contents(Form.STEP, settings), packer
+
     def _pack_run_up(self, run_up: KeptRunUp, settings: Compilers) -> _Packed:
         packer = self._packer(run_up.variables.values())
         for traced, step, inputs, batches, python_calls in run_up.calls:
             packer.add_call(traced, step, inputs, opened(batches), python_calls)
         return packer.contents(Form.RUN_UP, settings, run_up.non_finite_step), packer
+
+
+def _about(occasion: Occasion, traced: Traced) -> _About:
+    return occasion, traced.event.function, traced.event.id
 
 
 def _is_worth_a_first_call(traced: Traced, kept: KeptCall) -> bool:

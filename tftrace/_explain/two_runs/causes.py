@@ -1,30 +1,94 @@
-"""Asks the stages for the first cause and for further ones, and puts the findings in order."""
+"""Explains the training of two runs: by what the logs show, and by running their steps from one state."""
 
 import dataclasses
+from dataclasses import dataclass, field
 from typing import Optional
 
-from tftrace._explain.finding import DIVERGENCE, NOTE, TWO_RUN_KINDS, Finding
+from tftrace._explain.explanation import Gap, OpChart
+from tftrace._explain.finding import DIVERGENCE, NOTE, TWO_RUN_KINDS, WARNING, Finding
 from tftrace._explain.one_run import explain_run
-from tftrace._explain.two_runs import lines, wording
+from tftrace._explain.two_runs import lines, replayed, wording
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.search import SymptomSearch, parting_of
-from tftrace._explain.two_runs.stages import optimizer, reduction, variable_set
+from tftrace._explain.two_runs.stages import forward, loss_scaling, optimizer, reduction, variable_set
 from tftrace._explain.two_runs.stages.table import causes_of
 from tftrace._explain.two_runs.symptom import Parting, Symptom, When
+from tftrace._explain.wording import listed
 from tftrace._log.kinds import Kind
+from tftrace._log.same_step import SAME_START, Experiment, Phase, StepComparison, StepPair
 
+# Any two runs that are seeded otherwise differ in these, whatever their code.
+CHANCE = (Kind.INITIAL_WEIGHTS, Kind.DATA_ORDER, Kind.RANDOM_DRAWS)
+# The logs only suggest these, and a replay knows better.
+_IN_THE_STEP = (
+    *(Kind.TRAINING_FLAG, Kind.MASK, Kind.LAYER_CONFIG, Kind.LOSS_BROADCAST, Kind.LOSS_REDUCTION),
+    *(Kind.REGULARIZATION, Kind.LOSS_DEFINITION, Kind.UNEXPLAINED),
+)
 # No difference between graph and eager leads to these.
 _NEVER_A_SYMPTOM = (Kind.INITIAL_WEIGHTS, Kind.LOSS_BROADCAST)
 _EXPLAINING_WARNINGS = (Kind.WRONG_GRADIENT, Kind.MISSING_GRADIENT, Kind.NON_FINITE)
 # Weights that stay within this share of their movement still count as the same training.
 _NEGLIGIBLE = 0.02
+_REPLAY = "Compare them with a replay: explain_divergence on the live logs, or tftrace diff --replay."
 
 
-def findings_of(pair: Pair) -> list[Finding]:
+@dataclass
+class Training:
+    """What came of comparing the training of two runs."""
+
+    findings: list[Finding] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    # By the index of each step that was run from one state.
+    comparisons: dict[int, StepComparison] = field(default_factory=dict)
+    chart: Optional[OpChart] = None
+
+    @property
+    def steps_agree(self) -> bool:
+        return bool(self.comparisons) and all(
+            not each.differences or each.cancels for each in self.comparisons.values()
+        )
+
+    def sentence(self) -> str:
+        """On the replay. Empty where there was none."""
+        if not self.comparisons:
+            return ""
+        steps = f"step{'s' * (len(self.comparisons) > 1)} {listed(map(str, self.comparisons))}"
+        if not self.steps_agree:
+            return f"Ran {steps} of both from the same weights, batch and random bits."
+        has_updates = all(each.tally[-1] for each in self.comparisons.values())
+        results = "loss, gradients and update" if has_updates else "loss and gradients"
+        if any(each.cancels for each in self.comparisons.values()):
+            results = "update" if has_updates else "gradients"
+        return f"From the same weights, batch and random bits, both give the same {results} at {steps}."
+
+
+def explain_training(pair: Pair, experiment: Optional[Experiment]) -> Training:
     parting = parting_of(pair)
-    first = _first_cause(pair, parting)
+    seen = observed(pair, parting)
+    training = Training(seen)
+    if seen and Kind(seen[0].kind) is Kind.VARIABLE_SET and variable_set.are_unrelated(pair):
+        return training
+    obstacle = _replay(pair, experiment, training) if experiment and not pair.are_identical else None
+    _merge(pair, parting, training)
+    diverging = [finding for finding in training.findings if finding.severity == DIVERGENCE]
+    if diverging:
+        ranked = [lines.with_callers(pair, finding) for finding in training.findings]
+        training.findings = with_one_run_causes(pair, ranked)
+        if not training.comparisons and any(not each.confirmed or Kind(each.kind) in CHANCE for each in diverging):
+            training.gaps.append(obstacle or Gap("the steps themselves", f"only the logs were compared. {_REPLAY}"))
+    else:
+        _judge_drift(pair, parting, training, obstacle)
+    return training
+
+
+# What the logs show.
+
+
+def observed(pair: Pair, parting: Parting) -> list[Finding]:
+    first = next((cause for symptom in SymptomSearch(pair, parting).symptoms() for cause in causes_of(symptom)), None)
     if first is None:
-        return _notes(pair, parting)
+        scaled = reduction.scaled_loss(Symptom(When.END, pair, pair.indices[0], parting))
+        return [_as_cancelled(scaled)] if scaled else []
     if Kind(first.kind) is Kind.VARIABLE_SET and variable_set.are_unrelated(pair):
         return [first]
     if Kind(first.kind) is Kind.LOSS_REDUCTION and _scale_cancels(pair):
@@ -34,21 +98,11 @@ def findings_of(pair: Pair) -> list[Finding]:
     for other in causes_of(Symptom(When.SECOND_CAUSE, pair, index, parting)):
         if _is_a_second_cause(pair, parting, first, other):
             by_kind.setdefault(other.kind, other)
-    ranked = sorted(by_kind.values(), key=_causal_order)
-    return with_one_run_causes(pair, [lines.with_callers(pair, finding) for finding in ranked])
-
-
-def _first_cause(pair: Pair, parting: Parting) -> Optional[Finding]:
-    for symptom in SymptomSearch(pair, parting).symptoms():
-        for cause in causes_of(symptom):
-            return cause
-    return None
+    return sorted(by_kind.values(), key=_causal_order)
 
 
 def _is_a_second_cause(pair: Pair, parting: Parting, first: Finding, other: Finding) -> bool:
     kinds = Kind(first.kind), Kind(other.kind)
-    if kinds == (Kind.LOSS_BROADCAST, Kind.LOSS_REDUCTION):
-        return False
     if kinds == (Kind.VARIABLE_SET, Kind.TRAINING_FLAG) and _is_at_a_freeze(pair, other):
         return False
     if set(kinds) == {Kind.OPTIMIZER_CONFIG, Kind.OPTIMIZER_STATE} and first.step == other.step:
@@ -87,25 +141,159 @@ def _as_cancelled(finding: Finding) -> Finding:
     return dataclasses.replace(finding, severity=NOTE, message=message, fix="Nothing, unless the optimizer changes.")
 
 
-def _notes(pair: Pair, parting: Parting) -> list[Finding]:
-    first, drift = pair.indices[0], _largest_drift(pair)
-    scaled = reduction.scaled_loss(Symptom(When.END, pair, first, parting))
-    notes = [_as_cancelled(scaled)] if scaled else []
-    step = parting.first_difference
-    if drift is not None and step is not None and drift > _NEGLIGIBLE:
-        message = (
-            f"The weights drift apart little by little from about step {step}, by up to {drift:.0%} of their "
-            "movement, with no jump and no difference in settings or data. Training magnifies rounding in this way."
+# The replay.
+
+
+def _replay(pair: Pair, experiment: Experiment, training: Training) -> Optional[Gap]:
+    """Runs the first step that both runs kept, the first after the logs part, and the last. Returns what hindered it."""
+    kept = [
+        {index: number for index, number in run.kept_steps.items() if number in ids}
+        for run, ids in zip(pair.runs, experiment.kept)
+    ]
+    common = [index for index in pair.indices if index in kept[0] and index in kept[1]]
+    parted = [finding.step for finding in training.findings if finding.step and Kind(finding.kind) not in CHANCE]
+    after_parting = [index for index in common if parted and index >= parted[0]]
+    obstacle: Optional[tuple[str, str]] = (
+        "no step that both runs have was kept whole",
+        f"Record both with a larger memory_mb. Or: {SAME_START}",
+    )
+    for index in sorted({*common[:1], *after_parting[:1], *common[-1:]}):
+        own, other = pair.steps(index)
+        if (own.is_split or other.is_split) and len(own.parts) != len(other.parts):
+            obstacle = "one takes its batch in more pieces than the other, on replicas or by accumulation", SAME_START
+        elif variable_set.unmatched_variables(Symptom(When.START, pair, index, Parting(0, None))):
+            obstacle = "one trains variables that the other lacks", "Give both models the same layers and sizes."
+        else:
+            losses = (None, None) if own.is_split or len(own.parts) != len(other.parts) else (own.loss, other.loss)
+            ids, rows = (kept[0][index], kept[1][index]), (own.rows, other.rows)
+            comparison = experiment.run(StepPair(ids, pair.matched, pair.start_alike, rows, losses))
+            obstacle = (comparison.obstacle, comparison.remedy) if comparison.obstacle else None
+            if obstacle is None:
+                training.comparisons[index] = comparison
+            elif training.comparisons:
+                training.gaps.append(Gap(f"step {index}, from one state", obstacle[0]))
+    return obstacle and Gap(
+        "the steps themselves", f"they could not be run from one state, as {obstacle[0]}", obstacle[1]
+    )
+
+
+def _merge(pair: Pair, parting: Parting, training: Training) -> None:
+    """A difference in the step comes first, in place of what the logs only suggested about the step."""
+    seen, found = training.findings, _found_by_replay(pair, parting, training)
+    if not training.comparisons:
+        return
+    in_the_step = [finding for finding in found if finding.severity == DIVERGENCE]
+    kept = []
+    for finding in seen:
+        kind = Kind(finding.kind)
+        is_guess = kind in _IN_THE_STEP or (
+            kind in (Kind.OPTIMIZER_CONFIG, Kind.RANDOM_DRAWS) and not finding.confirmed
         )
-        fix, shown = "To be sure, compare in float64.", lines.training_lines(pair, first)
-        notes.append(
-            wording.finding(Kind.ROUNDING, "weights", message, fix, shown, step, proof=wording.SUSPECT, severity=NOTE)
+        twin = next((each for each in found if each.kind == finding.kind), None)
+        if twin is not None and not is_guess and kind is not Kind.DATA_VALUES:
+            # The setting that was read says more than the op in which it takes effect.
+            shown = [finding.location, *finding.related[:1], twin.location, *twin.related[:1], *finding.related[1:]]
+            proof = wording.sentences(finding.proof, twin.proof) or None
+            found[found.index(twin)] = lines.showing(dataclasses.replace(finding, proof=proof, owners=()), shown)
+        elif twin is not None:
+            found[found.index(twin)] = (
+                dataclasses.replace(twin, step=min(twin.step or 0, finding.step or 0))
+                if finding.severity == twin.severity
+                else twin
+            )
+        elif not (is_guess and in_the_step) and not (finding.severity == NOTE and found):
+            kept.append(finding)
+    drawing = next((each.other_draws for each in training.comparisons.values() if each.other_draws), None)
+    if (
+        drawing is not None
+        and (kept or in_the_step)
+        and all(Kind(each.kind) is not Kind.RANDOM_DRAWS or not each.confirmed for each in kept)
+    ):
+        kept = [each for each in kept if Kind(each.kind) is not Kind.RANDOM_DRAWS]
+        words = forward.draw_words(drawing.layer or drawing.type, [drawing.location])
+        kept.append(words.finding(0, "Each step was run again from its own state, and this op drew other numbers."))
+    of_variables = [each for each in kept if Kind(each.kind) is Kind.VARIABLE_SET]
+    ranked = [*of_variables, *found, *(each for each in kept if each not in of_variables)]
+    training.findings = _with_chance_last(sorted(ranked, key=lambda finding: finding.severity != DIVERGENCE))
+
+
+def _found_by_replay(pair: Pair, parting: Parting, training: Training) -> list[Finding]:
+    kinds = {Kind(finding.kind) for finding in training.findings if finding.severity == DIVERGENCE}
+    # Whatever differs between runs whose weights agree to the end has no effect on them.
+    has_no_effect = (
+        not kinds and parting.first_difference is None and bool(pair.weight_distances) and not pair.is_coarse
+    )
+    found: dict[object, Finding] = {}
+    for index, comparison in training.comparisons.items():
+        differences = [
+            each for each in comparison.differences if not (each.reads_lone_input and Kind.DATA_VALUES in kinds)
+        ]
+        scaling = loss_scaling.in_a_replay(pair, index, comparison)
+        if scaling is not None:
+            # What is left of the update is that the scale is undone.
+            differences = [each for each in differences if each.phase is not Phase.UPDATE]
+        for difference in differences:
+            for finding in replayed.in_training(pair, index, comparison._replace(differences=(difference,))):
+                kind = Kind(finding.kind)
+                if kind is Kind.LOSS_REDUCTION and scaling is not None:
+                    continue
+                if kind is Kind.TRAINING_FLAG and Kind.VARIABLE_SET in kinds and _is_at_a_freeze(pair, finding):
+                    continue
+                if kind is Kind.OPTIMIZER_CONFIG and Kind.OPTIMIZER_STATE in kinds and kind not in kinds:
+                    continue
+                if kind is Kind.COMPUTATION and difference.phase is Phase.INPUT and Kind.DATA_VALUES in kinds:
+                    seen = next(each for each in training.findings if Kind(each.kind) is Kind.DATA_VALUES)
+                    message = f"{seen.message} {finding.message}"
+                    finding = dataclasses.replace(
+                        finding, kind=seen.kind, subject=seen.subject, message=message, fix=seen.fix
+                    )
+                is_harmless = comparison.cancels or (has_no_effect and difference.phase is not Phase.STATE)
+                found.setdefault((finding.kind, finding.location), _as_cancelled(finding) if is_harmless else finding)
+                training.chart = training.chart or replayed.chart_of(pair.names, difference)
+        if scaling and not comparison.cancels and not has_no_effect:
+            found.setdefault(Kind.LOSS_SCALING, scaling[0])
+    return list(found.values())
+
+
+def _with_chance_last(findings: list[Finding]) -> list[Finding]:
+    """Beside two kinds of divergence, that the seeds differ in yet another place is only a warning."""
+    kinds: set[str] = set()
+    ranked = []
+    for finding in findings:
+        is_surplus = len(kinds) > 1 and Kind(finding.kind) in CHANCE and finding.severity == DIVERGENCE
+        ranked.append(dataclasses.replace(finding, severity=WARNING) if is_surplus else finding)
+        kinds.add(finding.kind)
+    return ranked
+
+
+def _judge_drift(pair: Pair, parting: Parting, training: Training, obstacle: Optional[Gap]) -> None:
+    """Weights that part with no cause have done so by rounding only if both steps agree, early and late."""
+    drift, step = _largest_drift(pair), parting.first_difference
+    if drift is None or step is None or drift <= _NEGLIGIBLE:
+        return
+    seen = f"weights drift apart little by little from about step {step}, by up to {drift:.0%} of their movement"
+    if not training.steps_agree or max(training.comparisons) < pair.indices[-1] // 2:
+        reason = f"the {seen}. Rounding does that, and so does a small difference in the step"
+        training.gaps.append(
+            Gap(
+                "the training",
+                wording.sentences(f"{reason}.", obstacle and f"{obstacle.reason.capitalize()}."),
+                obstacle.remedy if obstacle else _REPLAY,
+            )
         )
-    return notes
+        return
+    message = f"The {seen}. The steps themselves agree, so training has magnified rounding."
+    fix, shown = "To make the runs match, compare in float64.", lines.training_lines(pair, pair.indices[0])
+    training.findings.append(
+        wording.finding(Kind.ROUNDING, "weights", message, fix, shown, step, proof=training.sentence(), severity=NOTE)
+    )
+
+
+# Faults of one run.
 
 
 def with_one_run_causes(pair: Pair, causes: list[Finding]) -> list[Finding]:
-    """A fault of one run alone, such as a stale value in its graph, is the root of what the stages see."""
+    """A fault of one run alone, such as a stale value in its graph, is the root of what the comparison sees."""
     first_kind = Kind(causes[0].kind)
     roots = _faults_of_one_run(pair, causes[0])
     if not roots or first_kind in _NEVER_A_SYMPTOM:
@@ -119,7 +307,7 @@ def with_one_run_causes(pair: Pair, causes: list[Finding]) -> list[Finding]:
 
 
 def _faults_of_one_run(pair: Pair, first: Finding) -> list[Finding]:
-    """Its warnings count where the stages found no cause, and a wrong gradient also where they point at its line."""
+    """Its warnings count where no cause was found, and a wrong gradient also where the cause is at one of its lines."""
     own, other = (explain_run(run.events).findings for run in pair.runs)
     faults = []
     for run, findings, others in ((pair.candidate, own, other), (pair.reference, other, own)):
@@ -127,7 +315,7 @@ def _faults_of_one_run(pair: Pair, first: Finding) -> list[Finding]:
         for finding in findings:
             kind = Kind(finding.kind)
             explains = Kind(first.kind) is Kind.UNEXPLAINED and kind in _EXPLAINING_WARNINGS
-            shares_line = kind is Kind.WRONG_GRADIENT and finding.location == first.location
+            shares_line = kind is Kind.WRONG_GRADIENT and first.location in (finding.location, *finding.related)
             counts = finding.severity == DIVERGENCE or explains or shares_line
             if counts and kind is not Kind.UNEXPLAINED and _identity(finding) not in shared:
                 message = f"In the {run.name}: {finding.message}"

@@ -1,15 +1,15 @@
-"""Pairs the variables and layers of two runs by structure, since their names are numbered automatically."""
+"""Pairs the variables and layers of two runs by value, name, role and shape. Keras numbers its names, so those decide late."""
 
 import difflib
 import re
 from collections import defaultdict, deque
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
 from typing import Callable, NamedTuple, Optional
 
-from tftrace._explain.two_runs.training import TrainingRun
+import numpy as np
+
 from tftrace._log.comparison import LayerCall, VariableInfo
 
-Trait = Callable[[TrainingRun, VariableInfo], Optional[Hashable]]
 _MODELS = {"Sequential", "Functional", "Model", "InputLayer"}
 
 
@@ -21,44 +21,48 @@ class Setting(NamedTuple):
     reference: str
 
 
-def match_variables(candidate: TrainingRun, reference: TrainingRun) -> dict[int, int]:
+class Variables(NamedTuple):
+    """One run's variables in the order in which their layers ran, with a sketch of each by its key."""
+
+    infos: Collection[VariableInfo]
+    sketches: Mapping[int, np.ndarray]
+
+
+def match_variables(candidate: Variables, reference: Variables) -> dict[int, int]:
     """The reference's key for each of the candidate's. The surest signs are tried first."""
     matched: dict[int, int] = {}
 
-    def match_by(trait: Trait) -> None:
+    def match_by(trait: Callable[[Variables, VariableInfo], Optional[Hashable]]) -> None:
         taken = set(matched.values())
         waiting: dict[Hashable, deque[int]] = defaultdict(deque)
-        for key, info in reference.variables.items():
-            if key not in taken:
-                waiting[trait(reference, info), _form(info)].append(key)
-        for key, info in candidate.variables.items():
-            sign = None if key in matched else trait(candidate, info)
+        for info in reference.infos:
+            if info.key not in taken:
+                waiting[trait(reference, info), _form(info)].append(info.key)
+        for info in candidate.infos:
+            sign = None if info.key in matched else trait(candidate, info)
             if sign is not None and waiting[sign, _form(info)]:
-                matched[key] = waiting[sign, _form(info)].popleft()
+                matched[info.key] = waiting[sign, _form(info)].popleft()
 
-    match_by(_starting_values)
-    layers = {candidate.variables[own].layer: reference.variables[other].layer for own, other in matched.items()}
-
-    def layer_in_the_reference(run: TrainingRun, info: VariableInfo) -> Optional[str]:
-        layer = layers.get(info.layer) if run is candidate else info.layer
-        return layer or None
-
-    match_by(layer_in_the_reference)
+    match_by(_distinct_values)
+    own_layers, other_layers = ({info.key: info.layer for info in each.infos} for each in (candidate, reference))
+    layers = {own_layers[own]: other_layers[other] for own, other in matched.items()}
+    match_by(lambda side, info: (layers.get(info.layer) if side is candidate else info.layer) or None)
+    match_by(lambda _, info: tuple(map(without_number, re.split("[/#]", info.name)[-2:])))
+    match_by(lambda _, info: without_number(info.name.rpartition("/")[2].partition("#")[0]))
     match_by(lambda _, info: True)
-    return matched
+    return {info.key: matched[info.key] for info in candidate.infos if info.key in matched}
 
 
 def _form(info: VariableInfo) -> tuple[int, ...]:
     return tuple(size for size in info.shape if size != 1)
 
 
-def _starting_values(run: TrainingRun, info: VariableInfo) -> Optional[bytes]:
+def _distinct_values(side: Variables, info: VariableInfo) -> Optional[bytes]:
     """Zeros and ones tell no variable from another."""
-    sketch = run.weights.get(0, {}).get(info.key)
+    sketch = side.sketches.get(info.key)
     if sketch is None:
         return None
-    distinct_values_needed = 3 if sketch.size >= 3 else 2
-    return sketch.tobytes() if len(set(sketch.tolist())) >= distinct_values_needed else None
+    return sketch.tobytes() if len(set(sketch.tolist())) >= min(max(sketch.size, 2), 3) else None
 
 
 def match_layers(own: list[LayerCall], other: list[LayerCall]) -> list[tuple[LayerCall, LayerCall]]:

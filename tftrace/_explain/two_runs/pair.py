@@ -7,7 +7,7 @@ from typing import NamedTuple, Optional
 import numpy as np
 
 from tftrace._explain.two_runs.distances import WeightDistance, distance, size, variable_distance, weight_distance
-from tftrace._explain.two_runs.matching import match_layers, match_variables
+from tftrace._explain.two_runs.matching import Variables, match_layers, match_variables
 from tftrace._explain.two_runs.training import Step, TrainingRun
 from tftrace._explain.two_runs.trials import without_trial
 from tftrace._log.comparison import Fit, LayerCall
@@ -55,7 +55,9 @@ class Pair:
         self.names = names
         self.runs = self.candidate, self.reference
         # The reference's key for each of the candidate's.
-        self.matched = match_variables(self.candidate, self.reference)
+        self.matched = match_variables(
+            *(Variables(run.variables.values(), run.weights.get(0, {})) for run in self.runs)
+        )
         # False where only one run updates its weights. Then only the first step can be compared.
         self.move_alike = self.candidate.moves == self.reference.moves
         common = sorted(self.candidate.steps.keys() & self.reference.steps.keys())
@@ -102,6 +104,29 @@ class Pair:
     @cached_property
     def trainable_keys(self) -> list[int]:
         return [key for key in self.matched if not self.candidate.variables[key].is_state]
+
+    @cached_property
+    def shorter(self) -> Optional[TrainingRun]:
+        """The run that ends its training first, if one does."""
+        if not self.indices or not self.move_alike or max(self.candidate.steps) == max(self.reference.steps):
+            return None
+        return min(self.runs, key=lambda run: max(run.steps))
+
+    @cached_property
+    def start_alike(self) -> bool:
+        samples = [self.samples(key, 0) for key in self.trainable_keys]
+        return all(both is not None and np.array_equal(*both) for both in samples)
+
+    @cached_property
+    def are_identical(self) -> bool:
+        """Every variable is the same to the last bit after the last step, so no replay could find anything."""
+        samples = [self.samples(key, self.indices[-1] + 1) for key in self.matched]
+        is_alike = self.start_alike and all(both is not None and np.array_equal(*both) for both in samples)
+        return is_alike and self.candidate.moves and self.reference.moves
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.tolerance > _ROUNDING
 
     @cached_property
     def tolerance(self) -> float:

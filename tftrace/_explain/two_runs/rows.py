@@ -1,15 +1,22 @@
 """Tells whether two runs saw the same rows. Rows match when they are close, so a cast or a rounding is no change."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple, Optional
 
 import numpy as np
 
 from tftrace._explain.two_runs.training import Step, TrainingRun
+from tftrace._log import sketches
 from tftrace._log.comparison import Column
 
 _CLOSE = 3e-6
 _NEIGHBOURS = 4
+_DETAILS = ("values", "units", "top", "channels")
+# Rounding to a grid moves a fingerprint by about 0.3 steps.
+STEPS = 1.5
+# Whole numbers are compared as if they were no larger than this, so that a change by one always shows.
+_LARGEST_EXACT_SCALE = 30.0
 
 
 @dataclass(eq=False)
@@ -24,6 +31,22 @@ class Table:
     scale: float
     # See `Column.step`.
     step: float = 0.0
+    name: str = ""
+    is_exact: bool = False
+    # As in `Column`, with a row for each of `rows`.
+    values: Optional[np.ndarray] = None
+    units: Optional[np.ndarray] = None
+    top: Optional[np.ndarray] = None
+    channels: Optional[np.ndarray] = None
+
+    @property
+    def is_whole(self) -> bool:
+        """`values` are the rows themselves."""
+        return self.values is not None and self.top is None
+
+    def take(self, indices: np.ndarray) -> "Table":
+        arrays = {name: getattr(self, name) for name in ("rows", *_DETAILS)}
+        return dataclasses.replace(self, **{name: each[indices] for name, each in arrays.items() if each is not None})
 
     @property
     def width(self) -> int:
@@ -56,7 +79,61 @@ def table_of(pieces: list[Column]) -> Table:
     rows = np.nan_to_num(np.concatenate([piece.rows for piece in pieces if piece.rows is not None]).astype(np.float64))
     extents = np.nan_to_num(np.array([piece.extent for piece in pieces]))
     low, high, scale = float(extents[:, 0].min()), float(extents[:, 1].max()), float(extents[:, 2].max())
-    return Table(pieces[0].is_input, (len(rows), *pieces[0].shape[1:]), rows, low, high, scale, pieces[0].step)
+    first = pieces[0]
+    table = Table(
+        first.is_input, (len(rows), *first.shape[1:]), rows, low, high, scale, first.step, first.name, first.is_exact
+    )
+    if first.is_exact:
+        table.scale = min(scale, _LARGEST_EXACT_SCALE)
+    for name in _DETAILS:
+        arrays = [getattr(piece, name) for piece in pieces]
+        if all(_fits(array, arrays[0], piece, name) for array, piece in zip(arrays, pieces)):
+            setattr(table, name, np.concatenate(arrays))
+    if any(piece.top is not None for piece in pieces) and table.top is None:
+        table.values = None
+    return table
+
+
+def _fits(array: Optional[np.ndarray], first: Optional[np.ndarray], piece: Column, name: str) -> bool:
+    """Batches may be padded to other lengths, and a file may be damaged."""
+    if array is None or first is None or piece.rows is None or array.dtype.kind not in "fi":
+        return False
+    rank = 1 if name in ("units", "top") else 2
+    return array.ndim == rank and array.shape == (len(piece.rows), *first.shape[1:]) and bool(array.size)
+
+
+def errors(own: Table, other: Table) -> np.ndarray:
+    """For each row of two tables that are laid side by side: how far its furthest element is off, against its own size."""
+    roughly = rough_errors(own, other)
+    mine, theirs = own.values, other.values
+    if mine is None or theirs is None or mine.shape != theirs.shape or own.is_whole != other.is_whole:
+        return roughly
+    if own.is_exact and other.is_exact:
+        return (mine != theirs).any(axis=1).astype(float)
+    if own.is_whole:
+        # An element near zero has the rounding of the larger numbers that it was made from.
+        typical = 3 * max(sketches.typical_size(mine), sketches.typical_size(theirs))
+        sizes = np.maximum(np.maximum(np.abs(mine), np.abs(theirs)), typical or 1.0)
+        apart = np.nan_to_num(np.abs(mine.astype(np.float64) - theirs) / sizes, nan=1.0)
+        return np.where((mine == theirs) | (np.isnan(mine) & np.isnan(theirs)), 0, apart).max(axis=1)
+    if own.units is None or other.units is None:
+        return roughly
+    # A unit lies between one and four typical sizes. Rows whose units are further apart differ.
+    are_near = np.maximum(own.units / other.units, other.units / own.units) <= 4
+    return np.where(own.units == other.units, np.abs(mine - theirs).max(axis=1) / 3, np.where(are_near, roughly, 1.0))
+
+
+def rough_errors(own: Table, other: Table) -> np.ndarray:
+    """How far each row's fingerprints are apart beyond the steps of a grid, against the size of the whole tensor."""
+    apart = np.abs(own.rows - other.rows).max(axis=1)
+    return np.maximum(apart - STEPS * (own.step + other.step), 0) / (max(own.scale, other.scale) or 1.0)
+
+
+def top_classes(table: Table) -> Optional[np.ndarray]:
+    """None unless each row is a vector of scores."""
+    if len(table.shape) != 2 or table.width < 2 or table.is_exact:
+        return None
+    return table.values.argmax(axis=1) if table.values is not None and table.is_whole else table.top
 
 
 def inputs_of(tables: list[Table]) -> np.ndarray:

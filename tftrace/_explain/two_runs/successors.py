@@ -48,7 +48,6 @@ def _renamed(event: Event, aliases: dict[int, int]) -> Event:
         variables=tuple(replace(info, key=aliases.get(info.key, info.key)) for info in event.variables),
         source_keys=tuple(None if key is None else aliases.get(key, key) for key in event.source_keys),
         penalties=_renamed_terms(event.penalties, aliases),
-        terms=_renamed_terms(event.terms, aliases),
     )
 
 

@@ -10,11 +10,13 @@ import numpy as np
 
 from tftrace._explain.two_runs.successors import merge_successors
 from tftrace._log.comparison import (
+    Assignment,
     Batch,
     Draw,
     Fit,
     ForwardPass,
     Hints,
+    KeptStep,
     LayerCall,
     LossOp,
     Pipeline,
@@ -158,7 +160,10 @@ class TrainingRun:
         self.steps: dict[int, Step] = {}
         # By the index of the step that they came before.
         self.weights: dict[int, Sketches] = {}
+        self.assignments: dict[int, tuple[Assignment, ...]] = {}
         self.variables: dict[int, VariableInfo] = {}
+        # By index, the id of each step that was kept whole.
+        self.kept_steps: dict[int, int] = {}
         self._read()
 
     def _read(self) -> None:
@@ -166,6 +171,7 @@ class TrainingRun:
         batches: dict[int, Batch] = {}
         samples: list[Weights] = []
         step: Optional[Step] = None
+        kept: Optional[KeptStep] = None
         thinned = not self.has_updates and any(e.what == "per-step events" for e in self.of(Dropped))
         for event in self.events:
             if isinstance(event, ForwardPass):
@@ -174,6 +180,8 @@ class TrainingRun:
                 batches[event.site] = event
             elif isinstance(event, Weights):
                 samples.append(event)
+            elif isinstance(event, KeptStep) and event.inference is None:
+                kept = event
             elif isinstance(event, Update) and step is not None:
                 step.updates.append(event)
             elif isinstance(event, Gradient) and event.site.id in forwards:
@@ -183,9 +191,12 @@ class TrainingRun:
                 if batch is not None and batch.step != event.step:
                     batch = None
                 step = self._add(Part(event, forwards[event.site.id], batch), step, samples)
-                samples = []
+                if kept is not None and len(step.parts) == 1:
+                    self.kept_steps[step.index] = kept.id
+                samples, kept = [], None
         if step is not None and samples:
             self.weights.setdefault(step.index + 1, {}).update(samples[-1].sketches)
+            self.assignments[step.index + 1] = samples[-1].assignments
 
     def _add(self, part: Part, step: Optional[Step], samples: list[Weights]) -> Step:
         """Puts a gradient into the current step or a new one. `samples` were taken since the last gradient."""
@@ -195,6 +206,7 @@ class TrainingRun:
             for sample in samples:
                 taken_before = max(0, index - (part.gradient.step - sample.step))
                 self.weights.setdefault(taken_before, {}).update(sample.sketches)
+                self.assignments[taken_before] = (*self.assignments.get(taken_before, ()), *sample.assignments)
         else:
             for sample in samples:
                 self.weights[step.index] = {**sample.sketches, **self.weights.get(step.index, {})}

@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from tftrace._explain.two_runs.training import Step, TrainingRun
-from tftrace._log.comparison import Batch, Weights
+from tftrace._log.comparison import Batch, KeptStep, Weights
 from tftrace._log.events import Gradient, Unchecked, Update
 from tftrace._log.inference import Inference, Reported
 
-_OF_A_STEP = (Batch, Gradient, Inference, Reported, Update, Weights)
+_OF_A_STEP = (Batch, Gradient, Inference, KeptStep, Reported, Update, Weights)
 
 
 def without_trial(run: TrainingRun, other: TrainingRun) -> TrainingRun:

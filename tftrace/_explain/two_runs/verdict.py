@@ -4,15 +4,25 @@ from typing import Optional
 
 import numpy as np
 
-from tftrace._explain.explanation import Explanation, Headlines
+from tftrace._explain.explanation import Explanation, Gap, Headlines
 from tftrace._explain.finding import DIVERGENCE, Finding
-from tftrace._explain.two_runs import causes, coverage, wording
+from tftrace._explain.two_runs import causes, coverage, lines, wording
+from tftrace._explain.two_runs.causes import Training
 from tftrace._explain.two_runs.inference.comparison import Compared, compare_inference
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.wording import count
-from tftrace._log.events import Event
+from tftrace._log.comparison import Batch, Weights
+from tftrace._log.events import Event, Started
+from tftrace._log.inference import InferenceBatch
+from tftrace._log.kinds import Kind
+from tftrace._log.same_step import Experiment
 
 _QUESTION = "the runs agree"
+_OTHER_FORMATS = Gap(
+    "the weights, the batches and the outputs",
+    "one log is of an older format, whose summaries of them are made in another way",
+    "Record the older run again with this version of tftrace.",
+)
 
 
 def explain_pair(
@@ -21,38 +31,67 @@ def explain_pair(
     names: tuple[str, str] = ("candidate", "reference"),
     *,
     training_only: bool = False,
+    experiment: Optional[Experiment] = None,
 ) -> Explanation:
     """Where the training differs, so must all that comes of it, which is then not compared."""
+    gaps: list[Gap] = []
+    if len({event.summaries for event in (*candidate, *reference) if isinstance(event, Started)}) > 1:
+        candidate, reference, gaps = _without_summaries(candidate), _without_summaries(reference), [_OTHER_FORMATS]
     with np.errstate(all="ignore"):
         pair = Pair(candidate, reference, names)
-        findings = causes.findings_of(pair) if pair.indices else []
-        parted = first_divergence(findings)
-        inference = Compared() if parted or training_only else compare_inference(pair)
+        training = causes.explain_training(pair, experiment) if pair.indices else Training()
+        findings, parted = training.findings, first_divergence(training.findings)
+        inference = Compared() if parted or training_only or gaps else compare_inference(pair, experiment)
         if inference.diverges:
             findings = [*causes.with_one_run_causes(pair, inference.findings), *findings]
         else:
-            findings += inference.findings
-        gaps = [*inference.gaps, *coverage.gaps(pair, has_inference=bool(inference.pairs or inference.gaps))]
+            findings = findings + inference.findings
+        has_inference = bool(inference.pairs or inference.gaps or gaps)
+        gaps += [*training.gaps, *inference.gaps, *coverage.gaps(pair, has_inference)]
+        first = first_divergence(findings)
+        diverge = _where_they_part(pair, first, is_in_training=parted is not None)
+        is_only_chance = parted is not None and training.steps_agree
         headlines = Headlines(
             _QUESTION,
             agree=_agreement(pair, inference),
-            diverge=_where_they_part(pair, first_divergence(findings), is_in_training=parted is not None),
+            diverge=wording.sentences(diverge, "The steps themselves agree." * is_only_chance),
             nothing_to_judge=_nothing_to_judge(pair),
         )
-        summary = (
-            wording.sentences(coverage.summary(pair), inference.summary(bool(pair.indices))) or "Compared 0 steps."
+        told = coverage.summary(pair), training.sentence(), inference.summary(bool(pair.indices))
+        return Explanation(
+            tuple(lines.with_owners(pair, findings)),
+            tuple(gaps),
+            headlines,
+            wording.sentences(*told) or "Compared 0 steps.",
+            layers=inference.chart(),
+            ops=training.chart or inference.ops,
         )
-        return Explanation(tuple(findings), tuple(gaps), headlines, summary, layers=inference.chart())
+
+
+def _without_summaries(events: list[Event]) -> list[Event]:
+    return [event for event in events if not isinstance(event, (Batch, InferenceBatch, Weights))]
 
 
 def first_divergence(findings: list[Finding]) -> Optional[Finding]:
     return next((finding for finding in findings if finding.severity == DIVERGENCE), None)
 
 
+def may_have_a_root_in_one_run(explanation: Explanation) -> bool:
+    """Whether a fault of one run's graphs could be behind the difference, so that each run is worth a replay."""
+    kinds = {Kind(finding.kind) for finding in explanation.findings if finding.severity == DIVERGENCE}
+    return bool(explanation.open_gaps) or not kinds <= {Kind.INITIAL_WEIGHTS}
+
+
 def _agreement(pair: Pair, inference: Compared) -> str:
     steps = f"over {count(pair.indices[-1] + 1, 'step')}" if pair.indices else ""
     rows = f"on {count(inference.row_count, 'row')} of inference" if inference.pairs else ""
-    return f"The runs agree {' and '.join(filter(None, (steps, rows)))}."
+    agreement = f"The runs agree {' and '.join(filter(None, (steps, rows)))}"
+    if pair.shorter is None:
+        return f"{agreement}."
+    longer = next(run for run in pair.runs if run is not pair.shorter)
+    return (
+        f"{agreement}, but the {pair.shorter.name} ends there, and the {longer.name} takes {max(longer.steps) + 1:,}."
+    )
 
 
 def _where_they_part(pair: Pair, first: Optional[Finding], is_in_training: bool) -> str:
@@ -60,7 +99,7 @@ def _where_they_part(pair: Pair, first: Optional[Finding], is_in_training: bool)
         return ""
     own, other = pair.names
     if not is_in_training:
-        trained = "The runs train alike, but the" if pair.indices else "The"
+        trained = "The runs train alike, but the" if pair.indices and pair.shorter is None else "The"
         return f"{trained} {own} gives other results than the {other}: {first.subject}."
     when = f"at step {first.step}" if first.step else "from the start"
     return f"The {own} parts from the {other} {when}: {first.subject}."

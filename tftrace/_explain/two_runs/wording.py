@@ -1,20 +1,33 @@
 """Builds the findings about two runs, and puts their numbers and names into words."""
 
 from collections.abc import Iterable
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from tftrace._explain.finding import DIVERGENCE, Finding
 from tftrace._explain.two_runs.lines import MOST_LINES, Lines, alternate
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.wording import listed
 from tftrace._log.comparison import VariableInfo
-from tftrace._log.events import Shape
+from tftrace._log.events import Location, Shape
 from tftrace._log.kinds import Kind
 
 # What was measured, the candidate's value and the reference's.
 Row = tuple[str, str, str]
 # For `proof`: the cause follows from a rule or by elimination, and was not itself seen.
 SUSPECT = None
+
+
+class Words(NamedTuple):
+    """What is said of one cause, however it was found. `lines` are in order of suspicion."""
+
+    kind: Kind
+    subject: str
+    message: str
+    fix: str
+    lines: list[Optional[Location]]
+
+    def finding(self, step: Optional[int], proof: Optional[str], numbers: Iterable[Row] = ()) -> Finding:
+        return finding(*self, step, proof=proof, numbers=numbers)
 
 
 def finding(

@@ -1,7 +1,7 @@
 """The findings of a report."""
 
 from tftrace._explain.explanation import Explanation, Gap, Verdict
-from tftrace._explain.finding import Finding
+from tftrace._explain.finding import Finding, lines_with_owners
 from tftrace._log.events import Location
 from tftrace._render import text
 from tftrace._render.html.markup import Markup, highlighted, join, table, tag
@@ -30,8 +30,7 @@ def _finding(finding: Finding) -> Markup:
     return tag(
         "article",
         tag("h3", tag("span", f"{finding.severity}[{finding.kind}]", class_="kind"), " ", finding.subject, remarks),
-        _source(finding.location, "primary") if finding.location else "",
-        (_source(related, "related") for related in finding.related),
+        (_source(line, owner, line is finding.location) for line, owner in lines_with_owners(finding)),
         tag("p", finding.message, class_="prose"),
         table(finding.numbers),
         tag("p", tag("b", "Proof: "), finding.proof, class_="prose") if finding.proof else "",
@@ -40,7 +39,9 @@ def _finding(finding: Finding) -> Markup:
     )
 
 
-def _source(location: Location, role: str) -> Markup:
+def _source(location: Location, owner: str, is_primary: bool) -> Markup:
+    role = "primary" if is_primary else "related"
     where = text.place(location) + (f" in {location.function}" if location.function else "")
+    where += f" ({owner})" if owner else ""
     code = tag("pre", highlighted(location.source)) if location.source else ""
     return tag("div", tag("div", where, class_="quiet", title=location), code, class_=f"source {role}")

@@ -12,6 +12,7 @@ from tftrace._render.html.findings import findings_section
 from tftrace._render.html.functions import functions_section
 from tftrace._render.html.layers import layers_section
 from tftrace._render.html.markup import Markup, join, table, tag
+from tftrace._render.html.ops import ops_section
 from tftrace._render.html.timeline import timeline
 from tftrace._render.html.training import gradients_section, values_section
 from tftrace._render.outline import Outline
@@ -29,7 +30,7 @@ def render_page(explanation: Explanation, events: list[Event], reference: Option
     divergent = min((step for step in steps if step is not None), default=None)
     run = _run(Outline(events), None if reference is None else Outline(reference), divergent)
     head = tag("head", _HEAD, tag("title", f"tftrace: {explanation.headline}"))
-    body = _styled(findings_section(explanation), layers_section(explanation.layers), run)
+    body = _styled(findings_section(explanation), ops_section(explanation.ops), layers_section(explanation.layers), run)
     return "<!DOCTYPE html>\n" + tag("html", head, tag("body", body), lang="en")
 
 

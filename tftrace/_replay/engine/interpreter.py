@@ -78,8 +78,10 @@ class Interpreter:
         pins: Optional[Pins] = None,
         on_gradient: Optional[GradientListener] = None,
         most_repeated_ops: float = math.inf,
+        run_op: Optional[Callable[[OpCall, OpOrigin], list[Tensor]]] = None,
     ) -> None:
-        """`most_repeated_ops` limits the work that shorter loops would spare."""
+        """`most_repeated_ops` limits the work that shorter loops would spare. `run_op` stands before the runner."""
+        self._run_op = run_op or runner.run
         self._repeated_ops_left = most_repeated_ops
         self._is_repeating = False
         self._program, self._runner, self._graph_path = program, runner, graph_path
@@ -140,7 +142,7 @@ class Interpreter:
             return state
         if node.op == "NoOp":
             return []
-        origin = OpOrigin(step.stack, node, path)
+        origin = OpOrigin(step.stack, node, path, function)
         if node.op == "Const":
             self._runner.note(OpCall("Const", [], (), 1), [step.constant], origin)
             return [step.constant]
@@ -150,7 +152,7 @@ class Interpreter:
             return self._pins[function, node.name]
         if node.op == "MakeIterator" and self._runner.owns(inputs[1]):
             self._graph_path.elements.setdefault((function, node.name), []).append(self._runner.feed.begin(inputs[1]))
-        outputs = self._runner.run(OpCall(node.op, inputs, step.attrs, len(step.outputs)), origin)
+        outputs = self._run_op(OpCall(node.op, inputs, step.attrs, len(step.outputs)), origin)
         if node.op == "DatasetToSingleElement":
             self._graph_path.elements.setdefault((function, node.name), []).append([tuple(outputs)])
         if is_unrepeatable(node.op):

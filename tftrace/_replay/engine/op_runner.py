@@ -46,6 +46,7 @@ class OpOrigin(NamedTuple):
     # For an op of a graph: its node, and the names of the nodes that lead to it through calls.
     node: Optional[NodeDef] = None
     path: tuple[str, ...] = ()
+    function: str = ""
 
 
 @dataclass(frozen=True)

@@ -20,25 +20,30 @@ class NamedOutputs(dict[str, Tensor]):
 class SavedLibrary(Library):
     """Knows only the functions that it is given, of which the first is the root."""
 
-    def __init__(self, definitions: Sequence[FunctionDef], lines: Mapping[tuple[str, str], Location]) -> None:
+    def __init__(
+        self,
+        definitions: Sequence[FunctionDef],
+        lines: Mapping[tuple[str, str], list[Location]],
+        layers: Mapping[tuple[str, str], str],
+    ) -> None:
         super().__init__(None, follows_reduce=True)
         self._definitions = {definition.signature.name: definition for definition in definitions}
-        self.root, self._lines = definitions[0].signature.name, lines
+        self.root, self._lines, self._layers = definitions[0].signature.name, lines, layers
 
     def definition(self, name: str) -> FunctionDef:
         return self._definitions[name]
 
     def stack(self, function: str, node: str) -> list[Spot]:
-        line = self._lines.get((function, node))
-        return [] if line is None else [SavedSpot(line)]
+        return [SavedSpot(line) for line in self._lines.get((function, node), ())]
+
+    def layer(self, function: str, node: str) -> str:
+        return self._layers.get((function, node), "")
 
 
 class SavedGraph(Program):
     """A program with no Python behind it."""
 
-    def __init__(
-        self, source: SavedLibrary, gradients: Mapping[str, list[GraphGradient]], outputs: Sequence[str]
-    ) -> None:
+    def __init__(self, source: Library, gradients: Mapping[str, list[GraphGradient]], outputs: Sequence[str]) -> None:
         super().__init__(source)
         self._gradients, self._outputs = gradients, outputs
 

@@ -2,11 +2,14 @@
 
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from tftrace._child import Child, ChildDied
 from tftrace._errors import LogError
-from tftrace._log.events import Event, SavedCall, Trace
+from tftrace._log.events import Event, Occasion, SavedCall, Trace
+from tftrace._log.same_step import SAME_START, StepComparison, StepPair
+from tftrace._replay.same_step.session import run_saved
 from tftrace._replay.saved import session
 from tftrace._replay.saved.session import Crashes, SavedReplay
 
@@ -31,3 +34,22 @@ def replay(log: Path, events: list[Event], seconds: float) -> SavedReplay:
                 if not file:
                     raise LogError(f"the process that replays {log} died before it had opened a saved call") from None
                 crashes.files.add(file)
+
+
+class SavedExperiment:
+    """Runs the steps that were saved beside two logs against each other, in a child process."""
+
+    def __init__(self, child: Child, logs: tuple[Path, Path], events: Iterable[list[Event]], seconds: float) -> None:
+        self._child, self._logs, self._deadline = child, logs, time.monotonic() + seconds
+        saved = [[event for event in each if isinstance(event, SavedCall) and event.file] for each in events]
+        self._saved = [{each.trace: each for each in calls if each.occasion is Occasion.STEP} for calls in saved]
+        self.kept = frozenset(self._saved[0]), frozenset(self._saved[1])
+
+    def run(self, pair: StepPair) -> StepComparison:
+        """Raises LogError for a file that is missing or damaged."""
+        saved = self._saved[0][pair.ids[0]], self._saved[1][pair.ids[1]]
+        left = self._deadline - time.monotonic()
+        try:
+            return self._child.call(max(left, 0) + _GRACE_SECONDS, run_saved, self._logs, saved, pair, left)
+        except ChildDied:
+            return StepComparison(obstacle="the process that ran the two steps died", remedy=SAME_START)

@@ -43,7 +43,8 @@ def read_graph(saved: saved_calls.Graph, blobs: Sequence[bytes], lines: Sequence
         raise ValueError("two of its functions have one name")
     callees: dict[str, list[str]] = {}
     gradients: dict[str, list[GraphGradient]] = {}
-    located: dict[tuple[str, str], Location] = {}
+    located: dict[tuple[str, str], list[Location]] = {}
+    layers: dict[tuple[str, str], str] = {}
     for definition, function in zip(definitions, saved.functions):
         name = definition.signature.name = names[definition.signature.name]
         for attrs in (definition.attr, *(argument.attr for argument in definition.arg_attr.values())):
@@ -51,9 +52,11 @@ def read_graph(saved: saved_calls.Graph, blobs: Sequence[bytes], lines: Sequence
         callees[name] = [callee for node in definition.node_def for callee in _contain(node, names)]
         gradients[name] = [GraphGradient(taken.sources, taken.tensors) for taken in function.gradients]
         _check_edges(definition, gradients[name])
-        located.update(((name, node), lines[line]) for node, line in function.lines.items())
+        for node, line in (*function.lines.items(), *function.calls.items()):
+            located.setdefault((name, node), []).append(lines[line])
+        layers.update(((name, node), layer) for node, layer in function.layers.items())
     graphlib.TopologicalSorter(callees).prepare()
-    return SavedGraph(SavedLibrary(definitions, located), gradients, saved.outputs)
+    return SavedGraph(SavedLibrary(definitions, located, layers), gradients, saved.outputs)
 
 
 def _drop(attrs: MutableMapping[str, AttrValue], names: Sequence[str]) -> None:

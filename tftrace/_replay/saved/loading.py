@@ -1,7 +1,8 @@
 """Turns a file of saved calls into the input of a replay."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from tftrace._replay.saved.graphs import read_graph
 from tftrace._replay.saved.values import Values
 from tftrace._witness.calls import CallResult, Reason, Witness
 from tftrace._witness.recorded import Recorded, RunUp, RunUpCall
+from tftrace._witness.steps import StepWitness
 from tftrace._witness.traces import TraceFacts
 
 # No training shares this process, so a replay may have more than the default `memory_mb`.
@@ -34,9 +36,28 @@ class Loaded(NamedTuple):
 
 def load(log: Path, saved: SavedCall, traces: Mapping[int, Trace]) -> Loaded:
     """Raises LogError for a file that is missing or damaged, and ForbiddenOp."""
-    contents, blobs = call_file.read(log, saved)
-    try:
+    with _opened(log, saved) as (contents, blobs):
         return Loaded(_recorded(contents, blobs, traces), contents.compilers)
+
+
+def load_step(log: Path, saved: SavedCall) -> StepWitness:
+    """Raises as `load` does."""
+    with _opened(log, saved) as (contents, blobs):
+        (graph,), (call,) = contents.graphs, contents.calls
+        program, values = read_graph(graph, blobs, contents.lines), Values(contents.values, blobs)
+        whole = _witness(call, contents.form, program, values)
+        gradients = {name: program.gradients(name) for name in program.source.names()}
+        given = whole.inputs, tuple(values.starts), whole.batches or (), whole.python_calls
+        outputs = whole.result.returned if whole.result else {}
+        traits = graph.takes_any_rows, graph.is_as_it_was
+        return StepWitness(program.source, gradients, *given, outputs, *traits, values.log_keys)
+
+
+@contextlib.contextmanager
+def _opened(log: Path, saved: SavedCall) -> Iterator[tuple[saved_calls.Contents, list[bytes]]]:
+    read = call_file.read(log, saved)
+    try:
+        yield read
     except _MALFORMED as error:
         why = "it refers to a part that it lacks" if isinstance(error, LookupError) else error
         raise call_file.damaged(call_file.path_of(log, saved), why) from None

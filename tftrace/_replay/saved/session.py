@@ -9,7 +9,7 @@ from typing import Callable, NamedTuple, Optional, TypeVar
 from tftrace._compat import compilers
 from tftrace._errors import LogError
 from tftrace._log import call_file
-from tftrace._log.events import Event, InternalError, Occasion, SavedCall, Trace
+from tftrace._log.events import Event, InternalError, Occasion, SavedCall, Trace, saved_calls_in
 from tftrace._log.evidence import NotReplayed, Obstacle, ReplayStarted
 from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.sandbox import Sandbox
@@ -62,7 +62,7 @@ class _Collector:
 
 def saved_calls(events: list[Event]) -> list[SavedCall]:
     """Those that matter most come first."""
-    saved = [event for event in events if isinstance(event, SavedCall)]
+    saved = saved_calls_in(events)
     return sorted(saved, key=lambda event: list(Occasion).index(event.occasion))
 
 

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import internals, tensors
+from tftrace._compat import tensors
 from tftrace._compat.aliases import Handle, Tensor, TensorKey, Variable
 from tftrace._compat.python_calls import Body
 from tftrace._log import saved_calls
@@ -23,6 +23,7 @@ class Values:
         self.variables: list[Variable] = []
         self.starts: list[VariableValue] = []
         self.names: dict[TensorKey, str] = {}
+        self.log_keys: dict[TensorKey, int] = {}
         self.loss_scales: set[TensorKey] = set()
         self.tensors = [self._tensor(value) for value in saved]
 
@@ -65,11 +66,7 @@ class Values:
             return self._table(saved)
         if isinstance(saved, saved_calls.Packed):
             return tf.io.parse_tensor(self._take(saved.blob), tf.variant)
-        if saved.is_resource:
-            return internals.execute(
-                "AnonymousIteratorV3", [], ("output_types", [tf.bool], "output_shapes", [None]), 1
-            )[0]
-        return internals.execute("OptionalNone", [], (), 1)[0]
+        return tensors.placeholder(saved.is_resource)
 
     def _variable(self, saved: saved_calls.Variable) -> Handle:
         value = self.dense(saved.value)
@@ -78,6 +75,8 @@ class Values:
         self.variables.append(variable)
         self.starts.append(VariableValue(variable.handle, value))
         self.names[key] = saved.name
+        if saved.key is not None:
+            self.log_keys[key] = saved.key
         if saved.is_loss_scale:
             self.loss_scales.add(key)
         return variable.handle

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Optional
 
-from tftrace._explain.explanation import Gap, LayerChart, LayerPoint
+from tftrace._explain.explanation import Gap, LayerChart, LayerPoint, OpChart
 from tftrace._explain.finding import DIVERGENCE, Finding
-from tftrace._explain.two_runs import wording
+from tftrace._explain.two_runs import lines, replayed, wording
 from tftrace._explain.two_runs.distances import distance, size
 from tftrace._explain.two_runs.inference import words
-from tftrace._explain.two_runs.inference.causes import metric, table
-from tftrace._explain.two_runs.inference.pairing import pair_up
+from tftrace._explain.two_runs.inference.causes import metric, table, weights
+from tftrace._explain.two_runs.inference.pairing import final_pair, pair_up
 from tftrace._explain.two_runs.inference.series import Reports, Series
 from tftrace._explain.two_runs.inference.work import Work, works_of
 from tftrace._explain.two_runs.inference.work_pair import Outcome, WorkPair
@@ -21,12 +21,15 @@ from tftrace._explain.two_runs.training import TrainingRun
 from tftrace._explain.wording import count
 from tftrace._log.inference import Inference, Role
 from tftrace._log.kinds import Kind
+from tftrace._log.same_step import Experiment, Phase, StepPair
 
 _SUBJECT = "evaluation and prediction"
 # Beyond this, training has parted the weights so far that their outputs say nothing.
 _MOST_DRIFT = 3e-3
 _SAME_NUMBER = 1e-3
 _MOST_LISTED = 3
+# These are in what a call is given, and no replay from one state sees them.
+_GIVEN = (Kind.INITIAL_WEIGHTS, Kind.LAYER_STATE, Kind.DATA_VALUES, Kind.DATA_ORDER)
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Compared:
     gaps: list[Gap] = field(default_factory=list)
     pairs: list[WorkPair] = field(default_factory=list)
     agreeing_numbers: int = 0
+    ops: Optional[OpChart] = None
 
     @property
     def diverges(self) -> bool:
@@ -59,7 +63,7 @@ class Compared:
         return _chart(pair) if pair else None
 
 
-def compare_inference(runs: Pair) -> Compared:
+def compare_inference(runs: Pair, experiment: Optional[Experiment]) -> Compared:
     """For runs whose training, if both have any, agrees."""
     compared = Compared()
     own, other = map(works_of, runs.runs)
@@ -78,15 +82,128 @@ def compare_inference(runs: Pair) -> Compared:
     pairing = pair_up(own, other, both_trained, drift)
     for pair in pairing.pairs:
         compared.pairs.append(pair)
-        found = table.findings_of(pair)
+        found = _with_replay(compared, pair, table.findings_of(pair), experiment)
         compared.findings += [each for each in found if all(each.kind != old.kind for old in compared.findings)]
         if any(finding.severity == DIVERGENCE for finding in found):
             # What the program says of a model that differs is a consequence, and comes second.
             compared.findings.sort(key=lambda finding: (finding.severity != DIVERGENCE, finding.kind == Kind.METRIC))
             return compared
     _compare_evaluations(compared, reports, tolerance)
+    if runs.shorter is not None and not compared.diverges:
+        _compare_ends(compared, runs, final_pair(own, other), reports)
     compared.gaps += _gaps(runs, compared, pairing.has_leftovers, (own, other))
+    compared.gaps += _without_partner(compared.pairs, (own, other))
     return compared
+
+
+def _with_replay(
+    compared: Compared, pair: WorkPair, seen: list[Finding], experiment: Optional[Experiment]
+) -> list[Finding]:
+    """Runs both calls with one run's weights and inputs. What differs then comes before what the logs show."""
+    own, other = pair.own.kept_step, pair.other.kept_step
+    may_differ = pair.outcome is Outcome.DIFFERENT or (pair.outcome is Outcome.SAME_OUTPUTS and pair.is_beyond_float32)
+    if experiment is None or own not in experiment.kept[0] or other not in experiment.kept[1] or not may_differ:
+        return seen
+    kinds = {Kind(finding.kind) for finding in seen}
+    if (
+        Kind.VARIABLE_SET in kinds
+        or pair.match.is_swapped
+        or not pair.outputs
+        or any(each.subject == "order of the outputs" for each in seen)
+    ):
+        return seen
+    variables = {mine.info.key: theirs.info.key for mine, theirs in weights.matched_weights(pair)}
+    rows = pair.own.batch_sizes[0], pair.other.batch_sizes[0]
+    comparison = experiment.run(StepPair((own, other), variables, not weights.differing_weights(pair), rows))
+    found = replayed.in_inference(pair.models, comparison)
+    if not found:
+        return seen
+    compared.ops = replayed.chart_of(pair.models.names, comparison.differences[0])
+    given = [each for each in seen if Kind(each.kind) in _GIVEN and each.confirmed and each.subject != found[0].subject]
+    # An export has no layers to label an op with, so the kind that the logs gave stands.
+    label = next((each for each in seen if each not in given and Kind(each.kind) is not Kind.UNEXPLAINED), None)
+    if (
+        label is not None
+        and Kind(found[0].kind) is Kind.COMPUTATION
+        and (label.kind != Kind.LAYER_CONFIG or not all(pair.models.layers))
+    ):
+        found[0] = dataclasses.replace(
+            label, message=f"{label.message} {found[0].message}", proof=label.proof or found[0].proof
+        )
+    elif Kind.DATA_VALUES in kinds and comparison.differences[0].phase is Phase.INPUT:
+        return seen
+    return [
+        *(lines.showing(each, [each.location, *each.related[:2], *words.calls(pair), *each.related]) for each in found),
+        *given,
+    ]
+
+
+def _compare_ends(compared: Compared, runs: Pair, pair: Optional[WorkPair], reports: tuple[Reports, Reports]) -> None:
+    """For runs that agree until one stops training, and that then evaluate or predict."""
+    if pair is None or runs.shorter is None:
+        return
+    own, other = (each.of_inference([work]) for each, work in zip(reports, pair.works))
+    numbers = metric.compare_series(own, other, _SAME_NUMBER, "").finding
+    if numbers is None and pair.outcome is not Outcome.DIFFERENT:
+        return
+    steps = " and ".join(f"{max(run.steps) + 1:,} in the {run.name}" for run in runs.runs)
+    message = f"The runs agree until the {runs.shorter.name} stops training. The steps are {steps}, and the results after that differ."
+    fix = "Train both for equally many steps: check the epochs, the length of the data, and callbacks that stop early."
+    shown = [lines.training_line(side) for side in runs.sides(runs.indices[-1])]
+    proof = wording.sentences("The steps were counted, and both results are for the same rows.", words.effect(pair))
+    rows = numbers.numbers if numbers else words.output_numbers(pair)
+    step = runs.indices[-1] + 1
+    compared.findings.insert(
+        0,
+        wording.finding(
+            Kind.INITIAL_WEIGHTS, "length of the training", message, fix, shown, step, proof=proof, numbers=rows
+        ),
+    )
+
+
+def _without_partner(pairs: list[WorkPair], works: tuple[list[Work], list[Work]]) -> Iterator[Gap]:
+    """Counts the rows, outputs and calls that only one run has. A divergence could hide where both have such."""
+    for pair in pairs:
+        rows = [work.row_count - len(set(found.tolist())) for work, found in zip(pair.works, pair.match[:2])]
+        # Rows that the reference has twice are matched once.
+        if rows[0] or (rows[1] and pair.other.row_count > pair.own.row_count):
+            side = int(not rows[0])
+            subject = f"{rows[side]:,} of the {pair.works[side].name}'s {count(pair.works[side].row_count, 'row')}"
+            may_hide = all(rows) and pair.own.is_whole and pair.other.is_whole
+            yield Gap(
+                subject,
+                "the other run has no row with the same inputs",
+                "Give both the same inputs." if may_hide else None,
+            )
+        for work in pair.works:
+            if not work.is_whole:
+                yield Gap(f"the rows after the first {work.row_count:,} of the {work.name}", "they were not kept")
+            lone = len(work.outputs) - len(pair.outputs)
+            if lone and pair.outputs:
+                remedy = "Have both return the same tensors." if work is pair.other else None
+                yield Gap(
+                    f"{lone} of the {work.name}'s {len(work.outputs)} outputs",
+                    "the other run has no such output",
+                    remedy,
+                )
+        if len(pair.own.earlier) != len(pair.other.earlier):
+            reason = f"before its last weights, the model ran with {len(pair.own.earlier)} other sets in one run and {len(pair.other.earlier)} in the other"
+            may_hide = bool(pair.own.earlier and pair.other.earlier)
+            yield Gap(
+                "earlier predictions", reason, "Name each with log.section, and compare those." if may_hide else None
+            )
+    compared = {id(work.event) for pair in pairs for work in pair.works}
+    for side in works:
+        lone = (
+            sum(id(work.event) not in compared for work in side)
+            if pairs and all(pair.own.is_one_model and pair.other.is_one_model for pair in pairs)
+            else 0
+        )
+        if lone:
+            yield Gap(f"{count(lone, 'call')} of a model in the {side[0].name}", "the other run has no counterpart")
+        skipped = sum(event.skipped for work in side[:1] for event in work.run.of(Inference))
+        if skipped:
+            yield Gap(f"{skipped:,} repeated evaluations or predictions of the {side[0].name}", "they were not kept")
 
 
 def _drift(runs: Pair) -> float:

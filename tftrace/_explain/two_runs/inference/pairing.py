@@ -26,7 +26,9 @@ def likeness(own: Counter[int], other: Counter[int]) -> Optional[float]:
     if not own or not other:
         return None
     shared, either = (sum(size * count for size, count in part.items()) for part in (own & other, own | other))
-    return shared / (either or 1)
+    totals = sorted(sum(size * count for size, count in each.items()) for each in (own, other))
+    # A converter splits the weights of a recurrent layer by gate.
+    return max(shared / (either or 1), ALIKE * (totals[0] == totals[1]))
 
 
 def pair_up(own: list[Work], other: list[Work], both_trained: bool, drift: float) -> Pairing:
@@ -35,7 +37,7 @@ def pair_up(own: list[Work], other: list[Work], both_trained: bool, drift: float
         return Pairing([], False)
     if not both_trained:
         pairs = _pairs(_latest(own), _latest(other), drift, is_final=True, may_lack_weights=True)
-        return Pairing(pairs, not pairs)
+        return Pairing(_with_earlier(pairs, drift), not pairs)
     pairs, has_leftovers = [], False
     for steps in sorted({work.steps_before for work in own} & {work.steps_before for work in other}):
         mine, theirs = ([work for work in works if work.steps_before == steps] for works in (own, other))
@@ -43,7 +45,25 @@ def pair_up(own: list[Work], other: list[Work], both_trained: bool, drift: float
         found = _pairs(mine, theirs, drift, is_final, may_lack_weights=False)
         pairs += found
         has_leftovers = is_final and not found and all(any(map(_is_a_model, works)) for works in (mine, theirs))
-    return Pairing(pairs, has_leftovers)
+    return Pairing(_with_earlier(pairs, drift), has_leftovers)
+
+
+def _with_earlier(pairs: list[WorkPair], drift: float) -> list[WorkPair]:
+    """Where both runs went through equally many sets of weights, such as checkpoints, each is held against its own."""
+    found = []
+    for pair in pairs:
+        if len(pair.own.earlier) == len(pair.other.earlier):
+            matches = [(*both, match_rows(*both)) for both in zip(pair.own.earlier, pair.other.earlier)]
+            found += [WorkPair(own, other, match, drift) for own, other, match in matches if match is not None]
+    return [*pairs, *found] if found else pairs
+
+
+def final_pair(own: list[Work], other: list[Work]) -> Optional[WorkPair]:
+    """The last work of each run, if it came after all its training and is on the same rows."""
+    if not own or not other or any(works[-1].steps_before <= max(works[-1].run.steps) for works in (own, other)):
+        return None
+    match = match_rows(own[-1], other[-1])
+    return None if match is None or match.differing else WorkPair(own[-1], other[-1], match, 0.0)
 
 
 def _latest(works: list[Work]) -> list[Work]:
@@ -91,16 +111,19 @@ def _choose(options: list[WorkPair], chosen: list[WorkPair]) -> list[WorkPair]:
     """The latest work of the candidate chooses first. Several exports may share one source."""
     chosen = list(chosen)
     for work in dict.fromkeys(pair.own for pair in options):
-        taken = {pair.other for pair in chosen if not work.is_export} | {pair.own for pair in chosen}
+        taken = {
+            pair.other for pair in chosen if not work.is_export or pair.own.event.name == pair.other.event.name
+        } | {pair.own for pair in chosen}
         free = [pair for pair in options if pair.own is work and taken.isdisjoint(pair.works)]
         if free:
             chosen.append(max(free, key=_merit))
     return chosen
 
 
-def _merit(pair: WorkPair) -> tuple[float, bool, bool, bool]:
+def _merit(pair: WorkPair) -> tuple[bool, float, bool, bool, bool]:
     agrees = pair.outcome in (Outcome.SAME_OUTPUTS, Outcome.SAME_LAYERS)
-    return round(_likeness(pair), 2), pair.has_same_rows, pair.own.way is pair.other.way, agrees
+    is_signature = any(work.is_export for work in pair.works) and pair.own.event.name == pair.other.event.name
+    return is_signature, round(_likeness(pair), 2), pair.has_same_rows, pair.own.way is pair.other.way, agrees
 
 
 def _with_chains(works: list[Work], others: list[Work], drift: float) -> list[Work]:

@@ -2,7 +2,7 @@
 
 from typing import Optional
 
-from tftrace._explain.two_runs import wording
+from tftrace._explain.two_runs import rows, wording
 from tftrace._explain.two_runs.inference.work import Work
 from tftrace._explain.two_runs.inference.work_pair import WorkPair
 from tftrace._explain.wording import count
@@ -34,8 +34,16 @@ def effect(pair: WorkPair) -> str:
     differing = int((errors > pair.allowed_output_error).sum())
     return (
         f"The outputs differ for {differing} of {count(len(errors), 'row')}, by up to "
-        f"{wording.percent(float(errors.max()))} of their typical size."
+        f"{wording.percent(float(errors.max()))} of their size.{_top_classes(pair)}"
     )
+
+
+def _top_classes(pair: WorkPair) -> str:
+    for both in pair.outputs:
+        own, other = map(rows.top_classes, pair.match.aligned(*both))
+        if own is not None and other is not None:
+            return f" The largest score is at another place in {wording.percent(float((own != other).mean()))} of the rows."
+    return ""
 
 
 def first_difference(pair: WorkPair) -> str:

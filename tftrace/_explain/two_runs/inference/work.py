@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tftrace._explain.two_runs import rows
 from tftrace._explain.two_runs.rows import Table
 from tftrace._explain.two_runs.training import TrainingRun
-from tftrace._log.comparison import Column, LayerCall, VariableInfo
+from tftrace._log.comparison import Column, KeptStep, LayerCall, VariableInfo
 from tftrace._log.events import Location
 from tftrace._log.inference import Activation, Inference, InferenceBatch, LaterOp, Role, Way
 
@@ -50,6 +50,10 @@ class Work:
     batch_sizes: tuple[int, ...]
     # No row was left out.
     is_whole: bool
+    # False for models that were called one after the other.
+    is_one_model: bool = True
+    # What the same model did before, with other weights and no training in between.
+    earlier: tuple["Work", ...] = ()
 
     @property
     def way(self) -> Way:
@@ -66,6 +70,12 @@ class Work:
     @property
     def line(self) -> Optional[Location]:
         return self.event.callers[0] if self.event.callers else None
+
+    @property
+    def kept_step(self) -> Optional[int]:
+        return next(
+            (each.id for each in self.run.of(KeptStep) if each.inference == self.event.id and self.is_one_model), None
+        )
 
     @property
     def is_export(self) -> bool:
@@ -126,24 +136,33 @@ class Work:
 
 
 def works_of(run: TrainingRun) -> list[Work]:
-    """In the order of time. Where a model was changed between two inferences, only the later counts."""
+    """In the order of time. Where a model was changed between two inferences, the later holds the earlier."""
     batches = _batches_by_inference(run)
     groups: list[list[Inference]] = []
+    replaced: defaultdict[tuple[int, int], list[list[Inference]]] = defaultdict(list)
     positions = {event.id: run.steps_before(event.step, event.order) for event in run.of(Inference)}
     for event in run.of(Inference):
         if not batches[event.id] or (event.builds and run.steps):
             continue
         siblings = [group for group in groups if group[0].model == event.model]
         siblings = [group for group in siblings if positions[group[0].id] == positions[event.id]]
-        groups = [group for group in groups if group not in siblings or _same_weights(group[0], event)]
+        outdated = [group for group in siblings if not _same_weights(group[0], event)]
+        replaced[event.model, positions[event.id]] += [group for group in outdated if not group[0].builds]
+        groups = [group for group in groups if group not in outdated]
         alike = (group for group in groups if group in siblings and _continues(group[0], event, batches))
         group = next(alike, None)
         if group is None:
             groups.append([event])
         else:
             group.append(event)
+
+    def work_of(group: list[Inference]) -> Work:
+        return _work(run, group[0], positions[group[0].id], [batch for event in group for batch in batches[event.id]])
+
     return [
-        _work(run, group[0], positions[group[0].id], [batch for event in group for batch in batches[event.id]])
+        dataclasses.replace(
+            work_of(group), earlier=tuple(map(work_of, replaced[group[0].model, positions[group[0].id]]))
+        )
         for group in groups
     ]
 
@@ -281,5 +300,6 @@ def chained(parts: list[Work]) -> Work:
         weights=tuple(weight for part in parts for weight in part.weights),
         layers=tuple(layers),
         outputs=last.outputs,
+        is_one_model=len(parts) == 1,
         activations=tuple(activations),
     )

@@ -6,15 +6,21 @@ from typing import Optional
 
 import numpy as np
 
+from tftrace._explain.two_runs import rows
 from tftrace._explain.two_runs.inference.layer_errors import LayerErrors
-from tftrace._explain.two_runs.inference.row_match import RowMatch
+from tftrace._explain.two_runs.inference.row_match import RowMatch, Tables, paired_tables
 from tftrace._explain.two_runs.inference.work import Work
+from tftrace._explain.two_runs.layers import Models
 from tftrace._explain.two_runs.matching import without_number
 from tftrace._explain.two_runs.rows import Table
 from tftrace._log.inference import Role, Way
 
 _ROUNDING, _LAST_BITS_LOST = 1e-4, 30
 _LOOSEST = 0.1
+# In a low precision, the worst element of a row is off by about this many times the row's own error.
+_WORST_ELEMENT = 3
+# A TFLite model whose inside was not seen may be quantized, and off by this much.
+_UNSEEN_STEPS = 0.3
 # A quantized output this close needs no look at the layers.
 _QUANTIZED_CLOSE = 0.03
 
@@ -78,21 +84,34 @@ class WorkPair:
         return are_as_many and not self.match.differing and 2 * len(self.match.own) > self.own.row_count
 
     def row_errors(self, own: Table, other: Table) -> np.ndarray:
-        """For each matched row, how far its fingerprints are apart, relative to the size of the tensor."""
-        apart = np.abs(own.rows[self.match.own] - other.rows[self.match.other]).max(axis=1)
-        return np.maximum(apart - 1.5 * (own.step + other.step), 0) / (max(own.scale, other.scale) or 1.0)
+        """For each matched row. Where few bits are kept, single elements are far off, so whole rows are judged."""
+        own, other = self.match.aligned(own, other)
+        if self.is_quantized and not (own.is_exact and other.is_exact):
+            return rows.rough_errors(own, other)
+        errors = rows.errors(own, other)
+        return (
+            errors
+            if self.tolerance <= _ROUNDING or own.is_exact
+            else np.maximum(errors / _WORST_ELEMENT, rows.rough_errors(own, other))
+        )
+
+    @cached_property
+    def outputs(self) -> Tables:
+        return [both for both in paired_tables(self.own.outputs, self.other.outputs) if both[0].width == both[1].width]
 
     @cached_property
     def output_errors(self) -> Optional[np.ndarray]:
-        """By row, for the output that is furthest from its closest counterpart. None where no output has one."""
-        few, many = sorted(self.works, key=lambda work: len(work.outputs))
-        found = []
-        for table in few.outputs:
-            alike = [each for each in many.outputs if each.width == table.width]
-            ordered = [(table, each) if few is self.own else (each, table) for each in alike]
-            if ordered:
-                found.append(min((self.row_errors(*both) for both in ordered), key=np.sum))
-        return max(found, key=np.sum) if found else None
+        """By row, for the output that is furthest from its counterpart. None where no output has one."""
+        return np.max([self.row_errors(*both) for both in self.outputs], axis=0) if self.outputs else None
+
+    @cached_property
+    def models(self) -> Models:
+        return Models((self.own.name, self.other.name), (self.own.layers, self.other.layers), is_training=False)
+
+    @property
+    def is_beyond_float32(self) -> bool:
+        """The outputs are further apart than float32 rounds, though a lower precision may allow for that."""
+        return any(rows.errors(*self.match.aligned(*both)).max() > 3 * _ROUNDING for both in self.outputs)
 
     @cached_property
     def output_error(self) -> float:
@@ -121,7 +140,9 @@ class WorkPair:
                 return Outcome.SAME_OUTPUTS
             if self._later_ops_make_up():
                 return Outcome.SAME_LAYERS
-            is_unjudged = self.is_quantized and not self.layers.errors
+            is_unseen = any(work.way is Way.LITE and not work.activations for work in self.works)
+            is_near = max(rows.rough_errors(*self.match.aligned(*both)).mean() for both in self.outputs) < _UNSEEN_STEPS
+            is_unjudged = (self.is_quantized and not self.layers.errors) or (is_unseen and is_near)
             return Outcome.UNKNOWN if is_unjudged else Outcome.DIFFERENT
         if not any(each.activation.role is not Role.INPUT for each in self.layers.errors):
             return Outcome.UNKNOWN

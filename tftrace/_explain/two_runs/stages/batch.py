@@ -59,7 +59,7 @@ def _batch_size(pair: Pair, index: int, own: int, other: int) -> Finding:
             if side.fit_argument("x") == "arrays" and not side.fit_argument("batch_size"):
                 message += f" The {side.run.name} passes no batch_size to fit, whose default is 32."
     message = wording.sentences(message, feeding.held_out(pair, index))
-    shown = feeding.data_lines(pair, index, "Batch", "batching")
+    shown = feeding.data_lines(pair, index, "Batch")
     seen = f"The rows were counted in the tensors that entered each run's forward pass at step {index}."
     proof = wording.sentences(seen, wording.effect_on_gradients(pair, index))
     return wording.finding(Kind.DATA_VALUES, "batch size", message, fix, shown, index, proof=proof)
@@ -79,7 +79,7 @@ def dropped_remainder(symptom: Symptom) -> Optional[Finding]:
             f"{full}. The {side.other.name} drops that remainder."
         )
         fix = "Keep the last batch in both runs, or drop it in both (drop_remainder)."
-        shown = feeding.data_lines(symptom.pair, last, "Batch", "batching")
+        shown = feeding.data_lines(symptom.pair, last, "Batch")
         proof = (
             f"The runs agree up to step {last}, where the {side.other.name}'s log ends. The {side.run.name}'s holds "
             f"one more gradient, taken from {short} rows."

@@ -12,6 +12,7 @@ from tftrace._explain.two_runs.symptom import Symptom
 from tftrace._explain.two_runs.training import Step
 from tftrace._explain.two_runs.wording import percent, short_name
 from tftrace._log.comparison import VariableInfo
+from tftrace._log.events import Location, Seeded
 from tftrace._log.kinds import Kind
 
 _SAME_START = 1e-5
@@ -37,8 +38,8 @@ def other_start(symptom: Symptom) -> Optional[Finding]:
     name, names = short_name(first.info), wording.few_names(short_name(start.info) for start in differing)
     message = f"The runs start from different values of {names} ({len(differing)} of {len(starts)} variables)."
     fix = "Use the same initializer in both, or copy the weights with set_weights before training."
-    hinted = lines.hints(pair, "start", "seed", most=3)
-    shown = [first.info.created_at, first.partner.created_at, *hinted]
+    assigned = _assigning(symptom, first)
+    shown = [first.info.created_at, first.partner.created_at, *assigned]
     initializer = _other_initializer(symptom.steps, first)
     if initializer:
         message += (
@@ -50,14 +51,18 @@ def other_start(symptom: Symptom) -> Optional[Finding]:
     elif distance(first.own, first.other) < 0.5 * size(first.other):
         message += " They are close, as when a model has already been trained for some steps."
         fix = "Start both runs from a fresh model, or restore the same weights before each."
-        shown = [*lines.hints(pair, "start"), *shown]
+        shown = [*assigned, *shown]
     else:
         message += (
             " They are as far apart as other random draws: the seed or the initializer differs, something drew in"
             " between, or other weights were loaded."
         )
         fix = "Call keras.utils.set_random_seed just before building each model, or copy the weights with set_weights."
-        shown = [*hinted, *shown]
+        shown = [
+            *assigned,
+            *shown,
+            *lines.alternate(*([each.location for each in run.of(Seeded)[-1:]] for run in pair.runs)),
+        ]
     shown += lines.training_lines(pair, symptom.index)
     numbers = [wording.compared(pair, name, _summary(first.own, first.info), _summary(first.other, first.partner))]
     proof = (
@@ -65,6 +70,14 @@ def other_start(symptom: Symptom) -> Optional[Finding]:
         f"{percent(relative_distance(first.own, first.other))} of their size."
     )
     return wording.finding(Kind.INITIAL_WEIGHTS, names, message, fix, shown, 0, proof=proof, numbers=numbers)
+
+
+def _assigning(symptom: Symptom, start: _Start) -> list[Location]:
+    """The line of each run that gave the variable its first values: by making it, setting it or loading it."""
+    keys = start.info.key, start.partner.key
+    return lines.alternate(
+        *(lines.assigning(run.assignments.get(0, ()), [key]) for run, key in zip(symptom.pair.runs, keys))
+    )
 
 
 def _other_state(symptom: Symptom, differing: list[_Start]) -> Finding:
@@ -124,7 +137,10 @@ def lost_in_rebuilding(symptom: Symptom) -> Optional[Finding]:
     name, fit = short_name(pair.candidate.variables[weights.worst_key]), run.fit_at(step)
     message = f"The {run.name} builds its model again before step {index}, and {name} does not get its trained values."
     fix = "Restore all the weights after the new model has been built, from the latest checkpoint."
-    shown = [*lines.hints(pair, "start", most=3), step.passes[0].variables[0].created_at]
+    shown = [
+        *(each.location for each in run.assignments.get(index, ()) if not each.are_scalars),
+        step.passes[0].variables[0].created_at,
+    ]
     shown.append(fit.location if fit else step.gradient_line)
     proof = (
         f"Step {index} trains new variables. Sampled before it, the runs' weights differ for the first time, by "

@@ -5,7 +5,7 @@ from typing import NamedTuple, Optional
 import numpy as np
 
 from tftrace._explain.finding import Finding
-from tftrace._explain.two_runs import lines, rows, wording
+from tftrace._explain.two_runs import contrast, lines, rows, wording
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.rows import Table
 from tftrace._explain.two_runs.stages import feeding
@@ -110,7 +110,7 @@ def _other_rows(pair: Pair, side: Side, overlap: _Overlap) -> Finding:
         feeding.held_out(pair, index),
     )
     fix = "Feed both runs the same rows: check splits, slices, filters, and where the iterator is made."
-    shown = feeding.data_lines(pair, index, "", "batching", "order")
+    shown = feeding.data_lines(pair, index, "")
     kept = sum(bool(step.batches) for step in other.steps.values())
     seen = f"A fingerprint of each input row was looked up in the {kept} batches kept from the {other.name}."
     proof = wording.sentences(seen, f"The batches of step {index} hold other rows.")
@@ -120,7 +120,7 @@ def _other_rows(pair: Pair, side: Side, overlap: _Overlap) -> Finding:
 def _changed_values(pair: Pair, index: int, own: list[Table], other: list[Table]) -> Finding:
     inputs = [(a, b) for a, b in zip(own, other) if a.is_input and b.is_input]
     mine, theirs = next(((a, b) for a, b in inputs if not rows.same_rows(a.rows, b.rows, b.scale)), inputs[0])
-    numbers = [feeding.extents(pair.names, "inputs", mine, theirs)]
+    numbers = [contrast.extents(pair.names, "inputs", mine, theirs)]
     draws = [_draws_in_inputs(side) for side in pair.sides(index)]
     rescaling = rows.linear_relation(mine, theirs)
     if all(draws) and rescaling is None:
@@ -128,16 +128,16 @@ def _changed_values(pair: Pair, index: int, own: list[Table], other: list[Table]
             f"Both runs make random changes to their inputs, such as noise, and at step {index} they draw differently."
         )
         fix = "Give the draws the same seed in both runs, or use tf.random.stateless_* with a seed made from the step."
-        noisy = [*lines.alternate(*draws)[:2], *lines.hints(pair, "seed", most=3)]
+        noisy = [*lines.alternate(*draws)[:2]]
         subject = "noise in the inputs"
         return wording.finding(
             Kind.RANDOM_DRAWS, subject, message, fix, noisy, index, proof=wording.SUSPECT, numbers=numbers
         )
     message = (
-        f"At step {index} the model's inputs have other values. {feeding.relation(pair.names, 'inputs', mine, theirs)}"
+        f"At step {index} the model's inputs have other values. {contrast.relation(pair.names, 'inputs', mine, theirs)}"
     )
     fix = "Prepare the inputs with the same code in both runs: the same scaling, normalization and augmentation."
-    shown = [*lines.alternate(*draws)[:1], *feeding.data_lines(pair, index, "Map", "scaling", "values")]
+    shown = [*lines.alternate(*draws)[:1], *feeding.data_lines(pair, index, "Map")]
     proof = f"The {len(mine.rows)} input rows of step {index} were compared by their fingerprints."
     if rescaling is None:
         proof += " No order of the rows makes them match, and no batch of the other run holds them all."

@@ -5,7 +5,7 @@ from typing import Optional
 import numpy as np
 
 from tftrace._explain.finding import Finding
-from tftrace._explain.two_runs import rows, wording
+from tftrace._explain.two_runs import contrast, rows, wording
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.rows import Table
 from tftrace._explain.two_runs.stages import feeding
@@ -33,18 +33,18 @@ def other_labels(pair: Pair, index: int, own: list[Table], other: list[Table]) -
         message = (
             f"At step {index} the same inputs come with other labels: one run reorders its labels but not its inputs."
         )
-        shown = feeding.data_lines(pair, index, "Map", "order")
+        shown = feeding.data_lines(pair, index, "Map")
     else:
         message = f"At step {index} the inputs match, but the labels do not. "
-        message += feeding.relation(pair.names, "labels", mine, theirs)
-        shown = feeding.data_lines(pair, index, "Map", "scaling", "values")
+        message += contrast.relation(pair.names, "labels", mine, theirs)
+        shown = feeding.data_lines(pair, index, "Map")
     fix = "Prepare the labels with the same code in both runs, and keep each with its row."
     seen = (
         f"The {len(mine.rows)} rows of step {index} were compared by their fingerprints, and a tensor that the loss "
         "reads has no equal in the other run."
     )
     proof = wording.sentences(seen, wording.effect_on_gradients(pair, index))
-    numbers = [feeding.extents(pair.names, "labels", mine, theirs)]
+    numbers = [contrast.extents(pair.names, "labels", mine, theirs)]
     return wording.finding(Kind.DATA_VALUES, "labels", message, fix, shown, index, proof=proof, numbers=numbers)
 
 

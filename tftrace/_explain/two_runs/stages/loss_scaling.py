@@ -9,6 +9,7 @@ from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.symptom import Symptom
 from tftrace._log.events import Location, OptimizerInfo
 from tftrace._log.kinds import Kind
+from tftrace._log.same_step import Phase, StepComparison
 
 # Gradients in 16 bits that were not scaled lose their small values, so a factor shows only roughly.
 _SLACK = 1.5
@@ -99,6 +100,38 @@ def _wrongly_unscaled(pair: Pair, side: Side, scaler: OptimizerInfo, update: Opt
     if update:
         proof = f"From the same gradients, its update of step {index} is {wording.times(update)} the other's."
     return _finding(pair, side, message, fix, [*reversed(scaler.unscaled_at), scaler.location], proof)
+
+
+def in_a_replay(pair: Pair, index: int, comparison: StepComparison) -> Optional[list[Finding]]:
+    """None unless a loss scale is what parts two replayed steps. Empty where each run balances its own."""
+    sides, ratio = pair.sides(index), comparison.gradient_ratio
+    scales = [scaler.loss_scale if scaler and scaler.loss_scale else 1.0 for scaler in map(_scaler, sides)]
+    scale = max(scales)
+    if scale == 1 or not comparison.differences:
+        return None
+    if ratio is None or ratio <= 0 or _is_about(ratio, scales[0] / scales[1], scale):
+        is_balanced = comparison.cancels or ratio is None
+        if scales[0] != scales[1] and is_balanced:
+            return []
+        updates = [each for each in comparison.differences if each.phase is Phase.UPDATE]
+        side = sides[0] if _scaler(sides[0]) else sides[1]
+        scaler, update = _scaler(side), updates[0].ratio if updates else None
+        if (
+            scaler is None
+            or not any(_is_about(update, scale**power, scale) for power in (-1, 1))
+            and scales[0] == scales[1]
+        ):
+            return None
+        return [_wrongly_unscaled(pair, side, scaler, update if side is sides[0] or not update else 1 / update)]
+    for side, own, theirs, apart in zip(sides, scales, scales[::-1], (ratio, 1 / ratio)):
+        scaler = _scaler(side)
+        counted = len(scaler.scaled_at) if scaler else 1
+        for scalings in (0, 2, 3):
+            is_seen = counted == scalings or (counted == 1 and scalings == 2)
+            if scaler and is_seen and _is_about(apart, own**scalings / theirs, own):
+                proof = f"From the same weights and batch, its gradients are {wording.times(apart)} the {side.other.name}'s."
+                return [_wrongly_scaled(pair, side, scaler, scalings, proof)]
+    return None
 
 
 def overflow(symptom: Symptom) -> Optional[Finding]:

@@ -69,9 +69,9 @@ def early_state_or_rate(symptom: Symptom) -> Optional[Finding]:
     return None
 
 
-def _lines(pair: Pair, own: Update, other: Update, *topics: str) -> list[Optional[Location]]:
+def _lines(own: Update, other: Update) -> list[Optional[Location]]:
     made = [own.optimizer.created_at, other.optimizer.created_at]
-    return [*made, *lines.hints(pair, *topics, most=4), own.optimizer.location, other.optimizer.location]
+    return [*made, own.optimizer.location, other.optimizer.location]
 
 
 def _settings(pair: Pair, index: int, by_hand_too: bool) -> Optional[Finding]:
@@ -87,7 +87,7 @@ def _settings(pair: Pair, index: int, by_hand_too: bool) -> Optional[Finding]:
         message = f"The optimizers ({classes}) are set up differently: {differences}."
         subject = wording.few_names(row.name for row in differing)
         fix = f"Use the same {subject} in both runs."
-        shown = _lines(pair, own, other, "update" if differing[0].name in _BY_HAND else "rate")
+        shown = _lines(own, other)
         seen = f"The class and the settings were read from both optimizers as they made the update of step {index}."
         proof = wording.sentences(seen, wording.effect_on_weights(pair, index))
         return wording.finding(Kind.OPTIMIZER_CONFIG, subject, message, fix, shown, index, proof=proof)
@@ -121,14 +121,18 @@ def _learning_rate(pair: Pair, index: int) -> Optional[Finding]:
         )
         message += ", having been the same until then." if index else "."
         message = wording.sentences(message, _rate_history(sides[0], own), _rate_history(sides[1], other))
-        shown = _lines(pair, own, other, "rate")
-        if index:
-            shown = [*lines.hints(pair, "rate", most=3), *shown]
+        shown = [*_rate_lines(sides[0], own), *_rate_lines(sides[1], other), *_lines(own, other)]
         seen = f"Each rate was read from its optimizer during the update of step {index}."
         proof = wording.sentences(seen, wording.effect_on_weights(pair, index))
         fix = _rate_fix(sides, (own, other))
         return wording.finding(Kind.OPTIMIZER_CONFIG, "learning_rate", message, fix, shown, index, proof=proof)
     return None
+
+
+def _rate_lines(side: Side, update: Update) -> list[Location]:
+    """The line that last set the rate, if that happened during the training."""
+    near = [each for index, found in side.run.assignments.items() if 0 < index <= 2 * side.step.index for each in found]
+    return lines.assigning(near, filter(None, [update.optimizer.rate_variable]))[-1:]
 
 
 def _rate_history(side: Side, update: Update) -> str:
@@ -179,8 +183,8 @@ def _state(pair: Pair, index: int) -> Optional[Finding]:
             f"The {side.run.name} {what}. Its {class_name} has its count of iterations at {made}, "
             f"and the {side.other.name}'s at {made_there}."
         )
-        shown = [update.optimizer.created_at, *lines.hints(pair, "state"), update.optimizer.location]
-        shown += _lines(pair, *updates)
+        shown = [update.optimizer.created_at, update.optimizer.location]
+        shown += _lines(*updates)
         seen = f"Each count was read from its optimizer's own variable at the update of step {index}."
         proof = wording.sentences(seen, wording.effect_on_weights(pair, index))
         return wording.finding(Kind.OPTIMIZER_STATE, f"{class_name} state", message, fix, shown, index, proof=proof)

@@ -15,7 +15,7 @@ from tftrace._log.kinds import Kind
 def other_order(pair: Pair, index: int, what: str, proof: Optional[str]) -> Finding:
     """`what` completes a sentence about the candidate."""
     since = f", from step {index} on" if index else ""
-    shown = feeding.data_lines(pair, index, "Shuffle", "order")
+    shown = feeding.data_lines(pair, index, "Shuffle")
     fix = "Feed both runs one ordering: shuffle in neither, or with the same buffer and seed in both."
     reasons = []
     for side in pair.sides(index):

@@ -6,8 +6,9 @@ from typing import Optional
 from tftrace._explain.finding import Finding
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.pair import Pair, Side
-from tftrace._explain.two_runs.stages.regularization import penalized_keys
+from tftrace._explain.two_runs.stages.loss import penalized_keys
 from tftrace._explain.two_runs.symptom import Symptom
+from tftrace._explain.two_runs.wording import Words
 from tftrace._explain.wording import count
 from tftrace._log.events import Location, Shape
 from tftrace._log.kinds import Kind
@@ -37,7 +38,7 @@ def scaled_loss(symptom: Symptom) -> Optional[Finding]:
             f"Multiplying the {pair.reference.name}'s gradients by {factor:.4g} gives the {pair.candidate.name}'s to "
             f"within {within}, for {len(fitting)} of {count(len(distances), 'variable')}."
         )
-    return _finding(pair, index, factor, "gradients", proof)
+    return words_for(pair, index, factor).finding(index, proof, wording.step_numbers(pair, index))
 
 
 def _loss_ratio(pair: Pair, index: int) -> Optional[float]:
@@ -63,82 +64,25 @@ def _factor_of_gradients(pair: Pair, index: int) -> Optional[float]:
     return factor if penalized or pair.close(_loss_ratio(pair, index), factor, 10) else None
 
 
-def one_term_summed(symptom: Symptom) -> Optional[Finding]:
-    """One of several terms is summed, which shows in the variables that no other term reaches."""
-    pair, index = symptom.pair, symptom.index
-    own_weights, other_weights = (side.fit_argument("loss_weights") for side in symptom.sides)
-    if own_weights != other_weights:
-        # Such a weight scales a term too, and belongs to the definition of the loss.
-        return None
-    own_ops, other_ops = ([op.type for op in step.loss_ops if op.type in REDUCING_OPS] for step in symptom.steps)
-    if sorted(own_ops) == sorted(other_ops):
-        # Both losses sum and average equally often, so a factor on one term is a weight written by hand.
-        return None
-    norms = pair.norm_pairs(index)
-    for elements in _reduced_counts(symptom):
-        for factor in (float(elements), 1 / elements):
-            distances = pair.gradient_distances(index, factor)
-            scaled = [key for key, apart in distances.items() if apart < pair.tolerance and min(norms[key]) > 1e-6]
-            if not scaled:
-                continue
-            names = wording.few_names(wording.short_name(pair.candidate.variables[key]) for key in scaled)
-            proof = (
-                f"For {len(scaled)} of {count(len(distances), 'variable')}, the factor {factor:.4g} turns one run's "
-                f"gradient into the other's to within {wording.percent(pair.tolerance)}. The loss reduces over "
-                f"{elements} elements."
-            )
-            return _finding(pair, index, factor, f"gradients of {names}", proof)
-    return None
-
-
-def _reduced_counts(symptom: Symptom) -> list[int]:
-    """The numbers of elements that a sum or a mean in either loss may run over."""
-    rows = symptom.steps[0].rows or 1
-    counts = set()
-    for step in symptom.steps:
-        for op in step.loss_ops:
-            if op.type in ("Sum", "Mean") and op.input_shapes and op.input_shapes[0]:
-                sizes = [rows if size is None else size for size in op.input_shapes[0]]
-                counts.update([sizes[0], sizes[-1], math.prod(sizes), math.prod(sizes[1:])])
-    return sorted(number for number in counts if number > 2)
-
-
-def unreduced_loss(symptom: Symptom) -> Optional[Finding]:
-    """Seen from shapes alone, where another cause keeps the numbers from being compared."""
-    pair, index = symptom.pair, symptom.index
-    own, other = (_elements(step.parts[0].gradient.target_shape) for step in symptom.steps)
-    if min(own, other) != 1 or pair.close(own, other, 10):
-        return None
-    scalar_step = symptom.steps[1] if own > other else symptom.steps[0]
-    averages = any(op.type in ("Mean", "DivNoNan") for op in scalar_step.loss_ops[-3:])
-    undone = pair.close(own / other * (pair.rate_ratio(index) or 1.0), 1.0, 10)
-    return _finding(pair, index, own / other, "gradients", wording.SUSPECT) if averages and not undone else None
-
-
-def _elements(shape: Shape) -> int:
+def elements_of(shape: Shape) -> int:
     return math.prod(size or 1 for size in shape or ())
 
 
-def _finding(pair: Pair, index: int, factor: float, what: str, proof: Optional[str]) -> Finding:
+def words_for(pair: Pair, index: int, factor: float) -> Words:
     """`factor` is the candidate's over the reference's."""
     sides = pair.sides(index)
     larger = sides[1] if factor < 1 else sides[0]
     why, fix = _why_larger(pair, larger, max(factor, 1 / factor))
     message = (
-        f"At step {index} the {pair.candidate.name}'s {what} are {wording.times(factor)} the "
+        f"At step {index} the {pair.candidate.name}'s gradients are {wording.times(factor)} the "
         f"{pair.reference.name}'s. The {larger.run.name}'s are the larger: {why}."
     )
-    reducing = lines.alternate(*map(_reducing_lines, sides))
-    shown = [*lines.differing_terms(pair, index)[:2], *reducing[:2], *lines.hints(pair, "reduction"), *reducing]
-    numbers = wording.step_numbers(pair, index)
-    return wording.finding(Kind.LOSS_REDUCTION, "loss", message, fix, shown, index, proof=proof, numbers=numbers)
+    return Words(Kind.LOSS_REDUCTION, "loss", message, fix, list(lines.alternate(*map(_reducing_lines, sides))))
 
 
 def _reducing_lines(side: Side) -> list[Optional[Location]]:
-    """The lines of the loss, those that reduce first."""
-    written = lines.loss_lines(side)
     reducing = [op.location for op in reversed(side.step.loss_ops) if op.type in REDUCING_OPS]
-    return [*(line for line in lines.differing_first(side, reducing) if line in written), *written]
+    return [*(lines.as_written(side, line) for line in reducing), *lines.loss_lines(side)]
 
 
 def _why_larger(pair: Pair, side: Side, factor: float) -> tuple[str, str]:
@@ -157,7 +101,7 @@ def _why_larger(pair: Pair, side: Side, factor: float) -> tuple[str, str]:
         fix = "Reduce the loss alike in both runs; fit takes the mean over all its elements (tf.reduce_mean)."
     shapes = [dims or () for op in step.loss_ops + side.other_step.loss_ops for dims in op.input_shapes]
     axes = {size for dims in shapes for size in dims[1:] if size}
-    if shape and pair.close(factor, _elements(shape), 10):
+    if shape and pair.close(factor, elements_of(shape), 10):
         summed = f"its loss has shape {shape} and the tape sums it"
     elif rows and pair.close(factor, rows, 10):
         summed = f"it sums over the {rows} rows of the batch"

@@ -57,9 +57,7 @@ def _overwritten(pair: Pair, side: Side) -> Optional[Finding]:
     )
     fix = "Make a new array for each batch, or yield a copy."
     proof = f"The rows of both runs were matched by their fingerprints. Those of step {index} never reach the model."
-    return wording.finding(
-        Kind.DATA_VALUES, "overwritten batches", message, fix, _lines(pair, side), index, proof=proof
-    )
+    return wording.finding(Kind.DATA_VALUES, "overwritten batches", message, fix, _lines(side), index, proof=proof)
 
 
 def _repeated(pair: Pair, side: Side) -> Optional[Finding]:
@@ -72,12 +70,10 @@ def _repeated(pair: Pair, side: Side) -> Optional[Finding]:
     )
     fix = "Advance the position inside the generator's loop, and make the iterator once."
     proof = f"The fingerprints of its inputs are equal at steps {index - 1} and {index}."
-    return wording.finding(Kind.DATA_VALUES, "training rows", message, fix, _lines(pair, side), index, proof=proof)
+    return wording.finding(Kind.DATA_VALUES, "training rows", message, fix, _lines(side), index, proof=proof)
 
 
-def _lines(pair: Pair, side: Side) -> list[Optional[Location]]:
+def _lines(side: Side) -> list[Optional[Location]]:
     """Only this run is at fault, so its lines come first."""
     made = side.fit.batches_from if side.fit else ()
-    suspects = made or side.run.hints.get("yielding", [])[:2]
-    own = lines.own_hints(side.run, side.other, "batching", "order")[:2]
-    return [*suspects, *own, feeding.feeding_line(side), *feeding.data_lines(pair, side.step.index, "", "batching")]
+    return [*made, *lines.only_in(side.run, side.other, "data")[:3], *map(feeding.feeding_line, (side, side.opposite))]

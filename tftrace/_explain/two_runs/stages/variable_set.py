@@ -26,7 +26,7 @@ def unmatched_variables(symptom: Symptom) -> Optional[Finding]:
         # A check by hand may take the gradient of only some variables.
         return None
     made = lines.alternate([info.created_at for info in own], [info.created_at for info in other])
-    shown = [*made[:2], *lines.hints(pair, "variables"), *lines.training_lines(pair, pair.indices[0])]
+    shown = [*made[:2], *lines.training_lines(pair, pair.indices[0])]
     differences = "; ".join(
         f"only the {run.name} trains {few_names(f'{short_name(info)} {info.shape}' for info in infos)}"
         for run, infos in zip(pair.runs, (own, other))
@@ -92,6 +92,10 @@ def _never_moved(pair: Pair, side: Side) -> list[int]:
     return still if len(still) < len(pair.trainable_keys) else []
 
 
+def _freezes(side: Side) -> list[Optional[Location]]:
+    return [call.frozen_at for step in (side.step, side.other_step) for call in step.layers if call.frozen_at][:2]
+
+
 def _left_out_finding(pair: Pair, side: Side, keys: list[int]) -> Finding:
     run, step = side.run, side.step
     current = {info.key: info for forward in step.passes for info in forward.variables}
@@ -112,7 +116,7 @@ def _left_out_finding(pair: Pair, side: Side, keys: list[int]) -> Finding:
     else:
         why = "it has a gradient, which is never applied"
         shown = [update.optimizer.location for update in step.updates]
-    shown += [*lines.hints(pair, "variables", most=3), step.gradient_line]
+    shown += [*_freezes(side), step.gradient_line]
     shown += [lines.training_line(side.opposite), first.created_at]
     message = f"The {side.other.name} trains {names} and the {run.name} does not. For {short_name(first)} there, {why}."
     seen = (

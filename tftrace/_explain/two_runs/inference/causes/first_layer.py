@@ -1,32 +1,26 @@
 """layer-config and mask: what sets the first layer whose output differs apart from its partner."""
 
 import math
-from typing import NamedTuple, Optional
+from typing import Optional
 
 from tftrace._explain.finding import Finding
-from tftrace._explain.two_runs import layer_words, matching, wording
+from tftrace._explain.two_runs import layers as layer_causes
+from tftrace._explain.two_runs import wording
 from tftrace._explain.two_runs.inference import words
-from tftrace._explain.two_runs.inference.causes import mode, weights
+from tftrace._explain.two_runs.inference.causes import weights
 from tftrace._explain.two_runs.inference.work import Work
 from tftrace._explain.two_runs.inference.work_pair import WorkPair
-from tftrace._log import sketches
+from tftrace._explain.two_runs.layers import LayerPair
 from tftrace._log.comparison import LayerCall
-from tftrace._log.inference import Way
+from tftrace._log.inference import Role, Way
 from tftrace._log.kinds import Kind
 
 
-class _Partners(NamedTuple):
-    """One layer, as the candidate and the reference have it."""
-
-    own: LayerCall
-    other: LayerCall
-
-
-def _suspects(pair: WorkPair) -> list[_Partners]:
+def _suspects(pair: WorkPair) -> list[LayerPair]:
     """The first layer that differs; then those that differ with it, as one that holds it does. Without outputs, all."""
     layers = pair.layers
     if not (layers.errors and layers.lead.knows_layers):
-        return [_Partners(*both) for both in matching.match_layers(list(pair.own.layers), list(pair.other.layers))]
+        return pair.models.pairs()
     found = []
     first = layers.errors[pair.differing_layers[0]].activation.layer if pair.differing_layers else None
     inner = _without_outputs_before(layers.lead, first)
@@ -34,7 +28,7 @@ def _suspects(pair: WorkPair) -> list[_Partners]:
         partner = layers.partner_of(index)
         if partner is not None:
             both = layers.lead.layers[index], layers.follower.layers[partner]
-            found.append(_Partners(*(both if layers.lead is pair.own else both[::-1])))
+            found.append(both if layers.lead is pair.own else both[::-1])
     return found
 
 
@@ -55,42 +49,27 @@ def _proof(pair: WorkPair, seen: str) -> Optional[str]:
     return wording.sentences(seen, words.first_difference(pair)) if is_located else wording.SUSPECT
 
 
-def other_setting(pair: WorkPair) -> Optional[Finding]:
-    for own, other in _suspects(pair):
-        settings = layer_words.settings_that_differ(own, other)
-        if settings:
-            names = pair.own.name, pair.other.name
-            message = "; ".join(layer_words.setting_text(own, setting, names) for setting in settings[:3]) + "."
-            subject = f"{wording.few_names(setting.name for setting in settings)} of {own.name}"
-            shown = [own.configured_at, other.configured_at, own.created_at, other.created_at, *words.calls(pair)]
-            proof = _proof(pair, "The settings were read from both layers as they ran.")
-            return wording.finding(
-                Kind.LAYER_CONFIG, subject, message, layer_words.SETTING_FIX, shown, None, proof=proof
-            )
+def other_layer(pair: WorkPair) -> Optional[Finding]:
+    """A setting, a mask or a flag. Masks and flags are known only of layers that were seen to run."""
+    models, are_seen = pair.models, pair.own.knows_layers and pair.other.knows_layers
+    for check in (models.other_setting, *([models.cause_in] if are_seen else [])):
+        for found in filter(None, map(check, _suspects(pair))):
+            proof = _proof(pair, "Its settings, mask and flag were noted as it ran.")
+            return found._replace(lines=[*found.lines, *words.calls(pair)]).finding(None, proof)
     return None
 
 
-def other_mask(pair: WorkPair) -> Optional[Finding]:
-    for partners in _suspects(pair) if pair.own.knows_layers and pair.other.knows_layers else ():
-        if partners.own.takes_mask and partners.own.gets_mask != partners.other.gets_mask:
-            side = int(partners.own.gets_mask)
-            work, bare = pair.works[side], partners[side]
-            lost = layer_words.lost_mask(work.layers, bare)
-            message = (
-                f"{bare.name} ({bare.class_name}) gets a mask in the {pair.opposite(work).name} and none in the "
-                f"{work.name}, where it also reads the padding. {lost.text}"
+def hidden_setting(pair: WorkPair) -> Optional[Finding]:
+    """For outputs that differ by no more than a low precision allows."""
+    if pair.is_quantized or not pair.is_beyond_float32:
+        return None
+    for both in pair.models.pairs():
+        if any(each.name != "compute_dtype" for each in layer_causes.settings_that_differ(*both)):
+            found = pair.models.other_setting(both)
+            proof = (
+                "The settings were read from both layers. The outputs differ, by less than their precision could hide."
             )
-            shown = [*lost.lines, *words.calls(pair, work)]
-            proof = _proof(pair, "The masks were noted at each layer's call.")
-            return wording.finding(Kind.MASK, bare.name, message, layer_words.MASK_FIX, shown, None, proof=proof)
-    return None
-
-
-def flag_of_a_custom_layer(pair: WorkPair) -> Optional[Finding]:
-    for partners in _suspects(pair) if pair.own.knows_layers and pair.other.knows_layers else ():
-        if partners.own.mode == "unknown" and partners.own.training != partners.other.training:
-            side = int(partners.other.training)
-            return mode.flag_finding(pair, pair.works[side], [partners[side]])
+            return found and found._replace(lines=[*found.lines, *words.calls(pair)]).finding(None, proof)
     return None
 
 
@@ -106,21 +85,26 @@ def layer_of_one_run(pair: WorkPair) -> Optional[Finding]:
     for work, first, matched in firsts:
         activation = work.activations[first[0]] if first else None
         call = activation and work.layer_of(activation)
-        if activation and call and not call.is_model and activation.layer not in matched:
-            message = f"Only the {work.name} runs {call.name} ({call.class_name}), and the outputs part there."
-            kind = Kind.DATA_VALUES if layer_words.prepares_data(call) else Kind.LAYER_CONFIG
+        found = (
+            activation
+            and call
+            and activation.layer not in matched
+            and pair.models.lone_layer(pair.works.index(work), call)
+        )
+        if found:
             proof = wording.sentences("The layers of both models were listed as they ran.", words.effect(pair))
-            fix, shown = "Give both models the same layers.", [call.created_at, *words.calls(pair, work)]
-            return wording.finding(kind, call.name, message, fix, shown, None, proof=proof)
+            return found._replace(lines=[*found.lines, *words.calls(pair, work)]).finding(None, proof)
     return None
 
 
 def other_computation(pair: WorkPair) -> Optional[Finding]:
     """The last resort for a layer that is known to differ."""
-    if not pair.differing_layers:
-        return None
     layers = pair.layers
     lead, follower = layers.lead, layers.follower
+    # A layer that holds a whole loaded graph shows nothing of its inside.
+    is_opaque = sum(each.role is not Role.INPUT for each in follower.activations) < 2 < len(lead.activations)
+    if not pair.differing_layers or (is_opaque and follower.way is not Way.LITE):
+        return None
     group = pair.fused_group
     calls = [call for at in group if (call := lead.layer_of(lead.activations[at]))]
     names = wording.few_names(words.tensor_name(lead, lead.activations[at]) for at in group)
@@ -128,15 +112,15 @@ def other_computation(pair: WorkPair) -> Optional[Finding]:
     shown = [*(call.created_at for call in calls[:1]), *words.calls(pair, follower)]
     proof: Optional[str] = words.first_difference(pair)
     same_weights = _converted_weights_agree(pair, calls) if follower.way is Way.LITE else _has_all_weights(pair, calls)
-    again = "Export the model again from the one that you use now." if follower.is_export else layer_words.SETTING_FIX
+    again = "Export the model again from the one that you use now." if follower.is_export else layer_causes.SETTING_FIX
     if calls and calls[0].has_table:
         kind, fix = Kind.LAYER_STATE, "Save the vocabulary with the model, or adapt both on the same data."
         message = f"{opening} It looks its inputs up in a table, which is no weight and is not saved with the weights."
     elif same_weights and calls and _may_have_lost_mask(pair, calls[0]):
-        kind, fix, proof = Kind.MASK, layer_words.MASK_FIX, wording.SUSPECT
-        lost = layer_words.lost_mask(lead.layers, calls[0])
-        message = f"{opening} Its weights are the same, and it gets no mask in the {lead.name}. {lost.text}"
-        shown = [*lost.lines, *shown]
+        kind, fix, proof = Kind.MASK, layer_causes.MASK_FIX, wording.SUSPECT
+        where, lost_at = layer_causes.lost_mask(lead.layers, calls[0])
+        message = f"{opening} Its weights are the same, and it gets no mask in the {lead.name}. {where}"
+        shown = [*lost_at, *shown]
     elif same_weights:
         kind, fix = Kind.LAYER_CONFIG, again
         kept = "An export keeps those that it was traced with." if follower.is_export else "No public one differs."
@@ -185,7 +169,7 @@ def _converted_weights_agree(pair: WorkPair, calls: list[LayerCall]) -> Optional
     verdict: Optional[bool] = True
     for weight in own:
         sizes = [constant.root_mean_square for constant in constants if constant.size == weight.value_count]
-        is_rough = follower.is_quantized or weight.value_count > sketches.MOST_VALUES
+        is_rough = follower.is_quantized
         limit = 0.01 if is_rough else pair.tolerance
         # Later layers may have constants of the same size.
         sizes = sizes[: sum(each.value_count == weight.value_count for each in own) + 1]
@@ -203,12 +187,11 @@ def _last_layer_with_other_constants(pair: WorkPair) -> Optional[str]:
     kernels = [weight for weight in lead.weights if len(weight.info.shape) > 1 and weight.size]
     if not calls or not kernels or kernels[-1].info.layer != calls[-1].name:
         return None
-    if any(call.mode == "statistics" or layer_words.prepares_data(call) for call in calls[-2:]):
+    if any(call.mode == "statistics" or layer_causes.prepares_data(call) for call in calls[-2:]):
         return None
     constants = [constant for each in follower.activations for constant in each.constants]
     sizes = [constant.root_mean_square for constant in constants if constant.size == kernels[-1].value_count]
-    is_rough = follower.is_quantized or kernels[-1].value_count > sketches.MOST_VALUES
-    limit = 0.01 if is_rough else pair.tolerance
+    limit = 0.01 if follower.is_quantized else pair.tolerance
     matches = any(math.isclose(size, kernels[-1].size, rel_tol=limit) for size in sizes)
     return calls[-1].name if sizes and not matches else None
 
@@ -230,6 +213,37 @@ def ops_after_the_model(pair: WorkPair) -> Optional[Finding]:
     proof = wording.sentences(f"Each layer's output was found in the {work.name}.", words.effect(pair))
     shown, numbers = words.calls(pair, work), words.output_numbers(pair)
     return wording.finding(Kind.LAYER_CONFIG, "the outputs", message, fix, shown, None, proof=proof, numbers=numbers)
+
+
+def kept_state(pair: WorkPair) -> Optional[Finding]:
+    """A TFLite model with variable tensors, such as a fused LSTM, that is right at its first call only."""
+    work = next((work for work in pair.works if work.event.keeps_state), None)
+    errors = pair.output_errors
+    if work is None or errors is None or errors[0] > pair.allowed_output_error:
+        return None
+    message = f"The {work.name} keeps the state of a recurrent layer from one call to the next, so each starts where the last ended."
+    proof = wording.sentences("The model has variable tensors, and its first call agrees.", words.effect(pair))
+    fix, shown = "Call interpreter.reset_all_variables() before each invoke.", words.calls(pair, work)
+    return wording.finding(Kind.LAYER_STATE, "recurrent state", message, fix, shown, None, proof=proof)
+
+
+def swapped_outputs(pair: WorkPair) -> Optional[Finding]:
+    for own, other in pair.outputs:
+        if pair.row_errors(own, other).max() > pair.allowed_output_error:
+            for index, each in enumerate(pair.other.outputs):
+                if each.width == own.width and pair.row_errors(own, each).max() <= pair.allowed_output_error:
+                    mine = repr(own.name) if own.name else f"number {pair.own.outputs.index(own)}"
+                    theirs = repr(each.name) if each.name else f"number {index}"
+                    message = (
+                        f"The {pair.own.name}'s output {mine} holds what the {pair.other.name} returns as {theirs}."
+                    )
+                    fix = "Return the outputs under the same names, or in the same order, in both runs."
+                    shown = [call.created_at for call in pair.own.layers[-1:] if call.is_model] + words.calls(pair)
+                    proof = "Every element of the two is equal."
+                    return wording.finding(
+                        Kind.COMPUTATION, "order of the outputs", message, fix, shown, None, proof=proof
+                    )
+    return None
 
 
 def unexplained(pair: WorkPair) -> Finding:

@@ -5,13 +5,11 @@ from typing import Optional
 import numpy as np
 
 from tftrace._explain.finding import DIVERGENCE, NOTE, Finding
-from tftrace._explain.two_runs import rows, wording
+from tftrace._explain.two_runs import contrast, rows, wording
 from tftrace._explain.two_runs.inference import row_match, words
-from tftrace._explain.two_runs.inference.layer_errors import with_ancestors
 from tftrace._explain.two_runs.inference.work import Work
 from tftrace._explain.two_runs.inference.work_pair import WorkPair
 from tftrace._explain.two_runs.rows import Table
-from tftrace._explain.two_runs.stages import feeding
 from tftrace._explain.wording import count
 from tftrace._log.events import Location
 from tftrace._log.inference import Role, Way
@@ -29,20 +27,45 @@ def differing_inputs(pair: WorkPair) -> Optional[tuple[Table, Table]]:
     first_layers_agree = any(each.vouches and each.activation.role is not Role.INPUT for each in errors)
     if not pair.match.differing or (first_layers_agree and pair.match.differing == len(pair.match.own)):
         return None
-    shared = len(pair.match.own)
-    for own, other in row_match.paired_inputs(*pair.works):
-        own, other = row_match.first_rows(own, shared), row_match.first_rows(other, shared)
-        if np.abs(own.rows - other.rows).max() > row_match.closeness(own, other):
-            return own, other
-    return None
+    aligned = (pair.match.aligned(*both) for both in pair.match.inputs)
+    return next((both for both in aligned if not row_match.are_same(*both).all()), None)
+
+
+def inputs_without_effect(pair: WorkPair) -> Optional[Finding]:
+    """The outputs agree. Inputs that differ in every row are then in another form, unless the models are alike."""
+    classes = [[call.class_name for call in work.layers] for work in pair.works]
+    are_alike = classes[0] == classes[1] and pair.own.way is pair.other.way and not pair.own.is_export
+    if pair.is_quantized or (pair.match.differing == len(pair.match.own) and not are_alike):
+        return None
+    aligned = (pair.match.aligned(*both) for both in pair.match.inputs)
+    tables = next((both for both in aligned if not row_match.are_same(*both).all()), None)
+    is_rescaled = tables is not None and pair.match.differing > 2 and rows.linear_relation(*tables)
+    return None if tables is None or is_rescaled else _other_inputs(pair, tables)
+
+
+def swapped_inputs(pair: WorkPair) -> Optional[Finding]:
+    if not pair.match.is_swapped:
+        return None
+    routes = [
+        f"{own.name or pair.own.inputs.index(own)} gets what {other.name or pair.other.inputs.index(other)} gets"
+        for own, other in pair.match.inputs
+    ]
+    message = f"Both are given the same tensors, but in another order: in the {pair.own.name}, input {routes[0]} in the {pair.other.name}."
+    fix = "Pass each input by its name, through the signature. An export may list its inputs in another order."
+    proof = wording.sentences(
+        "The inputs were paired by name or position, and then found by their values.", words.effect(pair)
+    )
+    return wording.finding(Kind.DATA_VALUES, "order of the inputs", message, fix, words.calls(pair), None, proof=proof)
 
 
 def other_inputs(pair: WorkPair) -> Optional[Finding]:
     tables = differing_inputs(pair)
-    if tables is None:
-        return None
+    return None if tables is None else _other_inputs(pair, tables)
+
+
+def _other_inputs(pair: WorkPair, tables: tuple[Table, Table]) -> Finding:
     names = pair.own.name, pair.other.name
-    message = f"The models are given other values. {feeding.relation(names, 'inputs', *tables)}"
+    message = f"The models are given other values. {contrast.relation(names, 'inputs', *tables)}"
     seen = f"The fingerprints of the inputs differ for {pair.match.differing} of {count(len(pair.match.own), 'row')}."
     rescaling = rows.linear_relation(*tables)
     if rescaling is not None:
@@ -50,7 +73,7 @@ def other_inputs(pair: WorkPair) -> Optional[Finding]:
     own, other = (_stage_lines(work, "Map") for work in pair.works)
     stages = [line for line in own + other if (line in own) != (line in other)]
     shown = [pair.own.line, *stages[:2], *words.calls(pair)]
-    numbers, proof = [feeding.extents(names, "inputs", *tables)], wording.sentences(seen, words.effect(pair))
+    numbers, proof = [contrast.extents(names, "inputs", *tables)], wording.sentences(seen, words.effect(pair))
     return wording.finding(Kind.DATA_VALUES, "inputs", message, _FIX, shown, None, proof=proof, numbers=numbers)
 
 
@@ -100,35 +123,6 @@ def changed_on_the_way(pair: WorkPair) -> Optional[Finding]:
     called = [call.called_at for work in pair.works for call in work.layers[:1]]
     shown, proof = [*called[:1], *words.calls(pair)], words.first_difference(pair)
     return wording.finding(Kind.DATA_VALUES, "inputs", message, fix, shown, None, proof=proof)
-
-
-def swapped_in_an_export(pair: WorkPair) -> Optional[Finding]:
-    """The first layer that differs reads one of several inputs of one size, and its counterpart reads another."""
-    layers = pair.layers
-    lead, follower = layers.lead, layers.follower
-    if not pair.differing_layers or follower.knows_layers:
-        return None
-    first = lead.activations[pair.differing_layers[0]]
-    given = [at for at, each in enumerate(follower.activations) if each.role is Role.INPUT]
-    read = [at for at in first.after if lead.activations[at].role is Role.INPUT]
-    counterparts = [at for at in layers.strays() if follower.activations[at].width == first.width]
-    if not read or not counterparts or sum(layers.distance(read[0], at) < np.inf for at in given) < 2:
-        return None
-    name = words.tensor_name(lead, first)
-    proof: Optional[str] = wording.SUSPECT
-    if len(read) == 1:
-        same = min(given, key=lambda at: layers.distance(read[0], at))
-        if any(same in with_ancestors(follower, {at}) for at in counterparts[:1]):
-            return None
-        seen = f"No op leads from the values that {name} reads to its counterpart in the {follower.name}."
-        proof = wording.sentences(seen, words.first_difference(pair))
-    message = (
-        f"Both are given the same tensors, but the {follower.name} seems to take them in another order: {name}, "
-        "which reads them directly, is the first layer to differ."
-    )
-    fix = "Pass each input by its name, through the signature. An export may list its inputs in another order."
-    shown = words.calls(pair, follower)
-    return wording.finding(Kind.DATA_VALUES, "order of the inputs", message, fix, shown, None, proof=proof)
 
 
 def other_order(pair: WorkPair) -> Optional[Finding]:

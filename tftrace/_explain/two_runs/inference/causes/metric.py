@@ -167,7 +167,7 @@ def _no_known_reason(mismatch: _Mismatch) -> _Reason:
     if mismatch.occasion != _shared(mismatch.own, mismatch.other)[0] and (mine.event.metric or theirs.event.metric):
         text = "They agreed at first, as they do when a metric is not reset."
         fix = "Call reset_state() on it before each epoch and each evaluation."
-    made = [point.event.compiled_at or point.event.location for point in (mine, theirs)]
+    made = [point.event.compiled_at or point.reading.fed_at or point.event.location for point in (mine, theirs)]
     return _Reason(own, text, fix, wording.SUSPECT, made)
 
 

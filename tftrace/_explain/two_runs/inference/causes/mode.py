@@ -2,6 +2,8 @@
 
 from typing import Optional
 
+from msgspec.structs import replace
+
 from tftrace._explain.finding import Finding
 from tftrace._explain.two_runs import wording
 from tftrace._explain.two_runs.inference import words
@@ -13,7 +15,6 @@ from tftrace._log.kinds import Kind
 _EFFECTS = {
     "draws": "dropout or noise is on",
     "statistics": "batch normalization uses each batch's own statistics",
-    "unknown": "it takes its training path",
 }
 
 
@@ -42,7 +43,18 @@ def _only_here(pair: WorkPair, work: Work, other: Work, mode: str) -> Optional[F
     if not (calls or scopes) or _layers_in_training(other, mode) or _scopes_in_training(other, work, mode):
         return None
     if calls:
-        return flag_finding(pair, work, calls)
+        named = {call.name for call in calls}
+        side = pair.works.index(work)
+        pairs = [both for both in pair.models.pairs() if both[side].name in named]
+        # An export has no layers, and takes no flag.
+        pairs = pairs or [
+            (call, replace(call, training=False, called_at=other.line))[:: 1 - 2 * side] for call in calls
+        ]
+        flag = pair.models.other_flag(pairs)
+        proof = wording.sentences("The flag was noted at each layer's call.", words.effect(pair))
+        return flag and flag._replace(lines=[*flag.lines[:1], *words.calls(pair, work)[:2], *flag.lines[1:]]).finding(
+            None, proof
+        )
     idle = [call for call in other.layers if call.mode == mode]
     names = wording.few_names([call.name for call in idle] or scopes)
     does = "draw random numbers" if mode == "draws" else "update moving statistics"
@@ -54,20 +66,6 @@ def _only_here(pair: WorkPair, work: Work, other: Work, mode: str) -> Optional[F
     proof = wording.sentences(f"Its graph has ops that {does}, in {scopes[0]}.", words.effect(pair))
     shown = [*words.calls(pair, work)[:2], *(call.created_at for call in idle[:1])]
     return wording.finding(Kind.TRAINING_FLAG, names, message, fix, shown, None, proof=proof)
-
-
-def flag_finding(pair: WorkPair, work: Work, calls: list[LayerCall]) -> Finding:
-    """For layers that are in training mode in this work only."""
-    names = wording.few_names(call.name for call in calls)
-    how = "is called with training=True" if calls[0].flag_given else "runs with its default, training=True"
-    message = (
-        f"In the {work.name}, {names} ({calls[0].class_name}) {how}, so {_EFFECTS[calls[0].mode]}. "
-        f"The {pair.opposite(work).name} runs it for inference."
-    )
-    fix = "Pass training=False wherever the model is only evaluated, and hand the flag on to inner layers."
-    proof = wording.sentences("The flag was noted at each layer's call.", words.effect(pair))
-    shown = [calls[0].called_at, *words.calls(pair, work)[:2], calls[0].created_at]
-    return wording.finding(Kind.TRAINING_FLAG, names, message, fix, shown, None, proof=proof, numbers=[])
 
 
 def other_draws(pair: WorkPair) -> Optional[Finding]:

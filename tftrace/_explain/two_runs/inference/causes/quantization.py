@@ -3,12 +3,11 @@
 from typing import Optional
 
 from tftrace._explain.finding import NOTE, Finding
-from tftrace._explain.two_runs import wording
+from tftrace._explain.two_runs import contrast, wording
 from tftrace._explain.two_runs.inference import words
 from tftrace._explain.two_runs.inference.causes import inputs
 from tftrace._explain.two_runs.inference.work import Work
 from tftrace._explain.two_runs.inference.work_pair import WorkPair
-from tftrace._explain.two_runs.stages import feeding
 from tftrace._explain.two_runs.wording import percent
 from tftrace._log.inference import Activation, Grid, Role
 from tftrace._log.kinds import Kind
@@ -69,7 +68,7 @@ def inputs_not_scaled(pair: WorkPair) -> Optional[Finding]:
     if tables is None or not any(table.step for table in tables):
         return None
     work = _quantized(pair)
-    relation = feeding.relation((pair.own.name, pair.other.name), "inputs", *tables)
+    relation = contrast.relation((pair.own.name, pair.other.name), "inputs", *tables)
     message = (
         f"The {work.name} takes integers, of which each step stands for {max(table.step for table in tables):.4g}. "
         f"Read in that way, they are not the values that the {pair.opposite(work).name} gets. {relation}"
@@ -125,6 +124,25 @@ def saturated_layer(pair: WorkPair) -> Optional[Finding]:
 
 def _is_saturated(tensor: Activation) -> bool:
     return tensor.grid is not None and tensor.grid.clipped > _MANY_CLIPPED
+
+
+def coarse_activations(pair: WorkPair) -> Optional[Finding]:
+    """A dynamic-range kernel rounds each row of its input to 8 bits, by the row's largest value."""
+    layers = pair.layers
+    rounding = [layers.follower.activations[at] for at in layers.strays()[:1]]
+    if not pair.differing_layers or not rounding:
+        return None
+    index = pair.fused_group[-1]
+    noise, error = rounding[0].rounding_noise, layers.errors[index].error
+    if error > 4 * noise:
+        return None
+    name = words.tensor_name(layers.lead, layers.lead.activations[index])
+    message = (
+        f"The {layers.follower.name} rounds the inputs of {name} to 8 bits, as well as its weights. Some are far larger "
+        "than the others, so the small ones are lost."
+    )
+    fix = "Scale the inputs of this layer to one range, or convert with float16 weights."
+    return _finding(pair, name, message, fix, f"Rounding both explains an error of about {percent(noise)}.", index)
 
 
 def large_rounding(pair: WorkPair) -> Optional[Finding]:

@@ -12,26 +12,38 @@ Check = Callable[[WorkPair], Optional[Finding]]
 # Each row is read from the models directly, so every row may give a cause. In a row, the first answer counts.
 _SEEN_DIRECTLY: tuple[tuple[Check, ...], ...] = (
     (weights.other_weights, weights.other_state),
-    (quantization.inputs_out_of_range, quantization.inputs_not_scaled, inputs.other_inputs, inputs.other_arguments),
+    (
+        quantization.inputs_out_of_range,
+        quantization.inputs_not_scaled,
+        inputs.swapped_inputs,
+        inputs.other_inputs,
+        inputs.other_arguments,
+    ),
     (mode.training_mode,),
 )
 # These go by the first layer whose output differs, which only means something if all of the above is equal.
 _AT_THE_FIRST_LAYER: tuple[Check, ...] = (
+    first_layer.swapped_outputs,
+    first_layer.kept_state,
     first_layer.layer_of_one_run,
-    inputs.swapped_in_an_export,
     inputs.changed_on_the_way,
-    first_layer.other_setting,
-    first_layer.other_mask,
-    first_layer.flag_of_a_custom_layer,
+    first_layer.other_layer,
     mode.other_batches,
     mode.other_draws,
     quantization.too_few_steps,
     quantization.saturated_layer,
+    quantization.coarse_activations,
     first_layer.other_computation,
     first_layer.ops_after_the_model,
     first_layer.unexplained,
 )
-_WHERE_THEY_AGREE: tuple[Check, ...] = (quantization.too_few_steps, inputs.other_order, quantization.large_rounding)
+_WHERE_THEY_AGREE: tuple[Check, ...] = (
+    quantization.too_few_steps,
+    first_layer.hidden_setting,
+    inputs.inputs_without_effect,
+    inputs.other_order,
+    quantization.large_rounding,
+)
 
 
 def findings_of(pair: WorkPair) -> list[Finding]:

@@ -1,16 +1,15 @@
 """initial-weights, layer-state and variable-set: the two models hold other values."""
 
-from collections import defaultdict
-from collections.abc import Hashable
-from typing import Callable, Optional
+from typing import Optional
 
 from tftrace._explain.finding import Finding
-from tftrace._explain.two_runs import matching, wording
+from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.distances import relative_distance
 from tftrace._explain.two_runs.inference import words
 from tftrace._explain.two_runs.inference.pairing import ALIKE, likeness
 from tftrace._explain.two_runs.inference.work import Weight
 from tftrace._explain.two_runs.inference.work_pair import WorkPair
+from tftrace._explain.two_runs.matching import Variables, match_variables
 from tftrace._explain.two_runs.wording import few_names, percent, short_name
 from tftrace._explain.wording import count
 from tftrace._log.kinds import Kind
@@ -34,31 +33,13 @@ def other_model(pair: WorkPair) -> Optional[Finding]:
 
 
 def matched_weights(pair: WorkPair) -> WeightPairs:
-    """Equal values come first, so that names and order only decide among the variables that differ."""
-    left = list(pair.own.weights)
-    free = list(pair.other.weights)
-    found: dict[int, tuple[Weight, Weight]] = {}
-
-    def match_by(trait: Callable[[Weight], Hashable]) -> None:
-        waiting: defaultdict[Hashable, list[Weight]] = defaultdict(list)
-        taken = {id(partner) for _, partner in found.values()}
-        for weight in free:
-            if id(weight) not in taken:
-                waiting[weight.info.shape, weight.sketch.shape, trait(weight)].append(weight)
-        for at, weight in enumerate(left):
-            partners = waiting[weight.info.shape, weight.sketch.shape, trait(weight)]
-            if at not in found and partners:
-                found[at] = weight, partners.pop(0)
-
-    match_by(lambda weight: (weight.sketch.tobytes(), _role(weight)))
-    match_by(_role)
-    match_by(lambda weight: weight.sketch.tobytes())
-    match_by(lambda weight: None)
-    return [found[at] for at in sorted(found)]
-
-
-def _role(weight: Weight) -> str:
-    return matching.without_number(weight.info.name.rpartition("/")[2].partition("#")[0])
+    own, other = ({weight.info.key: weight for weight in work.weights} for work in pair.works)
+    sides = [
+        Variables([each.info for each in side.values()], {key: each.sketch for key, each in side.items()})
+        for side in (own, other)
+    ]
+    pairs = [(own[key], other[partner]) for key, partner in match_variables(*sides).items()]
+    return [(mine, theirs) for mine, theirs in pairs if mine.sketch.shape == theirs.sketch.shape]
 
 
 def differing_weights(pair: WorkPair) -> WeightPairs:
@@ -137,7 +118,8 @@ def _finding(pair: WorkPair, kind: Kind, differing: WeightPairs, message: str, f
         f"The variables were sampled just before the models ran. The samples of {name} differ by "
         f"{percent(relative_distance(own.sketch, other.sketch))} of their size."
     )
-    shown = [own.info.created_at, pair.own.line, other.info.created_at, *words.calls(pair)]
+    assigned = lines.assigning(pair.own.event.assignments, [own.info.key])
+    shown = [own.info.created_at, *assigned, pair.own.line, other.info.created_at, *words.calls(pair)]
     numbers = [(f"typical size of {name}", f"{pair.own.name} {own.size:.4g}", f"{pair.other.name} {other.size:.4g}")]
     subject, proof = few_names(map(_name, differing)), wording.sentences(seen, words.effect(pair))
     return wording.finding(kind, subject, message, fix, shown, None, proof=proof, numbers=numbers)

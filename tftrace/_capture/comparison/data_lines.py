@@ -1,0 +1,158 @@
+"""Finds the statements that made a batch, by following its names backwards through the source.
+
+No hook sees NumPy shuffle or scale an array, so this is all that can be known of such a line.
+"""
+
+import ast
+import functools
+import linecache
+from collections.abc import Iterator
+from types import FrameType
+from typing import Optional
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._log.events import Location
+from tftrace._state import places
+from tftrace._state.places import Owner
+from tftrace._state.slots import is_a
+
+_MOST_LINES = 24
+_MOST_FRAMES = 6
+_LONGEST_FILE = 5000
+_DATA = (np.ndarray, np.generic, tf.Tensor, tf.data.Dataset, slice, range, int, float, list, tuple, dict)
+
+
+def lines_behind(frame: Optional[FrameType]) -> tuple[Location, ...]:
+    """For the user's frames on this stack, nearest first. Each starts from the data that its call or its loop takes."""
+    found: dict[tuple[str, int], None] = {}
+    frames = [each for each in _outwards(frame) if places.owner_of(each.f_code.co_filename) is Owner.USER]
+    for current in frames[:_MOST_FRAMES]:
+        file = current.f_code.co_filename
+        module = _parsed("".join(linecache.getlines(file)))
+        numbers = _Slice(module, {**current.f_globals, **current.f_locals}).behind(current.f_lineno)
+        found.update(dict.fromkeys((file, number) for number in numbers))
+    return tuple(places.locate((file, number, "")) for file, number in list(found)[:_MOST_LINES])
+
+
+def _outwards(frame: Optional[FrameType]) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(text: str) -> ast.Module:
+    try:
+        return ast.parse(text if text.count("\n") <= _LONGEST_FILE else "")
+    except (SyntaxError, ValueError):
+        return ast.parse("")
+
+
+class _Slice:
+    """One search through one file. `values` are those of the frame that it starts in."""
+
+    def __init__(self, module: ast.Module, values: dict[str, object]) -> None:
+        self._module, self._values = module, values
+        self._lines: list[int] = []
+        self._seen: set[tuple[ast.AST, str]] = set()
+
+    def behind(self, line: int) -> list[int]:
+        around = [node for node in ast.walk(self._module) if isinstance(node, ast.stmt) and line in _span(node)]
+        scopes = [self._module, *(node for node in around if isinstance(node, ast.FunctionDef))]
+        loops = [node for node in reversed(around) if isinstance(node, ast.For) and _is_in(node, scopes[-1])]
+        calls = [node for node in ast.walk(around[-1]) if isinstance(node, ast.Call)] if around else []
+        given = [argument for call in calls[:1] for argument in (*call.args, *(named.value for named in call.keywords))]
+        if any(map(self._is_data, given)):
+            self._lines.append(line)
+        for loop in loops:
+            self._lines.append(loop.lineno)
+            self._follow(loop.iter, scopes, loop.lineno)
+            # What the loop computes from its items, before this line, is part of the batch.
+            for statement in loop.body:
+                if statement.lineno < line and any(map(self._holds_data, _changed_by(statement))):
+                    self._take(statement, scopes)
+        for argument in filter(self._is_data, given):
+            self._follow(argument, scopes, line)
+        return self._lines
+
+    def _holds_data(self, name: str) -> bool:
+        value = self._values.get(name)
+        return is_a(value, _DATA) or hasattr(type(value), "__next__") or hasattr(type(value), "__getitem__")
+
+    def _is_data(self, expression: ast.expr) -> bool:
+        """A call may make anything, so it counts."""
+        return any(isinstance(node, ast.Call) for node in ast.walk(expression)) or any(
+            map(self._holds_data, _names_in(expression))
+        )
+
+    def _follow(self, expression: ast.AST, scopes: list[ast.AST], line: int) -> None:
+        for name in _names_in(expression):
+            for depth in reversed(range(len(scopes))):
+                if self._follow_name(name, scopes[: depth + 1], line if depth == len(scopes) - 1 else None):
+                    break
+
+    def _follow_name(self, name: str, scopes: list[ast.AST], line: Optional[int]) -> bool:
+        """Whether the innermost of the scopes has a statement, up to this line, that makes or changes the name."""
+        value = self._values.get(name)
+        if name in self._values and not self._holds_data(name) and not hasattr(value, "__code__"):
+            return True
+        found = [each for each in _statements(scopes[-1]) if name in _changed_by(each)]
+        if (scopes[-1], name) not in self._seen:
+            self._seen.add((scopes[-1], name))
+            for statement in reversed(found):
+                if line is None or statement.lineno <= line:
+                    self._take(statement, scopes)
+        return any(not isinstance(each, ast.Expr) for each in found)
+
+    def _take(self, statement: ast.stmt, scopes: list[ast.AST]) -> None:
+        if not isinstance(statement, ast.FunctionDef):
+            self._lines.append(statement.lineno)
+            self._follow(statement.iter if isinstance(statement, ast.For) else statement, scopes, statement.lineno)
+            return
+        for inner in _statements(statement):
+            gives = isinstance(inner, ast.Expr) and isinstance(inner.value, (ast.Yield, ast.YieldFrom))
+            if gives or isinstance(inner, ast.Return):
+                self._take(inner, [*scopes, statement])
+
+
+def _span(node: ast.stmt) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
+def _is_in(statement: ast.stmt, scope: ast.AST) -> bool:
+    return statement in _statements(scope)
+
+
+@functools.lru_cache(maxsize=256)
+def _statements(scope: ast.AST) -> list[ast.stmt]:
+    """Those of a function or a module itself, in order, without those of the functions inside it."""
+    found = []
+    for node in ast.iter_child_nodes(scope):
+        if isinstance(node, ast.stmt):
+            found.append(node)
+            if not isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+                found += _statements(node)
+    return found
+
+
+def _names_in(node: ast.AST) -> list[str]:
+    return [each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)]
+
+
+def _changed_by(statement: ast.stmt) -> list[str]:
+    """A call whose result is dropped is there to change its only argument, as a shuffle is."""
+    if isinstance(statement, ast.FunctionDef):
+        return [statement.name]
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        call = statement.value
+        changes_one = isinstance(call.func, ast.Attribute) and len(call.args) == 1 and not call.keywords
+        return [each.id for each in call.args if changes_one and isinstance(each, ast.Name)]
+    targets = list(getattr(statement, "targets", None) or filter(None, [getattr(statement, "target", None)]))
+    for target in targets:
+        if isinstance(target, (ast.Tuple, ast.List)):
+            targets += target.elts
+        elif isinstance(target, (ast.Subscript, ast.Starred)):
+            targets.append(target.value)
+    return [target.id for target in targets if isinstance(target, ast.Name)]

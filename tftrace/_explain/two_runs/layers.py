@@ -1,0 +1,133 @@
+"""What sets two matched layers apart: a flag, a mask or a setting. For training, inference and replays alike."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Optional
+
+from tftrace._explain.two_runs import matching, wording
+from tftrace._explain.two_runs.matching import Setting
+from tftrace._explain.two_runs.wording import Words
+from tftrace._log.comparison import LayerCall
+from tftrace._log.events import Location
+from tftrace._log.kinds import Kind
+
+# They decide nothing in a forward pass.
+_IDLE_SETTINGS = ("_initializer", "_regularizer", "_constraint")
+# Versions of Keras give these other values in its own layers.
+_UNSTABLE_SETTINGS = ("seed", "implementation", "fused", "use_cudnn", "axis", "state_size")
+# Keras's layers that only prepare the data.
+_PREPROCESSING = {"Rescaling", "Normalization"}
+# By `LayerCall.mode`, what it means that the flag is off.
+_WITHOUT_THE_FLAG = {
+    "draws": "dropout or noise is off",
+    "statistics": "batch normalization uses its moving statistics, and does not update them",
+    "unknown": "it takes its inference path",
+}
+SETTING_FIX = (
+    "Build the layer with the same arguments in both runs. A saved model keeps only those that get_config returns, "
+    "and saved weights keep none."
+)
+MASK_FIX = (
+    "Pass the mask on by hand (mask=...), or keep everything between the two in layers with supports_masking = True. "
+    "Plain ops, NumPy and the edge of a tf.function drop a mask."
+)
+LayerPair = tuple[LayerCall, LayerCall]
+
+
+class Models(NamedTuple):
+    """The layers of two runs, in the order in which they ran."""
+
+    names: tuple[str, str]
+    layers: tuple[Sequence[LayerCall], Sequence[LayerCall]]
+    is_training: bool
+
+    def pairs(self) -> list[LayerPair]:
+        return matching.match_layers(list(self.layers[0]), list(self.layers[1]))
+
+    def cause_in(self, both: LayerPair) -> Optional[Words]:
+        return self.other_flag([both]) or self.other_mask(both) or self.other_setting(both)
+
+    def other_flag(self, pairs: Sequence[LayerPair]) -> Optional[Words]:
+        differing = [both for both in pairs if both[0].mode and both[0].training != both[1].training]
+        if not differing:
+            return None
+        off_side = int(differing[0][0].training)
+        off, on = differing[0][off_side], differing[0][1 - off_side]
+        names = wording.few_names(both[off_side].name for both in differing)
+        if off.frozen_at:
+            how = "is frozen, which overrides training=True"
+        else:
+            how = "is called with training=False" if off.flag_given else "is called without training=True"
+        message = (
+            f"In the {self.names[off_side]}, {names} ({off.class_name}) {how}, so {_WITHOUT_THE_FLAG[off.mode]}. "
+            f"The {self.names[1 - off_side]} runs it with training=True."
+        )
+        if self.is_training:
+            fix = "Pass the same training flag in both runs, and hand it on to inner layers. fit passes training=True."
+            return Words(
+                Kind.TRAINING_FLAG, names, message, fix, [off.frozen_at, off.called_at, on.called_at, off.created_at]
+            )
+        fix = "Pass training=False wherever the model is only evaluated, and hand the flag on to inner layers."
+        return Words(Kind.TRAINING_FLAG, names, message, fix, [on.called_at, off.called_at, on.created_at])
+
+    def other_mask(self, both: LayerPair) -> Optional[Words]:
+        own, other = both
+        if own.is_model or not (own.takes_mask and other.takes_mask) or own.gets_mask == other.gets_mask:
+            return None
+        side = int(own.gets_mask)
+        bare, (text, lines) = both[side], lost_mask(self.layers[side], both[side])
+        message = (
+            f"{bare.name} ({bare.class_name}) gets a mask in the {self.names[1 - side]} and none in the "
+            f"{self.names[side]}, where it also reads the padding. {text}"
+        )
+        return Words(Kind.MASK, bare.name, message, MASK_FIX, lines)
+
+    def other_setting(self, both: LayerPair) -> Optional[Words]:
+        own, other = both
+        settings = settings_that_differ(own, other)
+        if not settings:
+            return None
+        values = [
+            f"{name}={mine} in the {self.names[0]} and {theirs} in the {self.names[1]}"
+            for name, mine, theirs in settings
+        ]
+        subject = own.name if self.is_training else f"{wording.few_names(each.name for each in settings)} of {own.name}"
+        kind = Kind.DATA_VALUES if prepares_data(own) and self.is_training else Kind.LAYER_CONFIG
+        shown = [own.configured_at, other.configured_at, own.created_at, other.created_at]
+        return Words(kind, subject, f"{own.name} has {'; '.join(values[:3])}.", SETTING_FIX, shown)
+
+    def lone_layer(self, side: int, call: LayerCall) -> Optional[Words]:
+        """For a layer that has no partner in the other run."""
+        if call.is_model or not all(self.layers) or any(both[side] is call for both in self.pairs()):
+            return None
+        kind = Kind.DATA_VALUES if prepares_data(call) else Kind.LAYER_CONFIG
+        message = f"Only the {self.names[side]} runs {call.name} ({call.class_name})."
+        return Words(kind, call.name, message, "Give both models the same layers.", [call.created_at])
+
+
+def settings_that_differ(own: LayerCall, other: LayerCall) -> list[Setting]:
+    if own.class_name != other.class_name:
+        return []
+    ignored = _IDLE_SETTINGS if own.user_defined else _IDLE_SETTINGS + _UNSTABLE_SETTINGS
+    differing = matching.differing_settings(own.settings, other.settings)
+    return [setting for setting in differing if not setting.name.endswith(ignored)]
+
+
+def prepares_data(call: LayerCall) -> bool:
+    return call.class_name in _PREPROCESSING and not call.user_defined
+
+
+def lost_mask(layers: Sequence[LayerCall], bare: LayerCall) -> tuple[str, list[Optional[Location]]]:
+    """A sentence on where a mask ends, and the lines to show for it. `bare` is one of the layers, and gets no mask."""
+    place = next(at for at, call in enumerate(layers) if call is bare)
+    earlier = [call for call in layers[:place] if not call.is_model]
+    masking = [at for at, call in enumerate(earlier) if call.gives_mask]
+    if not masking:
+        text = "No earlier layer there makes one, or it was lost before the model was called."
+        return text, [earlier[0].created_at, bare.called_at] if earlier else [bare.called_at, bare.created_at]
+    giver, following = earlier[masking[-1]], earlier[masking[-1] + 1 :]
+    if following and following[0].gets_mask:
+        text = f"{following[0].name} ({following[0].class_name}) gets the mask of {giver.name} and does not pass it on."
+        return text, [following[0].created_at, bare.created_at]
+    taker = following[0] if following else bare
+    shown = [taker.input_made_at, bare.input_made_at, bare.called_at, bare.created_at]
+    return f"The mask of {giver.name} is lost in the ops that follow that layer.", shown

@@ -1,0 +1,221 @@
+"""Puts into words the places at which two replayed steps part. A label never finds a place; it only names one."""
+
+import dataclasses
+from typing import Optional
+
+from tftrace._explain.explanation import OpChart, OpRow
+from tftrace._explain.finding import Finding
+from tftrace._explain.two_runs import lines, wording
+from tftrace._explain.two_runs.layers import LayerPair, Models
+from tftrace._explain.two_runs.pair import Pair
+from tftrace._explain.two_runs.stages import forward, loss, reduction
+from tftrace._explain.two_runs.wording import Words
+from tftrace._log.comparison import LayerCall
+from tftrace._log.events import Location
+from tftrace._log.kinds import Kind
+from tftrace._log.same_step import OpDifference, Phase, ShownOp, StepComparison
+
+# A loss that differs only in these is the same loss, added up or scaled in another way.
+_SCALING_OPS = reduction.REDUCING_OPS | {"Mul", "AddN", "AddV2"}
+_MOST_NAMED = 4
+
+
+def in_training(pair: Pair, index: int, comparison: StepComparison) -> list[Finding]:
+    models, findings = forward.models_at(pair, index), []
+    for difference in comparison.differences:
+        shown = _lines_of(difference)
+        if difference.phase in (Phase.LOSS, Phase.UPDATE):
+            sides = pair.sides(index)
+            shown = [(side, lines.as_written(sides[side], line)) for side, line in shown]
+        labels = [_in_a_layer(models, difference)] if difference.phase is not Phase.BACKWARD else []
+        if not any(labels) and difference.phase is Phase.LOSS and not _layers_of(models, difference):
+            labels = list(_in_the_loss(pair, index, comparison, difference))
+        elif difference.phase is Phase.UPDATE:
+            labels = [_in_the_update(pair, index, difference)]
+        for words in list(filter(None, labels)) or [None]:
+            findings.append(_finding(pair.names, index, difference, words, shown))
+    return findings
+
+
+def in_inference(models: Models, comparison: StepComparison) -> list[Finding]:
+    labelled = [(each, _in_a_layer(models, each)) for each in comparison.differences]
+    return [_finding(models.names, None, each, words, _lines_of(each)) for each, words in labelled]
+
+
+# Labels.
+
+
+def _ops_of(difference: OpDifference, side: int) -> tuple[ShownOp, ...]:
+    own, other = difference.stretches[side], difference.stretches[1 - side]
+    return own.unlike or (() if other.unlike else own.ops)
+
+
+def _layers_of(models: Models, difference: OpDifference) -> list[tuple[int, LayerCall]]:
+    """The layers that ran the unlike ops, each after its run's place in the pair."""
+    names = [(side, op.layer) for side in (0, 1) for op in _ops_of(difference, side)]
+    found = [(side, call) for side, name in dict.fromkeys(names) for call in models.layers[side] if call.name == name]
+    return [(side, call) for side, call in found if not call.is_model]
+
+
+def _in_a_layer(models: Models, difference: OpDifference) -> Optional[Words]:
+    pairs = models.pairs()
+    for side, call in _layers_of(models, difference):
+        # A recurrent layer holds the settings and takes the mask for its cell.
+        around = [each for each in models.layers[side] if each.created_at == call.created_at and call.created_at]
+        partners: list[LayerPair] = [both for both in pairs if both[side] is call]
+        partners += [
+            both for both in pairs if both[side] in around and both[side].depth < call.depth and not both[side].is_model
+        ]
+        words = next(filter(None, map(models.cause_in, partners)), None) or models.lone_layer(side, call)
+        if words is not None:
+            return words
+    return None
+
+
+def _in_the_loss(pair: Pair, index: int, comparison: StepComparison, difference: OpDifference) -> list[Words]:
+    sides, ops = pair.sides(index), [_ops_of(difference, side) for side in (0, 1)]
+    mixing = [
+        [op for op in each.ops if loss.mixes_rows(op.type, op.input_shapes, side.step.rows)]
+        for each, side in zip(difference.stretches, sides)
+    ]
+    for side, own, other in zip(sides, mixing, mixing[::-1]):
+        if len(own) > len(other):
+            return [loss.broadcast_words(side, own[0].type, (*own[0].input_shapes[:2], own[0].shape), own[0].location)]
+    masking = loss.mask_words(pair, index)
+    if masking is not None:
+        return [masking]
+    found = []
+    reach = loss.penalized_keys(pair, index)
+    penalty_lines = {term.location for side in sides for term in side.step.penalties}
+    penalties = [op for each in ops for op in each if not op.reads_data]
+    is_term = not any(op.reads_labels for each in ops for op in each if op.type not in _SCALING_OPS)
+    in_a_penalty = any(op.location in penalty_lines or op.called_at in penalty_lines for each in ops for op in each)
+    if any(op.input_shapes and op.input_shapes[0] for op in penalties) or (
+        is_term and in_a_penalty and (reach[0] != reach[1] or not any(op.reads_labels for each in ops for op in each))
+    ):
+        found.append(loss.penalty_words(pair, index))
+    factor = _factor_of_the_loss(pair, index, comparison, difference, has_penalty=bool(found))
+    if factor is not None:
+        found.insert(0, reduction.words_for(pair, index, factor))
+    return found or [loss.definition_words(pair, index, "", [])]
+
+
+def _factor_of_the_loss(
+    pair: Pair, index: int, comparison: StepComparison, difference: OpDifference, has_penalty: bool
+) -> Optional[float]:
+    """Set where the candidate's loss, or one term of it, is the reference's added up in another way."""
+    sizes = [reduction.elements_of(step.parts[0].gradient.target_shape) for step in pair.steps(index)]
+    if has_penalty:
+        return sizes[0] / sizes[1] if min(sizes) == 1 < max(sizes) else None
+    whole, own = comparison.gradient_ratio, difference.ratio
+    if own is None or own <= 0:
+        return None
+    if whole and abs(whole / own - 1) < 0.02:
+        return own
+    types = [sorted(op.type for op in _ops_of(difference, side)) for side in (0, 1)]
+    reductions = [[each for each in side if each in ("Sum", "Mean")] for side in types]
+    # A factor on one term, with the same sums and means, is a weight.
+    is_scaled = (
+        _SCALING_OPS.issuperset([*types[0], *types[1]])
+        and ("Sum" in reductions[0]) != ("Sum" in reductions[1])
+        or reductions[0] != reductions[1]
+    )
+    is_a_count = abs(max(own, 1 / own) - round(max(own, 1 / own))) < 1e-3 * max(own, 1 / own)
+    weights = [side.fit_argument("loss_weights") for side in pair.sides(index)]
+    only_scales = _SCALING_OPS.issuperset([*types[0], *types[1]])
+    return own if only_scales and is_scaled and is_a_count and weights[0] == weights[1] else None
+
+
+def _in_the_update(pair: Pair, index: int, difference: OpDifference) -> Words:
+    message = "From the same gradients, the runs change the weights differently."
+    for side in pair.sides(index):
+        if not side.run.has_updates:
+            message += f" The {side.run.name} updates them by hand."
+    made = [update.optimizer.created_at for step in pair.steps(index) for update in step.updates]
+    fix = "Make the same update in both runs: the same rate, and the same clipping, weight decay and constraints."
+    return Words(Kind.OPTIMIZER_CONFIG, "the update", message, fix, made)
+
+
+# The finding.
+
+
+def _lines_of(difference: OpDifference) -> list[tuple[int, Optional[Location]]]:
+    """Each after its run's place in the pair. The candidate's come first, with the reference's beside them."""
+    own, other = ([(side, op.location) for op in _ops_of(difference, side)] for side in (0, 1))
+    if not own:
+        # The candidate leaves an op out. That was on the line before, if the reference has both on one line.
+        before = [each.before[-1].location for each in difference.stretches if each.before]
+        is_same_line = len(before) == 2 and other and before[1] == other[0][1]
+        following = [op.location for op in difference.stretches[0].ops]
+        own = [(0, line) for line in ([before[0]] if is_same_line else following[:1] or before[:1])]
+    callers = [(side, op.called_at) for side in (0, 1) for op in _ops_of(difference, side)[:1]]
+    own, other = (list(dict.fromkeys(each)) for each in (own, other))
+    return [*own[:1], *other[:1], *own[1:], *other[1:], *callers]
+
+
+def _finding(
+    names: tuple[str, str],
+    index: Optional[int],
+    difference: OpDifference,
+    words: Optional[Words],
+    shown: list[tuple[int, Optional[Location]]],
+) -> Finding:
+    found = _what_each_computes(names, difference)
+    if words is None:
+        op = (_ops_of(difference, 0) or _ops_of(difference, 1))[0]
+        subject = f"{op.type} in {op.layer}" if op.layer else op.type
+        words = Words(Kind.COMPUTATION, subject, "", "Compute the same at these lines in both runs.", [])
+    op_lines = [line for _, line in shown]
+    # The line of a flag, a mask or a setting is not that of the op in which it takes effect.
+    is_elsewhere = words.kind in (Kind.TRAINING_FLAG, Kind.MASK, Kind.LAYER_CONFIG, Kind.REGULARIZATION)
+    ordered = [*words.lines, *op_lines] if is_elsewhere else [*op_lines[:2], *words.lines, *op_lines[2:]]
+    words = words._replace(message=wording.sentences(words.message, found), lines=ordered)
+    numbers = [("values there", *(f"{name} {each.values}" for name, each in zip(names, difference.stretches)))]
+    finding = words.finding(index, _proof(names, index, difference), numbers)
+    runs_by_line = {line: {names[side] for side, each in shown if each == line} for line in op_lines}
+    owners = [
+        "".join(runs) if len(runs := runs_by_line.get(line, set())) < 2 else "both runs"
+        for line in (finding.location, *finding.related)
+    ]
+    return dataclasses.replace(finding, owners=tuple(owners))
+
+
+def _what_each_computes(names: tuple[str, str], difference: OpDifference) -> str:
+    texts = [[op.text for op in _ops_of(difference, side)] for side in (0, 1)]
+    own, other = (", ".join(each[:_MOST_NAMED]) + " and more" * (len(each) > _MOST_NAMED) for each in texts)
+    where = (
+        "From the same values"
+        if difference.phase is Phase.INPUT
+        else f"From the same values in the {difference.phase.value}"
+    )
+    if not own or not other:
+        return f"{where}, only the {names[0] if own else names[1]} computes {own or other}."
+    if own == other:
+        return f"{where}, both runs compute {own}, but of other tensors."
+    return f"{where}, the {names[0]} computes {own} and the {names[1]} {other}."
+
+
+def _proof(names: tuple[str, str], index: Optional[int], difference: OpDifference) -> Optional[str]:
+    if not difference.is_located:
+        return wording.SUSPECT
+    if index is None:
+        opening = "Both calls were run again with the same weights and inputs"
+    else:
+        opening = f"Step {index} of both runs was run again from the same weights, batch and random bits"
+    result = difference.result if difference.result != "the change" else "the change of a variable"
+    told = f"{opening}, and {result} differed by {wording.percent(difference.before)}."
+    if not difference.was_exchanged:
+        return f"{told} All that these ops take is equal in both."
+    outcome = "the two agree" if not difference.after else "the ops that follow agree"
+    return f"{told} With the {names[1]}'s value put in here, {outcome}."
+
+
+def chart_of(names: tuple[str, str], difference: OpDifference) -> OpChart:
+    """The ops of both runs side by side, up to where they part."""
+    own, other = difference.stretches
+    shared = zip(*(each.before[-min(len(own.before), len(other.before)) :] for each in (own, other)))
+    rows = [OpRow(mine, theirs, differs=False) for mine, theirs in shared]
+    for at in range(max(len(own.ops), len(other.ops))):
+        mine, theirs = (each.ops[at] if at < len(each.ops) else None for each in (own, other))
+        rows.append(OpRow(mine, theirs, differs=True))
+    return OpChart(names, tuple(rows))

@@ -1,0 +1,147 @@
+"""What the logs show of two forward passes that start alike: flags, masks, settings and random draws."""
+
+import dataclasses
+from typing import NamedTuple, Optional
+
+from tftrace._explain.finding import Finding
+from tftrace._explain.two_runs import lines, matching, wording
+from tftrace._explain.two_runs.distances import relative_distance
+from tftrace._explain.two_runs.layers import LayerPair, Models
+from tftrace._explain.two_runs.pair import Pair
+from tftrace._explain.two_runs.stages import variable_set
+from tftrace._explain.two_runs.symptom import Symptom
+from tftrace._explain.two_runs.wording import Words
+from tftrace._log.events import Location
+from tftrace._log.kinds import Kind
+
+
+class _FirstOutput(NamedTuple):
+    """The first sampled layer whose output differs."""
+
+    layers: LayerPair
+    # A sentence for a proof. None unless the layer is the first, or the one before it was sampled too, and agreed.
+    proof: Optional[str]
+
+
+def models_at(pair: Pair, index: int) -> Models:
+    own, other = pair.steps(index)
+    return Models(pair.names, (own.layers, other.layers), is_training=True)
+
+
+def _finding(symptom: Symptom, words: Optional[Words], proof: Optional[str]) -> Optional[Finding]:
+    return words and words.finding(symptom.index, proof, wording.step_numbers(symptom.pair, symptom.index))
+
+
+def _first_output(pair: Pair, index: int) -> Optional[_FirstOutput]:
+    own_outputs, other_outputs = (step.batches[0].layer_outputs if step.batches else {} for step in pair.steps(index))
+    input_agrees = True
+    for own, other in pair.layer_pairs(index):
+        mine, theirs = own_outputs.get(own.name), other_outputs.get(other.name)
+        if mine is not None and theirs is not None and not pair.same_fingerprint(mine, theirs):
+            by = f"by {wording.percent(relative_distance(mine, theirs))}" if mine.shape == theirs.shape else "in size"
+            seen = f"At step {index} {own.name} gets the same input in both runs, and its output differs {by}."
+            return _FirstOutput((own, other), seen if input_agrees else wording.SUSPECT)
+        input_agrees = mine is not None and theirs is not None
+    return None
+
+
+def _flagged(symptom: Symptom, *modes: str) -> list[LayerPair]:
+    for mode in modes:
+        own, other = ([call for call in step.layers if call.mode == mode] for step in symptom.steps)
+        if len(own) != len(other):
+            # A model that is called twice, with each flag, lists its layers twice.
+            own, other = (list({call.name: call for call in calls}.values()) for calls in (own, other))
+        differing = [(a, b) for a, b in zip(own, other) if a.training != b.training]
+        if differing and len(own) == len(other):
+            return differing
+    return []
+
+
+def frozen_layer(symptom: Symptom) -> Optional[Finding]:
+    """Freezing a batch normalization also switches its mode. The cause is then that its variables are left out."""
+    return variable_set.left_out(symptom.pair, symptom.index) if _flagged(symptom, "draws", "statistics") else None
+
+
+def flag_of_a_keras_layer(symptom: Symptom) -> Optional[Finding]:
+    pair, index = symptom.pair, symptom.index
+    words = models_at(pair, index).other_flag(_flagged(symptom, "draws", "statistics"))
+    seen = f"The flag was noted at each layer's call for step {index}."
+    return _finding(symptom, words, wording.sentences(seen, wording.effect_on_gradients(pair, index)))
+
+
+def other_draws(symptom: Symptom) -> Optional[Finding]:
+    """For a step whose weights, batch and flags are known to match."""
+    pair, index, steps = symptom.pair, symptom.index, symptom.steps
+    in_model = not symptom.same_predictions
+    ops = [
+        [draw for draw in step.draws if draw.feeds == "loss" or (in_model and draw.feeds == "model")] for step in steps
+    ]
+    calls = [[call for call in step.layers if in_model and call.mode == "draws" and call.training] for step in steps]
+    first = _first_output(pair, index)
+    order = [call.name for call in steps[0].layers]
+    is_earlier = first and calls[0] and order.index(first.layers[0].name) < order.index(calls[0][0].name)
+    if not all(own_ops or own_calls for own_ops, own_calls in zip(ops, calls)) or is_earlier:
+        return None
+    subject = wording.few_names(call.name for call in calls[0]) or ops[0][0].op
+    shown = lines.alternate(*([call.created_at for call in each] for each in calls))
+    shown += lines.alternate(*([draw.location for draw in each] for each in ops))
+    # The draws themselves are not kept. They are seen only where a random layer turns equal inputs into other outputs.
+    proof = first.proof if first and first.layers[0] in calls[0] else wording.SUSPECT
+    return _finding(symptom, draw_words(subject, list(shown)), proof)
+
+
+def draw_words(subject: str, shown: list[Optional[Location]]) -> Words:
+    message = (
+        f"The runs draw other random numbers (dropout masks or noise) in {subject}. Either the seeds differ, or one run "
+        "has drawn more often, as an extra call with training=True does. Neither draw is wrong."
+    )
+    fix = "Give each random layer or op the same seed= in both runs, and call it equally often; or compare with it off."
+    return Words(Kind.RANDOM_DRAWS, subject, message, fix, shown)
+
+
+def other_mask(symptom: Symptom) -> Optional[Finding]:
+    """A mask changes nothing in a batch without padding, so the predictions must differ."""
+    if symptom.same_predictions:
+        return None
+    models = models_at(symptom.pair, symptom.index)
+    seen = f"Masks were noted at each layer's call. At step {symptom.index} the same batch gives other predictions."
+    words = next(filter(None, map(models.other_mask, models.pairs())), None)
+    return _finding(symptom, words, seen if symptom.same_predictions is False else wording.SUSPECT)
+
+
+def other_layer(symptom: Symptom) -> Optional[Finding]:
+    """A layer that is set up otherwise, or that only one run has, where the predictions differ."""
+    if symptom.same_predictions is not False:
+        return None
+    models, first = models_at(symptom.pair, symptom.index), _first_output(symptom.pair, symptom.index)
+    words = first and models.cause_in(first.layers)
+    if first and words:
+        return _finding(symptom, words, first.proof)
+    lone = [
+        models.lone_layer(side, call) for side in (0, 1) for call in matching.inner_layers(list(models.layers[side]))
+    ]
+    return _finding(symptom, next(filter(None, [*map(models.cause_in, models.pairs()), *lone]), None), wording.SUSPECT)
+
+
+def moving_statistics(symptom: Symptom) -> Optional[Finding]:
+    """For runs whose trained weights agree to the end."""
+    pair, last = symptom.pair, symptom.index
+    if last + 1 not in pair.weight_distances or any(max(run.steps) != last for run in pair.runs):
+        return None
+    state = pair.weight_distance(last + 1, [key for key in pair.matched if pair.candidate.variables[key].is_state])
+    # The limit is loose because an eager run's first sample is taken after one forward pass.
+    if state is None or state.overall < 0.05:
+        return None
+    info, models = pair.candidate.variables[state.worst_key], models_at(pair, last)
+    opening = f"The trained weights agree, but {wording.short_name(info)}, which the forward pass updates, does not."
+    words = next(
+        filter(None, (models.other_setting(both) for both in models.pairs() if both[0].name == info.layer)), None
+    )
+    if words is None:
+        assigned = [each for run in pair.runs for at in run.assignments.values() for each in at]
+        shown = lines.assigning(assigned, (state.worst_key, pair.matched[state.worst_key]))[::-1]
+        message = "One run probably also calls the model with training=True outside its training steps."
+        fix = "Call the model with training=False wherever it is only evaluated."
+        words = Words(Kind.TRAINING_FLAG, info.layer, message, fix, [*shown[:1], *lines.training_lines(pair, last)])
+    found = words.finding(0, wording.SUSPECT)
+    return dataclasses.replace(found, message=f"{opening} {found.message}")

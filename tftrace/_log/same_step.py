@@ -1,0 +1,116 @@
+"""The question and the answer of the experiment on two runs: both steps are run from one state.
+
+The answer belongs to neither log, so these are no events. Whatever comes in twos has the candidate first.
+"""
+
+import enum
+from typing import NamedTuple, Optional, Protocol
+
+from tftrace._log.events import Location
+
+SAME_START = "Give both runs the same weights, order and seeds, so that their logs can be compared as they are."
+
+
+class StepPair(NamedTuple):
+    """Two kept steps that should compute the same."""
+
+    ids: tuple[int, int]
+    # The reference's key for each of the candidate's variables.
+    variables: dict[int, int]
+    # The variables' values are equal in both runs, so no other pairing need be tried.
+    is_paired_by_value: bool
+    # The size of each batch, where that is known.
+    rows: tuple[Optional[int], Optional[int]]
+    # The sum of the losses that each run really had. A replay that gives another proves nothing.
+    losses: tuple[Optional[float], Optional[float]] = (None, None)
+
+
+class Phase(enum.Enum):
+    """The part of a step that an op belongs to."""
+
+    # It prepares the model's inputs.
+    INPUT = "input"
+    FORWARD = "forward pass"
+    # It lies after the last weight, on the way to the loss.
+    LOSS = "loss"
+    BACKWARD = "backward pass"
+    UPDATE = "update"
+    # It leads only to a variable that is not trained, such as a moving mean.
+    STATE = "state"
+
+
+class ShownOp(NamedTuple):
+    """An op of a replayed step."""
+
+    type: str
+    # With its small constants and its attributes, such as "Mul(0.3)".
+    text: str
+    shape: tuple[int, ...]
+    input_shapes: tuple[tuple[int, ...], ...]
+    location: Optional[Location]
+    # The innermost Keras layer that ran it, and the line that called that, where `location` is the one that made it.
+    layer: str = ""
+    called_at: Optional[Location] = None
+    # What its result depends on.
+    reads_data: bool = True
+    reads_labels: bool = False
+
+
+class Stretch(NamedTuple):
+    """The ops of one run from values that both runs have to the value that was exchanged."""
+
+    ops: tuple[ShownOp, ...]
+    # Those for which the other run has no like op.
+    unlike: tuple[ShownOp, ...]
+    # The last ops before these whose values both runs have.
+    before: tuple[ShownOp, ...]
+    # A few of the numbers that the last op gave.
+    values: str
+
+
+class OpDifference(NamedTuple):
+    """A place at which the two steps make different values of the same."""
+
+    phase: Phase
+    stretches: tuple[Stretch, Stretch]
+    # The result that differed, with the candidate's key if it belongs to a variable.
+    result: str
+    variable: Optional[int]
+    # How far apart that result was, relative to its size: before the reference's value was put in, and afterwards.
+    before: float
+    after: float
+    # False where no value could be put in, as the stretches go on up to the result itself.
+    was_exchanged: bool
+    # The candidate's value over the reference's, where one number turns one into the other.
+    ratio: Optional[float]
+    # False where the ops that differ could not be narrowed down to a few lines.
+    is_located: bool
+    # One run has an input here for which the other has no counterpart.
+    reads_lone_input: bool = False
+
+
+class StepComparison(NamedTuple):
+    """What came of running two steps from one state."""
+
+    differences: tuple[OpDifference, ...] = ()
+    # How many outputs, losses, gradients and updated variables were compared.
+    tally: tuple[int, int, int, int] = (0, 0, 0, 0)
+    # All of the candidate's gradients over the reference's, where that is one number.
+    gradient_ratio: Optional[float] = None
+    # The steps differ on the way, and yet change the weights alike.
+    cancels: bool = False
+    # The first op of the candidate that, from its own state, drew other numbers than the reference's.
+    other_draws: Optional[ShownOp] = None
+    # Why the steps could not be compared, and what the user can do about it.
+    obstacle: str = ""
+    remedy: str = ""
+
+
+class Experiment(Protocol):
+    """Runs kept steps of two recordings."""
+
+    @property
+    def kept(self) -> tuple[frozenset[int], frozenset[int]]:
+        """The ids of the steps that each run still has."""
+
+    def run(self, pair: StepPair) -> StepComparison: ...

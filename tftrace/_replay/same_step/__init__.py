@@ -1,0 +1,1 @@
+"""The experiment on two runs: both steps are run from one state, and followed to the first op that differs."""

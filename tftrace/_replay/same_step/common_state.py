@@ -1,0 +1,218 @@
+"""Gives one step the state of the other: its weights, its batch and its random bits."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple, Optional
+
+import numpy as np
+import tensorflow as tf
+
+from tftrace._compat import op_traits, tensors
+from tftrace._compat.aliases import Tensor, TensorKey
+from tftrace._graphs import dataflow
+from tftrace._replay.engine.stops import Stop
+from tftrace._replay.same_step.step_run import Port, RunnableStep, Setup, StepOp, StepRun
+from tftrace._witness.calls import VariableValue
+
+# These hand on the same values in another form.
+REFORMING = dataflow.PASSING | {"Reshape", "Squeeze", "ExpandDims", "Cast", "EnsureShape", "(input)"}
+# Inputs whose sizes are further apart than this were prepared in other ways before the step.
+_OTHER_SCALE = 8
+
+
+class Unpairable(Stop):
+    """The two steps cannot be given one state. `detail` says what the user can do."""
+
+
+class Replayed(NamedTuple):
+    """A step, and its run from its own state."""
+
+    step: RunnableStep
+    run: StepRun
+
+
+class _Input(NamedTuple):
+    """One tensor of the batch. An eager step may hold it several times."""
+
+    keys: list[TensorKey]
+    values: np.ndarray
+    feeds_model: bool
+
+    @property
+    def is_uniform(self) -> bool:
+        return bool((self.values == self.values.flat[0]).all())
+
+    def fits(self, other: "_Input") -> bool:
+        is_text = [each.values.dtype.kind in "OSU" for each in (self, other)]
+        return self.values[0:1].size == other.values[0:1].size and is_text[0] == is_text[1]
+
+    def equals(self, other: "_Input") -> bool:
+        if not self.fits(other) or len(self.values) != len(other.values):
+            return False
+        own, theirs = self.values.ravel(), other.values.ravel()
+        return bool(np.allclose(own, theirs, 1e-6, 0, True) if own.dtype.kind == "f" else (own == theirs).all())
+
+
+def variables_by_use(own: Replayed, other: Replayed, known: dict[int, int]) -> dict[int, int]:
+    """Adds to `known` the arrays that both forward passes read, paired by their shapes in the order of their use."""
+    waiting = defaultdict(list)
+    for key, form in _arrays_read(other):
+        if key not in known.values():
+            waiting[form].append(key)
+    paired = dict(known)
+    for key, form in _arrays_read(own):
+        if key not in paired and waiting[form]:
+            paired[key] = waiting[form].pop(0)
+    return paired
+
+
+def _arrays_read(replayed: Replayed) -> Iterator[tuple[int, tuple[int, ...]]]:
+    step, run = replayed
+    # A graph may read all its variables first, so what counts is when the value is used.
+    uses = [(_first_use(run, op.outputs), key) for op in run.ops if op in run.forward for key in op.variables]
+    for key in dict.fromkeys(key for _, key in sorted(uses)):
+        handle = step.handles[key]
+        if tensors.variable_dtype(handle).is_floating and tensors.variable_shape(handle):
+            yield step.log_key(key), tuple(size for size in tensors.variable_shape(handle) if size != 1)
+
+
+def _first_use(run: StepRun, keys: "tuple[TensorKey, ...] | list[TensorKey]") -> tuple[float, int]:
+    """The position of the first op of the forward pass that computes with one of the tensors, and its place there."""
+    uses = [(math.inf, 0)]
+    for key in keys:
+        for op in run.flow.consumers.get(key, ()):
+            is_value = dataflow.carries_values(op) and op.inputs.index(key) not in op_traits.shape_inputs(op.type)
+            if op in run.forward and is_value:
+                uses.append(
+                    _first_use(run, op.outputs) if op.type in REFORMING else (op.position, op.inputs.index(key))
+                )
+    return min(uses)
+
+
+def starts_from(host: RunnableStep, guest: RunnableStep, partners: dict[int, int]) -> dict[TensorKey, VariableValue]:
+    """The host's value for each of the guest's variables. `partners` has the host's key for each of those."""
+    of_host = {host.log_key(key): key for key in host.handles}
+    starts = {}
+    for key, handle in guest.handles.items():
+        partner = of_host.get(partners.get(guest.log_key(key), -1))
+        if partner is not None:
+            value, dtype, shape = host.value_of(partner), tensors.variable_dtype(handle), guest.value_of(key).shape
+            if value.dtype != dtype or value.shape != shape:
+                value = tf.constant(tensors.host_view(value).reshape(shape).astype(dtype.as_numpy_dtype))
+            starts[key] = VariableValue(handle, value)
+    return starts
+
+
+def emptied_slots(replayed: Replayed, paired: set[int]) -> dict[TensorKey, VariableValue]:
+    """Zeros for the arrays that only the update keeps, such as momentum. Two optimizers may keep them in other forms."""
+    step, run = replayed
+    read = {key for op in run.forward for key in op.variables}
+    written = {key for op in run.ops if op.writes for key in op.variables}
+    starts = {}
+    for key in written - read:
+        handle, dtype = step.handles[key], tensors.variable_dtype(step.handles[key])
+        if dtype.is_floating and tensors.variable_shape(handle) and step.log_key(key) not in paired:
+            starts[key] = VariableValue(handle, tf.zeros(step.value_of(key).shape, dtype))
+    return starts
+
+
+class SharedBatch(NamedTuple):
+    """The host's batch, as the guest takes it."""
+
+    pins: dict[Port, Tensor]
+    # The host's and the guest's tensors for which the other step has no counterpart.
+    lone: tuple[set[Port], set[Port]]
+
+
+def batch_from(host: Replayed, guest: Replayed) -> SharedBatch:
+    """Pairs the tensors of the two batches: equal ones first, and then by role, width and the order of their use."""
+    free, left = _inputs_of(host.run), _inputs_of(guest.run)
+    pairs: list[tuple[_Input, _Input]] = []
+    for is_partner in (
+        lambda own, other: own.equals(other),
+        lambda own, other: own.fits(other) and own.feeds_model == other.feeds_model and _both_vary(own, other),
+        lambda own, other: own.fits(other) and own.feeds_model == other.feeds_model and not _are_constants(own, other),
+    ):
+        for own in list(left):
+            partner = next((other for other in free if is_partner(own, other)), None)
+            if partner is not None:
+                pairs.append((own, partner))
+                left, free = _without(left, own), _without(free, partner)
+    pins: dict[Port, Tensor] = {}
+    is_same_batch = all(own.equals(other) for own, other in pairs if own.feeds_model) and bool(pairs)
+    for own, other in pairs:
+        if not own.equals(other):
+            pins.update(_at_one_stage(host, guest, other, own) or _whole(host.run, guest.run, other, own))
+    for own in list(left):
+        for other in free:
+            found = _at_one_stage(host, guest, other, own) if own.feeds_model == other.feeds_model else None
+            if found:
+                pins.update(found)
+                left, free = _without(left, own), _without(free, other)
+                break
+    left, free = ([each for each in inputs if not each.is_uniform] for inputs in (left, free))
+    if left and not is_same_batch and (free or host.step.rows != guest.step.rows or left[0].feeds_model):
+        reason = f"one step takes a tensor of shape {left[0].values.shape}, and the other has no counterpart for it"
+        raise Unpairable(reason, detail="Feed both runs the same batches, or give both their inputs in one form.")
+    lone = [
+        {side.run.ports[key] for each in inputs for key in each.keys} for side, inputs in ((host, free), (guest, left))
+    ]
+    return SharedBatch(pins, (lone[0], lone[1]))
+
+
+def _without(inputs: list[_Input], one: _Input) -> list[_Input]:
+    return [each for each in inputs if each is not one]
+
+
+def _both_vary(own: _Input, other: _Input) -> bool:
+    return not own.is_uniform and not other.is_uniform
+
+
+def _are_constants(own: _Input, other: _Input) -> bool:
+    """Such as the ones and zeros of a GAN's loss. A batch of one class has uniform labels too."""
+    return own.is_uniform and other.is_uniform and own.values.dtype.kind == "f"
+
+
+def _inputs_of(run: StepRun) -> list[_Input]:
+    uses = {key: _first_use(run, [key]) for key in run.batch}
+    found: list[_Input] = []
+    for key in sorted(run.batch, key=uses.__getitem__):
+        new = _Input([key], tensors.exact_values(run.kept[run.ports[key]]), key in run.model_inputs)
+        same = next((each for each in found if each.equals(new)), None)
+        if same is not None:
+            same.keys.append(key)
+        elif uses[key][0] < math.inf and new.values.size:
+            found.append(new)
+    return found
+
+
+def _whole(host: StepRun, guest: StepRun, given: _Input, taker: _Input) -> dict[Port, Tensor]:
+    return {guest.ports[key]: host.kept[host.ports[given.keys[0]]] for key in taker.keys}
+
+
+def _at_one_stage(host: Replayed, guest: Replayed, given: _Input, taker: _Input) -> Optional[dict[Port, Tensor]]:
+    """For inputs that one run prepares inside its step and the other before it. None where they are alike as they are."""
+    stages = [_stages(host, given), _stages(guest, taker)]
+    options = [(one, other) for one in stages[0] for other in stages[1] if _are_alike(host, one, guest, other)]
+    if not options or options[0] == (given.keys[0], taker.keys[0]):
+        return None
+    source, target = min(options, key=lambda both: stages[0].index(both[0]) + stages[1].index(both[1]))
+    (value,) = host.step.fetch(Setup(), [host.run.ports[source]]).values()
+    return {guest.run.ports[target]: value}
+
+
+def _stages(replayed: Replayed, given: _Input) -> list[TensorKey]:
+    """The input, and what is computed from it alone."""
+    run, own = replayed.run, set(given.keys)
+    ops: list[StepOp] = run.flow.descendants(own, lambda op: op in run.forward)
+    made = [(key, run.lineage(key)) for op in ops for key in op.outputs if key in run.marks]
+    pure = [key for key, lineage in made if lineage.data and lineage.data <= own and not any(lineage[1:])]
+    return [given.keys[0], *(key for key in pure if run.marks[key].shape[:1] == (replayed.step.rows,))]
+
+
+def _are_alike(host: Replayed, given: TensorKey, guest: Replayed, taken: TensorKey) -> bool:
+    one, other = host.run.marks[given], guest.run.marks[taken]
+    sizes = sorted(mark.length / math.sqrt(mark.size or 1) for mark in (one, other))
+    is_one_width = math.prod(one.shape[1:]) == math.prod(other.shape[1:])
+    return is_one_width and (not sizes[0] or sizes[1] < _OTHER_SCALE * sizes[0])

@@ -1,0 +1,383 @@
+"""Runs two steps from one state, and finds every place at which they part.
+
+Each result that differs is walked back to the first values that only one step has. The reference's value is then put
+in there. If the ops that follow now agree, that is the place, and the search goes on for the next.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from tftrace._compat import op_traits, tensors
+from tftrace._compat.aliases import Tensor
+from tftrace._log.same_step import OpDifference, Phase, ShownOp, StepComparison, StepPair
+from tftrace._replay.engine.arrays import EPSILON
+from tftrace._replay.engine.draws import SharedDraws
+from tftrace._replay.engine.noise import Noise
+from tftrace._replay.engine.sandbox import Sandbox
+from tftrace._replay.same_step import common_state, walk
+from tftrace._replay.same_step.common_state import Replayed, Unpairable
+from tftrace._replay.same_step.marks import Mark, mark_of, ratio_of
+from tftrace._replay.same_step.step_run import Port, ResultId, RunnableStep, Setup, Sort, StepOp, StepResult, StepRun
+from tftrace._replay.same_step.walk import Region, View
+from tftrace._witness.steps import StepWitness
+
+# How far above the measured rounding a difference must be.
+_MARGIN = 6
+_MOST_EXCHANGES = 16
+_MOST_ROUNDS = 10
+_MOST_LINES = 3
+# A real step was fused or compiled, and so rounds otherwise than its replay.
+_FAITHFUL, _FAITHFUL_IN_16_BITS = 1e-3, 0.1
+# Two ways of writing one update round a small gradient differently.
+_SAME_UPDATE = 1e-3
+# An optimizer that divides by the size of the gradients undoes a factor only as far as its epsilon allows.
+_UNDONE = 0.02
+# Rounding flips a ReLU for some element, and so makes like ops part by up to about this much.
+_KINK = 0.05
+_CUTS = ("StopGradient", "PreventGradient")
+
+
+def compare_steps(sandbox: Sandbox, pair: StepPair, witnesses: tuple[StepWitness, StepWitness]) -> StepComparison:
+    """Raises Stop."""
+    draws = SharedDraws()
+    steps = [RunnableStep(sandbox, witness, rows, draws) for witness, rows in zip(witnesses, pair.rows)]
+    own, other = (Replayed(step, step.run(Setup())) for step in steps)
+    for replayed, loss in zip((own, other), pair.losses):
+        _check_against_real(replayed, loss)
+    by_name = common_state.variables_by_use(own, other, pair.variables)
+    found = _Comparison(own, other, by_name).run()
+    by_use = {**by_name, **common_state.variables_by_use(own, other, {})}
+    if found.differences and by_use != by_name and not pair.is_paired_by_value:
+        # Variables of one shape can have been paired wrongly. No wrong pairing makes two steps agree.
+        second = _Comparison(own, other, by_use).run()
+        if len(second.differences) < len(found.differences):
+            return second
+    return found
+
+
+def _check_against_real(replayed: Replayed, loss: Optional[float]) -> None:
+    """The control: from its own state, a step must give what it really gave."""
+    step, run = replayed
+    if run.has_new_draws or not step.witness.is_as_it_was:
+        return
+    allowed = _FAITHFUL_IN_16_BITS if _is_coarse(run) or step.sandbox.multiplies_coarsely else _FAITHFUL
+    is_faithful = loss is None or math.isclose(run.total_loss, loss, rel_tol=allowed, abs_tol=1e-6) or math.isnan(loss)
+    for index, real in enumerate(step.witness.outputs.values()):
+        result = run.results.get(ResultId(Sort.OUTPUT, index))
+        is_faithful &= result is None or result.mark.share_apart(mark_of(tensors.host_view(real))) <= allowed
+    if not is_faithful:
+        remedy = "Explain each run by itself first."
+        raise Unpairable("a step that is run again, op by op, does not give what it really gave", detail=remedy)
+
+
+def _is_coarse(run: StepRun) -> bool:
+    return any(mark.is_float and mark.floor > mark.length * EPSILON["float16"] for mark in run.marks.values())
+
+
+class _Partners(NamedTuple):
+    """One result, as each step names it."""
+
+    own: ResultId
+    other: ResultId
+
+
+class _Comparison:
+    """Lives for one pair of steps. The candidate comes first in every pair, and only its run ever changes."""
+
+    def __init__(self, own: Replayed, other: Replayed, partners: dict[int, int]) -> None:
+        self._steps, self._first_runs, self._partners = (own.step, other.step), (own, other), partners
+        self._setups = [Setup(), Setup()]
+        self._lone: list[set[Port]] = [set(), set()]
+        self._noise: list[dict[Port, float]] = [{}, {}]
+        self._result_noise: dict[ResultId, float] = {}
+        self._is_measured = False
+        self._found: list[OpDifference] = []
+        self._share_state()
+
+    # The common state.
+
+    def _share_state(self) -> None:
+        """The step that can take any batch is the guest. An eager step knows only the batch that it had."""
+        steps = self._steps
+        host = min((1, 0), key=lambda side: (steps[side].witness.takes_any_rows, steps[side].rows))
+        guest, runs = 1 - host, self._first_runs
+        partners = self._partners if host else {theirs: mine for mine, theirs in self._partners.items()}
+        if steps[host].rows != steps[guest].rows and not steps[guest].witness.takes_any_rows:
+            if not steps[host].witness.outputs:
+                reason = (
+                    f"their batches have {steps[0].rows} and {steps[1].rows} rows, and neither step takes another size"
+                )
+                raise Unpairable(reason, detail="Use one batch size in both runs.")
+            self._setups[guest] = Setup(marked_rows=steps[host].rows)
+        batch = common_state.batch_from(runs[host], runs[guest])
+        self._lone[host], self._lone[guest] = batch.lone
+        starts = common_state.starts_from(steps[host], steps[guest], partners)
+        self._setups[guest] = self._setups[guest]._replace(starts=starts, pins=batch.pins, draws=runs[host].run.draws)
+        self._runs = [replayed.run for replayed in runs]
+        self._runs[guest] = steps[guest].run(self._setups[guest])
+
+    def _views(self, own: Optional[StepRun] = None) -> tuple[View, View]:
+        runs = own or self._runs[0], self._runs[1]
+        return View(self._steps[0], runs[0], self._noise[0]), View(self._steps[1], runs[1], self._noise[1])
+
+    def _measure_rounding(self) -> None:
+        """Runs the reference again with the last bits of every op disturbed, and the candidate too if it is coarser."""
+        self._is_measured = True
+        is_coarser = _is_coarse(self._runs[0]) and not _is_coarse(self._runs[1])
+        for side in (1, 0) if is_coarser else (1,):
+            step, clean = self._steps[side], self._runs[side]
+            noisy = step.run(self._setups[side], Noise(0, 2, True, step.sandbox.multiplies_coarsely))
+            shaken = {port: noisy.marks.get(key) for key, port in noisy.ports.items()}
+            for key, port in clean.ports.items():
+                if key in clean.marks and (mark := shaken.get(port)) and mark.size == clean.marks[key].size:
+                    self._noise[side][port] = _MARGIN * mark.distance(clean.marks[key])
+            for both in self._paired(*Sort):
+                if both[side] in noisy.results:
+                    spread = _MARGIN * noisy.results[both[side]].mark.distance(clean.results[both[side]].mark)
+                    self._result_noise[both.own] = max(spread, self._result_noise.get(both.own, 0.0))
+
+    # The results.
+
+    def _paired(self, *sorts: Sort) -> list[_Partners]:
+        """In the order in which the candidate computes them."""
+        own, other = self._runs
+        found = []
+        for at in own.results:
+            partner = self._partner_of(at) if at.sort in sorts else None
+            if partner in other.results:
+                found.append(_Partners(at, partner))
+        producers = own.flow.producers
+
+        def position(both: _Partners) -> int:
+            key = own.results[both.own].keys[0]
+            return producers[key].position if key in producers else 0
+
+        return sorted(found, key=position)
+
+    def _partner_of(self, at: ResultId) -> Optional[ResultId]:
+        own, other = self._runs
+        if at.sort is Sort.OUTPUT:
+            named = [each for each, result in other.results.items() if result.name == own.results[at].name]
+            return named[0] if named else at
+        if at.sort is not Sort.LOSS:
+            return at._replace(subject=self._partners.get(at.subject, -1))
+        # Each loss is listed just before its gradients.
+        gradient, listed = ResultId(Sort.GRADIENT, self._partners.get(at.subject, -1), at.repeat), list(other.results)
+        earlier = listed[: listed.index(gradient)] if gradient in listed else []
+        return next((each for each in reversed(earlier) if each.sort is Sort.LOSS), None)
+
+    def _results(self, both: _Partners, own: Optional[StepRun] = None) -> tuple[StepResult, StepResult]:
+        return (own or self._runs[0]).results[both.own], self._runs[1].results[both.other]
+
+    def _agree(self, both: _Partners, own: Optional[StepRun] = None) -> bool:
+        mine, theirs = (result.mark for result in self._results(both, own))
+        if both.own.sort is Sort.CHANGE and self._setups[0].passes > 1:
+            return mine.matches(theirs, _SAME_UPDATE * theirs.length)
+        if not mine.matches(theirs) and not self._is_measured:
+            self._measure_rounding()
+        return mine.matches(theirs, self._result_noise.get(both.own, 0.0))
+
+    def _apart(self, both: _Partners) -> float:
+        mine, theirs = self._results(both)
+        return mine.mark.share_apart(theirs.mark)
+
+    def _is_trained(self, both: _Partners) -> bool:
+        return all(at._replace(sort=Sort.GRADIENT) in run.results for at, run in zip(both, self._runs))
+
+    # The search.
+
+    def run(self) -> StepComparison:
+        gradients = self._paired(Sort.GRADIENT)
+        changes = [both for both in self._paired(Sort.CHANGE) if self._is_trained(both)]
+        counts = {sort: len(self._paired(sort)) for sort in (Sort.OUTPUT, Sort.LOSS)}
+        if not any(counts.values()):
+            raise Unpairable("the two steps have no result in common", detail="Compare two runs of one model.")
+        marks = [[self._results(both)[side].mark for both in gradients] for side in (0, 1)]
+        ratio = ratio_of(*marks, _FAITHFUL_IN_16_BITS if any(map(_is_coarse, self._runs)) else _FAITHFUL)
+        gradients_agree = all(map(self._agree, gradients))
+        cancels = bool(gradients) and (gradients_agree or (bool(changes) and self._is_undone(changes, ratio)))
+        for both in self._paired(Sort.OUTPUT, Sort.LOSS, Sort.GRADIENT):
+            # Where the forward passes differ, so must the gradients.
+            if both.own.sort is not Sort.GRADIENT or not self._found:
+                self._search(both)
+        if not self._found:
+            for both in self._paired(Sort.CHANGE):
+                if not self._is_trained(both) and self._search(both, Phase.STATE):
+                    cancels = False
+                    break
+        is_mended = gradients_agree or not cancels
+        if changes and is_mended and self._search_update():
+            cancels = False
+        tally = counts[Sort.OUTPUT], counts[Sort.LOSS], len(gradients), len(changes)
+        return StepComparison(tuple(self._found), tally, ratio, cancels and bool(self._found), self._other_draws())
+
+    def _other_draws(self) -> Optional[ShownOp]:
+        """What a kernel's own stream really gave is not known."""
+        own, other = self._first_runs
+        if own.run.has_new_draws or other.run.has_new_draws:
+            return None
+        drawing = [op for op in own.run.ops if op_traits.always_draws(op.type)]
+        for op, (key, mine) in zip(drawing, own.run.draws.items()):
+            theirs = other.run.draws.get(key, mine)
+            if not all(np.array_equal(*map(tensors.host_view, both)) for both in zip(mine, theirs)):
+                return View(own.step, own.run, {}).shown(op)
+        return None
+
+    def _with_empty_slots(self) -> list[Setup]:
+        """Two passes, since momentum shows only in the second."""
+        paired = set(self._partners), set(self._partners.values())
+        slots = [common_state.emptied_slots(*each) for each in zip(self._first_runs, paired)]
+        return [setup._replace(starts={**setup.starts, **empty}, passes=2) for setup, empty in zip(self._setups, slots)]
+
+    def _is_undone(self, changes: list[_Partners], ratio: Optional[float]) -> bool:
+        """Whether other gradients lead to the same weights, as those of a summed loss do under a smaller rate."""
+        setups = self._with_empty_slots()
+        has_slots = any(len(new.starts) > len(old.starts) for new, old in zip(setups, self._setups))
+        if has_slots and ratio is None:
+            return False
+        runs = [step.run(setup) for step, setup in zip(self._steps, setups)] if has_slots else self._runs
+        marks = [(runs[0].results[both.own].mark, runs[1].results[both.other].mark) for both in changes]
+        # A gradient that is only rounding moves its variable at random under Adam.
+        sizes = [
+            self._results(_Partners(*(at._replace(sort=Sort.GRADIENT) for at in both)))[1].mark.length
+            for both in changes
+        ]
+        marks = [both for both, size in zip(marks, sizes) if size > 1e-5 * max(sizes)]
+        apart = math.hypot(*(mine.distance(theirs) for mine, theirs in marks))
+        rounding = math.hypot(*(theirs.floor for _, theirs in marks))
+        share = _UNDONE if ratio else _SAME_UPDATE / 10
+        return apart <= max(share * math.hypot(*(theirs.length for _, theirs in marks)), rounding)
+
+    def _search_update(self) -> bool:
+        """Gives the candidate the reference's gradients, and compares what each makes of them."""
+        self._setups, self._is_measured = self._with_empty_slots(), True
+        self._runs = [step.run(setup) for step, setup in zip(self._steps, self._setups)]
+        own, other = self._runs
+        exchanged = {}
+        for mine, theirs in map(self._results, self._paired(Sort.GRADIENT)):
+            # A sparse gradient fits only another with as many rows.
+            parts = list(zip(mine.keys, theirs.keys)) if len(mine.keys) == len(theirs.keys) else []
+            if all(a in own.ports and b in other.ports and own.marks[a].size == other.marks[b].size for a, b in parts):
+                exchanged.update((own.ports[a], other.ports[b]) for a, b in parts)
+        if any(mine.mark.distance(theirs.mark) for mine, theirs in map(self._results, self._paired(Sort.GRADIENT))):
+            self._put_in(self._pins_for(exchanged))
+        unequal = {both.own.subject for both in self._paired(Sort.GRADIENT) if self._apart(both) > _SAME_UPDATE / 100}
+        changes = [both for both in self._paired(Sort.CHANGE) if self._is_trained(both)]
+        return any(self._search(both) for both in changes if both.own.subject not in unequal)
+
+    def _pins_for(self, exchanged: dict[Port, Port]) -> dict[Port, Tensor]:
+        values = self._steps[1].fetch(self._setups[1], set(exchanged.values()))
+        return {mine: values[theirs] for mine, theirs in exchanged.items() if theirs in values}
+
+    def _put_in(self, pins: dict[Port, Tensor], run: Optional[StepRun] = None) -> None:
+        self._setups[0] = self._setups[0].with_pins(pins)
+        self._runs[0] = run or self._steps[0].run(self._setups[0])
+
+    def _search(self, both: _Partners, phase: Optional[Phase] = None) -> bool:
+        """Takes away one difference after another until this result agrees. Returns whether there was any."""
+        found: list[OpDifference] = []
+        for _ in range(_MOST_ROUNDS):
+            if self._agree(both):
+                break
+            views, results, before = self._views(), self._results(both), self._apart(both)
+            regions = Region(views[0], views[1], results[0]), Region(views[1], views[0], results[1])
+            place = self._exchange(both, regions)
+            difference = self._describe(both, regions, place, before)
+            known = [each for each in (*self._found, *found) if difference and _is_same_place(each, difference)]
+            if difference and not known and (difference.is_located or not found):
+                found.append(difference._replace(phase=phase or difference.phase))
+            if place is None:
+                break
+        else:
+            if not found and not self._found and not self._agree(both):
+                raise Unpairable("rounding grows too fast in this step", detail="Compare the runs in float64.")
+        after = 0.0 if self._agree(both) else self._apart(both)
+        self._found += [each._replace(after=after if each.was_exchanged else each.after) for each in found]
+        return bool(found)
+
+    def _exchange(self, both: _Partners, regions: tuple[Region, Region]) -> Optional[tuple[walk.Value, walk.Value]]:
+        """The first pair of tensors for which the reference's, put in, makes the result or the next ops agree."""
+        for mine, theirs in itertools.islice(walk.exchanges(*regions), _MOST_EXCHANGES):
+            ports = regions[0].repeats_of(mine), regions[1].repeats_of(theirs)
+            exchanged = dict(zip(*ports)) if len(ports[0]) == len(ports[1]) else {ports[0][0]: ports[1][0]}
+            pins = self._pins_for(exchanged)
+            trial = self._steps[0].run(self._setups[0].with_pins(pins))
+            view, following = self._views(trial)[0], regions[1].next_ops(theirs.op)
+            keys = [
+                key for op in following for key in op.outputs[:1] if not regions[1].view.shares(key, regions[0].view)
+            ]
+            if both.own in trial.results:
+                if self._agree(both, trial) or any(regions[1].view.shares(key, view) for key in keys):
+                    self._put_in(pins, trial)
+                    return mine, theirs
+        return None
+
+    def _describe(
+        self,
+        both: _Partners,
+        regions: tuple[Region, Region],
+        place: Optional[tuple[walk.Value, walk.Value]],
+        before: float,
+    ) -> Optional[OpDifference]:
+        """None where like ops take equal inputs, and so differ only by rounding."""
+        views = regions[0].view, regions[1].view
+        results = [view.run.results[at] for view, at in zip(views, both)]
+        ends = [value.op for value in place] if place else [region.last for region in regions]
+        marks = [view.run.marks[v.key] for view, v in zip(views, place)] if place else [each.mark for each in results]
+        ops = regions[0].stretch_to(ends[0]), regions[1].stretch_to(ends[1])
+        unlike = walk.unlike_ops(views, ops)
+        if not any(unlike) and marks[0].share_apart(marks[1]) < _KINK:
+            return None
+        side = 0 if unlike[0] or (ops[0] and not unlike[1]) else 1
+        phase = views[side].phase_of((unlike[side] or ops[side])[0], both.own.sort) if ops[side] else Phase.BACKWARD
+        if phase is Phase.BACKWARD:
+            # TensorFlow writes the backward ops. Where only one forward pass cuts the gradient, the user wrote that.
+            cuts = list(_cuts_of_one(*views)), list(_cuts_of_one(*views[::-1]))
+            ops, unlike = (cuts, cuts) if any(cuts) else (ops, unlike)
+        stretches = [walk.stretch_of(*each, _few(mark)) for *each, mark in zip(views, ops, unlike, marks)]
+        lines = {tuple(op.stack()[:1]) for op in unlike[0] or unlike[1]}
+        reads_lone_input = any(
+            view.run.ports[key] in lone
+            for view, lone, found in zip(views, self._lone, ops)
+            for op in found
+            for output in op.outputs
+            for key in view.run.lineage(output).data
+        )
+        return OpDifference(
+            phase=phase,
+            stretches=(stretches[0], stretches[1]),
+            result=results[0].name,
+            variable=None if both.own.sort in (Sort.LOSS, Sort.OUTPUT) else both.own.subject,
+            before=before,
+            after=before,
+            was_exchanged=place is not None,
+            ratio=ratio_of(marks[:1], marks[1:], _FAITHFUL),
+            is_located=0 < len(lines) <= _MOST_LINES,
+            reads_lone_input=reads_lone_input,
+        )
+
+
+def _cuts_of_one(view: View, other: View) -> Iterator[StepOp]:
+    def cuts_in(run: StepRun) -> list[StepOp]:
+        return [
+            op for op in run.ops if op.type in _CUTS and op in run.forward and run.lineage(op.outputs[0]).is_learned
+        ]
+
+    theirs = [other.run.marks[op.outputs[0]] for op in cuts_in(other.run)]
+    for op in cuts_in(view.run):
+        if not any(view.run.marks[op.outputs[0]].matches(mark, view.noise_of(op.outputs[0])) for mark in theirs):
+            yield op
+
+
+def _few(mark: Mark) -> np.ndarray:
+    return mark.first_values.reshape(()) if mark.size == 1 else mark.first_values
+
+
+def _is_same_place(one: OpDifference, other: OpDifference) -> bool:
+    """A line that runs several times is one cause."""
+    lines = [[{(op.location, op.text) for op in each.unlike} for each in found.stretches] for found in (one, other)]
+    return all(later <= earlier for earlier, later in zip(*lines))

@@ -1,0 +1,230 @@
+"""Walks back from a result that differs, through the values that only one of the two steps has."""
+
+import difflib
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from tftrace._compat import internals
+from tftrace._compat.aliases import TensorKey
+from tftrace._graphs import dataflow
+from tftrace._log.same_step import Phase, ShownOp, Stretch
+from tftrace._replay.engine.arrays import excerpt
+from tftrace._replay.same_step.common_state import REFORMING
+from tftrace._replay.same_step.marks import MarkIndex
+from tftrace._replay.same_step.step_run import Port, RunnableStep, Sort, StepOp, StepResult, StepRun
+from tftrace._state import places
+
+_NEAREST_OPS = 64
+_SHOWN_BEFORE = 4
+_MOST_SHOWN = 24
+_SMALL = 8
+# They steer which kernel runs, or follow from the inputs.
+_IDLE_ATTRS = ("N", "use_locking", "use_cudnn_on_gpu", "grad_a", "grad_b", "grad_x", "grad_y", "Truncate")
+
+
+class View:
+    """One run of one step, with how far rounding was seen to move each of its tensors."""
+
+    def __init__(self, step: RunnableStep, run: StepRun, noise: Mapping[Port, float]) -> None:
+        self.step, self.run, self._noise = step, run, noise
+
+    def noise_of(self, key: TensorKey) -> float:
+        return self._noise.get(self.run.ports[key], 0.0) if key in self.run.ports else 0.0
+
+    @functools.cached_property
+    def _index(self) -> MarkIndex:
+        return MarkIndex((mark, self.noise_of(key)) for key, mark in self.run.marks.items())
+
+    def shares(self, key: TensorKey, other: "View") -> bool:
+        """Whether the other step has this value anywhere."""
+        return key in self.run.marks and other._index.has(self.run.marks[key], self.noise_of(key))
+
+    def computes(self, op: StepOp) -> bool:
+        """False for an op that only hands values on, or works out a shape."""
+        marks = [(self.run.marks[key], self.run.lineage(key)) for key in op.outputs if key in self.run.marks]
+        has_values = any(mark.is_float or mark.size > _SMALL or lineage.data for mark, lineage in marks)
+        is_plumbing = op.type in REFORMING or op.type.startswith(("TensorList", "Optional", "Iterator"))
+        return op.writes or (has_values and not is_plumbing)
+
+    def phase_of(self, op: StepOp, result: Sort) -> Phase:
+        run = self.run
+        if op in run.model:
+            lineage = run.lineage(op.outputs[0])
+            return Phase.INPUT if lineage.data and not lineage.is_learned else Phase.FORWARD
+        if op in run.forward:
+            return Phase.FORWARD if result is Sort.OUTPUT else Phase.LOSS
+        return Phase.BACKWARD if op in run.behind(Sort.GRADIENT) else Phase.UPDATE
+
+    def text_of(self, op: StepOp) -> str:
+        """Its type, its small operands that do not come from the data, and the attributes that were set."""
+        small = [key for key in op.inputs if key in self.run.marks and not self.run.lineage(key).data]
+        marks = [self.run.marks[key] for key in small]
+        parts = [
+            excerpt(mark.first_values.reshape(mark.shape), digits=6)
+            for mark in marks
+            if 0 < mark.size <= (1 if mark.is_float else len(mark.first_values))
+        ]
+        node, declared = op.origin.node, internals.op_def(op.type)
+        settings = dict(zip(op.attrs[::2], op.attrs[1::2]))
+        for attr in declared.attr if declared and node else ():
+            is_set = attr.name in settings and node.attr[attr.name] != attr.default_value
+            if is_set and "type" not in attr.type and attr.name not in _IDLE_ATTRS and "seed" not in attr.name:
+                value = settings[attr.name]
+                parts.append(f"{attr.name}={value.decode() if isinstance(value, bytes) else _rounded(value)}")
+        return f"{op.type}({', '.join(parts)})" if parts else op.type
+
+    def shown(self, op: StepOp) -> ShownOp:
+        run = self.run
+        shapes = [run.marks[key].shape for key in op.inputs if key in run.marks]
+        made = next((run.marks[key].shape for key in op.outputs if key in run.marks), ())
+        lines = [*map(places.locate, op.stack()[:2]), None, None]
+        layer = self.step.witness.source.layer(op.origin.function, op.origin.node.name) if op.origin.node else ""
+        data = frozenset().union(*(run.lineage(key).data for key in op.outputs))
+        described = op.type, self.text_of(op), made, tuple(shapes), lines[0], layer, lines[1]
+        return ShownOp(*described, reads_data=bool(data), reads_labels=bool(data - run.model_inputs))
+
+
+def _rounded(value: object) -> object:
+    return f"{value:.6g}" if isinstance(value, float) else value
+
+
+class Region:
+    """The ops of one step behind a result whose values, and all after them, the other step never had."""
+
+    def __init__(self, view: View, other: View, result: StepResult) -> None:
+        self.view, self._other = view, other
+        producers = view.run.flow.producers
+        # The result differs even if the other step has its value somewhere else.
+        last = producers.get(result.keys[0])
+        while last is not None and last.type in REFORMING and last.inputs and last.inputs[0] in producers:
+            last = producers[last.inputs[0]]
+        self.last: Optional[StepOp] = last
+        self.ops = self.behind(last) if last else []
+        self._members = set(self.ops)
+
+    def behind(self, end: StepOp) -> list[StepOp]:
+        """This op and those of the region that it is computed from, in order."""
+        found, pending, producers = {end}, [end], self.view.run.flow.producers
+        while pending:
+            for key in pending.pop().inputs:
+                op = producers.get(key)
+                if op is not None and op not in found and dataflow.carries_values(op):
+                    if not self.view.shares(key, self._other):
+                        found.add(op)
+                        pending.append(op)
+        return sorted(found, key=lambda op: op.position)
+
+    def stretch_to(self, end: Optional[StepOp]) -> list[StepOp]:
+        if end is None:
+            return []
+        return [op for op in self.behind(end) if self.view.computes(op)] or [end]
+
+    def next_ops(self, op: StepOp) -> list[StepOp]:
+        """The nearest ops of the region that compute with this one's results."""
+        found, pending = [], [op]
+        while pending:
+            for key in pending.pop().outputs:
+                takers = [each for each in self.view.run.flow.consumers.get(key, ()) if each in self._members]
+                found += filter(self.view.computes, takers)
+                pending += itertools.filterfalse(self.view.computes, takers)
+        return found
+
+    def first_values(self) -> list["Value"]:
+        """The tensors at which the difference may have begun, those nearest to shared values first."""
+        depths: dict[TensorKey, int] = {}
+        found = []
+        for op in self.ops:
+            depth = max((depths.get(key, 0) for key in op.inputs), default=0) + self.view.computes(op)
+            depths.update(dict.fromkeys(op.outputs, depth))
+            if self.view.computes(op):
+                used = [key for key in op.outputs if key in self.view.run.marks and self._is_used(key, op)]
+                found += [Value(op, key, depth) for key in used]
+        return sorted(found, key=lambda value: value.depth)[:_NEAREST_OPS]
+
+    def _is_used(self, key: TensorKey, op: StepOp) -> bool:
+        takers = self.view.run.flow.consumers.get(key, ())
+        return op is self.last or (not self._members.isdisjoint(takers) and not self.view.shares(key, self._other))
+
+    def repeats_of(self, value: "Value") -> list[Port]:
+        """The same output of each op of the region that is like this one, as a loop or a shared function makes them."""
+        run, index = self.view.run, value.op.outputs.index(value.key)
+
+        def outline(op: StepOp) -> object:
+            return self.view.text_of(op), run.marks[op.outputs[index]].shape, op.stack()
+
+        alike = [op for op in self.ops if op.type == value.op.type and len(op.outputs) == len(value.op.outputs)]
+        wanted = outline(value.op)
+        later = [op for op in alike if op.position >= value.op.position and op.outputs[index] in run.marks]
+        return [run.ports[op.outputs[index]] for op in later if outline(op) == wanted]
+
+
+class Value(NamedTuple):
+    """A tensor of a region, with the number of ops between it and the values that both steps have."""
+
+    op: StepOp
+    key: TensorKey
+    depth: int
+
+
+def exchanges(own: Region, other: Region) -> Iterator[tuple[Value, Value]]:
+    """Pairs of tensors that may stand for each other, the likeliest first. Like ops take both of a likely pair."""
+    values = own.first_values(), other.first_values()
+    takers = [
+        {value: {op.type for op in region.next_ops(value.op)} for value in found}
+        for region, found in zip((own, other), values)
+    ]
+    ranked = []
+    for (rank, mine), (other_rank, theirs) in itertools.product(*map(enumerate, values)):
+        if own.view.run.marks[mine.key].size == other.view.run.marks[theirs.key].size:
+            are_taken_alike = bool(takers[0][mine] & takers[1][theirs])
+            ranked.append(((not are_taken_alike, mine.depth + theirs.depth, rank + other_rank), mine, theirs))
+    return ((mine, theirs) for _, mine, theirs in sorted(ranked, key=lambda each: each[0]))
+
+
+def unlike_ops(views: tuple[View, View], ops: tuple[list[StepOp], list[StepOp]]) -> tuple[list[StepOp], list[StepOp]]:
+    """The ops of each stretch that the other lacks, or that take other tensors there."""
+    texts = [[view.text_of(op) for op in each] for view, each in zip(views, ops)]
+    unlike: tuple[list[StepOp], list[StepOp]] = [], []
+    for tag, start, stop, first, last in difflib.SequenceMatcher(None, *texts, autojunk=False).get_opcodes():
+        mine, theirs = ops[0][start:stop], ops[1][first:last]
+        if tag == "equal":
+            rewired = [both for both in zip(mine, theirs) if _take_other_tensors(views, *both)]
+            mine, theirs = [own for own, _ in rewired], [other for _, other in rewired]
+        unlike[0].extend(mine)
+        unlike[1].extend(theirs)
+    return unlike
+
+
+def _take_other_tensors(views: tuple[View, View], own: StepOp, other: StepOp) -> bool:
+    """An input that neither step shares with the other is passed over, unless no op that is shown has made it."""
+    for mine, theirs in zip(own.inputs, other.inputs):
+        marks = views[0].run.marks.get(mine), views[1].run.marks.get(theirs)
+        if (
+            marks[0]
+            and marks[1]
+            and not marks[0].matches(marks[1], views[0].noise_of(mine) + views[1].noise_of(theirs))
+        ):
+            if _is_given(views[0], mine, views[1]) and _is_given(views[1], theirs, views[0]):
+                return True
+    return False
+
+
+def _is_given(view: View, key: TensorKey, other: View) -> bool:
+    maker = view.run.flow.producers.get(key)
+    while maker is not None and maker.type in REFORMING and maker.inputs:
+        maker = view.run.flow.producers.get(maker.inputs[0])
+    return maker is None or not view.computes(maker) or view.shares(key, other)
+
+
+def stretch_of(view: View, ops: list[StepOp], unlike: list[StepOp], values: np.ndarray) -> Stretch:
+    given = [key for op in (unlike or ops)[:1] for key in op.inputs]
+    earlier = [op for op in view.run.flow.ancestors(given, dataflow.carries_values) if view.computes(op)]
+    on_the_way = [op for op in earlier if op not in ops and view.run.lineage(op.outputs[0]).data]
+    shown = (
+        tuple(map(view.shown, each)) for each in (ops[:_MOST_SHOWN], unlike[:_MOST_SHOWN], on_the_way[-_SHOWN_BEFORE:])
+    )
+    return Stretch(*shown, excerpt(values))
