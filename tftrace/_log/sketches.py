@@ -82,7 +82,7 @@ def typical_size(array: np.ndarray) -> float:
         return 0.0
     typical = float(sizes[(sizes.size - 1) // 4])
     # A small probability comes from a large logit, and has all the error of that.
-    are_probabilities = sizes[-1] <= 1 and 0 <= flat.min() and 0.1 < flat.max() <= 1
+    are_probabilities = sizes[-1] <= 1 and flat.min() >= 0 and 0.1 < flat.max() <= 1
     return max(typical, 1e-3) if are_probabilities else typical
 
 

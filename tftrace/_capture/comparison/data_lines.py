@@ -24,14 +24,16 @@ _LONGEST_FILE = 5000
 _DATA = (np.ndarray, np.generic, tf.Tensor, tf.data.Dataset, slice, range, int, float, list, tuple, dict)
 
 
-def lines_behind(frame: Optional[FrameType]) -> tuple[Location, ...]:
+def lines_behind(frame: Optional[FrameType], is_at_a_gradient: bool) -> tuple[Location, ...]:
     """For the user's frames on this stack, nearest first. Each starts from the data that its call or its loop takes."""
     found: dict[tuple[str, int], None] = {}
     frames = [each for each in _outwards(frame) if places.owner_of(each.f_code.co_filename) is Owner.USER]
     for current in frames[:_MOST_FRAMES]:
         file = current.f_code.co_filename
         module = _parsed("".join(linecache.getlines(file)))
-        numbers = _Slice(module, {**current.f_globals, **current.f_locals}).behind(current.f_lineno)
+        numbers = _Slice(module, {**current.f_globals, **current.f_locals}).behind(
+            current.f_lineno, takes_data=not is_at_a_gradient or current is not frames[0]
+        )
         found.update(dict.fromkeys((file, number) for number in numbers))
     return tuple(places.locate((file, number, "")) for file, number in list(found)[:_MOST_LINES])
 
@@ -58,11 +60,11 @@ class _Slice:
         self._lines: list[int] = []
         self._seen: set[tuple[ast.AST, str]] = set()
 
-    def behind(self, line: int) -> list[int]:
+    def behind(self, line: int, takes_data: bool) -> list[int]:
         around = [node for node in ast.walk(self._module) if isinstance(node, ast.stmt) and line in _span(node)]
         scopes = [self._module, *(node for node in around if isinstance(node, ast.FunctionDef))]
         loops = [node for node in reversed(around) if isinstance(node, ast.For) and _is_in(node, scopes[-1])]
-        calls = [node for node in ast.walk(around[-1]) if isinstance(node, ast.Call)] if around else []
+        calls = [node for node in ast.walk(around[-1]) if isinstance(node, ast.Call)] if around and takes_data else []
         given = [argument for call in calls[:1] for argument in (*call.args, *(named.value for named in call.keywords))]
         if any(map(self._is_data, given)):
             self._lines.append(line)

@@ -43,12 +43,12 @@ class Feeds:
         self._emit(Fit(arguments, places.here(), self._origins.compiled.get(model), tuple(map(places.locate, spots))))
         self.note_hints()
 
-    def note_hints(self) -> None:
+    def note_hints(self, is_at_a_gradient: bool = False) -> None:
         stack = tuple(s for s in places.stack(sys._getframe()) if places.owner_of(s[0]) is places.Owner.USER)
         if stack and stack not in self._said and self._events < _MOST_EVENTS:
             self._said.add(stack)
             callers = tuple(map(places.locate, stack[:_MOST_CALLERS]))
-            self._emit(Hints({"callers": callers, "data": data_lines.lines_behind(sys._getframe())}))
+            self._emit(Hints({"callers": callers, "data": data_lines.lines_behind(sys._getframe(), is_at_a_gradient)}))
 
     def note_pipeline(self, dataset: Dataset) -> None:
         if self._readings >= _MOST_READINGS or not internals.executing_eagerly():

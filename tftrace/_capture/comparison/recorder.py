@@ -115,7 +115,7 @@ class ComparisonRecorder:
                 described.event.layers = earlier.event.layers
         if described is not None:
             if self._current.get(site.id) is not described:
-                self.feeds.note_hints()
+                self.feeds.note_hints(is_at_a_gradient=True)
             self._before_gradients([described], site.location, not site.replica)
             if self._schedule.wants_batch():
                 tap, kept = self._choose(gradient, calls, described)

@@ -16,7 +16,8 @@ from tftrace._log.kinds import Kind
 from tftrace._log.same_step import OpDifference, Phase, ShownOp, StepComparison
 
 # A loss that differs only in these is the same loss, added up or scaled in another way.
-_SCALING_OPS = reduction.REDUCING_OPS | {"Mul", "AddN", "AddV2"}
+_ADDING_OPS = {"Add", "AddV2", "AddN", "Pack"}
+_SCALING_OPS = reduction.REDUCING_OPS | _ADDING_OPS | {"Mul"}
 _MOST_NAMED = 4
 
 
@@ -87,12 +88,12 @@ def _in_the_loss(pair: Pair, index: int, comparison: StepComparison, difference:
     found = []
     reach = loss.penalized_keys(pair, index)
     penalty_lines = {term.location for side in sides for term in side.step.penalties}
-    penalties = [op for each in ops for op in each if not op.reads_data]
-    is_term = not any(op.reads_labels for each in ops for op in each if op.type not in _SCALING_OPS)
-    in_a_penalty = any(op.location in penalty_lines or op.called_at in penalty_lines for each in ops for op in each)
-    if any(op.input_shapes and op.input_shapes[0] for op in penalties) or (
-        is_term and in_a_penalty and (reach[0] != reach[1] or not any(op.reads_labels for each in ops for op in each))
-    ):
+    everything = [op for each in ops for op in each]
+    reads_labels = any(op.reads_labels for op in everything)
+    reads_only_weights = any(not op.reads_data and op.input_shapes and op.input_shapes[0] for op in everything)
+    adds_a_term = any(op.type in _ADDING_OPS for op in everything) and reach[0] != reach[1]
+    is_in_a_penalty = any(op.location in penalty_lines or op.called_at in penalty_lines for op in everything)
+    if reads_only_weights or adds_a_term or (is_in_a_penalty and not reads_labels):
         found.append(loss.penalty_words(pair, index))
     factor = _factor_of_the_loss(pair, index, comparison, difference, has_penalty=bool(found))
     if factor is not None:
@@ -112,18 +113,13 @@ def _factor_of_the_loss(
         return None
     if whole and abs(whole / own - 1) < 0.02:
         return own
-    types = [sorted(op.type for op in _ops_of(difference, side)) for side in (0, 1)]
-    reductions = [[each for each in side if each in ("Sum", "Mean")] for side in types]
-    # A factor on one term, with the same sums and means, is a weight.
-    is_scaled = (
-        _SCALING_OPS.issuperset([*types[0], *types[1]])
-        and ("Sum" in reductions[0]) != ("Sum" in reductions[1])
-        or reductions[0] != reductions[1]
-    )
-    is_a_count = abs(max(own, 1 / own) - round(max(own, 1 / own))) < 1e-3 * max(own, 1 / own)
+    types = [{op.type for op in _ops_of(difference, side)} for side in (0, 1)]
+    size = max(own, 1 / own)
+    is_a_count = abs(size - round(size)) < 1e-3 * size
     weights = [side.fit_argument("loss_weights") for side in pair.sides(index)]
-    only_scales = _SCALING_OPS.issuperset([*types[0], *types[1]])
-    return own if only_scales and is_scaled and is_a_count and weights[0] == weights[1] else None
+    # A factor on one term, without another sum or mean, is a weight.
+    reduces = not reduction.REDUCING_OPS.isdisjoint(types[0] ^ types[1]) and weights[0] == weights[1]
+    return own if reduces and is_a_count and types[0] | types[1] <= _SCALING_OPS else None
 
 
 def _in_the_update(pair: Pair, index: int, difference: OpDifference) -> Words:
@@ -145,7 +141,7 @@ def _lines_of(difference: OpDifference) -> list[tuple[int, Optional[Location]]]:
     if not own:
         # The candidate leaves an op out. That was on the line before, if the reference has both on one line.
         before = [each.before[-1].location for each in difference.stretches if each.before]
-        is_same_line = len(before) == 2 and other and before[1] == other[0][1]
+        is_same_line = len(before) == 2 and bool(other) and before[1] == other[0][1]
         following = [op.location for op in difference.stretches[0].ops]
         own = [(0, line) for line in ([before[0]] if is_same_line else following[:1] or before[:1])]
     callers = [(side, op.called_at) for side in (0, 1) for op in _ops_of(difference, side)[:1]]

@@ -57,6 +57,9 @@ class Noise:
         if op_type == "AddN" and len(inputs) <= 2:
             # Two terms can be added in one order only.
             op_type = "AddV2"
+        if op_type == "Pow":
+            # A negative number has no power that is not whole.
+            inputs = [inputs[0], self._exact.get(tensors.key_of(inputs[1]), inputs[1])]
         keys = list(map(tensors.key_of, inputs))
         sums = any(part in op_type for part in _SUMMING)
         if sums or not self._after_sum.isdisjoint(keys):

@@ -38,6 +38,9 @@ _SAME_UPDATE = 1e-3
 _UNDONE = 0.02
 # Rounding flips a ReLU for some element, and so makes like ops part by up to about this much.
 _KINK = 0.05
+# Where rounding may move the gradients by more than this share, their agreeing says nothing.
+_MOST_NOISE = 0.5
+_TOO_NOISY = "rounding alone changes their gradients too much"
 _CUTS = ("StopGradient", "PreventGradient")
 
 
@@ -76,6 +79,10 @@ def _check_against_real(replayed: Replayed, loss: Optional[float]) -> None:
 
 def _is_coarse(run: StepRun) -> bool:
     return any(mark.is_float and mark.floor > mark.length * EPSILON["float16"] for mark in run.marks.values())
+
+
+def _non_finite_count(run: StepRun) -> int:
+    return sum(not result.mark.is_finite for result in run.results.values())
 
 
 class _Partners(NamedTuple):
@@ -131,6 +138,8 @@ class _Comparison:
         for side in (1, 0) if is_coarser else (1,):
             step, clean = self._steps[side], self._runs[side]
             noisy = step.run(self._setups[side], Noise(0, 2, True, step.sandbox.multiplies_coarsely))
+            if _non_finite_count(noisy) > _non_finite_count(clean):
+                continue
             shaken = {port: noisy.marks.get(key) for key, port in noisy.ports.items()}
             for key, port in clean.ports.items():
                 if key in clean.marks and (mark := shaken.get(port)) and mark.size == clean.marks[key].size:
@@ -212,6 +221,9 @@ class _Comparison:
         is_mended = gradients_agree or not cancels
         if changes and is_mended and self._search_update():
             cancels = False
+        noise = math.hypot(*(self._result_noise.get(both.own, 0.0) for both in gradients))
+        if not self._found and noise > _MOST_NOISE * math.hypot(*(mark.length for mark in marks[1])):
+            raise Unpairable(_TOO_NOISY, detail="Compare the runs in a higher precision.")
         tally = counts[Sort.OUTPUT], counts[Sort.LOSS], len(gradients), len(changes)
         return StepComparison(tuple(self._found), tally, ratio, cancels and bool(self._found), self._other_draws())
 
@@ -294,7 +306,7 @@ class _Comparison:
                 break
         else:
             if not found and not self._found and not self._agree(both):
-                raise Unpairable("rounding grows too fast in this step", detail="Compare the runs in float64.")
+                raise Unpairable(_TOO_NOISY, detail="Compare the runs in a higher precision.")
         after = 0.0 if self._agree(both) else self._apart(both)
         self._found += [each._replace(after=after if each.was_exchanged else each.after) for each in found]
         return bool(found)
@@ -332,13 +344,16 @@ class _Comparison:
         unlike = walk.unlike_ops(views, ops)
         if not any(unlike) and marks[0].share_apart(marks[1]) < _KINK:
             return None
+        if not any(ops):
+            # Each step has the other's value too, and takes the wrong one.
+            ops = unlike = [end for end in ends[:1] if end], [end for end in ends[1:] if end]
         side = 0 if unlike[0] or (ops[0] and not unlike[1]) else 1
         phase = views[side].phase_of((unlike[side] or ops[side])[0], both.own.sort) if ops[side] else Phase.BACKWARD
         if phase is Phase.BACKWARD:
             # TensorFlow writes the backward ops. Where only one forward pass cuts the gradient, the user wrote that.
             cuts = list(_cuts_of_one(*views)), list(_cuts_of_one(*views[::-1]))
             ops, unlike = (cuts, cuts) if any(cuts) else (ops, unlike)
-        stretches = [walk.stretch_of(*each, _few(mark)) for *each, mark in zip(views, ops, unlike, marks)]
+        stretches = [walk.stretch_of(*each, _few(mark)) for *each, mark in zip(views, ops, unlike, ends, marks)]
         lines = {tuple(op.stack()[:1]) for op in unlike[0] or unlike[1]}
         reads_lone_input = any(
             view.run.ports[key] in lone

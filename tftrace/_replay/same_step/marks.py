@@ -29,6 +29,7 @@ class Mark(NamedTuple):
     floor: float
     is_float: bool
     first_values: np.ndarray
+    is_finite: bool
 
     def distance(self, other: "Mark") -> float:
         return float(np.linalg.norm(self.sketch - other.sketch)) if self.size == other.size else np.inf
@@ -50,6 +51,7 @@ def mark_of(array: np.ndarray, shape: Optional[tuple[int, ...]] = None) -> Mark:
     sketch = sketches.fold(flat, _BUCKETS)[0]
     epsilon = EPSILON.get(array.dtype.name, 0.0)
     length = float(np.linalg.norm(sketch))
+    is_finite = bool(np.isfinite(length))
     if epsilon and flat.size > 1 and not length < _HUGE:
         unit = sketches.unit_for(flat)
         if not np.abs(flat).max() < _HUGE * max(unit, 1.0):
@@ -58,7 +60,9 @@ def mark_of(array: np.ndarray, shape: Optional[tuple[int, ...]] = None) -> Mark:
     length = float(np.linalg.norm(sketch))
     ulps = _HALF_FLOOR_ULPS if epsilon > EPSILON["float32"] else _FLOOR_ULPS
     floor = length * max(ulps * epsilon, _EXACT)
-    return Mark(shape or array.shape, array.size, sketch, length, floor, bool(epsilon), array.flat[:_FEW].copy())
+    return Mark(
+        shape or array.shape, array.size, sketch, length, floor, bool(epsilon), array.flat[:_FEW].copy(), is_finite
+    )
 
 
 def ratio_of(own: Iterable[Mark], other: Iterable[Mark], tolerance: float) -> Optional[float]:

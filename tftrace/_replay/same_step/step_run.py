@@ -144,14 +144,16 @@ class StepRun:
     @functools.cached_property
     def model(self) -> set[StepOp]:
         """The forward pass up to the last op in which data meets a weight."""
-        meetings = [op for op in self.forward if self._meets_a_weight(op)]
-        keys = [key for op in meetings for key in op.outputs]
-        return set(self.flow.ancestors(keys, lambda op: not op.writes and dataflow.carries_values(op)))
+        return set(self.flow.ancestors(self._after_weights, lambda op: not op.writes and dataflow.carries_values(op)))
+
+    @functools.cached_property
+    def _after_weights(self) -> list[TensorKey]:
+        return [key for op in self.forward if self._meets_a_weight(op) for key in op.outputs]
 
     @functools.cached_property
     def model_inputs(self) -> frozenset[TensorKey]:
         """The tensors of the batch that reach a weight. The others are labels, or weights of the rows."""
-        return frozenset().union(*(self.lineage(key).data for op in self.model for key in op.outputs))
+        return frozenset().union(*(self.lineage(key).data for key in self._after_weights))
 
     def _meets_a_weight(self, op: StepOp) -> bool:
         given = [(self.lineage(key), self.marks[key]) for key in op.inputs if key in self.marks]

@@ -119,7 +119,7 @@ class Region:
         return sorted(found, key=lambda op: op.position)
 
     def stretch_to(self, end: Optional[StepOp]) -> list[StepOp]:
-        if end is None:
+        if end is None or (end is self.last and not end.writes and self.view.shares(end.outputs[0], self._other)):
             return []
         return [op for op in self.behind(end) if self.view.computes(op)] or [end]
 
@@ -220,8 +220,10 @@ def _is_given(view: View, key: TensorKey, other: View) -> bool:
     return maker is None or not view.computes(maker) or view.shares(key, other)
 
 
-def stretch_of(view: View, ops: list[StepOp], unlike: list[StepOp], values: np.ndarray) -> Stretch:
-    given = [key for op in (unlike or ops)[:1] for key in op.inputs]
+def stretch_of(
+    view: View, ops: list[StepOp], unlike: list[StepOp], end: Optional[StepOp], values: np.ndarray
+) -> Stretch:
+    given = (unlike or ops)[0].inputs if ops else end.outputs if end else ()
     earlier = [op for op in view.run.flow.ancestors(given, dataflow.carries_values) if view.computes(op)]
     on_the_way = [op for op in earlier if op not in ops and view.run.lineage(op.outputs[0]).data]
     shown = (

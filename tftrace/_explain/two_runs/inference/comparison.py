@@ -74,7 +74,7 @@ def compare_inference(runs: Pair, experiment: Optional[Experiment]) -> Compared:
         remedy = "Compare them in two runs that load the same weights." if own and other else None
         compared.gaps += [Gap(_SUBJECT, reason, remedy)] if own or other else []
         return compared
-    reports = Reports(runs.candidate, own), Reports(runs.reference, other)
+    reports = Reports(runs.candidate, own if other else []), Reports(runs.reference, other if own else [])
     tolerance = max(_SAME_NUMBER, 100 * drift, runs.tolerance if runs.indices else 0.0)
     if both_trained:
         series = [_comparable(each.of_training(), runs) for each in reports]

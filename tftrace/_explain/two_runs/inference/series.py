@@ -35,6 +35,7 @@ class Reports:
     """A run's readings, sorted into those about its training and those about its inference."""
 
     def __init__(self, run: TrainingRun, works: list[Work]) -> None:
+        """`works` are those that the other run may have too."""
         self._run = run
         self._evaluations: defaultdict[int, list[Point]] = defaultdict(list)
         epochs: defaultdict[str, list[Point]] = defaultdict(list)

@@ -118,8 +118,8 @@ def in_a_replay(pair: Pair, index: int, comparison: StepComparison) -> Optional[
         scaler, update = _scaler(side), updates[0].ratio if updates else None
         if (
             scaler is None
-            or not any(_is_about(update, scale**power, scale) for power in (-1, 1))
-            and scales[0] == scales[1]
+            or (not any(_is_about(update, scale**power, scale) for power in (-1, 1))
+            and scales[0] == scales[1])
         ):
             return None
         return [_wrongly_unscaled(pair, side, scaler, update if side is sides[0] or not update else 1 / update)]

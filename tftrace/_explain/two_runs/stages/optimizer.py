@@ -87,6 +87,10 @@ def _settings(pair: Pair, index: int, by_hand_too: bool) -> Optional[Finding]:
         message = f"The optimizers ({classes}) are set up differently: {differences}."
         subject = wording.few_names(row.name for row in differing)
         fix = f"Use the same {subject} in both runs."
+        if differing[0].name in _BY_HAND:
+            fix = f"Clip and decay alike in both runs, whether by {subject} or by hand."
+        if "clipnorm" in subject:
+            message += " clipnorm limits each gradient by its own norm, and global_clipnorm all by their joint one."
         shown = _lines(own, other)
         seen = f"The class and the settings were read from both optimizers as they made the update of step {index}."
         proof = wording.sentences(seen, wording.effect_on_weights(pair, index))
