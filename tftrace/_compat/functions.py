@@ -259,9 +259,8 @@ def op_position(op: Operation) -> int:
 
 
 def last_position(graph: FuncGraph) -> int:
-    """The position of the op that was added last."""
-    operations = graph.get_operations()
-    return op_position(operations[-1]) if operations else 0
+    """The position of the op that was added last. TensorFlow numbers a graph's ops from 2."""
+    return graph.version + 1
 
 
 def eager_original(tensor: Tensor) -> Tensor:

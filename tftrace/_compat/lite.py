@@ -109,7 +109,7 @@ def signature_of(runner: Runner) -> str:
 
 def signature_names(interpreter: Interpreter, side: str) -> dict[int, str]:
     """By the number of each of the main graph's "inputs" or "outputs", what its signature calls it."""
-    first = next(iter(interpreter._get_full_signature_list().values()), {})
+    first: dict[str, dict[str, int]] = next(iter(interpreter._get_full_signature_list().values()), {})
     return {number: name for name, number in first.get(side, {}).items()}
 
 

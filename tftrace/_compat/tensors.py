@@ -142,6 +142,11 @@ def variable_dtype(handle: Handle) -> Optional[DType]:
     return tf.as_dtype(data.shape_and_type[0].dtype)
 
 
+def holds_floats(handle: Handle) -> bool:
+    dtype = variable_dtype(handle)
+    return dtype is not None and dtype.is_floating
+
+
 def variable_shape(handle: Handle) -> list[int]:
     return [max(dim.size, 0) for dim in handle._handle_data.shape_and_type[0].shape.dim]
 

@@ -23,7 +23,7 @@ class Made(NamedTuple):
     dtype: DType
 
 
-class Read(NamedTuple):
+class HiddenRead(NamedTuple):
     """A variable that an op took as it is, and that TensorFlow read out of sight."""
 
     handle: Handle
@@ -31,7 +31,7 @@ class Read(NamedTuple):
 
 
 # One input of an op. Whatever no op of the step made is kept as a value.
-Operand = Union[Made, Read, Tensor, np.ndarray, float]
+Operand = Union[Made, HiddenRead, Tensor, np.ndarray, float]
 
 
 class InLayer(NamedTuple):
@@ -77,7 +77,7 @@ class StepGraph(Library):
         self._calls: dict[str, EagerCall] = {}
         self._references: dict[TensorKey, str] = {}
         # For each hidden read: the keys that its tensor can have, and its variable and node.
-        self._hidden_reads: list[tuple[range, Read, str]] = []
+        self._hidden_reads: list[tuple[range, HiddenRead, str]] = []
         self._callers: Optional[dict[str, tuple[str, str]]] = None
         for call in calls:
             self._add(call)
@@ -132,10 +132,7 @@ class StepGraph(Library):
     def _op_node(self, call: EagerCall) -> NodeDef:
         declared = internals.op_def(call.type)
         settings = {name: value for name, value in zip(call.attrs[::2], call.attrs[1::2]) if value is not None}
-        if call.is_fast:
-            inputs = self._typed_inputs(call, settings)
-        else:
-            inputs = list(map(self.reference, call.operands()))
+        inputs = self._typed_inputs(call, settings) if call.is_fast else list(map(self.reference, call.operands()))
         node = self._new_node("Identity" if call.type == internals.EAGER_CONST else call.type, inputs, call)
         for attr in declared.attr:
             if attr.name in settings:
@@ -157,7 +154,9 @@ class StepGraph(Library):
         for argument, group in zip(declared.input_arg, groups):
             hint = argument.type or settings.get(argument.type_attr) or defaults.get(argument.type_attr) or None
             typed = [item if _dtype_of(item) else tf.convert_to_tensor(item, dtype_hint=hint) for item in group]
-            references += [self._read(item, call) if isinstance(item, Read) else self.reference(item) for item in typed]
+            references += [
+                self._read(item, call) if isinstance(item, HiddenRead) else self.reference(item) for item in typed
+            ]
             if argument.type_attr and typed:
                 settings.setdefault(argument.type_attr, _dtype_of(typed[0]))
             if argument.number_attr:
@@ -166,7 +165,7 @@ class StepGraph(Library):
                 settings[argument.type_list_attr] = list(map(_dtype_of, typed))
         return references
 
-    def _read(self, read: Read, call: EagerCall) -> str:
+    def _read(self, read: HiddenRead, call: EagerCall) -> str:
         node = self._new_node("ReadVariableOp", [self.reference(read.handle)], call)
         node.attr["dtype"].type = read.dtype.as_datatype_enum
         (reference,) = library.output_names(node)
@@ -208,4 +207,4 @@ class StepGraph(Library):
 
 
 def _dtype_of(operand: Operand) -> Optional[DType]:
-    return operand.dtype if isinstance(operand, (Made, Read)) or tensors.is_eager(operand) else None
+    return operand.dtype if isinstance(operand, (Made, HiddenRead, tf.Tensor)) else None

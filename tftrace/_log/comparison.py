@@ -183,7 +183,7 @@ class Pipeline(Event):
 class Hints(Event):
     """Lines that no hook sees, by topic. They never decide a cause.
 
-    "data" has the statements that made a batch, and "callers" the user's lines on the stack. Older logs have more topics.
+    "data" has the statements that made a batch, and "callers" the user's lines on the stack.
     """
 
     lines: Annotated[dict[str, tuple[Location, ...]], PUBLIC]

@@ -25,7 +25,7 @@ class StepPair(NamedTuple):
     losses: tuple[Optional[float], Optional[float]] = (None, None)
 
 
-class Phase(enum.Enum):
+class StepPhase(enum.Enum):
     """The part of a step that an op belongs to."""
 
     # It prepares the model's inputs.
@@ -56,7 +56,7 @@ class ShownOp(NamedTuple):
     reads_labels: bool = False
 
 
-class Stretch(NamedTuple):
+class Trail(NamedTuple):
     """The ops of one run from values that both runs have to the value that was exchanged."""
 
     ops: tuple[ShownOp, ...]
@@ -64,6 +64,8 @@ class Stretch(NamedTuple):
     unlike: tuple[ShownOp, ...]
     # The last ops before these whose values both runs have.
     before: tuple[ShownOp, ...]
+    # The ops that take that value.
+    after: tuple[ShownOp, ...]
     # A few of the numbers that the last op gave.
     values: str
 
@@ -71,15 +73,15 @@ class Stretch(NamedTuple):
 class OpDifference(NamedTuple):
     """A place at which the two steps make different values of the same."""
 
-    phase: Phase
-    stretches: tuple[Stretch, Stretch]
+    phase: StepPhase
+    trails: tuple[Trail, Trail]
     # The result that differed, with the candidate's key if it belongs to a variable.
     result: str
     variable: Optional[int]
     # How far apart that result was, relative to its size: before the reference's value was put in, and afterwards.
     before: float
     after: float
-    # False where no value could be put in, as the stretches go on up to the result itself.
+    # False where no value could be put in, as the trails go on up to the result itself.
     was_exchanged: bool
     # The candidate's value over the reference's, where one number turns one into the other.
     ratio: Optional[float]

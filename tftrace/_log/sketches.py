@@ -89,7 +89,7 @@ def typical_size(array: np.ndarray) -> float:
 def evened(array: np.ndarray, unit: "float | np.ndarray") -> np.ndarray:
     """Maps the elements so that a change of any one by a share of its own size, or of `unit`, counts alike."""
     with np.errstate(all="ignore"):
-        mapped = np.arcsinh(array.astype(np.float64 if array.itemsize > 4 else np.float32) / unit)
+        mapped = np.arcsinh(np.divide(array.astype(np.float64 if array.itemsize > 4 else np.float32), unit))
     return np.nan_to_num(mapped, copy=False, nan=-1000.0, posinf=2000.0, neginf=-2000.0)
 
 

@@ -25,16 +25,16 @@ _DATA = (np.ndarray, np.generic, tf.Tensor, tf.data.Dataset, slice, range, int, 
 
 
 def lines_behind(frame: Optional[FrameType], is_at_a_gradient: bool) -> tuple[Location, ...]:
-    """For the user's frames on this stack, nearest first. Each starts from the data that its call or its loop takes."""
+    """The lines of the user's frames on this stack, nearest first, as far out as the data was handed in."""
     found: dict[tuple[str, int], None] = {}
     frames = [each for each in _outwards(frame) if places.owner_of(each.f_code.co_filename) is Owner.USER]
     for current in frames[:_MOST_FRAMES]:
         file = current.f_code.co_filename
-        module = _parsed("".join(linecache.getlines(file)))
-        numbers = _Slice(module, {**current.f_globals, **current.f_locals}).behind(
-            current.f_lineno, takes_data=not is_at_a_gradient or current is not frames[0]
-        )
+        search = _Slice(_parsed("".join(linecache.getlines(file))), {**current.f_globals, **current.f_locals})
+        numbers = search.behind(current.f_lineno, takes_data=not is_at_a_gradient or current is not frames[0])
         found.update(dict.fromkeys((file, number) for number in numbers))
+        if numbers and not search.reaches_an_argument:
+            break
     return tuple(places.locate((file, number, "")) for file, number in list(found)[:_MOST_LINES])
 
 
@@ -59,11 +59,12 @@ class _Slice:
         self._module, self._values = module, values
         self._lines: list[int] = []
         self._seen: set[tuple[ast.AST, str]] = set()
+        self.reaches_an_argument = False
 
     def behind(self, line: int, takes_data: bool) -> list[int]:
         around = [node for node in ast.walk(self._module) if isinstance(node, ast.stmt) and line in _span(node)]
         scopes = [self._module, *(node for node in around if isinstance(node, ast.FunctionDef))]
-        loops = [node for node in reversed(around) if isinstance(node, ast.For) and _is_in(node, scopes[-1])]
+        loops = [node for node in reversed(around[:-1]) if isinstance(node, ast.For) and _is_in(node, scopes[-1])]
         calls = [node for node in ast.walk(around[-1]) if isinstance(node, ast.Call)] if around and takes_data else []
         given = [argument for call in calls[:1] for argument in (*call.args, *(named.value for named in call.keywords))]
         if any(map(self._is_data, given)):
@@ -97,12 +98,14 @@ class _Slice:
 
     def _follow_name(self, name: str, scopes: list[ast.AST], line: Optional[int]) -> bool:
         """Whether the innermost of the scopes has a statement, up to this line, that makes or changes the name."""
-        value = self._values.get(name)
+        value, scope = self._values.get(name), scopes[-1]
+        if isinstance(scope, ast.FunctionDef):
+            self.reaches_an_argument |= any(getattr(node, "arg", None) == name for node in ast.walk(scope.args))
         if name in self._values and not self._holds_data(name) and not hasattr(value, "__code__"):
             return True
-        found = [each for each in _statements(scopes[-1]) if name in _changed_by(each)]
-        if (scopes[-1], name) not in self._seen:
-            self._seen.add((scopes[-1], name))
+        found = [each for each in _statements(scope) if name in _changed_by(each)]
+        if (scope, name) not in self._seen:
+            self._seen.add((scope, name))
             for statement in reversed(found):
                 if line is None or statement.lineno <= line:
                     self._take(statement, scopes)

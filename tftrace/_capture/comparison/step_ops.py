@@ -13,7 +13,7 @@ from tftrace._compat.aliases import AtomicFunction, FuncGraph, Handle, Nest, Ten
 from tftrace._compat.patching import Args
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
-from tftrace._graphs.step_graph import EagerCall, InLayer, LayerSpan, Made, Operand, Read, StepGraph
+from tftrace._graphs.step_graph import EagerCall, HiddenRead, InLayer, LayerSpan, Made, Operand, StepGraph
 from tftrace._log.events import Source
 from tftrace._witness.calls import Batch, PythonCall, VariableValue, size_of
 from tftrace._witness.gradients import GraphGradient, gradients_in
@@ -41,7 +41,7 @@ class EagerGradient(NamedTuple):
 class StepOps:
     """Listens to the eager ops of one thread.
 
-    It is *early* until `begin`. Of the early ops only those count whose results the step uses, and none of their writes.
+    The ops before `begin` are *early*. Only those of them count whose results the step uses, and none that writes.
     """
 
     def __init__(
@@ -88,7 +88,8 @@ class StepOps:
     def before_op(self, fast: bool, args: Args) -> None:
         if self.has_begun and self.is_listening and _may_write(args[op_calls.TYPE_POSITION[fast]]):
             handles = self._variables_in(_flat(_inputs_and_attrs(fast, args)[0]))
-            self._is_initialising = not all([self._keep_value(handle) for handle in handles])
+            have_values = [self._keep_value(handle) for handle in handles]
+            self._is_initialising = not all(have_values)
 
     def after_op(self, fast: bool, args: Args, result: Nest) -> None:
         op_type, is_initialising = op_calls.op_type(fast, args), self._is_initialising
@@ -128,12 +129,12 @@ class StepOps:
         if self.has_begun:
             return True
         # A counter or a seed that was read early has moved on by the time that its value is kept.
-        reads_counter = any(not tensors.variable_dtype(each).is_floating for each in self._variables_in(given))
+        reads_counter = not all(map(tensors.holds_floats, self._variables_in(given)))
         return not reads_counter and not _may_write(op_type)
 
     def operand(self, value: Nest) -> Operand:
         if isinstance(value, tf.Variable):
-            return Read(value.handle, value.dtype)
+            return HiddenRead(value.handle, value.dtype)
         if tensors.is_eager(value):
             key = tensors.key_of(value)
             if key in self._made:
@@ -149,7 +150,7 @@ class StepOps:
         return value
 
     def _variables_in(self, given: Iterable[Nest]) -> list[Handle]:
-        handles = (each.handle if isinstance(each, (Read, tf.Variable)) else each for each in given)
+        handles = (each.handle if isinstance(each, (HiddenRead, tf.Variable)) else each for each in given)
         resources = [each for each in handles if tensors.is_eager(each) and each.dtype == tf.resource]
         aliased = (self._aliases.get(tensors.key_of(each), each) for each in resources)
         return [each for each in aliased if tensors.variable_dtype(each)]
@@ -170,7 +171,7 @@ class StepOps:
             return True
         if not tensors.host_view(internals.execute("VarIsInitializedOp", [handle], (), 1)[0]):
             return False
-        dtype = tensors.variable_dtype(handle)
+        dtype = tf.as_dtype(tensors.variable_dtype(handle))
         size = int(np.prod(tensors.variable_shape(handle))) * dtype.size
         self._variable_bytes += size
         if self.has_all_values and self.bytes > self._room:
@@ -218,7 +219,7 @@ class StepOps:
             held.clear()
 
     def _needed(self, calls: list[EagerCall], results: list[Operand], keeps_all: bool) -> list[EagerCall]:
-        """The calls that write, or with `keeps_all` any from the beginning on, and all that they or the results need."""
+        """The calls that write (with `keeps_all`, all but the early ones), and those that they or the results need."""
         wanted = {each.key for each in results if isinstance(each, Made)}
         needed = []
         for position in reversed(range(len(calls))):

@@ -41,7 +41,7 @@ _LATE_STEPS_SAVED = 1
 
 
 @dataclass(eq=False)
-class Step:
+class WholeStep:
     """A step that is being collected, or is kept."""
 
     ops: StepOps
@@ -55,7 +55,7 @@ class Step:
     bytes: int = 0
 
 
-class _ThreadState(threading.local):
+class _RunningLayers(threading.local):
     """The layers that are running on this thread, outermost first."""
 
     def __init__(self) -> None:
@@ -74,19 +74,19 @@ class StepKeeper:
         self._saver = saver
         self._timeline, self._schedule, self._ops, self._origins = timeline, schedule, eager_ops.thread, origins
         self._account = timeline.ledger.whole_steps
-        self._thread = _ThreadState()
+        self._thread = _RunningLayers()
         self._functions: weakref.WeakValueDictionary[str, AtomicFunction] = weakref.WeakValueDictionary()
         self._spans: weakref.WeakKeyDictionary[FuncGraph, list[LayerSpan]] = weakref.WeakKeyDictionary()
         self._ids = itertools.count()
-        self.kept: dict[int, Step] = {}
+        self.kept: dict[int, WholeStep] = {}
         # The training step that is being collected.
-        self.open: Optional[Step] = None
+        self.open: Optional[WholeStep] = None
         self._next = 0
         # The variables of the first step, and those of its first gradient.
         self._trained: set[TensorKey] = set()
         self._leading: set[TensorKey] = set()
 
-    def witness(self, step: Step) -> StepWitness:
+    def witness(self, step: WholeStep) -> StepWitness:
         return step.ops.witness(self._spans, step.batches, [call for calls in step.answers for call in calls])
 
     def hand_over(self) -> dict[int, Callable[[], StepWitness]]:
@@ -104,14 +104,15 @@ class StepKeeper:
         inside = self._timeline.safely(self._describe, layer)
         if inside is None:
             return wrapped(*args, **kwargs)
-        first = 0 if graph is None else graph.version + 1
+        first = 0 if graph is None else functions.last_position(graph) + 1
         self._thread.layers.append(inside)
         try:
             return wrapped(*args, **kwargs)
         finally:
             self._thread.layers.pop()
             if graph is not None:
-                self._spans.setdefault(graph, []).append(LayerSpan(range(first, graph.version + 1), inside))
+                positions = range(first, functions.last_position(graph) + 1)
+                self._spans.setdefault(graph, []).append(LayerSpan(positions, inside))
 
     def _describe(self, layer: Layer) -> InLayer:
         called_at = places.user_spot(places.stack(sys._getframe()))
@@ -192,7 +193,7 @@ class StepKeeper:
                     tensors.key_of(part.handle) for part in traced.variables.parts
                 )
 
-    def _step_for(self, keys: set[TensorKey]) -> Optional[Step]:
+    def _step_for(self, keys: set[TensorKey]) -> Optional[WholeStep]:
         """The open step, if a gradient of these variables belongs to it."""
         step = self.open
         if step is None or not keys:
@@ -228,7 +229,7 @@ class StepKeeper:
 
     # Calls of a model.
 
-    def begin_inference(self, concrete: Optional[ConcreteFunction]) -> Step:
+    def begin_inference(self, concrete: Optional[ConcreteFunction]) -> WholeStep:
         """`concrete` is None for an eager call."""
         step = self._listen()
         step.is_inference = True
@@ -237,7 +238,7 @@ class StepKeeper:
             step.ops.takes_any_rows = _takes_any_rows(concrete)
         return step
 
-    def end_inference(self, step: Step, inference: Optional[int], returned: Nest) -> None:
+    def end_inference(self, step: WholeStep, inference: Optional[int], returned: Nest) -> None:
         """`inference` is None where the call failed."""
         outputs = {name: leaf for name, leaf in named_outputs(returned) if tensors.is_eager(leaf)}
         step.ops.add_outputs(outputs)
@@ -248,16 +249,16 @@ class StepKeeper:
 
     # The steps that are kept.
 
-    def _listen(self) -> Step:
+    def _listen(self) -> WholeStep:
         ops = StepOps(self._functions.get, self._thread.layers, self._account.limit // 2)
         self._ops.listeners = (*self._ops.listeners, ops)
-        return Step(ops, next(self._ids))
+        return WholeStep(ops, next(self._ids))
 
-    def _stop_listening(self, step: Step) -> None:
+    def _stop_listening(self, step: WholeStep) -> None:
         step.ops.is_listening = False
         self._ops.listeners = tuple(each for each in self._ops.listeners if each.is_listening)
 
-    def _keep(self, step: Step) -> None:
+    def _keep(self, step: WholeStep) -> None:
         if not step.ops.is_whole:
             return
         step.ops.close()
@@ -274,7 +275,7 @@ class StepKeeper:
             if step.is_first:
                 self._save(step)
 
-    def _save(self, step: Step) -> None:
+    def _save(self, step: WholeStep) -> None:
         self._saver.save_step(step.id, functools.partial(self.witness, step))
 
     def stop(self) -> None:
@@ -284,7 +285,7 @@ class StepKeeper:
         for step in [*later[-_LATE_STEPS_SAVED:], *(step for step in self.kept.values() if step.is_inference)]:
             self._save(step)
 
-    def _dispensable(self, new: Step) -> Iterable[Step]:
+    def _dispensable(self, new: WholeStep) -> Iterable[WholeStep]:
         """The steps that must go to make room. The first step of a training goes last."""
         for step in list(self.kept.values()):
             # Its variables are not counted, so it must not keep an earlier model alive.
@@ -294,9 +295,9 @@ class StepKeeper:
         inferences = [step for step in self.kept.values() if step.is_inference]
         yield from inferences[: max(0, len(inferences) + 1 - _MOST_INFERENCES)]
         for step in sorted(self.kept.values(), key=lambda step: (step.is_first, not step.is_inference)):
-            if new.bytes > self._account.room or len(self.kept) >= _MOST_STEPS:
-                if new.is_first or not step.is_first:
-                    yield step
+            is_full = new.bytes > self._account.room or len(self.kept) >= _MOST_STEPS
+            if is_full and (new.is_first or not step.is_first):
+                yield step
 
 
 def _takes_any_rows(concrete: ConcreteFunction) -> bool:

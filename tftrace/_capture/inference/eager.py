@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tftrace._capture.comparison import layers
 from tftrace._capture.comparison.layer_calls import NotedCall
 from tftrace._capture.comparison.origins import Origins
-from tftrace._capture.comparison.steps import Step, StepKeeper
+from tftrace._capture.comparison.steps import StepKeeper, WholeStep
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.inference import columns
 from tftrace._capture.inference.columns import Data
@@ -40,7 +40,7 @@ class _Pass:
     # The innermost call that is running.
     current: NotedCall
     # The first call of an inference is kept whole.
-    step: Optional[Step] = None
+    step: Optional[WholeStep] = None
     # The activation that each tensor became, by its key.
     made: dict[int, int] = field(default_factory=dict)
     calls_by_layer: Counter[int] = field(default_factory=Counter)

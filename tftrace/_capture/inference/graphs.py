@@ -9,7 +9,7 @@ import tensorflow as tf
 from tftrace._capture.comparison import layers
 from tftrace._capture.comparison.layer_calls import NotedCall
 from tftrace._capture.comparison.origins import Origins
-from tftrace._capture.comparison.steps import Step, StepKeeper
+from tftrace._capture.comparison.steps import StepKeeper, WholeStep
 from tftrace._capture.inference import columns
 from tftrace._capture.inference.columns import Data
 from tftrace._capture.inference.entries import Entries, Entry
@@ -36,7 +36,7 @@ class KeptInference(NamedTuple):
     stretch: Stretch
     entry: Optional[Entry]
     # The first call of an inference is kept whole.
-    step: Optional[Step]
+    step: Optional[WholeStep]
 
 
 @dataclass

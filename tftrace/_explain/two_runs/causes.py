@@ -15,7 +15,7 @@ from tftrace._explain.two_runs.stages.table import causes_of
 from tftrace._explain.two_runs.symptom import Parting, Symptom, When
 from tftrace._explain.wording import listed
 from tftrace._log.kinds import Kind
-from tftrace._log.same_step import SAME_START, Experiment, Phase, StepComparison, StepPair
+from tftrace._log.same_step import SAME_START, Experiment, StepComparison, StepPair, StepPhase
 
 # Any two runs that are seeded otherwise differ in these, whatever their code.
 CHANCE = (Kind.INITIAL_WEIGHTS, Kind.DATA_ORDER, Kind.RANDOM_DRAWS)
@@ -41,6 +41,11 @@ class Training:
     # By the index of each step that was run from one state.
     comparisons: dict[int, StepComparison] = field(default_factory=dict)
     chart: Optional[OpChart] = None
+
+    @property
+    def cause_count(self) -> int:
+        """How many divergences are not the work of chance."""
+        return sum(each.severity == DIVERGENCE and Kind(each.kind) not in CHANCE for each in self.findings)
 
     @property
     def steps_agree(self) -> bool:
@@ -145,7 +150,7 @@ def _as_cancelled(finding: Finding) -> Finding:
 
 
 def _replay(pair: Pair, experiment: Experiment, training: Training) -> Optional[Gap]:
-    """Runs the first step that both runs kept, the first after the logs part, and the last. Returns what hindered it."""
+    """Runs the first and last steps that both runs kept, and the first after the logs part. Returns any obstacle."""
     kept = [
         {index: number for index, number in run.kept_steps.items() if number in ids}
         for run, ids in zip(pair.runs, experiment.kept)
@@ -231,7 +236,7 @@ def _found_by_replay(pair: Pair, parting: Parting, training: Training) -> list[F
         scaling = loss_scaling.in_a_replay(pair, index, comparison)
         if scaling is not None:
             # What is left of the update is that the scale is undone.
-            differences = [each for each in differences if each.phase is not Phase.UPDATE]
+            differences = [each for each in differences if each.phase is not StepPhase.UPDATE]
         for difference in differences:
             for finding in replayed.in_training(pair, index, comparison._replace(differences=(difference,))):
                 kind = Kind(finding.kind)
@@ -241,13 +246,13 @@ def _found_by_replay(pair: Pair, parting: Parting, training: Training) -> list[F
                     continue
                 if kind is Kind.OPTIMIZER_CONFIG and Kind.OPTIMIZER_STATE in kinds and kind not in kinds:
                     continue
-                if kind is Kind.COMPUTATION and difference.phase is Phase.INPUT and Kind.DATA_VALUES in kinds:
+                if kind is Kind.COMPUTATION and difference.phase is StepPhase.INPUT and Kind.DATA_VALUES in kinds:
                     seen = next(each for each in training.findings if Kind(each.kind) is Kind.DATA_VALUES)
                     message = f"{seen.message} {finding.message}"
                     finding = dataclasses.replace(
                         finding, kind=seen.kind, subject=seen.subject, message=message, fix=seen.fix
                     )
-                is_harmless = comparison.cancels or (has_no_effect and difference.phase is not Phase.STATE)
+                is_harmless = comparison.cancels or (has_no_effect and difference.phase is not StepPhase.STATE)
                 found.setdefault((finding.kind, finding.location), _as_cancelled(finding) if is_harmless else finding)
                 training.chart = training.chart or replayed.chart_of(pair.names, difference)
         if scaling and not comparison.cancels and not has_no_effect:
@@ -274,13 +279,9 @@ def _judge_drift(pair: Pair, parting: Parting, training: Training, obstacle: Opt
     seen = f"weights drift apart little by little from about step {step}, by up to {drift:.0%} of their movement"
     if not training.steps_agree or max(training.comparisons) < pair.indices[-1] // 2:
         reason = f"the {seen}. Rounding does that, and so does a small difference in the step"
-        training.gaps.append(
-            Gap(
-                "the training",
-                wording.sentences(f"{reason}.", obstacle and f"{obstacle.reason.capitalize()}."),
-                obstacle.remedy if obstacle else _REPLAY,
-            )
-        )
+        hindrance = f"{obstacle.reason.capitalize()}." if obstacle else ""
+        remedy = obstacle.remedy if obstacle else _REPLAY
+        training.gaps.append(Gap("the training", wording.sentences(f"{reason}.", hindrance), remedy))
         return
     message = f"The {seen}. The steps themselves agree, so training has magnified rounding."
     fix, shown = "To make the runs match, compare in float64.", lines.training_lines(pair, pair.indices[0])

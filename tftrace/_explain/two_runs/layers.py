@@ -5,7 +5,7 @@ from typing import NamedTuple, Optional
 
 from tftrace._explain.two_runs import matching, wording
 from tftrace._explain.two_runs.matching import Setting
-from tftrace._explain.two_runs.wording import Words
+from tftrace._explain.two_runs.wording import FindingText
 from tftrace._log.comparison import LayerCall
 from tftrace._log.events import Location
 from tftrace._log.kinds import Kind
@@ -43,10 +43,10 @@ class Models(NamedTuple):
     def pairs(self) -> list[LayerPair]:
         return matching.match_layers(list(self.layers[0]), list(self.layers[1]))
 
-    def cause_in(self, both: LayerPair) -> Optional[Words]:
+    def cause_in(self, both: LayerPair) -> Optional[FindingText]:
         return self.other_flag([both]) or self.other_mask(both) or self.other_setting(both)
 
-    def other_flag(self, pairs: Sequence[LayerPair]) -> Optional[Words]:
+    def other_flag(self, pairs: Sequence[LayerPair]) -> Optional[FindingText]:
         differing = [both for both in pairs if both[0].mode and both[0].training != both[1].training]
         if not differing:
             return None
@@ -63,13 +63,13 @@ class Models(NamedTuple):
         )
         if self.is_training:
             fix = "Pass the same training flag in both runs, and hand it on to inner layers. fit passes training=True."
-            return Words(
+            return FindingText(
                 Kind.TRAINING_FLAG, names, message, fix, [off.frozen_at, off.called_at, on.called_at, off.created_at]
             )
         fix = "Pass training=False wherever the model is only evaluated, and hand the flag on to inner layers."
-        return Words(Kind.TRAINING_FLAG, names, message, fix, [on.called_at, off.called_at, on.created_at])
+        return FindingText(Kind.TRAINING_FLAG, names, message, fix, [on.called_at, off.called_at, on.created_at])
 
-    def other_mask(self, both: LayerPair) -> Optional[Words]:
+    def other_mask(self, both: LayerPair) -> Optional[FindingText]:
         own, other = both
         if own.is_model or not (own.takes_mask and other.takes_mask) or own.gets_mask == other.gets_mask:
             return None
@@ -79,9 +79,9 @@ class Models(NamedTuple):
             f"{bare.name} ({bare.class_name}) gets a mask in the {self.names[1 - side]} and none in the "
             f"{self.names[side]}, where it also reads the padding. {text}"
         )
-        return Words(Kind.MASK, bare.name, message, MASK_FIX, lines)
+        return FindingText(Kind.MASK, bare.name, message, MASK_FIX, lines)
 
-    def other_setting(self, both: LayerPair) -> Optional[Words]:
+    def other_setting(self, both: LayerPair) -> Optional[FindingText]:
         own, other = both
         settings = settings_that_differ(own, other)
         if not settings:
@@ -93,15 +93,15 @@ class Models(NamedTuple):
         subject = own.name if self.is_training else f"{wording.few_names(each.name for each in settings)} of {own.name}"
         kind = Kind.DATA_VALUES if prepares_data(own) and self.is_training else Kind.LAYER_CONFIG
         shown = [own.configured_at, other.configured_at, own.created_at, other.created_at]
-        return Words(kind, subject, f"{own.name} has {'; '.join(values[:3])}.", SETTING_FIX, shown)
+        return FindingText(kind, subject, f"{own.name} has {'; '.join(values[:3])}.", SETTING_FIX, shown)
 
-    def lone_layer(self, side: int, call: LayerCall) -> Optional[Words]:
+    def lone_layer(self, side: int, call: LayerCall) -> Optional[FindingText]:
         """For a layer that has no partner in the other run."""
         if call.is_model or not all(self.layers) or any(both[side] is call for both in self.pairs()):
             return None
         kind = Kind.DATA_VALUES if prepares_data(call) else Kind.LAYER_CONFIG
         message = f"Only the {self.names[side]} runs {call.name} ({call.class_name})."
-        return Words(kind, call.name, message, "Give both models the same layers.", [call.created_at])
+        return FindingText(kind, call.name, message, "Give both models the same layers.", [call.created_at])
 
 
 def settings_that_differ(own: LayerCall, other: LayerCall) -> list[Setting]:

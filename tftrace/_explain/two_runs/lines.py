@@ -56,9 +56,9 @@ def with_callers(pair: Pair, finding: Finding) -> Finding:
 
 def showing(finding: Finding, shown: Lines) -> Finding:
     """The finding with other lines. Those that it had keep their owners."""
-    owners, (first, *related) = dict(lines_with_owners(finding)), alternate(shown)[:MOST_LINES] or [None]
-    marks = tuple(owners.get(line, "") for line in (first, *related) if line)
-    return dataclasses.replace(finding, location=first, related=tuple(related), owners=marks)
+    owners, kept = dict(lines_with_owners(finding)), alternate(shown)[:MOST_LINES]
+    marks = tuple(owners.get(line, "") for line in kept)
+    return dataclasses.replace(finding, location=next(iter(kept), None), related=tuple(kept[1:]), owners=marks)
 
 
 def training_line(side: Side) -> Optional[Location]:

@@ -1,4 +1,4 @@
-"""Pairs the variables and layers of two runs by value, name, role and shape. Keras numbers its names, so those decide late."""
+"""Pairs the variables and layers of two runs by value, name, role and shape."""
 
 import difflib
 import re
@@ -51,6 +51,11 @@ def match_variables(candidate: Variables, reference: Variables) -> dict[int, int
     match_by(lambda _, info: without_number(info.name.rpartition("/")[2].partition("#")[0]))
     match_by(lambda _, info: True)
     return {info.key: matched[info.key] for info in candidate.infos if info.key in matched}
+
+
+def in_order_of_making(infos: Collection[VariableInfo]) -> list[VariableInfo]:
+    """Keras numbers the layers of one class as they are made, which need not be the order in which they run."""
+    return sorted(infos, key=lambda info: [int(number) for number in re.findall(r"_(\d+)", info.layer)])
 
 
 def _form(info: VariableInfo) -> tuple[int, ...]:

@@ -1,8 +1,9 @@
 """Two runs side by side, and how far apart their numbers are."""
 
 import math
+from collections.abc import Collection
 from functools import cached_property
-from typing import NamedTuple, Optional
+from typing import Callable, NamedTuple, Optional
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from tftrace._explain.two_runs.distances import WeightDistance, distance, size, 
 from tftrace._explain.two_runs.matching import Variables, match_layers, match_variables
 from tftrace._explain.two_runs.training import Step, TrainingRun
 from tftrace._explain.two_runs.trials import without_trial
-from tftrace._log.comparison import Fit, LayerCall
+from tftrace._log.comparison import Fit, LayerCall, VariableInfo
 from tftrace._log.events import Event, Update
 
 # Relative differences up to this are rounding, in float32.
@@ -49,14 +50,21 @@ class Pair:
     Variables go by the candidate's keys, and whatever comes in twos has the candidate first.
     """
 
-    def __init__(self, candidate: list[Event], reference: list[Event], names: tuple[str, str]) -> None:
+    def __init__(
+        self,
+        candidate: list[Event],
+        reference: list[Event],
+        names: tuple[str, str],
+        ordered: Callable[[Collection[VariableInfo]], Collection[VariableInfo]] = list,
+    ) -> None:
+        """`ordered` decides between variables that nothing else tells apart. They come as their layers ran."""
         own, other = TrainingRun(names[0], candidate), TrainingRun(names[1], reference)
         self.candidate, self.reference = without_trial(own, other), without_trial(other, own)
         self.names = names
         self.runs = self.candidate, self.reference
         # The reference's key for each of the candidate's.
         self.matched = match_variables(
-            *(Variables(run.variables.values(), run.weights.get(0, {})) for run in self.runs)
+            *(Variables(ordered(run.variables.values()), run.weights.get(0, {})) for run in self.runs)
         )
         # False where only one run updates its weights. Then only the first step can be compared.
         self.move_alike = self.candidate.moves == self.reference.moves

@@ -1,6 +1,7 @@
 """Puts into words the places at which two replayed steps part. A label never finds a place; it only names one."""
 
 import dataclasses
+import difflib
 from typing import Optional
 
 from tftrace._explain.explanation import OpChart, OpRow
@@ -9,31 +10,33 @@ from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.layers import LayerPair, Models
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.stages import forward, loss, reduction
-from tftrace._explain.two_runs.wording import Words
+from tftrace._explain.two_runs.wording import FindingText
 from tftrace._log.comparison import LayerCall
 from tftrace._log.events import Location
 from tftrace._log.kinds import Kind
-from tftrace._log.same_step import OpDifference, Phase, ShownOp, StepComparison
+from tftrace._log.same_step import OpDifference, ShownOp, StepComparison, StepPhase
 
 # A loss that differs only in these is the same loss, added up or scaled in another way.
 _ADDING_OPS = {"Add", "AddV2", "AddN", "Pack"}
 _SCALING_OPS = reduction.REDUCING_OPS | _ADDING_OPS | {"Mul"}
 _MOST_NAMED = 4
+# Lines that have less in common than this are all alike by chance.
+_UNLIKE_LINES = 0.6
 
 
 def in_training(pair: Pair, index: int, comparison: StepComparison) -> list[Finding]:
     models, findings = forward.models_at(pair, index), []
     for difference in comparison.differences:
         shown = _lines_of(difference)
-        if difference.phase in (Phase.LOSS, Phase.UPDATE):
+        if difference.phase in (StepPhase.LOSS, StepPhase.UPDATE):
             sides = pair.sides(index)
             shown = [(side, lines.as_written(sides[side], line)) for side, line in shown]
-        labels = [_in_a_layer(models, difference)] if difference.phase is not Phase.BACKWARD else []
-        if not any(labels) and difference.phase is Phase.LOSS and not _layers_of(models, difference):
+        labels = [_in_a_layer(models, difference)] if difference.phase is not StepPhase.BACKWARD else []
+        if not any(labels) and difference.phase is StepPhase.LOSS and not _layers_of(models, difference):
             labels = list(_in_the_loss(pair, index, comparison, difference))
-        elif difference.phase is Phase.UPDATE:
+        elif difference.phase is StepPhase.UPDATE:
             labels = [_in_the_update(pair, index, difference)]
-        for words in list(filter(None, labels)) or [None]:
+        for words in filter(None, labels) if any(labels) else [None]:
             findings.append(_finding(pair.names, index, difference, words, shown))
     return findings
 
@@ -47,7 +50,7 @@ def in_inference(models: Models, comparison: StepComparison) -> list[Finding]:
 
 
 def _ops_of(difference: OpDifference, side: int) -> tuple[ShownOp, ...]:
-    own, other = difference.stretches[side], difference.stretches[1 - side]
+    own, other = difference.trails[side], difference.trails[1 - side]
     return own.unlike or (() if other.unlike else own.ops)
 
 
@@ -58,7 +61,7 @@ def _layers_of(models: Models, difference: OpDifference) -> list[tuple[int, Laye
     return [(side, call) for side, call in found if not call.is_model]
 
 
-def _in_a_layer(models: Models, difference: OpDifference) -> Optional[Words]:
+def _in_a_layer(models: Models, difference: OpDifference) -> Optional[FindingText]:
     pairs = models.pairs()
     for side, call in _layers_of(models, difference):
         # A recurrent layer holds the settings and takes the mask for its cell.
@@ -73,11 +76,11 @@ def _in_a_layer(models: Models, difference: OpDifference) -> Optional[Words]:
     return None
 
 
-def _in_the_loss(pair: Pair, index: int, comparison: StepComparison, difference: OpDifference) -> list[Words]:
+def _in_the_loss(pair: Pair, index: int, comparison: StepComparison, difference: OpDifference) -> list[FindingText]:
     sides, ops = pair.sides(index), [_ops_of(difference, side) for side in (0, 1)]
     mixing = [
         [op for op in each.ops if loss.mixes_rows(op.type, op.input_shapes, side.step.rows)]
-        for each, side in zip(difference.stretches, sides)
+        for each, side in zip(difference.trails, sides)
     ]
     for side, own, other in zip(sides, mixing, mixing[::-1]):
         if len(own) > len(other):
@@ -122,14 +125,14 @@ def _factor_of_the_loss(
     return own if reduces and is_a_count and types[0] | types[1] <= _SCALING_OPS else None
 
 
-def _in_the_update(pair: Pair, index: int, difference: OpDifference) -> Words:
+def _in_the_update(pair: Pair, index: int, difference: OpDifference) -> FindingText:
     message = "From the same gradients, the runs change the weights differently."
     for side in pair.sides(index):
         if not side.run.has_updates:
             message += f" The {side.run.name} updates them by hand."
     made = [update.optimizer.created_at for step in pair.steps(index) for update in step.updates]
     fix = "Make the same update in both runs: the same rate, and the same clipping, weight decay and constraints."
-    return Words(Kind.OPTIMIZER_CONFIG, "the update", message, fix, made)
+    return FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, fix, made)
 
 
 # The finding.
@@ -139,34 +142,46 @@ def _lines_of(difference: OpDifference) -> list[tuple[int, Optional[Location]]]:
     """Each after its run's place in the pair. The candidate's come first, with the reference's beside them."""
     own, other = ([(side, op.location) for op in _ops_of(difference, side)] for side in (0, 1))
     if not own:
-        # The candidate leaves an op out. That was on the line before, if the reference has both on one line.
-        before = [each.before[-1].location for each in difference.stretches if each.before]
-        is_same_line = len(before) == 2 and bool(other) and before[1] == other[0][1]
-        following = [op.location for op in difference.stretches[0].ops]
-        own = [(0, line) for line in ([before[0]] if is_same_line else following[:1] or before[:1])]
+        own = [(0, _line_of_a_missing_op(difference))]
     callers = [(side, op.called_at) for side in (0, 1) for op in _ops_of(difference, side)[:1]]
     own, other = (list(dict.fromkeys(each)) for each in (own, other))
     return [*own[:1], *other[:1], *own[1:], *other[1:], *callers]
+
+
+def _line_of_a_missing_op(difference: OpDifference) -> Optional[Location]:
+    """Of the candidate's lines on either side of the gap, the one that reads most like the reference's."""
+    trail, missing = difference.trails[0], _ops_of(difference, 1)
+    around = [*trail.ops[:1], *reversed(trail.before), *trail.after]
+    options = [line for op in around for line in (op.location, op.called_at) if line]
+    wanted = missing[0].location.source if missing and missing[0].location else ""
+
+    def likeness(line: Location) -> float:
+        return max(difflib.SequenceMatcher(None, line.source, wanted).ratio(), _UNLIKE_LINES)
+
+    return max(options, key=likeness, default=None)
 
 
 def _finding(
     names: tuple[str, str],
     index: Optional[int],
     difference: OpDifference,
-    words: Optional[Words],
+    words: Optional[FindingText],
     shown: list[tuple[int, Optional[Location]]],
 ) -> Finding:
     found = _what_each_computes(names, difference)
     if words is None:
         op = (_ops_of(difference, 0) or _ops_of(difference, 1))[0]
         subject = f"{op.type} in {op.layer}" if op.layer else op.type
-        words = Words(Kind.COMPUTATION, subject, "", "Compute the same at these lines in both runs.", [])
+        words = FindingText(Kind.COMPUTATION, subject, "", "Compute the same at these lines in both runs.", [])
     op_lines = [line for _, line in shown]
     # The line of a flag, a mask or a setting is not that of the op in which it takes effect.
-    is_elsewhere = words.kind in (Kind.TRAINING_FLAG, Kind.MASK, Kind.LAYER_CONFIG, Kind.REGULARIZATION)
+    is_elsewhere = words.kind in (Kind.TRAINING_FLAG, Kind.MASK, Kind.LAYER_CONFIG)
+    if words.kind is Kind.REGULARIZATION:
+        is_elsewhere = not _ops_of(difference, 0) or op_lines[0] != _ops_of(difference, 0)[0].location
     ordered = [*words.lines, *op_lines] if is_elsewhere else [*op_lines[:2], *words.lines, *op_lines[2:]]
     words = words._replace(message=wording.sentences(words.message, found), lines=ordered)
-    numbers = [("values there", *(f"{name} {each.values}" for name, each in zip(names, difference.stretches)))]
+    own, other = (f"{name} {each.values}" for name, each in zip(names, difference.trails))
+    numbers = [("values there", own, other)]
     finding = words.finding(index, _proof(names, index, difference), numbers)
     runs_by_line = {line: {names[side] for side, each in shown if each == line} for line in op_lines}
     owners = [
@@ -181,7 +196,7 @@ def _what_each_computes(names: tuple[str, str], difference: OpDifference) -> str
     own, other = (", ".join(each[:_MOST_NAMED]) + " and more" * (len(each) > _MOST_NAMED) for each in texts)
     where = (
         "From the same values"
-        if difference.phase is Phase.INPUT
+        if difference.phase is StepPhase.INPUT
         else f"From the same values in the {difference.phase.value}"
     )
     if not own or not other:
@@ -208,7 +223,7 @@ def _proof(names: tuple[str, str], index: Optional[int], difference: OpDifferenc
 
 def chart_of(names: tuple[str, str], difference: OpDifference) -> OpChart:
     """The ops of both runs side by side, up to where they part."""
-    own, other = difference.stretches
+    own, other = difference.trails
     shared = zip(*(each.before[-min(len(own.before), len(other.before)) :] for each in (own, other)))
     rows = [OpRow(mine, theirs, differs=False) for mine, theirs in shared]
     for at in range(max(len(own.ops), len(other.ops))):

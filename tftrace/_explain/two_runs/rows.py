@@ -103,7 +103,7 @@ def _fits(array: Optional[np.ndarray], first: Optional[np.ndarray], piece: Colum
 
 
 def errors(own: Table, other: Table) -> np.ndarray:
-    """For each row of two tables that are laid side by side: how far its furthest element is off, against its own size."""
+    """For each row of two tables laid side by side: how far its furthest element is off, against its own size."""
     roughly = rough_errors(own, other)
     mine, theirs = own.values, other.values
     if mine is None or theirs is None or mine.shape != theirs.shape or own.is_whole != other.is_whole:

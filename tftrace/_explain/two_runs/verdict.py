@@ -6,7 +6,7 @@ import numpy as np
 
 from tftrace._explain.explanation import Explanation, Gap, Headlines
 from tftrace._explain.finding import DIVERGENCE, Finding
-from tftrace._explain.two_runs import causes, coverage, lines, wording
+from tftrace._explain.two_runs import causes, coverage, lines, matching, wording
 from tftrace._explain.two_runs.causes import Training
 from tftrace._explain.two_runs.inference.comparison import Compared, compare_inference
 from tftrace._explain.two_runs.pair import Pair
@@ -38,8 +38,7 @@ def explain_pair(
     if len({event.summaries for event in (*candidate, *reference) if isinstance(event, Started)}) > 1:
         candidate, reference, gaps = _without_summaries(candidate), _without_summaries(reference), [_OTHER_FORMATS]
     with np.errstate(all="ignore"):
-        pair = Pair(candidate, reference, names)
-        training = causes.explain_training(pair, experiment) if pair.indices else Training()
+        pair, training = _best_pairing(candidate, reference, names, experiment)
         findings, parted = training.findings, first_divergence(training.findings)
         inference = Compared() if parted or training_only or gaps else compare_inference(pair, experiment)
         if inference.diverges:
@@ -66,6 +65,21 @@ def explain_pair(
             layers=inference.chart(),
             ops=training.chart or inference.ops,
         )
+
+
+def _best_pairing(
+    candidate: list[Event], reference: list[Event], names: tuple[str, str], experiment: Optional[Experiment]
+) -> tuple[Pair, Training]:
+    """Variables of one shape and other values can be paired in two ways. No wrong pairing makes two steps agree."""
+    pair = Pair(candidate, reference, names)
+    training = causes.explain_training(pair, experiment) if pair.indices else Training()
+    if training.cause_count and not pair.start_alike:
+        second = Pair(candidate, reference, names, matching.in_order_of_making)
+        if second.matched != pair.matched:
+            explained = causes.explain_training(second, experiment)
+            if explained.comparisons and explained.cause_count < training.cause_count:
+                return second, explained
+    return pair, training
 
 
 def _without_summaries(events: list[Event]) -> list[Event]:

@@ -17,7 +17,7 @@ Row = tuple[str, str, str]
 SUSPECT = None
 
 
-class Words(NamedTuple):
+class FindingText(NamedTuple):
     """What is said of one cause, however it was found. `lines` are in order of suspicion."""
 
     kind: Kind

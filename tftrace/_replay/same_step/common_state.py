@@ -25,7 +25,7 @@ class Unpairable(Stop):
     """The two steps cannot be given one state. `detail` says what the user can do."""
 
 
-class Replayed(NamedTuple):
+class OwnRun(NamedTuple):
     """A step, and its run from its own state."""
 
     step: RunnableStep
@@ -54,7 +54,7 @@ class _Input(NamedTuple):
         return bool(np.allclose(own, theirs, 1e-6, 0, True) if own.dtype.kind == "f" else (own == theirs).all())
 
 
-def variables_by_use(own: Replayed, other: Replayed, known: dict[int, int]) -> dict[int, int]:
+def variables_by_use(own: OwnRun, other: OwnRun, known: dict[int, int]) -> dict[int, int]:
     """Adds to `known` the arrays that both forward passes read, paired by their shapes in the order of their use."""
     waiting = defaultdict(list)
     for key, form in _arrays_read(other):
@@ -67,13 +67,13 @@ def variables_by_use(own: Replayed, other: Replayed, known: dict[int, int]) -> d
     return paired
 
 
-def _arrays_read(replayed: Replayed) -> Iterator[tuple[int, tuple[int, ...]]]:
+def _arrays_read(replayed: OwnRun) -> Iterator[tuple[int, tuple[int, ...]]]:
     step, run = replayed
     # A graph may read all its variables first, so what counts is when the value is used.
     uses = [(_first_use(run, op.outputs), key) for op in run.ops if op in run.forward for key in op.variables]
     for key in dict.fromkeys(key for _, key in sorted(uses)):
         handle = step.handles[key]
-        if tensors.variable_dtype(handle).is_floating and tensors.variable_shape(handle):
+        if tensors.holds_floats(handle) and tensors.variable_shape(handle):
             yield step.log_key(key), tuple(size for size in tensors.variable_shape(handle) if size != 1)
 
 
@@ -97,23 +97,24 @@ def starts_from(host: RunnableStep, guest: RunnableStep, partners: dict[int, int
     for key, handle in guest.handles.items():
         partner = of_host.get(partners.get(guest.log_key(key), -1))
         if partner is not None:
-            value, dtype, shape = host.value_of(partner), tensors.variable_dtype(handle), guest.value_of(key).shape
-            if value.dtype != dtype or value.shape != shape:
-                value = tf.constant(tensors.host_view(value).reshape(shape).astype(dtype.as_numpy_dtype))
+            value, own = host.value_of(partner), guest.value_of(key)
+            if value.dtype != own.dtype or value.shape != own.shape:
+                value = tf.constant(tensors.host_view(value).reshape(own.shape).astype(own.dtype.as_numpy_dtype))
             starts[key] = VariableValue(handle, value)
     return starts
 
 
-def emptied_slots(replayed: Replayed, paired: set[int]) -> dict[TensorKey, VariableValue]:
-    """Zeros for the arrays that only the update keeps, such as momentum. Two optimizers may keep them in other forms."""
+def emptied_slots(replayed: OwnRun, paired: set[int]) -> dict[TensorKey, VariableValue]:
+    """Zeros for the arrays that only the update keeps, such as momentum. Each optimizer has its own form of them."""
     step, run = replayed
     read = {key for op in run.forward for key in op.variables}
     written = {key for op in run.ops if op.writes for key in op.variables}
     starts = {}
     for key in written - read:
-        handle, dtype = step.handles[key], tensors.variable_dtype(step.handles[key])
-        if dtype.is_floating and tensors.variable_shape(handle) and step.log_key(key) not in paired:
-            starts[key] = VariableValue(handle, tf.zeros(step.value_of(key).shape, dtype))
+        handle = step.handles[key]
+        if tensors.holds_floats(handle) and tensors.variable_shape(handle) and step.log_key(key) not in paired:
+            value = step.value_of(key)
+            starts[key] = VariableValue(handle, tf.zeros(value.shape, value.dtype))
     return starts
 
 
@@ -125,7 +126,7 @@ class SharedBatch(NamedTuple):
     lone: tuple[set[Port], set[Port]]
 
 
-def batch_from(host: Replayed, guest: Replayed) -> SharedBatch:
+def batch_from(host: OwnRun, guest: OwnRun) -> SharedBatch:
     """Pairs the tensors of the two batches: equal ones first, and then by role, width and the order of their use."""
     free, left = _inputs_of(host.run), _inputs_of(guest.run)
     pairs: list[tuple[_Input, _Input]] = []
@@ -191,8 +192,8 @@ def _whole(host: StepRun, guest: StepRun, given: _Input, taker: _Input) -> dict[
     return {guest.ports[key]: host.kept[host.ports[given.keys[0]]] for key in taker.keys}
 
 
-def _at_one_stage(host: Replayed, guest: Replayed, given: _Input, taker: _Input) -> Optional[dict[Port, Tensor]]:
-    """For inputs that one run prepares inside its step and the other before it. None where they are alike as they are."""
+def _at_one_stage(host: OwnRun, guest: OwnRun, given: _Input, taker: _Input) -> Optional[dict[Port, Tensor]]:
+    """For inputs that one run prepares inside its step and the other before it. None where they are alike already."""
     stages = [_stages(host, given), _stages(guest, taker)]
     options = [(one, other) for one in stages[0] for other in stages[1] if _are_alike(host, one, guest, other)]
     if not options or options[0] == (given.keys[0], taker.keys[0]):
@@ -202,7 +203,7 @@ def _at_one_stage(host: Replayed, guest: Replayed, given: _Input, taker: _Input)
     return {guest.run.ports[target]: value}
 
 
-def _stages(replayed: Replayed, given: _Input) -> list[TensorKey]:
+def _stages(replayed: OwnRun, given: _Input) -> list[TensorKey]:
     """The input, and what is computed from it alone."""
     run, own = replayed.run, set(given.keys)
     ops: list[StepOp] = run.flow.descendants(own, lambda op: op in run.forward)
@@ -211,7 +212,7 @@ def _stages(replayed: Replayed, given: _Input) -> list[TensorKey]:
     return [given.keys[0], *(key for key in pure if run.marks[key].shape[:1] == (replayed.step.rows,))]
 
 
-def _are_alike(host: Replayed, given: TensorKey, guest: Replayed, taken: TensorKey) -> bool:
+def _are_alike(host: OwnRun, given: TensorKey, guest: OwnRun, taken: TensorKey) -> bool:
     one, other = host.run.marks[given], guest.run.marks[taken]
     sizes = sorted(mark.length / math.sqrt(mark.size or 1) for mark in (one, other))
     is_one_width = math.prod(one.shape[1:]) == math.prod(other.shape[1:])

@@ -6,22 +6,21 @@ in there. If the ops that follow now agree, that is the place, and the search go
 
 import itertools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple, Optional
 
 import numpy as np
 
 from tftrace._compat import op_traits, tensors
 from tftrace._compat.aliases import Tensor
-from tftrace._log.same_step import OpDifference, Phase, ShownOp, StepComparison, StepPair
+from tftrace._log.same_step import OpDifference, ShownOp, StepComparison, StepPair, StepPhase
 from tftrace._replay.engine.arrays import EPSILON
 from tftrace._replay.engine.draws import SharedDraws
 from tftrace._replay.engine.noise import Noise
 from tftrace._replay.engine.sandbox import Sandbox
-from tftrace._replay.same_step import common_state, walk
-from tftrace._replay.same_step.common_state import Replayed, Unpairable
-from tftrace._replay.same_step.marks import Mark, mark_of, ratio_of
-from tftrace._replay.same_step.step_run import Port, ResultId, RunnableStep, Setup, Sort, StepOp, StepResult, StepRun
+from tftrace._replay.same_step import common_state, differences, walk
+from tftrace._replay.same_step.common_state import OwnRun, Unpairable
+from tftrace._replay.same_step.marks import mark_of, ratio_of
+from tftrace._replay.same_step.step_run import Port, ResultId, RunnableStep, Setup, Sort, StepResult, StepRun
 from tftrace._replay.same_step.walk import Region, View
 from tftrace._witness.steps import StepWitness
 
@@ -29,26 +28,22 @@ from tftrace._witness.steps import StepWitness
 _MARGIN = 6
 _MOST_EXCHANGES = 16
 _MOST_ROUNDS = 10
-_MOST_LINES = 3
 # A real step was fused or compiled, and so rounds otherwise than its replay.
 _FAITHFUL, _FAITHFUL_IN_16_BITS = 1e-3, 0.1
 # Two ways of writing one update round a small gradient differently.
 _SAME_UPDATE = 1e-3
 # An optimizer that divides by the size of the gradients undoes a factor only as far as its epsilon allows.
 _UNDONE = 0.02
-# Rounding flips a ReLU for some element, and so makes like ops part by up to about this much.
-_KINK = 0.05
 # Where rounding may move the gradients by more than this share, their agreeing says nothing.
 _MOST_NOISE = 0.5
 _TOO_NOISY = "rounding alone changes their gradients too much"
-_CUTS = ("StopGradient", "PreventGradient")
 
 
 def compare_steps(sandbox: Sandbox, pair: StepPair, witnesses: tuple[StepWitness, StepWitness]) -> StepComparison:
     """Raises Stop."""
     draws = SharedDraws()
     steps = [RunnableStep(sandbox, witness, rows, draws) for witness, rows in zip(witnesses, pair.rows)]
-    own, other = (Replayed(step, step.run(Setup())) for step in steps)
+    own, other = (OwnRun(step, step.run(Setup())) for step in steps)
     for replayed, loss in zip((own, other), pair.losses):
         _check_against_real(replayed, loss)
     by_name = common_state.variables_by_use(own, other, pair.variables)
@@ -62,7 +57,7 @@ def compare_steps(sandbox: Sandbox, pair: StepPair, witnesses: tuple[StepWitness
     return found
 
 
-def _check_against_real(replayed: Replayed, loss: Optional[float]) -> None:
+def _check_against_real(replayed: OwnRun, loss: Optional[float]) -> None:
     """The control: from its own state, a step must give what it really gave."""
     step, run = replayed
     if run.has_new_draws or not step.witness.is_as_it_was:
@@ -95,8 +90,9 @@ class _Partners(NamedTuple):
 class _Comparison:
     """Lives for one pair of steps. The candidate comes first in every pair, and only its run ever changes."""
 
-    def __init__(self, own: Replayed, other: Replayed, partners: dict[int, int]) -> None:
+    def __init__(self, own: OwnRun, other: OwnRun, partners: dict[int, int]) -> None:
         self._steps, self._first_runs, self._partners = (own.step, other.step), (own, other), partners
+        self._paired_keys = set(partners), set(partners.values())
         self._setups = [Setup(), Setup()]
         self._lone: list[set[Port]] = [set(), set()]
         self._noise: list[dict[Port, float]] = [{}, {}]
@@ -125,6 +121,9 @@ class _Comparison:
         starts = common_state.starts_from(steps[host], steps[guest], partners)
         self._setups[guest] = self._setups[guest]._replace(starts=starts, pins=batch.pins, draws=runs[host].run.draws)
         self._runs = [replayed.run for replayed in runs]
+        if any(run.takes_turns for run in self._runs):
+            self._setups = self._with_empty_slots(passes=1)
+            self._runs[host] = steps[host].run(self._setups[host])
         self._runs[guest] = steps[guest].run(self._setups[guest])
 
     def _views(self, own: Optional[StepRun] = None) -> tuple[View, View]:
@@ -206,7 +205,7 @@ class _Comparison:
         if not any(counts.values()):
             raise Unpairable("the two steps have no result in common", detail="Compare two runs of one model.")
         marks = [[self._results(both)[side].mark for both in gradients] for side in (0, 1)]
-        ratio = ratio_of(*marks, _FAITHFUL_IN_16_BITS if any(map(_is_coarse, self._runs)) else _FAITHFUL)
+        ratio = ratio_of(marks[0], marks[1], _FAITHFUL_IN_16_BITS if any(map(_is_coarse, self._runs)) else _FAITHFUL)
         gradients_agree = all(map(self._agree, gradients))
         cancels = bool(gradients) and (gradients_agree or (bool(changes) and self._is_undone(changes, ratio)))
         for both in self._paired(Sort.OUTPUT, Sort.LOSS, Sort.GRADIENT):
@@ -215,7 +214,7 @@ class _Comparison:
                 self._search(both)
         if not self._found:
             for both in self._paired(Sort.CHANGE):
-                if not self._is_trained(both) and self._search(both, Phase.STATE):
+                if not self._is_trained(both) and self._search(both, StepPhase.STATE):
                     cancels = False
                     break
         is_mended = gradients_agree or not cancels
@@ -235,20 +234,19 @@ class _Comparison:
         drawing = [op for op in own.run.ops if op_traits.always_draws(op.type)]
         for op, (key, mine) in zip(drawing, own.run.draws.items()):
             theirs = other.run.draws.get(key, mine)
-            if not all(np.array_equal(*map(tensors.host_view, both)) for both in zip(mine, theirs)):
+            if not all(np.array_equal(tensors.host_view(a), tensors.host_view(b)) for a, b in zip(mine, theirs)):
                 return View(own.step, own.run, {}).shown(op)
         return None
 
-    def _with_empty_slots(self) -> list[Setup]:
-        """Two passes, since momentum shows only in the second."""
-        paired = set(self._partners), set(self._partners.values())
-        slots = [common_state.emptied_slots(*each) for each in zip(self._first_runs, paired)]
-        return [setup._replace(starts={**setup.starts, **empty}, passes=2) for setup, empty in zip(self._setups, slots)]
+    def _with_empty_slots(self, passes: int = 2) -> list[Setup]:
+        """Gives both optimizers one state. Momentum then shows only in the second pass."""
+        slots = [common_state.emptied_slots(*each) for each in zip(self._first_runs, self._paired_keys)]
+        return [own._replace(starts={**own.starts, **empty}, passes=passes) for own, empty in zip(self._setups, slots)]
 
     def _is_undone(self, changes: list[_Partners], ratio: Optional[float]) -> bool:
         """Whether other gradients lead to the same weights, as those of a summed loss do under a smaller rate."""
         setups = self._with_empty_slots()
-        has_slots = any(len(new.starts) > len(old.starts) for new, old in zip(setups, self._setups))
+        has_slots = any(common_state.emptied_slots(*each) for each in zip(self._first_runs, self._paired_keys))
         if has_slots and ratio is None:
             return False
         runs = [step.run(setup) for step, setup in zip(self._steps, setups)] if has_slots else self._runs
@@ -269,7 +267,7 @@ class _Comparison:
         self._setups, self._is_measured = self._with_empty_slots(), True
         self._runs = [step.run(setup) for step, setup in zip(self._steps, self._setups)]
         own, other = self._runs
-        exchanged = {}
+        exchanged: dict[Port, Port] = {}
         for mine, theirs in map(self._results, self._paired(Sort.GRADIENT)):
             # A sparse gradient fits only another with as many rows.
             parts = list(zip(mine.keys, theirs.keys)) if len(mine.keys) == len(theirs.keys) else []
@@ -289,19 +287,19 @@ class _Comparison:
         self._setups[0] = self._setups[0].with_pins(pins)
         self._runs[0] = run or self._steps[0].run(self._setups[0])
 
-    def _search(self, both: _Partners, phase: Optional[Phase] = None) -> bool:
+    def _search(self, both: _Partners, phase: Optional[StepPhase] = None) -> bool:
         """Takes away one difference after another until this result agrees. Returns whether there was any."""
         found: list[OpDifference] = []
         for _ in range(_MOST_ROUNDS):
             if self._agree(both):
                 break
-            views, results, before = self._views(), self._results(both), self._apart(both)
+            views, results = self._views(), self._results(both)
             regions = Region(views[0], views[1], results[0]), Region(views[1], views[0], results[1])
             place = self._exchange(both, regions)
-            difference = self._describe(both, regions, place, before)
-            known = [each for each in (*self._found, *found) if difference and _is_same_place(each, difference)]
-            if difference and not known and (difference.is_located or not found):
-                found.append(difference._replace(phase=phase or difference.phase))
+            difference = differences.describe(both.own, regions, place, self._lone)
+            if difference and (difference.is_located or not found):
+                is_known = any(differences.is_same_place(each, difference) for each in (*self._found, *found))
+                found += [] if is_known else [difference._replace(phase=phase or difference.phase)]
             if place is None:
                 break
         else:
@@ -311,7 +309,7 @@ class _Comparison:
         self._found += [each._replace(after=after if each.was_exchanged else each.after) for each in found]
         return bool(found)
 
-    def _exchange(self, both: _Partners, regions: tuple[Region, Region]) -> Optional[tuple[walk.Value, walk.Value]]:
+    def _exchange(self, both: _Partners, regions: tuple[Region, Region]) -> Optional[tuple[walk.Link, walk.Link]]:
         """The first pair of tensors for which the reference's, put in, makes the result or the next ops agree."""
         for mine, theirs in itertools.islice(walk.exchanges(*regions), _MOST_EXCHANGES):
             ports = regions[0].repeats_of(mine), regions[1].repeats_of(theirs)
@@ -322,77 +320,9 @@ class _Comparison:
             keys = [
                 key for op in following for key in op.outputs[:1] if not regions[1].view.shares(key, regions[0].view)
             ]
-            if both.own in trial.results:
-                if self._agree(both, trial) or any(regions[1].view.shares(key, view) for key in keys):
-                    self._put_in(pins, trial)
-                    return mine, theirs
+            if both.own not in trial.results:
+                continue
+            if self._agree(both, trial) or any(regions[1].view.shares(key, view) for key in keys):
+                self._put_in(pins, trial)
+                return mine, theirs
         return None
-
-    def _describe(
-        self,
-        both: _Partners,
-        regions: tuple[Region, Region],
-        place: Optional[tuple[walk.Value, walk.Value]],
-        before: float,
-    ) -> Optional[OpDifference]:
-        """None where like ops take equal inputs, and so differ only by rounding."""
-        views = regions[0].view, regions[1].view
-        results = [view.run.results[at] for view, at in zip(views, both)]
-        ends = [value.op for value in place] if place else [region.last for region in regions]
-        marks = [view.run.marks[v.key] for view, v in zip(views, place)] if place else [each.mark for each in results]
-        ops = regions[0].stretch_to(ends[0]), regions[1].stretch_to(ends[1])
-        unlike = walk.unlike_ops(views, ops)
-        if not any(unlike) and marks[0].share_apart(marks[1]) < _KINK:
-            return None
-        if not any(ops):
-            # Each step has the other's value too, and takes the wrong one.
-            ops = unlike = [end for end in ends[:1] if end], [end for end in ends[1:] if end]
-        side = 0 if unlike[0] or (ops[0] and not unlike[1]) else 1
-        phase = views[side].phase_of((unlike[side] or ops[side])[0], both.own.sort) if ops[side] else Phase.BACKWARD
-        if phase is Phase.BACKWARD:
-            # TensorFlow writes the backward ops. Where only one forward pass cuts the gradient, the user wrote that.
-            cuts = list(_cuts_of_one(*views)), list(_cuts_of_one(*views[::-1]))
-            ops, unlike = (cuts, cuts) if any(cuts) else (ops, unlike)
-        stretches = [walk.stretch_of(*each, _few(mark)) for *each, mark in zip(views, ops, unlike, ends, marks)]
-        lines = {tuple(op.stack()[:1]) for op in unlike[0] or unlike[1]}
-        reads_lone_input = any(
-            view.run.ports[key] in lone
-            for view, lone, found in zip(views, self._lone, ops)
-            for op in found
-            for output in op.outputs
-            for key in view.run.lineage(output).data
-        )
-        return OpDifference(
-            phase=phase,
-            stretches=(stretches[0], stretches[1]),
-            result=results[0].name,
-            variable=None if both.own.sort in (Sort.LOSS, Sort.OUTPUT) else both.own.subject,
-            before=before,
-            after=before,
-            was_exchanged=place is not None,
-            ratio=ratio_of(marks[:1], marks[1:], _FAITHFUL),
-            is_located=0 < len(lines) <= _MOST_LINES,
-            reads_lone_input=reads_lone_input,
-        )
-
-
-def _cuts_of_one(view: View, other: View) -> Iterator[StepOp]:
-    def cuts_in(run: StepRun) -> list[StepOp]:
-        return [
-            op for op in run.ops if op.type in _CUTS and op in run.forward and run.lineage(op.outputs[0]).is_learned
-        ]
-
-    theirs = [other.run.marks[op.outputs[0]] for op in cuts_in(other.run)]
-    for op in cuts_in(view.run):
-        if not any(view.run.marks[op.outputs[0]].matches(mark, view.noise_of(op.outputs[0])) for mark in theirs):
-            yield op
-
-
-def _few(mark: Mark) -> np.ndarray:
-    return mark.first_values.reshape(()) if mark.size == 1 else mark.first_values
-
-
-def _is_same_place(one: OpDifference, other: OpDifference) -> bool:
-    """A line that runs several times is one cause."""
-    lines = [[{(op.location, op.text) for op in each.unlike} for each in found.stretches] for found in (one, other)]
-    return all(later <= earlier for earlier, later in zip(*lines))

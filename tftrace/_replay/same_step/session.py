@@ -1,4 +1,4 @@
-"""The experiment as an explanation uses it: for the steps of two live recordings, or for those saved beside two logs."""
+"""Runs the experiment on the steps of two live recordings, or on those saved beside two logs."""
 
 import time
 from collections.abc import Mapping

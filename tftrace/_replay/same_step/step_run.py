@@ -141,6 +141,13 @@ class StepRun:
     def forward(self) -> set[StepOp]:
         return self.behind(Sort.LOSS, Sort.OUTPUT)
 
+    @property
+    def takes_turns(self) -> bool:
+        """Whether a loss reads what an update of the same step wrote, as a GAN's second loss does."""
+        makers = [self.flow.producers.get(key) for op in self.forward for key in op.inputs]
+        writes = [maker for maker in makers if maker and maker.writes]
+        return any(self.lineage(key).data for write in writes for key in write.inputs)
+
     @functools.cached_property
     def model(self) -> set[StepOp]:
         """The forward pass up to the last op in which data meets a weight."""
@@ -313,14 +320,15 @@ class _Runner:
         if writes:
             made += (-len(run.ops) - 1,)
             self._versions.update(dict.fromkeys(handles, made[-1]))
-        described = {"id": op_id, "origin": origin, "attrs": op.attrs, "variables": handles, "writes": writes}
-        run.ops.append(StepOp(op.type, inputs, made, origin.stack, position=len(run.ops), **described))
+        noted = StepOp(op.type, inputs, made, origin.stack, position=len(run.ops), id=op_id, origin=origin)
+        noted.attrs, noted.variables, noted.writes = op.attrs, handles, writes
+        run.ops.append(noted)
 
     def _lineage_after(self, op: OpCall, handles: tuple[TensorKey, ...]) -> Lineage:
         if op.type in dataflow.SHAPE_ONLY:
             return Lineage()
         given = [self._run.lineage(tensors.key_of(op.inputs[index])) for index in _value_inputs(op)]
-        reads_floats = any(tensors.variable_dtype(self._step.handles[key]).is_floating for key in handles)
+        reads_floats = any(tensors.holds_floats(self._step.handles[key]) for key in handles)
         return Lineage(
             frozenset().union(*(each.data for each in given)),
             reads_floats or any(each.is_learned for each in given),
@@ -350,8 +358,8 @@ class _Runner:
         self._add_result(Sort.LOSS, variables[0], "the loss", groups[0], mark)
         for source, parts in zip((source for source in sources if not source.missing), groups[1:]):
             if source.variable is not None:
-                mark = _sparse_mark(parts, source) if len(parts) > 1 else None
-                self._add_result(Sort.GRADIENT, source.variable, f"the gradient of {source.name}", parts, mark)
+                sparse = _sparse_mark(parts, source) if len(parts) > 1 else None
+                self._add_result(Sort.GRADIENT, source.variable, f"the gradient of {source.name}", parts, sparse)
 
     def _add_result(
         self, sort: Sort, subject: int, name: str, parts: list[Tensor], mark: Optional[Mark] = None

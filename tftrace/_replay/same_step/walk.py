@@ -3,7 +3,7 @@
 import difflib
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, Optional
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from tftrace._compat import internals
 from tftrace._compat.aliases import TensorKey
 from tftrace._graphs import dataflow
-from tftrace._log.same_step import Phase, ShownOp, Stretch
+from tftrace._log.same_step import ShownOp, StepPhase, Trail
 from tftrace._replay.engine.arrays import excerpt
 from tftrace._replay.same_step.common_state import REFORMING
 from tftrace._replay.same_step.marks import MarkIndex
@@ -35,13 +35,23 @@ class View:
     def noise_of(self, key: TensorKey) -> float:
         return self._noise.get(self.run.ports[key], 0.0) if key in self.run.ports else 0.0
 
+    def _index_of(self, keys: Iterable[TensorKey]) -> MarkIndex:
+        return MarkIndex((self.run.marks[key], self.noise_of(key)) for key in keys)
+
     @functools.cached_property
-    def _index(self) -> MarkIndex:
-        return MarkIndex((mark, self.noise_of(key)) for key, mark in self.run.marks.items())
+    def _all_values(self) -> MarkIndex:
+        return self._index_of(self.run.marks)
+
+    @functools.cached_property
+    def _values_before_gradients(self) -> MarkIndex:
+        backward = self.run.behind(Sort.GRADIENT) - self.run.forward
+        return self._index_of(key for key in self.run.marks if self.run.flow.producers.get(key) not in backward)
 
     def shares(self, key: TensorKey, other: "View") -> bool:
-        """Whether the other step has this value anywhere."""
-        return key in self.run.marks and other._index.has(self.run.marks[key], self.noise_of(key))
+        """Whether the other step has this value. A sigmoid in the forward pass is not a softplus's derivative."""
+        is_forward = self.run.flow.producers.get(key) in self.run.forward and self.run.lineage(key).is_learned
+        values = other._values_before_gradients if is_forward else other._all_values
+        return key in self.run.marks and values.has(self.run.marks[key], self.noise_of(key))
 
     def computes(self, op: StepOp) -> bool:
         """False for an op that only hands values on, or works out a shape."""
@@ -50,14 +60,14 @@ class View:
         is_plumbing = op.type in REFORMING or op.type.startswith(("TensorList", "Optional", "Iterator"))
         return op.writes or (has_values and not is_plumbing)
 
-    def phase_of(self, op: StepOp, result: Sort) -> Phase:
+    def phase_of(self, op: StepOp, result: Sort) -> StepPhase:
         run = self.run
         if op in run.model:
             lineage = run.lineage(op.outputs[0])
-            return Phase.INPUT if lineage.data and not lineage.is_learned else Phase.FORWARD
+            return StepPhase.INPUT if lineage.data and not lineage.is_learned else StepPhase.FORWARD
         if op in run.forward:
-            return Phase.FORWARD if result is Sort.OUTPUT else Phase.LOSS
-        return Phase.BACKWARD if op in run.behind(Sort.GRADIENT) else Phase.UPDATE
+            return StepPhase.FORWARD if result is Sort.OUTPUT else StepPhase.LOSS
+        return StepPhase.BACKWARD if op in run.behind(Sort.GRADIENT) else StepPhase.UPDATE
 
     def text_of(self, op: StepOp) -> str:
         """Its type, its small operands that do not come from the data, and the attributes that were set."""
@@ -70,8 +80,8 @@ class View:
         ]
         node, declared = op.origin.node, internals.op_def(op.type)
         settings = dict(zip(op.attrs[::2], op.attrs[1::2]))
-        for attr in declared.attr if declared and node else ():
-            is_set = attr.name in settings and node.attr[attr.name] != attr.default_value
+        for attr in declared.attr if declared else ():
+            is_set = node is not None and attr.name in settings and node.attr[attr.name] != attr.default_value
             if is_set and "type" not in attr.type and attr.name not in _IDLE_ATTRS and "seed" not in attr.name:
                 value = settings[attr.name]
                 parts.append(f"{attr.name}={value.decode() if isinstance(value, bytes) else _rounded(value)}")
@@ -96,7 +106,7 @@ class Region:
     """The ops of one step behind a result whose values, and all after them, the other step never had."""
 
     def __init__(self, view: View, other: View, result: StepResult) -> None:
-        self.view, self._other = view, other
+        self.view, self.result, self._other = view, result, other
         producers = view.run.flow.producers
         # The result differs even if the other step has its value somewhere else.
         last = producers.get(result.keys[0])
@@ -112,20 +122,25 @@ class Region:
         while pending:
             for key in pending.pop().inputs:
                 op = producers.get(key)
-                if op is not None and op not in found and dataflow.carries_values(op):
-                    if not self.view.shares(key, self._other):
-                        found.add(op)
-                        pending.append(op)
+                if op is None or op in found or not dataflow.carries_values(op):
+                    continue
+                if not self.view.shares(key, self._other):
+                    found.add(op)
+                    pending.append(op)
         return sorted(found, key=lambda op: op.position)
 
-    def stretch_to(self, end: Optional[StepOp]) -> list[StepOp]:
-        if end is None or (end is self.last and not end.writes and self.view.shares(end.outputs[0], self._other)):
+    def trail_to(self, end: Optional[StepOp]) -> list[StepOp]:
+        """The ops between the values that both steps have and this op, with it."""
+        if end is None or end not in self._members:
+            return []
+        if end is self.last and not end.writes and self.view.shares(end.outputs[0], self._other):
             return []
         return [op for op in self.behind(end) if self.view.computes(op)] or [end]
 
     def next_ops(self, op: StepOp) -> list[StepOp]:
         """The nearest ops of the region that compute with this one's results."""
-        found, pending = [], [op]
+        found: list[StepOp] = []
+        pending = [op]
         while pending:
             for key in pending.pop().outputs:
                 takers = [each for each in self.view.run.flow.consumers.get(key, ()) if each in self._members]
@@ -133,7 +148,7 @@ class Region:
                 pending += itertools.filterfalse(self.view.computes, takers)
         return found
 
-    def first_values(self) -> list["Value"]:
+    def first_values(self) -> list["Link"]:
         """The tensors at which the difference may have begun, those nearest to shared values first."""
         depths: dict[TensorKey, int] = {}
         found = []
@@ -142,16 +157,25 @@ class Region:
             depths.update(dict.fromkeys(op.outputs, depth))
             if self.view.computes(op):
                 used = [key for key in op.outputs if key in self.view.run.marks and self._is_used(key, op)]
-                found += [Value(op, key, depth) for key in used]
+                found += [Link(op, key, depth) for key in used]
         return sorted(found, key=lambda value: value.depth)[:_NEAREST_OPS]
+
+    def given_values(self) -> list["Link"]:
+        """The shared tensors that the region starts from. Where this step leaves an op out, one takes its place."""
+        run = self.view.run
+        keys = dict.fromkeys(key for op in self.ops for key in op.inputs if key in run.marks and run.lineage(key).data)
+        given = [Link(run.flow.producers[key], key, 0) for key in keys if key in run.flow.producers]
+        return [value for value in given if value.op not in self._members][:_NEAREST_OPS]
 
     def _is_used(self, key: TensorKey, op: StepOp) -> bool:
         takers = self.view.run.flow.consumers.get(key, ())
         return op is self.last or (not self._members.isdisjoint(takers) and not self.view.shares(key, self._other))
 
-    def repeats_of(self, value: "Value") -> list[Port]:
-        """The same output of each op of the region that is like this one, as a loop or a shared function makes them."""
+    def repeats_of(self, value: "Link") -> list[Port]:
+        """The same output of each like op of the region, as a loop or a shared function makes them."""
         run, index = self.view.run, value.op.outputs.index(value.key)
+        if not value.depth:
+            return [run.ports[value.key]]
 
         def outline(op: StepOp) -> object:
             return self.view.text_of(op), run.marks[op.outputs[index]].shape, op.stack()
@@ -162,7 +186,7 @@ class Region:
         return [run.ports[op.outputs[index]] for op in later if outline(op) == wanted]
 
 
-class Value(NamedTuple):
+class Link(NamedTuple):
     """A tensor of a region, with the number of ops between it and the values that both steps have."""
 
     op: StepOp
@@ -170,26 +194,34 @@ class Value(NamedTuple):
     depth: int
 
 
-def exchanges(own: Region, other: Region) -> Iterator[tuple[Value, Value]]:
+def exchanges(own: Region, other: Region) -> Iterator[tuple[Link, Link]]:
     """Pairs of tensors that may stand for each other, the likeliest first. Like ops take both of a likely pair."""
-    values = own.first_values(), other.first_values()
+    values = [[*region.given_values(), *region.first_values()] for region in (own, other)]
     takers = [
         {value: {op.type for op in region.next_ops(value.op)} for value in found}
         for region, found in zip((own, other), values)
     ]
     ranked = []
     for (rank, mine), (other_rank, theirs) in itertools.product(*map(enumerate, values)):
-        if own.view.run.marks[mine.key].size == other.view.run.marks[theirs.key].size:
-            are_taken_alike = bool(takers[0][mine] & takers[1][theirs])
-            ranked.append(((not are_taken_alike, mine.depth + theirs.depth, rank + other_rank), mine, theirs))
+        if own.view.run.marks[mine.key].size != other.view.run.marks[theirs.key].size:
+            continue
+        are_taken_alike = bool(takers[0][mine] & takers[1][theirs])
+        if not (mine.depth and theirs.depth):
+            # A given tensor stands for an op that only the other step runs, and runs once.
+            depth = mine.depth + theirs.depth
+            if depth != 1 or not are_taken_alike or len(own.repeats_of(mine)) != len(other.repeats_of(theirs)):
+                continue
+        ranked.append(((not are_taken_alike, mine.depth + theirs.depth, rank + other_rank), mine, theirs))
     return ((mine, theirs) for _, mine, theirs in sorted(ranked, key=lambda each: each[0]))
 
 
 def unlike_ops(views: tuple[View, View], ops: tuple[list[StepOp], list[StepOp]]) -> tuple[list[StepOp], list[StepOp]]:
-    """The ops of each stretch that the other lacks, or that take other tensors there."""
+    """The ops of each trail that the other lacks, or that take other tensors there."""
     texts = [[view.text_of(op) for op in each] for view, each in zip(views, ops)]
     unlike: tuple[list[StepOp], list[StepOp]] = [], []
-    for tag, start, stop, first, last in difflib.SequenceMatcher(None, *texts, autojunk=False).get_opcodes():
+    for tag, start, stop, first, last in difflib.SequenceMatcher(
+        None, texts[0], texts[1], autojunk=False
+    ).get_opcodes():
         mine, theirs = ops[0][start:stop], ops[1][first:last]
         if tag == "equal":
             rewired = [both for both in zip(mine, theirs) if _take_other_tensors(views, *both)]
@@ -202,14 +234,11 @@ def unlike_ops(views: tuple[View, View], ops: tuple[list[StepOp], list[StepOp]])
 def _take_other_tensors(views: tuple[View, View], own: StepOp, other: StepOp) -> bool:
     """An input that neither step shares with the other is passed over, unless no op that is shown has made it."""
     for mine, theirs in zip(own.inputs, other.inputs):
-        marks = views[0].run.marks.get(mine), views[1].run.marks.get(theirs)
-        if (
-            marks[0]
-            and marks[1]
-            and not marks[0].matches(marks[1], views[0].noise_of(mine) + views[1].noise_of(theirs))
-        ):
-            if _is_given(views[0], mine, views[1]) and _is_given(views[1], theirs, views[0]):
-                return True
+        own_mark, other_mark = views[0].run.marks.get(mine), views[1].run.marks.get(theirs)
+        noise = views[0].noise_of(mine) + views[1].noise_of(theirs)
+        differ = own_mark and other_mark and not own_mark.matches(other_mark, noise)
+        if differ and _is_given(views[0], mine, views[1]) and _is_given(views[1], theirs, views[0]):
+            return True
     return False
 
 
@@ -220,13 +249,14 @@ def _is_given(view: View, key: TensorKey, other: View) -> bool:
     return maker is None or not view.computes(maker) or view.shares(key, other)
 
 
-def stretch_of(
-    view: View, ops: list[StepOp], unlike: list[StepOp], end: Optional[StepOp], values: np.ndarray
-) -> Stretch:
+def trail_of(
+    region: Region, ops: list[StepOp], unlike: list[StepOp], end: Optional[StepOp], values: np.ndarray
+) -> Trail:
+    view = region.view
     given = (unlike or ops)[0].inputs if ops else end.outputs if end else ()
     earlier = [op for op in view.run.flow.ancestors(given, dataflow.carries_values) if view.computes(op)]
     on_the_way = [op for op in earlier if op not in ops and view.run.lineage(op.outputs[0]).data]
-    shown = (
-        tuple(map(view.shown, each)) for each in (ops[:_MOST_SHOWN], unlike[:_MOST_SHOWN], on_the_way[-_SHOWN_BEFORE:])
-    )
-    return Stretch(*shown, excerpt(values))
+    following = region.next_ops(end) if end else []
+    groups = ops[:_MOST_SHOWN], unlike[:_MOST_SHOWN], on_the_way[-_SHOWN_BEFORE:], following[:_SHOWN_BEFORE]
+    shown = [tuple(map(view.shown, group)) for group in groups]
+    return Trail(shown[0], shown[1], shown[2], shown[3], excerpt(values))

@@ -21,7 +21,7 @@ from tftrace._explain.two_runs.training import TrainingRun
 from tftrace._explain.wording import count
 from tftrace._log.inference import Inference, Role
 from tftrace._log.kinds import Kind
-from tftrace._log.same_step import Experiment, Phase, StepPair
+from tftrace._log.same_step import Experiment, StepPair, StepPhase
 
 _SUBJECT = "evaluation and prediction"
 # Beyond this, training has parted the weights so far that their outputs say nothing.
@@ -130,7 +130,10 @@ def _with_replay(
         found[0] = dataclasses.replace(
             label, message=f"{label.message} {found[0].message}", proof=label.proof or found[0].proof
         )
-    elif Kind.DATA_VALUES in kinds and comparison.differences[0].phase is Phase.INPUT:
+        if label.kind == Kind.TRAINING_FLAG:
+            # One flag takes effect in many layers.
+            found = [each for each in found if each.kind != Kind.COMPUTATION]
+    elif Kind.DATA_VALUES in kinds and comparison.differences[0].phase is StepPhase.INPUT:
         return seen
     return [
         *(lines.showing(each, [each.location, *each.related[:2], *words.calls(pair), *each.related]) for each in found),
@@ -147,7 +150,10 @@ def _compare_ends(compared: Compared, runs: Pair, pair: Optional[WorkPair], repo
     if numbers is None and pair.outcome is not Outcome.DIFFERENT:
         return
     steps = " and ".join(f"{max(run.steps) + 1:,} in the {run.name}" for run in runs.runs)
-    message = f"The runs agree until the {runs.shorter.name} stops training. The steps are {steps}, and the results after that differ."
+    message = (
+        f"The runs agree until the {runs.shorter.name} stops training. The steps are {steps}, and the results after "
+        "that differ."
+    )
     fix = "Train both for equally many steps: check the epochs, the length of the data, and callbacks that stop early."
     shown = [lines.training_line(side) for side in runs.sides(runs.indices[-1])]
     proof = wording.sentences("The steps were counted, and both results are for the same rows.", words.effect(pair))
@@ -187,23 +193,23 @@ def _without_partner(pairs: list[WorkPair], works: tuple[list[Work], list[Work]]
                     remedy,
                 )
         if len(pair.own.earlier) != len(pair.other.earlier):
-            reason = f"before its last weights, the model ran with {len(pair.own.earlier)} other sets in one run and {len(pair.other.earlier)} in the other"
+            reason = (
+                f"before its last weights, the model ran with {len(pair.own.earlier)} other sets in one run and "
+                f"{len(pair.other.earlier)} in the other"
+            )
             may_hide = bool(pair.own.earlier and pair.other.earlier)
             yield Gap(
                 "earlier predictions", reason, "Name each with log.section, and compare those." if may_hide else None
             )
     compared = {id(work.event) for pair in pairs for work in pair.works}
-    for side in works:
-        lone = (
-            sum(id(work.event) not in compared for work in side)
-            if pairs and all(pair.own.is_one_model and pair.other.is_one_model for pair in pairs)
-            else 0
-        )
-        if lone:
-            yield Gap(f"{count(lone, 'call')} of a model in the {side[0].name}", "the other run has no counterpart")
-        skipped = sum(event.skipped for work in side[:1] for event in work.run.of(Inference))
+    are_whole_models = bool(pairs) and all(pair.own.is_one_model and pair.other.is_one_model for pair in pairs)
+    for own in filter(None, works):
+        lone = sum(id(work.event) not in compared for work in own)
+        if lone and are_whole_models:
+            yield Gap(f"{count(lone, 'call')} of a model in the {own[0].name}", "the other run has no counterpart")
+        skipped = sum(event.skipped for event in own[0].run.of(Inference))
         if skipped:
-            yield Gap(f"{skipped:,} repeated evaluations or predictions of the {side[0].name}", "they were not kept")
+            yield Gap(f"{skipped:,} repeated evaluations or predictions of the {own[0].name}", "they were not kept")
 
 
 def _drift(runs: Pair) -> float:

@@ -42,7 +42,8 @@ def _top_classes(pair: WorkPair) -> str:
     for both in pair.outputs:
         own, other = map(rows.top_classes, pair.match.aligned(*both))
         if own is not None and other is not None:
-            return f" The largest score is at another place in {wording.percent(float((own != other).mean()))} of the rows."
+            share = float((own != other).mean())
+            return f" The largest score is at another place in {wording.percent(share)} of the rows."
     return ""
 
 

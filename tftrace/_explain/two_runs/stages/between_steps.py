@@ -6,7 +6,7 @@ from tftrace._explain.finding import Finding
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.pair import Side
 from tftrace._explain.two_runs.symptom import Symptom
-from tftrace._explain.two_runs.wording import Words
+from tftrace._explain.two_runs.wording import FindingText
 from tftrace._log.comparison import Assignment
 from tftrace._log.kinds import Kind
 
@@ -52,11 +52,11 @@ def assigned_state(symptom: Symptom) -> Optional[Finding]:
                     f"{when} {wording.few_names(weights)} outside its optimizer, and the {side.other.name} has not."
                 )
                 fix = "Change the weights between steps in both runs, or in neither."
-                words = Words(Kind.OPTIMIZER_CONFIG, "the update", message, fix, [each.location])
+                words = FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, fix, [each.location])
             elif not weights:
-                message = f"{when} variables that are no weights, as an optimizer's momentum is, and the {side.other.name} has not."
-                fix = "Keep the optimizer's state (its slots) from step to step, and save and restore it with the weights."
-                words = Words(Kind.OPTIMIZER_STATE, "optimizer state", message, fix, [each.location])
+                message = f"{when} state such as an optimizer's momentum, and the {side.other.name} has not."
+                fix = "Keep the optimizer's state from step to step, and save and restore it with the weights."
+                words = FindingText(Kind.OPTIMIZER_STATE, "optimizer state", message, fix, [each.location])
             else:
                 continue
             seen = f"The assignment was seen at this line. {wording.effect_on_weights(symptom.pair, symptom.index - 1)}"
@@ -79,7 +79,7 @@ def other_update(symptom: Symptom) -> Optional[Finding]:
         by_hand = lines.assigning(side.run.assignments.get(index + 1, ()), side.run.variables)
         shown.append([*by_hand, *(update.optimizer.location for update in side.step.updates), side.step.gradient_line])
     fix = "Make the same update in both runs: the same rate, and the same clipping and weight decay."
-    return Words(Kind.OPTIMIZER_CONFIG, "the update", message, fix, list(lines.alternate(*shown))).finding(
+    return FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, fix, list(lines.alternate(*shown))).finding(
         index, wording.SUSPECT
     )
 
@@ -98,5 +98,5 @@ def _unexplained(symptom: Symptom, index: int, what: str) -> Finding:
         f"The {what} differ from step {index}, and the logs show no difference in the start, the batch or a setting."
     )
     fix = f"Record both runs with log.section around step {index}, and compare the two sections with a replay."
-    words = Words(Kind.UNEXPLAINED, what, message, fix, lines.training_lines(symptom.pair, index))
+    words = FindingText(Kind.UNEXPLAINED, what, message, fix, lines.training_lines(symptom.pair, index))
     return words.finding(index, wording.SUSPECT, wording.step_numbers(symptom.pair, index))

@@ -17,7 +17,7 @@ def pipeline_stages(run: TrainingRun, step: Step, word: str) -> list[PipelineSta
 
 
 def data_lines(pair: Pair, index: int, word: str) -> list[Optional[Location]]:
-    """What only one run does to make its batches: stages of a pipeline, then other lines. Then where each takes them."""
+    """The lines with which only one run makes its batches, a pipeline's first. Then where each takes them."""
     sides = pair.sides(index)
     staged = [[stage.location for stage in pipeline_stages(side.run, side.step, word)] for side in sides]
     yielded = [list(side.fit.batches_from if side.fit else ()) for side in sides]

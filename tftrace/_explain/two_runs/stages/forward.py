@@ -10,7 +10,7 @@ from tftrace._explain.two_runs.layers import LayerPair, Models
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.stages import variable_set
 from tftrace._explain.two_runs.symptom import Symptom
-from tftrace._explain.two_runs.wording import Words
+from tftrace._explain.two_runs.wording import FindingText
 from tftrace._log.events import Location
 from tftrace._log.kinds import Kind
 
@@ -28,7 +28,7 @@ def models_at(pair: Pair, index: int) -> Models:
     return Models(pair.names, (own.layers, other.layers), is_training=True)
 
 
-def _finding(symptom: Symptom, words: Optional[Words], proof: Optional[str]) -> Optional[Finding]:
+def _finding(symptom: Symptom, words: Optional[FindingText], proof: Optional[str]) -> Optional[Finding]:
     return words and words.finding(symptom.index, proof, wording.step_numbers(symptom.pair, symptom.index))
 
 
@@ -90,13 +90,13 @@ def other_draws(symptom: Symptom) -> Optional[Finding]:
     return _finding(symptom, draw_words(subject, list(shown)), proof)
 
 
-def draw_words(subject: str, shown: list[Optional[Location]]) -> Words:
+def draw_words(subject: str, shown: list[Optional[Location]]) -> FindingText:
     message = (
-        f"The runs draw other random numbers (dropout masks or noise) in {subject}. Either the seeds differ, or one run "
-        "has drawn more often, as an extra call with training=True does. Neither draw is wrong."
+        f"The runs draw other random numbers (dropout masks or noise) in {subject}. Either the seeds differ, or one "
+        "run has drawn more often, as an extra call with training=True does. Neither draw is wrong."
     )
     fix = "Give each random layer or op the same seed= in both runs, and call it equally often; or compare with it off."
-    return Words(Kind.RANDOM_DRAWS, subject, message, fix, shown)
+    return FindingText(Kind.RANDOM_DRAWS, subject, message, fix, shown)
 
 
 def other_mask(symptom: Symptom) -> Optional[Finding]:
@@ -142,6 +142,8 @@ def moving_statistics(symptom: Symptom) -> Optional[Finding]:
         shown = lines.assigning(assigned, (state.worst_key, pair.matched[state.worst_key]))[::-1]
         message = "One run probably also calls the model with training=True outside its training steps."
         fix = "Call the model with training=False wherever it is only evaluated."
-        words = Words(Kind.TRAINING_FLAG, info.layer, message, fix, [*shown[:1], *lines.training_lines(pair, last)])
+        words = FindingText(
+            Kind.TRAINING_FLAG, info.layer, message, fix, [*shown[:1], *lines.training_lines(pair, last)]
+        )
     found = words.finding(0, wording.SUSPECT)
     return dataclasses.replace(found, message=f"{opening} {found.message}")

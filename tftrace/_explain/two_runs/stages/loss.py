@@ -8,7 +8,7 @@ from tftrace._explain.two_runs import layers, lines, rows, wording
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.stages.labels import row_weights_given
 from tftrace._explain.two_runs.symptom import Symptom
-from tftrace._explain.two_runs.wording import Words
+from tftrace._explain.two_runs.wording import FindingText
 from tftrace._explain.wording import count
 from tftrace._log.events import Location, Shape
 from tftrace._log.kinds import Kind
@@ -18,7 +18,7 @@ _ELEMENTWISE |= {"SelectV2", "Xlogy", "Xdivy", "MulNoNan"}
 DEFINITION_FIX = "Compute the loss with the same function and arguments in both runs."
 
 
-def _finding(symptom: Symptom, words: Words, proof: Optional[str]) -> Finding:
+def _finding(symptom: Symptom, words: FindingText, proof: Optional[str]) -> Finding:
     return words.finding(symptom.index, proof, wording.step_numbers(symptom.pair, symptom.index))
 
 
@@ -38,7 +38,7 @@ def mixed_rows(symptom: Symptom) -> Optional[Finding]:
     return None
 
 
-def broadcast_words(side: Side, op_type: str, shapes: tuple[Shape, ...], line: Optional[Location]) -> Words:
+def broadcast_words(side: Side, op_type: str, shapes: tuple[Shape, ...], line: Optional[Location]) -> FindingText:
     """`shapes` are those of the two operands and of the result."""
     first, second, result = (wording.shape_text(shape, side.step.rows) for shape in shapes)
     message = (
@@ -47,7 +47,7 @@ def broadcast_words(side: Side, op_type: str, shapes: tuple[Shape, ...], line: O
     )
     fix = "Give both operands the same shape, with tf.squeeze(..., -1) on one or [:, None] on the other."
     shown = [lines.as_written(side, line), *lines.loss_lines(side.opposite)[:1]]
-    return Words(Kind.LOSS_BROADCAST, f"{first} with {second}", message, fix, shown)
+    return FindingText(Kind.LOSS_BROADCAST, f"{first} with {second}", message, fix, shown)
 
 
 def mixes_rows(op_type: str, shapes: tuple[Shape, ...], row_count: Optional[int]) -> bool:
@@ -73,7 +73,7 @@ def unread_mask(symptom: Symptom) -> Optional[Finding]:
     return _finding(symptom, words, proof)
 
 
-def mask_words(pair: Pair, index: int) -> Optional[Words]:
+def mask_words(pair: Pair, index: int) -> Optional[FindingText]:
     """None unless only one loss reads the Keras mask, and the other reads no mask or weights of its own."""
     own, other = (any(forward.masks_loss for forward in step.passes) for step in pair.steps(index))
     side = pair.sides(index)[own]
@@ -86,10 +86,10 @@ def mask_words(pair: Pair, index: int) -> Optional[Words]:
     shown: list[Optional[Location]] = [*lines.loss_lines(side)[:1], *lines.loss_lines(side.opposite)[:1]]
     if any(call.is_model and call.gives_mask for call in side.step.layers):
         fix = "Pass the predictions to a keras.losses object as they are, or weight each position by the mask."
-        return Words(Kind.MASK, "loss", message, fix, shown)
+        return FindingText(Kind.MASK, "loss", message, fix, shown)
     droppers = [call for call in side.step.layers if call.gets_mask and not (call.gives_mask or call.is_model)][-1:]
     message = wording.sentences(message, *(f"{call.name} does not pass it on." for call in droppers))
-    return Words(Kind.MASK, "loss", message, layers.MASK_FIX, [*(call.created_at for call in droppers), *shown])
+    return FindingText(Kind.MASK, "loss", message, layers.MASK_FIX, [*(call.created_at for call in droppers), *shown])
 
 
 def _label_count(side: Side) -> int:
@@ -115,7 +115,7 @@ def missing_penalty(symptom: Symptom) -> Optional[Finding]:
     return _finding(symptom, penalty_words(pair, symptom.index), proof)
 
 
-def penalty_words(pair: Pair, index: int) -> Words:
+def penalty_words(pair: Pair, index: int) -> FindingText:
     own, other = penalized_keys(pair, index)
     side, affected = pair.sides(index)[len(other) > len(own)], (own ^ other) or own
     names = wording.few_names(
@@ -141,7 +141,7 @@ def penalty_words(pair: Pair, index: int) -> Words:
         message += f" The {side.run.name}'s layer {call.name} has {name}={call.settings[name]}."
     written = [each.location for each in side.step.penalties if not side.fit or each.location != side.fit.location]
     shown = [*lines.loss_lines(side.opposite)[:1], *written[:1], *(call.created_at for call, _ in regularizers[:1])]
-    return Words(Kind.REGULARIZATION, names or "a penalty", message, fix, [*shown, side.other_step.gradient_line])
+    return FindingText(Kind.REGULARIZATION, names or "a penalty", message, fix, [*shown, side.other_step.gradient_line])
 
 
 def other_loss(symptom: Symptom) -> Optional[Finding]:
@@ -155,7 +155,7 @@ def other_loss(symptom: Symptom) -> Optional[Finding]:
     return _finding(symptom, definition_words(pair, symptom.index, opening, list(shown)), wording.SUSPECT)
 
 
-def definition_words(pair: Pair, index: int, opening: str, shown: list[Optional[Location]]) -> Words:
+def definition_words(pair: Pair, index: int, opening: str, shown: list[Optional[Location]]) -> FindingText:
     told, fix = [opening], DEFINITION_FIX
     for side in pair.sides(index):
         given, reads_more = row_weights_given(side), _label_count(side) > _label_count(side.opposite) > 0
@@ -171,4 +171,4 @@ def definition_words(pair: Pair, index: int, opening: str, shown: list[Optional[
     own, other = (any("Logits" in op.type or op.type == "Log1p" for op in step.loss_ops) for step in pair.steps(index))
     if own != other:
         told.append("One run takes the outputs as logits and the other does not: check from_logits.")
-    return Words(Kind.LOSS_DEFINITION, "loss", wording.sentences(*told), fix, shown)
+    return FindingText(Kind.LOSS_DEFINITION, "loss", wording.sentences(*told), fix, shown)

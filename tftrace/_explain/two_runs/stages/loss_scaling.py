@@ -9,7 +9,7 @@ from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.symptom import Symptom
 from tftrace._log.events import Location, OptimizerInfo
 from tftrace._log.kinds import Kind
-from tftrace._log.same_step import Phase, StepComparison
+from tftrace._log.same_step import StepComparison, StepPhase
 
 # Gradients in 16 bits that were not scaled lose their small values, so a factor shows only roughly.
 _SLACK = 1.5
@@ -113,13 +113,11 @@ def in_a_replay(pair: Pair, index: int, comparison: StepComparison) -> Optional[
         is_balanced = comparison.cancels or ratio is None
         if scales[0] != scales[1] and is_balanced:
             return []
-        updates = [each for each in comparison.differences if each.phase is Phase.UPDATE]
+        updates = [each for each in comparison.differences if each.phase is StepPhase.UPDATE]
         side = sides[0] if _scaler(sides[0]) else sides[1]
         scaler, update = _scaler(side), updates[0].ratio if updates else None
-        if (
-            scaler is None
-            or (not any(_is_about(update, scale**power, scale) for power in (-1, 1))
-            and scales[0] == scales[1])
+        if scaler is None or (
+            not any(_is_about(update, scale**power, scale) for power in (-1, 1)) and scales[0] == scales[1]
         ):
             return None
         return [_wrongly_unscaled(pair, side, scaler, update if side is sides[0] or not update else 1 / update)]
@@ -129,7 +127,8 @@ def in_a_replay(pair: Pair, index: int, comparison: StepComparison) -> Optional[
         for scalings in (0, 2, 3):
             is_seen = counted == scalings or (counted == 1 and scalings == 2)
             if scaler and is_seen and _is_about(apart, own**scalings / theirs, own):
-                proof = f"From the same weights and batch, its gradients are {wording.times(apart)} the {side.other.name}'s."
+                factor = wording.times(apart)
+                proof = f"From the same weights and batch, its gradients are {factor} the {side.other.name}'s."
                 return [_wrongly_scaled(pair, side, scaler, scalings, proof)]
     return None
 

@@ -8,7 +8,7 @@ from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.stages.loss import penalized_keys
 from tftrace._explain.two_runs.symptom import Symptom
-from tftrace._explain.two_runs.wording import Words
+from tftrace._explain.two_runs.wording import FindingText
 from tftrace._explain.wording import count
 from tftrace._log.events import Location, Shape
 from tftrace._log.kinds import Kind
@@ -68,7 +68,7 @@ def elements_of(shape: Shape) -> int:
     return math.prod(size or 1 for size in shape or ())
 
 
-def words_for(pair: Pair, index: int, factor: float) -> Words:
+def words_for(pair: Pair, index: int, factor: float) -> FindingText:
     """`factor` is the candidate's over the reference's."""
     sides = pair.sides(index)
     larger = sides[1] if factor < 1 else sides[0]
@@ -77,7 +77,7 @@ def words_for(pair: Pair, index: int, factor: float) -> Words:
         f"At step {index} the {pair.candidate.name}'s gradients are {wording.times(factor)} the "
         f"{pair.reference.name}'s. The {larger.run.name}'s are the larger: {why}."
     )
-    return Words(Kind.LOSS_REDUCTION, "loss", message, fix, list(lines.alternate(*map(_reducing_lines, sides))))
+    return FindingText(Kind.LOSS_REDUCTION, "loss", message, fix, list(lines.alternate(*map(_reducing_lines, sides))))
 
 
 def _reducing_lines(side: Side) -> list[Optional[Location]]:

@@ -92,7 +92,7 @@ def _never_moved(pair: Pair, side: Side) -> list[int]:
     return still if len(still) < len(pair.trainable_keys) else []
 
 
-def _freezes(side: Side) -> list[Optional[Location]]:
+def _freezes(side: Side) -> list[Location]:
     return [call.frozen_at for step in (side.step, side.other_step) for call in step.layers if call.frozen_at][:2]
 
 

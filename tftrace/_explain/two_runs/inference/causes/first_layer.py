@@ -221,7 +221,7 @@ def kept_state(pair: WorkPair) -> Optional[Finding]:
     errors = pair.output_errors
     if work is None or errors is None or errors[0] > pair.allowed_output_error:
         return None
-    message = f"The {work.name} keeps the state of a recurrent layer from one call to the next, so each starts where the last ended."
+    message = f"The {work.name} keeps the state of a recurrent layer, so each call starts where the last one ended."
     proof = wording.sentences("The model has variable tensors, and its first call agrees.", words.effect(pair))
     fix, shown = "Call interpreter.reset_all_variables() before each invoke.", words.calls(pair, work)
     return wording.finding(Kind.LAYER_STATE, "recurrent state", message, fix, shown, None, proof=proof)

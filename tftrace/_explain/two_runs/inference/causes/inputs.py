@@ -50,7 +50,10 @@ def swapped_inputs(pair: WorkPair) -> Optional[Finding]:
         f"{own.name or pair.own.inputs.index(own)} gets what {other.name or pair.other.inputs.index(other)} gets"
         for own, other in pair.match.inputs
     ]
-    message = f"Both are given the same tensors, but in another order: in the {pair.own.name}, input {routes[0]} in the {pair.other.name}."
+    message = (
+        f"Both are given the same tensors, but in another order: in the {pair.own.name}, input {routes[0]} in the "
+        f"{pair.other.name}."
+    )
     fix = "Pass each input by its name, through the signature. An export may list its inputs in another order."
     proof = wording.sentences(
         "The inputs were paired by name or position, and then found by their values.", words.effect(pair)

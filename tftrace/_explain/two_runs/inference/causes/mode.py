@@ -47,9 +47,9 @@ def _only_here(pair: WorkPair, work: Work, other: Work, mode: str) -> Optional[F
         side = pair.works.index(work)
         pairs = [both for both in pair.models.pairs() if both[side].name in named]
         # An export has no layers, and takes no flag.
-        pairs = pairs or [
-            (call, replace(call, training=False, called_at=other.line))[:: 1 - 2 * side] for call in calls
-        ]
+        if not pairs:
+            unflagged = [replace(call, training=False, called_at=other.line) for call in calls]
+            pairs = list(zip(unflagged, calls) if side else zip(calls, unflagged))
         flag = pair.models.other_flag(pairs)
         proof = wording.sentences("The flag was noted at each layer's call.", words.effect(pair))
         return flag and flag._replace(lines=[*flag.lines[:1], *words.calls(pair, work)[:2], *flag.lines[1:]]).finding(

@@ -138,8 +138,8 @@ def coarse_activations(pair: WorkPair) -> Optional[Finding]:
         return None
     name = words.tensor_name(layers.lead, layers.lead.activations[index])
     message = (
-        f"The {layers.follower.name} rounds the inputs of {name} to 8 bits, as well as its weights. Some are far larger "
-        "than the others, so the small ones are lost."
+        f"The {layers.follower.name} rounds the inputs of {name} to 8 bits, as well as its weights. Some are far "
+        "larger than the others, so the small ones are lost."
     )
     fix = "Scale the inputs of this layer to one range, or convert with float16 weights."
     return _finding(pair, name, message, fix, f"Rounding both explains an error of about {percent(noise)}.", index)
