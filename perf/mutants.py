@@ -61,9 +61,8 @@ class Bench:
             starts, wanted = (
                 np.concatenate([each.ravel() for each in side]) for side in self.reference(name, "eager")[1]
             )
-            effect = np.linalg.norm(np.concatenate([each.ravel() for each in ends]) - wanted) / np.linalg.norm(
-                wanted - starts
-            )
+            apart = np.concatenate([each.ravel() for each in ends]) - wanted
+            effect = np.linalg.norm(apart) / np.linalg.norm(wanted - starts)
         except Exception:
             return None
         return effect if np.isfinite(effect) else None

@@ -33,7 +33,7 @@ def value_record(**array):
         (pickle.dumps({"format": "tftrace"}), "not a tftrace log"),
         (b"[" * 10**5, "not a tftrace log"),
         (b'{"format":"tftrace"}\n', "no format version"),
-        (b'{"format":"tftrace","version": 3}\n', "version 3, which is newer.*upgrade"),
+        (b'{"format":"tftrace","version": 4}\n', "version 4, which is newer.*upgrade"),
     ],
     ids=lambda item: item if isinstance(item, str) else "",
 )

@@ -192,7 +192,8 @@ def test_a_log_whose_folder_is_gone_is_reported_lost(tmp_path):
 
 
 def saved_calls(path):
-    return [event for event in tftrace.load(path).events if isinstance(event, SavedCall)]
+    saved = [event for event in tftrace.load(path).events if isinstance(event, SavedCall)]
+    return [event for event in saved if event.occasion.value != "step"]
 
 
 def test_a_saved_call_is_found_without_its_event_but_not_for_a_later_log_of_the_same_name(tmp_path):

@@ -61,7 +61,7 @@ class Sound:
 
         self.path = recorded(night.own_loop, loss, [(tf.constant("a"),)], path=folder / "sound.tftrace").path
         self.events = tftrace.load(self.path).events
-        (self.saved,) = [event for event in self.events if isinstance(event, SavedCall)]
+        (self.saved,) = [each for each in self.events if isinstance(each, SavedCall) and each.occasion.value != "step"]
         self.file = call_file.path_of(self.path, self.saved)
         contents, self.blobs = call_file.read(self.path, self.saved)
         self.contents = msgspec.msgpack.encode(contents)

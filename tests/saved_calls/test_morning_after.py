@@ -240,6 +240,7 @@ def test_the_calls_stay_within_disk_mb_and_leave_room_for_the_nan(tmp_path):
     log = recorded(program, path=tmp_path / "log", disk_mb=1)
     assert [(call.occasion.value, bool(call.file)) for call in saved_calls(log)] == [
         ("first", False),
+        ("step", False),
         ("non-finite", True),
     ]
     assert sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()) <= 2**20

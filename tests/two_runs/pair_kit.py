@@ -130,7 +130,7 @@ def reference_log(program):
     return trained_reference(program).log
 
 
-def explain(candidate, reference, replay=False):
+def explain(candidate, reference, replay=True):
     report = recorded(candidate).explain_divergence(reference_log(reference), replay=replay)
     print(report)
     return report
@@ -142,11 +142,16 @@ def assert_end_apart(own, other):
 
 
 def only_cause(candidate, reference, kind, *words, line=None, related=None, step=None, confirmed=True):
-    """`line` is text in the finding's primary line, and `related` in one of its others."""
+    """`line` is text in the finding's primary line, and `related` in one of its others.
+
+    Without a replay, the runs must still diverge, and nothing else may be confirmed.
+    """
     own, other = trained(candidate), trained_reference(reference)
     assert_end_apart(own.weights, other.weights)
-    report = own.log.explain_divergence(other.log, replay=False)
-    print(report)
+    observed, report = (own.log.explain_divergence(other.log, replay=replay) for replay in (False, True))
+    print(observed, report, sep="\n=====\n")
+    assert observed.verdict == "diverge"
+    assert [each.kind for each in loud(observed) if each.confirmed and each.kind != kind] == []
     (finding,) = loud(report)
     assert finding.kind == kind
     assert report.verdict == "diverge" and finding.fix and finding.location
@@ -163,10 +168,13 @@ def only_cause(candidate, reference, kind, *words, line=None, related=None, step
 
 
 def assert_agree(candidate, reference):
-    report = explain(candidate, reference)
-    assert report.verdict == "agree"
-    assert not loud(report)
-    assert "The runs agree over" in str(report)
+    log = recorded(candidate)
+    for replay in (False, True):
+        report = log.explain_divergence(reference_log(reference), replay=replay)
+        print(report)
+        assert report.verdict == "agree"
+        assert not loud(report)
+        assert "The runs agree over" in str(report)
     return report
 
 
@@ -202,9 +210,9 @@ def both_heads(y, predicted):
     return mse(y[0], predicted[0]) + mse(y[1], predicted[1])
 
 
-def compared(candidate, reference):
+def compared(candidate, reference, replay=True):
     """For programs that are given as lambdas, and so are not worth caching."""
-    report = recorded(candidate).explain_divergence(recorded(reference), replay=False)
+    report = recorded(candidate).explain_divergence(recorded(reference), replay=replay)
     print(report)
     return report
 

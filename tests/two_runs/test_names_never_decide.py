@@ -105,10 +105,12 @@ def test_kinds_hold_under_any_names_and_without_the_source(seed, tmp_path):
     for fault, kinds in KINDS.items():
         candidate = recorded(program, fault)
         bare = without_source(candidate, tmp_path / "candidate.log")
-        for own, other in ((candidate, reference), (bare, bare_reference)):
-            report = own.explain_divergence(other, replay=False)
-            assert [finding.kind for finding in loud(report)] == kinds, f"{fault}: {report}"
-            assert report.verdict == ("diverge" if kinds else "agree")
+        report = candidate.explain_divergence(reference)
+        assert [finding.kind for finding in loud(report)] == kinds, f"{fault}: {report}"
+        assert report.verdict == ("diverge" if kinds else "agree")
+        whole, cut = candidate.explain_divergence(reference, replay=False), bare.explain_divergence(bare_reference)
+        assert [finding.kind for finding in loud(whole)] == [finding.kind for finding in loud(cut)]
+        assert whole.verdict == cut.verdict == report.verdict
 
 
 @pytest.mark.parametrize("seed", [None, 0, 1])

@@ -54,7 +54,7 @@ def test_head_left_out_of_the_tape():
                 loss = kit.both_heads(y, model(x, training=True))
             optimizer.apply_gradients(zip(tape.gradient(loss, chosen), chosen))
 
-    only_cause(candidate, kit.fit_two_heads, "variable-set", "size/kernel", line="chosen = ")
+    only_cause(candidate, kit.fit_two_heads, "variable-set", "size/kernel", line="tape.gradient(loss, chosen)")
 
 
 def test_layer_without_a_bias():
@@ -110,7 +110,7 @@ def test_clipping_by_hand():
         line="SGD(0.1",
         related="clip_by_norm",
     )
-    only_cause(candidate, kit.fit_mlp, "optimizer-config", "clips", line="clip_by_norm", confirmed=False)
+    only_cause(candidate, kit.fit_mlp, "optimizer-config", "only the candidate", line="clip_by_norm")
 
 
 def test_wrong_rate_in_an_update_by_hand():
@@ -127,7 +127,7 @@ def test_wrong_rate_in_an_update_by_hand():
         for x, y in batches(table()):
             step(x, y)
 
-    only_cause(candidate, kit.fit_mlp, "optimizer-config", "1/2", "by hand", line="assign_sub")
+    only_cause(candidate, kit.fit_mlp, "optimizer-config", "Mul(0.05)", "Mul(0.1)", "by hand", line="assign_sub")
 
 
 def test_constraint_that_an_update_by_hand_leaves_out():
@@ -147,7 +147,7 @@ def test_constraint_that_an_update_by_hand_leaves_out():
         lambda: kit.fit(constrained(), table()),
         "optimizer-config",
         "kernel_constraint=NonNeg",
-        confirmed=False,
+        line="assign_sub",
     )
 
 
@@ -218,17 +218,15 @@ def test_slots_zeroed_between_epochs():
                 if len(slot.shape):
                     slot.assign(np.zeros(slot.shape, "float32"))
 
-    only_cause(candidate, kit.fit_mlp_with_adam, "optimizer-state", "momentum", line="optimizer.variables", step=4)
+    only_cause(candidate, kit.fit_mlp_with_adam, "optimizer-state", "momentum", line="slot.assign(", step=4)
 
 
-def test_two_causes_come_earliest_first():
+def test_two_causes_are_both_found_and_a_replay_puts_the_forward_pass_first():
     def reference():
         kit.fit(mlp(layers.Dropout(0.5, seed=1)), table())
 
     def candidate():
         loop(mlp(layers.Dropout(0.5, seed=1)), batches(table()), keras.optimizers.SGD(0.1, 0.9), training=False)
 
-    assert [finding.kind for finding in kit.explain(candidate, reference).findings] == [
-        "optimizer-config",
-        "training-flag",
-    ]
+    kinds = [[each.kind for each in kit.explain(candidate, reference, replay).findings] for replay in (False, True)]
+    assert kinds == [["optimizer-config", "training-flag"], ["training-flag", "optimizer-config"]]

@@ -11,7 +11,7 @@ def test_rows_sorted_by_label():
         order = np.argsort(y)
         loop(kit.convnet(), batches((x[order], y[order]), size=8), kit.adam(), kit.cross_entropy)
 
-    only_cause(candidate, kit.fit_convnet, "data-order", "another order", line="argsort")
+    only_cause(candidate, kit.fit_convnet, "data-order", "another order", line="x[order]", related="argsort")
 
 
 def test_shuffled_batches_of_dict_inputs():
@@ -29,7 +29,7 @@ def test_shuffling_that_begins_after_step_50():
         feed = [*batches((x, y), 15), *batches((x[order], y[order]), 5)]
         loop(mlp(), feed, kit.adam(), wrap=tf.function)
 
-    only_cause(candidate, kit.fit_for_long, "data-order", line="permutation", step=60)
+    only_cause(candidate, kit.fit_for_long, "data-order", line="x[order]", related="permutation", step=60)
 
 
 def test_order_is_told_from_values_in_a_long_epoch():
@@ -54,7 +54,7 @@ def test_inputs_swapped():
         model, (x, y) = keras.Model(inputs, layers.Dense(1)(layers.Concatenate()(inputs))), table()
         loop(model, batches(([x[:, :2], x[:, 2:4]][::order], y), 1))
 
-    only_cause(lambda: train(-1), lambda: train(1), "data-values", "swapped", confirmed=False)
+    only_cause(lambda: train(-1), lambda: train(1), "data-values", "swapped", line="Concatenate")
 
 
 def test_inputs_on_another_scale():
@@ -159,9 +159,7 @@ def test_evaluation_that_moves_the_statistics():
         for _ in range(3):
             model(x, training=True)
 
-    only_cause(
-        candidate, kit.fit_convnet, "training-flag", "moving_", related="model(x, training=True)", confirmed=False
-    )
+    only_cause(candidate, kit.fit_convnet, "training-flag", "moving_", line="model(x, training=True)", confirmed=False)
 
 
 def with_dropout(seed, wrap=tf.function):

@@ -35,7 +35,7 @@ def test_one_of_two_losses_summed():
     def candidate():
         loop(kit.two_heads(), batches(kit.two_head_data()), loss=uneven)
 
-    only_cause(candidate, kit.fit_two_heads, "loss-reduction", "price/kernel", "8 times", line="reduce_sum")
+    only_cause(candidate, kit.fit_two_heads, "loss-reduction", "one term", "8 times", line="reduce_sum")
 
 
 def test_fixed_divisor_and_a_short_last_batch():
@@ -87,14 +87,14 @@ def test_softmax_applied_twice():
     def candidate():
         loop(kit.convnet(), batches(kit.images()), kit.adam(), twice)
 
-    only_cause(candidate, kit.fit_convnet, "loss-definition", "Softmax", related="tf.nn.softmax")
+    only_cause(candidate, kit.fit_convnet, "loss-definition", "Softmax", line="tf.nn.softmax", related="compile(")
 
 
 def test_weights_of_two_losses():
     def candidate():
         kit.fit(kit.two_heads(), kit.two_head_data(), loss=["mse", "mse"], compiling={"loss_weights": [1.0, 0.2]})
 
-    only_cause(candidate, kit.fit_two_heads, "loss-definition", "loss_weights", line="loss_weights")
+    only_cause(candidate, kit.fit_two_heads, "loss-definition", "loss_weights", line="compile(", related="loss_weights")
 
 
 def test_weight_of_a_loss_that_equals_one_over_the_batch_size():
@@ -158,7 +158,7 @@ def test_penalty_by_hand_that_is_half_as_strong():
         return 0.05 * tf.nn.l2_loss(model.layers[0].kernel)
 
     assert_agree(lambda: with_penalty(mlp, lambda model: 2 * half(model)), fit_decayed)
-    only_cause(lambda: with_penalty(mlp, half, wrap=tf.function), fit_decayed, "regularization", related="l2_loss")
+    only_cause(lambda: with_penalty(mlp, half, wrap=tf.function), fit_decayed, "regularization", line="l2_loss")
 
 
 def test_penalty_on_every_variable():

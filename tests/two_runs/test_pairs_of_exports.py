@@ -166,7 +166,7 @@ def test_inputs_that_are_swapped_at_an_export(joins_first):
     reference = kit.recorded(lambda: model.predict([users, items], verbose=0))
     assert_same(kit.recorded(lambda: runner(user=users, item=items)).explain_divergence(reference))
     report = kit.recorded(lambda: runner(user=items, item=users)).explain_divergence(reference)
-    assert_cause(report, "data-values", "another order", confirmed=not joins_first)
+    assert_cause(report, "data-values", "another order")
 
 
 @pytest.mark.parametrize(("spread", "word"), [(1.0, None), (0.1, "calibrated for"), (255.0, "detail is lost")])

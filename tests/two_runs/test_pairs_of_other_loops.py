@@ -86,7 +86,7 @@ def test_momentum_by_hand_that_is_reset_each_epoch():
         kit.fit(mlp(), table(), keras.optimizers.SGD(0.1, momentum=0.9))
 
     assert_agree(lambda: train(False), reference)
-    only_cause(lambda: train(True), reference, "optimizer-state", related="zeros_like(speed)", step=4)
+    only_cause(lambda: train(True), reference, "optimizer-state", line="zeros_like(speed)", step=4)
 
 
 def test_rounding_over_a_long_run_with_relu_and_adam():

@@ -90,6 +90,12 @@ class OpDifference(NamedTuple):
     # One run has an input here for which the other has no counterpart.
     reads_lone_input: bool = False
 
+    @property
+    def is_in_a_layers_constants(self) -> bool:
+        """One Keras layer runs the same ops in both runs, as one does that has its state built into its graph."""
+        own, other = ([(op.type, bool(op.layer)) for op in trail.unlike] for trail in self.trails)
+        return own == other and bool(own) and all(is_in_a_layer for _, is_in_a_layer in own)
+
 
 class StepComparison(NamedTuple):
     """What came of running two steps from one state."""

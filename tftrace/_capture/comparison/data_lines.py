@@ -66,8 +66,9 @@ class _Slice:
         scopes = [self._module, *(node for node in around if isinstance(node, ast.FunctionDef))]
         loops = [node for node in reversed(around[:-1]) if isinstance(node, ast.For) and _is_in(node, scopes[-1])]
         calls = [node for node in ast.walk(around[-1]) if isinstance(node, ast.Call)] if around and takes_data else []
-        given = [argument for call in calls[:1] for argument in (*call.args, *(named.value for named in call.keywords))]
-        if any(map(self._is_data, given)):
+        given = [each for call in calls[:1] for each in (*call.args, *(one.value for one in call.keywords if one.arg))]
+        data = list(filter(self._is_data, given))
+        if any(isinstance(node, (ast.BinOp, ast.Subscript)) for argument in data for node in ast.walk(argument)):
             self._lines.append(line)
         for loop in loops:
             self._lines.append(loop.lineno)
@@ -76,19 +77,20 @@ class _Slice:
             for statement in loop.body:
                 if statement.lineno < line and any(map(self._holds_data, _changed_by(statement))):
                     self._take(statement, scopes)
-        for argument in filter(self._is_data, given):
+        for argument in data:
             self._follow(argument, scopes, line)
-        return self._lines
+        nearest_first = sorted(self._lines, key=lambda number: abs(number - line))
+        # A call that only hands on what it was given made nothing.
+        return nearest_first + [line] * any(not isinstance(argument, ast.Name) for argument in data)
 
     def _holds_data(self, name: str) -> bool:
         value = self._values.get(name)
         return is_a(value, _DATA) or hasattr(type(value), "__next__") or hasattr(type(value), "__getitem__")
 
     def _is_data(self, expression: ast.expr) -> bool:
-        """A call may make anything, so it counts."""
-        return any(isinstance(node, ast.Call) for node in ast.walk(expression)) or any(
-            map(self._holds_data, _names_in(expression))
-        )
+        """A call may make anything, so it counts. A lone number is a setting."""
+        names = [name for name in _names_in(expression) if not is_a(self._values.get(name), (int, float))]
+        return any(isinstance(node, ast.Call) for node in ast.walk(expression)) or any(map(self._holds_data, names))
 
     def _follow(self, expression: ast.AST, scopes: list[ast.AST], line: int) -> None:
         for name in _names_in(expression):

@@ -15,7 +15,7 @@ from tftrace._explain.two_runs.stages.table import causes_of
 from tftrace._explain.two_runs.symptom import Parting, Symptom, When
 from tftrace._explain.wording import listed
 from tftrace._log.kinds import Kind
-from tftrace._log.same_step import SAME_START, Experiment, StepComparison, StepPair, StepPhase
+from tftrace._log.same_step import SAME_START, Experiment, OpDifference, StepComparison, StepPair, StepPhase
 
 # Any two runs that are seeded otherwise differ in these, whatever their code.
 CHANCE = (Kind.INITIAL_WEIGHTS, Kind.DATA_ORDER, Kind.RANDOM_DRAWS)
@@ -48,6 +48,10 @@ class Training:
         return sum(each.severity == DIVERGENCE and Kind(each.kind) not in CHANCE for each in self.findings)
 
     @property
+    def trains_other_variables(self) -> bool:
+        return any(each.kind == Kind.VARIABLE_SET for each in self.findings)
+
+    @property
     def steps_agree(self) -> bool:
         return bool(self.comparisons) and all(
             not each.differences or each.cancels for each in self.comparisons.values()
@@ -64,7 +68,8 @@ class Training:
         results = "loss, gradients and update" if has_updates else "loss and gradients"
         if any(each.cancels for each in self.comparisons.values()):
             results = "update" if has_updates else "gradients"
-        return f"From the same weights, batch and random bits, both give the same {results} at {steps}."
+        shared = ", for the variables that both train" * self.trains_other_variables
+        return f"From the same weights, batch and random bits, both give the same {results} at {steps}{shared}."
 
 
 def explain_training(pair: Pair, experiment: Optional[Experiment]) -> Training:
@@ -223,41 +228,49 @@ def _merge(pair: Pair, parting: Parting, training: Training) -> None:
 
 
 def _found_by_replay(pair: Pair, parting: Parting, training: Training) -> list[Finding]:
-    kinds = {Kind(finding.kind) for finding in training.findings if finding.severity == DIVERGENCE}
+    seen = {Kind(finding.kind): finding for finding in training.findings if finding.severity == DIVERGENCE}
     # Whatever differs between runs whose weights agree to the end has no effect on them.
-    has_no_effect = (
-        not kinds and parting.first_difference is None and bool(pair.weight_distances) and not pair.is_coarse
-    )
+    has_no_effect = not seen and parting.first_difference is None and bool(pair.weight_distances) and not pair.is_coarse
     found: dict[object, Finding] = {}
     for index, comparison in training.comparisons.items():
-        differences = [
-            each for each in comparison.differences if not (each.reads_lone_input and Kind.DATA_VALUES in kinds)
-        ]
         scaling = loss_scaling.in_a_replay(pair, index, comparison)
-        if scaling is not None:
-            # What is left of the update is that the scale is undone.
-            differences = [each for each in differences if each.phase is not StepPhase.UPDATE]
-        for difference in differences:
-            for finding in replayed.in_training(pair, index, comparison._replace(differences=(difference,))):
-                kind = Kind(finding.kind)
-                if kind is Kind.LOSS_REDUCTION and scaling is not None:
+        known = {*seen, Kind.LOSS_SCALING} if scaling is not None else set(seen)
+        for difference in comparison.differences:
+            for finding in replayed.in_training(pair, index, comparison, difference):
+                if _follows_from(known, pair, difference, finding):
                     continue
-                if kind is Kind.TRAINING_FLAG and Kind.VARIABLE_SET in kinds and _is_at_a_freeze(pair, finding):
-                    continue
-                if kind is Kind.OPTIMIZER_CONFIG and Kind.OPTIMIZER_STATE in kinds and kind not in kinds:
-                    continue
-                if kind is Kind.COMPUTATION and difference.phase is StepPhase.INPUT and Kind.DATA_VALUES in kinds:
-                    seen = next(each for each in training.findings if Kind(each.kind) is Kind.DATA_VALUES)
-                    message = f"{seen.message} {finding.message}"
-                    finding = dataclasses.replace(
-                        finding, kind=seen.kind, subject=seen.subject, message=message, fix=seen.fix
-                    )
+                if finding.kind == Kind.LOSS_BROADCAST:
+                    known.add(Kind.LOSS_BROADCAST)
+                if finding.kind == Kind.COMPUTATION and difference.phase is StepPhase.INPUT:
+                    finding = _as_other_inputs(finding, seen.get(Kind.DATA_VALUES))
                 is_harmless = comparison.cancels or (has_no_effect and difference.phase is not StepPhase.STATE)
                 found.setdefault((finding.kind, finding.location), _as_cancelled(finding) if is_harmless else finding)
                 training.chart = training.chart or replayed.chart_of(pair.names, difference)
         if scaling and not comparison.cancels and not has_no_effect:
             found.setdefault(Kind.LOSS_SCALING, scaling[0])
     return list(found.values())
+
+
+def _follows_from(known: set[Kind], pair: Pair, difference: OpDifference, finding: Finding) -> bool:
+    """Whether the replay has only met the effect of a cause that is known already."""
+    kind, is_in_the_update = Kind(finding.kind), difference.phase is StepPhase.UPDATE
+    effects = {
+        Kind.DATA_VALUES: difference.reads_lone_input,
+        Kind.LAYER_STATE: difference.is_in_a_layers_constants and kind is Kind.COMPUTATION,
+        Kind.VARIABLE_SET: kind is Kind.TRAINING_FLAG and _is_at_a_freeze(pair, finding),
+        Kind.LOSS_BROADCAST: kind is Kind.LOSS_REDUCTION,
+        Kind.LOSS_SCALING: kind is Kind.LOSS_REDUCTION or is_in_the_update,
+        Kind.OPTIMIZER_STATE: is_in_the_update and Kind.OPTIMIZER_CONFIG not in known,
+    }
+    return any(effects.get(cause) for cause in known)
+
+
+def _as_other_inputs(finding: Finding, seen: Optional[Finding]) -> Finding:
+    """The logs say how the model's inputs differ, and the replay says at which op."""
+    if seen is None:
+        return finding
+    message = f"{seen.message} {finding.message}"
+    return dataclasses.replace(finding, kind=seen.kind, subject=seen.subject, message=message, fix=seen.fix)
 
 
 def _with_chance_last(findings: list[Finding]) -> list[Finding]:
@@ -301,7 +314,7 @@ def with_one_run_causes(pair: Pair, causes: list[Finding]) -> list[Finding]:
         return causes + roots
     is_wrong_gradient = any(Kind(root.kind) is Kind.WRONG_GRADIENT for root in roots)
     if first_kind is Kind.UNEXPLAINED or is_wrong_gradient:
-        return roots + causes[1:]
+        return roots + [each for each in causes[1:] if each.kind != Kind.COMPUTATION]
     earlier = [root for root in roots if (root.step or 0) <= (causes[0].step or 0) + 1]
     later = [root for root in roots if root not in earlier]
     return earlier + causes + later

@@ -49,6 +49,8 @@ def with_callers(pair: Pair, finding: Finding) -> Finding:
         return finding
     candidate, reference = pair.runs
     callers = alternate(only_in(candidate, reference, "callers")[:1], only_in(reference, candidate, "callers")[:1])
+    if finding.location == own:
+        return showing(finding, [*callers, finding.location, *finding.related])
     kept = finding.related[: MOST_LINES - 1 - len(callers)]
     shown = alternate([finding.location, *kept, *callers, *finding.related])
     return showing(finding, shown)

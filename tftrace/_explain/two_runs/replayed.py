@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+from collections.abc import Sequence
 from typing import Optional
 
 from tftrace._explain.explanation import OpChart, OpRow
@@ -24,21 +25,14 @@ _MOST_NAMED = 4
 _UNLIKE_LINES = 0.6
 
 
-def in_training(pair: Pair, index: int, comparison: StepComparison) -> list[Finding]:
-    models, findings = forward.models_at(pair, index), []
-    for difference in comparison.differences:
-        shown = _lines_of(difference)
-        if difference.phase in (StepPhase.LOSS, StepPhase.UPDATE):
-            sides = pair.sides(index)
-            shown = [(side, lines.as_written(sides[side], line)) for side, line in shown]
-        labels = [_in_a_layer(models, difference)] if difference.phase is not StepPhase.BACKWARD else []
-        if not any(labels) and difference.phase is StepPhase.LOSS and not _layers_of(models, difference):
-            labels = list(_in_the_loss(pair, index, comparison, difference))
-        elif difference.phase is StepPhase.UPDATE:
-            labels = [_in_the_update(pair, index, difference)]
-        for words in filter(None, labels) if any(labels) else [None]:
-            findings.append(_finding(pair.names, index, difference, words, shown))
-    return findings
+def in_training(pair: Pair, index: int, comparison: StepComparison, difference: OpDifference) -> list[Finding]:
+    """One place in the loss can have two causes, such as a sum for a mean beside a missing penalty."""
+    shown = _lines_of(difference)
+    if difference.phase in (StepPhase.LOSS, StepPhase.UPDATE):
+        sides = pair.sides(index)
+        shown = [(side, lines.as_written(sides[side], line)) for side, line in shown]
+    labels = _labels(pair, index, comparison, difference)
+    return [_finding(pair.names, index, difference, words, shown) for words in labels]
 
 
 def in_inference(models: Models, comparison: StepComparison) -> list[Finding]:
@@ -47,6 +41,23 @@ def in_inference(models: Models, comparison: StepComparison) -> list[Finding]:
 
 
 # Labels.
+
+
+def _labels(
+    pair: Pair, index: int, comparison: StepComparison, difference: OpDifference
+) -> Sequence[Optional[FindingText]]:
+    """A label of None leaves the difference a plain `computation`."""
+    if difference.phase is StepPhase.UPDATE:
+        return [_in_the_update(pair, index)]
+    if difference.phase is StepPhase.BACKWARD:
+        return [None]
+    models = forward.models_at(pair, index)
+    words = _in_a_layer(models, difference)
+    if words is not None or difference.phase is not StepPhase.LOSS:
+        return [words]
+    if _layers_of(models, difference):
+        return [loss.mask_words(pair, index)]
+    return _in_the_loss(pair, index, comparison, difference)
 
 
 def _ops_of(difference: OpDifference, side: int) -> tuple[ShownOp, ...]:
@@ -100,7 +111,8 @@ def _in_the_loss(pair: Pair, index: int, comparison: StepComparison, difference:
         found.append(loss.penalty_words(pair, index))
     factor = _factor_of_the_loss(pair, index, comparison, difference, has_penalty=bool(found))
     if factor is not None:
-        found.insert(0, reduction.words_for(pair, index, factor))
+        is_whole = comparison.gradient_ratio is not None
+        found.insert(0, reduction.words_for(pair, index, factor, is_whole))
     return found or [loss.definition_words(pair, index, "", [])]
 
 
@@ -125,11 +137,16 @@ def _factor_of_the_loss(
     return own if reduces and is_a_count and types[0] | types[1] <= _SCALING_OPS else None
 
 
-def _in_the_update(pair: Pair, index: int, difference: OpDifference) -> FindingText:
+def _in_the_update(pair: Pair, index: int) -> FindingText:
     message = "From the same gradients, the runs change the weights differently."
     for side in pair.sides(index):
+        settings = [setting for call in side.step.layers for setting in call.settings.items()]
+        constraints = [
+            f"{name}={value}" for name, value in settings if name.endswith("_constraint") and value != "None"
+        ]
         if not side.run.has_updates:
             message += f" The {side.run.name} updates them by hand."
+            message += f" Only an optimizer applies {constraints[0]}." if constraints else ""
     made = [update.optimizer.created_at for step in pair.steps(index) for update in step.updates]
     fix = "Make the same update in both runs: the same rate, and the same clipping, weight decay and constraints."
     return FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, fix, made)
@@ -140,18 +157,19 @@ def _in_the_update(pair: Pair, index: int, difference: OpDifference) -> FindingT
 
 def _lines_of(difference: OpDifference) -> list[tuple[int, Optional[Location]]]:
     """Each after its run's place in the pair. The candidate's come first, with the reference's beside them."""
-    own, other = ([(side, op.location) for op in _ops_of(difference, side)] for side in (0, 1))
-    if not own:
-        own = [(0, _line_of_a_missing_op(difference))]
+    own, other = (
+        [(side, op.location) for op in _ops_of(difference, side)] or [(side, _line_of_a_missing_op(difference, side))]
+        for side in (0, 1)
+    )
     callers = [(side, op.called_at) for side in (0, 1) for op in _ops_of(difference, side)[:1]]
     own, other = (list(dict.fromkeys(each)) for each in (own, other))
     return [*own[:1], *other[:1], *own[1:], *other[1:], *callers]
 
 
-def _line_of_a_missing_op(difference: OpDifference) -> Optional[Location]:
-    """Of the candidate's lines on either side of the gap, the one that reads most like the reference's."""
-    trail, missing = difference.trails[0], _ops_of(difference, 1)
-    around = [*trail.ops[:1], *reversed(trail.before), *trail.after]
+def _line_of_a_missing_op(difference: OpDifference, side: int) -> Optional[Location]:
+    """Of this run's lines before and after the gap, the one that reads most like the other run's."""
+    trail, missing = difference.trails[side], _ops_of(difference, 1 - side)
+    around = [*trail.ops[:1], *trail.after, *reversed(trail.before)]
     options = [line for op in around for line in (op.location, op.called_at) if line]
     wanted = missing[0].location.source if missing and missing[0].location else ""
 
@@ -175,7 +193,7 @@ def _finding(
         words = FindingText(Kind.COMPUTATION, subject, "", "Compute the same at these lines in both runs.", [])
     op_lines = [line for _, line in shown]
     # The line of a flag, a mask or a setting is not that of the op in which it takes effect.
-    is_elsewhere = words.kind in (Kind.TRAINING_FLAG, Kind.MASK, Kind.LAYER_CONFIG)
+    is_elsewhere = words.kind in (Kind.TRAINING_FLAG, Kind.MASK, Kind.LAYER_CONFIG, Kind.LOSS_BROADCAST)
     if words.kind is Kind.REGULARIZATION:
         is_elsewhere = not _ops_of(difference, 0) or op_lines[0] != _ops_of(difference, 0)[0].location
     ordered = [*words.lines, *op_lines] if is_elsewhere else [*op_lines[:2], *words.lines, *op_lines[2:]]
@@ -194,11 +212,8 @@ def _finding(
 def _what_each_computes(names: tuple[str, str], difference: OpDifference) -> str:
     texts = [[op.text for op in _ops_of(difference, side)] for side in (0, 1)]
     own, other = (", ".join(each[:_MOST_NAMED]) + " and more" * (len(each) > _MOST_NAMED) for each in texts)
-    where = (
-        "From the same values"
-        if difference.phase is StepPhase.INPUT
-        else f"From the same values in the {difference.phase.value}"
-    )
+    openings = {StepPhase.INPUT: "From the same values", StepPhase.UPDATE: "In the update"}
+    where = openings.get(difference.phase, f"From the same values in the {difference.phase.value}")
     if not own or not other:
         return f"{where}, only the {names[0] if own else names[1]} computes {own or other}."
     if own == other:

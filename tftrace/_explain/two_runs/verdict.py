@@ -49,11 +49,11 @@ def explain_pair(
         gaps += [*training.gaps, *inference.gaps, *coverage.gaps(pair, has_inference)]
         first = first_divergence(findings)
         diverge = _where_they_part(pair, first, is_in_training=parted is not None)
-        is_only_chance = parted is not None and training.steps_agree
+        steps_agree = parted is not None and training.steps_agree and not training.trains_other_variables
         headlines = Headlines(
             _QUESTION,
             agree=_agreement(pair, inference),
-            diverge=wording.sentences(diverge, "The steps themselves agree." * is_only_chance),
+            diverge=wording.sentences(diverge, "The steps themselves agree." * steps_agree),
             nothing_to_judge=_nothing_to_judge(pair),
         )
         told = coverage.summary(pair), training.sentence(), inference.summary(bool(pair.indices))

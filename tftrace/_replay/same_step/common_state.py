@@ -1,5 +1,6 @@
 """Gives one step the state of the other: its weights, its batch and its random bits."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -124,6 +125,8 @@ class SharedBatch(NamedTuple):
     pins: dict[Port, Tensor]
     # The host's and the guest's tensors for which the other step has no counterpart.
     lone: tuple[set[Port], set[Port]]
+    # Both steps had one batch to begin with.
+    is_same: bool
 
 
 def batch_from(host: OwnRun, guest: OwnRun) -> SharedBatch:
@@ -145,13 +148,16 @@ def batch_from(host: OwnRun, guest: OwnRun) -> SharedBatch:
     for own, other in pairs:
         if not own.equals(other):
             pins.update(_at_one_stage(host, guest, other, own) or _whole(host.run, guest.run, other, own))
-    for own in list(left):
-        for other in free:
-            found = _at_one_stage(host, guest, other, own) if own.feeds_model == other.feeds_model else None
-            if found:
+    # One tensor can stand for several, as the numbers of the rows do for the inputs and labels that they pick.
+    for own, other in sorted(
+        itertools.product(left, free), key=lambda both: both[0].feeds_model != both[1].feeds_model
+    ):
+        is_left = any(own is each for each in left), any(other is each for each in free)
+        if any(is_left) and (own.feeds_model == other.feeds_model or not all(is_left)):
+            found = _at_one_stage(host, guest, other, own)
+            if found and pins.keys().isdisjoint(found):
                 pins.update(found)
                 left, free = _without(left, own), _without(free, other)
-                break
     left, free = ([each for each in inputs if not each.is_uniform] for inputs in (left, free))
     if left and not is_same_batch and (free or host.step.rows != guest.step.rows or left[0].feeds_model):
         reason = f"one step takes a tensor of shape {left[0].values.shape}, and the other has no counterpart for it"
@@ -159,7 +165,14 @@ def batch_from(host: OwnRun, guest: OwnRun) -> SharedBatch:
     lone = [
         {side.run.ports[key] for each in inputs for key in each.keys} for side, inputs in ((host, free), (guest, left))
     ]
-    return SharedBatch(pins, (lone[0], lone[1]))
+    return SharedBatch(pins, (lone[0], lone[1]), is_same_batch and not pins)
+
+
+def other_arrays(replayed: OwnRun) -> list[TensorKey]:
+    """The arrays that the forward pass takes beside its batch: constants, or data with no row for each example."""
+    step, run = replayed
+    given = [key for key in map(tensors.key_of, step.witness.inputs) if key in run.marks and run.marks[key].shape]
+    return [key for key in given if _first_use(run, [key])[0] < math.inf and run.marks[key].shape[0] != step.rows]
 
 
 def _without(inputs: list[_Input], one: _Input) -> list[_Input]:
@@ -180,9 +193,9 @@ def _inputs_of(run: StepRun) -> list[_Input]:
     found: list[_Input] = []
     for key in sorted(run.batch, key=uses.__getitem__):
         new = _Input([key], tensors.exact_values(run.kept[run.ports[key]]), key in run.model_inputs)
-        same = next((each for each in found if each.equals(new)), None)
+        same = next((at for at, each in enumerate(found) if each.equals(new)), None)
         if same is not None:
-            same.keys.append(key)
+            found[same] = _Input([*found[same].keys, key], new.values, found[same].feeds_model or new.feeds_model)
         elif uses[key][0] < math.inf and new.values.size:
             found.append(new)
     return found
@@ -194,7 +207,8 @@ def _whole(host: StepRun, guest: StepRun, given: _Input, taker: _Input) -> dict[
 
 def _at_one_stage(host: OwnRun, guest: OwnRun, given: _Input, taker: _Input) -> Optional[dict[Port, Tensor]]:
     """For inputs that one run prepares inside its step and the other before it. None where they are alike already."""
-    stages = [_stages(host, given), _stages(guest, taker)]
+    feeds_model = given.feeds_model and taker.feeds_model
+    stages = [_stages(host, given, feeds_model), _stages(guest, taker, feeds_model)]
     options = [(one, other) for one in stages[0] for other in stages[1] if _are_alike(host, one, guest, other)]
     if not options or options[0] == (given.keys[0], taker.keys[0]):
         return None
@@ -203,13 +217,16 @@ def _at_one_stage(host: OwnRun, guest: OwnRun, given: _Input, taker: _Input) -> 
     return {guest.run.ports[target]: value}
 
 
-def _stages(replayed: OwnRun, given: _Input) -> list[TensorKey]:
-    """The input, and what is computed from it alone."""
+def _stages(replayed: OwnRun, given: _Input, feeds_model: bool) -> list[TensorKey]:
+    """The input, and what is computed from it alone, on the way to the model or else to the loss."""
     run, own = replayed.run, set(given.keys)
     ops: list[StepOp] = run.flow.descendants(own, lambda op: op in run.forward)
     made = [(key, run.lineage(key)) for op in ops for key in op.outputs if key in run.marks]
     pure = [key for key, lineage in made if lineage.data and lineage.data <= own and not any(lineage[1:])]
-    return [given.keys[0], *(key for key in pure if run.marks[key].shape[:1] == (replayed.step.rows,))]
+    pure = [key for key in pure if run.marks[key].shape[:1] == (replayed.step.rows,)]
+    if given.feeds_model == feeds_model:
+        return [given.keys[0], *pure]
+    return [key for key in pure if run.flow.producers[key] not in run.model]
 
 
 def _are_alike(host: OwnRun, given: TensorKey, guest: OwnRun, taken: TensorKey) -> bool:

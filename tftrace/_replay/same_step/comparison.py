@@ -117,7 +117,7 @@ class _Comparison:
                 raise Unpairable(reason, detail="Use one batch size in both runs.")
             self._setups[guest] = Setup(marked_rows=steps[host].rows)
         batch = common_state.batch_from(runs[host], runs[guest])
-        self._lone[host], self._lone[guest] = batch.lone
+        (self._lone[host], self._lone[guest]), self._had_one_batch = batch.lone, batch.is_same
         starts = common_state.starts_from(steps[host], steps[guest], partners)
         self._setups[guest] = self._setups[guest]._replace(starts=starts, pins=batch.pins, draws=runs[host].run.draws)
         self._runs = [replayed.run for replayed in runs]
@@ -220,11 +220,22 @@ class _Comparison:
         is_mended = gradients_agree or not cancels
         if changes and is_mended and self._search_update():
             cancels = False
+        if self._found and not self._had_one_batch:
+            self._check_other_arrays()
         noise = math.hypot(*(self._result_noise.get(both.own, 0.0) for both in gradients))
         if not self._found and noise > _MOST_NOISE * math.hypot(*(mark.length for mark in marks[1])):
             raise Unpairable(_TOO_NOISY, detail="Compare the runs in a higher precision.")
         tally = counts[Sort.OUTPUT], counts[Sort.LOSS], len(gradients), len(changes)
         return StepComparison(tuple(self._found), tally, ratio, cancels and bool(self._found), self._other_draws())
+
+    def _check_other_arrays(self) -> None:
+        """The parts of a ragged or sparse batch have no rows, and so each step has kept its own."""
+        views = [View(step, run, {}) for step, run in self._first_runs]
+        for first, view, other in zip(self._first_runs, views, views[::-1]):
+            if all(view.shares(key, other) for key in common_state.other_arrays(first)):
+                return
+        reason = "each takes arrays that have no row for each example, and these differ"
+        raise Unpairable(reason, detail="Feed both runs the same batches.")
 
     def _other_draws(self) -> Optional[ShownOp]:
         """What a kernel's own stream really gave is not known."""

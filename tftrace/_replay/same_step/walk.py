@@ -8,7 +8,7 @@ from typing import NamedTuple, Optional
 
 import numpy as np
 
-from tftrace._compat import internals
+from tftrace._compat import internals, op_traits
 from tftrace._compat.aliases import TensorKey
 from tftrace._graphs import dataflow
 from tftrace._log.same_step import ShownOp, StepPhase, Trail
@@ -72,7 +72,7 @@ class View:
     def text_of(self, op: StepOp) -> str:
         """Its type, its small operands that do not come from the data, and the attributes that were set."""
         small = [key for key in op.inputs if key in self.run.marks and not self.run.lineage(key).data]
-        marks = [self.run.marks[key] for key in small]
+        marks = [] if op_traits.always_draws(op.type) else [self.run.marks[key] for key in small]
         parts = [
             excerpt(mark.first_values.reshape(mark.shape), digits=6)
             for mark in marks
@@ -163,7 +163,7 @@ class Region:
     def given_values(self) -> list["Link"]:
         """The shared tensors that the region starts from. Where this step leaves an op out, one takes its place."""
         run = self.view.run
-        keys = dict.fromkeys(key for op in self.ops for key in op.inputs if key in run.marks and run.lineage(key).data)
+        keys = dict.fromkeys(key for op in self.ops for key in op.inputs if key in run.marks and any(run.lineage(key)))
         given = [Link(run.flow.producers[key], key, 0) for key in keys if key in run.flow.producers]
         return [value for value in given if value.op not in self._members][:_NEAREST_OPS]
 
@@ -209,7 +209,7 @@ def exchanges(own: Region, other: Region) -> Iterator[tuple[Link, Link]]:
         if not (mine.depth and theirs.depth):
             # A given tensor stands for an op that only the other step runs, and runs once.
             depth = mine.depth + theirs.depth
-            if depth != 1 or not are_taken_alike or len(own.repeats_of(mine)) != len(other.repeats_of(theirs)):
+            if depth != 1 or len(own.repeats_of(mine)) != len(other.repeats_of(theirs)):
                 continue
         ranked.append(((not are_taken_alike, mine.depth + theirs.depth, rank + other_rank), mine, theirs))
     return ((mine, theirs) for _, mine, theirs in sorted(ranked, key=lambda each: each[0]))

@@ -115,6 +115,9 @@ def _with_replay(
     variables = {mine.info.key: theirs.info.key for mine, theirs in weights.matched_weights(pair)}
     rows = pair.own.batch_sizes[0], pair.other.batch_sizes[0]
     comparison = experiment.run(StepPair((own, other), variables, not weights.differing_weights(pair), rows))
+    if Kind.LAYER_STATE in kinds:
+        differences = tuple(each for each in comparison.differences if not each.is_in_a_layers_constants)
+        comparison = comparison._replace(differences=differences)
     found = replayed.in_inference(pair.models, comparison)
     if not found:
         return seen

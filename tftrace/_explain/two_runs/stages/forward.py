@@ -6,6 +6,7 @@ from typing import NamedTuple, Optional
 from tftrace._explain.finding import Finding
 from tftrace._explain.two_runs import lines, matching, wording
 from tftrace._explain.two_runs.distances import relative_distance
+from tftrace._explain.two_runs.inference.work import Work, works_of
 from tftrace._explain.two_runs.layers import LayerPair, Models
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.stages import variable_set
@@ -138,8 +139,7 @@ def moving_statistics(symptom: Symptom) -> Optional[Finding]:
         filter(None, (models.other_setting(both) for both in models.pairs() if both[0].name == info.layer)), None
     )
     if words is None:
-        assigned = [each for run in pair.runs for at in run.assignments.values() for each in at]
-        shown = lines.assigning(assigned, (state.worst_key, pair.matched[state.worst_key]))[::-1]
+        shown = [work.line for run in pair.runs for work in works_of(run) if _is_in_training_mode(work)]
         message = "One run probably also calls the model with training=True outside its training steps."
         fix = "Call the model with training=False wherever it is only evaluated."
         words = FindingText(
@@ -147,3 +147,7 @@ def moving_statistics(symptom: Symptom) -> Optional[Finding]:
         )
     found = words.finding(0, wording.SUSPECT)
     return dataclasses.replace(found, message=f"{opening} {found.message}")
+
+
+def _is_in_training_mode(work: Work) -> bool:
+    return bool(work.event.updating) or any(call.training and call.mode == "statistics" for call in work.layers)

@@ -68,13 +68,14 @@ def elements_of(shape: Shape) -> int:
     return math.prod(size or 1 for size in shape or ())
 
 
-def words_for(pair: Pair, index: int, factor: float) -> FindingText:
-    """`factor` is the candidate's over the reference's."""
+def words_for(pair: Pair, index: int, factor: float, is_whole: bool = True) -> FindingText:
+    """`factor` is the candidate's over the reference's: for the whole loss, or for one of its terms."""
     sides = pair.sides(index)
     larger = sides[1] if factor < 1 else sides[0]
     why, fix = _why_larger(pair, larger, max(factor, 1 / factor))
+    gradients = "gradients" if is_whole else "gradients from one term of the loss"
     message = (
-        f"At step {index} the {pair.candidate.name}'s gradients are {wording.times(factor)} the "
+        f"At step {index} the {pair.candidate.name}'s {gradients} are {wording.times(factor)} the "
         f"{pair.reference.name}'s. The {larger.run.name}'s are the larger: {why}."
     )
     return FindingText(Kind.LOSS_REDUCTION, "loss", message, fix, list(lines.alternate(*map(_reducing_lines, sides))))
