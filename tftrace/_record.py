@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Callable, Optional, TypeVar, Union
@@ -134,16 +134,17 @@ class _StepsOfTwoRecordings:
         own, other = (each.timeline.safely(each.steps.hand_over) or {} for each in (candidate, reference))
         self._experiment = LiveExperiment(own, other, seconds, candidate.timeline.options.memory_bytes)
         self.kept = self._experiment.kept
-        self._answers: dict[tuple[int, int], StepComparison] = {}
+        self._answers: dict[Hashable, StepComparison] = {}
 
     def run(self, pair: StepPair) -> StepComparison:
-        if pair.ids not in self._answers:
+        question = pair.ids, frozenset(pair.variables.items())
+        if question not in self._answers:
             with contextlib.ExitStack() as pauses:
                 for recorder in _active:
                     pauses.enter_context(recorder.paused())
                 answer = self._timeline.safely(self._experiment.run, pair)
-            self._answers[pair.ids] = answer or StepComparison(obstacle="tftrace failed in it", remedy=SAME_START)
-        return self._answers[pair.ids]
+            self._answers[question] = answer or StepComparison(obstacle="tftrace failed in it", remedy=SAME_START)
+        return self._answers[question]
 
 
 def record(

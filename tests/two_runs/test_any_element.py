@@ -44,7 +44,7 @@ def changed(array, place):
 def served(inputs, outputs, order, batch):
     """A model that looks each row's outputs up, by the number that is its first input."""
     tables = [tf.constant(each) for each in outputs]
-    model = tf.function(lambda numbers, *_: [tf.gather(table, numbers) for table in tables], autograph=False)
+    model = tf.function(lambda numbers, *unused: [tf.gather(table, numbers) for table in tables], autograph=False)
     with tftrace.record() as log:
         for start in range(0, len(order), batch):
             rows = np.array(order[start : start + batch])

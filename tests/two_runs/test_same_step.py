@@ -76,7 +76,8 @@ def text_of(report):
 def test_other_seeds_are_reported_and_the_steps_are_cleared(wrap, reference):
     report = recorded(2, wrap).explain_divergence(reference)
     assert {finding.kind for finding in loud(report)} == CHANCE
-    assert "The steps themselves agree." in text_of(report) and not report.unchecked
+    assert "The steps themselves agree." in text_of(report)
+    assert [gap.reason for gap in report.unchecked] == ["the candidate ends there"]
 
 
 @MODES
@@ -184,7 +185,7 @@ def test_a_sample_of_the_benchmark_of_changed_lines():
 
 @pytest.mark.parametrize(("name", "rewrite"), [("adversarial", 0), ("attention", 0)])
 def test_a_step_that_is_only_written_otherwise_is_cleared(name, rewrite, tmp_path):
-    """The GAN's second loss reads its first update, and the attention calls two layers of one shape in another order."""
+    """The GAN's second loss reads its first update. The attention calls two like layers in another order."""
     bench = mutants.Bench(tmp_path)
     log, _ = bench.record(mutants.PROGRAMS[name].replace(*mutants.REWRITES[name][rewrite]), 2, "graph")
     report = log.explain_divergence(bench.reference(name, "graph")[0])

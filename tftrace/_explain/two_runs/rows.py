@@ -104,23 +104,28 @@ def _fits(array: Optional[np.ndarray], first: Optional[np.ndarray], piece: Colum
 
 def errors(own: Table, other: Table) -> np.ndarray:
     """For each row of two tables laid side by side: how far its furthest element is off, against its own size."""
-    roughly = rough_errors(own, other)
+    return element_errors(own, other).max(axis=1)
+
+
+def element_errors(own: Table, other: Table) -> np.ndarray:
+    """A column for each element, or for each sum of elements that a long row is kept as."""
+    roughly = rough_errors(own, other)[:, None]
     mine, theirs = own.values, other.values
     if mine is None or theirs is None or mine.shape != theirs.shape or own.is_whole != other.is_whole:
         return roughly
     if own.is_exact and other.is_exact:
-        return (mine != theirs).any(axis=1).astype(float)
+        return (mine != theirs).astype(float)
     if own.is_whole:
         # An element near zero has the rounding of the larger numbers that it was made from.
         typical = 3 * max(sketches.typical_size(mine), sketches.typical_size(theirs))
         sizes = np.maximum(np.maximum(np.abs(mine), np.abs(theirs)), typical or 1.0)
         apart = np.nan_to_num(np.abs(mine.astype(np.float64) - theirs) / sizes, nan=1.0)
-        return np.where((mine == theirs) | (np.isnan(mine) & np.isnan(theirs)), 0, apart).max(axis=1)
+        return np.where((mine == theirs) | (np.isnan(mine) & np.isnan(theirs)), 0, apart)
     if own.units is None or other.units is None:
         return roughly
     # A unit lies between one and four typical sizes. Rows whose units are further apart differ.
-    are_near = np.maximum(own.units / other.units, other.units / own.units) <= 4
-    return np.where(own.units == other.units, np.abs(mine - theirs).max(axis=1) / 3, np.where(are_near, roughly, 1.0))
+    apart = np.maximum(own.units / other.units, other.units / own.units)[:, None]
+    return np.where(apart == 1, np.abs(mine - theirs) / 3, np.where(apart <= 4, roughly, 1.0))
 
 
 def rough_errors(own: Table, other: Table) -> np.ndarray:

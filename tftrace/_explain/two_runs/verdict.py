@@ -93,7 +93,9 @@ def first_divergence(findings: list[Finding]) -> Optional[Finding]:
 def may_have_a_root_in_one_run(explanation: Explanation) -> bool:
     """Whether a fault of one run's graphs could be behind the difference, so that each run is worth a replay."""
     kinds = {Kind(finding.kind) for finding in explanation.findings if finding.severity == DIVERGENCE}
-    return bool(explanation.open_gaps) or not kinds <= {Kind.INITIAL_WEIGHTS}
+    # Runs that are seeded otherwise need no more reason to shuffle and draw otherwise.
+    by_chance = set(causes.CHANCE) if Kind.INITIAL_WEIGHTS in kinds else set()
+    return bool(explanation.open_gaps) or not kinds <= by_chance
 
 
 def _agreement(pair: Pair, inference: Compared) -> str:

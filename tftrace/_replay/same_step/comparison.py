@@ -308,7 +308,7 @@ class _Comparison:
             regions = Region(views[0], views[1], results[0]), Region(views[1], views[0], results[1])
             place = self._exchange(both, regions)
             difference = differences.describe(both.own, regions, place, self._lone)
-            if difference and (difference.is_located or not found):
+            if difference and (not found or differences.is_another_cause(difference)):
                 is_known = any(differences.is_same_place(each, difference) for each in (*self._found, *found))
                 found += [] if is_known else [difference._replace(phase=phase or difference.phase)]
             if place is None:

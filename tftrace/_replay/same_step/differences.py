@@ -62,6 +62,12 @@ def describe(
     )
 
 
+def is_another_cause(later: OpDifference) -> bool:
+    """Like ops of an update take other tensors wherever an earlier difference has reached the optimizer's state."""
+    own, other = ([op.text for op in trail.unlike] for trail in later.trails)
+    return later.is_located and not (later.phase is StepPhase.UPDATE and own == other)
+
+
 def is_same_place(earlier: OpDifference, later: OpDifference) -> bool:
     """A line that runs several times is one cause."""
     for known, new in zip(earlier.trails, later.trails):

@@ -19,6 +19,7 @@ _ROUNDING, _LAST_BITS_LOST = 1e-4, 30
 _LOOSEST = 0.1
 # In a low precision, the worst element of a row is off by about this many times the row's own error.
 _WORST_ELEMENT = 3
+_STANDS_OUT = 20
 # A TFLite model whose inside was not seen may be quantized, and off by this much.
 _UNSEEN_STEPS = 0.3
 # A quantized output this close needs no look at the layers.
@@ -88,12 +89,14 @@ class WorkPair:
         own, other = self.match.aligned(own, other)
         if self.is_quantized and not (own.is_exact and other.is_exact):
             return rows.rough_errors(own, other)
-        errors = rows.errors(own, other)
-        return (
-            errors
-            if self.tolerance <= _ROUNDING or own.is_exact
-            else np.maximum(errors / _WORST_ELEMENT, rows.rough_errors(own, other))
-        )
+        elements = np.sort(rows.element_errors(own, other), axis=1)
+        worst = elements[:, -1]
+        if self.tolerance <= _ROUNDING or own.is_exact:
+            return worst
+        # Rounding spreads over a row, so one element that is off alone is beyond it.
+        is_alone = (worst > self.tolerance) & (worst > _STANDS_OUT * elements[:, -2:][:, 0])
+        spread = np.maximum(worst / _WORST_ELEMENT, rows.rough_errors(own, other))
+        return np.where(is_alone, np.maximum(worst, 4 * self.tolerance), spread)
 
     @cached_property
     def outputs(self) -> Tables:
