@@ -189,42 +189,51 @@ def _replay(pair: Pair, experiment: Experiment, training: Training) -> Optional[
 
 def _merge(pair: Pair, parting: Parting, training: Training) -> None:
     """A difference in the step comes first, in place of what the logs only suggested about the step."""
-    seen, found = training.findings, _found_by_replay(pair, parting, training)
     if not training.comparisons:
         return
-    in_the_step = [finding for finding in found if finding.severity == DIVERGENCE]
+    seen, found = training.findings, _found_by_replay(pair, parting, training)
+    steps_differ = any(finding.severity == DIVERGENCE for finding in found)
     kept = []
     for finding in seen:
-        kind = Kind(finding.kind)
-        is_guess = kind in _IN_THE_STEP or (
-            kind in (Kind.OPTIMIZER_CONFIG, Kind.RANDOM_DRAWS) and not finding.confirmed
-        )
-        twin = next((each for each in found if each.kind == finding.kind), None)
-        if twin is not None and not is_guess and kind is not Kind.DATA_VALUES:
-            # The setting that was read says more than the op in which it takes effect.
-            shown = [finding.location, *finding.related[:1], twin.location, *twin.related[:1], *finding.related[1:]]
-            proof = wording.sentences(finding.proof, twin.proof) or None
-            found[found.index(twin)] = lines.showing(dataclasses.replace(finding, proof=proof, owners=()), shown)
-        elif twin is not None:
-            found[found.index(twin)] = (
-                dataclasses.replace(twin, step=min(twin.step or 0, finding.step or 0))
-                if finding.severity == twin.severity
-                else twin
-            )
-        elif not (is_guess and in_the_step) and not (finding.severity == NOTE and found):
+        twin = next((at for at, each in enumerate(found) if each.kind == finding.kind), None)
+        if twin is not None:
+            found[twin] = _as_one(finding, found[twin])
+        elif not (_is_a_guess(finding) and steps_differ) and not (finding.severity == NOTE and found):
             kept.append(finding)
-    drawing = next((each.other_draws for each in training.comparisons.values() if each.other_draws), None)
-    if (
-        drawing is not None
-        and (kept or in_the_step)
-        and all(Kind(each.kind) is not Kind.RANDOM_DRAWS or not each.confirmed for each in kept)
-    ):
-        kept = [each for each in kept if Kind(each.kind) is not Kind.RANDOM_DRAWS]
-        words = forward.draw_words(drawing.layer or drawing.type, [drawing.location])
-        kept.append(words.finding(0, "Each step was run again from its own state, and this op drew other numbers."))
+    # A cause with a name says more about its line than a plain difference there.
+    named = {each.location for each in found if each.kind != Kind.COMPUTATION}
+    found.sort(key=lambda finding: finding.kind == Kind.COMPUTATION and finding.location in named)
+    if kept or steps_differ:
+        kept = _with_other_draws(kept, training)
     of_variables = [each for each in kept if Kind(each.kind) is Kind.VARIABLE_SET]
     ranked = [*of_variables, *found, *(each for each in kept if each not in of_variables)]
     training.findings = _with_chance_last(sorted(ranked, key=lambda finding: finding.severity != DIVERGENCE))
+
+
+def _is_a_guess(finding: Finding) -> bool:
+    kind = Kind(finding.kind)
+    return kind in _IN_THE_STEP or (kind in (Kind.OPTIMIZER_CONFIG, Kind.RANDOM_DRAWS) and not finding.confirmed)
+
+
+def _as_one(seen: Finding, found: Finding) -> Finding:
+    """Joins what the logs showed and what the replay found, where both are of one kind."""
+    if _is_a_guess(seen) or Kind(seen.kind) is Kind.DATA_VALUES:
+        step = min(found.step or 0, seen.step or 0) if seen.severity == found.severity else found.step
+        return dataclasses.replace(found, step=step)
+    # The setting that was read says more than the op in which it takes effect.
+    shown = [seen.location, *seen.related[:1], found.location, *found.related[:1], *seen.related[1:]]
+    proof = wording.sentences(seen.proof, found.proof) or None
+    return lines.showing(dataclasses.replace(seen, proof=proof, owners=()), shown)
+
+
+def _with_other_draws(findings: list[Finding], training: Training) -> list[Finding]:
+    """Behind other weights or batches, only a replay shows that the runs also draw other numbers."""
+    op = next((each.other_draws for each in training.comparisons.values() if each.other_draws), None)
+    if op is None or any(each.kind == Kind.RANDOM_DRAWS and each.confirmed for each in findings):
+        return findings
+    proof = "Each step was run again from its own state, and this op drew other numbers."
+    drawn = forward.draw_words(op.layer or op.type, [op.location]).finding(0, proof)
+    return [*(each for each in findings if each.kind != Kind.RANDOM_DRAWS), drawn]
 
 
 def _found_by_replay(pair: Pair, parting: Parting, training: Training) -> list[Finding]:
@@ -315,9 +324,16 @@ def with_one_run_causes(pair: Pair, causes: list[Finding]) -> list[Finding]:
     is_wrong_gradient = any(Kind(root.kind) is Kind.WRONG_GRADIENT for root in roots)
     if first_kind is Kind.UNEXPLAINED or is_wrong_gradient:
         return roots + [each for each in causes[1:] if each.kind != Kind.COMPUTATION]
+    proven = {lines.place_of(root.location) for root in roots if root.confirmed}
     earlier = [root for root in roots if (root.step or 0) <= (causes[0].step or 0) + 1]
+    causes = [each for each in causes if not _is_an_effect_at(proven, each)]
     later = [root for root in roots if root not in earlier]
     return earlier + causes + later
+
+
+def _is_an_effect_at(places: set[Optional[tuple[str, int]]], finding: Finding) -> bool:
+    is_in_the_step = Kind(finding.kind) in (*_IN_THE_STEP, Kind.COMPUTATION)
+    return is_in_the_step and not places.isdisjoint(map(lines.place_of, (finding.location, *finding.related)))
 
 
 def _faults_of_one_run(pair: Pair, first: Finding) -> list[Finding]:

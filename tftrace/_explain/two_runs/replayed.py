@@ -55,9 +55,9 @@ def _labels(
     words = _in_a_layer(models, difference)
     if words is not None or difference.phase is not StepPhase.LOSS:
         return [words]
-    if _layers_of(models, difference):
-        return [loss.mask_words(pair, index)]
-    return _in_the_loss(pair, index, comparison, difference)
+    # An op after the last weight can also be the model's last activation.
+    plain = None if _layers_of(models, difference) else loss.definition_words(pair, index, "", [])
+    return _in_the_loss(pair, index, comparison, difference) or [plain]
 
 
 def _ops_of(difference: OpDifference, side: int) -> tuple[ShownOp, ...]:
@@ -107,13 +107,13 @@ def _in_the_loss(pair: Pair, index: int, comparison: StepComparison, difference:
     reads_only_weights = any(not op.reads_data and op.input_shapes and op.input_shapes[0] for op in everything)
     adds_a_term = any(op.type in _ADDING_OPS for op in everything) and reach[0] != reach[1]
     is_in_a_penalty = any(op.location in penalty_lines or op.called_at in penalty_lines for op in everything)
-    if reads_only_weights or adds_a_term or (is_in_a_penalty and not reads_labels):
+    if (reads_only_weights and difference.variable is None) or adds_a_term or (is_in_a_penalty and not reads_labels):
         found.append(loss.penalty_words(pair, index))
     factor = _factor_of_the_loss(pair, index, comparison, difference, has_penalty=bool(found))
     if factor is not None:
         is_whole = comparison.gradient_ratio is not None
         found.insert(0, reduction.words_for(pair, index, factor, is_whole))
-    return found or [loss.definition_words(pair, index, "", [])]
+    return found
 
 
 def _factor_of_the_loss(

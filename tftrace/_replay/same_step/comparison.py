@@ -327,13 +327,9 @@ class _Comparison:
             exchanged = dict(zip(*ports)) if len(ports[0]) == len(ports[1]) else {ports[0][0]: ports[1][0]}
             pins = self._pins_for(exchanged)
             trial = self._steps[0].run(self._setups[0].with_pins(pins))
-            view, following = self._views(trial)[0], regions[1].next_ops(theirs.op)
-            keys = [
-                key for op in following for key in op.outputs[:1] if not regions[1].view.shares(key, regions[0].view)
-            ]
             if both.own not in trial.results:
                 continue
-            if self._agree(both, trial) or any(regions[1].view.shares(key, view) for key in keys):
+            if self._agree(both, trial) or regions[1].is_followed_alike(theirs, self._views(trial)[0]):
                 self._put_in(pins, trial)
                 return mine, theirs
         return None

@@ -43,14 +43,18 @@ class View:
         return self._index_of(self.run.marks)
 
     @functools.cached_property
-    def _values_before_gradients(self) -> MarkIndex:
-        backward = self.run.behind(Sort.GRADIENT) - self.run.forward
-        return self._index_of(key for key in self.run.marks if self.run.flow.producers.get(key) not in backward)
+    def _forward_values(self) -> MarkIndex:
+        return self._index_of(key for key in self.run.marks if self._is_forward(key) or not self._is_learned(key))
+
+    def _is_forward(self, key: TensorKey) -> bool:
+        return self.run.flow.producers.get(key) in self.run.forward
+
+    def _is_learned(self, key: TensorKey) -> bool:
+        return self.run.lineage(key).is_learned
 
     def shares(self, key: TensorKey, other: "View") -> bool:
-        """Whether the other step has this value. A sigmoid in the forward pass is not a softplus's derivative."""
-        is_forward = self.run.flow.producers.get(key) in self.run.forward and self.run.lineage(key).is_learned
-        values = other._values_before_gradients if is_forward else other._all_values
+        """Whether the other step has this value. One on the way to the loss must be on that way there too."""
+        values = other._forward_values if self._is_forward(key) and self._is_learned(key) else other._all_values
         return key in self.run.marks and values.has(self.run.marks[key], self.noise_of(key))
 
     def computes(self, op: StepOp) -> bool:
@@ -147,6 +151,15 @@ class Region:
                 found += filter(self.view.computes, takers)
                 pending += itertools.filterfalse(self.view.computes, takers)
         return found
+
+    def is_followed_alike(self, link: "Link", trial: View) -> bool:
+        """Whether a run of the other step that was given this tensor makes what this step makes of it."""
+        marks = self.view.run.marks
+        made = [key for op in self.next_ops(link.op) for key in op.outputs[:1] if key in marks]
+        new = [
+            key for key in made if not marks[key].matches(marks[link.key]) and not self.view.shares(key, self._other)
+        ]
+        return any(self.view.shares(key, trial) for key in new)
 
     def first_values(self) -> list["Link"]:
         """The tensors at which the difference may have begun, those nearest to shared values first."""

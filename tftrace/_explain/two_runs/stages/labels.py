@@ -20,7 +20,11 @@ def row_weights_given(side: Side) -> list[str]:
 def other_labels(pair: Pair, index: int, own: list[Table], other: list[Table]) -> Optional[Finding]:
     by_row = rows.same_inputs(own, other)
     own_left, other_left = _without_partner(own, other, by_row), _without_partner(other, own, by_row)
-    unmatched = [(a, b) for a in own_left for b in other_left if a.width == b.width]
+    # A run without labels, such as an autoencoder's, holds its predictions against its inputs.
+    own_left, other_left = (
+        left if rows.label_count(side) else side for left, side in ((own_left, own), (other_left, other))
+    )
+    unmatched = [(a, b) for a in own_left for b in other_left if a.width == b.width and not (a.is_input and b.is_input)]
     if not unmatched:
         return None
     is_weighted = any(map(row_weights_given, pair.sides(index)))

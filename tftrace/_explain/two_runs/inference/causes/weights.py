@@ -59,16 +59,20 @@ def other_weights(pair: WorkPair) -> Optional[Finding]:
     total = sum(not _is_state(both) for both in matched_weights(pair))
     names = few_names(_name(both) for both in differing)
     message = f"The models have other values in {names} ({len(differing)} of {count(total, 'trained variable')})."
+    restoring = []
     if len(differing) < total:
         message += " The others are equal, as when a checkpoint is restored in part, or these were changed afterwards."
         fix = "Restore under the names that were saved, and check with assert_existing_objects_matched()."
+        lost = {own.info.key for own, _ in differing}
+        restoring = [each.location for each in pair.own.event.assignments if lost.isdisjoint(each.variables)][-1:]
     elif all(relative_distance(a.sketch, b.sketch) < 0.5 for a, b in differing if a.value_count == _largest(differing)):
         message += " They are close, as those of an earlier or a later step are."
         fix = "Save or export the weights that the other run uses: after training, and after its callbacks."
     else:
         message += " They are as far apart as other random draws: no weights were loaded, or those of another run."
         fix = "Load the trained weights after the model is built, and before it is used or exported."
-    return _finding(pair, Kind.INITIAL_WEIGHTS, differing, message, fix)
+    found = _finding(pair, Kind.INITIAL_WEIGHTS, differing, message, fix)
+    return lines.showing(found, [found.location, *restoring, *found.related])
 
 
 def _largest(differing: WeightPairs) -> int:
