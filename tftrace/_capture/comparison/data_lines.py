@@ -7,8 +7,8 @@ import ast
 import functools
 import linecache
 from collections.abc import Iterator
-from types import FrameType
-from typing import Optional
+from types import CodeType, FrameType
+from typing import NamedTuple, Optional
 
 import numpy as np
 import tensorflow as tf
@@ -24,18 +24,46 @@ _LONGEST_FILE = 5000
 _DATA = (np.ndarray, np.generic, tf.Tensor, tf.data.Dataset, slice, range, int, float, list, tuple, dict)
 
 
+class _Callee(NamedTuple):
+    """The user's function that a frame has called, and those of its parameters that the batch was made from."""
+
+    code: CodeType
+    # Empty where that is not known.
+    parameters: frozenset[str]
+
+
 def lines_behind(frame: Optional[FrameType], is_at_a_gradient: bool) -> tuple[Location, ...]:
     """The lines of the user's frames on this stack, nearest first, as far out as the data was handed in."""
     found: dict[tuple[str, int], None] = {}
     frames = [each for each in _outwards(frame) if places.owner_of(each.f_code.co_filename) is Owner.USER]
+    callee = None
     for current in frames[:_MOST_FRAMES]:
-        file = current.f_code.co_filename
-        search = _Slice(_parsed("".join(linecache.getlines(file))), {**current.f_globals, **current.f_locals})
-        numbers = search.behind(current.f_lineno, takes_data=not is_at_a_gradient or current is not frames[0])
-        found.update(dict.fromkeys((file, number) for number in numbers))
-        if numbers and not search.reaches_an_argument:
+        code = current.f_code
+        search = _Slice(_parsed("".join(linecache.getlines(code.co_filename))), current)
+        numbers = search.behind(current.f_lineno, callee, takes_data=not is_at_a_gradient or callee is not None)
+        found.update(dict.fromkeys((code.co_filename, number) for number in numbers))
+        callee = _Callee(code, frozenset(search.names.intersection(_parameters_of(code))))
+        if numbers and not callee.parameters:
             break
     return tuple(places.locate((file, number, "")) for file, number in list(found)[:_MOST_LINES])
+
+
+def _parameters_of(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+def _arguments_in(statement: ast.stmt, callee: Optional[_Callee]) -> list[ast.expr]:
+    """Those that the statement passes for the callee's parameters, or else all of its outermost call."""
+    calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
+    named = [call for call in calls if callee and ast.unparse(call.func).rpartition(".")[2] == callee.code.co_name]
+    if not named or callee is None or not callee.parameters:
+        first = (named or calls)[:1]
+        return [each for call in first for each in (*call.args, *(one.value for one in call.keywords if one.arg))]
+    call, parameters = named[0], _parameters_of(callee.code)
+    # A method's first parameter is not among the arguments.
+    is_bound = isinstance(call.func, ast.Attribute) and parameters[0] in ("self", "cls")
+    given = [*zip(parameters[is_bound:], call.args), *((one.arg, one.value) for one in call.keywords)]
+    return [value for name, value in given if name in callee.parameters or isinstance(value, ast.Starred)]
 
 
 def _outwards(frame: Optional[FrameType]) -> Iterator[FrameType]:
@@ -53,21 +81,20 @@ def _parsed(text: str) -> ast.Module:
 
 
 class _Slice:
-    """One search through one file. `values` are those of the frame that it starts in."""
+    """One search through the file of one frame."""
 
-    def __init__(self, module: ast.Module, values: dict[str, object]) -> None:
-        self._module, self._values = module, values
+    def __init__(self, module: ast.Module, frame: FrameType) -> None:
+        self._module, self._values = module, {**frame.f_globals, **frame.f_locals}
         self._lines: list[int] = []
         self._seen: set[tuple[ast.AST, str]] = set()
-        self.reaches_an_argument = False
+        # All that were followed.
+        self.names: set[str] = set()
 
-    def behind(self, line: int, takes_data: bool) -> list[int]:
+    def behind(self, line: int, callee: Optional[_Callee], takes_data: bool) -> list[int]:
         around = [node for node in ast.walk(self._module) if isinstance(node, ast.stmt) and line in _span(node)]
         scopes = [self._module, *(node for node in around if isinstance(node, ast.FunctionDef))]
         loops = [node for node in reversed(around[:-1]) if isinstance(node, ast.For) and _is_in(node, scopes[-1])]
-        calls = [node for node in ast.walk(around[-1]) if isinstance(node, ast.Call)] if around and takes_data else []
-        given = [each for call in calls[:1] for each in (*call.args, *(one.value for one in call.keywords if one.arg))]
-        data = list(filter(self._is_data, given))
+        data = list(filter(self._is_data, _arguments_in(around[-1], callee))) if around and takes_data else []
         if any(isinstance(node, (ast.BinOp, ast.Subscript)) for argument in data for node in ast.walk(argument)):
             self._lines.append(line)
         for loop in loops:
@@ -101,8 +128,7 @@ class _Slice:
     def _follow_name(self, name: str, scopes: list[ast.AST], line: Optional[int]) -> bool:
         """Whether the innermost of the scopes has a statement, up to this line, that makes or changes the name."""
         value, scope = self._values.get(name), scopes[-1]
-        if isinstance(scope, ast.FunctionDef):
-            self.reaches_an_argument |= any(getattr(node, "arg", None) == name for node in ast.walk(scope.args))
+        self.names.add(name)
         if name in self._values and not self._holds_data(name) and not hasattr(value, "__code__"):
             return True
         found = [each for each in _statements(scope) if name in _changed_by(each)]
