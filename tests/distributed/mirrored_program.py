@@ -15,8 +15,8 @@ x = np.random.default_rng(0).normal(size=(32, 4)).astype("float32")
 data = tf.data.Dataset.from_tensor_slices((x, x[:, :1] * x[:, 1:2])).batch(8)
 
 
-def build(strategy):
-    keras.utils.set_random_seed(1)
+def build(strategy, seed=1):
+    keras.utils.set_random_seed(seed)
     with strategy.scope():
         model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(5, "tanh"), keras.layers.Dense(1)])
         return model, keras.optimizers.SGD(0.1)
@@ -26,8 +26,12 @@ def over_all_rows(per_row):
     return tf.nn.compute_average_loss(per_row, global_batch_size=8)
 
 
-def loop(strategy, reduce, wrap=tf.function, settings=None):
-    model, optimizer = build(strategy)
+def of_roots(per_row):
+    return over_all_rows(tf.sqrt(per_row))
+
+
+def loop(strategy, reduce, wrap=tf.function, settings=None, seed=1):
+    model, optimizer = build(strategy, seed)
     settings = settings or {"scale": 1.0}
 
     def on_replica(x, y):
@@ -91,7 +95,7 @@ def run(program):
 
 
 def summary(log, unchanged, reference=None):
-    report = log.explain_divergence(reference, replay=reference is None)
+    report = log.explain_divergence(reference)
     return {
         "unchanged": unchanged,
         "gradients": [[event.step, event.site.replica, len(event.norms)] for event in log.gradients],
@@ -113,6 +117,10 @@ programs = {
 }
 runs = {name: run(program) for name, program in programs.items()}
 results = {name: summary(*runs[name], one_device) for name in programs}
+for reduce in (over_all_rows, of_roots, tf.reduce_mean):
+    with tftrace.record() as seeded_otherwise:
+        loop(mirrored, reduce, seed=2)
+    results[reduce.__name__] = summary(seeded_otherwise, None, one_device)
 results["stale"] = summary(*run(lambda: loop(mirrored, over_all_rows, settings={"scale": 1.0, "later": 0.5})))
 alone = {"loop": runs["scaled"], "fit": runs["fit"], "embeddings": run(lambda: embeddings(mirrored))}
 results.update({f"{name} alone": summary(*done) for name, done in alone.items()})

@@ -33,6 +33,20 @@ def test_loss_not_scaled_by_the_global_batch_size(results):
     assert "compute_average_loss" in result["text"]
 
 
+@pytest.mark.parametrize(
+    ("name", "kinds", "words"),
+    [
+        ("over_all_rows", [], "losses and gradients themselves agree"),
+        ("of_roots", ["loss-definition"], "tf.sqrt(per_row)"),
+        ("reduce_mean", ["loss-reduction"], "compute_average_loss"),
+    ],
+)
+def test_a_replica_is_run_against_one_device_behind_other_seeds(results, name, kinds, words):
+    result = results[name]
+    assert result["kinds"] == [*kinds, "initial-weights"] and result["confirmed"], result["text"]
+    assert words in " ".join(result["text"].split())
+
+
 def test_stale_state_on_the_replicas(results):
     assert results["stale"]["kinds"] == ["stale-state"], results["stale"]["text"]
     assert results["stale"]["confirmed"]

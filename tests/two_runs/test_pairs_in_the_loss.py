@@ -87,7 +87,7 @@ def test_softmax_applied_twice():
     def candidate():
         loop(kit.convnet(), batches(kit.images()), kit.adam(), twice)
 
-    only_cause(candidate, kit.fit_convnet, "loss-definition", "Softmax", line="tf.nn.softmax", related="compile(")
+    only_cause(candidate, kit.fit_convnet, "loss-definition", "Softmax", line="tf.nn.softmax")
 
 
 def test_weights_of_two_losses():

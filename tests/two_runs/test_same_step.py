@@ -149,6 +149,28 @@ def test_a_device_that_runs_out_of_memory_is_a_gap(monkeypatch, reference):
     assert not about_the_step(report) and "themselves agree" not in text_of(report) and report.unchecked
 
 
+def test_dropout_under_xla_is_no_obstacle():
+    def model():
+        return kit.mlp(layers.Dropout(0.3))
+
+    compiled = kit.recorded(lambda: kit.fit(model(), kit.table(), compiling={"jit_compile": True}))
+    log = kit.recorded(lambda: (model(), kit.loop(model(), kit.batches(kit.table()))))
+    assert "The steps themselves agree." in text_of(log.explain_divergence(compiled))
+
+
+def test_targets_that_are_not_the_inputs_in_another_order():
+    x = kit.table()[0]
+
+    def coder():
+        return keras.Sequential([keras.Input((5,)), layers.Dense(3, "tanh"), layers.Dense(5)])
+
+    def onto_itself():
+        kit.loop(coder(), ((rows, rows) for rows in map(tf.constant, np.split(x, 4))))
+
+    report = kit.compared(lambda: kit.fit(coder(), (x[::-1], x), epochs=1), onto_itself)
+    assert [(finding.kind, finding.subject) for finding in about_the_step(report)] == [("data-values", "labels")]
+
+
 def test_the_page_shows_the_ops_side_by_side(reference, tmp_path):
     recorded(2, tf.function, ["bend"]).explain_divergence(reference).save_html(tmp_path / "page.html")
     table = (tmp_path / "page.html").read_text(encoding="utf-8").split('class="ops"')[1].split("</table>")[0]

@@ -21,6 +21,8 @@ class StepPair(NamedTuple):
     is_paired_by_value: bool
     # The size of each batch, where that is known.
     rows: tuple[Optional[int], Optional[int]]
+    # Of a step on several replicas, the first replica stands for all. `rows` and `losses` are then its own.
+    replicas: tuple[int, int] = (1, 1)
     # The sum of the losses that each run really had. A replay that gives another proves nothing.
     losses: tuple[Optional[float], Optional[float]] = (None, None)
 
@@ -54,6 +56,7 @@ class ShownOp(NamedTuple):
     # What its result depends on.
     reads_data: bool = True
     reads_labels: bool = False
+    reads_weights: bool = False
 
 
 class Trail(NamedTuple):
@@ -89,6 +92,12 @@ class OpDifference(NamedTuple):
     is_located: bool
     # One run has an input here for which the other has no counterpart.
     reads_lone_input: bool = False
+
+    @property
+    def has_like_ops(self) -> bool:
+        """Both runs do the same here, to other tensors."""
+        own, other = ([op.text for op in trail.unlike] for trail in self.trails)
+        return own == other
 
     @property
     def is_in_a_layers_constants(self) -> bool:

@@ -30,6 +30,10 @@ _EXPLAINING_WARNINGS = (Kind.WRONG_GRADIENT, Kind.MISSING_GRADIENT, Kind.NON_FIN
 # Weights that stay within this share of their movement still count as the same training.
 _NEGLIGIBLE = 0.02
 _REPLAY = "Compare them with a replay: explain_divergence on the live logs, or tftrace diff --replay."
+_NONE_KEPT = StepComparison(
+    obstacle="no step that both runs have was kept whole",
+    remedy=f"Record both with a larger memory_mb. Or: {SAME_START}",
+)
 
 
 @dataclass
@@ -57,6 +61,14 @@ class Training:
             not each.differences or each.cancels for each in self.comparisons.values()
         )
 
+    @property
+    def has_updates(self) -> bool:
+        return all(each.tally[-1] for each in self.comparisons.values())
+
+    @property
+    def what_agrees(self) -> str:
+        return "steps themselves" if self.has_updates else "losses and gradients themselves"
+
     def sentence(self) -> str:
         """On the replay. Empty where there was none."""
         if not self.comparisons:
@@ -64,10 +76,9 @@ class Training:
         steps = f"step{'s' * (len(self.comparisons) > 1)} {listed(map(str, self.comparisons))}"
         if not self.steps_agree:
             return f"Ran {steps} of both from the same weights, batch and random bits."
-        has_updates = all(each.tally[-1] for each in self.comparisons.values())
-        results = "loss, gradients and update" if has_updates else "loss and gradients"
+        results = "loss, gradients and update" if self.has_updates else "loss and gradients"
         if any(each.cancels for each in self.comparisons.values()):
-            results = "update" if has_updates else "gradients"
+            results = "update" if self.has_updates else "gradients"
         shared = ", for the variables that both train" * self.trains_other_variables
         return f"From the same weights, batch and random bits, both give the same {results} at {steps}{shared}."
 
@@ -163,28 +174,33 @@ def _replay(pair: Pair, experiment: Experiment, training: Training) -> Optional[
     common = [index for index in pair.indices if index in kept[0] and index in kept[1]]
     parted = [finding.step for finding in training.findings if finding.step and Kind(finding.kind) not in CHANCE]
     after_parting = [index for index in common if parted and index >= parted[0]]
-    obstacle: Optional[tuple[str, str]] = (
-        "no step that both runs have was kept whole",
-        f"Record both with a larger memory_mb. Or: {SAME_START}",
-    )
+    latest = _NONE_KEPT
     for index in sorted({*common[:1], *after_parting[:1], *common[-1:]}):
-        own, other = pair.steps(index)
-        if (own.is_split or other.is_split) and len(own.parts) != len(other.parts):
-            obstacle = "one takes its batch in more pieces than the other, on replicas or by accumulation", SAME_START
-        elif variable_set.unmatched_variables(Symptom(When.START, pair, index, Parting(0, None))):
-            obstacle = "one trains variables that the other lacks", "Give both models the same layers and sizes."
-        else:
-            losses = (None, None) if own.is_split or len(own.parts) != len(other.parts) else (own.loss, other.loss)
-            ids, rows = (kept[0][index], kept[1][index]), (own.rows, other.rows)
-            comparison = experiment.run(StepPair(ids, pair.matched, pair.start_alike, rows, losses))
-            obstacle = (comparison.obstacle, comparison.remedy) if comparison.obstacle else None
-            if obstacle is None:
-                training.comparisons[index] = comparison
-            elif training.comparisons:
-                training.gaps.append(Gap(f"step {index}, from one state", obstacle[0]))
-    return obstacle and Gap(
-        "the steps themselves", f"they could not be run from one state, as {obstacle[0]}", obstacle[1]
-    )
+        latest = _compare_steps(pair, experiment, index, (kept[0][index], kept[1][index]))
+        if not latest.obstacle:
+            training.comparisons[index] = latest
+        elif training.comparisons:
+            training.gaps.append(Gap(f"step {index}, from one state", latest.obstacle))
+    if any(step.replicas > 1 for index in training.comparisons for step in pair.steps(index)):
+        training.gaps.append(Gap("the update, from one state", "of several replicas, only the first is compared"))
+    if not latest.obstacle:
+        return None
+    return Gap("the steps themselves", f"they could not be run from one state, as {latest.obstacle}", latest.remedy)
+
+
+def _compare_steps(pair: Pair, experiment: Experiment, index: int, ids: tuple[int, int]) -> StepComparison:
+    own, other = pair.steps(index)
+    have_as_many_parts = len(own.parts) // own.replicas == len(other.parts) // other.replicas
+    accumulates = any(step.of_first_replica.is_split for step in (own, other))
+    if accumulates and not have_as_many_parts:
+        obstacle = "one adds up the gradients of more pieces of its batch than the other"
+        return StepComparison(obstacle=obstacle, remedy=SAME_START)
+    if variable_set.unmatched_variables(Symptom(When.START, pair, index, Parting(0, None))):
+        remedy = "Give both models the same layers and sizes."
+        return StepComparison(obstacle="one trains variables that the other lacks", remedy=remedy)
+    losses = own.of_first_replica.loss, other.of_first_replica.loss
+    question = StepPair(ids, pair.matched, pair.start_alike, (own.rows, other.rows), (own.replicas, other.replicas))
+    return experiment.run(question._replace(losses=losses) if have_as_many_parts and not accumulates else question)
 
 
 def _merge(pair: Pair, parting: Parting, training: Training) -> None:
@@ -217,10 +233,10 @@ def _is_a_guess(finding: Finding) -> bool:
 
 def _as_one(seen: Finding, found: Finding) -> Finding:
     """Joins what the logs showed and what the replay found, where both are of one kind."""
-    if _is_a_guess(seen) or Kind(seen.kind) is Kind.DATA_VALUES:
+    if seen.kind == Kind.DATA_VALUES or (_is_a_guess(seen) and seen.kind != Kind.LOSS_BROADCAST):
         step = min(found.step or 0, seen.step or 0) if seen.severity == found.severity else found.step
         return dataclasses.replace(found, step=step)
-    # The setting that was read says more than the op in which it takes effect.
+    # The setting or the shape that was read says more than the op in which it takes effect.
     shown = [seen.location, *seen.related[:1], found.location, *found.related[:1], *seen.related[1:]]
     proof = wording.sentences(seen.proof, found.proof) or None
     return lines.showing(dataclasses.replace(seen, proof=proof, owners=()), shown)
@@ -231,7 +247,7 @@ def _with_other_draws(findings: list[Finding], training: Training) -> list[Findi
     op = next((each.other_draws for each in training.comparisons.values() if each.other_draws), None)
     if op is None or any(each.kind == Kind.RANDOM_DRAWS and each.confirmed for each in findings):
         return findings
-    proof = "Each step was run again from its own state, and this op drew other numbers."
+    proof = "Each step was run again from its own state, and this op had other seeds or drew other numbers."
     drawn = forward.draw_words(op.layer or op.type, [op.location]).finding(0, proof)
     return [*(each for each in findings if each.kind != Kind.RANDOM_DRAWS), drawn]
 

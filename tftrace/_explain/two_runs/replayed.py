@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import math
 from collections.abc import Sequence
 from typing import Optional
 
@@ -10,7 +11,7 @@ from tftrace._explain.finding import Finding
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.layers import LayerPair, Models
 from tftrace._explain.two_runs.pair import Pair
-from tftrace._explain.two_runs.stages import forward, loss, reduction
+from tftrace._explain.two_runs.stages import forward, labels, loss, reduction
 from tftrace._explain.two_runs.wording import FindingText
 from tftrace._log.comparison import LayerCall
 from tftrace._log.events import Location
@@ -31,8 +32,8 @@ def in_training(pair: Pair, index: int, comparison: StepComparison, difference: 
     if difference.phase in (StepPhase.LOSS, StepPhase.UPDATE):
         sides = pair.sides(index)
         shown = [(side, lines.as_written(sides[side], line)) for side, line in shown]
-    labels = _labels(pair, index, comparison, difference)
-    return [_finding(pair.names, index, difference, words, shown) for words in labels]
+    named = _labels(pair, index, comparison, difference)
+    return [_finding(pair.names, index, difference, words, shown) for words in named]
 
 
 def in_inference(models: Models, comparison: StepComparison) -> list[Finding]:
@@ -55,6 +56,8 @@ def _labels(
     words = _in_a_layer(models, difference)
     if words is not None or difference.phase is not StepPhase.LOSS:
         return [words]
+    if difference.reads_lone_input and difference.has_like_ops:
+        return [labels.lone_label_words(pair, index)]
     # An op after the last weight can also be the model's last activation.
     plain = None if _layers_of(models, difference) else loss.definition_words(pair, index, "", [])
     return _in_the_loss(pair, index, comparison, difference) or [plain]
@@ -104,7 +107,7 @@ def _in_the_loss(pair: Pair, index: int, comparison: StepComparison, difference:
     penalty_lines = {term.location for side in sides for term in side.step.penalties}
     everything = [op for each in ops for op in each]
     reads_labels = any(op.reads_labels for op in everything)
-    reads_only_weights = any(not op.reads_data and op.input_shapes and op.input_shapes[0] for op in everything)
+    reads_only_weights = any(op.reads_weights and not op.reads_data for op in everything)
     adds_a_term = any(op.type in _ADDING_OPS for op in everything) and reach[0] != reach[1]
     is_in_a_penalty = any(op.location in penalty_lines or op.called_at in penalty_lines for op in everything)
     if (reads_only_weights and difference.variable is None) or adds_a_term or (is_in_a_penalty and not reads_labels):
@@ -127,7 +130,8 @@ def _factor_of_the_loss(
     if own is None or own <= 0:
         return None
     if whole and abs(whole / own - 1) < 0.02:
-        return own
+        # A factor on the predictions can scale the gradients too, but not the loss.
+        return own if math.isclose(difference.before, 1 - min(own, 1 / own), rel_tol=0.05) else None
     types = [{op.type for op in _ops_of(difference, side)} for side in (0, 1)]
     size = max(own, 1 / own)
     is_a_count = abs(size - round(size)) < 1e-3 * size
@@ -194,6 +198,7 @@ def _finding(
     op_lines = [line for _, line in shown]
     # The line of a flag, a mask or a setting is not that of the op in which it takes effect.
     is_elsewhere = words.kind in (Kind.TRAINING_FLAG, Kind.MASK, Kind.LAYER_CONFIG, Kind.LOSS_BROADCAST)
+    is_elsewhere |= words.kind is Kind.DATA_VALUES and difference.reads_lone_input
     if words.kind is Kind.REGULARIZATION:
         is_elsewhere = not _ops_of(difference, 0) or op_lines[0] != _ops_of(difference, 0)[0].location
     ordered = [*words.lines, *op_lines] if is_elsewhere else [*op_lines[:2], *words.lines, *op_lines[2:]]

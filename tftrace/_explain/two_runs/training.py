@@ -69,6 +69,14 @@ class Step:
         return None if None in targets else sum(target or 0.0 for target in targets)
 
     @property
+    def replicas(self) -> int:
+        return len({part.replica for part in self.parts})
+
+    @property
+    def of_first_replica(self) -> "Step":
+        return Step(self.index, [part for part in self.parts if not part.replica])
+
+    @property
     def gradient_line(self) -> Optional[Location]:
         return self.parts[0].gradient.site.location
 

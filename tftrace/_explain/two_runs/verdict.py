@@ -53,7 +53,7 @@ def explain_pair(
         headlines = Headlines(
             _QUESTION,
             agree=_agreement(pair, inference),
-            diverge=wording.sentences(diverge, "The steps themselves agree." * steps_agree),
+            diverge=wording.sentences(diverge, f"The {training.what_agrees} agree." * steps_agree),
             nothing_to_judge=_nothing_to_judge(pair),
         )
         told = coverage.summary(pair), training.sentence(), inference.summary(bool(pair.indices))

@@ -7,7 +7,7 @@ from tftrace._log.same_step import ShownOp
 from tftrace._render import text
 from tftrace._render.html.markup import Markup, highlighted, join, tag
 
-_LEGEND = "Both steps were run from the same state. Down to the marked rows, both have the same values."
+_LEGEND = "Both steps were run from the same state. The values above the marked rows occur in both."
 
 
 def ops_section(chart: Optional[OpChart]) -> Markup:
@@ -28,7 +28,7 @@ def ops_section(chart: Optional[OpChart]) -> Markup:
 
 def _cell(op: Optional[ShownOp]) -> Markup:
     if op is None:
-        return Markup()
+        return tag("span", "no op", class_="quiet")
     where = " ".join(filter(None, (str(op.shape), op.layer, text.place(op.location))))
     source = tag("pre", highlighted(op.location.source)) if op.location and op.location.source else ""
     return join(tag("b", op.text), " ", tag("span", where, class_="quiet"), source)

@@ -20,7 +20,7 @@ from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.same_step import common_state, differences, walk
 from tftrace._replay.same_step.common_state import OwnRun, Unpairable
 from tftrace._replay.same_step.marks import mark_of, ratio_of
-from tftrace._replay.same_step.step_run import Port, ResultId, RunnableStep, Setup, Sort, StepResult, StepRun
+from tftrace._replay.same_step.step_run import Port, ResultId, RunnableStep, Setup, Sort, StepOp, StepResult, StepRun
 from tftrace._replay.same_step.walk import Region, View
 from tftrace._witness.steps import StepWitness
 
@@ -42,7 +42,7 @@ _TOO_NOISY = "rounding alone changes their gradients too much"
 def compare_steps(sandbox: Sandbox, pair: StepPair, witnesses: tuple[StepWitness, StepWitness]) -> StepComparison:
     """Raises Stop."""
     draws = SharedDraws()
-    steps = [RunnableStep(sandbox, witness, rows, draws) for witness, rows in zip(witnesses, pair.rows)]
+    steps = [RunnableStep(sandbox, witnesses[at], pair.rows[at], pair.replicas[at], draws) for at in (0, 1)]
     own, other = (OwnRun(step, step.run(Setup())) for step in steps)
     for replayed, loss in zip((own, other), pair.losses):
         _check_against_real(replayed, loss)
@@ -60,7 +60,8 @@ def compare_steps(sandbox: Sandbox, pair: StepPair, witnesses: tuple[StepWitness
 def _check_against_real(replayed: OwnRun, loss: Optional[float]) -> None:
     """The control: from its own state, a step must give what it really gave."""
     step, run = replayed
-    if run.has_new_draws or not step.witness.is_as_it_was:
+    # XLA makes other random numbers of the same seed.
+    if run.has_new_draws or (run.draws and step.uses_xla) or not step.witness.is_as_it_was:
         return
     allowed = _FAITHFUL_IN_16_BITS if _is_coarse(run) or step.sandbox.multiplies_coarsely else _FAITHFUL
     is_faithful = loss is None or math.isclose(run.total_loss, loss, rel_tol=allowed, abs_tol=1e-6) or math.isnan(loss)
@@ -78,6 +79,14 @@ def _is_coarse(run: StepRun) -> bool:
 
 def _non_finite_count(run: StepRun) -> int:
     return sum(not result.mark.is_finite for result in run.results.values())
+
+
+def _seeds_of(op: StepOp) -> list[object]:
+    return [value for name, value in sorted(zip(op.attrs[::2], op.attrs[1::2])) if name.startswith("seed")]
+
+
+def _are_equal(own: list[Tensor], other: list[Tensor]) -> bool:
+    return all(np.array_equal(tensors.host_view(mine), tensors.host_view(theirs)) for mine, theirs in zip(own, other))
 
 
 class _Partners(NamedTuple):
@@ -106,15 +115,12 @@ class _Comparison:
     def _share_state(self) -> None:
         """The step that can take any batch is the guest. An eager step knows only the batch that it had."""
         steps = self._steps
-        host = min((1, 0), key=lambda side: (steps[side].witness.takes_any_rows, steps[side].rows))
+        host = min(
+            (1, 0), key=lambda side: (-steps[side].replicas, steps[side].witness.takes_any_rows, steps[side].rows)
+        )
         guest, runs = 1 - host, self._first_runs
         partners = self._partners if host else {theirs: mine for mine, theirs in self._partners.items()}
-        if steps[host].rows != steps[guest].rows and not steps[guest].witness.takes_any_rows:
-            if not steps[host].witness.outputs:
-                reason = (
-                    f"their batches have {steps[0].rows} and {steps[1].rows} rows, and neither step takes another size"
-                )
-                raise Unpairable(reason, detail="Use one batch size in both runs.")
+        if self._repeats_rows(steps[host], steps[guest]):
             self._setups[guest] = Setup(marked_rows=steps[host].rows)
         batch = common_state.batch_from(runs[host], runs[guest])
         (self._lone[host], self._lone[guest]), self._had_one_batch = batch.lone, batch.is_same
@@ -125,6 +131,19 @@ class _Comparison:
             self._setups = self._with_empty_slots(passes=1)
             self._runs[host] = steps[host].run(self._setups[host])
         self._runs[guest] = steps[guest].run(self._setups[guest])
+
+    def _repeats_rows(self, host: RunnableStep, guest: RunnableStep) -> bool:
+        """Whether the guest takes the host's rows over and over, to fill a batch of its own size. Raises Unpairable."""
+        if host.rows == guest.rows and host.replicas == guest.replicas:
+            return False
+        if host.replicas > 1:
+            if host.rows * host.replicas == guest.rows * guest.replicas and not guest.rows % host.rows:
+                return True
+        elif guest.witness.takes_any_rows or host.witness.outputs:
+            return not guest.witness.takes_any_rows
+        own, other = (step.rows * step.replicas for step in self._steps)
+        reason = f"their batches have {own} and {other} rows, and neither step takes another size"
+        raise Unpairable(reason, detail="Use one batch size in both runs.")
 
     def _views(self, own: Optional[StepRun] = None) -> tuple[View, View]:
         runs = own or self._runs[0], self._runs[1]
@@ -238,16 +257,15 @@ class _Comparison:
         raise Unpairable(reason, detail="Feed both runs the same batches.")
 
     def _other_draws(self) -> Optional[ShownOp]:
-        """What a kernel's own stream really gave is not known."""
         own, other = self._first_runs
+        drawing = [[op for op in run.ops if op_traits.always_draws(op.type)] for _, run in self._first_runs]
         if own.run.has_new_draws or other.run.has_new_draws:
-            return None
-        drawing = [op for op in own.run.ops if op_traits.always_draws(op.type)]
-        for op, (key, mine) in zip(drawing, own.run.draws.items()):
-            theirs = other.run.draws.get(key, mine)
-            if not all(np.array_equal(tensors.host_view(a), tensors.host_view(b)) for a, b in zip(mine, theirs)):
-                return View(own.step, own.run, {}).shown(op)
-        return None
+            # What a kernel's own stream really gave is not known, but its seeds are.
+            differing = [mine for mine, theirs in zip(*drawing) if _seeds_of(mine) != _seeds_of(theirs)]
+        else:
+            draws = zip(drawing[0], own.run.draws.items())
+            differing = [op for op, (key, mine) in draws if not _are_equal(mine, other.run.draws.get(key, mine))]
+        return View(own.step, own.run, {}).shown(differing[0]) if differing else None
 
     def _with_empty_slots(self, passes: int = 2) -> list[Setup]:
         """Gives both optimizers one state. Momentum then shows only in the second pass."""

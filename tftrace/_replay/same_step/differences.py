@@ -64,8 +64,7 @@ def describe(
 
 def is_another_cause(later: OpDifference) -> bool:
     """Like ops of an update take other tensors wherever an earlier difference has reached the optimizer's state."""
-    own, other = ([op.text for op in trail.unlike] for trail in later.trails)
-    return later.is_located and not (later.phase is StepPhase.UPDATE and own == other)
+    return later.is_located and not (later.phase is StepPhase.UPDATE and later.has_like_ops)
 
 
 def is_same_place(earlier: OpDifference, later: OpDifference) -> bool:

@@ -37,6 +37,9 @@ class Mark(NamedTuple):
     def share_apart(self, other: "Mark") -> float:
         return min(self.distance(other) / (max(self.length, other.length) or 1.0), 2.0)
 
+    def times(self, factor: int) -> "Mark":
+        return self._replace(sketch=self.sketch * factor, length=self.length * factor, floor=self.floor * factor)
+
     def matches(self, other: "Mark", noise: float = 0.0) -> bool:
         return self.distance(other) <= max(self.floor, other.floor, noise)
 

@@ -80,7 +80,7 @@ class Setup(NamedTuple):
     # The random bits of the other step.
     draws: Mapping[Hashable, list[Tensor]] = {}
     passes: int = 1
-    # Only so many rows of each tensor are marked.
+    # The other step's batch has only so many rows. They are repeated, and only the first of each tensor are marked.
     marked_rows: Optional[int] = None
 
     def with_pins(self, pins: Mapping[Port, Tensor]) -> "Setup":
@@ -176,13 +176,21 @@ class _Enough(Stop):
 class RunnableStep:
     """One run's step, for the length of one comparison."""
 
-    def __init__(self, sandbox: Sandbox, witness: StepWitness, rows: Optional[int], draws: SharedDraws) -> None:
-        self.sandbox, self.witness, self._draws = sandbox, witness, draws
+    def __init__(
+        self, sandbox: Sandbox, witness: StepWitness, rows: Optional[int], replicas: int, draws: SharedDraws
+    ) -> None:
+        """With several replicas, its results are the first one's loss and gradients, times their number."""
+        self.sandbox, self.witness, self.replicas, self._draws = sandbox, witness, replicas, draws
         self.program = SavedGraph(witness.source, witness.gradients, ())
         given = [tensor for tensor in (*sum(witness.batches[:1], ()), *witness.inputs) if _has_rows(tensor)]
         self.rows = rows or (int(max(given, key=tensors.byte_size).shape[0]) if given else 0)
         self.handles = {tensors.key_of(each): each for each in witness.inputs if tensors.variable_dtype(each)}
         self._starts = {tensors.key_of(start.handle): start for start in witness.variables}
+
+    @functools.cached_property
+    def uses_xla(self) -> bool:
+        source = self.witness.source
+        return any(library.is_compiled(source.definition(name)) for name in source.names())
 
     def log_key(self, handle: TensorKey) -> int:
         return self.witness.log_keys.get(handle, handle)
@@ -232,7 +240,7 @@ class _Runner:
             inputs = [self._argument(index, tensor) for index, tensor in enumerate(step.witness.inputs)]
             for _ in range(self._setup.passes):
                 self._pass(inputs)
-            if self._only is None:
+            if self._only is None and step.replicas == 1:
                 self._note_changes()
         finally:
             self._ops.variables.written.clear()
@@ -257,6 +265,9 @@ class _Runner:
         reads_batch = op.type in library.ITERATOR_READS
         if reads_batch and self._has_gradient and self._ops.feed.taken >= len(self._step.witness.batches):
             raise _NextStep
+        if self._step.replicas > 1 and op_traits.joins_devices(op.type):
+            # What comes of it is no result, as the update is not compared.
+            return [tensors.alias_of(op.inputs[0])]
         outputs = self._draw(op, origin) if op_traits.always_draws(op.type) else self._ops.run(op, origin)
         is_batch = reads_batch or (bool(op.inputs) and tensors.key_of(op.inputs[0]) in self._optional_batches)
         if is_batch:
@@ -270,7 +281,10 @@ class _Runner:
         if set(names) <= {"shape", "alg", "algorithm", "resource", *_SEEDS}:
             outputs = self._ops.run(op, origin)
             family = re.sub(r"State(less|ful)|Random|Standard|V\d", "", op.type)
-            key = self._numbered((family, tuple(outputs[0].shape), outputs[0].dtype.is_floating))
+            shape = tuple(outputs[0].shape)
+            if self._setup.marked_rows and shape[:1] == (self._step.rows,):
+                shape = (self._setup.marked_rows, *shape[1:])
+            key = self._numbered((family, shape, outputs[0].dtype.is_floating))
             shared = self._run.draws[key] = self._setup.draws.get(key, outputs)
             return [_fitted(shared[0], outputs[0], may_change_rows=False)]
         seeds = [index for index, name in enumerate(names) if name in _SEEDS and len(names) == len(op.inputs)]
@@ -349,7 +363,8 @@ class _Runner:
         if not variables:
             return
         self._has_gradient = True
-        if self._only is not None:
+        replicas = self._step.replicas
+        if self._only is not None or (replicas > 1 and self._counts[Sort.GRADIENT, variables[0]]):
             return
         loss = tensors.host_view(groups[0][0])
         total = np.asarray(loss.sum(dtype=np.float64))
@@ -367,7 +382,7 @@ class _Runner:
         mark = mark or (self._mark(parts[0]) if self._only is None else None)
         if mark is not None:
             at = ResultId(sort, subject, self._numbered((sort, subject))[1])
-            self._run.results[at] = StepResult(name, mark, tuple(map(tensors.key_of, parts)))
+            self._run.results[at] = StepResult(name, mark.times(self._step.replicas), tuple(map(tensors.key_of, parts)))
 
     def _note_changes(self) -> None:
         for key in list(self._ops.variables.written):

@@ -15,7 +15,7 @@ from tftrace._log.same_step import ShownOp, StepPhase, Trail
 from tftrace._replay.engine.arrays import excerpt
 from tftrace._replay.same_step.common_state import REFORMING
 from tftrace._replay.same_step.marks import MarkIndex
-from tftrace._replay.same_step.step_run import Port, RunnableStep, Sort, StepOp, StepResult, StepRun
+from tftrace._replay.same_step.step_run import Lineage, Port, RunnableStep, Sort, StepOp, StepResult, StepRun
 from tftrace._state import places
 
 _NEAREST_OPS = 64
@@ -97,9 +97,9 @@ class View:
         made = next((run.marks[key].shape for key in op.outputs if key in run.marks), ())
         lines = [*map(places.locate, op.stack()[:2]), None, None]
         layer = self.step.witness.source.layer(op.origin.function, op.origin.node.name) if op.origin.node else ""
-        data = frozenset().union(*(run.lineage(key).data for key in op.outputs))
-        described = op.type, self.text_of(op), made, tuple(shapes), lines[0], layer, lines[1]
-        return ShownOp(*described, reads_data=bool(data), reads_labels=bool(data - run.model_inputs))
+        lineage = run.lineage(op.outputs[0]) if op.outputs else Lineage()
+        reads = bool(lineage.data), bool(lineage.data - run.model_inputs), lineage.is_learned
+        return ShownOp(op.type, self.text_of(op), made, tuple(shapes), lines[0], layer, lines[1], *reads)
 
 
 def _rounded(value: object) -> object:
@@ -110,7 +110,7 @@ class Region:
     """The ops of one step behind a result whose values, and all after them, the other step never had."""
 
     def __init__(self, view: View, other: View, result: StepResult) -> None:
-        self.view, self.result, self._other = view, result, other
+        self.view, self.result, self.other = view, result, other
         producers = view.run.flow.producers
         # The result differs even if the other step has its value somewhere else.
         last = producers.get(result.keys[0])
@@ -128,7 +128,7 @@ class Region:
                 op = producers.get(key)
                 if op is None or op in found or not dataflow.carries_values(op):
                     continue
-                if not self.view.shares(key, self._other):
+                if not self.view.shares(key, self.other):
                     found.add(op)
                     pending.append(op)
         return sorted(found, key=lambda op: op.position)
@@ -137,7 +137,7 @@ class Region:
         """The ops between the values that both steps have and this op, with it."""
         if end is None or end not in self._members:
             return []
-        if end is self.last and not end.writes and self.view.shares(end.outputs[0], self._other):
+        if end is self.last and not end.writes and self.view.shares(end.outputs[0], self.other):
             return []
         return [op for op in self.behind(end) if self.view.computes(op)] or [end]
 
@@ -156,9 +156,7 @@ class Region:
         """Whether a run of the other step that was given this tensor makes what this step makes of it."""
         marks = self.view.run.marks
         made = [key for op in self.next_ops(link.op) for key in op.outputs[:1] if key in marks]
-        new = [
-            key for key in made if not marks[key].matches(marks[link.key]) and not self.view.shares(key, self._other)
-        ]
+        new = [key for key in made if not marks[key].matches(marks[link.key]) and not self.view.shares(key, self.other)]
         return any(self.view.shares(key, trial) for key in new)
 
     def first_values(self) -> list["Link"]:
@@ -182,7 +180,7 @@ class Region:
 
     def _is_used(self, key: TensorKey, op: StepOp) -> bool:
         takers = self.view.run.flow.consumers.get(key, ())
-        return op is self.last or (not self._members.isdisjoint(takers) and not self.view.shares(key, self._other))
+        return op is self.last or (not self._members.isdisjoint(takers) and not self.view.shares(key, self.other))
 
     def repeats_of(self, value: "Link") -> list[Port]:
         """The same output of each like op of the region, as a loop or a shared function makes them."""
@@ -269,6 +267,7 @@ def trail_of(
     given = (unlike or ops)[0].inputs if ops else end.outputs if end else ()
     earlier = [op for op in view.run.flow.ancestors(given, dataflow.carries_values) if view.computes(op)]
     on_the_way = [op for op in earlier if op not in ops and view.run.lineage(op.outputs[0]).data]
+    on_the_way = [op for op in on_the_way[-_NEAREST_OPS:] if view.shares(op.outputs[0], region.other)]
     following = region.next_ops(end) if end else []
     groups = ops[:_MOST_SHOWN], unlike[:_MOST_SHOWN], on_the_way[-_SHOWN_BEFORE:], following[:_SHOWN_BEFORE]
     shown = [tuple(map(view.shown, group)) for group in groups]

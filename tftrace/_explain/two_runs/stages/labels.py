@@ -11,6 +11,13 @@ from tftrace._explain.two_runs.rows import Table
 from tftrace._explain.two_runs.stages import feeding
 from tftrace._log.kinds import Kind
 
+_FIX = "Prepare the labels with the same code in both runs, and keep each with its row."
+
+
+def lone_label_words(pair: Pair, index: int) -> wording.FindingText:
+    message = "One run's loss takes labels of their own where the other's takes another tensor, such as the inputs."
+    return wording.FindingText(Kind.DATA_VALUES, "labels", message, _FIX, feeding.data_lines(pair, index, "Map"))
+
 
 def row_weights_given(side: Side) -> list[str]:
     """The arguments of `fit` that weight the rows."""
@@ -42,14 +49,13 @@ def other_labels(pair: Pair, index: int, own: list[Table], other: list[Table]) -
         message = f"At step {index} the inputs match, but the labels do not. "
         message += contrast.relation(pair.names, "labels", mine, theirs)
         shown = feeding.data_lines(pair, index, "Map")
-    fix = "Prepare the labels with the same code in both runs, and keep each with its row."
     seen = (
         f"The {len(mine.rows)} rows of step {index} were compared by their fingerprints, and a tensor that the loss "
         "reads has no equal in the other run."
     )
     proof = wording.sentences(seen, wording.effect_on_gradients(pair, index))
     numbers = [contrast.extents(pair.names, "labels", mine, theirs)]
-    return wording.finding(Kind.DATA_VALUES, "labels", message, fix, shown, index, proof=proof, numbers=numbers)
+    return wording.finding(Kind.DATA_VALUES, "labels", message, _FIX, shown, index, proof=proof, numbers=numbers)
 
 
 def _without_partner(tables: list[Table], others: list[Table], by_row: bool) -> list[Table]:

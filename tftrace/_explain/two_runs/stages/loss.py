@@ -139,9 +139,14 @@ def penalty_words(pair: Pair, index: int) -> FindingText:
         fix = "Differentiate the same total in both runs. fit adds sum(model.losses); a step of your own must add it."
     for call, name in regularizers[:1]:
         message += f" The {side.run.name}'s layer {call.name} has {name}={call.settings[name]}."
-    written = [each.location for each in side.step.penalties if not side.fit or each.location != side.fit.location]
-    shown = [*lines.loss_lines(side.opposite)[:1], *written[:1], *(call.created_at for call, _ in regularizers[:1])]
+    lacking, written = _penalty_lines(side.opposite) or lines.loss_lines(side.opposite), _penalty_lines(side)
+    shown = [*lacking[:1], *written[:1], *(call.created_at for call, _ in regularizers[:1])]
     return FindingText(Kind.REGULARIZATION, names or "a penalty", message, fix, [*shown, side.other_step.gradient_line])
+
+
+def _penalty_lines(side: Side) -> list[Location]:
+    written = lines.alternate(each.location for each in side.step.penalties)
+    return [line for line in written if not side.fit or line != side.fit.location]
 
 
 def other_loss(symptom: Symptom) -> Optional[Finding]:
