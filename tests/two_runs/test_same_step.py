@@ -167,7 +167,7 @@ def test_targets_that_are_not_the_inputs_in_another_order():
     def onto_itself():
         kit.loop(coder(), ((rows, rows) for rows in map(tf.constant, np.split(x, 4))))
 
-    report = kit.compared(lambda: kit.fit(coder(), (x[::-1], x), epochs=1), onto_itself)
+    report = kit.compared(lambda: kit.fit(coder(), (x[::-1], np.roll(x, 3, 0)), epochs=1), onto_itself)
     assert [(finding.kind, finding.subject) for finding in about_the_step(report)] == [("data-values", "labels")]
 
 
@@ -212,3 +212,23 @@ def test_a_step_that_is_only_written_otherwise_is_cleared(name, rewrite, tmp_pat
     log, _ = bench.record(mutants.PROGRAMS[name].replace(*mutants.REWRITES[name][rewrite]), 2, "graph")
     report = log.explain_divergence(bench.reference(name, "graph")[0])
     assert not about_the_step(report) and "The steps themselves agree." in text_of(report)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "subject"),
+    [
+        (lambda x, y: (x / 255, y), "inputs"),
+        (lambda x, y: (x[:, ::-1], y), "inputs"),
+        (lambda x, y: (x, np.roll(y, 1, 0)), "labels"),
+        (lambda x, y: (x, y + 1), "labels"),
+    ],
+    ids=["scaled", "columns", "labels moved", "labels shifted"],
+)
+def test_other_data_is_found_behind_other_seeds_and_another_order(spoil, subject):
+    def candidate():
+        kit.mlp()
+        kit.fit(kit.mlp(), spoil(*kit.table()), shuffle=True)
+
+    report = kit.explain(candidate, kit.fit_mlp)
+    assert [(finding.kind, finding.subject) for finding in about_the_step(report)] == [("data-values", subject)]
+    assert report.findings[0].kind == "data-values"

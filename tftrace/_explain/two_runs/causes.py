@@ -223,7 +223,7 @@ def _merge(pair: Pair, parting: Parting, training: Training) -> None:
         kept = _with_other_draws(kept, training)
     of_variables = [each for each in kept if Kind(each.kind) is Kind.VARIABLE_SET]
     ranked = [*of_variables, *found, *(each for each in kept if each not in of_variables)]
-    training.findings = _with_chance_last(sorted(ranked, key=lambda finding: finding.severity != DIVERGENCE))
+    training.findings = _with_chance_last(ranked)
 
 
 def _is_a_guess(finding: Finding) -> bool:
@@ -302,7 +302,7 @@ def _with_chance_last(findings: list[Finding]) -> list[Finding]:
     """Beside two kinds of divergence, that the seeds differ in yet another place is only a warning."""
     kinds: set[str] = set()
     ranked = []
-    for finding in findings:
+    for finding in sorted(findings, key=lambda each: (each.severity != DIVERGENCE, Kind(each.kind) in CHANCE)):
         is_surplus = len(kinds) > 1 and Kind(finding.kind) in CHANCE and finding.severity == DIVERGENCE
         ranked.append(dataclasses.replace(finding, severity=WARNING) if is_surplus else finding)
         kinds.add(finding.kind)

@@ -153,12 +153,29 @@ def scale_of(tables: list[Table]) -> float:
 
 def found_in(rows: np.ndarray, others: np.ndarray, scale: float) -> np.ndarray:
     """For each row, whether it is among the others."""
+    return places_in(rows, others, scale) >= 0
+
+
+def places_in(rows: np.ndarray, others: np.ndarray, scale: float) -> np.ndarray:
+    """For each row, its place among the others, or -1."""
     if not len(others):
-        return np.zeros(len(rows), bool)
-    others = np.unique(others, axis=0)
-    around = np.searchsorted(others[:, 0], rows[:, 0])[:, None] + np.arange(-_NEIGHBOURS, _NEIGHBOURS)
-    nearby = others[np.clip(around, 0, len(others) - 1)]
-    return (np.abs(nearby - rows[:, None]) <= _CLOSE * scale).all(axis=2).any(axis=1)
+        return np.full(len(rows), -1)
+    distinct, places = np.unique(others, axis=0, return_index=True)
+    around = np.searchsorted(distinct[:, 0], rows[:, 0])[:, None] + np.arange(-_NEIGHBOURS, _NEIGHBOURS)
+    around = np.clip(around, 0, len(distinct) - 1)
+    apart = np.abs(distinct[around] - rows[:, None]).max(axis=2)
+    nearest = around[np.arange(len(rows)), apart.argmin(axis=1)]
+    return np.where((apart <= _CLOSE * scale).any(axis=1), places[nearest], -1)
+
+
+def tables_of_all(run: TrainingRun, like: list[Table]) -> list[Table]:
+    """The fingerprints of every kept batch that has the same tensors as this one, put together."""
+    batches = [tables_of(step) for step in run.steps.values()]
+    alike = [each for each in batches if [table.width for table in each] == [table.width for table in like]]
+    return [
+        Table(first.is_input, first.shape, np.concatenate([t.rows for t in column]), first.low, first.high, first.scale)
+        for first, column in zip(like, zip(*alike))
+    ]
 
 
 def same_rows(own: np.ndarray, other: np.ndarray, scale: float) -> bool:

@@ -134,9 +134,10 @@ def batch_from(host: OwnRun, guest: OwnRun) -> SharedBatch:
     free, left = _inputs_of(host.run), _inputs_of(guest.run)
     pairs: list[tuple[_Input, _Input]] = []
     for is_partner in (
-        lambda own, other: own.equals(other),
+        lambda own, other: own.equals(other) and own.feeds_model == other.feeds_model,
         lambda own, other: own.fits(other) and own.feeds_model == other.feeds_model and _both_vary(own, other),
         lambda own, other: own.fits(other) and own.feeds_model == other.feeds_model and not _are_constants(own, other),
+        _Input.equals,
     ):
         for own in list(left):
             partner = next((other for other in free if is_partner(own, other)), None)

@@ -9,8 +9,10 @@ from tftrace._explain.two_runs import contrast, rows, wording
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.rows import Table
 from tftrace._explain.two_runs.stages import feeding
+from tftrace._explain.two_runs.symptom import Symptom
 from tftrace._log.kinds import Kind
 
+_FEWEST_KNOWN_ROWS = 8
 _FIX = "Prepare the labels with the same code in both runs, and keep each with its row."
 
 
@@ -44,11 +46,10 @@ def other_labels(pair: Pair, index: int, own: list[Table], other: list[Table]) -
         message = (
             f"At step {index} the same inputs come with other labels: one run reorders its labels but not its inputs."
         )
-        shown = feeding.data_lines(pair, index, "Map")
     else:
         message = f"At step {index} the inputs match, but the labels do not. "
         message += contrast.relation(pair.names, "labels", mine, theirs)
-        shown = feeding.data_lines(pair, index, "Map")
+    shown = feeding.data_lines(pair, index, "Map")
     seen = (
         f"The {len(mine.rows)} rows of step {index} were compared by their fingerprints, and a tensor that the loss "
         "reads has no equal in the other run."
@@ -56,6 +57,43 @@ def other_labels(pair: Pair, index: int, own: list[Table], other: list[Table]) -
     proof = wording.sentences(seen, wording.effect_on_gradients(pair, index))
     numbers = [contrast.extents(pair.names, "labels", mine, theirs)]
     return wording.finding(Kind.DATA_VALUES, "labels", message, _FIX, shown, index, proof=proof, numbers=numbers)
+
+
+def behind_another_order(symptom: Symptom) -> Optional[Finding]:
+    """Where the batches hold other rows, each input is looked up in all that the other run kept."""
+    pair, batches = symptom.pair, [rows.tables_of(step) for step in symptom.steps]
+    if not all(map(rows.label_count, batches)) or any(map(row_weights_given, symptom.sides)):
+        return None
+    own, other = (rows.tables_of_all(run, batch) for run, batch in zip(pair.runs, batches))
+    places = rows.places_in(rows.inputs_of(own), rows.inputs_of(other), rows.scale_of(other))
+    known = np.flatnonzero(places >= 0)
+    if len(known) < _FEWEST_KNOWN_ROWS:
+        return None
+    mine = [table.take(known) for table in _fixed_labels(own)]
+    theirs = [table.take(places[known]) for table in _fixed_labels(other)]
+    own_left = [a for a in mine if not any(rows.same_in_order(a, b) for b in theirs)]
+    other_left = [b for b in theirs if not any(rows.same_in_order(a, b) for a in mine)]
+    both = next(((a, b) for a in own_left for b in other_left if a.width == b.width), None)
+    if both is None:
+        return None
+    is_shuffled = rows.found_in(both[0].rows, both[1].rows, both[1].scale).all() and not rows.linear_relation(*both)
+    how = (
+        "One run may reorder its labels but not its inputs."
+        if is_shuffled
+        else contrast.relation(pair.names, "labels", *both)
+    )
+    proof = f"{len(known):,} rows were found in both runs by their inputs, and the fingerprints of their labels differ."
+    message, shown = f"The same inputs come with other labels. {how}", feeding.data_lines(pair, symptom.index, "Map")
+    return wording.finding(Kind.DATA_VALUES, "labels", message, _FIX, shown, symptom.index, proof=proof)
+
+
+def _fixed_labels(tables: list[Table]) -> list[Table]:
+    """Those that are the same whenever an input comes again, as noise is not."""
+    inputs = rows.inputs_of(tables)
+    labels = [table for table in tables if not table.is_input and len(table.rows) == len(inputs)]
+    return [
+        each for each in labels if rows.distinct_count(np.hstack([inputs, each.rows])) == rows.distinct_count(inputs)
+    ]
 
 
 def _without_partner(tables: list[Table], others: list[Table], by_row: bool) -> list[Table]:

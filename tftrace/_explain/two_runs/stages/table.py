@@ -13,6 +13,7 @@ from tftrace._explain.two_runs.stages import (
     forward,
     initial_weights,
     inputs,
+    labels,
     loss,
     loss_scaling,
     optimizer,
@@ -40,6 +41,7 @@ STAGES = (
     Stage(optimizer.early_state_or_rate, When.SECOND_CAUSE),
     # What goes into the step.
     Stage(batch.other_batch, _ANY_STEP | When.SECOND_CAUSE),
+    Stage(labels.behind_another_order, When.SECOND_CAUSE),
     Stage(forward.frozen_layer, _ANY_STEP),
     Stage(forward.flag_of_a_keras_layer, _ANY_STEP | When.SECOND_CAUSE),
     Stage(loss_scaling.unbalanced, When.GRADIENTS_JUMP | When.WEIGHTS_DIFFER | When.NO_GRADIENTS),
