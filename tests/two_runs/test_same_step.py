@@ -215,20 +215,20 @@ def test_a_step_that_is_only_written_otherwise_is_cleared(name, rewrite, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("spoil", "subject"),
+    ("spoil", "subject", "words"),
     [
-        (lambda x, y: (x / 255, y), "inputs"),
-        (lambda x, y: (x[:, ::-1], y), "inputs"),
-        (lambda x, y: (x, np.roll(y, 1, 0)), "labels"),
-        (lambda x, y: (x, y + 1), "labels"),
+        (lambda x, y: (x / 255, y), "inputs", "range from"),
+        (lambda x, y: (x[:, ::-1], y), "inputs", "other values"),
+        (lambda x, y: (x, np.roll(y, 1, 0)), "labels", "reorder"),
+        (lambda x, y: (x, y + 1), "labels", "shifted by 1."),
     ],
     ids=["scaled", "columns", "labels moved", "labels shifted"],
 )
-def test_other_data_is_found_behind_other_seeds_and_another_order(spoil, subject):
+def test_other_data_is_found_behind_other_seeds_and_another_order(spoil, subject, words):
     def candidate():
         kit.mlp()
         kit.fit(kit.mlp(), spoil(*kit.table()), shuffle=True)
 
     report = kit.explain(candidate, kit.fit_mlp)
     assert [(finding.kind, finding.subject) for finding in about_the_step(report)] == [("data-values", subject)]
-    assert report.findings[0].kind == "data-values"
+    assert report.findings[0].kind == "data-values" and words in report.findings[0].message

@@ -50,10 +50,13 @@ def of_weights(array: np.ndarray) -> np.ndarray:
 def of_rows(table: np.ndarray) -> np.ndarray:
     """Two numbers for each row, by which it is looked up. For rows of one value, both are that value."""
     values = of_values(table, ROW_BUCKETS)
-    width = values.shape[1]
+    return np.einsum("rc,dc->rd", values, _directions(values.shape[1]))
+
+
+@functools.lru_cache(maxsize=ROW_BUCKETS)
+def _directions(width: int) -> np.ndarray:
     directions = _weights(2 * ROW_BUCKETS).reshape(2, -1)[:, :width]
-    directions = directions / np.linalg.norm(directions, axis=1, keepdims=True) * np.sign(directions[:, :1])
-    return np.einsum("rc,dc->rd", values, directions)
+    return directions / np.linalg.norm(directions, axis=1, keepdims=True) * np.sign(directions[:, :1])
 
 
 def fingerprint(array: np.ndarray) -> np.ndarray:
@@ -75,28 +78,33 @@ def of_scattered(row_count: int, rows: np.ndarray, positions: np.ndarray, values
 
 def typical_size(array: np.ndarray) -> float:
     """The size below which an element's rounding no longer shrinks with it. A few large elements do not move it."""
-    flat = array.reshape(-1)
-    sizes = np.unique(np.abs(flat[:: flat.size // _MOST_SAMPLED | 1].astype(np.float64)))
-    sizes = sizes[(sizes > 0) & np.isfinite(sizes)]
-    if not sizes.size:
-        return 0.0
-    typical = float(sizes[(sizes.size - 1) // 4])
+    return float(_typical_sizes(array.reshape(1, -1))[0]) if array.size else 0.0
+
+
+def _typical_sizes(table: np.ndarray) -> np.ndarray:
+    """For each row, the lower quartile of the distinct sizes in a sample of its elements."""
+    sizes = np.abs(table[:, :: table.shape[1] // _MOST_SAMPLED | 1].astype(np.float64))
+    sizes = np.sort(np.nan_to_num(sizes, nan=0.0, posinf=0.0), axis=1)
+    ranks = np.cumsum(np.diff(sizes, axis=1, prepend=0.0) > 0, axis=1)
+    quartiles = np.argmax(ranks > np.maximum(ranks[:, -1:] - 1, 0) // 4, axis=1)
+    typical, largest = sizes[np.arange(len(table)), quartiles], table.max(axis=1)
     # A small probability comes from a large logit, and has all the error of that.
-    are_probabilities = sizes[-1] <= 1 and flat.min() >= 0 and 0.1 < flat.max() <= 1
-    return max(typical, 1e-3) if are_probabilities else typical
+    are_probabilities = (table.min(axis=1) >= 0) & (largest > 0.1) & (largest <= 1)
+    return np.where(are_probabilities, np.maximum(typical, 1e-3), typical)
 
 
 def evened(array: np.ndarray, unit: "float | np.ndarray") -> np.ndarray:
     """Maps the elements so that a change of any one by a share of its own size, or of `unit`, counts alike."""
     with np.errstate(all="ignore"):
-        mapped = np.arcsinh(np.divide(array.astype(np.float64 if array.itemsize > 4 else np.float32), unit))
+        mapped = np.arcsinh(np.divide(array, unit, dtype=np.float64 if array.itemsize > 4 else np.float32))
     return np.nan_to_num(mapped, copy=False, nan=-1000.0, posinf=2000.0, neginf=-2000.0)
 
 
-def unit_for(array: np.ndarray) -> float:
-    """A power of four near the typical size, which rounding hardly ever changes."""
-    typical = typical_size(array)
-    return 4.0 ** math.ceil(math.log(typical, 4) + 0.37) if typical else 1.0
+def units_for(table: np.ndarray) -> np.ndarray:
+    """For each row, a power of four near its typical size, which rounding hardly ever changes."""
+    typical = _typical_sizes(table)
+    exponents = np.ceil(np.log2(np.where(typical > 0, typical, 0.5)) / 2 + 0.37)
+    return 4.0**exponents
 
 
 def _weights(count: int) -> np.ndarray:

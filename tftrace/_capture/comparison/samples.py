@@ -82,10 +82,9 @@ def _details_of(table: np.ndarray, shape: tuple[int, ...], is_exact: bool) -> di
     if is_exact:
         rows = np.ascontiguousarray(table if table.dtype.kind == "f" else table.astype(np.int64))
         return {**details, "values": np.array([[zlib.crc32(row.data)] for row in rows], np.float64)}
-    units = np.array([sketches.unit_for(row) for row in table])
-    buckets = max(sketches.ROW_BUCKETS, math.isqrt(width) | 1)
-    folded = [sketches.of_values(sketches.evened(row[None], unit), buckets) for row, unit in zip(table, units.tolist())]
-    return {**details, "values": np.concatenate(folded).astype(np.float32), "units": units}
+    units, buckets = sketches.units_for(table), max(sketches.ROW_BUCKETS, math.isqrt(width) | 1)
+    folded = sketches.of_values(sketches.evened(table, units[:, None]), buckets)
+    return {**details, "values": folded.astype(np.float32), "units": units}
 
 
 def _extent_of(table: np.ndarray) -> np.ndarray:

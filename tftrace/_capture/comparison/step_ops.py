@@ -21,8 +21,9 @@ from tftrace._witness.steps import StepWitness
 
 _MOST_CALLS = 100_000
 _MOST_EARLY_CALLS = 4096
-# Where that many ops go by so often without a tape, the program is not about to train.
+# Where that many ops go by so often without a tape, or so many graphs, the program is not about to train.
 _MOST_RESTARTS = 3
+_MOST_EARLY_GRAPHS = 64
 # Measured with tracemalloc.
 _BYTES_PER_CALL = 600
 # Counters, rates and seeds are kept even where the weights do not fit.
@@ -65,7 +66,7 @@ class StepOps:
         self.trained: set[TensorKey] = set()
         self.updated: set[TensorKey] = set()
         self.has_all_values = self.is_whole = self.takes_any_rows = self.is_listening = True
-        self._restarts = self._bytes_at_end = 0
+        self._restarts = self._graph_calls = self._bytes_at_end = 0
 
     @property
     def has_begun(self) -> bool:
@@ -108,6 +109,7 @@ class StepOps:
         operands = [list(map(self.operand, each)) if _is_list(each) else self.operand(each) for each in inputs]
         if function is not None:
             operands = _without_iterators(function, operands)
+            self._graph_calls += 1
         made = [Made(tensors.key_of(output), output.dtype) for output in outputs]
         self._made.update((each.key, each) for each in made)
         spot, layer = next(iter(user_line()), None), self._layers[-1] if self._layers else None
@@ -184,11 +186,13 @@ class StepOps:
     def _stay_in_room(self) -> None:
         if self.has_begun:
             self.is_listening = self._data_bytes <= self._room and len(self._calls) <= _MOST_CALLS
-        elif len(self._calls) > _MOST_EARLY_CALLS or self._data_bytes > self._room // 4:
+            return
+        has_many_calls = len(self._calls) > _MOST_EARLY_CALLS or self._graph_calls > _MOST_EARLY_GRAPHS
+        if has_many_calls or self._data_bytes > self._room // 4:
             for held in (self._calls, self._made, self._given):
                 held.clear()
             self._data_bytes, self._restarts = 0, self._restarts + 1
-            self.is_listening = self._restarts < _MOST_RESTARTS
+            self.is_listening = self._restarts < _MOST_RESTARTS and self._graph_calls <= _MOST_EARLY_GRAPHS
 
     def keep_early_values(self, also_used: Iterable[Nest] = ()) -> None:
         """Call it before the first update, for the variables that only early ops have read."""

@@ -99,7 +99,7 @@ class StepKeeper:
     def on_layer_call(self, wrapped: Callable[..., T], layer: Layer, args: Args, kwargs: Kwargs) -> T:
         """Also for a Keras loss. Notes which ops it makes."""
         graph = None if internals.executing_eagerly() else internals.default_graph()
-        if graph is None and not self._ops.listeners:
+        if graph is None and not any(each.is_listening for each in self._ops.listeners):
             return wrapped(*args, **kwargs)
         inside = self._timeline.safely(self._describe, layer)
         if inside is None:

@@ -172,10 +172,11 @@ def tables_of_all(run: TrainingRun, like: list[Table]) -> list[Table]:
     """The fingerprints of every kept batch that has the same tensors as this one, put together."""
     batches = [tables_of(step) for step in run.steps.values()]
     alike = [each for each in batches if [table.width for table in each] == [table.width for table in like]]
-    return [
-        Table(first.is_input, first.shape, np.concatenate([t.rows for t in column]), first.low, first.high, first.scale)
-        for first, column in zip(like, zip(*alike))
-    ]
+    joined = []
+    for first, column in zip(like, zip(*alike)):
+        low, high = min(table.low for table in column), max(table.high for table in column)
+        joined.append(Table(first.is_input, first.shape, np.vstack([t.rows for t in column]), low, high, first.scale))
+    return joined
 
 
 def same_rows(own: np.ndarray, other: np.ndarray, scale: float) -> bool:

@@ -56,7 +56,7 @@ def mark_of(array: np.ndarray, shape: Optional[tuple[int, ...]] = None) -> Mark:
     length = float(np.linalg.norm(sketch))
     is_finite = bool(np.isfinite(length))
     if epsilon and flat.size > 1 and not length < _HUGE:
-        unit = sketches.unit_for(flat)
+        unit = float(sketches.units_for(flat)[0])
         if not np.abs(flat).max() < _HUGE * max(unit, 1.0):
             sketch = sketches.fold(sketches.evened(flat, unit), _BUCKETS)[0] * unit
     sketch = np.nan_to_num(sketch, nan=-1e30, posinf=2e30, neginf=-2e30)
