@@ -120,11 +120,11 @@ def _of_replay(run: Run) -> Iterator[Gap]:
         return
     comparisons = _Comparisons(run)
     for event in run.of(NotReplayed):
-        is_open = event.obstacle is not Obstacle.SAMPLED and comparisons.is_open(event.trace)
+        is_open = event.obstacle.cut_it_short and comparisons.is_open(event.trace)
         location = event.location or _line_of(run, event.trace)
         reason = f"{event.reason}: {event.detail}" if event.detail else event.reason
         yield Gap(event.subject, reason, _REMEDIES[event.obstacle] if is_open else None, location)
-    obstacles = [event for event in run.of(NotReplayed) if event.obstacle is not Obstacle.SAMPLED]
+    obstacles = [event for event in run.of(NotReplayed) if event.obstacle.cut_it_short]
     # An open gap on a function already speaks for all of its traces.
     blocked = {event.subject for event in obstacles if comparisons.is_open(event.trace)}
     for trace in traces:

@@ -31,7 +31,7 @@ def _what_stands(replays: list[_Replay]) -> list[Event]:
         reached = {event.trace for event in results}
         found = {_subject(event) for event in results if isinstance(event, evidence.Evidence)}
         gaps = [event for event in replay.events if isinstance(event, evidence.NotReplayed)]
-        was_cut_short = any(gap.obstacle is not evidence.Obstacle.SAMPLED for gap in gaps)
+        was_cut_short = any(gap.obstacle.cut_it_short for gap in gaps)
         # An earlier agreement says nothing about calls that came after it.
         has_same_calls = earlier is not None and earlier.recorded == replay.recorded
         kept: list[Event] = []

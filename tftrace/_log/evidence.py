@@ -100,6 +100,13 @@ class Obstacle(enum.Enum):
     UNFAITHFUL = "unfaithful"
     # Only some of the calls, traces or values were tried.
     SAMPLED = "sampled"
+    # Some Python state could not be put back afterwards.
+    RESIDUE = "residue"
+
+    @property
+    def cut_it_short(self) -> bool:
+        """False where the replay itself got through."""
+        return self not in (Obstacle.SAMPLED, Obstacle.RESIDUE)
 
 
 class NotReplayed(Event):

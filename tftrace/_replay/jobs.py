@@ -66,7 +66,7 @@ class JobRunner:
             self._sandbox.todays_values.clear()
             while self._sandbox.residue:
                 reason = f"{self._sandbox.residue.pop()} is not as it was before the replay: {_WHO_WROTE}"
-                self.emit(NotReplayed(job.subject.removeprefix(LATER), reason, Obstacle.SAMPLED, job.trace))
+                self.emit(NotReplayed(job.subject.removeprefix(LATER), reason, Obstacle.RESIDUE, job.trace))
             if self._sandbox.room.was_short:
                 self._sandbox.room.was_short = False
                 reason = "its results do not all fit memory_mb, so of the largest only some values were compared"

@@ -5,13 +5,20 @@ from dataclasses import dataclass, field
 from typing import Optional
 
 from tftrace._explain.explanation import Gap, OpChart
-from tftrace._explain.finding import DIVERGENCE, NOTE, TWO_RUN_KINDS, WARNING, Finding
-from tftrace._explain.one_run import explain_run
+from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding
 from tftrace._explain.two_runs import lines, replayed, wording
+from tftrace._explain.two_runs.observed import (
+    IN_THE_STEP,
+    NEGLIGIBLE,
+    as_cancelled,
+    is_at_a_freeze,
+    largest_drift,
+    observed,
+)
 from tftrace._explain.two_runs.pair import Pair
-from tftrace._explain.two_runs.search import SymptomSearch, parting_of
-from tftrace._explain.two_runs.stages import forward, loss_scaling, optimizer, reduction, variable_set
-from tftrace._explain.two_runs.stages.table import causes_of
+from tftrace._explain.two_runs.roots import with_one_run_causes
+from tftrace._explain.two_runs.search import parting_of
+from tftrace._explain.two_runs.stages import forward, loss_scaling, variable_set
 from tftrace._explain.two_runs.symptom import Parting, Symptom, When
 from tftrace._explain.wording import listed
 from tftrace._log.kinds import Kind
@@ -19,16 +26,6 @@ from tftrace._log.same_step import SAME_START, Experiment, OpDifference, StepCom
 
 # Any two runs that are seeded otherwise differ in these, whatever their code.
 CHANCE = (Kind.INITIAL_WEIGHTS, Kind.DATA_ORDER, Kind.RANDOM_DRAWS)
-# The logs only suggest these, and a replay knows better.
-_IN_THE_STEP = (
-    *(Kind.TRAINING_FLAG, Kind.MASK, Kind.LAYER_CONFIG, Kind.LOSS_BROADCAST, Kind.LOSS_REDUCTION),
-    *(Kind.REGULARIZATION, Kind.LOSS_DEFINITION, Kind.UNEXPLAINED),
-)
-# No difference between graph and eager leads to these.
-_NEVER_A_SYMPTOM = (Kind.INITIAL_WEIGHTS, Kind.LOSS_BROADCAST)
-_EXPLAINING_WARNINGS = (Kind.WRONG_GRADIENT, Kind.MISSING_GRADIENT, Kind.NON_FINITE)
-# Weights that stay within this share of their movement still count as the same training.
-_NEGLIGIBLE = 0.02
 _REPLAY = "Compare them with a replay: explain_divergence on the live logs, or tftrace diff --replay."
 _NONE_KEPT = StepComparison(
     obstacle="no step that both runs have was kept whole",
@@ -102,69 +99,6 @@ def explain_training(pair: Pair, experiment: Optional[Experiment]) -> Training:
     return training
 
 
-# What the logs show.
-
-
-def observed(pair: Pair, parting: Parting) -> list[Finding]:
-    first = next((cause for symptom in SymptomSearch(pair, parting).symptoms() for cause in causes_of(symptom)), None)
-    if first is None:
-        scaled = reduction.scaled_loss(Symptom(When.END, pair, pair.indices[0], parting))
-        return [_as_cancelled(scaled)] if scaled else []
-    if Kind(first.kind) is Kind.VARIABLE_SET and variable_set.are_unrelated(pair):
-        return [first]
-    if Kind(first.kind) is Kind.LOSS_REDUCTION and _scale_cancels(pair):
-        return [_as_cancelled(first)]
-    by_kind = {first.kind: first}
-    index = first.step if first.step is not None and first.step in pair.indices else pair.indices[-1]
-    for other in causes_of(Symptom(When.SECOND_CAUSE, pair, index, parting)):
-        if _is_a_second_cause(pair, parting, first, other):
-            by_kind.setdefault(other.kind, other)
-    return sorted(by_kind.values(), key=_causal_order)
-
-
-def _is_a_second_cause(pair: Pair, parting: Parting, first: Finding, other: Finding) -> bool:
-    kinds = Kind(first.kind), Kind(other.kind)
-    if kinds == (Kind.VARIABLE_SET, Kind.TRAINING_FLAG) and _is_at_a_freeze(pair, other):
-        return False
-    if set(kinds) == {Kind.OPTIMIZER_CONFIG, Kind.OPTIMIZER_STATE} and first.step == other.step:
-        return False
-    if kinds[1] is Kind.OPTIMIZER_CONFIG and parting.last_agreement < 3:
-        # A setting such as momentum takes a few steps to show.
-        return True
-    # A difference that the weights have outlived is harmless.
-    return (other.step or 0) >= parting.last_agreement
-
-
-def _is_at_a_freeze(pair: Pair, flag: Finding) -> bool:
-    """Freezing a batch normalization also switches its mode, which is then the same cause."""
-    freezes = [call.frozen_at for step in pair.steps(flag.step or 0) for call in step.layers]
-    return flag.location is not None and flag.location in freezes
-
-
-def _causal_order(finding: Finding) -> tuple[int, int]:
-    return finding.step or 0, (*TWO_RUN_KINDS, Kind.UNEXPLAINED.value).index(finding.kind)
-
-
-def _largest_drift(pair: Pair) -> Optional[float]:
-    return max((weights.overall for weights in pair.weight_distances.values()), default=None)
-
-
-def _scale_cancels(pair: Pair) -> bool:
-    """Every optimizer but SGD divides by the size of the gradients, and the weights show that it did."""
-    drift = _largest_drift(pair)
-    updates = [update for step in pair.steps(pair.indices[0]) for update in step.updates]
-    adapts = bool(updates) and all(optimizer.family_of(update) != "SGD" for update in updates)
-    return adapts and drift is not None and drift < _NEGLIGIBLE
-
-
-def _as_cancelled(finding: Finding) -> Finding:
-    message = f"{finding.message} The update undoes this, so the weights agree."
-    return dataclasses.replace(finding, severity=NOTE, message=message, fix="Nothing, unless the optimizer changes.")
-
-
-# The replay.
-
-
 def _replay(pair: Pair, experiment: Experiment, training: Training) -> Optional[Gap]:
     """Runs the first and last steps that both runs kept, and the first after the logs part. Returns any obstacle."""
     kept = [
@@ -228,7 +162,7 @@ def _merge(pair: Pair, parting: Parting, training: Training) -> None:
 
 def _is_a_guess(finding: Finding) -> bool:
     kind = Kind(finding.kind)
-    return kind in _IN_THE_STEP or (kind in (Kind.OPTIMIZER_CONFIG, Kind.RANDOM_DRAWS) and not finding.confirmed)
+    return kind in IN_THE_STEP or (kind in (Kind.OPTIMIZER_CONFIG, Kind.RANDOM_DRAWS) and not finding.confirmed)
 
 
 def _as_one(seen: Finding, found: Finding) -> Finding:
@@ -269,7 +203,7 @@ def _found_by_replay(pair: Pair, parting: Parting, training: Training) -> list[F
                 if finding.kind == Kind.COMPUTATION and difference.phase is StepPhase.INPUT:
                     finding = _as_other_inputs(finding, seen.get(Kind.DATA_VALUES))
                 is_harmless = comparison.cancels or (has_no_effect and difference.phase is not StepPhase.STATE)
-                found.setdefault((finding.kind, finding.location), _as_cancelled(finding) if is_harmless else finding)
+                found.setdefault((finding.kind, finding.location), as_cancelled(finding) if is_harmless else finding)
                 training.chart = training.chart or replayed.chart_of(pair.names, difference)
         if scaling and not comparison.cancels and not has_no_effect:
             found.setdefault(Kind.LOSS_SCALING, scaling[0])
@@ -282,7 +216,7 @@ def _follows_from(known: set[Kind], pair: Pair, difference: OpDifference, findin
     effects = {
         Kind.DATA_VALUES: difference.reads_lone_input,
         Kind.LAYER_STATE: difference.is_in_a_layers_constants and kind is Kind.COMPUTATION,
-        Kind.VARIABLE_SET: kind is Kind.TRAINING_FLAG and _is_at_a_freeze(pair, finding),
+        Kind.VARIABLE_SET: kind is Kind.TRAINING_FLAG and is_at_a_freeze(pair, finding),
         Kind.LOSS_BROADCAST: kind is Kind.LOSS_REDUCTION,
         Kind.LOSS_SCALING: kind is Kind.LOSS_REDUCTION or is_in_the_update,
         Kind.OPTIMIZER_STATE: is_in_the_update and Kind.OPTIMIZER_CONFIG not in known,
@@ -311,8 +245,8 @@ def _with_chance_last(findings: list[Finding]) -> list[Finding]:
 
 def _judge_drift(pair: Pair, parting: Parting, training: Training, obstacle: Optional[Gap]) -> None:
     """Weights that part with no cause have done so by rounding only if both steps agree, early and late."""
-    drift, step = _largest_drift(pair), parting.first_difference
-    if drift is None or step is None or drift <= _NEGLIGIBLE:
+    drift, step = largest_drift(pair), parting.first_difference
+    if drift is None or step is None or drift <= NEGLIGIBLE:
         return
     seen = f"weights drift apart little by little from about step {step}, by up to {drift:.0%} of their movement"
     if not training.steps_agree or max(training.comparisons) < pair.indices[-1] // 2:
@@ -326,48 +260,3 @@ def _judge_drift(pair: Pair, parting: Parting, training: Training, obstacle: Opt
     training.findings.append(
         wording.finding(Kind.ROUNDING, "weights", message, fix, shown, step, proof=training.sentence(), severity=NOTE)
     )
-
-
-# Faults of one run.
-
-
-def with_one_run_causes(pair: Pair, causes: list[Finding]) -> list[Finding]:
-    """A fault of one run alone, such as a stale value in its graph, is the root of what the comparison sees."""
-    first_kind = Kind(causes[0].kind)
-    roots = _faults_of_one_run(pair, causes[0])
-    if not roots or first_kind in _NEVER_A_SYMPTOM:
-        return causes + roots
-    is_wrong_gradient = any(Kind(root.kind) is Kind.WRONG_GRADIENT for root in roots)
-    if first_kind is Kind.UNEXPLAINED or is_wrong_gradient:
-        return roots + [each for each in causes[1:] if each.kind != Kind.COMPUTATION]
-    proven = {lines.place_of(root.location) for root in roots if root.confirmed}
-    earlier = [root for root in roots if (root.step or 0) <= (causes[0].step or 0) + 1]
-    causes = [each for each in causes if not _is_an_effect_at(proven, each)]
-    later = [root for root in roots if root not in earlier]
-    return earlier + causes + later
-
-
-def _is_an_effect_at(places: set[Optional[tuple[str, int]]], finding: Finding) -> bool:
-    is_in_the_step = Kind(finding.kind) in (*_IN_THE_STEP, Kind.COMPUTATION)
-    return is_in_the_step and not places.isdisjoint(map(lines.place_of, (finding.location, *finding.related)))
-
-
-def _faults_of_one_run(pair: Pair, first: Finding) -> list[Finding]:
-    """Its warnings count where no cause was found, and a wrong gradient also where the cause is at one of its lines."""
-    own, other = (explain_run(run.events).findings for run in pair.runs)
-    faults = []
-    for run, findings, others in ((pair.candidate, own, other), (pair.reference, other, own)):
-        shared = set(map(_identity, others))
-        for finding in findings:
-            kind = Kind(finding.kind)
-            explains = Kind(first.kind) is Kind.UNEXPLAINED and kind in _EXPLAINING_WARNINGS
-            shares_line = kind is Kind.WRONG_GRADIENT and first.location in (finding.location, *finding.related)
-            counts = finding.severity == DIVERGENCE or explains or shares_line
-            if counts and kind is not Kind.UNEXPLAINED and _identity(finding) not in shared:
-                message = f"In the {run.name}: {finding.message}"
-                faults.append(dataclasses.replace(finding, severity=DIVERGENCE, message=message))
-    return faults
-
-
-def _identity(finding: Finding) -> tuple[str, object]:
-    return finding.kind, lines.place_of(finding.location) or finding.subject

@@ -10,6 +10,7 @@ from tftrace._explain.two_runs import causes, coverage, lines, matching, wording
 from tftrace._explain.two_runs.causes import Training
 from tftrace._explain.two_runs.inference.comparison import Compared, compare_inference
 from tftrace._explain.two_runs.pair import Pair
+from tftrace._explain.two_runs.roots import with_one_run_causes
 from tftrace._explain.wording import count
 from tftrace._log.comparison import Batch, Weights
 from tftrace._log.events import Event, Started
@@ -42,7 +43,7 @@ def explain_pair(
         findings, parted = training.findings, first_divergence(training.findings)
         inference = Compared() if parted or training_only or gaps else compare_inference(pair, experiment)
         if inference.diverges:
-            findings = [*causes.with_one_run_causes(pair, inference.findings), *findings]
+            findings = [*with_one_run_causes(pair, inference.findings), *findings]
         else:
             findings = findings + inference.findings
         has_inference = bool(inference.pairs or inference.gaps or gaps)

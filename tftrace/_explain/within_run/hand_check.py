@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 
 from tftrace._explain.finding import DIVERGENCE, WARNING, Finding
-from tftrace._explain.two_runs import causes, rows
+from tftrace._explain.two_runs import rows
+from tftrace._explain.two_runs.observed import observed
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.search import parting_of
 from tftrace._log.events import Event, Gradient, Update
@@ -20,7 +21,7 @@ def findings(events: list[Event]) -> Iterator[Finding]:
         pair = Pair(events[start:stop], events[stop:], ("check by hand", "training"))
         if not pair.indices or not _on_one_batch(pair):
             continue
-        first = next(iter(causes.observed(pair, parting_of(pair))), None)
+        first = next(iter(observed(pair, parting_of(pair))), None)
         if first is not None and first.severity == DIVERGENCE and Kind(first.kind) in _KINDS:
             opening = "A gradient is taken by hand, and training then begins on the same weights and batch."
             yield dataclasses.replace(first, severity=WARNING, message=f"{opening} {first.message}", step=None)
