@@ -44,11 +44,6 @@ def slow_output_count(args: Args) -> int:
     return args[_SLOW_OUTPUT_COUNT_POSITION]
 
 
-def slow_arguments(op_type: str, inputs: list[Tensor], attrs: Attrs) -> Args:
-    """What the slow path would have been given for this op, as far as the functions above read it."""
-    return None, None, op_type, inputs, attrs
-
-
 def verify() -> None:
     """Raises AttributeError where TensorFlow's own callers pass these arguments elsewhere.
 

@@ -67,8 +67,8 @@ class Trail(NamedTuple):
     unlike: tuple[ShownOp, ...]
     # The last ops before these whose values both runs have.
     before: tuple[ShownOp, ...]
-    # The ops that take that value.
-    after: tuple[ShownOp, ...]
+    # The ops that take the last value, and those that made what these ops take.
+    neighbours: tuple[ShownOp, ...]
     # A few of the numbers that the last op gave.
     values: str
 

@@ -1,8 +1,8 @@
 """Puts into words the places at which two replayed steps part. A label never finds a place; it only names one."""
 
 import dataclasses
-import difflib
 import math
+import re
 from collections.abc import Sequence
 from typing import Optional
 
@@ -171,16 +171,21 @@ def _lines_of(difference: OpDifference) -> list[tuple[int, Optional[Location]]]:
 
 
 def _line_of_a_missing_op(difference: OpDifference, side: int) -> Optional[Location]:
-    """Of this run's lines before and after the gap, the one that reads most like the other run's."""
-    trail, missing = difference.trails[side], _ops_of(difference, 1 - side)
-    around = [*trail.ops[:1], *trail.after, *reversed(trail.before)]
+    """Of this run's lines before and after the gap, the one that the other run's line holds most of."""
+    trail = difference.trails[side]
+    around = [*trail.ops[:1], *trail.neighbours, *reversed(trail.before)]
     options = [line for op in around for line in (op.location, op.called_at) if line]
-    wanted = missing[0].location.source if missing and missing[0].location else ""
+    longer = [_words_of(op.location) for op in _ops_of(difference, 1 - side) if op.location]
 
-    def likeness(line: Location) -> float:
-        return max(difflib.SequenceMatcher(None, line.source, wanted).ratio(), _UNLIKE_LINES)
+    def share_held(line: Location) -> float:
+        words = _words_of(line)
+        return max([_UNLIKE_LINES, *(len(words & each) / (len(words) or 1) for each in longer)])
 
-    return max(options, key=likeness, default=None)
+    return max(options, key=share_held, default=None)
+
+
+def _words_of(line: Location) -> set[str]:
+    return set(re.findall(r"\w+", line.source))
 
 
 def _finding(

@@ -254,10 +254,16 @@ def _take_other_tensors(views: tuple[View, View], own: StepOp, other: StepOp) ->
 
 
 def _is_given(view: View, key: TensorKey, other: View) -> bool:
-    maker = view.run.flow.producers.get(key)
-    while maker is not None and maker.type in REFORMING and maker.inputs:
-        maker = view.run.flow.producers.get(maker.inputs[0])
+    maker = _maker_of(view.run, key)
     return maker is None or not view.computes(maker) or view.shares(key, other)
+
+
+def _maker_of(run: StepRun, key: TensorKey) -> Optional[StepOp]:
+    """The op that computed the values, whichever ops have handed them on since."""
+    maker = run.flow.producers.get(key)
+    while maker is not None and maker.type in REFORMING and maker.inputs:
+        maker = run.flow.producers.get(maker.inputs[0])
+    return maker
 
 
 def trail_of(
@@ -268,7 +274,9 @@ def trail_of(
     earlier = [op for op in view.run.flow.ancestors(given, dataflow.carries_values) if view.computes(op)]
     on_the_way = [op for op in earlier if op not in ops and view.run.lineage(op.outputs[0]).data]
     on_the_way = [op for op in on_the_way[-_NEAREST_OPS:] if view.shares(op.outputs[0], region.other)]
-    following = region.next_ops(end) if end else []
-    groups = ops[:_MOST_SHOWN], unlike[:_MOST_SHOWN], on_the_way[-_SHOWN_BEFORE:], following[:_SHOWN_BEFORE]
+    taken = [*given, *(key for op in ops for key in op.inputs)]
+    makers = [_maker_of(view.run, key) for key in taken if any(view.run.lineage(key))]
+    neighbours = [*(region.next_ops(end) if end else []), *(op for op in makers if op and op not in ops)]
+    groups = ops[:_MOST_SHOWN], unlike[:_MOST_SHOWN], on_the_way[-_SHOWN_BEFORE:], neighbours[:_MOST_SHOWN]
     shown = [tuple(map(view.shown, group)) for group in groups]
     return Trail(shown[0], shown[1], shown[2], shown[3], excerpt(values))
