@@ -40,9 +40,15 @@ class Patches:
         self.enabled = True
 
     def wrap(self, owner: object, name: str, hook: Hook) -> None:
+        # A copy of the wrapper can outlive `undo`, as in AutoGraph's own module. It must not keep the hook alive.
+        hooks = [hook]
+        self._undo.callback(hooks.clear)
+
         def dispatch(wrapped: Callable[..., T], instance: object, args: Args, kwargs: Kwargs) -> T:
             try:
-                return hook(wrapped, instance, args, kwargs) if self.enabled else wrapped(*args, **kwargs)
+                for current in hooks if self.enabled else ():
+                    return current(wrapped, instance, args, kwargs)
+                return wrapped(*args, **kwargs)
             except BaseException as error:
                 hide_own_frames(error)
                 raise

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, Callable, Optional, TypeVar
@@ -51,10 +52,12 @@ class FrameHook:
 
     def deaf(self, function: Callable[..., Result]) -> Callable[..., Result]:
         """The function, with the hook off while it runs. For hot code that calls none of the user's."""
-        profile, getprofile, setprofile = self._profile, sys.getprofile, sys.setprofile
+        # Weakly, since AutoGraph keeps a copy of what this returns for good.
+        own_profile, getprofile, setprofile = weakref.ref(self._profile), sys.getprofile, sys.setprofile
 
         def run(*args: object, **kwargs: object) -> Result:
-            listening = getprofile() is profile
+            profile = getprofile()
+            listening = profile is not None and profile is own_profile()
             if listening:
                 setprofile(None)
             try:
