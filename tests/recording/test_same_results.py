@@ -202,8 +202,6 @@ def test_no_model_outlives_its_log():
     assert model() is not None
     del log
     keras.backend.clear_session()
-    # The first collection runs finalizers, which let go of more.
-    gc.collect()
     gc.collect()
     assert model() is None
 

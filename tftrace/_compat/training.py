@@ -120,6 +120,9 @@ def settings_of(layer: Layer) -> dict[str, str]:
             continue
         if is_scalar(value):
             found[name] = describe(value)
+        elif type(value) is np.ndarray and not value.ndim:
+            # Keras 2 keeps some numbers so, such as a slope.
+            found[name] = describe(value[()])
         elif _is_short_sequence(value):
             found[name] = f"[{', '.join(map(describe, entries(unwrapped(value))))}]"
         elif name.endswith("activation"):

@@ -86,17 +86,7 @@ class RunningScope(NamedTuple):
     frame: FrameType
 
     def values(self) -> dict[str, object]:
-        """A copy of the frame's variables."""
-        frame = self.frame
-        snapshot = frame.f_locals
-        values = dict(snapshot)
-        # Before Python 3.13 the frame keeps that snapshot, which would keep alive what the function later lets go.
-        # It is emptied unless a debugger or a call of `locals()` holds it too.
-        is_snapshot = type(snapshot) is dict and frame.f_code.co_flags & _CO_OPTIMIZED
-        if is_snapshot and frame.f_trace is None and sys.getrefcount(snapshot) <= 3:
-            for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
-                snapshot.pop(name, None)
-        return values
+        return local_values(self.frame)
 
 
 def running_scopes() -> list[RunningScope]:
@@ -113,3 +103,16 @@ def running_scopes() -> list[RunningScope]:
                 found.append(RunningScope(Scope(code.co_filename, definitions[0]), frame))
         frame = frame.f_back
     return found
+
+
+def local_values(frame: FrameType) -> dict[str, object]:
+    """A copy of the frame's variables."""
+    snapshot = frame.f_locals
+    values = dict(snapshot)
+    # Before Python 3.13 the frame keeps that snapshot, which would keep alive what the function later lets go.
+    # It is emptied unless a debugger or a call of `locals()` holds it too.
+    is_snapshot = type(snapshot) is dict and frame.f_code.co_flags & _CO_OPTIMIZED
+    if is_snapshot and frame.f_trace is None and sys.getrefcount(snapshot) <= 3:
+        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
+            snapshot.pop(name, None)
+    return values

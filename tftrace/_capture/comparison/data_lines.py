@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tftrace._log.events import Location
 from tftrace._state import places
+from tftrace._state.bindings import local_values
 from tftrace._state.places import Owner
 from tftrace._state.slots import is_a
 
@@ -84,7 +85,7 @@ class _Slice:
     """One search through the file of one frame."""
 
     def __init__(self, module: ast.Module, frame: FrameType) -> None:
-        self._module, self._values = module, {**frame.f_globals, **frame.f_locals}
+        self._module, self._values = module, {**frame.f_globals, **local_values(frame)}
         self._lines: list[int] = []
         self._seen: set[tuple[ast.AST, str]] = set()
         # All that were followed.
