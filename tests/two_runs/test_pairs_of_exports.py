@@ -8,7 +8,7 @@ import textwrap
 import pair_kit as kit
 import pytest
 from pair_kit import assert_cause, assert_same, compared, layers
-from stack import keras, np, tf
+from stack import KERAS_3, keras, np, tf
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated")
 X = np.random.default_rng(0).uniform(-1, 1, (64, 6)).astype("float32")
@@ -216,3 +216,24 @@ def test_litert_imported_inside_the_block_of_another_process(tmp_path):
     command = [sys.executable, "-m", "tftrace", "diff", "source.tftrace", "shipped.tftrace"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "divergence[layer-config]" in done.stdout and "bend" in done.stdout
+
+
+@pytest.mark.skipif(KERAS_3, reason="only the LSTM of Keras 2 is fused")
+def test_a_fused_lstm_that_keeps_its_state():
+    model = keras.Sequential([keras.Input((5, 4), batch_size=1), layers.LSTM(8), layers.Dense(2)])
+    rows = np.random.default_rng(0).normal(size=(4, 5, 4)).astype("float32")
+    interpreter = tf.lite.Interpreter(model_content=tf.lite.TFLiteConverter.from_keras_model(model).convert())
+    interpreter.allocate_tensors()
+
+    def served(resets):
+        for row in rows:
+            if resets:
+                interpreter.reset_all_variables()
+            interpreter.set_tensor(interpreter.get_input_details()[0]["index"], row[None])
+            interpreter.invoke()
+
+    def predicted():
+        model.predict(rows, batch_size=1, verbose=0)
+
+    assert_cause(compared(lambda: served(False), predicted), "layer-state", "keeps the state")
+    assert_same(compared(lambda: served(True), predicted))

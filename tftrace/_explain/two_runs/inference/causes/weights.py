@@ -22,6 +22,9 @@ def other_model(pair: WorkPair) -> Optional[Finding]:
     shared = likeness(pair.own.weight_counts, pair.other.weight_counts)
     if shared is None or shared >= ALIKE:
         return None
+    # A converter may cut variables up, as it does an LSTM's into gates. Other models do not give an equal row.
+    if pair.output_errors is not None and pair.output_errors[0] <= pair.allowed_output_error:
+        return None
     own, other = (sum(size * times for size, times in work.weight_counts.items()) for work in pair.works)
     message = (
         f"These look like different models: the {pair.own.name}'s has {count(own, 'weight')} and the "
