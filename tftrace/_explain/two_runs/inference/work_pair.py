@@ -1,6 +1,7 @@
 """The work of two models side by side: whether their results agree, and how far that could be told."""
 
 import enum
+import math
 from functools import cached_property
 from typing import Optional
 
@@ -89,14 +90,19 @@ class WorkPair:
         own, other = self.match.aligned(own, other)
         if self.is_quantized and not (own.is_exact and other.is_exact):
             return rows.rough_errors(own, other)
-        elements = np.sort(rows.element_errors(own, other), axis=1)
-        worst = elements[:, -1]
+        worst = rows.errors(own, other)
         if self.tolerance <= _ROUNDING or own.is_exact:
             return worst
-        # Rounding spreads over a row, so one element that is off alone is beyond it.
-        is_alone = (worst > self.tolerance) & (worst > _STANDS_OUT * elements[:, -2:][:, 0])
         spread = np.maximum(worst / _WORST_ELEMENT, rows.rough_errors(own, other))
-        return np.where(is_alone, np.maximum(worst, 4 * self.tolerance), spread)
+        return np.maximum(spread, self._lone_errors(own, other))
+
+    def _lone_errors(self, own: Table, other: Table) -> np.ndarray:
+        """Rounding spreads over a row, so one element that is off alone is beyond it. Zero for any other row."""
+        elements = np.sort(rows.element_errors(own, other), axis=1)
+        worst, second = elements[:, -1], elements[:, -2:][:, 0]
+        # In the sums that a long row is kept as, one element counts for less.
+        error = worst if own.is_whole else 3 * worst * math.sqrt(own.width / elements.shape[1])
+        return np.where((worst > _STANDS_OUT * second) & (error > 3 * self.tolerance), error, 0.0)
 
     @cached_property
     def outputs(self) -> Tables:
@@ -130,6 +136,8 @@ class WorkPair:
         least = _QUANTIZED_CLOSE if self.is_quantized else 3 * self.tolerance
         last = next((each for each in reversed(self.layers.errors) if each.agrees), None)
         if last is None or self.differing_layers or self.match.differing:
+            return least
+        if not self.is_quantized and any(self._lone_errors(*self.match.aligned(*both)).any() for both in self.outputs):
             return least
         return max(least, last.allowed if self.is_quantized else 10 * last.error)
 
