@@ -56,7 +56,7 @@ def _labels(
     words = _in_a_layer(models, difference)
     if words is not None or difference.phase is not StepPhase.LOSS:
         return [words]
-    if difference.reads_lone_input and difference.has_like_ops:
+    if difference.reads_lone_input and (difference.has_like_ops or labels.only_one_has_labels(pair, index)):
         return [labels.lone_label_words(pair, index)]
     # An op after the last weight can also be the model's last activation.
     plain = None if _layers_of(models, difference) else loss.definition_words(pair, index, "", [])

@@ -16,6 +16,11 @@ _FEWEST_KNOWN_ROWS = 8
 _FIX = "Prepare the labels with the same code in both runs, and keep each with its row."
 
 
+def only_one_has_labels(pair: Pair, index: int) -> bool:
+    own, other = (rows.label_count(rows.tables_of(step)) for step in pair.steps(index))
+    return bool(own) != bool(other) and not any(map(row_weights_given, pair.sides(index)))
+
+
 def lone_label_words(pair: Pair, index: int) -> wording.FindingText:
     message = "One run's loss takes labels of their own where the other's takes another tensor, such as the inputs."
     return wording.FindingText(Kind.DATA_VALUES, "labels", message, _FIX, feeding.data_lines(pair, index, "Map"))
