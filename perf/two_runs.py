@@ -12,11 +12,11 @@ import time
 
 import models
 from models import keras, np, tf
+from mutants import about_the_step
 
 import tftrace
 
 MODELS = ("transformer", "resnet50")
-CHANCE = ("initial-weights", "data-order", "random-draws")
 STEPS = 5
 
 
@@ -73,7 +73,7 @@ def check(name, reference, is_planted):
     started = time.perf_counter()
     report = log.explain_divergence(reference)
     seconds = time.perf_counter() - started
-    found = [finding for finding in report.findings if finding.severity != "note" and finding.kind not in CHANCE]
+    found = about_the_step(report)
     if is_planted:
         holds = [(finding.location.line, finding.confirmed) for finding in found] == [(line, True)]
     else:

@@ -5,6 +5,7 @@ import forked
 import mutants
 import pair_kit as kit
 import pytest
+from mutants import about_the_step
 from pair_kit import layers
 from stack import keras, loud, np, tf
 
@@ -62,10 +63,6 @@ def recorded(*arguments, path=None, **options):
 @pytest.fixture(scope="module")
 def reference():
     return recorded(1, tf.function, steps=26)
-
-
-def about_the_step(report):
-    return [finding for finding in loud(report) if finding.kind not in CHANCE]
 
 
 def text_of(report):

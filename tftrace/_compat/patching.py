@@ -1,7 +1,7 @@
 """Applies patches and undoes them, also when another library has patched on top."""
 
 import contextlib
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, Optional, TypeVar
 
 import wrapt
 
@@ -41,14 +41,17 @@ class Patches:
 
     def wrap(self, owner: object, name: str, hook: Hook) -> None:
         # A copy of the wrapper can outlive `undo`, as in AutoGraph's own module. It must not keep the hook alive.
-        hooks = [hook]
-        self._undo.callback(hooks.clear)
+        held: Optional[Hook] = hook
+
+        @self._undo.callback
+        def let_go() -> None:
+            nonlocal held
+            held = None
 
         def dispatch(wrapped: Callable[..., T], instance: object, args: Args, kwargs: Kwargs) -> T:
+            current = held if self.enabled else None
             try:
-                for current in hooks if self.enabled else ():
-                    return current(wrapped, instance, args, kwargs)
-                return wrapped(*args, **kwargs)
+                return wrapped(*args, **kwargs) if current is None else current(wrapped, instance, args, kwargs)
             except BaseException as error:
                 hide_own_frames(error)
                 raise

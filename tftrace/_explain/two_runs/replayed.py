@@ -238,8 +238,7 @@ def _proof(names: tuple[str, str], index: Optional[int], difference: OpDifferenc
         opening = "Both calls were run again with the same weights and inputs"
     else:
         opening = f"Step {index} of both runs was run again from the same weights, batch and random bits"
-    result = difference.result if difference.result != "the change" else "the change of a variable"
-    told = f"{opening}, and {result} differed by {wording.percent(difference.before)}."
+    told = f"{opening}, and {difference.result} differed by {wording.percent(difference.before)}."
     if not difference.was_exchanged:
         return f"{told} All that these ops take is equal in both."
     outcome = "the two agree" if not difference.after else "the ops that follow agree"

@@ -38,6 +38,7 @@ OpId = tuple[tuple[str, ...], int]
 # One output of an op.
 Port = tuple[OpId, int]
 INPUT = "(input)"
+_CHANGE = "the change of a variable"
 _MOST_OPS = 200_000
 _LARGEST_DENSE_GRADIENT = 1 << 22
 _SEEDS = ("seed", "key", "counter")
@@ -392,7 +393,7 @@ class _Runner:
                 # The change is rounded as the whole value is.
                 floor = max(mark.floor, mark_of(after).floor / 8) if mark.length else 0.0
                 at = ResultId(Sort.CHANGE, self._step.log_key(key))
-                self._run.results[at] = StepResult("the change", mark._replace(floor=floor), (self._versions[key],))
+                self._run.results[at] = StepResult(_CHANGE, mark._replace(floor=floor), (self._versions[key],))
 
 
 class _NextStep(Exception):
