@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from types import ModuleType
-from typing import Any, Optional
+from typing import Any, Callable, Optional
 
 import wrapt
 
@@ -16,7 +16,8 @@ _PACKAGES = ("tensorflow", "keras", "tf_keras")
 class DeferredRecording:
     """Importing TensorFlow for the user would read its environment variables before they are set."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, on_begin: Optional[Callable[[], None]] = None, **options: Any) -> None:
+        self._on_begin = on_begin
         self.log: Optional[Log] = None
         # Why recording could not begin. It is kept, because raising it would break the user's import.
         self.error: Optional[Exception] = None
@@ -45,7 +46,7 @@ class DeferredRecording:
         if _is_importing(module):
             # Its code has all run. importlib clears this mark just after the hook, too late for the recorder.
             module.__spec__._initializing = False  # type: ignore[union-attr]
-        if "tensorflow" in sys.modules and not any(_is_importing(sys.modules.get(name)) for name in _PACKAGES):
+        if "tensorflow" in sys.modules and not is_importing_tensorflow():
             self._begin()
 
     def _begin(self) -> None:
@@ -54,8 +55,14 @@ class DeferredRecording:
         self._waiting = False
         try:
             self.log = self._stack.enter_context(self._recording)
+            if self._on_begin is not None:
+                self._on_begin()
         except Exception as error:
             self.error = error
+
+
+def is_importing_tensorflow() -> bool:
+    return any(_is_importing(sys.modules.get(name)) for name in _PACKAGES)
 
 
 def _is_importing(module: Optional[ModuleType]) -> bool:

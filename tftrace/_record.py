@@ -163,6 +163,11 @@ def record(
     return _Recording(check_options(**locals()))
 
 
+def steps_recorded() -> int:
+    """By the block that is open. Without an optimizer, gradients are counted."""
+    return sum(recorder.timeline.step or recorder.sampler.schedule.gradients for recorder in _active)
+
+
 def watch(name: str, value: T) -> T:
     """Returns its argument. Inside `record()`, its value at each step goes to `log.values(name)`."""
     if not isinstance(name, str):

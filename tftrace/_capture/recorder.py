@@ -13,9 +13,11 @@ from typing import Callable, Optional
 import tensorflow as tf
 
 from tftrace._capture.calls import CallRecorder
+from tftrace._capture.comparison import chance
 from tftrace._capture.comparison.assignments import Assignments
 from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.comparison.recorder import ComparisonRecorder, ForwardTap
+from tftrace._capture.comparison.resuming import ResumeRecorder
 from tftrace._capture.comparison.steps import StepKeeper
 from tftrace._capture.datasets import DatasetRecorder
 from tftrace._capture.eager_ops import EagerOps
@@ -81,13 +83,14 @@ class Recorder:
         self.saver = CallSaver(timeline, self._started, self.run_up, self.variable_names)
         self.steps = StepKeeper(timeline, sampler.schedule, self.eager_ops, self.origins, self.saver)
         shared = timeline, sampler.schedule, self.eager_ops, self.origins, assignments, self.steps
-        self.comparison = ComparisonRecorder(*shared, self.traces)
+        self.resuming = ResumeRecorder(timeline, sampler.schedule, self.origins, self.variable_names)
+        self.comparison = ComparisonRecorder(*shared, self.traces, self.resuming)
         self.inference = InferenceRecorder(*shared)
         listeners = self.comparison.on_gradient, self.values.on_gradient
         self.gradients = GradientRecorder(
             timeline, sampler, self.run_up, self.eager_ops, listeners, self.variable_names
         )
-        self.updates = UpdateRecorder(timeline, self.eager_ops, self.steps.on_eager_update)
+        self.updates = UpdateRecorder(timeline, self.eager_ops, self.resuming.before_update, self.steps.on_eager_update)
         probes = Probes(
             timeline,
             {
@@ -134,6 +137,8 @@ class Recorder:
             "next": self.datasets.on_next,
             "next_optional": self.datasets.on_next,
             "seed": self._on_seed,
+            "save": self.resuming.on_save,
+            "restore": self.resuming.on_restore,
         }
 
     def _hot_hooks(self) -> dict[str, Replacer]:
@@ -157,10 +162,12 @@ class Recorder:
             "add_weight": [self.origins.on_add_weight],
             "compile": [self.origins.on_compile],
             "set_weights": [self.comparison.on_fresh_start],
+            "save": [self.resuming.on_save],
+            "restore": [self.resuming.on_restore],
             "fit": [self.comparison.feeds.on_fit, self.comparison.on_fresh_start],
             "predict": [self.inference.entries.hook_for(Way.PREDICT)],
             "evaluate": [self.inference.entries.hook_for(Way.EVALUATE)],
-            "epoch_end": [self.inference.numbers.on_epoch_end],
+            "epoch_end": [self.inference.numbers.on_epoch_end, self.resuming.on_epoch_end],
             "test_end": [self.inference.numbers.on_test_end],
             "metric_result": [self.inference.numbers.on_result],
             "new_loss": [self.origins.on_new_layer],
@@ -186,6 +193,8 @@ class Recorder:
             for role, make in self._hot_hooks().items():
                 self.patches.replace(internals.TARGETS[role].owner, internals.TARGETS[role].name, make)
             self.patches.wrap(python_calls.DISPATCH.owner, python_calls.DISPATCH.name, self.python_calls.on_dispatch)
+            for target, hook in self.comparison.chance.hooks():
+                self.patches.wrap(target.owner, target.name, hook)
             self.patches.replace(warnings, "warn", past_own_frames)
             for owner, name in training.CONSTRUCTORS:
                 self.patches.wrap(owner, name, self.origins.on_new)
@@ -331,7 +340,9 @@ class Recorder:
         return result
 
     def _note_seed(self, seed: Optional[int], *_: object) -> None:
-        self.timeline.emit(Seeded(None if seed is None else int(seed), places.here()))
+        line = places.here()
+        self.timeline.emit(Seeded(None if seed is None else int(seed), line))
+        self.comparison.chance.note_seed(line)
 
 
 def _takes_gradients(graph: FuncGraph) -> bool:
@@ -349,7 +360,7 @@ def _worker() -> Optional[str]:
 
 def patch_points() -> dict[tuple[object, str], object]:
     """What stands now at each (owner, name) that a recording may patch."""
-    points = [(target.owner, target.name) for target in internals.TARGETS.values()]
+    points = [(target.owner, target.name) for target in (*internals.TARGETS.values(), *chance.TARGETS)]
     points += [*internals.TRACING_HOT_SPOTS, *training.CONSTRUCTORS, python_calls.DISPATCH[:2], (warnings, "warn")]
     points += [(owner, name) for package in keras.loaded_packages() for _, owner, name in keras.targets(package)]
     points += [(owner, name) for module in lite.MODULES for _, owner, name in lite.targets(module)]

@@ -212,7 +212,8 @@ class Schedule:
         self._on_restart = on_restart
         self._account = timeline.ledger.samples
         self._restarts = self._requests = 0
-        self.gradients = 0
+        self.gradients = self.boundaries = 0
+        self._boundary_step = -1
         # The bytes of the largest tensors that one step's sample was taken from.
         self.sample_bytes = 0
         self.restart()
@@ -228,6 +229,7 @@ class Schedule:
             self._weights_step = -1
             self._first_rows: set[float] = set()
             self._unrepeated = 1
+            self.mark_boundary()
 
     def ask_for_weights(self) -> None:
         """Has the weights sampled before the next step. A program may ask at every step, so there is a limit."""
@@ -235,6 +237,23 @@ class Schedule:
             self._requests += 1
             self._next_weights = 0
             self._on_restart()
+
+    def mark_boundary(self) -> None:
+        """A run could be resumed at the next step, so all of that step's state is sampled."""
+        if self.has_room_for_boundaries:
+            self._timeline.flush()
+            self._on_restart()
+            self.boundaries += 1
+            self._boundary_step, self._next_weights = self._timeline.step or self.gradients, 0
+
+    @property
+    def is_at_a_boundary(self) -> bool:
+        return self._boundary_step == (self._timeline.step or self.gradients)
+
+    @property
+    def has_room_for_boundaries(self) -> bool:
+        """Half of the room is left to the samples of late steps."""
+        return 2 * self._account.used < self._account.limit
 
     @property
     def step(self) -> int:
@@ -247,7 +266,7 @@ class Schedule:
 
     def wants_outputs(self) -> bool:
         step = self.step
-        return self.has_room and (step < _DENSE_STEPS or not step % _spacing(step))
+        return self.has_room and (step < _DENSE_STEPS or not step % _spacing(step) or self.is_at_a_boundary)
 
     def wants_rows(self) -> bool:
         """All rows of the first epoch are wanted. They can be read late, so those calls can be routine."""

@@ -67,7 +67,14 @@ class _ThreadState(threading.local):
 class UpdateRecorder:
     """Emits an `Update` for each outermost call that applies gradients, which ends a step."""
 
-    def __init__(self, timeline: Timeline, eager_ops: EagerOps, on_eager_update: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        timeline: Timeline,
+        eager_ops: EagerOps,
+        before_update: Callable[[Optimizer, int], None],
+        on_eager_update: Callable[[], None],
+    ) -> None:
+        self._before_update = before_update
         self._timeline, self._eager_ops, self._on_eager_update = timeline, eager_ops, on_eager_update
         self._known: weakref.WeakKeyDictionary[Optimizer, _KnownOptimizer] = weakref.WeakKeyDictionary()
         self._thread = _ThreadState()
@@ -87,6 +94,7 @@ class UpdateRecorder:
             thread.updating = ops_thread.paused = True
             self._wrapped |= inner
             try:
+                self._timeline.safely(self._begin, keras.inner_optimizer(optimizer))
                 result = wrapped(*args, **kwargs)
                 self._timeline.safely(self._record, optimizer, pairs)
             finally:
@@ -110,13 +118,16 @@ class UpdateRecorder:
     def _note_new(self, optimizer: Optimizer) -> None:
         self._known[optimizer] = _KnownOptimizer(next(_optimizer_ids), places.here())
 
+    def _begin(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._known:
+            self._known[optimizer] = _KnownOptimizer(next(_optimizer_ids), None)
+        self._before_update(optimizer, self._known[optimizer].id)
+
     def _record(self, outer: Optimizer, pairs: GradientPairs) -> None:
         if not pairs or tensors.replica_index() or tensors.building_legacy_graph():
             return
         optimizer = keras.inner_optimizer(outer)
-        known = self._known.get(optimizer)
-        if known is None:
-            known = self._known[optimizer] = _KnownOptimizer(next(_optimizer_ids), None)
+        known = self._known[optimizer]
         scaling = None if optimizer is outer else self.scalings.take(outer)
         info = known.latest = self._describe(known, optimizer, scaling, pairs)
         counter, rate = keras.iteration_variable(optimizer), keras.learning_rate(optimizer)

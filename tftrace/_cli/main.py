@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Callable, Optional
 
-from tftrace._cli import logs, run, saved
+from tftrace._cli import logs, repeat, run, saved
 from tftrace._cli.output import BAD_INPUT, BadInput, tell
 from tftrace._errors import LogError
 from tftrace._explain.silence import parse_rules
@@ -51,8 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     record.add_argument("--no-replay", action="store_true", help="explain without running any code again")
     record.add_argument("--warn", action="store_true", help="warn as soon as a suspect is seen")
     record.add_argument("--check", action="store_true", help="exit with 1 if the program succeeds but diverges")
-    record.add_argument("-m", dest="module", action="store_true", help="the program is a module, as in python -m")
-    record.add_argument("program", nargs=argparse.REMAINDER, help="the program and its own arguments")
+
+    again = command("repeat", repeat.repeat, "run a program more than once, and say why the runs differ", _EXIT_STATUS)
+    again.usage = "tftrace repeat [options] (script.py | -m module) [arguments ...]"
 
     explain = command("explain", logs.explain, "explain a log: its graphs against eager", _EXIT_STATUS)
     explain.add_argument("logs", nargs="+", metavar="LOG", help="one log, or one for each worker of a job")
@@ -78,24 +79,26 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--tensorboard", metavar="DIRECTORY", help="add an event file to this directory")
     export.add_argument("--chrome-trace", metavar="FILE", help="write the timeline as Chrome trace JSON")
 
-    for each in (replay, repro, diff):
-        each.add_argument(
-            "--time-budget", type=_seconds, default=120.0, metavar="SECONDS", help="how long to work (default: 120)"
-        )
+    for each, seconds in ((replay, 120), (repro, 120), (diff, 120), (again, 1800)):
+        purpose = f"how long to work (default: {seconds})"
+        each.add_argument("--time-budget", type=_seconds, default=seconds, metavar="SECONDS", help=purpose)
     for each in (replay, repro, show, report, export):
         each.add_argument("log", metavar="LOG")
     for each in (repro, report, export):
         each.add_argument("-f", "--force", action="store_true", help="replace the output file if it exists")
-    for each in (explain, replay, diff):
+    for each in (explain, replay, diff, again):
         each.add_argument("--json", action="store_true", help="print the report as JSON")
-    for each in (record, explain, replay, diff):
+    for each in (record, explain, replay, diff, again):
         each.add_argument(
             "--fail-inconclusive", action="store_true", help="exit with 3 if a divergence could not be ruled out"
         )
-    for each in (record, explain, replay, repro, diff, report):
+    for each in (record, explain, replay, repro, diff, again, report):
         each.add_argument(
             "--ignore", action="append", default=[], type=_rule, metavar="KIND[@FILE:LINE]", help="silence a finding"
         )
+    for each in (record, again):
+        each.add_argument("-m", dest="module", action="store_true", help="the program is a module, as in python -m")
+        each.add_argument("program", nargs=argparse.REMAINDER, help="the program and its own arguments")
     return parser
 
 

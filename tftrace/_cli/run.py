@@ -8,17 +8,24 @@ from pathlib import Path
 from typing import Optional
 
 from tftrace._cli.output import BAD_INPUT, BadInput, emit, emit_report, status_of, tell, writing
-from tftrace._cli.program import Program, wait_for_threads
 from tftrace._deferred import DeferredRecording
 from tftrace._log import call_file, files
+from tftrace._program import Program, wait_for_threads
 from tftrace._render import text
 
 
-def run(arguments: Namespace) -> int:
+def program_named_by(arguments: Namespace, command: str) -> Program:
     argv = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     if not argv:
-        raise BadInput("name the program to run: tftrace run script.py, or tftrace run -m module")
-    program = Program(argv, is_module=arguments.module)
+        raise BadInput(f"name the program to run: tftrace {command} script.py, or tftrace {command} -m module")
+    try:
+        return Program(argv, is_module=arguments.module)
+    except OSError as error:
+        raise BadInput(f"cannot open {argv[0]}: {error.strerror}") from None
+
+
+def run(arguments: Namespace) -> int:
+    program = program_named_by(arguments, "run")
     path = _free_path(arguments.output or f"{program.name}.tftrace")
     recording = DeferredRecording(path=path, taps=not arguments.no_taps, warn=arguments.warn, omit=arguments.omit)
     process, stderr = os.getpid(), sys.stderr

@@ -93,6 +93,8 @@ TARGETS = {
     "next": Target(iterator_ops.OwnedIterator, "_next_internal"),
     "next_optional": Target(iterator_ops.OwnedIterator, "get_next_as_optional"),
     "seed": Target(context.Context, "_set_global_seed", ("self", "seed")),
+    "save": Target(tf.train.Checkpoint, "_write"),
+    "restore": Target(tf.train.Checkpoint, "read", ("self", "save_path")),
     "fast_op": Target(pywrap_tfe, "TFE_Py_FastPathExecute"),
     "slow_op": Target(pywrap_tfe, "TFE_Py_Execute"),
     "to_numpy": Target(ops._EagerTensorBase, "_numpy"),

@@ -19,7 +19,7 @@ from tftrace._state.slots import is_scalar
 GradientPairs = list[tuple[Optional[Tensor], Variable]]
 
 PACKAGES = ("keras", "tf_keras")
-# (what it is, module under <package>.src, class, method). Each Keras has only some of these.
+# (what it is, module under <package>.src, class or nothing, method). Each Keras has only some of these.
 _TARGETS = (
     ("update", "optimizers.base_optimizer", "BaseOptimizer", "apply"),
     ("update", "optimizers.loss_scale_optimizer", "LossScaleOptimizer", "apply"),
@@ -44,6 +44,16 @@ _TARGETS = (
     ("set_weights", "engine.base_layer", "Layer", "set_weights"),
     ("set_weights", "models.model", "Model", "load_weights"),
     ("set_weights", "engine.training", "Model", "load_weights"),
+    ("restore", "models.model", "Model", "load_weights"),
+    ("restore", "engine.training", "Model", "load_weights"),
+    ("restore", "saving.saving_lib", "", "load_model"),
+    ("restore", "legacy.saving.legacy_h5_format", "", "load_model_from_hdf5"),
+    ("restore", "saving.legacy.save", "", "load_model"),
+    ("save", "models.model", "Model", "save_weights"),
+    ("save", "engine.training", "Model", "save_weights"),
+    ("save", "saving.saving_lib", "", "save_model"),
+    ("save", "legacy.saving.legacy_h5_format", "", "save_model_to_hdf5"),
+    ("save", "saving.legacy.save", "", "save_model"),
     ("compile", "trainers.trainer", "Trainer", "compile"),
     ("compile", "trainers.trainer", "BaseTrainer", "compile"),
     ("compile", "engine.training", "Model", "compile"),
@@ -109,11 +119,12 @@ def verify() -> None:
             raise AttributeError(f"{package} has no known method for {', '.join(sorted(missing))}")
 
 
-def targets(package: str) -> Iterator[tuple[str, type, str]]:
+def targets(package: str) -> Iterator[tuple[str, object, str]]:
     """The role, class and name of each method of this Keras that is patched."""
     found = []
     for role, module, class_name, method in _TARGETS:
-        owner = getattr(sys.modules.get(f"{package}.src.{module}"), class_name, None)
+        home = sys.modules.get(f"{package}.src.{module}")
+        owner = getattr(home, class_name, None) if class_name else home
         if owner is not None and method in vars(owner):
             found.append((role, owner, method))
     # One version may offer a class under the names of both.
@@ -128,6 +139,12 @@ def targets(package: str) -> Iterator[tuple[str, type, str]]:
 
 def versions() -> dict[str, str]:
     return {name: str(getattr(sys.modules[name], "__version__", "")) for name in loaded_packages()}
+
+
+def version_of(layer: Layer) -> str:
+    """Of the Keras that it is built on."""
+    packages = (base.__module__.partition(".")[0] for base in type(layer).__mro__)
+    return next((str(getattr(sys.modules[name], "__version__", "")) for name in packages if name in PACKAGES), "")
 
 
 def is_layer(value: object) -> bool:
@@ -223,6 +240,15 @@ def pure_schedule(optimizer: Optimizer) -> Optional[Callable[[int], Tensor]]:
     if not is_built_in or attributes.get("gradient_accumulation_steps"):
         return None
     return copy.deepcopy(schedule) if all(map(is_scalar, tf.nest.flatten(vars(schedule)))) else None
+
+
+def optimizer_variables(optimizer: Optimizer) -> list[Variable]:
+    """Of one replica, in the order in which they were made. A slot exists only once the optimizer is built."""
+    attributes = vars(optimizer)
+    listed = attributes.get("_variables", attributes.get("_weights", ()))
+    found = map(tensors.as_variable, (iteration_variable(optimizer), learning_rate(optimizer), *listed))
+    distinct = {id(variable): variable for variable in found if variable is not None}
+    return [part for variable in distinct.values() for part in tensors.components(variable)[:1]]
 
 
 def iteration_variable(optimizer: Optimizer) -> Optional[Variable]:

@@ -72,6 +72,15 @@ def keeps_random_state(op_type: str) -> bool:
     return randomness_of(op_type) in (Randomness.KERNEL, Randomness.DATASET)
 
 
+def shares_state(op_type: str) -> bool:
+    """Whether parallel calls of the op can race: for a random stream, a variable, or the state of Python code."""
+    return (
+        keeps_random_state(op_type)
+        or writes_variable(op_type)
+        or op_type in ("PyFunc", "EagerPyFunc", "RngReadAndSkip")
+    )
+
+
 def always_draws(op_type: str) -> bool:
     """Whether the op is there in order to draw. A cuDNN RNN has seeds too, and draws only if it has dropout."""
     return draws_numbers(op_type) and all(attr.name != "dropout" for attr in op_def(op_type).attr)

@@ -7,7 +7,7 @@ import itertools
 import re
 from pathlib import Path
 
-from tftrace._compat import functions, internals, op_calls, python_calls, replaying, training
+from tftrace._compat import chance, functions, internals, op_calls, python_calls, replaying, training
 from tftrace._compat.aliases import EagerContext
 from tftrace._state import frameworks
 
@@ -49,9 +49,11 @@ _WORDS = {
     ),
     "python.autograph.impl.api": "ag_source_map ag_error_metadata autograph_info__",
     "python.autograph.pyct.error_utils": "translated_stack",
+    "python.checkpoint.checkpoint": "_saver _graph_view",
+    "python.checkpoint.graph_view": "breadth_first_traversal",
     "python.compiler.xla.xla": "_xla_compile_id",
     "python.tpu.tpu_replication": "_tpu_replicate",
-    "python.data.ops.dataset_ops": "_inputs _functions",
+    "python.data.ops.dataset_ops": "_inputs _functions _options_attr",
     "python.data.ops.from_tensors_op": "_structure",
     "python.data.ops.iterator_ops": "_iterator_resource _dataset",
     "python.data.ops.structured_function": "StructuredFunctionWrapper dataset _func _input_structure",
@@ -79,7 +81,13 @@ def verify() -> None:
     """Raises AttributeError or ImportError where a private name is gone or takes other parameters."""
     for_replay = (replaying.COND, replaying.WHILE, replaying.ARRAY_ITEM, *replaying.ARRAY_WRITES, *replaying.JOINS)
     for_playback = (python_calls.DISPATCH, python_calls.EAGER_NUMPY, replaying.GLOBAL_SEED, replaying.OP_SEED)
-    for target in (*internals.TARGETS.values(), *for_replay, *replaying.CONTAINER_CHECKS, *for_playback):
+    for target in (
+        *internals.TARGETS.values(),
+        *for_replay,
+        *replaying.CONTAINER_CHECKS,
+        *for_playback,
+        *chance.TARGETS,
+    ):
         _check_parameters(target)
     for owner, name in _METHODS:
         getattr(owner, name)

@@ -52,6 +52,8 @@ class LayerCall(Struct, frozen=True):
     depth: int = 0
     # For a layer of the user's that was rebuilt from its config: its `get_config`.
     configured_at: Optional[Location] = None
+    # The version of the Keras that it is built on.
+    keras: Name = ""
 
 
 class LossOp(Struct, frozen=True):

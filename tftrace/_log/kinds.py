@@ -43,4 +43,7 @@ class Kind(str, enum.Enum):
     QUANTIZATION = "quantization"
     METRIC = "metric"
     COMPUTATION = "computation"
+    NONDETERMINISM = "nondeterminism"
+    RESUME = "resume"
+    LIBRARY_CHANGE = "library-change"
     REPLICA_DRIFT = "replica-drift"

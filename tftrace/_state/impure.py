@@ -1,7 +1,10 @@
 """Recognises Python calls that answer differently each time."""
 
 import datetime
+import glob
 import io
+import os
+import pathlib
 import queue
 import random
 import sys
@@ -27,6 +30,7 @@ _BY_MODULE = {
     "numpy.random": {"default_rng", "RandomState"},
     "random": {"Random"},
 }
+_PATH_LISTERS = (pathlib.Path.iterdir, pathlib.Path.glob, pathlib.Path.rglob)
 
 RANDOM, CLOCK, ITERATOR, OUTPUT = "random", "clock", "iterator", "output"
 
@@ -52,6 +56,14 @@ def source_of_call(callee: object, receiver: object, name: str, has_arguments: b
             # A generator made from a seed repeats itself in both modes.
             return None if has_arguments and module.endswith("random") else RANDOM
     return None
+
+
+def lists_a_folder(callee: object) -> bool:
+    return any(callee is lister for lister in (os.listdir, os.scandir, os.walk, glob.glob, glob.iglob, *_PATH_LISTERS))
+
+
+def is_generator(value: object) -> bool:
+    return is_a(value, RANDOM_GENERATORS)
 
 
 def generator_state(value: object) -> Optional[str]:

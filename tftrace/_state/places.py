@@ -8,7 +8,7 @@ import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, FrameType, TracebackType
 from typing import Optional
 
@@ -171,6 +171,22 @@ def user_spot(spots: Iterable[Spot]) -> Optional[Spot]:
         if owner is Owner.LIBRARY and fallback is None:
             fallback = spot
     return fallback or made_method
+
+
+def user_and_library_spots(frame: Optional[FrameType]) -> tuple[Optional[Spot], Optional[Spot]]:
+    """The user's line, and the line of a library that it has led to, if it has."""
+    spots = list(stack(frame))
+    spot, caller = user_spot(spots), caller_spot(spots)
+    is_inside = caller is not None and caller != spot and owner_of(caller[0]) is Owner.LIBRARY
+    return spot, caller if is_inside else None
+
+
+def is_called_directly(frame: Optional[FrameType], through: Collection[str]) -> bool:
+    """Whether the user's code or a library has made this call, with only these modules or packages in between."""
+    prefixes = tuple(f"{name}." for name in through)
+    while frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(prefixes):
+        frame = frame.f_back
+    return frame is not None and owner_of(frame.f_code.co_filename) not in (Owner.PLUMBING, Owner.KERAS)
 
 
 def begins_a_replay(spot: Spot) -> bool:

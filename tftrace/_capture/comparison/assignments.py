@@ -1,9 +1,7 @@
 """Remembers the user's line that last assigned each variable, outside any optimizer and forward pass."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Iterable
-from types import FrameType
 from typing import Optional
 
 from tftrace._capture.comparison.origins import Origins
@@ -12,7 +10,7 @@ from tftrace._compat.aliases import Handle, TensorKey
 from tftrace._log.comparison import Assignment
 from tftrace._log.events import Location
 from tftrace._state import places
-from tftrace._state.places import Owner, Spot
+from tftrace._state.places import Spot
 
 _MOST_VARIABLES = 8192
 _MOST_LINES = 8
@@ -28,28 +26,13 @@ class Assignments:
         self._new: dict[TensorKey, tuple[Spot, bool]] = {}
 
     def note(self, handle: Handle) -> None:
-        spot = self._writer()
+        spot = self._origins.acting_spot()
         if spot is not None and tensors.variable_dtype(handle):
             if len(self._latest) >= _MOST_VARIABLES:
                 self._latest.clear()
                 self._new.clear()
             self._latest[tensors.key_of(handle)] = spot
             self._new[tensors.key_of(handle)] = spot, not tensors.variable_shape(handle)
-
-    def _writer(self) -> Optional[Spot]:
-        """For one of Keras's callbacks, the line that made it says more than the call of `fit`."""
-        frame: Optional[FrameType] = sys._getframe()
-        while frame is not None:
-            code = frame.f_code
-            owner = places.owner_of(code.co_filename)
-            if owner is Owner.USER:
-                return code.co_filename, frame.f_lineno, code.co_name
-            if owner is Owner.KERAS and code.co_name.startswith("on_"):
-                created = self._origins.created.spot(frame.f_locals.get("self"))
-                if created is not None:
-                    return created
-            frame = frame.f_back
-        return None
 
     def line_of(self, handle: Handle) -> Optional[Location]:
         spot = self._latest.get(tensors.key_of(handle))

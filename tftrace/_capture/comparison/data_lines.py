@@ -4,7 +4,9 @@ No hook sees NumPy shuffle or scale an array, so this is all that can be known o
 """
 
 import ast
+import builtins
 import functools
+import inspect
 import linecache
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -33,20 +35,46 @@ class _Callee(NamedTuple):
     parameters: frozenset[str]
 
 
-def lines_behind(frame: Optional[FrameType], is_at_a_gradient: bool) -> tuple[Location, ...]:
-    """The lines of the user's frames on this stack, nearest first, as far out as the data was handed in."""
-    found: dict[tuple[str, int], None] = {}
+class Statement(NamedTuple):
+    """A statement that led to a batch or a seed, with the values that its names have now."""
+
+    file: str
+    node: ast.stmt
+    values: dict[str, object]
+
+    def expressions(self) -> list[ast.expr]:
+        """Of a loop, only those of its first line."""
+        whole = self.node.iter if isinstance(self.node, ast.For) else self.node
+        return [node for node in ast.walk(whole) if isinstance(node, ast.expr)]
+
+    def value_of(self, node: ast.expr) -> object:
+        """For a name and its attributes, found without running any code. None for anything else."""
+        if isinstance(node, ast.Name):
+            return self.values.get(node.id, vars(builtins).get(node.id))
+        if isinstance(node, ast.Attribute):
+            return inspect.getattr_static(self.value_of(node.value), node.attr, None)
+        return None
+
+
+def lines_of(statements: list[Statement]) -> tuple[Location, ...]:
+    distinct = dict.fromkeys((each.file, each.node.lineno, "") for each in statements)
+    return tuple(map(places.locate, list(distinct)[:_MOST_LINES]))
+
+
+def statements_behind(frame: FrameType, is_at_a_gradient: bool = False, takes_numbers: bool = False) -> list[Statement]:
+    """Those of the user's frames on this stack, nearest first, as far out as the data was handed in."""
+    found: list[Statement] = []
     frames = [each for each in _outwards(frame) if places.owner_of(each.f_code.co_filename) is Owner.USER]
     callee = None
     for current in frames[:_MOST_FRAMES]:
         code = current.f_code
-        search = _Slice(_parsed("".join(linecache.getlines(code.co_filename))), current)
-        numbers = search.behind(current.f_lineno, callee, takes_data=not is_at_a_gradient or callee is not None)
-        found.update(dict.fromkeys((code.co_filename, number) for number in numbers))
+        search = _Slice(_parsed("".join(linecache.getlines(code.co_filename))), current, takes_numbers)
+        nodes = search.behind(current.f_lineno, callee, takes_data=not is_at_a_gradient or callee is not None)
+        found += [Statement(code.co_filename, node, search.values) for node in nodes]
         callee = _Callee(code, frozenset(search.names.intersection(_parameters_of(code))))
-        if numbers and not callee.parameters:
+        if nodes and not callee.parameters:
             break
-    return tuple(places.locate((file, number, "")) for file, number in list(found)[:_MOST_LINES])
+    return found
 
 
 def _parameters_of(code: CodeType) -> tuple[str, ...]:
@@ -84,22 +112,23 @@ def _parsed(text: str) -> ast.Module:
 class _Slice:
     """One search through the file of one frame."""
 
-    def __init__(self, module: ast.Module, frame: FrameType) -> None:
-        self._module, self._values = module, {**frame.f_globals, **local_values(frame)}
-        self._lines: list[int] = []
+    def __init__(self, module: ast.Module, frame: FrameType, takes_numbers: bool) -> None:
+        self._takes_numbers = takes_numbers
+        self._module, self.values = module, {**frame.f_globals, **local_values(frame)}
+        self._found: list[ast.stmt] = []
         self._seen: set[tuple[ast.AST, str]] = set()
         # All that were followed.
         self.names: set[str] = set()
 
-    def behind(self, line: int, callee: Optional[_Callee], takes_data: bool) -> list[int]:
+    def behind(self, line: int, callee: Optional[_Callee], takes_data: bool) -> list[ast.stmt]:
         around = [node for node in ast.walk(self._module) if isinstance(node, ast.stmt) and line in _span(node)]
         scopes = [self._module, *(node for node in around if isinstance(node, ast.FunctionDef))]
         loops = [node for node in reversed(around[:-1]) if isinstance(node, ast.For) and _is_in(node, scopes[-1])]
         data = list(filter(self._is_data, _arguments_in(around[-1], callee))) if around and takes_data else []
         if any(isinstance(node, (ast.BinOp, ast.Subscript)) for argument in data for node in ast.walk(argument)):
-            self._lines.append(line)
+            self._found.append(around[-1])
         for loop in loops:
-            self._lines.append(loop.lineno)
+            self._found.append(loop)
             self._follow(loop.iter, scopes, loop.lineno)
             # What the loop computes from its items, before this line, is part of the batch.
             for statement in loop.body:
@@ -107,17 +136,21 @@ class _Slice:
                     self._take(statement, scopes)
         for argument in data:
             self._follow(argument, scopes, line)
-        nearest_first = sorted(self._lines, key=lambda number: abs(number - line))
+        nearest_first = sorted(self._found, key=lambda statement: abs(statement.lineno - line))
         # A call that only hands on what it was given made nothing.
-        return nearest_first + [line] * any(not isinstance(argument, ast.Name) for argument in data)
+        return nearest_first + around[-1:] * any(not isinstance(argument, ast.Name) for argument in data)
 
     def _holds_data(self, name: str) -> bool:
-        value = self._values.get(name)
+        value = self.values.get(name)
         return is_a(value, _DATA) or hasattr(type(value), "__next__") or hasattr(type(value), "__getitem__")
 
     def _is_data(self, expression: ast.expr) -> bool:
-        """A call may make anything, so it counts. A lone number is a setting."""
-        names = [name for name in _names_in(expression) if not is_a(self._values.get(name), (int, float))]
+        """A call may make anything, so it counts. A lone number is a setting, unless it is a seed."""
+        names = [
+            name
+            for name in _names_in(expression)
+            if self._takes_numbers or not is_a(self.values.get(name), (int, float))
+        ]
         return any(isinstance(node, ast.Call) for node in ast.walk(expression)) or any(map(self._holds_data, names))
 
     def _follow(self, expression: ast.AST, scopes: list[ast.AST], line: int) -> None:
@@ -128,9 +161,9 @@ class _Slice:
 
     def _follow_name(self, name: str, scopes: list[ast.AST], line: Optional[int]) -> bool:
         """Whether the innermost of the scopes has a statement, up to this line, that makes or changes the name."""
-        value, scope = self._values.get(name), scopes[-1]
+        value, scope = self.values.get(name), scopes[-1]
         self.names.add(name)
-        if name in self._values and not self._holds_data(name) and not hasattr(value, "__code__"):
+        if name in self.values and not self._holds_data(name) and not hasattr(value, "__code__"):
             return True
         found = [each for each in _statements(scope) if name in _changed_by(each)]
         if (scope, name) not in self._seen:
@@ -142,7 +175,7 @@ class _Slice:
 
     def _take(self, statement: ast.stmt, scopes: list[ast.AST]) -> None:
         if not isinstance(statement, ast.FunctionDef):
-            self._lines.append(statement.lineno)
+            self._found.append(statement)
             self._follow(statement.iter if isinstance(statement, ast.For) else statement, scopes, statement.lineno)
             return
         for inner in _statements(statement):

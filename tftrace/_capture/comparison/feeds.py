@@ -4,6 +4,7 @@ import sys
 from typing import Callable
 
 from tftrace._capture.comparison import data_lines
+from tftrace._capture.comparison.chance import ChanceRecorder
 from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.timeline import Timeline
 from tftrace._compat import internals, op_traits, training
@@ -23,8 +24,8 @@ _MOST_BATCH_LINES = 2
 class Feeds:
     """Emits each call of `fit`, each pipeline and each training loop's hints, once a section and up to a limit."""
 
-    def __init__(self, timeline: Timeline, origins: Origins) -> None:
-        self._timeline, self._origins = timeline, origins
+    def __init__(self, timeline: Timeline, origins: Origins, chance: ChanceRecorder) -> None:
+        self._timeline, self._origins, self._chance = timeline, origins, chance
         self._events = 0
         self.begin_section()
 
@@ -48,7 +49,9 @@ class Feeds:
         if stack and stack not in self._said and self._events < _MOST_EVENTS:
             self._said.add(stack)
             callers = tuple(map(places.locate, stack[:_MOST_CALLERS]))
-            self._emit(Hints({"callers": callers, "data": data_lines.lines_behind(sys._getframe(), is_at_a_gradient)}))
+            statements = data_lines.statements_behind(sys._getframe(), is_at_a_gradient)
+            self._emit(Hints({"callers": callers, "data": data_lines.lines_of(statements)}))
+            self._chance.note_statements(statements)
 
     def note_pipeline(self, dataset: Dataset) -> None:
         if self._readings >= _MOST_READINGS or not internals.executing_eagerly():
@@ -61,6 +64,7 @@ class Feeds:
         if stages not in self._said:
             self._said.add(stages)
             self._emit(Pipeline(stages))
+            self._chance.note_pipeline(dataset)
 
     def _emit(self, event: Event) -> None:
         self._events += 1

@@ -43,6 +43,7 @@ def describe_call(call: NotedCall, origins: Origins) -> LayerCall:
         is_model=training.is_model(layer),
         depth=call.depth,
         configured_at=origins.configured.get(layer),
+        keras=keras.version_of(layer),
     )
 
 

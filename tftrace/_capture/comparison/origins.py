@@ -77,6 +77,21 @@ class Origins:
     def note_trainable(self, layer: Layer) -> None:
         self._note(self.frozen, layer)
 
+    def acting_spot(self) -> Optional[Spot]:
+        """The user's line behind this call. For one of Keras's callbacks, that is the line that made it."""
+        frame: Optional[FrameType] = sys._getframe()
+        while frame is not None:
+            code = frame.f_code
+            owner = places.owner_of(code.co_filename)
+            if owner is Owner.USER:
+                return code.co_filename, frame.f_lineno, code.co_name
+            if owner is Owner.KERAS and code.co_name.startswith("on_"):
+                created = self.created.spot(frame.f_locals.get("self"))
+                if created is not None:
+                    return created
+            frame = frame.f_back
+        return None
+
     @staticmethod
     def _note(lines: LinesByObject, thing: object) -> None:
         lines.put(thing, places.user_spot(places.stack(sys._getframe())))

@@ -12,11 +12,13 @@ import tensorflow as tf
 from tftrace._capture import handlers
 from tftrace._capture.comparison import description, samples
 from tftrace._capture.comparison.assignments import Assignments
+from tftrace._capture.comparison.chance import ChanceRecorder
 from tftrace._capture.comparison.description import Description
 from tftrace._capture.comparison.feeds import Feeds
 from tftrace._capture.comparison.layer_calls import LayerCalls, NotedCall
 from tftrace._capture.comparison.leaves import Data
 from tftrace._capture.comparison.origins import Origins
+from tftrace._capture.comparison.resuming import ResumeRecorder
 from tftrace._capture.comparison.steps import StepKeeper
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.gradients import GradientCall
@@ -66,11 +68,14 @@ class ComparisonRecorder:
         assignments: Assignments,
         steps: StepKeeper,
         traces: TraceRecorder,
+        resuming: ResumeRecorder,
     ) -> None:
+        self._resuming = resuming
         self._timeline, self._traces, self._ops = timeline, traces, eager_ops.thread
         self._origins, self._assignments, self._steps = origins, assignments, steps
         self.layers = LayerCalls(timeline, eager_ops)
-        self.feeds = Feeds(timeline, self._origins)
+        self.chance = ChanceRecorder(timeline, origins)
+        self.feeds = Feeds(timeline, origins, self.chance)
         self._untracked = UntrackedVariables(timeline, self._origins)
         self._schedule = schedule
         self._by_signature: dict[object, Description] = {}
@@ -171,6 +176,7 @@ class ComparisonRecorder:
             placed = [tap.receiver for graph in graphs for tap in taps.taps_of(graph)]
             self._by_trace[traced.event.id] = [tap.described for tap in placed if isinstance(tap, ForwardTap)]
         self._before_gradients(self._by_trace[traced.event.id], traced.event.definition, True)
+        self._resuming.before_graph(traced)
 
     def _before_gradients(self, descriptions: list[Description], line: Optional[Location], may_sample: bool) -> None:
         fresh = False
@@ -253,13 +259,16 @@ class ComparisonRecorder:
         self._timeline.emit(batch, stamp)
 
     def begin_section(self) -> None:
+        self.chance.end_part()
         self._current.clear()
         self._schedule.restart()
         self._steps.restart()
+        self.chance.begin_section()
         self.feeds.begin_section()
 
     def end_section(self) -> None:
         self._steps.close()
+        self.chance.end_part()
         if self._schedule.has_room:
             self._emit_last_weights()
 
@@ -269,6 +278,7 @@ class ComparisonRecorder:
             self._emit_weights()
 
     def stop(self) -> None:
+        self.chance.end_part()
         self._emit_last_weights()
         self._alive.clear()
         self._untracked.stop()

@@ -1,12 +1,13 @@
 """Explains the training of two runs: by what the logs show, and by running their steps from one state."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass, field
 from typing import Optional
 
 from tftrace._explain.explanation import Gap, OpChart
 from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding
-from tftrace._explain.two_runs import lines, replayed, wording
+from tftrace._explain.two_runs import lines, replayed, resume, wording
 from tftrace._explain.two_runs.observed import (
     IN_THE_STEP,
     NEGLIGIBLE,
@@ -88,6 +89,8 @@ def explain_training(pair: Pair, experiment: Optional[Experiment]) -> Training:
         return training
     obstacle = _replay(pair, experiment, training) if experiment and not pair.are_identical else None
     _merge(pair, parting, training)
+    put_in = functools.partial(_put_state_in, pair, experiment) if experiment else None
+    training.findings = resume.with_omissions(pair, training.findings, put_in)
     diverging = [finding for finding in training.findings if finding.severity == DIVERGENCE]
     if diverging:
         ranked = [lines.with_callers(pair, finding) for finding in training.findings]
@@ -101,10 +104,7 @@ def explain_training(pair: Pair, experiment: Optional[Experiment]) -> Training:
 
 def _replay(pair: Pair, experiment: Experiment, training: Training) -> Optional[Gap]:
     """Runs the first and last steps that both runs kept, and the first after the logs part. Returns any obstacle."""
-    kept = [
-        {index: number for index, number in run.kept_steps.items() if number in ids}
-        for run, ids in zip(pair.runs, experiment.kept)
-    ]
+    kept = _kept_steps(pair, experiment)
     common = [index for index in pair.indices if index in kept[0] and index in kept[1]]
     parted = [finding.step for finding in training.findings if finding.step and Kind(finding.kind) not in CHANCE]
     after_parting = [index for index in common if parted and index >= parted[0]]
@@ -122,6 +122,34 @@ def _replay(pair: Pair, experiment: Experiment, training: Training) -> Optional[
     return Gap("the steps themselves", f"they could not be run from one state, as {latest.obstacle}", latest.remedy)
 
 
+def _kept_steps(pair: Pair, experiment: Experiment) -> list[dict[int, int]]:
+    """For each run, the id of each step that can be run again, by its index."""
+    return [
+        {index: number for index, number in run.kept_steps.items() if number in ids}
+        for run, ids in zip(pair.runs, experiment.kept)
+    ]
+
+
+def _put_state_in(pair: Pair, experiment: Experiment, resumed_at: int, held: dict[int, int]) -> Optional[str]:
+    """Runs the kept step of each run that is nearest after a restore. The two need not have the same index."""
+    kept = _kept_steps(pair, experiment)
+    if not all(kept):
+        return None
+    indices = [min(each, key=lambda index: (index < resumed_at, abs(index - resumed_at))) for each in kept]
+    own, other = (run.steps[index] for run, index in zip(pair.runs, indices))
+    if own.is_split or other.is_split:
+        return None
+    ids, variables = (kept[0][own.index], kept[1][other.index]), {**pair.matched_in_steps(*indices), **held}
+    comparison = experiment.run(StepPair(ids, variables, True, (own.rows, other.rows), losses=(own.loss, other.loss)))
+    if comparison.obstacle or comparison.differences:
+        return None
+    state = "weights, optimizer state" if held else "weights"
+    return (
+        f"With one run's {state}, batch and random bits put into the other's step, the {pair.names[0]}'s step "
+        f"{own.index} and the {pair.names[1]}'s step {other.index} give the same loss, gradients and update."
+    )
+
+
 def _compare_steps(pair: Pair, experiment: Experiment, index: int, ids: tuple[int, int]) -> StepComparison:
     own, other = pair.steps(index)
     have_as_many_parts = len(own.parts) // own.replicas == len(other.parts) // other.replicas
@@ -133,7 +161,8 @@ def _compare_steps(pair: Pair, experiment: Experiment, index: int, ids: tuple[in
         remedy = "Give both models the same layers and sizes."
         return StepComparison(obstacle="one trains variables that the other lacks", remedy=remedy)
     losses = own.of_first_replica.loss, other.of_first_replica.loss
-    question = StepPair(ids, pair.matched, pair.start_alike, (own.rows, other.rows), (own.replicas, other.replicas))
+    variables = pair.matched_in_steps(index, index)
+    question = StepPair(ids, variables, pair.start_alike, (own.rows, other.rows), (own.replicas, other.replicas))
     return experiment.run(question._replace(losses=losses) if have_as_many_parts and not accumulates else question)
 
 

@@ -31,7 +31,7 @@ def summary(pair: Pair) -> str:
     batches = sum(all(step.batches for step in pair.steps(index)) for index in pair.indices)
     samples = len(pair.weight_distances) + all(0 in run.weights for run in pair.runs)
     return (
-        f"Compared {count(len(pair.matched), 'variable')} over {count(pair.indices[-1] + 1, 'step')}: gradients at "
+        f"Compared {count(len(pair.matched), 'variable')} over {pair.span}: gradients at "
         f"{gradients}, batches at {batches}, and the weights {count(samples, 'time')}."
     )
 
@@ -79,7 +79,11 @@ def _gaps_in_training(pair: Pair, side: Side) -> Iterator[Gap]:
         why = f"the {side.other.name} ends there" if pair.move_alike else "only one of the runs updates its weights"
         steps = f"steps {last + 1} to {max(run.steps)}" if max(run.steps) > last + 1 else f"step {last + 1}"
         yield Gap(f"{steps} of the {run.name}", why)
-    if not run.weights.get(0):
+    if min(run.steps) < pair.indices[0]:
+        yield Gap(
+            f"the first {count(pair.indices[0], 'step')} of the {run.name}", f"the {side.other.name} resumes after them"
+        )
+    if not run.weights.get(min(run.steps)):
         yield Gap(f"the starting weights of the {run.name}", f"{_NOT_HELD} them")
     if not rows.tables_of(side.step):
         yield Gap(f"the first batch of the {run.name}", f"{_NOT_HELD} it")

@@ -87,7 +87,7 @@ def loss_lines(side: Side) -> list[Location]:
 
 def with_owners(pair: Pair, findings: list[Finding]) -> list[Finding]:
     """Marks each line with the run whose log has it, unless the finding has marked it already."""
-    known = [_lines_of(run) for run in pair.runs] if findings else []
+    known = [lines_of(run) for run in pair.runs] if findings else []
     marked = []
     for finding in findings:
         owners = []
@@ -98,7 +98,7 @@ def with_owners(pair: Pair, findings: list[Finding]) -> list[Finding]:
     return marked
 
 
-def _lines_of(run: TrainingRun) -> set[object]:
+def lines_of(run: TrainingRun) -> set[tuple[object, str]]:
     parts: dict[int, object] = {}
     for event in run.events:
         part = event.site if isinstance(event, Gradient) else event.optimizer if isinstance(event, Update) else event

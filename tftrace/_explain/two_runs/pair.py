@@ -7,10 +7,12 @@ from typing import Callable, NamedTuple, Optional
 
 import numpy as np
 
+from tftrace._explain.two_runs.alignment import aligned
 from tftrace._explain.two_runs.distances import WeightDistance, distance, size, variable_distance, weight_distance
 from tftrace._explain.two_runs.matching import Variables, match_layers, match_variables
 from tftrace._explain.two_runs.training import Step, TrainingRun
 from tftrace._explain.two_runs.trials import without_trial
+from tftrace._explain.wording import count
 from tftrace._log.comparison import Fit, LayerCall, VariableInfo
 from tftrace._log.events import Event, Update
 
@@ -59,17 +61,25 @@ class Pair:
     ) -> None:
         """`ordered` decides between variables that nothing else tells apart. They come as their layers ran."""
         own, other = TrainingRun(names[0], candidate), TrainingRun(names[1], reference)
+        own = aligned(own, other)
+        other = other if min(own.steps, default=0) else aligned(other, own)
         self.candidate, self.reference = without_trial(own, other), without_trial(other, own)
         self.names = names
         self.runs = self.candidate, self.reference
+        self._first_common = max(min(run.steps, default=0) for run in self.runs)
         # The reference's key for each of the candidate's.
         self.matched = match_variables(
-            *(Variables(ordered(run.variables.values()), run.weights.get(0, {})) for run in self.runs)
+            *(Variables(ordered(run.variables.values()), run.weights.get(self._first_common, {})) for run in self.runs)
         )
         # False where only one run updates its weights. Then only the first step can be compared.
         self.move_alike = self.candidate.moves == self.reference.moves
         common = sorted(self.candidate.steps.keys() & self.reference.steps.keys())
         self.indices = common if self.move_alike else common[:1]
+
+    def matched_in_steps(self, own: int, other: int) -> dict[int, int]:
+        """As `matched`, by the keys that the variables really had in a step of each run."""
+        mine, theirs = self.candidate.own_keys_at(own), self.reference.own_keys_at(other)
+        return {mine.get(key, key): theirs.get(partner, partner) for key, partner in self.matched.items()}
 
     def both_have(self, index: int) -> bool:
         return index in self.candidate.steps and index in self.reference.steps
@@ -113,6 +123,12 @@ class Pair:
     def trainable_keys(self) -> list[int]:
         return [key for key in self.matched if not self.candidate.variables[key].is_state]
 
+    @property
+    def span(self) -> str:
+        """The steps that both runs have, in words."""
+        first, last = self.indices[0], self.indices[-1]
+        return f"steps {first:,} to {last:,}" if first else count(last + 1, "step")
+
     @cached_property
     def shorter(self) -> Optional[TrainingRun]:
         """The run that ends its training first, if one does."""
@@ -122,7 +138,7 @@ class Pair:
 
     @cached_property
     def start_alike(self) -> bool:
-        samples = [self.samples(key, 0) for key in self.trainable_keys]
+        samples = [self.samples(key, self._first_common) for key in self.trainable_keys]
         return all(both is not None and np.array_equal(*both) for both in samples)
 
     @cached_property

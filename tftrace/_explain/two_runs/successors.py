@@ -6,8 +6,11 @@ from tftrace._log.comparison import ForwardPass, Term, Weights
 from tftrace._log.events import Event, Gradient
 
 
-def merge_successors(events: list[Event]) -> tuple[list[Event], set[int]]:
-    """The events with each new variable under the key of the one that it replaces, and the sites that do so."""
+def merge_successors(events: list[Event]) -> tuple[list[Event], dict[int, dict[int, int]]]:
+    """The events with each new variable under the key of the one that it replaces.
+
+    Also, for each gradient site of such a model, the variables' own keys by the ones that they now have.
+    """
     last_use = {event.site.id: event.order for event in events if isinstance(event, Gradient)}
     passes = [event for event in events if isinstance(event, ForwardPass) and event.site in last_use]
     retired: dict[int, int] = {}
@@ -16,19 +19,20 @@ def merge_successors(events: list[Event]) -> tuple[list[Event], set[int]]:
     aliases: dict[int, int] = {}
     models: list[ForwardPass] = []
     seen: set[int] = set()
-    sites = set()
     for forward in passes:
         keys = [info.key for info in forward.variables]
         if seen.isdisjoint(keys):
             earlier = next((model for model in reversed(models) if _replaces(forward, model, retired)), None)
             if earlier is not None:
                 aliases.update(zip(keys, [aliases.get(info.key, info.key) for info in earlier.variables]))
-                sites.add(forward.site)
             models.append(forward)
         seen.update(keys)
-    if aliases:
-        events = [_renamed(event, aliases) for event in events]
-    return events, sites
+    own_keys: dict[int, dict[int, int]] = {}
+    for forward in passes:
+        renamed = {aliases[info.key]: info.key for info in forward.variables if info.key in aliases}
+        if renamed:
+            own_keys.setdefault(forward.site, {}).update(renamed)
+    return [_renamed(event, aliases) for event in events] if aliases else events, own_keys
 
 
 def _replaces(new: ForwardPass, old: ForwardPass, retired: dict[int, int]) -> bool:

@@ -25,6 +25,7 @@ from tftrace._log.comparison import (
     Weights,
 )
 from tftrace._log.events import Dropped, Event, Gradient, Location, Update
+from tftrace._log.resuming import HeldVariable, Restored, TrainingState
 
 E = TypeVar("E", bound=Event)
 # One sample of a run's weights, by the key of each variable.
@@ -67,6 +68,11 @@ class Step:
     def loss(self) -> Optional[float]:
         targets = [part.gradient.target for part in self.parts]
         return None if None in targets else sum(target or 0.0 for target in targets)
+
+    @property
+    def count(self) -> Optional[int]:
+        """How many updates its first optimizer had made before, by its own count."""
+        return updates_before(self.updates[0]) if self.updates else None
 
     @property
     def replicas(self) -> int:
@@ -158,12 +164,17 @@ def accumulation_of(update: Update) -> int:
     return max(1, int(setting)) if setting.isdecimal() else 1
 
 
+def updates_before(update: Update) -> Optional[int]:
+    return None if update.iteration is None else (update.iteration - 1) // accumulation_of(update)
+
+
 class TrainingRun:
     """The training in one log: its steps, numbered from 0, and the samples of the weights between them."""
 
-    def __init__(self, name: str, events: list[Event]) -> None:
-        self.name = name
-        self.events, self._rebuilt_sites = merge_successors(events)
+    def __init__(self, name: str, events: list[Event], jumps: Optional[dict[int, int]] = None) -> None:
+        """`jumps` gives another index to the step that begins with the gradient of each `order`, as after a restore."""
+        self.name, self._given, self._jumps = name, events, jumps or {}
+        self.events, self._own_keys = merge_successors(events)
         self.has_updates = any(isinstance(event, Update) for event in events)
         self.steps: dict[int, Step] = {}
         # By the index of the step that they came before.
@@ -172,7 +183,26 @@ class TrainingRun:
         self.variables: dict[int, VariableInfo] = {}
         # By index, the id of each step that was kept whole.
         self.kept_steps: dict[int, int] = {}
+        # By the index of the step that they came before.
+        self.restores: dict[int, Restored] = {}
+        self.states: dict[int, list[TrainingState]] = {}
         self._read()
+
+    def renumbered(self, index: int, new_index: int) -> "TrainingRun":
+        """The same run, with this step and all later ones moved. Steps that they overtake were taken in vain."""
+        return TrainingRun(
+            self.name, self._given, {**self._jumps, self.steps[index].parts[0].gradient.order: new_index}
+        )
+
+    @property
+    def resumptions(self) -> set[int]:
+        """The steps with which it goes on from a file. The restore itself may have come before the block."""
+        return {*self.restores, *self._jumps.values()} - {0}
+
+    def held_by(self, optimizer: int) -> tuple[HeldVariable, ...]:
+        """All variables of an optimizer, as far as they were seen."""
+        seen = [event.variables for event in self.of(TrainingState) if event.optimizer == optimizer]
+        return max(seen, key=len, default=())
 
     def _read(self) -> None:
         forwards: dict[int, ForwardPass] = {}
@@ -180,6 +210,8 @@ class TrainingRun:
         samples: list[Weights] = []
         step: Optional[Step] = None
         kept: Optional[KeptStep] = None
+        restore: Optional[Restored] = None
+        states: list[TrainingState] = []
         thinned = not self.has_updates and any(e.what == "per-step events" for e in self.of(Dropped))
         for event in self.events:
             if isinstance(event, ForwardPass):
@@ -190,8 +222,15 @@ class TrainingRun:
                 samples.append(event)
             elif isinstance(event, KeptStep) and event.inference is None:
                 kept = event
+            elif isinstance(event, Restored):
+                restore = event
+            elif isinstance(event, TrainingState):
+                states.append(event)
             elif isinstance(event, Update) and step is not None:
                 step.updates.append(event)
+                if states:
+                    self.states.setdefault(step.index, []).extend(states)
+                states = []
             elif isinstance(event, Gradient) and event.site.id in forwards:
                 if thinned and len(self.steps) >= _SURELY_UNTHINNED:
                     return
@@ -201,7 +240,9 @@ class TrainingRun:
                 step = self._add(Part(event, forwards[event.site.id], batch), step, samples)
                 if kept is not None and len(step.parts) == 1:
                     self.kept_steps[step.index] = kept.id
-                samples, kept = [], None
+                if restore is not None:
+                    self.restores[step.index] = restore
+                samples, kept, restore = [], None, None
         if step is not None and samples:
             self.weights.setdefault(step.index + 1, {}).update(samples[-1].sketches)
             self.assignments[step.index + 1] = samples[-1].assignments
@@ -209,7 +250,9 @@ class TrainingRun:
     def _add(self, part: Part, step: Optional[Step], samples: list[Weights]) -> Step:
         """Puts a gradient into the current step or a new one. `samples` were taken since the last gradient."""
         if step is None or self._is_over(step, part):
-            index = 0 if step is None else _index_after(step, part)
+            index = self._jumps.get(part.gradient.order, 0 if step is None else _index_after(step, part))
+            if part.gradient.order in self._jumps:
+                self._forget_from(index)
             step = self.steps[index] = Step(index)
             for sample in samples:
                 taken_before = max(0, index - (part.gradient.step - sample.step))
@@ -224,6 +267,11 @@ class TrainingRun:
         step.parts.append(part)
         return step
 
+    def _forget_from(self, first: int) -> None:
+        for table in (self.steps, self.weights, self.assignments, self.kept_steps, self.restores, self.states):
+            for index in [index for index in table if index >= first]:
+                del table[index]
+
     def _is_over(self, step: Step, part: Part) -> bool:
         if self.has_updates:
             if not step.updates or len(step.updates) % accumulation_of(step.updates[0]):
@@ -236,10 +284,13 @@ class TrainingRun:
 
     def is_rebuilt_at(self, index: int) -> bool:
         """Whether this is the first step of a model that takes the place of an earlier one."""
-        return bool((self._sites_at(index) - self._sites_at(index - 1)) & self._rebuilt_sites)
+        new, old = (self.own_keys_at(at) if at in self.steps else {} for at in (index, index - 1))
+        return bool(new) and new != old
 
-    def _sites_at(self, index: int) -> set[int]:
-        return {part.forward.site for part in self.steps[index].parts} if index in self.steps else set()
+    def own_keys_at(self, index: int) -> dict[int, int]:
+        """For a step of a model that was built again: the keys that a replay knows, by those used here."""
+        sites = [part.forward.site for part in self.steps[index].parts]
+        return {key: own for site in sites for key, own in self._own_keys.get(site, {}).items()}
 
     def steps_before(self, step: int, order: int) -> int:
         """How many of the run's steps were over at this point of the log."""
@@ -247,10 +298,10 @@ class TrainingRun:
             return 0
         first = self.steps[min(self.steps)]
         if not self.has_updates:
-            return sum(each.parts[0].gradient.order < order for each in self.steps.values())
+            return first.index + sum(each.parts[0].gradient.order < order for each in self.steps.values())
         begun = bisect.bisect_left(self._first_updates, step)
         if not begun:
-            return 0
+            return first.index
         # The steps between may have been dropped for the memory budget.
         latest = self.steps[self._indices[begun - 1]]
         since = round((step - self._first_updates[begun - 1]) / max(1, len(first.updates)))

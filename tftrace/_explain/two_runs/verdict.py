@@ -6,7 +6,7 @@ import numpy as np
 
 from tftrace._explain.explanation import Explanation, Gap, Headlines
 from tftrace._explain.finding import DIVERGENCE, Finding
-from tftrace._explain.two_runs import causes, coverage, lines, matching, wording
+from tftrace._explain.two_runs import causes, chance, coverage, libraries, lines, matching, resume, wording
 from tftrace._explain.two_runs.causes import Training
 from tftrace._explain.two_runs.inference.comparison import Compared, compare_inference
 from tftrace._explain.two_runs.pair import Pair
@@ -43,9 +43,12 @@ def explain_pair(
         findings, parted = training.findings, first_divergence(training.findings)
         inference = Compared() if parted or training_only or gaps else compare_inference(pair, experiment)
         if inference.diverges:
-            findings = [*with_one_run_causes(pair, inference.findings), *findings]
+            findings = [*with_one_run_causes(pair, resume.with_partial_save(pair, inference.findings)), *findings]
         else:
             findings = findings + inference.findings
+        differences = [each for comparison in training.comparisons.values() for each in comparison.differences]
+        findings = libraries.with_versions(pair, lines.with_owners(pair, findings), differences)
+        findings = findings if training_only else chance.with_suspects(pair, findings)
         has_inference = bool(inference.pairs or inference.gaps or gaps)
         gaps += [*training.gaps, *inference.gaps, *coverage.gaps(pair, has_inference)]
         first = first_divergence(findings)
@@ -96,11 +99,11 @@ def may_have_a_root_in_one_run(explanation: Explanation) -> bool:
     kinds = {Kind(finding.kind) for finding in explanation.findings if finding.severity == DIVERGENCE}
     # Runs that are seeded otherwise need no more reason to shuffle and draw otherwise.
     by_chance = set(causes.CHANCE) if Kind.INITIAL_WEIGHTS in kinds else set()
-    return bool(explanation.open_gaps) or not kinds <= by_chance
+    return bool(explanation.open_gaps) or not kinds <= {*by_chance, Kind.RESUME}
 
 
 def _agreement(pair: Pair, inference: Compared) -> str:
-    steps = f"over {count(pair.indices[-1] + 1, 'step')}" if pair.indices else ""
+    steps = f"over {pair.span}" if pair.indices else ""
     rows = f"on {count(inference.row_count, 'row')} of inference" if inference.pairs else ""
     agreement = f"The runs agree {' and '.join(filter(None, (steps, rows)))}"
     if pair.shorter is None:

@@ -54,7 +54,7 @@ class Reports:
     def of_training(self) -> list[Series]:
         found = []
         for points in self._of_training:
-            series, since = Series(self._run), 0
+            series, since = Series(self._run), min(self._run.steps, default=0)
             for point in points:
                 steps = [self._run.steps.get(index) for index in range(since, point.steps_before)]
                 sizes = tuple(step.rows or 0 if step else 0 for step in steps)

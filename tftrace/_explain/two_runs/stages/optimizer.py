@@ -10,7 +10,7 @@ from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.search import MOST_STEPS_SEARCHED
 from tftrace._explain.two_runs.stages import variable_set
 from tftrace._explain.two_runs.symptom import Symptom, When
-from tftrace._explain.two_runs.training import accumulation_of
+from tftrace._explain.two_runs.training import updates_before
 from tftrace._explain.wording import count
 from tftrace._log.events import Location, Update
 from tftrace._log.kinds import Kind
@@ -167,13 +167,9 @@ def _rate_fix(sides: tuple[Side, Side], updates: tuple[Update, Update]) -> str:
     return fix
 
 
-def _updates_so_far(update: Update) -> Optional[int]:
-    return None if update.iteration is None else (update.iteration - 1) // accumulation_of(update)
-
-
 def _state(pair: Pair, index: int) -> Optional[Finding]:
     for updates in pair.update_pairs(index):
-        own, other = map(_updates_so_far, updates)
+        own, other = map(updates_before, updates)
         remembers = any(has_memory(update) or "schedule" in update.optimizer.hyperparameters for update in updates)
         if own is None or other is None or own == other or not remembers:
             continue

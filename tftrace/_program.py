@@ -1,5 +1,6 @@
 """Runs a script or a module in this process as `python` would."""
 
+import ast
 import builtins
 import importlib.machinery
 import os
@@ -11,26 +12,24 @@ import types
 from pathlib import Path
 from typing import Optional
 
-from tftrace._cli.output import BadInput
+from tftrace._state.places import PACKAGE_DIR
 
 
 class Program:
     """A script or a module, to be run as Python itself would run it."""
 
     def __init__(self, argv: list[str], *, is_module: bool) -> None:
-        self._argv = argv
+        """Raises OSError for a script that cannot be read."""
+        self.argv = argv
         self._is_module = is_module
         self._source: Optional[bytes] = None
         # A directory or a zip file is run through the __main__.py inside it.
         if not is_module and pkgutil.get_importer(argv[0]) is None:
-            try:
-                self._source = Path(argv[0]).read_bytes()
-            except OSError as error:
-                raise BadInput(f"cannot open {argv[0]}: {error.strerror}") from None
+            self._source = Path(argv[0]).read_bytes()
 
     @property
     def name(self) -> str:
-        return self._argv[0] if self._is_module else Path(self._argv[0]).resolve().stem
+        return self.argv[0] if self._is_module else Path(self.argv[0]).resolve().stem
 
     def run(self) -> Optional[BaseException]:
         """Returns what ended the program, if not its last line. Its globals stay alive for a replay."""
@@ -40,27 +39,31 @@ class Program:
             self._execute(main)
         except BaseException as error:
             traceback = error.__traceback__
-            while traceback and traceback.tb_frame.f_globals is globals():
+            while traceback and _is_before_the_program(traceback.tb_frame):
                 traceback = traceback.tb_next
             return error.with_traceback(traceback)
         return None
 
     def _execute(self, main: types.ModuleType) -> None:
-        target, *arguments = self._argv
+        target, *arguments = self.argv
         # Python's own entry for `-m`. The public functions of runpy discard the globals on return.
         run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
         if self._is_module:
             _enter(["-m", *arguments], os.getcwd())
             run_module(target)
         elif self._source is None:
-            _enter(self._argv, os.path.abspath(target), needed=True)
+            _enter(self.argv, os.path.abspath(target), needed=True)
             run_module("__main__", alter_argv=False)
         else:
-            _enter(self._argv, os.path.dirname(os.path.realpath(target)))
+            _enter(self.argv, os.path.dirname(os.path.realpath(target)))
             file = os.path.abspath(target)
             loader = importlib.machinery.SourceFileLoader("__main__", file)
             vars(main).update(__file__=file, __cached__=None, __loader__=loader)
-            exec(compile(self._source, file, "exec", dont_inherit=True), vars(main))
+            exec(loader.source_to_code(self._source, file), vars(main))
+
+
+def _is_before_the_program(frame: types.FrameType) -> bool:
+    return frame.f_code.co_filename.startswith((PACKAGE_DIR, "<frozen importlib", ast.__file__))
 
 
 def wait_for_threads() -> None:

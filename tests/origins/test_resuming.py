@@ -1,0 +1,252 @@
+"""The ways to save against what each can leave out. What a resume lost is first seen without tftrace, in its weights."""
+
+import pytest
+from stack import KERAS_3, keras, loud, np, tf
+
+import tftrace
+
+X = np.random.default_rng(0).normal(size=(28, 4)).astype("float32")
+Y = X[:, :1] * X[:, 1:2]
+# Steps 14 and 21 are on no schedule of samples.
+EPOCHS, STEPS = 3, 14
+SLOTS, COUNT, RATE = "the optimizer's slots", "the step count", "the learning rate"
+WEIGHTS, STREAMS, PLACE = "the weights", "the random streams", "the place in the data"
+
+
+class Job:
+    """A training with one more thing that a resume can lose."""
+
+    def __init__(self, folder, feature=None):
+        self.folder, self.feature = folder, feature
+
+    def model(self, seed=0, optimizer=True):
+        keras.utils.set_random_seed(seed)
+        middle = [keras.layers.Dropout(0.3, seed=1)] if self.feature == STREAMS else []
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(5, "tanh"), *middle, keras.layers.Dense(1)])
+        return self.compiled(model) if optimizer else model
+
+    def compiled(self, model):
+        model.compile(keras.optimizers.Adam(0.01), "mse")
+        return model
+
+    def fit(self, model, first, last, *callbacks):
+        if self.feature == RATE:
+            halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: float(rate) / (2 if epoch == 1 else 1))
+            callbacks = halve, *callbacks
+        data = tf.data.Dataset.from_tensor_slices((X, Y))
+        data = (data.shuffle(28, seed=3) if self.feature == PLACE else data).batch(4)
+        model.fit(data, initial_epoch=first, epochs=last, callbacks=list(callbacks), shuffle=False, verbose=0)
+        return model
+
+    def until_stopped(self, *callbacks):
+        return self.fit(self.model(), 0, 2, *callbacks)
+
+    def go_on(self, model):
+        return self.fit(model, 2, EPOCHS)
+
+
+def built(model):
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
+# Each way trains for two epochs and saves, yields, and then restores and goes on.
+
+
+def keras_file(job):
+    job.until_stopped(keras.callbacks.ModelCheckpoint(f"{job.folder}/model.keras"))
+    yield
+    yield job.go_on(keras.models.load_model(f"{job.folder}/model.keras"))
+
+
+def keras_file_compiled_again(job):
+    job.until_stopped().save(f"{job.folder}/model.keras")
+    yield
+    yield job.go_on(job.compiled(keras.models.load_model(f"{job.folder}/model.keras")))
+
+
+def weights_file(job):
+    job.until_stopped().save_weights(f"{job.folder}/model.weights.h5")
+    yield
+    model = job.model(seed=9, optimizer=False)
+    model.load_weights(f"{job.folder}/model.weights.h5")
+    yield job.go_on(job.compiled(model))
+
+
+def checkpoint(job):
+    model = job.until_stopped()
+    path = tf.train.Checkpoint(variables=model.variables, optimizer=model.optimizer).save(f"{job.folder}/all")
+    yield
+    model = built(job.model(seed=9))
+    model.evaluate(X, Y, verbose=0)
+    tf.train.Checkpoint(variables=model.variables, optimizer=model.optimizer).restore(path).expect_partial()
+    yield job.go_on(model)
+
+
+def checkpoint_of_one_layer(job):
+    model = job.until_stopped()
+    path = tf.train.Checkpoint(first=model.layers[0], optimizer=model.optimizer).save(f"{job.folder}/part")
+    yield
+    model = built(job.model(seed=9))
+    tf.train.Checkpoint(first=model.layers[0], optimizer=model.optimizer).restore(path).expect_partial()
+    yield job.go_on(model)
+
+
+class Dies(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        self.epoch = epoch
+
+    def on_train_batch_end(self, batch, logs=None):
+        if (self.epoch, batch) == (2, 2):
+            raise InterruptedError
+
+
+def backup_and_restore(job):
+    with pytest.raises(InterruptedError):
+        job.fit(job.model(), 0, EPOCHS, keras.callbacks.BackupAndRestore(f"{job.folder}/backup"), Dies())
+    yield
+    yield job.fit(job.model(seed=9), 0, EPOCHS, keras.callbacks.BackupAndRestore(f"{job.folder}/backup"))
+
+
+FEATURES = (None, RATE, STREAMS, PLACE)
+NEW_OPTIMIZER = {None: {SLOTS, COUNT}, RATE: {SLOTS, COUNT, RATE}, STREAMS: {SLOTS, COUNT, STREAMS}, PLACE: {SLOTS, COUNT, PLACE}}
+WHOLE_MODEL = {None: set(), RATE: set(), STREAMS: {STREAMS}, PLACE: {PLACE}}
+LOST = {
+    keras_file: WHOLE_MODEL,
+    keras_file_compiled_again: {None: NEW_OPTIMIZER[None]},
+    weights_file: NEW_OPTIMIZER,
+    # Keras 2 draws inside an op.
+    checkpoint: {**WHOLE_MODEL, STREAMS: set() if KERAS_3 else {STREAMS}},
+    checkpoint_of_one_layer: {None: {WEIGHTS}},
+    backup_and_restore: WHOLE_MODEL,
+}
+_uninterrupted = {}
+
+
+def uninterrupted(feature):
+    if feature not in _uninterrupted:
+        job = Job(None, feature)
+        with tftrace.record() as log:
+            weights = job.fit(job.model(), 0, EPOCHS).get_weights()
+        _uninterrupted[feature] = log, weights
+    return _uninterrupted[feature]
+
+
+def check(report, lost, step=STEPS):
+    print(report)
+    if not lost:
+        assert report.verdict == "agree" and not loud(report)
+        return None
+    (finding,) = loud(report)
+    assert (finding.kind, finding.step) == ("resume", step)
+    assert {noun for noun in (SLOTS, COUNT, RATE, WEIGHTS, STREAMS, PLACE) if noun in finding.message} == lost
+    return finding
+
+
+@pytest.mark.parametrize(("way", "feature"), [(way, feature) for way in LOST for feature in LOST[way]])
+def test_a_faithful_resume_agrees_and_each_loss_is_named(way, feature, tmp_path):
+    lost, (reference, weights) = LOST[way][feature], uninterrupted(feature)
+    halves = way(Job(tmp_path, feature))
+    with tftrace.record() as log:
+        next(halves)
+        with log.section("after the restart"):
+            model = next(halves)
+    assert all(map(np.array_equal, model.get_weights(), weights)) == (not lost)
+    # The section stands for the log of a second process.
+    for resumed in (log, log["after the restart"]):
+        check(resumed.explain_divergence(reference, replay=False), lost)
+        finding = check(resumed.explain_divergence(reference), lost)
+        if finding:
+            assert finding.confirmed and "put into" in finding.proof
+            assert any(word in finding.location.source for word in ("load_", "restore(", "BackupAndRestore"))
+
+
+def test_either_run_may_be_the_resumed_one(tmp_path):
+    halves = weights_file(Job(tmp_path))
+    next(halves)
+    with tftrace.record() as log:
+        next(halves)
+    finding = check(uninterrupted(None)[0].explain_divergence(log), {SLOTS, COUNT})
+    assert finding.message.startswith("The reference resumes")
+
+
+def test_a_model_that_was_merely_trained_before_the_block_is_no_resume():
+    job = Job(None)
+    model = job.until_stopped()
+    with tftrace.record() as log:
+        job.fit(model, 0, EPOCHS)
+    assert log.explain_divergence(uninterrupted(None)[0], replay=False).findings[0].kind == "initial-weights"
+
+
+def loop(first, last, wrap, restore=None, names=("model", "optimizer", "noise")):
+    keras.utils.set_random_seed(first)
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    parts = {"model": model, "optimizer": keras.optimizers.Adam(0.01), "noise": tf.random.Generator.from_seed(1)}
+    parts["optimizer"].build(model.trainable_variables)
+    state = tf.train.Checkpoint(**{name: parts[name] for name in names})
+    state.restore(restore).expect_partial()
+
+    @wrap
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(x + parts["noise"].normal(x.shape)) - y))
+        parts["optimizer"].apply_gradients(zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables))
+
+    for index in range(first, last):
+        step(*(array[index % 7 * 4 :][:4] for array in (X, Y)))
+    return state
+
+
+@pytest.mark.parametrize("wrap", [tf.function, lambda step: step], ids=["graph", "eager"])
+@pytest.mark.parametrize(("without", "lost"), [("", set()), ("optimizer", {SLOTS, COUNT}), ("noise", {STREAMS})])
+def test_a_loop_is_aligned_at_a_step_that_the_other_run_never_sampled(wrap, without, lost, tmp_path):
+    with tftrace.record() as reference:
+        loop(0, 22, wrap)
+    path = loop(0, 19, wrap).save(f"{tmp_path}/loop")
+    with tftrace.record() as log:
+        loop(19, 22, wrap, path, {"model", "optimizer", "noise"} - {without})
+    check(log.explain_divergence(reference), lost, step=19)
+
+
+class Stack(keras.Model):
+    def __init__(self, raw):
+        super().__init__()
+        self.blocks, self.out = [keras.layers.Dense(4) for _ in range(2)], keras.layers.Dense(1)
+        self.gain = tf.Variable(2.0, name="gain") if raw else 1.0
+
+    def call(self, rows):
+        for block in self.blocks:
+            rows = block(rows)
+        return self.out(rows) * self.gain
+
+
+def by_checkpoint(model, other, path):
+    tf.train.Checkpoint(model=other).restore(tf.train.Checkpoint(model=model).save(path)).expect_partial()
+
+
+def by_checkpoint_of_weights(model, other, path):
+    tf.train.Checkpoint(weights=other.weights).restore(tf.train.Checkpoint(weights=model.weights).save(path))
+
+
+def by_weights_file(model, other, path):
+    model.save_weights(f"{path}.weights.h5")
+    other.load_weights(f"{path}.weights.h5")
+
+
+@pytest.mark.parametrize(
+    ("copy", "raw"),
+    [(by_checkpoint, False), (by_checkpoint_of_weights, False), (by_weights_file, False), (by_weights_file, True)],
+)
+def test_a_save_gets_a_warning_exactly_if_it_loses_trained_variables(copy, raw, tmp_path):
+    with tftrace.record() as log:
+        model, other = Stack(raw), Stack(raw)
+        other(X)
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(model(X))
+        variables = [model.out.bias, *[model.gain] * raw]
+        for variable, gradient in zip(variables, tape.gradient(loss, variables)):
+            variable.assign_sub(gradient)
+        copy(model, other, f"{tmp_path}/stack")
+    warned = [each for each in log.explain_divergence(replay=False).findings if each.kind == "resume"]
+    assert bool(warned) == (not np.array_equal(model(X), other(X)))
+    assert all(each.severity == "warning" and "save" in each.location.source for each in warned)

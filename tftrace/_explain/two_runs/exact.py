@@ -1,0 +1,123 @@
+"""Holds two runs of one script against each other to the last bit."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from tftrace._explain.two_runs.wording import Row, short_name
+from tftrace._explain.wording import count, listed
+from tftrace._log.comparison import Batch, ForwardPass, VariableInfo, Weights
+from tftrace._log.events import Event, Gradient, Location, Update
+from tftrace._log.inference import Inference, InferenceBatch, Reported
+
+
+class ExactDifference(NamedTuple):
+    """The first numbers in which two runs differ."""
+
+    what: str
+    step: int
+    # Otherwise it shows only in a model's results, or in the length of the runs.
+    is_in_training: bool
+    location: Optional[Location]
+    # Of the second run and of the first. None where they are only summaries.
+    values: Optional[tuple[float, float]] = None
+
+    def numbers(self, names: tuple[str, str]) -> list[Row]:
+        if self.values is None:
+            return []
+        return [(self.what, f"{names[0]} {self.values[0]:.9g}", f"{names[1]} {self.values[1]:.9g}")]
+
+
+class _Measure(NamedTuple):
+    """Numbers that one event holds."""
+
+    what: str
+    values: object
+    location: Optional[Location] = None
+
+
+def first_difference(first: list[Event], second: list[Event], before_step: Optional[int]) -> Optional[ExactDifference]:
+    """None if all that both logs hold is equal. Which steps were sampled depends on timing, and so may differ."""
+    theirs = {key: measures for key, _, measures in _measures_by_event(second)}
+    for key, event, measures in _measures_by_event(first):
+        if before_step is not None and key[0] >= before_step:
+            break
+        for own, other in zip(measures, theirs.get(key, ())):
+            if np.asarray(own.values).tobytes() != np.asarray(other.values).tobytes():
+                values = (other.values, own.values) if isinstance(own.values, float) else None
+                is_in_training = isinstance(event, (Batch, Gradient, Update, Weights))
+                return ExactDifference(own.what, key[0], is_in_training, own.location, values)  # type: ignore[arg-type]
+    lengths = [min(_length(events), before_step or np.inf) for events in (second, first)]
+    if lengths[0] != lengths[1]:
+        return ExactDifference("the number of steps", int(min(lengths)), False, None, (lengths[0], lengths[1]))
+    return None
+
+
+def compared_in_words(events: list[Event]) -> str:
+    """Empty for a log with nothing to compare."""
+    parts = []
+    if _length(events):
+        parts.append(
+            f"the losses, gradient norms and samples of batches and weights over {count(_length(events), 'step')}"
+        )
+    calls = sum(isinstance(event, InferenceBatch) for event in events)
+    if calls:
+        parts.append(f"the results of {count(calls, 'call')} of a model")
+    return listed(parts)
+
+
+def _length(events: list[Event]) -> int:
+    """Without an optimizer, gradients are counted."""
+    updates = [event.step + 1 for event in events if isinstance(event, Update)]
+    return max(updates) if updates else sum(isinstance(event, Gradient) for event in events)
+
+
+def _measures_by_event(events: list[Event]) -> Iterator[tuple[tuple[int, type, int], Event, list[_Measure]]]:
+    """Each after a key that the same event has in the other run: its step, its type, and its number among those."""
+    has_updates = any(isinstance(event, Update) for event in events)
+    gradients = 0
+    seen: Counter[tuple[int, type]] = Counter()
+    variables: dict[int, VariableInfo] = {}
+    line: Optional[Location] = None
+    for event in events:
+        if isinstance(event, ForwardPass):
+            variables.update((info.key, info) for info in event.variables)
+        if isinstance(event, Inference):
+            line = next(iter(event.callers), None)
+        step = event.step if has_updates else gradients
+        seen[step, type(event)] += 1
+        yield (step, type(event), seen[step, type(event)]), event, list(_measures(event, variables, line))
+        gradients += isinstance(event, Gradient)
+
+
+def _measures(event: Event, variables: dict[int, VariableInfo], line: Optional[Location]) -> Iterator[_Measure]:
+    if isinstance(event, Weights):
+        for key, sketch in event.sketches.items():
+            if key in variables:
+                yield _Measure(f"the values of {short_name(variables[key])}", sketch, variables[key].created_at)
+    elif isinstance(event, Batch):
+        for column in event.columns:
+            yield _Measure("the inputs" if column.is_input else "the labels", _or_nothing(column.rows))
+    elif isinstance(event, Gradient):
+        yield _Measure("the loss", event.target or 0.0, event.site.location)
+        norms = event.norms
+        # The backward pass reaches the last variable first.
+        for source in reversed(event.site.sources):
+            made_at = variables[source.variable].created_at if source.variable in variables else None
+            yield _Measure(f"the gradient norm of {source.name}", norms.get(source.name) or 0.0, made_at)
+    elif isinstance(event, Update):
+        yield _Measure("the learning rate", event.learning_rate or 0.0, event.optimizer.created_at)
+    elif isinstance(event, InferenceBatch):
+        for what, columns in (("inputs", event.columns), ("outputs", event.outputs)):
+            for column in columns:
+                yield _Measure(f"the {what} of a model", _or_nothing(column.rows), line)
+                yield _Measure(f"the {what} of a model", _or_nothing(column.values), line)
+    elif isinstance(event, Reported):
+        for reading in event.readings:
+            yield _Measure(f"the reported {reading.name}", reading.value, event.location)
+
+
+def _or_nothing(array: Optional[np.ndarray]) -> np.ndarray:
+    return np.empty(0) if array is None else array

@@ -1,0 +1,93 @@
+"""library-change: both runs have the same line, and their versions of Keras or TensorFlow make something else of it."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Optional
+
+from tftrace._explain.finding import Finding, lines_with_owners
+from tftrace._explain.two_runs import lines, wording
+from tftrace._explain.two_runs.pair import Pair
+from tftrace._explain.two_runs.training import TrainingRun
+from tftrace._log.comparison import ForwardPass
+from tftrace._log.events import Location, Started
+from tftrace._log.inference import InferenceBatch
+from tftrace._log.kinds import Kind
+from tftrace._log.same_step import OpDifference
+
+# These come of what a line computes, and of nothing that the program passes in.
+_OF_A_LINE = (
+    *(Kind.COMPUTATION, Kind.MASK, Kind.TRAINING_FLAG, Kind.VARIABLE_SET, Kind.METRIC, Kind.REGULARIZATION),
+    *(Kind.LOSS_REDUCTION, Kind.LOSS_BROADCAST, Kind.LOSS_DEFINITION, Kind.LOSS_SCALING),
+)
+_OF_A_SETTING = (Kind.LAYER_CONFIG, Kind.OPTIMIZER_CONFIG)
+_OF_A_SEED = (Kind.INITIAL_WEIGHTS, Kind.DATA_ORDER, Kind.RANDOM_DRAWS)
+_OLD_KERAS = "For Keras 2's result, install tf-keras, set TF_USE_LEGACY_KERAS=1, and take Keras from tf.keras."
+
+
+def with_versions(pair: Pair, findings: list[Finding], differences: Iterable[OpDifference]) -> list[Finding]:
+    """It only names a place that the comparison has found."""
+    own, other = map(_versions_of, pair.runs)
+    changed = [name for name in own if other.get(name, own[name]) != own[name]]
+    if not changed or not findings:
+        return findings
+    names = [" and ".join(f"{name} {each[name]}" for name in changed) for each in (own, other)]
+    sentence = f"The {pair.names[0]} runs {names[0]}, and the {pair.names[1]} {names[1]}."
+    fix = f"For the {pair.names[1]}'s result, install {names[1]}."
+    if own.get("Keras", "").startswith("3.") and other.get("Keras", "").startswith("2."):
+        fix = _OLD_KERAS
+    shared = set.intersection(*({text for _, text in lines.lines_of(run)} for run in pair.runs)) - {""}
+    shared -= {line for difference in differences for line in _lines_with_other_constants(difference)}
+    by_cause: dict[object, Finding] = {}
+    for index, finding in enumerate(findings):
+        named = _named(finding, shared, sentence, fix)
+        # One change in a layer can show in several ops.
+        by_cause.setdefault(lines.place_of(named.location) if named.kind == Kind.LIBRARY_CHANGE else index, named)
+    return list(by_cause.values())
+
+
+def _versions_of(run: TrainingRun) -> dict[str, str]:
+    """One process can hold Keras 3 and tf-keras, so the layers say which was used."""
+    started = next((event.versions for event in run.of(Started)), {})
+    calls = [call for event in run.events if isinstance(event, (ForwardPass, InferenceBatch)) for call in event.layers]
+    keras = next((call.keras for call in calls if call.keras), started.get("keras"))
+    return {name: text for name, text in (("Keras", keras), ("TensorFlow", started.get("tensorflow"))) if text}
+
+
+def _lines_with_other_constants(difference: OpDifference) -> list[str]:
+    """The user's own op with another number in it has read another value of the program's."""
+    own, other = (trail.unlike for trail in difference.trails)
+    if [op.type for op in own] != [op.type for op in other] or difference.has_like_ops:
+        return []
+    return [op.location.source for op in own if op.location and not op.layer]
+
+
+def _named(finding: Finding, shared: set[str], sentence: str, fix: str) -> Finding:
+    kind = Kind(finding.kind)
+    if kind in _OF_A_SEED:
+        expected = "Other versions make other numbers of the same seed, so this is to be expected."
+        return dataclasses.replace(
+            finding, message=f"{finding.message} {expected}", fix=_copying_fix(kind) or finding.fix
+        )
+    is_same_line = finding.location is not None and all(line.source in shared for line in _lines_at_fault(finding))
+    if not is_same_line or kind not in (*_OF_A_LINE, *_OF_A_SETTING):
+        return finding
+    if kind in _OF_A_SETTING and finding.subject != "the update":
+        # The logs do not say whether the value is a default or the program's own.
+        return dataclasses.replace(finding, message=f"{finding.message} {sentence} Their defaults may differ.")
+    message = f"The line is the same in both runs. {sentence} {finding.message}"
+    own_fix = finding.fix if kind in (Kind.MASK, Kind.TRAINING_FLAG) else ""
+    named = dataclasses.replace(finding, kind=Kind.LIBRARY_CHANGE.value, message=message)
+    return dataclasses.replace(named, fix=wording.sentences(fix, own_fix and f"Or: {own_fix}"))
+
+
+def _lines_at_fault(finding: Finding) -> list[Location]:
+    """The first line, and the other run's counterpart if that is next."""
+    shown = lines_with_owners(finding)[:2]
+    owners = {owner for _, owner in shown}
+    return [line for line, _ in (shown if len(owners - {"", "both runs"}) > 1 else shown[:1])]
+
+
+def _copying_fix(kind: Kind) -> Optional[str]:
+    if kind is Kind.INITIAL_WEIGHTS:
+        return "Nothing, unless the runs must match exactly. Then copy the weights with get_weights and set_weights."
+    return None

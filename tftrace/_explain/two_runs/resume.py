@@ -1,0 +1,275 @@
+"""resume: two runs part where one of them goes on from a file, and this lists what the file did not bring back."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Callable, NamedTuple, Optional
+
+import numpy as np
+
+from tftrace._explain.finding import DIVERGENCE, Finding
+from tftrace._explain.two_runs import lines, rows, wording
+from tftrace._explain.two_runs.distances import relative_distance
+from tftrace._explain.two_runs.pair import Pair, Side
+from tftrace._explain.two_runs.stages import feeding, optimizer
+from tftrace._explain.two_runs.wording import few_names, short_name
+from tftrace._explain.wording import count, listed
+from tftrace._log.chance import Chance
+from tftrace._log.events import Location, Update
+from tftrace._log.kinds import Kind
+from tftrace._log.resuming import HeldVariable, Restored, Saved
+
+# The uninterrupted run and the one that wrote the file may have rounded differently.
+_SAME = 1e-3
+# What lost state looks like to the comparison of the logs.
+_EFFECTS = (
+    *(Kind.INITIAL_WEIGHTS, Kind.LAYER_STATE, Kind.OPTIMIZER_STATE, Kind.DATA_ORDER, Kind.RANDOM_DRAWS),
+    Kind.UNEXPLAINED,
+)
+_WEIGHTS, _STREAMS = "the weights", "the random streams"
+_OPTIMIZER_FIX = (
+    "Save the optimizer with the weights, as model.save and a tf.train.Checkpoint that names it do. Build it before "
+    "restoring, and do not compile again afterwards."
+)
+_DATA_FIX = (
+    "Put the dataset's iterator into a tf.train.Checkpoint, or resume at the end of an epoch and shuffle each epoch "
+    "with a seed made from its number."
+)
+_STREAM_FIXES = {
+    True: "Save the random state too: tf.train.Checkpoint(variables=model.variables) has that of Keras's layers.",
+    False: "A stream inside a TensorFlow op cannot be saved. Draw from a tf.random.Generator and put that into a "
+    "tf.train.Checkpoint; Keras 2's layers do so after keras.backend.experimental.enable_tf_random_generator().",
+}
+# Runs a step of both from one state, with these further variables paired. Returns a sentence if they then agree.
+PutIn = Callable[[int, dict[int, int]], Optional[str]]
+
+
+class Omission(NamedTuple):
+    """One part of a training's state that did not come back."""
+
+    noun: str
+    # Follows the noun and a colon.
+    detail: str
+    fix: str
+    # Otherwise it follows by elimination.
+    was_measured: bool
+    lines: tuple[Optional[Location], ...] = ()
+    # The kinds of finding that it accounts for, beside the usual ones.
+    explains: tuple[Kind, ...] = ()
+
+
+def with_omissions(pair: Pair, findings: list[Finding], put_in: Optional[PutIn]) -> list[Finding]:
+    """For the findings about two trainings. They stay as they are unless the runs agree up to a restore."""
+    diverging = [each for each in findings if each.severity == DIVERGENCE]
+    parted = min((each.step or pair.indices[0] for each in diverging), default=None)
+    resumed = [(index, at) for at, run in enumerate(pair.runs) for index in run.resumptions if pair.both_have(index)]
+    before = [(index, -at) for index, at in resumed if parted is not None and index <= parted]
+    if not before:
+        return findings
+    index, at = max(before)
+    side = pair.sides(index)[-at]
+    found = list(_omissions(pair, side)) or _later_omission(side, diverging[0])
+    explained = {*_EFFECTS, *(kind for each in found for kind in each.explains)}
+    rest = [each for each in findings if Kind(each.kind) not in explained and not _is_a_guess_at_the_update(each)]
+    if any(each.severity == DIVERGENCE for each in rest):
+        # Another cause leaves nothing to conclude by elimination.
+        found = [each for each in found if each.was_measured]
+    if not found:
+        return findings
+    replayed = put_in(index, _held_partners(pair, index)) if put_in else None
+    return [_finding(pair, side, found, replayed), *rest]
+
+
+def _is_a_guess_at_the_update(finding: Finding) -> bool:
+    return finding.kind == Kind.OPTIMIZER_CONFIG and finding.subject == "the update"
+
+
+def _omissions(pair: Pair, side: Side) -> Iterator[Omission]:
+    weights, place = _weights(pair, side), _place_in_the_data(side)
+    same_loss = pair.close(side.step.loss, side.other_step.loss)
+    streams = None if same_loss else _streams(side)
+    if not (same_loss or weights or place or streams) and not _has_weights(pair, side) and _has_one_batch(side):
+        weights = Omission(_WEIGHTS, "the same batch gives another loss", _weights_fix(side), was_measured=False)
+    of_optimizers = [each for both in _update_pairs(pair, side) for each in _of_the_optimizer(side, *both)]
+    yield from filter(None, (weights, *{each.noun: each for each in of_optimizers}.values(), streams, place))
+
+
+def _has_weights(pair: Pair, side: Side) -> bool:
+    return any(pair.samples(key, side.step.index) for key in pair.matched)
+
+
+def _weights(pair: Pair, side: Side) -> Optional[Omission]:
+    samples = {key: pair.samples(key, side.step.index) for key in pair.matched}
+    lost = [key for key, both in samples.items() if both and relative_distance(*both) > _SAME]
+    if not lost:
+        return None
+    infos = [side.run.variables[key if side.run is pair.candidate else pair.matched[key]] for key in lost]
+    detail = f"{len(lost)} of {len(samples)} have other values ({few_names(map(short_name, infos))})"
+    return Omission(_WEIGHTS, detail, _weights_fix(side), True, (infos[0].created_at,))
+
+
+def _weights_fix(side: Side) -> str:
+    partial = next((event for run in (side.run, side.other) for event in run.of(Saved) if event.left_out), None)
+    if partial is not None:
+        return fix_for_save(partial)
+    return "Restore the file of this step after the model is built, under the names with which it was saved."
+
+
+def _update_pairs(pair: Pair, side: Side) -> list[tuple[Update, Update]]:
+    """The resumed run's comes first."""
+    pairs = pair.update_pairs(side.step.index)
+    return pairs if side.run is pair.candidate else [(own, other) for other, own in pairs]
+
+
+def _of_the_optimizer(side: Side, own: Update, other: Update) -> Iterator[Omission]:
+    name, made_at = own.optimizer.class_name, (own.optimizer.created_at,)
+    has_schedule = "schedule" in own.optimizer.hyperparameters
+    is_count_lost = None not in (own.iteration, other.iteration) and own.iteration != other.iteration
+    mine, theirs = (_slots(*both) for both in ((side, own), (side.opposite, other)))
+    if optimizer.has_memory(own) and optimizer.family_of(own) == optimizer.family_of(other):
+        # Without the other run's slots, a sample of nothing but zeros still tells.
+        is_blank = bool(mine) and not any(each.any() for each in mine) and bool(side.other_step.count)
+        differ = len(mine) == len(theirs) and any(relative_distance(*both) > _SAME for both in zip(mine, theirs))
+        if differ or is_blank or (is_count_lost and own.iteration == 1):
+            how = "begins again from nothing" if is_blank or own.iteration == 1 else "has other values"
+            yield Omission("the optimizer's slots", f"the memory of {name} {how}", _OPTIMIZER_FIX, True, made_at)
+    if is_count_lost and (optimizer.has_memory(own) or has_schedule):
+        detail = f"{name} has made {side.step.count} updates by its own count, and not {side.other_step.count}"
+        detail += ", which moves its schedule" * has_schedule
+        yield Omission("the step count", detail, _OPTIMIZER_FIX, True, made_at, (Kind.OPTIMIZER_CONFIG,) * has_schedule)
+    rate, due = own.learning_rate or 0.0, other.learning_rate or 0.0
+    earlier = [
+        each.learning_rate for at, step in side.other.steps.items() if at < side.step.index for each in step.updates
+    ]
+    if not has_schedule and not math.isclose(rate, due, rel_tol=_SAME) and rate in earlier:
+        detail = f"it is back at {rate:.6g}, where the {side.other.name} has gone on to {due:.6g}"
+        fix = "Save the rate with the optimizer, or assign it to optimizer.learning_rate after restoring."
+        yield Omission("the learning rate", detail, fix, True, made_at, (Kind.OPTIMIZER_CONFIG,))
+
+
+def _held(side: Side, optimizer_id: Optional[int]) -> tuple[HeldVariable, ...]:
+    states = side.run.states.get(side.step.index, ())
+    return next((state.variables for state in states if state.optimizer == optimizer_id), ())
+
+
+def _slots(side: Side, update: Update) -> list[np.ndarray]:
+    held = _held(side, update.optimizer.id)
+    return [each.summary for each in held if not each.is_scalar and each.summary is not None]
+
+
+def _streams(side: Side) -> Optional[Omission]:
+    """For a step whose loss differs."""
+    calls = [call for call in side.step.layers if call.mode == "draws" and call.training]
+    if not calls and not side.step.draws:
+        return None
+    names = few_names(f"{call.name} ({call.class_name})" for call in calls) or side.step.draws[0].op
+    shown = (*(call.created_at for call in calls[:1]), *(draw.location for draw in side.step.draws[:1]))
+    own, other = ([each.summary for each in _held(one, None)] for one in (side, side.opposite))
+    are_known = bool(own) and len(own) == len(other) and all(each is not None for each in (*own, *other))
+    differ = are_known and not all(map(np.array_equal, own, other))  # type: ignore[arg-type]
+    if are_known and not differ and not _has_one_batch(side):
+        return None
+    is_in_variables = any("Stateless" in draw.op for draw in side.step.draws) or (bool(own) and not side.step.draws)
+    detail = f"{names} draws other dropout masks or noise from here on, which are no worse"
+    return Omission(_STREAMS, detail, _STREAM_FIXES[differ or is_in_variables], differ, shown)
+
+
+def _has_one_batch(side: Side) -> bool:
+    own, other = rows.tables_of(side.step), rows.tables_of(side.other_step)
+    return bool(own and other) and rows.same_inputs(own, other)
+
+
+def _place_in_the_data(side: Side) -> Optional[Omission]:
+    own = rows.tables_of(side.step)
+    if not own or not rows.tables_of(side.other_step) or _has_one_batch(side):
+        return None
+    known = rows.found_in(rows.inputs_of(own), rows.all_inputs(side.other, max(side.other.steps)), rows.scale_of(own))
+    if not known.any():
+        return None
+    detail = f"the batch holds rows that the {side.other.name} takes at other steps"
+    return Omission(
+        "the place in the data", detail, _DATA_FIX, True, (feeding.feeding_line(side),), (Kind.DATA_VALUES,)
+    )
+
+
+def _later_omission(side: Side, first: Finding) -> list[Omission]:
+    """For runs in whose first step nothing was found. What the logs show later may still follow from the restore."""
+    kind, shown = Kind(first.kind), (first.location,)
+    seen = first.message[0].lower() + first.message[1:].rstrip(".")
+    if kind is Kind.DATA_ORDER:
+        return [Omission("the place in the data", seen, _DATA_FIX, False, shown)]
+    generators = [event.inlet.location for event in side.run.of(Chance) if event.state]
+    if kind is Kind.RANDOM_DRAWS or (kind is Kind.DATA_VALUES and generators):
+        fix = "Save the state of each generator with the weights, or seed it in each epoch from the epoch's number."
+        return [Omission(_STREAMS, seen, fix, False, (*generators[:1], *shown), (kind,))]
+    callbacks = side.fit_argument("callbacks")
+    if first.subject == "learning_rate" and callbacks and first.step != side.step.index:
+        fix = "No file holds a callback's own counts, such as best and wait. Save them, and set them after fit begins."
+        return [Omission("what a callback remembers", seen, fix, False, shown, (kind,))]
+    is_after_an_update = kind is Kind.UNEXPLAINED and (first.step or 0) > side.step.index
+    if any(map(optimizer.has_memory, side.step.updates)) and (is_after_an_update or _is_a_guess_at_the_update(first)):
+        detail = "the same gradients change the weights differently"
+        return [Omission("the optimizer's slots", detail, _OPTIMIZER_FIX, False, shown)]
+    return []
+
+
+def _held_partners(pair: Pair, index: int) -> dict[int, int]:
+    """The reference's key for each variable of the candidate's optimizers. They are made in one order."""
+    partners: dict[int, int] = {}
+    for updates in pair.update_pairs(index):
+        own, other = (run.held_by(update.optimizer.id) for run, update in zip(pair.runs, updates))
+        if [each.is_scalar for each in own] == [each.is_scalar for each in other]:
+            partners.update((mine.key, theirs.key) for mine, theirs in zip(own, other))
+    return partners
+
+
+def _finding(pair: Pair, side: Side, found: list[Omission], replayed: Optional[str]) -> Finding:
+    index, nouns = side.step.index, [each.noun for each in found]
+    sure = [each.noun for each in found if each.was_measured]
+    if replayed and _has_weights(pair, side) and _has_one_batch(side) and _WEIGHTS not in nouns:
+        # Nothing else goes into the loss, and with the same draws the steps agree.
+        sure += [_STREAMS] * (_STREAMS in nouns and not pair.close(side.step.loss, side.other_step.loss))
+    told = [f"The {side.run.name} resumes at step {index}, and does not go on as the {side.other.name} does."]
+    for each in found:
+        told.append(f"It {'lacks' if each.noun in sure else 'probably lacks'} {each.noun}: {each.detail}.")
+    shown = [*_lines_of_the_file(side), *lines.alternate(*(each.lines for each in found))]
+    proof = wording.sentences(f"The state of both runs was read before step {index}.", replayed) if sure else None
+    fix = wording.sentences(*dict.fromkeys(each.fix for each in found))
+    numbers = wording.step_numbers(pair, index)[:1]
+    return wording.finding(Kind.RESUME, listed(nouns), " ".join(told), fix, shown, index, proof=proof, numbers=numbers)
+
+
+def _lines_of_the_file(side: Side) -> list[Optional[Location]]:
+    """The restore and then the save, as far as the logs have them. Otherwise the line that trains."""
+    restore = side.run.restores.get(side.step.index)
+    if restore is None:
+        return [lines.training_line(side)]
+    saves = [event for event in side.run.of(Saved) if event.order < restore.order][-1:] or side.other.of(Saved)[:1]
+    return [restore.location, *(event.location for event in saves)]
+
+
+# A file that never held some of the weights.
+
+
+def what_a_save_left_out(event: Saved) -> str:
+    what = "checkpoint" if event.is_checkpoint else "file"
+    names = few_names(event.left_out)
+    return f"This {what} leaves out {count(len(event.left_out), 'variable')} that the model trains: {names}."
+
+
+def fix_for_save(event: Saved) -> str:
+    if event.is_checkpoint:
+        return "Use save_weights and load_weights, or tf.train.Checkpoint(weights=model.weights)."
+    return "Make each of them with self.add_weight, in place of tf.Variable."
+
+
+def with_partial_save(pair: Pair, findings: list[Finding]) -> list[Finding]:
+    """For the findings about two models' results."""
+    save = next((event for run in pair.runs for event in run.of(Saved) if event.left_out), None)
+    restore = next((event for run in pair.runs for event in run.of(Restored)), None)
+    if not findings or findings[0].kind != Kind.INITIAL_WEIGHTS or save is None or restore is None:
+        return findings
+    first = findings[0]
+    message = wording.sentences(what_a_save_left_out(save), first.message)
+    named = dataclasses.replace(first, kind=Kind.RESUME.value, message=message, fix=fix_for_save(save))
+    return [lines.showing(named, [save.location, restore.location, save.left_out_at, first.location]), *findings[1:]]

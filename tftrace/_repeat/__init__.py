@@ -1,0 +1,1 @@
+"""Runs a script several times in new processes, and pins sources of chance until it knows which ones matter."""

@@ -1,0 +1,105 @@
+"""In a run of the script: notes what each source of chance answers, or gives the answer that it gave before."""
+
+import functools
+import hashlib
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Collection
+from typing import Callable, Optional, TypeVar, cast
+
+from tftrace._deferred import is_importing_tensorflow
+from tftrace._log.chance import ChanceSource, Inlet
+from tftrace._record import steps_recorded
+from tftrace._repeat.plan import Plan, Use
+from tftrace._state import places
+
+T = TypeVar("T")
+# A clock may be read at every step. A seed is made from one of its first answers.
+_MOST_ANSWERS = 1000
+_SEED_BYTES = 16
+_HOOKS = ("tftrace._repeat", "tftrace._compat.patching", "wrapt")
+_system_bytes = os.urandom
+_located = functools.cache(places.locate)
+
+
+class _ThreadState(threading.local):
+    """Finding out whose code a file is lists folders, which would come here again."""
+
+    is_busy = False
+
+
+class Pins:
+    """Lives as long as the process. Every replaced function asks here."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._thread = plan, _ThreadState()
+        self.uses: dict[Inlet, Use] = {}
+        self._seeds_made: Counter[Inlet] = Counter()
+
+    def inlet(self, source: ChanceSource) -> Optional[Inlet]:
+        """At the user's line on the stack. None for what TensorFlow does while it is imported."""
+        if self._thread.is_busy or is_importing_tensorflow():
+            return None
+        self._thread.is_busy = True
+        try:
+            spot, inside = places.user_and_library_spots(sys._getframe())
+        finally:
+            self._thread.is_busy = False
+        return Inlet(source, spot and _located(spot), inside and _located(inside))
+
+    def direct_inlet(self, source: ChanceSource, through: Collection[str] = ()) -> Optional[Inlet]:
+        """None unless the user's code or a library has made the call itself, or through one of these modules."""
+        return self.inlet(source) if places.is_called_directly(sys._getframe(), (*_HOOKS, *through)) else None
+
+    def use(self, inlet: Inlet) -> Use:
+        if inlet not in self.uses:
+            self.uses[inlet] = Use(steps_recorded())
+        return self.uses[inlet]
+
+    def answer(self, inlet: Inlet, natural: T) -> T:
+        """The next answer of the plan, or else the one that the source has just given."""
+        answers, planned = self.use(inlet).answers, self._plan.answers.get(inlet, [])
+        if len(answers) >= _MOST_ANSWERS:
+            return natural
+        answers.append(planned[len(answers)] if len(answers) < len(planned) else natural)
+        return cast(T, answers[-1])
+
+    def lasting_answer(self, inlet: Inlet, make: Callable[[], T]) -> T:
+        """For an inlet that is asked only once in a run."""
+        answers = self.use(inlet).answers
+        return cast(T, answers[0]) if answers else self.answer(inlet, make())
+
+    def seed(self, inlet: Inlet, bits: int) -> int:
+        """A new seed at each call. All of an inlet's follow from its one answer."""
+        base = self.lasting_answer(inlet, lambda: _system_bytes(_SEED_BYTES))
+        self._seeds_made[inlet] += 1
+        digest = hashlib.shake_128(b"%b%d" % (base, self._seeds_made[inlet])).digest(bits // 8 + 1)
+        return int.from_bytes(digest, "little") % (1 << bits)
+
+    def is_serial(self, inlet: Inlet) -> bool:
+        self.use(inlet)
+        return inlet in self._plan.serial
+
+
+class Replacement:
+    """Takes the place of a native function. As that does, it stays unbound in a class and is pickled by name."""
+
+    # AutoGraph calls it as it is.
+    autograph_info__ = None
+
+    def __init__(self, original: Callable[..., object], work: Callable[..., object]) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._work = original, work
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self._work(self._original, *args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self._original.__name__
+
+
+def replace(owner: object, name: str, work: Callable[..., object]) -> None:
+    """For the rest of the process. `work` takes the original, and then the arguments."""
+    setattr(owner, name, Replacement(getattr(owner, name), work))

@@ -1,0 +1,177 @@
+"""Finds the fewest sources of chance that must be pinned for two runs of a script to agree.
+
+A pinned inlet gives the first run's answers in both runs of a trial. One that is let go gives the second run's in one
+of them, so a trial depends on no luck and mostly needs only one new run.
+"""
+
+import contextlib
+from collections.abc import Iterable
+from typing import NamedTuple, Optional
+
+from tftrace._explain.two_runs.chance import SOURCE_WORDS
+from tftrace._explain.two_runs.exact import ExactDifference, first_difference
+from tftrace._explain.wording import listed
+from tftrace._log.chance import ChanceSource, Inlet
+from tftrace._repeat.runs import BudgetSpent, Script, ScriptFailed, ScriptRun
+
+# The inlets that one fix cures: all lines that use one global generator, or else a single inlet.
+Group = tuple[Inlet, ...]
+
+_GLOBAL = (ChanceSource.PYTHON_RANDOM, ChanceSource.NUMPY_RANDOM, ChanceSource.TENSORFLOW_RANDOM)
+# Giving these the same answers again does a script no harm. The same time or process id can.
+_HARMLESS = (ChanceSource.HASH_SEED, ChanceSource.FOLDER, ChanceSource.SET, ChanceSource.GENERATOR, *_GLOBAL)
+_STAGES = (ChanceSource.PARALLEL_STAGE, ChanceSource.UNORDERED_STAGE)
+_KERNELS = (ChanceSource.THREADS, ChanceSource.KERNELS)
+# These have no answers, and are pinned by doing one thing at a time.
+_RACES = (*_STAGES, *_KERNELS)
+# A level is pinned only if those before it are not enough. Within one, the source whose fix costs more comes first.
+_LEVELS = (_HARMLESS, (ChanceSource.CLOCK,), _STAGES, _KERNELS)
+_STEPS_AFTER_PARTING = 4
+
+
+class Trial(NamedTuple):
+    """Two runs with the same inlets pinned."""
+
+    runs: tuple[ScriptRun, ScriptRun]
+    difference: Optional[ExactDifference]
+
+
+class Culprit(NamedTuple):
+    """Inlets that one fix cures. The first makes the runs differ by itself."""
+
+    inlets: Group
+    difference: ExactDifference
+
+
+class SourceSearch:
+    """One search, for two runs that differ. Its attributes say how far it has come."""
+
+    def __init__(self, script: Script, unpinned: Trial) -> None:
+        assert unpinned.difference is not None
+        self._script, (self._first, self._second) = script, unpinned.runs
+        self._parting = unpinned.difference
+        # None where only whole runs show the difference.
+        self.last_step = self._parting.step + _STEPS_AFTER_PARTING if self._parting.is_in_training else None
+        self._trials: dict[frozenset[Inlet], Optional[Trial]] = {frozenset(): unpinned}
+        self._baselines: dict[frozenset[Inlet], ScriptRun] = {}
+        # Those that have not been cleared, and the trial with the most pins.
+        self.suspects = self._groups()
+        self.last_trial = unpinned
+        self.culprits: list[Culprit] = []
+        self.failure: Optional[ScriptFailed] = None
+        self.is_out_of_time = False
+
+    @property
+    def later_inlets(self) -> list[Inlet]:
+        """Those that are first used after the further runs have ended."""
+        uses = self._first.uses.items()
+        return [inlet for inlet, use in uses if self._may_differ(inlet) and not self._is_in_time(use.first_step)]
+
+    def run(self) -> None:
+        try:
+            self._search()
+        except BudgetSpent:
+            self.is_out_of_time = True
+
+    def _search(self) -> None:
+        pinned: list[Group] = []
+        for level in _LEVELS:
+            added = [group for source in level for group in self.suspects if group[0].source is source]
+            if added and self._trial([*pinned, *added]) is None:
+                added = [group for group in added if self._trial([*pinned, group])]
+            if added and self._agree([*pinned, *added]):
+                break
+            pinned += added
+            self.last_trial = self._trials.get(_inlets_of(pinned)) or self.last_trial
+        else:
+            self.suspects = []
+            return
+        self.suspects = [*pinned, *added]
+        self._let_go(pinned)
+        self._let_go(added)
+        if self._agree_again():
+            self.culprits = [self._culprit(group) for group in self.suspects]
+
+    def _groups(self) -> list[Group]:
+        groups: dict[object, list[Inlet]] = {}
+        for inlet, use in {**self._first.uses, **self._second.uses}.items():
+            if self._may_differ(inlet) and self._is_in_time(use.first_step):
+                groups.setdefault(inlet.source if inlet.source in _GLOBAL else inlet, []).append(inlet)
+        return [tuple(group) for group in groups.values()]
+
+    def _may_differ(self, inlet: Inlet) -> bool:
+        return inlet.source in _RACES or _answers(self._first, inlet) != _answers(self._second, inlet)
+
+    def _is_in_time(self, step: int) -> bool:
+        return self.last_step is None or step < self.last_step
+
+    def _let_go(self, groups: list[Group]) -> None:
+        """Clears those of the groups without whose pins the runs still agree."""
+        rest = [group for group in self.suspects if group not in groups]
+        if groups and self._agree(rest):
+            self.suspects = rest
+        elif len(groups) > 1:
+            self._let_go(groups[: len(groups) // 2])
+            self._let_go(groups[len(groups) // 2 :])
+
+    def _agree_again(self) -> bool:
+        """A race can come out the same once by luck."""
+        if sum(trial is not None and trial.difference is None for trial in self._trials.values()) > 1:
+            return True
+        del self._trials[_inlets_of(self.suspects)]
+        return self._agree(self.suspects)
+
+    def _culprit(self, group: Group) -> Culprit:
+        """Finds the first line of a global generator whose draws reach the training."""
+        others = [each for each in self.suspects if each != group]
+        # With this many of its first lines let go, the runs agree; and with this many they do not.
+        harmless, harmful = 0, len(group)
+        with contextlib.suppress(BudgetSpent):
+            while harmful - harmless > 1:
+                middle = (harmless + harmful) // 2
+                if self._agree([*others, group[middle:]]):
+                    harmless = middle
+                else:
+                    harmful = middle
+        trial = self._trials.get(_inlets_of([*others, group[harmful:]]))
+        return Culprit(group[harmful - 1 :], (trial and trial.difference) or self._parting)
+
+    def _agree(self, pinned: list[Group]) -> bool:
+        trial = self._trial(pinned)
+        return trial is not None and trial.difference is None
+
+    def _trial(self, groups: list[Group]) -> Optional[Trial]:
+        """None if the script fails with these pins, as one does that makes a folder named after the time."""
+        pinned = _inlets_of(groups)
+        if pinned not in self._trials:
+            try:
+                runs = self._baseline(pinned), self._run(pinned, self._second)
+                difference = first_difference(runs[0].events, runs[1].events, self.last_step)
+                self._trials[pinned] = Trial(runs, difference)
+            except ScriptFailed as failure:
+                self._trials[pinned], self.failure = None, failure
+        return self._trials[pinned]
+
+    def _baseline(self, pinned: frozenset[Inlet]) -> ScriptRun:
+        """The first run again, which it need be only where a race is pinned."""
+        if all(inlet.source not in _RACES for inlet in pinned):
+            return self._first
+        key = frozenset(inlet for inlet in pinned if inlet.source not in _HARMLESS)
+        if key not in self._baselines:
+            self._baselines[key] = self._run(pinned, self._first)
+        return self._baselines[key]
+
+    def _run(self, pinned: frozenset[Inlet], unpinned_as: ScriptRun) -> ScriptRun:
+        answers = {inlet: use.answers for inlet, use in unpinned_as.uses.items() if inlet.source in _HARMLESS}
+        answers.update((inlet, _answers(self._first, inlet) or _answers(self._second, inlet)) for inlet in pinned)
+        nouns = sorted({SOURCE_WORDS[inlet.source].noun for inlet in pinned})
+        serial = frozenset(inlet for inlet in pinned if inlet.source in _RACES)
+        return self._script.run(f"pinning {listed(nouns)}", answers, serial, self.last_step)
+
+
+def _answers(run: ScriptRun, inlet: Inlet) -> list[object]:
+    return run.uses[inlet].answers if inlet in run.uses else []
+
+
+def _inlets_of(groups: Iterable[Group]) -> frozenset[Inlet]:
+    return frozenset(inlet for group in groups for inlet in group)
