@@ -20,7 +20,7 @@ model.fit(*([x, y] if data is None else [data]), epochs=2, shuffle=shuffle, verb
 SEED = "keras.utils.set_random_seed(0)"
 # Another source in every script, which never reaches the training.
 IDLE = "print(np.random.default_rng().random(), time.time(), list(set(WORDS)))\n"
-# Elements take so unequally long that two threads do not keep their order.
+# Elements take so unequally long that two threads do not keep their order, unless a batch follows and is fused in.
 UNEVEN = """
 def uneven(row, label):
     pause = tf.numpy_function(lambda: np.float32(time.sleep(PAUSES.random() / 200) or 0), [], tf.float32)
@@ -62,13 +62,14 @@ GENERATOR, CLOCK = "an unseeded generator", "the clock or the process"
 WITHOUT_NUMPY = f"{SEED}; np.random.seed()"
 PROGRAMS = {
     "default_rng": Program(
-        "noise = np.random.default_rng( )\nx = x + noise.normal(size=x.shape)",
+        "noise = np.random.default_rng( )\nx += noise.normal(size=x.shape)",
         GENERATOR,
         "noise = np.random.default_rng",
         ("default_rng( )", "default_rng(0)"),
     ),
     "random_state": Program(
-        "fixed = np.random.RandomState(3)\norder = np.random.RandomState().permutation(32)\nx, y = x[order][:20], y[order][:20]",
+        "fixed = np.random.RandomState(3)\norder = np.random.RandomState().permutation(32)\n"
+        "x, y = x[order][:20], y[order][:20]",
         GENERATOR,
         "RandomState().permutation",
         ("RandomState()", "RandomState(0)"),
@@ -138,7 +139,8 @@ PROGRAMS = {
         ("classes = list(", "classes = sorted("),
     ),
     "set_in_a_loop": Program(
-        "known = set(WORDS) - {'oak'}\nids = {word: at for at, word in enumerate(known)}\nx[:7, 0] = [ids[word] for word in WORDS[1:]]",
+        "known = set(WORDS) - {'oak'}\nids = {word: at for at, word in enumerate(known)}\n"
+        "x[:7, 0] = [ids[word] for word in WORDS[1:]]",
         "the order of a set",
         "known =",
         ("enumerate(known)", "enumerate(sorted(known))"),
@@ -164,14 +166,14 @@ PROGRAMS = {
         (", num_parallel_calls=4", ""),
     ),
     "unordered_map": Program(
-        UNEVEN + "data = rows.map(uneven, num_parallel_calls=4, deterministic=False).batch(4)",
+        UNEVEN + "data = rows.map(uneven, num_parallel_calls=4, deterministic=False).take(32).batch(4)",
         "a pipeline with deterministic=False",
         "rows.map(uneven",
         ("deterministic=False", "deterministic=True"),
     ),
     "unordered_options": Program(
         UNEVEN + "options = tf.data.Options()\noptions.deterministic = False\n"
-        "data = rows.map(uneven, 4).batch(4)\ndata = data.with_options(options)",
+        "data = rows.map(uneven, 4).take(32).batch(4)\ndata = data.with_options(options)",
         "a pipeline with deterministic=False",
         "with_options",
         ("deterministic = False", "deterministic = True"),
@@ -179,7 +181,8 @@ PROGRAMS = {
     "kernels": Program(
         # It imitates a GPU's atomic additions, which op determinism switches off.
         "from tensorflow.python.framework.config import is_op_determinism_enabled as is_ordered\n"
-        "def wobble():\n    return np.float32(1 if is_ordered() else 1 + open('/dev/urandom', 'rb').read(1)[0] * 1e-6)\n"
+        "def wobble():\n"
+        "    return np.float32(1 if is_ordered() else 1 + open('/dev/urandom', 'rb').read(1)[0] * 1e-6)\n"
         "class Atomic(keras.layers.Layer):\n    def call(self, rows):\n"
         "        return rows * tf.reshape(tf.numpy_function(wobble, [], tf.float32), [])\n"
         "extra = [Atomic()]",

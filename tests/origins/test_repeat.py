@@ -26,6 +26,7 @@ def run_forked(folder, working_folder, environment):
     os.chdir(working_folder)
     os.environ.update(environment)
     os.dup2(os.open(Path(folder, "output"), os.O_WRONLY), 2)
+    os.dup2(2, 1)
     sys.argv[1:] = [folder]
     sys.path.append(str(Path(working_folder, "site-packages")))
     if Path("shards").exists():
@@ -75,13 +76,13 @@ def repeat(tmp_path, monkeypatch, capfd):
 
     def run(source, *options, is_forked=True):
         Path("job.py").write_text(source)
+        capfd.readouterr()
         with monkeypatch.context() as patches:
             if is_forked:
                 patches.setattr(runs.subprocess, "Popen", ForkedProcess)
             status = main(["repeat", "--json", *options, "job.py"])
         printed = capfd.readouterr()
-        with capfd.disabled():
-            sys.stderr.write(printed.err * bool(os.environ.get("SHOW")))
+        print(printed.err)
         return status, json.loads(printed.out) if printed.out else printed.err
 
     return run
@@ -133,7 +134,7 @@ def test_a_source_that_cannot_be_pinned_gives_a_suspect(repeat):
     status, report = repeat(script("x = x + np.frombuffer(open('/dev/urandom', 'rb').read(3), 'uint8') / 255"))
     (finding,) = report["findings"]
     assert (status, finding["kind"], finding["confirmed"]) == (1, "nondeterminism", False)
-    assert "/dev/urandom" in finding["location"]["source"]
+    assert any("/dev/urandom" in line["source"] for line in (finding["location"], *finding["related"]))
 
 
 def test_a_script_that_outlasts_the_budget_is_compared_as_far_as_it_came(repeat):
@@ -159,9 +160,13 @@ def test_a_module_that_fails_shows_its_own_error(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_is_left_when_the_command_is_ended(number, tmp_path):
     helper = "subprocess.Popen(['sleep', '100']).pid"
-    (tmp_path / "job.py").write_text(f"import os, subprocess, time\nprint(os.getpid(), {helper}, flush=True)\ntime.sleep(100)")
+    (tmp_path / "job.py").write_text(
+        f"import os, subprocess, time\nprint(os.getpid(), {helper}, flush=True)\ntime.sleep(100)"
+    )
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
-    with subprocess.Popen([*COMMAND, "job.py"], cwd=tmp_path, stderr=subprocess.PIPE, text=True, env=environment) as command:
+    with subprocess.Popen(
+        [*COMMAND, "job.py"], cwd=tmp_path, stderr=subprocess.PIPE, text=True, env=environment
+    ) as command:
         processes = next(line for line in command.stderr if line[0].isdigit()).split()
         command.send_signal(number)
         assert "Traceback" not in command.stderr.read()

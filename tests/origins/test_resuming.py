@@ -1,4 +1,4 @@
-"""The ways to save against what each can leave out. What a resume lost is first seen without tftrace, in its weights."""
+"""The ways to save against what each can leave out. Whether a resume is faithful is also read off its weights."""
 
 import pytest
 from stack import KERAS_3, keras, loud, np, tf
@@ -85,10 +85,10 @@ def checkpoint(job):
 
 def checkpoint_of_one_layer(job):
     model = job.until_stopped()
-    path = tf.train.Checkpoint(first=model.layers[0], optimizer=model.optimizer).save(f"{job.folder}/part")
+    path = tf.train.Checkpoint(first=model.layers[0]).save(f"{job.folder}/part")
     yield
     model = built(job.model(seed=9))
-    tf.train.Checkpoint(first=model.layers[0], optimizer=model.optimizer).restore(path).expect_partial()
+    tf.train.Checkpoint(first=model.layers[0]).restore(path).expect_partial()
     yield job.go_on(model)
 
 
@@ -108,8 +108,12 @@ def backup_and_restore(job):
     yield job.fit(job.model(seed=9), 0, EPOCHS, keras.callbacks.BackupAndRestore(f"{job.folder}/backup"))
 
 
-FEATURES = (None, RATE, STREAMS, PLACE)
-NEW_OPTIMIZER = {None: {SLOTS, COUNT}, RATE: {SLOTS, COUNT, RATE}, STREAMS: {SLOTS, COUNT, STREAMS}, PLACE: {SLOTS, COUNT, PLACE}}
+NEW_OPTIMIZER = {
+    None: {SLOTS, COUNT},
+    RATE: {SLOTS, COUNT, RATE},
+    STREAMS: {SLOTS, COUNT, STREAMS},
+    PLACE: {SLOTS, COUNT, PLACE},
+}
 WHOLE_MODEL = {None: set(), RATE: set(), STREAMS: {STREAMS}, PLACE: {PLACE}}
 LOST = {
     keras_file: WHOLE_MODEL,
@@ -117,7 +121,7 @@ LOST = {
     weights_file: NEW_OPTIMIZER,
     # Keras 2 draws inside an op.
     checkpoint: {**WHOLE_MODEL, STREAMS: set() if KERAS_3 else {STREAMS}},
-    checkpoint_of_one_layer: {None: {WEIGHTS}},
+    checkpoint_of_one_layer: {None: {WEIGHTS, SLOTS, COUNT}},
     backup_and_restore: WHOLE_MODEL,
 }
 _uninterrupted = {}
@@ -172,7 +176,8 @@ def test_either_run_may_be_the_resumed_one(tmp_path):
 
 def test_a_model_that_was_merely_trained_before_the_block_is_no_resume():
     job = Job(None)
-    model = job.until_stopped()
+    with tftrace.record():
+        model = job.until_stopped()
     with tftrace.record() as log:
         job.fit(model, 0, EPOCHS)
     assert log.explain_divergence(uninterrupted(None)[0], replay=False).findings[0].kind == "initial-weights"
@@ -190,7 +195,9 @@ def loop(first, last, wrap, restore=None, names=("model", "optimizer", "noise"))
     def step(x, y):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(tf.square(model(x + parts["noise"].normal(x.shape)) - y))
-        parts["optimizer"].apply_gradients(zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables))
+        parts["optimizer"].apply_gradients(
+            zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+        )
 
     for index in range(first, last):
         step(*(array[index % 7 * 4 :][:4] for array in (X, Y)))

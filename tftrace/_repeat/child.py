@@ -18,8 +18,6 @@ from tftrace._repeat.pins import Pins
 from tftrace._repeat.plan import LOG_FILE, PLAN_FILE, USES_FILE, Plan, Uses
 
 _SECONDS_BETWEEN_LOOKS = 0.5
-# Bound before the clock is pinned.
-_real_time = time.time
 
 
 def main() -> None:
@@ -68,7 +66,7 @@ class _PinnedRun:
     def _end_if_due(self) -> None:
         """It ends as a job that is pre-empted does, so that no handler of the script saves a half-trained model."""
         step, plan = steps_recorded(), self._plan
-        is_due = (plan.last_step is not None and step >= plan.last_step) or _real_time() > plan.last_time
+        is_due = (plan.last_step is not None and step >= plan.last_step) or time.time() > plan.last_time
         if is_due and step and os.getpid() == self._process:
             self._hand_in(cut_at=step)
             with contextlib.suppress(OSError, ValueError):

@@ -19,7 +19,10 @@ T = TypeVar("T")
 # A clock may be read at every step. A seed is made from one of its first answers.
 _MOST_ANSWERS = 1000
 _SEED_BYTES = 16
-_HOOKS = ("tftrace._repeat", "tftrace._compat.patching", "wrapt")
+_HOOKS = (
+    *(f"{__package__}.{name}" for name in ("pins", "generators", "system", "tensorflow_pins")),
+    *("tftrace._capture.comparison.chance", "tftrace._compat.patching", "wrapt"),
+)
 _system_bytes = os.urandom
 _located = functools.cache(places.locate)
 

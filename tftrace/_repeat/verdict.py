@@ -6,9 +6,10 @@ from tftrace._explain.explanation import Explanation, Gap, Headlines
 from tftrace._explain.finding import Finding
 from tftrace._explain.two_runs import chance, explain_pair, wording
 from tftrace._explain.two_runs.exact import compared_in_words, first_difference
+from tftrace._explain.two_runs.training import TrainingRun
 from tftrace._explain.two_runs.verdict import first_divergence
 from tftrace._explain.wording import count, listed
-from tftrace._log.chance import ChanceSource, Inlet
+from tftrace._log.chance import Chance, ChanceSource, Inlet
 from tftrace._log.events import InternalError, Location
 from tftrace._log.kinds import Kind
 from tftrace._log.resuming import Restored
@@ -102,8 +103,12 @@ def _suspected(search: SourceSearch) -> Finding:
         return chance.suspect_words(inlets, [difference.location]).finding(difference.step, wording.SUSPECT, numbers)
     message = f"With every source of chance that tftrace knows pinned, two runs still differ in {difference.what}."
     fix = "Look for threads or processes of the script's own, and for input that changes from run to run."
-    seen = first_divergence(list(explain_pair(second.events, first.events, _NAMES).findings))
+    # The sources that the logs would suspect have been cleared.
+    logs = [[event for event in run.events if not isinstance(event, Chance)] for run in (second, first)]
+    seen = first_divergence(list(explain_pair(logs[0], logs[1], _NAMES).findings))
     shown = [seen.location, *seen.related] if seen else [difference.location]
+    if seen is not None and seen.kind in (Kind.DATA_VALUES, Kind.DATA_ORDER):
+        shown[:0] = TrainingRun(_NAMES[0], second.events).hints["data"]
     restores = [event.location for event in second.events if isinstance(event, Restored)]
     if restores:
         fix = "This line restores a file. If an earlier run wrote that, have each run begin with an empty folder."

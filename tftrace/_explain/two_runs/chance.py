@@ -126,14 +126,15 @@ def with_suspects(pair: Pair, findings: list[Finding]) -> list[Finding]:
     if not symptoms or any(Kind(each.kind) not in _SYMPTOMS for each in symptoms) or not _ran_the_same_code(pair):
         return findings
     inlets = _inlets_of_both(pair)
-    seeds = [[event.seed for event in run.of(Seeded)][:1] for run in pair.runs]
-    if seeds[0] != seeds[1]:
+    seeds = zip(*(run.of(Seeded) for run in pair.runs))
+    are_seeded_alike = all(own.seed == other.seed for own, other in seeds)
+    if not are_seeded_alike:
         # Other seeds explain everything, and are meant unless they come from the clock.
         inlets = [inlet for inlet in inlets if inlet.source is ChanceSource.CLOCK]
     if not inlets:
         return findings
     # Other starting weights have a fix of their own.
-    explained = [each for each in symptoms if each.kind != Kind.INITIAL_WEIGHTS or seeds[0] != seeds[1]]
+    explained = [each for each in symptoms if each.kind != Kind.INITIAL_WEIGHTS or not are_seeded_alike]
     seen = (explained or symptoms)[0]
     words = suspect_words(inlets, [seen.location])
     advice = "`tftrace repeat script.py` tests which sources matter."
@@ -154,8 +155,10 @@ def _inlets_of_both(pair: Pair) -> list[Inlet]:
     on_the_way = {line.line for line in pair.candidate.hints.get("data", ())}
 
     def rank(event: Chance) -> tuple[bool, bool, bool]:
-        line = event.inlet.location
-        return event.inlet.source is ChanceSource.FOLDER, not line or line.line not in on_the_way, bool(event.state)
+        source, line = event.inlet.source, event.inlet.location
+        # The line that makes a generator says more than one that draws from it.
+        is_a_draw = source is ChanceSource.GENERATOR and event.state is not None
+        return source is ChanceSource.FOLDER, is_a_draw, not line or line.line not in on_the_way
 
     return list(dict.fromkeys(event.inlet for event in sorted(found, key=rank)))
 
@@ -174,12 +177,13 @@ def _calls_made(run: TrainingRun) -> set[str]:
     """The calls that led to the run's work and made its batches, from its `with` block inwards."""
     block = next((event.location for event in run.of(Started)), None)
     stacks = [event.lines.get("callers", ()) for event in run.of(Hints)] + [each.callers for each in run.of(Inference)]
-    shown = list(run.hints.get("data", ()))
+    inside: list[Location] = []
     outside: set[tuple[str, int]] = set()
     for stack in stacks:
         at_block = [at for at, line in enumerate(stack) if block and line.function == block.function]
         depth = at_block[0] + 1 if at_block else len(stack)
-        shown += stack[:depth]
+        inside += stack[:depth]
         outside.update((line.file, line.line) for line in stack[depth:])
+    inside += [line for line in run.hints.get("data", ()) if (line.file, line.line) not in outside]
     # The name that a result is given says nothing about the call.
-    return {re.sub(r"^(return |[\w, ]+= )", "", line.source) for line in shown if (line.file, line.line) not in outside}
+    return {re.sub(r"^(return |[\w, ]+= )", "", line.source) for line in inside}

@@ -1,13 +1,14 @@
 """library-change: both runs have the same line, and their versions of Keras or TensorFlow make something else of it."""
 
 import dataclasses
+import re
 from collections.abc import Iterable
 from typing import Optional
 
 from tftrace._explain.finding import Finding, lines_with_owners
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.pair import Pair
-from tftrace._explain.two_runs.training import TrainingRun
+from tftrace._explain.two_runs.training import Step, TrainingRun
 from tftrace._log.comparison import ForwardPass
 from tftrace._log.events import Location, Started
 from tftrace._log.inference import InferenceBatch
@@ -17,10 +18,11 @@ from tftrace._log.same_step import OpDifference
 # These come of what a line computes, and of nothing that the program passes in.
 _OF_A_LINE = (
     *(Kind.COMPUTATION, Kind.MASK, Kind.TRAINING_FLAG, Kind.VARIABLE_SET, Kind.METRIC, Kind.REGULARIZATION),
-    *(Kind.LOSS_REDUCTION, Kind.LOSS_BROADCAST, Kind.LOSS_DEFINITION, Kind.LOSS_SCALING),
+    *(Kind.LOSS_REDUCTION, Kind.LOSS_BROADCAST, Kind.LOSS_DEFINITION, Kind.LOSS_SCALING, Kind.UNEXPLAINED),
 )
 _OF_A_SETTING = (Kind.LAYER_CONFIG, Kind.OPTIMIZER_CONFIG)
 _OF_A_SEED = (Kind.INITIAL_WEIGHTS, Kind.DATA_ORDER, Kind.RANDOM_DRAWS)
+_CONSTANTS = r"""(\w+=|[-\d., \[\]]|(?<=\d)e|"[^"]*"|'[^']*'|True|False|None)*"""
 _OLD_KERAS = "For Keras 2's result, install tf-keras, set TF_USE_LEGACY_KERAS=1, and take Keras from tf.keras."
 
 
@@ -39,7 +41,7 @@ def with_versions(pair: Pair, findings: list[Finding], differences: Iterable[OpD
     shared -= {line for difference in differences for line in _lines_with_other_constants(difference)}
     by_cause: dict[object, Finding] = {}
     for index, finding in enumerate(findings):
-        named = _named(finding, shared, sentence, fix)
+        named = _named(pair, finding, shared, sentence, fix)
         # One change in a layer can show in several ops.
         by_cause.setdefault(lines.place_of(named.location) if named.kind == Kind.LIBRARY_CHANGE else index, named)
     return list(by_cause.values())
@@ -61,7 +63,7 @@ def _lines_with_other_constants(difference: OpDifference) -> list[str]:
     return [op.location.source for op in own if op.location and not op.layer]
 
 
-def _named(finding: Finding, shared: set[str], sentence: str, fix: str) -> Finding:
+def _named(pair: Pair, finding: Finding, shared: set[str], sentence: str, fix: str) -> Finding:
     kind = Kind(finding.kind)
     if kind in _OF_A_SEED:
         expected = "Other versions make other numbers of the same seed, so this is to be expected."
@@ -71,13 +73,24 @@ def _named(finding: Finding, shared: set[str], sentence: str, fix: str) -> Findi
     is_same_line = finding.location is not None and all(line.source in shared for line in _lines_at_fault(finding))
     if not is_same_line or kind not in (*_OF_A_LINE, *_OF_A_SETTING):
         return finding
-    if kind in _OF_A_SETTING and finding.subject != "the update":
-        # The logs do not say whether the value is a default or the program's own.
+    if kind in _OF_A_SETTING and finding.subject != "the update" and not _passes_only_constants(pair, finding):
         return dataclasses.replace(finding, message=f"{finding.message} {sentence} Their defaults may differ.")
     message = f"The line is the same in both runs. {sentence} {finding.message}"
-    own_fix = finding.fix if kind in (Kind.MASK, Kind.TRAINING_FLAG) else ""
+    own_fix = finding.fix if kind in (Kind.MASK, Kind.TRAINING_FLAG, *_OF_A_SETTING) else ""
     named = dataclasses.replace(finding, kind=Kind.LIBRARY_CHANGE.value, message=message)
     return dataclasses.replace(named, fix=wording.sentences(fix, own_fix and f"Or: {own_fix}"))
+
+
+def _passes_only_constants(pair: Pair, finding: Finding) -> bool:
+    """Whether the line makes a layer or an optimizer from nothing that the program could have changed."""
+    if finding.location is None or finding.step:
+        return False
+    step = pair.candidate.steps[pair.indices[0]] if pair.indices else Step(0)
+    made = [*step.layers, *(update.optimizer for update in step.updates)]
+    classes = {each.class_name for each in made if each.created_at == finding.location}
+    calls = [re.search(rf"\b{re.escape(name)}\(([^()]*)\)", finding.location.source) for name in classes]
+    arguments = [call.group(1) for call in calls if call]
+    return bool(arguments) and all(re.fullmatch(_CONSTANTS, each) for each in arguments)
 
 
 def _lines_at_fault(finding: Finding) -> list[Location]:

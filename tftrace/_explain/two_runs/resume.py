@@ -235,7 +235,7 @@ def _finding(pair: Pair, side: Side, found: list[Omission], replayed: Optional[s
     shown = [*_lines_of_the_file(side), *lines.alternate(*(each.lines for each in found))]
     proof = wording.sentences(f"The state of both runs was read before step {index}.", replayed) if sure else None
     fix = wording.sentences(*dict.fromkeys(each.fix for each in found))
-    numbers = wording.step_numbers(pair, index)[:1]
+    numbers = [] if pair.close(side.step.loss, side.other_step.loss) else wording.step_numbers(pair, index)[:1]
     return wording.finding(Kind.RESUME, listed(nouns), " ".join(told), fix, shown, index, proof=proof, numbers=numbers)
 
 
