@@ -18,6 +18,7 @@ NUMBERS = rng.normal(size=(16, 3)).astype("float32"), None
 FLAGS = rng.integers(0, 2, (16, 3)).astype("float32"), "sigmoid"
 ONE_HOT = np.eye(3, dtype="float32")[classes], "softmax"
 CLASSES = classes, "softmax"
+SEQUENCES = TOKENS % 3, "softmax"
 
 
 def twice(layer):
@@ -32,7 +33,9 @@ def train(layer=lambda rows: rows, inputs=ROWS, loss="mse", labels=NUMBERS, opti
     """Returns all weights before and after four steps."""
     given = keras.Input(inputs.shape[1:], dtype=inputs.dtype.name)
     first = layers.Embedding(9, 4, mask_zero=True) if inputs is TOKENS else layers.Dense(inputs.shape[-1])
-    hidden = layers.Flatten()(layer(first(given)))
+    hidden = layer(first(given))
+    if labels is not SEQUENCES:
+        hidden = layers.Flatten()(hidden)
     model = keras.Model(given, layers.Dense(3, labels[1])(hidden))
     start = np.random.default_rng(1)
     for weight in model.trainable_weights:
@@ -40,7 +43,8 @@ def train(layer=lambda rows: rows, inputs=ROWS, loss="mse", labels=NUMBERS, opti
     before = model.get_weights()
     model.compile(optimizer or optimizers.SGD(0.05), loss)
     model.fit(inputs, labels[0], batch_size=4, shuffle=False, verbose=0)
-    return [np.concatenate([array.ravel() for array in each]) for each in (before, model.get_weights())]
+    start, end = (np.concatenate([array.ravel() for array in each]) for each in (before, model.get_weights()))
+    return {"start": start, "end": end, "sizes": [array.size for array in before]}
 
 
 CASES = {
@@ -93,6 +97,13 @@ CASES = {
     "masked_lstm": lambda: train(layer=layers.LSTM(3), inputs=TOKENS),
     "masked_gru_sequences": lambda: train(layer=layers.GRU(3, return_sequences=True), inputs=TOKENS),
     "masked_lstm_sequences": lambda: train(layer=layers.LSTM(3, return_sequences=True), inputs=TOKENS),
+    "masked_loss_after_lstm": lambda: train(
+        layers.LSTM(3, return_sequences=True), TOKENS, "sparse_categorical_crossentropy", SEQUENCES
+    ),
+    "masked_loss_after_gru": lambda: train(
+        layers.GRU(3, return_sequences=True), TOKENS, "sparse_categorical_crossentropy", SEQUENCES
+    ),
+    "masked_loss_after_dense": lambda: train(layers.Dense(3), TOKENS, "sparse_categorical_crossentropy", SEQUENCES),
     "masked_bidirectional": lambda: train(layer=layers.Bidirectional(layers.GRU(3)), inputs=TOKENS),
     "masked_average_pooling": lambda: train(layer=layers.GlobalAveragePooling1D(), inputs=TOKENS),
     "masked_attention": lambda: train(layer=twice(layers.MultiHeadAttention(2, 3)), inputs=TOKENS),
@@ -152,7 +163,6 @@ CASES = {
 if __name__ == "__main__":
     folder, version = Path(sys.argv[1]), keras.__version__[0]
     for name in sys.argv[2:] or CASES:
-        start, end = CASES[name]()
-        np.savez(folder / f"{name}.{version}.npz", start=start, end=end)
+        np.savez(folder / f"{name}.{version}.npz", **CASES[name]())
         with tftrace.record(folder / f"{name}.{version}.tftrace"):
             CASES[name]()

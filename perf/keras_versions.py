@@ -24,16 +24,17 @@ import numpy as np
 from tftrace._cli.main import main as command
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# Relative to how far the weights have moved.
-SAME_WEIGHTS = 1e-3
+# Relative to how far a variable has moved, and beyond the rounding of its values.
+SAME_WEIGHTS, ROUNDING = 1e-3, 2e-6
 CASES = Path(__file__).with_name("keras_cases.py")
 
 
 def weights_differ(folder, name):
     old, new = (np.load(folder / f"{name}.{version}.npz") for version in (2, 3))
-    if old["end"].shape != new["end"].shape:
+    if list(old["sizes"]) != list(new["sizes"]):
         return True
-    return np.linalg.norm(old["end"] - new["end"]) > SAME_WEIGHTS * np.linalg.norm(old["end"] - old["start"])
+    apart, moved = (np.split(old["end"] - each, np.cumsum(old["sizes"])[:-1]) for each in (new["end"], old["start"]))
+    return any(np.linalg.norm(a) > max(SAME_WEIGHTS * np.linalg.norm(m), ROUNDING) for a, m in zip(apart, moved))
 
 
 def judge(folder, name):

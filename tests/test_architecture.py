@@ -20,6 +20,7 @@ ALLOWED = {
     "_capture": {"_log", "_state", "_compat", "_graphs", "_witness"},
     "_replay": {"_log", "_state", "_compat", "_graphs", "_witness"},
     "_reproduce": {"_log", "_explain", "_compat", "_graphs", "_witness", "_replay"},
+    "_repeat": {"_log", "_state", "_explain", "_compat", "_deferred", "_program", "_record"},
 }
 WITHOUT_TENSORFLOW = ("_log", "_state", "_explain", "_render")
 

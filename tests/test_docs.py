@@ -1,6 +1,10 @@
 """Runs the README's example and the Python blocks of the guides, each page as one script."""
 
+import importlib.util
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -38,6 +42,26 @@ def test_the_guide_to_a_dead_job_shows_what_its_commands_print(tmp_path):
     finding, script = blocks_of(guide, "text")
     assert finding in replayed and finding in explained
     assert (tmp_path / "bug.py").read_text().endswith(script[script.index("# From job.py") :])
+
+
+def run_commands(commands, folder):
+    """As a shell would, with this Python's tftrace."""
+    script = f'tftrace() {{ "{sys.executable}" -m tftrace "$@"; }}\n{commands}'
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"}
+    return subprocess.run(["bash", "-c", script], cwd=folder, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("guide", ["not-repeatable.md", "moving-to-keras-3.md"])
+def test_a_guide_to_two_runs_of_a_script_shows_what_its_commands_print(guide, tmp_path):
+    if guide == "moving-to-keras-3.md" and not importlib.util.find_spec("tf_keras"):
+        pytest.skip("it needs both versions of Keras")
+    script, *others = blocks_of(guide, "python")
+    (tmp_path / "train.py").write_text(script, encoding="utf-8")
+    done = run_commands("".join(blocks_of(guide, "sh")), tmp_path)
+    assert done.returncode == 1 and blocks_of(guide, "text")[0] in done.stdout, done.stdout + done.stderr
+    for other in others:
+        (tmp_path / "guide.py").write_text(other, encoding="utf-8")
+        printed_by(tmp_path, "guide.py")
 
 
 def test_the_readme_shows_what_its_example_prints():

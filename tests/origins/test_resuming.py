@@ -165,6 +165,21 @@ def test_a_faithful_resume_agrees_and_each_loss_is_named(way, feature, tmp_path)
             assert any(word in finding.location.source for word in ("load_", "restore(", "BackupAndRestore"))
 
 
+def test_what_a_callback_had_counted_is_a_probable_loss(tmp_path):
+    job = Job(tmp_path)
+
+    def plateau():
+        return keras.callbacks.ReduceLROnPlateau("loss", patience=2, min_delta=10)
+
+    with tftrace.record() as reference:
+        job.fit(job.model(), 0, 4, plateau())
+    job.until_stopped(plateau()).save(f"{tmp_path}/model.keras")
+    with tftrace.record() as log:
+        job.fit(keras.models.load_model(f"{tmp_path}/model.keras"), 2, 4, plateau())
+    (finding,) = loud(log.explain_divergence(reference))
+    assert (finding.kind, finding.subject, finding.confirmed) == ("resume", "what a callback remembers", False)
+
+
 def test_either_run_may_be_the_resumed_one(tmp_path):
     halves = weights_file(Job(tmp_path))
     next(halves)

@@ -72,6 +72,8 @@ class _GlobalGenerator:
                 self._seed_for_this_line(generator, base)
                 # A program that has taken the state may put it back, and expects the same draws again.
                 self._is_seeded = name in ("getstate", "get_state") and self._latest is not None
+            elif self._latest is not None:
+                self._pins.note_line(self._latest)
             return original(generator, *args, **kwargs)
 
         watched.__name__ = name

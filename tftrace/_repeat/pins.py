@@ -19,6 +19,7 @@ T = TypeVar("T")
 # A clock may be read at every step. A seed is made from one of its first answers.
 _MOST_ANSWERS = 1000
 _SEED_BYTES = 16
+_MOST_LINES = 3
 _HOOKS = (
     *(f"{__package__}.{name}" for name in ("pins", "generators", "system", "tensorflow_pins")),
     *("tftrace._capture.comparison.chance", "tftrace._compat.patching", "wrapt"),
@@ -60,6 +61,13 @@ class Pins:
         if inlet not in self.uses:
             self.uses[inlet] = Use(steps_recorded())
         return self.uses[inlet]
+
+    def note_line(self, inlet: Inlet) -> None:
+        """For a further line that is served by this inlet."""
+        lines = self.use(inlet).lines
+        line = places.here() if len(lines) < _MOST_LINES else None
+        if line is not None:
+            lines[line] = None
 
     def answer(self, inlet: Inlet, natural: T) -> T:
         """The next answer of the plan, or else the one that the source has just given."""

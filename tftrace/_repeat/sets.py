@@ -22,7 +22,6 @@ _HOOK = "__tftrace_made__"
 _MAKERS = ("set", "frozenset", "hash")
 _OPERATORS = [f"__{side}{name}__" for name in ("or", "and", "sub", "xor") for side in ("", "r")]
 _DERIVING = (*_OPERATORS, "copy", "union", "intersection", "difference", "symmetric_difference")
-_MOST_LINES = 3
 
 
 class SetOrder(NamedTuple):
@@ -36,15 +35,10 @@ class SetOrder(NamedTuple):
 def install(pins: Pins) -> None:
     usual_order = SetOrder(os.urandom(8))
 
-    def note_line(inlet: Inlet) -> None:
-        lines, line = pins.use(inlet).lines, places.here()
-        if line is not None and len(lines) < _MOST_LINES:
-            lines[line] = None
-
     def arrange(inlet: Inlet, items: list[object]) -> list[object]:
         if len(items) < 2 or not all(map(_is_hashed_with_the_seed, items)):
             return items
-        note_line(inlet)
+        pins.note_line(inlet)
         salt, is_reversed = pins.lasting_answer(inlet, lambda: usual_order)
         items.sort(key=lambda item: (zlib.crc32(salt + ascii(item).encode()), ascii(item)), reverse=is_reversed)
         return items
@@ -53,7 +47,7 @@ def install(pins: Pins) -> None:
 
     def made(value: object) -> object:
         if type(value) is int:
-            note_line(HASH_SEED)
+            pins.note_line(HASH_SEED)
         inlet = pins.inlet(ChanceSource.SET) if type(value) in subclasses else None
         return value if inlet is None else subclasses[type(value)].made_at(inlet, value)  # type: ignore[attr-defined, index]
 

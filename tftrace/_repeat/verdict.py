@@ -87,8 +87,9 @@ def _confirmed(search: SourceSearch, culprit: Culprit, first: ScriptRun) -> Find
     if not any(words.lines):
         message = f"{words.message} The line shown is where the difference first appears."
         words = words._replace(message=message, lines=[difference.location])
-    others = count(len(search.culprits) - 1, "other source")
-    pinned = f"With this and the {others} pinned" if search.culprits[1:] else "With only this pinned"
+    pinned = "With only this pinned"
+    if len(search.culprits) > 1:
+        pinned = f"With the {len(search.culprits)} sources of this report pinned"
     until = f" up to step {search.last_step - 1}" if search.last_step else ""
     proof = f"{pinned}, two runs agree to the last bit{until}. Without this pin, they differ in {difference.what}."
     return words.finding(difference.step, proof, difference.numbers(_NAMES))

@@ -3,6 +3,7 @@
 import math
 from typing import Optional
 
+from tftrace._explain.two_runs.matching import is_distinctive
 from tftrace._explain.two_runs.training import Sketches, Step, TrainingRun
 from tftrace._log.inference import Reported
 
@@ -54,7 +55,7 @@ def _step_back(run: TrainingRun, other: TrainingRun, index: int) -> Optional[tup
 
 def _index_of_weights(sample: Sketches, run: TrainingRun) -> Optional[int]:
     """The first of the run's steps before which the most of these values are found."""
-    wanted = {sketch.tobytes() for sketch in sample.values() if sketch.any() and len(set(sketch.tolist())) > 1}
+    wanted = {sketch.tobytes() for sketch in sample.values() if is_distinctive(sketch)}
     found = {index: {each.tobytes() for each in run.weights[index].values()} for index in sorted(run.weights)}
     # The weights of a frozen layer fit every step.
     lasting = set.intersection(*found.values()) if len(found) > 1 else set()

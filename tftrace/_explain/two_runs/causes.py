@@ -95,7 +95,8 @@ def explain_training(pair: Pair, experiment: Optional[Experiment]) -> Training:
     if diverging:
         ranked = [lines.with_callers(pair, finding) for finding in training.findings]
         training.findings = with_one_run_causes(pair, ranked)
-        if not training.comparisons and any(not each.confirmed or Kind(each.kind) in CHANCE for each in diverging):
+        is_open = any(not each.confirmed or Kind(each.kind) in CHANCE for each in diverging)
+        if is_open and not training.comparisons and diverging[0].kind != Kind.RESUME:
             training.gaps.append(obstacle or Gap("the steps themselves", f"only the logs were compared. {_REPLAY}"))
     else:
         _judge_drift(pair, parting, training, obstacle)

@@ -25,7 +25,9 @@ class SourceWords(NamedTuple):
     fix: str
 
 
-_SEED_FIRST = "Call keras.utils.set_random_seed(0) before this line. It seeds Python, NumPy and TensorFlow"
+_SEED_FIRST = (
+    "Call keras.utils.set_random_seed(0) once, anywhere before this line. It seeds Python, NumPy and TensorFlow"
+)
 SOURCE_WORDS = {
     ChanceSource.GENERATOR: SourceWords(
         "an unseeded generator",
@@ -35,13 +37,13 @@ SOURCE_WORDS = {
     ),
     ChanceSource.PYTHON_RANDOM: SourceWords(
         "Python's random module",
-        "This line draws from Python's random module, which is not seeded yet. Keras takes the seeds of its "
+        "This line uses Python's random module, which is not seeded yet. Keras takes the seeds of its "
         "initializers and its dropout from there.",
         f"{_SEED_FIRST}; tf.random.set_seed seeds only TensorFlow.",
     ),
     ChanceSource.NUMPY_RANDOM: SourceWords(
         "NumPy's global generator",
-        "This line draws from NumPy's global generator, which is not seeded yet.",
+        "This line uses NumPy's global generator, which is not seeded yet.",
         f"{_SEED_FIRST}; np.random.seed(0) is enough for this line.",
     ),
     ChanceSource.TENSORFLOW_RANDOM: SourceWords(

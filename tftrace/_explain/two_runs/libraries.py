@@ -86,8 +86,9 @@ def _passes_only_constants(pair: Pair, finding: Finding) -> bool:
     if finding.location is None or finding.step:
         return False
     step = pair.candidate.steps[pair.indices[0]] if pair.indices else Step(0)
-    made = [*step.layers, *(update.optimizer for update in step.updates)]
-    classes = {each.class_name for each in made if each.created_at == finding.location}
+    made = [(call.class_name, call.created_at) for call in step.layers]
+    made += [(update.optimizer.class_name, update.optimizer.created_at) for update in step.updates]
+    classes = {name for name, line in made if line == finding.location}
     calls = [re.search(rf"\b{re.escape(name)}\(([^()]*)\)", finding.location.source) for name in classes]
     arguments = [call.group(1) for call in calls if call]
     return bool(arguments) and all(re.fullmatch(_CONSTANTS, each) for each in arguments)

@@ -63,11 +63,13 @@ def _form(info: VariableInfo) -> tuple[int, ...]:
 
 
 def _distinct_values(side: Variables, info: VariableInfo) -> Optional[bytes]:
-    """Zeros and ones tell no variable from another."""
     sketch = side.sketches.get(info.key)
-    if sketch is None:
-        return None
-    return sketch.tobytes() if len(set(sketch.tolist())) >= min(max(sketch.size, 2), 3) else None
+    return sketch.tobytes() if sketch is not None and is_distinctive(sketch) else None
+
+
+def is_distinctive(sketch: np.ndarray) -> bool:
+    """Zeros and ones tell no variable from another."""
+    return len(np.unique(sketch)) >= min(max(sketch.size, 2), 3)
 
 
 def match_layers(own: list[LayerCall], other: list[LayerCall]) -> list[tuple[LayerCall, LayerCall]]:

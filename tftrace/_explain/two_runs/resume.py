@@ -69,6 +69,7 @@ def with_omissions(pair: Pair, findings: list[Finding], put_in: Optional[PutIn])
     index, at = max(before)
     side = pair.sides(index)[-at]
     found = list(_omissions(pair, side)) or _later_omission(side, diverging[0])
+    found += filter(None, (_memory_of_a_callback(side, each) for each in diverging))
     explained = {*_EFFECTS, *(kind for each in found for kind in each.explains)}
     rest = [each for each in findings if Kind(each.kind) not in explained and not _is_a_guess_at_the_update(each)]
     if any(each.severity == DIVERGENCE for each in rest):
@@ -129,7 +130,8 @@ def _of_the_optimizer(side: Side, own: Update, other: Update) -> Iterator[Omissi
     if optimizer.has_memory(own) and optimizer.family_of(own) == optimizer.family_of(other):
         # Without the other run's slots, a sample of nothing but zeros still tells.
         is_blank = bool(mine) and not any(each.any() for each in mine) and bool(side.other_step.count)
-        differ = len(mine) == len(theirs) and any(relative_distance(*both) > _SAME for both in zip(mine, theirs))
+        are_alike = [each.shape for each in mine] == [each.shape for each in theirs]
+        differ = are_alike and any(relative_distance(*both) > _SAME for both in zip(mine, theirs))
         if differ or is_blank or (is_count_lost and own.iteration == 1):
             how = "begins again from nothing" if is_blank or own.iteration == 1 else "has other values"
             yield Omission("the optimizer's slots", f"the memory of {name} {how}", _OPTIMIZER_FIX, True, made_at)
@@ -195,22 +197,32 @@ def _place_in_the_data(side: Side) -> Optional[Omission]:
 def _later_omission(side: Side, first: Finding) -> list[Omission]:
     """For runs in whose first step nothing was found. What the logs show later may still follow from the restore."""
     kind, shown = Kind(first.kind), (first.location,)
-    seen = first.message[0].lower() + first.message[1:].rstrip(".")
+    seen = _as_a_clause(first)
     if kind is Kind.DATA_ORDER:
         return [Omission("the place in the data", seen, _DATA_FIX, False, shown)]
     generators = [event.inlet.location for event in side.run.of(Chance) if event.state]
     if kind is Kind.RANDOM_DRAWS or (kind is Kind.DATA_VALUES and generators):
         fix = "Save the state of each generator with the weights, or seed it in each epoch from the epoch's number."
         return [Omission(_STREAMS, seen, fix, False, (*generators[:1], *shown), (kind,))]
-    callbacks = side.fit_argument("callbacks")
-    if first.subject == "learning_rate" and callbacks and first.step != side.step.index:
-        fix = "No file holds a callback's own counts, such as best and wait. Save them, and set them after fit begins."
-        return [Omission("what a callback remembers", seen, fix, False, shown, (kind,))]
     is_after_an_update = kind is Kind.UNEXPLAINED and (first.step or 0) > side.step.index
     if any(map(optimizer.has_memory, side.step.updates)) and (is_after_an_update or _is_a_guess_at_the_update(first)):
         detail = "the same gradients change the weights differently"
         return [Omission("the optimizer's slots", detail, _OPTIMIZER_FIX, False, shown)]
     return []
+
+
+def _memory_of_a_callback(side: Side, finding: Finding) -> Optional[Omission]:
+    """The same callbacks change the rate at other steps after the restore."""
+    own, other = (set((each.fit_argument("callbacks") or "").split(", ")) - {""} for each in (side, side.opposite))
+    if finding.subject != "learning_rate" or not own & other or finding.step == side.step.index:
+        return None
+    fix = "No file holds a callback's own counts, such as best and wait. Save them, and set them after fit begins."
+    shown, kinds = (finding.location,), (Kind.OPTIMIZER_CONFIG,)
+    return Omission("what a callback remembers", _as_a_clause(finding), fix, False, shown, kinds)
+
+
+def _as_a_clause(finding: Finding) -> str:
+    return finding.message[0].lower() + finding.message[1:].rstrip(".")
 
 
 def _held_partners(pair: Pair, index: int) -> dict[int, int]:
