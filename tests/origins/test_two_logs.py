@@ -127,14 +127,14 @@ def test_recording_leaves_generators_as_they_are():
 class Squash(keras.layers.Layer):
     """It stands for a layer of Keras's whose formula differs from one version to the next."""
 
-    slope = 0.2
+    formula, slope = staticmethod(tf.tanh), 0.2
 
     def __init__(self):
         super().__init__()
-        self._slope = Squash.slope
+        self._formula, self._slope = Squash.formula, Squash.slope
 
     def call(self, rows):
-        return tf.tanh(rows * self._slope)
+        return self._formula(rows * self._slope)
 
 
 def squashed(seed, last=lambda rows: rows):
@@ -150,12 +150,12 @@ def under_another_version(log):
 
 def test_the_same_line_under_another_version_is_a_library_change_and_seeds_come_last(monkeypatch):
     reference = recorded(squashed, 1)
-    monkeypatch.setattr(Squash, "slope", 1 / 6)
+    monkeypatch.setattr(Squash, "formula", staticmethod(tf.sigmoid))
     report = under_another_version(recorded(squashed, 2)).explain_divergence(reference)
     print(report)
     change, weights = loud(report)
     assert (change.kind, change.confirmed, weights.kind) == ("library-change", True, "initial-weights")
-    assert "tf.tanh" in change.location.source and change.numbers
+    assert "self._formula" in change.location.source and change.numbers
     assert "TensorFlow 9.0" in change.message and tf.__version__ in change.fix and "expected" in weights.message
 
 
@@ -164,4 +164,11 @@ def test_another_line_under_another_version_is_the_programs_own_change():
         return rows * 2
 
     report = under_another_version(recorded(squashed, 1, doubled)).explain_divergence(recorded(squashed, 1))
+    assert [each.kind for each in loud(report)] == ["computation"]
+
+
+def test_another_number_in_the_users_own_op_is_no_library_change(monkeypatch):
+    reference = recorded(squashed, 1)
+    monkeypatch.setattr(Squash, "slope", 0.5)
+    report = under_another_version(recorded(squashed, 1)).explain_divergence(reference)
     assert [each.kind for each in loud(report)] == ["computation"]

@@ -25,9 +25,7 @@ class SourceWords(NamedTuple):
     fix: str
 
 
-_SEED_FIRST = (
-    "Call keras.utils.set_random_seed(0) once, anywhere before this line. It seeds Python, NumPy and TensorFlow"
-)
+_SEED_FIRST = "Call keras.utils.set_random_seed(0) once, before this line. It seeds Python, NumPy and TensorFlow"
 SOURCE_WORDS = {
     ChanceSource.GENERATOR: SourceWords(
         "an unseeded generator",

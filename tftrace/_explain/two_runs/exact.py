@@ -9,7 +9,7 @@ import numpy as np
 from tftrace._explain.two_runs.wording import Row, short_name
 from tftrace._explain.wording import count, listed
 from tftrace._log.comparison import Batch, ForwardPass, VariableInfo, Weights
-from tftrace._log.events import Event, Gradient, Location, Update
+from tftrace._log.events import Dropped, Event, Gradient, Location, Update
 from tftrace._log.inference import Inference, InferenceBatch, Reported
 
 
@@ -18,7 +18,7 @@ class ExactDifference(NamedTuple):
 
     what: str
     step: int
-    # Otherwise it shows only in a model's results, or in the length of the runs.
+    # Otherwise only whole runs can show it: in a model's results, in their length, or at a step that is not known.
     is_in_training: bool
     location: Optional[Location]
     # Of the second run and of the first. None where they are only summaries.
@@ -47,7 +47,7 @@ def first_difference(first: list[Event], second: list[Event], before_step: Optio
         for own, other in zip(measures, theirs.get(key, ())):
             if np.asarray(own.values).tobytes() != np.asarray(other.values).tobytes():
                 values = (other.values, own.values) if isinstance(own.values, float) else None
-                is_in_training = isinstance(event, (Batch, Gradient, Update, Weights))
+                is_in_training = isinstance(event, (Batch, Gradient, Update, Weights)) and _can_count_steps(first)
                 return ExactDifference(own.what, key[0], is_in_training, own.location, values)  # type: ignore[arg-type]
     lengths = [min(_length(events), before_step or np.inf) for events in (second, first)]
     if lengths[0] != lengths[1]:
@@ -66,6 +66,11 @@ def compared_in_words(events: list[Event]) -> str:
     if calls:
         parts.append(f"the results of {count(calls, 'call')} of a model")
     return listed(parts)
+
+
+def _can_count_steps(events: list[Event]) -> bool:
+    """A long log is thinned, and without an optimizer nothing else numbers its steps."""
+    return any(isinstance(each, Update) for each in events) or not any(isinstance(each, Dropped) for each in events)
 
 
 def _length(events: list[Event]) -> int:

@@ -9,7 +9,7 @@ from tftrace._explain.finding import Finding, lines_with_owners
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.training import Step, TrainingRun
-from tftrace._log.comparison import ForwardPass
+from tftrace._log.comparison import ForwardPass, LayerCall
 from tftrace._log.events import Location, Started
 from tftrace._log.inference import InferenceBatch
 from tftrace._log.kinds import Kind
@@ -38,7 +38,7 @@ def with_versions(pair: Pair, findings: list[Finding], differences: Iterable[OpD
     if own.get("Keras", "").startswith("3.") and other.get("Keras", "").startswith("2."):
         fix = _OLD_KERAS
     shared = set.intersection(*({text for _, text in lines.lines_of(run)} for run in pair.runs)) - {""}
-    shared -= {line for difference in differences for line in _lines_with_other_constants(difference)}
+    shared -= {line for difference in differences for line in _lines_with_other_constants(pair, difference)}
     by_cause: dict[object, Finding] = {}
     for index, finding in enumerate(findings):
         named = _named(pair, finding, shared, sentence, fix)
@@ -50,17 +50,22 @@ def with_versions(pair: Pair, findings: list[Finding], differences: Iterable[OpD
 def _versions_of(run: TrainingRun) -> dict[str, str]:
     """One process can hold Keras 3 and tf-keras, so the layers say which was used."""
     started = next((event.versions for event in run.of(Started)), {})
-    calls = [call for event in run.events if isinstance(event, (ForwardPass, InferenceBatch)) for call in event.layers]
-    keras = next((call.keras for call in calls if call.keras), started.get("keras"))
+    keras = next((call.keras for call in _layers_of(run) if call.keras), started.get("keras"))
     return {name: text for name, text in (("Keras", keras), ("TensorFlow", started.get("tensorflow"))) if text}
 
 
-def _lines_with_other_constants(difference: OpDifference) -> list[str]:
+def _lines_with_other_constants(pair: Pair, difference: OpDifference) -> list[str]:
     """The user's own op with another number in it has read another value of the program's."""
     own, other = (trail.unlike for trail in difference.trails)
     if [op.type for op in own] != [op.type for op in other] or difference.has_like_ops:
         return []
-    return [op.location.source for op in own if op.location and not op.layer]
+    calls = _layers_of(pair.candidate)
+    users = {"", *(call.name for call in calls if call.user_defined or call.class_name == "Lambda")}
+    return [op.location.source for op in own if op.location and op.layer in users]
+
+
+def _layers_of(run: TrainingRun) -> list[LayerCall]:
+    return [call for event in run.events if isinstance(event, (ForwardPass, InferenceBatch)) for call in event.layers]
 
 
 def _named(pair: Pair, finding: Finding, shared: set[str], sentence: str, fix: str) -> Finding:

@@ -196,6 +196,8 @@ def _place_in_the_data(side: Side) -> Optional[Omission]:
 
 def _later_omission(side: Side, first: Finding) -> list[Omission]:
     """For runs in whose first step nothing was found. What the logs show later may still follow from the restore."""
+    if side.step.index in side.other.resumptions:
+        return []
     kind, shown = Kind(first.kind), (first.location,)
     seen = _as_a_clause(first)
     if kind is Kind.DATA_ORDER:
