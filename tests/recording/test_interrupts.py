@@ -16,12 +16,12 @@ from tftrace._replay.engine.op_runner import OpRunner
 from tftrace._state.places import PACKAGE_DIR
 
 SAMPLE = 30
-ALWAYS = ("_start", "_stop", "_open", "_close", "inner_optimizer", "flush", "_remove", "replace")
+ALWAYS = ("_start", "_stop", "_open", "_close", "inner_optimizer", "flush", "_remove", "replace", "_claim_tool")
 # The instant between `__enter__` and its block, or the block and `__exit__`, which no Python code can guard.
 EDGES = {
     (name, "return") for name in ("__enter__", "on_tape_on", "patched_first", "_observing", "listening", "_monitored")
 }
-EDGES |= {("__exit__", "call"), ("on_tape_off", "call")}
+EDGES |= {("_on_tape_on", "return"), ("__exit__", "call"), ("on_tape_off", "call")}
 
 
 def train():

@@ -90,9 +90,11 @@ class FrameHook:
     def _monitored(self) -> Iterator[bool]:
         with self._lock:
             self._users += 1
-            if self._users == 1:
-                self._claim_tool()
         try:
+            # Inside the `try`, so that a Ctrl-C here does not leave later traces unwatched.
+            with self._lock:
+                if self._tool is None:
+                    self._claim_tool()
             yield self._tool is not None
         finally:
             with self._lock:
@@ -103,10 +105,11 @@ class FrameHook:
                     for event in (events.PY_START, events.PY_RETURN, events.PY_UNWIND):
                         _monitoring.register_callback(self._tool, event, None)
                     _monitoring.free_tool_id(self._tool)
+                    self._tool = None
 
     def _claim_tool(self) -> None:
-        self._tool = next((tool for tool in _FREE_TOOL_IDS if _monitoring.get_tool(tool) is None), None)
-        if self._tool is None:
+        free = next((tool for tool in _FREE_TOOL_IDS if _monitoring.get_tool(tool) is None), None)
+        if free is None:
             return
 
         def callback(listener: Callable[..., None]) -> Callable[..., object]:
@@ -124,7 +127,8 @@ class FrameHook:
                 self._on_leave(sys._getframe(1), None)
 
         events = _monitoring.events
-        _monitoring.use_tool_id(self._tool, "tftrace")
+        _monitoring.use_tool_id(free, "tftrace")
+        self._tool = free
         _monitoring.register_callback(self._tool, events.PY_START, callback(self._on_enter))
         _monitoring.register_callback(self._tool, events.PY_RETURN, callback(self._on_leave))
         _monitoring.register_callback(self._tool, events.PY_UNWIND, on_unwind)
