@@ -16,8 +16,8 @@ WEIGHTS, STREAMS, PLACE = "the weights", "the random streams", "the place in the
 class Job:
     """A training with one more thing that a resume can lose."""
 
-    def __init__(self, folder, feature=None):
-        self.folder, self.feature = folder, feature
+    def __init__(self, folder, feature=None, rows=28):
+        self.folder, self.feature, self.rows = folder, feature, rows
 
     def model(self, seed=0, optimizer=True):
         keras.utils.set_random_seed(seed)
@@ -33,7 +33,7 @@ class Job:
         if self.feature == RATE:
             halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: float(rate) / (2 if epoch == 1 else 1))
             callbacks = halve, *callbacks
-        data = tf.data.Dataset.from_tensor_slices((X, Y))
+        data = tf.data.Dataset.from_tensor_slices((X[: self.rows], Y[: self.rows]))
         data = (data.shuffle(28, seed=3) if self.feature == PLACE else data).batch(4)
         model.fit(data, initial_epoch=first, epochs=last, callbacks=list(callbacks), shuffle=False, verbose=0)
         return model
@@ -163,6 +163,16 @@ def test_a_faithful_resume_agrees_and_each_loss_is_named(way, feature, tmp_path)
         if finding:
             assert finding.confirmed and "put into" in finding.proof
             assert any(word in finding.location.source for word in ("load_", "restore(", "BackupAndRestore"))
+
+
+@pytest.mark.parametrize("feature", [RATE, STREAMS])
+def test_a_resume_at_a_step_that_both_runs_kept_whole(feature, tmp_path):
+    job = Job(tmp_path, feature, rows=16)
+    with tftrace.record() as reference:
+        job.fit(job.model(), 0, EPOCHS)
+    with tftrace.record() as log:
+        list(weights_file(job))
+    check(log.explain_divergence(reference), NEW_OPTIMIZER[feature], step=8)
 
 
 def test_what_a_callback_had_counted_is_a_probable_loss(tmp_path):

@@ -208,11 +208,12 @@ def _as_one(seen: Finding, found: Finding) -> Finding:
 
 def _with_other_draws(findings: list[Finding], training: Training) -> list[Finding]:
     """Behind other weights or batches, only a replay shows that the runs also draw other numbers."""
-    op = next((each.other_draws for each in training.comparisons.values() if each.other_draws), None)
+    drawing = ((index, each.other_draws) for index, each in training.comparisons.items() if each.other_draws)
+    index, op = next(drawing, (0, None))
     if op is None or any(each.kind == Kind.RANDOM_DRAWS and each.confirmed for each in findings):
         return findings
     proof = "Each step was run again from its own state, and this op had other seeds or drew other numbers."
-    drawn = forward.draw_words(op.layer or op.type, [op.location]).finding(0, proof)
+    drawn = forward.draw_words(op.layer or op.type, [op.location]).finding(index, proof)
     return [*(each for each in findings if each.kind != Kind.RANDOM_DRAWS), drawn]
 
 
