@@ -35,10 +35,12 @@ _DATA_FIX = (
     "Put the dataset's iterator into a tf.train.Checkpoint, or resume at the end of an epoch and shuffle each epoch "
     "with a seed made from its number."
 )
+# By whether the stream's state is in a variable.
 _STREAM_FIXES = {
-    True: "Save the random state too: tf.train.Checkpoint(variables=model.variables) has that of Keras's layers.",
-    False: "A stream inside a TensorFlow op cannot be saved. Draw from a tf.random.Generator and put that into a "
-    "tf.train.Checkpoint; Keras 2's layers do so after keras.backend.experimental.enable_tf_random_generator().",
+    True: "Save the random state too. Name each tf.random.Generator in a tf.train.Checkpoint; for Keras 3's layers, "
+    "use tf.train.Checkpoint(variables=model.variables).",
+    False: "A stream inside a TensorFlow op cannot be saved. Draw from a tf.random.Generator, for dropout in a layer "
+    "of your own, and name that in a tf.train.Checkpoint.",
 }
 # Runs a step of both from one state, with these further variables paired. Returns a sentence if they then agree.
 PutIn = Callable[[int, dict[int, int]], Optional[str]]
