@@ -116,6 +116,19 @@ def test_an_idle_generator_is_not_blamed_for_another_argument_or_seed():
     assert [each.kind for each in loud(second.explain_divergence(first))] == ["initial-weights"]
 
 
+def test_chance_is_not_blamed_where_the_steps_differ_from_one_state():
+    def job(shift):
+        np.random.default_rng()
+        layer = keras.layers.Dense(1)
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(layer(tf.constant(X) + shift) ** 2)
+        keras.optimizers.SGD().apply_gradients(zip(tape.gradient(loss, layer.weights), layer.weights))
+
+    first, second = (recorded(job, shift) for shift in (0.5, 1.0))
+    (finding,) = loud(second.explain_divergence(first))
+    assert finding.kind != "nondeterminism" and "+ shift" in finding.location.source
+
+
 def test_recording_leaves_generators_as_they_are():
     with tftrace.record():
         legacy = np.random.RandomState()

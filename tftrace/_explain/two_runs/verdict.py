@@ -48,7 +48,9 @@ def explain_pair(
             findings = findings + inference.findings
         differences = [each for comparison in training.comparisons.values() for each in comparison.differences]
         findings = libraries.with_versions(pair, lines.with_owners(pair, findings), differences)
-        findings = findings if training_only else chance.with_suspects(pair, findings)
+        if not (training_only or differences or inference.ops):
+            # Steps that differ from one state are not the same code, whatever their lines say.
+            findings = chance.with_suspects(pair, findings)
         has_inference = bool(inference.pairs or inference.gaps or gaps)
         gaps += [*training.gaps, *inference.gaps, *coverage.gaps(pair, has_inference)]
         first = first_divergence(findings)
