@@ -165,7 +165,7 @@ def record(
 
 def steps_recorded() -> int:
     """By the block that is open. Without an optimizer, gradients are counted."""
-    return sum(recorder.timeline.step or recorder.sampler.schedule.gradients for recorder in _active)
+    return sum(recorder.sampler.schedule.steps_in_all for recorder in _active)
 
 
 def watch(name: str, value: T) -> T:

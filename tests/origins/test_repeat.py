@@ -124,6 +124,12 @@ def test_a_script_that_only_predicts_is_compared_by_its_results(repeat):
     assert [subject for subject, _ in named(report)] == ["Python's random module"]
 
 
+def test_one_more_call_of_a_model_is_a_difference(repeat):
+    calls = "import os\nfor _ in range(1 + os.path.exists('ran')):\n    model.predict(x, verbose=0)\nopen('ran', 'w')\n"
+    status, report = repeat(script("").split("model.compile")[0] + calls, "--time-budget", "600")
+    assert status == 1 and "the number of calls of a model" in report["headline"]
+
+
 def test_further_runs_end_soon_after_the_step_at_which_the_first_two_parted(repeat):
     ending = "model.fit(x, y, batch_size=2, verbose=0)\nopen('ends', 'a').write('.')\n"
     _, report = repeat(PROGRAMS["default_rng"].source() + ending)

@@ -244,11 +244,16 @@ class Schedule:
             self._timeline.flush()
             self._on_restart()
             self.boundaries += 1
-            self._boundary_step, self._next_weights = self._timeline.step or self.gradients, 0
+            self._boundary_step, self._next_weights = self.steps_in_all, 0
+
+    @property
+    def steps_in_all(self) -> int:
+        """Since the block began. Where no optimizer is used, gradients are counted instead."""
+        return self._timeline.step or self.gradients
 
     @property
     def is_at_a_boundary(self) -> bool:
-        return self._boundary_step == (self._timeline.step or self.gradients)
+        return self._boundary_step == self.steps_in_all
 
     @property
     def has_room_for_boundaries(self) -> bool:

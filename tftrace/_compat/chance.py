@@ -12,7 +12,7 @@ from tftrace._compat import internals, pipelines, tensors
 from tftrace._compat.aliases import Dataset
 from tftrace._compat.internals import Target
 
-OP_SEED = Target(random_seed, "get_seed", ("op_seed",))
+SEEDS_OF_AN_OP = Target(random_seed, "get_seed", ("op_seed",))
 GENERATOR_STATE = Target(stateful_random_ops, "non_deterministic_ints", ("shape",))
 PARALLEL_METHODS = tuple(Target(dataset_ops.DatasetV2, name) for name in ("map", "interleave", "batch"))
 WITH_OPTIONS = Target(dataset_ops.DatasetV2, "with_options", ("self", "options"))
@@ -20,7 +20,7 @@ WITH_OPTIONS = Target(dataset_ops.DatasetV2, "with_options", ("self", "options")
 NUMPY_SEED = Target(np.random.bit_generator, "randbits")
 # `RandomState(3)` makes one of these from a seed of the system too, and then seeds it again.
 LEGACY_BIT_GENERATOR = Target(np.random.mtrand, "_MT19937")
-TARGETS = (OP_SEED, GENERATOR_STATE, *PARALLEL_METHODS, WITH_OPTIONS)
+TARGETS = (SEEDS_OF_AN_OP, GENERATOR_STATE, *PARALLEL_METHODS, WITH_OPTIONS)
 
 
 def is_unseeded(op_seed: object) -> bool:

@@ -47,3 +47,7 @@ class Kind(str, enum.Enum):
     RESUME = "resume"
     LIBRARY_CHANGE = "library-change"
     REPLICA_DRIFT = "replica-drift"
+
+
+# Any two runs that are seeded otherwise differ in these, whatever their code.
+OF_A_SEED = (Kind.INITIAL_WEIGHTS, Kind.DATA_ORDER, Kind.RANDOM_DRAWS)

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from tftrace._log.events import Event, Location
-from tftrace._log.marks import WEIGHTS, Name, Names
+from tftrace._log.marks import WEIGHTS, Names
 
 
 class Saved(Event):
@@ -29,7 +29,6 @@ class HeldVariable(Struct, frozen=True):
     """A variable that is no weight, and yet carries a training on from step to step."""
 
     key: int
-    name: Name
     is_scalar: bool
     summary: Annotated[Optional[np.ndarray], WEIGHTS] = None
 

@@ -32,7 +32,9 @@ def install(pins: Pins) -> None:
         inlet = pins.direct_inlet(ChanceSource.GENERATOR, through=["random"]) if a is None else None
         original_seed(self, a if inlet is None else pins.seed(inlet, 128), version)
 
-    replace(np.random.bit_generator, "randbits", numpy_seed)
+    # Under a NumPy without this private name, its generators remain a source that is not known.
+    if hasattr(np.random.bit_generator, "randbits"):
+        replace(np.random.bit_generator, "randbits", numpy_seed)
     python_seed.autograph_info__ = None  # type: ignore[attr-defined]
     random.Random.seed = python_seed  # type: ignore[method-assign, assignment]
 

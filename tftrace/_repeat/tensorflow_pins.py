@@ -63,7 +63,7 @@ def install(pins: Pins, before_step: Callable[[], None]) -> None:
         return wrapped(*args, **kwargs)
 
     patches = Patches()
-    hooks = [(chance.OP_SEED, on_op_seed), (chance.GENERATOR_STATE, on_generator_state)]
+    hooks = [(chance.SEEDS_OF_AN_OP, on_op_seed), (chance.GENERATOR_STATE, on_generator_state)]
     hooks += [(chance.WITH_OPTIONS, on_options), *((method, on_stage) for method in chance.PARALLEL_METHODS)]
     hooks += [(internals.TARGETS[role], on_step) for role in ("call", "tape_on")]
     for target, hook in hooks:

@@ -25,7 +25,7 @@ _MOST_INLETS = 64
 _PYTHON_SEED = Target(random.Random, "seed")
 _OF_NUMPY = (chance.NUMPY_SEED, chance.LEGACY_BIT_GENERATOR)
 _IS_NUMPY_KNOWN = all(target.name in vars(target.owner) for target in _OF_NUMPY)
-TARGETS = (_PYTHON_SEED, chance.OP_SEED, chance.GENERATOR_STATE, *(_OF_NUMPY if _IS_NUMPY_KNOWN else ()))
+TARGETS = (_PYTHON_SEED, chance.SEEDS_OF_AN_OP, chance.GENERATOR_STATE, *(_OF_NUMPY if _IS_NUMPY_KNOWN else ()))
 
 
 class ChanceRecorder:
@@ -61,9 +61,8 @@ class ChanceRecorder:
         return made
 
     def _put_off(self, bit_generator: np.random.BitGenerator) -> None:
-        inlet = _inlet_here(ChanceSource.GENERATOR)
         if len(self._undecided) < _MOST_INLETS:
-            self._undecided[inlet] = bit_generator
+            self._undecided[_inlet_here(ChanceSource.GENERATOR)] = bit_generator
 
     def _on_python_seed(self, wrapped: Callable[..., T], _: object, args: Args, kwargs: Kwargs) -> T:
         if all(value is None for value in (*args[:1], kwargs.get("a"))):

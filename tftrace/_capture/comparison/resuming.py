@@ -95,7 +95,8 @@ class ResumeRecorder:
 
     def before_update(self, optimizer: Optimizer, number: int) -> None:
         """`number` is the optimizer's id in the log."""
-        self._optimizers[optimizer] = number
+        if number not in self._sampled:
+            self._optimizers[optimizer] = number
         if internals.executing_eagerly() and self._is_due(number):
             self._emit(number, keras.optimizer_variables(optimizer))
 
@@ -123,7 +124,6 @@ class ResumeRecorder:
             sample = samples.summary_of(variable)
             if sample is not None:
                 summary = sketches.of_values(sample[0][None], _SUMMARY_WIDTH)[0]
-                key, name = tensors.key_of(variable.handle), tensors.variable_name(variable)
-                held.append(HeldVariable(key, name, not variable.shape.rank, summary))
+                held.append(HeldVariable(tensors.key_of(variable.handle), not variable.shape.rank, summary))
         self._schedule.spend(_BYTES_PER_VARIABLE * len(held))
         self._timeline.emit(TrainingState(optimizer, tuple(held)))

@@ -22,11 +22,9 @@ from tftrace._explain.two_runs.search import parting_of
 from tftrace._explain.two_runs.stages import forward, loss_scaling, variable_set
 from tftrace._explain.two_runs.symptom import Parting, Symptom, When
 from tftrace._explain.wording import listed
-from tftrace._log.kinds import Kind
+from tftrace._log.kinds import OF_A_SEED, Kind
 from tftrace._log.same_step import SAME_START, Experiment, OpDifference, StepComparison, StepPair, StepPhase
 
-# Any two runs that are seeded otherwise differ in these, whatever their code.
-CHANCE = (Kind.INITIAL_WEIGHTS, Kind.DATA_ORDER, Kind.RANDOM_DRAWS)
 _REPLAY = "Compare them with a replay: explain_divergence on the live logs, or tftrace diff --replay."
 _NONE_KEPT = StepComparison(
     obstacle="no step that both runs have was kept whole",
@@ -47,7 +45,7 @@ class Training:
     @property
     def cause_count(self) -> int:
         """How many divergences are not the work of chance."""
-        return sum(each.severity == DIVERGENCE and Kind(each.kind) not in CHANCE for each in self.findings)
+        return sum(each.severity == DIVERGENCE and Kind(each.kind) not in OF_A_SEED for each in self.findings)
 
     @property
     def trains_other_variables(self) -> bool:
@@ -95,8 +93,9 @@ def explain_training(pair: Pair, experiment: Optional[Experiment]) -> Training:
     if diverging:
         ranked = [lines.with_callers(pair, finding) for finding in training.findings]
         training.findings = with_one_run_causes(pair, ranked)
-        is_open = any(not each.confirmed or Kind(each.kind) in CHANCE for each in diverging)
-        if is_open and not training.comparisons and diverging[0].kind != Kind.RESUME:
+        is_open = any(not each.confirmed or Kind(each.kind) in OF_A_SEED for each in diverging)
+        is_settled = diverging[0].kind == Kind.RESUME and diverging[0].confirmed
+        if is_open and not training.comparisons and not is_settled:
             training.gaps.append(obstacle or Gap("the steps themselves", f"only the logs were compared. {_REPLAY}"))
     else:
         _judge_drift(pair, parting, training, obstacle)
@@ -107,7 +106,7 @@ def _replay(pair: Pair, experiment: Experiment, training: Training) -> Optional[
     """Runs the first and last steps that both runs kept, and the first after the logs part. Returns any obstacle."""
     kept = _kept_steps(pair, experiment)
     common = [index for index in pair.indices if index in kept[0] and index in kept[1]]
-    parted = [finding.step for finding in training.findings if finding.step and Kind(finding.kind) not in CHANCE]
+    parted = [finding.step for finding in training.findings if finding.step and Kind(finding.kind) not in OF_A_SEED]
     after_parting = [index for index in common if parted and index >= parted[0]]
     latest = _NONE_KEPT
     for index in sorted({*common[:1], *after_parting[:1], *common[-1:]}):
@@ -141,13 +140,15 @@ def _put_state_in(pair: Pair, experiment: Experiment, resumed_at: int, held: dic
     if own.is_split or other.is_split:
         return None
     ids, variables = (kept[0][own.index], kept[1][other.index]), {**pair.matched_in_steps(*indices), **held}
-    comparison = experiment.run(StepPair(ids, variables, True, (own.rows, other.rows), losses=(own.loss, other.loss)))
+    question = StepPair(ids, variables, True, (own.rows, other.rows), (own.replicas, other.replicas))
+    comparison = experiment.run(question._replace(losses=(own.of_first_replica.loss, other.of_first_replica.loss)))
     if comparison.obstacle or comparison.differences:
         return None
     state = "weights, optimizer state" if held else "weights"
+    results = "loss, gradients and update" if comparison.tally[-1] else "loss and gradients"
     return (
         f"With one run's {state}, batch and random bits put into the other's step, the {pair.names[0]}'s step "
-        f"{own.index} and the {pair.names[1]}'s step {other.index} give the same loss, gradients and update."
+        f"{own.index} and the {pair.names[1]}'s step {other.index} give the same {results}."
     )
 
 
@@ -267,8 +268,8 @@ def _with_chance_last(findings: list[Finding]) -> list[Finding]:
     """Beside two kinds of divergence, that the seeds differ in yet another place is only a warning."""
     kinds: set[str] = set()
     ranked = []
-    for finding in sorted(findings, key=lambda each: (each.severity != DIVERGENCE, Kind(each.kind) in CHANCE)):
-        is_surplus = len(kinds) > 1 and Kind(finding.kind) in CHANCE and finding.severity == DIVERGENCE
+    for finding in sorted(findings, key=lambda each: (each.severity != DIVERGENCE, Kind(each.kind) in OF_A_SEED)):
+        is_surplus = len(kinds) > 1 and Kind(finding.kind) in OF_A_SEED and finding.severity == DIVERGENCE
         ranked.append(dataclasses.replace(finding, severity=WARNING) if is_surplus else finding)
         kinds.add(finding.kind)
     return ranked

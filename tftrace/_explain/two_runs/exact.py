@@ -52,6 +52,9 @@ def first_difference(first: list[Event], second: list[Event], before_step: Optio
     lengths = [min(_length(events), before_step or np.inf) for events in (second, first)]
     if lengths[0] != lengths[1]:
         return ExactDifference("the number of steps", int(min(lengths)), False, None, (lengths[0], lengths[1]))
+    calls = _calls_of_models(second), _calls_of_models(first)
+    if before_step is None and calls[0] != calls[1]:
+        return ExactDifference("the number of calls of a model", _length(first), False, None, calls)
     return None
 
 
@@ -62,10 +65,14 @@ def compared_in_words(events: list[Event]) -> str:
         parts.append(
             f"the losses, gradient norms and samples of batches and weights over {count(_length(events), 'step')}"
         )
-    calls = sum(isinstance(event, InferenceBatch) for event in events)
+    calls = _calls_of_models(events)
     if calls:
         parts.append(f"the results of {count(calls, 'call')} of a model")
     return listed(parts)
+
+
+def _calls_of_models(events: list[Event]) -> int:
+    return sum(isinstance(event, InferenceBatch) for event in events)
 
 
 def _can_count_steps(events: list[Event]) -> bool:

@@ -3,7 +3,6 @@
 import dataclasses
 import re
 from collections.abc import Iterable
-from typing import Optional
 
 from tftrace._explain.finding import Finding, lines_with_owners
 from tftrace._explain.two_runs import lines, wording
@@ -12,7 +11,7 @@ from tftrace._explain.two_runs.training import Step, TrainingRun
 from tftrace._log.comparison import ForwardPass, LayerCall
 from tftrace._log.events import Location, Started
 from tftrace._log.inference import InferenceBatch
-from tftrace._log.kinds import Kind
+from tftrace._log.kinds import OF_A_SEED, Kind
 from tftrace._log.same_step import OpDifference
 
 # These come of what a line computes, and of nothing that the program passes in.
@@ -21,7 +20,7 @@ _OF_A_LINE = (
     *(Kind.LOSS_REDUCTION, Kind.LOSS_BROADCAST, Kind.LOSS_DEFINITION, Kind.LOSS_SCALING, Kind.UNEXPLAINED),
 )
 _OF_A_SETTING = (Kind.LAYER_CONFIG, Kind.OPTIMIZER_CONFIG)
-_OF_A_SEED = (Kind.INITIAL_WEIGHTS, Kind.DATA_ORDER, Kind.RANDOM_DRAWS)
+_COPY_WEIGHTS = "Nothing, unless the runs must match exactly. Then copy the weights with get_weights and set_weights."
 _CONSTANTS = r"""(\w+=|[-\d., \[\]]|(?<=\d)e|"[^"]*"|'[^']*'|True|False|None)*"""
 _OLD_KERAS = "For Keras 2's result, install tf-keras, set TF_USE_LEGACY_KERAS=1, and take Keras from tf.keras."
 
@@ -37,7 +36,7 @@ def with_versions(pair: Pair, findings: list[Finding], differences: Iterable[OpD
     fix = f"For the {pair.names[1]}'s result, install {names[1]}."
     if own.get("Keras", "").startswith("3.") and other.get("Keras", "").startswith("2."):
         fix = _OLD_KERAS
-    shared = set.intersection(*({text for _, text in lines.lines_of(run)} for run in pair.runs)) - {""}
+    shared = set.intersection(*({text for _, text in run.lines} for run in pair.runs)) - {""}
     shared -= {line for difference in differences for line in _lines_with_other_constants(pair, difference)}
     by_cause: dict[object, Finding] = {}
     for index, finding in enumerate(findings):
@@ -70,11 +69,10 @@ def _layers_of(run: TrainingRun) -> list[LayerCall]:
 
 def _named(pair: Pair, finding: Finding, shared: set[str], sentence: str, fix: str) -> Finding:
     kind = Kind(finding.kind)
-    if kind in _OF_A_SEED:
+    if kind in OF_A_SEED:
         expected = "Other versions make other numbers of the same seed, so this is to be expected."
-        return dataclasses.replace(
-            finding, message=f"{finding.message} {expected}", fix=_copying_fix(kind) or finding.fix
-        )
+        own_fix = _COPY_WEIGHTS if kind is Kind.INITIAL_WEIGHTS else finding.fix
+        return dataclasses.replace(finding, message=f"{finding.message} {expected}", fix=own_fix)
     is_same_line = finding.location is not None and all(line.source in shared for line in _lines_at_fault(finding))
     if not is_same_line or kind not in (*_OF_A_LINE, *_OF_A_SETTING):
         return finding
@@ -104,9 +102,3 @@ def _lines_at_fault(finding: Finding) -> list[Location]:
     shown = lines_with_owners(finding)[:2]
     owners = {owner for _, owner in shown}
     return [line for line, _ in (shown if len(owners - {"", "both runs"}) > 1 else shown[:1])]
-
-
-def _copying_fix(kind: Kind) -> Optional[str]:
-    if kind is Kind.INITIAL_WEIGHTS:
-        return "Nothing, unless the runs must match exactly. Then copy the weights with get_weights and set_weights."
-    return None

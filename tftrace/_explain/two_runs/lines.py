@@ -2,16 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Optional
-
-import msgspec
 
 from tftrace._explain.finding import Finding, lines_with_owners
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.training import TrainingRun
-from tftrace._log.comparison import Assignment, Batch
-from tftrace._log.events import Call, Gradient, Location, Update, Value
+from tftrace._log.comparison import Assignment
+from tftrace._log.events import Location
 
 Lines = Iterable[Optional[Location]]
 MOST_LINES = 5
@@ -87,31 +85,11 @@ def loss_lines(side: Side) -> list[Location]:
 
 def with_owners(pair: Pair, findings: list[Finding]) -> list[Finding]:
     """Marks each line with the run whose log has it, unless the finding has marked it already."""
-    known = [lines_of(run) for run in pair.runs] if findings else []
     marked = []
     for finding in findings:
         owners = []
         for line, owner in lines_with_owners(finding):
-            names = [run.name for run, lines in zip(pair.runs, known) if (place_of(line), line.source) in lines]
+            names = [run.name for run in pair.runs if (place_of(line), line.source) in run.lines]
             owners.append(owner or ("both runs" if len(names) > 1 else "".join(names)))
         marked.append(dataclasses.replace(finding, owners=tuple(owners)))
     return marked
-
-
-def lines_of(run: TrainingRun) -> set[tuple[object, str]]:
-    parts: dict[int, object] = {}
-    for event in run.events:
-        part = event.site if isinstance(event, Gradient) else event.optimizer if isinstance(event, Update) else event
-        if not isinstance(part, (Batch, Call, Value)):
-            parts[id(part)] = part
-    return {(place_of(line), line.source) for line in _locations_in(tuple(parts.values()))}
-
-
-def _locations_in(value: object) -> Iterator[Location]:
-    if isinstance(value, Location):
-        yield value
-    elif isinstance(value, msgspec.Struct):
-        yield from _locations_in(msgspec.structs.astuple(value))
-    elif isinstance(value, (tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _locations_in(item)

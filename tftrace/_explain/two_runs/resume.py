@@ -12,6 +12,7 @@ from tftrace._explain.two_runs import lines, rows, wording
 from tftrace._explain.two_runs.distances import relative_distance
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.stages import feeding, optimizer
+from tftrace._explain.two_runs.training import TrainingRun
 from tftrace._explain.two_runs.wording import few_names, short_name
 from tftrace._explain.wording import count, listed
 from tftrace._log.chance import Chance
@@ -64,12 +65,15 @@ def with_omissions(pair: Pair, findings: list[Finding], put_in: Optional[PutIn])
     """For the findings about two trainings. They stay as they are unless the runs agree up to a restore."""
     diverging = [each for each in findings if each.severity == DIVERGENCE]
     parted = min((each.step or pair.indices[0] for each in diverging), default=None)
+    if parted is None:
+        return findings
     resumed = [(index, at) for at, run in enumerate(pair.runs) for index in run.resumptions if pair.both_have(index)]
-    before = [(index, -at) for index, at in resumed if parted is not None and index <= parted]
+    before = [(index, at) for index, at in resumed if index <= parted]
     if not before:
         return findings
-    index, at = max(before)
-    side = pair.sides(index)[-at]
+    # Where both runs resume at one step, the candidate is the one in doubt.
+    index, at = max(before, key=lambda resumption: resumption[0])
+    side = pair.sides(index)[at]
     found = list(_omissions(pair, side)) or _later_omission(side, diverging[0])
     found += filter(None, (_memory_of_a_callback(side, each) for each in diverging))
     explained = {*_EFFECTS, *(kind for each in found for kind in each.explains)}
@@ -89,7 +93,7 @@ def _is_a_guess_at_the_update(finding: Finding) -> bool:
 
 def _omissions(pair: Pair, side: Side) -> Iterator[Omission]:
     weights, place = _weights(pair, side), _place_in_the_data(side)
-    same_loss = pair.close(side.step.loss, side.other_step.loss)
+    same_loss = _has_one_loss(pair, side)
     streams = None if same_loss else _streams(side)
     if not (same_loss or weights or place or streams) and not _has_weights(pair, side) and _has_one_batch(side):
         weights = Omission(_WEIGHTS, "the same batch gives another loss", _weights_fix(side), was_measured=False)
@@ -112,7 +116,7 @@ def _weights(pair: Pair, side: Side) -> Optional[Omission]:
 
 
 def _weights_fix(side: Side) -> str:
-    partial = next((event for run in (side.run, side.other) for event in run.of(Saved) if event.left_out), None)
+    partial = _partial_save(side.run, side.other)
     if partial is not None:
         return fix_for_save(partial)
     return "Restore the file of this step after the model is built, under the names with which it was saved."
@@ -176,6 +180,10 @@ def _streams(side: Side) -> Optional[Omission]:
     is_in_variables = any("Stateless" in draw.op for draw in side.step.draws) or (bool(own) and not side.step.draws)
     detail = f"{names} draws other dropout masks or noise from here on, which are no worse"
     return Omission(_STREAMS, detail, _STREAM_FIXES[differ or is_in_variables], differ, shown)
+
+
+def _has_one_loss(pair: Pair, side: Side) -> bool:
+    return pair.close(side.step.loss, side.other_step.loss)
 
 
 def _has_one_batch(side: Side) -> bool:
@@ -244,14 +252,14 @@ def _finding(pair: Pair, side: Side, found: list[Omission], replayed: Optional[s
     sure = [each.noun for each in found if each.was_measured]
     if replayed and _has_weights(pair, side) and _has_one_batch(side) and _WEIGHTS not in nouns:
         # Nothing else goes into the loss, and with the same draws the steps agree.
-        sure += [_STREAMS] * (_STREAMS in nouns and not pair.close(side.step.loss, side.other_step.loss))
+        sure += [_STREAMS] * (_STREAMS in nouns and not _has_one_loss(pair, side))
     told = [f"The {side.run.name} resumes at step {index}, and does not go on as the {side.other.name} does."]
     for each in found:
         told.append(f"It {'lacks' if each.noun in sure else 'probably lacks'} {each.noun}: {each.detail}.")
     shown = [*_lines_of_the_file(side), *lines.alternate(*(each.lines for each in found))]
     proof = wording.sentences(f"The state of both runs was read before step {index}.", replayed) if sure else None
     fix = wording.sentences(*dict.fromkeys(each.fix for each in found))
-    numbers = [] if pair.close(side.step.loss, side.other_step.loss) else wording.step_numbers(pair, index)[:1]
+    numbers = [] if _has_one_loss(pair, side) else wording.step_numbers(pair, index)[:1]
     return wording.finding(Kind.RESUME, listed(nouns), " ".join(told), fix, shown, index, proof=proof, numbers=numbers)
 
 
@@ -265,6 +273,10 @@ def _lines_of_the_file(side: Side) -> list[Optional[Location]]:
 
 
 # A file that never held some of the weights.
+
+
+def _partial_save(*runs: TrainingRun) -> Optional[Saved]:
+    return next((event for run in runs for event in run.of(Saved) if event.left_out), None)
 
 
 def what_a_save_left_out(event: Saved) -> str:
@@ -281,7 +293,7 @@ def fix_for_save(event: Saved) -> str:
 
 def with_partial_save(pair: Pair, findings: list[Finding]) -> list[Finding]:
     """For the findings about two models' results."""
-    save = next((event for run in pair.runs for event in run.of(Saved) if event.left_out), None)
+    save = _partial_save(*pair.runs)
     restore = next((event for run in pair.runs for event in run.of(Restored)), None)
     if not findings or findings[0].kind != Kind.INITIAL_WEIGHTS or save is None or restore is None:
         return findings

@@ -2,10 +2,12 @@
 
 import bisect
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Optional, TypeVar
 
+import msgspec
 import numpy as np
 
 from tftrace._explain.two_runs.successors import merge_successors
@@ -24,7 +26,7 @@ from tftrace._log.comparison import (
     VariableInfo,
     Weights,
 )
-from tftrace._log.events import Dropped, Event, Gradient, Location, Update
+from tftrace._log.events import Call, Dropped, Event, Gradient, Location, Update, Value
 from tftrace._log.resuming import HeldVariable, Restored, TrainingState
 
 E = TypeVar("E", bound=Event)
@@ -199,6 +201,19 @@ class TrainingRun:
         """The steps with which it goes on from a file. The restore itself may have come before the block."""
         return {*self.restores, *self._jumps.values()} - {0}
 
+    @cached_property
+    def lines(self) -> set[tuple[tuple[str, int], str]]:
+        """The place and the text of every line that the log names."""
+        parts: dict[int, object] = {}
+        for event in self.events:
+            if isinstance(event, Gradient):
+                parts[id(event.site)] = event.site
+            elif isinstance(event, Update):
+                parts[id(event.optimizer)] = event.optimizer
+            elif not isinstance(event, (Batch, Call, Value)):
+                parts[id(event)] = event
+        return {((line.file, line.line), line.source) for line in _locations_in(tuple(parts.values()))}
+
     def held_by(self, optimizer: int) -> tuple[HeldVariable, ...]:
         """All variables of an optimizer, as far as they were seen."""
         seen = [event.variables for event in self.of(TrainingState) if event.optimizer == optimizer]
@@ -357,3 +372,13 @@ def _index_after(step: Step, part: Part) -> int:
     """Further on than the next one where the steps between were dropped for the memory budget."""
     updates_since = part.gradient.step - step.parts[0].gradient.step
     return step.index + max(1, round(updates_since / max(1, len(step.updates))))
+
+
+def _locations_in(value: object) -> Iterator[Location]:
+    if isinstance(value, Location):
+        yield value
+    elif isinstance(value, msgspec.Struct):
+        yield from _locations_in(msgspec.structs.astuple(value))
+    elif isinstance(value, (tuple, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _locations_in(item)

@@ -15,7 +15,7 @@ from tftrace._explain.wording import count
 from tftrace._log.comparison import Batch, Weights
 from tftrace._log.events import Event, Started
 from tftrace._log.inference import InferenceBatch
-from tftrace._log.kinds import Kind
+from tftrace._log.kinds import OF_A_SEED, Kind
 from tftrace._log.same_step import Experiment
 
 _QUESTION = "the runs agree"
@@ -100,7 +100,7 @@ def may_have_a_root_in_one_run(explanation: Explanation) -> bool:
     """Whether a fault of one run's graphs could be behind the difference, so that each run is worth a replay."""
     kinds = {Kind(finding.kind) for finding in explanation.findings if finding.severity == DIVERGENCE}
     # Runs that are seeded otherwise need no more reason to shuffle and draw otherwise.
-    by_chance = set(causes.CHANCE) if Kind.INITIAL_WEIGHTS in kinds else set()
+    by_chance = set(OF_A_SEED) if Kind.INITIAL_WEIGHTS in kinds else set()
     return bool(explanation.open_gaps) or not kinds <= {*by_chance, Kind.RESUME}
 
 
