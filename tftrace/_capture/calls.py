@@ -1,5 +1,6 @@
 """Records each call of a tf.function. This is the hot path."""
 
+import functools
 import threading
 import time
 from typing import Callable, Optional
@@ -20,6 +21,7 @@ from tftrace._capture.tapping import Tapping
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import BatchReads, Inputs, KeptCall, Traced
 from tftrace._capture.tracing import TraceRecorder
+from tftrace._capture.tripped_calls import TrippedCalls
 from tftrace._capture.uses import UseRecorder
 from tftrace._capture.witnesses import Witnesses
 from tftrace._compat import functions, internals
@@ -27,7 +29,7 @@ from tftrace._compat.aliases import Arguments, ConcreteFunction, Function, Nest
 from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._log.events import Call, Location, Raised
 from tftrace._state import places
-from tftrace._witness.calls import PythonCall, Reason
+from tftrace._witness.calls import PythonCall, Reason, detached
 
 _MOST_REFUSALS = 16
 # How many frames above a nested call its tf.function can be.
@@ -80,6 +82,7 @@ class CallRecorder:
         inference: InferenceRecorder,
         python_calls: PythonCallRecorder,
         steps: StepKeeper,
+        tripped: TrippedCalls,
     ) -> None:
         self._timeline = timeline
         self._sampler = sampler
@@ -95,6 +98,7 @@ class CallRecorder:
         self._inference = inference
         self._python_calls = python_calls
         self._steps = steps
+        self._tripped = tripped
         self._held = traces.known.held
         # Calls that raised before any graph ran, each with its witness.
         self.refused: list[Traced] = []
@@ -195,6 +199,8 @@ class CallRecorder:
 
     def _end(self, running: _RunningCall, result: Nest) -> None:
         seconds = time.perf_counter() - running.started
+        if running.traced.graph.has_tripwires:
+            self._hold_for_tripwires(running)
         self._tapping.after_call(running.traced, seconds, running.batches, running.routine)
         if running.kept is not None:
             self._add_reads(running, running.kept)
@@ -210,6 +216,26 @@ class CallRecorder:
             self._saver.save_run_up()
         if kept is not None:
             self._saver.note_finished(running.traced, kept)
+        if self._tripped.to_keep:
+            self._tripped.keep_them()
+
+    def _hold_for_tripwires(self, running: _RunningCall) -> None:
+        running.arguments = detached(running.arguments)
+        call, step = running.traced.usage.calls - 1, self._timeline.step
+        self._tripped.hold(running.traced.event.id, functools.partial(self._keep_tripped, running, call, step))
+
+    def keep_tripped_calls(self) -> None:
+        """For the end of a recording, or before a replay."""
+        self._timeline.flush()
+        self._tripped.keep_them()
+        self._tripped.forget_calls()
+
+    def _keep_tripped(self, running: _RunningCall, call: int, step: int) -> None:
+        if running.kept is None or running.kept.reason is Reason.SAMPLE:
+            running.kept = self._keep_afterwards(running, Reason.TRIPPED)
+        if running.kept is not None:
+            self._witnesses.date(running.kept, call, step)
+            self._saver.note_finished(running.traced, running.kept)
 
     def _add_reads(self, running: _RunningCall, kept: KeptCall) -> None:
         # The batches are known once the call's outputs have been read.

@@ -8,6 +8,7 @@ from tftrace._compat.aliases import Variable
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
 from tftrace._graphs.taps import Tap, taps_of
+from tftrace._graphs.tripwires import Tripwire
 from tftrace._witness.gradients import GradientTap
 
 _CONTROL_FLOW = frozenset({*library.LOOPS, *library.BRANCHES, "ReduceDataset"})
@@ -22,6 +23,7 @@ class GraphFacts(NamedTuple):
     scales_loss: bool = False
     updates_variables: bool = False
     reads_iterator: bool = False
+    has_tripwires: bool = False
     # Of the `py_function` and `numpy_function` ops in it.
     python_tokens: tuple[str, ...] = ()
     # Where a call may take any number of steps: the update whose optimizer counts them.
@@ -37,7 +39,8 @@ class GraphFacts(NamedTuple):
 
 
 def taps_in(source: Library) -> tuple[Tap, ...]:
-    return tuple(tap for graph in source.graphs() for tap in taps_of(graph))
+    """Those that were placed while it was traced."""
+    return tuple(tap for graph in source.graphs() for tap in taps_of(graph) if type(tap.receiver) is not Tripwire)
 
 
 def read_graph(source: Library) -> GraphFacts:

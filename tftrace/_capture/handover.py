@@ -18,7 +18,9 @@ from tftrace._witness.traces import Read, TensorStore, TraceFacts
 
 
 def hand_over(recorder: Recorder) -> Recorded:
-    recorder.timeline.flush()
+    recorder.calls.keep_tripped_calls()
+    for traced in recorder.traces.known.all() if recorder.running else ():
+        recorder.state.check_in_full(traced)
     recorder.saver.save_run_up()
     recorder.saver.wait()
     return _Handover(recorder).recorded()

@@ -12,6 +12,7 @@ from typing import Callable, Optional
 
 import tensorflow as tf
 
+from tftrace._capture import earlier_blocks
 from tftrace._capture.calls import CallRecorder
 from tftrace._capture.comparison import chance
 from tftrace._capture.comparison.assignments import Assignments
@@ -35,6 +36,7 @@ from tftrace._capture.tapping import Tapping
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Traced
 from tftrace._capture.tracing import TraceRecorder
+from tftrace._capture.tripped_calls import TrippedCalls
 from tftrace._capture.updates import UpdateRecorder, UpdateSite
 from tftrace._capture.uses import UseRecorder
 from tftrace._capture.values import FunctionStart, ValueRecorder, ValueTap
@@ -44,6 +46,7 @@ from tftrace._compat import check, internals, keras, lite, python_calls, trainin
 from tftrace._compat.aliases import AtomicFunction, Dataset, DatasetIterator, FuncGraph, Layer, TensorKey
 from tftrace._compat.patching import Args, Hook, Kwargs, Patches, Replacer, T
 from tftrace._graphs import taps
+from tftrace._graphs.tripwires import Tripwire
 from tftrace._log import sketches
 from tftrace._log.events import Event, Progress, Raised, Section, Seeded, Started
 from tftrace._log.inference import Way
@@ -91,6 +94,7 @@ class Recorder:
             timeline, sampler, self.run_up, self.eager_ops, listeners, self.variable_names
         )
         self.updates = UpdateRecorder(timeline, self.eager_ops, self.resuming.before_update, self.steps.on_eager_update)
+        tripped = TrippedCalls(timeline)
         probes = Probes(
             timeline,
             {
@@ -99,6 +103,7 @@ class Recorder:
                 ValueTap: self.values,
                 FunctionStart: self.values,
                 ForwardTap: self.comparison,
+                Tripwire: tripped,
             },
         )
         self.tapping = Tapping(timeline, sampler, probes)
@@ -119,6 +124,7 @@ class Recorder:
             inference=self.inference,
             python_calls=self.python_calls,
             steps=self.steps,
+            tripped=tripped,
         )
 
     def _tensorflow_hooks(self) -> dict[str, Hook]:
@@ -217,6 +223,7 @@ class Recorder:
             self.tapping.detach_all()
             self.eager_ops.end_detail()
             self.timeline.flush()
+            self.timeline.safely(self.calls.keep_tripped_calls)
             self.timeline.safely(self.saver.save_run_up)
             self.timeline.safely(self.steps.stop)
             self.saver.wait()
@@ -225,6 +232,9 @@ class Recorder:
             self.timeline.safely(self.inference.lite.stop)
             self.timeline.safely(self.comparison.stop)
             self.timeline.safely(self.traces.known.stop)
+            for traced in self.traces.known.all():
+                self.timeline.safely(self.state.check_in_full, traced)
+                self.timeline.safely(earlier_blocks.remember, traced)
             if error is not None:
                 self.timeline.emit(Raised(places.failure_of(error), left_block=True))
             self.timeline.emit(Progress(dict(self.sampler.calls_by_trace), finished=True))

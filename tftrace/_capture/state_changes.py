@@ -16,7 +16,7 @@ from tftrace._state import impure, places, syntax
 from tftrace._state.fingerprints import fingerprint_of
 from tftrace._state.guards import Guard
 from tftrace._state.places import Owner
-from tftrace._state.slots import is_scalar
+from tftrace._state.slots import FREED, is_scalar
 
 _CHANGES_LISTED = 16
 
@@ -57,10 +57,22 @@ class StateWatcher:
                 self._report(traced, guard)
         return fresh
 
+    def check_in_full(self, traced: Traced) -> None:
+        """Looks, after the last call, for changes that the calls' own checks would have missed.
+
+        Any other change is known to have come after that call, and so is none of the graph's concern.
+        """
+        for guard in traced.all_guards() if traced.usage.calls else ():
+            if guard.seems_unchanged() and guard.refresh(thorough=True):
+                guard.remember(self._timeline.step, traced.usage.calls)
+                self._report(traced, guard)
+
     def _report(self, traced: Traced, guard: Guard) -> None:
         shows_text = guard.is_surely_read and is_scalar(guard.current.value)
         value = guard.current.describe(guard.traced, shows_text)
-        access = replace(guard.access, value=guard.traced.describe(guard.current, shows_text))
+        access = guard.access
+        if guard.traced.value is not FREED:
+            access = replace(access, value=guard.traced.describe(guard.current, shows_text))
         written_at = self.written_at(traced, guard)
         differs = not guard.current.equals(guard.traced)
         fingerprint = fingerprint_of(guard.current.value, guard.is_surely_read)

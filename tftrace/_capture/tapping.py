@@ -15,7 +15,7 @@ from tftrace._capture.traced import BatchReads, Traced
 from tftrace._compat import functions, internals, tensors
 from tftrace._compat.aliases import AtomicFunction, Tensor
 from tftrace._compat.patching import Args, Kwargs
-from tftrace._graphs import runtime
+from tftrace._graphs import runtime, tripwires
 from tftrace._graphs.layout import Layout
 from tftrace._graphs.library import Library
 from tftrace._log.events import Call
@@ -41,6 +41,8 @@ class Tapping:
         atomic = functions.atomic_of(traced.concrete)
         source = Library(atomic)
         facts = graph_facts.read_graph(source)._replace(python_tokens=tokens_in(traced))
+        if traced.replayable and self._timeline.options.taps:
+            facts = facts._replace(has_tripwires=tripwires.place_in(source))
         if self._timeline.safely(self._attach_if_harmless, traced, facts, atomic, source):
             facts = facts._replace(untapped=False)
         traced.graph = facts
@@ -143,7 +145,7 @@ class Tapping:
         self, traced: Traced, seconds: float, plan: LatePlan, outputs: list[Tensor], batches: BatchReads
     ) -> None:
         schedule, updates = self._sampler.schedule, plan.updates or traced.usage.steps
-        held, size = plan.held, traced.usage.read_bytes
+        held, size = plan.held, traced.usage.read_bytes + traced.usage.argument_bytes
         if schedule.wants_rows():
             held, size = plan.held_with_samples, size + updates * schedule.sample_bytes
         self._timeline.later(

@@ -129,6 +129,10 @@ class Timeline:
             elif len(pending) >= _LONGEST_LAG or (self.stream and now - pending[0][2] > _STREAM_LAG_SECONDS):
                 self.flush_finished()
 
+    @property
+    def calls_put_off(self) -> int:
+        return len(self._pending)
+
     def flush_finished(self) -> None:
         """Leaves the calls that a device may still be working on."""
         self.flush(self.CALLS_IN_FLIGHT)

@@ -54,7 +54,7 @@ class KeptCall:
 
 
 class PythonFacts(NamedTuple):
-    """What a function's own Python did while it was traced. Empty for a trace that is older than the block."""
+    """What a function's own Python did while it was traced. An earlier block leaves only its guards."""
 
     guards: tuple[Guard, ...] = ()
     writes: tuple[Write, ...] = ()
@@ -80,7 +80,7 @@ class UsedVariables(NamedTuple):
 
 @dataclass(eq=False)
 class Usage:
-    """How a trace has been called so far. `Witnesses` measures `read_bytes`, and `Sampler` changes the rest."""
+    """How a trace has been called so far. `Witnesses` measures the bytes, and `Sampler` changes the rest."""
 
     calls: int = 0
     # The timeline's order at the latest call.
@@ -92,6 +92,8 @@ class Usage:
     is_steady: bool = False
     # The most that one call is known to have taken from its iterators and from Python.
     read_bytes: int = 0
+    # What the arguments of a call take, where they are held until its numbers are read.
+    argument_bytes: int = 0
 
 
 @dataclass(eq=False)

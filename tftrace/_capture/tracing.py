@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
 from typing import Callable, Optional
 
-from tftrace._capture import signatures
+from tftrace._capture import earlier_blocks, signatures
 from tftrace._capture.known_traces import KnownTraces
 from tftrace._capture.open_trace import OpenTrace, TraceStart
 from tftrace._capture.timeline import Timeline
@@ -126,7 +126,9 @@ class TraceRecorder:
         start = self._start(function, concrete.graph.name, concrete.function_type, stage)
         start.event.observed = False
         start.event.jit_compile = functions.is_compiled(concrete)
-        return self._register(start, concrete, PythonFacts(), ())
+        python = earlier_blocks.recall(concrete)
+        _list_reads(start.event, python)
+        return self._register(start, concrete, python, ())
 
     def failed_trace(self, function: Function, error: Exception, location: Optional[Location]) -> Traced:
         """The trace that a call failed in. A call can also fail before tracing, as on a wrong signature."""
@@ -228,9 +230,7 @@ class TraceRecorder:
         event.seconds = time.perf_counter() - tracing.started
         python = tracing.conclude(failed)
         self.python_functions.update(tracing.observer.functions)
-        event.for_user = event.for_user or bool(python.user_files)
-        users_first = sorted(python.guards, key=lambda guard: guard.owner is not None)
-        event.reads = tuple(guard.access for guard in users_first[:_MOST_LISTED])
+        _list_reads(event, python)
         event.writes = tuple(write.access for write in python.writes)
         event.impure_calls = tuple(
             StateAccess(item.text, item.source, places.locate(item.spot)) for item in python.impurities
@@ -279,6 +279,12 @@ class TraceRecorder:
             if siblings >= _SUSPECT_TRACES:
                 message = f"{event.function} is traced again whenever {event.changes[0].argument} changes"
                 self._timeline.suspect("retracing", message, event.call_site)
+
+
+def _list_reads(event: Trace, python: PythonFacts) -> None:
+    event.for_user = event.for_user or bool(python.user_files)
+    users_first = sorted(python.guards, key=lambda guard: guard.owner is not None)
+    event.reads = tuple(guard.access for guard in users_first[:_MOST_LISTED])
 
 
 def _traced(

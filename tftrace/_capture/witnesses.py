@@ -34,6 +34,8 @@ class Witnesses:
         given = functions.without_captures(traced.concrete, inputs)
         written = [(write.route, write.route.save()) for write in traced.all_writes()]
         size = size_of([*given, *leaves_of(arguments)]) + sum(saved.bytes for _, saved in written)
+        if traced.graph.has_tripwires:
+            traced.usage.argument_bytes = size
         if not self._may_keep(traced, reason, size):
             return None
         if not self._take(size):
@@ -109,6 +111,11 @@ class Witnesses:
     def change_reason(kept: KeptCall, reason: Reason) -> None:
         """For a call that turned out to matter for more than it was kept for."""
         kept.reason = reason
+
+    @staticmethod
+    def date(kept: KeptCall, call: int, step: int) -> None:
+        """For a call that was kept only after later ones had run."""
+        kept.call, kept.step = call, step
 
     def drop(self, traced: Traced) -> None:
         for kept in list(traced.kept):

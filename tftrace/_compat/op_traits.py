@@ -158,5 +158,22 @@ def accepts_any_values(op_type: str, data_inputs: Collection[int]) -> bool:
     arguments = op_def(op_type).input_arg
     takes_lists = any(arg.number_attr or arg.type_list_attr for arg in arguments)
     are_operands = not takes_lists and all(arguments[index].type_attr == "T" for index in data_inputs)
-    divides = any(word in op_type for word in ("Div", "Mod", "Pow", "Bincount"))
-    return not data_inputs or (are_operands and not divides)
+    checks_values = divides(op_type) or "Pow" in op_type or "Bincount" in op_type
+    return not data_inputs or (are_operands and not checks_values)
+
+
+def divides(op_type: str) -> bool:
+    return "Div" in op_type or "Mod" in op_type
+
+
+def indexes_its_first_input(op_type: str) -> bool:
+    """Whether the op's second input picks places in its first, as for a gather, a scatter or a loss's labels."""
+    definition = op_def(op_type)
+    names = [] if definition is None else [argument.name for argument in definition.input_arg]
+    is_dense = names[:1] in (["params"], ["resource"], ["ref"], ["tensor"], ["features"])
+    return is_dense and names[1:2] in (["indices"], ["labels"])
+
+
+def takes_coordinates(op_type: str) -> bool:
+    """For such an op: whether each row of its indices is one place, with a column for each axis."""
+    return "Nd" in op_type or op_type.startswith("TensorScatter")

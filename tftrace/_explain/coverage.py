@@ -7,7 +7,17 @@ from typing import Optional
 from tftrace._explain.explanation import Gap
 from tftrace._explain.run import Run
 from tftrace._explain.wording import count, listed, quoted
-from tftrace._log.events import Dropped, Gradient, InternalError, Location, Raised, Trace, Unchecked, dropped_totals
+from tftrace._log.events import (
+    Dropped,
+    Gradient,
+    InternalError,
+    Location,
+    Raised,
+    Trace,
+    Tripped,
+    Unchecked,
+    dropped_totals,
+)
 from tftrace._log.evidence import Agreement, NotReplayed, Obstacle, Replayed, ReplayStarted
 from tftrace._log.kinds import Kind
 
@@ -18,6 +28,7 @@ _REMEDIES = {
     Obstacle.UNREPEATABLE: "For one run, pass those values in as arguments.",
     Obstacle.NOT_COMPILED: _COMPARE,
     Obstacle.UNFAITHFUL: _COMPARE,
+    Obstacle.UNSETTLED: _COMPARE,
 }
 _REPLAY = (
     "Call explain_divergence() with replay on, in the process that trains, and save the log after that; "
@@ -102,8 +113,8 @@ def _of_recording(run: Run) -> Iterator[Gap]:
     for dropped in dropped_totals(run.of(Dropped)):
         yield Gap(dropped.what, f"{dropped.count:,} were dropped ({dropped.reason})")
     for trace in run.traces.values():
-        if not trace.observed and trace.for_user:
-            reason = "it was traced before the block, so the Python state that it read is not guarded"
+        if not trace.observed and trace.for_user and not trace.reads:
+            reason = "it was traced before the block, so changes to the Python state that it read were not watched"
             if not run.of(Gradient):
                 reason += ", and no gradient inside it is recorded"
             yield Gap(trace.function, reason, location=_line_of(run, trace.id))
@@ -121,6 +132,7 @@ def _of_replay(run: Run) -> Iterator[Gap]:
     comparisons = _Comparisons(run)
     for event in run.of(NotReplayed):
         is_open = event.obstacle.cut_it_short and comparisons.is_open(event.trace)
+        is_open |= event.obstacle is Obstacle.UNSETTLED and not run.is_explained(event.trace)
         location = event.location or _line_of(run, event.trace)
         reason = f"{event.reason}: {event.detail}" if event.detail else event.reason
         yield Gap(event.subject, reason, _REMEDIES[event.obstacle] if is_open else None, location)
@@ -131,6 +143,11 @@ def _of_replay(run: Run) -> Iterator[Gap]:
         if trace.function not in blocked and (why := comparisons.why_open(trace)):
             yield Gap(trace.function, why, _COMPARE, _line_of(run, trace.id))
     yield from _unreproduced_errors(run, comparisons)
+    for tripped in run.of(Tripped):
+        if not run.is_explained(tripped.trace) and tripped.trace in run.traces:
+            reason = f"at step {tripped.step} XLA let an input through {tripped.op} that eager code should refuse"
+            function = run.traces[tripped.trace].function
+            yield Gap(function, f"{reason}, and no replay showed a difference", _COMPARE, tripped.location)
     for replayed in run.of(Replayed):
         if replayed.made_up_input:
             reason = "its real input was not at hand, so it was replayed on made-up numbers"

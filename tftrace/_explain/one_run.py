@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from tftrace._explain import coverage, kinds
 from tftrace._explain.explanation import Explanation, Headlines, with_warnings
 from tftrace._explain.finding import DIVERGENCE, KINDS, NOTE, SEVERITIES, Finding
-from tftrace._explain.kinds import non_finite
+from tftrace._explain.kinds import non_finite, stale_state
 from tftrace._explain.run import Run
 from tftrace._explain.scripts import evidence_for_script
 from tftrace._explain.wording import count, listed
@@ -33,6 +33,8 @@ def explain_run(events: list[Event], further: Iterable[Finding] = ()) -> Explana
     findings = tuple(_with_need_for_python(run, finding) for finding in by_cause.values())
     rounding = [finding for finding in findings if finding.kind == Kind.ROUNDING]
     asides = tuple((finding, f"In {finding.subject} the modes differ in their last bits only.") for finding in rounding)
+    if note := stale_state.note_on_keras(run):
+        findings, asides = (*findings, note), (*asides, (note, note.message))
     return Explanation(
         findings,
         coverage.gaps(run),

@@ -123,6 +123,6 @@ class Run:
     def is_cleared(self, kind: Kind, trace: int, subject: str) -> bool:
         return (kind, trace, subject) in self._cleared
 
-    def is_explained(self, trace: int) -> bool:
+    def is_explained(self, trace: Optional[int]) -> bool:
         """A replay found a cause in this trace, so its other suspects could not be tested apart."""
         return trace in self._explained

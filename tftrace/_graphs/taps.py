@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrace._compat import functions, internals, tensors
-from tftrace._compat.aliases import DType, FuncGraph, Handle, Tensor, Variable
+from tftrace._compat.aliases import DType, FuncGraph, Handle, Operation, Tensor, Variable
 from tftrace._graphs import library
 from tftrace._graphs.editor import Editor, Ref
 from tftrace._log.events import Shape
@@ -32,6 +32,10 @@ class Reduction(enum.Enum):
     SPARSE_HALF_SQUARE = enum.auto()
     # The size of one axis.
     DIM = enum.auto()
+    # How many elements are 0 or False; are NaN or Inf; are no index into the second operand.
+    ZEROS = enum.auto()
+    NOT_FINITE = enum.auto()
+    OUT_OF_RANGE = enum.auto()
 
 
 class Number(NamedTuple):
@@ -41,6 +45,8 @@ class Number(NamedTuple):
     operands: tuple["Tappable", ...]
     # The axis for DIM, and the rows of the dense tensor for SPARSE_HALF_SQUARE.
     argument: Optional[int] = None
+    # For OUT_OF_RANGE: one axis for all indices, or one for each of their columns.
+    axes: tuple[int, ...] = ()
 
 
 class Reading(NamedTuple):
@@ -87,13 +93,17 @@ def taps_of(graph: Optional[FuncGraph]) -> list[Tap]:
 
 
 def place_tap(
-    graph: FuncGraph, receiver: object, numbers: Sequence[Number], kept: Sequence[Tappable], channel: int
+    graph: FuncGraph,
+    receiver: object,
+    numbers: Sequence[Number],
+    kept: Sequence[Tappable],
+    channel: int,
+    after: Optional[Operation] = None,
 ) -> None:
-    """Notes a tap. The graph is not changed: only its twin will compute it."""
+    """Notes a tap, by default after the latest op. The graph is not changed: only its twin will compute it."""
     named = [number._replace(operands=tuple(map(_named, number.operands))) for number in numbers]
-    _taps.setdefault(graph, []).append(
-        Tap(receiver, functions.last_position(graph), named, list(map(_named, kept)), channel)
-    )
+    position = functions.last_position(graph) if after is None else functions.op_position(after)
+    _taps.setdefault(graph, []).append(Tap(receiver, position, named, list(map(_named, kept)), channel))
 
 
 def _named(item: Tappable) -> Tappable:
@@ -150,6 +160,9 @@ def build_number(editor: Editor, graph: FuncGraph, number: Number, position: int
         sizes = editor.add("Shape", [value], tf.int32, T=value.dtype)
         inputs = [sizes, editor.constant(number.argument, tf.int32), editor.constant(0, tf.int32)]
         return editor.add("GatherV2", inputs, tf.int32, (), Tparams=tf.int32, Tindices=tf.int32, Taxis=tf.int32)
+    if number.how in (Reduction.ZEROS, Reduction.NOT_FINITE, Reduction.OUT_OF_RANGE):
+        faults = editor.flatten(editor.cast(_build_faults(editor, number, refs), tf.float32))
+        return editor.add("Sum", [faults, editor.constant(0, tf.int32)], tf.float32, (), T=tf.float32)
     if value.dtype.is_complex:
         real = value.dtype.real_dtype
         value = editor.add(
@@ -163,6 +176,26 @@ def build_number(editor: Editor, graph: FuncGraph, number: Number, position: int
     if number.how is Reduction.SPARSE_HALF_SQUARE:
         value = _merge_repeated_rows(editor, value, refs[1], number.argument if compiled else None)
     return editor.add("L2Loss", [value], value.dtype, (), T=value.dtype)
+
+
+def _build_faults(editor: Editor, number: Number, refs: list[Ref]) -> Ref:
+    """True for each element that the number counts."""
+    value = refs[0]
+    if number.how is Reduction.NOT_FINITE:
+        return editor.add("LogicalNot", [editor.add("IsFinite", [value], tf.bool, T=value.dtype)], tf.bool)
+    value, zero = editor.cast(value, tf.int64), editor.constant(0, tf.int64)
+    if number.how is Reduction.ZEROS:
+        return editor.add("Equal", [value, zero], tf.bool, T=tf.int64)
+    indexed = refs[1]
+    if indexed.dtype == tf.resource:
+        sizes = editor.add("VariableShape", [indexed], tf.int64, out_type=tf.int64)
+    else:
+        sizes = editor.add("Shape", [indexed], tf.int64, T=indexed.dtype, out_type=tf.int64)
+    inputs = [sizes, editor.constant(list(number.axes), tf.int32), editor.constant(0, tf.int32)]
+    limits = editor.add("GatherV2", inputs, tf.int64, Tparams=tf.int64, Tindices=tf.int32, Taxis=tf.int32)
+    below = editor.add("Less", [value, zero], tf.bool, T=tf.int64)
+    above = editor.add("GreaterEqual", [value, limits], tf.bool, T=tf.int64)
+    return editor.add("LogicalOr", [below, above], tf.bool)
 
 
 def _merge_repeated_rows(editor: Editor, values: Ref, indices: Ref, dense_rows: Optional[int]) -> Ref:

@@ -197,6 +197,9 @@ class StaleValue(Cause, frozen=True):
     together_with: Names = ()
     # Every path that this cause accounts for, such as a layer's setting and its sublayers' copies.
     covers: Names = ()
+    # The first op that a new trace computes otherwise, and whether a kept call gave another result.
+    op: OptionalName = None
+    shows_in_a_call: bool = True
 
 
 class UnseenChange(Cause, frozen=True):

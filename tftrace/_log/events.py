@@ -180,6 +180,14 @@ class StateChange(Event):
     fingerprint: Annotated[Optional[str], DATA] = None
 
 
+class Tripped(Event):
+    """A compiled call gave an op an input for which it raises eagerly. Only the first such call is noted."""
+
+    trace: int
+    op: Name
+    location: Optional[Location] = None
+
+
 class Seeded(Event):
     """`tf.random.set_seed` was called."""
 
@@ -331,6 +339,8 @@ class Occasion(enum.Enum):
 
     NON_FINITE = "non-finite"
     RAISED = "raised"
+    # XLA let an input through that an eager kernel refuses.
+    TRIPPED = "tripped"
     FIRST = "first"
     # A replay found a fault in it.
     FINDING = "finding"

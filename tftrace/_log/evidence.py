@@ -102,11 +102,13 @@ class Obstacle(enum.Enum):
     SAMPLED = "sampled"
     # Some Python state could not be put back afterwards.
     RESIDUE = "residue"
+    # A suspect could be neither confirmed nor cleared, though the calls that were kept agree.
+    UNSETTLED = "unsettled"
 
     @property
     def cut_it_short(self) -> bool:
         """False where the replay itself got through."""
-        return self not in (Obstacle.SAMPLED, Obstacle.RESIDUE)
+        return self not in (Obstacle.SAMPLED, Obstacle.RESIDUE, Obstacle.UNSETTLED)
 
 
 class NotReplayed(Event):

@@ -27,6 +27,7 @@ from tftrace._replay.experiments import (
     unexplained,
     wrong_gradient,
 )
+from tftrace._replay.experiments.new_traces import NewTraces
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._state import places, syntax
@@ -67,6 +68,7 @@ class Examination:
         self._trace = replayer.trace
         self._reporter = Reporter(self._trace, emit)
         self._compilers = CompilerCheck(replayer, self._reporter)
+        self._new_traces = NewTraces(replayer)
         self._first, *later = self._trace.witnesses
         self._later = sorted(later, key=lambda witness: (witness.reason is Reason.SAMPLE, witness.call))
         self._first_call_agreed = False
@@ -91,11 +93,11 @@ class Examination:
         self._needs_a_graph = eager.error is not None and graph.error is None and _needs_a_graph(eager.error)
         if self._needs_a_graph:
             self._leave_out_eager(eager)
-            stale_state.changed_reads(replayer, reporter, needs_a_graph=True)
+            stale_state.changed_reads(replayer, self._new_traces, reporter, needs_a_graph=True)
             self._first_call_agreed = self._compare(call, None, graph)
             return
         is_impure = frozen_value.impure_calls(replayer, reporter, call, eager)
-        stale_state.changed_reads(replayer, reporter, needs_a_graph=False)
+        stale_state.changed_reads(replayer, self._new_traces, reporter, needs_a_graph=False)
         found_before = reporter.causes_found
         if not is_impure:
             others = self._calls_for_writes(eager)
@@ -132,6 +134,8 @@ class Examination:
             if not agrees:
                 break
         self._compilers.release()
+        if not self._reporter.causes_found:
+            stale_state.unseen_constant(self._replayer, self._new_traces, self._reporter)
 
     def _examine_later(self, call: PreparedCall) -> bool:
         eager = None if self._needs_a_graph else self._replayer.eager(call)

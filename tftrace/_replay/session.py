@@ -11,6 +11,7 @@ from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.examination import Examination
 from tftrace._replay.experiments import non_finite, stale_state, trace_error, wrong_gradient
+from tftrace._replay.experiments.new_traces import NewTraces
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._replay.jobs import LATER, Job, JobRunner, Sink
 from tftrace._witness.calls import Reason
@@ -19,6 +20,7 @@ from tftrace._witness.traces import TraceFacts
 
 # Traces of one function differ only in their arguments, so a few stand for all.
 _TRACES_PER_FUNCTION = 8
+_TRACES_NAMED = 3
 
 
 def require_eager_code() -> None:
@@ -91,18 +93,29 @@ class _Session:
             chosen += ranked[:_TRACES_PER_FUNCTION]
             if len(ranked) > _TRACES_PER_FUNCTION:
                 reason = f"{_TRACES_PER_FUNCTION} of its {len(ranked)} traces were replayed"
-                self._emit(NotReplayed(ranked[0].event.function, reason, Obstacle.SAMPLED))
+                left_out = _in_a_list(ranked[_TRACES_PER_FUNCTION:])
+                self._emit(NotReplayed(ranked[0].event.function, reason, Obstacle.SAMPLED, detail=left_out))
         # If time runs out, the training step must not be what is left.
         return sorted(chosen, key=lambda trace: (not trace.trains, not _has_suspects(trace), trace.event.id))
 
     def _check_keras_stage(self, trace: TraceFacts) -> None:
-        stale_state.changed_reads(self._replayer(trace), Reporter(trace, self._emit), needs_a_graph=False)
+        replayer = self._replayer(trace)
+        stale_state.changed_reads(replayer, NewTraces(replayer), Reporter(trace, self._emit), needs_a_graph=False)
 
     def _find_non_finite(self, examinations: Iterable[Examination]) -> None:
         spoiling = {witness for examination in examinations for witness in examination.spoiling}
         non_finite.first_origins(self._sandbox, self._recorded, spoiling, self._replayer, self._emit)
 
 
+def _in_a_list(left_out: list[TraceFacts]) -> str:
+    """Names each trace by the arguments for which it was made."""
+    names = [
+        ", ".join(f"{name}={shown}" for name, shown in trace.event.inputs.items()) for trace in left_out[:_TRACES_NAMED]
+    ]
+    more = f", and {len(left_out) - len(names)} more" if len(left_out) > len(names) else ""
+    return f"not those for ({'), ('.join(names)}){more}"
+
+
 def _has_suspects(trace: TraceFacts) -> bool:
     has_changed = any(read.history for read in trace.reads)
-    return has_changed or any(witness.reason is Reason.RAISED for witness in trace.witnesses)
+    return has_changed or any(witness.reason in (Reason.RAISED, Reason.TRIPPED) for witness in trace.witnesses)

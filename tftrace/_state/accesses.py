@@ -291,14 +291,17 @@ class _FunctionFinder(_Finder):
         return super()._path(node)
 
     def _step(self, node: ast.AST) -> Optional[_Step]:
-        """`getattr(holder, key)` and `holder.get(key)` are hops too."""
+        """`getattr(holder, key)`, `holder.get(key)` and `os.getenv(key)` are hops too."""
         if not isinstance(node, ast.Call):
             return super()._step(node)
         if getattr(node.func, "id", "") == "getattr" and len(node.args) > 1:
             holder, *rest = node.args
             return _Step(holder, *self._keyed(rest[0], Hop.ATTRIBUTE, Hop.COMPUTED_ATTRIBUTE), tuple(rest))
-        if isinstance(node.func, ast.Attribute) and node.func.attr == "get" and node.args:
-            return _Step(node.func.value, *self._keyed(node.args[0], Hop.ITEM, Hop.COMPUTED_ITEM), tuple(node.args))
+        if isinstance(node.func, ast.Attribute) and node.func.attr in ("get", "getenv") and node.args:
+            holder = node.func.value
+            if node.func.attr == "getenv":
+                holder = ast.copy_location(ast.Attribute(holder, "environ", ast.Load()), node)
+            return _Step(holder, *self._keyed(node.args[0], Hop.ITEM, Hop.COMPUTED_ITEM), tuple(node.args))
         return None
 
     def _forget(self, name: str) -> None:

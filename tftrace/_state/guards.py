@@ -90,10 +90,14 @@ class Guard:
         *way, last = self.route.slots()
         self.seen = [*((slot, slot.get()) for slot in way), (last, value)]
 
+    def seems_unchanged(self) -> bool:
+        """The check that every call makes. Of a large container it reads only a part."""
+        same_objects = all(slot.get() is value for slot, value in self.seen)
+        return same_objects and all(part.seems_same() for part in self.current.contents)
+
     def refresh(self, thorough: bool) -> bool:
         """Whether the value differs from the last time."""
-        same_objects = all(slot.get() is value for slot, value in self.seen)
-        if same_objects and all(part.is_same() if thorough else part.seems_same() for part in self.current.contents):
+        if self.seems_unchanged() and (not thorough or all(part.is_same() for part in self.current.contents)):
             return False
         before, self.current = self.current, self.route.save(self.traced.room)
         self._look(self.current.value)

@@ -1,6 +1,7 @@
 """Works out, from the frames that run, which lasting Python state a function reads and writes."""
 
 import builtins
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -194,7 +195,9 @@ class Observer:
             elif use is Use.ITERATE and reached.rest is None:
                 self._check_iteration(reached, f"for ... in {reached.text}", spot)
             if not reached.foreign:
-                self._touch(reached, use, spot, is_sure=not access.may_be_skipped and not reached.is_one_of_many)
+                # A log shows the text of what is surely read, and the environment is where secrets are kept.
+                is_sure = not (access.may_be_skipped or reached.is_one_of_many or reached.holder is os.environ)
+                self._touch(reached, use, spot, is_sure=is_sure)
 
     def _check_call(self, resolver: Resolver, access: Access, reached: Reached, spot: Spot) -> None:
         if reached.value is builtins.next and access.arguments:

@@ -1,6 +1,7 @@
 """Follows the access paths of a running frame to the state that they name."""
 
 import itertools
+import os
 from collections import deque
 from collections.abc import Iterator
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
@@ -136,7 +137,7 @@ class Resolver:
             return
         route = Route(at.route.start, (*at.route.hops, (hop, key)), text)
         name = at.name if type(key) is int else str(key)
-        foreign = _is_foreign_module(value) or (at.foreign and not is_a(value, ModuleType))
+        foreign = _is_foreign_module(value) or (at.foreign and not is_a(value, ModuleType) and value is not os.environ)
         yield from self._walk(Reached(text, name, route, slots[-1], held, None, value, foreign), hops[1:])
 
     def _key(self, path: object) -> object:

@@ -34,8 +34,9 @@ _SMALL_ARRAY_BYTES = 16 << 10
 _MOST_CONTAINERS = 200
 _DEEPEST = 4
 # What a check on every call looks at; the rest waits for a thorough one.
-_QUICK_ITEMS = 32
-_QUICK_ELEMENTS = 256
+_QUICK_ITEMS = 1024
+_QUICK_BYTES = 64 << 10
+_QUICK_ELEMENTS_OF_A_LARGER_ARRAY = 256
 _MOST_SHOWN_ELEMENTS = 4096
 _MOST_SHOWN_ITEMS = 4
 _LONGEST_DESCRIPTION = 200
@@ -67,7 +68,9 @@ class Contents:
         self.copy: Any = None
         if is_a(container, np.ndarray):
             self._array = np.ndarray.view(container, np.ndarray)
-            self._stride = max(1, self._array.size // _QUICK_ELEMENTS) | 1
+            self._stride = 1
+            if self._array.nbytes > _QUICK_BYTES:
+                self._stride = self._array.size // _QUICK_ELEMENTS_OF_A_LARGER_ARRAY | 1
             self._sample = self._array_sample()
             is_large = self._array.nbytes > MOST_ARRAY_BYTES
             self.copy = None if is_large else _copy_within(room, self._array)
@@ -216,6 +219,20 @@ class Saved:
             if len(found) < MOST_ITEMS and not is_a(value, np.ndarray):
                 found += [item for _, item in self._items(unwrapped(value)) or ()]
         return found
+
+    def plain_copy(self) -> object:
+        """Of the value as it was saved. It must be complete, and made of lists, tuples, dicts, arrays and scalars."""
+        return self._copy_of(self.value, _DEEPEST)
+
+    def _copy_of(self, value: object, depth: int) -> object:
+        value = unwrapped(value)
+        items = self._items(value) if depth and not is_a(value, np.ndarray) else None
+        if items is None:
+            part = self._contents.get(id(value))
+            return part.copy.copy() if part is not None else value
+        if is_a(value, dict):
+            return {key: self._copy_of(item, depth - 1) for key, item in items}
+        return base_type(value)(self._copy_of(item, depth - 1) for _, item in items)
 
     def describe(self, unlike: Optional["Saved"] = None, shows_text: bool = True) -> str:
         """For display only: it is cut short, so equal descriptions do not mean equal values.

@@ -2,6 +2,7 @@
 
 import enum
 import gc
+import os
 import threading
 from collections import ChainMap, UserDict, deque
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ import wrapt
 from tftrace._state import frameworks
 
 MISSING: object = type("Missing", (), {"__repr__": lambda self: "(not set)"})()
+# Stands for an object that a trace read, and that the program has since let go.
+FREED: object = type("Freed", (), {})()
 SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, enum.Enum, range)
 CONTAINERS = (list, dict, set, deque, bytearray)
 
@@ -166,6 +169,8 @@ def _absl_flag(value: object, own: dict[str, Any], name: str) -> Optional[Slot]:
 
 
 def item_slots(value: object, key: Any) -> list[Slot]:
+    if value is os.environ and type(key) is str:
+        return [Slot(vars(value)["_data"], os.environ.encodekey(key))]
     if is_a(value, dict) and is_plain_key(key):
         return [Slot(value, key)]
     if is_a(value, (list, tuple, deque)) and is_a(key, (int, np.integer)):

@@ -37,6 +37,8 @@ class Reason(enum.Enum):
     # Its iterator was at its end.
     EXHAUSTED = enum.auto()
     NON_FINITE = enum.auto()
+    # XLA let an input through that an eager kernel refuses.
+    TRIPPED = enum.auto()
 
 
 class VariableValue(NamedTuple):

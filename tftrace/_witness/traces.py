@@ -12,6 +12,7 @@ from tftrace._state.guards import Moment, Route
 from tftrace._state.observer import Impurity, Write
 from tftrace._state.places import Spot
 from tftrace._state.saved import Saved
+from tftrace._state.slots import FREED
 from tftrace._witness.calls import Held, Witness
 
 
@@ -58,6 +59,10 @@ class Read:
     history: tuple[Moment, ...]
     history_is_whole: bool
     written_at: Optional[Location]
+
+    @property
+    def can_be_put_back(self) -> bool:
+        return self.traced.value is not FREED
 
 
 @dataclass(frozen=True, eq=False)

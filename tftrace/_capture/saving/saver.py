@@ -64,6 +64,8 @@ class CallSaver:
             self._save_call(Occasion.RAISED, traced, kept)
         elif kept.reason is Reason.NON_FINITE and not (traced.graph.scales_loss or self._is_in_run_up(traced)):
             self._save_call(Occasion.NON_FINITE, traced, kept)
+        elif kept.reason is Reason.TRIPPED:
+            self._save_call(Occasion.TRIPPED, traced, kept)
         elif kept.call == 0 and self._first_calls < _MOST_FIRST_CALLS and _is_worth_a_first_call(traced, kept):
             self._first_calls += 1
             self._save_call(Occasion.FIRST, traced, kept)

@@ -9,6 +9,7 @@ from tftrace._explain.proof import Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._explain.wording import listed, others
 from tftrace._log import causes
+from tftrace._log.comparison import Fit
 from tftrace._log.events import Holder, StateChange, Update
 from tftrace._log.evidence import Evidence
 from tftrace._log.kinds import Kind
@@ -20,9 +21,7 @@ def findings(run: Run) -> Iterator[Finding]:
         cause = evidence.cause
         if isinstance(cause, causes.StaleValue):
             accounted_for.update((evidence.trace, path) for path in cause.covers)
-            if run.is_keras_stage(evidence.trace):
-                yield finding_from(evidence, _in_keras_stage(evidence, cause), NOTE)
-            else:
+            if not run.is_keras_stage(evidence.trace):
                 yield finding_from(evidence, _stale_value(run, evidence, cause))
         elif isinstance(cause, causes.UnseenChange):
             yield finding_from(evidence, _unseen_change(cause, evidence.function))
@@ -35,29 +34,40 @@ def findings(run: Run) -> Iterator[Finding]:
             yield _suspect(run, changes)
 
 
+def note_on_keras(run: Run) -> Optional[Finding]:
+    """One, however many `fit`s have it. It is no fault of the user's."""
+    for evidence in run.evidence_of(Kind.STALE_STATE):
+        if isinstance(evidence.cause, causes.StaleValue) and run.is_keras_stage(evidence.trace):
+            return finding_from(evidence, _in_keras_stage(evidence.cause), NOTE)
+    return None
+
+
 def _unseen_change(cause: causes.UnseenChange, function: str) -> Words:
     return Words(
         cause.statement,
-        f"Tracing {function} again gives another graph than the one that is running, and eager code agrees with the "
-        f"new one. A Python value that `{cause.statement}` uses has changed since the function was traced. No guard "
-        "saw when: if it was after the last call, nothing is wrong.",
+        f"Tracing {function} again gives another graph than the one that ran. A value that `{cause.statement}` uses "
+        "has changed since the function was traced.",
         "Keep the value in a tf.Variable, or make a new tf.function after changing it.",
         intervention="With the function traced again",
-        doubt="The replay could use only today's Python state.",
+        doubt="tftrace could not see when: if it was after the last call, nothing is wrong.",
     )
 
 
 def _stale_value(run: Run, evidence: Evidence, cause: causes.StaleValue) -> Words:
-    for_dataset = _is_for_dataset(run, evidence.trace)
-    if for_dataset:
-        moment = f"read {cause.call} of the dataset"
+    if _is_for_dataset(run, evidence.trace):
+        moment = f"At read {cause.call} of the dataset"
     elif run.of(Update):
-        moment = f"step {evidence.at_step}"
+        moment = f"At step {evidence.at_step}"
     else:
-        moment = f"call {cause.call}"
+        moment = f"At call {cause.call}"
+    if not evidence.confirmed:
+        moment = "At the end of the block"
+    result = "eager code then gives another result"
+    if not cause.shows_in_a_call:
+        result = f"a new trace then gives another graph{f', from its {cause.op} on' if cause.op else ''}"
     message = (
         f"{cause.path} was {cause.traced} when {evidence.function} was traced, and the graph keeps that value. "
-        f"At {moment} it is {cause.now}, and eager code then gives another result"
+        f"{moment} it is {cause.now}, and {result}"
     )
     message += f", together with the change to {', '.join(cause.together_with)}." if cause.together_with else "."
     if cause.last_clean_call is not None:
@@ -65,25 +75,29 @@ def _stale_value(run: Run, evidence: Evidence, cause: causes.StaleValue) -> Word
     elif cause.first_change != cause.call:
         message += f" It first changed at call {cause.first_change}, which made no difference yet."
     changed = listed((cause.path, *cause.together_with))
+    observation = (
+        f"A recorded call was run eagerly with {changed} as traced, and again as it was later. Nothing else was "
+        "changed, and the results differed."
+    )
+    if not cause.shows_in_a_call:
+        message += " The few calls that were tried give the same results either way, so it matters for other inputs."
+        observation = f"New traces with {changed} as it was at first, and as it was later, give different graphs."
     return Words(
         cause.path,
         message,
-        _fix(cause.path, cause.holder, for_dataset),
+        _fix(run, evidence.trace, cause.path, cause.holder, evidence.at_step),
         intervention=f"Run eagerly with {changed} put back to what the trace read",
-        observation=f"A recorded call was run eagerly with {changed} as traced, and again as it was later. Nothing "
-        "else was changed, and the results differed.",
+        observation=observation,
+        doubt="It is too large to check at every call: if it changed after the last one, nothing is wrong.",
     )
 
 
-def _in_keras_stage(evidence: Evidence, cause: causes.StaleValue) -> Words:
+def _in_keras_stage(cause: causes.StaleValue) -> Words:
     return Words(
         cause.path,
-        f"Keras reads your data through a tf.data function of its own, {evidence.function}, which keeps {cause.path} "
-        f"at {cause.traced} although it moves on. So what that function decides, such as the order of the rows, is the "
-        "same in every epoch. The fault is in Keras, and run_eagerly does not change it.",
-        "Pass a tf.data.Dataset that you shuffle yourself, such as "
-        "tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(32).",
-        intervention=f"Run eagerly with {cause.path} put back from {cause.now} to {cause.traced}",
+        "Keras's own input pipeline repeats its first epoch's choices, such as the order of the rows, in every epoch.",
+        "For a new order each time, pass tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(32).",
+        intervention=f"With {cause.path} put back from {cause.now} to {cause.traced}",
     )
 
 
@@ -91,24 +105,40 @@ def _is_for_dataset(run: Run, trace: Optional[int]) -> bool:
     return trace in run.traces and run.traces[trace].for_dataset
 
 
-def _fix(path: str, holder: Holder, for_dataset: bool) -> str:
-    again = "build the dataset again" if for_dataset else "make a new tf.function (under fit, call compile again)"
+def _way_to_a_new_trace(run: Run, trace: Optional[int], step: int) -> str:
+    """Follows "After changing it,"."""
+    if _is_for_dataset(run, trace):
+        return "build the dataset again"
+    if trace not in run.traces or run.traces[trace].user_defined:
+        return "make a new tf.function"
+    # A `fit` that is under way holds on to its step, and raises if a callback compiles the model.
+    if any(fit.step == step for fit in run.of(Fit)) or not run.of(Update):
+        return "call compile again"
+    return "compile the model and start a new fit, which a callback cannot do: end the fit there"
+
+
+def _fix(run: Run, trace: Optional[int], path: str, holder: Holder, step: int) -> str:
+    again = _way_to_a_new_trace(run, trace, step)
+    takes_arguments = trace not in run.traces or (run.traces[trace].user_defined and not _is_for_dataset(run, trace))
     if holder is Holder.TRAINABLE_FLAG:
         return f"After changing trainable, {again}."
     if holder is Holder.KERAS_SETTING:
         return (
-            f"Keras reads this setting only while tracing. After changing it, {again}, or use a layer that keeps it in "
-            "a variable."
+            "Keras reads this setting only while tracing. Use a layer that keeps it in a variable. Or, after changing "
+            f"it, {again}."
         )
     if holder is Holder.VARIABLE:
         return "Update the variable with assign. Binding the name to a new variable leaves the graph with the old one."
     if holder is Holder.NUMBERS:
-        as_argument = "" if for_dataset else ", or pass it in as a tensor"
-        return f"Keep {path} in a tf.Variable and change it with assign{as_argument}; or {again} after changing it."
-    if holder is Holder.OBJECT or for_dataset:
+        as_argument = ", or pass it in as a tensor" if takes_arguments else ""
+        return (
+            f"Keep it in a variable, by `{path} = tf.Variable({path}, trainable=False)` before the first call, and "
+            f"change it with `{path}.assign(...)`{as_argument}. Or, after changing it, {again}."
+        )
+    if holder is Holder.OBJECT or not takes_arguments:
         # As an argument an object would need a second trace, in which it may not create its variables.
         return f"After replacing {path}, {again}."
-    return f"Pass {path} in as an argument, or {again} after changing it."
+    return f"Pass {path} in as an argument. Or, after changing it, {again}."
 
 
 def _suspect(run: Run, changes: list[StateChange]) -> Finding:
@@ -122,12 +152,12 @@ def _suspect(run: Run, changes: list[StateChange]) -> Finding:
     severity = NOTE
     fix = "Nothing, unless a later value is meant to matter; then keep it in a tf.Variable."
     if run.is_cleared(Kind.STALE_STATE, first.trace, read.path):
-        message += "Run eagerly with those values, the function gives the same results."
+        message += "With those values the function computes the same."
     elif read.only_printed:
         message += "It is only printed, and that happens only while tracing."
     else:
         message += "The graph keeps the old value. No replay has tested whether that changes a result."
         if not run.is_explained(first.trace):
-            severity, fix = DIVERGENCE, _fix(read.path, first.holder, _is_for_dataset(run, first.trace))
+            severity, fix = DIVERGENCE, _fix(run, first.trace, read.path, first.holder, first.step)
     related = others(read.location, first.written_at)
     return Finding(Kind.STALE_STATE.value, severity, read.path, message, fix, read.location, related, step=first.step)

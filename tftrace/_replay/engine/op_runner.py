@@ -4,7 +4,6 @@ import itertools
 import math
 import operator
 import time
-import zlib
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -91,9 +90,6 @@ class OpRunner:
         self.most_passes = options.most_passes
         # How many times a loop or a reduce was ended early.
         self.cuts = 0
-        # Kept only where loops end early: each op's type, and those of its inputs that no op made.
-        self.given: list[object] = []
-        self._made: set[TensorKey] = set()
         self._deadline = time.monotonic() + options.most_seconds
         self.types: set[str] = set()
         self.draws: list[Union[Draw, Reseeding]] = []
@@ -133,16 +129,7 @@ class OpRunner:
             else:
                 self._own_resources.add(tensors.key_of(output))
         self.note(op, outputs, origin, handles)
-        if self.most_passes is not None:
-            self._note_given(op, outputs)
         return outputs
-
-    def _note_given(self, op: OpCall, outputs: list[Tensor]) -> None:
-        fresh = [
-            t for t in op.inputs if tensors.key_of(t) not in self._made and (t.dtype.is_numeric or t.dtype.is_bool)
-        ]
-        self.given += [op.type, *(zlib.crc32(tensors.host_view(tensor).tobytes()) for tensor in fresh)]
-        self._made.update(map(tensors.key_of, outputs))
 
     def owns(self, handle: Handle) -> bool:
         """Whether the resource was made in this run."""

@@ -110,7 +110,7 @@ class Replayer:
             held.update((route, saved) for route, saved in left if leftovers.holds_leftover(saved))
         models = {route for route, _ in trace.models}
         held.update(call.witness.state)
-        held.update((read.route, read.traced) for read in trace.reads)
+        held.update((read.route, read.traced) for read in trace.reads if read.can_be_put_back)
         # A tensor that tracing left in Python state is of no use to eager code.
         held.update((store.route, store.before) for store in trace.tensor_stores)
         changed = dict(changes)
@@ -176,17 +176,14 @@ class Replayer:
                 graph = self._graph_without_collectives(call)
             else:
                 graph = call.graph or self._graph_with_tape(call)
-            self._graphs[call.witness] = self._bound(graph)
+            self._graphs[call.witness] = BoundGraph(graph.concrete, graph.inputs, self.program(graph.concrete))
         return self._graphs[call.witness]
 
     def program(self, concrete: ConcreteFunction) -> Program:
         if isinstance(concrete, SavedGraph):
             return concrete
         if id(concrete) not in self._programs:
-            self._programs[id(concrete)] = (
-                concrete,
-                Program(Library(functions.atomic_of(concrete), follows_reduce=True)),
-            )
+            self._programs[id(concrete)] = concrete, _program_of(concrete)
         return self._programs[id(concrete)][1]
 
     def uses_xla(self, call: PreparedCall) -> bool:
@@ -209,7 +206,10 @@ class Replayer:
 
         with self.scope(call, [*self.state_before_tracing(), *changes]) as scope:
             tracing, graph = scope.trace(trace)
-        return Retrace(tracing, None if graph is None else self._bound(graph))
+        if graph is None:
+            return Retrace(tracing, None)
+        # Unlike the trace's own graph, it is freed once its experiment is over.
+        return Retrace(tracing, BoundGraph(graph.concrete, graph.inputs, _program_of(graph.concrete)))
 
     def state_before_tracing(self) -> list[Held]:
         """Undoes what tracing wrote, but not what it added: a built layer needs the attributes that `build` gave it."""
@@ -233,5 +233,6 @@ class Replayer:
         self._without_collectives[shapes] = graph.concrete
         return GraphCall(graph.concrete, graph.inputs)
 
-    def _bound(self, graph: GraphCall) -> BoundGraph:
-        return BoundGraph(graph.concrete, graph.inputs, self.program(graph.concrete))
+
+def _program_of(concrete: ConcreteFunction) -> Program:
+    return Program(Library(functions.atomic_of(concrete), follows_reduce=True))

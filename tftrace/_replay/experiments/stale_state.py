@@ -1,4 +1,4 @@
-"""stale-state: finds the first call at which a changed value makes eager code act differently."""
+"""stale-state: finds the changed values with which a new trace gives another graph, and shows their effect."""
 
 import time
 from collections import defaultdict
@@ -15,16 +15,21 @@ from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.stops import Stop
+from tftrace._replay.experiments.new_traces import NewGraph, NewTraces
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter, intervention, shown
 from tftrace._state import places
 from tftrace._state.contrast import described_apart
-from tftrace._state.guards import MOST_LINES, Moment
+from tftrace._state.guards import Moment
 from tftrace._witness.calls import Held, Witness
 from tftrace._witness.traces import Read
 
-# After this long, the remaining moments of a history are sampled, not all tried.
-_EXHAUSTIVE_SECONDS = 5.0
+# Shares of the time budget. A history is first gone through with a trace for each value, then with a cheaper eager
+# run for each, and then in ever longer strides.
+_SHARE_FOR_TRACES, _SHARE_FOR_EVERY_VALUE = 1 / 60, 1 / 24
+# After this share, the first call that a change matters to is given as a range.
+_SHARE_FOR_THE_ONSET = 1 / 3
+_MOST_CAUSES = 8
 # The reads that are one cause.
 Group = list[Read]
 
@@ -46,44 +51,66 @@ class _Onset(NamedTuple):
     last_clean_call: Optional[int]
 
 
-def changed_reads(replayer: Replayer, reporter: Reporter, needs_a_graph: bool) -> None:
-    search = _Search(replayer, needs_a_graph)
-    changed = _groups([read for read in replayer.trace.reads if read.history])
-    # Those listed first are ruled out first, so one item is blamed and not the whole container that holds it.
-    groups = sorted(changed, key=lambda group: not _contains(group, changed))
-    while groups and (onset := search.first_difference(groups)):
-        guilty = list(groups)
-        for group in groups:
-            rest = [other for other in guilty if other is not group]
-            if rest and search.effect(rest, onset.call):
-                guilty = rest
-        effect = search.effect(guilty, onset.call)
-        if effect is None:
+def changed_reads(replayer: Replayer, traces: NewTraces, reporter: Reporter, needs_a_graph: bool) -> None:
+    search = _Search(replayer, traces, needs_a_graph)
+    changed = _groups([read for read in replayer.trace.reads if read.history and read.can_be_put_back])
+    holders = _holders_of(changed)
+    # Those listed first are blamed first: one item, and not the whole container that holds it.
+    groups = sorted(changed, key=lambda group: _contains(group, holders))
+    for _ in range(_MOST_CAUSES):
+        onset = search.onset(groups) if groups else None
+        if onset is None:
+            _clear(search, reporter, groups)
             return
-        _report(replayer, reporter, guilty, onset, effect)
-        groups = [group for group in groups if group not in guilty and not _contains(group, guilty)]
-    if search.gave_up or search.may_matter_later:
+        guilty = search.needed(groups, onset.call)
+        # A report shows one finding for a line and a name, as for `task.weight` in a loop over tasks.
+        uses, holders = set(map(_use_of, guilty)), _holders_of(guilty)
+        alike = [group for group in groups if _use_of(group) in uses]
+        _report(replayer, reporter, search, guilty, alike, onset)
+        groups = [group for group in groups if _use_of(group) not in uses and not _contains(group, holders)]
+
+
+def _clear(search: "_Search", reporter: Reporter, groups: list[Group]) -> None:
+    if not groups or search.gave_up:
         return
     for group in groups:
         for read in group:
             reporter.clear(Kind.STALE_STATE, read.access.path)
-    if groups and not search.tried_all:
-        paths = ", ".join(group[0].access.path for group in groups[:5])
+    paths = ", ".join(group[0].access.path for group in groups[:5])
+    if search.could_not_trace:
+        reason = f"{paths} changed. That did nothing to the calls that were kept, and no new trace could show more"
+        reporter.leave_out(Obstacle.UNSETTLED, reason)
+    elif not search.traced_all:
         reporter.leave_out(Obstacle.SAMPLED, f"{paths} took too many values to try each; those tried changed nothing")
 
 
 def unseen_change(mismatch: PythonMismatch) -> bool:
-    """A new trace differs from the old one and agrees with eager code, through something that no guard saw."""
+    """A new trace differs from the old one and agrees with eager code, though all known state was put back."""
     graph, trace = mismatch.retrace.graph, mismatch.replayer.trace
     removed = None if graph is None or mismatch.is_reproduced else mismatch.removed_in_graph(graph)
     if removed is None:
         return False
+    replaced = next((read for read in trace.reads if read.history and not read.can_be_put_back), None)
+    if replaced is not None:
+        moment = replaced.history[0]
+        cause = _stale_value(replaced, moment, _Onset(moment.call, None), [[replaced]], [[replaced]])
+        mismatch.report(cause, removed, replaced.access.location, [replaced.written_at])
+        return True
+    # The replay used today's value, which may have changed only after the last call.
     location = mismatch.op_location
-    # Without guards the replay used today's Python state, which may have changed only after the last call.
-    had_guards = trace.event.observed or bool(mismatch.call.witness.state)
-    cause = causes.UnseenChange(location.source if location else trace.event.function)
-    mismatch.report(cause, removed if had_guards else Rule(), location)
+    mismatch.report(causes.UnseenChange(location.source if location else trace.event.function), Rule(), location)
     return True
+
+
+def unseen_constant(replayer: Replayer, traces: NewTraces, reporter: Reporter) -> None:
+    """For a trace whose kept calls all agree. A value that no guard can reach may matter to other calls only."""
+    trace = replayer.trace
+    if not trace.runs_users_code or not trace.is_reused or trace.impurities:
+        return
+    op = traces.op_with_other_constant()
+    location = None if op is None else places.user_location(op.stack)
+    if location is not None:
+        reporter.report(causes.UnseenChange(location.source), Rule(), location)
 
 
 def _groups(reads: list[Read]) -> list[Group]:
@@ -95,9 +122,16 @@ def _groups(reads: list[Read]) -> list[Group]:
     return list(grouped.values())
 
 
-def _contains(group: Group, others: list[Group]) -> bool:
-    """Whether the group guards a container of which one of the others guards an item."""
-    holders = {id(other[0].route.slots()[-1].holder) for other in others if other is not group}
+def _use_of(group: Group) -> Hashable:
+    return id(group) if group[0].is_keras_setting else (group[0].access.location, group[0].name)
+
+
+def _holders_of(groups: list[Group]) -> set[int]:
+    return {id(group[0].route.slots()[-1].holder) for group in groups}
+
+
+def _contains(group: Group, holders: set[int]) -> bool:
+    """Whether the group guards one of these containers as a whole."""
     return any(id(part.container) in holders for part in group[0].traced.contents)
 
 
@@ -106,50 +140,96 @@ def _moments(groups: list[Group], call: int) -> dict[Read, Moment]:
     return {read: moment for group in groups for read in group for moment in read.history if moment.call <= call}
 
 
-def _may_have_run(read: Read, eager: Outcome) -> bool:
-    """A guard follows from a function's source, so its lines can lie in a branch that a call does not take."""
-    if read.is_keras_setting or not 0 < len(read.lines) < MOST_LINES:
-        return True
-    return any(eager.python.ran_statement_at(spot[:2]) for spot in read.lines)
+def _changes(groups: list[Group], call: int) -> list[Held]:
+    moments = _moments(groups, call).items()
+    return [(read.route, moment.value) for read, moment in moments if not moment.value.equals(read.traced)]
+
+
+def _calls_with_a_change(groups: list[Group]) -> list[int]:
+    return sorted({moment.call for group in groups for read in group for moment in read.history})
 
 
 class _Search:
-    """Tries the values that state took against the value that the trace read."""
+    """Tries the values that state took against those that the trace read."""
 
-    def __init__(self, replayer: Replayer, needs_a_graph: bool) -> None:
-        self._replayer, self._needs_a_graph = replayer, needs_a_graph
+    def __init__(self, replayer: Replayer, traces: NewTraces, needs_a_graph: bool) -> None:
+        self._replayer, self._traces, self._needs_a_graph = replayer, traces, needs_a_graph
         self._as_traced: dict[Witness, Outcome] = {}
+        self._new_graphs: dict[Hashable, Optional[NewGraph]] = {}
+        self._started = time.monotonic()
         # A run was stopped, or eager runs differ by themselves, so no change can be blamed or cleared.
         self.gave_up = False
-        # A change reached an op of a call whose loops were ended early, as a change to their length does.
-        self.may_matter_later = False
-        self.tried_all = True
+        self.could_not_trace = False
+        self.traced_all = True
 
-    def first_difference(self, groups: list[Group]) -> Optional[_Onset]:
-        reads = [read for group in groups for read in group]
-        calls = sorted({moment.call for read in reads for moment in read.history})
-        is_whole = self.tried_all = all(read.history_is_whole and read.traced.complete for read in reads)
-        clean, index, stride, started = -1, 0, 1, time.monotonic()
-        while not self.effect(groups, calls[index]):
+    def _has_used(self, share: float) -> bool:
+        return time.monotonic() - self._started > share * self._replayer.sandbox.seconds
+
+    def onset(self, groups: list[Group]) -> Optional[_Onset]:
+        """None if no value that was tried makes a difference. The first and the last always get a trace."""
+        calls = _calls_with_a_change(groups)
+        is_whole = all(read.history_is_whole and read.traced.complete for group in groups for read in group)
+        self.traced_all, self._started = is_whole, time.monotonic()
+        clean, index, stride = -1, 0, 1
+        while not self._matters_at(groups, calls, index):
             if index == len(calls) - 1 or self.gave_up:
                 return None
-            if time.monotonic() - started > _EXHAUSTIVE_SECONDS:
-                stride, self.tried_all = stride * 2, False
+            if self._has_used(_SHARE_FOR_EVERY_VALUE):
+                stride, self.traced_all = stride * 2, False
             clean, index = index, min(index + stride, len(calls) - 1)
-        while index - clean > 1:
+        while index - clean > 1 and not self._has_used(_SHARE_FOR_THE_ONSET):
             middle = (clean + index) // 2
-            clean, index = (clean, middle) if self.effect(groups, calls[middle]) else (middle, index)
-        has_untried_calls = clean >= 0 and not is_whole and calls[clean] < calls[index] - 1
+            clean, index = (clean, middle) if self._matters_at(groups, calls, middle) else (middle, index)
+        has_untried_calls = clean >= 0 and (index - clean > 1 or (not is_whole and calls[clean] < calls[index] - 1))
         return _Onset(calls[index], calls[clean] if has_untried_calls else None)
 
+    def _matters_at(self, groups: list[Group], calls: list[int], index: int) -> bool:
+        is_inner = 0 < index < len(calls) - 1
+        if is_inner and not self._needs_a_graph and self._has_used(_SHARE_FOR_TRACES):
+            self.traced_all = False
+            if not self._effect_on(self._nearest_witnesses(calls[index])[0], groups, calls[index]):
+                return False
+        return self._matters(groups, calls[index])
+
+    def _matters(self, groups: list[Group], call: int) -> bool:
+        new = self.new_graph(groups, call)
+        self.could_not_trace |= new is None
+        if new is None or (not new.differs and self._traces.running.calls_python):
+            return self.effect(groups, call) is not None
+        return new.differs
+
+    def new_graph(self, groups: list[Group], call: int) -> Optional[NewGraph]:
+        changes = _changes(groups, call)
+        # A flag that goes back and forth needs one trace.
+        key = tuple((route, repr(value.comparable())) for route, value in changes)
+        if key not in self._new_graphs:
+            self._new_graphs[key] = self._traces.with_changes(changes) if changes else NewGraph(differs=False)
+        return self._new_graphs[key]
+
+    def needed(self, groups: list[Group], call: int) -> list[Group]:
+        """Of groups whose changes matter together, the first few that do, with none to spare."""
+        guilty: list[Group] = []
+        while groups and not (guilty and self._matters(guilty, call)):
+            # The first `enough` of them matter beside the guilty ones, and the first `too_few` do not.
+            too_few, enough = 0, len(groups)
+            while enough - too_few > 1:
+                tried = min(2 * too_few + 1, (too_few + enough) // 2)
+                if self._matters([*guilty, *groups[:tried]], call):
+                    enough = tried
+                else:
+                    too_few = tried
+            guilty.insert(0, groups[enough - 1])
+            groups = groups[: enough - 1]
+        return guilty
+
     def effect(self, groups: list[Group], call: int) -> Optional[_Effect]:
-        """A value may matter for some inputs only, so the first changes and the last are tried on more than one."""
-        nearest = sorted(self._replayer.trace.witnesses, key=lambda other: (other.call < call, abs(other.call - call)))
-        thorough_calls = {moment.call for group in groups for moment in (*group[0].history[:3], group[0].history[-1])}
-        for witness in dict.fromkeys([*nearest[:3], nearest[-1]] if call in thorough_calls else nearest[:1]):
-            if effect := self._effect_on(witness, groups, call):
-                return effect
-        return None
+        """A value may matter for some inputs only, so it is tried on several."""
+        nearest = self._nearest_witnesses(call)
+        effects = (self._effect_on(witness, groups, call) for witness in dict.fromkeys([*nearest[:3], nearest[-1]]))
+        return next(filter(None, effects), None)
+
+    def _nearest_witnesses(self, call: int) -> list[Witness]:
+        return sorted(self._replayer.trace.witnesses, key=lambda other: (other.call < call, abs(other.call - call)))
 
     def _run(self, call: PreparedCall, changes: Iterable[Held] = ()) -> Outcome:
         """What the Python gives in this state. Where it cannot run eagerly, a new trace of it stands in."""
@@ -164,51 +244,70 @@ class _Search:
         replayer = self._replayer
         call = replayer.prepare(witness)
         if witness not in self._as_traced:
-            self._as_traced[witness] = self._run(call)
-        as_traced = self._as_traced[witness]
-        moments = _moments(groups, call_number)
-        if not (self._needs_a_graph or as_traced.stop or any(_may_have_run(read, as_traced) for read in moments)):
-            return None
-        changes = [(read.route, moment.value) for read, moment in moments.items()]
-        changed = self._run(call, changes)
+            self._as_traced[witness] = replayer.interpreted(call) if self._needs_a_graph else self._run(call)
+        as_traced, changed = self._as_traced[witness], self._run(call, _changes(groups, call_number))
         found = replayer.apart(call, changed, as_traced)
-        if changed.stop or as_traced.stop or (found and replayer.apart(call, self._run(call), as_traced)):
+        is_unsteady = bool(found) and not self._needs_a_graph and replayer.apart(call, self._run(call), as_traced)
+        if changed.stop or as_traced.stop or is_unsteady:
             self.gave_up = True
             return None
-        self.may_matter_later |= not found and changed.ops.given != as_traced.ops.given
         return _Effect(call, as_traced, changed, found) if found else None
 
 
-def _report(replayer: Replayer, reporter: Reporter, groups: list[Group], onset: _Onset, effect: _Effect) -> None:
-    moments = _moments(groups, onset.call)
+def _report(
+    replayer: Replayer, reporter: Reporter, search: _Search, guilty: list[Group], alike: list[Group], onset: _Onset
+) -> None:
+    new, effect = search.new_graph(guilty, onset.call), search.effect(guilty, onset.call)
+    moments = _moments(guilty, onset.call)
     # A layer's own setting reads better than its variables' copies of it, whose paths have a slash.
     read = min(moments, key=lambda read: (read.is_keras_setting, "/" in read.access.path))
-    traced, now = described_apart(read.traced, moments[read].value)
-    cause = causes.StaleValue(
-        path=read.access.path,
-        holder=read.holder,
-        traced=traced,
-        now=now,
-        call=onset.call,
-        first_change=read.history[0].call,
-        last_clean_call=onset.last_clean_call,
-        together_with=tuple(group[0].access.path for group in groups if read not in group),
-        covers=tuple(dict.fromkeys(other.access.path for group in groups for other in group)),
-    )
+    op = new.op if new else None
     location, related = read.access.location, [read.written_at, read.access.location]
     if read.is_keras_setting:
         # The user's line only called the layer, so the line that changed the setting says more.
         location = read.written_at or location
     else:
         related += map(places.locate, read.lines)
+    if op is not None and effect is None:
+        related.append(places.user_location(op.stack))
+    # A change that was found only when the block ended may have come after the last call.
+    was_in_use = onset.call < replayer.trace.calls
+    basis: Basis = Rule()
+    if was_in_use:
+        basis = _basis(replayer, effect) if effect else Observation()
     reporter.report(
-        cause,
-        _basis(replayer, effect),
+        _stale_value(read, moments[read], onset, guilty, alike, op.type if op else None, effect is not None),
+        basis,
         location,
         related=related,
-        differences=shown(effect.mismatches),
+        differences=shown(effect.mismatches) if effect else (),
         step=moments[read].step,
-        made_up_input=effect.call.is_made_up,
+        made_up_input=effect is not None and effect.call.is_made_up,
+    )
+
+
+def _stale_value(
+    read: Read,
+    moment: Moment,
+    onset: _Onset,
+    guilty: list[Group],
+    alike: list[Group],
+    op: Optional[str] = None,
+    shows_in_a_call: bool = True,
+) -> causes.StaleValue:
+    traced, now = described_apart(read.traced, moment.value)
+    return causes.StaleValue(
+        path=read.access.path,
+        holder=read.holder,
+        traced=traced if read.can_be_put_back else read.access.value,
+        now=now,
+        call=onset.call,
+        first_change=read.history[0].call,
+        last_clean_call=onset.last_clean_call,
+        together_with=tuple(group[0].access.path for group in guilty if read not in group),
+        covers=tuple(dict.fromkeys(other.access.path for group in alike for other in group)),
+        op=op,
+        shows_in_a_call=shows_in_a_call,
     )
 
 
