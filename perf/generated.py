@@ -1,6 +1,9 @@
 """Scores tftrace on generated programs. The oracle is each program itself, run as a graph and eagerly.
 
-python perf/generated.py [COUNT] [--first SEED]
+python perf/generated.py [COUNT] [--first SEED] [--hidden]
+
+With --hidden the faults begin late, touch one element, or matter for some inputs only. Such a fault counts as missed
+only where the verdict is "agree", and a correct program as an alarm only where it is "diverge".
 """
 
 import argparse
@@ -19,7 +22,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import numpy as np
 import tensorflow as tf
-from generator import generate
+from generator import generate, generate_hidden
 
 import tftrace
 
@@ -33,7 +36,7 @@ def _run(path, eagerly=False):
         tf.config.run_functions_eagerly(False)
 
 
-def faults_in(program, folder):
+def faults_in(program, folder, is_hidden=False):
     """What went wrong with one program; empty if nothing did."""
     path = Path(folder, f"program_{program.name.split(':')[0]}.py")
     path.write_text(program.source)
@@ -44,6 +47,10 @@ def faults_in(program, folder):
         recorded = _run(path)
     faults = [] if recorded == plain else ["changed: the recorded result differs"]
     report = log.explain_divergence()
+    if is_hidden:
+        wrong = {"agree": "missed"} if program.kind else {"diverge": "alarm"}
+        named = {**wrong, "inconclusive": "inconclusive"}.get(report.verdict)
+        return [*faults, f"{named}: {report.verdict}"] if named else faults
     loud = [finding for finding in report.findings if finding.severity != "note"]
     if program.kind is None:
         return faults + [f"alarm: {finding.kind}" for finding in loud]
@@ -56,19 +63,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("count", type=int, nargs="?", default=520)
     parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--hidden", action="store_true")
     args = parser.parse_args()
     tf.get_logger().setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     tally = Counter()
     with tempfile.TemporaryDirectory() as folder:
-        for program in map(generate, range(args.first, args.first + args.count)):
-            faults = faults_in(program, folder)
+        for program in map(generate_hidden if args.hidden else generate, range(args.first, args.first + args.count)):
+            faults = faults_in(program, folder, args.hidden)
             tally["correct" if program.kind is None else "planted"] += 1
             tally.update({fault.split(":")[0] for fault in faults})
             if faults:
                 print(program.name, faults, flush=True)
+    found = f"did not agree ({tally['inconclusive']} of all programs inconclusive)"
     print(
-        f"{tally['planted'] - tally['missed']} of {tally['planted']} planted faults first, with kind, line and proof; "
+        f"{tally['planted'] - tally['missed']} of {tally['planted']} planted faults "
+        f"{found if args.hidden else 'first, with kind, line and proof'}; "
         f"{tally['alarm']} alarms on {tally['correct']} correct programs; {tally['changed']} results changed; "
         f"{tally['oracle']} programs unlike their plot"
     )

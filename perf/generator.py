@@ -128,3 +128,60 @@ def generate(seed):
     ]
     source = f"{_HEAD}{set_up}\ndef run():\n" + indent("\n".join(parts), " " * 4) + "\n"
     return Program(f"{seed}: {home}, {reach}, {runner}, {plot}", kind, source)
+
+
+# Faults that the first few calls do not show.
+
+_CALLS = 150
+# Each runs `compute(x)` on the inputs 0, 1, 2 and so on, and `before(call)` ahead of each call and after the last.
+_LONG_LOOP = """
+step = tf.function(compute{options})
+results = []
+for call in range(CALLS):
+    before(call)
+    results.append(float(step(tf.constant([[float(call)]]))[0, 0]))
+before(CALLS)
+return results"""
+LONG_RUNNERS = {
+    "loop": _LONG_LOOP.format(options=""),
+    "XLA": _LONG_LOOP.format(options=", jit_compile=True"),
+    "fit": """
+model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer='ones')])
+loss = lambda y, prediction: tf.abs(prediction) * compute(y)
+model.compile(keras.optimizers.SGD(1e-6), loss, run_eagerly=tf.config.functions_run_eagerly())
+results = []
+callback = keras.callbacks.LambdaCallback(
+    on_batch_begin=lambda call, _: before(call), on_batch_end=lambda _, logs: results.append(float(logs['loss']))
+)
+y = np.arange(CALLS, dtype='float32')[:, None]
+model.fit(np.ones_like(y), y, batch_size=1, shuffle=False, verbose=0, callbacks=[callback])
+before(CALLS)
+return results""",
+}
+# name -> (set-up code, what `compute` returns, the change)
+HIDDEN_PLOTS = {
+    "late": ("", "x * {value}", "{value} = 3.0"),
+    "for some inputs": ("", "x * tf.where(x > CALLS - 5.0, {value}, 1.0)", "{value} = 3.0"),
+    "one element": ("many = np.ones({size}, 'float32')", "x * tf.reduce_max(many)", "many[{element}] = 3.0"),
+    "one item": ("many = [1.0] * {items}", "x * max(many)", "many[{element} % {items}] = 3.0"),
+}
+
+
+def generate_hidden(seed):
+    """Half of these are correct: their change comes after the last call, or never."""
+    draw = random.Random(seed)
+    home, runner, plot = (draw.choice(list(table)) for table in (HOMES, LONG_RUNNERS, HIDDEN_PLOTS))
+    set_up, value, declare = HOMES[home]
+    size, items = draw.choice((10, 1000, 100_000)), draw.choice((10, 1000, 5000))
+    when = draw.choice((draw.randrange(70, 140), draw.randrange(70, 140), _CALLS, None))
+    filled = {"value": value, "size": size, "items": items, "element": draw.randrange(size)}
+    own, result, change = (text.format(**filled) for text in HIDDEN_PLOTS[plot])
+    parts = [
+        f"CALLS, value = {_CALLS}, 1.0\n{own}",
+        f"def compute(x):\n    return {result}  # here",
+        f"def before(call):\n    {declare}\n    if call == {when}:\n        {change}  # here",
+        LONG_RUNNERS[runner],
+    ]
+    source = f"{_HEAD}{set_up}\ndef run():\n" + textwrap.indent("\n".join(parts), " " * 4) + "\n"
+    kind = "stale-state" if when not in (None, _CALLS) else None
+    return Program(f"{seed}: {home}, {runner}, {plot} of {size} or {items}, at call {when}", kind, source)

@@ -71,6 +71,10 @@ def embeddings(strategy):
     return [step(ids) for ids in strategy.experimental_distribute_dataset(tf.data.Dataset.range(16).batch(8))]
 
 
+def of_a_negative_root(per_row):
+    return over_all_rows(tf.sqrt(per_row - 0.5))
+
+
 def unguarded(strategy):
     """Its gain changes where no guard sees it."""
     gain = contextvars.ContextVar("gain", default=1.0)
@@ -125,4 +129,5 @@ results["stale"] = summary(*run(lambda: loop(mirrored, over_all_rows, settings={
 alone = {"loop": runs["scaled"], "fit": runs["fit"], "embeddings": run(lambda: embeddings(mirrored))}
 results.update({f"{name} alone": summary(*done) for name, done in alone.items()})
 results["unguarded"] = summary(*run(lambda: unguarded(mirrored)))
+results["nan alone"] = summary(*run(lambda: loop(mirrored, of_a_negative_root)))
 print(json.dumps(results))

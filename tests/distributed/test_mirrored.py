@@ -60,3 +60,8 @@ def test_a_step_with_collective_ops_is_replayed(results, name):
 
 def test_the_trace_that_stands_in_does_not_hide_an_unseen_change(results):
     assert results["unguarded"]["verdict"] != "agree", results["unguarded"]["text"]
+
+
+def test_the_first_nan_of_a_step_with_collective_ops_is_found(results):
+    result = results["nan alone"]
+    assert result["kinds"] == ["non-finite"] and "Sqrt first makes NaN" in result["text"], result["text"]

@@ -86,6 +86,43 @@ def changed_layer_setting(way):
     model.fit(*regression_data(), shuffle=False, verbose=0)
 
 
+@fixed_by("stale-state", "tf.Variable", "start a new fit")
+def changed_by_a_callback(way):
+    model, setting = small_model(), {"weight": 1.0}
+    if way == "tf.Variable":
+        setting["weight"] = tf.Variable(setting["weight"], trainable=False)
+
+    def halve(*_):
+        if way == "tf.Variable":
+            setting["weight"].assign(0.5)
+        else:
+            setting["weight"] = 0.5
+
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=halve)]
+    for epochs in (1, 1) if way == "start a new fit" else (2,):
+        model.compile("sgd", lambda y, predicted: setting["weight"] * tf.square(y - predicted))
+        model.fit(*regression_data(), epochs=epochs, shuffle=False, verbose=0, callbacks=callbacks)
+
+
+@fixed_by("missing-gradient", "before that line")
+def watched_too_late(way):
+    with tf.GradientTape() as tape:
+        if way:
+            tape.watch(X)
+        square = X * X
+        tape.watch(X)
+    tape.gradient(square, X)
+
+
+@fixed_by("missing-gradient", "Cast to a float")
+def watched_whole_numbers(way):
+    counts = tf.cast([1, 2], tf.float32 if way else tf.int32)
+    with tf.GradientTape() as tape:
+        tape.watch(counts)
+        square = tf.cast(counts, tf.float32) ** 2
+    tape.gradient(square, counts)
+
+
 @fixed_by("stale-state", "tf.Variable", "build the dataset again")
 def changed_under_a_pipeline(way):
     gain = tf.Variable(1.0) if way == "tf.Variable" else 1.0

@@ -8,11 +8,12 @@ import time
 import forked
 import night_programs as night
 import pytest
-from programs import X, assert_found, recorded
+from programs import X, assert_found, recorded, unchecked
 from stack import keras, loud, np, tf
 
 import tftrace
 from tftrace._cli.main import main
+from tftrace._compat import devices, internals
 from tftrace._log.events import SavedCall
 from tftrace._replay.saved import child_process, session
 
@@ -293,3 +294,55 @@ def test_a_file_that_kills_the_replay_is_named_and_the_others_are_replayed(monke
     assert f"the process died while it ran {log.path}.calls/first-" in capsys.readouterr().err
     assert_found(report, "non-finite", "Log1p")
     assert any("the process died" in gap.reason for gap in report.unchecked)
+
+
+def through_a_branch(values):
+    return tf.math.log(values) * values if tf.reduce_sum(values) > -9 else values  # here
+
+
+def through_an_updated_slice(values):
+    from tensorflow.compiler.tf2xla.python import xla
+
+    return tf.math.log(xla.dynamic_update_slice(values, values[1:], [1]))  # here
+
+
+def compiled_steps(forward):
+    weight = tf.Variable([1.0, 2.0])
+
+    @tf.function(jit_compile=True)
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weight * forward(weight * x if forward is through_a_branch else x))
+        weight.assign_sub(0.1 * tape.gradient(loss, weight))
+
+    for first in (1.0, 1.0, -0.5):
+        step(tf.constant([first, 1.0]))
+
+
+@pytest.mark.parametrize("forward", [through_a_branch, through_an_updated_slice])
+def test_the_ops_that_only_a_compiled_step_has_are_replayed(forward, tmp_path):
+    path = recorded(compiled_steps, forward, path=tmp_path / "night.tftrace").path
+    assert_found(replayed(path, 0), "non-finite", "Log first makes NaN")
+
+
+def test_a_call_from_another_device_says_so(tmp_path, monkeypatch):
+    with monkeypatch.context() as on_a_gpu:
+        on_a_gpu.setattr(devices, "default_type", lambda: "GPU")
+        on_a_gpu.setattr(devices, "may_use_tensor_float", lambda: True)
+        path = recorded(compiled_steps, through_a_branch, path=tmp_path / "night.tftrace").path
+    assert "it ran on a GPU, with TensorFloat-32 products, and is replayed on a CPU" in unchecked(replayed(path, 0))
+
+
+def test_a_graph_of_a_newer_tensorflow_is_unchecked(tmp_path, monkeypatch):
+    def parse_as_if_newer(data):
+        definition = parse(data)
+        for node in definition.node_def:
+            if node.op == "Log":
+                node.attr["newer"].b = True
+        return definition
+
+    path, parse = recorded(compiled_steps, through_a_branch, path=tmp_path / "log").path, internals.parse_function_def
+    monkeypatch.setattr(internals, "parse_function_def", parse_as_if_newer)
+    report = replayed(path, 0)
+    assert "the op Log with the attribute newer" in unchecked(report)
+    assert not any(finding.confirmed for finding in report.findings)

@@ -1,4 +1,4 @@
-"""Records each `GradientTape.gradient`."""
+"""Records each `GradientTape.gradient` and `tf.gradients`."""
 
 import functools
 import itertools
@@ -30,7 +30,7 @@ from tftrace._graphs.taps import GRADIENTS, WITHHELD, Number, Reduction
 from tftrace._log.events import Gradient, GradientSite, Location, PathCut, Shape, Source
 from tftrace._state import frames, places
 from tftrace._state.places import Owner
-from tftrace._witness.gradients import EagerStep, GradientTap
+from tftrace._witness.gradients import EagerStep, GradientTap, describe_source
 
 # Sites outlive a recording inside traced graphs, so their ids are unique in the process.
 _site_ids = itertools.count()
@@ -114,9 +114,18 @@ class GradientRecorder:
             thread.paused = paused
         return result
 
-    def _record(self, tape: tf.GradientTape, arguments: Kwargs, result: Nest) -> None:
-        span = self._eager_ops.span_of(tape)
-        self._eager_ops.gradient_taken(tape)
+    def on_graph_gradient(self, wrapped: Callable[..., T], _: object, args: Args, kwargs: Kwargs) -> T:
+        result = wrapped(*args, **kwargs)
+        if functions.is_call_of_tf_gradients():
+            arguments = dict(zip(("target", "sources"), args))
+            frames.unprofiled(self._timeline.safely, self._record, None, arguments, result)
+        return result
+
+    def _record(self, tape: Optional[tf.GradientTape], arguments: Kwargs, result: Nest) -> None:
+        span = None
+        if tape is not None:
+            span = self._eager_ops.span_of(tape)
+            self._eager_ops.gradient_taken(tape)
         parts = internals.differentiable_parts(tf.nest.flatten(arguments["target"]))
         targets = list(filter(tensors.is_local, parts))
         sources, gradients = tf.nest.flatten(arguments["sources"]), tf.nest.flatten(result)
@@ -151,7 +160,7 @@ class GradientRecorder:
         if key not in self._sites or not eager:
             if len(self._sites) >= _MOST_SITES:
                 self._sites.clear()
-            described = tuple(map(_describe, names, shapes, sources, gradients))
+            described = tuple(map(describe_source, names, shapes, sources, gradients))
             location = spot and places.locate(spot)
             tape_location = span.location if span else None
             self._sites[key] = GradientSite(next(_site_ids), described, location, tape_location, not eager, replica)
@@ -287,14 +296,6 @@ class GradientRecorder:
                 self.first_eager_steps[call.site.location] = step
             if non_finite:
                 self.non_finite_steps.append(step)
-
-
-def _describe(name: str, shape: Shape, source: Differentiated, gradient: GradientValue) -> Source:
-    variable = tensors.as_variable(source)
-    parts = [] if variable is None else tensors.components(variable)
-    key = tensors.key_of(parts[0].handle) if parts else None
-    sparse = isinstance(gradient, tf.IndexedSlices)
-    return Source(name, shape, tf.as_dtype(source.dtype).name, variable is not None, gradient is None, sparse, key)
 
 
 def _norm_of(parts: list[Tensor], source: Source) -> Number:

@@ -95,6 +95,7 @@ class _Handover:
             loss_scales=frozenset(tensors.key_of(part.handle) for part in variables if is_loss_scale(part)),
             scales_loss=traced.graph.scales_loss,
             calls=traced.usage.calls,
+            is_passed_an_array_again=traced.usage.is_passed_an_array_again,
             passes=self._recorder.datasets.passes(traced),
             witnesses=witnesses,
         )

@@ -137,6 +137,7 @@ class Recorder:
             "tape_on": self._with_keras_patched(self._on_tape_on),
             "tape_off": self.eager_ops.on_tape_off,
             "gradient": self.gradients.on_gradient,
+            "graph_gradient": self.gradients.on_graph_gradient,
             "custom_gradient": self.eager_ops.on_custom_gradient,
             "v1_update": self.updates.hook_for("apply_gradients"),
             "iterate": self._on_iterate,

@@ -48,6 +48,8 @@ class StateWatcher:
         calls = traced.usage.calls
         if calls == 1 and self._timeline.options.warn:
             self._warn_of_skipped_python(traced)
+        if thorough:
+            traced.usage.calls_checked_in_full = calls + 1
         fresh = False
         for guard in traced.guard_set.changed(thorough):
             fresh = fresh or not guard.changes
@@ -62,7 +64,9 @@ class StateWatcher:
 
         Any other change is known to have come after that call, and so is none of the graph's concern.
         """
-        for guard in traced.all_guards() if traced.usage.calls else ():
+        if traced.usage.calls == traced.usage.calls_checked_in_full:
+            return
+        for guard in traced.all_guards():
             if guard.seems_unchanged() and guard.refresh(thorough=True):
                 guard.remember(self._timeline.step, traced.usage.calls)
                 self._report(traced, guard)

@@ -1,10 +1,13 @@
 """What a recording keeps about one trace, besides its event."""
 
 import functools
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Final, NamedTuple, Optional, Union
+
+import numpy as np
 
 from tftrace._capture.graph_facts import GraphFacts
 from tftrace._compat import functions, tensors
@@ -80,9 +83,11 @@ class UsedVariables(NamedTuple):
 
 @dataclass(eq=False)
 class Usage:
-    """How a trace has been called so far. `Witnesses` measures the bytes, and `Sampler` changes the rest."""
+    """How a trace has been called so far. `Sampler` counts, and `Witnesses` notes the bytes and arrays."""
 
     calls: int = 0
+    # How many calls it had served after the latest that compared whole containers.
+    calls_checked_in_full: int = 0
     # The timeline's order at the latest call.
     last_call: int = -1
     # From this call on, the trace is not routine until the sampler plans again.
@@ -94,6 +99,9 @@ class Usage:
     read_bytes: int = 0
     # What the arguments of a call take, where they are held until its numbers are read.
     argument_bytes: int = 0
+    # The arrays whose memory the NumPy arguments of its kept calls lay in, by id.
+    arrays: "weakref.WeakValueDictionary[int, np.ndarray]" = field(default_factory=weakref.WeakValueDictionary)
+    is_passed_an_array_again: bool = False
 
 
 @dataclass(eq=False)

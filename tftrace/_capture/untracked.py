@@ -1,16 +1,13 @@
 """Finds trainable variables that feed a loss, and that Keras leaves out of their model's weights."""
 
 import hashlib
-import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
-from types import FrameType
 from typing import Optional
 
 import tensorflow as tf
 
 from tftrace._capture.comparison.description import variable_key
-from tftrace._capture.comparison.layer_calls import NotedCall
+from tftrace._capture.comparison.layer_calls import NotedCall, layers_on_stack
 from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.gradients import GradientCall
 from tftrace._capture.timeline import Timeline
@@ -45,7 +42,8 @@ class UntrackedVariables:
         if gradient.site.id in self._sites or len(self._sites) >= _MOST_SITES:
             return
         self._sites.add(gradient.site.id)
-        for root in _outermost([*_layers_on_stack(), *(call.layer for call in calls if call.parent is None)]):
+        called = [layer for call in calls if call.parent is None for layer in (call.layer, *call.callers)]
+        for root in _outermost([*layers_on_stack(), *called]):
             self._search(root, gradient)
         if tf.executing_eagerly():
             self.note_first_values()
@@ -88,15 +86,6 @@ class UntrackedVariables:
         for candidate in candidates.values():
             if candidate.digest is not None and candidate.digest == _digest(candidate.variable):
                 self._timeline.emit(candidate.event)
-
-
-def _layers_on_stack() -> Iterator[Layer]:
-    """A model's own `train_step` may call its parts and never the model."""
-    frame: Optional[FrameType] = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name != "__init__":
-            yield from keras.layers_among([frame.f_locals.get("self")])
-        frame = frame.f_back
 
 
 def _outermost(layers: list[Layer]) -> list[Layer]:

@@ -3,12 +3,13 @@
 import itertools
 from typing import Optional
 
+import numpy as np
 import tensorflow as tf
 
 from tftrace._capture import sampling
 from tftrace._capture.known_traces import KnownTraces
 from tftrace._capture.timeline import Timeline
-from tftrace._capture.traced import BatchReads, Inputs, KeptCall, Traced
+from tftrace._capture.traced import BatchReads, Inputs, KeptCall, Traced, Usage
 from tftrace._compat import functions, internals, pipelines, tensors
 from tftrace._compat.aliases import Arguments, Nest, TensorKey
 from tftrace._graphs.eager_program import EagerProgram
@@ -58,6 +59,7 @@ class Witnesses:
             device=internals.eager_context().device_name,
         )
         traced.kept.append(kept)
+        _note_arrays(traced.usage, arguments)
         return kept
 
     def _may_keep(self, traced: Traced, reason: Reason, size: int) -> bool:
@@ -141,6 +143,13 @@ class Witnesses:
         while size > self._account.room:
             self._remove(*samples.pop(0))
         return self._account.take(size)
+
+
+def _note_arrays(usage: Usage, arguments: Optional[Arguments]) -> None:
+    given = [leaf for leaf in leaves_of(arguments) if type(leaf) is np.ndarray]
+    owners = [array.base if type(array.base) is np.ndarray else array for array in given]
+    usage.is_passed_an_array_again |= any(id(owner) in usage.arrays for owner in owners)
+    usage.arrays.update((id(owner), owner) for owner in owners)
 
 
 def opened(reads: BatchReads) -> list[Batch]:

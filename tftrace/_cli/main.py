@@ -79,8 +79,8 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--tensorboard", metavar="DIRECTORY", help="add an event file to this directory")
     export.add_argument("--chrome-trace", metavar="FILE", help="write the timeline as Chrome trace JSON")
 
-    for each, seconds in ((replay, 120), (repro, 120), (diff, 120), (again, 1800)):
-        purpose = f"how long to work (default: {seconds})"
+    for each, seconds in ((record, 120), (replay, 120), (repro, 120), (diff, 120), (again, 1800)):
+        purpose = f"how long to {'explain' if each is record else 'work'} (default: {seconds})"
         each.add_argument("--time-budget", type=_seconds, default=seconds, metavar="SECONDS", help=purpose)
     for each in (replay, repro, show, report, export):
         each.add_argument("log", metavar="LOG")

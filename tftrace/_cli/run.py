@@ -63,7 +63,9 @@ def _explain(recording: DeferredRecording, arguments: Namespace) -> int:
         tell(f"nothing was recorded: {recording.error or 'the program never imported TensorFlow'}")
         return BAD_INPUT
     try:
-        report = log.explain_divergence(replay=not arguments.no_replay, ignore=arguments.ignore)
+        report = log.explain_divergence(
+            replay=not arguments.no_replay, ignore=arguments.ignore, time_budget=arguments.time_budget
+        )
     except KeyboardInterrupt:
         tell("the replay was interrupted; explaining from the events so far")
         report = log.explain_divergence(replay=False, ignore=arguments.ignore)

@@ -19,7 +19,7 @@ _FAMILIES = frozenset(
 _SINGLE_OPS = frozenset(
     {"NoOp", "Assert", "Timestamp", "DeviceIndex", "SyncDevice", "DynamicPartition", "DynamicStitch"}
     | {"ParallelDynamicStitch", "LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2", "SummaryWriter"}
-    | {"AnonymousIteratorV3", "MakeIterator", "DeleteIterator"}
+    | {"AnonymousIteratorV3", "MakeIterator", "DeleteIterator", "FakeParam", "XlaDynamicSlice", "XlaDynamicUpdateSlice"}
 )
 # An op of those families that sets one of these reads a file, or sends its tensor to a debugger.
 _OUTSIDE_ATTRS = ("memory_region_name", "vocab_file", "debug_urls", "debug_ops_spec")
@@ -43,7 +43,7 @@ def only_computes(node: NodeDef) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _is_of_a_family(op_type: str) -> bool:
     definition, function = op_def(op_type), getattr(tf.raw_ops, op_type, None)
-    if definition is None or function is None or any("func" in attr.type for attr in definition.attr):
+    if definition is None or any("func" in attr.type for attr in definition.attr):
         return False
-    family = function.__module__.rpartition(".gen_")[2].replace("_ops", "")
+    family = "" if function is None else function.__module__.rpartition(".gen_")[2].replace("_ops", "")
     return family in _FAMILIES or op_type in _SINGLE_OPS

@@ -10,9 +10,10 @@ from typing import Any, Callable, Optional
 import tensorflow as tf
 import wrapt
 from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.eager import backprop
 from tensorflow.python.eager.polymorphic_function import function_type_utils
-from tensorflow.python.ops import script_ops
+from tensorflow.python.ops import gradients_impl, script_ops
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph, WhileCondFuncGraph
 from tensorflow.python.util import nest
 
@@ -98,6 +99,15 @@ def gradient_is_for_an_op() -> bool:
     """Whether `tape.gradient` was called by py_function or recompute_grad, as a part of some other gradient."""
     code = _user_of_tape().f_code
     return code.co_name in ("eagerly_executed_grad", "inner_recompute_grad") and is_tensorflow(code.co_filename)
+
+
+def is_call_of_tf_gradients() -> bool:
+    """From inside a hook: whether the program asked. TensorFlow also differentiates its own branches and calls."""
+    frame = _user_of_tape()
+    caller = frame.f_back
+    if frame.f_globals is not vars(gradients_impl) or caller is None:
+        return False
+    return not is_tensorflow(caller.f_code.co_filename) or caller.f_globals is vars(autograph_api)
 
 
 def traces_for_function(options: TracingOptions) -> bool:

@@ -24,7 +24,7 @@ from tensorflow.python.framework import (
     ops,
     random_seed,
 )
-from tensorflow.python.ops import custom_gradient, resource_variable_ops
+from tensorflow.python.ops import custom_gradient, gradients_util, resource_variable_ops
 from tensorflow.python.util import tf_stack
 
 from tftrace._compat.aliases import (
@@ -87,6 +87,7 @@ TARGETS = {
     "tape_on": Target(tf.GradientTape, "_push_tape"),
     "tape_off": Target(tf.GradientTape, "_pop_tape"),
     "gradient": Target(tf.GradientTape, "gradient", ("self", "target", "sources")),
+    "graph_gradient": Target(gradients_util, "_GradientsHelper", ("ys", "xs")),
     "custom_gradient": Target(custom_gradient, "_eager_mode_decorator", ("f", "args", "kwargs")),
     "v1_update": Target(tf.compat.v1.train.Optimizer, "apply_gradients"),
     "iterate": Target(iterator_ops.OwnedIterator, "_create_iterator", ("self", "dataset")),

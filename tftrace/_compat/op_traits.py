@@ -5,12 +5,16 @@ import functools
 from collections.abc import Collection
 
 import tensorflow as tf
+from tensorflow.python.framework import ops
 from tensorflow.python.ops import gen_array_ops, gen_math_ops, gen_nn_ops
 
+from tftrace._compat.aliases import NodeDef
 from tftrace._compat.internals import EAGER_CONST, op_def
 
 # The two attributes, or inputs, that seed a random kernel.
 SEED, OP_SEED = "seed", "seed2"
+# The attribute of the random kernels that draw only if it is above 0.
+DROPOUT = "dropout"
 # Ops whose names start so leave a resource as it is.
 _READ_ONLY = (
     *("Identity", "ReadVariableOp", "ResourceGather", "VariableShape", "VarIsInitializedOp", "LookupTableFind"),
@@ -83,7 +87,7 @@ def shares_state(op_type: str) -> bool:
 
 def always_draws(op_type: str) -> bool:
     """Whether the op is there in order to draw. A cuDNN RNN has seeds too, and draws only if it has dropout."""
-    return draws_numbers(op_type) and all(attr.name != "dropout" for attr in op_def(op_type).attr)
+    return draws_numbers(op_type) and all(attr.name != DROPOUT for attr in op_def(op_type).attr)
 
 
 def reads_only_shape_and_seed(op_type: str) -> bool:
@@ -102,6 +106,19 @@ def shape_inputs(op_type: str) -> frozenset[int]:
         return frozenset()
     steering = ("Tshape", "Tidx", "Index", "Tperm", "Tmultiples", "Tpaddings", "Taxis", "index_type", "Tdim")
     return frozenset(index for index, argument in enumerate(arguments) if argument.type_attr in steering)
+
+
+def is_differentiable(op_type: str) -> bool:
+    """False for an op that TensorFlow has declared to have no gradient."""
+    try:
+        return ops._gradient_registry.lookup(op_type) is not None
+    except LookupError:
+        return True
+
+
+def has_idle_seeds(node: NodeDef) -> bool:
+    """Whether the node takes seeds and draws nothing, as a cuDNN RNN without dropout does."""
+    return DROPOUT in node.attr and not node.attr[DROPOUT].f
 
 
 def only_reads(op_type: str) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import traceback
+from collections.abc import Sequence
 from types import CodeType, FrameType
 from typing import Callable, NamedTuple, Optional
 
@@ -10,6 +11,7 @@ import tensorflow as tf
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.autograph.operators import conditional_expressions, control_flow
 from tensorflow.python.data.ops import dataset_autograph
+from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import cross_device_ops
 from tensorflow.python.eager import context, imperative_grad
 from tensorflow.python.ops import cond_v2, gradients_util, tensor_array_ops, while_loop, while_v2
@@ -17,7 +19,7 @@ from tensorflow.python.ops.ragged import ragged_autograph
 from tensorflow.python.trackable import data_structures
 
 from tftrace._compat import op_calls
-from tftrace._compat.aliases import Attrs, FunctionDef, Nest, Tensor, Variable
+from tftrace._compat.aliases import Attrs, Dataset, FunctionDef, Nest, Tensor, Variable
 from tftrace._compat.internals import OUTPUT_SHAPES_ATTR, Target, op_def
 from tftrace._compat.patching import Args, Kwargs
 from tftrace._state import places
@@ -25,6 +27,8 @@ from tftrace._state import places
 # The functions that turn Python callables into one op of a graph.
 COND = Target(cond_v2, "cond_v2", ("pred", "true_fn", "false_fn"))
 WHILE = Target(while_v2, "while_loop", ("cond", "body", "loop_vars"))
+# The method that picks how AutoGraph runs a statement for a type of value.
+FOR_LOOKUP = Target(type(control_flow.for_loop_registry), "lookup", ("self", "obj"))
 # The methods that change an eager TensorArray in place.
 ARRAY_WRITES = tuple(Target(tensor_array_ops._EagerTensorArray, name, ()) for name in ("write", "scatter", "unstack"))
 # The method that gives an eager TensorArray's item, and makes zeros for one that was never written.
@@ -84,7 +88,7 @@ COMPUTING_MODULES = tuple(
     )
 )
 _FILE_CLASS = "FileIO"
-_GRAPH_GRADIENTS_CODE: CodeType = gradients_util._GradientsHelper.__code__
+_GRAPH_GRADIENTS_CODE: CodeType = inspect.unwrap(gradients_util._GradientsHelper).__code__
 _XLA_ATTRS = ("_XlaMustCompile", "_XlaCompile", "_XlaScope", "_noinline")
 _IMPLEMENTATION_ATTRS = ("api_implements", "api_preferred_device")
 
@@ -164,6 +168,19 @@ def unrolled_loop(
     if len(flat) == 1 and not options.get("return_same_structure", True):
         return flat[0]
     return tf.nest.pack_sequence_as(loop_vars, flat)
+
+
+def is_for_over_a_dataset(registry: object, value: object) -> bool:
+    """From the arguments of `FOR_LOOKUP`."""
+    return registry is control_flow.for_loop_registry and isinstance(value, tf.data.Dataset)
+
+
+def unrolled_dataset_loop(
+    elements: Sequence[Sequence[Tensor]], dataset: Dataset, _: object, body: Callable[[Nest], None], *__: object
+) -> None:
+    """Does the work of AutoGraph's `for` over a dataset in Python, for these flat elements."""
+    for element in elements:
+        body(structure.from_compatible_tensor_list(dataset.element_spec, list(map(tf.identity, element))))
 
 
 @functools.cache

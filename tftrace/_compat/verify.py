@@ -64,7 +64,9 @@ _WORDS = {
     "python.eager.core": "_NotOkStatusException _status_to_exception",
     "python.framework.errors_impl": "_message",
     "python.framework.func_graph": "_weak_variables is_control_flow_graph outer_graph captures external_captures",
-    "python.framework.ops": f"_id _functions {internals.OUTPUT_SHAPES_ATTR} {internals.COLOCATION_ATTR}",
+    "python.framework.ops": " ".join(
+        ("_id _functions _gradient_registry", internals.OUTPUT_SHAPES_ATTR, internals.COLOCATION_ATTR)
+    ),
     "python.lib.io.file_io": "FileIO _write_check_passed",
     "python.ops.custom_gradient": "inner_recompute_grad",
     "python.ops.script_ops": "_func _py_funcs eagerly_executed_grad",
@@ -84,6 +86,7 @@ def verify() -> None:
     for target in (
         *internals.TARGETS.values(),
         *for_replay,
+        replaying.FOR_LOOKUP,
         *replaying.CONTAINER_CHECKS,
         *for_playback,
         *chance.TARGETS,

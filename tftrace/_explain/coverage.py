@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Optional
 
 from tftrace._explain.explanation import Gap
+from tftrace._explain.kinds.stale_state import is_undated
 from tftrace._explain.run import Run
 from tftrace._explain.wording import count, listed, quoted
 from tftrace._log.events import (
@@ -18,7 +19,7 @@ from tftrace._log.events import (
     Unchecked,
     dropped_totals,
 )
-from tftrace._log.evidence import Agreement, NotReplayed, Obstacle, Replayed, ReplayStarted
+from tftrace._log.evidence import Agreement, Evidence, NotReplayed, Obstacle, Replayed, ReplayStarted
 from tftrace._log.kinds import Kind
 
 _COMPARE = "Try tftrace.compare, which runs the whole program in both modes."
@@ -143,6 +144,9 @@ def _of_replay(run: Run) -> Iterator[Gap]:
         if trace.function not in blocked and (why := comparisons.why_open(trace)):
             yield Gap(trace.function, why, _COMPARE, _line_of(run, trace.id))
     yield from _unreproduced_errors(run, comparisons)
+    for evidence in filter(is_undated, run.of(Evidence)):
+        reason = "a large value that it reads has changed, perhaps before its last call"
+        yield Gap(evidence.function, reason, "See the warning below.", evidence.location)
     for tripped in run.of(Tripped):
         if not run.is_explained(tripped.trace) and tripped.trace in run.traces:
             reason = f"at step {tripped.step} XLA let an input through {tripped.op} that eager code should refuse"

@@ -11,7 +11,7 @@ from tftrace._explain.finding import DIVERGENCE, KINDS, NOTE, SEVERITIES, Findin
 from tftrace._explain.kinds import non_finite, stale_state
 from tftrace._explain.run import Run
 from tftrace._explain.scripts import evidence_for_script
-from tftrace._explain.wording import count, listed
+from tftrace._explain.wording import count, listed, plainly
 from tftrace._log.events import Event, Gradient
 from tftrace._log.evidence import Evidence, Replayed, ReplayStarted
 from tftrace._log.kinds import Kind
@@ -30,16 +30,18 @@ def explain_run(events: list[Event], further: Iterable[Finding] = ()) -> Explana
     by_cause: dict[object, Finding] = {}
     for finding in ranked:
         by_cause.setdefault(_identity(finding), finding)
-    findings = tuple(_with_need_for_python(run, finding) for finding in by_cause.values())
+    findings = tuple(_with_plain_names(_with_need_for_python(run, finding)) for finding in by_cause.values())
     rounding = [finding for finding in findings if finding.kind == Kind.ROUNDING]
-    asides = tuple((finding, f"In {finding.subject} the modes differ in their last bits only.") for finding in rounding)
+    asides = tuple(
+        (finding, f"In {plainly(finding.subject)} the modes differ in their last bits only.") for finding in rounding
+    )
     if note := stale_state.note_on_keras(run):
         findings, asides = (*findings, note), (*asides, (note, note.message))
     return Explanation(
         findings,
-        coverage.gaps(run),
+        tuple(dataclasses.replace(gap, subject=plainly(gap.subject)) for gap in coverage.gaps(run)),
         _headlines(run, findings),
-        coverage.summary(run),
+        plainly(coverage.summary(run)),
         asides=asides,
         scriptable=tuple(item for item in findings if item.severity != NOTE and evidence_for_script(run, item)),
     )
@@ -52,6 +54,10 @@ def _with_need_for_python(run: Run, finding: Finding) -> Finding:
         return finding
     message = f"{finding.message} Testing it needs your Python, which tftrace replay does not run."
     return dataclasses.replace(finding, message=message)
+
+
+def _with_plain_names(finding: Finding) -> Finding:
+    return dataclasses.replace(finding, message=plainly(finding.message), fix=plainly(finding.fix))
 
 
 def _identity(finding: Finding) -> object:
@@ -85,5 +91,5 @@ def _divergence(run: Run, divergences: list[Finding]) -> str:
     causes = [event for event in run.of(Evidence) if event.kind.value in found and not run.is_keras_stage(event.trace)]
     functions = listed(dict.fromkeys(event.function for event in causes))
     verb = "diverge" if any(finding.confirmed for finding in divergences) else "probably diverge"
-    where = f" in {functions}" if functions else ""
+    where = f" in {plainly(functions)}" if functions else ""
     return f"Graph and eager {verb}{where}: {count(len(divergences), 'cause')}."

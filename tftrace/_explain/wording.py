@@ -39,3 +39,8 @@ def listed(names: Iterable[str], most: int = 4) -> str:
 
 def others(location: Optional[Location], *places: Optional[Location]) -> tuple[Location, ...]:
     return tuple(dict.fromkeys(place for place in places if place and place != location))[:4]
+
+
+def plainly(text: str) -> str:
+    """Python calls a function without a name `<lambda>`."""
+    return text.replace("<lambda>", "the lambda")

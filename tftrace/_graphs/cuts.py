@@ -2,19 +2,21 @@
 
 from typing import Literal, NamedTuple, Optional
 
+from tftrace._compat import op_traits
 from tftrace._compat.aliases import TensorKey
 from tftrace._graphs.dataflow import PASSING, TO_NUMPY, Flow, Node, carries_values
 from tftrace._state import syntax
 from tftrace._state.places import Owner, Spot, owner_of
 
+# These have a function for their gradient, which gives None, or have none at all.
 _WITHOUT_GRADIENT = frozenset(
-    {"Round", "Rint", "Floor", "Ceil", "FloorDiv", "OneHot", "Bucketize", "PyFunc", "PyFuncStateless", "Range"}
-    | {"HistogramFixedWidth", "Bincount", "DenseBincount", "Unique", "UniqueV2", "ResizeArea", "RGBToHSV"}
+    {"Round", "Rint", "Floor", "Ceil", "FloorDiv", "Bucketize", "HistogramFixedWidth", "Bincount", "DenseBincount"}
+    | {"Unique", "UniqueV2", "ResizeArea", "RGBToHSV"}
 )
 _ASSIGNMENTS = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
 
 # Why a gradient does not pass an op that lies on its path.
-Obstacle = Literal["before-tape", "after-tape", "stop-gradient", "no-gradient"]
+Obstacle = Literal["before-tape", "after-tape", "stop-gradient", "no-gradient", "dataset"]
 
 
 class Cut(NamedTuple):
@@ -91,4 +93,7 @@ def _obstacle(node: Node, taped: range) -> Optional[Obstacle]:
         return "before-tape" if node.position < taped.start else "after-tape"
     if node.type == "StopGradient":
         return "stop-gradient"
-    return "no-gradient" if not node.makes_floats or node.type in _WITHOUT_GRADIENT else None
+    if op_traits.takes_dataset(node.type):
+        return "dataset"
+    has_gradient = node.makes_floats and node.type not in _WITHOUT_GRADIENT and op_traits.is_differentiable(node.type)
+    return None if has_gradient else "no-gradient"

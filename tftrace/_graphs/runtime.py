@@ -94,7 +94,9 @@ def attached_twin(atomic: AtomicFunction) -> Optional[TwinRuntime]:
 
 
 def draws_randomly(source: Library) -> bool:
-    return any(op_traits.keeps_random_state(node.op) for _, node in source.nodes())
+    return any(
+        op_traits.keeps_random_state(node.op) and not op_traits.has_idle_seeds(node) for _, node in source.nodes()
+    )
 
 
 def _is_repeatable(source: Library) -> bool:

@@ -78,6 +78,16 @@ class ConvertedValue(Struct, frozen=True):
     is_argument: bool
 
 
+class NameApart(Struct, frozen=True):
+    """A name on the line that raised, with what it holds in each mode."""
+
+    name: Name
+    eager: Shown
+    traced: Shown
+    was_a_variable: bool
+    lacks_a_size: bool
+
+
 class TraceFailed(Cause, frozen=True):
     """A call that works eagerly raises under tf.function. The trace's event holds the error."""
 
@@ -91,6 +101,7 @@ class TraceFailed(Cause, frozen=True):
     converted: Optional[ConvertedValue] = None
     # Where a Keras object kept the tensor that leaked: its methods that let go of such tensors.
     reset_methods: Names = ()
+    apart: Optional[NameApart] = None
 
 
 # control-flow
@@ -127,6 +138,13 @@ class StagedBody(Cause, frozen=True):
     kind = Kind.CONTROL_FLOW
     statement: Code
     changed_containers: Names = ()
+
+
+class DatasetLoop(Cause, frozen=True):
+    """A loop over a dataset lies between a loss and its sources, and no gradient flows through its op."""
+
+    kind = Kind.CONTROL_FLOW
+    statement: Code
 
 
 # lost-side-effect
@@ -166,6 +184,15 @@ class LostFirstCall(Cause, frozen=True):
     calls: int
     before: Shown
     traced: Shown
+
+
+class LostChangeInPlace(Cause, frozen=True):
+    """A statement changes a NumPy argument in place, and the caller passes that array again."""
+
+    kind = Kind.LOST_SIDE_EFFECT
+    name: Name
+    # The statement as it would make a new array.
+    rewritten: Code
 
 
 class LostOutput(Cause, frozen=True):
@@ -298,6 +325,32 @@ class OtherBranch(OtherPath, frozen=True):
     test: Optional[ModeTest] = None
 
 
+class ValueApart(OtherPath, frozen=True):
+    """An assignment or a `return` gives another Python value in each mode."""
+
+    # None for a `return`.
+    target: Annotated[Optional[str], SOURCE]
+    eager: Shown
+    traced: Shown
+    test: Optional[ModeTest] = None
+
+
+class LateBinding(OtherPath, frozen=True):
+    """A lambda finds the last value of a loop's variable eagerly, and that of its own pass under AutoGraph."""
+
+    name: Name
+    eager: Shown
+    traced: Shown
+
+
+class SharedArray(OtherPath, frozen=True):
+    """A statement changes a NumPy argument in place, which the function also knows by another name."""
+
+    name: Name
+    # The statement as it would make a new array.
+    rewritten: Code
+
+
 class OtherValue(OtherPath, frozen=True):
     """One statement computes something else in each mode."""
 
@@ -410,6 +463,12 @@ class XlaSkipsError(Cause, frozen=True):
     op: Name
     call: int
     automatic: bool = False
+
+
+class WeightsDrawnInGraph(Cause, frozen=True):
+    """A graph holds the initializers of a layer's variables in place of the variables, and XLA draws other numbers."""
+
+    kind = Kind.XLA
 
 
 class XlaRaises(Cause, frozen=True):

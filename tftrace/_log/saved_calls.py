@@ -134,6 +134,9 @@ class Compilers(Struct, frozen=True):
     tensor_float_32: bool = True
     # The options of Grappler that the program has set.
     grappler: dict[str, Union[bool, int]] = {}
+    # The type of device that ops ran on by default, and whether its products of floats kept only 10 bits.
+    device: Annotated[str, Meta(pattern=r"^\w{0,16}$")] = ""
+    multiplied_coarsely: bool = False
 
 
 class Contents(Struct, frozen=True):

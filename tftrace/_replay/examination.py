@@ -22,15 +22,17 @@ from tftrace._replay.experiments import (
     mode_dependent_path,
     non_finite,
     pruned_op,
+    python_value,
     random_seed,
     stale_state,
     unexplained,
     wrong_gradient,
+    xla,
 )
 from tftrace._replay.experiments.new_traces import NewTraces
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter
-from tftrace._state import places, syntax
+from tftrace._state import impure, places, syntax
 from tftrace._state.places import Owner
 from tftrace._witness.calls import Reason, Witness
 from tftrace._witness.recorded import Recorded
@@ -45,11 +47,20 @@ _WHY_PYTHON_DIFFERS: tuple[Callable[[PythonMismatch], bool], ...] = (
     mode_dependent_path.uncaught_in_graph,
     control_flow.unstaged_statement,
     mode_dependent_path.forced_branch,
+    python_value.first_other_value,
+    python_value.array_changed_in_place,
     control_flow.nearest_statement,
     mode_dependent_path.nearest_branch,
     random_seed.different_random_ops,
     mode_dependent_path.other_value,
     unexplained.in_python,
+)
+# Those that can be tried on a new trace, beside a cause that keeps eager code from agreeing with the graph that ran.
+_WHY_A_NEW_TRACE_DIFFERS: tuple[Callable[[PythonMismatch], bool], ...] = (
+    mode_dependent_path.lost_attribute,
+    pruned_op.discarded_write,
+    mode_dependent_path.forced_branch,
+    python_value.first_other_value,
 )
 # Calls that were only sampled are replayed for this many ops of the trace, or this share of the time budget.
 _SAMPLE_OPS = 12_000
@@ -99,12 +110,15 @@ class Examination:
         is_impure = frozen_value.impure_calls(replayer, reporter, call, eager)
         stale_state.changed_reads(replayer, self._new_traces, reporter, needs_a_graph=False)
         found_before = reporter.causes_found
-        if not is_impure:
-            others = self._calls_for_writes(eager)
-            lost_side_effect.python_writes(replayer, reporter, [call, *map(replayer.prepare, others)], self._recorded)
+        # An iterator of the user's own moves on by a write, which is then no second cause.
+        if not is_impure or all(item.source != impure.ITERATOR for item in self._trace.impurities):
+            calls = [call, *map(replayer.prepare, self._calls_for_writes(eager))]
+            lost_side_effect.python_writes(replayer, reporter, calls, self._recorded, runs_repeat=not is_impure)
+        lost_side_effect.changed_argument(replayer, reporter, call)
         if is_impure or reporter.causes_found > found_before:
             # No eager run can be held against the graph now, but the graph can still be held against its compilers.
             self._compilers.check(call, graph)
+            self._compare_with_a_new_trace(call)
             self._note(call, Agreement.DIFFERS)
             return
         self._ops_before = replayer.ops_run
@@ -112,6 +126,21 @@ class Examination:
         if self._first_call_agreed:
             random_seed.repeated_draws(replayer, reporter, call, graph, self._recorded, self._events)
             wrong_gradient.in_call(replayer, reporter, call, eager)
+            xla.weights_drawn_in_graph(replayer, reporter, call, eager, graph)
+
+    def _compare_with_a_new_trace(self, call: PreparedCall) -> None:
+        """A trace that is made now gets the draws and the state that an eager run gets, so any other cause shows."""
+        if call.outer_tape or self._trace.stage or any(each.source == impure.CLOCK for each in self._trace.impurities):
+            return
+        replayer = self._replayer.for_a_new_trace(call)
+        if replayer is None:
+            return
+        call = replayer.prepare(replayer.trace.witnesses[0])
+        eager, graph = replayer.eager(call), replayer.interpreted(call)
+        reference = replayer.reference(call, graph)
+        if not eager.stop and not graph.stop and (found := reference.mismatches(eager)):
+            mismatch = PythonMismatch(replayer, self._reporter, call, reference, found)
+            any(experiment(mismatch) for experiment in _WHY_A_NEW_TRACE_DIFFERS)
 
     def _calls_for_writes(self, eager: Outcome) -> list[Witness]:
         """A write may depend on the input, so it is tried on further calls, unless that is both dear and unlikely."""

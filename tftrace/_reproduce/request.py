@@ -64,7 +64,7 @@ def _files_for(log: Optional[Path], events: list[Event], evidence: Evidence) -> 
         try:
             yield loading.load(log, saved, traces)
         except ForbiddenOp as error:
-            raise NoScript(f"its saved graph holds the op {error}, which could have an outside effect") from None
+            raise NoScript(f"its saved graph holds {error}") from None
 
 
 def _script(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> str:

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Callable, NamedTuple, Optional
 
-from tftrace._compat import functions, replaying
+import tensorflow as tf
+
+from tftrace._compat import functions, internals, replaying, tensors
 from tftrace._compat.aliases import Nest, Tensor, TensorKey
 from tftrace._graphs import library, taps
 from tftrace._graphs.eager_program import EagerProgram
+from tftrace._graphs.gradients import gradient_parts, source_names
 from tftrace._graphs.library import Library
 from tftrace._log.events import GradientSite, Location, Shape, Source
 from tftrace._state.places import Owner, here, owner_of
@@ -25,6 +28,23 @@ class GradientTap:
     norms: int
     # The names of the target and of each gradient's parts.
     tensor_names: tuple[tuple[str, ...], ...] = ()
+
+
+def describe_source(name: str, shape: Shape, source: Nest, gradient: Nest) -> Source:
+    variable = tensors.as_variable(source)
+    parts = [] if variable is None else tensors.components(variable)
+    key = tensors.key_of(parts[0].handle) if parts else None
+    sparse = isinstance(gradient, tf.IndexedSlices)
+    return Source(name, shape, tf.as_dtype(source.dtype).name, variable is not None, gradient is None, sparse, key)
+
+
+def mark_gradient(target: Tensor, sources: list[Nest], gradients: list[Nest]) -> None:
+    """For a graph that a replay is tracing, so that its gradients are results as those of a recorded graph are."""
+    described = map(describe_source, source_names(sources), map(tensors.static_shape, sources), sources, gradients)
+    present = [gradient_parts(gradient) for gradient in gradients if gradient is not None]
+    names = tuple(tuple(part.name for part in parts) for parts in [[target], *present])
+    tap = GradientTap(GradientSite(-1, tuple(described)), tensors.static_shape(target), len(present), names)
+    taps.place_tap(internals.default_graph(), tap, [], [], taps.GRADIENTS)
 
 
 class GraphGradient(NamedTuple):

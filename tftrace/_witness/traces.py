@@ -104,6 +104,8 @@ class TraceFacts:
     loss_scales: frozenset[TensorKey] = frozenset()
     scales_loss: bool = False
     calls: int = 0
+    # Two of its calls were given the same NumPy array, or parts of one.
+    is_passed_an_array_again: bool = False
     # For a tf.data function: how many iterators have run it.
     passes: int = 0
     witnesses: tuple[Witness, ...] = ()

@@ -3,12 +3,14 @@
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
+from types import FrameType
 from typing import Callable, Optional
 
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.gradients import GradientCall
 from tftrace._capture.timeline import Timeline
-from tftrace._compat import functions, internals, training
+from tftrace._compat import functions, internals, keras, training
 from tftrace._compat.aliases import FuncGraph, Layer, Nest
 from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._state import places
@@ -20,7 +22,19 @@ _MOST_CALLS = 20_000
 class NotedCall:
     """One call of a layer, kept until its gradient is taken. An inner call inherits its parent's flag."""
 
-    __slots__ = ("args", "flag", "given", "graph", "kwargs", "layer", "outputs", "parent", "positions", "spot")
+    __slots__ = (
+        "args",
+        "callers",
+        "flag",
+        "given",
+        "graph",
+        "kwargs",
+        "layer",
+        "outputs",
+        "parent",
+        "positions",
+        "spot",
+    )
 
     def __init__(self, layer: Layer, parent: Optional["NotedCall"], args: Args, kwargs: Kwargs) -> None:
         self.layer, self.parent, self.args, self.kwargs = layer, parent, args, kwargs
@@ -30,6 +44,8 @@ class NotedCall:
         # None for an eager call.
         self.graph: Optional[FuncGraph] = None
         self.outputs: Nest = None
+        # At a layer's first call from outside any other: the models whose own methods made it.
+        self.callers: list[Layer] = []
         # By the id of each enclosing graph or eager tape, how many ops it held at the time.
         self.positions: dict[int, int] = parent.positions if parent else {}
         self._read_flag()
@@ -91,6 +107,8 @@ class LayerCalls:
             call.graph = internals.default_graph()
         if call.parent is None:
             self._place(call)
+            if self._timeline.first_time((NotedCall, id(layer))):
+                call.callers = list(layers_on_stack())
         if len(thread.calls) >= _MOST_CALLS:
             return None
         thread.calls.append(call)
@@ -124,3 +142,12 @@ class LayerCalls:
         """Lets go of the graphs or activations of a finished pass."""
         if not self._ops.open_tapes:
             self._thread.calls = []
+
+
+def layers_on_stack() -> Iterator[Layer]:
+    """A model's own `train_step` or `__call__` may call its parts, and no hook then sees a call of the model."""
+    frame: Optional[FrameType] = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name != "__init__":
+            yield from keras.layers_among([frame.f_locals.get("self")])
+        frame = frame.f_back

@@ -13,7 +13,7 @@ from tftrace._capture.saving.packing import Packer, TableTooLarge
 from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._capture.traced import KeptCall, Traced
 from tftrace._capture.witnesses import opened
-from tftrace._compat import compilers, tensors
+from tftrace._compat import compilers, devices, tensors
 from tftrace._compat.aliases import TensorKey
 from tftrace._log import call_file, marks
 from tftrace._log.events import Occasion, SavedCall, Started
@@ -206,4 +206,4 @@ def _is_worth_a_first_call(traced: Traced, kept: KeptCall) -> bool:
 
 
 def _settings() -> Compilers:
-    return Compilers(*compilers.settings())
+    return Compilers(*compilers.settings(), devices.default_type(), devices.may_use_tensor_float())

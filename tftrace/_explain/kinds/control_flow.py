@@ -46,6 +46,16 @@ def _words(cause: causes.Cause, function: str) -> Words:
             intervention=_UNSTAGED,
             doubt=_NOT_UNSTAGED,
         )
+    if isinstance(cause, causes.DatasetLoop):
+        return Words(
+            cause.statement,
+            f"In the graph, `{cause.statement}` is an op of tf.data, through which no gradient flows. Eagerly the tape "
+            "follows each pass. The loss is the same, and its gradients are not.",
+            "Take the gradient inside the loop, for each element, and add those up. Or loop over a tensor, with "
+            "tf.range and indexing.",
+            intervention="Traced again with this loop run by Python, over the elements that it read in the call",
+            doubt=_NOT_UNSTAGED,
+        )
     assert isinstance(cause, causes.StagedBody)
     message = (
         f"`{cause.statement}` depends on a tensor, so its body is traced once and run by TensorFlow. Python values and "

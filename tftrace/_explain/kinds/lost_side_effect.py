@@ -70,6 +70,14 @@ def _words(evidence: Evidence) -> Words:
             observation=f"With {cause.path} put back to {cause.before}, one call was run twice eagerly from the same "
             "variables, and the second run gave other results than the first.",
         )
+    if isinstance(cause, causes.LostChangeInPlace):
+        return Words(
+            cause.name,
+            f"Eagerly {cause.name} is the caller's own NumPy array, which this line changes, and the caller passes "
+            f"that array again. Under tf.function, {function} gets a copy, and the array stays as it was.",
+            f"Write `{cause.rewritten}`. If the caller needs the new values, return them.",
+            observation="Run again eagerly, a recorded call changed its array argument.",
+        )
     assert isinstance(cause, causes.LostOutput)
     call = cause.call or code_at(evidence.location)
     return Words(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from tftrace._explain.finding import NOTE, WARNING, Finding
 from tftrace._explain.run import Run
 from tftrace._explain.wording import listed, others, quoted
+from tftrace._log.causes import DatasetLoop
 from tftrace._log.events import Gradient, GradientSite, PathCut, UntrackedVariable, Update
 from tftrace._log.kinds import Kind
 
@@ -31,7 +32,15 @@ _CUTS = {
         "{line} passes their effect on through a variable's assign, which the tape does not follow",
         "Use the computed tensor itself in the loss.",
     ),
-    "unwatched": ("the tape does not watch them", "Call tape.watch on a tensor, or make the variable trainable."),
+    "dataset": (
+        "their path to the loss leads through an op of tf.data in {line}, which has no gradient",
+        "Take the gradient for each element, outside any map, or loop over a tensor with tf.range and indexing.",
+    ),
+    "unwatched": (
+        "the tape does not watch them when {line} uses them",
+        "Call tape.watch on each tensor before that line, or make each variable trainable.",
+    ),
+    "not-a-float": ("only floats have gradients", "Cast to a float dtype before the tape, and watch the result."),
     "dead-end": (
         "what is computed from them ends at {line}, and reaches the loss, if at all, only by way of NumPy or Python",
         "Make the loss depend on this result as a tensor, or leave these variables out of the sources.",
@@ -52,11 +61,15 @@ def findings(run: Run) -> Iterator[Finding]:
     sites = {gradient.site.id: gradient.site for gradient in run.of(Gradient)}
     first_steps = {gradient.site.id: gradient.step for gradient in reversed(run.of(Gradient))}
     judge = _Judge(run, list(sites.values()))
+    # Eagerly these pass the gradient on, and the finding about each says so.
+    loops = {each.location for each in run.evidence_of(Kind.CONTROL_FLOW) if isinstance(each.cause, DatasetLoop)}
     for site in sites.values():
         missing = tuple(source.name for source in site.sources if source.missing)
         cuts = [cut for cut in run.of(PathCut) if cut.site == site.id] or [PathCut(site.id, missing, "")]
         routed = judge.routed(site)
         for cut in cuts:
+            if cut.location is not None and cut.location in loops:
+                continue
             names = [name for name in cut.sources if cut.how in _MISTAKES or name not in routed]
             if names:
                 severity = NOTE if judge.is_harmless(site, cuts, cut, names) else WARNING
@@ -112,7 +125,9 @@ class _Judge:
 
 
 def _finding(site: GradientSite, cut: PathCut, names: list[str], severity: str, step: int) -> Finding:
-    why, fix = _CUTS.get(cut.how, _CUTS[""])
+    dtypes = [source.dtype for source in site.sources if source.name in names]
+    are_whole = bool(dtypes) and all(dtype.startswith(("int", "uint", "bool")) for dtype in dtypes)
+    why, fix = _CUTS.get("not-a-float" if are_whole else cut.how, _CUTS[""])
     location = cut.location or site.location
     if len(names) == 1:
         why = why.replace(" them", " it").replace("their ", "its ")

@@ -30,6 +30,10 @@ _FIXES: dict[Optional[causes.ModeTest], str] = {
     causes.ModeTest.TYPE: (
         "tf.function turns arrays into tensors, and its tensors are symbolic. Convert first, then use one path."
     ),
+    causes.ModeTest.TEXT: (
+        "The text of a symbolic tensor is its name, and not its value. Ask the tensor itself with tf.strings, as "
+        'tf.strings.regex_full_match(path, ".*word.*") does in place of "word" in str(path).'
+    ),
     causes.ModeTest.ATTRIBUTE: (
         "A symbolic tensor has other attributes than an eager one. Use one path, written with TensorFlow ops."
     ),
@@ -59,6 +63,12 @@ def _words(cause: causes.OtherPath, function: str) -> Words:
         return _caught(cause, function)
     if isinstance(cause, causes.OtherBranch):
         return _other_branch(cause, function)
+    if isinstance(cause, causes.ValueApart):
+        return _value_apart(cause, function)
+    if isinstance(cause, causes.LateBinding):
+        return _late_binding(cause, function)
+    if isinstance(cause, causes.SharedArray):
+        return _shared_array(cause)
     assert isinstance(cause, causes.OtherValue)
     message = (
         f"`{cause.statement}` computes something else while {function} is traced than it does eagerly, from the same "
@@ -71,6 +81,38 @@ def _words(cause: causes.OtherPath, function: str) -> Words:
         _FIXES.get(cause.test, _GENERAL_FIX),
         observation="A recorded call was run eagerly and as its graph with the same kernels, and the values first part "
         "at this line. A new trace, made from the same Python state, gave the graph's results again.",
+    )
+
+
+def _value_apart(cause: causes.ValueApart, function: str) -> Words:
+    subject = cause.target or "the returned value"
+    return Words(
+        subject,
+        f"After this line, {subject} is {cause.eager} eagerly, and {cause.traced} while {function} is traced. The "
+        "graph keeps what follows from that.",
+        _FIXES.get(cause.test, _GENERAL_FIX),
+        intervention=f"Run eagerly with {subject} set to {cause.traced} here",
+    )
+
+
+def _late_binding(cause: causes.LateBinding, function: str) -> Words:
+    name = cause.name
+    return Words(
+        name,
+        f"This lambda reads {name} when it is called. Eagerly {name} has moved on by then, and is {cause.eager}. While "
+        f"{function} is traced, AutoGraph gives each pass of a loop its own {name}, so it is still {cause.traced}.",
+        f"Bind it when the lambda is made: add {name}={name} to the lambda's parameters.",
+        intervention=f"Run eagerly with {name} as the traced lambdas found it",
+    )
+
+
+def _shared_array(cause: causes.SharedArray) -> Words:
+    return Words(
+        cause.name,
+        f"Eagerly {cause.name} is a NumPy array, which this line changes in place, and so under its other names too. "
+        "tf.function turns the array into a tensor, which never changes.",
+        f"Write `{cause.rewritten}`, which leaves the other names alone in both modes.",
+        intervention="Run eagerly with the arguments as tensors",
     )
 
 

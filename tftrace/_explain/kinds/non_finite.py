@@ -127,7 +127,7 @@ def _what_and_fix(cause: causes.FirstNonFinite, trains: bool) -> tuple[str, str]
         return (
             f"the loss is finite, but the gradient of {op} is not: its slope is infinite or undefined there, and "
             f"{cause.backward_op} {makes}",
-            f"{fix} With tf.where, guard the input too: the branch that is not taken still has a gradient.",
+            f"{fix} With tf.where, make the input safe too: the branch that is not taken still has a gradient.",
         )
     if phase is causes.Phase.UPDATE:
         return (

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Optional
 
-from tftrace._explain.finding import DIVERGENCE, NOTE, Finding
+from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding
 from tftrace._explain.proof import Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._explain.wording import listed, others
 from tftrace._log import causes
+from tftrace._log.basis import Rule
 from tftrace._log.comparison import Fit
 from tftrace._log.events import Holder, StateChange, Update
 from tftrace._log.evidence import Evidence
@@ -22,7 +23,8 @@ def findings(run: Run) -> Iterator[Finding]:
         if isinstance(cause, causes.StaleValue):
             accounted_for.update((evidence.trace, path) for path in cause.covers)
             if not run.is_keras_stage(evidence.trace):
-                yield finding_from(evidence, _stale_value(run, evidence, cause))
+                severity = WARNING if is_undated(evidence) else DIVERGENCE
+                yield finding_from(evidence, _stale_value(run, evidence, cause), severity)
         elif isinstance(cause, causes.UnseenChange):
             yield finding_from(evidence, _unseen_change(cause, evidence.function))
     by_suspect: defaultdict[tuple[int, str], list[StateChange]] = defaultdict(list)
@@ -32,6 +34,11 @@ def findings(run: Run) -> Iterator[Finding]:
     for suspect, changes in by_suspect.items():
         if suspect not in accounted_for:
             yield _suspect(run, changes)
+
+
+def is_undated(evidence: Evidence) -> bool:
+    """A change that was found only when the block ended may have come after the last call."""
+    return isinstance(evidence.cause, causes.StaleValue) and isinstance(evidence.basis, Rule)
 
 
 def note_on_keras(run: Run) -> Optional[Finding]:
@@ -60,7 +67,7 @@ def _stale_value(run: Run, evidence: Evidence, cause: causes.StaleValue) -> Word
         moment = f"At step {evidence.at_step}"
     else:
         moment = f"At call {cause.call}"
-    if not evidence.confirmed:
+    if is_undated(evidence):
         moment = "At the end of the block"
     result = "eager code then gives another result"
     if not cause.shows_in_a_call:

@@ -10,7 +10,7 @@ from tftrace._explain.proof import Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._explain.wording import listed, others, quoted
 from tftrace._log.basis import Rule
-from tftrace._log.causes import ConvertedValue, TraceFailed
+from tftrace._log.causes import ConvertedValue, NameApart, TraceFailed
 from tftrace._log.events import Failure, Raised, Trace
 from tftrace._log.evidence import Evidence
 from tftrace._log.kinds import Kind
@@ -150,6 +150,8 @@ def _what_and_fix(failure: Failure, cause: TraceFailed, line: str) -> tuple[str,
         return what, _KEEPING_THE_SIZE.get(cause.size_lost_by, _ASK_AT_RUN_TIME)
     if cause.converted is not None:
         return _converted(cause.converted, line)
+    if cause.apart is not None:
+        return _name_apart(cause.apart)
     what, fix = _WORDING[failure.problem] if failure.problem else _FALLBACK
     what = what.replace("{leaked}", f" and put into {cause.leaked_through}" if cause.leaked_through else "")
     if cause.reset_methods:
@@ -164,3 +166,12 @@ def _converted(value: ConvertedValue, line: str) -> tuple[str, str]:
         return what, _WORDING[TraceProblem.NUMPY_DTYPE][1]
     what = f"{eagerly} A tensor loop, branch or function makes it a tensor of {value.dtype}, from its value in {line}."
     return what, f"Give {value.name} the dtype that it will meet, as tf.constant(0, dtype=x.dtype) does."
+
+
+def _name_apart(apart: NameApart) -> tuple[str, str]:
+    name = apart.name
+    what = f"There {name} is {apart.eager} eagerly, and {apart.traced} while tracing."
+    if not apart.was_a_variable:
+        return f"{what} A size that depends on the data or on the batch is None then.", _ASK_AT_RUN_TIME
+    what += " A variable that is assigned to a name in a tensor branch or loop leaves it as a plain tensor."
+    return what, f"Call assign without binding the name again: drop `{name} =` in the branch or loop."

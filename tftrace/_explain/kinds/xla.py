@@ -23,6 +23,16 @@ def _words(evidence: Evidence) -> Words:
     cause = evidence.cause
     if isinstance(cause, causes.XlaSkipsError):
         return _skips_error(evidence, cause)
+    if isinstance(cause, causes.WeightsDrawnInGraph):
+        return Words(
+            "the initial weights",
+            f"This layer was built while {evidence.function} was traced, and the graph holds its initializers in place "
+            "of its variables. XLA draws other numbers from them, so every call computes with other weights than the "
+            "layer keeps, and training would not change them.",
+            "Build the layer before the first compiled call, by calling the layer itself once on some input.",
+            observation="Run again eagerly, a recorded call drew nothing, and did not give what it really returned. "
+            "Its graph draws at this line.",
+        )
     if isinstance(cause, causes.XlaRaises):
         op = cause.op or "the graph"
         message = f"{evidence.function} runs eagerly, but its graph fails at {op} under XLA, and runs without it."

@@ -13,6 +13,7 @@ from tftrace._compat.aliases import Tensor
 from tftrace._compat.replaying import UNCONVERTED_CALL_CODE
 from tftrace._replay.engine.journal import Journal
 from tftrace._replay.engine.playback import Playback
+from tftrace._replay.engine.python_values import ValueLog
 from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.screening import trust
 from tftrace._replay.engine.screening.frames import Depth, ScreenedFrame
@@ -66,6 +67,9 @@ class PythonFollower:
         self.vague_tensors: dict[Line, Tensor] = {}
         # The local variables at the first run of each line of the user's.
         self.first_locals: dict[Line, dict[str, object]] = {}
+        self.values = ValueLog()
+        # The local variables when the first exception passed through each line of the user's.
+        self.locals_at_errors: dict[Line, dict[str, object]] = {}
         # The globals that the code of each file ran with.
         self.namespaces: dict[str, dict[str, object]] = {}
         # The statements that AutoGraph turned into ops, because their condition or range is a tensor.
@@ -101,6 +105,7 @@ class PythonFollower:
 
     def close(self) -> None:
         self._screen.locks.release_all()
+        self.values.close()
         # An outcome keeps this object, and must not keep alive all that the run has reached.
         self.observer.scopes.forget_insides()
 
@@ -295,6 +300,7 @@ class PythonFollower:
             screened.on_instruction()
 
     def _on_return(self, frame: FrameType, returned: object) -> None:
+        self.values.on_end(frame, returned)
         screened = self._screened.pop(frame, None)
         is_followed = self._parts.pop(frame, None) is not None
         if screened is not None:
@@ -316,8 +322,10 @@ class PythonFollower:
         self._latest_line = line
         if self._sandbox.is_over() and not _is_at_a_jump(frame):
             self.check_where_safe()
-        if self._in_detail and line not in self.lines and places.owner_of(line[0]) is Owner.USER:
-            self.first_locals[line] = dict(frame.f_locals)
+        if self._in_detail and places.owner_of(line[0]) is Owner.USER:
+            if line not in self.lines:
+                self.first_locals[line] = dict(frame.f_locals)
+            self.values.on_line(frame, line)
         self.lines[line] = None
 
     def check_where_safe(self) -> None:
@@ -329,6 +337,8 @@ class PythonFollower:
     def _note_error(self, frame: FrameType, error: BaseException, traceback: Optional[TracebackType]) -> None:
         if self._in_detail:
             file, line, _ = next(places.stack(frame))
+            if (file, line) not in self.errors and places.owner_of(file) is Owner.USER:
+                self.locals_at_errors[file, line] = dict(frame.f_locals)
             self.errors.setdefault((file, line), error)
         was_raised_here = traceback is not None and traceback.tb_next is None
         if was_raised_here and error is not self._last_error:

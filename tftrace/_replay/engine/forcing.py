@@ -9,18 +9,28 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Callable, Optional
 
+from tftrace._replay.engine.python_values import Glimpse, overlaid
 from tftrace._replay.engine.sandbox import Sandbox
+
+
+@dataclass(frozen=True, eq=False)
+class Replacements:
+    """What an assignment or a `return` is to give at each of its runs, or else a name that a lambda closes over."""
+
+    values: Sequence[Glimpse]
+    closed_over: str = ""
 
 
 @dataclass(frozen=True)
 class Forced:
-    """What the statement on a line is to do: raise `error`, end after `most_passes`, or test `condition`."""
+    """What a statement is to do: raise `error`, end after `most_passes`, give `values`, or test `condition`."""
 
     file: str
     line: int
     condition: bool = False
     error: Optional[BaseException] = None
     most_passes: Optional[int] = None
+    values: Optional[Replacements] = None
 
 
 class Switch:
@@ -42,6 +52,11 @@ class Switch:
     def items(self, value: object) -> object:
         """A loop can be made to skip its body, but not to enter it."""
         return () if not self.forced.condition and self._acts() else value
+
+    def value(self, value: object) -> object:
+        assert self.forced.values is not None
+        values = self.forced.values.values
+        return overlaid(value, values[min(self.uses, len(values)) - 1]) if self._acts() else value
 
     def fail(self) -> None:
         if self.forced.error is not None and self._acts():
@@ -128,10 +143,12 @@ class _Editor(ast.NodeTransformer):
         self._by_line = {forced.line: forced for forced in statements}
 
     def visit(self, node: ast.AST) -> object:
-        forced = self._by_line.pop(node.lineno, None) if isinstance(node, ast.stmt) else None
+        forced = self._take_for(node)
         self.generic_visit(node)
         if forced is None:
             return node
+        if forced.values is not None:
+            return _with_other_values(forced, forced.values.closed_over, node)
         if forced.error is not None:
             return [ast.copy_location(ast.Expr(_call(forced, "fail", node)), node), node]
         if forced.most_passes is not None:
@@ -141,6 +158,26 @@ class _Editor(ast.NodeTransformer):
         elif isinstance(node, ast.For):
             node.iter = _call(forced, "items", node.iter, node.iter)
         return node
+
+    def _take_for(self, node: ast.AST) -> Optional[Forced]:
+        forced = self._by_line.get(getattr(node, "lineno", 0))
+        if forced is None:
+            return None
+        is_for_a_lambda = forced.values is not None and bool(forced.values.closed_over)
+        if not isinstance(node, ast.Lambda if is_for_a_lambda else ast.stmt):
+            return None
+        return self._by_line.pop(forced.line)
+
+
+def _with_other_values(forced: Forced, name: str, node: ast.AST) -> ast.AST:
+    if isinstance(node, ast.Lambda):
+        # `(lambda name: body)(switch.value(name))`
+        inner = ast.Lambda(ast.arguments([], [ast.arg(name)], None, [], [], None, []), node.body)
+        given = _call(forced, "value", node.body, ast.Name(name, ast.Load()))
+        node.body = ast.copy_location(ast.Call(inner, [given], []), node.body)
+    elif isinstance(node, (ast.Assign, ast.Return)) and node.value is not None:
+        node.value = _call(forced, "value", node.value, node.value)
+    return node
 
 
 def _ending_early(forced: Forced, node: ast.AST) -> list[ast.AST]:

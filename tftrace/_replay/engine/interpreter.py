@@ -44,6 +44,8 @@ class Turn:
     is_loop: bool
     # The index of the branch that was taken, or the number of passes.
     taken: int = 0
+    # For a loop over a dataset: the element of each pass.
+    elements: Optional[list[Batch]] = None
 
 
 @dataclass(eq=False)
@@ -155,7 +157,7 @@ class Interpreter:
         outputs = self._run_op(OpCall(node.op, inputs, step.attrs, len(step.outputs)), origin)
         if node.op == "DatasetToSingleElement":
             self._graph_path.elements.setdefault((function, node.name), []).append([tuple(outputs)])
-        if is_unrepeatable(node.op):
+        if is_unrepeatable(node.op) and not op_traits.has_idle_seeds(node):
             self._graph_path.unrepeatable.setdefault((function, node.name), []).append(outputs)
         return outputs
 
@@ -172,6 +174,7 @@ class Interpreter:
         span, reduced = library.element_span(scan.node, body), len(reduce.node.attr["Tstate"].list.type)
         state, result = scan.inputs[: span.start], reduce.inputs[:reduced]
         elements: list[Batch] = []
+        turn.elements = elements
         self._graph_path.elements.setdefault((function, scan.node.name), []).append(elements)
         while element := self._runner.feed.take([arg.type for arg in body.signature.input_arg[span]]):
             elements.append(element)

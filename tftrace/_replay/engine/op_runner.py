@@ -191,7 +191,9 @@ class OpRunner:
             private = iter(self._private_handles(op, handles))
             op = op._replace(inputs=[next(private) if t.dtype == tf.resource else t for t in op.inputs])
         randomness = op_traits.randomness_of(op.type)
-        if op_traits.keeps_random_state(op.type):
+        if randomness is Randomness.KERNEL and op.settings.get(op_traits.DROPOUT) == 0:
+            randomness = Randomness.NONE
+        if randomness in (Randomness.KERNEL, Randomness.DATASET):
             self._note_draw(op, origin, randomness is Randomness.DATASET)
         if randomness is Randomness.KERNEL or op.type == "Timestamp":
             return self._shared_draws.draw(op, self._draw_counts)

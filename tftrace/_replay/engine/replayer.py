@@ -1,14 +1,15 @@
 """Runs the witnesses of one trace, each from its own state, with any executor."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Callable, NamedTuple, Optional
+from typing import Callable, NamedTuple, Optional, Union
 
 import tensorflow as tf
 
 from tftrace._compat import functions, op_traits, pipelines, tensors
-from tftrace._compat.aliases import ConcreteFunction, TensorKey
+from tftrace._compat.aliases import ConcreteFunction, Tensor, TensorKey, Variable
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
 from tftrace._replay.engine import comparison, leftovers
@@ -18,12 +19,12 @@ from tftrace._replay.engine.executors import EagerPython, Executor, InterpretedG
 from tftrace._replay.engine.interpreter import Pins
 from tftrace._replay.engine.noise import Noise
 from tftrace._replay.engine.outcome import Outcome
-from tftrace._replay.engine.prepared_call import BoundGraph, GraphCall, PreparedCall, prepare
+from tftrace._replay.engine.prepared_call import BoundGraph, GraphCall, PreparedCall, handles, prepare
 from tftrace._replay.engine.program import Program
 from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.saved_graph import SavedGraph
 from tftrace._replay.engine.scope import Scope
-from tftrace._replay.engine.stops import TooLong
+from tftrace._replay.engine.stops import Stop, TooLong
 from tftrace._state.guards import Route
 from tftrace._state.slots import MISSING
 from tftrace._witness.calls import Held, Witness
@@ -210,6 +211,26 @@ class Replayer:
             return Retrace(tracing, None)
         # Unlike the trace's own graph, it is freed once its experiment is over.
         return Retrace(tracing, BoundGraph(graph.concrete, graph.inputs, _program_of(graph.concrete)))
+
+    def for_a_new_trace(self, call: PreparedCall) -> Optional["Replayer"]:
+        """As if the function had been traced for this call, with all that tracing wrote already in place."""
+        trace = dataclasses.replace(self.trace, writes=())
+        graph = Replayer(self.sandbox, trace, self.variable_names, self._tensor_stores).retrace(call).graph
+        if graph is None:
+            return None
+        witness = dataclasses.replace(call.witness, inputs=tuple(graph.inputs), result=None)
+        trace = dataclasses.replace(trace, concrete=graph.concrete, witnesses=(witness,))
+        return Replayer(self.sandbox, trace, self.variable_names, self._tensor_stores)
+
+    def graph_for(self, inputs: Sequence[Union[Tensor, Variable]]) -> BoundGraph:
+        """For a call that is no witness, given all of its inputs."""
+        if not self.joins_devices:
+            return BoundGraph(self.trace.concrete, handles(inputs), self.program(self.trace.concrete))
+        if not self.trace.witnesses:
+            raise Stop("it needs its peers for a collective op")
+        graph = self.graph_of(self.prepare(self.trace.witnesses[0]))
+        given = handles(functions.without_captures(self.trace.concrete, list(inputs)))
+        return graph._replace(inputs=[*given, *graph.inputs[len(given) :]])
 
     def state_before_tracing(self) -> list[Held]:
         """Undoes what tracing wrote, but not what it added: a built layer needs the attributes that `build` gave it."""

@@ -25,7 +25,7 @@ from tftrace._replay.engine.program import Program
 from tftrace._replay.engine.stops import Stop
 from tftrace._replay.engine.streams import PrivateStreams
 from tftrace._state import places
-from tftrace._witness.gradients import CustomGradient, note_custom_gradient
+from tftrace._witness.gradients import CustomGradient, mark_gradient, note_custom_gradient
 
 T = TypeVar("T")
 
@@ -151,11 +151,15 @@ class RunInProgress:
 
     def gradient(self, target: Nest, sources: Nest, result: Nest) -> None:
         targets = internals.differentiable_parts(tf.nest.flatten(target))
-        if not targets or not tensors.is_eager(targets[0]):
+        flat_sources, gradients = tf.nest.flatten(sources), tf.nest.flatten(result)
+        if not targets or not tensors.is_local(targets[0]):
+            return
+        if not tensors.is_eager(targets[0]):
+            if len(flat_sources) == len(gradients) and not tensors.building_legacy_graph():
+                mark_gradient(targets[0], flat_sources, gradients)
             return
         self.results.add_tensor(Role.LOSS, "loss", targets[0])
-        flat_sources = tf.nest.flatten(sources)
-        for name, source, gradient in zip(source_names(flat_sources), flat_sources, tf.nest.flatten(result)):
+        for name, source, gradient in zip(source_names(flat_sources), flat_sources, gradients):
             parts = None if gradient is None else gradient_parts(gradient)
             self.results.add_gradient(name, tensors.static_shape(source), parts)
 

@@ -250,7 +250,7 @@ class Sandbox:
 
     def _on_gradient(self, wrapped: Original, _: object, args: Args, kwargs: Kwargs) -> Nest:
         result, guest = wrapped(*args, **kwargs), self._guest()
-        if guest and internals.executing_eagerly() and not functions.gradient_is_for_an_op():
+        if guest and not functions.gradient_is_for_an_op():
             guest.gradient(*replaying.gradient_arguments(args, kwargs), result)
         return result
 

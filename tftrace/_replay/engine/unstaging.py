@@ -1,6 +1,7 @@
 """Changes how TensorFlow treats single lines while a function is replayed or traced again."""
 
 import contextlib
+import functools
 import sys
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
@@ -35,11 +36,11 @@ class Unstaging:
 
     def __init__(self, lines: Collection[Line], turns: Iterable[Turn], is_replaying: Callable[[], bool]) -> None:
         self._is_replaying = is_replaying
-        self._turns: defaultdict[Line, deque[int]] = defaultdict(deque)
+        self._turns: defaultdict[Line, deque[Turn]] = defaultdict(deque)
         for turn in turns:
             spot = own_spot(turn.stack())
             if spot and spot[:2] in lines:
-                self._turns[spot[:2]].append(turn.taken)
+                self._turns[spot[:2]].append(turn)
         self._passes = 0
         self._used = False
 
@@ -54,26 +55,33 @@ class Unstaging:
         try:
             patches.wrap(replaying.COND.owner, replaying.COND.name, self._on_cond)
             patches.wrap(replaying.WHILE.owner, replaying.WHILE.name, self._on_while)
+            patches.wrap(replaying.FOR_LOOKUP.owner, replaying.FOR_LOOKUP.name, self._on_lookup)
             yield
         finally:
             patches.undo()
 
-    def _next_turn(self) -> Optional[int]:
+    def _next_turn(self) -> Optional[Turn]:
         spot = _calling_spot() if self._is_replaying() else None
         waiting = self._turns.get(spot[:2]) if spot else None
-        if not waiting or self._passes + waiting[0] > _MOST_PASSES:
+        if not waiting or self._passes + waiting[0].taken > _MOST_PASSES:
             return None
-        self._passes += waiting[0]
+        self._passes += waiting[0].taken
         self._used = True
         return waiting.popleft()
 
     def _on_cond(self, wrapped: Original, _: object, args: Args, kwargs: Kwargs) -> Nest:
-        taken = self._next_turn()
-        return wrapped(*args, **kwargs) if taken is None else replaying.cond_branches(*args, **kwargs)[taken]()
+        turn = self._next_turn()
+        return wrapped(*args, **kwargs) if turn is None else replaying.cond_branches(*args, **kwargs)[turn.taken]()
 
     def _on_while(self, wrapped: Original, _: object, args: Args, kwargs: Kwargs) -> Nest:
-        passes = self._next_turn()
-        return wrapped(*args, **kwargs) if passes is None else replaying.unrolled_loop(passes, *args, **kwargs)
+        turn = self._next_turn()
+        return wrapped(*args, **kwargs) if turn is None else replaying.unrolled_loop(turn.taken, *args, **kwargs)
+
+    def _on_lookup(self, wrapped: Original, registry: object, args: Args, kwargs: Kwargs) -> Nest:
+        turn = self._next_turn() if replaying.is_for_over_a_dataset(registry, *args) else None
+        if turn is None or turn.elements is None:
+            return wrapped(*args, **kwargs)
+        return functools.partial(replaying.unrolled_dataset_loop, turn.elements)
 
 
 @contextlib.contextmanager

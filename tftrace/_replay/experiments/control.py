@@ -31,7 +31,8 @@ def real_outcome(replayer: Replayer, call: PreparedCall, interpreted: Outcome) -
     source = replayer.graph_of(call).program.source
     is_swappable = any(replaying.implements_api(source.definition(name)) for name in source.names())
     draws_its_own_way = is_swappable or replayer.uses_xla(call)
-    if not all(_repeats(op_type, draws_its_own_way) for op_type in interpreted.ops.types):
+    has_drawn = bool(interpreted.ops.draws)
+    if not all(_repeats(op_type, draws_its_own_way, has_drawn) for op_type in interpreted.ops.types):
         return None
     return replayer.run(call, RecordedCall(witness.result))
 
@@ -58,8 +59,10 @@ def _had_real_batches(witness: Witness, interpreted: Outcome) -> bool:
     return witness.batches is not None and taken <= len(witness.batches) and not has_loop
 
 
-def _repeats(op_type: str, draws_its_own_way: bool) -> bool:
+def _repeats(op_type: str, draws_its_own_way: bool, has_drawn: bool) -> bool:
     randomness = op_traits.randomness_of(op_type)
+    if randomness is Randomness.KERNEL:
+        return not has_drawn
     if randomness is not Randomness.NONE:
         # XLA, or another implementation that Grappler swaps in, makes other numbers from the same seed.
         return randomness is Randomness.INPUT and not draws_its_own_way

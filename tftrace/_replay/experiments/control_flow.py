@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from tftrace._log import causes
 from tftrace._log.basis import Basis, Rule
 from tftrace._replay.engine import branches
-from tftrace._replay.engine.unstaging import Unstaging
+from tftrace._replay.engine.outcome import Role
+from tftrace._replay.engine.unstaging import Unstaging, own_spot
 from tftrace._replay.experiments.candidates import one_by_one_then_together
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._state import places, syntax
@@ -57,9 +58,19 @@ def _report(mismatch: PythonMismatch, statements: Sequence[Spot], basis: Basis) 
     if variables := _zeros_for_none(mismatch):
         mismatch.report(causes.ZeroGradient(statement.source, variables[:4]), basis, statement, related)
         return
+    if _loses_gradients_in_a_dataset_loop(mismatch, statements[0]):
+        mismatch.report(causes.DatasetLoop(statement.source), basis, statement, related)
+        return
     changed = list(syntax.mutations_under(statement.file, statement.line))[:2]
     related += [places.locate((statement.file, line, statement.function)) for _, line in changed]
     mismatch.report(causes.StagedBody(statement.source, tuple(dict(changed))), basis, statement, related)
+
+
+def _loses_gradients_in_a_dataset_loop(mismatch: PythonMismatch, statement: Spot) -> bool:
+    loops = [own_spot(turn.stack()) for turn in mismatch.graph.graph_path.turns if turn.elements is not None]
+    roles = {each.role for each in mismatch.mismatches}
+    is_over_a_dataset = any(spot is not None and spot[:2] == statement[:2] for spot in loops)
+    return is_over_a_dataset and Role.GRADIENT in roles and Role.LOSS not in roles
 
 
 def _zeros_for_none(mismatch: PythonMismatch) -> tuple[str, ...]:

@@ -7,6 +7,8 @@ import functools
 from collections.abc import Iterable
 from typing import Callable, NamedTuple, Optional
 
+import numpy as np
+
 from tftrace._compat import tensors
 from tftrace._log import causes
 from tftrace._log.basis import Basis, Observation, Rule
@@ -15,15 +17,18 @@ from tftrace._log.events import Location
 from tftrace._log.kinds import Kind
 from tftrace._replay.engine.comparison import Mismatch
 from tftrace._replay.engine.executors import EagerPython
+from tftrace._replay.engine.op_runner import RunOptions
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.stops import Stop
+from tftrace._replay.experiments.python_value import spot_of, texts_of_change_in_place
 from tftrace._replay.experiments.reporter import Reporter, shown
 from tftrace._state import impure, places
 from tftrace._state.observer import Write
 from tftrace._state.places import Line, Owner
 from tftrace._state.saved import Saved
+from tftrace._witness.calls import detached, leaves_of
 from tftrace._witness.recorded import Recorded
 
 
@@ -54,13 +59,32 @@ def outside_write(replayer: Replayer, reporter: Reporter, call: PreparedCall, st
         reporter.report(cause, Observation(), places.locate(stop.spot), made_up_input=call.is_made_up)
 
 
-def python_writes(replayer: Replayer, reporter: Reporter, calls: list[PreparedCall], recorded: Recorded) -> None:
+def changed_argument(replayer: Replayer, reporter: Reporter, call: PreparedCall) -> None:
+    """tf.function copies an array into a tensor, so only eager code can change the caller's."""
+    if not replayer.trace.is_passed_an_array_again or call.outer_tape:
+        return
+    args, kwargs = given = detached(call.arguments)
+    with replayer.scope(call) as scope:
+        eager, _ = scope.evaluate(lambda: call.function(*args, **kwargs), RunOptions(log=True))
+    arrays = [pair for pair in zip(leaves_of(given), leaves_of(call.arguments)) if isinstance(pair[0], np.ndarray)]
+    line = next(iter(eager.python.values.in_place), None)
+    if line is not None and any(
+        np.asarray(after).tobytes() != np.asarray(before).tobytes() for after, before in arrays
+    ):
+        cause = causes.LostChangeInPlace(*texts_of_change_in_place(line))
+        reporter.report(cause, Observation(), places.locate(spot_of(line)), related=[replayer.trace.event.call_site])
+
+
+def python_writes(
+    replayer: Replayer, reporter: Reporter, calls: list[PreparedCall], recorded: Recorded, runs_repeat: bool
+) -> None:
+    """`runs_repeat` is False where two eager runs give other results anyway."""
     trace = replayer.trace
     writes = trace.writes if trace.event.observed else _writes_seen_eagerly(replayer, calls[0])
     distinct = list({(write.access.path, write.access.location): write for write in writes}.values())
     run_twice = functools.cache(functools.partial(_run_twice, replayer, distinct))
     for write in distinct:
-        _WriteExperiment(replayer, reporter, write, recorded).run(calls, run_twice)
+        _WriteExperiment(replayer, reporter, write, recorded).run(calls, run_twice, runs_repeat)
 
 
 def _run_twice(replayer: Replayer, writes: list[Write], call: PreparedCall) -> _TwoRuns:
@@ -104,7 +128,7 @@ class _WriteExperiment:
         under = write.access.under
         self._is_under_condition = under is not None and self._trace.loops.get(_line_of(write)) != under
 
-    def run(self, calls: list[PreparedCall], run_twice: Callable[[PreparedCall], _TwoRuns]) -> None:
+    def run(self, calls: list[PreparedCall], run_twice: Callable[[PreparedCall], _TwoRuns], runs_repeat: bool) -> None:
         access, trace = self._access, self._trace
         is_skipped_somewhere, is_overwritten = False, False
         for call in calls:
@@ -116,8 +140,11 @@ class _WriteExperiment:
             is_overwritten |= start != once
             if once != twice and (trace.is_reused or access.under):
                 cause = self._growing(start, once, twice)
-                self._report(cause, Observation(), call, access.under, self._replayer.apart(call, second, first))
+                found = self._replayer.apart(call, second, first) if runs_repeat else []
+                self._report(cause, Observation(), call, access.under, found)
                 return
+        if not runs_repeat:
+            return
         if self._is_under_condition and is_skipped_somewhere and access.changed:
             self._report(self._in_branch(), Observation(), calls[0], access.under)
         elif trace.is_reused and (found := self._first_call_differs(calls[0])):

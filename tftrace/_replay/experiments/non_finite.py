@@ -20,7 +20,6 @@ from tftrace._replay.engine.executors import InterpretedGraph
 from tftrace._replay.engine.op_log import rerunnable
 from tftrace._replay.engine.op_runner import RunOptions
 from tftrace._replay.engine.outcome import Outcome, Role
-from tftrace._replay.engine.prepared_call import BoundGraph, handles
 from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.scope import Scope
@@ -142,7 +141,7 @@ def _run_again(
     replayer: Replayer, call: RunUpCall, variables: Iterable[VariableValue], variation: int
 ) -> tuple[Outcome, Optional[Found]]:
     trace = call.trace
-    graph = BoundGraph(trace.concrete, handles(call.inputs), replayer.program(trace.concrete))
+    graph = replayer.graph_for(call.inputs)
     scope = Scope(replayer.sandbox, call.batches, call.python_calls, SharedDraws(variation), keeps_every_value=True)
     with scope.entered(variables):
         outcome = InterpretedGraph(graph, log=True).run(scope)

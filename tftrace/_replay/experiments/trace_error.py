@@ -23,7 +23,9 @@ from tftrace._replay.engine.comparison import stop_for
 from tftrace._replay.engine.executors import EagerPython
 from tftrace._replay.engine.follower import PythonFollower
 from tftrace._replay.engine.lost_shape import op_that_lost_shape
+from tftrace._replay.engine.python_values import TENSOR, VARIABLE, glimpse_of, in_words, lacks_a_size
 from tftrace._replay.engine.replayer import Replayer
+from tftrace._replay.experiments.python_value import spot_of
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._state import places, syntax
 from tftrace._state.places import Spot
@@ -50,9 +52,7 @@ def refused_call(replayer: Replayer, reporter: Reporter, recorded: Recorded) -> 
     is_leak = failure.problem is TraceProblem.LEAKED_TENSOR
     stores = list(_stores_of_tensors(trace, recorded)) if is_leak else []
     state = [*replayer.state_before_tracing(), *((store.route, store.before) for store in stores)]
-    eager = replayer.run(
-        call, EagerPython(call, failure.problem is TraceProblem.NUMPY_DTYPE, after_failed_trace=True), state
-    )
+    eager = replayer.run(call, EagerPython(call, log=True, after_failed_trace=True), state)
     if eager.stop:
         raise eager.stop
     if eager.error:
@@ -67,6 +67,7 @@ def refused_call(replayer: Replayer, reporter: Reporter, recorded: Recorded) -> 
         or _lost_shape(failure, tracing)
         or _lost_dtype(failure, tracing, eager.python, trace.event.call_site)
         or (is_leak and _lost_tensor(failure, stores, list(tracing.staged)))
+        or _name_apart(failure, tracing, eager.python)
         or _Explained(causes.TraceFailed(), failure.location)
     )
     related = (failure.location, *related)
@@ -132,6 +133,28 @@ def _lost_dtype(
         location = call_site if is_argument else origin and places.locate(origin.spot)
         converted = causes.ConvertedValue(name, type(value).__name__, tensor.dtype.name, is_argument)
         return _Explained(causes.TraceFailed(converted=converted), location)
+    return None
+
+
+def _name_apart(failure: Failure, tracing: PythonFollower, eager: PythonFollower) -> Optional[_Explained]:
+    """A name on the line that raised is a variable or holds a size eagerly, and not while tracing."""
+    statements = _statements_behind(failure, tracing)
+    if not statements:
+        return None
+    file, line, function = statements[0].spot
+    traced = tracing.locals_at_errors.get((file, line), {})
+    # Eager code may have taken another branch, so the names are read at its nearest line of the same function.
+    nearby = [at for at in eager.first_locals if at[0] == file and spot_of(at)[2] == function]
+    plain = eager.first_locals[min(nearby, key=lambda at: abs(at[1] - line))] if nearby else {}
+    for name in (node.id for node in ast.walk(statements[0].node) if isinstance(node, ast.Name)):
+        if name not in traced or name not in plain:
+            continue
+        one, other = glimpse_of(plain[name]), glimpse_of(traced[name])
+        was_a_variable, lacks = (in_words(one), in_words(other)) == (VARIABLE, TENSOR), lacks_a_size(one, other)
+        if was_a_variable or lacks:
+            origin = next((piece for piece in statements[1:] if name in _assigned(piece)), statements[0])
+            apart = causes.NameApart(name, in_words(one), in_words(other), was_a_variable, lacks)
+            return _Explained(causes.TraceFailed(apart=apart), places.locate(origin.spot))
     return None
 
 

@@ -1,9 +1,15 @@
 """xla: runs the real graph with XLA off."""
 
+from tftrace._compat import op_traits
 from tftrace._log import causes
 from tftrace._log.basis import Intervention, Observation
 from tftrace._replay.engine.compiled_copy import EVERY_PASS, clusters_automatically
+from tftrace._replay.engine.executors import RecordedCall
+from tftrace._replay.engine.outcome import Outcome
+from tftrace._replay.engine.prepared_call import PreparedCall
+from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.experiments.compiler_mismatch import CompilerMismatch
+from tftrace._replay.experiments.reporter import Reporter, shown
 
 
 def explain(mismatch: CompilerMismatch) -> bool:
@@ -30,6 +36,24 @@ def explain(mismatch: CompilerMismatch) -> bool:
     )
     mismatch.report(cause, removed or Observation(), ops.location, ops.related)
     return True
+
+
+def weights_drawn_in_graph(
+    replayer: Replayer, reporter: Reporter, call: PreparedCall, eager: Outcome, graph: Outcome
+) -> None:
+    """For a call in which eager code agrees with the graph's ops, though only those draw random numbers.
+
+    They then draw what some variables were initialised with. XLA draws otherwise, which only the real call shows.
+    """
+    result = call.witness.result
+    in_eager, in_graph = (any(map(op_traits.draws_numbers, each.ops.types)) for each in (eager, graph))
+    if result is None or in_eager or not in_graph or not replayer.uses_xla(call):
+        return
+    real = replayer.run(call, RecordedCall(result))
+    if found := replayer.reference(call, graph, for_compilers=True).from_real(eager, real):
+        draw = next(op for op in replayer.interpreted(call, log=True).ops.log or () if op_traits.draws_numbers(op.type))
+        cause = causes.WeightsDrawnInGraph()
+        reporter.report(cause, Observation(), draw.location, differences=shown(found), step=call.witness.step)
 
 
 def _report_error(mismatch: CompilerMismatch, removed: Intervention, by_request: bool) -> None:

@@ -57,8 +57,6 @@ def run_saved(
     try:
         own, other = (loading.load_step(*each) for each in zip(logs, saved))
     except ForbiddenOp as error:
-        return StepComparison(
-            obstacle=f"a saved step holds the op {error}, which is not run from a file", remedy=SAME_START
-        )
+        return StepComparison(obstacle=f"a saved step holds {error}", remedy=SAME_START)
     steps = [{number: lambda witness=witness: witness} for number, witness in zip(pair.ids, (own, other))]
     return LiveExperiment(steps[0], steps[1], seconds, loading.MEMORY_BYTES).run(pair)

@@ -3,6 +3,8 @@
 import graphlib
 from collections.abc import Mapping, MutableMapping, Sequence
 
+import tensorflow as tf
+
 from tftrace._compat import contained_ops, internals, python_calls, replaying
 from tftrace._compat.aliases import AttrValue, FunctionDef, NodeDef
 from tftrace._graphs import library
@@ -26,7 +28,7 @@ _STOOD_IN_FOR = (*OUTSIDE_EFFECTS, "Print", *library.ITERATOR_READS, *python_cal
 
 
 class ForbiddenOp(Exception):
-    """A graph holds an op that is not known to be harmless. The message is its type."""
+    """A graph holds an op that is not run from a file. The message names it, and says why."""
 
 
 def saved_token(token: str) -> str:
@@ -66,8 +68,7 @@ def _drop(attrs: MutableMapping[str, AttrValue], names: Sequence[str]) -> None:
 
 def _contain(node: NodeDef, names: Mapping[str, str]) -> list[str]:
     """Takes from a node what ties it to a machine or a process, and gives the functions that it calls."""
-    if node.op not in (*_WITH_FUNCTIONS, *_STOOD_IN_FOR) and not contained_ops.only_computes(node):
-        raise ForbiddenOp(node.op[:80])
+    _check_op(node)
     node.device = ""
     for_runtime = filter(replaying.is_runtime_attr, node.attr)
     _drop(node.attr, [attr for attr in for_runtime if attr not in contained_ops.KEPT_RUNTIME_ATTRS])
@@ -82,6 +83,18 @@ def _contain(node: NodeDef, names: Mapping[str, str]) -> list[str]:
         ref.name = names[ref.name]
         ref.ClearField("attr")
     return [ref.name for ref in refs]
+
+
+def _check_op(node: NodeDef) -> None:
+    definition, version = internals.op_def(node.op), f"TensorFlow {tf.__version__}"
+    if definition is None:
+        raise ForbiddenOp(f"the op {node.op[:80]}, which {version} does not have")
+    if node.op not in (*_WITH_FUNCTIONS, *_STOOD_IN_FOR) and not contained_ops.only_computes(node):
+        raise ForbiddenOp(f"the op {node.op}, which could have an outside effect")
+    known = {attr.name for attr in definition.attr}
+    unknown = sorted(name for name in node.attr if name not in known and not replaying.is_runtime_attr(name))
+    if unknown:
+        raise ForbiddenOp(f"the op {node.op} with the attribute {unknown[0][:80]}, which {version} does not know")
 
 
 def _check_edges(definition: FunctionDef, gradients: Sequence[GraphGradient]) -> None:

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Callable, NamedTuple, Optional, TypeVar
 
-from tftrace._compat import compilers
+from tftrace._compat import compilers, devices
 from tftrace._errors import LogError
 from tftrace._log import call_file
 from tftrace._log.events import Event, InternalError, Occasion, SavedCall, Trace, saved_calls_in
 from tftrace._log.evidence import NotReplayed, Obstacle, ReplayStarted
+from tftrace._log.saved_calls import Compilers
+from tftrace._replay.engine import kernels
 from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.experiments import non_finite
@@ -105,19 +107,30 @@ class _Session:
         )
         self._leave_out(saved, "the process died while it ran a file of its saved calls")
 
+    def _allow_for_device(self, saved: SavedCall, settings: Compilers) -> None:
+        """What the call really returned is as coarse as the device that computed it."""
+        self._sandbox.multiplies_coarsely = settings.multiplied_coarsely or kernels.multiplies_coarsely()
+        if settings.device and settings.device != devices.default_type():
+            precision = ", with TensorFloat-32 products" if settings.multiplied_coarsely else ""
+            reason = (
+                f"it ran on a {settings.device}{precision}, and is replayed with a {devices.default_type()}'s kernels"
+            )
+            self._runner.emit(NotReplayed(saved.function, reason, Obstacle.SAMPLED, saved.trace))
+
     def _replay_file(self, saved: SavedCall) -> None:
         if self._crashes:
             self._crashes.running.write_text(saved.file, encoding="utf-8")
         try:
             recorded, settings = loading.load(self._log, saved, self._traces)
         except ForbiddenOp as error:
-            self._leave_out(saved, f"its saved graph holds the op {error}, which could have an outside effect")
+            self._leave_out(saved, f"its saved graph holds {error}")
             return
         except LogError as error:
             self._refusals.append(error)
             self._leave_out(saved, "a file of its saved calls is missing or damaged")
             return
         compilers.adopt(settings.auto_clustering, settings.tensor_float_32, settings.grappler)
+        self._allow_for_device(saved, settings)
 
         @functools.cache
         def replayer_for(trace: TraceFacts) -> Replayer:

@@ -263,7 +263,7 @@ def _as_other_labels(finding: Finding, pair: WorkPair) -> Finding:
         f"reported {finding.subject} differs."
     )
     fix = "Keep each row with its label, and pass the same labels and sample_weight in both runs."
-    proof = "Rows were matched by their inputs, and the fingerprints of what came with them differ."
+    proof = "Rows were matched by their inputs, and the summaries of what came with them differ."
     found = wording.finding(Kind.DATA_VALUES, "labels", message, fix, words.calls(pair), None, proof=proof)
     return dataclasses.replace(found, numbers=finding.numbers)
 

@@ -112,7 +112,7 @@ def _other_rows(pair: Pair, side: Side, overlap: _Overlap) -> Finding:
     fix = "Feed both runs the same rows: check splits, slices, filters, and where the iterator is made."
     shown = feeding.data_lines(pair, index, "")
     kept = sum(bool(step.batches) for step in other.steps.values())
-    seen = f"A fingerprint of each input row was looked up in the {kept} batches kept from the {other.name}."
+    seen = f"A summary of each input row was looked up in the {kept} batches kept from the {other.name}."
     proof = wording.sentences(seen, f"The batches of step {index} hold other rows.")
     return wording.finding(Kind.DATA_VALUES, "training rows", message, fix, shown, index, proof=proof)
 
@@ -138,7 +138,7 @@ def _changed_values(pair: Pair, index: int, own: list[Table], other: list[Table]
     )
     fix = "Prepare the inputs with the same code in both runs: the same scaling, normalization and augmentation."
     shown = [*lines.alternate(*draws)[:1], *feeding.data_lines(pair, index, "Map")]
-    proof = f"The {len(mine.rows)} input rows of step {index} were compared by their fingerprints."
+    proof = f"The {len(mine.rows)} input rows of step {index} were compared by their summaries."
     if rescaling is None:
         proof += " No order of the rows makes them match, and no batch of the other run holds them all."
     else:

@@ -56,7 +56,7 @@ def other_labels(pair: Pair, index: int, own: list[Table], other: list[Table]) -
         message += contrast.relation(pair.names, "labels", mine, theirs)
     shown = feeding.data_lines(pair, index, "Map")
     seen = (
-        f"The {len(mine.rows)} rows of step {index} were compared by their fingerprints, and a tensor that the loss "
+        f"The {len(mine.rows)} rows of step {index} were compared by their summaries, and a tensor that the loss "
         "reads has no equal in the other run."
     )
     proof = wording.sentences(seen, wording.effect_on_gradients(pair, index))
@@ -87,7 +87,7 @@ def behind_another_order(symptom: Symptom) -> Optional[Finding]:
         if is_shuffled
         else contrast.relation(pair.names, "labels", *both)
     )
-    proof = f"{len(known):,} rows were found in both runs by their inputs, and the fingerprints of their labels differ."
+    proof = f"{len(known):,} rows were found in both runs by their inputs, and the summaries of their labels differ."
     message, shown = f"The same inputs come with other labels. {how}", feeding.data_lines(pair, symptom.index, "Map")
     return wording.finding(Kind.DATA_VALUES, "labels", message, _FIX, shown, symptom.index, proof=proof)
 

@@ -56,7 +56,7 @@ def _overwritten(pair: Pair, side: Side) -> Optional[Finding]:
         "read ahead without being copied."
     )
     fix = "Make a new array for each batch, or yield a copy."
-    proof = f"The rows of both runs were matched by their fingerprints. Those of step {index} never reach the model."
+    proof = f"The rows of both runs were matched by their summaries. Those of step {index} never reach the model."
     return wording.finding(Kind.DATA_VALUES, "overwritten batches", message, fix, _lines(side), index, proof=proof)
 
 
@@ -69,7 +69,7 @@ def _repeated(pair: Pair, side: Side) -> Optional[Finding]:
         "Its feed does not move on, or its iterator is made anew for each step."
     )
     fix = "Advance the position inside the generator's loop, and make the iterator once."
-    proof = f"The fingerprints of its inputs are equal at steps {index - 1} and {index}."
+    proof = f"The summaries of its inputs are equal at steps {index - 1} and {index}."
     return wording.finding(Kind.DATA_VALUES, "training rows", message, fix, _lines(side), index, proof=proof)
 
 

@@ -69,7 +69,7 @@ def other_inputs(pair: WorkPair) -> Optional[Finding]:
 def _other_inputs(pair: WorkPair, tables: tuple[Table, Table]) -> Finding:
     names = pair.own.name, pair.other.name
     message = f"The models are given other values. {contrast.relation(names, 'inputs', *tables)}"
-    seen = f"The fingerprints of the inputs differ for {pair.match.differing} of {count(len(pair.match.own), 'row')}."
+    seen = f"The summaries of the inputs differ for {pair.match.differing} of {count(len(pair.match.own), 'row')}."
     rescaling = rows.linear_relation(*tables)
     if rescaling is not None:
         seen += f" A straight line with slope {rescaling.factor:.4g} maps one run's onto the other's to within 0.1%."
@@ -140,7 +140,7 @@ def other_order(pair: WorkPair) -> Optional[Finding]:
         message += f" The {shuffled[0].name}'s predict returns them as its {shuffled[0].event.feed} gave them."
         fix = "Do not shuffle what you pass to predict, or the results no longer line up with your labels."
         shown = [*_stage_lines(shuffled[0], "Shuffle"), *words.calls(pair, shuffled[0])]
-    proof = f"{count(len(pair.match.own), 'row')} were matched by the fingerprints of their inputs."
+    proof = f"{count(len(pair.match.own), 'row')} were matched by the summaries of their inputs."
     severity = DIVERGENCE if shuffled else NOTE
     return wording.finding(
         Kind.DATA_ORDER, "order of the rows", message, fix, shown, None, proof=proof, severity=severity
