@@ -76,8 +76,8 @@ def closed_over_by_a_python_call(faulty):
 
     @tf.function
     def step(x):
-        gain = config["gain"]  # here
-        return tf.py_function(lambda values: values * gain, [x], tf.float32)
+        gain = config["gain"]
+        return tf.py_function(lambda values: values * gain, [x], tf.float32)  # here
 
     step(X)
     config["gain"] += faulty
@@ -98,7 +98,8 @@ test_stale_for_some_calls = cases(
 )
 
 
-def test_equal_graphs_do_not_clear_what_a_python_call_closes_over():
+def test_what_a_python_call_closes_over_belongs_to_the_graph():
+    assert_quiet(closed_over_by_a_python_call, False)
     assert differs_from_eager(closed_over_by_a_python_call, True)
     assert_found(explained(closed_over_by_a_python_call, True), "stale-state", 'config["gain"]')
 
@@ -244,7 +245,7 @@ def gathered_along_another_axis(faulty):
 
 
 def gathered_by_coordinates(faulty):
-    table = tf.Variable(tf.ones((9, 3)))
+    table = tf.ones((9, 3))
     return _one_bad_call(lambda ids: tf.gather_nd(table, ids), [[8, 1]], [[1, 5 if faulty else 2]])  # here
 
 
@@ -292,6 +293,12 @@ test_what_xla_lets_through = cases(
     },
     differs_or_fails_in_one_mode,
 )
+
+
+def test_an_op_that_xla_lacks_is_quoted_without_its_stack():
+    table = tf.Variable(tf.ones((9, 3)))
+    report = explained(tf.function(lambda: tf.gather_nd(table, [[0, 0]]), jit_compile=True))
+    assert "unsupported operations on XLA_CPU_JIT: ResourceGatherNd" in report.findings[0].numbers[0][2]
 
 
 def test_a_bad_index_that_no_replay_meets_again_is_not_agreement():

@@ -66,6 +66,21 @@ def in_a_list_of_a_model_with_its_own_step(raw):
     fit(Uncertain(raw), epochs=1)
 
 
+class Scaled(keras.Model):
+    def __init__(self, raw):
+        super().__init__()
+        self.head = small_model()
+        self.gain = tf.Variable(2.0) if raw else self.add_weight(shape=(), initializer="ones")
+
+    def __call__(self, x):
+        return self.head(self.gain * x)
+
+
+def in_a_model_that_defines_its_own_call(raw):
+    model = Scaled(raw)
+    train(lambda: model(X) - Y, model.trainable_variables, wrap=lambda step: step)
+
+
 @pytest.mark.parametrize(
     ("program", "holder", "name"),
     [
@@ -73,6 +88,7 @@ def in_a_list_of_a_model_with_its_own_step(raw):
         (in_a_graph_loop, Gain, "Gain.gain"),
         (in_an_eager_loop, Gain, "Gain.gain"),
         (in_a_list_of_a_model_with_its_own_step, Uncertain, "Uncertain.spreads"),
+        (in_a_model_that_defines_its_own_call, Scaled, "Scaled.gain"),
     ],
 )
 def test_a_variable_that_keras_does_not_list(program, holder, name):

@@ -330,7 +330,7 @@ def test_a_call_from_another_device_says_so(tmp_path, monkeypatch):
         on_a_gpu.setattr(devices, "default_type", lambda: "GPU")
         on_a_gpu.setattr(devices, "may_use_tensor_float", lambda: True)
         path = recorded(compiled_steps, through_a_branch, path=tmp_path / "night.tftrace").path
-    assert "it ran on a GPU, with TensorFloat-32 products, and is replayed on a CPU" in unchecked(replayed(path, 0))
+    assert "it ran on a GPU, with TensorFloat-32 products, and is replayed with a CPU's" in unchecked(replayed(path, 0))
 
 
 def test_a_graph_of_a_newer_tensorflow_is_unchecked(tmp_path, monkeypatch):

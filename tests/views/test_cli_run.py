@@ -102,3 +102,9 @@ def test_an_interrupted_run_is_explained_too(tmp_path):
     assert result.returncode == -signal.SIGINT
     assert result.stderr.index("KeyboardInterrupt") < result.stderr.index("divergence[stale-state]")
     assert "x * scale" not in (tmp_path / "out.tftrace").read_text()
+
+
+def test_the_time_budget_limits_the_explanation(tmp_path):
+    (tmp_path / "train.py").write_text(STALE.format(first_import=""))
+    done = run(tmp_path, "--time-budget", "1e-9", "train.py")
+    assert done.returncode == 0 and "the time budget ran out" in done.stderr

@@ -1,17 +1,21 @@
 """Tells whether two traced graphs compute the same for every input, whatever their nodes are called."""
 
+import functools
 import graphlib
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from types import FunctionType
 from typing import NamedTuple, Optional, Union
 
 import tensorflow as tf
 
-from tftrace._compat import op_traits, python_calls, replaying, tensors
+from tftrace._compat import functions, op_traits, python_calls, replaying, tensors
 from tftrace._compat.aliases import AttrValue, NodeDef, Tensor
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
+from tftrace._state.fingerprints import fingerprint_of
 from tftrace._state.places import Spot
+from tftrace._state.slots import Slot
 
 # Each trace numbers these anew, or they only label an error.
 _LABELS = ("token", "metadata", "message", op_traits.SEED, op_traits.OP_SEED)
@@ -39,8 +43,6 @@ class Structure:
         self._functions: dict[str, _Digests] = {}
         # The function and the node for each digest. A node comes after those that it is computed from.
         self._nodes: dict[bytes, tuple[str, str, str]] = {}
-        # The body of a `py_function` is no part of the graph, so equal graphs may still differ in it.
-        self.calls_python = False
         self.whole, self.form = self._of_function(source, source.root, list(map(_of_tensor, inputs)))
 
     def first_op_lacking_in(self, other: "Structure", source: Library) -> Optional[GraphOp]:
@@ -66,7 +68,6 @@ class Structure:
         return _joined(str(library.is_compiled(definition)), *returned, _in_any_order(every))
 
     def _of_node(self, source: Library, node: NodeDef, known: dict[str, _Digests]) -> _Digests:
-        self.calls_python |= node.op in python_calls.OPS
         if node.op == "Const":
             value = node.attr["value"].tensor
             return _Digests(_digest([value.SerializeToString()]), _digest([value.tensor_shape.SerializeToString()]))
@@ -76,6 +77,8 @@ class Structure:
             # The rest of its inputs is the message.
             return _joined(node.op, data[0])
         settings: list[Union[str, _Digests]] = []
+        if node.op in python_calls.OPS:
+            settings += _of_body(python_calls.registered(node.attr["token"].s.decode()))
         for name in sorted(node.attr):
             if name not in _LABELS and not replaying.is_runtime_attr(name):
                 settings += [name, *self._of_attribute(source, node.attr[name])]
@@ -89,6 +92,16 @@ class Structure:
             if callee.name not in self._functions:
                 self._functions[callee.name] = self._of_function(source, callee.name)
             yield self._functions[callee.name]
+
+
+def _of_body(body: object) -> list[str]:
+    """The body of a `py_function` is no part of the graph, and yet keeps the values that tracing bound to it."""
+    bound = [*body.args, *body.keywords.values()] if isinstance(body, functools.partial) else []
+    function, _ = functions.innermost(body)
+    if type(function) is FunctionType:
+        bound += [function.__code__.co_code, *(function.__defaults__ or ())]
+        bound += [Slot(cell, None).get() for cell in function.__closure__ or ()]
+    return [python_calls.body_of(body).name, *(fingerprint_of(value) or "" for value in bound)]
 
 
 def _of_reference(reference: str, known: dict[str, _Digests]) -> _Digests:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Callable, Optional, Union
@@ -25,6 +26,9 @@ _COMPILERS_SHARE = 1e-5
 _MARGIN = 6
 # The runs that measure rounding: (how many units in the last place are disturbed, whether additions are too).
 _NOISE_LEVELS = ((1, False), (2, False), (2, False), (3, False), (3, True))
+# What XLA adds to an error's own words.
+_STACK_OF_AN_OP = r"The op is created at:|Stack trace for op definition:"
+_NAME_OF_A_COMPILED_GRAPH = r" when trying to compile graph \S+"
 
 # A result's name, or for a variable the key of its handle.
 ResultId = Union[str, TensorKey]
@@ -168,7 +172,8 @@ def error_text(error: BaseException) -> str:
 
 def _message_of(error: BaseException) -> str:
     """The last line of the message, without the frames and the names of nodes that are put around it."""
-    lines = [line.strip() for line in without_keras_arguments(str(error)).splitlines()]
+    text = re.sub(_NAME_OF_A_COMPILED_GRAPH, "", re.split(_STACK_OF_AN_OP, without_keras_arguments(str(error)))[0])
+    lines = [line.strip() for line in text.splitlines()]
     own = [line for line in lines if line and not line.startswith(("[[", "tf2xla conversion"))]
     message = gist(own[-1]).rsplit("}} ", 1)[-1].split(" [Op:")[0] if own else ""
     return message[:200]

@@ -31,7 +31,7 @@ class NewTraces:
         return self._replayer.prepare(self._replayer.trace.witnesses[0])
 
     @cached_property
-    def running(self) -> Structure:
+    def _running(self) -> Structure:
         return _structure_of(self._replayer.graph_of(self._call))
 
     def with_changes(self, changes: Iterable[Held]) -> Optional[NewGraph]:
@@ -40,10 +40,10 @@ class NewTraces:
         if graph is None:
             return None
         new = _structure_of(graph)
-        if new.whole == self.running.whole:
+        if new.whole == self._running.whole:
             self._was_reproduced = True
             return NewGraph(differs=False)
-        unchanged = self.running if self._was_reproduced else self._without_changes
+        unchanged = self._running if self._was_reproduced else self._without_changes
         if unchanged is None:
             return None
         return NewGraph(new.whole != unchanged.whole, new.first_op_lacking_in(unchanged, graph.program.source))
@@ -56,15 +56,15 @@ class NewTraces:
         if graph is None:
             return None
         new = _structure_of(graph)
-        if new.whole == self.running.whole or new.form != self.running.form or self._without_changes is None:
+        if new.whole == self._running.whole or new.form != self._running.form or self._without_changes is None:
             return None
-        return new.first_op_lacking_in(self.running, graph.program.source)
+        return new.first_op_lacking_in(self._running, graph.program.source)
 
     @cached_property
     def _without_changes(self) -> Optional[Structure]:
         """The control. It may differ from the running graph, as where tracing first built a layer."""
         first = self._trace_unchanged()
-        if first is None or first.whole == self.running.whole:
+        if first is None or first.whole == self._running.whole:
             self._was_reproduced = first is not None
             return first
         second = self._trace_unchanged()

@@ -194,7 +194,7 @@ class _Search:
     def _matters(self, groups: list[Group], call: int) -> bool:
         new = self.new_graph(groups, call)
         self.could_not_trace |= new is None
-        if new is None or (not new.differs and self._traces.running.calls_python):
+        if new is None:
             return self.effect(groups, call) is not None
         return new.differs
 
