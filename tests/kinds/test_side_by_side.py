@@ -1,6 +1,5 @@
-"""The Python of both modes is followed to the first line at which a value differs, and each fix is then applied."""
+"""The Python of both modes is followed to the first line at which a value differs."""
 
-import pytest
 from plain_runs import differs_from_eager, differs_or_fails_in_one_mode
 from programs import X, assert_found, assert_quiet, cases, explained
 from stack import keras, loud, np, tf
@@ -165,23 +164,6 @@ def loss_summed_over_a_dataset(faulty):
 
 
 test_dataset_loop = cases("control-flow", {loss_summed_over_a_dataset: ["no gradient flows"]}, differs_from_eager)
-
-
-@pytest.mark.parametrize(
-    ("program", "fix"),
-    [
-        (text_of_a_tensor_in_a_helper, "tf.strings.regex_full_match"),
-        (size_of_none_in_a_helper, "tf.shape(x)"),
-        (closure_over_a_loop_variable, "power=power"),
-        (array_with_two_names, "`hidden = hidden * 2.0`"),
-        (array_changed_for_the_caller, "`x = x - 1.0`"),
-        (variable_that_leaves_a_branch, "drop `levels =`"),
-        (loss_summed_over_a_dataset, "loop over a tensor"),
-    ],
-    ids=lambda item: getattr(item, "__name__", ""),
-)
-def test_the_fix_names_what_the_corrected_twin_does(program, fix):
-    assert fix in loud(explained(program, True))[0].fix
 
 
 def test_an_innocent_loop_is_not_blamed_for_a_gradient():

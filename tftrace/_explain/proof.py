@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Optional
+from typing import NewType, Optional
 
 from tftrace._explain.finding import DIVERGENCE, Finding
 from tftrace._log.basis import Intervention, Observation, Rule
 from tftrace._log.evidence import Evidence
 
+# Marks the wording of a fix. tests/kinds/test_fixes.py fails for one that no test applies.
+Fix = NewType("Fix", str)
 _MADE_UP = "No real input of this function was at hand, so the replay used made-up numbers of the right shapes."
 
 
@@ -17,7 +19,7 @@ class Words:
 
     subject: str
     message: str
-    fix: str
+    fix: Fix
     # What was changed, as the opening of a sentence: "With jit_compile off".
     intervention: str = "With this cause taken away"
     # What was run and what it showed.

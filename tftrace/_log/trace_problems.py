@@ -39,11 +39,11 @@ _PATTERNS = {
     TraceProblem.PYTHON_LOOP: r"started as non-Tensor|break.* in a Python|not supported in Python for",
     TraceProblem.RECURSION: r"maximum recursion depth",
     TraceProblem.MODIFIES_ARGUMENT: r"should not modify",
+    TraceProblem.NOT_A_TENSOR: r"must return zero or more Tensors|Could not generate a generic TraceType",
     TraceProblem.UNKNOWN_SIZE: r"NoneType|None values|unknown rank|unknown TensorShape|[Uu]nknown shape|with None"
     r"|len is not well defined|contains no shape",
     TraceProblem.NEEDS_PYTHON_VALUE: r"SymbolicTensor|'Tensor' object|not 'Tensor'|not Tensor|is unhashable",
     TraceProblem.NUMPY_DTYPE: r"does not match type|expected to be a \w+ tensor|same dtype",
-    TraceProblem.NOT_A_TENSOR: r"must return zero or more Tensors|Could not generate a generic TraceType",
 }
 # Eager code cannot have these, whatever else is wrong with it.
 GRAPH_ONLY = frozenset(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tftrace._explain.finding import Finding
-from tftrace._explain.proof import Words, finding_from
+from tftrace._explain.proof import Fix, Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._log import causes
 from tftrace._log.kinds import Kind
@@ -23,7 +23,7 @@ def _words(cause: causes.Cause, function: str) -> Words:
             cause.statement,
             f"The condition of `{cause.condition}` is a tensor, so tracing {function} runs the Python of both "
             f"branches, and `{cause.statement}` fires whatever the data is. Eagerly the same call returns normally.",
-            "Check tensors with tf.debugging, such as tf.debugging.assert_less_equal, in place of if and raise.",
+            Fix("Check tensors with tf.debugging, such as tf.debugging.assert_less_equal, in place of if and raise."),
             observation="Run again eagerly, the call returned. Traced again, it raised while that branch was staged.",
         )
     if isinstance(cause, causes.WriteInBranch):
@@ -32,7 +32,7 @@ def _words(cause: causes.Cause, function: str) -> Words:
             f"{cause.path} is changed under a condition that is a tensor. Tracing {function} ran that branch once, "
             f"whatever the data, and took it from {cause.before} to {cause.traced}; the graph never changes it again. "
             "Eagerly it changes only on the calls that take the branch.",
-            f"Keep {cause.path} in a tf.Variable and update it with assign inside the branch.",
+            Fix(f"Keep {cause.path} in a tf.Variable and update it with assign inside the branch."),
             observation=f"Recorded calls were run again eagerly, and {cause.path} did not change just once, as it did "
             "in tracing: it followed the data.",
         )
@@ -42,7 +42,7 @@ def _words(cause: causes.Cause, function: str) -> Words:
             f"Eagerly, {', '.join(cause.variables)} gets a gradient of None when `{cause.statement}` does not use it. "
             "In the graph that statement is one op, whose gradient is zeros and never None, so code that skips None "
             "gradients, as optimizers do, now updates it.",
-            "Decide what to update from the condition itself, inside the branch, and not from a None gradient.",
+            Fix("Decide what to update from the condition itself, inside the branch, and not from a None gradient."),
             intervention=_UNSTAGED,
             doubt=_NOT_UNSTAGED,
         )
@@ -51,8 +51,10 @@ def _words(cause: causes.Cause, function: str) -> Words:
             cause.statement,
             f"In the graph, `{cause.statement}` is an op of tf.data, through which no gradient flows. Eagerly the tape "
             "follows each pass. The loss is the same, and its gradients are not.",
-            "Take the gradient inside the loop, for each element, and add those up. Or loop over a tensor, with "
-            "tf.range and indexing.",
+            Fix(
+                "Take the gradient inside the loop, for each element, and add those up. Or loop over a tensor, with "
+                "tf.range and indexing."
+            ),
             intervention="Traced again with this loop run by Python, over the elements that it read in the call",
             doubt=_NOT_UNSTAGED,
         )
@@ -63,5 +65,5 @@ def _words(cause: causes.Cause, function: str) -> Words:
     )
     if cause.changed_containers:
         message += f" The body changes {', '.join(cause.changed_containers)} in Python."
-    fix = "Carry what changes in tensors that are assigned in the body, and collect results in a tf.TensorArray."
+    fix = Fix("Carry what changes in tensors that are assigned in the body, and collect results in a tf.TensorArray.")
     return Words(cause.statement, message, fix, intervention=_UNSTAGED, doubt=_NOT_UNSTAGED)

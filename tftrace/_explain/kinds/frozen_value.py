@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tftrace._explain.finding import Finding
-from tftrace._explain.proof import Words, finding_from
+from tftrace._explain.proof import Fix, Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._explain.wording import code_at
 from tftrace._log import causes
@@ -40,7 +40,7 @@ def _words(evidence: Evidence) -> Words:
             call,
             f"The body of `{cause.loop}` is traced once, so {call} ran once, and its result became a constant that all "
             "passes of the loop share. Eagerly it runs in every pass.",
-            "Use a TensorFlow op, such as one of tf.random, or pass in a tensor with one value for each pass.",
+            Fix("Use a TensorFlow op, such as one of tf.random, or pass in a tensor with one value for each pass."),
             # Eager runs can be compared only where the replay was not stopped before an iterator.
             observation=_RUNS_DIFFER if evidence.differences else _ADVANCES,
         )
@@ -49,7 +49,7 @@ def _words(evidence: Evidence) -> Words:
         cause.statement,
         f"Python that `{cause.statement}` calls answers differently each time, but it ran only while "
         f"{evidence.function} was traced, so all {cause.calls} calls share its first answer.",
-        "Compute the value with TensorFlow ops, or outside the function, and pass it in as a tensor.",
+        Fix("Compute the value with TensorFlow ops, or outside the function, and pass it in as a tensor."),
         observation="Two eager runs of a recorded call gave different results. This line's op is the first whose value "
         "the graph never had.",
     )
@@ -61,8 +61,10 @@ def _frozen_call(cause: causes.FrozenCall, call: str, function: str) -> Words:
             call,
             f"{call} ran only while {function} was traced, so its draw became a constant that all {cause.calls} calls "
             "share. Eagerly each call draws anew.",
-            "Draw with tf.random or a tf.random.Generator, or draw outside the function and pass the result in as a "
-            "tensor.",
+            Fix(
+                "Draw with tf.random or a tf.random.Generator, or draw outside the function and pass the result in as "
+                "a tensor."
+            ),
             observation=_RUNS_DIFFER,
         )
     if cause.impurity is causes.Impurity.CLOCK:
@@ -70,7 +72,7 @@ def _frozen_call(cause: causes.FrozenCall, call: str, function: str) -> Words:
             call,
             f"{call} read the time only while {function} was traced, so all {cause.calls} calls see that one moment. "
             "Eagerly each call reads the clock.",
-            "Use tf.timestamp(), or read the clock outside the function and pass it in as a tensor.",
+            Fix("Use tf.timestamp(), or read the clock outside the function and pass it in as a tensor."),
             observation="A recorded call was run eagerly at two different times, and its results differed. The graph "
             "holds no such call.",
         )
@@ -78,6 +80,6 @@ def _frozen_call(cause: causes.FrozenCall, call: str, function: str) -> Words:
         call,
         f"{call} ran only while {function} was traced, so the item that it gave became a constant that all "
         f"{cause.calls} calls share. Eagerly each call takes the next item.",
-        "Fetch the item outside the function and pass it in as a tensor, or pass in a tf.data iterator.",
+        Fix("Fetch the item outside the function and pass it in as a tensor, or pass in a tf.data iterator."),
         observation=_ADVANCES,
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tftrace._explain.finding import Finding
-from tftrace._explain.proof import Words, finding_from
+from tftrace._explain.proof import Fix, Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._explain.wording import listed, quoted
 from tftrace._log import causes
@@ -38,10 +38,10 @@ def changed_ops(evidence: Evidence, cause: causes.ChangedValue) -> ChangedOps:
     if cause.ops:
         subject, ops = cause.ops[-1], f"{', '.join(cause.ops)} ({quoted(evidence.location)})"
     if cause.special_input is None:
-        return ChangedOps(subject, ops, "", "Write this expression another way")
+        return ChangedOps(subject, ops, "", Fix("Write this expression another way"))
     value = cause.special_input.value
     special_input = f" Its input holds {value}, which the two treat differently."
-    return ChangedOps(subject, ops, special_input, f"Keep {value} out of this op's input")
+    return ChangedOps(subject, ops, special_input, Fix(f"Keep {value} out of this op's input"))
 
 
 def without_grappler(evidence: Evidence, cause: causes.ChangedValue) -> Words:
@@ -51,7 +51,7 @@ def without_grappler(evidence: Evidence, cause: causes.ChangedValue) -> Words:
         f"On call {cause.call} of {evidence.function}, the graph computes {changed.ops} differently from eager, beyond "
         "rounding, also with Grappler off, which leaves the runtime's own rewrites, such as oneDNN's."
         f"{changed.special_input}",
-        f"{changed.advice}, or try TF_ENABLE_ONEDNN_OPTS=0.",
+        Fix(f"{changed.advice}, or try TF_ENABLE_ONEDNN_OPTS=0."),
         observation="The ops that lead to this result were run one by one, and as a graph of their own, on the same "
         "inputs. The values first part at this op.",
     )
@@ -66,6 +66,6 @@ def _by_grappler(evidence: Evidence, cause: causes.RewrittenValue) -> Words:
         changed.subject,
         f"{culprit} rewrites {changed.ops} in {evidence.function}, and on call {cause.call} that changes the result "
         f"beyond rounding.{changed.special_input} With it off, the graph agrees with eager.",
-        f"{changed.advice}, or call tf.config.optimizer.set_experimental_options({{{options}}}).",
+        Fix(f"{changed.advice}, or call tf.config.optimizer.set_experimental_options({{{options}}})."),
         intervention=f"In a copy of the real graph with {'Grappler' if is_whole else listed(cause.passes)} off",
     )

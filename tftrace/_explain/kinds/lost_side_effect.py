@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tftrace._explain.finding import DIVERGENCE, NOTE, Finding
-from tftrace._explain.proof import Words, finding_from
+from tftrace._explain.proof import Fix, Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._explain.wording import code_at, others
 from tftrace._log import causes
@@ -23,8 +23,8 @@ def findings(run: Run) -> Iterator[Finding]:
                 yield from _suspect(run, root, write)
 
 
-def _variable_fix(path: str) -> str:
-    return (
+def _variable_fix(path: str) -> Fix:
+    return Fix(
         f"Keep {path} in a tf.Variable and update it with assign, or return the value and store it in the calling loop."
     )
 
@@ -66,7 +66,7 @@ def _words(evidence: Evidence) -> Words:
             f"{function} changes {cause.path} from {cause.before} to {cause.traced} and acts on it. Eagerly only the "
             f"first call sees {cause.before}; the graph was traced then, so all {cause.calls} calls do what the first "
             "one did.",
-            f"Keep {cause.path} in a tf.Variable, or do the first-time work outside the function.",
+            Fix(f"Keep {cause.path} in a tf.Variable, or do the first-time work outside the function."),
             observation=f"With {cause.path} put back to {cause.before}, one call was run twice eagerly from the same "
             "variables, and the second run gave other results than the first.",
         )
@@ -75,7 +75,7 @@ def _words(evidence: Evidence) -> Words:
             cause.name,
             f"Eagerly {cause.name} is the caller's own NumPy array, which this line changes, and the caller passes "
             f"that array again. Under tf.function, {function} gets a copy, and the array stays as it was.",
-            f"Write `{cause.rewritten}`. If the caller needs the new values, return them.",
+            Fix(f"Write `{cause.rewritten}`. If the caller needs the new values, return them."),
             observation="Run again eagerly, a recorded call changed its array argument.",
         )
     assert isinstance(cause, causes.LostOutput)
@@ -83,7 +83,7 @@ def _words(evidence: Evidence) -> Words:
     return Words(
         call,
         f"`{call}` writes outside the program only while {function} is traced, not on each of its {cause.calls} calls.",
-        "Return the value and write it in the calling loop, or use tf.print or tf.py_function.",
+        Fix("Return the value and write it in the calling loop, or use tf.print or tf.py_function."),
         observation="Run again eagerly, a recorded call reached this write, and was stopped before it. The graph ran "
         "to its end without it.",
     )
@@ -106,7 +106,7 @@ def _suspect(run: Run, root: Trace, write: StateAccess) -> Iterator[Finding]:
         severity=DIVERGENCE if matters else NOTE,
         subject=write.path,
         message=message,
-        fix=_variable_fix(write.path) if matters else "Nothing, unless code outside the function reads it.",
+        fix=_variable_fix(write.path) if matters else Fix("Nothing, unless code outside the function reads it."),
         location=write.location,
         related=others(write.location, write.under, write.read_outside),
         step=root.step,

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tftrace._explain.finding import NOTE, WARNING, Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.run import Run
 from tftrace._explain.wording import listed, others, quoted
 from tftrace._log.causes import DatasetLoop
@@ -13,42 +14,42 @@ from tftrace._log.kinds import Kind
 _CUTS = {
     "before-tape": (
         "{line} uses them before the tape is opened",
-        "Move this line inside the `with tf.GradientTape()` block.",
+        Fix("Move this line inside the `with tf.GradientTape()` block."),
     ),
     "after-tape": (
         "{line} runs after the tape has closed",
-        "Move this line inside the `with tf.GradientTape()` block.",
+        Fix("Move this line inside the `with tf.GradientTape()` block."),
     ),
     "numpy": (
         "{line} turns a tensor into a NumPy or Python value, as .numpy() does, and the tape cannot follow that",
-        "Keep the value a tensor, and use TensorFlow ops on it.",
+        Fix("Keep the value a tensor, and use TensorFlow ops on it."),
     ),
     "no-gradient": (
         "their only path to the loss leads through {op} in {line}, which has no gradient",
-        "Use a smooth stand-in for {op} in the loss.",
+        Fix("Use a smooth stand-in for {op} in the loss."),
     ),
-    "stop-gradient": ("stop_gradient cuts their only path to the loss", "Nothing, if that is meant."),
+    "stop-gradient": ("stop_gradient cuts their only path to the loss", Fix("Nothing, if that is meant.")),
     "assigned": (
         "{line} passes their effect on through a variable's assign, which the tape does not follow",
-        "Use the computed tensor itself in the loss.",
+        Fix("Use the computed tensor itself in the loss."),
     ),
     "dataset": (
         "their path to the loss leads through an op of tf.data in {line}, which has no gradient",
-        "Take the gradient for each element, outside any map, or loop over a tensor with tf.range and indexing.",
+        Fix("Take the gradient for each element, outside any map, or loop over a tensor with tf.range and indexing."),
     ),
     "unwatched": (
         "the tape does not watch them when {line} uses them",
-        "Call tape.watch on each tensor before that line, or make each variable trainable.",
+        Fix("Call tape.watch on each tensor before that line, or make each variable trainable."),
     ),
-    "not-a-float": ("only floats have gradients", "Cast to a float dtype before the tape, and watch the result."),
+    "not-a-float": ("only floats have gradients", Fix("Cast to a float dtype before the tape, and watch the result.")),
     "dead-end": (
         "what is computed from them ends at {line}, and reaches the loss, if at all, only by way of NumPy or Python",
-        "Make the loss depend on this result as a tensor, or leave these variables out of the sources.",
+        Fix("Make the loss depend on this result as a tensor, or leave these variables out of the sources."),
     ),
-    "unused": ("nothing under the tape uses them", "Use them under the tape, or leave them out of the sources."),
+    "unused": ("nothing under the tape uses them", Fix("Use them under the tape, or leave them out of the sources.")),
     "": (
         "no path leads from them to the loss",
-        "Check that the loss is computed from them under the tape, with TensorFlow ops only.",
+        Fix("Check that the loss is computed from them under the tape, with TensorFlow ops only."),
     ),
 }
 # These cuts are mistakes even where the variable gets a gradient elsewhere.
@@ -157,7 +158,9 @@ def _never_trained(events: list[UntrackedVariable], site: GradientSite, step: in
             f"The loss depends on {names}, which is trainable and never trained: no gradient is taken for it, and its "
             "value stayed the same. Keras does not list a tf.Variable that a layer holds among the trainable weights."
         ),
-        fix="Make it with self.add_weight(...) or keras.Variable(...). If it should stay fixed, pass trainable=False.",
+        fix=Fix(
+            "Make it with self.add_weight(...) or keras.Variable(...). If it should stay fixed, pass trainable=False."
+        ),
         location=location,
         related=others(location, first.used_at, site.location),
         step=step,

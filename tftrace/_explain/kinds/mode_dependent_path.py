@@ -7,35 +7,37 @@ from typing import Optional
 
 from tftrace._explain.finding import Finding
 from tftrace._explain.kinds.wrong_gradient import LABEL_SUMS_FIX, label_sums_text
-from tftrace._explain.proof import Words, finding_from
+from tftrace._explain.proof import Fix, Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._log import causes
 from tftrace._log.events import Location
 from tftrace._log.kinds import Kind
 
-_GENERAL_FIX = "Make the choice from values that are the same in both modes, or from tensors with tf.cond."
-_FIXES: dict[Optional[causes.ModeTest], str] = {
+_GENERAL_FIX = Fix("Make the choice from values that are the same in both modes, or from tensors with tf.cond.")
+_FIXES: dict[Optional[causes.ModeTest], Fix] = {
     causes.ModeTest.EXECUTING_EAGERLY: (
-        "Move what affects the result out of the eager-only block, and write it with TensorFlow ops."
+        Fix("Move what affects the result out of the eager-only block, and write it with TensorFlow ops.")
     ),
     causes.ModeTest.INSIDE_FUNCTION: (
-        "Move what affects the result out of that block, and write it with TensorFlow ops."
+        Fix("Move what affects the result out of that block, and write it with TensorFlow ops.")
     ),
     causes.ModeTest.STATIC_VALUE: (
-        "Hand the tensor straight to the op; while tracing, the static value of an argument is None."
+        Fix("Hand the tensor straight to the op; while tracing, the static value of an argument is None.")
     ),
     causes.ModeTest.STATIC_SHAPE: (
-        "A static shape can be None while tracing. Use tf.shape(x), which is known when the graph runs."
+        Fix("A static shape can be None while tracing. Use tf.shape(x), which is known when the graph runs.")
     ),
     causes.ModeTest.TYPE: (
-        "tf.function turns arrays into tensors, and its tensors are symbolic. Convert first, then use one path."
+        Fix("tf.function turns arrays into tensors, and its tensors are symbolic. Convert first, then use one path.")
     ),
     causes.ModeTest.TEXT: (
-        "The text of a symbolic tensor is its name, and not its value. Ask the tensor itself with tf.strings, as "
-        'tf.strings.regex_full_match(path, ".*word.*") does in place of "word" in str(path).'
+        Fix(
+            "The text of a symbolic tensor is its name, and not its value. Ask the tensor itself with tf.strings, as "
+            'tf.strings.regex_full_match(path, ".*word.*") does in place of "word" in str(path).'
+        )
     ),
     causes.ModeTest.ATTRIBUTE: (
-        "A symbolic tensor has other attributes than an eager one. Use one path, written with TensorFlow ops."
+        Fix("A symbolic tensor has other attributes than an eager one. Use one path, written with TensorFlow ops.")
     ),
 }
 _NOT_FORCED = "The two modes do part here, but making eager code go the traced way did not remove the difference."
@@ -101,7 +103,7 @@ def _late_binding(cause: causes.LateBinding, function: str) -> Words:
         name,
         f"This lambda reads {name} when it is called. Eagerly {name} has moved on by then, and is {cause.eager}. While "
         f"{function} is traced, AutoGraph gives each pass of a loop its own {name}, so it is still {cause.traced}.",
-        f"Bind it when the lambda is made: add {name}={name} to the lambda's parameters.",
+        Fix(f"Bind it when the lambda is made: add {name}={name} to the lambda's parameters."),
         intervention=f"Run eagerly with {name} as the traced lambdas found it",
     )
 
@@ -111,7 +113,7 @@ def _shared_array(cause: causes.SharedArray) -> Words:
         cause.name,
         f"Eagerly {cause.name} is a NumPy array, which this line changes in place, and so under its other names too. "
         "tf.function turns the array into a tensor, which never changes.",
-        f"Write `{cause.rewritten}`, which leaves the other names alone in both modes.",
+        Fix(f"Write `{cause.rewritten}`, which leaves the other names alone in both modes."),
         intervention="Run eagerly with the arguments as tensors",
     )
 
@@ -125,7 +127,7 @@ def _lost_attribute(cause: causes.LostAttribute) -> Words:
     return Words(
         cause.attribute,
         message,
-        f"Pass what {cause.attribute} holds as an argument of its own, or take @tf.function off {cause.boundary}.",
+        Fix(f"Pass what {cause.attribute} holds as an argument of its own, or take @tf.function off {cause.boundary}."),
         intervention=f"Run eagerly with {cause.attribute} taken off at that boundary",
     )
 
@@ -136,7 +138,7 @@ def _caught(cause: causes.CaughtInOneMode, function: str) -> Words:
             cause.statement,
             f"`{cause.statement}` raises while {function} is traced, and the handler hides that, so the graph holds "
             "the fallback. Eagerly it works and the handler never runs.",
-            "Write the try block with TensorFlow ops only, or remove the handler to see the error.",
+            Fix("Write the try block with TensorFlow ops only, or remove the handler to see the error."),
             intervention="Run eagerly with the same error raised at this line",
             doubt=_NOT_FORCED,
         )
@@ -144,7 +146,7 @@ def _caught(cause: causes.CaughtInOneMode, function: str) -> Words:
         cause.statement,
         f"Eagerly `{cause.statement}` raises inside the try block and the handler runs. Tracing raises nothing, so the "
         f"graph of {function} holds no handler, and the error comes when it runs.",
-        "Test for the bad case with tensor ops and branch with tf.cond, or catch the error around the call.",
+        Fix("Test for the bad case with tensor ops and branch with tf.cond, or catch the error around the call."),
         observation="Run again eagerly, a recorded call went through the handler. Its graph raised at this line's op.",
         doubt="The graph was not seen to fail at this line.",
     )
@@ -177,5 +179,5 @@ def _with_consequences(words: Words, cause: causes.OtherPath) -> Words:
             why = f": {label_sums_text(dispute.label_sums)}" if dispute.label_sums else ""
             message += f" Finite differences agree with {side}{why}."
         if dispute.label_sums is not None:
-            fix = f"{LABEL_SUMS_FIX} Both paths then agree."
+            fix = Fix(f"{LABEL_SUMS_FIX} Both paths then agree.")
     return dataclasses.replace(words, message=message, fix=fix)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tftrace._explain.finding import NOTE, WARNING, Finding
-from tftrace._explain.proof import Words, finding_from
+from tftrace._explain.proof import Fix, Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._explain.wording import listed, quoted
 from tftrace._log import causes
@@ -17,17 +17,18 @@ from tftrace._log.kinds import Kind
 
 # By the op that made it.
 _FIXES = {
-    "Log": "Keep the argument above 0, or use a loss that takes logits, such as "
-    "tf.nn.sigmoid_cross_entropy_with_logits.",
-    "Sqrt": "Keep the argument above 0: tf.sqrt(x + 1e-12).",
-    "Rsqrt": "Add a small constant under the root.",
-    "RealDiv": "Use tf.math.divide_no_nan, or add a small constant to the divisor.",
-    "Exp": "Subtract the maximum first, or use tf.nn.softmax, tf.math.softplus or tf.reduce_logsumexp.",
-    "Pow": "Keep the base above 0.",
-    "Acos": "Clip the argument to just inside -1 and 1.",
-    "Asin": "Clip the argument to just inside -1 and 1.",
+    "Log": Fix(
+        "Keep the argument above 0, or use a loss that takes logits, such as tf.nn.sigmoid_cross_entropy_with_logits."
+    ),
+    "Sqrt": Fix("Keep the argument above 0: tf.sqrt(tf.maximum(x, 1e-12))."),
+    "Rsqrt": Fix("Keep the argument above 0: tf.math.rsqrt(tf.maximum(x, 1e-12))."),
+    "RealDiv": Fix("Use tf.math.divide_no_nan, or add a small constant to the divisor."),
+    "Exp": Fix("Subtract the maximum first, or use tf.nn.softmax, tf.math.softplus or tf.reduce_logsumexp."),
+    "Pow": Fix("Keep the base above 0."),
+    "Acos": Fix("Clip the argument to just inside -1 and 1."),
+    "Asin": Fix("Clip the argument to just inside -1 and 1."),
 }
-_GENERAL_FIX = (
+_GENERAL_FIX = Fix(
     "Keep the inputs of this op in range; if values have been growing, lower the learning rate or clip gradients."
 )
 _OTHER_DRAWS = "The random numbers that this step really drew are not kept, and the replay met this with others."
@@ -87,7 +88,7 @@ def _skipped_by_loss_scale(bad: list[Gradient], steps: int) -> Finding:
         "meant to."
     )
     location = bad[0].site.location
-    return Finding(Kind.NON_FINITE.value, NOTE, "loss scale", message, "Nothing.", location, step=bad[0].step)
+    return Finding(Kind.NON_FINITE.value, NOTE, "loss scale", message, Fix("Nothing."), location, step=bad[0].step)
 
 
 def _not_reproduced(first: Gradient) -> Finding:
@@ -96,7 +97,7 @@ def _not_reproduced(first: Gradient) -> Finding:
         subject = listed(first.non_finite)
         what = f"the gradient of {subject} is not finite"
     message = f"At step {first.step}, {what}. No replay has reproduced it, so the op that made it is not known."
-    fix = "Lower the learning rate, check the batch, or run with tf.debugging.enable_check_numerics."
+    fix = Fix("Lower the learning rate, check the batch, or run with tf.debugging.enable_check_numerics.")
     return Finding(Kind.NON_FINITE.value, WARNING, subject, message, fix, first.site.location, step=first.step)
 
 
@@ -117,7 +118,7 @@ def _words(evidence: Evidence, trains: bool, recovered: bool = False) -> Words:
     return dataclasses.replace(words, doubt=_OTHER_DRAWS) if cause.with_other_draws else words
 
 
-def _what_and_fix(cause: causes.FirstNonFinite, trains: bool) -> tuple[str, str]:
+def _what_and_fix(cause: causes.FirstNonFinite, trains: bool) -> tuple[str, Fix]:
     op, value, phase = cause.op, cause.value.value, cause.phase
     makes = f"makes {value} from {cause.operands}" if cause.operands else f"makes {value}"
     fix = _FIXES.get(op, _GENERAL_FIX)
@@ -127,19 +128,19 @@ def _what_and_fix(cause: causes.FirstNonFinite, trains: bool) -> tuple[str, str]
         return (
             f"the loss is finite, but the gradient of {op} is not: its slope is infinite or undefined there, and "
             f"{cause.backward_op} {makes}",
-            f"{fix} With tf.where, make the input safe too: the branch that is not taken still has a gradient.",
+            Fix(f"{fix} With tf.where, make the input safe too: the branch that is not taken still has a gradient."),
         )
     if phase is causes.Phase.UPDATE:
         return (
             f"the gradients are finite, but {op} in the update {makes}",
-            "Check the optimizer's epsilon and learning rate.",
+            Fix("Check the optimizer's epsilon and learning rate."),
         )
     if phase is causes.Phase.INPUT:
         return (
             f"{value} comes in with the data, and {op} is the first op to use it",
-            "Fill in or drop those values before the step.",
+            Fix("Fill in or drop those values before the step."),
         )
     return (
         f"a variable already holds {value} when {op} reads it",
-        "Check how the variable is initialised, loaded and assigned.",
+        Fix("Check how the variable is initialised, loaded and assigned."),
     )

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from tftrace._explain.finding import DIVERGENCE, NOTE, Finding
-from tftrace._explain.proof import Words, finding_from
+from tftrace._explain.proof import Fix, Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._log import causes
 from tftrace._log.kinds import Kind
 
-_STATELESS = "Pass the seed in as a tensor and use a tf.random.stateless_* op, or reset a tf.random.Generator."
+_STATELESS = Fix("Pass the seed in as a tensor and use a tf.random.stateless_* op, or reset a tf.random.Generator.")
 
 
 def findings(run: Run) -> Iterator[Finding]:
@@ -33,44 +33,53 @@ def _kept_draw(cause: causes.RepeatedDraws, function: str) -> Words:
         cause.op,
         f"The graph of {function} draws the {cause.op} in {cause.drawn_in or function} anew in every call. Eagerly an "
         "object keeps what its first call made there, and all later calls use that.",
-        "Make the object forget it at the start of each call. A recurrent cell has reset_dropout_mask() and "
-        "reset_recurrent_dropout_mask() for that.",
+        Fix(
+            "Make the object forget it at the start of each call. A recurrent cell has reset_dropout_mask() and "
+            "reset_recurrent_dropout_mask() for that."
+        ),
         intervention="Run eagerly with that object's cache emptied",
         observation="A recorded call was run twice eagerly, and only the first run made this draw. Its graph makes it "
         "in every run.",
     )
 
 
-def _message_and_fix(cause: causes.RepeatedDraws, function: str) -> tuple[str, str]:
+def _message_and_fix(cause: causes.RepeatedDraws, function: str) -> tuple[str, Fix]:
     op, seeds, pattern = cause.op, cause.seeds, causes.SeedPattern
     reseeding = f"set_seed({'...' if cause.later_seed is None else cause.later_seed})"
     return {
         pattern.SEED_INSIDE: (
             f"Eagerly, set_seed inside {function} restarts the stream, so {op} repeats its numbers. In the graph "
             "set_seed ran only while tracing, and the op moves on to new numbers each time.",
-            "For the same numbers each time, use a tf.random.stateless_* op with a fixed seed.",
+            Fix("For the same numbers each time, use a tf.random.stateless_* op with a fixed seed."),
         ),
         pattern.SHARED_SEED: (
             f"Two {op} ops in the graph of {function} have the same seeds {seeds}. Each keeps its own place in the "
             "stream, so both give the same numbers. Eagerly the second draw follows on from the first, and differs.",
-            "Give each draw its own seed, or draw from one tf.random.Generator.",
+            Fix("Give each draw its own seed, or draw from one tf.random.Generator."),
         ),
         pattern.SHARED_IN_LIBRARY: (
             f"TensorFlow numbers the random ops of each loop, branch and function from 0, so under a global seed two "
             f"{op} ops that a library made in {function} got the same seeds {seeds}, and give the same numbers. "
             "Eagerly they differ.",
-            "If those draws must be independent, give the library's function a seed of its own, or set no global seed.",
+            Fix(
+                "If those draws must be independent, give the library's function a seed of its own, or set no global "
+                "seed."
+            ),
         ),
         pattern.EVERY_PASS: (
             f"The seeds {seeds} of {op} were fixed when {function} was traced, and its kernel starts afresh with each "
             "pass over the data, so every pass gets the same numbers. Eagerly each pass gets new ones.",
-            "Draw from a tf.random.Generator made outside, or give a stateless op a seed that changes with the epoch; "
-            "build a shuffled dataset once, outside the function.",
+            Fix(
+                "Draw from a tf.random.Generator made outside, or give a stateless op a seed that changes with the "
+                "epoch; build a shuffled dataset once, outside the function."
+            ),
         ),
         pattern.EVERY_TRACE: (
             f"{function} was traced {cause.traces} times, and each trace gave {op} the same seeds {seeds} and a new "
             "kernel, so each starts with the same numbers. Eagerly every call gets new ones.",
-            "Pass what varies as a tensor, so that one trace serves all calls, or draw from a tf.random.Generator.",
+            Fix(
+                "Pass what varies as a tensor, so that one trace serves all calls, or draw from a tf.random.Generator."
+            ),
         ),
         pattern.SEED_OUTSIDE: (
             f"The global seed {seeds[0]} was built into {op} when {function} was traced. A later {reseeding} only "

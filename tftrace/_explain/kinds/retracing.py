@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from tftrace._explain.finding import NOTE, WARNING, Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.run import Run
 from tftrace._explain.wording import count, listed, others
 from tftrace._log.events import SignatureChange, Trace
@@ -13,19 +14,21 @@ _FEW, _MANY = 4, 12
 _HOW = {
     "shape": (
         "has a new shape",
-        "Give the function an input_signature with None for the sizes that vary, set reduce_retracing=True, or pad.",
+        Fix(
+            "Give the function an input_signature with None for the sizes that vary, set reduce_retracing=True, or pad."
+        ),
     ),
-    "dtype": ("has a new dtype", "Cast {argument} to one dtype before the call."),
+    "dtype": ("has a new dtype", Fix("Cast {argument} to one dtype before the call.")),
     "value": (
         "is a Python value, and each new one needs its own graph",
-        "Pass {argument} as a tensor: tf.constant(...).",
+        Fix("Pass {argument} as a tensor: tf.constant(...)."),
     ),
     "object": (
         "is a Python object that equals no earlier one",
-        "Pass the tensors themselves, or hold them in a namedtuple, a dict or a tf.experimental.ExtensionType.",
+        Fix("Pass the tensors themselves, or hold them in a namedtuple, a dict or a tf.experimental.ExtensionType."),
     ),
-    "structure": ("is a container whose length or keys change", "Stack {argument} into one tensor."),
-    "type": ("changes its type", "Convert {argument} to a tensor before the call."),
+    "structure": ("is a container whose length or keys change", Fix("Stack {argument} into one tensor.")),
+    "type": ("changes its type", Fix("Convert {argument} to a tensor before the call.")),
 }
 
 
@@ -91,7 +94,7 @@ def _new_functions(run: Run, traces: list[Trace]) -> Finding:
         f"A new tf.function was made from {last.function} {len(traces)} times, for "
         f"{count(_calls(run, traces), 'call')} with the same signature, and each was traced anew. {_cost(traces)}"
     )
-    fix = "Make the tf.function once, outside the loop, and pass what varies as tensors."
+    fix = Fix("Make the tf.function once, outside the loop, and pass what varies as tensors.")
     related = others(last.call_site, last.definition)
     return Finding(
         Kind.RETRACING.value, WARNING, last.function, message, fix, last.call_site, related, step=traces[1].step

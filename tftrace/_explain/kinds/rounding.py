@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tftrace._explain.finding import NOTE, Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.run import Run
 from tftrace._explain.wording import listed
 from tftrace._log.evidence import Agreement, Replayed
@@ -27,6 +28,6 @@ def findings(run: Run) -> Iterator[Finding]:
         subject=first.function,
         message=f"Graph and eager differ in their last bits in {names}{example}. That is within the measured rounding "
         "of the same ops, but over many steps it lets two runs drift apart.",
-        fix="Nothing. Compare such runs with a tolerance, and over few steps.",
+        fix=Fix("Nothing. Compare such runs with a tolerance, and over few steps."),
         location=location,
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Optional
 
 from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding
-from tftrace._explain.proof import Words, finding_from
+from tftrace._explain.proof import Fix, Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._explain.wording import listed, others
 from tftrace._log import causes
@@ -54,7 +54,7 @@ def _unseen_change(cause: causes.UnseenChange, function: str) -> Words:
         cause.statement,
         f"Tracing {function} again gives another graph than the one that ran. A value that `{cause.statement}` uses "
         "has changed since the function was traced.",
-        "Keep the value in a tf.Variable, or make a new tf.function after changing it.",
+        Fix("Keep the value in a tf.Variable, or make a new tf.function after changing it."),
         intervention="With the function traced again",
         doubt="tftrace could not see when: if it was after the last call, nothing is wrong.",
     )
@@ -103,7 +103,7 @@ def _in_keras_stage(cause: causes.StaleValue) -> Words:
     return Words(
         cause.path,
         "Keras's own input pipeline repeats its first epoch's choices, such as the order of the rows, in every epoch.",
-        "For a new order each time, pass tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(32).",
+        Fix("For a new order each time, pass tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(32)."),
         intervention=f"With {cause.path} put back from {cause.now} to {cause.traced}",
     )
 
@@ -112,40 +112,43 @@ def _is_for_dataset(run: Run, trace: Optional[int]) -> bool:
     return trace in run.traces and run.traces[trace].for_dataset
 
 
-def _way_to_a_new_trace(run: Run, trace: Optional[int], step: int) -> str:
+def _way_to_a_new_trace(run: Run, trace: Optional[int], step: int) -> Fix:
     """Follows "After changing it,"."""
     if _is_for_dataset(run, trace):
-        return "build the dataset again"
+        return Fix("build the dataset again")
     if trace not in run.traces or run.traces[trace].user_defined:
-        return "make a new tf.function"
+        return Fix("make a new tf.function")
     # A `fit` that is under way holds on to its step, and raises if a callback compiles the model.
-    if any(fit.step == step for fit in run.of(Fit)) or not run.of(Update):
-        return "call compile again"
-    return "compile the model and start a new fit, which a callback cannot do: end the fit there"
+    latest_fit = max((fit.step for fit in run.of(Fit) if fit.step <= step), default=step)
+    if latest_fit == step:
+        return Fix("call compile again")
+    return Fix("compile the model and start a new fit, which a callback cannot do: end the fit there")
 
 
-def _fix(run: Run, trace: Optional[int], path: str, holder: Holder, step: int) -> str:
+def _fix(run: Run, trace: Optional[int], path: str, holder: Holder, step: int) -> Fix:
     again = _way_to_a_new_trace(run, trace, step)
     takes_arguments = trace not in run.traces or (run.traces[trace].user_defined and not _is_for_dataset(run, trace))
     if holder is Holder.TRAINABLE_FLAG:
-        return f"After changing trainable, {again}."
+        return Fix(f"After changing trainable, {again}.")
     if holder is Holder.KERAS_SETTING:
-        return (
+        return Fix(
             "Keras reads this setting only while tracing. Use a layer that keeps it in a variable. Or, after changing "
             f"it, {again}."
         )
     if holder is Holder.VARIABLE:
-        return "Update the variable with assign. Binding the name to a new variable leaves the graph with the old one."
+        return Fix(
+            "Update the variable with assign. Binding the name to a new variable leaves the graph with the old one."
+        )
     if holder is Holder.NUMBERS:
         as_argument = ", or pass it in as a tensor" if takes_arguments else ""
-        return (
+        return Fix(
             f"Keep it in a variable, by `{path} = tf.Variable({path}, trainable=False)` before the first call, and "
             f"change it with `{path}.assign(...)`{as_argument}. Or, after changing it, {again}."
         )
     if holder is Holder.OBJECT or not takes_arguments:
         # As an argument an object would need a second trace, in which it may not create its variables.
-        return f"After replacing {path}, {again}."
-    return f"Pass {path} in as an argument. Or, after changing it, {again}."
+        return Fix(f"After replacing {path}, {again}.")
+    return Fix(f"Pass {path} in as an argument. Or, after changing it, {again}.")
 
 
 def _suspect(run: Run, changes: list[StateChange]) -> Finding:
@@ -157,7 +160,7 @@ def _suspect(run: Run, changes: list[StateChange]) -> Finding:
         f"step {first.step}). "
     )
     severity = NOTE
-    fix = "Nothing, unless a later value is meant to matter; then keep it in a tf.Variable."
+    fix = Fix("Nothing, unless a later value is meant to matter; then keep it in a tf.Variable.")
     if run.is_cleared(Kind.STALE_STATE, first.trace, read.path):
         message += "With those values the function computes the same."
     elif read.only_printed:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tftrace._explain.finding import Finding
 from tftrace._explain.kinds.graph_rewrite import without_grappler
-from tftrace._explain.proof import Words, finding_from
+from tftrace._explain.proof import Fix, Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._log import causes
 from tftrace._log.evidence import Evidence
@@ -26,11 +26,11 @@ def _words(evidence: Evidence) -> Words:
         return Words(
             op,
             f"{evidence.function} runs eagerly, but its graph fails at {op}.",
-            "Move this op out of the compiled function, or set jit_compile=False.",
+            Fix("Run this function eagerly: take its tf.function off, or compile with run_eagerly=True."),
         )
     if isinstance(cause, causes.UnexplainedCompiled):
         return without_grappler(evidence, cause)
     assert isinstance(cause, causes.UnexplainedPython)
     message = f"Graph and eager differ in {evidence.function} for no reason that tftrace knows. "
     message += f"The first op that differs is {cause.eager_op}." if cause.eager_op else f"It shows in {cause.where}."
-    return Words(cause.where, message, "Look at the values on this line with tftrace.watch, in each mode.")
+    return Words(cause.where, message, Fix("Look at the values on this line with tftrace.watch, in each mode."))

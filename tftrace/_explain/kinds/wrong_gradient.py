@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from tftrace._explain.finding import WARNING, Finding
-from tftrace._explain.proof import Words, finding_from
+from tftrace._explain.proof import Fix, Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._explain.wording import figure
 from tftrace._log import causes
 from tftrace._log.kinds import Kind
 
-LABEL_SUMS_FIX = "Make each row of labels sum to 1: weight the per-example losses, not the labels."
+LABEL_SUMS_FIX = Fix("Make each row of labels sum to 1: weight the per-example losses, not the labels.")
 
 
 def findings(run: Run) -> Iterator[Finding]:
@@ -41,12 +41,12 @@ def _words(cause: causes.WrongSlope) -> Words:
         return Words(
             cause.function,
             f"The custom gradient of {cause.function} is not the slope of its value: {slopes}. Both modes use it.",
-            "Derive the gradient function again, and check it with tf.test.compute_gradient.",
+            Fix("Derive the gradient function again, and check it with tf.test.compute_gradient."),
             observation=observation,
         )
     assert isinstance(cause, causes.WrongOpGradient)
     message = f"The gradient of {cause.op} is not the slope of its value for these inputs: {slopes}."
-    fix = f"See what {cause.op} assumes of its inputs and meet that, or write the expression with simpler ops."
+    fix = Fix(f"See what {cause.op} assumes of its inputs and meet that, or write the expression with simpler ops.")
     if cause.label_sums is not None:
         message, fix = f"{message} {label_sums_text(cause.label_sums)}.", LABEL_SUMS_FIX
     return Words(cause.op, message, fix, observation=observation)
@@ -58,8 +58,10 @@ def _unsteady(cause: causes.UnsteadyBlock) -> Words:
         cause.function,
         f"tf.recompute_grad runs {cause.function} again for the backward pass, and {what}. The gradient therefore "
         "belongs to another value than the one in the loss.",
-        "Make the random numbers, or the seed of a stateless op, outside the block and pass them in; change no state "
-        "inside it.",
+        Fix(
+            "Make the random numbers, or the seed of a stateless op, outside the block and pass them in; change no "
+            "state inside it."
+        ),
         observation=f"It was run twice in a row on its recorded inputs, and the results were {figure(cause.change, 3)} "
         "apart.",
     )

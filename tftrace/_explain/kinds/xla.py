@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tftrace._explain.finding import Finding
 from tftrace._explain.kinds.graph_rewrite import changed_ops
-from tftrace._explain.proof import Words, finding_from
+from tftrace._explain.proof import Fix, Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._explain.wording import quoted
 from tftrace._log import causes
@@ -29,17 +29,17 @@ def _words(evidence: Evidence) -> Words:
             f"This layer was built while {evidence.function} was traced, and the graph holds its initializers in place "
             "of its variables. XLA draws other numbers from them, so every call computes with other weights than the "
             "layer keeps, and training would not change them.",
-            "Build the layer before the first compiled call, by calling the layer itself once on some input.",
+            Fix("Build the layer before the first compiled call, by calling the layer itself once on some input."),
             observation="Run again eagerly, a recorded call drew nothing, and did not give what it really returned. "
             "Its graph draws at this line.",
         )
     if isinstance(cause, causes.XlaRaises):
         op = cause.op or "the graph"
         message = f"{evidence.function} runs eagerly, but its graph fails at {op} under XLA, and runs without it."
-        fix = f"Move this op out of the compiled function, or {_switch_off(cause.automatic)}."
+        fix = Fix(f"Move this op out of the compiled function, or {_switch_off(cause.automatic)}.")
         if cause.needs_constant:
             message += " XLA needs one of its inputs, such as a size, to be a constant when the function is compiled."
-            fix = f"Pass that input in as a Python value or as an argument. Or: {fix[0].lower()}{fix[1:]}"
+            fix = Fix(f"Pass that input in as a Python value or as an argument. Or: {fix[0].lower()}{fix[1:]}")
         return Words(op, message, fix, intervention=_WITHOUT_XLA)
     assert isinstance(cause, causes.XlaValue)
     changed = changed_ops(evidence, cause)
@@ -53,15 +53,17 @@ def _words(evidence: Evidence) -> Words:
             "With Grappler off, a copy of the real graph under XLA still differed from its ops run one by one."
         )
         return Words(
-            changed.subject, f"{message}differs from eager too.", f"{changed.advice}.", observation=observation
+            changed.subject, f"{message}differs from eager too.", Fix(f"{changed.advice}."), observation=observation
         )
-    fix = f"{changed.advice}, or {_switch_off(cause.automatic)}."
+    fix = Fix(f"{changed.advice}, or {_switch_off(cause.automatic)}.")
     return Words(changed.subject, f"{message}agrees with eager.", fix, intervention=_WITHOUT_XLA)
 
 
 def _switch_off(automatic: bool) -> str:
     return (
-        "switch auto-clustering off with tf.config.optimizer.set_jit(False)" if automatic else "set jit_compile=False"
+        Fix("switch auto-clustering off with tf.config.optimizer.set_jit(False)")
+        if automatic
+        else Fix("set jit_compile=False")
     )
 
 
@@ -69,11 +71,11 @@ def _skips_error(evidence: Evidence, cause: causes.XlaSkipsError) -> Words:
     message = f"Eagerly {cause.op} raises in {quoted(evidence.location)}, on call {cause.call} of {evidence.function}. "
     if cause.op == "Assert":
         message += "XLA compiles an assert to nothing, so the compiled call accepts the input."
-        fix = "Check the input outside the compiled function, or return a flag and test it."
+        fix = Fix("Check the input outside the compiled function, or return a flag and test it.")
     else:
         message += "XLA's version of the op makes no such check, and goes on with some value."
-        fix = "Make the input valid before this op, or check it outside the compiled function."
+        fix = Fix("Make the input valid before this op, or check it outside the compiled function.")
     if cause.automatic:
         message += " The function does not ask for XLA; auto-clustering chose to compile this op."
-        fix = f"Make the input valid before this op, or {_switch_off(True)}."
+        fix = Fix(f"Make the input valid before this op, or {_switch_off(True)}.")
     return Words(cause.op, message, fix, intervention=_WITHOUT_XLA)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Callable, Optional, Union
@@ -176,7 +177,7 @@ def _message_of(error: BaseException) -> str:
     lines = [line.strip() for line in text.splitlines()]
     own = [line for line in lines if line and not line.startswith(("[[", "tf2xla conversion"))]
     message = gist(own[-1]).rsplit("}} ", 1)[-1].split(" [Op:")[0] if own else ""
-    return message[:200]
+    return textwrap.shorten(message, 200, placeholder=" ...")
 
 
 def _ending(outcome: Outcome) -> str:
