@@ -49,8 +49,8 @@ def unknown_batch_size_in_one_line(faulty):
 def result_equal_to_another_value_of_the_run(faulty):
     @tf.function(input_signature=[tf.TensorSpec([None])])
     def mean(x):
-        count = (x.shape[0] or 1) if faulty else tf.cast(tf.size(x), tf.float32)  # also
-        return tf.reduce_sum(x) / count  # here
+        count = (x.shape[0] or 1) if faulty else tf.cast(tf.size(x), tf.float32)  # here
+        return tf.reduce_sum(x) / count  # also
 
     mean(tf.ones(2))
 
@@ -118,7 +118,7 @@ test_mode_dependent_path = cases(
         own_attribute_on_a_tensor: ["valid_length"],
         keras_mask_lost_at_the_boundary: ["_keras_mask"],
         numpy_argument_becomes_a_tensor: ["isinstance"],
-        result_equal_to_another_value_of_the_run: ["x.shape[0] or 1"],
+        result_equal_to_another_value_of_the_run: ["count is 2 eagerly, and 1"],
         end_of_data_caught_inside: ["handler"],
         unknown_batch_size_in_one_line: ["x.shape[0]"],
         swallowed_numpy_error: ["numpy"],

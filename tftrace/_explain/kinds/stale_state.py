@@ -53,10 +53,11 @@ def _unseen_change(cause: causes.UnseenChange, function: str) -> Words:
     return Words(
         cause.statement,
         f"Tracing {function} again gives another graph than the one that ran. A value that `{cause.statement}` uses "
-        "has changed since the function was traced.",
+        "has changed since the function was traced. tftrace could not see when: if it was after the last call, nothing "
+        "is wrong.",
         Fix("Keep the value in a tf.Variable, or make a new tf.function after changing it."),
         intervention="With the function traced again",
-        doubt="tftrace could not see when: if it was after the last call, nothing is wrong.",
+        doubt="The replay could use only today's value.",
     )
 
 
