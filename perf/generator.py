@@ -151,7 +151,7 @@ loss = lambda y, prediction: tf.abs(prediction) * compute(y)
 model.compile(keras.optimizers.SGD(1e-6), loss, run_eagerly=tf.config.functions_run_eagerly())
 results = []
 callback = keras.callbacks.LambdaCallback(
-    on_batch_begin=lambda call, _: before(call), on_batch_end=lambda _, logs: results.append(float(logs['loss']))
+    on_batch_begin=lambda call, logs: before(call), on_batch_end=lambda _, logs: results.append(float(logs['loss']))
 )
 y = np.arange(CALLS, dtype='float32')[:, None]
 model.fit(np.ones_like(y), y, batch_size=1, shuffle=False, verbose=0, callbacks=[callback])

@@ -120,6 +120,15 @@ def test_a_value_in_the_message_of_an_assertion_is_no_cause():
     assert_quiet(program)
 
 
+def test_a_name_that_is_bound_again_while_a_pipeline_is_built_is_no_cause():
+    def program():
+        data = tf.data.Dataset.range(8)
+        data = tf.data.Dataset.range(2).interleave(lambda index: data.shard(2, index)).batch(2)
+        list(data)
+
+    assert_quiet(program)
+
+
 @pytest.mark.parametrize("values", [10, 100])
 def test_one_guilty_value_among_many_takes_few_traces(values, monkeypatch):
     def program():

@@ -218,6 +218,13 @@ def function_graph(graph: FuncGraph) -> FuncGraph:
     return graph
 
 
+def outermost_graph(graph: FuncGraph) -> FuncGraph:
+    """Of the tf.function that Python called, for a graph that is being traced."""
+    while isinstance(getattr(graph, "outer_graph", None), FuncGraph):
+        graph = graph.outer_graph
+    return graph
+
+
 def enclosing_loop(graph: FuncGraph) -> Optional[FuncGraph]:
     """The graph of the innermost loop's body or test that this graph is, or lies in, within one function."""
     while is_control_flow_graph(graph):

@@ -7,8 +7,8 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import Callable, Optional
 
-from tftrace._compat import replaying
-from tftrace._compat.aliases import Nest
+from tftrace._compat import functions, internals, replaying
+from tftrace._compat.aliases import FuncGraph, Nest
 from tftrace._compat.patching import Args, Kwargs, Patches
 from tftrace._replay.engine.interpreter import Turn
 from tftrace._replay.engine.sandbox import Original
@@ -36,11 +36,16 @@ class Unstaging:
 
     def __init__(self, lines: Collection[Line], turns: Iterable[Turn], is_replaying: Callable[[], bool]) -> None:
         self._is_replaying = is_replaying
+        placed = ((own_spot(turn.stack()), turn) for turn in turns)
+        self._all_turns = [(spot[:2], turn) for spot, turn in placed if spot and spot[:2] in lines]
+        self._graph: Optional[FuncGraph] = None
+        self._start_again()
+
+    def _start_again(self) -> None:
+        """A function that makes variables is traced twice."""
         self._turns: defaultdict[Line, deque[Turn]] = defaultdict(deque)
-        for turn in turns:
-            spot = own_spot(turn.stack())
-            if spot and spot[:2] in lines:
-                self._turns[spot[:2]].append(turn)
+        for line, turn in self._all_turns:
+            self._turns[line].append(turn)
         self._passes = 0
         self._used = False
 
@@ -62,7 +67,13 @@ class Unstaging:
 
     def _next_turn(self) -> Optional[Turn]:
         spot = _calling_spot() if self._is_replaying() else None
-        waiting = self._turns.get(spot[:2]) if spot else None
+        if spot is None:
+            return None
+        graph = functions.outermost_graph(internals.default_graph())
+        if graph is not self._graph and any(line == spot[:2] for line, _ in self._all_turns):
+            self._graph = graph
+            self._start_again()
+        waiting = self._turns.get(spot[:2])
         if not waiting or self._passes + waiting[0].taken > _MOST_PASSES:
             return None
         self._passes += waiting[0].taken

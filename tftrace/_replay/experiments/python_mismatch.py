@@ -107,7 +107,12 @@ class PythonMismatch:
     def removed_in_graph(self, graph: BoundGraph) -> Optional[Intervention]:
         """For another graph of the same function: None unless eager code agrees with it."""
         outcome = self.replayer.run(self.call, InterpretedGraph(graph))
-        if outcome.stop or not self.replayer.reference(self.call, outcome, graph=graph).agrees(self.eager):
+        if outcome.stop or self.eager.stop:
+            return None
+        # Tracing may have made variables, such as an optimizer's, of which eager code makes its own.
+        made = outcome.written.keys() - self.eager.written.keys() - self.replayer.variable_names.keys()
+        found = self.replayer.reference(self.call, outcome, graph=graph).mismatches(self.eager)
+        if any(mismatch.id not in made for mismatch in found):
             return None
         return intervention(self.mismatches[0], self.eager, outcome)
 

@@ -194,7 +194,9 @@ class _Search:
     def _matters(self, groups: list[Group], call: int) -> bool:
         new = self.new_graph(groups, call)
         self.could_not_trace |= new is None
-        if new is None:
+        # A pipeline is built by binding one name again and again, which is no change to a stage that it has already.
+        is_while_building = self._replayer.trace.stage is not None and not call
+        if new is None or (new.differs and is_while_building):
             return self.effect(groups, call) is not None
         return new.differs
 
