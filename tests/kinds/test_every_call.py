@@ -191,6 +191,17 @@ def test_a_value_that_nothing_watches_is_found_by_a_new_trace(changes):
         assert_quiet(program)
 
 
+def test_a_change_to_a_graph_that_is_too_large_to_trace_again_is_not_cleared():
+    def program():
+        table, config = np.ones(500_000, "float32"), {"limit": 100.0}
+        clip = tf.function(lambda index: tf.minimum(tf.gather(table, index), config["limit"]))
+        for config["limit"] in (100.0, 80.0):
+            clip(tf.constant(0))
+
+    assert explained(program, memory_mb=8).verdict == "inconclusive"
+    assert explained(program).verdict == "diverge"
+
+
 class Amplifier:
     def __init__(self):
         self.gain, self.offsets, self.model = 1.0, [0.0], small_model(features=3)
@@ -302,6 +313,15 @@ test_what_xla_lets_through = cases(
     },
     differs_or_fails_in_one_mode,
 )
+
+
+def test_indices_whose_number_depends_on_the_data_are_watched_too():
+    def program(last):
+        look_up = tf.function(lambda ids: tf.reduce_sum(tf.gather(X, ids[ids > 0])), jit_compile=True)  # here
+        return [look_up(tf.constant([0, 1, last if call == 40 else 2])) for call in range(45)]
+
+    assert not assert_quiet(program, 2).unchecked
+    assert_found(explained(program, 3), "xla", "call 40")
 
 
 def test_an_op_that_xla_lacks_is_quoted_without_its_stack():

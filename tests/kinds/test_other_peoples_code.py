@@ -15,6 +15,11 @@ def graph_only(x):
     return 2 * x.op.outputs[0]
 
 
+@tf.function(autograph=False)
+def slope_of_square(x):
+    return tf.gradients(x * x, x)[0]
+
+
 def in_two_loops(x):
     for _ in range(2):
         x = tf.while_loop(lambda _: True, lambda x: [x + tf.random.normal([3])], [x], maximum_iterations=2)[0]
@@ -53,6 +58,18 @@ def library(tmp_path_factory):
 @pytest.mark.parametrize("name", ["graph_only", "sample"])
 def test_a_library_function_that_works_only_as_a_graph(library, name, wrap):
     assert_quiet(wrap(lambda: library.call(name, tf.constant([1, 2]))))
+
+
+def test_a_gradient_inside_such_a_function_is_not_paired_with_the_steps_own(library):
+    weight = tf.Variable(2.0)
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weight * library.slope_of_square(x))
+        return tape.gradient(loss, weight)
+
+    assert_quiet(step, X)
 
 
 def test_seeds_that_tensorflow_repeats_inside_a_library_are_a_note(library):

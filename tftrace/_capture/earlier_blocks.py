@@ -57,6 +57,9 @@ def recall(concrete: ConcreteFunction) -> PythonFacts:
         holder = each.holder()
         if holder is not None:
             route, value = Route(Slot(holder, each.key), each.hops, each.access.path), Saved(each.value())
+            # A copy would have to be compared at every call, where the object itself needs only a look at its address.
+            now = route.save()
+            value = now if now.equals(value) else value
             guards.append(Guard(route, value, each.access, each.name, each.owner(), each.reads, each.is_surely_read))
     return PythonFacts(guards=tuple(guards), user_files=files)
 

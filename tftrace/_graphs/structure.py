@@ -70,7 +70,9 @@ class Structure:
     def _of_node(self, source: Library, node: NodeDef, known: dict[str, _Digests]) -> _Digests:
         if node.op == "Const":
             value = node.attr["value"].tensor
-            return _Digests(_digest([value.SerializeToString()]), _digest([value.tensor_shape.SerializeToString()]))
+            form = _digest([str(value.dtype).encode(), value.tensor_shape.SerializeToString()])
+            # Serializing a large constant would copy it several times.
+            return _Digests(_digest([form, value.tensor_content or value.SerializeToString()]), form)
         data = [_of_reference(given, known) for given in node.input if not given.startswith("^")]
         waits = [known[given[1:]] for given in node.input if given.startswith("^")]
         if node.op == "Assert":

@@ -130,7 +130,10 @@ class Examination:
 
     def _compare_with_a_new_trace(self, call: PreparedCall) -> None:
         """A trace that is made now gets the draws and the state that an eager run gets, so any other cause shows."""
-        if call.outer_tape or self._trace.stage or any(each.source == impure.CLOCK for each in self._trace.impurities):
+        trace = self._trace
+        # No trace gets the time that an eager run gets, or a draw for each pass of a tensor loop.
+        is_unshared = any(each.source == impure.CLOCK or each.spot[:2] in trace.loops for each in trace.impurities)
+        if call.outer_tape or trace.stage or is_unshared:
             return
         replayer = self._replayer.for_a_new_trace(call)
         if replayer is None:

@@ -202,8 +202,11 @@ def _change(written: Written) -> float:
 
 
 def _pairs(first: Outcome, second: Outcome) -> Iterator[tuple[ResultId, Result, Result]]:
+    # Gradients are paired by their order. Eager code does not see those inside a function that it calls as a graph.
+    counts = {sum(result.role is Role.LOSS for result in each.results.values()) for each in (first, second)}
+    unpaired = () if len(counts) == 1 else (Role.LOSS, Role.GRADIENT)
     for name, result in first.results.items():
-        if name in second.results:
+        if name in second.results and result.role not in unpaired:
             yield name, *_in_one_form(result, second.results[name])
     for handle, written in {**first.written, **second.written}.items():
         if handle in first.ops.pipeline_variables or handle in second.ops.pipeline_variables:

@@ -22,6 +22,10 @@ class Program:
     def gradients(self, name: str) -> list[GraphGradient]:
         return gradients_in(self.source, name)
 
+    def constant_bytes(self) -> int:
+        steps = (step for name in self.source.names() for step in self.plan(name))
+        return sum(step.constant_bytes for step in steps if step.node.op == "Const")
+
     def constants_over(self, size: int) -> dict[tuple[str, str], Tensor]:
         """Those of more than so many bytes, by function and node."""
         return {

@@ -15,6 +15,7 @@ from tftrace._state import syntax
 from tftrace._state.places import Line
 from tftrace._state.saved import describe
 from tftrace._state.slots import MISSING, is_a, is_scalar
+from tftrace._state.statements import COMPREHENSIONS
 
 _DEEPEST, _MOST_ITEMS, _MOST_RUNS = 3, 32, 256
 # Where AutoGraph's code keeps what a function is about to return.
@@ -68,7 +69,7 @@ class ValueLog:
                 for name in frame.f_code.co_freevars:
                     self._note(Place(line, name), frame.f_locals.get(name, MISSING))
             return
-        statement = statement_at(line)
+        statement = None if frame.f_code.co_name in COMPREHENSIONS else statement_at(line)
         if statement is not self._running.get(frame, ("", None))[1]:
             self.on_end(frame, MISSING)
             self._running[frame] = line[0], statement

@@ -15,5 +15,6 @@ class Room:
         self.python_arrays = Account(memory_bytes // 8)
         # The largest constant that stays one in a compiled copy.
         self.for_a_constant = memory_bytes // 32
+        self.for_constants_of_a_new_trace = memory_bytes // 5
         # Set when some values were left out, until that has been reported.
         self.was_short = False

@@ -107,6 +107,10 @@ def unseen_constant(replayer: Replayer, traces: NewTraces, reporter: Reporter) -
     trace = replayer.trace
     if not trace.runs_users_code or not trace.is_reused or trace.impurities:
         return
+    if not traces.fit_the_memory:
+        reason = "its constants are too large for memory_mb to trace it again, so a change inside them could be missed"
+        reporter.leave_out(Obstacle.SAMPLED, reason)
+        return
     op = traces.op_with_other_constant()
     location = None if op is None else places.user_location(op.stack)
     if location is not None:
