@@ -1,6 +1,7 @@
 """Promise 3: explaining puts everything back."""
 
 import csv
+import gc
 import logging
 import os
 import random
@@ -194,3 +195,23 @@ def test_a_generator_and_a_mutable_table_are_left_where_they_were():
     report = log.explain_divergence()
     assert_found(report, "frozen-value", "next(numbers)")
     assert (next(numbers), int(table.lookup(tf.constant(1)))) == (1.0, 2)
+
+
+def test_a_garbage_collection_as_the_replay_begins_does_not_let_it_run_for_real():
+    count = tf.Variable(0)
+    with tftrace.record() as log:
+        tf.function(lambda: count.assign_add(1))()
+
+    def collect_between_the_callbacks(frame, event, _):
+        if event == "c_return" and frame.f_code.co_name == "followed":
+            sys.setprofile(None)
+            gc.collect()
+
+    gc.disable()
+    sys.setprofile(collect_between_the_callbacks)
+    try:
+        report = log.explain_divergence()
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+    assert (int(count), report.verdict) == (1, "agree")

@@ -96,6 +96,9 @@ class CompilerCheck:
 
     def _explain_real(self, call: PreparedCall, reference: Reference, real: Outcome) -> Checked:
         """The copy agrees with the interpreter, and the real call with neither."""
+        if not control.is_swappable(self._replayer, call):
+            # A further copy could match the real call only by the same accident of timing.
+            return self._unfaithful()
         swappable = self._runs.run(call, reference.outcome, swappable=True)
         if reference.from_real(swappable, real) or not reference.mismatches(swappable):
             return self._unfaithful()

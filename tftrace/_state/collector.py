@@ -18,9 +18,10 @@ class Collector:
 
     @contextlib.contextmanager
     def followed(self) -> Iterator[None]:
-        # The program's own callbacks lie between these two.
-        gc.callbacks.insert(0, self._note_start)
+        # The program's own callbacks lie between these two. A collection may come between the two lines, and one whose
+        # start was noted without its end would have this thread pass for the collector until the next.
         gc.callbacks.append(self._note_stop)
+        gc.callbacks.insert(0, self._note_start)
         try:
             yield
         finally:

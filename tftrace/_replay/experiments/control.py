@@ -28,13 +28,17 @@ def real_outcome(replayer: Replayer, call: PreparedCall, interpreted: Outcome) -
         return None
     if call.short_loops or interpreted.graph_path.elements or not _had_real_batches(witness, interpreted):
         return None
-    source = replayer.graph_of(call).program.source
-    is_swappable = any(replaying.implements_api(source.definition(name)) for name in source.names())
-    draws_its_own_way = is_swappable or replayer.uses_xla(call)
+    draws_its_own_way = is_swappable(replayer, call) or replayer.uses_xla(call)
     has_drawn = bool(interpreted.ops.draws)
     if not all(_repeats(op_type, draws_its_own_way, has_drawn) for op_type in interpreted.ops.types):
         return None
     return replayer.run(call, RecordedCall(witness.result))
+
+
+def is_swappable(replayer: Replayer, call: PreparedCall) -> bool:
+    """Whether Grappler may put another implementation in place of one of the graph's functions."""
+    source = replayer.graph_of(call).program.source
+    return any(replaying.implements_api(source.definition(name)) for name in source.names())
 
 
 def has_the_traces_constants(replayer: Replayer, call: PreparedCall) -> bool:
