@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from fixes import WAYS, of_errors, of_gradients, of_kernels, of_paths, of_state  # noqa: F401
+from fixes import WAYS, of_errors, of_gradients, of_health, of_kernels, of_paths, of_state  # noqa: F401
 from programs import assert_quiet, recorded
 from stack import KERAS_3, loud, tf
 

@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+from collections import defaultdict
 from typing import Callable, Optional
 
 import tensorflow as tf
@@ -24,14 +25,15 @@ from tftrace._capture.tracing import TraceRecorder
 from tftrace._capture.tripped_calls import TrippedCalls
 from tftrace._capture.uses import UseRecorder
 from tftrace._capture.witnesses import Witnesses
-from tftrace._compat import functions, internals
+from tftrace._compat import functions, internals, tensors
 from tftrace._compat.aliases import Arguments, ConcreteFunction, Function, Nest
 from tftrace._compat.patching import Args, Kwargs, T
-from tftrace._log.events import Call, Location, Raised
+from tftrace._log.events import Call, Location, NewShapes, Raised, Shape
 from tftrace._state import places
 from tftrace._witness.calls import PythonCall, Reason, detached
 
 _MOST_REFUSALS = 16
+_MOST_SHAPES = 1000
 # How many frames above a nested call its tf.function can be.
 _NESTED_CALL_DEPTH = 12
 
@@ -105,6 +107,7 @@ class CallRecorder:
         self._thread = _ThreadState()
         self._is_eager = internals.eager_context().executing_eagerly
         self._count = 0
+        self._shapes: defaultdict[int, set[tuple[Shape, ...]]] = defaultdict(set)
 
     def on_call(self, wrapped: Callable[..., T], function: Function, args: Args, kwargs: Kwargs) -> T:
         if not self._is_eager():
@@ -178,10 +181,18 @@ class CallRecorder:
             self._look_closely(running)
         if graph.takes_gradients and graph.updates_variables:
             self._run_up.extend(traced, running.inputs, running.batches, running.python_calls)
+        if graph.compiles_for_each_shape:
+            self._note_shapes(traced, given)
         if graph.python_tokens:
             self._python_calls.begin(graph.python_tokens, running.python_calls)
         running.started = time.perf_counter()
         return running
+
+    def _note_shapes(self, traced: Traced, given: Inputs) -> None:
+        shapes, seen = tuple(map(tensors.static_shape, given)), self._shapes[traced.event.id]
+        if shapes not in seen and len(seen) < _MOST_SHAPES:
+            seen.add(shapes)
+            self._timeline.emit(NewShapes(traced.event.id, shapes))
 
     def _prepare(self, traced: Traced) -> None:
         self._timeline.safely(self._tapping.prepare, traced)

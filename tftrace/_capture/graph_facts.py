@@ -24,6 +24,8 @@ class GraphFacts(NamedTuple):
     updates_variables: bool = False
     reads_iterator: bool = False
     has_tripwires: bool = False
+    # XLA compiles it, and the shape of an argument is left open.
+    compiles_for_each_shape: bool = False
     # Of the `py_function` and `numpy_function` ops in it.
     python_tokens: tuple[str, ...] = ()
     # Where a call may take any number of steps: the update whose optimizer counts them.

@@ -46,6 +46,7 @@ class _Handover:
             run_up=self._run_up(),
             first_eager_steps=tuple(recorder.gradients.first_eager_steps.values()),
             non_finite_eager_steps=tuple(recorder.gradients.non_finite_steps),
+            steps=recorder.steps.hand_over(),
             custom_gradients=tuple(recorder.eager_ops.custom_gradients.values()),
             variable_names=MappingProxyType(dict(recorder.variable_names)),
             traced_functions=frozenset(recorder.traces.python_functions),

@@ -15,7 +15,7 @@ from tftrace._capture.traced import BatchReads, Traced
 from tftrace._compat import functions, internals, tensors
 from tftrace._compat.aliases import AtomicFunction, Tensor
 from tftrace._compat.patching import Args, Kwargs
-from tftrace._graphs import runtime, tripwires
+from tftrace._graphs import library, runtime, tripwires
 from tftrace._graphs.layout import Layout
 from tftrace._graphs.library import Library
 from tftrace._log.events import Call
@@ -41,6 +41,9 @@ class Tapping:
         atomic = functions.atomic_of(traced.concrete)
         source = Library(atomic)
         facts = graph_facts.read_graph(source)._replace(python_tokens=tokens_in(traced))
+        if traced.concrete and any(library.is_compiled(source.definition(name)) for name in source.names()):
+            arguments = functions.without_captures(traced.concrete, traced.concrete.inputs)
+            facts = facts._replace(compiles_for_each_shape=not all(each.shape.is_fully_defined() for each in arguments))
         if traced.replayable and self._timeline.options.taps:
             facts = facts._replace(has_tripwires=tripwires.place_in(source))
         if self._timeline.safely(self._attach_if_harmless, traced, facts, atomic, source):

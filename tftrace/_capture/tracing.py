@@ -20,6 +20,7 @@ from tftrace._capture.traced import PythonFacts, Traced
 from tftrace._compat import functions, internals, keras, pipelines, tensors, training
 from tftrace._compat.aliases import ConcreteFunction, FuncGraph, Function, Signature, TracingOptions
 from tftrace._compat.patching import Args, Kwargs, T
+from tftrace._graphs import bulk
 from tftrace._graphs.library import Library
 from tftrace._log.events import Location, StateAccess, Trace
 from tftrace._state import places
@@ -341,6 +342,12 @@ def _describe_graph(event: Trace, concrete: ConcreteFunction) -> None:
     if event.user_defined:
         event.digest = source.digest()
     event.outputs = signatures.outputs_text(concrete.graph)
-    event.variables = tuple(map(tensors.variable_name, functions.variables_of(concrete)))
+    variables = functions.variables_of(concrete)
+    event.variables = tuple(map(tensors.variable_name, variables))
+    weights = [tensors.components(variable)[0] for variable in variables if variable.trainable]
+    event.weights = tuple(sorted(tensors.key_of(part.handle) for part in weights))
+    if event.parent is None and event.for_user and event.observed:
+        event.unrolled = bulk.unrolled_loop(source.graphs(), len(concrete.inputs))
+        event.constants = bulk.large_constants(source.graphs())
     constants = [tensor for tensor in concrete.graph.external_captures if tensor.dtype.name != "resource"]
     event.tensors = tuple(map(signatures.spec_text, constants[:_MOST_LISTED]))

@@ -1,10 +1,11 @@
 """One run's events, indexed for the questions that findings ask."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple, Optional, TypeVar
 
-from tftrace._log import evidence
+from tftrace._log import evidence, health
 from tftrace._log.events import Call, Event, Occasion, Progress, SavedCall, Section, Trace
 from tftrace._log.kinds import Kind
 
@@ -60,6 +61,7 @@ class Run:
     """The events of one log by type, without those of a replay that a later one has superseded."""
 
     def __init__(self, events: list[Event]) -> None:
+        self.events = events
         self._by_type: defaultdict[type, list] = defaultdict(list)
         # The calls on disk that no replay has had.
         self.unreplayed: list[SavedCall] = []
@@ -98,6 +100,10 @@ class Run:
 
     def of(self, event_type: type[E]) -> list[E]:
         return self._by_type.get(event_type, [])
+
+    @functools.cached_property
+    def trainings(self) -> list[health.Training]:
+        return health.trainings_in(self.events)
 
     def evidence_of(self, kind: Kind) -> list[evidence.Evidence]:
         return [event for event in self.of(evidence.Evidence) if event.kind is kind]

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Optional, Union
 
 from msgspec import Struct
 
-from tftrace._log.events import Holder
+from tftrace._log.events import Holder, Shape
 from tftrace._log.kinds import Kind
-from tftrace._log.marks import DATA, KEYED, SOURCE, WEIGHTS
+from tftrace._log.marks import DATA, KEYED, PUBLIC, SOURCE, WEIGHTS
 
 # The name of a function or an op, or the path to a value, such as `config["rate"]`.
 Name = Annotated[str, KEYED]
@@ -571,6 +571,87 @@ class UnsteadyBlock(Cause, frozen=True):
     # The first random op in it, if there is one.
     op: OptionalName
     change: Annotated[Optional[float], DATA]
+
+
+# A training that does not learn.
+
+
+class InTraining(Cause, frozen=True):
+    """What is common to the causes that a kept step of one training shows."""
+
+    # The training's first gradient site, and the place of the step among its gradients.
+    site: int
+    index: int
+
+
+class Overshoot(InTraining, frozen=True):
+    """An update raises the loss of its own batch, and a share of it lowers that loss."""
+
+    kind = Kind.UNSTABLE_TRAINING
+    before: Annotated[float, PUBLIC]
+    raised: Annotated[float, PUBLIC]
+    lowered: Annotated[float, PUBLIC]
+    share: Annotated[float, PUBLIC]
+    rate: Annotated[Optional[float], PUBLIC]
+    # The step is from before the climb, and was given the climb's rate.
+    is_rescaled: bool
+
+
+class LostUpdate(InTraining, frozen=True):
+    """An update writes every weight back as it was."""
+
+    kind = Kind.MISSING_GRADIENT
+
+
+class Flatness(enum.Enum):
+    """Why an op's output does not change with its input."""
+
+    ONE_UNIT = "one-unit"
+    DEAD_UNITS = "dead-units"
+    CLIPPED = "clipped"
+    ZERO_WEIGHTS = "zero-weights"
+    TIMES_ZERO = "times-zero"
+    OTHER = "other"
+
+
+class DeadEnd(InTraining, frozen=True):
+    """The op past which a change to a variable does not get."""
+
+    kind = Kind.MISSING_GRADIENT
+    variables: Names
+    nudged: Name
+    op: Name
+    how: Flatness
+
+
+class PairedRows(Cause, frozen=True):
+    """A broadcast pairs each prediction with every label."""
+
+    kind = Kind.LOSS_BROADCAST
+    op: Name
+    labels: Shape
+    predictions: Shape
+    result: Shape
+    loss: Annotated[Optional[float], PUBLIC]
+
+
+class SquashedLogits(Cause, frozen=True):
+    """A loss for logits is given the result of a softmax or a sigmoid."""
+
+    kind = Kind.LOSS_DEFINITION
+    op: Name
+    lowest: Annotated[Optional[float], DATA, WEIGHTS]
+    highest: Annotated[Optional[float], DATA, WEIGHTS]
+
+
+class ClippedValues(Cause, frozen=True):
+    """A loss for probabilities clips values that are none."""
+
+    kind = Kind.LOSS_DEFINITION
+    outside: int
+    values: int
+    lowest: Annotated[Optional[float], DATA, WEIGHTS]
+    highest: Annotated[Optional[float], DATA, WEIGHTS]
 
 
 def _leaves(base: type[Cause]) -> list[type[Cause]]:

@@ -94,6 +94,8 @@ class ForwardPass(Event):
     draws: tuple[Draw, ...] = ()
     # The loss reads the Keras mask of the predictions.
     masks_loss: bool = False
+    # The loss has a place that may be a mistake, which a replay has to test.
+    has_doubtful_loss: bool = False
     # Only in logs of format 2.
     terms: tuple[Term, ...] = ()
 
@@ -165,6 +167,7 @@ class Fit(Event):
     compiled_at: Optional[Location] = None
     # The lines at which the user's generator or dataset class hands over a batch.
     batches_from: tuple[Location, ...] = ()
+    is_eager: bool = False
 
 
 class Stage(Struct, frozen=True):

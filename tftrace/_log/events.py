@@ -105,6 +105,22 @@ class SignatureChange(Struct, frozen=True):
     is_number: bool = False
 
 
+class UnrolledLoop(Struct, frozen=True):
+    """A Python loop whose body a graph holds once for each pass."""
+
+    passes: int
+    ops: int
+    location: Location
+
+
+class LargeConstant(Struct, frozen=True):
+    """An array that a graph holds among its ops."""
+
+    shape: Shape
+    bytes: int
+    location: Optional[Location]
+
+
 class Trace(Event):
     """A function was traced, or tracing it failed."""
 
@@ -138,6 +154,10 @@ class Trace(Event):
     for_user: bool = True
     # The user wrote the function, or made this call of it, and so can change its signature or its arguments.
     in_users_reach: bool = True
+    # Its trainable variables, each as in `Source.variable`.
+    weights: tuple[int, ...] = ()
+    unrolled: Optional[UnrolledLoop] = None
+    constants: tuple[LargeConstant, ...] = ()
 
     @property
     def is_keras_stage(self) -> bool:
@@ -152,6 +172,13 @@ class Call(Event):
     trace: Optional[int] = None
     eager: bool = False
     seconds: Annotated[float, PUBLIC] = 0.0
+
+
+class NewShapes(Event):
+    """A call gave a compiled trace arguments of shapes that it had not had, for which XLA compiles it again."""
+
+    trace: int
+    shapes: tuple[Shape, ...]
 
 
 class Holder(enum.Enum):

@@ -21,7 +21,9 @@ class Kind(str, enum.Enum):
     MISSING_GRADIENT = "missing-gradient"
     NON_FINITE = "non-finite"
     WRONG_GRADIENT = "wrong-gradient"
+    UNSTABLE_TRAINING = "unstable-training"
     RETRACING = "retracing"
+    SLOW_GRAPH = "slow-graph"
     ROUNDING = "rounding"
     # Two runs that should match.
     INITIAL_WEIGHTS = "initial-weights"

@@ -13,6 +13,7 @@ from tftrace._replay.examination import Examination
 from tftrace._replay.experiments import non_finite, stale_state, trace_error, wrong_gradient
 from tftrace._replay.experiments.new_traces import NewTraces
 from tftrace._replay.experiments.reporter import Reporter
+from tftrace._replay.health import checks as health_checks
 from tftrace._replay.jobs import LATER, Job, JobRunner, Sink
 from tftrace._witness.calls import Reason
 from tftrace._witness.recorded import Recorded
@@ -80,7 +81,7 @@ class _Session:
                 jobs.append(Job("Keras's input pipeline", functools.partial(self._check_keras_stage, trace)))
         if examinations and recorded.run_up is None:
             jobs.append(Job("updates that may write NaN", find_non_finite))
-        return jobs
+        return [*jobs, *health_checks.jobs(self._sandbox, recorded.steps, self._events, self._emit)]
 
     def _chosen(self, wanted: set[int]) -> list[TraceFacts]:
         by_function: defaultdict[int, list[TraceFacts]] = defaultdict(list)

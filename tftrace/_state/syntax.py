@@ -131,6 +131,14 @@ def statements_at(file: str, line: int) -> list[ast.stmt]:
     return [node for node in nodes if isinstance(node, ast.stmt) and node.lineno == line]
 
 
+def loops_around(file: str, line: int) -> list[int]:
+    """The first line of each loop or comprehension that holds the line, within the line's own function."""
+    source = source_file(file)
+    loops = (ast.For, ast.While, ast.ListComp, ast.GeneratorExp, ast.DictComp)
+    inside = ast.walk(source.enclosing(line) or source.tree)
+    return [node.lineno for node in inside if isinstance(node, loops) and _may_hold(node, line)]
+
+
 def raises(file: str, line: int) -> bool:
     """Whether the line is part of a `raise` or an `assert`."""
     nodes = [node for node in source_file(file).nodes if isinstance(node, (ast.Raise, ast.Assert))]

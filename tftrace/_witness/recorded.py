@@ -1,12 +1,13 @@
 """The whole input of a replay."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Optional, Union
 
 from tftrace._compat.aliases import Tensor, TensorKey, Variable
 from tftrace._witness.calls import Batch, PythonCall, VariableValue, size_of
 from tftrace._witness.gradients import CustomGradient, EagerStep
+from tftrace._witness.steps import Steps
 from tftrace._witness.traces import TraceFacts
 
 
@@ -54,6 +55,7 @@ class Recorded:
     traced_functions: frozenset[tuple[str, str]]
     # What a replay may add to the memory in use, besides two copies of a function's variables.
     memory_bytes: int
+    steps: Steps = field(default_factory=dict)
 
     @property
     def bytes(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Callable
 
 from tftrace._compat.aliases import Tensor, TensorKey
 from tftrace._graphs.library import Library
@@ -30,3 +31,7 @@ class StepWitness:
     is_as_it_was: bool
     # For a step that was read from disk: by the key of each handle, the variable's key in the log.
     log_keys: Mapping[TensorKey, int] = field(default_factory=dict)
+
+
+# By the id of each kept step, what makes its witness.
+Steps = Mapping[int, Callable[[], StepWitness]]

@@ -141,6 +141,7 @@ def _read_loss(description: Description, gradient: GradientCall, calls: list[Not
     event.loss_ops = reader.ops(predictions, gradient.span.start if gradient.span else 0)
     masks = [training.mask_of(tf.nest.flatten(calls[call].outputs)[at]) for call, at in description.predictions]
     event.masks_loss = reader.reads(_keys(masks), predictions)
+    event.has_doubtful_loss = reader.has_doubtful_op()
     event.draws = reader.draws(_keys(inputs), predictions)
     event.penalties = reader.penalties(predictions, _keys(outside_tensors(gradient, description, inputs)), handles)
 

@@ -41,7 +41,8 @@ class Feeds:
     def _note_fit(self, fit: Callable[..., object], model: Layer, args: Args, kwargs: Kwargs) -> None:
         arguments = {**training.fit_arguments(fit, args, kwargs), **training.compile_arguments(model)}
         spots = training.batch_spots(args[0] if args else kwargs.get("x"))[:_MOST_BATCH_LINES]
-        self._emit(Fit(arguments, places.here(), self._origins.compiled.get(model), tuple(map(places.locate, spots))))
+        lines = places.here(), self._origins.compiled.get(model), tuple(map(places.locate, spots))
+        self._emit(Fit(arguments, *lines, is_eager=bool(getattr(model, "run_eagerly", False))))
         self.note_hints()
 
     def note_hints(self, is_at_a_gradient: bool = False) -> None:

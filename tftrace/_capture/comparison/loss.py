@@ -4,7 +4,7 @@ from typing import Optional
 
 from tftrace._compat import internals, op_traits, tensors
 from tftrace._compat.aliases import FuncGraph
-from tftrace._graphs import dataflow, library
+from tftrace._graphs import dataflow, library, loss_forms
 from tftrace._graphs.dataflow import Flow, Node
 from tftrace._log.comparison import Draw, LossOp, Term
 from tftrace._log.events import Location, Shape
@@ -49,6 +49,10 @@ class LossReader:
         if len(own) > _MOST_OPS:
             own = own[: _MOST_OPS // 2] + own[-_MOST_OPS // 2 :]
         return tuple(LossOp(node.type, node.input_shapes[:2], node.output_shapes[0], node.location) for node in own)
+
+    def has_doubtful_op(self) -> bool:
+        learned = (node for node in self.nodes if not self.learned.isdisjoint(node.outputs))
+        return any(loss_forms.is_doubtful(self._flow, node) for node in learned)
 
     def reads(self, keys: list[int], predictions: list[int]) -> bool:
         """Whether an op that comes after the predictions takes one of these tensors."""

@@ -1,5 +1,6 @@
-"""retracing: traces that a better signature would have spared."""
+"""retracing: traces and compilations that the program could have spared."""
 
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -7,10 +8,15 @@ from tftrace._explain.finding import NOTE, WARNING, Finding
 from tftrace._explain.proof import Fix
 from tftrace._explain.run import Run
 from tftrace._explain.wording import count, listed, others
-from tftrace._log.events import SignatureChange, Trace
+from tftrace._log.comparison import Batch, Fit
+from tftrace._log.events import Call, NewShapes, Shape, SignatureChange, Trace
 from tftrace._log.kinds import Kind
 
 _FEW, _MANY = 4, 12
+# Traces that are each called often are worth a warning once they take this share of the run's time.
+_NOTICEABLE = 0.1
+# A call that compiles takes far longer than one that does not.
+_COMPILING = 3
 _HOW = {
     "shape": (
         "has a new shape",
@@ -35,9 +41,15 @@ _HOW = {
 def findings(run: Run) -> Iterator[Finding]:
     by_function: defaultdict[int, list[Trace]] = defaultdict(list)
     by_content: defaultdict[object, list[Trace]] = defaultdict(list)
+    by_model: defaultdict[object, list[Trace]] = defaultdict(list)
+    fits = {fit.location: fit for fit in run.of(Fit)}
     for trace in run.traces.values():
-        if run.calls[trace.id] and trace.observed and trace.in_users_reach and not trace.for_dataset:
+        if not run.calls[trace.id] or not trace.observed or trace.for_dataset:
+            continue
+        if trace.in_users_reach:
             by_function[trace.function_id].append(trace)
+        elif trace.weights and trace.call_site in fits and trace.function.startswith("fit/"):
+            by_model[trace.function, trace.call_site, trace.weights].append(trace)
     for traces in by_function.values():
         if len(traces) >= _FEW:
             yield from _new_signatures(run, traces)
@@ -45,8 +57,20 @@ def findings(run: Run) -> Iterator[Finding]:
             by_content[traces[0].definition, traces[0].variables, tuple(traces[0].inputs.items())].append(traces[0])
     for traces in by_content.values():
         # A function made for each model or each setting, and then called often, is worth its trace.
-        if len(traces) >= _FEW and _calls(run, traces) < 3 * len(traces):
+        is_one_graph = len({(trace.digest, trace.weights) for trace in traces}) == 1
+        is_seldom_called = _calls(run, traces) < 3 * len(traces)
+        if len(traces) >= _FEW and (is_seldom_called or (is_one_graph and _is_noticeable(run, traces))):
             yield _new_functions(run, traces)
+    for traces in by_model.values():
+        one_of_each = list({trace.function_id: trace for trace in traces}.values())
+        if len(one_of_each) >= _FEW:
+            yield _compiled_again(run, one_of_each, fits[traces[0].call_site])
+    yield from _new_shapes_under_xla(run)
+
+
+def _is_noticeable(run: Run, traces: list[Trace]) -> bool:
+    last_call = max((call.time for call in run.of(Call)), default=0.0)
+    return sum(trace.seconds for trace in traces[1:]) >= _NOTICEABLE * (last_call - traces[0].time)
 
 
 def _calls(run: Run, traces: list[Trace]) -> int:
@@ -99,3 +123,53 @@ def _new_functions(run: Run, traces: list[Trace]) -> Finding:
     return Finding(
         Kind.RETRACING.value, WARNING, last.function, message, fix, last.call_site, related, step=traces[1].step
     )
+
+
+def _compiled_again(run: Run, traces: list[Trace], fit: Fit) -> Finding:
+    message = (
+        f"fit traced the training step of one model {len(traces)} times, because each compile throws the last trace "
+        f"away. {_cost(traces)}"
+    )
+    fix = Fix("Compile once, before the loop. To change the rate, call model.optimizer.learning_rate.assign(...).")
+    severity = WARNING if len(traces) >= _MANY or _is_noticeable(run, traces) else NOTE
+    location = fit.compiled_at or fit.location
+    related = others(location, fit.location)
+    return Finding(Kind.RETRACING.value, severity, "compile", message, fix, location, related, step=traces[1].step)
+
+
+def _new_shapes_under_xla(run: Run) -> Iterator[Finding]:
+    """The shapes are those of a call's arguments, or of the batch that it read from an iterator."""
+    compiled = {trace.parent for trace in run.traces.values() if trace.jit_compile}
+    compiled |= {trace.id for trace in run.traces.values() if trace.jit_compile}
+    shapes: dict[object, tuple[Shape, ...]] = {event.call: event.shapes for event in run.of(NewShapes)}
+    with_arguments = {event.trace for event in run.of(NewShapes)}
+    batches = {batch.call: tuple(column.shape for column in batch.columns) for batch in run.of(Batch)}
+    first_calls: defaultdict[object, dict[tuple[Shape, ...], Call]] = defaultdict(dict)
+    later_seconds: defaultdict[object, list[float]] = defaultdict(list)
+    for call in run.of(Call):
+        if call.trace in with_arguments or (call.trace is not None and call.trace in compiled):
+            given = (shapes if call.trace in with_arguments else batches).get(call.call)
+            if given is None or first_calls[call.trace].setdefault(given, call) is not call:
+                later_seconds[call.trace].append(call.seconds)
+    for trace in run.traces.values():
+        calls = first_calls[trace.id]
+        is_wasteful = len(calls) >= _MANY or (len(calls) > _FEW and run.calls[trace.id] < 2 * len(calls))
+        if not is_wasteful or not trace.for_user:
+            continue
+        usual = statistics.median(later_seconds[trace.id] or [0.0])
+        if statistics.median(call.seconds for call in calls.values()) > _COMPILING * usual:
+            yield _compiled_for_each_shape(run, trace, calls, usual)
+
+
+def _compiled_for_each_shape(run: Run, trace: Trace, calls: dict[tuple[Shape, ...], Call], usual: float) -> Finding:
+    varying = next(at for at, sizes in enumerate(zip(*calls)) if len(set(sizes)) > 1 or at == min(map(len, calls)) - 1)
+    extra = list(calls.values())[1:]
+    message = (
+        f"{trace.function} got {len(calls):,} different shapes in {count(run.calls[trace.id], 'call')}, and XLA "
+        f"compiles it again for each: {listed((str(shapes[varying]) for shapes in calls), 3)}. The "
+        f"{count(len(extra), 'extra compilation')} took {sum(call.seconds - usual for call in extra):.2g} s."
+    )
+    fix = Fix("Pad the inputs to a few fixed shapes, or turn jit_compile off.")
+    fits = [fit.compiled_at for fit in run.of(Fit) if fit.location == trace.call_site]
+    related = others(trace.call_site, trace.definition if trace.user_defined else None, *fits)
+    return Finding(Kind.RETRACING.value, WARNING, "XLA", message, fix, trace.call_site, related, step=extra[0].step)

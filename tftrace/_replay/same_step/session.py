@@ -1,9 +1,7 @@
 """Runs the experiment on the steps of two live recordings, or on those saved beside two logs."""
 
 import time
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Callable
 
 import numpy as np
 
@@ -16,10 +14,7 @@ from tftrace._replay.same_step.common_state import Unpairable
 from tftrace._replay.same_step.comparison import compare_steps
 from tftrace._replay.saved import loading
 from tftrace._replay.saved.graphs import ForbiddenOp
-from tftrace._witness.steps import StepWitness
-
-# By the id of each kept step, what makes its witness.
-Steps = Mapping[int, Callable[[], StepWitness]]
+from tftrace._witness.steps import Steps
 
 
 class LiveExperiment:

@@ -83,6 +83,7 @@ class Setup(NamedTuple):
     passes: int = 1
     # The other step's batch has only so many rows. They are repeated, and only the first of each tensor are marked.
     marked_rows: Optional[int] = None
+    wanted_variables: Collection[TensorKey] = ()
 
     def with_pins(self, pins: Mapping[Port, Tensor]) -> "Setup":
         return self._replace(pins={**self.pins, **pins})
@@ -122,6 +123,7 @@ class StepRun:
     kept: dict[Port, Tensor] = field(default_factory=dict)
     batch: list[TensorKey] = field(default_factory=list)
     draws: dict[Hashable, list[Tensor]] = field(default_factory=dict)
+    values_after: dict[TensorKey, np.ndarray] = field(default_factory=dict)
     total_loss: float = 0.0
     # It drew from a kernel's own stream, whose real numbers were not kept.
     has_new_draws: bool = False
@@ -216,6 +218,10 @@ class RunnableStep:
                 raise outcome.error
             raise stop_for("its step", outcome.error)
         return run
+
+    def values_after(self, handles: Collection[TensorKey]) -> dict[TensorKey, np.ndarray]:
+        """The whole values that the step leaves in those of these variables that it writes."""
+        return self.run(Setup(wanted_variables=handles)).values_after
 
     def fetch(self, setup: Setup, ports: Collection[Port]) -> dict[Port, Tensor]:
         kept = self.run(setup, only=set(ports)).kept if ports else {}
@@ -388,6 +394,8 @@ class _Runner:
     def _note_changes(self) -> None:
         for key in list(self._ops.variables.written):
             before, after = map(tensors.host_view, self._ops.variables.give_up(key))
+            if key in self._setup.wanted_variables:
+                self._run.values_after[key] = after
             if key in self._versions and before.dtype.name in EPSILON and before.shape == after.shape:
                 mark = mark_of(after - before)
                 # The change is rounded as the whole value is.

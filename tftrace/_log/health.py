@@ -1,0 +1,183 @@
+"""Reads from a log the signs that a training is not learning. A replay looks for the cause of a sign, and only then."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from tftrace._log.comparison import Batch, Weights
+from tftrace._log.events import Event, Gradient, GradientSite, Update
+
+_CLIMB = 100
+_FAR_OUTSIDE = 30
+# A loss is held against this many before it.
+_RECENT = 16
+# A last layer that starts at zero, or a warm-up, holds things still for the first few updates.
+_FEWEST_UPDATES = 4
+
+
+class Training:
+    """The gradients that one line took for one set of variables, and the updates that applied them."""
+
+    def __init__(self, gradients: list[Gradient], updates: list[Update]) -> None:
+        self.gradients, self.updates = gradients, updates
+        self.site: GradientSite = gradients[0].site
+        self.names = {source.variable: source.name for source in self.site.sources if source.variable is not None}
+
+    def step_of(self, index: int) -> int:
+        """Where no optimizer ends the steps, gradients are counted."""
+        return self.gradients[index].step if self.updates else index
+
+    def update_after(self, index: int) -> Optional[Update]:
+        return next((update for update in self.updates if update.order > self.gradients[index].order), None)
+
+    def rate_after(self, index: int) -> Optional[float]:
+        update = self.update_after(index)
+        return update.learning_rate if update else None
+
+    @property
+    def has_had_time(self) -> bool:
+        return len(self.updates or self.gradients) >= _FEWEST_UPDATES
+
+    def with_gradients(self) -> set[int]:
+        """The variables whose gradient was ever anything but zero."""
+        seen: dict[int, np.ndarray] = {}
+        for gradient in self.gradients:
+            seen[gradient.site.id] = seen.get(gradient.site.id, False) | (_norms(gradient) != 0)
+        sites = {gradient.site.id: gradient.site for gradient in self.gradients}
+        found: set[int] = set()
+        for site in sites.values():
+            present = [source.variable for source in site.sources if not source.missing]
+            found.update(key for key, is_seen in zip(present, seen[site.id]) if is_seen and key is not None)
+        return found
+
+
+def _norms(gradient: Gradient) -> np.ndarray:
+    return np.frombuffer(gradient.packed_norms, "<f8")
+
+
+def total_norm(gradient: Gradient) -> float:
+    return math.hypot(*_norms(gradient))
+
+
+def trainings_in(events: list[Event]) -> list[Training]:
+    """Of several replicas, the first stands for all."""
+    gradients: defaultdict[object, list[Gradient]] = defaultdict(list)
+    updates: defaultdict[object, list[Update]] = defaultdict(list)
+    keys: dict[int, object] = {}
+    # The trainings that have taken a gradient which no update has applied yet.
+    waiting: dict[object, set[str]] = {}
+    names: dict[object, set[str]] = {}
+    for event in events:
+        if isinstance(event, Gradient) and event.packed_norms and not event.site.replica:
+            site = event.site
+            if site.id not in keys:
+                keys[site.id] = site.location, tuple(source.variable for source in site.sources)
+                names[keys[site.id]] = {source.name for source in site.sources}
+            gradients[keys[site.id]].append(event)
+            waiting[keys[site.id]] = names[keys[site.id]]
+        elif isinstance(event, Update):
+            for key in [key for key, own in waiting.items() if not own.isdisjoint(event.optimizer.variables)]:
+                updates[key].append(event)
+                del waiting[key]
+    trainings = [Training(taken, updates[key]) for key, taken in gradients.items()]
+    return [training for training in trainings if training.names]
+
+
+class Climb(NamedTuple):
+    """A loss that rose by orders of magnitude. `onset` and `peak` are places in `losses`."""
+
+    training: Training
+    # One for each gradient, up to the first that is not finite.
+    losses: list[float]
+    # The size of the loss before it climbed.
+    usual: float
+    onset: int
+    peak: int
+
+
+def climb_in(training: Training) -> Optional[Climb]:
+    """It is measured from the first loss, since a healthy one may swing widely once it is small."""
+    if any(update.optimizer.scales_loss for update in training.updates[:1]):
+        return None
+    losses: list[float] = []
+    for gradient in training.gradients:
+        if gradient.target is None or not math.isfinite(gradient.target):
+            break
+        losses.append(gradient.target)
+    # A loss that takes both signs is near zero by chance.
+    usual = max(abs(losses[0]), -min(losses)) if losses else 0.0
+    if not usual or max(losses) < _CLIMB * usual:
+        return None
+    crossing = next(index for index, loss in enumerate(losses) if loss >= _CLIMB * usual)
+    calm = crossing - 1
+    while calm and losses[calm] > statistics.median(losses[max(0, calm - _RECENT) : calm]):
+        calm -= 1
+    usual = max(usual, statistics.median(losses[: calm + 1]))
+    if max(losses) < _CLIMB * usual:
+        return None
+    highest = max(losses[max(0, calm - _RECENT) : calm + 1])
+    onset = next((index for index in range(calm + 1, crossing) if losses[index] > 2 * abs(highest)), crossing)
+    # An ordinary high loss just before a leap is no part of it.
+    if losses[crossing] > _FAR_OUTSIDE * max(losses[:crossing]) and max(losses[:crossing]) < 3 * usual:
+        onset = crossing
+    return Climb(training, losses, usual, onset, losses.index(max(losses)))
+
+
+class OddBatch(NamedTuple):
+    """A batch with values far outside those of the batches before it. Both sizes are the largest absolute value."""
+
+    # The place of its gradient in the training.
+    place: int
+    is_input: bool
+    size: float
+    size_before: float
+    batches_before: int
+
+
+def odd_batch(climb: Climb, events: list[Event]) -> Optional[OddBatch]:
+    """The batch of the step at which the loss leapt, or of the step whose update made it leap."""
+    places = {gradient.order: index for index, gradient in enumerate(climb.training.gradients[: climb.onset + 1])}
+    largest: dict[tuple[int, bool], list[float]] = defaultdict(list)
+    latest: dict[int, Batch] = {}
+    for event in events:
+        if isinstance(event, Batch):
+            latest[event.site] = event
+        elif isinstance(event, Gradient) and event.order in places and event.site.id in latest:
+            for position, column in enumerate(latest.pop(event.site.id).columns):
+                if column.extent is None:
+                    continue
+                size, before = float(np.abs(column.extent[:2]).max()), largest[position, column.is_input]
+                is_near = places[event.order] >= climb.onset - 1 and len(before) > 1
+                if is_near and size > _FAR_OUTSIDE * max(before) > 0:
+                    return OddBatch(places[event.order], column.is_input, size, max(before), len(before))
+                before.append(size)
+    return None
+
+
+def zero_gradients(trainings: list[Training]) -> Iterator[tuple[Training, list[int]]]:
+    """The variables whose gradient was exactly zero at every step, from every loss."""
+    served = set().union(*(training.with_gradients() for training in trainings))
+    for training in trainings:
+        present = [source for source in training.site.sources if not source.missing and 0 not in (source.shape or ())]
+        keys = [source.variable for source in present if source.variable is not None and source.variable not in served]
+        if keys and training.has_had_time:
+            yield training, keys
+
+
+def stands_still(training: Training, events: list[Event]) -> bool:
+    """Whether an optimizer kept applying finite gradients, and no sample shows that any of the variables moved."""
+    if not training.updates or not training.has_had_time or not 0 < total_norm(training.gradients[-1]) < math.inf:
+        return False
+    first: dict[int, np.ndarray] = {}
+    last_sample = 0
+    for event in events:
+        if isinstance(event, Weights):
+            for key in training.names.keys() & event.sketches.keys():
+                if not np.array_equal(first.setdefault(key, event.sketches[key]), event.sketches[key]):
+                    return False
+                last_sample = event.order
+    return last_sample > training.updates[_FEWEST_UPDATES - 1].order
