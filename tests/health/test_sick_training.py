@@ -43,6 +43,11 @@ def softmax_over_one_unit(way):
     train(way, stacked(seeded_dense(3), seeded_dense(1), layers.Lambda(squashed)), squared_error, optimizers.SGD(0.1))
 
 
+def cross_entropy_over_one_class(way):
+    loss = losses.CategoricalCrossentropy()  # here
+    train(way, stacked(seeded_dense(1, "softmax")), loss, optimizers.SGD(0.1), y=np.ones_like(TARGETS))
+
+
 def dead_relus(way):
     dead = layers.Dense(5, "relu", bias_initializer=keras.initializers.Constant(-50.0))  # here
     train(way, stacked(seeded_dense(3), dead, seeded_dense(1)), squared_error, optimizers.Adam())
@@ -120,7 +125,8 @@ SICK = {
     high_rate_with_momentum_and_dropout: ("unstable-training", "overshoot"),
     high_rate_of_adam: ("unstable-training", "at step 0"),
     rate_raised_late: ("unstable-training", "at step 36", "learning rate of 3"),
-    softmax_over_one_unit: ("missing-gradient", "Softmax", "No gradient", "always 1"),
+    softmax_over_one_unit: ("missing-gradient", "Softmax", "does not depend", "single value"),
+    cross_entropy_over_one_class: ("missing-gradient", "single value"),
     dead_relus: ("missing-gradient", "Relu", "exactly zero in all 8 steps"),
     clip_that_always_binds: ("missing-gradient", "Minimum", "limit"),
     all_weights_zero: ("missing-gradient", "MatMul", "zeros"),
@@ -153,6 +159,35 @@ def test_a_batch_far_outside_the_others_is_named(part, way):
     (finding,) = loud(explained(train, way, model, squared_error, optimizer, *data.values()))
     assert (finding.kind, finding.step) == ("unstable-training", 2)
     assert f"The {part} of step 2 reach 5e+03" in finding.proof
+
+
+def flat_array_of_labels(labels, predictions):
+    return tf.reduce_mean(tf.square(predictions - TARGETS[:ROWS, 0]))  # here
+
+
+@tf.function
+def flat_labels_in_a_function(labels, predictions):
+    return tf.reduce_mean(tf.square(predictions - labels[:, 0]))  # here
+
+
+@tf.function
+def logits_in_a_function(labels, outputs):
+    return tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(tf.sigmoid(labels), outputs))  # here
+
+
+@pytest.mark.parametrize("way", WAYS_TO_TRAIN[:2])
+@pytest.mark.parametrize(
+    ("loss", "kind"),
+    [
+        (flat_array_of_labels, "loss-broadcast"),
+        (flat_labels_in_a_function, "loss-broadcast"),
+        (logits_in_a_function, "loss-definition"),
+    ],
+    ids=["array", "function", "logits"],
+)
+def test_a_loss_is_followed_into_arrays_and_functions(loss, kind, way):
+    loss = tf.function(loss.python_function) if hasattr(loss, "python_function") else loss
+    assert_found(explained(train, way, stacked(seeded_dense(1, "sigmoid")), loss, optimizers.SGD(0.1)), kind)
 
 
 def test_updates_by_hand_are_tested_too():

@@ -44,6 +44,20 @@ def test_a_short_loop_or_an_eager_one_is_quiet(passes, way):
     assert_quiet(repeated, passes, way)
 
 
+def test_an_unrolled_recurrence_is_named():
+    cell = keras.layers.SimpleRNNCell(2)
+    cell.build((None, 4))
+
+    @tf.function
+    def last_state(sequence):
+        state = [tf.zeros((1, 2))]
+        for element in tf.unstack(sequence):  # here
+            _, state = cell(element, state)
+        return state
+
+    assert_found(without_replay(last_state, tf.ones((110, 1, 4))), "slow-graph", "110 passes")
+
+
 def test_a_loop_over_many_variables_is_quiet():
     def program():
         variables = [tf.Variable(1.0) for _ in range(150)]

@@ -13,6 +13,7 @@ from tftrace._state.places import Owner, Spot
 
 _FEWEST_PASSES = 100
 _FEWEST_OPS = 300
+_FEW = 0.01
 _LARGE_BYTES = 8 << 20
 # Looking up where an op was written is slow, so a few are asked first whether they come from a loop.
 _PROBED_OPS = 32
@@ -46,11 +47,16 @@ def unrolled_loop(graphs: list[FuncGraph], inputs: int) -> Optional[UnrolledLoop
             by_loop[loop].append(count)
     found = []
     for loop, counts in by_loop.items():
-        # Each pass makes some op once. Those of the first pass or two alone, which build layers, are left out.
-        passes = min((count for count in counts if count > 2), default=0)
+        passes = _passes(counts)
         if passes >= _FEWEST_PASSES and passes > 2 * inputs and sum(counts) >= _FEWEST_OPS:
             found.append(UnrolledLoop(passes, sum(counts), places.locate(loop)))
     return max(found, key=lambda each: each.passes, default=None)
+
+
+def _passes(counts: list[int]) -> int:
+    """Each pass makes some op once. A few come only of the first, which captures variables and builds layers."""
+    ordered = sorted(counts)
+    return next(count for count, total in zip(ordered, itertools.accumulate(ordered)) if total > _FEW * sum(counts))
 
 
 def _ops_of(graphs: list[FuncGraph]) -> list[Operation]:

@@ -7,6 +7,7 @@ from typing import Any, Callable, Literal, Optional
 
 from tftrace._compat import functions, internals, tensors
 from tftrace._compat.aliases import FuncGraph, Operation, Tensor, TensorKey
+from tftrace._graphs import library
 from tftrace._log.events import Location, Shape
 from tftrace._state import places
 from tftrace._state.places import Spot
@@ -79,6 +80,11 @@ class Flow:
 
 def carries_values(node: Node) -> bool:
     return node.type not in SHAPE_ONLY
+
+
+def is_call(node: Node) -> bool:
+    """Eagerly, the type of a call is the name of its function."""
+    return node.type in library.CALLS or internals.op_def(node.type) is None
 
 
 def node_of(

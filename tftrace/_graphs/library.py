@@ -1,5 +1,6 @@
 """The FunctionDefs behind one traced function, and private copies of them."""
 
+import contextlib
 import hashlib
 import itertools
 import re
@@ -167,10 +168,13 @@ class Library:
 
     def op(self, function: str, node: str) -> Optional[Operation]:
         graph = self.graph(function)
-        try:
-            return graph.get_operation_by_name(node) if graph else None
-        except KeyError:
+        if graph is None:
             return None
+        # A node whose name is taken by an output of its function gets this ending, as many do under a tape.
+        for name in (node, node.removesuffix("_0")):
+            with contextlib.suppress(KeyError):
+                return graph.get_operation_by_name(name)
+        return None
 
     def stack(self, function: str, node: str) -> list[Spot]:
         op = self.op(function, node)

@@ -3,29 +3,49 @@
 from typing import Optional
 
 from tftrace._compat.aliases import TensorKey
-from tftrace._graphs.dataflow import PASSING, Flow, Node
+from tftrace._graphs.dataflow import PASSING, Flow, Node, is_call
 from tftrace._log.events import Shape
 
 # These give the same values in another shape or type.
 _REFORMING = PASSING | {"Reshape", "Squeeze", "ExpandDims", "Cast", "Transpose", "StridedSlice", "EnsureShape"}
 _SQUASHING = ("Softmax", "Sigmoid")
-# Each takes logits as its first input. TensorFlow's loss for the logits of a sigmoid begins with an Exp.
-_EXPONENTIAL = (
-    *("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"),
-    *("LogSoftmax", "Softmax", "Softplus", "Exp"),
-)
+_FOR_LOGITS = ("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits", "LogSoftmax")
 _BOUNDS = {"Minimum", "Maximum"}
 
 
-def is_doubtful(flow: Flow, op: Node) -> bool:
-    found = short_operand(op), squashing_before(flow, op), clip_before(flow, op)
-    return is_softmax_of_one(op) or any(each is not None for each in found)
+def has_doubtful_op(pieces: list[tuple[Flow, list[Node]]]) -> bool:
+    """Each piece is the ops behind a loss in one function. Values may pass from one piece to another."""
+    ops = [(flow, op) for flow, own in pieces for op in own]
+    for flow, op in ops:
+        if is_softmax_of_one(op) or _may_pair_rows(op) or squashing_before(flow, op) or clip_before(flow, op):
+            return True
+    if len(pieces) == 1:
+        return False
+    takes_in_logits = any(_takes_logits(flow, op) and _is_border(_maker_of_logits(flow, op)) for flow, op in ops)
+    forward = (Flow(own) for _, own in pieces if takes_in_logits)
+    return any(op.type in _SQUASHING and _is_handed_out(flow, op) for flow in forward for op in flow.nodes)
+
+
+def _is_border(op: Optional[Node]) -> bool:
+    return op is None or op.type == "Placeholder" or is_call(op)
+
+
+def _is_handed_out(flow: Flow, op: Node) -> bool:
+    later = [op, *flow.descendants(op.outputs, lambda each: each.type in _REFORMING)]
+    return any(all(map(is_call, flow.consumers.get(each.outputs[0], ()))) for each in later)
 
 
 def is_softmax_of_one(op: Node) -> bool:
-    """Its gradient is zero, but some CPUs round its result to just below 1, and then the norms do not show that."""
-    is_softmax = op.type in ("Softmax", "LogSoftmax", "SparseSoftmaxCrossEntropyWithLogits")
-    return is_softmax and bool(op.input_shapes) and (op.input_shapes[0] or ())[-1:] == (1,)
+    """Its result is constant, but some CPUs round it to just below 1, and then its gradient is not quite zero."""
+    return "Softmax" in op.type and bool(op.input_shapes) and (op.input_shapes[0] or ())[-1:] == (1,)
+
+
+def _may_pair_rows(op: Node) -> bool:
+    """An eager op may take a NumPy array as its other operand, which is then not among its inputs."""
+    if len(op.input_shapes) != 1 or not op.output_shapes:
+        return short_operand(op) is not None
+    given, result = op.input_shapes[0] or (1,), op.output_shapes[0] or ()
+    return given[0] != 1 and given[1:] in ((), (1,)) and result == (given[0], given[0])
 
 
 def short_operand(op: Node) -> Optional[TensorKey]:
@@ -63,22 +83,24 @@ def maker_of(flow: Flow, key: TensorKey) -> Optional[Node]:
 
 def squashing_before(flow: Flow, op: Node) -> Optional[Node]:
     """The softmax or sigmoid whose result this op takes for logits."""
-    if op.type not in _EXPONENTIAL or not op.inputs:
-        return None
-    maker = maker_of(flow, op.inputs[0])
-    if op.type in ("Exp", "Softplus", "Softmax") and not _is_part_of_a_loss(flow, op):
-        return None
-    # A loss for the logits of a sigmoid picks their sign, so as not to overflow.
-    while maker is not None and maker.type in ("Neg", "Abs", "Select", "SelectV2") and maker.inputs:
-        maker = maker_of(flow, maker.inputs[-1])
+    maker = _maker_of_logits(flow, op) if _takes_logits(flow, op) else None
     return maker if maker is not None and maker.type in _SQUASHING else None
 
 
-def _is_part_of_a_loss(flow: Flow, op: Node) -> bool:
-    """Models use these ops too. A loss takes the logarithm of the result, which Softplus does by itself."""
+def _maker_of_logits(flow: Flow, op: Node) -> Optional[Node]:
+    maker = maker_of(flow, op.inputs[0])
+    # A loss for the logits of a sigmoid picks their sign, so as not to overflow.
+    while maker is not None and maker.type in ("Neg", "Abs", "Select", "SelectV2") and maker.inputs:
+        maker = maker_of(flow, maker.inputs[-1])
+    return maker
+
+
+def _takes_logits(flow: Flow, op: Node) -> bool:
+    """Models use Exp and Softmax too. Only in a loss is the logarithm of the result taken."""
+    if op.type not in (*_FOR_LOGITS, "Exp", "Softmax") or not op.inputs:
+        return False
     later = flow.descendants(op.outputs, lambda each: each.type in (*_REFORMING, *_BOUNDS, "RealDiv", "Log", "Log1p"))
-    is_negated = any(each.type == "Neg" for each in flow.consumers.get(op.outputs[0], ()))
-    return any(each.type in ("Log", "Log1p") for each in later) or (op.type == "Softplus" and is_negated)
+    return op.type in _FOR_LOGITS or any(each.type in ("Log", "Log1p") for each in later)
 
 
 def clip_before(flow: Flow, op: Node) -> Optional[tuple[Node, Node]]:

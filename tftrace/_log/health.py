@@ -114,7 +114,7 @@ def climb_in(training: Training) -> Optional[Climb]:
         return None
     crossing = next(index for index, loss in enumerate(losses) if loss >= _CLIMB * usual)
     calm = crossing - 1
-    while calm and losses[calm] > statistics.median(losses[max(0, calm - _RECENT) : calm]):
+    while calm and losses[calm] > min(_median_before(losses, calm, count) for count in (_RECENT, 4 * _RECENT)):
         calm -= 1
     usual = max(usual, statistics.median(losses[: calm + 1]))
     if max(losses) < _CLIMB * usual:
@@ -125,6 +125,10 @@ def climb_in(training: Training) -> Optional[Climb]:
     if losses[crossing] > _FAR_OUTSIDE * max(losses[:crossing]) and max(losses[:crossing]) < 3 * usual:
         onset = crossing
     return Climb(training, losses, usual, onset, losses.index(max(losses)))
+
+
+def _median_before(losses: list[float], index: int, count: int) -> float:
+    return statistics.median(losses[max(0, index - count) : index])
 
 
 class OddBatch(NamedTuple):

@@ -1,11 +1,12 @@
 """Reads from the ops of a forward pass how the loss is put together."""
 
+import functools
 from typing import Optional
 
-from tftrace._compat import internals, op_traits, tensors
+from tftrace._compat import op_traits, tensors
 from tftrace._compat.aliases import FuncGraph
-from tftrace._graphs import dataflow, library, loss_forms
-from tftrace._graphs.dataflow import Flow, Node
+from tftrace._graphs import dataflow, loss_forms
+from tftrace._graphs.dataflow import Flow, Node, is_call
 from tftrace._log.comparison import Draw, LossOp, Term
 from tftrace._log.events import Location, Shape
 
@@ -15,11 +16,6 @@ _LINEAR = frozenset({"Identity", "Cast", "Reshape", "Squeeze", "Sum", "Mean", "M
 _BOOKKEEPING = dataflow.PASSING | dataflow.SHAPE_ONLY | {"Cast", "Range"}
 _MOST_OPS = 200
 _MOST_LISTED = 32
-
-
-def _is_call(node: Node) -> bool:
-    """Eagerly, the type of a call is the name of its function."""
-    return node.type in library.CALLS or internals.op_def(node.type) is None
 
 
 def _reached(nodes: list[Node], variables: dict[int, int]) -> dict[int, None]:
@@ -32,7 +28,7 @@ class LossReader:
     def __init__(self, flow: Flow, targets: list[int], callees: list[FuncGraph]) -> None:
         self._flow, self._targets, self._callees = flow, targets, callees
         self.nodes = flow.ancestors(targets, dataflow.carries_values)
-        reads = [key for node in self.nodes if node.type in _READS or _is_call(node) for key in node.outputs]
+        reads = [key for node in self.nodes if node.type in _READS or is_call(node) for key in node.outputs]
         self.learned = self.downstream(reads)
 
     def downstream(self, keys: list[int]) -> set[int]:
@@ -42,17 +38,17 @@ class LossReader:
     def ops(self, predictions: list[int], first_position: int) -> tuple[LossOp, ...]:
         model = set(self._flow.ancestors(predictions))
         own = [node for node in self.nodes if node not in model and node.position >= first_position]
-        first_call = next((at for at, node in enumerate(own) if _is_call(node)), None)
+        first_call = next((at for at, node in enumerate(own) if is_call(node)), None)
         if first_call is not None:
-            own[first_call:first_call] = self._inside_calls()
-        own = [n for n in own if n.makes_floats and n.outputs and n.type not in _BOOKKEEPING and not _is_call(n)]
+            own[first_call:first_call] = [node for _, nodes in self._callee_ops for node in nodes]
+        own = [n for n in own if n.makes_floats and n.outputs and n.type not in _BOOKKEEPING and not is_call(n)]
         if len(own) > _MOST_OPS:
             own = own[: _MOST_OPS // 2] + own[-_MOST_OPS // 2 :]
         return tuple(LossOp(node.type, node.input_shapes[:2], node.output_shapes[0], node.location) for node in own)
 
     def has_doubtful_op(self) -> bool:
-        learned = (node for node in self.nodes if not self.learned.isdisjoint(node.outputs))
-        return any(loss_forms.is_doubtful(self._flow, node) for node in learned)
+        learned = [node for node in self.nodes if not self.learned.isdisjoint(node.outputs)]
+        return loss_forms.has_doubtful_op([(self._flow, learned), *self._callee_ops])
 
     def reads(self, keys: list[int], predictions: list[int]) -> bool:
         """Whether an op that comes after the predictions takes one of these tensors."""
@@ -61,11 +57,13 @@ class LossReader:
         own = set(self._flow.ancestors(self._targets)) - set(self._flow.ancestors([*predictions, *keys]))
         return any(key in node.inputs for node in own for key in keys)
 
-    def _inside_calls(self) -> list[Node]:
+    @functools.cached_property
+    def _callee_ops(self) -> list[tuple[Flow, list[Node]]]:
+        """For each function that was called, the ops behind its results."""
         found = []
-        for graph in self._callees:
-            results = [tensors.key_of(output) for output in graph.outputs]
-            found += dataflow.flow_of_graph(graph).ancestors(results, dataflow.carries_values)
+        for graph in self._callees if any(map(is_call, self.nodes)) else ():
+            flow, results = dataflow.flow_of_graph(graph), [tensors.key_of(output) for output in graph.outputs]
+            found.append((flow, flow.ancestors(results, dataflow.carries_values)))
         return found
 
     def draws(self, inputs: list[int], predictions: list[int]) -> tuple[Draw, ...]:

@@ -14,7 +14,7 @@ from tftrace._log.kinds import Kind
 
 _WHY = {
     Flatness.ONE_UNIT: (
-        "is taken over a single value, and so is always 1",
+        "is taken over a single value, and so is constant",
         Fix("Use a sigmoid for a single unit, or give the softmax one unit for each class."),
     ),
     Flatness.DEAD_UNITS: (
@@ -74,7 +74,7 @@ def _dead_end(training: Training, evidence: Evidence) -> Finding:
     severity = NOTE if cause.how is Flatness.TIMES_ZERO and training.with_gradients() else WARNING
     symptom = _zero_throughout(training, names)
     if cause.how is Flatness.ONE_UNIT:
-        symptom = f"No gradient but rounding reaches {listed(names)}"
+        symptom = f"The loss does not depend on {listed(names)}"
     message = f"{symptom}: {cause.op} in {quoted(evidence.location)} {why}."
     lines = evidence.location, evidence.related
     return Finding(Kind.MISSING_GRADIENT.value, severity, listed(names), message, fix, *lines, proof=proof)

@@ -14,6 +14,7 @@ from tftrace._log.basis import Observation
 from tftrace._replay.engine.arrays import EPSILON, widened
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._replay.health.kept_steps import KeptSteps, TrainingStep
+from tftrace._replay.same_step.marks import Mark, mark_of
 from tftrace._replay.same_step.step_run import Setup, StepOp
 
 # How far from 0 and 1 rounding, or a clip's own margin, may put a probability.
@@ -36,17 +37,17 @@ def mistakes(reporter: Reporter, steps: KeptSteps) -> None:
 
 
 def _paired_rows(reporter: Reporter, step: TrainingStep) -> None:
-    """Each prediction meets each label alike if the loss stays the same when the labels change places."""
-    pairings = [op for op in step.ops if loss_forms.short_operand(op) is not None]
+    """Each prediction meets each label alike if the loss stays the same when the predictions change places."""
     trained = _with_gradients(step)
-    pairings = [op for op in pairings if not trained.isdisjoint(op.inputs)]
+    pairings = [op for op in step.ops if loss_forms.short_operand(op) is not None and not trained.isdisjoint(op.inputs)]
     if not pairings or any(_is_meant(step, op, trained) for op in pairings):
         return
-    labels = list(dict.fromkeys(key for op in pairings for key in op.inputs if key not in trained))
-    values = step.fetch(*labels) if step.run.ports.keys() >= set(labels) else []
-    if not any((array != array[:1]).any() for array in values):
+    operands = list(dict.fromkeys(key for op in pairings for key in op.inputs))
+    if all(_is_uniform(step.run.marks[key]) for key in operands if key not in trained):
         return
-    pins = {step.run.ports[key]: tf.constant(np.roll(array, 1, axis=0)) for key, array in zip(labels, values)}
+    predictions = [key for key in operands if key in trained]
+    values = step.fetch(*predictions)
+    pins = {step.run.ports[key]: tf.constant(np.roll(array, 1, axis=0)) for key, array in zip(predictions, values)}
     loss = step.loss_in(step.step.run(Setup(pins=pins)))
     coarsest = max(EPSILON.get(array.dtype.name, 0.0) for array in values)
     if math.isclose(loss, step.loss, rel_tol=max(1e-4, 8 * coarsest), abs_tol=1e-6):
@@ -54,6 +55,10 @@ def _paired_rows(reporter: Reporter, step: TrainingStep) -> None:
         shapes = sorted(zip(op.inputs, op.input_shapes), key=lambda pair: pair[0] in trained)
         cause = causes.PairedRows(op.type, shapes[0][1], shapes[1][1], op.output_shapes[0], step.loss)
         reporter.report(cause, Observation(), op.location, step=step.number)
+
+
+def _is_uniform(mark: Mark) -> bool:
+    return mark.matches(mark_of(np.full(mark.shape, mark.first_values[0])))
 
 
 def _with_gradients(step: TrainingStep) -> set[TensorKey]:

@@ -20,8 +20,9 @@ def overshoot(reporter: Reporter, steps: KeptSteps, climb: Climb) -> None:
     """Is the update so large that it raises the loss of its own batch, which a part of it lowers?"""
     first = climb.onset - 1
     inside = [index for index in steps.indices if first <= index < len(climb.losses)][:_STEPS_IN_THE_CLIMB]
-    before = [index for index in steps.indices if index < first][-1:]
-    for index in sorted([*inside, *before], key=lambda index: abs(index - first)):
+    before = [index for index in steps.indices if index < first]
+    # Just before the climb, the loss may be so small that it is all rounding.
+    for index in sorted({*inside, *before[-1:], *before[1:2]}, key=lambda index: abs(index - first)):
         step = steps.open(index)
         cause = _overshoot_in(step, climb) if step.is_faithful else None
         if cause is not None:
