@@ -15,7 +15,7 @@ from tftrace._explain.finding import KINDS
 
 ROOT = Path(__file__).parent.parent
 GUIDES = ["graph-against-eager.md", "kinds.md", "seeing-values.md", "retracing.md", "fit-against-a-loop.md"]
-GUIDES += ["saved-model.md"]
+GUIDES += ["saved-model.md", "not-learning.md"]
 
 
 def page(name):

@@ -24,7 +24,7 @@ def squared_error(labels, predictions):
     return tf.reduce_mean((labels - predictions) ** 2)
 
 
-def train(way, model, loss, optimizer, x=INPUTS, y=TARGETS, epochs=2, after_epoch=lambda epoch: None):
+def train(way, model, loss, optimizer, x=INPUTS, y=TARGETS, epochs=1, after_epoch=lambda epoch: None):
     if way == "fit":
         model.compile(optimizer, loss)
         callback = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: after_epoch(epoch))

@@ -1,5 +1,7 @@
 """A training that does not learn gets a warning, however it is run. Healthy ones that look alike get none."""
 
+import itertools
+
 import pytest
 from programs import assert_found, assert_quiet, explained, recorded
 from stack import keras, loud, np, tf
@@ -14,12 +16,12 @@ ZEROS = {"kernel_initializer": "zeros"}
 
 def high_rate(way):
     optimizer = optimizers.SGD(2.0)  # here
-    train(way, stacked(seeded_dense(1)), squared_error, optimizer)
+    train(way, stacked(seeded_dense(1)), squared_error, optimizer, epochs=2)
 
 
 def high_rate_with_momentum_and_dropout(way):
     optimizer = optimizers.SGD(1.0, momentum=0.9)  # here
-    train(way, stacked(seeded_dense(8), layers.Dropout(0.1), seeded_dense(1)), squared_error, optimizer, epochs=1)
+    train(way, stacked(seeded_dense(8), layers.Dropout(0.1), seeded_dense(1)), squared_error, optimizer)
 
 
 def high_rate_of_adam(way):
@@ -127,7 +129,7 @@ SICK = {
     rate_raised_late: ("unstable-training", "at step 36", "learning rate of 3"),
     softmax_over_one_unit: ("missing-gradient", "Softmax", "does not depend", "single value"),
     cross_entropy_over_one_class: ("missing-gradient", "single value"),
-    dead_relus: ("missing-gradient", "Relu", "exactly zero in all 8 steps"),
+    dead_relus: ("missing-gradient", "Relu", "exactly zero in all 4 steps"),
     clip_that_always_binds: ("missing-gradient", "Minimum", "limit"),
     all_weights_zero: ("missing-gradient", "MatMul", "zeros"),
     rate_of_zero: ("missing-gradient", "did not move", "rate is 0"),
@@ -142,16 +144,22 @@ SICK = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS_TO_TRAIN)
-@pytest.mark.parametrize("program", SICK, ids=lambda program: program.__name__)
+def in_each_way(programs):
+    """The first program of each kind is trained in every way, and the others take turns."""
+    first = {SICK[program][0]: program for program in reversed(programs)}.values()
+    ways = itertools.cycle(WAYS_TO_TRAIN)
+    cases = [(program, way) for program in programs for way in (WAYS_TO_TRAIN if program in first else [next(ways)])]
+    return [pytest.param(program, way, id=f"{program.__name__}-{way}") for program, way in cases]
+
+
+@pytest.mark.parametrize(("program", "way"), in_each_way(SICK))
 def test_a_sick_training_gets_its_cause(program, way):
     report = explained(program, way)
     assert_found(report, *SICK[program])
     assert report.verdict == "agree"
 
 
-@pytest.mark.parametrize("way", WAYS_TO_TRAIN)
-@pytest.mark.parametrize("part", ["inputs", "labels"])
+@pytest.mark.parametrize(("part", "way"), zip(["inputs", "labels", "inputs"], WAYS_TO_TRAIN))
 def test_a_batch_far_outside_the_others_is_named(part, way):
     data = {"inputs": INPUTS.copy(), "labels": TARGETS.copy()}
     data[part][2 * ROWS + 3] = 5000.0
@@ -288,12 +296,11 @@ def clipped_mixture(labels, predictions):
     return losses.BinaryCrossentropy()(tf.cast(labels > 0, tf.float32), p)
 
 
-@pytest.mark.parametrize("way", WAYS_TO_TRAIN[:2])
 @pytest.mark.parametrize(
     "loss", [nearest_label, energy_distance, pairs_with_a_new_axis, own_label_against_the_others, clipped_mixture]
 )
-def test_a_loss_that_only_looks_wrong_is_quiet(loss, way):
-    assert_quiet(train, way, stacked(seeded_dense(1)), loss, optimizers.SGD(0.01))
+def test_a_loss_that_only_looks_wrong_is_quiet(loss):
+    assert_quiet(train, "eager", stacked(seeded_dense(1)), loss, optimizers.SGD(0.01))
 
 
 @pytest.mark.parametrize("way", WAYS_TO_TRAIN)

@@ -27,9 +27,7 @@ def repeated(passes, way):
     if way == "call":
         tf.function(settle)(tf.ones(2))
     else:
-        train(
-            way, stacked(seeded_dense(1), keras.layers.Lambda(settle)), squared_error, keras.optimizers.SGD(), epochs=1
-        )
+        train(way, stacked(seeded_dense(1), keras.layers.Lambda(settle)), squared_error, keras.optimizers.SGD())
 
 
 @pytest.mark.parametrize("way", ["call", "graph", "fit"])
@@ -77,7 +75,7 @@ def looked_up(table, way):
     def look_up(values):
         return values + tf.gather(table, [0, 1])[0, 0]  # here
 
-    train(way, stacked(seeded_dense(1), keras.layers.Lambda(look_up)), squared_error, keras.optimizers.SGD(), epochs=1)
+    train(way, stacked(seeded_dense(1), keras.layers.Lambda(look_up)), squared_error, keras.optimizers.SGD())
 
 
 @pytest.mark.parametrize("way", ["graph", "fit"])

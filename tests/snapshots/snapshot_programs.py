@@ -123,3 +123,33 @@ def retracing():
     scale = tf.function(lambda x, factor: x * factor)
     for factor in range(6):
         scale(X, factor)
+
+
+def _descend(loss_of, rate):
+    weight = tf.Variable([[1.0]], name="weight")
+    for _ in range(6):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(loss_of(X[:, None] @ weight))
+        weight.assign_sub(rate * tape.gradient(loss, weight))
+
+
+def unstable_training():
+    _descend(tf.square, 1.0)
+
+
+def loss_broadcast():
+    _descend(lambda predictions: (X - predictions) ** 2, 0.01)
+
+
+def loss_definition():
+    _descend(lambda logits: tf.nn.sigmoid_cross_entropy_with_logits(tf.ones((3, 1)), tf.sigmoid(logits)), 0.01)
+
+
+def slow_graph():
+    @tf.function
+    def settle(x):
+        for _ in range(150):
+            x = tf.tanh(x) + 0.5
+        return x
+
+    settle(X)

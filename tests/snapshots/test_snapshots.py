@@ -10,12 +10,13 @@ from programs import explained
 from stack import tf
 
 FOLDER = Path(__file__).parent
-KINDS = [name for name, member in vars(snapshot_programs).items() if callable(member)]
+KINDS = [name for name, member in vars(snapshot_programs).items() if callable(member) and name[0] != "_"]
 
 
 def without_what_varies(report):
     """Times vary from run to run, and TensorFlow's own messages and class names from version to version."""
     text = re.sub(r"took\s+\S+\s+s\.", "took ... s.", str(report))
+    text = re.sub(r"took\s+\S+\s+s,\s+and\s+the\s+first\s+call\s+\S+\s+s\.", "took ... s.", text)
     text = re.sub(r"(raises InvalidArgumentError):.*", r"\1", text)
     return text + "\n"
 

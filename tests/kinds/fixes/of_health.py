@@ -9,7 +9,7 @@ layers, SGD = keras.layers, keras.optimizers.SGD
 
 
 def _trained(*middle, loss=squared_error, rate=0.05, **data):
-    train("graph", stacked(*middle), loss, SGD(rate), **{"epochs": 1, **data})
+    train("graph", stacked(*middle), loss, SGD(rate), **data)
 
 
 @fixed_by("unstable-training", "learning rate at 0.2 or below")

@@ -26,7 +26,8 @@ def _paired_rows(cause: PairedRows) -> Words:
         f"broadcast to {cause.result}. Each prediction is paired with the labels of all rows, so the model cannot "
         "learn which is its own."
     )
-    observation = f"A step was run again with each prediction moved to the next row, and the loss is still {figure(cause.loss, 4)}."
+    loss = figure(cause.loss, 4)
+    observation = f"A step was run again with each prediction moved to the next row, and the loss is still {loss}."
     fix = Fix("Give the labels the shape of the predictions first: tf.reshape(labels, tf.shape(predictions)).")
     return Words(f"{cause.labels} with {cause.predictions}", message, fix, observation=observation)
 

@@ -79,11 +79,11 @@ class TrainingStep:
 
     @property
     def is_faithful(self) -> bool:
-        """Whether the replay began where the step really did, and gives its loss where random numbers allow that."""
+        """Whether the replay gives the step's real loss, where random numbers allow that."""
         real = self.training.gradients[self.index].target
         may_differ = real is None or self.run.has_new_draws or any(each.is_drawn for each in self.run.lineages.values())
         is_close = math.isclose(self.loss, (real or 0.0) * self.step.replicas, rel_tol=_FAITHFUL)
-        return self.step.witness.is_as_it_was and (is_close or may_differ)
+        return is_close or may_differ
 
     def _loss_result(self, run: StepRun) -> StepResult:
         for at, result in run.results.items():
@@ -99,7 +99,7 @@ class TrainingStep:
         starts = {}
         for key, array in values.items():
             dtype = self.step.value_of(key).dtype
-            starts[key] = VariableValue(self.step.handles[key], tf.constant(array.astype(dtype.as_numpy_dtype)))
+            starts[key] = VariableValue(self.step.handles[key], tf.constant(np.asarray(array, dtype.as_numpy_dtype)))
         return self.step.run(Setup(starts))
 
     def fetch(self, *keys: TensorKey) -> list[np.ndarray]:

@@ -8,6 +8,7 @@ from tftrace._log.basis import Observation
 from tftrace._log.events import Location
 from tftrace._log.health import Climb
 from tftrace._replay.engine.arrays import widened
+from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._replay.health.kept_steps import KeptSteps, TrainingStep
 from tftrace._replay.same_step.step_run import ResultId, Sort
@@ -24,6 +25,8 @@ def overshoot(reporter: Reporter, steps: KeptSteps, climb: Climb) -> None:
     # Just before the climb, the loss may be so small that it is all rounding.
     for index in sorted({*inside, *before[-1:], *before[1:2]}, key=lambda index: abs(index - first)):
         step = steps.open(index)
+        if not step.step.witness.is_as_it_was:
+            raise Stop("the weights of its steps did not fit the memory budget")
         cause = _overshoot_in(step, climb) if step.is_faithful else None
         if cause is not None:
             reporter.report(cause, Observation(), _line_of_rate(step), related=_other_lines(step), step=step.number)

@@ -52,15 +52,19 @@ def _only_behind_a_softmax_of_one(step: TrainingStep) -> set[TensorKey]:
 def _dead_end(step: TrainingStep, variable: TensorKey) -> Optional[StepOp]:
     """The last op on the way to the loss whose input changes and whose output does not."""
     start = widened(tensors.host_view(step.step.value_of(variable)))
-    direction = np.random.default_rng(0).uniform(-1, 1, start.shape) * (np.abs(start).mean() or 1.0)
+    size = float(np.abs(start).mean()) or 1.0
     for nudge in _NUDGES:
-        nudged = step.run_from({variable: start + nudge * direction})
-        changed = _changed(step.run, nudged)
+        shift = np.random.default_rng(0).standard_normal(start.shape, np.float32) * np.float32(nudge * size)
+        changed = _changed(step.run, step.run_from({variable: start + shift}))
         reached = [op for op in step.ops if not changed.isdisjoint(op.inputs)]
-        # A cast to fewer bits can round a nudge away, and passes a gradient on all the same.
-        if reached and changed.isdisjoint(step.ops[-1].outputs[:1]) and reached[-1].type != "Cast":
+        if reached and changed.isdisjoint(step.ops[-1].outputs[:1]) and _could_pass_it_on(step.run, reached[-1]):
             return reached[-1]
     return None
+
+
+def _could_pass_it_on(run: StepRun, op: StepOp) -> bool:
+    """A cast to fewer bits may round a nudge away, and a list of tensors does not show whether it has changed."""
+    return op.type != "Cast" and op.outputs[0] in run.marks and run.marks[op.outputs[0]].is_float
 
 
 def _changed(run: StepRun, other: StepRun) -> set[TensorKey]:
