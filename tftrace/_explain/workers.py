@@ -9,7 +9,8 @@ import numpy as np
 from tftrace._explain.explanation import Explanation, Gap, Headlines
 from tftrace._explain.finding import NOTE, SEVERITIES, Finding
 from tftrace._explain.one_run import explain_run
-from tftrace._explain.two_runs import coverage, wording, worker_state
+from tftrace._explain.proof import Fix
+from tftrace._explain.two_runs import coverage, lines, wording, worker_state
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.stages import optimizer
 from tftrace._explain.two_runs.stages.table import causes_of
@@ -94,18 +95,7 @@ def _drift(pair: Pair) -> list[Finding]:
         return [weights]
     shown = [earlier.location, *earlier.related[:1], weights.location, *weights.related]
     message = f"{weights.message} Before that: {earlier.message}"
-    return [
-        wording.finding(
-            Kind.REPLICA_DRIFT,
-            weights.subject,
-            message,
-            weights.fix,
-            shown,
-            weights.step or 0,
-            proof=weights.proof,
-            numbers=weights.numbers,
-        )
-    ]
+    return [lines.showing(dataclasses.replace(weights, message=message, step=weights.step or 0), shown)]
 
 
 def _parted_weights(pair: Pair) -> Optional[Finding]:
@@ -114,10 +104,10 @@ def _parted_weights(pair: Pair) -> Optional[Finding]:
     since = max((index for index in distances if parted is None or index < parted), default=0)
     cause = next(causes_of(Symptom(When.START, pair, pair.indices[0], Parting(since, parted))), None)
     if cause is not None:
-        fix = "Make the model inside strategy.scope(), and load or set weights alike on every worker."
+        fix = Fix("Load or set the weights alike on every worker. Only those made in strategy.scope() are shared.")
     elif parted is not None:
         cause = _update_cause(pair, since, parted) or _unshared_write(pair, since, parted)
-        fix = f"Every worker must make the same update. Compute it {worker_state.SHARE_IT}"
+        fix = Fix(f"Every worker must make the same update. Compute it {worker_state.SHARE_IT}")
     else:
         return None
     name, chief = pair.candidate.name, pair.reference.name
@@ -174,7 +164,7 @@ def _unshared_write(pair: Pair, since: int, parted: int) -> Finding:
         f"Both workers' weights were sampled after step {parted - 1}. They differ by "
         f"{wording.percent(weights.overall)} of how far they have moved."
     )
-    return wording.finding(Kind.REPLICA_DRIFT, name, message, "", shown, since, proof=proof)
+    return wording.finding(Kind.REPLICA_DRIFT, name, message, Fix(""), shown, since, proof=proof)
 
 
 def _own_findings(explanations: dict[str, Explanation]) -> list[Finding]:

@@ -4,6 +4,7 @@ from typing import Optional
 
 from tftrace._explain.explanation import Explanation, Gap, Headlines
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import chance, explain_pair, wording
 from tftrace._explain.two_runs.exact import compared_in_words, first_difference
 from tftrace._explain.two_runs.training import TrainingRun
@@ -103,7 +104,7 @@ def _suspected(search: SourceSearch) -> Finding:
         inlets = sorted((group[0] for group in search.suspects), key=lambda inlet: inlet.location is None)
         return chance.suspect_words(inlets, [difference.location]).finding(difference.step, wording.SUSPECT, numbers)
     message = f"With every source of chance that tftrace knows pinned, two runs still differ in {difference.what}."
-    fix = "Look for threads or processes of the script's own, and for input that changes from run to run."
+    fix = Fix("Look for threads or processes of the script's own, and for input that changes from run to run.")
     # The sources that the logs would suspect have been cleared.
     logs = [[event for event in run.events if not isinstance(event, Chance)] for run in (second, first)]
     seen = first_divergence(list(explain_pair(logs[0], logs[1], _NAMES).findings))
@@ -112,7 +113,7 @@ def _suspected(search: SourceSearch) -> Finding:
         shown[:0] = TrainingRun(_NAMES[0], second.events).hints["data"]
     restores = [event.location for event in second.events if isinstance(event, Restored)]
     if restores:
-        fix = "This line restores a file. If an earlier run wrote that, have each run begin with an empty folder."
+        fix = Fix("This line restores a file. If an earlier run wrote that, have each run begin with an empty folder.")
     message = wording.sentences(message, seen.message if seen else None)
     words = wording.FindingText(Kind.NONDETERMINISM, "an unknown source", message, fix, [*restores[:1], *shown])
     return words.finding(difference.step, wording.SUSPECT, numbers)

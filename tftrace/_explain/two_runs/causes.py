@@ -7,6 +7,7 @@ from typing import Optional
 
 from tftrace._explain.explanation import Gap, OpChart
 from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, replayed, resume, wording
 from tftrace._explain.two_runs.observed import (
     IN_THE_STEP,
@@ -288,7 +289,7 @@ def _judge_drift(pair: Pair, parting: Parting, training: Training, obstacle: Opt
         training.gaps.append(Gap("the training", wording.sentences(f"{reason}.", hindrance), remedy))
         return
     message = f"The {seen}. The steps themselves agree, so training has magnified rounding."
-    fix, shown = "To make the runs match, compare in float64.", lines.training_lines(pair, pair.indices[0])
+    fix, shown = Fix("To make the runs match, compare in float64."), lines.training_lines(pair, pair.indices[0])
     training.findings.append(
         wording.finding(Kind.ROUNDING, "weights", message, fix, shown, step, proof=training.sentence(), severity=NOTE)
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Optional
 
 from tftrace._explain.finding import DIVERGENCE, Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import wording
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.training import TrainingRun
@@ -22,7 +23,7 @@ class SourceWords(NamedTuple):
 
     noun: str
     message: str
-    fix: str
+    fix: Fix
 
 
 _SEED_FIRST = "Call keras.utils.set_random_seed(0) once, before this line. It seeds Python, NumPy and TensorFlow"
@@ -30,67 +31,67 @@ SOURCE_WORDS = {
     ChanceSource.GENERATOR: SourceWords(
         "an unseeded generator",
         "This line makes or uses a generator that takes its seed from the system. No global seed reaches it.",
-        "Give the generator a seed where it is made, as in np.random.default_rng(0), np.random.RandomState(0), "
-        "random.Random(0) or tf.random.Generator.from_seed(0).",
+        Fix("Give it a seed where it is made, as in np.random.default_rng(0) or tf.random.Generator.from_seed(0)."),
     ),
     ChanceSource.PYTHON_RANDOM: SourceWords(
         "Python's random module",
         "This line uses Python's random module, which is not seeded yet. Keras takes the seeds of its "
         "initializers and its dropout from there.",
-        f"{_SEED_FIRST}; tf.random.set_seed seeds only TensorFlow.",
+        Fix(f"{_SEED_FIRST}; tf.random.set_seed seeds only TensorFlow."),
     ),
     ChanceSource.NUMPY_RANDOM: SourceWords(
         "NumPy's global generator",
         "This line uses NumPy's global generator, which is not seeded yet.",
-        f"{_SEED_FIRST}; np.random.seed(0) is enough for this line.",
+        Fix(f"{_SEED_FIRST}; np.random.seed(0) is enough for this line."),
     ),
     ChanceSource.TENSORFLOW_RANDOM: SourceWords(
         "TensorFlow's random ops",
         "This line makes a random op or a shuffle with no seed, and TensorFlow has no global seed yet.",
-        f"{_SEED_FIRST}; tf.random.set_seed(0) is enough for this line.",
+        Fix(f"{_SEED_FIRST}; tf.random.set_seed(0) is enough for this line."),
     ),
     ChanceSource.SET: SourceWords(
         "the order of a set",
         "This line makes a set of strings. Python gives such a set another order in each process, by its hash seed.",
-        "Put sorted(...) around the set where its items are listed or looped over.",
+        Fix("Put sorted(...) around the set where its items are listed or looped over."),
     ),
     ChanceSource.HASH_SEED: SourceWords(
         "the hash seed",
         "Python hashes strings with another seed in each process. That changes hash(), and the order of sets.",
-        "Start the script with PYTHONHASHSEED=0 set in the shell; setting it inside the script is too late. Or use "
-        "zlib.crc32 in place of hash(), and sort the sets.",
+        Fix("Set PYTHONHASHSEED=0 in the shell, not in the script. Or use zlib.crc32 for hash(), and sort the sets."),
     ),
     ChanceSource.FOLDER: SourceWords(
         "the order of a folder's files",
         "This line lists a folder, and the system gives its files in no fixed order.",
-        "Put sorted(...) around the listing.",
+        Fix("Put sorted(...) around the listing."),
     ),
     ChanceSource.CLOCK: SourceWords(
         "the clock or the process",
         "This line takes a value from the clock, the id of the process or the system's random bytes, as for a seed.",
-        "Use a fixed number in its place, or pass the seed in as an argument.",
+        Fix("Use a fixed number in its place, or pass the seed in as an argument."),
     ),
     ChanceSource.UNORDERED_STAGE: SourceWords(
         "a pipeline with deterministic=False",
         "With deterministic=False, a parallel stage of tf.data hands on whichever element is ready first.",
-        "Set deterministic=True here.",
+        Fix("Set deterministic=True here."),
     ),
     ChanceSource.PARALLEL_STAGE: SourceWords(
         "a parallel stage of a pipeline",
         "The parallel calls of this stage race for something that they share, such as a random stream, so each "
         "element gets another draw in each run. Neither a seed nor deterministic=True prevents that.",
-        "Remove num_parallel_calls here, or draw with tf.random.stateless_* from a seed that comes with the element.",
+        Fix("Remove num_parallel_calls here, or draw with tf.random.stateless_* from a seed in each element."),
     ),
     ChanceSource.KERNELS: SourceWords(
         "kernels that add in any order",
         "Some kernels add their numbers in whichever order their threads finish, and training magnifies the last bits.",
-        "Call tf.config.experimental.enable_op_determinism() at the start of the script. It can slow training.",
+        Fix("Call tf.config.experimental.enable_op_determinism() at the start of the script. It can slow training."),
     ),
     ChanceSource.THREADS: SourceWords(
         "the timing of TensorFlow's threads",
         "The result depends on which of TensorFlow's threads finishes first.",
-        "Call tf.config.threading.set_inter_op_parallelism_threads(1) and set_intra_op_parallelism_threads(1) just "
-        "after importing TensorFlow. That slows training.",
+        Fix(
+            "Call tf.config.threading.set_inter_op_parallelism_threads(1) and set_intra_op_parallelism_threads(1) just "
+            "after importing TensorFlow. That slows training."
+        ),
     ),
 }
 # What chance looks like to a comparison of two logs.
@@ -102,7 +103,8 @@ def words_for(inlet: Inlet, further: Iterable[Optional[Location]]) -> FindingTex
     noun, message, fix = SOURCE_WORDS[inlet.source]
     if inlet.inside is not None:
         message += f" It does so inside a library, at {inlet.inside}."
-        fix += " If the library takes a seed or a random_state, pass one." * (inlet.source is ChanceSource.GENERATOR)
+        if inlet.source is ChanceSource.GENERATOR:
+            fix = Fix("Pass the library a seed or a random_state, or replace its generator with a seeded one.")
     return FindingText(Kind.NONDETERMINISM, noun, message, fix, [inlet.location, inlet.inside, *further])
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Optional
 
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import matching, wording
 from tftrace._explain.two_runs.matching import Setting
 from tftrace._explain.two_runs.wording import FindingText
@@ -22,14 +23,15 @@ _WITHOUT_THE_FLAG = {
     "statistics": "batch normalization uses its moving statistics, and does not update them",
     "unknown": "it takes its inference path",
 }
-SETTING_FIX = (
+SETTING_FIX = Fix(
     "Build the layer with the same arguments in both runs. A saved model keeps only those that get_config returns, "
     "and saved weights keep none."
 )
-MASK_FIX = (
+MASK_FIX = Fix(
     "Pass the mask on by hand (mask=...), or keep everything between the two in layers with supports_masking = True. "
     "Plain ops, NumPy and the edge of a tf.function drop a mask."
 )
+FLAG_FIX = Fix("Pass training=False wherever the model is only evaluated, and hand the flag on to inner layers.")
 LayerPair = tuple[LayerCall, LayerCall]
 
 
@@ -62,12 +64,10 @@ class Models(NamedTuple):
             f"The {self.names[1 - off_side]} runs it with training=True."
         )
         if self.is_training:
-            fix = "Pass the same training flag in both runs, and hand it on to inner layers. fit passes training=True."
-            return FindingText(
-                Kind.TRAINING_FLAG, names, message, fix, [off.frozen_at, off.called_at, on.called_at, off.created_at]
-            )
-        fix = "Pass training=False wherever the model is only evaluated, and hand the flag on to inner layers."
-        return FindingText(Kind.TRAINING_FLAG, names, message, fix, [on.called_at, off.called_at, on.created_at])
+            fix = Fix("Pass the same training flag in both runs, down to the inner layers. fit passes training=True.")
+            shown = [off.frozen_at, off.called_at, on.called_at, off.created_at]
+            return FindingText(Kind.TRAINING_FLAG, names, message, fix, shown)
+        return FindingText(Kind.TRAINING_FLAG, names, message, FLAG_FIX, [on.called_at, off.called_at, on.created_at])
 
     def other_mask(self, both: LayerPair) -> Optional[FindingText]:
         own, other = both
@@ -101,7 +101,7 @@ class Models(NamedTuple):
             return None
         kind = Kind.DATA_VALUES if prepares_data(call) else Kind.LAYER_CONFIG
         message = f"Only the {self.names[side]} runs {call.name} ({call.class_name})."
-        return FindingText(kind, call.name, message, "Give both models the same layers.", [call.created_at])
+        return FindingText(kind, call.name, message, Fix("Give both models the same layers."), [call.created_at])
 
 
 def settings_that_differ(own: LayerCall, other: LayerCall) -> list[Setting]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 from tftrace._explain.finding import Finding, lines_with_owners
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.training import Step, TrainingRun
@@ -20,9 +21,9 @@ _OF_A_LINE = (
     *(Kind.LOSS_REDUCTION, Kind.LOSS_BROADCAST, Kind.LOSS_DEFINITION, Kind.LOSS_SCALING, Kind.UNEXPLAINED),
 )
 _OF_A_SETTING = (Kind.LAYER_CONFIG, Kind.OPTIMIZER_CONFIG)
-_COPY_WEIGHTS = "Nothing, unless the runs must match exactly. Then copy the weights with get_weights and set_weights."
+_COPY_WEIGHTS = Fix("Nothing, unless the runs must match exactly. Then copy the weights with set_weights.")
 _CONSTANTS = r"""(\w+=|[-\d., \[\]]|(?<=\d)e|"[^"]*"|'[^']*'|True|False|None)*"""
-_OLD_KERAS = "For Keras 2's result, install tf-keras, set TF_USE_LEGACY_KERAS=1, and take Keras from tf.keras."
+_OLD_KERAS = Fix("For Keras 2's result, install tf-keras, set TF_USE_LEGACY_KERAS=1, and take Keras from tf.keras.")
 
 
 def with_versions(pair: Pair, findings: list[Finding], differences: Iterable[OpDifference]) -> list[Finding]:
@@ -33,7 +34,7 @@ def with_versions(pair: Pair, findings: list[Finding], differences: Iterable[OpD
         return findings
     names = [" and ".join(f"{name} {each[name]}" for name in changed) for each in (own, other)]
     sentence = f"The {pair.names[0]} runs {names[0]}, and the {pair.names[1]} {names[1]}."
-    fix = f"For the {pair.names[1]}'s result, install {names[1]}."
+    fix = Fix(f"For the {pair.names[1]}'s result, install {names[1]}.")
     if own.get("Keras", "").startswith("3.") and other.get("Keras", "").startswith("2."):
         fix = _OLD_KERAS
     shared = set.intersection(*({text for _, text in run.lines} for run in pair.runs)) - {""}
@@ -67,7 +68,7 @@ def _layers_of(run: TrainingRun) -> list[LayerCall]:
     return [call for event in run.events if isinstance(event, (ForwardPass, InferenceBatch)) for call in event.layers]
 
 
-def _named(pair: Pair, finding: Finding, shared: set[str], sentence: str, fix: str) -> Finding:
+def _named(pair: Pair, finding: Finding, shared: set[str], sentence: str, fix: Fix) -> Finding:
     kind = Kind(finding.kind)
     if kind in OF_A_SEED:
         expected = "Other versions make other numbers of the same seed, so this is to be expected."

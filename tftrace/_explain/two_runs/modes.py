@@ -8,6 +8,7 @@ import numpy as np
 from tftrace._explain.explanation import Explanation, Gap, Headlines
 from tftrace._explain.finding import NOTE, SEVERITIES, TWO_RUN_KINDS, Finding
 from tftrace._explain.one_run import explain_run
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import wording
 from tftrace._explain.two_runs.distances import distance, size
 from tftrace._explain.two_runs.verdict import explain_pair, first_divergence
@@ -85,7 +86,7 @@ def _for_one_program(finding: Finding) -> Finding:
     if Kind(finding.kind) is Kind.RANDOM_DRAWS:
         return dataclasses.replace(finding, severity=NOTE)
     if Kind(finding.kind) in _CARRIED_OVER and not finding.step:
-        fix = "Make the model and the optimizer inside the function given to compare."
+        fix = Fix("Make the model and the optimizer inside the function given to compare.")
         return dataclasses.replace(finding, fix=fix)
     return finding
 
@@ -93,7 +94,7 @@ def _for_one_program(finding: Finding) -> Finding:
 def _raised(graph: list[Event]) -> Finding:
     failure = [event.failure for event in graph if isinstance(event, Raised)][-1]
     message = f"The program runs eagerly, but with graphs it raises {failure.type}: {failure.message}"
-    fix = "Look at what this line takes from a tf.function, or from the first call of the program."
+    fix = Fix("Look at what this line takes from a tf.function, or from the first call of the program.")
     proof = (
         f"The program was called twice from the same seeds. The eager call returned; the next raised {failure.type}."
     )
@@ -115,7 +116,7 @@ def _different_results(graph: list[Event], own: list[np.ndarray], other: list[np
     else:
         return []
     shown = [event.definition for event in graph if isinstance(event, Trace) and event.user_defined]
-    fix = "Make all state inside the function, and draw with tf.random.stateless_* or a tf.random.Generator."
+    fix = Fix("Make all state inside the function, and draw with tf.random.stateless_* or a tf.random.Generator.")
     subject = "the returned values"
     return [wording.finding(Kind.UNEXPLAINED, subject, message, fix, shown, 0, proof=wording.SUSPECT, numbers=numbers)]
 

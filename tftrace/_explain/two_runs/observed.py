@@ -4,6 +4,7 @@ import dataclasses
 from typing import Optional
 
 from tftrace._explain.finding import NOTE, TWO_RUN_KINDS, Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.search import SymptomSearch
 from tftrace._explain.two_runs.stages import optimizer, reduction, variable_set
@@ -74,4 +75,6 @@ def _scale_cancels(pair: Pair) -> bool:
 
 def as_cancelled(finding: Finding) -> Finding:
     message = f"{finding.message} The update undoes this, so the weights agree."
-    return dataclasses.replace(finding, severity=NOTE, message=message, fix="Nothing, unless the optimizer changes.")
+    return dataclasses.replace(
+        finding, severity=NOTE, message=message, fix=Fix("Nothing, unless the optimizer changes.")
+    )

@@ -8,10 +8,11 @@ from typing import Optional
 
 from tftrace._explain.explanation import OpChart, OpRow
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.layers import LayerPair, Models
 from tftrace._explain.two_runs.pair import Pair
-from tftrace._explain.two_runs.stages import forward, labels, loss, reduction
+from tftrace._explain.two_runs.stages import between_steps, forward, labels, loss, reduction
 from tftrace._explain.two_runs.wording import FindingText
 from tftrace._log.comparison import LayerCall
 from tftrace._log.events import Location
@@ -152,8 +153,7 @@ def _in_the_update(pair: Pair, index: int) -> FindingText:
             message += f" The {side.run.name} updates them by hand."
             message += f" Only an optimizer applies {constraints[0]}." if constraints else ""
     made = [update.optimizer.created_at for step in pair.steps(index) for update in step.updates]
-    fix = "Make the same update in both runs: the same rate, and the same clipping, weight decay and constraints."
-    return FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, fix, made)
+    return between_steps.update_words(message, made)
 
 
 # The finding.
@@ -199,7 +199,7 @@ def _finding(
     if words is None:
         op = (_ops_of(difference, 0) or _ops_of(difference, 1))[0]
         subject = f"{op.type} in {op.layer}" if op.layer else op.type
-        words = FindingText(Kind.COMPUTATION, subject, "", "Compute the same at these lines in both runs.", [])
+        words = FindingText(Kind.COMPUTATION, subject, "", Fix("Compute the same at these lines in both runs."), [])
     op_lines = [line for _, line in shown]
     # The line of a flag, a mask or a setting is not that of the op in which it takes effect.
     is_elsewhere = words.kind in (Kind.TRAINING_FLAG, Kind.MASK, Kind.LAYER_CONFIG, Kind.LOSS_BROADCAST)

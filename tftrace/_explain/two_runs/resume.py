@@ -8,6 +8,7 @@ from typing import Callable, NamedTuple, Optional
 import numpy as np
 
 from tftrace._explain.finding import DIVERGENCE, Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, rows, wording
 from tftrace._explain.two_runs.distances import relative_distance
 from tftrace._explain.two_runs.pair import Pair, Side
@@ -27,22 +28,19 @@ _EFFECTS = (
     *(Kind.INITIAL_WEIGHTS, Kind.LAYER_STATE, Kind.OPTIMIZER_STATE, Kind.DATA_ORDER, Kind.RANDOM_DRAWS),
     Kind.UNEXPLAINED,
 )
-_WEIGHTS, _STREAMS = "the weights", "the random streams"
-_OPTIMIZER_FIX = (
-    "Save the optimizer with the weights, as model.save and a tf.train.Checkpoint that names it do. Build it before "
-    "restoring, and do not compile again afterwards."
+_WEIGHTS, _STREAMS, _PLACE = "the weights", "the random streams", "the place in the data"
+_OPTIMIZER_FIX = Fix(
+    "Restore the optimizer too, and go on with that one: compiling again makes a new one. model.save holds it, and so "
+    "does a tf.train.Checkpoint that names it once it is built."
 )
-_DATA_FIX = (
-    "Put the dataset's iterator into a tf.train.Checkpoint, or resume at the end of an epoch and shuffle each epoch "
-    "with a seed made from its number."
+_STREAM_FIX = Fix(
+    "Save the random state too. Name each tf.random.Generator in a tf.train.Checkpoint; for Keras 3's layers, use "
+    "tf.train.Checkpoint(variables=model.variables)."
 )
-# By whether the stream's state is in a variable.
-_STREAM_FIXES = {
-    True: "Save the random state too. Name each tf.random.Generator in a tf.train.Checkpoint; for Keras 3's layers, "
-    "use tf.train.Checkpoint(variables=model.variables).",
-    False: "A stream inside a TensorFlow op cannot be saved. Draw from a tf.random.Generator, for dropout in a layer "
-    "of your own, and name that in a tf.train.Checkpoint.",
-}
+_KERNEL_STREAM_FIX = Fix(
+    "A stream inside a TensorFlow op cannot be saved. Draw from a tf.random.Generator, for dropout in a layer of your "
+    "own, and name that in a tf.train.Checkpoint."
+)
 # Runs a step of both from one state, with these further variables paired. Returns a sentence if they then agree.
 PutIn = Callable[[int, dict[int, int]], Optional[str]]
 
@@ -53,7 +51,7 @@ class Omission(NamedTuple):
     noun: str
     # Follows the noun and a colon.
     detail: str
-    fix: str
+    fix: Fix
     # Otherwise it follows by elimination.
     was_measured: bool
     lines: tuple[Optional[Location], ...] = ()
@@ -115,11 +113,11 @@ def _weights(pair: Pair, side: Side) -> Optional[Omission]:
     return Omission(_WEIGHTS, detail, _weights_fix(side), True, (infos[0].created_at,))
 
 
-def _weights_fix(side: Side) -> str:
+def _weights_fix(side: Side) -> Fix:
     partial = _partial_save(side.run, side.other)
     if partial is not None:
         return fix_for_save(partial)
-    return "Restore the file of this step after the model is built, under the names with which it was saved."
+    return Fix("Restore the file of this step after the model is built, under the names with which it was saved.")
 
 
 def _update_pairs(pair: Pair, side: Side) -> list[tuple[Update, Update]]:
@@ -151,7 +149,7 @@ def _of_the_optimizer(side: Side, own: Update, other: Update) -> Iterator[Omissi
     ]
     if not has_schedule and not math.isclose(rate, due, rel_tol=_SAME) and rate in earlier:
         detail = f"it is back at {rate:.6g}, where the {side.other.name} has gone on to {due:.6g}"
-        fix = "Save the rate with the optimizer, or assign it to optimizer.learning_rate after restoring."
+        fix = Fix("Save the rate with the optimizer, or assign it to optimizer.learning_rate after restoring.")
         yield Omission("the learning rate", detail, fix, True, made_at, (Kind.OPTIMIZER_CONFIG,))
 
 
@@ -179,7 +177,7 @@ def _streams(side: Side) -> Optional[Omission]:
         return None
     is_in_variables = any("Stateless" in draw.op for draw in side.step.draws) or (bool(own) and not side.step.draws)
     detail = f"{names} draws other dropout masks or noise from here on, which are no worse"
-    return Omission(_STREAMS, detail, _STREAM_FIXES[differ or is_in_variables], differ, shown)
+    return Omission(_STREAMS, detail, _STREAM_FIX if differ or is_in_variables else _KERNEL_STREAM_FIX, differ, shown)
 
 
 def _has_one_loss(pair: Pair, side: Side) -> bool:
@@ -199,9 +197,13 @@ def _place_in_the_data(side: Side) -> Optional[Omission]:
     if not known.any():
         return None
     detail = f"the batch holds rows that the {side.other.name} takes at other steps"
-    return Omission(
-        "the place in the data", detail, _DATA_FIX, True, (feeding.feeding_line(side),), (Kind.DATA_VALUES,)
-    )
+    return Omission(_PLACE, detail, _data_fix(side), True, (feeding.feeding_line(side),), (Kind.DATA_VALUES,))
+
+
+def _data_fix(side: Side) -> Fix:
+    if side.fit:
+        return Fix("Call fit once for each epoch, on rows shuffled with a seed made from the epoch's number.")
+    return Fix("Name the dataset's iterator in a tf.train.Checkpoint, or make each batch from the step's number.")
 
 
 def _later_omission(side: Side, first: Finding) -> list[Omission]:
@@ -211,10 +213,10 @@ def _later_omission(side: Side, first: Finding) -> list[Omission]:
     kind, shown = Kind(first.kind), (first.location,)
     seen = _as_a_clause(first)
     if kind is Kind.DATA_ORDER:
-        return [Omission("the place in the data", seen, _DATA_FIX, False, shown)]
+        return [Omission(_PLACE, seen, _data_fix(side), False, shown)]
     generators = [event.inlet.location for event in side.run.of(Chance) if event.state]
     if kind is Kind.RANDOM_DRAWS or (kind is Kind.DATA_VALUES and generators):
-        fix = "Save the state of each generator with the weights, or seed it in each epoch from the epoch's number."
+        fix = Fix("Save each generator's state with the weights, or seed it in each epoch from the epoch's number.")
         return [Omission(_STREAMS, seen, fix, False, (*generators[:1], *shown), (kind,))]
     is_after_an_update = kind is Kind.UNEXPLAINED and (first.step or 0) > side.step.index
     if any(map(optimizer.has_memory, side.step.updates)) and (is_after_an_update or _is_a_guess_at_the_update(first)):
@@ -228,7 +230,7 @@ def _memory_of_a_callback(side: Side, finding: Finding) -> Optional[Omission]:
     own, other = (set((each.fit_argument("callbacks") or "").split(", ")) - {""} for each in (side, side.opposite))
     if finding.subject != "learning_rate" or not own & other or finding.step == side.step.index:
         return None
-    fix = "No file holds a callback's own counts, such as best and wait. Save them, and set them after fit begins."
+    fix = Fix("Save the callback's best and wait, which fit resets. Set them in on_train_begin of a later callback.")
     shown, kinds = (finding.location,), (Kind.OPTIMIZER_CONFIG,)
     return Omission("what a callback remembers", _as_a_clause(finding), fix, False, shown, kinds)
 
@@ -258,7 +260,7 @@ def _finding(pair: Pair, side: Side, found: list[Omission], replayed: Optional[s
         told.append(f"It {'lacks' if each.noun in sure else 'probably lacks'} {each.noun}: {each.detail}.")
     shown = [*_lines_of_the_file(side), *lines.alternate(*(each.lines for each in found))]
     proof = wording.sentences(f"The state of both runs was read before step {index}.", replayed) if sure else None
-    fix = wording.sentences(*dict.fromkeys(each.fix for each in found))
+    fix = Fix(wording.sentences(*dict.fromkeys(each.fix for each in found)))
     numbers = [] if _has_one_loss(pair, side) else wording.step_numbers(pair, index)[:1]
     return wording.finding(Kind.RESUME, listed(nouns), " ".join(told), fix, shown, index, proof=proof, numbers=numbers)
 
@@ -285,10 +287,10 @@ def what_a_save_left_out(event: Saved) -> str:
     return f"This {what} leaves out {count(len(event.left_out), 'variable')} that the model trains: {names}."
 
 
-def fix_for_save(event: Saved) -> str:
+def fix_for_save(event: Saved) -> Fix:
     if event.is_checkpoint:
-        return "Use save_weights and load_weights, or tf.train.Checkpoint(weights=model.weights)."
-    return "Make each of them with self.add_weight, in place of tf.Variable."
+        return Fix("Use save_weights and load_weights, or tf.train.Checkpoint(weights=model.weights).")
+    return Fix("Make each of them with self.add_weight, in place of tf.Variable.")
 
 
 def with_partial_save(pair: Pair, findings: list[Finding]) -> list[Finding]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, Optional
 
 from tftrace._explain.finding import DIVERGENCE, Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs.lines import MOST_LINES, Lines, alternate
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.wording import listed
@@ -23,7 +24,7 @@ class FindingText(NamedTuple):
     kind: Kind
     subject: str
     message: str
-    fix: str
+    fix: Fix
     lines: list[Optional[Location]]
 
     def finding(self, step: Optional[int], proof: Optional[str], numbers: Iterable[Row] = ()) -> Finding:
@@ -34,7 +35,7 @@ def finding(
     kind: Kind,
     subject: str,
     message: str,
-    fix: str,
+    fix: Fix,
     lines: Lines,
     step: Optional[int],
     *,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Optional
 
 from tftrace._explain.finding import NOTE, WARNING, Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import wording
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.training import TrainingRun
@@ -99,7 +100,7 @@ def _state_finding(pair: Pair, step: int, mine: _Reading, theirs: _Reading, is_i
     message = f"From step {step}, {path} {values}, and a traced function reads it."
     if is_identity:
         message += " That fits a value which only says which worker this is."
-    fix = f"If it is meant to differ, ignore this. If not: compute it {SHARE_IT}"
+    fix = Fix(f"If it is meant to differ, ignore this. If not: compute it {SHARE_IT}")
     proof = (
         f"Each worker's value was read from its process, at step {mine.step} on {name} and {theirs.step} on {chief}."
     )
@@ -121,7 +122,7 @@ def extra_traces(pair: Pair) -> list[Finding]:
             change = extra.changes[0]
             why = f", as {change.argument} went from {change.before} to {change.after}"
         message = f"At step {extra.step}, {name} traces {function} again{why}; {other_name} does not."
-        fix = "Call the function with the same Python arguments and shapes on every worker, or pass tensors."
+        fix = Fix("Call the function with the same Python arguments and shapes on every worker, or pass tensors.")
         proof = f"The log of {name} holds {len(more)} traces of {function}, and that of {other_name} {len(fewer)}."
         subject, shown = f"{function} on {name}", [extra.call_site, extra.definition]
         return [

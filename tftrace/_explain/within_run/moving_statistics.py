@@ -6,6 +6,7 @@ from typing import Optional
 import numpy as np
 
 from tftrace._explain.finding import WARNING, Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import rows, wording
 from tftrace._explain.two_runs.inference.work import Work, works_of
 from tftrace._explain.two_runs.training import TrainingRun
@@ -66,7 +67,7 @@ def _finding(run: TrainingRun, work: Work, evaluation: Reported) -> Optional[Fin
     )
     momentum = call.settings.get("momentum")
     message += f" with momentum={momentum}." if momentum else "."
-    fix = "Lower the layer's momentum, train for more steps, or run the data through with training=True a few times."
+    fix = Fix("Lower the layer's momentum, train for more steps, or run the data through with training=True.")
     numbers = [("loss", f"training {trained:.6g}", f"evaluate {evaluated:.6g}")]
     shown = [call.created_at, work.line]
     return wording.finding(

@@ -8,6 +8,7 @@ from typing import Optional
 
 from tftrace._explain.explanation import Gap, LayerChart, LayerPoint, OpChart
 from tftrace._explain.finding import DIVERGENCE, Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, replayed, wording
 from tftrace._explain.two_runs.distances import distance, size
 from tftrace._explain.two_runs.inference import words
@@ -157,7 +158,7 @@ def _compare_ends(compared: Compared, runs: Pair, pair: Optional[WorkPair], repo
         f"The runs agree until the {runs.shorter.name} stops training. The steps are {steps}, and the results after "
         "that differ."
     )
-    fix = "Train both for equally many steps: check the epochs, the length of the data, and callbacks that stop early."
+    fix = Fix("Train both equally long: check the epochs, the length of the data, and callbacks that stop early.")
     shown = [lines.training_line(side) for side in runs.sides(runs.indices[-1])]
     proof = wording.sentences("The steps were counted, and both results are for the same rows.", words.effect(pair))
     rows = numbers.numbers if numbers else words.output_numbers(pair)
@@ -262,7 +263,7 @@ def _as_other_labels(finding: Finding, pair: WorkPair) -> Finding:
         f"The weights and the predictions agree, but the same rows come with other labels or sample weights, so the "
         f"reported {finding.subject} differs."
     )
-    fix = "Keep each row with its label, and pass the same labels and sample_weight in both runs."
+    fix = Fix("Keep each row with its label, and pass the same labels and sample_weight in both runs.")
     proof = "Rows were matched by their inputs, and the summaries of what came with them differ."
     found = wording.finding(Kind.DATA_VALUES, "labels", message, fix, words.calls(pair), None, proof=proof)
     return dataclasses.replace(found, numbers=finding.numbers)

@@ -4,12 +4,15 @@ import dataclasses
 from typing import Optional
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import rows, wording
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.stages import feeding, inputs, labels
 from tftrace._explain.two_runs.stages.spoilt_batches import spoilt_batch
 from tftrace._explain.two_runs.symptom import Symptom
 from tftrace._log.kinds import Kind
+
+_REMAINDER_FIX = Fix("Keep the short batch in both runs or in neither: see drop_remainder, and repeat before batch.")
 
 
 def other_batch(symptom: Symptom) -> Optional[Finding]:
@@ -52,9 +55,9 @@ def _batch_size(pair: Pair, index: int, own: int, other: int) -> Finding:
             " Until then the batches matched: one run trains on the short last batch of an epoch, and the"
             " other drops it (drop_remainder), fills it from the next epoch, or changes its batch size."
         )
-        fix = "Treat the remainder of an epoch alike: batch before repeat, and keep or drop the last batch in both."
+        fix = _REMAINDER_FIX
     else:
-        fix = "Use the same batch size in both runs."
+        fix = Fix("Use the same batch size in both runs.")
         for side in pair.sides(index):
             if side.fit_argument("x") == "arrays" and not side.fit_argument("batch_size"):
                 message += f" The {side.run.name} passes no batch_size to fit, whose default is 32."
@@ -78,11 +81,10 @@ def dropped_remainder(symptom: Symptom) -> Optional[Finding]:
             f"The {side.run.name} also trains on a short last batch of {short} rows, after full batches of "
             f"{full}. The {side.other.name} drops that remainder."
         )
-        fix = "Keep the last batch in both runs, or drop it in both (drop_remainder)."
         shown = feeding.data_lines(symptom.pair, last, "Batch")
         proof = (
             f"The runs agree up to step {last}, where the {side.other.name}'s log ends. The {side.run.name}'s holds "
             f"one more gradient, taken from {short} rows."
         )
-        return wording.finding(Kind.DATA_VALUES, "last batch", message, fix, shown, last + 1, proof=proof)
+        return wording.finding(Kind.DATA_VALUES, "last batch", message, _REMAINDER_FIX, shown, last + 1, proof=proof)
     return None

@@ -3,11 +3,13 @@
 from typing import Optional
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.pair import Side
 from tftrace._explain.two_runs.symptom import Symptom
 from tftrace._explain.two_runs.wording import FindingText
 from tftrace._log.comparison import Assignment
+from tftrace._log.events import Location
 from tftrace._log.kinds import Kind
 
 
@@ -51,11 +53,11 @@ def assigned_state(symptom: Symptom) -> Optional[Finding]:
                 message = (
                     f"{when} {wording.few_names(weights)} outside its optimizer, and the {side.other.name} has not."
                 )
-                fix = "Change the weights between steps in both runs, or in neither."
+                fix = Fix("Change the weights between steps in both runs, or in neither.")
                 words = FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, fix, [each.location])
             elif not weights:
                 message = f"{when} state such as an optimizer's momentum, and the {side.other.name} has not."
-                fix = "Keep the optimizer's state from step to step, and save and restore it with the weights."
+                fix = Fix("Keep the optimizer's state from step to step, and save and restore it with the weights.")
                 words = FindingText(Kind.OPTIMIZER_STATE, "optimizer state", message, fix, [each.location])
             else:
                 continue
@@ -78,10 +80,12 @@ def other_update(symptom: Symptom) -> Optional[Finding]:
     for side in pair.sides(index):
         by_hand = lines.assigning(side.run.assignments.get(index + 1, ()), side.run.variables)
         shown.append([*by_hand, *(update.optimizer.location for update in side.step.updates), side.step.gradient_line])
-    fix = "Make the same update in both runs: the same rate, and the same clipping and weight decay."
-    return FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, fix, list(lines.alternate(*shown))).finding(
-        index, wording.SUSPECT
-    )
+    return update_words(message, list(lines.alternate(*shown))).finding(index, wording.SUSPECT)
+
+
+def update_words(message: str, shown: list[Optional[Location]]) -> FindingText:
+    fix = Fix("Make the same update in both runs: the same rate, and the same clipping, weight decay and constraints.")
+    return FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, fix, shown)
 
 
 def unexplained_gradients(symptom: Symptom) -> Finding:
@@ -97,6 +101,6 @@ def _unexplained(symptom: Symptom, index: int, what: str) -> Finding:
     message = (
         f"The {what} differ from step {index}, and the logs show no difference in the start, the batch or a setting."
     )
-    fix = f"Record both runs with log.section around step {index}, and compare the two sections with a replay."
+    fix = Fix(f"Record both runs with log.section around step {index}, and compare the two sections with a replay.")
     words = FindingText(Kind.UNEXPLAINED, what, message, fix, lines.training_lines(symptom.pair, index))
     return words.finding(index, wording.SUSPECT, wording.step_numbers(symptom.pair, index))

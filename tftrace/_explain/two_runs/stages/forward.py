@@ -4,10 +4,11 @@ import dataclasses
 from typing import NamedTuple, Optional
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, matching, wording
 from tftrace._explain.two_runs.distances import relative_distance
 from tftrace._explain.two_runs.inference.work import Work, works_of
-from tftrace._explain.two_runs.layers import LayerPair, Models
+from tftrace._explain.two_runs.layers import FLAG_FIX, LayerPair, Models
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.stages import variable_set
 from tftrace._explain.two_runs.symptom import Symptom
@@ -96,7 +97,7 @@ def draw_words(subject: str, shown: list[Optional[Location]]) -> FindingText:
         f"The runs draw other random numbers (dropout masks or noise) in {subject}. Either the seeds differ, or one "
         "run has drawn more often, as an extra call with training=True does. Neither draw is wrong."
     )
-    fix = "Give each random layer or op the same seed= in both runs, and call it equally often; or compare with it off."
+    fix = Fix("Give each random layer or op one seed= in both runs, and call it equally often; or compare without it.")
     return FindingText(Kind.RANDOM_DRAWS, subject, message, fix, shown)
 
 
@@ -141,10 +142,8 @@ def moving_statistics(symptom: Symptom) -> Optional[Finding]:
     if words is None:
         shown = [work.line for run in pair.runs for work in works_of(run) if _is_in_training_mode(work)]
         message = "One run probably also calls the model with training=True outside its training steps."
-        fix = "Call the model with training=False wherever it is only evaluated."
-        words = FindingText(
-            Kind.TRAINING_FLAG, info.layer, message, fix, [*shown[:1], *lines.training_lines(pair, last)]
-        )
+        shown[1:] = lines.training_lines(pair, last)
+        words = FindingText(Kind.TRAINING_FLAG, info.layer, message, FLAG_FIX, shown)
     found = words.finding(0, wording.SUSPECT)
     return dataclasses.replace(found, message=f"{opening} {found.message}")
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, Optional
 import numpy as np
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, matching, wording
 from tftrace._explain.two_runs.distances import distance, relative_distance, size
 from tftrace._explain.two_runs.symptom import Symptom
@@ -37,7 +38,7 @@ def other_start(symptom: Symptom) -> Optional[Finding]:
     first = differing[0]
     name, names = short_name(first.info), wording.few_names(short_name(start.info) for start in differing)
     message = f"The runs start from different values of {names} ({len(differing)} of {len(starts)} variables)."
-    fix = "Use the same initializer in both, or copy the weights with set_weights before training."
+    fix = Fix("Use the same initializer in both, or copy the weights with set_weights before training.")
     assigned = _assigning(symptom, first)
     shown = [first.info.created_at, first.partner.created_at, *assigned]
     initializer = _other_initializer(symptom.steps, first)
@@ -50,14 +51,14 @@ def other_start(symptom: Symptom) -> Optional[Finding]:
         message += f" In one run {name} starts as a constant: another initializer, or earlier training."
     elif distance(first.own, first.other) < 0.5 * size(first.other):
         message += " They are close, as when a model has already been trained for some steps."
-        fix = "Start both runs from a fresh model, or restore the same weights before each."
+        fix = Fix("Start both runs from a fresh model, or restore the same weights before each.")
         shown = [*assigned, *shown]
     else:
         message += (
             " They are as far apart as other random draws: the seed or the initializer differs, something drew in"
             " between, or other weights were loaded."
         )
-        fix = "Call keras.utils.set_random_seed just before building each model, or copy the weights with set_weights."
+        fix = Fix("Call keras.utils.set_random_seed with one seed just before building each model, or copy weights.")
         shown = [
             *assigned,
             *shown,
@@ -83,7 +84,7 @@ def _assigning(symptom: Symptom, start: _Start) -> list[Location]:
 def _other_state(symptom: Symptom, differing: list[_Start]) -> Finding:
     first, names = differing[0], wording.few_names(short_name(start.info) for start in differing)
     message = f"The trained weights start alike, but state that is not trained does not: {names}."
-    fix = "Adapt preprocessing layers on the same data, and copy all weights, not the trainable ones alone."
+    fix = Fix("Adapt preprocessing layers on the same data, and copy all weights, not the trainable ones alone.")
     shown = [first.info.created_at, first.partner.created_at, *lines.training_lines(symptom.pair, symptom.index)]
     proof = (
         f"Both runs' variables were sampled before their first update. The samples of {short_name(first.info)} differ "
@@ -136,7 +137,7 @@ def lost_in_rebuilding(symptom: Symptom) -> Optional[Finding]:
     weights, step = pair.weight_distances[index], run.steps[index]
     name, fit = short_name(pair.candidate.variables[weights.worst_key]), run.fit_at(step)
     message = f"The {run.name} builds its model again before step {index}, and {name} does not get its trained values."
-    fix = "Restore all the weights after the new model has been built, from the latest checkpoint."
+    fix = Fix("Restore all the weights after the new model has been built, from the latest checkpoint.")
     shown = [
         *(each.location for each in run.assignments.get(index, ()) if not each.are_scalars),
         step.passes[0].variables[0].created_at,

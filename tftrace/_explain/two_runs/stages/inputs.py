@@ -5,6 +5,7 @@ from typing import NamedTuple, Optional
 import numpy as np
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import contrast, lines, rows, wording
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.rows import Table
@@ -109,7 +110,7 @@ def _other_rows(pair: Pair, side: Side, overlap: _Overlap) -> Finding:
         f"{len(overlap.shared)} that the {side.run.name} saw never reach the {other.name}.",
         feeding.held_out(pair, index),
     )
-    fix = "Feed both runs the same rows: check splits, slices, filters, and where the iterator is made."
+    fix = Fix("Feed both runs the same rows: check splits, slices, filters, and where the iterator is made.")
     shown = feeding.data_lines(pair, index, "")
     kept = sum(bool(step.batches) for step in other.steps.values())
     seen = f"A summary of each input row was looked up in the {kept} batches kept from the {other.name}."
@@ -127,7 +128,7 @@ def _changed_values(pair: Pair, index: int, own: list[Table], other: list[Table]
         message = (
             f"Both runs make random changes to their inputs, such as noise, and at step {index} they draw differently."
         )
-        fix = "Give the draws the same seed in both runs, or use tf.random.stateless_* with a seed made from the step."
+        fix = Fix("Give the draws one seed in both runs, or use tf.random.stateless_* with a seed made from the step.")
         noisy = [*lines.alternate(*draws)[:2]]
         subject = "noise in the inputs"
         return wording.finding(
@@ -136,7 +137,7 @@ def _changed_values(pair: Pair, index: int, own: list[Table], other: list[Table]
     message = (
         f"At step {index} the model's inputs have other values. {contrast.relation(pair.names, 'inputs', mine, theirs)}"
     )
-    fix = "Prepare the inputs with the same code in both runs: the same scaling, normalization and augmentation."
+    fix = Fix("Prepare the inputs with the same code in both runs: the same scaling, normalization and augmentation.")
     shown = [*lines.alternate(*draws)[:1], *feeding.data_lines(pair, index, "Map")]
     proof = f"The {len(mine.rows)} input rows of step {index} were compared by their summaries."
     if rescaling is None:
@@ -161,7 +162,7 @@ def swapped_inputs(symptom: Symptom) -> Optional[Finding]:
         return None
     index = symptom.index
     message = f"At step {index} the models get the same {len(own)} input tensors, but swapped among their inputs."
-    fix = "Pass the inputs in the same order in both runs, or as a dict keyed by the names of the inputs."
+    fix = Fix("Pass the inputs in the same order in both runs, or as a dict keyed by the names of the inputs.")
     shown = [call.called_at for step in symptom.steps for call in step.layers[:1]]
     shown += feeding.data_lines(symptom.pair, index, "Map")
     return wording.finding(Kind.DATA_VALUES, "inputs", message, fix, shown, index, proof=wording.SUSPECT)

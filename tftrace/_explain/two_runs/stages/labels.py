@@ -5,6 +5,7 @@ from typing import Optional
 import numpy as np
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import contrast, rows, wording
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.rows import Table
@@ -13,7 +14,7 @@ from tftrace._explain.two_runs.symptom import Symptom
 from tftrace._log.kinds import Kind
 
 _FEWEST_KNOWN_ROWS = 8
-_FIX = "Prepare the labels with the same code in both runs, and keep each with its row."
+_FIX = Fix("Prepare the labels with the same code in both runs, and keep each with its row.")
 
 
 def only_one_has_labels(pair: Pair, index: int) -> bool:

@@ -4,6 +4,7 @@ import itertools
 from typing import Optional
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import layers, lines, rows, wording
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.stages.labels import row_weights_given
@@ -15,7 +16,7 @@ from tftrace._log.kinds import Kind
 
 _ELEMENTWISE = {"Add", "AddV2", "Sub", "Mul", "RealDiv", "DivNoNan", "SquaredDifference", "Maximum", "Minimum", "Pow"}
 _ELEMENTWISE |= {"SelectV2", "Xlogy", "Xdivy", "MulNoNan"}
-DEFINITION_FIX = "Compute the loss with the same function and arguments in both runs."
+DEFINITION_FIX = Fix("Compute the loss with the same function and arguments in both runs.")
 
 
 def _finding(symptom: Symptom, words: FindingText, proof: Optional[str]) -> Finding:
@@ -45,7 +46,7 @@ def broadcast_words(side: Side, op_type: str, shapes: tuple[Shape, ...], line: O
         f"In the {side.run.name}'s loss, {op_type} combines shapes {first} and {second}, which broadcast to "
         f"{result}: each row is paired with the values of other rows. The {side.other.name} keeps rows apart."
     )
-    fix = "Give both operands the same shape, with tf.squeeze(..., -1) on one or [:, None] on the other."
+    fix = Fix("Give both operands the same shape, with tf.squeeze(..., -1) on one or [:, None] on the other.")
     shown = [lines.as_written(side, line), *lines.loss_lines(side.opposite)[:1]]
     return FindingText(Kind.LOSS_BROADCAST, f"{first} with {second}", message, fix, shown)
 
@@ -85,7 +86,7 @@ def mask_words(pair: Pair, index: int) -> Optional[FindingText]:
     )
     shown: list[Optional[Location]] = [*lines.loss_lines(side)[:1], *lines.loss_lines(side.opposite)[:1]]
     if any(call.is_model and call.gives_mask for call in side.step.layers):
-        fix = "Pass the predictions to a keras.losses object as they are, or weight each position by the mask."
+        fix = Fix("Pass the predictions to a keras.losses object as they are, or weight each position by the mask.")
         return FindingText(Kind.MASK, "loss", message, fix, shown)
     droppers = [call for call in side.step.layers if call.gets_mask and not (call.gives_mask or call.is_model)][-1:]
     message = wording.sentences(message, *(f"{call.name} does not pass it on." for call in droppers))
@@ -129,14 +130,12 @@ def penalty_words(pair: Pair, index: int) -> FindingText:
     ]
     if own == other:
         message = f"The regularization penalty on {names or 'the weights'} has another strength or form."
-        fix = (
-            "Add each penalty once, with the same factor. tf.nn.l2_loss is half the sum of squares; Keras's L2 is all."
-        )
+        fix = Fix("Add each penalty once, with one factor. tf.nn.l2_loss halves the sum of squares; L2 does not.")
     else:
         message = (
             f"The {side.run.name}'s loss has a regularization term on {names}, which the {side.other.name}'s lacks."
         )
-        fix = "Differentiate the same total in both runs. fit adds sum(model.losses); a step of your own must add it."
+        fix = Fix("Differentiate one total in both runs. fit adds sum(model.losses); a step of your own must add it.")
     for call, name in regularizers[:1]:
         message += f" The {side.run.name}'s layer {call.name} has {name}={call.settings[name]}."
     lacking, written = _penalty_lines(side.opposite) or lines.loss_lines(side.opposite), _penalty_lines(side)
@@ -168,7 +167,7 @@ def definition_words(pair: Pair, index: int, opening: str, shown: list[Optional[
             told.append(
                 f"Only the {side.run.name}'s loss applies {wording.few_names(given) or 'a weight'} to each row."
             )
-            fix = "Weight the rows alike in both runs. A train_step must pass sample_weight on to compute_loss."
+            fix = Fix("Weight the rows alike in both runs. A train_step must pass sample_weight on to compute_loss.")
             shown = [*shown[:2], lines.training_line(side), *shown[2:]]
         term_weights = side.fit_argument("loss_weights")
         if term_weights and term_weights != side.opposite.fit_argument("loss_weights"):

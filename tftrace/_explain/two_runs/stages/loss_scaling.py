@@ -4,6 +4,7 @@ import math
 from typing import Optional
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.symptom import Symptom
@@ -75,7 +76,7 @@ def _wrongly_scaled(pair: Pair, side: Side, scaler: OptimizerInfo, scalings: int
             f"The {side.run.name} scales its loss {scalings} times, each time by {scale}, and divides the "
             "gradients by it only once."
         )
-        fix, shown = "Scale the loss in one place only.", [*reversed(scaler.scaled_at), side.step.gradient_line]
+        fix, shown = Fix("Scale the loss in one place only."), [*reversed(scaler.scaled_at), side.step.gradient_line]
     else:
         message = (
             f"The {side.run.name}'s gradients are divided by the loss scale of {scale}, but its loss is never scaled, "
@@ -83,7 +84,7 @@ def _wrongly_scaled(pair: Pair, side: Side, scaler: OptimizerInfo, scalings: int
         )
         if not scaler.unscaled_at:
             message = f"The {side.run.name} has a loss scaler and never scales its loss, so small gradients underflow."
-        fix = "Differentiate optimizer.scale_loss(loss); in Keras 2, get_scaled_loss(loss)."
+        fix = Fix("Differentiate optimizer.scale_loss(loss); in Keras 2, get_scaled_loss(loss).")
         shown = [side.step.gradient_line, scaler.location]
     return _finding(pair, side, message, fix, shown, proof)
 
@@ -91,10 +92,10 @@ def _wrongly_scaled(pair: Pair, side: Side, scaler: OptimizerInfo, scalings: int
 def _wrongly_unscaled(pair: Pair, side: Side, scaler: OptimizerInfo, update: Optional[float]) -> Finding:
     index = side.step.index
     if len(scaler.unscaled_at) == 0 or (update or 0.0) > 1:
-        how, fix = "never divides its gradients by it", "Apply optimizer.get_unscaled_gradients(gradients)."
+        how, fix = "never divides its gradients by it", Fix("Apply optimizer.get_unscaled_gradients(gradients).")
     else:
         how = "divides its gradients by it twice"
-        fix = "Unscale the gradients once. Keras 3 does that inside the update, so do not divide them yourself."
+        fix = Fix("Unscale the gradients once. Keras 3 does that inside the update, so do not divide them yourself.")
     message = f"The {side.run.name} multiplies its loss by the loss scale of {scaler.loss_scale:g}, and {how}."
     proof = wording.sentences("The scaler's calls were counted.", wording.effect_on_weights(pair, index))
     if update:
@@ -144,7 +145,7 @@ def overflow(symptom: Symptom) -> Optional[Finding]:
                 f"that update out and halves the scale, which began at {scaler.loss_scale:g}. The {side.other.name} "
                 "learns from that batch."
             )
-            fix = "Nothing, if few steps are left out. To make the runs match, give the scaler a smaller initial_scale."
+            fix = Fix("Nothing, if few steps are left out. For the runs to match, lower the scaler's initial_scale.")
             proof = f"The gradients of that step are not finite in the {side.run.name} only."
             return _finding(symptom.pair, side, message, fix, [scaler.created_at], proof)
     return None
@@ -165,14 +166,14 @@ def underflow(symptom: Symptom) -> Optional[Finding]:
             f"The {side.run.name} computes in float16 without a loss scale, so its small gradients underflow. The "
             f"{side.other.name} scales its loss by {theirs.loss_scale:g}."
         )
-        fix = "Wrap the optimizer in keras.mixed_precision.LossScaleOptimizer, and scale the loss with it."
+        fix = Fix("Wrap the optimizer in keras.mixed_precision.LossScaleOptimizer, and scale the loss with it.")
         proof = f"At step {index} the losses agree but for the scale, and the gradients do not."
         shown = [side.step.updates[0].optimizer.created_at, side.step.gradient_line]
         return _finding(pair, side, message, fix, shown, proof)
     return None
 
 
-def _finding(pair: Pair, side: Side, message: str, fix: str, shown: list[Optional[Location]], proof: str) -> Finding:
+def _finding(pair: Pair, side: Side, message: str, fix: Fix, shown: list[Optional[Location]], proof: str) -> Finding:
     index = side.step.index
     shown = [*shown, side.step.gradient_line, lines.training_line(side.opposite)]
     numbers = wording.step_numbers(pair, index)

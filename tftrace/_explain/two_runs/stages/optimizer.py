@@ -4,6 +4,7 @@ import math
 from typing import Optional
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.matching import Setting, differing_settings
 from tftrace._explain.two_runs.pair import Pair, Side
@@ -86,9 +87,9 @@ def _settings(pair: Pair, index: int, by_hand_too: bool) -> Optional[Finding]:
         classes = wording.few_names([own.optimizer.class_name, other.optimizer.class_name])
         message = f"The optimizers ({classes}) are set up differently: {differences}."
         subject = wording.few_names(row.name for row in differing)
-        fix = f"Use the same {subject} in both runs."
+        fix = Fix(f"Set the same {subject} in both runs.")
         if differing[0].name in _BY_HAND:
-            fix = f"Clip and decay alike in both runs, whether by {subject} or by hand."
+            fix = Fix(f"Clip and decay alike in both runs, whether by {subject} or by hand.")
         if "clipnorm" in subject:
             message += " clipnorm limits each gradient by its own norm, and global_clipnorm all by their joint one."
         shown = _lines(own, other)
@@ -152,19 +153,17 @@ def _rate_history(side: Side, update: Update) -> str:
     return f"The {side.run.name} has just changed it."
 
 
-def _rate_fix(sides: tuple[Side, Side], updates: tuple[Update, Update]) -> str:
-    if sides[0].step.index == 0:
-        fix = "Pass the same learning_rate to both."
-        # Keras makes an optimizer that is named by a string inside compile.
-        made_at_compile = any(
-            side.fit and side.fit.compiled_at == update.optimizer.created_at for side, update in zip(sides, updates)
-        )
-        return f"{fix} An optimizer named by a string has its default rate." if made_at_compile else fix
-    fix = "Give both runs the same learning_rate at every step."
+def _rate_fix(sides: tuple[Side, Side], updates: tuple[Update, Update]) -> Fix:
+    # Keras makes an optimizer that is named by a string inside compile.
+    is_named = any(
+        side.fit and side.fit.compiled_at == update.optimizer.created_at for side, update in zip(sides, updates)
+    )
     has_schedule = any("schedule" in update.optimizer.hyperparameters for update in updates)
-    if has_schedule or any(side.fit_argument("callbacks") for side in sides):
-        fix += " A schedule counts steps; a callback counts epochs."
-    return fix
+    if sides[0].step.index == 0 and is_named:
+        return Fix("Pass the same learning_rate to both. An optimizer named by a string has its default rate.")
+    if sides[0].step.index and (has_schedule or any(side.fit_argument("callbacks") for side in sides)):
+        return Fix("Change the learning_rate alike in both runs. A schedule counts steps; a callback counts epochs.")
+    return Fix("Give both runs the same learning_rate at every step.")
 
 
 def _state(pair: Pair, index: int) -> Optional[Finding]:
@@ -191,20 +190,20 @@ def _state(pair: Pair, index: int) -> Optional[Finding]:
     return None
 
 
-def _how_state_differs(side: Side, update: Update, updates_made: int) -> tuple[str, str]:
+def _how_state_differs(side: Side, update: Update, updates_made: int) -> tuple[str, Fix]:
     """What the run does, and the fix."""
     index = side.step.index
     earlier = side.run.steps.get(index - 1)
     if earlier and update.optimizer.id not in [before.optimizer.id for before in earlier.updates]:
         what = f"makes a new optimizer at step {index}, which forgets its state: momentum, moments and iterations"
         if side.run.is_rebuilt_at(index):
-            return what, "Save the optimizer's variables with the weights, and restore both."
-        return what, "Create the optimizer once, outside the loop. Compiling with a new optimizer starts afresh too."
+            return what, Fix("Save the optimizer's variables with the weights, and restore both.")
+        return what, Fix("Create the optimizer once, outside the loop, and compile only once.")
     if index == 0:
         what = f"starts with an optimizer that has already made {count(updates_made, 'update')}, and keeps their state"
-        return what, "Give each run a fresh optimizer, or restore the optimizer's state in both."
+        return what, Fix("Give each run a fresh optimizer, or restore the optimizer's state in both.")
     if len(side.step.updates) > len(side.other_step.updates):
         what = "calls one optimizer several times in a step, and each call advances its state"
-        return what, "Apply all gradients in one call, or give each group of variables its own optimizer."
+        return what, Fix("Apply all gradients in one call, or give each group of variables its own optimizer.")
     what = f"has its optimizer's state reset or moved on at step {index}"
-    return what, "Leave the optimizer's variables alone between steps, and use it for this training only."
+    return what, Fix("Leave the optimizer's variables alone between steps, and use it for this training only.")

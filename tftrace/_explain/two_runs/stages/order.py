@@ -5,6 +5,7 @@ from typing import Optional
 import numpy as np
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import rows, wording
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.stages import feeding
@@ -16,7 +17,7 @@ def other_order(pair: Pair, index: int, what: str, proof: Optional[str]) -> Find
     """`what` completes a sentence about the candidate."""
     since = f", from step {index} on" if index else ""
     shown = feeding.data_lines(pair, index, "Shuffle")
-    fix = "Feed both runs one ordering: shuffle in neither, or with the same buffer and seed in both."
+    fix = Fix("Feed both runs one ordering: shuffle or sort in neither, or with the same buffer and seed in both.")
     reasons = []
     for side in pair.sides(index):
         fit, name = side.fit, side.run.name
@@ -25,10 +26,7 @@ def other_order(pair: Pair, index: int, what: str, proof: Optional[str]) -> Find
             default = "" if "shuffle" in fit.arguments else ", as shuffle=True is its default"
             reasons.append(f"The {name}'s fit shuffles in every epoch{default}.")
             shown.insert(0, fit.location)
-            fix = (
-                "Feed both runs one ordering: pass shuffle=False to fit, or shuffle with the same buffer and seed in "
-                "both."
-            )
+            fix = Fix("Pass shuffle=False to fit, and feed both runs one ordering.")
         elif shuffles:
             reasons.append(f"The {name}'s dataset has a shuffle with a buffer of {shuffles[0].size}.")
         if _starts_with_one_class(side.run):

@@ -4,6 +4,7 @@ import math
 from typing import Optional
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.stages.loss import penalized_keys
@@ -86,20 +87,18 @@ def _reducing_lines(side: Side) -> list[Optional[Location]]:
     return [*(lines.as_written(side, line) for line in reducing), *lines.loss_lines(side)]
 
 
-def _why_larger(pair: Pair, side: Side, factor: float) -> tuple[str, str]:
+def _why_larger(pair: Pair, side: Side, factor: float) -> tuple[str, Fix]:
     """What the factor matches in the run with the larger gradients, and the fix."""
     step = side.step
     pieces, rows, shape = len(step.parts), step.rows, step.parts[0].gradient.target_shape
     if step.is_split and step.parts[-1].replica:
         why = f"each of its {pieces} replicas averages over its own rows, and their gradients are then summed"
-        return why, "Divide by the global batch size on each replica, with tf.nn.compute_average_loss."
+        return why, Fix("Divide by the global batch size on each replica, with tf.nn.compute_average_loss.")
     if step.is_split and pair.close(factor, pieces, 100):
         why = f"it adds up the gradients of {pieces} pieces of the batch and does not average them"
-        return why, "Divide each piece's loss by the number of pieces."
+        return why, Fix("Divide each piece's loss by the number of pieces.")
 
-    fix = "Reduce the loss alike in both runs: take the mean over all its elements (tf.reduce_mean), or the sum."
-    if bool(side.fit) != bool(side.opposite.fit):
-        fix = "Reduce the loss alike in both runs; fit takes the mean over all its elements (tf.reduce_mean)."
+    fix = Fix("Reduce the loss alike in both runs. fit, like tf.reduce_mean, takes the mean over all its elements.")
     shapes = [dims or () for op in step.loss_ops + side.other_step.loss_ops for dims in op.input_shapes]
     axes = {size for dims in shapes for size in dims[1:] if size}
     if shape and pair.close(factor, elements_of(shape), 10):

@@ -3,6 +3,7 @@
 from typing import Optional
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, rows, wording
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.rows import Table
@@ -55,7 +56,7 @@ def _overwritten(pair: Pair, side: Side) -> Optional[Finding]:
         f"{', with the labels of this step' if keeps_labels else ''}. Its feed refills one array, and batches are "
         "read ahead without being copied."
     )
-    fix = "Make a new array for each batch, or yield a copy."
+    fix = Fix("Make a new array for each batch, or yield a copy.")
     proof = f"The rows of both runs were matched by their summaries. Those of step {index} never reach the model."
     return wording.finding(Kind.DATA_VALUES, "overwritten batches", message, fix, _lines(side), index, proof=proof)
 
@@ -68,7 +69,7 @@ def _repeated(pair: Pair, side: Side) -> Optional[Finding]:
         f"At step {index} the {side.run.name} gets the same batch again, and the {side.other.name} gets other rows. "
         "Its feed does not move on, or its iterator is made anew for each step."
     )
-    fix = "Advance the position inside the generator's loop, and make the iterator once."
+    fix = Fix("Advance the position inside the generator's loop, and make the iterator once.")
     proof = f"The summaries of its inputs are equal at steps {index - 1} and {index}."
     return wording.finding(Kind.DATA_VALUES, "training rows", message, fix, _lines(side), index, proof=proof)
 

@@ -4,6 +4,7 @@ import math
 from typing import Optional
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.symptom import Symptom
@@ -39,11 +40,11 @@ def unmatched_variables(symptom: Symptom) -> Optional[Finding]:
     if are_unrelated(pair):
         subject = "the models"
         message = f"These look like different models, so their steps cannot be compared: {differences}."
-        fix = "Compare two runs of the same model. If one log holds several, name each with log.section."
+        fix = Fix("Compare two runs of the same model. If one log holds several, name each with log.section.")
     else:
         subject = few_names(map(short_name, own + other))
         message = f"The runs do not have the same variables: {differences}."
-        fix = "Build both models with the same layers and sizes, and pass every variable to the tape and the optimizer."
+        fix = Fix("Give both models the same layers and sizes, and pass each variable to the tape and the optimizer.")
     return wording.finding(Kind.VARIABLE_SET, subject, message, fix, shown, 0, proof=proof)
 
 
@@ -103,15 +104,15 @@ def _left_out_finding(pair: Pair, side: Side, keys: list[int]) -> Finding:
     first, names = infos[0], few_names(map(short_name, infos))
     sources = {source.name: source for part in step.parts for source in part.gradient.site.sources}
     shown: list[Optional[Location]] = [info.frozen_at for info in infos]
-    fix = "Pass the same variables to the tape and to the optimizer in both runs."
+    fix = Fix("Pass the same variables to the tape and to the optimizer in both runs.")
     if any(shown):
         why = "its layer is frozen with trainable = False"
-        fix = "Freeze the same layers in both runs, before compile and before the first step."
+        fix = Fix("Freeze the same layers in both runs, before compile and before the first step.")
     elif first.name not in sources:
         why = "it is not among the variables passed to tape.gradient"
     elif sources[first.name].missing:
         why = "its gradient is None, so the loss does not depend on it through the tape"
-        fix = "Keep the path from these variables to the loss inside the tape and inside TensorFlow."
+        fix = Fix("Keep the path from these variables to the loss inside the tape and inside TensorFlow.")
         shown = [cut.location for cut in run.of(PathCut) if first.name in cut.sources]
     else:
         why = "it has a gradient, which is never applied"

@@ -4,6 +4,7 @@ import math
 from typing import Optional
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import layers as layer_causes
 from tftrace._explain.two_runs import wording
 from tftrace._explain.two_runs.inference import words
@@ -14,6 +15,8 @@ from tftrace._explain.two_runs.layers import LayerPair
 from tftrace._log.comparison import LayerCall
 from tftrace._log.inference import Role, Way
 from tftrace._log.kinds import Kind
+
+_EXPORT_FIX = Fix("Export or convert the model again, from the one that you use now.")
 
 
 def _suspects(pair: WorkPair) -> list[LayerPair]:
@@ -112,9 +115,9 @@ def other_computation(pair: WorkPair) -> Optional[Finding]:
     shown = [*(call.created_at for call in calls[:1]), *words.calls(pair, follower)]
     proof: Optional[str] = words.first_difference(pair)
     same_weights = _converted_weights_agree(pair, calls) if follower.way is Way.LITE else _has_all_weights(pair, calls)
-    again = "Export the model again from the one that you use now." if follower.is_export else layer_causes.SETTING_FIX
+    again = _EXPORT_FIX if follower.is_export else layer_causes.SETTING_FIX
     if calls and calls[0].has_table:
-        kind, fix = Kind.LAYER_STATE, "Save the vocabulary with the model, or adapt both on the same data."
+        kind, fix = Kind.LAYER_STATE, Fix("Save the vocabulary with the model, or adapt both on the same data.")
         message = f"{opening} It looks its inputs up in a table, which is no weight and is not saved with the weights."
     elif same_weights and calls and _may_have_lost_mask(pair, calls[0]):
         kind, fix, proof = Kind.MASK, layer_causes.MASK_FIX, wording.SUSPECT
@@ -129,10 +132,10 @@ def other_computation(pair: WorkPair) -> Optional[Finding]:
             message += f" It may also get no mask in the {follower.name}, where that cannot be seen."
             proof = wording.SUSPECT
     elif same_weights is False:
-        kind, fix = Kind.INITIAL_WEIGHTS, "Convert the model again, after its weights are final."
+        kind, fix = Kind.INITIAL_WEIGHTS, _EXPORT_FIX
         message = f"{opening} The constants that the converter wrote for it are not its weights in the {lead.name}."
     elif follower.way is Way.LITE and (last := _last_layer_with_other_constants(pair)):
-        kind, fix = Kind.INITIAL_WEIGHTS, "Convert the model again, after its weights are final."
+        kind, fix = Kind.INITIAL_WEIGHTS, _EXPORT_FIX
         message = f"{opening} No constant that the converter wrote matches the kernel of {last} either."
     else:
         kind, fix, proof = Kind.UNEXPLAINED, again, wording.SUSPECT
@@ -209,7 +212,7 @@ def ops_after_the_model(pair: WorkPair) -> Optional[Finding]:
         f"All layers of the {layers.lead.name} agree, but the {work.name} applies {what} to their result before it "
         "returns it."
     )
-    fix = "Apply the last step, such as a softmax, once in each run."
+    fix = Fix("Apply the last step, such as a softmax, once in each run.")
     proof = wording.sentences(f"Each layer's output was found in the {work.name}.", words.effect(pair))
     shown, numbers = words.calls(pair, work), words.output_numbers(pair)
     return wording.finding(Kind.LAYER_CONFIG, "the outputs", message, fix, shown, None, proof=proof, numbers=numbers)
@@ -223,7 +226,7 @@ def kept_state(pair: WorkPair) -> Optional[Finding]:
         return None
     message = f"The {work.name} keeps the state of a recurrent layer, so each call starts where the last one ended."
     proof = wording.sentences("The model has variable tensors, and its first call agrees.", words.effect(pair))
-    fix, shown = "Call interpreter.reset_all_variables() before each invoke.", words.calls(pair, work)
+    fix, shown = Fix("Call interpreter.reset_all_variables() before each invoke."), words.calls(pair, work)
     return wording.finding(Kind.LAYER_STATE, "recurrent state", message, fix, shown, None, proof=proof)
 
 
@@ -237,7 +240,7 @@ def swapped_outputs(pair: WorkPair) -> Optional[Finding]:
                     message = (
                         f"The {pair.own.name}'s output {mine} holds what the {pair.other.name} returns as {theirs}."
                     )
-                    fix = "Return the outputs under the same names, or in the same order, in both runs."
+                    fix = Fix("Return the outputs under the same names, or in the same order, in both runs.")
                     shown = [call.created_at for call in pair.own.layers[-1:] if call.is_model] + words.calls(pair)
                     proof = "Every element of the two is equal."
                     return wording.finding(
@@ -249,11 +252,11 @@ def swapped_outputs(pair: WorkPair) -> Optional[Finding]:
 def unexplained(pair: WorkPair) -> Finding:
     errors = pair.output_errors
     told = ["The models give other outputs, and no difference in weights, settings, inputs or mode explains it."]
-    fix = "Record both again on a few rows, and save the logs without omit."
+    fix = Fix("Record both again on a few rows, and save the logs without omit.")
     if errors is not None:
         row = int(pair.match.own[errors.argmax()])
         told += [words.effect(pair), f"Row {row} of the {pair.own.name} differs most."]
-        fix = "Record both again with that row first: the layers are sampled for the first 8 rows."
+        fix = Fix("Record both again with that row first: the layers are sampled for the first 8 rows.")
     message = wording.sentences(*told)
     shown, numbers = words.calls(pair), words.output_numbers(pair)
     return wording.finding(Kind.UNEXPLAINED, "the outputs", message, fix, shown, None, proof=None, numbers=numbers)

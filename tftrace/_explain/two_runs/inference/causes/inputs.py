@@ -5,6 +5,7 @@ from typing import Optional
 import numpy as np
 
 from tftrace._explain.finding import DIVERGENCE, NOTE, Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import contrast, rows, wording
 from tftrace._explain.two_runs.inference import row_match, words
 from tftrace._explain.two_runs.inference.work import Work
@@ -15,7 +16,7 @@ from tftrace._log.events import Location
 from tftrace._log.inference import Role, Way
 from tftrace._log.kinds import Kind
 
-_FIX = (
+_FIX = Fix(
     "Prepare the inputs with the same code in both runs. What a tf.data pipeline or NumPy does to them is not part "
     "of a model or of its export."
 )
@@ -54,7 +55,7 @@ def swapped_inputs(pair: WorkPair) -> Optional[Finding]:
         f"Both are given the same tensors, but in another order: in the {pair.own.name}, input {routes[0]} in the "
         f"{pair.other.name}."
     )
-    fix = "Pass each input by its name, through the signature. An export may list its inputs in another order."
+    fix = Fix("Pass each input by its name, through the signature. An export may list its inputs in another order.")
     proof = wording.sentences(
         "The inputs were paired by name or position, and then found by their values.", words.effect(pair)
     )
@@ -97,7 +98,7 @@ def other_arguments(pair: WorkPair) -> Optional[Finding]:
         f"The rows match, but beside them the {pair.own.name} passes {texts[0]} and the {pair.other.name} {texts[1]}."
     )
     proof = wording.sentences("The arguments were read at both calls.", words.effect(pair))
-    fix = "Pass the same arguments in both runs."
+    fix = Fix("Pass the same arguments in both runs.")
     return wording.finding(Kind.DATA_VALUES, "arguments", message, fix, words.calls(pair), None, proof=proof)
 
 
@@ -122,7 +123,7 @@ def changed_on_the_way(pair: WorkPair) -> Optional[Finding]:
         if stray is None or stray.grid or "/" in stray.name or not stray.after or not set(stray.after) <= set(other):
             return None
         message = f"Both are given the same rows, but the {layers.follower.name} first applies {stray.name} to them."
-    fix = "Prepare the inputs once, inside the function or before it, and pass them in the same order in both runs."
+    fix = Fix("Prepare the inputs once, inside the function or before it, and pass them in one order in both runs.")
     called = [call.called_at for work in pair.works for call in work.layers[:1]]
     shown, proof = [*called[:1], *words.calls(pair)], words.first_difference(pair)
     return wording.finding(Kind.DATA_VALUES, "inputs", message, fix, shown, None, proof=proof)
@@ -135,10 +136,10 @@ def other_order(pair: WorkPair) -> Optional[Finding]:
     shuffled = [work for work in pair.works if work.way is Way.PREDICT and _stage_lines(work, "Shuffle")]
     shuffled += [work for work in pair.works if work.event.feed == "generator"]
     message = f"Each row gets the same output, but the {pair.own.name} has the rows in another order."
-    fix, shown = "Nothing, if you put the results back in order.", words.calls(pair)
+    fix, shown = Fix("Nothing, if you put the results back in order."), words.calls(pair)
     if shuffled:
         message += f" The {shuffled[0].name}'s predict returns them as its {shuffled[0].event.feed} gave them."
-        fix = "Do not shuffle what you pass to predict, or the results no longer line up with your labels."
+        fix = Fix("Do not shuffle what you pass to predict, or the results no longer line up with your labels.")
         shown = [*_stage_lines(shuffled[0], "Shuffle"), *words.calls(pair, shuffled[0])]
     proof = f"{count(len(pair.match.own), 'row')} were matched by the summaries of their inputs."
     severity = DIVERGENCE if shuffled else NOTE

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Optional
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import matching, wording
 from tftrace._explain.two_runs.inference.series import Point, Series
 from tftrace._log.events import Location
@@ -14,6 +15,7 @@ from tftrace._log.kinds import Kind
 _GENERAL_CLASSES = ("", "Mean", "Sum", "MeanMetricWrapper")
 # Two readings whose names only resemble each other must be this near to be taken for one quantity.
 _NEAR = 0.3
+_RESET_FIX = Fix("Call reset_state() on it before each epoch and each evaluation.")
 
 
 class Compared(NamedTuple):
@@ -41,7 +43,7 @@ class _Reason(NamedTuple):
 
     series: Series
     text: str
-    fix: str
+    fix: Fix
     proof: Optional[str]
     lines: list[Optional[Location]]
 
@@ -115,8 +117,7 @@ def _never_reset(mismatch: _Mismatch, tolerance: float) -> Optional[_Reason]:
                 f"Its count went on from {before.weight:g} to {now.weight:g}. Taking the earlier part out leaves "
                 f"{fresh:.6g}."
             )
-            fix = "Call reset_state() on it before each epoch and each evaluation."
-            return _Reason(series, text, fix, proof, [point.event.location, now.created_at])
+            return _Reason(series, text, _RESET_FIX, proof, [point.event.location, now.created_at])
     return None
 
 
@@ -128,7 +129,7 @@ def _batches_not_weighted(mismatch: _Mismatch) -> Optional[_Reason]:
                 f"The {series.run.name} averages the means of its batches, so the {min(sizes)} rows of the shortest "
                 f"count as much as the {max(sizes)} of a full one."
             )
-            fix = "Weight each batch by its rows: update_state(value, sample_weight=len(batch))."
+            fix = Fix("Weight each batch by its rows: update_state(value, sample_weight=len(batch)).")
             proof = f"Its count is {len(sizes)}, the number of batches, and they hold {sum(sizes)} rows."
             return _Reason(series, text, fix, proof, [point.event.location, point.reading.created_at])
     return None
@@ -147,7 +148,7 @@ def _other_setting(mismatch: _Mismatch) -> Optional[_Reason]:
     else:
         texts = [_described(point) for point in (mine, theirs)]
     text = f"It is computed with {texts[0]} in the {own.run.name}, and with {texts[1]} in the {other.run.name}."
-    fix = "Use one metric object with the same arguments in both runs. A name in quotes gets the defaults."
+    fix = Fix("Use one metric object with the same arguments in both runs. A name in quotes gets the defaults.")
     made = [point.event.compiled_at or point.reading.created_at for point in (mine, theirs)]
     return _Reason(own, text, fix, "The class and the settings were read from both metrics.", made)
 
@@ -163,10 +164,10 @@ def _described(point: Point) -> str:
 def _no_known_reason(mismatch: _Mismatch) -> _Reason:
     own, mine, _, theirs = next(mismatch.sides)
     text = "The two are other functions of the predictions, read other labels or weights, or cover other batches."
-    fix = "Compute both with the same function and labels. The loss of fit and evaluate includes model.losses."
+    fix = Fix("Compute both with the same function and labels. The loss of fit and evaluate includes model.losses.")
     if mismatch.occasion != _shared(mismatch.own, mismatch.other)[0] and (mine.event.metric or theirs.event.metric):
         text = "They agreed at first, as they do when a metric is not reset."
-        fix = "Call reset_state() on it before each epoch and each evaluation."
+        fix = _RESET_FIX
     made = [point.event.compiled_at or point.reading.fed_at or point.event.location for point in (mine, theirs)]
     return _Reason(own, text, fix, wording.SUSPECT, made)
 

@@ -5,10 +5,12 @@ from typing import Optional
 from msgspec.structs import replace
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import wording
 from tftrace._explain.two_runs.inference import words
 from tftrace._explain.two_runs.inference.work import Work
 from tftrace._explain.two_runs.inference.work_pair import WorkPair
+from tftrace._explain.two_runs.layers import FLAG_FIX
 from tftrace._log.comparison import LayerCall
 from tftrace._log.kinds import Kind
 
@@ -62,7 +64,7 @@ def _only_here(pair: WorkPair, work: Work, other: Work, mode: str) -> Optional[F
         f"The {work.name}'s {work.way.value} was traced with training=True, so {_EFFECTS[mode]} in {names}. "
         f"The {other.name} runs for inference."
     )
-    fix = "Call the model with training=False in the function that is traced or exported, and export it again."
+    fix = Fix("Call the model with training=False in the function that is traced or exported, and export it again.")
     proof = wording.sentences(f"Its graph has ops that {does}, in {scopes[0]}.", words.effect(pair))
     shown = [*words.calls(pair, work)[:2], *(call.created_at for call in idle[:1])]
     return wording.finding(Kind.TRAINING_FLAG, names, message, fix, shown, None, proof=proof)
@@ -76,7 +78,7 @@ def other_draws(pair: WorkPair) -> Optional[Finding]:
         return None
     names = wording.few_names([call.name for call in layers[:1]] or scopes[:1])
     message = f"The weights and the inputs match, and random numbers are drawn in {names} on every call."
-    fix = "Compare with training=False, or give the draws the same seed and make them equally often."
+    fix = Fix("Compare with training=False, or give the draws the same seed and make them equally often.")
     shown = [*(call.called_at for call in layers[:1]), *words.calls(pair)]
     return wording.finding(Kind.RANDOM_DRAWS, names, message, fix, shown, None, proof=wording.SUSPECT)
 
@@ -91,5 +93,5 @@ def other_batches(pair: WorkPair) -> Optional[Finding]:
         f"Both runs call {name} with training=True, so it normalizes with each batch's own statistics. The batches "
         f"have {pair.own.batch_sizes[0]} rows in the {pair.own.name} and {pair.other.batch_sizes[0]} in the other."
     )
-    fix, shown = "Pass training=False in both runs.", [calls[0][0].called_at, *words.calls(pair)]
-    return wording.finding(Kind.TRAINING_FLAG, name, message, fix, shown, None, proof=wording.SUSPECT)
+    shown = [calls[0][0].called_at, *words.calls(pair)]
+    return wording.finding(Kind.TRAINING_FLAG, name, message, FLAG_FIX, shown, None, proof=wording.SUSPECT)

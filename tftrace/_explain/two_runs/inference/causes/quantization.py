@@ -3,6 +3,7 @@
 from typing import Optional
 
 from tftrace._explain.finding import NOTE, Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import contrast, wording
 from tftrace._explain.two_runs.inference import words
 from tftrace._explain.two_runs.inference.causes import inputs
@@ -12,7 +13,7 @@ from tftrace._explain.two_runs.wording import percent
 from tftrace._log.inference import Activation, Grid, Role
 from tftrace._log.kinds import Kind
 
-_CALIBRATE = "Convert again with a representative_dataset of real inputs, prepared exactly as they are in use."
+_CALIBRATE = Fix("Convert again with a representative_dataset of real inputs, prepared exactly as they are in use.")
 # A few values lie beyond any range that was measured on a sample.
 _MANY_CLIPPED = 0.02
 _FEWEST_STEPS = 8
@@ -33,7 +34,7 @@ def _input_grid(work: Work) -> Optional[Grid]:
     return None
 
 
-def _finding(pair: WorkPair, subject: str, message: str, fix: str, seen: str, layer: Optional[int] = None) -> Finding:
+def _finding(pair: WorkPair, subject: str, message: str, fix: Fix, seen: str, layer: Optional[int] = None) -> Finding:
     lead = pair.layers.lead
     call = None if layer is None else lead.layer_of(lead.activations[layer])
     shown = [*words.calls(pair, _quantized(pair))[:2], call.created_at if call else None]
@@ -73,7 +74,7 @@ def inputs_not_scaled(pair: WorkPair) -> Optional[Finding]:
         f"The {work.name} takes integers, of which each step stands for {max(table.step for table in tables):.4g}. "
         f"Read in that way, they are not the values that the {pair.opposite(work).name} gets. {relation}"
     )
-    fix = 'Pass round(x / scale + zero_point), clipped to the dtype, with get_input_details()[0]["quantization"].'
+    fix = Fix('Pass round(x / scale + zero_point), clipped to the dtype, with get_input_details()[0]["quantization"].')
     return _finding(pair, "scale of the inputs", message, fix, "The integers were read from the interpreter.")
 
 
@@ -141,7 +142,7 @@ def coarse_activations(pair: WorkPair) -> Optional[Finding]:
         f"The {layers.follower.name} rounds the inputs of {name} to 8 bits, as well as its weights. Some are far "
         "larger than the others, so the small ones are lost."
     )
-    fix = "Scale the inputs of this layer to one range, or convert with float16 weights."
+    fix = Fix("Scale the inputs of this layer to one range, or convert with float16 weights.")
     return _finding(pair, name, message, fix, f"Rounding both explains an error of about {percent(noise)}.", index)
 
 
@@ -154,6 +155,6 @@ def large_rounding(pair: WorkPair) -> Optional[Finding]:
         f"The {work.name}'s outputs are off by {percent(pair.output_error)} of their typical size. The error grows "
         "from layer to layer, and nowhere by more than the steps explain."
     )
-    fix = "Measure its accuracy. If that falls, use 16-bit activations or quantization-aware training."
+    fix = Fix("Measure its accuracy. If that falls, use 16-bit activations or quantization-aware training.")
     shown = words.calls(pair, work)
     return wording.finding(Kind.QUANTIZATION, "rounding to steps", message, fix, shown, None, proof=None, severity=NOTE)

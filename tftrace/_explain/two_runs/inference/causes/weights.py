@@ -3,6 +3,7 @@
 from typing import Optional
 
 from tftrace._explain.finding import Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.distances import relative_distance
 from tftrace._explain.two_runs.inference import words
@@ -30,7 +31,7 @@ def other_model(pair: WorkPair) -> Optional[Finding]:
         f"These look like different models: the {pair.own.name}'s has {count(own, 'weight')} and the "
         f"{pair.other.name}'s {other:,}, and only {percent(shared)} of them lie in variables of the same size."
     )
-    fix = "Check which model or file each run loads. If one log holds several models, name each with log.section."
+    fix = Fix("Check which model or file each run loads. If one log holds several models, name each with log.section.")
     proof = wording.sentences("The variables of both were listed as they ran.", words.effect(pair))
     return wording.finding(Kind.VARIABLE_SET, "the models", message, fix, words.calls(pair), None, proof=proof)
 
@@ -65,15 +66,15 @@ def other_weights(pair: WorkPair) -> Optional[Finding]:
     restoring = []
     if len(differing) < total:
         message += " The others are equal, as when a checkpoint is restored in part, or these were changed afterwards."
-        fix = "Restore under the names that were saved, and check with assert_existing_objects_matched()."
+        fix = Fix("Restore under the names that were saved, and check with assert_existing_objects_matched().")
         lost = {own.info.key for own, _ in differing}
         restoring = [each.location for each in pair.own.event.assignments if lost.isdisjoint(each.variables)][-1:]
     elif all(relative_distance(a.sketch, b.sketch) < 0.5 for a, b in differing if a.value_count == _largest(differing)):
         message += " They are close, as those of an earlier or a later step are."
-        fix = "Save or export the weights that the other run uses: after training, and after its callbacks."
+        fix = Fix("Save or export the weights that the other run uses: after training, and after its callbacks.")
     else:
         message += " They are as far apart as other random draws: no weights were loaded, or those of another run."
-        fix = "Load the trained weights after the model is built, and before it is used or exported."
+        fix = Fix("Load the trained weights after the model is built, and before it is used or exported.")
     found = _finding(pair, Kind.INITIAL_WEIGHTS, differing, message, fix)
     return lines.showing(found, [found.location, *restoring, *found.related])
 
@@ -96,9 +97,9 @@ def other_state(pair: WorkPair) -> Optional[Finding]:
     for side, work in enumerate(pair.works):
         if all(len(set(both[side].sketch.tolist())) == 1 for both in differing):
             message += f" The {work.name}'s still have their first values."
-    fix = "Copy or save all weights, as with set_weights(model.get_weights()), and not the trainable ones alone."
+    fix = Fix("Copy or save all weights, as with set_weights(model.get_weights()), and not the trainable ones alone.")
     if not is_normalization:
-        fix += " Adapt a preprocessing layer once, and reset a stateful layer at the same points in both runs."
+        fix = Fix("Adapt a preprocessing layer on the same data in both runs, and reset a stateful layer alike.")
     return _finding(pair, Kind.LAYER_STATE, differing, message, fix)
 
 
@@ -118,7 +119,7 @@ def _name(both: tuple[Weight, Weight]) -> str:
     return f"{info.layer}/{name}" if info.layer and "/" not in name else name
 
 
-def _finding(pair: WorkPair, kind: Kind, differing: WeightPairs, message: str, fix: str) -> Finding:
+def _finding(pair: WorkPair, kind: Kind, differing: WeightPairs, message: str, fix: Fix) -> Finding:
     own, other = differing[0]
     name = _name(differing[0])
     seen = (
