@@ -26,11 +26,16 @@ def test_each_replica_has_its_gradients_and_the_run_matches_one_device(results, 
     assert "agree over 4 steps" in result["text"]
 
 
+def assert_applied(results, faulty, mended, quote):
+    assert quote in " ".join(results[faulty]["text"].split())
+    assert (results[mended]["verdict"], results[mended]["kinds"]) == ("agree", [])
+
+
 def test_loss_not_scaled_by_the_global_batch_size(results):
     result = results["unscaled"]
     assert result["kinds"] == ["loss-reduction"], result["text"]
     assert "2 times" in result["text"]
-    assert "compute_average_loss" in result["text"]
+    assert_applied(results, "unscaled", "scaled", quote="Divide by the global batch size on each replica")
 
 
 @pytest.mark.parametrize(

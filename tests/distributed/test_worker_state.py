@@ -4,7 +4,8 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from stack import keras, tf
+from mending import assert_mended
+from stack import keras, loud, tf
 
 import tftrace
 from tftrace._explain.workers import explain_workers
@@ -26,14 +27,22 @@ def train(name, values):
         step()
 
 
-def drift(monkeypatch, name, *values_by_worker):
+def report_of(monkeypatch, program, replay=False):
+    """The program takes the index of its worker."""
     logs = []
-    for index, values in enumerate(values_by_worker):
+    for index in range(2):
         monkeypatch.setenv("TF_CONFIG", json.dumps({"task": {"type": "worker", "index": index}}))
         with tftrace.record() as log:
-            train(name, values)
+            program(index)
+        if replay:
+            log.explain_divergence()
         logs.append(log.events)
-    return [finding for finding in explain_workers(logs).findings if finding.kind == "replica-drift"]
+    return tftrace.Report(explain_workers(logs))
+
+
+def drift(monkeypatch, name, *values_by_worker):
+    report = report_of(monkeypatch, lambda index: train(name, values_by_worker[index]))
+    return [finding for finding in report.findings if finding.kind == "replica-drift"]
 
 
 @pytest.mark.parametrize("name", ["drop_path_rate", "lora_rank", "task_weight", "direction", "scale"])
@@ -65,3 +74,39 @@ def test_equal_values_and_objects_at_other_addresses_are_no_drift(monkeypatch):
 
 def test_idle_workers_leave_nothing_to_judge():
     assert explain_workers([[], []]).has_nothing_to_judge
+
+
+def descend(start=1.0, rates=(0.1, 0.1, 0.1), scale=1.0, arguments=(1.0, 1.0, 1.0)):
+    weight, optimizer = tf.Variable([start, 2.0], name="weight"), keras.optimizers.SGD(0.1)
+    optimizer.build([weight])
+
+    @tf.function
+    def step(argument):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weight**2)
+        optimizer.apply_gradients([(tape.gradient(loss, weight), weight)])
+        return loss * scale
+
+    for rate, argument in zip(rates, arguments):
+        optimizer.learning_rate.assign(rate)
+        step(argument)
+
+
+def test_each_fix_keeps_the_workers_together(monkeypatch):
+    def finding_of(program):
+        (finding,) = loud(report_of(monkeypatch, program))
+        return finding
+
+    alike = report_of(monkeypatch, lambda index: descend(), replay=True)
+    assert_mended(finding_of(lambda index: descend(start=1.0 + index)), "Load or set the weights alike", alike)
+    assert_mended(finding_of(lambda index: descend(scale=2.0 + index)), "If not: compute it", alike)
+
+    by_step = report_of(monkeypatch, lambda index: descend(rates=[0.1 / (1 + step) for step in range(3)]), replay=True)
+    finding = finding_of(lambda index: descend(rates=[0.1 / (1 + step * index) for step in range(3)]))
+    assert_mended(finding, "Every worker must make the same update", by_step)
+
+    as_tensors = report_of(
+        monkeypatch, lambda index: descend(arguments=map(tf.constant, (1.0, 1.0, 1.0 + index))), replay=True
+    )
+    finding = finding_of(lambda index: descend(arguments=(1.0, 1.0, 1.0 + index)))
+    assert_mended(finding, "with the same Python arguments", alike, as_tensors)

@@ -29,6 +29,15 @@ def uneven(row, label):
 PAUSES = type("System", (), {"random": staticmethod(lambda: open("/dev/urandom", "rb").read(1)[0] / 255)})
 rows = tf.data.Dataset.from_tensor_slices((x, y))
 """
+# A layer whose last bits differ from call to call, unless `is_ordered()`.
+WOBBLING = """
+def wobble():
+    return np.float32(1 if is_ordered() else 1 + open("/dev/urandom", "rb").read(1)[0] * 1e-6)
+class Wobbling(keras.layers.Layer):
+    def call(self, rows):
+        return rows * tf.reshape(tf.numpy_function(wobble, [], tf.float32), [])
+extra = [Wobbling()]
+"""
 # The tests install it as a package.
 LIBRARY = """
 import numpy as np
@@ -47,15 +56,23 @@ class Program(NamedTuple):
     # The cure replaces the one text with the other.
     cure: tuple
     seed: str = SEED
+    # Words of the fix that the cures apply.
+    quote: str = ""
+    # For the fix's other ways out.
+    other_cures: tuple = ()
 
-    def source(self, cured=False):
+    def source(self, cure=("", "")):
         text = TEMPLATE.format(seed=self.seed, body=IDLE + self.body)
-        assert self.cure[0] in text
-        return text.replace(*self.cure) if cured else text
+        assert cure[0] in text
+        return text.replace(*cure)
 
 
-def seeded_before(line):
-    return line, f"{SEED}\n{line}"
+def seeded_before(line, seed=SEED):
+    return line, f"{seed}\n{line}"
+
+
+def after_the_imports(*statements):
+    return "keras = tf.keras", "\n".join([*statements, "keras = tf.keras"])
 
 
 GENERATOR, CLOCK = "an unseeded generator", "the clock or the process"
@@ -66,6 +83,7 @@ PROGRAMS = {
         GENERATOR,
         "noise = np.random.default_rng",
         ("default_rng( )", "default_rng(0)"),
+        quote="Give it a seed where it is made",
     ),
     "random_state": Program(
         "fixed = np.random.RandomState(3)\norder = np.random.RandomState().permutation(32)\n"
@@ -84,7 +102,12 @@ PROGRAMS = {
         ("from_non_deterministic_state()", "from_seed(0)"),
     ),
     "generator_of_a_library": Program(
-        "import augmenter\nx = augmenter.jitter(x)", GENERATOR, "import augmenter", ("jitter(x)", "jitter(x, seed=0)")
+        "import augmenter\nx = augmenter.jitter(x)",
+        GENERATOR,
+        "import augmenter",
+        ("jitter(x)", "jitter(x, seed=0)"),
+        quote="Pass the library a seed",
+        other_cures=(("x = augmenter", "augmenter.SOURCE = np.random.default_rng(0)\nx = augmenter"),),
     ),
     "numpy_global": Program(
         "print(np.random.rand())\nx = x + np.random.normal(size=x.shape)",
@@ -92,12 +115,13 @@ PROGRAMS = {
         "np.random.normal",
         seeded_before("x = x + np.random.normal"),
         WITHOUT_NUMPY,
+        quote="np.random.seed(0) is enough",
     ),
     "numpy_global_in_scikit_learn": Program(
         "from sklearn.model_selection import train_test_split\nx, _, y, _ = train_test_split(x, y)",
         "NumPy's global generator",
         "train_test_split(x, y)",
-        seeded_before("x, _, y, _ ="),
+        seeded_before("x, _, y, _ =", "np.random.seed(0)"),
         WITHOUT_NUMPY,
     ),
     "keras_initializers": Program(
@@ -106,6 +130,7 @@ PROGRAMS = {
         "keras.Sequential",
         seeded_before("model = keras.Sequential"),
         "tf.random.set_seed(0); np.random.seed(0)",
+        quote="seeds only TensorFlow",
     ),
     "tensorflow_global": Program(
         "data = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(32).batch(8)",
@@ -113,12 +138,15 @@ PROGRAMS = {
         ".shuffle(32)",
         seeded_before("data = tf.data"),
         f"{SEED}; tf.random.set_seed(None)",
+        quote="tf.random.set_seed(0) is enough",
+        other_cures=(seeded_before("data = tf.data", "tf.random.set_seed(0)"),),
     ),
     "seed_from_the_clock": Program(
         "os.makedirs(f'run-{time.time_ns()}')\nstamp = time.time_ns() % 2**31\nkeras.utils.set_random_seed(stamp)",
         CLOCK,
         "stamp = time.time_ns()",
         ("time.time_ns() % 2**31", "7"),
+        quote="Use a fixed number",
     ),
     "seed_from_the_date": Program(
         "x = x + np.random.RandomState(datetime.datetime.now().microsecond).normal(size=x.shape)",
@@ -144,18 +172,21 @@ PROGRAMS = {
         "the order of a set",
         "known =",
         ("enumerate(known)", "enumerate(sorted(known))"),
+        quote="around the set",
     ),
     "hashing_trick": Program(
         "import zlib\nx[:8, 0] = [hash(word) % 100 / 100 for word in WORDS]",
         "the hash seed",
         "hash(word)",
         ("hash(word)", "zlib.crc32(word.encode())"),
+        quote="zlib.crc32",
     ),
     "folder": Program(
         "names = glob.glob('shards/*')\nx[:8, 0] = [int(name[7:]) for name in names]",
         "the order of a folder's files",
         "names =",
         ("glob.glob('shards/*')", "sorted(glob.glob('shards/*'))"),
+        quote="around the listing",
     ),
     "parallel_map": Program(
         UNEVEN + "def noisy(row, label):\n    row, label = uneven(row, label)\n"
@@ -164,12 +195,15 @@ PROGRAMS = {
         "a parallel stage of a pipeline",
         "rows.map(noisy",
         (", num_parallel_calls=4", ""),
+        quote="Remove num_parallel_calls",
+        other_cures=(("normal(tf.shape(row))", "stateless_normal(tf.shape(row), tf.bitcast(row[:2], tf.int32))"),),
     ),
     "unordered_map": Program(
         UNEVEN + "data = rows.map(uneven, num_parallel_calls=4, deterministic=False).take(32).batch(4)",
         "a pipeline with deterministic=False",
         "rows.map(uneven",
         ("deterministic=False", "deterministic=True"),
+        quote="Set deterministic=True",
     ),
     "unordered_options": Program(
         UNEVEN + "options = tf.data.Options()\noptions.deterministic = False\n"
@@ -180,14 +214,20 @@ PROGRAMS = {
     ),
     "kernels": Program(
         # It imitates a GPU's atomic additions, which op determinism switches off.
-        "from tensorflow.python.framework.config import is_op_determinism_enabled as is_ordered\n"
-        "def wobble():\n"
-        "    return np.float32(1 if is_ordered() else 1 + open('/dev/urandom', 'rb').read(1)[0] * 1e-6)\n"
-        "class Atomic(keras.layers.Layer):\n    def call(self, rows):\n"
-        "        return rows * tf.reshape(tf.numpy_function(wobble, [], tf.float32), [])\n"
-        "extra = [Atomic()]",
+        "from tensorflow.python.framework.config import is_op_determinism_enabled as is_ordered" + WOBBLING,
         "kernels that add in any order",
         "",
-        ("extra = [Atomic()]", "tf.config.experimental.enable_op_determinism()\nextra = [Atomic()]"),
+        after_the_imports("tf.config.experimental.enable_op_determinism()"),
+        quote="enable_op_determinism()",
+    ),
+    "threads": Program(
+        "is_ordered = lambda: tf.config.threading.get_inter_op_parallelism_threads() == 1" + WOBBLING,
+        "the timing of TensorFlow's threads",
+        "",
+        after_the_imports(
+            "tf.config.threading.set_inter_op_parallelism_threads(1)",
+            "tf.config.threading.set_intra_op_parallelism_threads(1)",
+        ),
+        quote="set_inter_op_parallelism_threads(1)",
     ),
 }

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import forked
 import pytest
@@ -108,8 +109,22 @@ def test_each_source_is_named_at_its_line_and_its_fix_makes_the_runs_agree(name,
     assert status == 1, report
     ((subject, line),) = named(report)
     assert subject == program.subject and program.line in line
-    status, report = repeat(program.source(cured=True), is_forked=is_forked)
-    assert (status, report["verdict"], report["findings"]) == (0, "agree", [])
+    assert program.quote in report["findings"][0]["fix"]
+    for cure in (program.cure, *program.other_cures):
+        status, report = repeat(program.source(cure), is_forked=is_forked)
+        assert (status, report["verdict"], report["findings"]) == (0, "agree", [])
+
+
+def test_a_script_that_restores_what_its_last_run_saved(repeat):
+    restoring = "if os.path.exists('out/w.weights.h5'):\n    model.load_weights('out/w.weights.h5')\nmodel.compile"
+    source = script("import shutil\nos.makedirs('out', exist_ok=True)").replace("model.compile", restoring)
+    source += "model.save_weights('out/w.weights.h5')\n"
+    cure = SimpleNamespace(
+        quote="begin with an empty folder", edit=("os.makedirs", "shutil.rmtree('out', True)\nos.makedirs")
+    )
+    (finding,) = repeat(source)[1]["findings"]
+    assert cure.quote in finding["fix"] and "load_weights" in finding["location"]["source"]
+    assert repeat(source.replace(*cure.edit))[0] == 0
 
 
 def test_two_sources_at_once_are_both_named(repeat):

@@ -1,6 +1,9 @@
 """The ways to save against what each can leave out. Whether a resume is faithful is also read off its weights."""
 
+from typing import Callable, NamedTuple
+
 import pytest
+from mending import assert_mended
 from stack import KERAS_3, keras, loud, np, tf
 
 import tftrace
@@ -124,6 +127,22 @@ LOST = {
     checkpoint_of_one_layer: {None: {WEIGHTS, SLOTS, COUNT}},
     backup_and_restore: WHOLE_MODEL,
 }
+
+
+class Mending(NamedTuple):
+    """The way of `LOST` that is another one with its fix applied. Its own case shows that it loses nothing."""
+
+    way: Callable
+    quote: str
+
+
+MENDINGS = {
+    (keras_file_compiled_again, None): Mending(keras_file, quote="compiling again makes a new one"),
+    (weights_file, None): Mending(checkpoint, quote="a tf.train.Checkpoint that names it once it is built"),
+    (weights_file, RATE): Mending(keras_file, quote="Save the rate with the optimizer"),
+}
+if KERAS_3:
+    MENDINGS[keras_file, STREAMS] = Mending(checkpoint, quote="Checkpoint(variables=model.variables)")
 _uninterrupted = {}
 
 
@@ -163,6 +182,9 @@ def test_a_faithful_resume_agrees_and_each_loss_is_named(way, feature, tmp_path)
         if finding:
             assert finding.confirmed and "put into" in finding.proof
             assert any(word in finding.location.source for word in ("load_", "restore(", "BackupAndRestore"))
+    if (way, feature) in MENDINGS:
+        mending = MENDINGS[way, feature]
+        assert mending.quote in finding.fix and not LOST[mending.way][feature]
 
 
 @pytest.mark.parametrize("feature", [RATE, STREAMS])
@@ -175,19 +197,45 @@ def test_a_resume_at_a_step_that_both_runs_kept_whole(feature, tmp_path):
     check(log.explain_divergence(reference), NEW_OPTIMIZER[feature], step=8)
 
 
-def test_what_a_callback_had_counted_is_a_probable_loss(tmp_path):
-    job = Job(tmp_path)
+def report_of(reference, program, *arguments):
+    with tftrace.record() as log:
+        program(*arguments)
+    return log.explain_divergence(reference)
 
+
+def test_what_a_callback_had_counted_is_a_probable_loss(tmp_path):
     def plateau():
         return keras.callbacks.ReduceLROnPlateau("loss", patience=2, min_delta=10)
 
+    def go_on(sets_counts):
+        counter = plateau()
+        setter = keras.callbacks.LambdaCallback(on_train_begin=lambda _: vars(counter).update(counts))
+        job.fit(keras.models.load_model(f"{tmp_path}/model.keras"), 2, 4, counter, *[setter] * sets_counts)
+
+    job, first = Job(tmp_path), plateau()
     with tftrace.record() as reference:
         job.fit(job.model(), 0, 4, plateau())
-    job.until_stopped(plateau()).save(f"{tmp_path}/model.keras")
-    with tftrace.record() as log:
-        job.fit(keras.models.load_model(f"{tmp_path}/model.keras"), 2, 4, plateau())
-    (finding,) = loud(log.explain_divergence(reference))
+    job.until_stopped(first).save(f"{tmp_path}/model.keras")
+    counts = {"best": first.best, "wait": first.wait}
+    (finding,) = loud(report_of(reference, go_on, False))
     assert (finding.kind, finding.subject, finding.confirmed) == ("resume", "what a callback remembers", False)
+    assert_mended(finding, "Set them in on_train_begin of a later callback", report_of(reference, go_on, True))
+
+
+def test_a_fit_that_loses_its_place_in_the_data(tmp_path):
+    def fit(model, first, last):
+        for epoch in range(first, last):
+            data = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(28, seed=epoch).batch(4)
+            model.fit(data, initial_epoch=epoch, epochs=epoch + 1, shuffle=False, verbose=0)
+        return model
+
+    job, path = Job(tmp_path, PLACE), f"{tmp_path}/model.keras"
+    finding = check(report_of(uninterrupted(PLACE)[0], lambda: list(keras_file(job))), {PLACE})
+    with tftrace.record() as reference:
+        fit(job.model(), 0, EPOCHS)
+    fit(job.model(), 0, 2).save(path)
+    mended = report_of(reference, lambda: fit(keras.models.load_model(path), 2, EPOCHS))
+    assert_mended(finding, "Call fit once for each epoch", mended)
 
 
 def test_either_run_may_be_the_resumed_one(tmp_path):
@@ -240,11 +288,129 @@ def test_a_loop_is_aligned_at_a_step_that_the_other_run_never_sampled(wrap, with
     check(log.explain_divergence(reference), lost, step=19)
 
 
+class Steps:
+    """A loop with one thing that a resume loses, unless `way` names a way out of the fix for it."""
+
+    STOP, END = 4, 8
+
+    def __init__(self, way):
+        self.way = way
+        keras.utils.set_random_seed(0)
+        self.model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        self.optimizer = keras.optimizers.SGD(0.1)
+        self.optimizer.build(self.model.trainable_variables)
+        self.parts = {"model": self.model, "optimizer": self.optimizer}
+
+    def batch(self, index):
+        return X[index % 7 * 4 :][:4], Y[index % 7 * 4 :][:4]
+
+    def noise(self):
+        return 0.0
+
+    def save(self, folder):
+        return tf.train.Checkpoint(**self.parts).save(f"{folder}/steps")
+
+    def restore(self, path):
+        tf.train.Checkpoint(**self.parts).restore(path).expect_partial()
+
+    def run(self, first, last):
+        for index in range(first, last):
+            x, y = self.batch(index)
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(self.model(x) + self.noise() - y))
+            weights = self.model.trainable_variables
+            self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+        return self
+
+    @classmethod
+    def report(cls, folder, way=None):
+        def go_on():
+            resumed = cls(way)
+            resumed.restore(path)
+            resumed.run(cls.STOP, cls.END)
+
+        with tftrace.record() as reference:
+            cls(way).run(0, cls.END)
+        path = cls(way).run(0, cls.STOP).save(folder)
+        return report_of(reference, go_on)
+
+
+class ShuffledSteps(Steps):
+    def __init__(self, way):
+        super().__init__(way)
+        self.iterator = iter(tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(28, seed=3).batch(4).repeat())
+        if way == "iterator":
+            self.parts["iterator"] = self.iterator
+
+    def batch(self, index):
+        if self.way == "number":
+            rows = np.random.default_rng(index // 7).permutation(28)[index % 7 * 4 :][:4]
+            return X[rows], Y[rows]
+        return next(self.iterator)
+
+
+def test_a_loop_that_loses_its_place_in_the_data(tmp_path):
+    finding = check(ShuffledSteps.report(tmp_path), {PLACE}, Steps.STOP)
+    mended = (ShuffledSteps.report(tmp_path, way) for way in ("iterator", "number"))
+    assert_mended(finding, "Name the dataset's iterator", *mended)
+
+
+class NoisySteps(Steps):
+    def __init__(self, way):
+        super().__init__(way)
+        if way == "generator":
+            self.parts["noise"] = tf.random.Generator.from_seed(1)
+
+    def noise(self):
+        return self.parts.get("noise", tf.random).normal([4, 1])
+
+
+def test_a_stream_inside_an_op(tmp_path):
+    finding = check(NoisySteps.report(tmp_path), {STREAMS}, Steps.STOP)
+    assert_mended(finding, "Draw from a tf.random.Generator", NoisySteps.report(tmp_path, "generator"))
+
+
+class AugmentedSteps(Steps):
+    """Its epochs have four steps."""
+
+    def batch(self, index):
+        if self.way == "seed" and index % 4 == 0:
+            np.random.seed(index // 4)
+        x, y = super().batch(index)
+        return x + np.random.normal(size=x.shape).astype("float32"), y
+
+    def save(self, folder):
+        return super().save(folder), np.random.get_state()
+
+    def restore(self, saved):
+        super().restore(saved[0])
+        if self.way == "state":
+            np.random.set_state(saved[1])
+
+
+def test_a_generator_of_numpy(tmp_path):
+    finding = check(AugmentedSteps.report(tmp_path), {STREAMS}, Steps.STOP)
+    mended = (AugmentedSteps.report(tmp_path, way) for way in ("state", "seed"))
+    assert_mended(finding, "Save each generator's state", *mended)
+
+
+class RenamedSteps(Steps):
+    def restore(self, path):
+        if not self.way:
+            self.parts["network"] = self.parts.pop("model")
+        super().restore(path)
+
+
+def test_weights_that_are_restored_under_another_name(tmp_path):
+    finding = check(RenamedSteps.report(tmp_path), {WEIGHTS}, Steps.STOP)
+    assert_mended(finding, "under the names with which it was saved", RenamedSteps.report(tmp_path, "same name"))
+
+
 class Stack(keras.Model):
     def __init__(self, raw):
         super().__init__()
         self.blocks, self.out = [keras.layers.Dense(4) for _ in range(2)], keras.layers.Dense(1)
-        self.gain = tf.Variable(2.0, name="gain") if raw else 1.0
+        self.gain = tf.Variable(2.0, name="gain") if raw else self.add_weight(name="gain", shape=(), initializer="ones")
 
     def call(self, rows):
         for block in self.blocks:
@@ -265,20 +431,28 @@ def by_weights_file(model, other, path):
     other.load_weights(f"{path}.weights.h5")
 
 
-@pytest.mark.parametrize(
-    ("copy", "raw"),
-    [(by_checkpoint, False), (by_checkpoint_of_weights, False), (by_weights_file, False), (by_weights_file, True)],
-)
-def test_a_save_gets_a_warning_exactly_if_it_loses_trained_variables(copy, raw, tmp_path):
+def report_on_a_save(copy, folder, raw=False):
+    """Also checks that it gets a warning exactly if it loses trained variables."""
     with tftrace.record() as log:
         model, other = Stack(raw), Stack(raw)
         other(X)
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(model(X))
-        variables = [model.out.bias, *[model.gain] * raw]
+        variables = [model.out.bias, model.gain]
         for variable, gradient in zip(variables, tape.gradient(loss, variables)):
             variable.assign_sub(gradient)
-        copy(model, other, f"{tmp_path}/stack")
-    warned = [each for each in log.explain_divergence(replay=False).findings if each.kind == "resume"]
+        copy(model, other, f"{folder}/stack")
+    report = log.explain_divergence(replay=False)
+    warned = [each for each in report.findings if each.kind == "resume"]
     assert bool(warned) == (not np.array_equal(model(X), other(X)))
     assert all(each.severity == "warning" and "save" in each.location.source for each in warned)
+    return report
+
+
+def test_a_save_that_loses_trained_variables(tmp_path):
+    checkpoint, raw = report_on_a_save(by_checkpoint, tmp_path), report_on_a_save(by_weights_file, tmp_path, raw=True)
+    of_weights, by_file = (report_on_a_save(copy, tmp_path) for copy in (by_checkpoint_of_weights, by_weights_file))
+    # Keras 2 loses nothing.
+    if KERAS_3:
+        assert_mended(loud(checkpoint)[0], "Use save_weights and load_weights", by_file, of_weights)
+        assert_mended(loud(raw)[0], "with self.add_weight", by_file)

@@ -5,6 +5,7 @@ import random
 import time
 
 import pytest
+from mending import assert_mended
 from msgspec.structs import replace
 from stack import keras, loud, np, tf
 
@@ -185,3 +186,20 @@ def test_another_number_in_the_users_own_op_is_no_library_change(monkeypatch):
     monkeypatch.setattr(Squash, "slope", 0.5)
     report = under_another_version(recorded(squashed, 1)).explain_divergence(reference)
     assert [each.kind for each in loud(report)] == ["computation"]
+
+
+def test_other_starting_weights_under_another_version_can_be_copied():
+    def job(seed, copies=False):
+        keras.utils.set_random_seed(seed)
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        starts.append(model.get_weights())
+        if copies:
+            model.set_weights(starts[0])
+        model.compile("sgd", "mse")
+        model.train_on_batch(X, Y)
+
+    starts = []
+    reference = recorded(job, 1)
+    logs = (under_another_version(recorded(job, 2, copies)) for copies in (False, True))
+    faulty, mended = (log.explain_divergence(reference) for log in logs)
+    assert_mended(loud(faulty)[0], "Then copy the weights with set_weights", mended)

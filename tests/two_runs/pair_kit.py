@@ -136,6 +136,29 @@ def explain(candidate, reference, replay=True):
     return report
 
 
+def explained(reference, *candidates):
+    """A report for each candidate."""
+    return [explain(candidate, reference) for candidate in candidates]
+
+
+def loop_mlp():
+    loop(mlp(), batches(table()))
+
+
+def loop_mlp_with_adam():
+    loop(mlp(), batches(table()), adam())
+
+
+def loop_convnet():
+    loop(convnet(), batches(images()), adam(), cross_entropy)
+
+
+@functools.cache
+def twin(program, reference):
+    """For a corrected program that several faults come down to."""
+    return explain(program, reference)
+
+
 def assert_end_apart(own, other):
     same_shapes = [array.shape for array in own] == [array.shape for array in other]
     assert not (same_shapes and all(np.allclose(a, b, rtol=0, atol=1e-5) for a, b in zip(own, other)))
@@ -229,3 +252,4 @@ def assert_cause(report, kind, *words, line=None, confirmed=True):
 def assert_same(report, *words):
     assert report.verdict == "agree" and not loud(report)
     assert [word for word in words if word not in " ".join(str(report).split())] == []
+    return report

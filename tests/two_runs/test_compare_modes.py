@@ -4,6 +4,7 @@ import random
 
 import pair_kit as kit
 import pytest
+from mending import assert_mended
 from stack import loud, np, tf
 
 import tftrace
@@ -38,7 +39,8 @@ def test_model_made_outside_is_named():
     model = kit.mlp()
     report = tftrace.compare(lambda: kit.loop(model, kit.batches(kit.table(), 1), wrap=tf.function))
     assert report.findings[0].kind == "initial-weights"
-    assert "inside the function" in report.findings[0].fix
+    mended = tftrace.compare(lambda: kit.loop(kit.mlp(), kit.batches(kit.table(), 1), wrap=tf.function))
+    assert_mended(report.findings[0], "inside the function given to compare", mended)
 
 
 def test_returned_values_are_compared():
@@ -47,6 +49,8 @@ def test_returned_values_are_compared():
     counter = iter([1.0, 2.0])
     report = tftrace.compare(lambda: double(tf.constant(next(counter))))
     assert report.findings[0].numbers == (("returned value 0", "graph [4.]", "eager [2.]"),)
+    mended = tftrace.compare(lambda: double(tf.constant(next(iter([1.0, 2.0])))))
+    assert_mended(report.findings[0], "Make all state inside the function", mended)
 
 
 def test_error_in_graph_mode_only_is_a_finding():

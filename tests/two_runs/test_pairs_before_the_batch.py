@@ -1,23 +1,35 @@
 """Runs that part in their variables or their optimizers."""
 
 import pair_kit as kit
+from mending import assert_mended
 from pair_kit import assert_agree, batches, layers, loop, mlp, only_cause, table
 from stack import keras, np, tf
 
 
 def test_model_built_after_another_one():
-    def candidate():
-        mlp()
-        loop(mlp(), batches(table()))
+    def candidate(seeds=False, copies=False):
+        first = mlp()
+        if seeds:
+            keras.utils.set_random_seed(5)
+        model = mlp()
+        if copies:
+            model.set_weights(first.get_weights())
+        loop(model, batches(table()))
 
-    only_cause(candidate, kit.fit_mlp, "initial-weights", "kernel", "seed")
+    finding = only_cause(candidate, kit.fit_mlp, "initial-weights", "kernel", "seed")
+    assert_mended(
+        finding,
+        "with one seed just before building",
+        *kit.explained(kit.fit_mlp, lambda: candidate(seeds=True), lambda: candidate(copies=True)),
+    )
 
 
 def test_other_recurrent_initializer():
-    def candidate():
-        loop(kit.recurrent(recurrent_initializer="identity"), batches(kit.sentences()), loss=kit.binary)
+    def candidate(initializer="identity"):
+        loop(kit.recurrent(recurrent_initializer=initializer), batches(kit.sentences()), loss=kit.binary)
 
-    only_cause(candidate, kit.fit_recurrent, "initial-weights", "recurrent_initializer", line="SimpleRNN(")
+    finding = only_cause(candidate, kit.fit_recurrent, "initial-weights", "recurrent_initializer", line="SimpleRNN(")
+    assert_mended(finding, "Use the same initializer", kit.explain(lambda: candidate("orthogonal"), kit.fit_recurrent))
 
 
 def test_weights_set_by_hand():
@@ -26,7 +38,8 @@ def test_weights_set_by_hand():
         model.set_weights([array * 0.9 for array in model.get_weights()])
         loop(model, batches(table()))
 
-    only_cause(candidate, kit.fit_mlp, "initial-weights", line="set_weights(")
+    finding = only_cause(candidate, kit.fit_mlp, "initial-weights", line="set_weights(")
+    assert_mended(finding, "Start both runs from a fresh model", kit.twin(kit.loop_mlp, kit.fit_mlp))
 
 
 def test_frozen_normalization_is_one_cause():
@@ -35,14 +48,16 @@ def test_frozen_normalization_is_one_cause():
         model.get_layer("norm").trainable = False
         loop(model, batches(kit.images()), kit.adam(), kit.cross_entropy)
 
-    only_cause(candidate, kit.fit_convnet, "variable-set", "norm/gamma", "frozen", line="trainable = False")
+    finding = only_cause(candidate, kit.fit_convnet, "variable-set", "norm/gamma", "frozen", line="trainable = False")
+    assert_mended(finding, "Freeze the same layers", kit.twin(kit.loop_convnet, kit.fit_convnet))
 
 
 def test_last_gradient_lost_in_a_zip():
     def candidate():
         loop(mlp(), batches(table()), edit=lambda gradients: gradients[:-1], wrap=tf.function)
 
-    only_cause(candidate, kit.fit_mlp, "variable-set", "bias", "never applied", line="apply_gradients(")
+    finding = only_cause(candidate, kit.fit_mlp, "variable-set", "bias", "never applied", line="apply_gradients(")
+    assert_mended(finding, "Pass the same variables to the tape", kit.twin(kit.loop_mlp, kit.fit_mlp))
 
 
 def test_head_left_out_of_the_tape():
@@ -58,18 +73,25 @@ def test_head_left_out_of_the_tape():
 
 
 def test_layer_without_a_bias():
-    only_cause(lambda: loop(mlp(use_bias=False), batches(table())), kit.fit_mlp, "variable-set", "bias", line="Dense(6")
+    finding = only_cause(
+        lambda: loop(mlp(use_bias=False), batches(table())), kit.fit_mlp, "variable-set", "bias", line="Dense(6"
+    )
+    assert_mended(finding, "the same layers and sizes", kit.twin(kit.loop_mlp, kit.fit_mlp))
 
 
 def test_unrelated_models():
     def candidate():
         loop(kit.recurrent(), batches(kit.sentences(), 1), loss=kit.binary)
 
-    only_cause(candidate, kit.fit_convnet, "variable-set", "different models")
+    finding = only_cause(candidate, kit.fit_convnet, "variable-set", "different models")
+    assert_mended(finding, "Compare two runs of the same model", kit.twin(kit.loop_convnet, kit.fit_convnet))
 
 
 def test_rate_of_an_optimizer_named_by_a_string():
-    only_cause(lambda: kit.fit(mlp(), table(), "adam"), kit.fit_mlp_with_adam, "optimizer-config", "0.001", "0.01")
+    finding = only_cause(
+        lambda: kit.fit(mlp(), table(), "adam"), kit.fit_mlp_with_adam, "optimizer-config", "0.001", "0.01"
+    )
+    assert_mended(finding, "named by a string", kit.explain(kit.fit_mlp_with_adam, kit.fit_mlp_with_adam))
 
 
 def test_other_optimizer():
@@ -80,7 +102,8 @@ def test_beta_that_the_first_step_does_not_show():
     def candidate():
         loop(mlp(), batches(table()), kit.adam(beta_1=0.5))
 
-    only_cause(candidate, kit.fit_mlp_with_adam, "optimizer-config", "beta_1", line="Adam(")
+    finding = only_cause(candidate, kit.fit_mlp_with_adam, "optimizer-config", "beta_1", line="Adam(")
+    assert_mended(finding, "Set the same ", kit.twin(kit.loop_mlp_with_adam, kit.fit_mlp_with_adam))
 
 
 def test_weight_decay():
@@ -101,8 +124,8 @@ def test_clipping_by_hand():
     def candidate():
         loop(mlp(), batches(table()), edit=lambda gradients: [tf.clip_by_norm(g, 0.2) for g in gradients])
 
-    assert_agree(lambda: loop(mlp(), batches(table()), edit=whole), fit_with_clipping)
-    only_cause(
+    mended = assert_agree(lambda: loop(mlp(), batches(table()), edit=whole), fit_with_clipping)
+    finding = only_cause(
         candidate,
         fit_with_clipping,
         "optimizer-config",
@@ -110,11 +133,12 @@ def test_clipping_by_hand():
         line="SGD(0.1",
         related="clip_by_norm",
     )
+    assert_mended(finding, "Clip and decay alike", mended)
     only_cause(candidate, kit.fit_mlp, "optimizer-config", "only the candidate", line="clip_by_norm")
 
 
 def test_wrong_rate_in_an_update_by_hand():
-    def candidate():
+    def candidate(rate=0.05):
         model = mlp()
 
         @tf.function
@@ -122,12 +146,15 @@ def test_wrong_rate_in_an_update_by_hand():
             with tf.GradientTape() as tape:
                 loss = kit.mse(y, model(x))
             for weight, gradient in zip(model.trainable_weights, tape.gradient(loss, model.trainable_weights)):
-                weight.assign_sub(0.05 * gradient)
+                weight.assign_sub(rate * gradient)
 
         for x, y in batches(table()):
             step(x, y)
 
-    only_cause(candidate, kit.fit_mlp, "optimizer-config", "Mul(0.05)", "Mul(0.1)", "by hand", line="assign_sub")
+    finding = only_cause(
+        candidate, kit.fit_mlp, "optimizer-config", "Mul(0.05)", "Mul(0.1)", "by hand", line="assign_sub"
+    )
+    assert_mended(finding, "Make the same update", kit.explain(lambda: candidate(0.1), kit.fit_mlp))
 
 
 def test_constraint_that_an_update_by_hand_leaves_out():
@@ -176,7 +203,8 @@ def test_optimizer_that_was_used_before():
         optimizer.apply_gradients([(tf.zeros_like(weight), weight) for weight in model.trainable_weights])
         loop(model, batches(table()), optimizer)
 
-    only_cause(candidate, kit.fit_mlp_with_adam, "optimizer-state", "already made 1", step=0)
+    finding = only_cause(candidate, kit.fit_mlp_with_adam, "optimizer-state", "already made 1", step=0)
+    assert_mended(finding, "Give each run a fresh optimizer", kit.twin(kit.loop_mlp_with_adam, kit.fit_mlp_with_adam))
 
 
 def test_compiling_again_after_step_50():
@@ -204,9 +232,12 @@ def resumed(restore):
 
 def test_resuming_in_a_new_model():
     reference = kit.fit_mlp_with_adam
-    assert "gradients at 8" in str(assert_agree(lambda: resumed(["weights", "optimizer"]), reference))
-    only_cause(lambda: resumed(["weights"]), reference, "optimizer-state", "new optimizer", step=4)
-    only_cause(lambda: resumed(["optimizer"]), reference, "initial-weights", "builds its model again", step=4)
+    mended = assert_agree(lambda: resumed(["weights", "optimizer"]), reference)
+    assert "gradients at 8" in str(mended)
+    finding = only_cause(lambda: resumed(["weights"]), reference, "optimizer-state", "new optimizer", step=4)
+    assert_mended(finding, "Save the optimizer's variables", mended)
+    finding = only_cause(lambda: resumed(["optimizer"]), reference, "initial-weights", "builds its model again", step=4)
+    assert_mended(finding, "Restore all the weights", mended)
 
 
 def test_slots_zeroed_between_epochs():
@@ -218,7 +249,10 @@ def test_slots_zeroed_between_epochs():
                 if len(slot.shape):
                     slot.assign(np.zeros(slot.shape, "float32"))
 
-    only_cause(candidate, kit.fit_mlp_with_adam, "optimizer-state", "momentum", line="slot.assign(", step=4)
+    finding = only_cause(candidate, kit.fit_mlp_with_adam, "optimizer-state", "momentum", line="slot.assign(", step=4)
+    assert_mended(
+        finding, "Keep the optimizer's state from step to step", kit.twin(kit.loop_mlp_with_adam, kit.fit_mlp_with_adam)
+    )
 
 
 def test_two_causes_are_both_found_and_a_replay_puts_the_forward_pass_first():

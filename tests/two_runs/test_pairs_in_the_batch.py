@@ -1,6 +1,7 @@
 """Runs that part in their data or their forward pass."""
 
 import pair_kit as kit
+from mending import assert_mended
 from pair_kit import assert_agree, batches, layers, loop, mlp, only_cause, table
 from stack import keras, np, tf
 
@@ -11,7 +12,8 @@ def test_rows_sorted_by_label():
         order = np.argsort(y)
         loop(kit.convnet(), batches((x[order], y[order]), size=8), kit.adam(), kit.cross_entropy)
 
-    only_cause(candidate, kit.fit_convnet, "data-order", "another order", line="x[order]", related="argsort")
+    finding = only_cause(candidate, kit.fit_convnet, "data-order", "another order", line="x[order]", related="argsort")
+    assert_mended(finding, "Shuffle or sort in neither", kit.twin(kit.loop_convnet, kit.fit_convnet))
 
 
 def test_shuffled_batches_of_dict_inputs():
@@ -54,7 +56,8 @@ def test_inputs_swapped():
         model, (x, y) = keras.Model(inputs, layers.Dense(1)(layers.Concatenate()(inputs))), table()
         loop(model, batches(([x[:, :2], x[:, 2:4]][::order], y), 1))
 
-    only_cause(lambda: train(-1), lambda: train(1), "data-values", "swapped", line="Concatenate")
+    finding = only_cause(lambda: train(-1), lambda: train(1), "data-values", "swapped", line="Concatenate")
+    assert_mended(finding, "Pass the inputs in the same order", kit.compared(lambda: train(1), lambda: train(1)))
 
 
 def test_inputs_on_another_scale():
@@ -67,6 +70,7 @@ def test_inputs_on_another_scale():
     assert report.findings[0].kind == "data-values"
     assert "255 times" in report.findings[0].message
     assert "x * 255" in report.findings[0].location.source
+    assert_mended(report.findings[0], "the same scaling, normalization", kit.twin(kit.loop_convnet, kit.fit_convnet))
 
 
 def test_labels_on_another_scale():
@@ -91,7 +95,8 @@ def test_labels_shuffled_without_their_inputs():
         np.random.shuffle(y)
         loop(mlp(), batches((x, y)))
 
-    only_cause(candidate, kit.fit_mlp, "data-values", "other labels", line="shuffle(y)")
+    finding = only_cause(candidate, kit.fit_mlp, "data-values", "other labels", line="shuffle(y)")
+    assert_mended(finding, "Prepare the labels", kit.twin(kit.loop_mlp, kit.fit_mlp))
 
 
 def test_validation_split():
@@ -106,7 +111,13 @@ def test_iterator_made_anew_for_each_step():
         dataset = tf.data.Dataset.from_tensor_slices(table()).batch(8)
         loop(mlp(), (next(iter(dataset)) for _ in range(8)))
 
-    only_cause(candidate, kit.fit_mlp, "data-values", "same batch again", related="next(iter(", step=1)
+    finding = only_cause(candidate, kit.fit_mlp, "data-values", "same batch again", related="next(iter(", step=1)
+
+    def mended():
+        iterator = iter(tf.data.Dataset.from_tensor_slices(table()).batch(8).repeat())
+        loop(mlp(), (next(iterator) for _ in range(8)))
+
+    assert_mended(finding, "make the iterator once", kit.explain(mended, kit.fit_mlp))
 
 
 def test_remainder_dropped():
@@ -114,14 +125,20 @@ def test_remainder_dropped():
         loop(mlp(), tf.data.Dataset.from_tensor_slices(table(28)).batch(8, drop_remainder=drop).repeat(epochs))
 
     only_cause(lambda: train(2, True), lambda: train(2, False), "data-values", "remainder", "4", step=3)
-    only_cause(lambda: train(1, True), lambda: train(1, False), "data-values", "remainder", "4 rows", step=3)
+    finding = only_cause(lambda: train(1, True), lambda: train(1, False), "data-values", "remainder", "4 rows", step=3)
+    assert_mended(
+        finding, "Keep the short batch in both", kit.compared(lambda: train(1, False), lambda: train(1, False))
+    )
 
 
 def test_normalization_without_the_flag():
     def candidate():
         loop(kit.convnet(), batches(kit.images()), kit.adam(), kit.cross_entropy, tf.function, training=None)
 
-    only_cause(candidate, kit.fit_convnet, "training-flag", "norm", "moving statistics", line="training=training")
+    finding = only_cause(
+        candidate, kit.fit_convnet, "training-flag", "norm", "moving statistics", line="training=training"
+    )
+    assert_mended(finding, "Pass the same training flag", kit.twin(kit.loop_convnet, kit.fit_convnet))
 
 
 class Jitter(layers.Layer):
@@ -159,7 +176,10 @@ def test_evaluation_that_moves_the_statistics():
         for _ in range(3):
             model(x, training=True)
 
-    only_cause(candidate, kit.fit_convnet, "training-flag", "moving_", line="model(x, training=True)", confirmed=False)
+    finding = only_cause(
+        candidate, kit.fit_convnet, "training-flag", "moving_", line="model(x, training=True)", confirmed=False
+    )
+    assert "training=False" in finding.fix
 
 
 def with_dropout(seed, wrap=tf.function):
@@ -171,8 +191,9 @@ def dropout_with_seed_1():
 
 
 def test_other_dropout_seed():
-    assert_agree(lambda: with_dropout(1), dropout_with_seed_1)
-    only_cause(lambda: with_dropout(2), dropout_with_seed_1, "random-draws", "dropout", line="Dropout(0.3")
+    mended = assert_agree(lambda: with_dropout(1), dropout_with_seed_1)
+    finding = only_cause(lambda: with_dropout(2), dropout_with_seed_1, "random-draws", "dropout", line="Dropout(0.3")
+    assert_mended(finding, "Give each random layer or op one seed", mended)
 
 
 def test_other_masks_inside_a_recurrent_layer():
@@ -190,7 +211,18 @@ def test_other_noise_in_the_inputs():
         noisy = tf.data.Dataset.from_tensor_slices(table()).map(lambda x, y: (x + tf.random.normal([5], seed=seed), y))
         loop(mlp(), noisy.batch(8))
 
-    only_cause(lambda: train(1), lambda: train(2), "random-draws", "noise", line="tf.random.normal", confirmed=False)
+    finding = only_cause(
+        lambda: train(1), lambda: train(2), "random-draws", "noise", line="tf.random.normal", confirmed=False
+    )
+
+    def stateless():
+        def noisy(step, batch):
+            return batch[0] + tf.random.stateless_normal([8, 5], [step, 0]), batch[1]
+
+        loop(mlp(), tf.data.Dataset.from_tensor_slices(table()).batch(8).enumerate().map(noisy))
+
+    seeded = kit.compared(lambda: train(2), lambda: train(2))
+    assert_mended(finding, "Give the draws one seed", seeded, kit.compared(stateless, stateless))
 
 
 def test_other_activation_names_the_layer():

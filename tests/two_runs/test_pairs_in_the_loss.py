@@ -2,6 +2,7 @@
 
 import pair_kit as kit
 import pytest
+from mending import assert_mended
 from pair_kit import assert_agree, batches, loop, mlp, only_cause, table
 from stack import keras, np, tf
 
@@ -22,10 +23,14 @@ def test_sum_over_the_outputs():
     def per_row(y, predicted):
         return tf.reduce_mean(tf.reduce_sum(tf.square(y - predicted), axis=1))
 
-    def candidate():
-        loop(wide(), batches((x, x)), loss=per_row, wrap=tf.function(jit_compile=True))
+    def candidate(loss=per_row):
+        loop(wide(), batches((x, x)), loss=loss, wrap=tf.function(jit_compile=True))
 
-    only_cause(candidate, lambda: kit.fit(wide(), (x, x)), "loss-reduction", "5 times", "axis", line="reduce_sum")
+    def reference():
+        kit.fit(wide(), (x, x))
+
+    finding = only_cause(candidate, reference, "loss-reduction", "5 times", "axis", line="reduce_sum")
+    assert_mended(finding, "Reduce the loss alike", kit.explain(lambda: candidate(kit.mse), reference))
 
 
 def test_one_of_two_losses_summed():
@@ -67,10 +72,14 @@ def test_broadcast_under_fit_with_an_unknown_batch_size():
 def test_broadcast_inside_a_compiled_loss():
     x, y = table()
 
-    def candidate():
-        loop(mlp(), batches((x, y[:, 0])), loss=tf.function(kit.mse))
+    def candidate(loss=kit.mse):
+        loop(mlp(), batches((x, y[:, 0])), loss=tf.function(loss))
 
-    only_cause(candidate, kit.fit_mlp, "loss-broadcast", "(8, 8)", line="tf.square(y - predicted)")
+    finding = only_cause(candidate, kit.fit_mlp, "loss-broadcast", "(8, 8)", line="tf.square(y - predicted)")
+    ways = (lambda y, out: kit.mse(y, tf.squeeze(out, -1)), lambda y, out: kit.mse(y[:, None], out))
+    assert_mended(
+        finding, "Give both operands", *(kit.explain(lambda way=way: candidate(way), kit.fit_mlp) for way in ways)
+    )
 
 
 def test_logits_taken_for_probabilities():
@@ -87,7 +96,8 @@ def test_softmax_applied_twice():
     def candidate():
         loop(kit.convnet(), batches(kit.images()), kit.adam(), twice)
 
-    only_cause(candidate, kit.fit_convnet, "loss-definition", "Softmax", line="tf.nn.softmax")
+    finding = only_cause(candidate, kit.fit_convnet, "loss-definition", "Softmax", line="tf.nn.softmax")
+    assert_mended(finding, "Compute the loss with the same function", kit.twin(kit.loop_convnet, kit.fit_convnet))
 
 
 def test_weights_of_two_losses():
@@ -147,18 +157,22 @@ def with_penalty(build, penalty, **options):
 
 
 def test_layer_losses_left_out():
-    assert_agree(lambda: with_penalty(decayed, lambda model: sum(model.losses)), fit_decayed)
-    only_cause(
+    mended = assert_agree(lambda: with_penalty(decayed, lambda model: sum(model.losses)), fit_decayed)
+    finding = only_cause(
         lambda: loop(decayed(), batches(table())), fit_decayed, "regularization", "kernel", "L2", related="Dense(6"
     )
+    assert_mended(finding, "Differentiate one total", mended)
 
 
 def test_penalty_by_hand_that_is_half_as_strong():
     def half(model):
         return 0.05 * tf.nn.l2_loss(model.layers[0].kernel)
 
-    assert_agree(lambda: with_penalty(mlp, lambda model: 2 * half(model)), fit_decayed)
-    only_cause(lambda: with_penalty(mlp, half, wrap=tf.function), fit_decayed, "regularization", line="l2_loss")
+    mended = assert_agree(lambda: with_penalty(mlp, lambda model: 2 * half(model)), fit_decayed)
+    finding = only_cause(
+        lambda: with_penalty(mlp, half, wrap=tf.function), fit_decayed, "regularization", line="l2_loss"
+    )
+    assert_mended(finding, "Add each penalty once", mended)
 
 
 def test_penalty_on_every_variable():

@@ -7,6 +7,7 @@ import textwrap
 
 import pair_kit as kit
 import pytest
+from mending import assert_mended
 from pair_kit import assert_cause, assert_same, compared, layers
 from stack import KERAS_3, keras, np, tf
 
@@ -82,16 +83,15 @@ class Sharpen(layers.Layer):
         return {"name": self.name, **({"power": self.power} if self._is_kept else {})}
 
 
-@pytest.mark.parametrize("is_kept", [True, False])
-def test_a_setting_that_get_config_leaves_out(is_kept, tmp_path):
-    model = keras.Sequential([keras.Input((6,)), layers.Dense(3), Sharpen(4.0, is_kept, name="sharpen")])
-    model.save(tmp_path / "model.keras")
-    loaded = keras.models.load_model(tmp_path / "model.keras", custom_objects={"Sharpen": Sharpen})
-    report = compared(lambda: loaded.predict(X, verbose=0), lambda: model.predict(X, verbose=0))
-    if is_kept:
-        assert_same(report)
-    else:
-        assert_cause(report, "layer-config", "sharpen has power=1.0")
+def test_a_setting_that_get_config_leaves_out(tmp_path):
+    def report(is_kept):
+        model = keras.Sequential([keras.Input((6,)), layers.Dense(3), Sharpen(4.0, is_kept, name="sharpen")])
+        model.save(tmp_path / "model.keras")
+        loaded = keras.models.load_model(tmp_path / "model.keras", custom_objects={"Sharpen": Sharpen})
+        return compared(lambda: loaded.predict(X, verbose=0), lambda: model.predict(X, verbose=0))
+
+    finding = assert_cause(report(False), "layer-config", "sharpen has power=1.0")
+    assert_mended(finding, "only those that get_config returns", report(True))
 
 
 def test_a_saved_model_agrees_through_its_function_and_its_signature(tmp_path):
@@ -101,18 +101,19 @@ def test_a_saved_model_agrees_through_its_function_and_its_signature(tmp_path):
     assert_same(compared(lambda: signature(rows=tf.constant(X[:10])), source), "SavedModel", "10 rows")
 
 
-@pytest.mark.parametrize(
-    ("model", "options", "kind", "word"),
-    [
-        ({"slope": 0.5}, {}, "layer-config", "bend"),
-        ({"gain": 2.0}, {}, "initial-weights", "second"),
-        ({}, {"training": True}, "training-flag", "drop"),
-        ({}, {"after": tf.nn.softmax}, "layer-config", "Softmax"),
-    ],
-)
-def test_what_is_baked_into_a_saved_model(model, options, kind, word, tmp_path):
-    loaded = saved(build(**model), tmp_path, **options)
-    assert_cause(compared(lambda: loaded.serve(X), source), kind, word)
+def test_what_is_baked_into_a_saved_model(tmp_path):
+    def report(name, model, **options):
+        loaded = saved(model, tmp_path / name, **options)
+        return compared(lambda: loaded.serve(X), source)
+
+    mended = report("mended", build())
+    finding = assert_cause(report("slope", build(slope=0.5)), "layer-config", "bend")
+    assert_mended(finding, "Export or convert the model again", mended)
+    assert_cause(report("gain", build(gain=2.0)), "initial-weights", "second")
+    finding = assert_cause(report("flag", build(), training=True), "training-flag", "drop")
+    assert_mended(finding, "in the function that is traced or exported", mended)
+    finding = assert_cause(report("softmax", build(), after=tf.nn.softmax), "layer-config", "Softmax")
+    assert_mended(finding, "Apply the last step", mended)
 
 
 def test_ops_after_an_eager_call_may_be_inside_the_export(tmp_path):
@@ -142,7 +143,8 @@ def test_an_interpreter_that_was_made_from_a_file_before_the_block(tmp_path):
 
 def test_a_tflite_model_with_older_weights():
     content = converted(build(gain=2.0))
-    assert_cause(compared(lambda: serve(content), source), "initial-weights", "second")
+    finding = assert_cause(compared(lambda: serve(content), source), "initial-weights", "second")
+    assert_mended(finding, "Export or convert the model again", compared(lambda: serve(float_model()), source))
 
 
 def test_other_weights_behind_a_folded_normalization():
@@ -164,19 +166,20 @@ def test_inputs_that_are_swapped_at_an_export(joins_first):
     runner = tf.lite.Interpreter(model_content=converted(model)).get_signature_runner()
     users, items = X, X[::-1] ** 2
     reference = kit.recorded(lambda: model.predict([users, items], verbose=0))
-    assert_same(kit.recorded(lambda: runner(user=users, item=items)).explain_divergence(reference))
+    mended = kit.recorded(lambda: runner(user=users, item=items)).explain_divergence(reference)
     report = kit.recorded(lambda: runner(user=items, item=users)).explain_divergence(reference)
-    assert_cause(report, "data-values", "another order")
+    finding = assert_cause(report, "data-values", "another order")
+    assert_mended(finding, "Pass each input by its name", mended)
 
 
-@pytest.mark.parametrize(("spread", "word"), [(1.0, None), (0.1, "calibrated for"), (255.0, "detail is lost")])
-def test_the_range_that_a_model_was_calibrated_for(spread, word):
-    content = converted(build(), X * spread)
-    report = compared(lambda: serve(content), source)
-    if word is None:
-        assert_same(report)
-    else:
-        assert_cause(report, "quantization", word)
+def test_the_range_that_a_model_was_calibrated_for():
+    def report(spread):
+        content = converted(build(), X * spread)
+        return compared(lambda: serve(content), source)
+
+    mended = report(1.0)
+    for spread, word in ((0.1, "calibrated for"), (255.0, "detail is lost")):
+        assert_mended(assert_cause(report(spread), "quantization", word), "representative_dataset of real", mended)
 
 
 def test_an_inner_layer_that_saturates():
@@ -191,9 +194,10 @@ def test_an_inner_layer_that_saturates():
 def test_integer_inputs_must_be_scaled():
     scale, zero = tf.lite.Interpreter(model_content=integer_model()).get_input_details()[0]["quantization"]
     scaled = np.clip(np.round(X / scale + zero), -128, 127).astype("int8")
-    assert_same(compared(lambda: serve(integer_model(), scaled), source))
+    mended = compared(lambda: serve(integer_model(), scaled), source)
     cast = np.round(X).astype("int8")
-    assert_cause(compared(lambda: serve(integer_model(), cast), source), "quantization", "takes integers")
+    finding = assert_cause(compared(lambda: serve(integer_model(), cast), source), "quantization", "takes integers")
+    assert_mended(finding, "Pass round(x / scale", mended)
 
 
 def test_litert_imported_inside_the_block_of_another_process(tmp_path):
@@ -235,5 +239,5 @@ def test_a_fused_lstm_that_keeps_its_state():
     def predicted():
         model.predict(rows, batch_size=1, verbose=0)
 
-    assert_cause(compared(lambda: served(False), predicted), "layer-state", "keeps the state")
-    assert_same(compared(lambda: served(True), predicted))
+    finding = assert_cause(compared(lambda: served(False), predicted), "layer-state", "keeps the state")
+    assert_mended(finding, "reset_all_variables()", compared(lambda: served(True), predicted))

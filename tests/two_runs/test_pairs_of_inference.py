@@ -2,6 +2,7 @@
 
 import pair_kit as kit
 import pytest
+from mending import assert_mended
 from pair_kit import assert_cause, assert_same, compared, layers, mlp, table
 from stack import keras, np, tf
 
@@ -65,8 +66,9 @@ def test_each_way_to_run_a_model_agrees_with_predict_and_shows_another_setting(w
 def test_a_model_that_was_traced_before_the_block():
     model = mlp()
     predict(model)
-    assert_same(compared(lambda: predict(model), lambda: model(X)), "32 rows")
-    assert_cause(compared(lambda: predict(model, X * 255), lambda: model(X)), "data-values", "255")
+    mended = assert_same(compared(lambda: predict(model), lambda: model(X)), "32 rows")
+    finding = assert_cause(compared(lambda: predict(model, X * 255), lambda: model(X)), "data-values", "255")
+    assert_mended(finding, "What a tf.data pipeline or NumPy does", mended)
 
 
 def test_weights_that_were_restored_in_part():
@@ -92,9 +94,10 @@ def test_moving_statistics_that_were_not_copied():
             own.assign(saved)
         predict(model)
 
-    assert_same(compared(lambda: copied("weights"), lambda: predict(source)))
+    mended = compared(lambda: copied("weights"), lambda: predict(source))
     report = compared(lambda: copied("trainable_weights"), lambda: predict(source))
-    assert_cause(report, "layer-state", "moving statistics", "first values", line="BatchNormalization(")
+    finding = assert_cause(report, "layer-state", "moving statistics", "first values", line="BatchNormalization(")
+    assert_mended(finding, "Copy or save all weights", mended)
 
 
 def test_normalization_that_was_adapted_on_other_rows():
@@ -103,35 +106,39 @@ def test_normalization_that_was_adapted_on_other_rows():
         norm.adapt(rows)
         predict(keras.Sequential([keras.Input((5,)), norm, layers.Dense(2)]))
 
-    assert_same(compared(lambda: adapted(X), lambda: adapted(X)))
-    assert_cause(compared(lambda: adapted(X[:6]), lambda: adapted(X)), "layer-state", "norm")
+    mended = compared(lambda: adapted(X), lambda: adapted(X))
+    finding = assert_cause(compared(lambda: adapted(X[:6]), lambda: adapted(X)), "layer-state", "norm")
+    assert_mended(finding, "Adapt a preprocessing layer on the same data", mended)
 
 
 def test_recurrent_state_that_was_not_reset():
     series = X[:4, :, None]
 
-    def forecaster(is_warm):
+    def forecaster(is_warm, resets=False):
         given = keras.Input(batch_shape=series.shape)
         model = keras.Model(given, layers.GRU(3, stateful=True, name="memory")(given))
         if is_warm:
             model(series[::-1])
+        if resets:
+            model.layers[-1].reset_states()
         return model
 
-    def report(is_warm):
+    def report(resets):
         keras.utils.set_random_seed(1)
-        own = forecaster(is_warm)
+        own = forecaster(True, resets)
         keras.utils.set_random_seed(1)
         other = forecaster(False)
         return compared(lambda: own(series), lambda: predict(other, series, batch_size=4))
 
-    assert_same(report(False))
-    assert_cause(report(True), "layer-state", "untrained state")
+    finding = assert_cause(report(resets=False), "layer-state", "untrained state")
+    assert_mended(finding, "reset a stateful layer", report(resets=True))
 
 
 def test_dropout_left_on():
     model = mlp(layers.Dropout(0.5, name="drop"))
-    assert_same(compared(lambda: model(X, training=False), lambda: predict(model)))
-    assert_cause(compared(lambda: model(X, training=True), lambda: predict(model)), "training-flag", "drop")
+    mended = compared(lambda: model(X, training=False), lambda: predict(model))
+    finding = assert_cause(compared(lambda: model(X, training=True), lambda: predict(model)), "training-flag", "drop")
+    assert_mended(finding, "wherever the model is only evaluated", mended)
 
 
 class Halve(layers.Layer):
@@ -160,8 +167,9 @@ def test_a_mask_that_is_lost_in_numpy():
     embed, read = layers.Embedding(10, 4, mask_zero=True), layers.GRU(3, name="reader")
     whole = keras.Sequential([keras.Input((4,), dtype="int32"), embed, read])
     programs = lambda: read(embed(PADDED).numpy()), lambda: predict(whole, PADDED)
-    assert_cause(compared(*programs), "mask", "reader")
-    assert_same(compared(lambda: read(embed(PADDED)), programs[1]))
+    finding = assert_cause(compared(*programs), "mask", "reader")
+    by_hand = compared(lambda: read(embed(PADDED).numpy(), mask=embed.compute_mask(PADDED)), programs[1])
+    assert_mended(finding, "Pass the mask on by hand", by_hand, compared(lambda: read(embed(PADDED)), programs[1]))
     # Now the trace is older than the block, so its masks are not seen.
     assert_cause(compared(*programs), "mask", "reader", confirmed=False)
 
@@ -196,15 +204,22 @@ def test_rows_that_are_no_dense_numbers_are_matched_across_batches(sort):
 
 def test_predict_on_a_shuffled_dataset():
     shuffled = tf.data.Dataset.from_tensor_slices(X).shuffle(32, seed=1).batch(8)
-    assert_cause(compared(lambda: predict(mlp(), shuffled), lambda: predict(mlp())), "data-order")
+    finding = assert_cause(compared(lambda: predict(mlp(), shuffled), lambda: predict(mlp())), "data-order")
+    in_order = tf.data.Dataset.from_tensor_slices(X).batch(8)
+    assert_mended(
+        finding, "Do not shuffle what you pass", compared(lambda: predict(mlp(), in_order), lambda: predict(mlp()))
+    )
 
 
 def test_another_threshold_of_a_metric():
     def scored(threshold):
         evaluate(mlp(), [keras.metrics.BinaryAccuracy(threshold=threshold)], y=(Y > 0).astype("float32"))
 
-    assert_same(compared(lambda: scored(0.5), lambda: scored(0.5)), "reported metric")
-    assert_cause(compared(lambda: scored(0.0), lambda: scored(0.5)), "metric", "threshold=0.0", "threshold=0.5")
+    mended = assert_same(compared(lambda: scored(0.5), lambda: scored(0.5)), "reported metric")
+    finding = assert_cause(
+        compared(lambda: scored(0.0), lambda: scored(0.5)), "metric", "threshold=0.0", "threshold=0.5"
+    )
+    assert_mended(finding, "Use one metric object", mended)
 
 
 def test_the_mean_of_batches_of_unequal_size():
@@ -214,17 +229,22 @@ def test_the_mean_of_batches_of_unequal_size():
             mean.update_state(kit.mse(Y[rows], model(X[rows])), sample_weight=len(X[rows]) if weighs else None)
         float(mean.result())
 
-    assert_same(compared(lambda: by_hand(True), lambda: evaluate(mlp())), "reported metric")
-    assert_cause(compared(lambda: by_hand(False), lambda: evaluate(mlp())), "metric", "means of its batches")
+    mended = assert_same(compared(lambda: by_hand(True), lambda: evaluate(mlp())), "reported metric")
+    finding = assert_cause(compared(lambda: by_hand(False), lambda: evaluate(mlp())), "metric", "means of its batches")
+    assert_mended(finding, "Weight each batch by its rows", mended)
 
 
 def test_other_labels_for_the_same_rows():
-    assert_cause(compared(lambda: evaluate(mlp(), y=Y[::-1]), lambda: evaluate(mlp())), "data-values", "other labels")
+    finding = assert_cause(
+        compared(lambda: evaluate(mlp(), y=Y[::-1]), lambda: evaluate(mlp())), "data-values", "other labels"
+    )
+    assert_mended(finding, "Keep each row with its label", compared(lambda: evaluate(mlp()), lambda: evaluate(mlp())))
 
 
 def test_two_unrelated_models_are_not_compared_layer_by_layer():
     wide = keras.Sequential([keras.Input((5,)), layers.Dense(40), layers.Dense(1)])
-    assert_cause(compared(lambda: predict(wide), lambda: predict(mlp())), "variable-set", "different models")
+    finding = assert_cause(compared(lambda: predict(wide), lambda: predict(mlp())), "variable-set", "different models")
+    assert_mended(finding, "Check which model or file", compared(lambda: predict(mlp()), lambda: predict(mlp())))
 
 
 def test_work_that_only_one_run_did_is_no_divergence():

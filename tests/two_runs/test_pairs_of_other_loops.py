@@ -1,6 +1,7 @@
 """Training that is not one model under one tape."""
 
 import pair_kit as kit
+from mending import assert_mended
 from pair_kit import assert_agree, batches, layers, loop, mlp, only_cause, table
 from stack import keras, np, tf
 
@@ -22,8 +23,12 @@ def adversarial(wrap=lambda step: step, critic_rate=0.1):
 
 
 def test_two_models_with_two_optimizers():
-    assert "4 steps" in str(assert_agree(lambda: adversarial(tf.function), adversarial))
-    only_cause(lambda: adversarial(critic_rate=0.2), adversarial, "optimizer-config", "0.2", line="SGD(critic_rate)")
+    mended = assert_agree(lambda: adversarial(tf.function), adversarial)
+    assert "4 steps" in str(mended)
+    finding = only_cause(
+        lambda: adversarial(critic_rate=0.2), adversarial, "optimizer-config", "0.2", line="SGD(critic_rate)"
+    )
+    assert_mended(finding, "same learning_rate at every step", mended)
 
 
 def test_compiled_model_under_an_eager_tape():

@@ -2,6 +2,7 @@
 
 import pair_kit as kit
 import pytest
+from mending import assert_mended
 from pair_kit import assert_cause, assert_same, batches, compared, fit, layers, loop, mlp, table
 from stack import KERAS_3, keras, np, tf
 
@@ -33,15 +34,26 @@ def fit_with_a_scaler():
 
 
 @pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["eager", "graph"])
-@pytest.mark.parametrize(
-    ("scalings", "divisions", "words"), [(0, 0, "never scaled"), (2, 0, "2 times"), (1, 1, "twice"), (1, 0, None)]
-)
-def test_a_loss_is_scaled_once_and_its_gradients_are_divided_once(scalings, divisions, words, wrap):
-    report = kit.explain(lambda: scaled_loop(scalings, divisions, wrap), fit_with_a_scaler)
-    if words is None:
-        assert_same(report)
-    else:
-        assert_cause(report, "loss-scaling", words)
+def test_a_loss_is_scaled_once_and_its_gradients_are_divided_once(wrap):
+    def report(scalings, divisions):
+        return kit.explain(lambda: scaled_loop(scalings, divisions, wrap), fit_with_a_scaler)
+
+    mended = report(1, 0)
+    assert_mended(
+        assert_cause(report(0, 0), "loss-scaling", "never scaled"), "Differentiate optimizer.scale_loss", mended
+    )
+    assert_mended(assert_cause(report(2, 0), "loss-scaling", "2 times"), "in one place only", mended)
+    assert_mended(assert_cause(report(1, 1), "loss-scaling", "twice"), "Unscale the gradients once", mended)
+
+
+@pytest.mark.skipif(KERAS_3, reason="Keras 3 divides the gradients inside the update")
+def test_gradients_that_are_never_unscaled():
+    def candidate():
+        optimizer = scaler()
+        loop(mlp(), batches(table(), 1), optimizer, lambda y, out: optimizer.get_scaled_loss(kit.mse(y, out)))
+
+    finding = assert_cause(kit.explain(candidate, fit_with_a_scaler), "loss-scaling", "never divides")
+    assert_mended(finding, "Apply optimizer.get_unscaled", kit.explain(lambda: scaled_loop(1), fit_with_a_scaler))
 
 
 def test_a_loss_that_is_also_scaled_by_hand():
@@ -81,8 +93,9 @@ def test_a_layer_that_drops_the_mask_in_training():
         pool = layers.GlobalAveragePooling1D(name="pool")
         fit(tagger(Double(keeps_mask), pool, layers.Dense(1)), (padded()[0], padded()[1][:, 0]))
 
-    assert_same(compared(lambda: train(True), lambda: train(True)))
-    assert_cause(compared(lambda: train(False), lambda: train(True)), "mask", "pool", "double")
+    mended = compared(lambda: train(True), lambda: train(True))
+    finding = assert_cause(compared(lambda: train(False), lambda: train(True)), "mask", "pool", "double")
+    assert_mended(finding, "Pass the mask on by hand", mended)
 
 
 def test_a_loss_by_hand_that_counts_the_padding():
@@ -92,8 +105,9 @@ def test_a_loss_by_hand_that_counts_the_padding():
     def fitted():
         fit(tagger(layers.Dense(1)), padded())
 
-    assert_same(compared(lambda: by_hand(keras.losses.MeanSquaredError()), fitted))
-    assert_cause(compared(lambda: by_hand(kit.mse), fitted), "mask", "padding")
+    mended = compared(lambda: by_hand(keras.losses.MeanSquaredError()), fitted)
+    finding = assert_cause(compared(lambda: by_hand(kit.mse), fitted), "mask", "padding")
+    assert_mended(finding, "to a keras.losses object", mended)
 
 
 def test_a_metric_that_is_never_reset():
@@ -113,8 +127,9 @@ def test_a_metric_that_is_never_reset():
     def fitted():
         fit(mlp(), table(), compiling={"metrics": [keras.metrics.MeanAbsoluteError()]})
 
-    assert_same(compared(lambda: by_hand(True), fitted), "reported metric")
-    assert_cause(compared(lambda: by_hand(False), fitted), "metric", "does not reset", line="error.result()")
+    mended = assert_same(compared(lambda: by_hand(True), fitted), "reported metric")
+    finding = assert_cause(compared(lambda: by_hand(False), fitted), "metric", "does not reset", line="error.result()")
+    assert_mended(finding, "Call reset_state()", mended)
 
 
 def test_trial_steps_that_are_undone():

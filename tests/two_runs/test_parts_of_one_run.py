@@ -2,6 +2,7 @@
 
 import pair_kit as kit
 import pytest
+from mending import assert_mended
 from pair_kit import fit, layers, mlp, table
 from stack import keras, loud, tf
 
@@ -34,13 +35,21 @@ def test_a_gradient_by_hand_before_fit(loss, kinds):
     assert [finding.kind for finding in warnings_of(program)] == kinds
 
 
-@pytest.mark.parametrize(("momentum", "kinds"), [(0.999, ["layer-state"]), (0.5, [])])
-def test_moving_statistics_that_lag_behind(momentum, kinds):
-    def program():
-        x, y = table(64)
-        norm = layers.BatchNormalization(momentum=momentum)
-        model = keras.Sequential([keras.Input((5,)), norm, layers.Dense(1)])
-        fit(model, (x + 20, y), batch_size=32, epochs=10)
-        model.evaluate(x + 20, y, verbose=0)
+def test_moving_statistics_that_lag_behind():
+    def report(momentum=0.85, epochs=5, passes=0):
+        def program():
+            x, y = table(64)
+            norm = layers.BatchNormalization(momentum=momentum)
+            model = keras.Sequential([keras.Input((5,)), norm, layers.Dense(1)])
+            fit(model, (x + 20, y), batch_size=32, epochs=epochs)
+            for _ in range(passes):
+                model(x + 20, training=True)
+            model.evaluate(x + 20, y, verbose=0)
 
-    assert [finding.kind for finding in warnings_of(program)] == kinds
+        return kit.recorded(program).explain_divergence(replay=False)
+
+    (finding,) = loud(report())
+    assert (finding.kind, finding.severity) == ("layer-state", "warning")
+    mended = report(momentum=0.5), report(epochs=15), report(passes=20)
+    # Without a replay, no run with a graph is cleared.
+    assert_mended(finding, "Lower the layer's momentum", *mended, verdict="inconclusive")

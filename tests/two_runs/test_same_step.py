@@ -5,6 +5,7 @@ import forked
 import mutants
 import pair_kit as kit
 import pytest
+from mending import assert_mended
 from mutants import about_the_step
 from pair_kit import layers
 from stack import keras, loud, np, tf
@@ -93,6 +94,9 @@ def test_a_line_is_found_behind_other_seeds(mistake, kind, wrap, reference):
 def test_the_reference_has_its_own_line_beside_it(reference):
     finding = recorded(1, tf.function, ["axis"]).explain_divergence(reference).findings[0]
     assert "axis=1" in finding.related[0].source and finding.owners[:2] == ("candidate", "reference")
+    assert_mended(
+        finding, "Compute the same at these lines", recorded(1, tf.function, steps=26).explain_divergence(reference)
+    )
 
 
 def test_a_term_that_begins_late(reference):

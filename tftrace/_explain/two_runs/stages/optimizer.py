@@ -199,11 +199,12 @@ def _how_state_differs(side: Side, update: Update, updates_made: int) -> tuple[s
         if side.run.is_rebuilt_at(index):
             return what, Fix("Save the optimizer's variables with the weights, and restore both.")
         return what, Fix("Create the optimizer once, outside the loop, and compile only once.")
+    calls = sum(each.optimizer.id == update.optimizer.id for each in side.step.updates)
+    if calls > 1 and len(side.step.updates) > len(side.other_step.updates):
+        what = "calls one optimizer several times in a step, and each call advances its state"
+        return what, Fix("Apply all gradients in one call, or give each group of variables its own optimizer.")
     if index == 0:
         what = f"starts with an optimizer that has already made {count(updates_made, 'update')}, and keeps their state"
         return what, Fix("Give each run a fresh optimizer, or restore the optimizer's state in both.")
-    if len(side.step.updates) > len(side.other_step.updates):
-        what = "calls one optimizer several times in a step, and each call advances its state"
-        return what, Fix("Apply all gradients in one call, or give each group of variables its own optimizer.")
     what = f"has its optimizer's state reset or moved on at step {index}"
     return what, Fix("Leave the optimizer's variables alone between steps, and use it for this training only.")

@@ -17,7 +17,7 @@ def other_order(pair: Pair, index: int, what: str, proof: Optional[str]) -> Find
     """`what` completes a sentence about the candidate."""
     since = f", from step {index} on" if index else ""
     shown = feeding.data_lines(pair, index, "Shuffle")
-    fix = Fix("Feed both runs one ordering: shuffle or sort in neither, or with the same buffer and seed in both.")
+    fix = Fix("Shuffle or sort in neither run, or in both with one buffer, seed and reshuffle_each_iteration=False.")
     reasons = []
     for side in pair.sides(index):
         fit, name = side.fit, side.run.name

@@ -119,7 +119,8 @@ def changed_on_the_way(pair: WorkPair) -> Optional[Finding]:
         how = "are swapped among the model's inputs" if is_swapped else "are changed before they reach the model"
         message = f"Both runs are given the same rows, but in one they {how}."
     else:
-        stray = next((layers.follower.activations[at] for at in layers.strays()), None)
+        tensors = layers.follower.activations
+        stray = next((tensors[at] for at in layers.strays() if at < len(tensors) - 1), None)
         if stray is None or stray.grid or "/" in stray.name or not stray.after or not set(stray.after) <= set(other):
             return None
         message = f"Both are given the same rows, but the {layers.follower.name} first applies {stray.name} to them."
