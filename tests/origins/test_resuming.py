@@ -139,6 +139,7 @@ class Mending(NamedTuple):
 MENDINGS = {
     (keras_file_compiled_again, None): Mending(keras_file, quote="compiling again makes a new one"),
     (weights_file, None): Mending(checkpoint, quote="a tf.train.Checkpoint that names it once it is built"),
+    (checkpoint_of_one_layer, None): Mending(checkpoint, quote="Save all the weights at this step"),
     (weights_file, RATE): Mending(keras_file, quote="Save the rate with the optimizer"),
 }
 if KERAS_3:
@@ -371,21 +372,30 @@ def test_a_stream_inside_an_op(tmp_path):
 
 
 class AugmentedSteps(Steps):
-    """Its epochs have four steps."""
+    def __init__(self, way):
+        super().__init__(way)
+        self.source = np.random.default_rng(0)
 
-    def batch(self, index):
-        if self.way == "seed" and index % 4 == 0:
-            np.random.seed(index // 4)
-        x, y = super().batch(index)
-        return x + np.random.normal(size=x.shape).astype("float32"), y
+    def run(self, first, last):
+        weights = self.model.trainable_variables
+        for index in range(first, last):
+            # Its epochs have four steps.
+            if self.way == "seed" and index % 4 == 0:
+                self.source = np.random.default_rng(index // 4)
+            rows, y = self.batch(index)
+            x = rows + self.source.normal(size=(4, 4)).astype("float32")
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(self.model(x) - y))
+            self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+        return self
 
     def save(self, folder):
-        return super().save(folder), np.random.get_state()
+        return super().save(folder), self.source.bit_generator.state
 
     def restore(self, saved):
         super().restore(saved[0])
         if self.way == "state":
-            np.random.set_state(saved[1])
+            self.source.bit_generator.state = saved[1]
 
 
 def test_a_generator_of_numpy(tmp_path):
@@ -394,16 +404,22 @@ def test_a_generator_of_numpy(tmp_path):
     assert_mended(finding, "Save each generator's state", *mended)
 
 
-class RenamedSteps(Steps):
+class SlowingSteps(Steps):
+    def run(self, first, last):
+        for index in range(first, last):
+            if index == 2:
+                self.optimizer.learning_rate.assign(0.05)
+            super().run(index, index + 1)
+        return self
+
     def restore(self, path):
-        if not self.way:
-            self.parts["network"] = self.parts.pop("model")
         super().restore(path)
+        self.optimizer.learning_rate.assign(0.05 if self.way else 0.1)
 
 
-def test_weights_that_are_restored_under_another_name(tmp_path):
-    finding = check(RenamedSteps.report(tmp_path), {WEIGHTS}, Steps.STOP)
-    assert_mended(finding, "under the names with which it was saved", RenamedSteps.report(tmp_path, "same name"))
+def test_a_rate_that_is_set_to_its_first_value_after_the_restore(tmp_path):
+    finding = check(SlowingSteps.report(tmp_path), {RATE}, Steps.STOP)
+    assert_mended(finding, "assign it to optimizer.learning_rate", SlowingSteps.report(tmp_path, "assign"))
 
 
 class Stack(keras.Model):

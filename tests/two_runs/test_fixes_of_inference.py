@@ -172,7 +172,7 @@ def test_a_range_that_rare_activations_make_wide():
     rows = np.random.default_rng(0).uniform(-1, 1, (32, 2)).astype("float32")
     usual = rows[rows[:, 1] < -0.1]
     model = keras.Sequential([keras.Input((2,)), layers.Dense(2, "relu")])
-    model.set_weights([np.diag([1.0, 200.0]), np.array([1.0, 0.0])])
+    model.set_weights([np.diag([1.0, 600.0]), np.array([1.0, 0.0])])
     calibrated = {"representative_dataset": lambda: ([row[None]] for row in rows)}
     (finding,) = lite_report(model, usual, **calibrated).findings
     wider = [tf.lite.OpsSet.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8]

@@ -94,7 +94,7 @@ def test_a_normalization_that_was_adapted_on_other_rows():
     first_weights = []
     kit.reference_log(reference)
     faulty, *mended = reports(program, reference, "adapt", "copy")
-    assert_mended(assert_cause(faulty, "layer-state"), "Adapt preprocessing layers on the same data", *mended)
+    assert_mended(assert_cause(faulty, "layer-state"), "Adapt a preprocessing layer on the same data", *mended)
 
 
 def test_a_layer_that_only_one_model_has():

@@ -68,7 +68,7 @@ def test_a_model_that_was_traced_before_the_block():
     predict(model)
     mended = assert_same(compared(lambda: predict(model), lambda: model(X)), "32 rows")
     finding = assert_cause(compared(lambda: predict(model, X * 255), lambda: model(X)), "data-values", "255")
-    assert_mended(finding, "What a tf.data pipeline or NumPy does", mended)
+    assert_mended(finding, "what tf.data or NumPy does", mended)
 
 
 def test_weights_that_were_restored_in_part():
@@ -101,14 +101,19 @@ def test_moving_statistics_that_were_not_copied():
 
 
 def test_normalization_that_was_adapted_on_other_rows():
-    def adapted(rows):
+    def adapted(rows, copies=False):
         norm = layers.Normalization(name="norm")
         norm.adapt(rows)
+        if copies:
+            source = layers.Normalization()
+            source.adapt(X)
+            norm.set_weights(source.get_weights())
+            norm.finalize_state()
         predict(keras.Sequential([keras.Input((5,)), norm, layers.Dense(2)]))
 
-    mended = compared(lambda: adapted(X), lambda: adapted(X))
+    mended = compared(lambda: adapted(X[:6], copies=True), lambda: adapted(X))
     finding = assert_cause(compared(lambda: adapted(X[:6]), lambda: adapted(X)), "layer-state", "norm")
-    assert_mended(finding, "Adapt a preprocessing layer on the same data", mended)
+    assert_mended(finding, "finalize_state() on an adapted layer", mended)
 
 
 def test_recurrent_state_that_was_not_reset():
@@ -131,7 +136,7 @@ def test_recurrent_state_that_was_not_reset():
         return compared(lambda: own(series), lambda: predict(other, series, batch_size=4))
 
     finding = assert_cause(report(resets=False), "layer-state", "untrained state")
-    assert_mended(finding, "reset a stateful layer", report(resets=True))
+    assert_mended(finding, "Reset a stateful layer", report(resets=True))
 
 
 def test_dropout_left_on():

@@ -246,12 +246,13 @@ def _found_by_replay(pair: Pair, parting: Parting, training: Training) -> list[F
 def _follows_from(known: set[Kind], pair: Pair, difference: OpDifference, finding: Finding) -> bool:
     """Whether the replay has only met the effect of a cause that is known already."""
     kind, is_in_the_update = Kind(finding.kind), difference.phase is StepPhase.UPDATE
+    is_the_scale = loss_scaling.is_the_scale(pair, finding.step or 0, difference.ratio)
     effects = {
         Kind.DATA_VALUES: difference.reads_lone_input,
         Kind.LAYER_STATE: difference.is_in_a_layers_constants and kind is Kind.COMPUTATION,
         Kind.VARIABLE_SET: kind is Kind.TRAINING_FLAG and is_at_a_freeze(pair, finding),
         Kind.LOSS_BROADCAST: kind is Kind.LOSS_REDUCTION,
-        Kind.LOSS_SCALING: kind is Kind.LOSS_REDUCTION or is_in_the_update,
+        Kind.LOSS_SCALING: kind is Kind.LOSS_REDUCTION or is_in_the_update or is_the_scale,
         Kind.OPTIMIZER_STATE: is_in_the_update and Kind.OPTIMIZER_CONFIG not in known,
     }
     return any(effects.get(cause) for cause in known)

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Optional
 
 from tftrace._explain.finding import DIVERGENCE, Finding
-from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import wording
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.training import TrainingRun
-from tftrace._explain.two_runs.wording import FindingText
+from tftrace._explain.two_runs.wording import FindingText, Fix
 from tftrace._log.chance import Chance, ChanceSource, Inlet
 from tftrace._log.comparison import Hints
 from tftrace._log.events import Location, Seeded, Started

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Optional
 
-from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import matching, wording
 from tftrace._explain.two_runs.matching import Setting
-from tftrace._explain.two_runs.wording import FindingText
+from tftrace._explain.two_runs.wording import FindingText, Fix
 from tftrace._log.comparison import LayerCall
 from tftrace._log.events import Location
 from tftrace._log.kinds import Kind

@@ -75,6 +75,5 @@ def _scale_cancels(pair: Pair) -> bool:
 
 def as_cancelled(finding: Finding) -> Finding:
     message = f"{finding.message} The update undoes this, so the weights agree."
-    return dataclasses.replace(
-        finding, severity=NOTE, message=message, fix=Fix("Nothing, unless the optimizer changes.")
-    )
+    fix = Fix("Nothing, unless the optimizer changes.")
+    return dataclasses.replace(finding, severity=NOTE, message=message, fix=fix)

@@ -8,12 +8,11 @@ from typing import Optional
 
 from tftrace._explain.explanation import OpChart, OpRow
 from tftrace._explain.finding import Finding
-from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.layers import LayerPair, Models
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.stages import between_steps, forward, labels, loss, reduction
-from tftrace._explain.two_runs.wording import FindingText
+from tftrace._explain.two_runs.wording import FindingText, Fix
 from tftrace._log.comparison import LayerCall
 from tftrace._log.events import Location
 from tftrace._log.kinds import Kind
@@ -153,7 +152,7 @@ def _in_the_update(pair: Pair, index: int) -> FindingText:
             message += f" The {side.run.name} updates them by hand."
             message += f" Only an optimizer applies {constraints[0]}." if constraints else ""
     made = [update.optimizer.created_at for step in pair.steps(index) for update in step.updates]
-    return between_steps.update_words(message, made)
+    return FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, between_steps.UPDATE_FIX, made)
 
 
 # The finding.

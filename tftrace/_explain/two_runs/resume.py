@@ -8,13 +8,12 @@ from typing import Callable, NamedTuple, Optional
 import numpy as np
 
 from tftrace._explain.finding import DIVERGENCE, Finding
-from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, rows, wording
 from tftrace._explain.two_runs.distances import relative_distance
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.stages import feeding, optimizer
 from tftrace._explain.two_runs.training import TrainingRun
-from tftrace._explain.two_runs.wording import few_names, short_name
+from tftrace._explain.two_runs.wording import Fix, few_names, short_name
 from tftrace._explain.wording import count, listed
 from tftrace._log.chance import Chance
 from tftrace._log.events import Location, Update
@@ -117,7 +116,7 @@ def _weights_fix(side: Side) -> Fix:
     partial = _partial_save(side.run, side.other)
     if partial is not None:
         return fix_for_save(partial)
-    return Fix("Restore the file of this step after the model is built, under the names with which it was saved.")
+    return Fix("Save all the weights at this step, and restore them into a built model, under the same names.")
 
 
 def _update_pairs(pair: Pair, side: Side) -> list[tuple[Update, Update]]:

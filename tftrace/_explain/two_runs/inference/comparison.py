@@ -106,12 +106,9 @@ def _with_replay(
     if experiment is None or own not in experiment.kept[0] or other not in experiment.kept[1] or not may_differ:
         return seen
     kinds = {Kind(finding.kind) for finding in seen}
-    if (
-        Kind.VARIABLE_SET in kinds
-        or pair.match.is_swapped
-        or not pair.outputs
-        or any(each.subject == "order of the outputs" for each in seen)
-    ):
+    # A replay shares only the rows, so it would blame the op that reads another argument.
+    is_settled = any(each.subject in ("order of the outputs", "arguments") for each in seen)
+    if Kind.VARIABLE_SET in kinds or pair.match.is_swapped or not pair.outputs or is_settled:
         return seen
     variables = {mine.info.key: theirs.info.key for mine, theirs in weights.matched_weights(pair)}
     rows = pair.own.batch_sizes[0], pair.other.batch_sizes[0]
@@ -162,13 +159,8 @@ def _compare_ends(compared: Compared, runs: Pair, pair: Optional[WorkPair], repo
     shown = [lines.training_line(side) for side in runs.sides(runs.indices[-1])]
     proof = wording.sentences("The steps were counted, and both results are for the same rows.", words.effect(pair))
     rows = numbers.numbers if numbers else words.output_numbers(pair)
-    step = runs.indices[-1] + 1
-    compared.findings.insert(
-        0,
-        wording.finding(
-            Kind.INITIAL_WEIGHTS, "length of the training", message, fix, shown, step, proof=proof, numbers=rows
-        ),
-    )
+    text = wording.FindingText(Kind.INITIAL_WEIGHTS, "length of the training", message, fix, shown)
+    compared.findings.insert(0, text.finding(runs.indices[-1] + 1, proof, rows))
 
 
 def _without_partner(pairs: list[WorkPair], works: tuple[list[Work], list[Work]]) -> Iterator[Gap]:

@@ -3,14 +3,14 @@
 from typing import Optional
 
 from tftrace._explain.finding import Finding
-from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.pair import Side
 from tftrace._explain.two_runs.symptom import Symptom
-from tftrace._explain.two_runs.wording import FindingText
+from tftrace._explain.two_runs.wording import FindingText, Fix
 from tftrace._log.comparison import Assignment
-from tftrace._log.events import Location
 from tftrace._log.kinds import Kind
+
+UPDATE_FIX = Fix("Make the same update in both runs: the same rate, clipping, weight decay and constraints.")
 
 
 def _assigned_by_one_run(side: Side, first: int, last: int) -> list[Assignment]:
@@ -80,12 +80,8 @@ def other_update(symptom: Symptom) -> Optional[Finding]:
     for side in pair.sides(index):
         by_hand = lines.assigning(side.run.assignments.get(index + 1, ()), side.run.variables)
         shown.append([*by_hand, *(update.optimizer.location for update in side.step.updates), side.step.gradient_line])
-    return update_words(message, list(lines.alternate(*shown))).finding(index, wording.SUSPECT)
-
-
-def update_words(message: str, shown: list[Optional[Location]]) -> FindingText:
-    fix = Fix("Make the same update in both runs: the same rate, and the same clipping, weight decay and constraints.")
-    return FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, fix, shown)
+    words = FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, UPDATE_FIX, list(lines.alternate(*shown)))
+    return words.finding(index, wording.SUSPECT)
 
 
 def unexplained_gradients(symptom: Symptom) -> Finding:

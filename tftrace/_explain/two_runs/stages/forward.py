@@ -4,7 +4,6 @@ import dataclasses
 from typing import NamedTuple, Optional
 
 from tftrace._explain.finding import Finding
-from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, matching, wording
 from tftrace._explain.two_runs.distances import relative_distance
 from tftrace._explain.two_runs.inference.work import Work, works_of
@@ -12,7 +11,7 @@ from tftrace._explain.two_runs.layers import FLAG_FIX, LayerPair, Models
 from tftrace._explain.two_runs.pair import Pair
 from tftrace._explain.two_runs.stages import variable_set
 from tftrace._explain.two_runs.symptom import Symptom
-from tftrace._explain.two_runs.wording import FindingText
+from tftrace._explain.two_runs.wording import FindingText, Fix
 from tftrace._log.events import Location
 from tftrace._log.kinds import Kind
 

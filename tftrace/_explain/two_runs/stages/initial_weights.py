@@ -6,12 +6,11 @@ from typing import NamedTuple, Optional
 import numpy as np
 
 from tftrace._explain.finding import Finding
-from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, matching, wording
 from tftrace._explain.two_runs.distances import distance, relative_distance, size
 from tftrace._explain.two_runs.symptom import Symptom
 from tftrace._explain.two_runs.training import Step
-from tftrace._explain.two_runs.wording import percent, short_name
+from tftrace._explain.two_runs.wording import Fix, percent, short_name
 from tftrace._log.comparison import VariableInfo
 from tftrace._log.events import Location, Seeded
 from tftrace._log.kinds import Kind
@@ -58,7 +57,7 @@ def other_start(symptom: Symptom) -> Optional[Finding]:
             " They are as far apart as other random draws: the seed or the initializer differs, something drew in"
             " between, or other weights were loaded."
         )
-        fix = Fix("Call keras.utils.set_random_seed with one seed just before building each model, or copy weights.")
+        fix = Fix("Call keras.utils.set_random_seed with one seed just before building each model, or use set_weights.")
         shown = [
             *assigned,
             *shown,
@@ -84,7 +83,7 @@ def _assigning(symptom: Symptom, start: _Start) -> list[Location]:
 def _other_state(symptom: Symptom, differing: list[_Start]) -> Finding:
     first, names = differing[0], wording.few_names(short_name(start.info) for start in differing)
     message = f"The trained weights start alike, but state that is not trained does not: {names}."
-    fix = Fix("Adapt preprocessing layers on the same data, and copy all weights, not the trainable ones alone.")
+    fix = Fix("Adapt a preprocessing layer on the same data, or copy all weights and call its finalize_state().")
     shown = [first.info.created_at, first.partner.created_at, *lines.training_lines(symptom.pair, symptom.index)]
     proof = (
         f"Both runs' variables were sampled before their first update. The samples of {short_name(first.info)} differ "

@@ -129,11 +129,9 @@ def _changed_values(pair: Pair, index: int, own: list[Table], other: list[Table]
             f"Both runs make random changes to their inputs, such as noise, and at step {index} they draw differently."
         )
         fix = Fix("Give the draws one seed in both runs, or use tf.random.stateless_* with a seed made from the step.")
-        noisy = [*lines.alternate(*draws)[:2]]
-        subject = "noise in the inputs"
-        return wording.finding(
-            Kind.RANDOM_DRAWS, subject, message, fix, noisy, index, proof=wording.SUSPECT, numbers=numbers
-        )
+        noisy = lines.alternate(*draws)[:2]
+        noise = wording.FindingText(Kind.RANDOM_DRAWS, "noise in the inputs", message, fix, [*noisy])
+        return noise.finding(index, wording.SUSPECT, numbers)
     message = (
         f"At step {index} the model's inputs have other values. {contrast.relation(pair.names, 'inputs', mine, theirs)}"
     )

@@ -4,12 +4,11 @@ import itertools
 from typing import Optional
 
 from tftrace._explain.finding import Finding
-from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import layers, lines, rows, wording
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.stages.labels import row_weights_given
 from tftrace._explain.two_runs.symptom import Symptom
-from tftrace._explain.two_runs.wording import FindingText
+from tftrace._explain.two_runs.wording import FindingText, Fix
 from tftrace._explain.wording import count
 from tftrace._log.events import Location, Shape
 from tftrace._log.kinds import Kind

@@ -21,6 +21,17 @@ def _scaler(side: Side) -> Optional[OptimizerInfo]:
     return scalers[0] if scalers else None
 
 
+def _scale(side: Side) -> float:
+    scaler = _scaler(side)
+    return scaler.loss_scale if scaler and scaler.loss_scale else 1.0
+
+
+def is_the_scale(pair: Pair, index: int, ratio: Optional[float]) -> bool:
+    """Whether two tensors with this ratio differ as the runs' loss scales do."""
+    own, other = map(_scale, pair.sides(index))
+    return own != other and pair.close(ratio, own / other)
+
+
 def _is_about(factor: Optional[float], wanted: float, scale: float) -> bool:
     slack = min(_SLACK, math.sqrt(abs(scale)))
     return factor is not None and wanted / slack < factor < wanted * slack
@@ -52,7 +63,7 @@ def unbalanced(symptom: Symptom) -> Optional[Finding]:
         ratio, update = _gradient_ratio(pair, side), pair.update_ratio(index)
         if update and side.run is pair.reference:
             update = 1 / update
-        their_scale = theirs.loss_scale if theirs and theirs.loss_scale else 1.0
+        their_scale = _scale(side.opposite)
         if (theirs is None or side.opposite.fit) and _is_about(ratio, scale**2 / their_scale, scale):
             # No hook sees a loss that is multiplied by hand.
             scalings = 2
@@ -106,7 +117,7 @@ def _wrongly_unscaled(pair: Pair, side: Side, scaler: OptimizerInfo, update: Opt
 def in_a_replay(pair: Pair, index: int, comparison: StepComparison) -> Optional[list[Finding]]:
     """None unless a loss scale is what parts two replayed steps. Empty where each run balances its own."""
     sides, ratio = pair.sides(index), comparison.gradient_ratio
-    scales = [scaler.loss_scale if scaler and scaler.loss_scale else 1.0 for scaler in map(_scaler, sides)]
+    scales = [_scale(side) for side in sides]
     scale = max(scales)
     if scale == 1 or not comparison.differences:
         return None

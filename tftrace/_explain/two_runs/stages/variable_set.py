@@ -4,12 +4,11 @@ import math
 from typing import Optional
 
 from tftrace._explain.finding import Finding
-from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.pair import Pair, Side
 from tftrace._explain.two_runs.symptom import Symptom
 from tftrace._explain.two_runs.training import TrainingRun
-from tftrace._explain.two_runs.wording import few_names, short_name
+from tftrace._explain.two_runs.wording import Fix, few_names, short_name
 from tftrace._explain.wording import count
 from tftrace._log.comparison import VariableInfo
 from tftrace._log.events import Location, PathCut

@@ -232,20 +232,17 @@ def kept_state(pair: WorkPair) -> Optional[Finding]:
 
 def swapped_outputs(pair: WorkPair) -> Optional[Finding]:
     for own, other in pair.outputs:
-        if pair.row_errors(own, other).max() > pair.allowed_output_error:
-            for index, each in enumerate(pair.other.outputs):
-                if each.width == own.width and pair.row_errors(own, each).max() <= pair.allowed_output_error:
-                    mine = repr(own.name) if own.name else f"number {pair.own.outputs.index(own)}"
-                    theirs = repr(each.name) if each.name else f"number {index}"
-                    message = (
-                        f"The {pair.own.name}'s output {mine} holds what the {pair.other.name} returns as {theirs}."
-                    )
-                    fix = Fix("Return the outputs under the same names, or in the same order, in both runs.")
-                    shown = [call.created_at for call in pair.own.layers[-1:] if call.is_model] + words.calls(pair)
-                    proof = "Every element of the two is equal."
-                    return wording.finding(
-                        Kind.COMPUTATION, "order of the outputs", message, fix, shown, None, proof=proof
-                    )
+        if pair.row_errors(own, other).max() <= pair.allowed_output_error:
+            continue
+        for index, each in enumerate(pair.other.outputs):
+            if each.width == own.width and pair.row_errors(own, each).max() <= pair.allowed_output_error:
+                mine = repr(own.name) if own.name else f"number {pair.own.outputs.index(own)}"
+                theirs = repr(each.name) if each.name else f"number {index}"
+                message = f"The {pair.own.name}'s output {mine} holds what the {pair.other.name} returns as {theirs}."
+                fix = Fix("Return the outputs under the same names, or in the same order, in both runs.")
+                shown = [call.created_at for call in pair.own.layers[-1:] if call.is_model] + words.calls(pair)
+                proof = "Every element of the two is equal."
+                return wording.finding(Kind.COMPUTATION, "order of the outputs", message, fix, shown, None, proof=proof)
     return None
 
 

@@ -16,10 +16,7 @@ from tftrace._log.events import Location
 from tftrace._log.inference import Role, Way
 from tftrace._log.kinds import Kind
 
-_FIX = Fix(
-    "Prepare the inputs with the same code in both runs. What a tf.data pipeline or NumPy does to them is not part "
-    "of a model or of its export."
-)
+_FIX = Fix("Prepare the inputs with the same code in both runs. No model or export holds what tf.data or NumPy does.")
 
 
 def differing_inputs(pair: WorkPair) -> Optional[tuple[Table, Table]]:

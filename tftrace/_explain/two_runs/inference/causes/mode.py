@@ -54,9 +54,8 @@ def _only_here(pair: WorkPair, work: Work, other: Work, mode: str) -> Optional[F
             pairs = list(zip(unflagged, calls) if side else zip(calls, unflagged))
         flag = pair.models.other_flag(pairs)
         proof = wording.sentences("The flag was noted at each layer's call.", words.effect(pair))
-        return flag and flag._replace(lines=[*flag.lines[:1], *words.calls(pair, work)[:2], *flag.lines[1:]]).finding(
-            None, proof
-        )
+        called = words.calls(pair, work)[:2]
+        return flag and flag._replace(lines=[*flag.lines[:1], *called, *flag.lines[1:]]).finding(None, proof)
     idle = [call for call in other.layers if call.mode == mode]
     names = wording.few_names([call.name for call in idle] or scopes)
     does = "draw random numbers" if mode == "draws" else "update moving statistics"

@@ -3,13 +3,12 @@
 from typing import Optional
 
 from tftrace._explain.finding import NOTE, Finding
-from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import contrast, wording
 from tftrace._explain.two_runs.inference import words
 from tftrace._explain.two_runs.inference.causes import inputs
 from tftrace._explain.two_runs.inference.work import Work
 from tftrace._explain.two_runs.inference.work_pair import WorkPair
-from tftrace._explain.two_runs.wording import percent
+from tftrace._explain.two_runs.wording import Fix, percent
 from tftrace._log.inference import Activation, Grid, Role
 from tftrace._log.kinds import Kind
 

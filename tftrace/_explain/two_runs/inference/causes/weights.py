@@ -3,7 +3,6 @@
 from typing import Optional
 
 from tftrace._explain.finding import Finding
-from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, wording
 from tftrace._explain.two_runs.distances import relative_distance
 from tftrace._explain.two_runs.inference import words
@@ -11,7 +10,7 @@ from tftrace._explain.two_runs.inference.pairing import ALIKE, likeness
 from tftrace._explain.two_runs.inference.work import Weight
 from tftrace._explain.two_runs.inference.work_pair import WorkPair
 from tftrace._explain.two_runs.matching import Variables, match_variables
-from tftrace._explain.two_runs.wording import few_names, percent, short_name
+from tftrace._explain.two_runs.wording import Fix, few_names, percent, short_name
 from tftrace._explain.wording import count
 from tftrace._log.kinds import Kind
 
@@ -99,7 +98,7 @@ def other_state(pair: WorkPair) -> Optional[Finding]:
             message += f" The {work.name}'s still have their first values."
     fix = Fix("Copy or save all weights, as with set_weights(model.get_weights()), and not the trainable ones alone.")
     if not is_normalization:
-        fix = Fix("Adapt a preprocessing layer on the same data in both runs, and reset a stateful layer alike.")
+        fix = Fix(f"{fix} Then call finalize_state() on an adapted layer. Reset a stateful layer alike in both runs.")
     return _finding(pair, Kind.LAYER_STATE, differing, message, fix)
 
 
