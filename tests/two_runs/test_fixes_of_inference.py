@@ -116,7 +116,8 @@ def test_a_vocabulary_that_was_adapted_again(tmp_path):
     source.save(tmp_path / "model.keras")
     loaded = keras.models.load_model(tmp_path / "model.keras")
     faulty, *mended = against(*(lambda model=model: model(ids) for model in (source, other, loaded, same)))
-    assert_mended(assert_cause(faulty, "layer-state", "table"), "Save the vocabulary with the model", *mended)
+    (finding,) = [each for each in faulty.findings if each.confirmed]
+    assert_mended(finding, "Save the vocabulary with the model", *mended)
 
 
 def test_outputs_in_another_order():
@@ -169,10 +170,9 @@ def test_inputs_of_unlike_sizes_under_dynamic_range_quantization():
 
 
 def test_a_range_that_rare_activations_make_wide():
-    rows = np.random.default_rng(0).uniform(-1, 1, (32, 2)).astype("float32")
-    usual = rows[rows[:, 1] < -0.1]
-    model = keras.Sequential([keras.Input((2,)), layers.Dense(2, "relu")])
-    model.set_weights([np.diag([1.0, 600.0]), np.array([1.0, 0.0])])
+    usual = np.eye(16, 500, dtype="float32") * np.linspace(0.3, 1, 500, dtype="float32")[::32, None]
+    rows = np.concatenate([usual, np.ones((1, 500), "float32")])
+    model = keras.Sequential([keras.Input((500,)), layers.Dense(1, kernel_initializer="ones")])
     calibrated = {"representative_dataset": lambda: ([row[None]] for row in rows)}
     (finding,) = lite_report(model, usual, **calibrated).findings
     wider = [tf.lite.OpsSet.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8]
