@@ -7,6 +7,7 @@ from typing import Optional
 
 from tftrace._explain.explanation import Gap, OpChart
 from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, replayed, resume, wording
 from tftrace._explain.two_runs.observed import (
     IN_THE_STEP,
@@ -245,12 +246,13 @@ def _found_by_replay(pair: Pair, parting: Parting, training: Training) -> list[F
 def _follows_from(known: set[Kind], pair: Pair, difference: OpDifference, finding: Finding) -> bool:
     """Whether the replay has only met the effect of a cause that is known already."""
     kind, is_in_the_update = Kind(finding.kind), difference.phase is StepPhase.UPDATE
+    is_the_scale = loss_scaling.is_the_scale(pair, finding.step or 0, difference.ratio)
     effects = {
         Kind.DATA_VALUES: difference.reads_lone_input,
         Kind.LAYER_STATE: difference.is_in_a_layers_constants and kind is Kind.COMPUTATION,
         Kind.VARIABLE_SET: kind is Kind.TRAINING_FLAG and is_at_a_freeze(pair, finding),
         Kind.LOSS_BROADCAST: kind is Kind.LOSS_REDUCTION,
-        Kind.LOSS_SCALING: kind is Kind.LOSS_REDUCTION or is_in_the_update,
+        Kind.LOSS_SCALING: kind is Kind.LOSS_REDUCTION or is_in_the_update or is_the_scale,
         Kind.OPTIMIZER_STATE: is_in_the_update and Kind.OPTIMIZER_CONFIG not in known,
     }
     return any(effects.get(cause) for cause in known)
@@ -288,7 +290,7 @@ def _judge_drift(pair: Pair, parting: Parting, training: Training, obstacle: Opt
         training.gaps.append(Gap("the training", wording.sentences(f"{reason}.", hindrance), remedy))
         return
     message = f"The {seen}. The steps themselves agree, so training has magnified rounding."
-    fix, shown = "To make the runs match, compare in float64.", lines.training_lines(pair, pair.indices[0])
+    fix, shown = Fix("To make the runs match, compare in float64."), lines.training_lines(pair, pair.indices[0])
     training.findings.append(
         wording.finding(Kind.ROUNDING, "weights", message, fix, shown, step, proof=training.sentence(), severity=NOTE)
     )

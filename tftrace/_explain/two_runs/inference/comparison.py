@@ -8,6 +8,7 @@ from typing import Optional
 
 from tftrace._explain.explanation import Gap, LayerChart, LayerPoint, OpChart
 from tftrace._explain.finding import DIVERGENCE, Finding
+from tftrace._explain.proof import Fix
 from tftrace._explain.two_runs import lines, replayed, wording
 from tftrace._explain.two_runs.distances import distance, size
 from tftrace._explain.two_runs.inference import words
@@ -105,12 +106,9 @@ def _with_replay(
     if experiment is None or own not in experiment.kept[0] or other not in experiment.kept[1] or not may_differ:
         return seen
     kinds = {Kind(finding.kind) for finding in seen}
-    if (
-        Kind.VARIABLE_SET in kinds
-        or pair.match.is_swapped
-        or not pair.outputs
-        or any(each.subject == "order of the outputs" for each in seen)
-    ):
+    # A replay shares only the rows, so it would blame the op that reads another argument.
+    is_settled = any(each.subject in ("order of the outputs", "arguments") for each in seen)
+    if Kind.VARIABLE_SET in kinds or pair.match.is_swapped or not pair.outputs or is_settled:
         return seen
     variables = {mine.info.key: theirs.info.key for mine, theirs in weights.matched_weights(pair)}
     rows = pair.own.batch_sizes[0], pair.other.batch_sizes[0]
@@ -157,17 +155,12 @@ def _compare_ends(compared: Compared, runs: Pair, pair: Optional[WorkPair], repo
         f"The runs agree until the {runs.shorter.name} stops training. The steps are {steps}, and the results after "
         "that differ."
     )
-    fix = "Train both for equally many steps: check the epochs, the length of the data, and callbacks that stop early."
+    fix = Fix("Train both equally long: check the epochs, the length of the data, and callbacks that stop early.")
     shown = [lines.training_line(side) for side in runs.sides(runs.indices[-1])]
     proof = wording.sentences("The steps were counted, and both results are for the same rows.", words.effect(pair))
     rows = numbers.numbers if numbers else words.output_numbers(pair)
-    step = runs.indices[-1] + 1
-    compared.findings.insert(
-        0,
-        wording.finding(
-            Kind.INITIAL_WEIGHTS, "length of the training", message, fix, shown, step, proof=proof, numbers=rows
-        ),
-    )
+    text = wording.FindingText(Kind.INITIAL_WEIGHTS, "length of the training", message, fix, shown)
+    compared.findings.insert(0, text.finding(runs.indices[-1] + 1, proof, rows))
 
 
 def _without_partner(pairs: list[WorkPair], works: tuple[list[Work], list[Work]]) -> Iterator[Gap]:
@@ -262,7 +255,7 @@ def _as_other_labels(finding: Finding, pair: WorkPair) -> Finding:
         f"The weights and the predictions agree, but the same rows come with other labels or sample weights, so the "
         f"reported {finding.subject} differs."
     )
-    fix = "Keep each row with its label, and pass the same labels and sample_weight in both runs."
+    fix = Fix("Keep each row with its label, and pass the same labels and sample_weight in both runs.")
     proof = "Rows were matched by their inputs, and the summaries of what came with them differ."
     found = wording.finding(Kind.DATA_VALUES, "labels", message, fix, words.calls(pair), None, proof=proof)
     return dataclasses.replace(found, numbers=finding.numbers)
