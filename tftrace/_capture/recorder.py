@@ -223,7 +223,6 @@ class Recorder:
             self.running = self.eager_ops.enabled = self.patches.enabled = False
             self.tapping.detach_all()
             self.eager_ops.end_detail()
-            self.timeline.flush()
             self.timeline.safely(self.calls.keep_tripped_calls)
             self.timeline.safely(self.saver.save_run_up)
             self.timeline.safely(self.steps.stop)

@@ -8,7 +8,8 @@ from tftrace._explain.finding import DIVERGENCE, Finding
 from tftrace._log.basis import Intervention, Observation, Rule
 from tftrace._log.evidence import Evidence
 
-# Marks the wording of a fix. tests/kinds/test_fixes.py fails for one that no test applies.
+# Marks the wording of a fix. For one that no test applies, tests/kinds/test_fixes.py fails, or for two runs
+# tests/two_runs/test_every_fix_is_applied.py.
 Fix = NewType("Fix", str)
 _MADE_UP = "No real input of this function was at hand, so the replay used made-up numbers of the right shapes."
 
