@@ -7,10 +7,11 @@ import weakref
 
 import pytest
 from plain_runs import differs_from_eager, differs_or_fails_in_one_mode
-from programs import X, assert_found, assert_quiet, cases, explained, recorded, regression_data, small_model
+from programs import X, assert_found, assert_quiet, cases, explained, recorded, regression_data, small_model, unchecked
 from stack import KERAS_3, keras, loud, np, tf
 
 import tftrace
+from tftrace._compat import functions
 from tftrace._graphs import runtime
 from tftrace._graphs.library import Library
 from tftrace._replay.engine.replayer import Replayer
@@ -200,6 +201,30 @@ def test_a_change_to_a_graph_that_is_too_large_to_trace_again_is_not_cleared():
 
     assert explained(program, memory_mb=8).verdict == "inconclusive"
     assert explained(program).verdict == "diverge"
+
+
+def _frozen_draw(x):
+    return x * np.random.uniform(1, 2)
+
+
+def _other_branch(x):
+    if tf.executing_eagerly():
+        x = x + 1
+    return x
+
+
+@pytest.mark.parametrize(("fault", "says_so"), [(_frozen_draw, False), (_other_branch, True)])
+@pytest.mark.parametrize(("memory_mb", "has_room"), [(8, False), (512, True)])
+def test_no_experiment_traces_large_constants_again(fault, says_so, memory_mb, has_room, monkeypatch):
+    table = np.ones(500_000, "float32")
+    log = recorded(tf.function(lambda index: fault(tf.gather(table, index))), tf.constant(0), memory_mb=memory_mb)
+    copies, fresh_copy = [], functions.fresh_copy
+    monkeypatch.setattr(functions, "fresh_copy", lambda function: copies.append(1) or fresh_copy(function))
+    report = log.explain_divergence()
+    assert bool(copies) == has_room
+    assert report.verdict == "diverge", str(report)
+    if says_so:
+        assert ("too large for memory_mb" in unchecked(report)) != has_room
 
 
 class Amplifier:

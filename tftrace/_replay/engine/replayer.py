@@ -30,6 +30,8 @@ from tftrace._state.slots import MISSING
 from tftrace._witness.calls import Held, Witness
 from tftrace._witness.traces import TraceFacts
 
+TOO_LARGE_TO_RETRACE = "its constants are too large for memory_mb to trace it again"
+
 
 class Retrace(NamedTuple):
     """What tracing a function again did, and the graph that it gave, if any."""
@@ -194,10 +196,18 @@ class Replayer:
     def holds_any(self, call: PreparedCall, op_types: Container[str]) -> bool:
         return any(node.op in op_types for _, node in self.graph_of(call).program.source.nodes())
 
+    @functools.cached_property
+    def has_room_to_retrace(self) -> bool:
+        """Tracing copies each constant about six times."""
+        constants = 0 if self.trace.concrete is None else self.program(self.trace.concrete).constant_bytes()
+        return constants <= self.sandbox.room.for_constants_of_a_new_trace
+
     def retrace(self, call: PreparedCall, changes: Iterable[Held] = ()) -> Retrace:
-        """Traces the Python again, outside the user's caches."""
+        """Traces the Python again, outside the user's caches. Without room for that, the tracing is stopped."""
 
         def trace() -> GraphCall:
+            if not has_room:
+                raise Stop(TOO_LARGE_TO_RETRACE)
             if self.trace.stage:
                 copy = functions.as_function(call.function)
             else:
@@ -205,6 +215,7 @@ class Replayer:
             args, kwargs = call.traced_signature()
             return call.graph_call(copy.get_concrete_function(*args, **kwargs))
 
+        has_room = self.has_room_to_retrace
         with self.scope(call, [*self.state_before_tracing(), *changes]) as scope:
             tracing, graph = scope.trace(trace)
         if graph is None:

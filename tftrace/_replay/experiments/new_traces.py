@@ -34,15 +34,9 @@ class NewTraces:
     def _running(self) -> Structure:
         return _structure_of(self._replayer.graph_of(self._call))
 
-    @cached_property
-    def fit_the_memory(self) -> bool:
-        """Tracing copies each constant about six times."""
-        constants = self._replayer.graph_of(self._call).program.constant_bytes()
-        return constants <= self._replayer.sandbox.room.for_constants_of_a_new_trace
-
     def with_changes(self, changes: Iterable[Held]) -> Optional[NewGraph]:
         """None where a trace cannot tell: it fails, is too large, or gives another graph each time."""
-        graph = self._replayer.retrace(self._call, changes).graph if self.fit_the_memory else None
+        graph = self._replayer.retrace(self._call, changes).graph
         if graph is None:
             return None
         new = _structure_of(graph)

@@ -7,6 +7,7 @@ from typing import Optional
 from tftrace._log.basis import Basis, Intervention
 from tftrace._log.causes import Cause
 from tftrace._log.events import Location
+from tftrace._log.evidence import Obstacle
 from tftrace._replay.engine import branches
 from tftrace._replay.engine.branches import Branch
 from tftrace._replay.engine.comparison import Mismatch, Reference
@@ -15,7 +16,7 @@ from tftrace._replay.engine.first_op import first_unmatched
 from tftrace._replay.engine.op_log import RanOp
 from tftrace._replay.engine.outcome import Outcome, Role
 from tftrace._replay.engine.prepared_call import BoundGraph, PreparedCall
-from tftrace._replay.engine.replayer import Replayer, Retrace
+from tftrace._replay.engine.replayer import TOO_LARGE_TO_RETRACE, Replayer, Retrace
 from tftrace._replay.engine.unstaging import own_spot
 from tftrace._replay.experiments.reporter import Reporter, intervention, shown
 from tftrace._state import places
@@ -58,6 +59,8 @@ class PythonMismatch:
 
     @cached_property
     def retrace(self) -> Retrace:
+        if not self.replayer.has_room_to_retrace:
+            self.reporter.leave_out(Obstacle.SAMPLED, f"{TOO_LARGE_TO_RETRACE}, so some causes could not be tested")
         return self.replayer.retrace(self.call)
 
     @cached_property

@@ -13,7 +13,7 @@ from tftrace._replay.engine.comparison import Mismatch
 from tftrace._replay.engine.executors import EagerPython, InterpretedGraph
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
-from tftrace._replay.engine.replayer import Replayer
+from tftrace._replay.engine.replayer import TOO_LARGE_TO_RETRACE, Replayer
 from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments.new_traces import NewGraph, NewTraces
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
@@ -107,9 +107,8 @@ def unseen_constant(replayer: Replayer, traces: NewTraces, reporter: Reporter) -
     trace = replayer.trace
     if not trace.runs_users_code or not trace.is_reused or trace.impurities:
         return
-    if not traces.fit_the_memory:
-        reason = "its constants are too large for memory_mb to trace it again, so a change inside them could be missed"
-        reporter.leave_out(Obstacle.SAMPLED, reason)
+    if not replayer.has_room_to_retrace:
+        reporter.leave_out(Obstacle.SAMPLED, f"{TOO_LARGE_TO_RETRACE}, so a change inside them could be missed")
         return
     op = traces.op_with_other_constant()
     location = None if op is None else places.user_location(op.stack)
