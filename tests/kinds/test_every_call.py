@@ -298,6 +298,32 @@ def scattered(faulty):
     return _one_bad_call(lambda ids: tf.tensor_scatter_nd_add(X, ids, [1.0]), [[0]], [[-1 if faulty else 1]])  # here
 
 
+def _in_a_loop(read):
+    """XLA itself refuses a bad index that it knows when it compiles, as it does an argument."""
+
+    def total_up_to(last):
+        total = 0.0
+        for index in tf.range(last + 1):
+            total += tf.reduce_sum(read(index))
+        return total
+
+    return total_up_to
+
+
+def indexed(faulty):
+    return _one_bad_call(_in_a_loop(lambda index: X[index]), 1, 3 if faulty else 2)  # here
+
+
+def indexed_from_the_end(faulty):
+    table = tf.Variable(tf.ones((9, 3)))
+    return _one_bad_call(_in_a_loop(lambda index: table[:, -index]), 1, 4 if faulty else 3)  # here
+
+
+def indexed_among_other_slices(faulty):
+    table = tf.ones((2, 9, 9, 4, 2))
+    return _one_bad_call(_in_a_loop(lambda at: table[at:, None, ..., at, None, 1]), 1, 4 if faulty else 3)  # here
+
+
 def asserted(faulty):
     def checked(x):
         tf.debugging.assert_positive(x)  # here
@@ -331,6 +357,9 @@ test_what_xla_lets_through = cases(
         gathered_along_another_axis: ["call 45"],
         gathered_by_coordinates: ["call 45"],
         scattered: ["call 45"],
+        indexed: ["call 45"],
+        indexed_from_the_end: ["call 45"],
+        indexed_among_other_slices: ["call 45"],
         asserted: ["call 45"],
         checked_for_nan: ["call 45"],
         divided: ["call 45"],

@@ -47,6 +47,8 @@ class Number(NamedTuple):
     argument: Optional[int] = None
     # For OUT_OF_RANGE: one axis for all indices, or one for each of their columns.
     axes: tuple[int, ...] = ()
+    # For OUT_OF_RANGE of where a slice begins: the place of each axis's index. A negative one counts from the end.
+    places: tuple[int, ...] = ()
 
 
 class Reading(NamedTuple):
@@ -191,11 +193,18 @@ def _build_faults(editor: Editor, number: Number, refs: list[Ref]) -> Ref:
         sizes = editor.add("VariableShape", [indexed], tf.int64, out_type=tf.int64)
     else:
         sizes = editor.add("Shape", [indexed], tf.int64, T=indexed.dtype, out_type=tf.int64)
-    inputs = [sizes, editor.constant(list(number.axes), tf.int32), editor.constant(0, tf.int32)]
-    limits = editor.add("GatherV2", inputs, tf.int64, Tparams=tf.int64, Tindices=tf.int32, Taxis=tf.int32)
-    below = editor.add("Less", [value, zero], tf.bool, T=tf.int64)
+    limits, lowest = _build_picks(editor, sizes, list(number.axes)), zero
+    if number.places:
+        value = _build_picks(editor, value, list(number.places))
+        lowest = editor.add("Neg", [limits], tf.int64, T=tf.int64)
+    below = editor.add("Less", [value, lowest], tf.bool, T=tf.int64)
     above = editor.add("GreaterEqual", [value, limits], tf.bool, T=tf.int64)
     return editor.add("LogicalOr", [below, above], tf.bool)
+
+
+def _build_picks(editor: Editor, vector: Ref, places: list[int]) -> Ref:
+    inputs = [vector, editor.constant(places, tf.int32), editor.constant(0, tf.int32)]
+    return editor.add("GatherV2", inputs, vector.dtype, Tparams=vector.dtype, Tindices=tf.int32, Taxis=tf.int32)
 
 
 def _merge_repeated_rows(editor: Editor, values: Ref, indices: Ref, dense_rows: Optional[int]) -> Ref:

@@ -66,10 +66,34 @@ def _check_of(op: Operation) -> Optional[Number]:
         return Number(Reduction.NOT_FINITE, (op.inputs[0],))
     if op_traits.divides(op.type) and len(op.inputs) == 2 and op.inputs[1].dtype.is_integer:
         return Number(Reduction.ZEROS, (op.inputs[1],))
+    if op.type == "StridedSlice":
+        return _check_of_slice(op)
     if not op_traits.indexes_its_first_input(op.type) or not op.inputs[1].dtype.is_integer:
         return None
     axes = _indexed_axes(op)
     return None if axes is None else Number(Reduction.OUT_OF_RANGE, (op.inputs[1], op.inputs[0]), axes=axes)
+
+
+def _check_of_slice(op: Operation) -> Optional[Number]:
+    """`x[i]` refuses a bad index, and `x[i:j]` does not. XLA clamps one that it does not know when it compiles."""
+    sliced, begin = op.inputs[:2]
+    count = begin.shape.num_elements() or 0
+    ellipses, new_axes, indices = (
+        [place for place in range(count) if op.get_attr(f"{sort}_mask") >> place & 1]
+        for sort in ("ellipsis", "new_axis", "shrink_axis")
+    )
+    with_axis = [place for place in range(count) if place not in (*ellipses, *new_axes)]
+    axes = {}
+    for axis, place in enumerate(with_axis):
+        if place not in indices or (begin.op.type == "Pack" and _is_constant(begin.op.inputs[place])):
+            continue
+        if not ellipses or place < ellipses[0]:
+            axes[place] = axis
+        elif sliced.shape.rank is not None:
+            axes[place] = axis + sliced.shape.rank - len(with_axis)
+    if not axes:
+        return None
+    return Number(Reduction.OUT_OF_RANGE, (begin, sliced), axes=tuple(axes.values()), places=tuple(axes))
 
 
 def _indexed_axes(op: Operation) -> Optional[tuple[int, ...]]:
