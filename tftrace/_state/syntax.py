@@ -57,6 +57,10 @@ def _parsed(text: str) -> SourceFile:
     return SourceFile(text)
 
 
+def spot_of(file: str, line: int) -> Spot:
+    return file, line, getattr(source_file(file).enclosing(line), "name", "<module>")
+
+
 def class_of_method(file: str, function: Body) -> Optional[str]:
     """The name of the class, where the function is a method that takes an instance first."""
     decorators = {getattr(decorator, "id", None) for decorator in getattr(function, "decorator_list", ())}
@@ -74,11 +78,9 @@ def text_of(node: ast.AST, limit: int = 120) -> str:
 def mentions(files: Iterable[str], name: str, *, writing: bool) -> Iterator[Spot]:
     """Lines that write, or read, a variable, attribute or key of this name."""
     for file in files:
-        source = source_file(file)
-        for node in source.nodes:
+        for node in source_file(file).nodes:
             if _writes(node, name) if writing else _reads(node, name):
-                line = getattr(node, "lineno", 0)
-                yield file, line, getattr(source.enclosing(line), "name", "<module>")
+                yield spot_of(file, getattr(node, "lineno", 0))
 
 
 def words(text: str) -> frozenset[str]:

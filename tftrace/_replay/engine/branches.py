@@ -7,6 +7,7 @@ from typing import NamedTuple, Optional, Union
 
 from tftrace._state import places, syntax
 from tftrace._state.places import Line, Owner, Spot
+from tftrace._state.syntax import spot_of
 
 _SIMPLE_STATEMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr)
 _MOST_ORIGINS = 2
@@ -62,7 +63,7 @@ def statements_behind(stack: Sequence[Spot], lines: Collection[Line]) -> list[Pi
         if line in ran or start in ran:
             for node in syntax.statements_at(file, start):
                 if isinstance(node, _SIMPLE_STATEMENTS):
-                    found += [Piece(node, _spot(file, node)), *_origins(file, node, ran, start)]
+                    found += [Piece(node, spot_of(file, node.lineno)), *_origins(file, node, ran, start)]
     return list(dict.fromkeys(found))
 
 
@@ -78,10 +79,6 @@ def _numbers_in(file: str, lines: Collection[Line]) -> set[int]:
     return {number for name, number in lines if name == file}
 
 
-def _spot(file: str, node: Union[ast.stmt, ast.excepthandler]) -> Spot:
-    return file, node.lineno, getattr(syntax.source_file(file).enclosing(node.lineno), "name", "<module>")
-
-
 def _in_file(file: str, first: set[int], second: set[int]) -> Iterator[Branch]:
     for node in syntax.source_file(file).nodes:
         if isinstance(node, (ast.If, ast.While, ast.For)):
@@ -89,13 +86,13 @@ def _in_file(file: str, first: set[int], second: set[int]) -> Iterator[Branch]:
             both_reached = all(_ran([head], lines) or node.lineno in lines for lines in (first, second))
             if both_reached and _ran(node.body, first) != _ran(node.body, second):
                 origins = _origins(file, head, first | second, node.lineno)
-                yield Branch(Piece(head, _spot(file, node)), _ran(node.body, first), origins=origins)
+                yield Branch(Piece(head, spot_of(file, node.lineno)), _ran(node.body, first), origins=origins)
         elif isinstance(node, ast.Try) and _ran(node.body, first) and _ran(node.body, second):
             for handler in node.handlers:
                 first_took = _ran(handler.body, first)
                 if first_took != _ran(handler.body, second):
                     last = [part for part in node.body if _ran([part], first if first_took else second)][-1]
-                    yield Branch(Piece(last, _spot(file, last)), first_took, _spot(file, handler))
+                    yield Branch(Piece(last, spot_of(file, last.lineno)), first_took, spot_of(file, handler.lineno))
 
 
 def _ran(nodes: Sequence[Union[ast.stmt, ast.expr]], lines: set[int]) -> bool:
@@ -110,7 +107,7 @@ def _origins(file: str, head: ast.AST, ran: set[int], before: int) -> tuple[Piec
     for node in sorted(assignments, key=lambda node: -node.lineno):
         targets = set().union(*map(_names, node.targets))
         if node.lineno < before and node.lineno in ran and targets & names:
-            found.append(Piece(node, _spot(file, node)))
+            found.append(Piece(node, spot_of(file, node.lineno)))
             names = (names - targets) | _names(node.value)
     return tuple(found[:_MOST_ORIGINS])
 

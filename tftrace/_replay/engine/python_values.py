@@ -34,17 +34,17 @@ class Opaque(NamedTuple):
 Glimpse = object
 
 
-class Place(NamedTuple):
+class ValuePlace(NamedTuple):
     """A statement, for what it gives; or a lambda on a line, for one of the names that it takes from outside."""
 
     line: Line
     closed_over: str = ""
 
 
-class Parting(NamedTuple):
+class ValueParting(NamedTuple):
     """A place at which the two modes have other Python values."""
 
-    place: Place
+    place: ValuePlace
     # The first two that differ.
     eager: Glimpse
     traced: Glimpse
@@ -57,19 +57,21 @@ class ValueLog:
 
     def __init__(self) -> None:
         # In the order in which the places first gave a value.
-        self.by_place: defaultdict[Place, list[Glimpse]] = defaultdict(list)
+        self.by_place: defaultdict[ValuePlace, list[Glimpse]] = defaultdict(list)
         # The statements such as `x *= 2` that changed an array.
         self.in_place: dict[Line, None] = {}
         self._running: dict[FrameType, tuple[str, Optional[Giving]]] = {}
+        # Looking a file up joins all of its lines.
+        self._statement_at = functools.cache(statement_at)
 
     def on_line(self, frame: FrameType, line: Line) -> None:
         if frame.f_code.co_name == "<lambda>":
             if frame not in self._running:
                 self._running[frame] = line[0], None
                 for name in frame.f_code.co_freevars:
-                    self._note(Place(line, name), frame.f_locals.get(name, MISSING))
+                    self._note(ValuePlace(line, name), frame.f_locals.get(name, MISSING))
             return
-        statement = None if frame.f_code.co_name in COMPREHENSIONS else statement_at(line)
+        statement = None if frame.f_code.co_name in COMPREHENSIONS else self._statement_at(line)
         if statement is not self._running.get(frame, ("", None))[1]:
             self.on_end(frame, MISSING)
             self._running[frame] = line[0], statement
@@ -81,27 +83,27 @@ class ValueLog:
             return
         line, names = (file, statement.lineno), frame.f_locals
         if isinstance(statement, ast.Return):
-            self._note(Place(line), names.get(_RETURNED, returned))
+            self._note(ValuePlace(line), names.get(_RETURNED, returned))
         elif isinstance(statement, ast.Assign):
-            self._note(Place(line), _value_of(statement.targets[0], names))
+            self._note(ValuePlace(line), _value_of(statement.targets[0], names))
         elif is_a(_value_of(statement.target, names), np.ndarray):
             self.in_place[line] = None
 
     def close(self) -> None:
         self._running.clear()
 
-    def _note(self, place: Place, value: object) -> None:
+    def _note(self, place: ValuePlace, value: object) -> None:
         if value is not MISSING and len(self.by_place[place]) < _MOST_RUNS:
             self.by_place[place].append(glimpse_of(value))
 
 
-def partings(eager: ValueLog, traced: ValueLog) -> Iterator[Parting]:
+def partings(eager: ValueLog, traced: ValueLog) -> Iterator[ValueParting]:
     """In the order of the eager run. A place in a tensor loop runs once while tracing, and so is not compared."""
     for place, own in eager.by_place.items():
         other = traced.by_place.get(place, [])
         differing = [(one, two) for one, two in zip(own, other) if _differ(one, two)]
         if differing and len(own) == len(other):
-            yield Parting(place, *differing[0], other)
+            yield ValueParting(place, *differing[0], other)
 
 
 def statement_at(line: Line) -> Optional[Giving]:

@@ -22,9 +22,9 @@ from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
 from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.stops import Stop
-from tftrace._replay.experiments.python_value import spot_of, texts_of_change_in_place
+from tftrace._replay.experiments.python_value import texts_of_change_in_place
 from tftrace._replay.experiments.reporter import Reporter, shown
-from tftrace._state import impure, places
+from tftrace._state import impure, places, syntax
 from tftrace._state.observer import Write
 from tftrace._state.places import Line, Owner
 from tftrace._state.saved import Saved
@@ -72,7 +72,9 @@ def changed_argument(replayer: Replayer, reporter: Reporter, call: PreparedCall)
         np.asarray(after).tobytes() != np.asarray(before).tobytes() for after, before in arrays
     ):
         cause = causes.LostChangeInPlace(*texts_of_change_in_place(line))
-        reporter.report(cause, Observation(), places.locate(spot_of(line)), related=[replayer.trace.event.call_site])
+        reporter.report(
+            cause, Observation(), places.locate(syntax.spot_of(*line)), related=[replayer.trace.event.call_site]
+        )
 
 
 def python_writes(

@@ -10,10 +10,11 @@ from tftrace._log.causes import ModeTest
 from tftrace._replay.engine import branches, python_values
 from tftrace._replay.engine.forcing import Forced, Replacements, forcing
 from tftrace._replay.engine.mode_tests import mode_test_in
-from tftrace._replay.engine.python_values import Parting, in_words
+from tftrace._replay.engine.python_values import ValueParting, in_words
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._state import places, syntax
-from tftrace._state.places import Line, Spot
+from tftrace._state.places import Line
+from tftrace._state.syntax import spot_of
 
 # Each try is a run of the whole function.
 _MOST_TRIED = 12
@@ -40,7 +41,7 @@ def array_changed_in_place(mismatch: PythonMismatch) -> bool:
         return False
     removed = mismatch.removed_in_eager(mismatch.replayer.eager(mismatch.call.with_tensor_arguments()))
     if removed is not None:
-        mismatch.report(causes.SharedArray(*texts_of_change_in_place(line)), removed, places.locate(spot_of(line)))
+        mismatch.report(causes.SharedArray(*texts_of_change_in_place(line)), removed, places.locate(spot_of(*line)))
     return removed is not None
 
 
@@ -52,11 +53,7 @@ def texts_of_change_in_place(line: Line) -> tuple[str, str]:
     return name, f"{name} = {syntax.text_of(ast.BinOp(statement.target, statement.op, statement.value))}"
 
 
-def spot_of(line: Line) -> Spot:
-    return *line, getattr(syntax.source_file(line[0]).enclosing(line[1]), "name", "<module>")
-
-
-def _report(mismatch: PythonMismatch, parting: Parting, removed: Intervention) -> None:
+def _report(mismatch: PythonMismatch, parting: ValueParting, removed: Intervention) -> None:
     line, name = parting.place
     eager, traced = in_words(parting.eager), in_words(parting.traced)
     cause: causes.OtherPath = causes.LateBinding(name, eager, traced)
@@ -64,11 +61,11 @@ def _report(mismatch: PythonMismatch, parting: Parting, removed: Intervention) -
         statement = python_values.statement_at(line)
         target = syntax.text_of(statement.targets[0]) if isinstance(statement, ast.Assign) else None
         cause = causes.ValueApart(target, eager, traced, _mode_test(mismatch, parting))
-    mismatch.report(cause, removed, places.locate(spot_of(line)))
+    mismatch.report(cause, removed, places.locate(spot_of(*line)))
 
 
-def _mode_test(mismatch: PythonMismatch, parting: Parting) -> Optional[ModeTest]:
+def _mode_test(mismatch: PythonMismatch, parting: ValueParting) -> Optional[ModeTest]:
     if python_values.lacks_a_size(parting.eager, parting.traced):
         return ModeTest.STATIC_SHAPE
     eager, tracing = mismatch.eager.python, mismatch.retrace.tracing.python
-    return mode_test_in(branches.statements_behind([spot_of(parting.place.line)], eager.lines), eager, tracing)
+    return mode_test_in(branches.statements_behind([spot_of(*parting.place.line)], eager.lines), eager, tracing)

@@ -25,7 +25,6 @@ from tftrace._replay.engine.follower import PythonFollower
 from tftrace._replay.engine.lost_shape import op_that_lost_shape
 from tftrace._replay.engine.python_values import TENSOR, VARIABLE, glimpse_of, in_words, lacks_a_size
 from tftrace._replay.engine.replayer import Replayer
-from tftrace._replay.experiments.python_value import spot_of
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._state import places, syntax
 from tftrace._state.places import Spot
@@ -144,7 +143,7 @@ def _name_apart(failure: Failure, tracing: PythonFollower, eager: PythonFollower
     file, line, function = statements[0].spot
     traced = tracing.locals_at_errors.get((file, line), {})
     # Eager code may have taken another branch, so the names are read at its nearest line of the same function.
-    nearby = [at for at in eager.first_locals if at[0] == file and spot_of(at)[2] == function]
+    nearby = [at for at in eager.first_locals if at[0] == file and syntax.spot_of(*at)[2] == function]
     plain = eager.first_locals[min(nearby, key=lambda at: abs(at[1] - line))] if nearby else {}
     for name in (node.id for node in ast.walk(statements[0].node) if isinstance(node, ast.Name)):
         if name not in traced or name not in plain:
