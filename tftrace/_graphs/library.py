@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Optional
 
 from tftrace._compat import functions, internals
@@ -88,6 +88,21 @@ def reference(definition: FunctionDef, nodes: dict[str, NodeDef], graph: FuncGra
 
 def producer_name(reference: str) -> str:
     return reference.lstrip("^").split(":")[0]
+
+
+def in_order(nodes: Sequence[NodeDef]) -> Iterator[NodeDef]:
+    """As they were made, except where a gradient has since given an old node a new input."""
+    by_name, done = {node.name: node for node in nodes}, set()
+    for root in nodes:
+        pending = [root]
+        while pending:
+            node = pending[-1]
+            needed = [name for name in map(producer_name, node.input) if name in by_name and name not in done]
+            if needed:
+                pending.append(by_name[needed[0]])
+            elif pending.pop().name not in done:
+                done.add(node.name)
+                yield node
 
 
 def used_returns(definition: FunctionDef, unused: Container[int] = ()) -> list[str]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
@@ -42,7 +42,7 @@ class Step:
 def steps_of(source: Library, function: str, also_kept: Iterable[str] = ()) -> list[Step]:
     """No step frees what the function returns, or the tensors in `also_kept`."""
     definition = source.definition(function)
-    nodes = {node.name: node for node in _in_order(definition.node_def)}
+    nodes = {node.name: node for node in library.in_order(definition.node_def)}
     looping = {stage.name for node in nodes.values() for stage in library.loop_stages(nodes, node)}
     steps = [_step(source, function, node, node.name in looping) for node in nodes.values()]
     kept = {*definition.ret.values(), *also_kept}
@@ -68,21 +68,6 @@ def _step(source: Library, function: str, node: NodeDef, in_dataset_loop: bool) 
         stack=lambda: source.stack(function, node.name),
         in_dataset_loop=in_dataset_loop,
     )
-
-
-def _in_order(nodes: Sequence[NodeDef]) -> Iterator[NodeDef]:
-    """As they were made, except where a gradient has since given an old node a new input."""
-    by_name, done = {node.name: node for node in nodes}, set()
-    for root in nodes:
-        pending = [root]
-        while pending:
-            node = pending[-1]
-            needed = [name for name in map(library.producer_name, node.input) if name in by_name and name not in done]
-            if needed:
-                pending.append(by_name[needed[0]])
-            elif pending.pop().name not in done:
-                done.add(node.name)
-                yield node
 
 
 def _python(value: AttrValue) -> object:

@@ -1,7 +1,6 @@
 """Tells whether two traced graphs compute the same for every input, whatever their nodes are called."""
 
 import functools
-import graphlib
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from types import FunctionType
@@ -58,13 +57,12 @@ class Structure:
         known = {arg.name: _joined(str(index)) for index, arg in enumerate(definition.signature.input_arg)}
         known.update(zip(list(known), arguments))
         needed = library.needed_nodes(definition)
-        nodes = {node.name: node for node in definition.node_def if node.name in needed}
-        inputs = {node.name: map(library.producer_name, node.input) for node in nodes.values()}
-        for node in filter(None, map(nodes.get, graphlib.TopologicalSorter(inputs).static_order())):
+        nodes = [node for node in definition.node_def if node.name in needed]
+        for node in library.in_order(nodes):
             known[node.name] = self._of_node(source, node, known)
             self._nodes.setdefault(known[node.name].whole, (name, node.name, node.op))
         returned = [_of_reference(reference, known) for reference in library.used_returns(definition)]
-        every = [known[node.name] for node in nodes.values() if node.op != "Const"]
+        every = [known[node.name] for node in nodes if node.op != "Const"]
         return _joined(str(library.is_compiled(definition)), *returned, _in_any_order(every))
 
     def _of_node(self, source: Library, node: NodeDef, known: dict[str, _Digests]) -> _Digests:
