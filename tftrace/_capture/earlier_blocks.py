@@ -8,8 +8,8 @@ from typing import Callable, NamedTuple, Optional
 
 import numpy as np
 
-from tftrace._capture.traced import PythonFacts, Traced
-from tftrace._compat import functions, pipelines
+from tftrace._capture.traced import PythonFacts, Traced, python_function_of
+from tftrace._compat import functions
 from tftrace._compat.aliases import ConcreteFunction, FuncGraph
 from tftrace._log.events import StateAccess
 from tftrace._state.guards import Guard, Route
@@ -65,10 +65,7 @@ def recall(concrete: ConcreteFunction) -> PythonFacts:
 
 
 def _weak_guards(traced: Traced) -> Iterator[_WeakGuard]:
-    python_function = None if traced.function is None else traced.function.python_function
-    if traced.stage:
-        python_function = pipelines.user_function(traced.stage.function)
-    function, _ = functions.innermost(python_function)
+    function, _ = functions.innermost(python_function_of(traced.function, traced.stage))
     for guard in traced.all_guards():
         start, hops = guard.route.start, guard.route.hops
         holder, value = _way_to_holder(start.holder, guard.owner, function), _way_to_value(guard.traced)

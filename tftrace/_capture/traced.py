@@ -5,13 +5,13 @@ import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Final, NamedTuple, Optional, Union
+from typing import TYPE_CHECKING, Callable, Final, NamedTuple, Optional, Union
 
 import numpy as np
 
 from tftrace._capture.graph_facts import GraphFacts
-from tftrace._compat import functions, tensors
-from tftrace._compat.aliases import Arguments, ConcreteFunction, Function, Signature, Tensor, Variable
+from tftrace._compat import functions, pipelines, tensors
+from tftrace._compat.aliases import Arguments, ConcreteFunction, Function, Nest, Signature, Tensor, Variable
 from tftrace._graphs.draft import BatchRead
 from tftrace._graphs.eager_program import EagerProgram
 from tftrace._graphs.layout import Opener
@@ -72,6 +72,13 @@ class PythonFacts(NamedTuple):
     kept_by_keras: tuple[KeptTensor, ...] = ()
     # The dicts in which Keras 2 objects keep one value for eager code and one for each graph.
     context_caches: tuple[Route, ...] = ()
+
+
+def python_function_of(function: Optional[Function], stage: Optional[DatasetStage]) -> Optional[Callable[..., Nest]]:
+    """What the program gave to tf.function or to tf.data."""
+    if stage:
+        return pipelines.user_function(stage.function)
+    return None if function is None else function.python_function
 
 
 class UsedVariables(NamedTuple):

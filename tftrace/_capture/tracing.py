@@ -16,7 +16,7 @@ from tftrace._capture import earlier_blocks, signatures
 from tftrace._capture.known_traces import KnownTraces
 from tftrace._capture.open_trace import OpenTrace, TraceStart
 from tftrace._capture.timeline import Timeline
-from tftrace._capture.traced import PythonFacts, Traced
+from tftrace._capture.traced import PythonFacts, Traced, python_function_of
 from tftrace._compat import functions, internals, keras, pipelines, tensors, training
 from tftrace._compat.aliases import ConcreteFunction, FuncGraph, Function, Signature, TracingOptions
 from tftrace._compat.patching import Args, Kwargs, T
@@ -192,11 +192,7 @@ class TraceRecorder:
     def _start(
         self, function: Optional[Function], name: str, signature: Optional[Signature], stage: Optional[DatasetStage]
     ) -> TraceStart:
-        python_function = None
-        if stage:
-            python_function = pipelines.user_function(stage.function)
-        elif function is not None:
-            python_function = function.python_function
+        python_function = python_function_of(function, stage)
         wraps_an_op = stage is None and functions.is_public_op(python_function)
         python_function, instance = functions.innermost(python_function)
         code = getattr(python_function, "__code__", None)
