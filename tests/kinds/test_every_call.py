@@ -11,7 +11,9 @@ from programs import X, assert_found, assert_quiet, cases, explained, recorded, 
 from stack import KERAS_3, keras, loud, np, tf
 
 import tftrace
-from tftrace._compat import functions
+from tftrace._compat import functions, op_traits
+from tftrace._compat.op_traits import Randomness
+from tftrace._compat.replaying import OpCall
 from tftrace._graphs import runtime
 from tftrace._graphs.library import Library
 from tftrace._replay.engine.replayer import Replayer
@@ -424,6 +426,8 @@ def test_a_cudnn_rnn_draws_only_with_dropout(dropout):
     arguments = {"input": state, "input_h": state, "input_c": state, "params": tf.zeros(48), "dropout": dropout}
     traced = tf.function(lambda: tf.raw_ops.CudnnRNN(**arguments)).get_concrete_function()
     assert runtime.draws_randomly(Library(traced._inference_function)) == bool(dropout)
+    eager = OpCall("CudnnRNN", [], ("dropout", dropout), 4)
+    assert op_traits.randomness_of(eager) is (Randomness.KERNEL if dropout else Randomness.NONE)
 
 
 def test_the_gradients_of_tf_gradients_are_recorded():

@@ -3,6 +3,7 @@
 import enum
 import functools
 from collections.abc import Collection
+from typing import Union
 
 import tensorflow as tf
 from tensorflow.python.framework import ops
@@ -10,11 +11,12 @@ from tensorflow.python.ops import gen_array_ops, gen_math_ops, gen_nn_ops
 
 from tftrace._compat.aliases import NodeDef
 from tftrace._compat.internals import EAGER_CONST, op_def
+from tftrace._compat.replaying import OpCall
 
 # The two attributes, or inputs, that seed a random kernel.
 SEED, OP_SEED = "seed", "seed2"
 # The attribute of the random kernels that draw only if it is above 0.
-DROPOUT = "dropout"
+_DROPOUT = "dropout"
 # Ops whose names start so leave a resource as it is.
 _READ_ONLY = (
     *("Identity", "ReadVariableOp", "ResourceGather", "VariableShape", "VarIsInitializedOp", "LookupTableFind"),
@@ -44,8 +46,20 @@ class Randomness(enum.Enum):
     INPUT = enum.auto()
 
 
+def randomness_of(op: Union[NodeDef, OpCall]) -> Randomness:
+    """A cuDNN RNN without dropout takes seeds, and draws nothing."""
+    by_type = randomness_of_type(op.type if isinstance(op, OpCall) else op.op)
+    if by_type is not Randomness.KERNEL:
+        return by_type
+    if isinstance(op, OpCall):
+        is_idle = op.settings.get(_DROPOUT) == 0
+    else:
+        is_idle = _DROPOUT in op.attr and not op.attr[_DROPOUT].f
+    return Randomness.NONE if is_idle else by_type
+
+
 @functools.cache
-def randomness_of(op_type: str) -> Randomness:
+def randomness_of_type(op_type: str) -> Randomness:
     definition = op_def(op_type)
     if definition is None:
         return Randomness.NONE
@@ -63,7 +77,7 @@ def randomness_of(op_type: str) -> Randomness:
 
 def draws_numbers(op_type: str) -> bool:
     """Whether the op's result is a random tensor."""
-    return randomness_of(op_type) in (Randomness.KERNEL, Randomness.INPUT)
+    return randomness_of_type(op_type) in (Randomness.KERNEL, Randomness.INPUT)
 
 
 def makes_bare_numbers(op_type: str) -> bool:
@@ -73,7 +87,7 @@ def makes_bare_numbers(op_type: str) -> bool:
 
 def keeps_random_state(op_type: str) -> bool:
     """Whether a copy of the op would start its random stream again."""
-    return randomness_of(op_type) in (Randomness.KERNEL, Randomness.DATASET)
+    return randomness_of_type(op_type) in (Randomness.KERNEL, Randomness.DATASET)
 
 
 def shares_state(op_type: str) -> bool:
@@ -87,7 +101,7 @@ def shares_state(op_type: str) -> bool:
 
 def always_draws(op_type: str) -> bool:
     """Whether the op is there in order to draw. A cuDNN RNN has seeds too, and draws only if it has dropout."""
-    return draws_numbers(op_type) and all(attr.name != DROPOUT for attr in op_def(op_type).attr)
+    return draws_numbers(op_type) and all(attr.name != _DROPOUT for attr in op_def(op_type).attr)
 
 
 def reads_only_shape_and_seed(op_type: str) -> bool:
@@ -114,11 +128,6 @@ def is_differentiable(op_type: str) -> bool:
         return ops._gradient_registry.lookup(op_type) is not None
     except LookupError:
         return True
-
-
-def has_idle_seeds(node: NodeDef) -> bool:
-    """Whether the node takes seeds and draws nothing, as a cuDNN RNN without dropout does."""
-    return DROPOUT in node.attr and not node.attr[DROPOUT].f
 
 
 def only_reads(op_type: str) -> bool:
@@ -154,7 +163,7 @@ def has_unknown_effect(op_type: str) -> bool:
         return False
     if leads_outside(op_type) or op_type == "Abort":
         return True
-    if not definition.is_stateful or randomness_of(op_type) is not Randomness.NONE:
+    if not definition.is_stateful or randomness_of_type(op_type) is not Randomness.NONE:
         return False
     types = [arg.type for arg in (*definition.input_arg, *definition.output_arg)]
     if "Dataset" in op_type:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tftrace._compat import functions, internals, op_traits
 from tftrace._compat.aliases import AtomicFunction, Tensor
+from tftrace._compat.op_traits import Randomness
 from tftrace._graphs import library
 from tftrace._graphs.library import Library, Registered
 from tftrace._graphs.twin import Twin, TwinBuilder
@@ -94,9 +95,7 @@ def attached_twin(atomic: AtomicFunction) -> Optional[TwinRuntime]:
 
 
 def draws_randomly(source: Library) -> bool:
-    return any(
-        op_traits.keeps_random_state(node.op) and not op_traits.has_idle_seeds(node) for _, node in source.nodes()
-    )
+    return any(op_traits.randomness_of(node) in (Randomness.KERNEL, Randomness.DATASET) for _, node in source.nodes())
 
 
 def _is_repeatable(source: Library) -> bool:

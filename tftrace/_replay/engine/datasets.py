@@ -40,7 +40,7 @@ def elements_of(
         nodes += [node for node in function.node_def if not (is_undone and op_traits.writes_variable(node.op))]
     for node in nodes:
         # Each pass has its own random kernels.
-        is_own_draw = may_draw and op_traits.randomness_of(node.op) is op_traits.Randomness.KERNEL
+        is_own_draw = may_draw and op_traits.randomness_of_type(node.op) is op_traits.Randomness.KERNEL
         if not is_own_draw and not _is_repeatable(node.op):
             raise Stop(f"it reads through a dataset whose {node.op} would not give the same again")
     if shared:

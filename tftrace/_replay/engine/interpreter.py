@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tftrace._compat import internals, op_traits, python_calls, tensors
 from tftrace._compat.aliases import NodeDef, Tensor
+from tftrace._compat.op_traits import Randomness
 from tftrace._compat.replaying import OpCall
 from tftrace._graphs import library
 from tftrace._graphs.steps import Step
@@ -29,11 +30,12 @@ GradientListener = Callable[[tuple[Source, ...], list[list[Tensor]]], None]
 _MOST_REDUCED, _MOST_REDUCED_BYTES = 64, 32 << 20
 # No loop is shortened below this.
 FEWEST_PASSES = 2
+_ASK_OUTSIDE = (*python_calls.OPS, "Timestamp")
 
 
 def is_unrepeatable(op_type: str) -> bool:
     """A compiled copy of such an op would not give what the interpreter got, even when all is well."""
-    return op_traits.draws_numbers(op_type) or op_type in (*python_calls.OPS, "Timestamp")
+    return op_traits.draws_numbers(op_type) or op_type in _ASK_OUTSIDE
 
 
 @dataclass(eq=False)
@@ -54,7 +56,7 @@ class GraphPath:
 
     # In the order in which they began.
     turns: list[Turn] = field(default_factory=list)
-    # The outputs of each run of each node that `is_unrepeatable`.
+    # The outputs of each run of each node that draws, calls Python or reads the clock.
     unrepeatable: dict[NodeId, list[list[Tensor]]] = field(default_factory=dict)
     # For each run of each node that begins to read a dataset: the elements that were then read.
     elements: dict[NodeId, list[list[Batch]]] = field(default_factory=dict)
@@ -157,7 +159,7 @@ class Interpreter:
         outputs = self._run_op(OpCall(node.op, inputs, step.attrs, len(step.outputs)), origin)
         if node.op == "DatasetToSingleElement":
             self._graph_path.elements.setdefault((function, node.name), []).append([tuple(outputs)])
-        if is_unrepeatable(node.op) and not op_traits.has_idle_seeds(node):
+        if node.op in _ASK_OUTSIDE or op_traits.randomness_of(node) in (Randomness.KERNEL, Randomness.INPUT):
             self._graph_path.unrepeatable.setdefault((function, node.name), []).append(outputs)
         return outputs
 

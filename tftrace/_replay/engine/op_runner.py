@@ -92,6 +92,7 @@ class OpRunner:
         self.cuts = 0
         self._deadline = time.monotonic() + options.most_seconds
         self.types: set[str] = set()
+        self.randomness: set[Randomness] = set()
         self.draws: list[Union[Draw, Reseeding]] = []
         # Prints, summaries and writes to files and tables, which are skipped.
         self.effects: list[OpCall] = []
@@ -190,9 +191,8 @@ class OpRunner:
         if handles and op.type not in ("Identity", internals.EAGER_CONST):
             private = iter(self._private_handles(op, handles))
             op = op._replace(inputs=[next(private) if t.dtype == tf.resource else t for t in op.inputs])
-        randomness = op_traits.randomness_of(op.type)
-        if randomness is Randomness.KERNEL and op.settings.get(op_traits.DROPOUT) == 0:
-            randomness = Randomness.NONE
+        randomness = op_traits.randomness_of(op)
+        self.randomness.add(randomness)
         if randomness in (Randomness.KERNEL, Randomness.DATASET):
             self._note_draw(op, origin, randomness is Randomness.DATASET)
         if randomness is Randomness.KERNEL or op.type == "Timestamp":

@@ -28,9 +28,11 @@ def real_outcome(replayer: Replayer, call: PreparedCall, interpreted: Outcome) -
         return None
     if call.short_loops or interpreted.graph_path.elements or not _had_real_batches(witness, interpreted):
         return None
-    draws_its_own_way = is_swappable(replayer, call) or replayer.uses_xla(call)
-    has_drawn = bool(interpreted.ops.draws)
-    if not all(_repeats(op_type, draws_its_own_way, has_drawn) for op_type in interpreted.ops.types):
+    ops = interpreted.ops
+    if ops.randomness & {Randomness.KERNEL, Randomness.DATASET} or not all(map(_repeats, ops.types)):
+        return None
+    # XLA, or another implementation that Grappler swaps in, makes other numbers from the same seed.
+    if Randomness.INPUT in ops.randomness and (is_swappable(replayer, call) or replayer.uses_xla(call)):
         return None
     return replayer.run(call, RecordedCall(witness.result))
 
@@ -63,13 +65,10 @@ def _had_real_batches(witness: Witness, interpreted: Outcome) -> bool:
     return witness.batches is not None and taken <= len(witness.batches) and not has_loop
 
 
-def _repeats(op_type: str, draws_its_own_way: bool, has_drawn: bool) -> bool:
-    randomness = op_traits.randomness_of(op_type)
-    if randomness is Randomness.KERNEL:
-        return not has_drawn
-    if randomness is not Randomness.NONE:
-        # XLA, or another implementation that Grappler swaps in, makes other numbers from the same seed.
-        return randomness is Randomness.INPUT and not draws_its_own_way
+def _repeats(op_type: str) -> bool:
+    """Apart from any numbers that it draws."""
+    if op_traits.draws_numbers(op_type):
+        return True
     if op_type in python_calls.OPS:
         return False
     return not functions.is_stateful(op_type) or op_type in OUTSIDE_EFFECTS or op_type.startswith(_RESTORED)

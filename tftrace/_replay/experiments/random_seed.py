@@ -212,7 +212,7 @@ class _Search:
         """The seeds and the output shape of each."""
         source, found = self._replayer.program(trace.concrete).source, []
         for function, node in source.nodes():
-            if op_traits.randomness_of(node.op) is op_traits.Randomness.KERNEL and not op_traits.has_idle_seeds(node):
+            if op_traits.randomness_of(node) is op_traits.Randomness.KERNEL:
                 op = source.op(function, node.name)
                 shape = "" if op is None else str(op.outputs[0].shape)
                 found.append((node.attr[op_traits.SEED].i, node.attr[op_traits.OP_SEED].i, shape))
