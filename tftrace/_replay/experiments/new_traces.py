@@ -56,7 +56,7 @@ class NewTraces:
         if graph is None:
             return None
         new = _structure_of(graph)
-        if new.whole == self._running.whole or new.form != self._running.form or self._without_changes is None:
+        if new.whole == self._running.whole or new.form != self._running.form or not self._comes_again(new):
             return None
         return new.first_op_lacking_in(self._running, graph.program.source)
 
@@ -67,8 +67,11 @@ class NewTraces:
         if first is None or first.whole == self._running.whole:
             self._was_reproduced = first is not None
             return first
+        return first if self._comes_again(first) else None
+
+    def _comes_again(self, first: Structure) -> bool:
         second = self._trace_unchanged()
-        return first if second is not None and second.whole == first.whole else None
+        return second is not None and second.whole == first.whole
 
     def _trace_unchanged(self) -> Optional[Structure]:
         graph = self._replayer.retrace(self._call).graph

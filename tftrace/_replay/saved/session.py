@@ -82,6 +82,8 @@ class _Session:
         self._sandbox, self._collector = Sandbox(seconds, loading.MEMORY_BYTES), _Collector(events)
         self._runner = JobRunner(self._sandbox, self._collector)
         self._refusals: list[LogError] = []
+        # With TensorFloat-32 allowed, and without.
+        self._is_coarse_here: dict[bool, bool] = {}
 
     def run(self) -> SavedReplay:
         self._runner.emit(ReplayStarted(from_disk=True))
@@ -109,7 +111,10 @@ class _Session:
 
     def _allow_for_device(self, saved: SavedCall, settings: Compilers) -> None:
         """What the call really returned is as coarse as the device that computed it."""
-        self._sandbox.multiplies_coarsely = settings.multiplied_coarsely or kernels.multiplies_coarsely()
+        allowed = settings.tensor_float_32
+        if allowed not in self._is_coarse_here:
+            self._is_coarse_here[allowed] = kernels.multiplies_coarsely()
+        self._sandbox.multiplies_coarsely = settings.multiplied_coarsely or self._is_coarse_here[allowed]
         if settings.device and settings.device != devices.default_type():
             precision = ", with TensorFloat-32 products" if settings.multiplied_coarsely else ""
             reason = (
