@@ -92,6 +92,19 @@ def small_model(*middle, features=4, seed=0):
     return keras.Sequential([keras.Input((features,)), keras.layers.Dense(5, "tanh"), *middle, keras.layers.Dense(1)])
 
 
+def unbuilt_model_under_xla():
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.mix = keras.layers.Dense(2)
+
+        @tf.function(jit_compile=True)
+        def call(self, x):
+            return self.mix(x)  # here
+
+    return Model()
+
+
 def fit(model, loss="mse", optimizer="sgd", epochs=3, callbacks=(), **compile_options):
     model.compile(optimizer, loss, **compile_options)
     model.fit(*regression_data(), batch_size=8, epochs=epochs, shuffle=False, verbose=0, callbacks=list(callbacks))

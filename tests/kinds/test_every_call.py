@@ -7,7 +7,18 @@ import weakref
 
 import pytest
 from plain_runs import differs_from_eager, differs_or_fails_in_one_mode
-from programs import X, assert_found, assert_quiet, cases, explained, recorded, regression_data, small_model, unchecked
+from programs import (
+    X,
+    assert_found,
+    assert_quiet,
+    cases,
+    explained,
+    recorded,
+    regression_data,
+    small_model,
+    unbuilt_model_under_xla,
+    unchecked,
+)
 from stack import KERAS_3, keras, loud, np, tf
 
 import tftrace
@@ -400,16 +411,7 @@ def test_a_bad_index_that_no_replay_meets_again_is_not_agreement():
 @pytest.mark.skipif(not KERAS_3, reason="Keras 2 builds a layer outside the graph")
 @pytest.mark.parametrize("is_built", [False, True])
 def test_a_layer_that_is_first_built_under_xla(is_built):
-    class Model(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.mix = keras.layers.Dense(2)
-
-        @tf.function(jit_compile=True)
-        def call(self, x):
-            return self.mix(x)  # here
-
-    model, x, results = Model(), regression_data(2)[0], []
+    model, x, results = unbuilt_model_under_xla(), regression_data(2)[0], []
     if is_built:
         model.mix(x)
     report = explained(lambda: results.append(model(tf.constant(x))))

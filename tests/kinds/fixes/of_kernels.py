@@ -2,8 +2,8 @@
 
 import contextlib
 
-from programs import X
-from stack import keras, np, tf
+from programs import X, unbuilt_model_under_xla
+from stack import np, tf
 
 from fixes import fixed_by
 
@@ -169,16 +169,7 @@ def size_that_is_not_constant(way):
 
 @fixed_by("xla", "calling the layer itself once")
 def built_under_xla(way):
-    class Model(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.mix = keras.layers.Dense(2)
-
-        @tf.function(jit_compile=True)
-        def call(self, x):
-            return self.mix(x)
-
-    model = Model()
+    model = unbuilt_model_under_xla()
     if way:
         model.mix(X[None])
     model(X[None])
