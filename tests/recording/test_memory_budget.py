@@ -7,12 +7,13 @@ import devices
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from programs import X, assert_found, unchecked
+from programs import X, assert_found, fit, small_model, unchecked
 from stack import keras, loud, np, tf
 
 import tftrace
 from tftrace._capture.handover import hand_over
 from tftrace._graphs import library
+from tftrace._graphs.twin import TwinBuilder
 from tftrace._log.events import Section
 from tftrace._replay.engine.arrays import distance
 from tftrace._replay.engine.compact import Extremes, Keeper, Rows, aligned
@@ -53,6 +54,44 @@ def test_batches_from_an_iterator_are_counted(memory_mb, fits):
     assert (MIB if fits else 0) <= kept_by(log).bytes <= memory_mb * MIB * 3 // 8
     report = log.explain_divergence()
     assert report.verdict == "agree" and ("batches that it read did not fit" in unchecked(report)) != fits
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [lambda: keras.optimizers.SGD(0.01), lambda: keras.optimizers.Adam(global_clipnorm=0.5)],
+    ids=["sgd", "adam"],
+)
+def test_large_gradients_in_a_loop_are_measured_before_the_optimizer_gets_them(optimizer, monkeypatch):
+    def trained():
+        model = small_model(keras.layers.Dense(256, "tanh"), keras.layers.Dense(256, "tanh"))
+        fit(model, optimizer=optimizer(), steps_per_execution=3, jit_compile=False)
+        return [weight.tobytes() for weight in model.get_weights()]
+
+    def norms_and_twins(memory_mb):
+        twins = []
+        with monkeypatch.context() as patch, tftrace.record(memory_mb=memory_mb) as log:
+            patch.setattr(TwinBuilder, "build", lambda self: twins.append(build(self)) or twins[-1])
+            assert trained() == plain
+        return [gradient.norms for gradient in log.gradients], twins
+
+    def waits_for_a_norm(twins):
+        """For each function that takes norms, whether some of its own ops run after one."""
+        for definition in (definition for twin in filter(None, twins) for definition in twin.definitions):
+            norms = {node.name for node in definition.node_def if node.name.startswith("tftrace/L2Loss")}
+            later = set(norms)
+            for node in library.in_order(definition.node_def):
+                if later.intersection(map(library.producer_name, node.input)):
+                    later.add(node.name)
+            if norms:
+                yield any(not name.startswith("tftrace/") for name in later)
+
+    build = TwinBuilder.build
+    # The first fit in a process differs from later ones, recorded or not.
+    trained()
+    plain = trained()
+    (early, tight), (late, roomy) = norms_and_twins(4), norms_and_twins(512)
+    assert any(waits_for_a_norm(tight)) and not any(waits_for_a_norm(roomy))
+    assert len(early) == 9 and [list(norms.values()) for norms in early] == [list(norms.values()) for norms in late]
 
 
 def test_a_witness_does_not_keep_its_iterator_alive():

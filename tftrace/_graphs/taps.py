@@ -157,6 +157,28 @@ def _build_reading(editor: Editor, graph: FuncGraph, reading: Reading, position:
 
 def build_number(editor: Editor, graph: FuncGraph, number: Number, position: int, compiled: bool) -> Ref:
     refs = [build_tensor(editor, graph, operand, position) for operand in number.operands]
+    return _build_reduction(editor, number, refs, compiled)
+
+
+def build_number_first(editor: Editor, graph: FuncGraph, number: Number) -> Ref:
+    """For a number of one tensor, before the graph's own ops get that. They can then overwrite or free it as usual."""
+    (name,) = tensor_names(number.operands)
+    value = editor.ref(graph, name)
+
+    def passed_on(after: list[str]) -> Ref:
+        return editor.add("Identity", [value], value.dtype, value.shape, after=after, T=value.dtype)
+
+    result = _build_reduction(editor, number, [passed_on([])], compiled=False)
+    # Grappler would not rewrite an op that waited itself, and it could then round otherwise.
+    afterwards = passed_on([library.producer_name(result.name)])
+    for op in graph.get_tensor_by_name(name).consumers():
+        if op.name in editor.nodes:
+            inputs = editor.nodes[op.name].input
+            inputs[:] = [afterwards.name if given == value.name else given for given in inputs]
+    return result
+
+
+def _build_reduction(editor: Editor, number: Number, refs: list[Ref], compiled: bool) -> Ref:
     value = refs[0]
     if number.how is Reduction.DIM:
         sizes = editor.add("Shape", [value], tf.int32, T=value.dtype)

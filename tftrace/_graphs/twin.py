@@ -13,7 +13,7 @@ from tftrace._graphs.editor import Editor, Ref, bytes_of
 from tftrace._graphs.layout import Layout, Nesting
 from tftrace._graphs.library import Library
 from tftrace._graphs.revival import Afterwards, LeftOut
-from tftrace._graphs.taps import BATCHES, CHANNELS, GRADIENTS, WATCHED, Tap
+from tftrace._graphs.taps import BATCHES, CHANNELS, GRADIENTS, WATCHED, Reduction, Tap
 
 _MAY_RAISE = "the graph leaves out the ops that make some of them, and running those could raise"
 
@@ -137,12 +137,15 @@ class TwinBuilder:
 
     def _tap(self, draft: Draft, graph: FuncGraph, tap: Tap, context: _Context, left_out: LeftOut) -> None:
         editor, feeds_gradient = draft.editor, tap.channel != WATCHED
+        takes_norms_first = context.in_loop and not context.compiled and self._has_large_norms(editor, graph, tap)
         for number in tap.numbers:
-            if left_out.make_safe(taps.tensor_names(number.operands), feeds_gradient):
-                draft.scalars.append(taps.build_number(editor, graph, number, tap.position, context.compiled))
-            else:
+            if not left_out.make_safe(taps.tensor_names(number.operands), feeds_gradient):
                 draft.scalars.append(editor.constant(taps.WITHHELD, tf.float64))
                 self._withheld.append(_MAY_RAISE)
+            elif takes_norms_first and number.how is Reduction.HALF_SQUARE:
+                draft.scalars.append(taps.build_number_first(editor, graph, number))
+            else:
+                draft.scalars.append(taps.build_number(editor, graph, number, tap.position, context.compiled))
         names, refs, afterwards = taps.tensor_names(tap.tensors), [], None
         if left_out.make_safe(names, feeds_gradient):
             refs = [taps.build_tensor(editor, graph, item, tap.position) for item in tap.tensors]
@@ -162,6 +165,11 @@ class TwinBuilder:
             self._withheld.append("XLA can return only numbers")
             refs, afterwards = [], None
         draft.add_tap(tap, refs, afterwards)
+
+    def _has_large_norms(self, editor: Editor, graph: FuncGraph, tap: Tap) -> bool:
+        """Norms that wait make the optimizer copy each gradient in each round, and malloc retains many such copies."""
+        operands = [number.operands[0] for number in tap.numbers if number.how is Reduction.HALF_SQUARE]
+        return bytes_of(editor.ref(graph, name) for name in taps.tensor_names(operands)) > self._channel_bytes
 
     def _iterator(self, draft: Draft, node: NodeDef) -> None:
         if draft.layout.fixed:
