@@ -22,7 +22,7 @@ from programs import (
 from stack import KERAS_3, keras, loud, np, tf
 
 import tftrace
-from tftrace._compat import functions, op_traits
+from tftrace._compat import op_traits
 from tftrace._compat.op_traits import Randomness
 from tftrace._compat.replaying import OpCall
 from tftrace._graphs import runtime
@@ -230,11 +230,11 @@ def _other_branch(x):
 @pytest.mark.parametrize(("memory_mb", "has_room"), [(8, False), (512, True)])
 def test_no_experiment_traces_large_constants_again(fault, says_so, memory_mb, has_room, monkeypatch):
     table = np.ones(500_000, "float32")
-    log = recorded(tf.function(lambda index: fault(tf.gather(table, index))), tf.constant(0), memory_mb=memory_mb)
-    copies, fresh_copy = [], functions.fresh_copy
-    monkeypatch.setattr(functions, "fresh_copy", lambda function: copies.append(1) or fresh_copy(function))
-    report = log.explain_divergence()
-    assert bool(copies) == has_room
+    look_up = tf.function(lambda index: fault(tf.gather(table, index)))
+    traces, retrace = [], Replayer.retrace
+    monkeypatch.setattr(Replayer, "retrace", lambda *args: traces.append(retrace(*args)) or traces[-1])
+    report = explained(lambda: [look_up(tf.constant(index)) for index in range(2)], memory_mb=memory_mb)
+    assert {trace.graph is not None for trace in traces} == {has_room}
     assert report.verdict == "diverge", str(report)
     if says_so:
         assert ("too large for memory_mb" in unchecked(report)) != has_room
