@@ -294,19 +294,43 @@ class _Comparison:
     def _search_update(self) -> bool:
         """Gives the candidate the reference's gradients, and compares what each makes of them."""
         self._setups, self._is_measured = self._with_empty_slots(), True
-        self._runs = [step.run(setup) for step, setup in zip(self._steps, self._setups)]
+        if not self._run_with_foreseen_gradients():
+            self._runs = [step.run(setup) for step, setup in zip(self._steps, self._setups)]
+            if self._gradients_differ_at_all():
+                self._put_in(self._pins_for(self._gradient_ports()))
+        unequal = {both.own.subject for both in self._paired(Sort.GRADIENT) if self._apart(both) > _SAME_UPDATE / 100}
+        changes = [both for both in self._paired(Sort.CHANGE) if self._is_trained(both)]
+        return any(self._search(both) for both in changes if both.own.subject not in unequal)
+
+    def _run_with_foreseen_gradients(self) -> bool:
+        """One pass shows where two will have their gradients, which spares two runs. False if it did not."""
+        if not self._gradients_differ_at_all():
+            return False
+        (own, other), ports = self._runs, self._gradient_ports()
+        ports.update([(own.in_next_pass(mine), other.in_next_pass(theirs)) for mine, theirs in ports.items()])
+        other = self._steps[1].run(self._setups[1]._replace(kept=set(ports.values())))
+        if not other.kept.keys() >= set(ports.values()):
+            return False
+        setup = self._setups[0].with_pins({mine: other.kept[theirs] for mine, theirs in ports.items()})
+        self._runs = [self._steps[0].run(setup), other]
+        if self._gradient_ports() != ports:
+            return False
+        self._setups[0] = setup
+        return True
+
+    def _gradients_differ_at_all(self) -> bool:
+        return any(mine.mark.distance(theirs.mark) for mine, theirs in map(self._results, self._paired(Sort.GRADIENT)))
+
+    def _gradient_ports(self) -> dict[Port, Port]:
+        """For each of the candidate's gradients, the reference's that can take its place."""
         own, other = self._runs
-        exchanged: dict[Port, Port] = {}
+        ports: dict[Port, Port] = {}
         for mine, theirs in map(self._results, self._paired(Sort.GRADIENT)):
             # A sparse gradient fits only another with as many rows.
             parts = list(zip(mine.keys, theirs.keys)) if len(mine.keys) == len(theirs.keys) else []
             if all(a in own.ports and b in other.ports and own.marks[a].size == other.marks[b].size for a, b in parts):
-                exchanged.update((own.ports[a], other.ports[b]) for a, b in parts)
-        if any(mine.mark.distance(theirs.mark) for mine, theirs in map(self._results, self._paired(Sort.GRADIENT))):
-            self._put_in(self._pins_for(exchanged))
-        unequal = {both.own.subject for both in self._paired(Sort.GRADIENT) if self._apart(both) > _SAME_UPDATE / 100}
-        changes = [both for both in self._paired(Sort.CHANGE) if self._is_trained(both)]
-        return any(self._search(both) for both in changes if both.own.subject not in unequal)
+                ports.update((own.ports[a], other.ports[b]) for a, b in parts)
+        return ports
 
     def _pins_for(self, exchanged: dict[Port, Port]) -> dict[Port, Tensor]:
         values = self._steps[1].fetch(self._setups[1], set(exchanged.values()))

@@ -59,8 +59,9 @@ def mark_of(array: np.ndarray, shape: Optional[tuple[int, ...]] = None) -> Mark:
         unit = float(sketches.units_for(flat)[0])
         if not np.abs(flat).max() < _HUGE * max(unit, 1.0):
             sketch = sketches.fold(sketches.evened(flat, unit), _BUCKETS)[0] * unit
-    sketch = np.nan_to_num(sketch, nan=-1e30, posinf=2e30, neginf=-2e30)
-    length = float(np.linalg.norm(sketch))
+    if not length < _HUGE:
+        sketch = np.nan_to_num(sketch, nan=-1e30, posinf=2e30, neginf=-2e30)
+        length = float(np.linalg.norm(sketch))
     ulps = _HALF_FLOOR_ULPS if epsilon > EPSILON["float32"] else _FLOOR_ULPS
     floor = length * max(ulps * epsilon, _EXACT)
     return Mark(

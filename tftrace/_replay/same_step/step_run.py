@@ -4,7 +4,7 @@ import enum
 import functools
 import re
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Container, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Optional
 
@@ -83,6 +83,8 @@ class Setup(NamedTuple):
     passes: int = 1
     # The other step's batch has only so many rows. They are repeated, and only the first of each tensor are marked.
     marked_rows: Optional[int] = None
+    # The outputs that are kept whole, besides the batch.
+    kept: Container[Port] = ()
 
     def with_pins(self, pins: Mapping[Port, Tensor]) -> "Setup":
         return self._replace(pins={**self.pins, **pins})
@@ -132,6 +134,15 @@ class StepRun:
 
     def lineage(self, key: TensorKey) -> Lineage:
         return self.lineages.get(key, Lineage())
+
+    @functools.cached_property
+    def _times_run(self) -> Counter[tuple[str, ...]]:
+        return Counter(op.id[0] for op in self.ops)
+
+    def in_next_pass(self, port: Port) -> Port:
+        """Where a further pass would have this output, if it took the same turns."""
+        (path, earlier), index = port
+        return (path, earlier + self._times_run[path]), index
 
     def behind(self, *sorts: Sort) -> set[StepOp]:
         """The ops that results of these sorts are computed from, as far back as the variables."""
@@ -202,7 +213,7 @@ class RunnableStep:
         return tensors.read(self.handles[handle], tensors.variable_dtype(self.handles[handle]))
 
     def run(self, setup: Setup, noise: Optional[Noise] = None, only: Optional[Collection[Port]] = None) -> StepRun:
-        """With `only`, it keeps those tensors whole, marks nothing, and ends once it has them. Raises Stop."""
+        """With `only`, it marks nothing, and ends once it has kept those tensors. Raises Stop."""
         run = StepRun()
         scope = Scope(self.sandbox, self.witness.batches, self.witness.python_calls, self._draws)
         # What a Python call once answered holds only for the inputs that it had.
@@ -218,7 +229,7 @@ class RunnableStep:
         return run
 
     def fetch(self, setup: Setup, ports: Collection[Port]) -> dict[Port, Tensor]:
-        kept = self.run(setup, only=set(ports)).kept if ports else {}
+        kept = self.run(setup._replace(kept=ports), only=ports).kept if ports else {}
         return {port: kept[port] for port in ports if port in kept}
 
 
@@ -308,7 +319,7 @@ class _Runner:
             port = op_id, index
             if port in pins:
                 outputs[index] = _fitted(pins[port], output, may_change_rows=is_batch and takes_any_rows)
-            if port in self._only if self._only is not None else is_batch and _has_rows(output):
+            if port in self._setup.kept or (self._only is None and is_batch and _has_rows(output)):
                 self._run.kept[port] = outputs[index]
         if self._only is None:
             self._note(op, origin, op_id, outputs, is_batch)
