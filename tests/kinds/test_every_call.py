@@ -7,10 +7,24 @@ import weakref
 
 import pytest
 from plain_runs import differs_from_eager, differs_or_fails_in_one_mode
-from programs import X, assert_found, assert_quiet, cases, explained, recorded, regression_data, small_model
+from programs import (
+    X,
+    assert_found,
+    assert_quiet,
+    cases,
+    explained,
+    recorded,
+    regression_data,
+    small_model,
+    unbuilt_model_under_xla,
+    unchecked,
+)
 from stack import KERAS_3, keras, loud, np, tf
 
 import tftrace
+from tftrace._compat import op_traits
+from tftrace._compat.op_traits import Randomness
+from tftrace._compat.replaying import OpCall
 from tftrace._graphs import runtime
 from tftrace._graphs.library import Library
 from tftrace._replay.engine.replayer import Replayer
@@ -202,6 +216,30 @@ def test_a_change_to_a_graph_that_is_too_large_to_trace_again_is_not_cleared():
     assert explained(program).verdict == "diverge"
 
 
+def _frozen_draw(x):
+    return x * np.random.uniform(1, 2)
+
+
+def _other_branch(x):
+    if tf.executing_eagerly():
+        x = x + 1
+    return x
+
+
+@pytest.mark.parametrize(("fault", "says_so"), [(_frozen_draw, False), (_other_branch, True)])
+@pytest.mark.parametrize(("memory_mb", "has_room"), [(8, False), (512, True)])
+def test_no_experiment_traces_large_constants_again(fault, says_so, memory_mb, has_room, monkeypatch):
+    table = np.ones(500_000, "float32")
+    look_up = tf.function(lambda index: fault(tf.gather(table, index)))
+    traces, retrace = [], Replayer.retrace
+    monkeypatch.setattr(Replayer, "retrace", lambda *args: traces.append(retrace(*args)) or traces[-1])
+    report = explained(lambda: [look_up(tf.constant(index)) for index in range(2)], memory_mb=memory_mb)
+    assert {trace.graph is not None for trace in traces} == {has_room}
+    assert report.verdict == "diverge", str(report)
+    if says_so:
+        assert ("too large for memory_mb" in unchecked(report)) != has_room
+
+
 class Amplifier:
     def __init__(self):
         self.gain, self.offsets, self.model = 1.0, [0.0], small_model(features=3)
@@ -273,6 +311,32 @@ def scattered(faulty):
     return _one_bad_call(lambda ids: tf.tensor_scatter_nd_add(X, ids, [1.0]), [[0]], [[-1 if faulty else 1]])  # here
 
 
+def _in_a_loop(read):
+    """XLA itself refuses a bad index that it knows when it compiles, as it does an argument."""
+
+    def total_up_to(last):
+        total = 0.0
+        for index in tf.range(last + 1):
+            total += tf.reduce_sum(read(index))
+        return total
+
+    return total_up_to
+
+
+def indexed(faulty):
+    return _one_bad_call(_in_a_loop(lambda index: X[index]), 1, 3 if faulty else 2)  # here
+
+
+def indexed_from_the_end(faulty):
+    table = tf.Variable(tf.ones((9, 3)))
+    return _one_bad_call(_in_a_loop(lambda index: table[:, -index]), 1, 4 if faulty else 3)  # here
+
+
+def indexed_among_other_slices(faulty):
+    table = tf.ones((2, 9, 9, 4, 2))
+    return _one_bad_call(_in_a_loop(lambda at: table[at:, None, ..., at, None, 1]), 1, 4 if faulty else 3)  # here
+
+
 def asserted(faulty):
     def checked(x):
         tf.debugging.assert_positive(x)  # here
@@ -306,6 +370,9 @@ test_what_xla_lets_through = cases(
         gathered_along_another_axis: ["call 45"],
         gathered_by_coordinates: ["call 45"],
         scattered: ["call 45"],
+        indexed: ["call 45"],
+        indexed_from_the_end: ["call 45"],
+        indexed_among_other_slices: ["call 45"],
         asserted: ["call 45"],
         checked_for_nan: ["call 45"],
         divided: ["call 45"],
@@ -344,16 +411,7 @@ def test_a_bad_index_that_no_replay_meets_again_is_not_agreement():
 @pytest.mark.skipif(not KERAS_3, reason="Keras 2 builds a layer outside the graph")
 @pytest.mark.parametrize("is_built", [False, True])
 def test_a_layer_that_is_first_built_under_xla(is_built):
-    class Model(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.mix = keras.layers.Dense(2)
-
-        @tf.function(jit_compile=True)
-        def call(self, x):
-            return self.mix(x)  # here
-
-    model, x, results = Model(), regression_data(2)[0], []
+    model, x, results = unbuilt_model_under_xla(), regression_data(2)[0], []
     if is_built:
         model.mix(x)
     report = explained(lambda: results.append(model(tf.constant(x))))
@@ -370,6 +428,8 @@ def test_a_cudnn_rnn_draws_only_with_dropout(dropout):
     arguments = {"input": state, "input_h": state, "input_c": state, "params": tf.zeros(48), "dropout": dropout}
     traced = tf.function(lambda: tf.raw_ops.CudnnRNN(**arguments)).get_concrete_function()
     assert runtime.draws_randomly(Library(traced._inference_function)) == bool(dropout)
+    eager = OpCall("CudnnRNN", [], ("dropout", dropout), 4)
+    assert op_traits.randomness_of(eager) is (Randomness.KERNEL if dropout else Randomness.NONE)
 
 
 def test_the_gradients_of_tf_gradients_are_recorded():

@@ -47,6 +47,8 @@ class Number(NamedTuple):
     argument: Optional[int] = None
     # For OUT_OF_RANGE: one axis for all indices, or one for each of their columns.
     axes: tuple[int, ...] = ()
+    # For OUT_OF_RANGE of where a slice begins: the place of each axis's index. A negative one counts from the end.
+    places: tuple[int, ...] = ()
 
 
 class Reading(NamedTuple):
@@ -155,6 +157,28 @@ def _build_reading(editor: Editor, graph: FuncGraph, reading: Reading, position:
 
 def build_number(editor: Editor, graph: FuncGraph, number: Number, position: int, compiled: bool) -> Ref:
     refs = [build_tensor(editor, graph, operand, position) for operand in number.operands]
+    return _build_reduction(editor, number, refs, compiled)
+
+
+def build_number_first(editor: Editor, graph: FuncGraph, number: Number) -> Ref:
+    """For a number of one tensor, before the graph's own ops get that. They can then overwrite or free it as usual."""
+    (name,) = tensor_names(number.operands)
+    value = editor.ref(graph, name)
+
+    def passed_on(after: list[str]) -> Ref:
+        return editor.add("Identity", [value], value.dtype, value.shape, after=after, T=value.dtype)
+
+    result = _build_reduction(editor, number, [passed_on([])], compiled=False)
+    # Grappler would not rewrite an op that waited itself, and it could then round otherwise.
+    afterwards = passed_on([library.producer_name(result.name)])
+    for op in graph.get_tensor_by_name(name).consumers():
+        if op.name in editor.nodes:
+            inputs = editor.nodes[op.name].input
+            inputs[:] = [afterwards.name if given == value.name else given for given in inputs]
+    return result
+
+
+def _build_reduction(editor: Editor, number: Number, refs: list[Ref], compiled: bool) -> Ref:
     value = refs[0]
     if number.how is Reduction.DIM:
         sizes = editor.add("Shape", [value], tf.int32, T=value.dtype)
@@ -191,11 +215,18 @@ def _build_faults(editor: Editor, number: Number, refs: list[Ref]) -> Ref:
         sizes = editor.add("VariableShape", [indexed], tf.int64, out_type=tf.int64)
     else:
         sizes = editor.add("Shape", [indexed], tf.int64, T=indexed.dtype, out_type=tf.int64)
-    inputs = [sizes, editor.constant(list(number.axes), tf.int32), editor.constant(0, tf.int32)]
-    limits = editor.add("GatherV2", inputs, tf.int64, Tparams=tf.int64, Tindices=tf.int32, Taxis=tf.int32)
-    below = editor.add("Less", [value, zero], tf.bool, T=tf.int64)
+    limits, lowest = _build_picks(editor, sizes, list(number.axes)), zero
+    if number.places:
+        value = _build_picks(editor, value, list(number.places))
+        lowest = editor.add("Neg", [limits], tf.int64, T=tf.int64)
+    below = editor.add("Less", [value, lowest], tf.bool, T=tf.int64)
     above = editor.add("GreaterEqual", [value, limits], tf.bool, T=tf.int64)
     return editor.add("LogicalOr", [below, above], tf.bool)
+
+
+def _build_picks(editor: Editor, vector: Ref, places: list[int]) -> Ref:
+    inputs = [vector, editor.constant(places, tf.int32), editor.constant(0, tf.int32)]
+    return editor.add("GatherV2", inputs, vector.dtype, Tparams=vector.dtype, Tindices=tf.int32, Taxis=tf.int32)
 
 
 def _merge_repeated_rows(editor: Editor, values: Ref, indices: Ref, dense_rows: Optional[int]) -> Ref:

@@ -34,15 +34,9 @@ class NewTraces:
     def _running(self) -> Structure:
         return _structure_of(self._replayer.graph_of(self._call))
 
-    @cached_property
-    def fit_the_memory(self) -> bool:
-        """Tracing copies each constant about six times."""
-        constants = self._replayer.graph_of(self._call).program.constant_bytes()
-        return constants <= self._replayer.sandbox.room.for_constants_of_a_new_trace
-
     def with_changes(self, changes: Iterable[Held]) -> Optional[NewGraph]:
         """None where a trace cannot tell: it fails, is too large, or gives another graph each time."""
-        graph = self._replayer.retrace(self._call, changes).graph if self.fit_the_memory else None
+        graph = self._replayer.retrace(self._call, changes).graph
         if graph is None:
             return None
         new = _structure_of(graph)
@@ -62,7 +56,7 @@ class NewTraces:
         if graph is None:
             return None
         new = _structure_of(graph)
-        if new.whole == self._running.whole or new.form != self._running.form or self._without_changes is None:
+        if new.whole == self._running.whole or new.form != self._running.form or not self._comes_again(new):
             return None
         return new.first_op_lacking_in(self._running, graph.program.source)
 
@@ -73,8 +67,11 @@ class NewTraces:
         if first is None or first.whole == self._running.whole:
             self._was_reproduced = first is not None
             return first
+        return first if self._comes_again(first) else None
+
+    def _comes_again(self, first: Structure) -> bool:
         second = self._trace_unchanged()
-        return first if second is not None and second.whole == first.whole else None
+        return second is not None and second.whole == first.whole
 
     def _trace_unchanged(self) -> Optional[Structure]:
         graph = self._replayer.retrace(self._call).graph
