@@ -221,6 +221,13 @@ def test_a_saved_log_keeps_the_warning(tmp_path):
     assert loud(tftrace.load(tmp_path / "run.tftrace").explain_divergence()) == live
 
 
+def test_a_part_of_a_log_is_judged_by_its_own_steps():
+    log = recorded(rate_raised_late, "eager")
+    assert log.explain_divergence().findings[0].confirmed
+    assert not loud(log[:30].explain_divergence(replay=False))
+    assert loud(log[34:].explain_divergence(replay=False))[0].step == 37
+
+
 def warm_up_from_zero(way):
     rate = optimizers.schedules.PolynomialDecay(0.0, 8, 0.1)
     train(way, stacked(seeded_dense(4, "tanh"), seeded_dense(1, **ZEROS)), squared_error, optimizers.SGD(rate))
@@ -301,6 +308,14 @@ def clipped_mixture(labels, predictions):
 )
 def test_a_loss_that_only_looks_wrong_is_quiet(loss):
     assert_quiet(train, "eager", stacked(seeded_dense(1)), loss, optimizers.SGD(0.01))
+
+
+def test_predictions_that_start_out_equal_prove_no_broadcast():
+    def program(loss):
+        train("eager", stacked(seeded_dense(1, **ZEROS)), loss, optimizers.SGD(0.1), epochs=2)
+
+    assert_quiet(program, own_label_against_the_others)
+    assert_found(explained(program, flat_array_of_labels), "loss-broadcast")
 
 
 @pytest.mark.parametrize("way", WAYS_TO_TRAIN)

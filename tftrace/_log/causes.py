@@ -579,9 +579,10 @@ class UnsteadyBlock(Cause, frozen=True):
 class InTraining(Cause, frozen=True):
     """What is common to the causes that a kept step of one training shows."""
 
-    # The training's first gradient site, and the place of the step among its gradients.
+    # Of the step's gradient.
     site: int
-    index: int
+    # As a report counts steps.
+    step: int
 
 
 class Overshoot(InTraining, frozen=True):

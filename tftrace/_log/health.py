@@ -8,8 +8,10 @@ from typing import NamedTuple, Optional
 
 import numpy as np
 
+from tftrace._log.causes import InTraining
 from tftrace._log.comparison import Batch, Weights
 from tftrace._log.events import Event, Gradient, GradientSite, Update
+from tftrace._log.evidence import Evidence
 
 _CLIMB = 100
 _FAR_OUTSIDE = 30
@@ -25,7 +27,11 @@ class Training:
     def __init__(self, gradients: list[Gradient], updates: list[Update]) -> None:
         self.gradients, self.updates = gradients, updates
         self.site: GradientSite = gradients[0].site
+        self.site_ids = {gradient.site.id for gradient in gradients}
         self.names = {source.variable: source.name for source in self.site.sources if source.variable is not None}
+
+    def shown_by(self, evidence: list[Evidence]) -> list[Evidence]:
+        return [each for each in evidence if isinstance(each.cause, InTraining) and each.cause.site in self.site_ids]
 
     def step_of(self, index: int) -> int:
         """Where no optimizer ends the steps, gradients are counted."""
@@ -44,15 +50,10 @@ class Training:
 
     def with_gradients(self) -> set[int]:
         """The variables whose gradient was ever anything but zero."""
-        seen: dict[int, np.ndarray] = {}
-        for gradient in self.gradients:
-            seen[gradient.site.id] = seen.get(gradient.site.id, False) | (_norms(gradient) != 0)
-        sites = {gradient.site.id: gradient.site for gradient in self.gradients}
-        found: set[int] = set()
-        for site in sites.values():
-            present = [source.variable for source in site.sources if not source.missing]
-            found.update(key for key, is_seen in zip(present, seen[site.id]) if is_seen and key is not None)
-        return found
+        # Most steps have zeros in the same places, and one of those stands for all.
+        patterns = {(gradient.site.id, (_norms(gradient) != 0).tobytes()): gradient for gradient in self.gradients}
+        names = {name for gradient in patterns.values() for name, norm in gradient.norms.items() if norm}
+        return {key for key, name in self.names.items() if name in names}
 
 
 def _norms(gradient: Gradient) -> np.ndarray:

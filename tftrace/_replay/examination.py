@@ -13,7 +13,7 @@ from tftrace._replay.engine import comparison
 from tftrace._replay.engine.comparison import Mismatch, stop_for
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
-from tftrace._replay.engine.replayer import Replayer
+from tftrace._replay.engine.replayer import TOO_LARGE_TO_RETRACE, Replayer
 from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments import (
     control_flow,
@@ -134,6 +134,9 @@ class Examination:
         # No trace gets the time that an eager run gets, or a draw for each pass of a tensor loop.
         is_unshared = any(each.source == impure.CLOCK or each.spot[:2] in trace.loops for each in trace.impurities)
         if call.outer_tape or trace.stage or is_unshared:
+            return
+        if not self._replayer.has_room_to_retrace:
+            self._reporter.leave_out(Obstacle.SAMPLED, f"{TOO_LARGE_TO_RETRACE}, so a further cause could be missed")
             return
         replayer = self._replayer.for_a_new_trace(call)
         if replayer is None:

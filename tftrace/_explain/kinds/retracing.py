@@ -162,11 +162,11 @@ def _new_shapes_under_xla(run: Run) -> Iterator[Finding]:
 
 
 def _compiled_for_each_shape(run: Run, trace: Trace, calls: dict[tuple[Shape, ...], Call], usual: float) -> Finding:
-    varying = next(at for at, sizes in enumerate(zip(*calls)) if len(set(sizes)) > 1 or at == min(map(len, calls)) - 1)
+    varying = next((sizes for sizes in zip(*calls) if len(set(sizes)) > 1), tuple(calls))
     extra = list(calls.values())[1:]
     message = (
         f"{trace.function} got {len(calls):,} different shapes in {count(run.calls[trace.id], 'call')}, and XLA "
-        f"compiles it again for each: {listed((str(shapes[varying]) for shapes in calls), 3)}. The "
+        f"compiles it again for each: {listed(map(str, varying), 3)}. The "
         f"{count(len(extra), 'extra compilation')} took {sum(call.seconds - usual for call in extra):.2g} s."
     )
     fix = Fix("Pad the inputs to a few fixed shapes, or turn jit_compile off.")

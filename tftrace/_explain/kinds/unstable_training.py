@@ -21,8 +21,7 @@ _RUNAWAY, _RUNAWAY_GRADIENTS = 1e4, 100
 
 def findings(run: Run) -> Iterator[Finding]:
     for climb in filter(None, map(health.climb_in, run.trainings)):
-        site = climb.training.site
-        shown = [each for each in run.evidence_of(Kind.UNSTABLE_TRAINING) if getattr(each.cause, "site", 0) == site.id]
+        shown = climb.training.shown_by(run.evidence_of(Kind.UNSTABLE_TRAINING))
         if batch := health.odd_batch(climb, run.events):
             yield _by_a_batch(run, climb, batch)
         elif shown:
@@ -59,15 +58,15 @@ def _by_a_batch(run: Run, climb: Climb, batch: OddBatch) -> Finding:
         f"measured before it, they stay within {batch.size_before:.3g}."
     )
     order = climb.training.gradients[batch.place].order
-    hints = [each for each in run.of(Hints) if each.order < order][-1:]
-    fits = [each for each in run.of(Fit) if each.order < order and each.location == climb.training.site.location][-1:]
-    lines = [
-        *(line for fit in fits for line in fit.batches_from),
-        *(each for hint in hints for each in hint.lines["data"]),
-    ]
+    tape = climb.training.site.location
+    lines: list[Location] = []
+    for fit in [each for each in run.of(Fit) if each.order < order and each.location == tape][-1:]:
+        lines += fit.batches_from
+    for hints in [each for each in run.of(Hints) if each.order < order][-1:]:
+        lines += hints.lines.get("data", ())
     cause = f"The batch of step {step} is far outside the others."
     fix = Fix(f"Correct or drop the rows whose {part} are that large.")
-    return _finding(climb, cause, fix, [*lines[:2], climb.training.site.location], proof)
+    return _finding(climb, cause, fix, [*lines[:2], tape], proof)
 
 
 def _by_the_updates(climb: Climb, evidence: Evidence) -> Finding:
@@ -80,7 +79,7 @@ def _by_the_updates(climb: Climb, evidence: Evidence) -> Finding:
         fix = Fix(f"Keep the learning rate at {shown.rate * shown.share:.2g} or below.")
     rescaled = ", with the learning rate of the climb" if shown.is_rescaled else ""
     proof = (
-        f"Step {climb.training.step_of(shown.index)} was run again{rescaled}. Its update takes the loss of its own "
+        f"Step {shown.step} was run again{rescaled}. Its update takes the loss of its own "
         f"batch from {shown.before:.4g} to {shown.raised:.4g}, and {shown.share:g} times that update lowers it to "
         f"{shown.lowered:.4g}."
     )

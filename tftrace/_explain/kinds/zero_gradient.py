@@ -7,7 +7,7 @@ from tftrace._explain.proof import Fix
 from tftrace._explain.run import Run
 from tftrace._explain.wording import count, listed, others, quoted
 from tftrace._log import health
-from tftrace._log.causes import DeadEnd, Flatness, InTraining, LostUpdate
+from tftrace._log.causes import DeadEnd, Flatness, LostUpdate
 from tftrace._log.evidence import Evidence
 from tftrace._log.health import Training
 from tftrace._log.kinds import Kind
@@ -41,10 +41,9 @@ _WHY = {
 
 
 def findings(run: Run) -> Iterator[Finding]:
-    shown = run.evidence_of(Kind.MISSING_GRADIENT)
     dead = dict(health.zero_gradients(run.trainings))
     for training in run.trainings:
-        own = [each for each in shown if isinstance(each.cause, InTraining) and each.cause.site == training.site.id]
+        own = training.shown_by(run.evidence_of(Kind.MISSING_GRADIENT))
         ends = [each for each in own if isinstance(each.cause, DeadEnd)]
         for evidence in ends:
             yield _dead_end(training, evidence)
@@ -67,7 +66,7 @@ def _dead_end(training: Training, evidence: Evidence) -> Finding:
     why, fix = _WHY[cause.how]
     names = list(cause.variables)
     proof = (
-        f"Step {training.step_of(cause.index)} was run again with {cause.nudged} changed a little. The input of "
+        f"Step {cause.step} was run again with {cause.nudged} changed a little. The input of "
         f"{cause.op} changes, and its output and the loss do not."
     )
     # A term with a weight of zero, or a masked one, is usually meant.

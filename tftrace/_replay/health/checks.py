@@ -24,7 +24,7 @@ def jobs(sandbox: Sandbox, witnesses: Steps, events: list[Event], emit: Callable
         climb = health.climb_in(training)
         if climb is not None and health.odd_batch(climb, events) is None:
             found.append(Job("why the loss climbs", functools.partial(updates.overshoot, *given, climb)))
-        is_doubted = any(gradient.site.id in doubted for gradient in training.gradients)
+        is_doubted = not doubted.isdisjoint(training.site_ids)
         if training in dead or is_doubted:
             work = functools.partial(zero_gradient.dead_ends, *given, dead.get(training, []))
             found.append(Job("why gradients are zero", work))

@@ -78,6 +78,11 @@ class TrainingStep:
         return self.training.gradients[self.index].step
 
     @property
+    def site_and_step(self) -> tuple[int, int]:
+        """What a cause says of where it was seen."""
+        return self.training.gradients[self.index].site.id, self.training.step_of(self.index)
+
+    @property
     def is_faithful(self) -> bool:
         """Whether the replay gives the step's real loss, where random numbers allow that."""
         real = self.training.gradients[self.index].target

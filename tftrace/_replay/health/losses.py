@@ -22,17 +22,14 @@ _MARGIN = 0.02
 
 
 def mistakes(reporter: Reporter, steps: KeptSteps) -> None:
-    """Values may leave their range only as the model learns, so the last step is tried too."""
+    """Predictions may start out equal, or inside their range, so the last step is tried too."""
     for index in dict.fromkeys((steps.indices[0], steps.indices[-1])):
         step, found_before = steps.open(index), reporter.causes_found
         _paired_rows(reporter, step)
-        for op in step.ops:
-            if step.run.lineage(op.outputs[0]).is_learned and (
-                _squashed_logits(reporter, step, op) or _clipped_values(reporter, step, op)
-            ):
+        for op in (op for op in step.ops if step.run.lineage(op.outputs[0]).is_learned):
+            if _squashed_logits(reporter, step, op) or _clipped_values(reporter, step, op):
                 break
-        has_a_clip = any(loss_forms.clip_before(step.run.flow, op) for op in step.ops)
-        if reporter.causes_found > found_before or not has_a_clip:
+        if reporter.causes_found > found_before:
             return
 
 
@@ -43,9 +40,10 @@ def _paired_rows(reporter: Reporter, step: TrainingStep) -> None:
     if not pairings or any(_is_meant(step, op, trained) for op in pairings):
         return
     operands = list(dict.fromkeys(key for op in pairings for key in op.inputs))
-    if all(_is_uniform(step.run.marks[key]) for key in operands if key not in trained):
+    predictions, labels = [key for key in operands if key in trained], [key for key in operands if key not in trained]
+    # Equal values give the same loss in any order, whatever the loss does with them.
+    if any(all(_is_uniform(step.run.marks[key]) for key in keys) for keys in (predictions, labels)):
         return
-    predictions = [key for key in operands if key in trained]
     values = step.fetch(*predictions)
     pins = {step.run.ports[key]: tf.constant(np.roll(array, 1, axis=0)) for key, array in zip(predictions, values)}
     loss = step.loss_in(step.step.run(Setup(pins=pins)))

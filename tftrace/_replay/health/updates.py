@@ -54,7 +54,7 @@ def _overshoot_in(step: TrainingStep, climb: Climb) -> Optional[causes.Overshoot
     for share in _SHARES:
         if (lowered := loss_after(share)) < step.loss:
             rate = later_rate if is_rescaled else own_rate
-            return causes.Overshoot(training.site.id, step.index, step.loss, raised, lowered, share, rate, is_rescaled)
+            return causes.Overshoot(*step.site_and_step, step.loss, raised, lowered, share, rate, is_rescaled)
     return None
 
 
@@ -64,7 +64,7 @@ def lost_update(reporter: Reporter, steps: KeptSteps) -> None:
     changes = [step.run.results.get(ResultId(Sort.CHANGE, key)) for key in step.training.names]
     written = [change for change in changes if change is not None]
     if written and not any(change.mark.length for change in written):
-        cause = causes.LostUpdate(step.training.site.id, step.index)
+        cause = causes.LostUpdate(*step.site_and_step)
         reporter.report(cause, Observation(), _line_of_rate(step), related=_other_lines(step), step=step.number)
 
 

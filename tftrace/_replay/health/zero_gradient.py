@@ -88,4 +88,4 @@ def _cause(step: TrainingStep, op: StepOp, names: tuple[str, ...], nudged: str) 
         how = causes.Flatness.ZERO_WEIGHTS
     elif zeros:
         how = causes.Flatness.TIMES_ZERO
-    return causes.DeadEnd(step.training.site.id, step.index, names, nudged, op.type, how)
+    return causes.DeadEnd(*step.site_and_step, names, nudged, op.type, how)
