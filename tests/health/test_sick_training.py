@@ -159,7 +159,7 @@ def test_a_sick_training_gets_its_cause(program, way):
     assert report.verdict == "agree"
 
 
-@pytest.mark.parametrize(("part", "way"), zip(["inputs", "labels", "inputs"], WAYS_TO_TRAIN))
+@pytest.mark.parametrize(("part", "way"), [("inputs", "eager"), ("labels", "graph"), ("inputs", "fit")])
 def test_a_batch_far_outside_the_others_is_named(part, way):
     data = {"inputs": INPUTS.copy(), "labels": TARGETS.copy()}
     data[part][2 * ROWS + 3] = 5000.0
