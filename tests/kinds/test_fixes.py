@@ -41,10 +41,11 @@ def findings_of(program):
 
 @pytest.mark.parametrize("program", WAYS, ids=lambda program: program.__name__)
 def test_every_way_out_that_the_fix_names_works(program):
-    kind, ways, _ = WAYS[program]
+    kind, ways, _, beside = WAYS[program]
     if getattr(program, "needs_keras_3", False) and not KERAS_3:
         pytest.skip("Keras 2 does not have this fault")
-    (finding,) = findings_of(program)
+    finding, *others = findings_of(program)
+    assert [other.kind for other in others] == beside
     assert finding.kind == kind and all(way in finding.fix for way in ways), finding
     for way in ways:
         # The fix gives these options as text, ready to be pasted.

@@ -25,6 +25,7 @@ HEADER += "def _three_calls(function):\n    for _ in range(3):\n        function
 _SNAPSHOTS = ast.parse((Path(__file__).parents[1] / "snapshots" / "snapshot_programs.py").read_text(encoding="utf-8"))
 # The source of a function, and the arguments to call it with.
 PROGRAMS = {node.name: (ast.unparse(node), ()) for node in _SNAPSHOTS.body if isinstance(node, ast.FunctionDef)}
+HEADER += PROGRAMS.pop("_descend")[0] + "\n"
 # Those have no classes or attributes, and none is correct.
 for _program in (
     test_stale_state.rebound_variable,

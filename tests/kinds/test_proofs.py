@@ -3,6 +3,7 @@
 import random
 import threading
 
+import msgspec
 import pytest
 from every_event import filled
 from programs import X, assert_found, explained
@@ -10,9 +11,11 @@ from stack import line_of, loud, np, tf
 
 import tftrace
 from tftrace._explain.one_run import explain_run
+from tftrace._log import causes
 from tftrace._log.basis import Intervention, Observation, Rule
 from tftrace._log.causes import CAUSE_TYPES
-from tftrace._log.events import Failure, Trace
+from tftrace._log.comparison import Weights
+from tftrace._log.events import Failure, Gradient, GradientSite, OptimizerInfo, Source, Trace, Update
 from tftrace._log.evidence import Evidence
 from tftrace._replay.engine.forcing import Forced, forcing
 from tftrace._replay.engine.sandbox import Sandbox
@@ -253,10 +256,23 @@ def test_a_forced_branch_is_forced_for_the_replay_alone():
     assert sign.__code__ is code
 
 
+def training_for(cause_type):
+    """A cause that is found in a training is worded with that training's numbers. Its weights never move."""
+    if not issubclass(cause_type, causes.InTraining):
+        return []
+    site = GradientSite(1, (Source("weight", (), "float32", variable=7),))
+    optimizer, events = OptimizerInfo(1, "SGD", {}, ("weight",)), []
+    for step in range(5):
+        loss = 10.0**step if cause_type is causes.Overshoot else 1.0
+        events += [Gradient(site, loss, (), np.ones(1).tobytes()), Update(optimizer), Weights({7: np.ones(1)})]
+    return [msgspec.structs.replace(event, order=order) for order, event in enumerate(events)]
+
+
 @pytest.mark.parametrize("cause_type", CAUSE_TYPES, ids=lambda cause_type: cause_type.__name__)
 def test_every_cause_has_words_and_is_confirmed_by_its_basis_alone(cause_type):
     trace = Trace(1, "step", 1, failure=Failure("TypeError", "no"))
     for basis, confirmed in ((Intervention("loss", 2.0, 0.0), True), (Observation(), True), (Rule(), False)):
-        (finding,) = explain_run([trace, Evidence(filled(cause_type), basis, "step", 1)]).findings
+        evidence = Evidence(filled(cause_type), basis, "step", 1)
+        (finding,) = explain_run([trace, *training_for(cause_type), evidence]).findings
         assert (finding.kind, finding.confirmed, bool(finding.proof)) == (cause_type.kind.value, confirmed, confirmed)
         assert finding.message and finding.fix

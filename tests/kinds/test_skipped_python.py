@@ -35,7 +35,8 @@ def own_generator_in_a_layer(faulty):
             return x + (float(self.generator.normal()) if faulty else tf.random.normal(()))  # here
 
     # The weights stay as they are, so only the jitter can move the loss from one epoch to the next.
-    return fit(small_model(Jitter()), optimizer=keras.optimizers.SGD(0.0)).history.history["loss"]
+    standing_still = keras.optimizers.SGD(0.0)  # tftrace: ignore[missing-gradient]
+    return fit(small_model(Jitter()), optimizer=standing_still).history.history["loss"]
 
 
 def mixup_in_a_pipeline(faulty):

@@ -3,9 +3,11 @@
 WAYS = {}
 
 
-def fixed_by(kind, *ways, replay=True):
+def fixed_by(kind, *ways, replay=True, beside=()):
+    """`beside` are the kinds of further findings that the same fault brings."""
+
     def register(program):
-        WAYS[program] = kind, ways, replay
+        WAYS[program] = kind, ways, replay, list(beside)
         return program
 
     return register

@@ -207,7 +207,7 @@ def _descend(rate, clip=np.inf):
         step()
 
 
-@fixed_by("non-finite", "lower the learning rate", "clip gradients")
+@fixed_by("non-finite", "lower the learning rate", "clip gradients", beside=["unstable-training"])
 def growing_values(way):
     _descend(0.1 if way == "lower the learning rate" else 1e4, 1e-5 if way == "clip gradients" else np.inf)
 

@@ -83,7 +83,7 @@ def _by_the_updates(climb: Climb, evidence: Evidence) -> Finding:
         f"batch from {shown.before:.4g} to {shown.raised:.4g}, and {shown.share:g} times that update lowers it to "
         f"{shown.lowered:.4g}."
     )
-    return _finding(climb, cause, fix, [evidence.location, *evidence.related], proof)
+    return _finding(climb, cause, fix, [evidence.location, *evidence.related], proof if evidence.confirmed else None)
 
 
 def _without_a_cause(run: Run, climb: Climb) -> Finding:

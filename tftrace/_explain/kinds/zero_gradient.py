@@ -1,9 +1,10 @@
 """missing-gradient: a gradient that is exactly zero throughout, or weights that no update moves."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from tftrace._explain.finding import NOTE, WARNING, Finding
-from tftrace._explain.proof import Fix
+from tftrace._explain.proof import Fix, Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._explain.wording import count, listed, others, quoted
 from tftrace._log import health
@@ -52,7 +53,7 @@ def findings(run: Run) -> Iterator[Finding]:
         if is_stopped and not ends and training.updates and training.gradients[-1].target:
             yield _all_zero(training, [training.names[key] for key in dead[training]])
         if health.stands_still(training, run.events):
-            yield from _still_weights(training, any(isinstance(each.cause, LostUpdate) for each in own))
+            yield from _still_weights(training, [each for each in own if isinstance(each.cause, LostUpdate)])
 
 
 def _zero_throughout(training: Training, names: list[str]) -> str:
@@ -75,8 +76,8 @@ def _dead_end(training: Training, evidence: Evidence) -> Finding:
     if cause.how is Flatness.ONE_UNIT:
         symptom = f"The loss does not depend on {listed(names)}"
     message = f"{symptom}: {cause.op} in {quoted(evidence.location)} {why}."
-    lines = evidence.location, evidence.related
-    return Finding(Kind.MISSING_GRADIENT.value, severity, listed(names), message, fix, *lines, proof=proof)
+    words = Words(listed(names), message, fix, observation=proof)
+    return dataclasses.replace(finding_from(evidence, words, severity), step=None)
 
 
 def _all_zero(training: Training, names: list[str]) -> Finding:
@@ -85,14 +86,14 @@ def _all_zero(training: Training, names: list[str]) -> Finding:
     return Finding(Kind.MISSING_GRADIENT.value, WARNING, listed(names), message, fix, training.site.location)
 
 
-def _still_weights(training: Training, was_replayed: bool) -> Iterator[Finding]:
+def _still_weights(training: Training, replays: list[Evidence]) -> Iterator[Finding]:
     updates, optimizer = training.updates, training.updates[-1].optimizer
     rates = {update.learning_rate for update in updates}
     proof = "Every sample of the weights is the same as the first"
     if rates == {0}:
         why, proof = "the learning rate is 0", f"{proof}, and the rate was read at each update."
         fix = Fix("Give the optimizer a learning rate above 0.")
-    elif was_replayed:
+    elif replays:
         rate = f", at a learning rate of {updates[-1].learning_rate:.3g}," if updates[-1].learning_rate else ""
         why = f"each update{rate} is too small to change them"
         proof = f"{proof}. A step was run again, and it writes each weight back as it was."
@@ -103,4 +104,5 @@ def _still_weights(training: Training, was_replayed: bool) -> Iterator[Finding]:
     message = f"{names} did not move in {count(len(updates), 'update')}, although there were gradients: {why}."
     location = optimizer.created_at or optimizer.location
     related = others(location, optimizer.location)
-    yield Finding(Kind.MISSING_GRADIENT.value, WARNING, names, message, fix, location, related, proof=proof)
+    shown = proof if all(each.confirmed for each in replays) else None
+    yield Finding(Kind.MISSING_GRADIENT.value, WARNING, names, message, fix, location, related, proof=shown)
