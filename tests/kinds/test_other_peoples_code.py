@@ -151,3 +151,25 @@ def test_rounding_is_measured_although_the_step_asserts_a_range_and_computes_a_m
         return certain, tf.reshape(below, [3]), tf.reduce_sum(rows - tf.reduce_mean(rows))
 
     assert_quiet(centred_sum, rows)
+
+
+@pytest.mark.parametrize("later", ["loop", "branch", "call"])
+def test_a_gradient_before_a_block_is_not_paired_with_one_inside_it(later):
+    def descend(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            energy = tf.reduce_sum(x**2)
+        return x - 0.1 * tape.gradient(energy, x)
+
+    @tf.function
+    def sample(x):
+        x = descend(x)
+        if later == "loop":
+            x = tf.while_loop(lambda _: True, lambda x: [descend(x)], [x], maximum_iterations=2)[0]
+        elif later == "branch":
+            x = tf.cond(x[0] > 0, lambda: descend(x), lambda: x)
+        else:
+            x = tf.function(descend)(x)
+        return descend(x)
+
+    assert_quiet(sample, X)

@@ -1,6 +1,7 @@
 """Runs a traced graph op by op with eager kernels: as traced, with nothing rewritten and nothing pruned."""
 
 import math
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Callable, NamedTuple, Optional
 
@@ -19,6 +20,7 @@ from tftrace._replay.engine.program import Program
 from tftrace._replay.engine.stops import TooLong
 from tftrace._state.places import Spot
 from tftrace._witness.calls import Batch, size_of
+from tftrace._witness.gradients import GraphGradient
 
 # The name of a function, and of a node in it.
 NodeId = tuple[str, str]
@@ -99,15 +101,22 @@ class Interpreter:
             self._repeated_ops_left -= len(plan)
             if self._repeated_ops_left < 0:
                 raise TooLong("its loops are too long")
+        gradients = deque(self._program.gradients(name) if self._on_gradient else ())
         for step in plan:
+            if step.callees or step.in_dataset_loop:
+                self._hand_on_finished(gradients, values)
             given = [values[ref] for ref in step.inputs]
             values.update(zip(step.outputs, self._run(name, step, given, (*path, step.node.name))))
             for ref in step.frees:
                 values.pop(ref, None)
-        if self._on_gradient is not None:
-            for sources, groups in self._program.gradients(name):
-                self._on_gradient(sources, [[values[ref] for ref in group] for group in groups])
+        self._hand_on_finished(gradients, values)
         return [values[definition.ret[arg.name]] for arg in definition.signature.output_arg]
+
+    def _hand_on_finished(self, gradients: deque[GraphGradient], values: dict[str, Tensor]) -> None:
+        """Gradients are paired by their order, so one must come before those inside a loop or call that follows it."""
+        while self._on_gradient and gradients and all(ref in values for group in gradients[0].tensors for ref in group):
+            sources, groups = gradients.popleft()
+            self._on_gradient(sources, [[values[ref] for ref in group] for group in groups])
 
     def reduce(
         self, name: str, inputs: list[Tensor], state_count: int, path: tuple[str, ...] = ()
