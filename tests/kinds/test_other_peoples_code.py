@@ -173,3 +173,15 @@ def test_a_gradient_before_a_block_is_not_paired_with_one_inside_it(later):
         return descend(x)
 
     assert_quiet(sample, X)
+
+
+def test_a_proxy_whose_class_has_no_module_name_is_followed():
+    """Without its extension, wrapt has such proxies, and TensorFlow wraps the dicts of a model in them."""
+
+    class Proxy:
+        __module__ = property(lambda _: "elsewhere")
+        factor = 2.0
+
+    proxy = Proxy()
+    scale = tf.function(lambda x: x * proxy.factor * len([proxy]))
+    assert_quiet(lambda: [scale(X), scale(X)])

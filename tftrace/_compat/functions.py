@@ -395,7 +395,7 @@ def is_loaded(function: Optional[Function], concrete: ConcreteFunction) -> bool:
     """Whether `tf.saved_model.load` made it."""
     # A model of TensorFlow 1 is loaded as a wrapped graph.
     makers = ("tensorflow.python.saved_model", "tensorflow.python.eager.wrap_function")
-    return any(type(made).__module__.startswith(makers) for made in (function, concrete))
+    return any(str(type(made).__module__).startswith(makers) for made in (function, concrete))
 
 
 def argument_names(concrete: Optional[ConcreteFunction]) -> list[str]:

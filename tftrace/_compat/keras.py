@@ -132,7 +132,9 @@ def targets(package: str) -> Iterator[tuple[str, object, str]]:
     base = getattr(sys.modules.get(f"{package}.src.metrics.metric"), "Metric", None)
     metrics = [base] if base else []
     for metric in metrics:
-        metrics += [sub for sub in metric.__subclasses__() if sub.__module__.startswith(package) and sub not in metrics]
+        metrics += [
+            sub for sub in metric.__subclasses__() if str(sub.__module__).startswith(package) and sub not in metrics
+        ]
         if "result" in vars(metric):
             yield "metric_result", metric, "result"
 
@@ -143,12 +145,12 @@ def versions() -> dict[str, str]:
 
 def version_of(layer: Layer) -> str:
     """Of the Keras that it is built on."""
-    packages = (base.__module__.partition(".")[0] for base in type(layer).__mro__)
+    packages = (str(base.__module__).partition(".")[0] for base in type(layer).__mro__)
     return next((str(getattr(sys.modules[name], "__version__", "")) for name in packages if name in PACKAGES), "")
 
 
 def is_layer(value: object) -> bool:
-    return any(base.__name__ == "Layer" and base.__module__.startswith(PACKAGES) for base in type(value).__mro__)
+    return any(base.__name__ == "Layer" and str(base.__module__).startswith(PACKAGES) for base in type(value).__mro__)
 
 
 def layers_among(values: Iterable[object]) -> list[Layer]:
@@ -236,7 +238,7 @@ def pure_schedule(optimizer: Optimizer) -> Optional[Callable[[int], Tensor]]:
     """A copy of the optimizer's schedule, if that is one of Keras's own and depends on nothing but the iteration."""
     attributes = vars(optimizer)
     schedule = attributes.get("_learning_rate")
-    is_built_in = type(schedule).__module__.startswith(PACKAGES) and callable(schedule)
+    is_built_in = str(type(schedule).__module__).startswith(PACKAGES) and callable(schedule)
     if not is_built_in or attributes.get("gradient_accumulation_steps"):
         return None
     return copy.deepcopy(schedule) if all(map(is_scalar, tf.nest.flatten(vars(schedule)))) else None

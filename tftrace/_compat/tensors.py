@@ -82,7 +82,7 @@ def as_variable(value: object) -> Optional[Variable]:
 
 @functools.lru_cache(maxsize=256)
 def _wrapped_variable_attribute(kind: type) -> Optional[str]:
-    bases = {(base.__module__.split(".")[0], base.__name__) for base in kind.__mro__}
+    bases = {(str(base.__module__).split(".")[0], base.__name__) for base in kind.__mro__}
     if bases & {("keras", "KerasVariable"), ("keras", "Variable")}:
         return "_value"
     return "_variable" if any(name == "AutoCastVariable" for _, name in bases) else None

@@ -90,7 +90,7 @@ def is_model(layer: Layer) -> bool:
 
 
 def is_user_defined(layer: Layer) -> bool:
-    return type(layer).__module__.partition(".")[0] not in keras.PACKAGES
+    return str(type(layer).__module__).partition(".")[0] not in keras.PACKAGES
 
 
 @functools.lru_cache(maxsize=512)

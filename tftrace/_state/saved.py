@@ -276,7 +276,7 @@ class Saved:
             brackets = _BRACKETS.get(base_type(value), "[]")
             return brackets[0] + ", ".join(shown) + brackets[1]
         attributes = attributes_of(value) or {}
-        if type(value).__module__.startswith("tensorflow.") and (text := _tensorflow_text(value, attributes)):
+        if str(type(value).__module__).startswith("tensorflow.") and (text := _tensorflow_text(value, attributes)):
             return text
         return f"<{type(value).__name__} {_name_of(value, attributes) or hex(id(value))}>"
 
