@@ -226,18 +226,17 @@ def _other_branch(x):
     return x
 
 
-@pytest.mark.parametrize(("fault", "says_so"), [(_frozen_draw, False), (_other_branch, True)])
+@pytest.mark.parametrize("fault", [_frozen_draw, _other_branch])
 @pytest.mark.parametrize(("memory_mb", "has_room"), [(8, False), (512, True)])
-def test_no_experiment_traces_large_constants_again(fault, says_so, memory_mb, has_room, monkeypatch):
+def test_no_experiment_traces_large_constants_again(fault, memory_mb, has_room, monkeypatch):
     table = np.ones(500_000, "float32")
     look_up = tf.function(lambda index: fault(tf.gather(table, index)))
     traces, retrace = [], Replayer.retrace
     monkeypatch.setattr(Replayer, "retrace", lambda *args: traces.append(retrace(*args)) or traces[-1])
     report = explained(lambda: [look_up(tf.constant(index)) for index in range(2)], memory_mb=memory_mb)
-    assert {trace.graph is not None for trace in traces} == {has_room}
+    assert any(trace.graph is not None for trace in traces) == has_room
     assert report.verdict == "diverge", str(report)
-    if says_so:
-        assert ("too large for memory_mb" in unchecked(report)) != has_room
+    assert ("too large for memory_mb" in unchecked(report)) != has_room
 
 
 class Amplifier:
