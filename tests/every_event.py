@@ -7,10 +7,9 @@ import typing
 import msgspec
 import numpy as np
 
-from tftrace._log.basis import Basis
 from tftrace._log.causes import CAUSE_TYPES
-from tftrace._log.evidence import Evidence
-from tftrace._log.schema import EVENT_TYPES
+from tftrace._log.disk.codec import EVENT_TYPES
+from tftrace._log.evidence import Basis, Evidence
 
 _SCALARS = {int: 1, float: 0.5, bool: True, bytes: np.ones(1).tobytes(), type(None): None}
 

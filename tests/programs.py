@@ -8,7 +8,7 @@ import pytest
 from stack import keras, loud, np, tf
 
 import tftrace
-from tftrace._state.syntax import statement_lines
+from tftrace._state.source.syntax import statement_lines
 
 
 def recorded(program, *args, **options):

@@ -18,7 +18,8 @@ from tftrace._explain.run import Run
 from tftrace._explain.scripts import evidence_for_script, why_no_script
 from tftrace._explain.silence import parse_rules, silence
 from tftrace._explain.two_runs import explain_pair, may_have_a_root_in_one_run
-from tftrace._log import call_file, files, parts, store
+from tftrace._log import parts
+from tftrace._log.disk import call_file, files, reader, writer
 from tftrace._log.events import Call, Event, Gradient, Trace, Update, Value, Watching
 from tftrace._log.evidence import Evidence
 from tftrace._log.same_step import Experiment
@@ -123,7 +124,7 @@ class Log:
 
     def save(self, path: PathLike, *, overwrite: bool = False, omit: Iterable[str] = ()) -> None:
         """Writes the log as one file. `omit` leaves out any of "source", "data" and "weights"."""
-        store.save(self.events, Path(path), overwrite=overwrite, omit=omit)
+        writer.save(self.events, Path(path), overwrite=overwrite, omit=omit)
 
     def explain_divergence(
         self,
@@ -234,4 +235,4 @@ def _check_time_budget(seconds: object) -> None:
 
 def load(path: PathLike) -> Log:
     """Opens a saved log. Needs no TensorFlow."""
-    return Log(call_file.with_unlisted(Path(path), store.read(Path(path))), Path(path))
+    return Log(call_file.with_unlisted(Path(path), reader.read(Path(path))), Path(path))

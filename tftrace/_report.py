@@ -11,7 +11,7 @@ import msgspec
 from tftrace._errors import DivergenceError
 from tftrace._explain.explanation import Explanation, Gap, Verdict
 from tftrace._explain.finding import Finding
-from tftrace._log import files
+from tftrace._log.disk import files
 from tftrace._log.events import Event
 from tftrace._render.html import page
 from tftrace._render.terminal import render_explanation

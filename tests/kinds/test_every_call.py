@@ -25,8 +25,8 @@ import tftrace
 from tftrace._compat import op_traits
 from tftrace._compat.op_traits import Randomness
 from tftrace._compat.replaying import OpCall
-from tftrace._graphs import runtime
 from tftrace._graphs.library import Library
+from tftrace._graphs.twin import runtime
 from tftrace._replay.engine.replayer import Replayer
 
 

@@ -12,11 +12,10 @@ from stack import line_of, loud, np, tf
 import tftrace
 from tftrace._explain.one_run import explain_run
 from tftrace._log import causes
-from tftrace._log.basis import Intervention, Observation, Rule
 from tftrace._log.causes import CAUSE_TYPES
 from tftrace._log.comparison import Weights
 from tftrace._log.events import Failure, Gradient, GradientSite, OptimizerInfo, Source, Trace, Update
-from tftrace._log.evidence import Evidence
+from tftrace._log.evidence import Evidence, Intervention, Observation, Rule
 from tftrace._replay.engine.forcing import Forced, forcing
 from tftrace._replay.engine.sandbox import Sandbox
 

@@ -9,8 +9,9 @@ import pytest
 from every_event import every_event
 
 from tftrace import LogError
-from tftrace._log import causes, limits, store
-from tftrace._log.basis import Intervention, Observation
+from tftrace._log import causes
+from tftrace._log.disk import codec, privacy, reader, writer
+from tftrace._log.disk.privacy import Redactor
 from tftrace._log.events import (
     Call,
     Dropped,
@@ -28,8 +29,7 @@ from tftrace._log.events import (
     Update,
     Value,
 )
-from tftrace._log.evidence import Evidence
-from tftrace._log.privacy import Redactor
+from tftrace._log.evidence import Evidence, Intervention, Observation
 
 SITE = GradientSite(1, (Source("kernel", (2, None), "float32"),))
 
@@ -40,8 +40,8 @@ def path(tmp_path):
 
 
 def round_trip(events, path, omit=()):
-    store.save(events, path, overwrite=True, omit=omit)
-    return store.read(path)
+    writer.save(events, path, overwrite=True, omit=omit)
+    return reader.read(path)
 
 
 def value(array):
@@ -109,7 +109,7 @@ def test_sites_and_optimizers_are_written_once_and_shared_after_loading(path):
 
 
 def test_an_array_too_large_for_the_reader_is_dropped_and_the_log_says_so(path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr(codec, "MAX_RECORD_BYTES", 1000)
     gradient, dropped = round_trip([Gradient(SITE, 2.0, tensors={"kernel": np.zeros(1000)})], path)
     assert (gradient.site, gradient.target, gradient.tensors) == (SITE, 2.0, None)
     assert isinstance(dropped, Dropped)
@@ -119,7 +119,7 @@ def test_an_array_too_large_for_the_reader_is_dropped_and_the_log_says_so(path, 
 def test_save_refuses_to_overwrite(path):
     path.write_text("earlier work")
     with pytest.raises(FileExistsError, match="overwrite=True"):
-        store.save([], path, overwrite=False, omit=())
+        writer.save([], path, overwrite=False, omit=())
     assert path.read_text() == "earlier work"
 
 
@@ -130,8 +130,8 @@ def test_a_failed_save_leaves_the_earlier_file_and_nothing_else(path):
 
     round_trip([Call("old")], path)
     with pytest.raises(KeyboardInterrupt):
-        store.save(interrupted(), path, overwrite=True, omit=())
-    assert store.read(path) == [Call("old")]
+        writer.save(interrupted(), path, overwrite=True, omit=())
+    assert reader.read(path) == [Call("old")]
     assert list(path.parent.iterdir()) == [path]
 
 
@@ -209,7 +209,7 @@ def test_a_misspelt_cause_is_an_error_and_no_agreement(path):
     round_trip([Evidence(causes.DiscardedWrite(), Observation())], path)
     path.write_text(path.read_text().replace("DiscardedWrite", "DiscardedRite"))
     with pytest.raises(LogError, match="DiscardedRite"):
-        store.read(path)
+        reader.read(path)
 
 
 def test_omitting_source_keeps_only_the_ignore_comment(path):
@@ -219,6 +219,6 @@ def test_omitting_source_keeps_only_the_ignore_comment(path):
 
 def test_omit_is_checked():
     with pytest.raises(ValueError, match="cannot omit 'weight'; choose from source, data, weights"):
-        store.check_omit(["weight"])
+        privacy.check_omit(["weight"])
     with pytest.raises(TypeError, match="not bool"):
-        store.check_omit(True)
+        privacy.check_omit(True)

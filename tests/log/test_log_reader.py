@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 from tftrace import LogError
-from tftrace._log import limits, store
+from tftrace._log.disk import codec, reader, writer
 from tftrace._log.events import Call, Unchecked
 
 HEADER = b'{"format":"tftrace","version":1}\n'
@@ -16,7 +16,7 @@ CALLS = [Call("step", order=n, step=n) for n in range(3)]
 @pytest.fixture
 def path(tmp_path):
     path = tmp_path / "run.tftrace"
-    store.save(CALLS, path, overwrite=False, omit=())
+    writer.save(CALLS, path, overwrite=False, omit=())
     return path
 
 
@@ -40,7 +40,7 @@ def value_record(**array):
 def test_a_foreign_or_newer_file_is_refused(path, contents, message):
     path.write_bytes(contents)
     with pytest.raises(LogError, match=message):
-        store.read(path)
+        reader.read(path)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_foreign_or_newer_file_is_refused(path, contents, message):
         (b'{"event":"Gradient","site":{"ref":7}}', "definition that is missing"),
         (b"17", "must be a JSON object"),
         (b"[" * 10**6, "nested more than 32"),
-        (b"[" + b"0," * limits.MAX_VALUES + b"0,0]", "more than 4,000,000 values"),
+        (b"[" + b"0," * codec.MAX_VALUES + b"0,0]", "more than 4,000,000 values"),
         (value_record(dtype="float64", shape=[10**6, 10**6], base64="AAAA"), "does not fit its shape"),
         (value_record(dtype="object", shape=[10**9], items=[]), "do not fit its shape"),
         (value_record(dtype="float64", shape=[10**30, 0], base64=""), "impossibly large"),
@@ -65,35 +65,35 @@ def test_a_foreign_or_newer_file_is_refused(path, contents, message):
 def test_a_damaged_record_is_refused_with_its_line(path, record, message):
     path.write_bytes(HEADER + record + b"\n" + END)
     with pytest.raises(LogError, match=f"run.tftrace is damaged at line 2.*({message})"):
-        store.read(path)
+        reader.read(path)
 
 
 def test_an_endless_line_is_refused_at_the_limit(path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_RECORD_BYTES", 2**20)
+    monkeypatch.setattr(codec, "MAX_RECORD_BYTES", 2**20)
     path.write_bytes(HEADER + b"x" * 2**21)
     with pytest.raises(LogError, match="larger than 1 MiB"):
-        store.read(path)
+        reader.read(path)
 
 
 def test_a_missing_file_and_a_directory_are_refused(tmp_path):
     with pytest.raises(LogError, match="absent does not exist"):
-        store.read(tmp_path / "absent")
+        reader.read(tmp_path / "absent")
     with pytest.raises(LogError, match="is a directory"):
-        store.read(tmp_path)
+        reader.read(tmp_path)
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
 def test_a_pipe_is_refused_without_waiting(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(LogError, match="not a regular file"):
-        store.read(tmp_path / "pipe")
+        reader.read(tmp_path / "pipe")
 
 
 def test_a_file_cut_at_any_byte_loses_only_its_torn_record_and_says_so(path):
     whole = path.read_bytes()
     for size in range(whole.index(b"\n"), len(whole) - 1):
         path.write_bytes(whole[:size])
-        *events, gap = store.read(path)
+        *events, gap = reader.read(path)
         assert events == CALLS[: whole[:size].count(b"}") - 1]
         assert isinstance(gap, Unchecked)
         assert ("never finished" if whole[:size].endswith((b"}", b"\n")) else "cut short") in gap.reason
@@ -101,9 +101,9 @@ def test_a_file_cut_at_any_byte_loses_only_its_torn_record_and_says_so(path):
 
 def test_windows_line_endings_and_a_byte_order_mark_change_nothing(path):
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
-    assert store.read(path) == CALLS
+    assert reader.read(path) == CALLS
 
 
 def test_a_field_from_a_later_release_is_passed_over(path):
     path.write_bytes(HEADER + b'{"event":"Call","function":"f","colour":[1]}\n' + END)
-    assert store.read(path) == [Call("f")]
+    assert reader.read(path) == [Call("f")]

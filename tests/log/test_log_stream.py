@@ -7,7 +7,8 @@ import time
 
 import pytest
 
-from tftrace._log import store, stream
+from tftrace._log.disk import reader, stream, writer
+from tftrace._log.disk.stream import Stream
 from tftrace._log.events import Call, Dropped, Progress, Section, Unchecked
 from tftrace._log.evidence import ReplayStarted
 
@@ -16,7 +17,7 @@ PRELUDE = """
 import os, sys
 from pathlib import Path
 from tftrace._log.events import Call
-from tftrace._log.store import Stream
+from tftrace._log.disk.stream import Stream
 stream = Stream(Path(sys.argv[1]), omit=(), disk_bytes=2**30, queue_bytes=2**27, on_loss=print, catch_up=bool)
 """
 
@@ -27,7 +28,7 @@ def path(tmp_path):
 
 
 def open_stream(path, disk_bytes=2**30, queue_bytes=2**27, on_loss=None):
-    return store.Stream(
+    return Stream(
         path, omit=(), disk_bytes=disk_bytes, queue_bytes=2**27, on_loss=on_loss or [].append, catch_up=[].append
     )
 
@@ -48,9 +49,9 @@ def test_close_flushes_and_stops_the_thread_and_later_events_are_appended(path):
     log.close()
     log.close()
     assert threading.active_count() == before
-    assert store.read(path) == calls(3)
+    assert reader.read(path) == calls(3)
     log.put(ReplayStarted())
-    assert store.read(path) == [*calls(3), ReplayStarted()]
+    assert reader.read(path) == [*calls(3), ReplayStarted()]
 
 
 def test_a_restarted_job_keeps_the_earlier_logs(path):
@@ -74,7 +75,7 @@ def test_steps_are_thinned_to_the_disk_budget_and_every_loss_is_counted(path):
     for event in [*calls(5000), Section("late", True), Progress({}, finished=True)]:
         log.put(event)
     log.close()
-    events = store.read(path)
+    events = reader.read(path)
     steps = [event.step for event in events if isinstance(event, Call)]
     assert path.stat().st_size <= 50_000
     assert steps[:200] == list(range(200))
@@ -90,7 +91,7 @@ def test_a_stalled_disk_neither_blocks_training_nor_grows_the_queue(path, monkey
         for event in [*calls(100), Section("kept", True)]:
             log.put(event)
     log.close()
-    *kept, dropped = store.read(path)
+    *kept, dropped = reader.read(path)
     assert kept == [*calls(10), Section("kept", True)]
     assert (dropped.what, dropped.count) == ("Call events", 90)
 
@@ -100,7 +101,7 @@ def test_an_event_that_cannot_be_encoded_loses_only_itself(path):
     log.put(Call(object()))
     log.put(Call("sound"))
     log.close()
-    events = store.read(path)
+    events = reader.read(path)
     assert [event.function for event in events if isinstance(event, Call)] == ["sound"]
     assert [event.count for event in events if isinstance(event, Dropped)] == [1]
 
@@ -109,9 +110,9 @@ def test_nothing_is_appended_to_a_file_that_replaced_the_log(path):
     losses = []
     log = open_stream(path, on_loss=losses.append)
     log.close()
-    store.save(calls(1), path, overwrite=True, omit=())
+    writer.save(calls(1), path, overwrite=True, omit=())
     log.put(ReplayStarted())
-    assert store.read(path) == calls(1)
+    assert reader.read(path) == calls(1)
     assert "another file has taken its place" in losses[0]
 
 
@@ -124,7 +125,7 @@ def test_a_killed_process_leaves_a_log_that_says_it_is_unfinished(path):
                 break
             time.sleep(0.05)
         process.kill()
-    *events, gap = store.read(path)
+    *events, gap = reader.read(path)
     assert events == calls(3)
     assert "never finished" in gap.reason
 
@@ -143,7 +144,7 @@ def test_a_full_disk_is_reported_once_and_the_written_part_opens(path):
     loss, *rest = subprocess.check_output(command(program, path), text=True).splitlines()
     assert "File too large" in loss
     assert rest == ["training went on"]
-    *events, gap = store.read(path)
+    *events, gap = reader.read(path)
     assert len(events) > 30
     assert events == calls(len(events))
     assert isinstance(gap, Unchecked)
@@ -161,4 +162,4 @@ def test_a_forked_child_writes_nothing(path):
         stream.put(Call("after"))
     """
     subprocess.run(command(program, path), check=True)
-    assert store.read(path) == [Call("before"), Call("after")]
+    assert reader.read(path) == [Call("before"), Call("after")]

@@ -19,7 +19,7 @@ from stack import keras, np, tf
 from tftrace._replay.engine.changes import change_to
 from tftrace._replay.engine.screening import trust
 from tftrace._state import places
-from tftrace._state.syntax import CHANGING_METHODS
+from tftrace._state.source.syntax import CHANGING_METHODS
 
 
 @pytest.mark.parametrize("company", list(effects.COMPANY)[1:])

@@ -5,9 +5,9 @@ from stack import np, tf
 
 import tftrace
 from tftrace._compat import functions
-from tftrace._graphs import layout
 from tftrace._graphs.library import Library
-from tftrace._graphs.twin import TwinBuilder
+from tftrace._graphs.twin import layout
+from tftrace._graphs.twin.building import TwinBuilder
 
 ROUTES = {
     "directly": lambda step, x: step(x),

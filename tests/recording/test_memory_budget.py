@@ -13,7 +13,7 @@ from stack import keras, loud, np, tf
 import tftrace
 from tftrace._capture.handover import hand_over
 from tftrace._graphs import library
-from tftrace._graphs.twin import TwinBuilder
+from tftrace._graphs.twin.building import TwinBuilder
 from tftrace._log.events import Section
 from tftrace._replay.engine.arrays import distance
 from tftrace._replay.engine.compact import Extremes, Keeper, Rows, aligned

@@ -13,7 +13,7 @@ from stack import np, tf
 import tftrace
 from tftrace._capture.inference.lite_probe import Request, look_inside
 from tftrace._child import Child, ChildDied, ChildTimedOut
-from tftrace._log import call_file, saved_calls
+from tftrace._log.disk import call_file
 from tftrace._log.events import SavedCall
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated")
@@ -47,9 +47,9 @@ def test_each_table_is_saved_with_the_types_of_its_own_lookups(tmp_path):
         return total
 
     values = saved_values(recorded(step, tf.constant("a"), path=tmp_path / "log"))
-    tables = [(value.keys.dtype, value.values.dtype) for value in values if isinstance(value, saved_calls.Table)]
+    tables = [(value.keys.dtype, value.values.dtype) for value in values if isinstance(value, call_file.Table)]
     assert sorted(tables) == [("int32", "float32"), ("string", "int32")]
-    assert values.count(saved_calls.Opaque(is_resource=True)) == 1
+    assert values.count(call_file.Opaque(is_resource=True)) == 1
 
 
 def test_a_table_past_the_memory_budget_is_not_copied(tmp_path):
@@ -63,7 +63,7 @@ def test_a_table_past_the_memory_budget_is_not_copied(tmp_path):
 def test_a_dataset_is_not_asked_to_serialize_itself(tmp_path):
     total = tf.function(lambda data: data.reduce(0.0, tf.add))
     log = recorded(total, tf.data.Dataset.from_tensor_slices(X), path=tmp_path / "log")
-    assert saved_calls.Opaque(is_resource=False) in saved_values(log)
+    assert call_file.Opaque(is_resource=False) in saved_values(log)
 
 
 def test_a_debugging_op_writes_its_file_once(tmp_path):

@@ -7,9 +7,9 @@ from stack import np, tf
 import tftrace
 from tftrace._capture import probes
 from tftrace._compat import functions, tensors
-from tftrace._graphs import layout
 from tftrace._graphs.library import Library
-from tftrace._graphs.twin import TwinBuilder
+from tftrace._graphs.twin import layout
+from tftrace._graphs.twin.building import TwinBuilder
 
 
 def test_taps_sit_on_the_device_of_what_they_read():

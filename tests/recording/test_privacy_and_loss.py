@@ -12,7 +12,7 @@ from programs import X, assert_found, fit, recorded, small_model
 from stack import keras, tf
 
 import tftrace
-from tftrace._log import call_file
+from tftrace._log.disk import call_file
 from tftrace._log.events import SavedCall
 
 SECRET = "made-up-" + "secret".upper()

@@ -5,8 +5,8 @@ from programs import X
 from stack import tf
 
 import tftrace
-from tftrace._graphs import twin
 from tftrace._graphs.editor import Editor
+from tftrace._graphs.twin import building
 
 SINGULAR = tf.zeros([2, 2])
 REJECTING = {
@@ -101,5 +101,5 @@ def test_a_twin_that_xla_cannot_compile_gives_way(monkeypatch):
         parsed = editor.add("StringToNumber", [text], tf.float32)
         return editor.add("L2Loss", [parsed], tf.float32, (), T=tf.float32)
 
-    monkeypatch.setattr(twin.taps, "build_number", with_text)
+    monkeypatch.setattr(building.taps, "build_number", with_text)
     steps_with_a_broken_twin(jit_compile=True)

@@ -15,7 +15,7 @@ from stack import tf
 import tftrace
 from tftrace._cli.main import main
 from tftrace._compat import internals
-from tftrace._log import call_file
+from tftrace._log.disk import call_file
 from tftrace._log.events import InternalError, SavedCall
 from tftrace._log.evidence import NotReplayed
 from tftrace._replay.saved import session

@@ -13,8 +13,8 @@ from stack import keras, loud, np, tf
 
 import tftrace
 from tftrace._cli.main import main
+from tftrace._log.disk.call_file import Compilers
 from tftrace._log.events import Location
-from tftrace._log.saved_calls import Compilers
 from tftrace._replay import examination
 from tftrace._reproduce import request, script
 from tftrace._reproduce.minimizer import Minimizer

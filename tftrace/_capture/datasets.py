@@ -10,7 +10,7 @@ from tftrace._capture.uses import UseRecorder
 from tftrace._compat import internals, pipelines
 from tftrace._compat.aliases import Dataset, DatasetIterator
 from tftrace._compat.patching import Args, Kwargs, T
-from tftrace._graphs import taps
+from tftrace._graphs.twin import taps
 from tftrace._witness.traces import DatasetStage
 
 

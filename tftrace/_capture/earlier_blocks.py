@@ -13,10 +13,10 @@ from tftrace._compat import functions
 from tftrace._compat.aliases import ConcreteFunction, FuncGraph
 from tftrace._log.events import StateAccess
 from tftrace._state.guards import Guard, Route
-from tftrace._state.paths import Hops
 from tftrace._state.places import Spot
-from tftrace._state.saved import Saved
+from tftrace._state.saved import SavedValue
 from tftrace._state.slots import FREED, MISSING, Slot, attributes_of, is_a, is_scalar, unwrapped
+from tftrace._state.source.paths import Hops
 
 _MOST_BYTES = 1 << 20
 # Gives an object, or None once the program has let it go.
@@ -56,7 +56,7 @@ def recall(concrete: ConcreteFunction) -> PythonFacts:
     for each in remembered:
         holder = each.holder()
         if holder is not None:
-            route, value = Route(Slot(holder, each.key), each.hops, each.access.path), Saved(each.value())
+            route, value = Route(Slot(holder, each.key), each.hops, each.access.path), SavedValue(each.value())
             # A copy would have to be compared at every call, where the object itself needs only a look at its address.
             now = route.save()
             value = now if now.equals(value) else value
@@ -97,7 +97,7 @@ def _through(value: object, step: Callable[..., object]) -> Optional[_Reference]
     return lambda: None if reference() is None else step(reference())
 
 
-def _way_to_value(saved: Saved) -> Optional[_Reference]:
+def _way_to_value(saved: SavedValue) -> Optional[_Reference]:
     """Plain data is copied as the trace read it, and any other object is held weakly."""
     if not saved.contents and not _is_plain(saved.value):
         reference = _weakly(saved.value)

@@ -21,12 +21,12 @@ from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._compat import functions, internals, tensors
 from tftrace._compat.aliases import Nest, Tensor, TensorKey, Variable
 from tftrace._compat.patching import Args, Kwargs, T
-from tftrace._graphs import cuts, dataflow
+from tftrace._graphs import dataflow, gradients
 from tftrace._graphs.dataflow import Flow, Node
 from tftrace._graphs.eager_program import EagerProgram
 from tftrace._graphs.gradients import densify, gradient_parts, source_names
-from tftrace._graphs.layout import Opener
-from tftrace._graphs.taps import GRADIENTS, WITHHELD, Number, Reduction
+from tftrace._graphs.twin.layout import Opener
+from tftrace._graphs.twin.taps import GRADIENTS, WITHHELD, Number, Reduction
 from tftrace._log.events import Gradient, GradientSite, Location, PathCut, Shape, Source
 from tftrace._state import frames, places
 from tftrace._state.places import Owner
@@ -254,7 +254,7 @@ class GradientRecorder:
         grouped = defaultdict(list)
         for index, source in enumerate(call.site.sources):
             if source.missing:
-                cut = cuts.find_cut(flow, call.source_keys(index), targets, range(span.start, span.stop))
+                cut = gradients.find_cut(flow, call.source_keys(index), targets, range(span.start, span.stop))
                 if cut.how == "unused" and not tf.executing_eagerly():
                     cut = self._cut_before_trace(call.sources[index], flow, targets) or cut
                 op, location, in_library = "", None, False
@@ -265,7 +265,9 @@ class GradientRecorder:
         for (how, op, location, in_library), names in grouped.items():
             self._timeline.emit(PathCut(call.site.id, tuple(names), how, op, location, in_library))
 
-    def _cut_before_trace(self, source: Differentiated, flow: Flow, targets: list[TensorKey]) -> Optional[cuts.Cut]:
+    def _cut_before_trace(
+        self, source: Differentiated, flow: Flow, targets: list[TensorKey]
+    ) -> Optional[gradients.Cut]:
         """The eager op that read a variable, where the graph's loss uses only a captured result of that."""
         variable = tensors.as_variable(source)
         if variable is None:
@@ -278,7 +280,7 @@ class GradientRecorder:
         ]
         handles = [tensors.key_of(part.handle) for part in tensors.components(variable)]
         after_every_op = range(sys.maxsize, sys.maxsize)
-        cut = cuts.find_cut(self._eager_ops.untaped_ops(), handles, captured, after_every_op)
+        cut = gradients.find_cut(self._eager_ops.untaped_ops(), handles, captured, after_every_op)
         return cut if cut.how == "before-tape" else None
 
     def _keep_eager_step(self, call: GradientCall, non_finite: bool) -> None:

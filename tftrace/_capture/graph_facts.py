@@ -7,8 +7,8 @@ from tftrace._compat import op_traits
 from tftrace._compat.aliases import Variable
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
-from tftrace._graphs.taps import Tap, taps_of
-from tftrace._graphs.tripwires import Tripwire
+from tftrace._graphs.twin.taps import Tap, taps_of
+from tftrace._graphs.twin.tripwires import Tripwire
 from tftrace._witness.gradients import GradientTap
 
 _CONTROL_FLOW = frozenset({*library.LOOPS, *library.BRANCHES, "ReduceDataset"})

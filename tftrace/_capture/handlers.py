@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._compat import internals, tensors
-from tftrace._graphs import taps
-from tftrace._graphs.layout import Opener
-from tftrace._graphs.taps import Number, Tappable
+from tftrace._graphs.twin import taps
+from tftrace._graphs.twin.layout import Opener
+from tftrace._graphs.twin.taps import Number, Tappable
 
 Receiver = TypeVar("Receiver", contravariant=True)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Optional
 
+from tftrace._log.disk.privacy import check_omit
 from tftrace._log.marks import DATA, WEIGHTS
-from tftrace._log.store import check_omit
 
 _MIB = 1 << 20
 

@@ -10,10 +10,10 @@ from tftrace._capture.traced import BatchReads
 from tftrace._capture.updates import UpdateSite
 from tftrace._compat import tensors
 from tftrace._compat.aliases import Tensor
-from tftrace._graphs import layout
-from tftrace._graphs.draft import BatchRead
-from tftrace._graphs.layout import Firing, Layout
-from tftrace._graphs.taps import BATCHES, SAMPLES, Tap
+from tftrace._graphs.twin import layout
+from tftrace._graphs.twin.draft import BatchRead
+from tftrace._graphs.twin.layout import Firing, Layout
+from tftrace._graphs.twin.taps import BATCHES, SAMPLES, Tap
 from tftrace._log.events import Call, Trace
 
 

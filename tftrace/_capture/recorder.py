@@ -45,8 +45,8 @@ from tftrace._capture.witnesses import Witnesses
 from tftrace._compat import check, internals, keras, lite, python_calls, training
 from tftrace._compat.aliases import AtomicFunction, Dataset, DatasetIterator, FuncGraph, Layer, TensorKey
 from tftrace._compat.patching import Args, Hook, Kwargs, Patches, Replacer, T
-from tftrace._graphs import taps
-from tftrace._graphs.tripwires import Tripwire
+from tftrace._graphs.twin import taps
+from tftrace._graphs.twin.tripwires import Tripwire
 from tftrace._log import sketches
 from tftrace._log.events import Event, Progress, Raised, Section, Seeded, Started
 from tftrace._log.inference import Way

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
-from tftrace._compat import trace_types
+from tftrace._compat import functions
 from tftrace._compat.aliases import FuncGraph, Signature, TraceType
 from tftrace._log.events import SignatureChange
 from tftrace._state.saved import HIDDEN_TEXT, describe
@@ -13,7 +13,7 @@ from tftrace._state.slots import MISSING, is_a, is_scalar
 _MOST_LEAVES = 200
 
 
-class Leaf(NamedTuple):
+class ArgumentLeaf(NamedTuple):
     """One tensor, value or object among a trace's arguments."""
 
     text: str
@@ -28,35 +28,37 @@ class Leaf(NamedTuple):
         return HIDDEN_TEXT if self.is_private else self.text
 
 
-def input_leaves(signature: Signature) -> dict[str, Leaf]:
+def input_leaves(signature: Signature) -> dict[str, ArgumentLeaf]:
     """One entry for each tensor, value and object among the arguments, by its path."""
-    leaves: dict[str, Leaf] = {}
-    for name, trace_type in trace_types.parameters(signature).items():
+    leaves: dict[str, ArgumentLeaf] = {}
+    for name, trace_type in functions.parameters(signature).items():
         _collect(name, trace_type, leaves)
     return leaves
 
 
-def _collect(path: str, trace_type: TraceType, leaves: dict[str, Leaf], is_inner: bool = False) -> None:
+def _collect(path: str, trace_type: TraceType, leaves: dict[str, ArgumentLeaf], is_inner: bool = False) -> None:
     if len(leaves) >= _MOST_LEAVES:
         return
-    children = trace_types.children(trace_type)
+    children = functions.children(trace_type)
     if children is None:
-        is_text = is_a(trace_types.python_value(trace_type), (str, bytes))
+        is_text = is_a(functions.python_value(trace_type), (str, bytes))
         leaves[path] = _leaf(trace_type)._replace(is_private=is_inner and is_text)
     elif not children:
-        leaves[path] = Leaf("empty", "structure")
+        leaves[path] = ArgumentLeaf("empty", "structure")
     else:
         for accessor, child in children.items():
             _collect(path + accessor, child, leaves, is_inner=True)
 
 
-def _leaf(trace_type: TraceType) -> Leaf:
+def _leaf(trace_type: TraceType) -> ArgumentLeaf:
     if isinstance(trace_type, tf.TypeSpec):
-        return Leaf(spec_text(trace_type), "tensor", getattr(getattr(trace_type, "dtype", None), "name", ""))
-    value = trace_types.python_value(trace_type)
+        return ArgumentLeaf(spec_text(trace_type), "tensor", getattr(getattr(trace_type, "dtype", None), "name", ""))
+    value = functions.python_value(trace_type)
     if value is MISSING:
-        return Leaf(type(trace_type).__name__, "object")
-    return Leaf(describe(value), "value" if is_scalar(value) else "object", is_number=type(value) in (int, float))
+        return ArgumentLeaf(type(trace_type).__name__, "object")
+    return ArgumentLeaf(
+        describe(value), "value" if is_scalar(value) else "object", is_number=type(value) in (int, float)
+    )
 
 
 def spec_text(value: object) -> str:
@@ -73,7 +75,7 @@ def outputs_text(graph: FuncGraph) -> str:
     return ", ".join(map(spec_text, tf.nest.flatten(graph.structured_outputs)[:_MOST_LEAVES]))
 
 
-def changes(before: dict[str, Leaf], after: dict[str, Leaf]) -> tuple[SignatureChange, ...]:
+def changes(before: dict[str, ArgumentLeaf], after: dict[str, ArgumentLeaf]) -> tuple[SignatureChange, ...]:
     found = []
     for path in {**before, **after}:
         old, new = before.get(path), after.get(path)
@@ -91,7 +93,7 @@ def changes(before: dict[str, Leaf], after: dict[str, Leaf]) -> tuple[SignatureC
     return tuple(SignatureChange(path, "object", leaf.text, leaf.text) for path, leaf in objects)
 
 
-def _how(old: Leaf, new: Leaf) -> str:
+def _how(old: ArgumentLeaf, new: ArgumentLeaf) -> str:
     if old.form != new.form:
         return "type"
     if new.form != "tensor":

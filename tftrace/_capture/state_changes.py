@@ -12,11 +12,12 @@ from tftrace._capture.traced import Traced
 from tftrace._compat.aliases import Layer
 from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._log.events import Location, StateChange
-from tftrace._state import impure, places, syntax
+from tftrace._state import impure, places
 from tftrace._state.fingerprints import fingerprint_of
 from tftrace._state.guards import Guard
 from tftrace._state.places import Owner
 from tftrace._state.slots import FREED, is_scalar
+from tftrace._state.source import syntax
 
 _CHANGES_LISTED = 16
 

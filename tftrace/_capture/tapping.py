@@ -15,9 +15,10 @@ from tftrace._capture.traced import BatchReads, Traced
 from tftrace._compat import functions, internals, tensors
 from tftrace._compat.aliases import AtomicFunction, Tensor
 from tftrace._compat.patching import Args, Kwargs
-from tftrace._graphs import library, runtime, tripwires
-from tftrace._graphs.layout import Layout
+from tftrace._graphs import library
 from tftrace._graphs.library import Library
+from tftrace._graphs.twin import runtime, tripwires
+from tftrace._graphs.twin.layout import Layout
 from tftrace._log.events import Call
 
 

@@ -11,9 +11,9 @@ from typing import Callable, NamedTuple, Optional, TypeVar
 from tftrace._capture.options import Options
 from tftrace._errors import DivergenceWarning
 from tftrace._log.buffer import EventBuffer
+from tftrace._log.disk.stream import Stream
 from tftrace._log.events import Event, InternalError, Location, Unchecked, Update, Value
 from tftrace._log.ledger import Ledger
-from tftrace._log.store import Stream
 from tftrace._state import places
 
 T = TypeVar("T")

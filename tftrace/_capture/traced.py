@@ -12,13 +12,13 @@ import numpy as np
 from tftrace._capture.graph_facts import GraphFacts
 from tftrace._compat import functions, pipelines, tensors
 from tftrace._compat.aliases import Arguments, ConcreteFunction, Function, Nest, Signature, Tensor, Variable
-from tftrace._graphs.draft import BatchRead
 from tftrace._graphs.eager_program import EagerProgram
-from tftrace._graphs.layout import Opener
+from tftrace._graphs.twin.draft import BatchRead
+from tftrace._graphs.twin.layout import Opener
 from tftrace._log.events import Failure, Location, Trace
 from tftrace._state.guards import Guard, GuardSet, Route
 from tftrace._state.keras_settings import KeptTensor
-from tftrace._state.observer import Impurity, Write
+from tftrace._state.observer import ImpureCall, Write
 from tftrace._state.places import Line
 from tftrace._witness.calls import Batch, CallResult, Held, PythonCall, Reason, VariableValue
 from tftrace._witness.traces import DatasetStage
@@ -61,7 +61,7 @@ class PythonFacts(NamedTuple):
 
     guards: tuple[Guard, ...] = ()
     writes: tuple[Write, ...] = ()
-    impurities: tuple[Impurity, ...] = ()
+    impurities: tuple[ImpureCall, ...] = ()
     # For each line that was traced inside a loop of the graph, the innermost such loop.
     loops: Mapping[Line, Optional[Location]] = MappingProxyType({})
     user_files: frozenset[str] = frozenset()
@@ -170,5 +170,5 @@ class Traced:
     def all_writes(self) -> list[Write]:
         return [write for member in self.family() for write in member.python.writes]
 
-    def all_impurities(self) -> list[Impurity]:
+    def all_impurities(self) -> list[ImpureCall]:
         return [impurity for member in self.family() for impurity in member.python.impurities]

@@ -24,8 +24,7 @@ from tftrace._graphs import bulk
 from tftrace._graphs.library import Library
 from tftrace._log.events import Location, StateAccess, Trace
 from tftrace._state import places
-from tftrace._state.collector import Collector
-from tftrace._state.frames import FrameHook, is_replica_thread, unprofiled
+from tftrace._state.frames import Collector, FrameHook, is_replica_thread, unprofiled
 from tftrace._state.observer import Observer
 from tftrace._state.places import Owner, Spot
 from tftrace._witness.traces import DatasetStage
@@ -42,7 +41,7 @@ class _Lineage:
     """The latest signatures of one tf.function object, each after its trace's id."""
 
     first_trace: int
-    earlier: deque[tuple[int, dict[str, signatures.Leaf]]] = field(
+    earlier: deque[tuple[int, dict[str, signatures.ArgumentLeaf]]] = field(
         default_factory=lambda: deque(maxlen=_SIGNATURES_COMPARED)
     )
 

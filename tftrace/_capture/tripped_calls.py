@@ -1,11 +1,11 @@
-"""Notes the calls in which a tripwire of `_graphs/tripwires.py` went off, so that they can be kept."""
+"""Notes the calls in which a tripwire of `_graphs/twin/tripwires.py` went off, so that they can be kept."""
 
 from collections import deque
 from typing import Callable, Optional
 
 from tftrace._capture.timeline import Stamp, Timeline
-from tftrace._graphs.layout import Opener
-from tftrace._graphs.tripwires import Tripwire
+from tftrace._graphs.twin.layout import Opener
+from tftrace._graphs.twin.tripwires import Tripwire
 from tftrace._log.events import Tripped
 
 # Keeps a finished call as a witness.

@@ -13,7 +13,7 @@ from tftrace._capture.gradients import GradientCall
 from tftrace._capture.timeline import Timeline
 from tftrace._compat import keras, tensors, training
 from tftrace._compat.aliases import Layer, Variable
-from tftrace._graphs import cuts
+from tftrace._graphs import gradients
 from tftrace._log.events import UntrackedVariable
 
 _MOST_SITES = 64
@@ -68,7 +68,7 @@ class UntrackedVariables:
         if flow is None or span is None:
             return
         targets = list(map(tensors.key_of, gradient.targets))
-        use = cuts.first_use_on_path(flow, gradient.keys_of(variable), targets, range(span.start, span.stop))
+        use = gradients.first_use_on_path(flow, gradient.keys_of(variable), targets, range(span.start, span.stop))
         listed = tuple(key for key in map(variable_key, training.trainable_weights(root)) if key is not None)
         if use is not None and key not in listed:
             created_at = self._origins.created.get(variable)

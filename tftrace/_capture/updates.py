@@ -18,10 +18,10 @@ from tftrace._compat import keras, tensors
 from tftrace._compat.aliases import Optimizer, Tensor, Variable
 from tftrace._compat.keras import GradientPairs
 from tftrace._compat.patching import Args, Hook, Kwargs, T
-from tftrace._graphs import taps
 from tftrace._graphs.gradients import source_names
-from tftrace._graphs.layout import Opener
-from tftrace._graphs.taps import Number, Reduction
+from tftrace._graphs.twin import taps
+from tftrace._graphs.twin.layout import Opener
+from tftrace._graphs.twin.taps import Number, Reduction
 from tftrace._log.events import Location, OptimizerInfo, Update
 from tftrace._state import places
 

@@ -13,8 +13,8 @@ from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._compat import functions, internals, keras, tensors
 from tftrace._compat.aliases import Layer, Nest, Tensor
 from tftrace._compat.patching import Args, Kwargs, T
-from tftrace._graphs import taps
-from tftrace._graphs.layout import Opener
+from tftrace._graphs.twin import taps
+from tftrace._graphs.twin.layout import Opener
 from tftrace._log.events import Summary, Value, Watching
 
 _COMPOSITES = (tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices)
@@ -84,7 +84,7 @@ class ValueRecorder:
             self._emit(name, np.array(value), None)
 
     def _take(self, tap: ValueTap, parts: list[Tensor]) -> None:
-        if all(isinstance(part, taps.Reading) or tensors.is_local(part) for part in parts):
+        if all(isinstance(part, taps.VariableRead) or tensors.is_local(part) for part in parts):
             handlers.take(self._timeline, self, tap, [], parts, taps.WATCHED)
         elif all(map(tensors.is_eager, parts)):
             # A constant that the graph captures.

@@ -9,7 +9,7 @@ from typing import Optional
 
 from tftrace._cli.output import BAD_INPUT, BadInput, emit, emit_report, status_of, tell, writing
 from tftrace._deferred import DeferredRecording
-from tftrace._log import call_file, files
+from tftrace._log.disk import call_file, files
 from tftrace._program import Program, wait_for_threads
 from tftrace._render import text
 

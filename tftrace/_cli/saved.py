@@ -14,7 +14,7 @@ from tftrace._explain.run import Run
 from tftrace._explain.scripts import evidence_for_script, why_no_script
 from tftrace._explain.silence import parse_rules, silence
 from tftrace._explain.two_runs import explain_pair
-from tftrace._log import appending, files
+from tftrace._log.disk import files, reader
 from tftrace._log.events import Event, saved_calls_in
 from tftrace._logbook import Log, load
 from tftrace._report import Report
@@ -36,7 +36,7 @@ def replay(arguments: Namespace) -> int:
     path, events = Path(arguments.log), load(arguments.log).events
     replayed = _replay(path, events, arguments.time_budget)
     try:
-        appending.append(path, replayed.events)
+        reader.append(path, replayed.events)
     except OSError as error:
         tell(f"the evidence could not be added to {path}: {error.strerror or error}")
     status = conclude(Log([*events, *replayed.events]).explain_divergence(ignore=arguments.ignore), arguments)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import sys
+import weakref
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Callable, Optional
 
@@ -34,6 +35,7 @@ from tftrace._compat.aliases import (
     Signature,
     Tensor,
     TensorSpec,
+    TraceType,
     TracingOptions,
     Variable,
 )
@@ -49,7 +51,8 @@ from tftrace._state.places import (
     register_generated,
     traceback_spots,
 )
-from tftrace._state.slots import attributes_of
+from tftrace._state.saved import describe
+from tftrace._state.slots import MISSING, attributes_of, is_a
 
 XLA_ATTR = "_XlaMustCompile"
 _PY_FUNCTION_CALL = script_ops.EagerFunc.__call__.__code__
@@ -405,3 +408,30 @@ def argument_names(concrete: Optional[ConcreteFunction]) -> list[str]:
 
 def is_backward_node(node: NodeDef) -> bool:
     return any(scope.startswith(("gradient_tape", "gradients")) for scope in node.name.split("/")[:-1])
+
+
+def parameters(signature: Signature) -> dict[str, TraceType]:
+    return {name: parameter.type_constraint for name, parameter in signature.parameters.items()}
+
+
+def children(trace_type: TraceType) -> Optional[dict[str, TraceType]]:
+    """The parts of a container, each by how Python reaches it, such as `[0]` or `.x`. None for any other type."""
+    kind, attributes = type(trace_type).__name__, getattr(trace_type, "__dict__", {})
+    inner = attributes.get("components_tuple") or attributes.get("named_attributes") or trace_type
+    if kind == "Dict":
+        return {f"[{describe(key)}]": child for key, child in trace_type.mapping.items()}
+    if kind in ("NamedTuple", "Attrs"):
+        return {f".{name}": child for name, child in zip(inner.attribute_names, inner.attributes.components)}
+    if kind in ("List", "Tuple"):
+        return {f"[{index}]": child for index, child in enumerate(inner.components)}
+    return None
+
+
+def python_value(trace_type: TraceType) -> object:
+    """The value or object that a trace was made for; MISSING for a type that holds none."""
+    attributes = getattr(trace_type, "__dict__", {})
+    for name in ("value", "_ref"):
+        if name in attributes:
+            held = attributes[name]
+            return held() if is_a(held, weakref.ref) else held
+    return MISSING

@@ -4,7 +4,7 @@ import copy
 import random
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, Callable, Optional, Union, cast
+from typing import Any, Callable, Optional, Protocol, Union, cast
 
 import tensorflow as tf
 
@@ -98,6 +98,7 @@ _ROLES_OF_ONE_KERAS = {"unscale", "new_metric", "symbolic_op"}
 METRIC_RESULT_ATTRIBUTE = "_call_result"
 ENTRY_POINTS = {"fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"}
 _NOT_HYPERPARAMETERS = {"name", "built", "jit_compile", "mesh"}
+_NOT_SETTINGS = {"name", "built", "stateful"}
 
 
 def loaded_packages() -> list[str]:
@@ -284,3 +285,34 @@ def global_state() -> list[dict[str, Any]]:
         if tracker is not None:
             found.append(vars(tracker))
     return found
+
+
+class Metric(Protocol):
+    """A metric of any Keras."""
+
+    name: str
+
+
+def of_model(model: Layer) -> dict[str, Metric]:
+    """By the names under which they are reported. Keras 3 gathers those of `compile` in one."""
+    listed = getattr(model, "metrics", ())
+    return {inner.name: inner for outer in listed for inner in getattr(outer, "metrics", None) or [outer]}
+
+
+def settings_of(metric: Metric) -> dict[str, str]:
+    attributes = vars(metric)
+    public = {name: value for name, value in settings_in(metric).items() if not name.startswith("_")}
+    given = {**public, **attributes.get("_fn_kwargs", {})}
+    found = {name: describe(value) for name, value in given.items() if is_scalar(value) and name not in _NOT_SETTINGS}
+    thresholds = attributes.get("init_thresholds")
+    if thresholds is not None:
+        found["thresholds"] = describe(thresholds)
+    function = getattr(attributes.get("_fn"), "__name__", None)
+    return {**found, "function": function} if function else found
+
+
+def weight_variable(metric: Metric) -> Optional[Variable]:
+    """For a mean: the total weight of what it has taken in."""
+    variable = tensors.as_variable(vars(metric).get("count"))
+    parts = [] if variable is None else tensors.components(variable)
+    return parts[0] if len(parts) == 1 and not parts[0].shape.rank else None

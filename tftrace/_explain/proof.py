@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import NewType, Optional
 
 from tftrace._explain.finding import DIVERGENCE, Finding
-from tftrace._log.basis import Intervention, Observation, Rule
-from tftrace._log.evidence import Evidence
+from tftrace._log.evidence import Evidence, Intervention, Observation, Rule
 
 # Marks the wording of a fix. For one that no test applies, tests/kinds/test_fixes.py fails, or for two runs
 # tests/two_runs/test_every_fix_is_applied.py.

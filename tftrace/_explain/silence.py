@@ -9,8 +9,8 @@ from typing import NamedTuple, Optional
 
 from tftrace._explain.explanation import Explanation, Gap, Headlines
 from tftrace._explain.finding import DIVERGENCE, KINDS, Finding
+from tftrace._log.disk.privacy import IGNORE_COMMENT
 from tftrace._log.events import Location
-from tftrace._log.privacy import IGNORE_COMMENT
 
 _RULE = re.compile(r"(?P<kind>[^@]*)(?:@(?P<file>.+):(?P<line>[0-9]{1,9}))?")
 

@@ -8,8 +8,9 @@ from typing import Optional
 from tftrace._compat import functions, tensors
 from tftrace._compat.aliases import FuncGraph, Operation
 from tftrace._log.events import LargeConstant, UnrolledLoop
-from tftrace._state import places, syntax
+from tftrace._state import places
 from tftrace._state.places import Owner, Spot
+from tftrace._state.source import syntax
 
 _FEWEST_PASSES = 100
 _FEWEST_OPS = 300

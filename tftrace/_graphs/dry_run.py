@@ -10,11 +10,11 @@ from typing import Callable, NamedTuple, Optional
 
 import tensorflow as tf
 
-from tftrace._compat import contained_ops, functions, internals, op_traits, tensors
+from tftrace._compat import functions, internals, op_traits, tensors
 from tftrace._compat.aliases import NodeDef, Tensor
 from tftrace._graphs import dataflow, library
 from tftrace._graphs.library import Library
-from tftrace._graphs.steps import Step, steps_of
+from tftrace._graphs.steps import NodeStep, steps_of
 
 _MOST_OPS = 30_000
 
@@ -48,7 +48,7 @@ class DryRunner:
         self.source = source
         self.steps = functools.cache(self._needed_steps)
 
-    def _needed_steps(self, function: str) -> list[Step]:
+    def _needed_steps(self, function: str) -> list[NodeStep]:
         """The real call leaves the others out, so nothing shows that their kernels survive these inputs."""
         needed = library.needed_nodes(self.source.definition(function))
         return [step for step in steps_of(self.source, function) if step.node.name in needed]
@@ -82,7 +82,7 @@ class _Run:
                 values.pop(reference, None)
         return [values.get(definition.ret[arg.name]) for arg in definition.signature.output_arg]
 
-    def _run(self, step: Step, inputs: Values, scope: str, in_loop: bool) -> Values:
+    def _run(self, step: NodeStep, inputs: Values, scope: str, in_loop: bool) -> Values:
         op_type = step.node.op
         self._ops_left -= 1
         if self._ops_left < 0:
@@ -116,7 +116,7 @@ class _Run:
             batch = internals.execute("OptionalFromValue", batch, ("Toutput_types", types), 1)
         return [Known(tensor, frozenset()) for tensor in batch]
 
-    def _run_functions(self, step: Step, inputs: Values, scope: str, in_loop: bool) -> Values:
+    def _run_functions(self, step: NodeStep, inputs: Values, scope: str, in_loop: bool) -> Values:
         if step.node.op in library.CALLS:
             return self.call(step.callees[0], inputs, scope, in_loop)
         if step.node.op in library.LOOPS:
@@ -140,6 +140,6 @@ def _number(value: Optional[Known]) -> Optional[int]:
 
 def _is_harmless(node: NodeDef) -> bool:
     """An op that tftrace does not know may do anything, whether or not TensorFlow calls it stateful."""
-    if not contained_ops.only_computes(node) or op_traits.draws_numbers(node.op):
+    if not op_traits.only_computes(node) or op_traits.draws_numbers(node.op):
         return False
     return not functions.is_stateful(node.op) or op_traits.only_reads(node.op)

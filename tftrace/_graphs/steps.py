@@ -16,7 +16,7 @@ from tftrace._state.places import Spot
 
 
 @dataclass(eq=False)
-class Step:
+class NodeStep:
     """One node, with what is needed to run it."""
 
     node: NodeDef
@@ -39,7 +39,7 @@ class Step:
         return math.prod(dim.size for dim in proto.tensor_shape.dim) * tf.as_dtype(proto.dtype).size
 
 
-def steps_of(source: Library, function: str, also_kept: Iterable[str] = ()) -> list[Step]:
+def steps_of(source: Library, function: str, also_kept: Iterable[str] = ()) -> list[NodeStep]:
     """No step frees what the function returns, or the tensors in `also_kept`."""
     definition = source.definition(function)
     nodes = {node.name: node for node in library.in_order(definition.node_def)}
@@ -52,14 +52,14 @@ def steps_of(source: Library, function: str, also_kept: Iterable[str] = ()) -> l
     return steps
 
 
-def _step(source: Library, function: str, node: NodeDef, in_dataset_loop: bool) -> Step:
+def _step(source: Library, function: str, node: NodeDef, in_dataset_loop: bool) -> NodeStep:
     callees = [ref.name for ref in library.callee_refs(node)]
     attrs: list[object] = []
     if not callees and node.op != "Const":
         for name, value in node.attr.items():
             if not replaying.is_runtime_attr(name):
                 attrs += [name, _python(value)]
-    return Step(
+    return NodeStep(
         node=node,
         inputs=[name for name in node.input if not name.startswith("^")],
         outputs=library.output_names(node),

@@ -1,15 +1,47 @@
 """What a replay writes. Findings are worded from these events alone."""
 
 import enum
-from typing import Annotated, Optional
+from typing import Annotated, Optional, Union
 
 from msgspec import Struct
 
-from tftrace._log.basis import Basis, is_proof
 from tftrace._log.causes import AnyCause
 from tftrace._log.events import Event, Location
 from tftrace._log.kinds import Kind
 from tftrace._log.marks import DATA, SOURCE, WEIGHTS, Name, Place
+
+
+class Intervention(Struct, frozen=True, tag=True, tag_field="basis"):
+    """The cause was taken away, and the difference between the modes went with it."""
+
+    # The result that was measured.
+    result: Place
+    # The largest difference in it: infinite where that is not one of degree, and None where it is omitted.
+    before: Annotated[Optional[float], DATA, WEIGHTS]
+    after: Annotated[Optional[float], DATA, WEIGHTS]
+
+
+class Observation(Struct, frozen=True, tag=True, tag_field="basis"):
+    """A replay showed the cause at work."""
+
+
+class Rule(Struct, frozen=True, tag=True, tag_field="basis"):
+    """The cause fits what was seen, and no experiment bore it out. It is a suspect."""
+
+
+class Unrecorded(Struct, frozen=True, tag=True, tag_field="basis"):
+    """Evidence from a log of format 1, which says only whether a cause was confirmed."""
+
+    confirmed: bool
+
+
+Basis = Union[Intervention, Observation, Rule, Unrecorded]
+
+
+def is_proof(basis: Basis) -> bool:
+    if isinstance(basis, Unrecorded):
+        return basis.confirmed
+    return not isinstance(basis, Rule)
 
 
 class Difference(Struct, frozen=True):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tftrace._log import files
+from tftrace._log.disk import files
 from tftrace._log.events import Call, Event, Gradient, Raised, Section, StateChange, Trace, Update
 
 _PROCESS = 1

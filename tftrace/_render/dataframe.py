@@ -5,8 +5,8 @@ from typing import Any, Optional
 
 import msgspec
 
+from tftrace._log.disk.codec import EVENT_TYPES
 from tftrace._log.events import Event, Gradient, Location, Update, Value
-from tftrace._log.schema import EVENT_TYPES
 
 _COMMON = ("event", *Event.__struct_fields__)
 

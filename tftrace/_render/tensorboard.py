@@ -11,8 +11,8 @@ from typing import Any, Optional
 import numpy as np
 
 from tftrace._explain.explanation import Explanation
-from tftrace._log import files
 from tftrace._log.comparison import ForwardPass, VariableInfo, Weights
+from tftrace._log.disk import files
 from tftrace._log.events import Event, Gradient, Update, Value
 from tftrace._render.outline import Outline
 from tftrace._render.terminal import render_explanation

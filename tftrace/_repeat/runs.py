@@ -13,8 +13,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Callable, NamedTuple, Optional
 
-from tftrace._log import store
 from tftrace._log.chance import Inlet
+from tftrace._log.disk import reader
 from tftrace._log.events import Event
 from tftrace._repeat.plan import LOG_FILE, PLAN_FILE, USES_FILE, Plan, Use, Uses
 from tftrace._repeat.sets import HASH_SEED
@@ -81,7 +81,7 @@ class Script:
             folder = Path(name)
             (folder / PLAN_FILE).write_bytes(pickle.dumps(plan))
             uses = self._execute(folder, {_HASH_VARIABLE: str(hash_seeds[0])} if shuffles_sets else {})
-            events = store.read(folder / LOG_FILE)
+            events = reader.read(folder / LOG_FILE)
         if shuffles_sets:
             noted = uses.by_inlet.get(HASH_SEED, Use(0))
             uses.by_inlet[HASH_SEED] = Use(0, hash_seeds, noted.lines)

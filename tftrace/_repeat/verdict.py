@@ -11,9 +11,9 @@ from tftrace._explain.two_runs.training import TrainingRun
 from tftrace._explain.two_runs.verdict import first_divergence
 from tftrace._explain.wording import count, listed
 from tftrace._log.chance import Chance, ChanceSource, Inlet
+from tftrace._log.comparison import Restored
 from tftrace._log.events import InternalError, Location
 from tftrace._log.kinds import Kind
-from tftrace._log.resuming import Restored
 from tftrace._repeat.runs import BudgetSpent, Script, ScriptRun
 from tftrace._repeat.search import Culprit, SourceSearch, Trial
 from tftrace._repeat.sets import SetOrder

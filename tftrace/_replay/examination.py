@@ -32,8 +32,9 @@ from tftrace._replay.experiments import (
 from tftrace._replay.experiments.new_traces import NewTraces
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter
-from tftrace._state import impure, places, syntax
+from tftrace._state import impure, places
 from tftrace._state.places import Owner
+from tftrace._state.source import syntax
 from tftrace._witness.calls import Reason, Witness
 from tftrace._witness.recorded import Recorded
 

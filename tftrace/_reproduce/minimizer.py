@@ -4,9 +4,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple, Optional
 
-from tftrace._compat import compilers
+from tftrace._compat import devices
 from tftrace._explain.wording import listed
-from tftrace._log.saved_calls import Compilers
+from tftrace._log.disk.call_file import Compilers
 from tftrace._reproduce import statements
 from tftrace._reproduce.cases import Case
 from tftrace._reproduce.fewer_ops import with_constants_folded, with_fewer_ops
@@ -99,5 +99,5 @@ def _provenance(snippet: Snippet) -> str:
 
 def minimize(task: Task, trial_file: Path) -> Body:
     """For a process of its own. The file gets the number of each trial before that runs. Raises NoScript."""
-    compilers.adopt(False, task.settings.tensor_float_32, task.settings.grappler)
+    devices.adopt(False, task.settings.tensor_float_32, task.settings.grappler)
     return Minimizer(task, trial_file).body()

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Optional
 
 from tftrace._child import Child, ChildDied, ChildTimedOut
-from tftrace._compat import compilers
+from tftrace._compat import devices
+from tftrace._log.disk.call_file import Compilers
 from tftrace._log.events import Event, Occasion, SavedCall, Trace
 from tftrace._log.evidence import Evidence
-from tftrace._log.saved_calls import Compilers
 from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.stops import OutOfTime, Stop
 from tftrace._replay.saved import loading
@@ -33,7 +33,7 @@ _GRACE_SECONDS = 60
 
 
 def from_recording(recorded: Recorded, evidence: Evidence, seconds: float) -> str:
-    return _script([Loaded(recorded, Compilers(*compilers.settings()))], evidence, seconds)
+    return _script([Loaded(recorded, Compilers(*devices.settings()))], evidence, seconds)
 
 
 def from_disk(log: Optional[Path], events: list[Event], evidence: Evidence, seconds: float) -> str:

@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from tftrace._child import environment, last_line
+from tftrace._log.disk.call_file import Compilers
 from tftrace._log.events import Location
-from tftrace._log.saved_calls import Compilers
 from tftrace._reproduce import literals
 from tftrace._version import __version__
 

@@ -8,10 +8,10 @@ from typing import Optional
 
 from tftrace._log.events import StateAccess
 from tftrace._log.ledger import Account
-from tftrace._state.paths import Hop, Hops
 from tftrace._state.places import Spot
-from tftrace._state.saved import Saved
+from tftrace._state.saved import SavedValue
 from tftrace._state.slots import MISSING, Slot, attribute_slots, is_a, item_slots, unwrapped
+from tftrace._state.source.paths import Hop, Hops
 
 # A guard knows this many of the lines that read its value.
 MOST_LINES = 3
@@ -39,10 +39,10 @@ class Route:
             slots += step
         return slots
 
-    def save(self, room: Optional[Account] = None) -> Saved:
-        return Saved(self.slots()[-1].get(), room=room)
+    def save(self, room: Optional[Account] = None) -> SavedValue:
+        return SavedValue(self.slots()[-1].get(), room=room)
 
-    def holds(self, saved: Saved) -> bool:
+    def holds(self, saved: SavedValue) -> bool:
         return self.slots()[-1].get() is saved.value and all(part.is_same() for part in saved.contents)
 
 
@@ -52,7 +52,7 @@ class Moment:
 
     step: int
     call: int
-    value: Saved
+    value: SavedValue
 
 
 class Guard:
@@ -61,7 +61,7 @@ class Guard:
     def __init__(
         self,
         route: Route,
-        traced: Saved,
+        traced: SavedValue,
         access: StateAccess,
         name: str,
         owner: object = None,

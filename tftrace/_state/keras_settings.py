@@ -13,7 +13,7 @@ from tftrace._state import frameworks, places
 from tftrace._state.guards import Route
 from tftrace._state.places import Spot
 from tftrace._state.resolver import Reached
-from tftrace._state.saved import Saved
+from tftrace._state.saved import SavedValue
 from tftrace._state.scopes import Scopes
 from tftrace._state.settings import names_in
 from tftrace._state.slots import MISSING, Slot, attributes_of, entries, is_a, is_scalar
@@ -24,7 +24,7 @@ class KeptTensor(NamedTuple):
 
     text: str
     route: Route
-    before: Saved
+    before: SavedValue
     # The user's line that called the object.
     spot: Optional[Spot]
     # The object's method that empties the attribute, if it has one.
@@ -47,7 +47,7 @@ class KerasObjects:
         self._with_private = with_private
         self._first_seen: dict[int, _FirstSeen] = {}
         # Objects as they were before the trace built them, which a failed trace leaves half done.
-        self.unbuilt: dict[int, tuple[Route, Saved]] = {}
+        self.unbuilt: dict[int, tuple[Route, SavedValue]] = {}
         self._attributes: dict[int, dict[str, object]] = {}
         # By the ids of a method's code and its object. Holding the code keeps its id from being given to another.
         self._methods_seen: dict[tuple[int, int], CodeType] = {}
@@ -67,7 +67,7 @@ class KerasObjects:
             spot = places.user_spot(places.stack(frame))
             self._first_seen[id(owner)] = _FirstSeen(owner, dict(attributes), spot)
         if frameworks.is_unbuilt(attributes) and id(owner) not in self.unbuilt:
-            self.unbuilt[id(owner)] = _whole(attributes), Saved(attributes)
+            self.unbuilt[id(owner)] = _whole(attributes), SavedValue(attributes)
         for name in (frameworks.KERAS_TRAINABLE, *names_in(method)):
             value = attributes.get(name, MISSING)
             if value is MISSING:
@@ -87,7 +87,7 @@ class KerasObjects:
                     continue
                 if any(map(is_graph_tensor, entries(value) if is_a(value, (list, tuple)) else [value])):
                     text, reset = f"{frameworks.keras_name(owner, attributes)}.{name}", f"reset_{name.lstrip('_')}"
-                    route, saved = Route(Slot(attributes, name)), Saved(before.get(name, MISSING))
+                    route, saved = Route(Slot(attributes, name)), SavedValue(before.get(name, MISSING))
                     yield KeptTensor(text, route, saved, spot, reset if hasattr(type(owner), reset) else None)
 
     def context_caches(self) -> list[Route]:
@@ -95,10 +95,10 @@ class KerasObjects:
         caches = [value for value in held if type(value).__name__ == frameworks.CONTEXT_CACHE]
         return [Route(Slot(vars(cache), frameworks.CONTEXT_CACHE_VALUES)) for cache in caches]
 
-    def compiled_models(self) -> list[tuple[Route, Saved]]:
+    def compiled_models(self) -> list[tuple[Route, SavedValue]]:
         """A later `compile` replaces a model's optimizer, loss and metrics, and a replay needs those of its trace."""
         models = [attributes for attributes in self._attributes.values() if attributes.get("optimizer") is not None]
-        return [(_whole(attributes), Saved(attributes, depth=1)) for attributes in models]
+        return [(_whole(attributes), SavedValue(attributes, depth=1)) for attributes in models]
 
 
 def _whole(attributes: dict[str, object]) -> Route:

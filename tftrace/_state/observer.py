@@ -11,22 +11,21 @@ import numpy as np
 
 from tftrace._log.events import Location, StateAccess
 from tftrace._log.ledger import Account
-from tftrace._state import impure, places, sourceless, syntax
-from tftrace._state.accesses import accesses_in
-from tftrace._state.bindings import Scope
+from tftrace._state import impure, places
 from tftrace._state.fingerprints import fingerprint_of
 from tftrace._state.guards import MOST_LINES, Guard, Route
-from tftrace._state.guesses import guessed_reads
 from tftrace._state.keras_settings import KerasObjects
-from tftrace._state.paths import Access, Hop, Path, Use
 from tftrace._state.places import Owner, Spot
-from tftrace._state.printing import is_printer
 from tftrace._state.readers import TracedScopes, find_reader
-from tftrace._state.resolver import Reached, Resolver, Sequel
-from tftrace._state.saved import Saved
+from tftrace._state.resolver import Reached, Resolver, Sequel, guessed_reads, is_printer
+from tftrace._state.saved import SavedValue
 from tftrace._state.scopes import Scopes
 from tftrace._state.slots import CONTAINERS, MISSING, is_a, is_scalar, unwrapped
-from tftrace._state.statements import COMPREHENSIONS
+from tftrace._state.source import statements, syntax
+from tftrace._state.source.accesses import accesses_in
+from tftrace._state.source.bindings import NameScope
+from tftrace._state.source.paths import Access, Hop, Path, Use
+from tftrace._state.source.statements import COMPREHENSIONS
 
 _MOST_READS = 20_000
 
@@ -36,7 +35,7 @@ class Touched:
     """One slot, with its value when it was first reached and every line that uses it."""
 
     reached: Reached
-    before: Saved
+    before: SavedValue
     uses: list[tuple[Use, Spot]] = field(default_factory=list)
     keras_owner: object = None
     # Some use of it lies in no branch, and so has been made.
@@ -51,12 +50,12 @@ class Write:
     """A slot that a trace changed, with what it held before."""
 
     route: Route
-    before: Saved
+    before: SavedValue
     access: StateAccess
 
 
 @dataclass(frozen=True)
-class Impurity:
+class ImpureCall:
     """A call in a trace that answers differently each time, or writes outside the program."""
 
     source: str
@@ -114,7 +113,7 @@ class Observer:
         # AutoGraph's code -> the function that it stands for.
         self._converted = converted
         self.touched: dict[object, Touched] = {}
-        self.impurities: dict[tuple[str, Spot], Impurity] = {}
+        self.impurities: dict[tuple[str, Spot], ImpureCall] = {}
         self.functions: dict[tuple[str, str], Location] = {}
         # Each holds its code object, so that the id is not given to another.
         self._sources: dict[int, tuple[CodeType, Optional[_Source]]] = {}
@@ -149,7 +148,7 @@ class Observer:
         opened = self._open[id(frame)] = _OpenFrame(resolver, accesses, file, source)
         if places.owner_of(file) is Owner.USER:
             self._traced_scopes.globals[file] = frame.f_globals
-            self._traced_scopes.cells.update((Scope(file, definition), cells) for definition in definitions)
+            self._traced_scopes.cells.update((NameScope(file, definition), cells) for definition in definitions)
         reached = [(access, list(resolver.follow(access.path))) for access in accesses]
         for access, found in reached:
             self._resolve(opened, access, found)
@@ -211,11 +210,11 @@ class Observer:
             text = f"{text}.{name}"
         source = impure.source_of_call(callee, receiver, name, bool(access.arguments))
         if source:
-            self.impurities[text, spot] = Impurity(source, text, spot, getattr(callee, "__self__", receiver))
+            self.impurities[text, spot] = ImpureCall(source, text, spot, getattr(callee, "__self__", receiver))
 
     def _check_iteration(self, reached: Reached, text: str, spot: Spot) -> None:
         if impure.is_python_iterator(reached.value):
-            self.impurities[text, spot] = Impurity(impure.ITERATOR, text, spot, reached.value)
+            self.impurities[text, spot] = ImpureCall(impure.ITERATOR, text, spot, reached.value)
 
     def _touch(self, reached: Reached, use: Use, spot: Spot, keras_owner: object = None, is_sure: bool = False) -> None:
         value = unwrapped(reached.value)
@@ -229,7 +228,7 @@ class Observer:
         if key not in self.touched:
             if len(self.touched) >= _MOST_READS:
                 return
-            self.touched[key] = Touched(reached, Saved(reached.value, room=self._room), keras_owner=keras_owner)
+            self.touched[key] = Touched(reached, SavedValue(reached.value, room=self._room), keras_owner=keras_owner)
         self.touched[key].is_surely_used |= is_sure
         uses = self.touched[key].uses
         if len(uses) < 32 and (use, spot) not in uses:
@@ -269,7 +268,7 @@ class Observer:
     def _write(
         self,
         touched: Touched,
-        now: Saved,
+        now: SavedValue,
         is_graph_tensor: Callable[[object], bool],
         staged_at: Callable[[Spot], Optional[Location]],
     ) -> Optional[Write]:
@@ -309,11 +308,11 @@ def _source_of(code: CodeType) -> Optional[_Source]:
     definitions = syntax.source_file(file).definitions(code.co_name, line)
     if not definitions and places.owner_of(code.co_filename) is Owner.GENERATED:
         return None
-    accesses = sum(map(accesses_in, definitions), ()) if definitions else sourceless.likely_accesses(code)
+    accesses = sum(map(accesses_in, definitions), ()) if definitions else statements.likely_accesses(code)
     return _Source(file, definitions, accesses)
 
 
-def _guard(touched: Touched, value: Saved, spot: Spot) -> Guard:
+def _guard(touched: Touched, value: SavedValue, spot: Spot) -> Guard:
     reached = touched.reached
     reads = [at for use, at in touched.uses if use is not Use.PRINT]
     access = StateAccess(

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
-from tftrace._state import natives
+from tftrace._state import slots
 from tftrace._state.frames import is_replica_thread
-from tftrace._state.paths import Access, Hop, Use
 from tftrace._state.places import Owner, owner_of
 from tftrace._state.reach import Callee, Reach
 from tftrace._state.scopes import Scopes
 from tftrace._state.slots import MISSING, Slot, attributes_of, is_a, item_slots, unwrapped
-from tftrace._state.statements import statements_of
+from tftrace._state.source.paths import Access, Hop, Use
+from tftrace._state.source.statements import statements_of
 
 _MOST_FUNCTIONS = 200
 
@@ -51,7 +51,7 @@ class OtherThreads:
 
     def use(self, holder: object) -> bool:
         """For a container, an array or a generator."""
-        keys = map(id, (holder, *natives.owners_of(holder)))
+        keys = map(id, (holder, *slots.owners_of(holder)))
         return any(key in self._wholes or key in self._holders for key in keys)
 
     def _follow(
@@ -108,5 +108,5 @@ class OtherThreads:
 
     def _note_whole(self, value: object) -> None:
         value = unwrapped(value)
-        if is_a(value, (*natives.HOLDING, *natives.DRAWING)):
-            self._wholes.update((id(each), each) for each in (value, *natives.owners_of(value)))
+        if is_a(value, (*slots.HOLDING, *slots.DRAWING)):
+            self._wholes.update((id(each), each) for each in (value, *slots.owners_of(value)))

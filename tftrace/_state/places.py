@@ -1,8 +1,10 @@
 """Whose code a frame runs, and the line of source that it stands for."""
 
+import csv
 import dis
 import enum
 import functools
+import glob
 import itertools
 import linecache
 import os
@@ -14,8 +16,10 @@ from typing import Optional
 
 from tftrace._log.events import Failure, Location
 from tftrace._log.trace_problems import problem_of
-from tftrace._state.installs import INSTALL_DIRS, package_of
 
+INSTALL_DIRS = ("site-packages", "dist-packages")
+# No project of a user's can have these names, so they count even when they are run from a checkout.
+_FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
 # File, line and function, before the source text is looked up.
 Spot = tuple[str, int, str]
 # A file and a line number.
@@ -36,6 +40,43 @@ _PLUMBING = {
 _FROM_TEXT = "<string>"
 _LONGEST_LINE = 300
 _LONGEST_MESSAGE = 4000
+
+
+def package_of(file: str) -> Optional[str]:
+    """The name of the package's top folder, or of its only file. None for a file that no installed package has."""
+    for name in _FRAMEWORKS:
+        origin = getattr(sys.modules.get(name), "__file__", None)
+        folder, base = os.path.split(str(origin))
+        if base == "__init__.py" and file.startswith(folder + os.sep):
+            return name
+    parts = file.replace("\\", "/").split("/")
+    for index in range(len(parts) - 2, -1, -1):
+        if parts[index] in INSTALL_DIRS:
+            return parts[index + 1]
+    return None if file.startswith("<") else _package_on_the_path(os.path.abspath(file))
+
+
+def _package_on_the_path(file: str) -> Optional[str]:
+    """`pip install --target` may put packages beside the user's own files, so only its records tell them apart."""
+    for entry in list(sys.path):
+        folder = os.path.join(os.path.abspath(entry), "")
+        if file.startswith(folder):
+            top = file[len(folder) :].split(os.sep)[0]
+            if top in _installed_in(folder):
+                return top
+    return None
+
+
+@functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    names: set[str] = set()
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+        try:
+            with open(record, encoding="utf-8", newline="") as lines:
+                names.update(row[0].split("/")[0] for row in csv.reader(lines) if row)
+        except (OSError, ValueError, csv.Error):
+            continue
+    return frozenset(names)
 
 
 class Owner(enum.Enum):

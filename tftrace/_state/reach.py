@@ -21,11 +21,11 @@ from typing import Any, NamedTuple, Optional
 
 import numpy as np
 
-from tftrace._state import natives
-from tftrace._state.paths import NO_ROOT, Argument, Hop, Path
 from tftrace._state.scopes import Scopes, is_inert
 from tftrace._state.slots import (
+    CACHED_FUNCTION,
     CONTAINERS,
+    DRAWING,
     MISSING,
     Slot,
     attribute_slots,
@@ -34,11 +34,15 @@ from tftrace._state.slots import (
     is_a,
     is_plain_key,
     item_slots,
+    native_bases,
+    native_member,
+    receiver_of,
     unwrapped,
 )
+from tftrace._state.source.paths import NO_ROOT, Argument, Hop, Path
 
 # Native callables that only hand the call on to their `__wrapped__`.
-_PASSING_ON = (natives.CACHED_FUNCTION, type(np.sum))
+_PASSING_ON = (CACHED_FUNCTION, type(np.sum))
 _LOOKUPS = ("get", "pop", "setdefault", "__getitem__")
 
 
@@ -143,7 +147,7 @@ class Reach:
     def _attribute(self, start: Found, name: str) -> Iterator[Found]:
         value = start.value
         if type(value) is _Parent:
-            if natives.native_member(value.instance, name):
+            if native_member(value.instance, name):
                 yield self._found(value.instance, False)._replace(member=name)
             return
         slots = attribute_slots(value, name)
@@ -158,7 +162,7 @@ class Reach:
             yield self._found(held, start.is_lasting or is_inherited, start.is_sure, slots[-1])
         else:
             inner = self._found(unwrapped(value), start.is_lasting, start.is_sure)
-            if natives.native_bases(type(inner.value)) or natives.native_member(value, name):
+            if native_bases(type(inner.value)) or native_member(value, name):
                 yield inner._replace(member=name)
             if type(value) not in (*CONTAINERS, tuple, np.ndarray) and not callable(held):
                 yield from self._from_python(start)
@@ -172,7 +176,7 @@ class Reach:
             yield self._found(slots[0].get(), holder.is_lasting, start.is_sure, slots[0])
         elif is_a(holder.value, (*CONTAINERS, tuple)):
             yield from self._anything_in(holder, containers)
-        elif natives.native_bases(type(holder.value)):
+        elif native_bases(type(holder.value)):
             # An item of an array may be a view of it.
             yield holder._replace(member="__getitem__")
         if not start.is_sure and containers is not None:
@@ -214,7 +218,7 @@ class Reach:
             if callee.is_python:
                 yield from self._from_python(start)
             # A cache may hand back an earlier result, and a new object may hold what it was made from.
-            if not callee.is_python or type(start.value) is natives.CACHED_FUNCTION or is_a(start.value, type):
+            if not callee.is_python or type(start.value) is CACHED_FUNCTION or is_a(start.value, type):
                 yield from self._anything_in((receiver or start)._replace(member=""), containers)
                 yield from self._made_from(arguments, containers)
 
@@ -223,7 +227,7 @@ class Reach:
             if type(name) is str:
                 yield from self._attribute(holder, name)
             elif containers is not None:
-                own = [each for base in natives.native_bases(type(holder.value)) for each in vars(base)]
+                own = [each for base in native_bases(type(holder.value)) for each in vars(base)]
                 for each in (*(attributes_of(holder.value) or ()), *own):
                     if not each.startswith("__"):
                         yield from self._attribute(holder._replace(is_sure=False), each)
@@ -248,11 +252,11 @@ class Reach:
             receivers = self.sure(arguments[0].path)
             if len(receivers) == 1 and not arguments[0].is_spread:
                 return Callee(None, receivers[0]._replace(member=function.__name__), arguments[1:])
-        instance = function.__self__ if kind in (MethodType, MethodWrapperType) else natives.receiver_of(function)
+        instance = function.__self__ if kind in (MethodType, MethodWrapperType) else receiver_of(function)
         if instance is not None:
             receiver = self._found(instance, found.is_lasting, found.is_sure)
             inner = function.__func__ if kind is MethodType else None
-            if type(inner) is FunctionType and not is_a(instance, natives.DRAWING):
+            if type(inner) is FunctionType and not is_a(instance, DRAWING):
                 return Callee(inner, receiver, arguments)
             return Callee(None, receiver._replace(member=getattr(function, "__name__", "__call__")), arguments)
         if kind is not FunctionType:

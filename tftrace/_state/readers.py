@@ -10,13 +10,14 @@ from types import CellType
 from typing import NamedTuple, Optional
 
 from tftrace._log.events import Location
-from tftrace._state import places, syntax
-from tftrace._state.accesses import accesses_in
-from tftrace._state.bindings import RunningScope, Scope, running_scopes
+from tftrace._state import places
 from tftrace._state.frameworks import KERAS_LAYER_METHODS
-from tftrace._state.paths import Access, Hop, Hops, Path, Use
 from tftrace._state.resolver import Reached
 from tftrace._state.slots import CONTAINERS, MISSING, Slot, attribute_slots, entries, is_a, item_slots, unwrapped
+from tftrace._state.source import syntax
+from tftrace._state.source.accesses import accesses_in
+from tftrace._state.source.bindings import NameScope, RunningScope, running_scopes
+from tftrace._state.source.paths import Access, Hop, Hops, Path, Use
 
 _MOST_CANDIDATES = 64
 _MOST_ELEMENTS = 64
@@ -36,7 +37,7 @@ class TracedScopes:
 
     def __init__(self) -> None:
         self.globals: dict[str, dict[str, object]] = {}
-        self.cells: dict[Scope, dict[str, CellType]] = {}
+        self.cells: dict[NameScope, dict[str, CellType]] = {}
 
 
 class _Reach(enum.IntEnum):
@@ -65,7 +66,7 @@ def find_reader(written: Reached, traced: TracedScopes, holds_tensor: bool) -> O
     return possible
 
 
-def _location(scope: Scope, line: int) -> Location:
+def _location(scope: NameScope, line: int) -> Location:
     return places.locate((scope.file, line, getattr(scope.definition, "name", "<module>")))
 
 
@@ -79,11 +80,11 @@ class _Search:
         self._running = running_scopes()
         self._globals = {**{each.scope.file: each.frame.f_globals for each in self._running}, **traced.globals}
 
-    def candidates(self) -> Iterator[tuple[Scope, int, Path]]:
+    def candidates(self) -> Iterator[tuple[NameScope, int, Path]]:
         """The reads, outside the trace, whose path has the written name."""
         name = self._written.name
         for file, line, function in dict.fromkeys(syntax.mentions(sorted(self._globals), name, writing=False)):
-            scope = Scope.at(file, line)
+            scope = NameScope.at(file, line)
             if self._was_traced(scope, line) or function == "__init__":
                 continue
             if function in KERAS_LAYER_METHODS and _is_keras_object(self._written.holder):
@@ -92,12 +93,12 @@ class _Search:
                 if access.line == line and _reads_name(access, name):
                     yield scope, line, access.path
 
-    def _was_traced(self, scope: Scope, line: int) -> bool:
+    def _was_traced(self, scope: NameScope, line: int) -> bool:
         around = syntax.source_file(scope.file).around(line)
-        lambdas = [Scope(scope.file, each) for each in around if isinstance(each, ast.Lambda)]
+        lambdas = [NameScope(scope.file, each) for each in around if isinstance(each, ast.Lambda)]
         return any(each in self._traced.cells for each in (scope, *lambdas))
 
-    def is_past(self, scope: Scope, line: int) -> bool:
+    def is_past(self, scope: NameScope, line: int) -> bool:
         """Whether the line is above the running one in its function, with no loop to bring it back."""
         running = self._frame_of(scope)
         if running is None or line >= running.frame.f_lineno:
@@ -105,7 +106,7 @@ class _Search:
         loops = [node for node in ast.walk(scope.node) if isinstance(node, (ast.For, ast.While))]
         return not any(loop.lineno <= line and running.frame.f_lineno <= (loop.end_lineno or 0) for loop in loops)
 
-    def follows_a_call(self, scope: Scope, line: int, path: Path) -> bool:
+    def follows_a_call(self, scope: NameScope, line: int, path: Path) -> bool:
         """Whether a function that is not running calls the object before it reads it, as one that plots does.
 
         That call stores a real tensor, unless it runs a graph; and reading a symbolic one would raise.
@@ -115,7 +116,7 @@ class _Search:
         calls = [access for access in accesses_in(scope.node) if access.use is Use.CALL and access.line < line]
         return any(call.path.root == path.root for call in calls)
 
-    def reach(self, scope: Scope, line: int, path: Path, depth: int = 0) -> _Reach:
+    def reach(self, scope: NameScope, line: int, path: Path, depth: int = 0) -> _Reach:
         owner = scope.owner_of(path.root)
         if self._is_bound_again(owner, path.root, line if owner == scope else None, bool(path.hops)):
             return _Reach.UNKNOWN
@@ -133,10 +134,10 @@ class _Search:
         """As against an attribute or an entry, which a bare name can stand for only if it is a container."""
         return not self._written.route.hops or is_a(unwrapped(self._written.value), CONTAINERS)
 
-    def _frame_of(self, scope: Scope) -> Optional[RunningScope]:
+    def _frame_of(self, scope: NameScope) -> Optional[RunningScope]:
         return next((running for running in self._running if running.scope == scope), None)
 
-    def _is_bound_again(self, owner: Scope, name: str, read_at: Optional[int], needs_value: bool) -> bool:
+    def _is_bound_again(self, owner: NameScope, name: str, read_at: Optional[int], needs_value: bool) -> bool:
         """Whether the variable may hold another object by the time of the read."""
         running = self._frame_of(owner)
         if running is None or not needs_value:
@@ -144,7 +145,7 @@ class _Search:
         now = running.frame.f_lineno
         return any(now < line and (read_at is None or line <= read_at) for line in owner.lines_that_bind(name))
 
-    def _variable(self, owner: Scope, name: str) -> Optional[Slot]:
+    def _variable(self, owner: NameScope, name: str) -> Optional[Slot]:
         """None for a variable of a function that is not running, unless a closure shows it."""
         if owner.definition is None:
             return Slot(self._globals[owner.file], name)
@@ -158,7 +159,7 @@ class _Search:
                     return Slot((value,), 0)
         return None
 
-    def _reach_from_parameter(self, function: Scope, path: Path, depth: int) -> _Reach:
+    def _reach_from_parameter(self, function: NameScope, path: Path, depth: int) -> _Reach:
         position = function.parameters.index(path.root)
         class_name = syntax.class_of_method(function.file, function.node)
         if class_name is not None and position == 0:
@@ -171,18 +172,18 @@ class _Search:
         # Callers in other files may pass anything.
         return _Reach.UNKNOWN
 
-    def _arguments(self, function: Scope, position: int) -> Iterator[tuple[Scope, int, Path]]:
+    def _arguments(self, function: NameScope, position: int) -> Iterator[tuple[NameScope, int, Path]]:
         """What each call of the function passes at that position, where that is a plain path."""
         name = getattr(function.definition, "name", "")
         for file, line, _ in dict.fromkeys(syntax.mentions(sorted(self._globals), name, writing=False)):
-            caller = Scope.at(file, line)
+            caller = NameScope.at(file, line)
             for access in accesses_in(caller.node):
                 if access.line == line and access.path.last_name == name and position < len(access.arguments):
                     argument = access.arguments[position]
                     if argument.path.is_plain and not argument.keyword and not argument.is_spread:
                         yield caller, line, argument.path
 
-    def _reach_from_self(self, method: Scope, class_name: str, hops: Hops) -> _Reach:
+    def _reach_from_self(self, method: NameScope, class_name: str, hops: Hops) -> _Reach:
         module = self._globals[method.file].get("__name__")
         for value in self._known_objects:
             is_instance = _is_instance(value, module, class_name)

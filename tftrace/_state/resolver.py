@@ -1,14 +1,17 @@
 """Follows the access paths of a running frame to the state that they name."""
 
+import builtins
 import itertools
+import logging
 import os
+import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, Optional
 
+from tftrace._state.frameworks import LOGGING_MODULES
 from tftrace._state.guards import Route
-from tftrace._state.paths import NO_ROOT, Hop, Hops, Path
 from tftrace._state.places import Owner, owner_of
 from tftrace._state.scopes import Scopes
 from tftrace._state.slots import (
@@ -17,6 +20,7 @@ from tftrace._state.slots import (
     attribute_slots,
     attributes_of,
     class_member,
+    entries,
     is_a,
     is_plain_key,
     is_scalar,
@@ -24,9 +28,14 @@ from tftrace._state.slots import (
     length,
     unwrapped,
 )
+from tftrace._state.source.paths import NO_ROOT, Access, Hop, Hops, Path
 
 _MOST_ELEMENTS = 256
 _ONCE_COMPUTED = {Hop.COMPUTED_ITEM: Hop.ITEM, Hop.COMPUTED_ATTRIBUTE: Hop.ATTRIBUTE}
+_MEMBERS_LOOKED_AT = 8
+_LOGGERS = (logging.Logger, logging.LoggerAdapter)
+_LOG_METHODS = ("debug", "info", "warning", "warn", "error", "exception", "critical", "log", "vlog")
+_LOGGER_GETTERS = ("getLogger", "get_logger", "get_absl_logger")
 
 
 class Sequel(NamedTuple):
@@ -193,3 +202,65 @@ def _is_foreign_module(value: object) -> bool:
         return owner_of(file) in (Owner.PLUMBING, Owner.KERAS)
     # Built into the interpreter, unless somebody made the module by hand.
     return attributes.get("__spec__") is not None
+
+
+def guessed_reads(
+    resolver: Resolver, accesses: Iterable[Access], reached: Iterable[Reached]
+) -> Iterator[tuple[Access, Reached]]:
+    """An object that a function uses whole may be the one whose attribute it reads under another name."""
+    open_ended = [(access, hops) for access in accesses if (hops := _unfollowed(resolver, access))]
+    if not open_ended:
+        return
+    whole = {id(end.value): end for end in reached if _is_used_whole(end)}
+    for end in whole.values():
+        names = _attribute_names(end.value)
+        if not names:
+            continue
+        for access, hops in open_ended:
+            start = next((at for at, (hop, key) in enumerate(hops) if hop is Hop.ATTRIBUTE and key in names), None)
+            if start is not None:
+                yield from ((access, guess) for guess in resolver.guess(end, hops[start:]))
+
+
+def _unfollowed(resolver: Resolver, access: Access) -> Hops:
+    hops = access.path.hops
+    if not hops or resolver.is_local(access.path.root):
+        return hops
+    return tuple(itertools.dropwhile(lambda step: step[0] is not Hop.RESULT, hops))
+
+
+def _is_used_whole(end: Reached) -> bool:
+    return not end.foreign and not is_scalar(end.value) and (end.rest is None or end.rest[0] is Hop.EACH)
+
+
+def _attribute_names(value: object) -> set[str]:
+    """Of an object, or of the first objects in a container."""
+    value = unwrapped(value)
+    members = itertools.islice(entries(value), _MEMBERS_LOOKED_AT) if is_a(value, (list, tuple, dict)) else [value]
+    plain = [member for member in members if not is_a(member, (ModuleType, type))]
+    return {name for member in plain for name in attributes_of(member) or ()}
+
+
+def is_printer(resolver: Resolver, callee: Path) -> bool:
+    """Python's `print`, `warnings.warn` or a logger. Not `tf.print`, which runs on every call."""
+    ends = list(resolver.follow(callee))
+    return bool(ends) and all(_prints(end, callee) for end in ends)
+
+
+def _prints(end: Reached, callee: Path) -> bool:
+    value = end.value
+    if end.rest is None:
+        if type(value) is MethodType:
+            return is_a(value.__self__, _LOGGERS) and _is_from_logging(value.__func__, _LOG_METHODS)
+        warns = value is warnings.warn or value is getattr(warnings.warn, "__wrapped__", warnings.warn)
+        return value is builtins.print or warns or _is_from_logging(value, _LOG_METHODS)
+    if callee.hops[-1][1] not in _LOG_METHODS:
+        return False
+    if end.rest[0] is Hop.RESULT:
+        # As in `logging.getLogger().info(...)`.
+        return _is_from_logging(value, _LOGGER_GETTERS)
+    return is_a(value, _LOGGERS)
+
+
+def _is_from_logging(function: object, names: tuple[str, ...]) -> bool:
+    return type(function) is FunctionType and function.__module__ in LOGGING_MODULES and function.__name__ in names

@@ -43,6 +43,7 @@ _LONGEST_DESCRIPTION = 200
 HIDDEN_TEXT = "<text>"
 _PLAIN_DTYPES = ("bool", "uint8", "int32", "int64", "float32", "float64")
 _BRACKETS = {dict: "{}", set: "{}", tuple: "()"}
+_MOST_FIELDS = 4
 
 
 class _DType(Protocol):
@@ -60,7 +61,7 @@ class _TensorLike(Protocol):
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 
-class Contents:
+class ShallowCopy:
     """A shallow copy of one container or array."""
 
     def __init__(self, container: Any, room: Optional[Account] = None) -> None:
@@ -145,13 +146,13 @@ def _checksum(array: np.ndarray) -> tuple[tuple[int, ...], int]:
     return array.shape, zlib.crc32(array.tobytes())
 
 
-class Saved:
+class SavedValue:
     """A value with the contents of the containers and arrays inside it."""
 
     def __init__(self, value: Any, depth: int = _DEEPEST, room: Optional[Account] = None) -> None:
         """The copies of arrays are taken from `room` for as long as they live."""
         self.value, self.room = value, room
-        self._contents: dict[int, Contents] = {}
+        self._contents: dict[int, ShallowCopy] = {}
         if not is_scalar(value):
             self._collect(value, depth)
         self.contents = list(self._contents.values())
@@ -162,7 +163,7 @@ class Saved:
         if id(value) in self._contents or len(self._contents) >= _MOST_CONTAINERS:
             return
         if is_a(value, (*CONTAINERS, np.ndarray)):
-            self._contents[id(value)] = Contents(value, self.room)
+            self._contents[id(value)] = ShallowCopy(value, self.room)
         if depth and is_a(value, (*CONTAINERS, tuple)):
             for item in itertools.islice(entries(value), _MOST_CONTAINERS):
                 if not is_scalar(item):
@@ -178,14 +179,14 @@ class Saved:
 
     @contextlib.contextmanager
     def contents_put_back(self) -> Iterator[None]:
-        now = Saved(self.value)
+        now = SavedValue(self.value)
         try:
             self.restore()
             yield
         finally:
             now.restore()
 
-    def equals(self, other: "Saved") -> bool:
+    def equals(self, other: "SavedValue") -> bool:
         return self is other or self.comparable() == other.comparable()
 
     def comparable(self) -> object:
@@ -234,7 +235,7 @@ class Saved:
             return {key: self._copy_of(item, depth - 1) for key, item in items}
         return base_type(value)(self._copy_of(item, depth - 1) for _, item in items)
 
-    def describe(self, unlike: Optional["Saved"] = None, shows_text: bool = True) -> str:
+    def describe(self, unlike: Optional["SavedValue"] = None, shows_text: bool = True) -> str:
         """For display only: it is cut short, so equal descriptions do not mean equal values.
 
         Code that is handed a dict, a list or an object need not read all of it, and the rest may be a secret. So text
@@ -313,4 +314,52 @@ def _tensorflow_text(value: _TensorLike, attributes: dict[str, object]) -> Optio
 
 
 def describe(value: object) -> str:
-    return Saved(value).describe()
+    return SavedValue(value).describe()
+
+
+def described_apart(old: SavedValue, new: SavedValue) -> tuple[str, str]:
+    if fields := _fields_apart(old.value, new.value):
+        return fields
+    texts = old.describe(new), new.describe(old)
+    if texts[0] != texts[1]:
+        return texts
+    for one, other in zip(old.leaves(), new.leaves()):
+        parts = _elements_apart(_array_of(old, one), _array_of(new, other)) or _texts_apart(one, other)
+        if parts:
+            return f"{texts[0]} with {parts[0]}", f"{texts[1]} with {parts[1]}"
+    return texts[0], f"another {texts[1]}"
+
+
+def _fields_apart(one: object, other: object) -> Optional[tuple[str, str]]:
+    """For two plain objects of one class, such as settings: only the numbers in which they differ."""
+    first, second = attributes_of(one) or {}, attributes_of(other) or {}
+    public = [name for name in first if name in second and not name.startswith("_")]
+    numbers = [name for name in public if all(is_a(each[name], (int, float)) for each in (first, second))]
+    names = [name for name in numbers if first[name] != second[name]][:_MOST_FIELDS]
+    if type(one) is not type(other) or not names or callable(one):
+        return None
+    texts = (", ".join(f"{name}={describe(each[name])}" for name in names) for each in (first, second))
+    return f"{type(one).__name__}({next(texts)})", f"{type(one).__name__}({next(texts)})"
+
+
+def _array_of(saved: SavedValue, leaf: object) -> Optional[np.ndarray]:
+    if is_a(leaf, np.ndarray):
+        return next((part.copy for part in saved.contents if part.container is leaf), None)
+    return np.asarray(leaf) if type(leaf).__name__ == frameworks.EAGER_TENSOR else None
+
+
+def _elements_apart(one: Optional[np.ndarray], other: Optional[np.ndarray]) -> Optional[tuple[str, str]]:
+    if one is None or other is None or object in (one.dtype, other.dtype):
+        return None
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return f"shape {one.shape} of {one.dtype}", f"shape {other.shape} of {other.dtype}"
+    differs = (one != other) & ((one == one) | (other == other))
+    if not differs.any():
+        return None
+    index = tuple(map(int, np.unravel_index(np.argmax(differs), one.shape)))
+    return f"{one[index]!s} at {list(index)}", f"{other[index]!s} at {list(index)}"
+
+
+def _texts_apart(one: object, other: object) -> Optional[tuple[str, str]]:
+    texts = describe(one), describe(other)
+    return texts if one is not other and texts[0] != texts[1] else None

@@ -3,17 +3,20 @@
 import contextvars
 import functools
 import gc
+import itertools
+import operator
+import os
+import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple, Optional
+from collections.abc import Hashable, Iterable
+from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, Callable, NamedTuple, Optional, cast
 
 import numpy as np
 
-from tftrace._state import frameworks, natives
+from tftrace._state import frameworks, slots
 from tftrace._state.caching import once_for_each
-from tftrace._state.heap import every_function, young_functions
 from tftrace._state.impure import RANDOM_GENERATORS
 from tftrace._state.slots import (
     CONTAINERS,
@@ -34,7 +37,55 @@ _SILENTLY_MADE = (*CONTAINERS, tuple, np.ndarray, SimpleNamespace, FunctionType,
 _searched: "weakref.WeakKeyDictionary[CodeType, weakref.WeakSet[FunctionType]]" = weakref.WeakKeyDictionary()
 # Native objects that hold others, and show them to the garbage collector.
 _DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
-_SHOWING: tuple[type, ...] = (functools.partial, natives.CACHED_FUNCTION, *_DICT_VIEWS)
+_SHOWING: tuple[type, ...] = (functools.partial, slots.CACHED_FUNCTION, *_DICT_VIEWS)
+_KEYS = (str, int, bool)
+
+
+def every_function() -> list[FunctionType]:
+    """Not `gc.get_referrers`, which crashes the interpreter when a collection starts during its walk."""
+    listed = _functions_among(gc.get_objects())
+    frozen = _frozen.functions(listed)
+    return list({*listed, *frozen}) if frozen else listed
+
+
+def young_functions() -> list[FunctionType]:
+    """Those that no full collection has met yet. They are few, and so quickly found."""
+    return _functions_among([*gc.get_objects(0), *gc.get_objects(1)])
+
+
+class _FrozenHeap:
+    """Finds the functions that `gc.freeze` hides from `gc.get_objects`. That is slow, so it is done once per freeze."""
+
+    def __init__(self) -> None:
+        # A function that the next freeze will hide. The first one is older than any program's freeze.
+        self._marker: object = os.getenv
+        self._found: weakref.WeakSet[FunctionType] = weakref.WeakSet()
+
+    def functions(self, listed: list[FunctionType]) -> list[FunctionType]:
+        if self._marker not in listed:
+            self._found = weakref.WeakSet(_reachable_functions())
+            self._marker = lambda: None
+        return list(self._found)
+
+
+_frozen = _FrozenHeap()
+
+
+def _reachable_functions() -> list[FunctionType]:
+    found: list[FunctionType] = []
+    seen: set[int] = set()
+    reached = [sys.modules, *gc.get_referents(*gc.get_objects())]
+    while reached:
+        new = {id(value): value for value in filter(gc.is_tracked, reached) if id(value) not in seen}
+        seen.update(new)
+        found += _functions_among(list(new.values()))
+        reached = gc.get_referents(*new.values())
+    return found
+
+
+def _functions_among(objects: list[object]) -> list[FunctionType]:
+    is_function = map(operator.is_, map(type, objects), itertools.repeat(FunctionType))
+    return cast(list[FunctionType], list(itertools.compress(objects, is_function)))
 
 
 class Inside(NamedTuple):
@@ -76,7 +127,7 @@ class Scopes:
         elif type(value) is functools.partial:
             inner = [value.func, *value.args, *value.keywords.values()]
         elif is_a(value, np.ndarray):
-            inner = natives.owners_of(value)
+            inner = slots.owners_of(value)
         if callable(value) and not is_a(value, type):
             inner.append((attributes_of(value) or {}).get("__wrapped__"))
         for part in inner:
@@ -87,7 +138,7 @@ class Scopes:
             return True
         if id(value) in self._created or is_scalar(value) or is_a(value, (*_SILENTLY_MADE, *RANDOM_GENERATORS)):
             return False
-        return is_a(value, (type, ModuleType)) or natives.is_open_class(type(value))
+        return is_a(value, (type, ModuleType)) or slots.is_open_class(type(value))
 
     def inside(self, value: object, is_lasting: bool) -> Inside:
         """What a lasting value holds is lasting too, and is marked so."""
@@ -165,7 +216,7 @@ def _inside(value: object) -> Inside:
             if id(part) not in seen and not is_inert(type(part)):
                 seen.add(id(part))
                 pending.append(part)
-                is_container = type(part) is tuple or (type(part) in natives.HOLDING)
+                is_container = type(part) is tuple or (type(part) in slots.HOLDING)
                 (inside.containers if is_container else inside.objects).append(part)
     return inside
 
@@ -186,3 +237,32 @@ def _parts_of(value: Any) -> list[object]:
 
 def _closure(function: FunctionType) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+
+
+class Visits:
+    """Lives for one run. A library can enter hundreds of small functions for each op, nearly all of them repeats."""
+
+    def __init__(self, scopes: Scopes, is_notable: Callable[[type], bool]) -> None:
+        """An argument of a notable type makes a frame worth a look even if the run has made it."""
+        self._scopes, self._is_notable = scopes, is_notable
+        # Each holds its objects, so that their ids are not given to others.
+        self._seen: dict[Hashable, list[object]] = {}
+
+    def is_repeat(self, frame: FrameType) -> bool:
+        code = frame.f_code
+        if code.co_name == "__init__" and code.co_argcount:
+            self._scopes.mark_created(frame.f_locals.get(code.co_varnames[0]))
+        held: list[object] = [code]
+        marks: list[Hashable] = [id(code)]
+        for value in frame.f_locals.values():
+            kind: type = type(value)
+            if kind in _KEYS:
+                # It may pick an item or an attribute.
+                marks.append(value)
+            # A replay never puts back the attributes of a tensor or a shape.
+            elif not str(kind.__module__).startswith("tensorflow.") and self._scopes.is_lasting(value):
+                held.append(value)
+                marks.append((id(value),))
+            else:
+                marks.append((id(kind),) if self._is_notable(kind) else None)
+        return self._seen.setdefault(tuple(marks), held) is not held

@@ -17,13 +17,13 @@ from tftrace._graphs.eager_program import EagerProgram
 from tftrace._log.events import Failure
 from tftrace._log.evidence import Evidence
 from tftrace._state.guards import Route
-from tftrace._state.saved import Saved
+from tftrace._state.saved import SavedValue
 from tftrace._state.slots import is_a
 
 # The flat tensors that one read of an iterator gave. An empty batch is the end of the data.
 Batch = tuple[Tensor, ...]
 # A place in Python state, and a value that it held.
-Held = tuple[Route, Saved]
+Held = tuple[Route, SavedValue]
 _DEEPEST = 8
 
 

@@ -9,10 +9,11 @@ import tensorflow as tf
 
 from tftrace._compat import functions, internals, replaying, tensors
 from tftrace._compat.aliases import Nest, Tensor, TensorKey
-from tftrace._graphs import library, taps
+from tftrace._graphs import library
 from tftrace._graphs.eager_program import EagerProgram
 from tftrace._graphs.gradients import gradient_parts, source_names
 from tftrace._graphs.library import Library
+from tftrace._graphs.twin import taps
 from tftrace._log.events import GradientSite, Location, Shape, Source
 from tftrace._state.places import Owner, here, owner_of
 from tftrace._witness.calls import size_of

@@ -9,9 +9,9 @@ from tftrace._compat import pipelines
 from tftrace._compat.aliases import ConcreteFunction, Dataset, DatasetFunction, Function, Signature, TensorKey, Variable
 from tftrace._log.events import Holder, Location, StateAccess, Trace
 from tftrace._state.guards import Moment, Route
-from tftrace._state.observer import Impurity, Write
+from tftrace._state.observer import ImpureCall, Write
 from tftrace._state.places import Spot
-from tftrace._state.saved import Saved
+from tftrace._state.saved import SavedValue
 from tftrace._state.slots import FREED
 from tftrace._witness.calls import Held, Witness
 
@@ -36,7 +36,7 @@ class TensorStore(NamedTuple):
 
     path: str
     route: Route
-    before: Saved
+    before: SavedValue
     location: Optional[Location]
     # The method that empties it, where a Keras object keeps the tensor.
     reset: Optional[str] = None
@@ -47,7 +47,7 @@ class Read:
     """A Python value that a trace read, and what it became afterwards."""
 
     route: Route
-    traced: Saved
+    traced: SavedValue
     access: StateAccess
     # The last attribute, key or variable name on the route.
     name: str
@@ -88,7 +88,7 @@ class TraceFacts:
     tensor_stores: tuple[TensorStore, ...] = ()
     # The dicts in which Keras 2 objects keep one value for eager code and one for each graph.
     context_caches: tuple[Route, ...] = ()
-    impurities: tuple[Impurity, ...] = ()
+    impurities: tuple[ImpureCall, ...] = ()
     # For each (file, line) that was traced inside a loop of the graph, that loop.
     loops: Mapping[tuple[str, int], Location] = field(default_factory=dict)
     # The Keras models that it used, as they were compiled then.

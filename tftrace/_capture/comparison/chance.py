@@ -10,7 +10,7 @@ from typing import Callable, Optional
 
 import numpy as np
 
-from tftrace._capture.comparison.data_lines import Statement, statements_behind
+from tftrace._capture.comparison.data_lines import SourceStatement, statements_behind
 from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.timeline import Timeline
 from tftrace._compat import chance, op_traits, training
@@ -100,7 +100,7 @@ class ChanceRecorder:
         if self._is_new(line):
             self.note_statements(statements_behind(sys._getframe(), takes_numbers=True))
 
-    def note_statements(self, statements: list[Statement]) -> None:
+    def note_statements(self, statements: list[SourceStatement]) -> None:
         """For those that made a batch or a seed. No hook sees a set, a clock, or a draw from a generator."""
         for statement in statements:
             for node in statement.expressions():
@@ -130,7 +130,7 @@ def _inlet_here(source: ChanceSource) -> Inlet:
     return Inlet(source, spot and places.locate(spot), inside and places.locate(inside))
 
 
-def _source_in(node: ast.expr, statement: Statement) -> Optional[tuple[ChanceSource, Optional[str]]]:
+def _source_in(node: ast.expr, statement: SourceStatement) -> Optional[tuple[ChanceSource, Optional[str]]]:
     """The source that an expression takes from, and its `Chance.state`."""
     callee = statement.value_of(node.func) if isinstance(node, ast.Call) else None
     if isinstance(node, (ast.Set, ast.SetComp)) or callee is set:

@@ -17,9 +17,9 @@ import tensorflow as tf
 
 from tftrace._log.events import Location
 from tftrace._state import places
-from tftrace._state.bindings import local_values
 from tftrace._state.places import Owner
 from tftrace._state.slots import is_a
+from tftrace._state.source.bindings import local_values
 
 _MOST_LINES = 24
 _MOST_FRAMES = 6
@@ -35,7 +35,7 @@ class _Callee(NamedTuple):
     parameters: frozenset[str]
 
 
-class Statement(NamedTuple):
+class SourceStatement(NamedTuple):
     """A statement that led to a batch or a seed, with the values that its names have now."""
 
     file: str
@@ -56,21 +56,23 @@ class Statement(NamedTuple):
         return None
 
 
-def lines_of(statements: list[Statement]) -> tuple[Location, ...]:
+def lines_of(statements: list[SourceStatement]) -> tuple[Location, ...]:
     distinct = dict.fromkeys((each.file, each.node.lineno, "") for each in statements)
     return tuple(map(places.locate, list(distinct)[:_MOST_LINES]))
 
 
-def statements_behind(frame: FrameType, is_at_a_gradient: bool = False, takes_numbers: bool = False) -> list[Statement]:
+def statements_behind(
+    frame: FrameType, is_at_a_gradient: bool = False, takes_numbers: bool = False
+) -> list[SourceStatement]:
     """Those of the user's frames on this stack, nearest first, as far out as the data was handed in."""
-    found: list[Statement] = []
+    found: list[SourceStatement] = []
     frames = [each for each in _outwards(frame) if places.owner_of(each.f_code.co_filename) is Owner.USER]
     callee = None
     for current in frames[:_MOST_FRAMES]:
         code = current.f_code
         search = _Slice(_parsed("".join(linecache.getlines(code.co_filename))), current, takes_numbers)
         nodes = search.behind(current.f_lineno, callee, takes_data=not is_at_a_gradient or callee is not None)
-        found += [Statement(code.co_filename, node, search.values) for node in nodes]
+        found += [SourceStatement(code.co_filename, node, search.values) for node in nodes]
         callee = _Callee(code, frozenset(search.names.intersection(_parameters_of(code))))
         if nodes and not callee.parameters:
             break

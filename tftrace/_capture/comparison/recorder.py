@@ -30,9 +30,9 @@ from tftrace._capture.untracked import UntrackedVariables
 from tftrace._compat import functions, internals, tensors, training
 from tftrace._compat.aliases import Variable
 from tftrace._compat.patching import Args, Kwargs, T
-from tftrace._graphs import taps
-from tftrace._graphs.layout import Opener
 from tftrace._graphs.library import Library
+from tftrace._graphs.twin import taps
+from tftrace._graphs.twin.layout import Opener
 from tftrace._log import sketches
 from tftrace._log.comparison import Batch, Weights
 from tftrace._log.events import Location

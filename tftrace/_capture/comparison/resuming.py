@@ -13,11 +13,11 @@ from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.sampling import Schedule
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Traced
-from tftrace._compat import internals, keras, saving, tensors
+from tftrace._compat import internals, keras, tensors, training
 from tftrace._compat.aliases import Layer, Optimizer, TensorKey, Variable
 from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._log import sketches
-from tftrace._log.resuming import HeldVariable, Restored, Saved, TrainingState
+from tftrace._log.comparison import HeldVariable, Restored, Saved, TrainingState
 from tftrace._state import places
 
 _MOST_FILES = 256
@@ -74,9 +74,11 @@ class ResumeRecorder:
         spot, is_checkpoint = self._origins.acting_spot(), isinstance(saved, tf.train.Checkpoint)
         left_out: list[tuple[Layer, Variable]] = []
         if is_checkpoint and self._timeline.first_time((Saved, spot)):
-            left_out = list(saving.left_out_of_checkpoint(saved))
+            left_out = list(training.left_out_of_checkpoint(saved))
         for model in keras.layers_among([saved]):
-            left_out = [both for both in saving.left_out_of_keras_file(model) if variable_key(both[1]) in self._trained]
+            left_out = [
+                both for both in training.left_out_of_keras_file(model) if variable_key(both[1]) in self._trained
+            ]
         made_at = next(
             filter(None, (self._origins.created.get(each) for both in left_out for each in both[::-1])), None
         )

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tftrace._capture.comparison.leaves import Data
 from tftrace._compat import internals, tensors
 from tftrace._compat.aliases import Variable
-from tftrace._graphs.taps import Corner
+from tftrace._graphs.twin.taps import Corner
 from tftrace._log import sketches
 from tftrace._log.comparison import Column
 

@@ -17,7 +17,7 @@ from tftrace._graphs.step_graph import EagerCall, HiddenRead, InLayer, LayerSpan
 from tftrace._log.events import Source
 from tftrace._witness.calls import Batch, PythonCall, VariableValue, size_of
 from tftrace._witness.gradients import GraphGradient, gradients_in
-from tftrace._witness.steps import StepWitness
+from tftrace._witness.recorded import StepWitness
 
 _MOST_CALLS = 100_000
 _MOST_EARLY_CALLS = 4096

@@ -31,7 +31,7 @@ from tftrace._log.comparison import KeptStep
 from tftrace._state import places
 from tftrace._witness.calls import Batch, PythonCall, named_outputs, size_of
 from tftrace._witness.gradients import GradientTap
-from tftrace._witness.steps import StepWitness
+from tftrace._witness.recorded import StepWitness
 
 _MOST_STEPS = 48
 _MOST_INFERENCES = 8

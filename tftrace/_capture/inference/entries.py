@@ -14,7 +14,7 @@ from tftrace._log.inference import Way
 
 
 @dataclass(eq=False)
-class Entry:
+class ModelCall:
     """One call of such a method."""
 
     way: Way
@@ -31,7 +31,7 @@ class Entry:
 class _ThreadState(threading.local):
     """The innermost entry of this thread."""
 
-    entry: Optional[Entry] = None
+    entry: Optional[ModelCall] = None
 
 
 class Entries:
@@ -44,14 +44,14 @@ class Entries:
         self._numbers: dict[int, tuple[int, weakref.ref[object]]] = {}
 
     @property
-    def current(self) -> Optional[Entry]:
+    def current(self) -> Optional[ModelCall]:
         return self._thread.entry
 
     def hook_for(self, way: Way) -> Hook:
         def on_entry(wrapped: Callable[..., T], model: Layer, args: Args, kwargs: Kwargs) -> T:
             outer = self._thread.entry
             occasion = next(self._counter) if way is Way.EVALUATE else None
-            self._thread.entry = Entry(way, model, occasion, training.feed_of(args[0] if args else kwargs.get("x")))
+            self._thread.entry = ModelCall(way, model, occasion, training.feed_of(args[0] if args else kwargs.get("x")))
             try:
                 with self._eager_ops.over_batches():
                     return wrapped(*args, **kwargs)

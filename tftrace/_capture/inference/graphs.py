@@ -12,7 +12,7 @@ from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.comparison.steps import StepKeeper, WholeStep
 from tftrace._capture.inference import columns
 from tftrace._capture.inference.columns import Data
-from tftrace._capture.inference.entries import Entries, Entry
+from tftrace._capture.inference.entries import Entries, ModelCall
 from tftrace._capture.inference.graph_probe import GraphProbe
 from tftrace._capture.inference.probe import PROBED_ROWS, Probe
 from tftrace._capture.inference.stretches import Stretch, Stretches, note_dtype
@@ -34,7 +34,7 @@ class KeptInference(NamedTuple):
     """A call that is about to run, and is kept."""
 
     stretch: Stretch
-    entry: Optional[Entry]
+    entry: Optional[ModelCall]
     # The first call of an inference is kept whole.
     step: Optional[WholeStep]
 
@@ -82,7 +82,7 @@ class GraphInference:
         is_whole = not stretch.calls and not (entry and entry.way is Way.EVALUATE)
         return KeptInference(stretch, entry, self._steps.begin_inference(traced.concrete) if is_whole else None)
 
-    def _describe(self, stretch: Stretch, traced: Traced, entry: Optional[Entry], model: int) -> None:
+    def _describe(self, stretch: Stretch, traced: Traced, entry: Optional[ModelCall], model: int) -> None:
         is_loaded = functions.is_loaded(traced.function, traced.concrete)
         way = entry.way if entry else Way.SAVED_MODEL if is_loaded else Way.FUNCTION
         name = entry.model.name if entry else traced.event.function
@@ -92,7 +92,7 @@ class GraphInference:
         if entry:
             entry.inference, event.feed = event.id, entry.feed
 
-    def _variables(self, traced: Traced, entry: Optional[Entry]) -> list[tuple[VariableInfo, Variable]]:
+    def _variables(self, traced: Traced, entry: Optional[ModelCall]) -> list[tuple[VariableInfo, Variable]]:
         """Where the layers are known, other variables are those of metrics and counters."""
         called = [call.layer for call in _calls_of(traced, entry)]
         used = [] if entry else functions.variables_of(traced.concrete)
@@ -179,7 +179,7 @@ def _traced_calls(traced: Traced) -> list[NotedCall]:
     return [call for call in (*ordered, *reversed(running)) if not training.is_metric(call.layer)]
 
 
-def _calls_of(traced: Traced, entry: Optional[Entry]) -> list[NotedCall]:
+def _calls_of(traced: Traced, entry: Optional[ModelCall]) -> list[NotedCall]:
     """Where the trace is older than the block, `predict` and `evaluate` still tell which layers there are."""
     calls = _traced_calls(traced)
     if calls or entry is None:
@@ -195,7 +195,11 @@ def _may_be_cut(traced: Traced, given: list[Tensor], rows: int) -> bool:
 
 
 def _data(
-    traced: Traced, entry: Optional[Entry], arguments: Optional[Arguments], inputs: Inputs, batches: list[list[Tensor]]
+    traced: Traced,
+    entry: Optional[ModelCall],
+    arguments: Optional[Arguments],
+    inputs: Inputs,
+    batches: list[list[Tensor]],
 ) -> Data:
     if traced.graph.reads_iterator:
         iterator = next(filter(pipelines.is_plain_iterator, leaves_of(arguments)), None)

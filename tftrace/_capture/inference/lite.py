@@ -11,7 +11,7 @@ import numpy as np
 
 from tftrace._capture.inference import columns, lite_probe
 from tftrace._capture.inference.entries import Entries
-from tftrace._capture.inference.lite_probe import Filled, Inside, Request
+from tftrace._capture.inference.lite_probe import Filled, LiteTensors, Request
 from tftrace._capture.inference.probe import PROBED_ROWS, Probe
 from tftrace._capture.inference.stretches import Stretch, Stretches, note_dtype
 from tftrace._capture.timeline import Timeline
@@ -153,20 +153,20 @@ class LiteInference:
         probe.add_all(inside.activations)
         return probe
 
-    def _look_inside(self, kept: _KeptCall, rows: int, outputs: list[Filled]) -> Inside:
+    def _look_inside(self, kept: _KeptCall, rows: int, outputs: list[Filled]) -> LiteTensors:
         try:
             model = self._paths.get(kept.interpreter) or lite.model_of(kept.interpreter)
         except (ValueError, RuntimeError):
             model = None
         if model is None:
-            return Inside(obstacle="its interpreter was made from a file, before the block")
+            return LiteTensors(obstacle="its interpreter was made from a file, before the block")
         room = self._timeline.ledger.eager_steps.room
         request = Request(lite.module_of(kept.interpreter), model, kept.inputs, outputs, rows, PROBED_ROWS, room)
         try:
             with self._child_lock:
                 return self._child.call(_SECONDS_FOR_ONE_CALL, lite_probe.look_inside, request)
         except ChildDied:
-            return Inside(obstacle="the process that ran it again died, or took too long")
+            return LiteTensors(obstacle="the process that ran it again died, or took too long")
 
 
 def _read(interpreter: Interpreter, details: list[dict[str, object]], side: str) -> list[Filled]:

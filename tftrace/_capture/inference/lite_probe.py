@@ -43,7 +43,7 @@ class Request(NamedTuple):
     room_bytes: int
 
 
-class Inside(NamedTuple):
+class LiteTensors(NamedTuple):
     """What the model computed, or why that is not known."""
 
     activations: tuple[Activation, ...] = ()
@@ -53,17 +53,17 @@ class Inside(NamedTuple):
     keeps_state: bool = False
 
 
-def look_inside(request: Request) -> Inside:
+def look_inside(request: Request) -> LiteTensors:
     try:
         private = lite.open_for_inspection(request.module, request.model)
         if private is None:
-            return Inside(obstacle="it has a Flex or custom op, which is never run a second time")
+            return LiteTensors(obstacle="it has a Flex or custom op, which is never run a second time")
         if not _run(private, request.inputs, request.room_bytes):
-            return Inside(obstacle="their outputs do not fit the memory budget")
+            return LiteTensors(obstacle="their outputs do not fit the memory budget")
     except (ValueError, RuntimeError, OSError):
-        return Inside(obstacle="it needs a delegate, or its file is gone")
+        return LiteTensors(obstacle="it needs a delegate, or its file is gone")
     if not _gives(private, request.outputs):
-        return Inside(obstacle="a fresh interpreter gives other outputs, as with a stateful model")
+        return LiteTensors(obstacle="a fresh interpreter gives other outputs, as with a stateful model")
     with np.errstate(all="ignore"):
         return _read_all(private, request)._replace(
             keeps_state=lite.has_variable_tensors(request.module, request.model)
@@ -102,7 +102,7 @@ def _gives(private: Interpreter, real_outputs: list[Filled]) -> bool:
     return True
 
 
-def _read_all(private: Interpreter, request: Request) -> Inside:
+def _read_all(private: Interpreter, request: Request) -> LiteTensors:
     reader = _Reader(private, request)
     for details in private.get_input_details():
         reader.add(details["index"], None, Role.INPUT)
@@ -115,7 +115,7 @@ def _read_all(private: Interpreter, request: Request) -> Inside:
             continue
         for number in op.outputs:
             reader.add(number, op, Role.OUTPUT if number in outputs else Role.INNER)
-    return Inside(tuple(reader.activations), frozenset(reader.dtypes))
+    return LiteTensors(tuple(reader.activations), frozenset(reader.dtypes))
 
 
 class _Reader:

@@ -13,9 +13,9 @@ from tftrace._capture.inference.entries import Entries
 from tftrace._capture.inference.stretches import Stretches
 from tftrace._capture.sampling import Schedule
 from tftrace._capture.timeline import Stamp, Timeline
-from tftrace._compat import internals, metrics, tensors
+from tftrace._compat import internals, keras, tensors
 from tftrace._compat.aliases import Layer, Tensor
-from tftrace._compat.metrics import Metric
+from tftrace._compat.keras import Metric
 from tftrace._compat.patching import Args, Kwargs, T
 from tftrace._log.events import Location
 from tftrace._log.inference import Reading, Reported
@@ -72,7 +72,7 @@ class ReportedNumbers:
         if not isinstance(logs, dict) or model is None or self._counts[None] >= _MOST_REPORTS:
             return
         self._counts[None] += 1
-        known = metrics.of_model(model)
+        known = keras.of_model(model)
         # An epoch's logs also have the numbers of its validation and of callbacks, under names that no metric has.
         numbers = {name: _number(value) for name, value in logs.items() if name in known or name == "loss"}
         readings = [self._reading(name, value, known.get(name)) for name, value in numbers.items() if value is not None]
@@ -82,7 +82,7 @@ class ReportedNumbers:
     def _reading(self, name: str, value: float, metric: Optional[Metric], weight: Optional[float] = None) -> Reading:
         if metric is None:
             return Reading(name, value)
-        settings, created_at = metrics.settings_of(metric), self._origins.created.get(metric)
+        settings, created_at = keras.settings_of(metric), self._origins.created.get(metric)
         return Reading(name, value, type(metric).__name__, settings, weight, created_at)
 
     def on_result(self, wrapped: Callable[..., T], metric: Metric, args: Args, kwargs: Kwargs) -> T:
@@ -102,7 +102,7 @@ class ReportedNumbers:
         if number in self._unread and self._unread[number].progress != progress:
             self._emit_unread(number)
         if self._counts[number] < _MOST_OF_ONE_METRIC and (number in self._unread or len(self._unread) < _MOST_METRICS):
-            counter = metrics.weight_variable(metric)
+            counter = keras.weight_variable(metric)
             weight = None if counter is None else tensors.read(counter.handle, counter.dtype)
             fed_at = None if counter is None else self._assignments.line_of(counter.handle)
             self._unread[number] = _Unread(metric, result, weight, caller, progress, self._timeline.order, fed_at)

@@ -14,13 +14,13 @@ from tftrace._compat.aliases import Handle, Nest, NodeDef, Operation, Tensor, Te
 from tftrace._compat.replaying import is_loss_scale
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
-from tftrace._log import saved_calls
-from tftrace._log.call_file import Blob
+from tftrace._log.disk import call_file
+from tftrace._log.disk.call_file import Blob
 from tftrace._log.events import Location
 from tftrace._state import places
 from tftrace._witness.calls import Batch, PythonCall, VariableValue, named_outputs
 from tftrace._witness.gradients import GraphGradient, gradients_in
-from tftrace._witness.steps import StepWitness
+from tftrace._witness.recorded import StepWitness
 
 # A short text as a tensor's element, as a Python object, and encoded.
 _BYTES_PER_TABLE_ENTRY = 128
@@ -47,10 +47,10 @@ class Packer:
         self._sources: dict[Traced, Library] = {}
         self._lines: dict[places.Spot, int] = {}
         self._spots: dict[int, Optional[places.Spot]] = {}
-        self._graphs: dict[Optional[Traced], saved_calls.Graph] = {}
-        self._values: list[saved_calls.Value] = []
+        self._graphs: dict[Optional[Traced], call_file.Graph] = {}
+        self._values: list[call_file.Value] = []
         self._places: dict[TensorKey, int] = {}
-        self._calls: list[saved_calls.Call] = []
+        self._calls: list[call_file.GraphCall] = []
         self._blobs: list[Callable[[], Blob]] = []
         self.blob_sizes: list[int] = []
 
@@ -69,7 +69,7 @@ class Packer:
         if traced not in self._graphs:
             self._graphs[traced] = self._graph(traced)
         outputs = {name: leaf for name, leaf in named_outputs(returned) if _has_values(leaf)}
-        call = saved_calls.Call(
+        call = call_file.GraphCall(
             graph=list(self._graphs).index(traced),
             step=step,
             inputs=tuple(self._place_input(traced, index, value) for index, value in enumerate(inputs)),
@@ -84,19 +84,19 @@ class Packer:
     def add_step(self, number: int, step: StepWitness, is_as_it_was: bool) -> None:
         source = step.source
         saved = tuple(self._function(source, name, step.gradients[name], in_step=True) for name in source.names())
-        self._graphs[None] = saved_calls.Graph(
+        self._graphs[None] = call_file.Graph(
             number, saved, tuple(step.outputs), False, step.takes_any_rows, is_as_it_was
         )
         inputs = tuple(self._place(tensor, source.users_of_input(index)) for index, tensor in enumerate(step.inputs))
         batches = tuple(tuple(map(self._place, batch)) for batch in step.batches)
         result = {name: self._dense(tensor) for name, tensor in step.outputs.items() if _has_values(tensor)}
         answers = tuple(map(self._answer, step.python_calls))
-        self._calls.append(saved_calls.Call(0, 0, inputs, batches, answers, result=result))
+        self._calls.append(call_file.GraphCall(0, 0, inputs, batches, answers, result=result))
 
-    def contents(self, form: saved_calls.Form, compilers: saved_calls.Compilers, non_finite_step: int = 0) -> bytes:
+    def contents(self, form: call_file.Form, compilers: call_file.Compilers, non_finite_step: int = 0) -> bytes:
         lines = tuple(places.locate(spot) if self._with_source else Location(*spot) for spot in self._lines)
         graphs, values, calls = tuple(self._graphs.values()), tuple(self._values), tuple(self._calls)
-        contents = saved_calls.Contents(form, compilers, tuple(map(_encodable, lines)), graphs, values, calls)
+        contents = call_file.Contents(form, compilers, tuple(map(_encodable, lines)), graphs, values, calls)
         return msgspec.msgpack.encode(msgspec.structs.replace(contents, non_finite_step=non_finite_step))
 
     def blobs(self) -> Iterator[Blob]:
@@ -110,20 +110,20 @@ class Packer:
     def _add_bytes(self, data: bytes) -> int:
         return self._add_blob(len(data), lambda: data)
 
-    def _graph(self, traced: Traced) -> saved_calls.Graph:
+    def _graph(self, traced: Traced) -> call_file.Graph:
         assert traced.concrete is not None
         source = self._sources[traced] = Library(functions.atomic_of(traced.concrete), follows_reduce=True)
         self._parts.update((tensors.key_of(part.handle), part) for part in traced.variables.parts)
         outputs = [name for name, leaf in named_outputs(traced.concrete.structured_outputs) if leaf is not None]
         saved = tuple(self._function(source, name, gradients_in(source, name)) for name in source.names())
-        return saved_calls.Graph(traced.event.id, saved, tuple(outputs), traced.graph.scales_loss)
+        return call_file.Graph(traced.event.id, saved, tuple(outputs), traced.graph.scales_loss)
 
     def _function(
         self, source: Library, name: str, gradients: Sequence[GraphGradient], in_step: bool = False
-    ) -> saved_calls.Function:
+    ) -> call_file.GraphFunction:
         definition = source.definition(name)
-        taken = tuple(saved_calls.TakenGradient(sources, tuple(map(tuple, groups))) for sources, groups in gradients)
-        saved = saved_calls.Function(self._add_bytes(definition.SerializeToString()), {}, taken, {}, {})
+        taken = tuple(call_file.TakenGradient(sources, tuple(map(tuple, groups))) for sources, groups in gradients)
+        saved = call_file.GraphFunction(self._add_bytes(definition.SerializeToString()), {}, taken, {}, {})
         for node in definition.node_def:
             if node.op in library.WITHOUT_A_LINE:
                 continue
@@ -153,24 +153,24 @@ class Packer:
             self._values.append(self._value(tensor, users))
         return self._places[key]
 
-    def _value(self, tensor: Tensor, users: Iterable[NodeDef]) -> saved_calls.Value:
+    def _value(self, tensor: Tensor, users: Iterable[NodeDef]) -> call_file.Value:
         """A handle or a variant does not say what it stands for. Only the ops that take it, its `users`, do."""
         key = tensors.key_of(tensor)
         if key in self._starts:
             part, value = self._parts.get(key), self._dense(self._starts[key])
             if part is None:
-                return saved_calls.Variable(self._names.get(key, "a variable"), value, trainable=True, key=key)
+                return call_file.Variable(self._names.get(key, "a variable"), value, trainable=True, key=key)
             name = self._names.get(key) or tensors.variable_name(part)
-            return saved_calls.Variable(name, value, bool(part.trainable), is_loss_scale(part))
+            return call_file.Variable(name, value, bool(part.trainable), is_loss_scale(part))
         if tensor.dtype == tf.resource:
-            return self._table(tensor, users) or saved_calls.Opaque(is_resource=True)
+            return self._table(tensor, users) or call_file.Opaque(is_resource=True)
         if tensor.dtype != tf.variant:
             return self._dense(tensor)
         if any(op_traits.takes_dataset(node.op) for node in users):
-            return saved_calls.Opaque(is_resource=False)
+            return call_file.Opaque(is_resource=False)
         return self._packed(tensor)
 
-    def _table(self, handle: Handle, users: Iterable[NodeDef]) -> Optional[saved_calls.Table]:
+    def _table(self, handle: Handle, users: Iterable[NodeDef]) -> Optional[call_file.Table]:
         """An export with other types than the table's own aborts the process, so they are taken from its lookups."""
         types = {(node.attr["Tin"].type, node.attr["Tout"].type) for node in users if node.op == "LookupTableFindV2"}
         if len(types) != 1:
@@ -183,30 +183,30 @@ class Packer:
             exported = internals.execute("LookupTableExportV2", [handle], ("Tkeys", key_type, "Tvalues", value_type), 2)
         except tf.errors.OpError:
             return None
-        return saved_calls.Table(*map(self._dense, exported))
+        return call_file.Table(*map(self._dense, exported))
 
-    def _packed(self, tensor: Tensor) -> saved_calls.Value:
+    def _packed(self, tensor: Tensor) -> call_file.Value:
         try:
             (packed,) = internals.execute("SerializeTensor", [tensor], ("T", tf.variant.as_datatype_enum), 1)
         except tf.errors.OpError:
-            return saved_calls.Opaque(is_resource=False)
-        return saved_calls.Packed(self._add_bytes(tensors.exact_values(packed).item()))
+            return call_file.Opaque(is_resource=False)
+        return call_file.Packed(self._add_bytes(tensors.exact_values(packed).item()))
 
-    def _dense(self, value: Union[Tensor, np.ndarray]) -> saved_calls.Dense:
+    def _dense(self, value: Union[Tensor, np.ndarray]) -> call_file.Dense:
         dtype = tf.as_dtype(value.dtype)
         shape = tuple(value.shape)
         if dtype == tf.string:
             items = [bytes(tf.compat.as_bytes(item)) for item in _array(value).flat]
-            return saved_calls.Dense(dtype.name, shape, self._add_bytes(msgspec.msgpack.encode(items)))
+            return call_file.Dense(dtype.name, shape, self._add_bytes(msgspec.msgpack.encode(items)))
         size = int(np.prod(shape)) * np.dtype(dtype.as_numpy_dtype).itemsize
-        return saved_calls.Dense(dtype.name, shape, self._add_blob(size, functools.partial(_memory_of, value)))
+        return call_file.Dense(dtype.name, shape, self._add_blob(size, functools.partial(_memory_of, value)))
 
-    def _answer(self, call: PythonCall) -> saved_calls.Answer:
+    def _answer(self, call: PythonCall) -> call_file.Answer:
         parts = [part for part in tf.nest.flatten(call.returned) if not _is_none(part)]
         saved = tuple(self._dense(part if tensors.is_eager(part) else np.asarray(part)) for part in parts)
         returned = saved if isinstance(call.returned, (list, tuple)) else next(iter(saved), None)
         inputs, gives_tensors = tuple(map(self._dense, call.inputs)), any(map(tensors.is_eager, parts))
-        return saved_calls.Answer(call.token, call.body.name, inputs, returned, gives_tensors, call.error)
+        return call_file.Answer(call.token, call.body.name, inputs, returned, gives_tensors, call.error)
 
 
 def _has_values(leaf: Nest) -> bool:

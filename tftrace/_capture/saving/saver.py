@@ -13,14 +13,15 @@ from tftrace._capture.saving.packing import Packer, TableTooLarge
 from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._capture.traced import KeptCall, Traced
 from tftrace._capture.witnesses import opened
-from tftrace._compat import compilers, devices, tensors
+from tftrace._compat import devices, tensors
 from tftrace._compat.aliases import TensorKey
-from tftrace._log import call_file, marks
+from tftrace._log import marks
+from tftrace._log.disk import call_file
+from tftrace._log.disk.call_file import Compilers, Form
 from tftrace._log.events import Occasion, SavedCall, Started
 from tftrace._log.evidence import Evidence
-from tftrace._log.saved_calls import Compilers, Form
 from tftrace._witness.calls import Reason, VariableValue, may_show
-from tftrace._witness.steps import StepWitness
+from tftrace._witness.recorded import StepWitness
 
 # The first call of a trace that takes no gradient is saved only up to this size.
 _SMALL_BYTES = 4 << 20
@@ -206,4 +207,4 @@ def _is_worth_a_first_call(traced: Traced, kept: KeptCall) -> bool:
 
 
 def _settings() -> Compilers:
-    return Compilers(*compilers.settings(), devices.default_type(), devices.may_use_tensor_float())
+    return Compilers(*devices.settings(), devices.default_type(), devices.may_use_tensor_float())

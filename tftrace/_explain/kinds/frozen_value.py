@@ -7,8 +7,7 @@ from tftrace._explain.proof import Fix, Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._explain.wording import code_at
 from tftrace._log import causes
-from tftrace._log.basis import Rule
-from tftrace._log.evidence import Evidence
+from tftrace._log.evidence import Evidence, Rule
 from tftrace._log.kinds import Kind
 
 _SUSPECTED = {impurity.value: impurity for impurity in causes.Impurity}

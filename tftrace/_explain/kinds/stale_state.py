@@ -9,10 +9,9 @@ from tftrace._explain.proof import Fix, Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._explain.wording import listed, others
 from tftrace._log import causes
-from tftrace._log.basis import Rule
 from tftrace._log.comparison import Fit
 from tftrace._log.events import Holder, StateChange, Update
-from tftrace._log.evidence import Evidence
+from tftrace._log.evidence import Evidence, Rule
 from tftrace._log.kinds import Kind
 
 

@@ -10,10 +10,9 @@ from tftrace._explain.finding import Finding
 from tftrace._explain.proof import Fix, Words, finding_from
 from tftrace._explain.run import Run
 from tftrace._explain.wording import listed, others, quoted
-from tftrace._log.basis import Rule
 from tftrace._log.causes import ConvertedValue, NameApart, TraceFailed
 from tftrace._log.events import Failure, Raised, Trace
-from tftrace._log.evidence import Evidence
+from tftrace._log.evidence import Evidence, Rule
 from tftrace._log.kinds import Kind
 from tftrace._log.trace_problems import TraceProblem, gist
 

@@ -16,9 +16,9 @@ from tftrace._explain.two_runs.training import TrainingRun
 from tftrace._explain.two_runs.wording import Fix, few_names, short_name
 from tftrace._explain.wording import count, listed
 from tftrace._log.chance import Chance
+from tftrace._log.comparison import HeldVariable, Restored, Saved
 from tftrace._log.events import Location, Update
 from tftrace._log.kinds import Kind
-from tftrace._log.resuming import HeldVariable, Restored, Saved
 
 # The uninterrupted run and the one that wrote the file may have rounded differently.
 _SAME = 1e-3

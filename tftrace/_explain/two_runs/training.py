@@ -17,17 +17,19 @@ from tftrace._log.comparison import (
     Draw,
     Fit,
     ForwardPass,
+    HeldVariable,
     Hints,
     KeptStep,
     LayerCall,
     LossOp,
     Pipeline,
+    Restored,
     Term,
+    TrainingState,
     VariableInfo,
     Weights,
 )
 from tftrace._log.events import Call, Dropped, Event, Gradient, Location, Update, Value
-from tftrace._log.resuming import HeldVariable, Restored, TrainingState
 
 E = TypeVar("E", bound=Event)
 # One sample of a run's weights, by the key of each variable.

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from tftrace._explain.finding import WARNING, Finding
 from tftrace._explain.two_runs import resume, wording
+from tftrace._log.comparison import Saved
 from tftrace._log.events import Event
 from tftrace._log.kinds import Kind
-from tftrace._log.resuming import Saved
 
 
 def findings(events: list[Event]) -> Iterator[Finding]:

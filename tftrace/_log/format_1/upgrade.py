@@ -7,9 +7,8 @@ from typing import Optional
 import msgspec
 
 from tftrace._log import evidence
-from tftrace._log.basis import Unrecorded
 from tftrace._log.events import Event, Gradient, GradientSite, Holder, Source, StateAccess, StateChange, Trace
-from tftrace._log.evidence import Agreement, Obstacle
+from tftrace._log.evidence import Agreement, Obstacle, Unrecorded
 from tftrace._log.format_1 import records
 from tftrace._log.format_1.causes import cause_of, parsed
 from tftrace._log.trace_problems import problem_of

@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Optional, Union
 
-from tftrace._state import places, syntax
+from tftrace._state import places
 from tftrace._state.places import Line, Owner, Spot
-from tftrace._state.syntax import spot_of
+from tftrace._state.source import syntax
+from tftrace._state.source.syntax import spot_of
 
 _SIMPLE_STATEMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr)
 _MOST_ORIGINS = 2

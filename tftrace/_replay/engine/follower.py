@@ -20,16 +20,16 @@ from tftrace._replay.engine.screening.frames import Depth, ScreenedFrame
 from tftrace._replay.engine.screening.screen import AccessCheck, Screen
 from tftrace._replay.engine.screening.trust import Trust
 from tftrace._replay.engine.stops import Stop
-from tftrace._state import impure, natives, places, syntax
+from tftrace._state import impure, places, slots
 from tftrace._state.frames import is_replica_thread
 from tftrace._state.observer import Observer, is_boilerplate
-from tftrace._state.paths import Access, Path, Use
 from tftrace._state.places import Line, Owner, Spot
 from tftrace._state.reach import Reach
-from tftrace._state.scopes import is_inert
+from tftrace._state.scopes import Visits, is_inert
 from tftrace._state.slots import is_a
-from tftrace._state.statements import COMPREHENSIONS, changes_anything
-from tftrace._state.visits import Visits
+from tftrace._state.source import syntax
+from tftrace._state.source.paths import Access, Path, Use
+from tftrace._state.source.statements import COMPREHENSIONS, changes_anything
 
 T = TypeVar("T")
 # What `sys.settrace` takes. It returns the function that is to get the frame's later events.
@@ -309,7 +309,7 @@ class PythonFollower:
         caller = self._caller_of(frame)
         if caller is None or caller.running is None:
             return
-        if not is_followed and is_a(returned, natives.HOLDING) and caller.depth is not Depth.WRITES:
+        if not is_followed and is_a(returned, slots.HOLDING) and caller.depth is not Depth.WRITES:
             # Nothing tells whether TensorFlow or Keras has made what it returns, or holds on to it.
             self.observer.scopes.inside(returned, True)
         caller.running.note_result(returned, matters=not is_inert(type(returned)))

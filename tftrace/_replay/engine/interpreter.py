@@ -13,7 +13,7 @@ from tftrace._compat.aliases import NodeDef, Tensor
 from tftrace._compat.op_traits import Randomness
 from tftrace._compat.replaying import OpCall
 from tftrace._graphs import library
-from tftrace._graphs.steps import Step
+from tftrace._graphs.steps import NodeStep
 from tftrace._log.events import Source
 from tftrace._replay.engine.op_runner import OpOrigin, OpRunner
 from tftrace._replay.engine.program import Program
@@ -138,7 +138,7 @@ class Interpreter:
             state = inner.call(name, [*state, *element, *captures], path)
         return state, elements
 
-    def _run(self, function: str, step: Step, inputs: list[Tensor], path: tuple[str, ...]) -> list[Tensor]:
+    def _run(self, function: str, step: NodeStep, inputs: list[Tensor], path: tuple[str, ...]) -> list[Tensor]:
         node = step.node
         if step.callees:
             return self._run_functions(function, step, inputs, path)
@@ -172,11 +172,13 @@ class Interpreter:
             self._graph_path.unrepeatable.setdefault((function, node.name), []).append(outputs)
         return outputs
 
-    def _begin_turn(self, step: Step) -> Turn:
+    def _begin_turn(self, step: NodeStep) -> Turn:
         self._graph_path.turns.append(Turn(step.stack, is_loop=step.node.op not in library.BRANCHES))
         return self._graph_path.turns[-1]
 
-    def _run_dataset_loop(self, function: str, step: Step, stages: list[_Stage], path: tuple[str, ...]) -> list[Tensor]:
+    def _run_dataset_loop(
+        self, function: str, step: NodeStep, stages: list[_Stage], path: tuple[str, ...]
+    ) -> list[Tensor]:
         """The elements are those that the recorded call read."""
         turn = self._begin_turn(step)
         scan, *tests, reduce = stages
@@ -207,7 +209,9 @@ class Interpreter:
         self._is_repeating = outer
         return outputs
 
-    def _run_functions(self, function: str, step: Step, inputs: list[Tensor], path: tuple[str, ...]) -> list[Tensor]:
+    def _run_functions(
+        self, function: str, step: NodeStep, inputs: list[Tensor], path: tuple[str, ...]
+    ) -> list[Tensor]:
         op_type = step.node.op
         if op_type in library.CALLS:
             return self.call(step.callees[0], inputs, path)

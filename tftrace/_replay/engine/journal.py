@@ -12,10 +12,10 @@ import numpy as np
 
 from tftrace._replay.engine.changes import Change, SlotChange, change_to, differing_keys
 from tftrace._replay.engine.stops import Stop
-from tftrace._state import natives
+from tftrace._state import slots
 from tftrace._state.guards import Route
 from tftrace._state.other_threads import OtherThreads
-from tftrace._state.saved import Contents, Saved
+from tftrace._state.saved import SavedValue, ShallowCopy
 from tftrace._state.slots import Slot, is_a, unwrapped
 
 # Each watch copies the object, so one that a loop keeps writing to is watched to the end instead.
@@ -83,7 +83,7 @@ class Journal:
                 if not watch.has_changed:
                     del self._watches[watch]
 
-    def set_back(self, route: Route, saved: Saved) -> None:
+    def set_back(self, route: Route, saved: SavedValue) -> None:
         """Gives a slot, and the containers in it, what they held earlier."""
         slot, name = route.slots()[-1], route.name
         parts = [part for part in saved.contents if part.copy is not None and not part.is_same()]
@@ -96,7 +96,7 @@ class Journal:
             part.restore()
         self.close(watches)
 
-    def _is_used_elsewhere(self, part: Contents) -> bool:
+    def _is_used_elsewhere(self, part: ShallowCopy) -> bool:
         held = part.container
         if not is_a(held, dict):
             return self._other_threads.use(held)
@@ -110,7 +110,7 @@ class Journal:
         chosen = [
             watch
             for watch in reversed(self._watches)
-            if watch not in sparing and (with_draws or not is_a(watch.holder, natives.DRAWING))
+            if watch not in sparing and (with_draws or not is_a(watch.holder, slots.DRAWING))
         ]
         self.close(chosen)
         failed = [watch for watch in chosen if watch.has_changed and not _undo(watch)]

@@ -3,19 +3,19 @@
 import tensorflow as tf
 
 from tftrace._compat import tensors
-from tftrace._state.saved import Saved
+from tftrace._state.saved import SavedValue
 
 
-def holds_leftover(saved: Saved) -> bool:
+def holds_leftover(saved: SavedValue) -> bool:
     return any(map(tensors.is_symbolic, saved.leaves()))
 
 
-def with_real_tensors(saved: Saved) -> Saved:
+def with_real_tensors(saved: SavedValue) -> SavedValue:
     """Zeros will do: a trace that had computed with a leftover would have failed."""
     if not holds_leftover(saved):
         return saved
     with saved.contents_put_back():
-        return Saved(tf.nest.map_structure(_real, saved.value))
+        return SavedValue(tf.nest.map_structure(_real, saved.value))
 
 
 def _real(value: object) -> object:

@@ -2,7 +2,7 @@
 
 from tftrace._compat.aliases import Tensor
 from tftrace._graphs.library import Library
-from tftrace._graphs.steps import Step, steps_of
+from tftrace._graphs.steps import NodeStep, steps_of
 from tftrace._witness.gradients import GraphGradient, gradients_in
 
 
@@ -11,9 +11,9 @@ class Program:
 
     def __init__(self, source: Library) -> None:
         self.source = source
-        self._plans: dict[str, list[Step]] = {}
+        self._plans: dict[str, list[NodeStep]] = {}
 
-    def plan(self, name: str) -> list[Step]:
+    def plan(self, name: str) -> list[NodeStep]:
         if name not in self._plans:
             tapped = [ref for _, groups in self.gradients(name) for group in groups for ref in group]
             self._plans[name] = steps_of(self.source, name, tapped)

@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from tftrace._compat import tensors
-from tftrace._state import syntax
 from tftrace._state.places import Line
 from tftrace._state.saved import describe
 from tftrace._state.slots import MISSING, is_a, is_scalar
-from tftrace._state.statements import COMPREHENSIONS
+from tftrace._state.source import syntax
+from tftrace._state.source.statements import COMPREHENSIONS
 
 _DEEPEST, _MOST_ITEMS, _MOST_RUNS = 3, 32, 256
 # Where AutoGraph's code keeps what a function is about to return.

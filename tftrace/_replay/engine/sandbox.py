@@ -24,11 +24,10 @@ from tftrace._replay.engine.room import Room
 from tftrace._replay.engine.stops import OutOfTime, Stop
 from tftrace._replay.engine.streams import PrivateStreams
 from tftrace._state import impure, places
-from tftrace._state.collector import Collector
-from tftrace._state.frames import is_replica_thread
-from tftrace._state.heap import every_function
+from tftrace._state.frames import Collector, is_replica_thread
 from tftrace._state.other_threads import OtherThreads
 from tftrace._state.places import Owner
+from tftrace._state.scopes import every_function
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
 _OUTSIDE_EVENTS = {

@@ -13,9 +13,9 @@ from tftrace._compat import op_traits, python_calls, tensors
 from tftrace._compat.aliases import Tensor
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
-from tftrace._log.basis import Basis, Intervention
 from tftrace._log.causes import Cause, NotFinite
 from tftrace._log.events import Location
+from tftrace._log.evidence import Basis, Intervention
 from tftrace._replay.engine.arrays import not_finite
 from tftrace._replay.engine.comparison import Mismatch, Reference
 from tftrace._replay.engine.compiled_copy import CompiledCopy, config_without

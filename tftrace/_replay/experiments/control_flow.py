@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from tftrace._log import causes
-from tftrace._log.basis import Basis, Rule
+from tftrace._log.evidence import Basis, Rule
 from tftrace._replay.engine import branches
 from tftrace._replay.engine.outcome import Role
 from tftrace._replay.engine.unstaging import Unstaging, own_spot
 from tftrace._replay.experiments.candidates import one_by_one_then_together
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
-from tftrace._state import places, syntax
+from tftrace._state import places
 from tftrace._state.places import Spot
+from tftrace._state.source import syntax
 
 
 def unstaged_statement(mismatch: PythonMismatch) -> bool:

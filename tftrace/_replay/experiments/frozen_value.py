@@ -5,10 +5,9 @@ from typing import Optional
 
 from tftrace._compat import python_calls
 from tftrace._log import causes
-from tftrace._log.basis import Observation
 from tftrace._log.causes import Cause
 from tftrace._log.events import Location
-from tftrace._log.evidence import Difference, Obstacle
+from tftrace._log.evidence import Difference, Observation, Obstacle
 from tftrace._log.kinds import Kind
 from tftrace._replay.engine.comparison import Mismatch
 from tftrace._replay.engine.executors import EagerPython
@@ -19,7 +18,7 @@ from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter, shown
 from tftrace._state import impure, places
-from tftrace._state.observer import Impurity
+from tftrace._state.observer import ImpureCall
 from tftrace._state.places import Spot
 
 # A draw may matter only now and then, as in `if random.random() < 0.05`, so a small function gets many runs.
@@ -63,7 +62,7 @@ def _at_a_later_time(replayer: Replayer, call: PreparedCall, first: Outcome) -> 
         return replayer.apart(call, replayer.eager(call), first)
 
 
-def _in_further_runs(replayer: Replayer, call: PreparedCall, first: Outcome, items: list[Impurity]) -> list[Mismatch]:
+def _in_further_runs(replayer: Replayer, call: PreparedCall, first: Outcome, items: list[ImpureCall]) -> list[Mismatch]:
     # What the function writes is put back after each run, or a counter would get an idle draw blamed. An iterator of
     # the user's own moves on by such a write.
     only_draws = all(item.source == impure.RANDOM for item in items)

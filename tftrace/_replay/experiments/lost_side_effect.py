@@ -11,9 +11,9 @@ import numpy as np
 
 from tftrace._compat import tensors
 from tftrace._log import causes
-from tftrace._log.basis import Basis, Observation, Rule
 from tftrace._log.causes import Cause
 from tftrace._log.events import Location
+from tftrace._log.evidence import Basis, Observation, Rule
 from tftrace._log.kinds import Kind
 from tftrace._replay.engine.comparison import Mismatch
 from tftrace._replay.engine.executors import EagerPython
@@ -24,10 +24,11 @@ from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments.python_value import texts_of_change_in_place
 from tftrace._replay.experiments.reporter import Reporter, shown
-from tftrace._state import impure, places, syntax
+from tftrace._state import impure, places
 from tftrace._state.observer import Write
 from tftrace._state.places import Line, Owner
-from tftrace._state.saved import Saved
+from tftrace._state.saved import SavedValue
+from tftrace._state.source import syntax
 from tftrace._witness.calls import detached, leaves_of
 from tftrace._witness.recorded import Recorded
 
@@ -105,7 +106,7 @@ def _snapshot(write: Write) -> _Snapshot:
         return _Snapshot(saved.describe(write.before), saved.comparable())
     text = f"{len(held)} tensor{'s' if len(held) > 1 else ''}"
     if tensors.is_eager(saved.value):
-        text = Saved(held[0]).describe().removeprefix("array ")
+        text = SavedValue(held[0]).describe().removeprefix("array ")
     return _Snapshot(text, ([array.tobytes() for array in held], len(leaves)))
 
 

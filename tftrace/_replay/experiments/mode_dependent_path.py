@@ -8,9 +8,9 @@ import msgspec
 
 from tftrace._compat import functions
 from tftrace._log import causes
-from tftrace._log.basis import Basis, Intervention, Observation, Rule
 from tftrace._log.causes import Mode
 from tftrace._log.events import Location
+from tftrace._log.evidence import Basis, Intervention, Observation, Rule
 from tftrace._replay.engine import branches
 from tftrace._replay.engine.branches import Branch, Piece
 from tftrace._replay.engine.executors import EagerPython

@@ -11,9 +11,9 @@ from tftrace._compat import tensors
 from tftrace._compat.aliases import Tensor, TensorKey
 from tftrace._graphs.dataflow import Flow
 from tftrace._graphs.eager_program import EagerOp
-from tftrace._log.basis import Observation, Rule
 from tftrace._log.causes import NotFinite, Phase
 from tftrace._log.events import Event
+from tftrace._log.evidence import Observation, Rule
 from tftrace._replay.engine.arrays import not_finite
 from tftrace._replay.engine.draws import SharedDraws
 from tftrace._replay.engine.executors import InterpretedGraph

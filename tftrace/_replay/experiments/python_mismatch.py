@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Optional
 
-from tftrace._log.basis import Basis, Intervention
 from tftrace._log.causes import Cause
 from tftrace._log.events import Location
-from tftrace._log.evidence import Obstacle
+from tftrace._log.evidence import Basis, Intervention, Obstacle
 from tftrace._replay.engine import branches
 from tftrace._replay.engine.branches import Branch
 from tftrace._replay.engine.comparison import Mismatch, Reference

@@ -5,16 +5,17 @@ import itertools
 from typing import Optional
 
 from tftrace._log import causes
-from tftrace._log.basis import Intervention
 from tftrace._log.causes import ModeTest
+from tftrace._log.evidence import Intervention
 from tftrace._replay.engine import branches, python_values
 from tftrace._replay.engine.forcing import Forced, Replacements, forcing
 from tftrace._replay.engine.mode_tests import mode_test_in
 from tftrace._replay.engine.python_values import ValueParting, in_words
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
-from tftrace._state import places, syntax
+from tftrace._state import places
 from tftrace._state.places import Line
-from tftrace._state.syntax import spot_of
+from tftrace._state.source import syntax
+from tftrace._state.source.syntax import spot_of
 
 # Each try is a run of the whole function.
 _MOST_TRIED = 12

@@ -11,10 +11,9 @@ import tensorflow as tf
 
 from tftrace._compat import internals, op_traits
 from tftrace._log import causes
-from tftrace._log.basis import Basis, Observation, Rule
 from tftrace._log.causes import SeedPattern
 from tftrace._log.events import Call, Event, Location, Seeded
-from tftrace._log.evidence import Difference, Obstacle
+from tftrace._log.evidence import Basis, Difference, Observation, Obstacle, Rule
 from tftrace._replay.engine import real_kernels
 from tftrace._replay.engine.arrays import excerpt
 from tftrace._replay.engine.draws import UNSEEDED, Draw, Reseeding
@@ -26,7 +25,7 @@ from tftrace._replay.engine.unstaging import own_spot
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._state import places
-from tftrace._state.saved import Saved
+from tftrace._state.saved import SavedValue
 from tftrace._witness.recorded import Recorded
 from tftrace._witness.traces import TraceFacts
 
@@ -57,7 +56,9 @@ def kept_from_earlier_call(mismatch: PythonMismatch) -> bool:
     replayer, call = mismatch.replayer, mismatch.call
     if not replayer.trace.context_caches:
         return False
-    emptied = replayer.run(call, EagerPython(call), [(route, Saved({})) for route in replayer.trace.context_caches])
+    emptied = replayer.run(
+        call, EagerPython(call), [(route, SavedValue({})) for route in replayer.trace.context_caches]
+    )
     known = {places.user_spot(draw.stack) for draw in _draws(mismatch.eager.ops.draws)}
     draws = sorted(_draws(emptied.ops.draws), key=lambda draw: places.user_spot(draw.stack) in known)
     removed = mismatch.removed_in_eager(emptied) if draws else None

@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from typing import Callable, Optional
 
-from tftrace._log.basis import Basis, Intervention, Rule
 from tftrace._log.causes import Cause
 from tftrace._log.events import Event, Location
-from tftrace._log.evidence import Cleared, Difference, Evidence, NotReplayed, Obstacle
+from tftrace._log.evidence import Basis, Cleared, Difference, Evidence, Intervention, NotReplayed, Obstacle, Rule
 from tftrace._log.kinds import Kind
 from tftrace._replay.engine import comparison
 from tftrace._replay.engine.comparison import Mismatch

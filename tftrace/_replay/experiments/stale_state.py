@@ -6,8 +6,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple, Optional
 
 from tftrace._log import causes
-from tftrace._log.basis import Basis, Observation, Rule
-from tftrace._log.evidence import Obstacle
+from tftrace._log.evidence import Basis, Observation, Obstacle, Rule
 from tftrace._log.kinds import Kind
 from tftrace._replay.engine.comparison import Mismatch
 from tftrace._replay.engine.executors import EagerPython, InterpretedGraph
@@ -19,8 +18,8 @@ from tftrace._replay.experiments.new_traces import NewGraph, NewTraces
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter, intervention, shown
 from tftrace._state import places
-from tftrace._state.contrast import described_apart
 from tftrace._state.guards import Moment
+from tftrace._state.saved import described_apart
 from tftrace._witness.calls import Held, Witness
 from tftrace._witness.traces import Read
 

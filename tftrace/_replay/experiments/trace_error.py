@@ -12,9 +12,9 @@ import tensorflow as tf
 from tftrace._compat import functions, tensors
 from tftrace._compat.aliases import Tensor
 from tftrace._log import causes
-from tftrace._log.basis import Observation
 from tftrace._log.causes import Cause
 from tftrace._log.events import Failure, Location
+from tftrace._log.evidence import Observation
 from tftrace._log.kinds import Kind
 from tftrace._log.trace_problems import GRAPH_ONLY, TraceProblem, gist
 from tftrace._replay.engine import branches
@@ -26,9 +26,10 @@ from tftrace._replay.engine.lost_shape import op_that_lost_shape
 from tftrace._replay.engine.python_values import TENSOR, VARIABLE, glimpse_of, in_words, lacks_a_size
 from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.experiments.reporter import Reporter
-from tftrace._state import places, syntax
+from tftrace._state import places
 from tftrace._state.places import Spot
-from tftrace._state.saved import Saved
+from tftrace._state.saved import SavedValue
+from tftrace._state.source import syntax
 from tftrace._witness.recorded import Recorded
 from tftrace._witness.traces import TensorStore, TraceFacts
 
@@ -178,7 +179,7 @@ def _stores_of_tensors(failed: TraceFacts, recorded: Recorded) -> Iterator[Tenso
         uncached = read.traced.value.__wrapped__ if type(read.traced.value) is _CACHED_FUNCTION else None
         if uncached is not None and hasattr(uncached, "__code__"):
             location = places.locate_code(uncached.__code__)
-            yield TensorStore(f"the cache of {read.access.path}", read.route, Saved(uncached), location)
+            yield TensorStore(f"the cache of {read.access.path}", read.route, SavedValue(uncached), location)
 
 
 def _lost_tensor(failure: Failure, stores: list[TensorStore], staged: list[Spot]) -> Optional[_Explained]:

@@ -1,7 +1,7 @@
 """unexplained: reports a difference that every other experiment has left open. It is never confirmed."""
 
 from tftrace._log import causes
-from tftrace._log.basis import Rule
+from tftrace._log.evidence import Rule
 from tftrace._replay.experiments.compiler_mismatch import CompilerMismatch
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 

@@ -13,8 +13,8 @@ from tftrace._compat.aliases import Nest, Tensor, TensorKey, Variable
 from tftrace._graphs.dataflow import Flow
 from tftrace._graphs.eager_program import EagerOp
 from tftrace._log import causes
-from tftrace._log.basis import Observation
 from tftrace._log.events import Location
+from tftrace._log.evidence import Observation
 from tftrace._replay.engine.arrays import distance, widened
 from tftrace._replay.engine.draws import Reseeding
 from tftrace._replay.engine.op_log import rerunnable

@@ -2,7 +2,7 @@
 
 from tftrace._compat import op_traits
 from tftrace._log import causes
-from tftrace._log.basis import Intervention, Observation
+from tftrace._log.evidence import Intervention, Observation
 from tftrace._replay.engine.compiled_copy import EVERY_PASS, clusters_automatically
 from tftrace._replay.engine.executors import RecordedCall
 from tftrace._replay.engine.outcome import Outcome

@@ -11,7 +11,7 @@ from tftrace._replay.experiments.reporter import Reporter
 from tftrace._replay.health import losses, updates, zero_gradient
 from tftrace._replay.health.kept_steps import KeptSteps
 from tftrace._replay.jobs import Job
-from tftrace._witness.steps import Steps
+from tftrace._witness.recorded import Steps
 
 
 def jobs(sandbox: Sandbox, witnesses: Steps, events: list[Event], emit: Callable[[Event], None]) -> list[Job]:

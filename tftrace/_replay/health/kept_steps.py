@@ -18,7 +18,7 @@ from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.engine.stops import Stop
 from tftrace._replay.same_step.step_run import RunnableStep, Setup, Sort, StepOp, StepResult, StepRun
 from tftrace._witness.calls import VariableValue
-from tftrace._witness.steps import Steps
+from tftrace._witness.recorded import Steps
 
 # A step that has several updates, as a GAN's has, is counted as that many.
 _MOST_UPDATES_IN_A_STEP = 8

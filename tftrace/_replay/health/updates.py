@@ -4,8 +4,8 @@ from typing import Optional
 
 from tftrace._compat import tensors
 from tftrace._log import causes
-from tftrace._log.basis import Observation
 from tftrace._log.events import Location
+from tftrace._log.evidence import Observation
 from tftrace._log.health import Climb
 from tftrace._replay.engine.arrays import widened
 from tftrace._replay.engine.stops import Stop

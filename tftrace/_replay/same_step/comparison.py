@@ -22,7 +22,7 @@ from tftrace._replay.same_step.common_state import OwnRun, Unpairable
 from tftrace._replay.same_step.marks import mark_of, ratio_of
 from tftrace._replay.same_step.step_run import Port, ResultId, RunnableStep, Setup, Sort, StepOp, StepResult, StepRun
 from tftrace._replay.same_step.walk import Region, View
-from tftrace._witness.steps import StepWitness
+from tftrace._witness.recorded import StepWitness
 
 # How far above the measured rounding a difference must be.
 _MARGIN = 6

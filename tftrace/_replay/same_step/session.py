@@ -14,7 +14,7 @@ from tftrace._replay.same_step.common_state import Unpairable
 from tftrace._replay.same_step.comparison import compare_steps
 from tftrace._replay.saved import loading
 from tftrace._replay.saved.graphs import ForbiddenOp
-from tftrace._witness.steps import Steps
+from tftrace._witness.recorded import Steps
 
 
 class LiveExperiment:

@@ -31,7 +31,7 @@ from tftrace._replay.engine.scope import Scope
 from tftrace._replay.engine.stops import Stop
 from tftrace._replay.same_step.marks import Mark, mark_of
 from tftrace._witness.calls import VariableValue
-from tftrace._witness.steps import StepWitness
+from tftrace._witness.recorded import StepWitness
 
 # The nodes that lead to an op, and how often it had run before. It is the same in every run of one step.
 OpId = tuple[tuple[str, ...], int]

@@ -5,10 +5,10 @@ from collections.abc import Mapping, MutableMapping, Sequence
 
 import tensorflow as tf
 
-from tftrace._compat import contained_ops, internals, python_calls, replaying
+from tftrace._compat import internals, op_traits, python_calls, replaying
 from tftrace._compat.aliases import AttrValue, FunctionDef, NodeDef
 from tftrace._graphs import library
-from tftrace._log import saved_calls
+from tftrace._log.disk import call_file
 from tftrace._log.events import Location
 from tftrace._replay.engine.op_runner import OUTSIDE_EFFECTS
 from tftrace._replay.engine.saved_graph import SavedGraph, SavedLibrary
@@ -36,7 +36,7 @@ def saved_token(token: str) -> str:
     return f"saved {token}"
 
 
-def read_graph(saved: saved_calls.Graph, blobs: Sequence[bytes], lines: Sequence[Location]) -> SavedGraph:
+def read_graph(saved: call_file.Graph, blobs: Sequence[bytes], lines: Sequence[Location]) -> SavedGraph:
     """Raises ValueError or LookupError for a graph that is malformed."""
     definitions = [internals.parse_function_def(blobs[function.blob]) for function in saved.functions]
     # The file's own names could be those of ops, or of functions that this process has.
@@ -50,7 +50,7 @@ def read_graph(saved: saved_calls.Graph, blobs: Sequence[bytes], lines: Sequence
     for definition, function in zip(definitions, saved.functions):
         name = definition.signature.name = names[definition.signature.name]
         for attrs in (definition.attr, *(argument.attr for argument in definition.arg_attr.values())):
-            _drop(attrs, [attr for attr in attrs if attr not in contained_ops.KEPT_RUNTIME_ATTRS])
+            _drop(attrs, [attr for attr in attrs if attr not in op_traits.KEPT_RUNTIME_ATTRS])
         callees[name] = [callee for node in definition.node_def for callee in _contain(node, names)]
         gradients[name] = [GraphGradient(taken.sources, taken.tensors) for taken in function.gradients]
         _check_edges(definition, gradients[name])
@@ -71,9 +71,9 @@ def _contain(node: NodeDef, names: Mapping[str, str]) -> list[str]:
     _check_op(node)
     node.device = ""
     for_runtime = filter(replaying.is_runtime_attr, node.attr)
-    _drop(node.attr, [attr for attr in for_runtime if attr not in contained_ops.KEPT_RUNTIME_ATTRS])
+    _drop(node.attr, [attr for attr in for_runtime if attr not in op_traits.KEPT_RUNTIME_ATTRS])
     if node.op in library.CALLS:
-        for option in contained_ops.CALL_OPTIONS:
+        for option in op_traits.CALL_OPTIONS:
             node.attr[option].s = b""
     if node.op in python_calls.OPS:
         node.attr["token"].s = saved_token(node.attr["token"].s.decode()).encode()
@@ -89,7 +89,7 @@ def _check_op(node: NodeDef) -> None:
     definition, version = internals.op_def(node.op), f"TensorFlow {tf.__version__}"
     if definition is None:
         raise ForbiddenOp(f"the op {node.op[:80]}, which {version} does not have")
-    if node.op not in (*_WITH_FUNCTIONS, *_STOOD_IN_FOR) and not contained_ops.only_computes(node):
+    if node.op not in (*_WITH_FUNCTIONS, *_STOOD_IN_FOR) and not op_traits.only_computes(node):
         raise ForbiddenOp(f"the op {node.op}, which could have an outside effect")
     known = {attr.name for attr in definition.attr}
     unknown = sorted(name for name in node.attr if name not in known and not replaying.is_runtime_attr(name))

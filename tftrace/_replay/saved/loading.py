@@ -11,15 +11,14 @@ import msgspec
 import tensorflow as tf
 
 from tftrace._graphs import library
-from tftrace._log import call_file, saved_calls
+from tftrace._log.disk import call_file
+from tftrace._log.disk.call_file import Form
 from tftrace._log.events import Failure, SavedCall, Trace
-from tftrace._log.saved_calls import Form
 from tftrace._replay.engine.saved_graph import NamedOutputs, SavedGraph
 from tftrace._replay.saved.graphs import read_graph
 from tftrace._replay.saved.values import Values
 from tftrace._witness.calls import CallResult, Reason, Witness
-from tftrace._witness.recorded import Recorded, RunUp, RunUpCall
-from tftrace._witness.steps import StepWitness
+from tftrace._witness.recorded import Recorded, RunUp, RunUpCall, StepWitness
 from tftrace._witness.traces import TraceFacts
 
 # No training shares this process, so a replay may have more than the default `memory_mb`.
@@ -31,7 +30,7 @@ class Loaded(NamedTuple):
     """The calls of one file, and the settings that they ran under."""
 
     recorded: Recorded
-    compilers: saved_calls.Compilers
+    compilers: call_file.Compilers
 
 
 def load(log: Path, saved: SavedCall, traces: Mapping[int, Trace]) -> Loaded:
@@ -54,7 +53,7 @@ def load_step(log: Path, saved: SavedCall) -> StepWitness:
 
 
 @contextlib.contextmanager
-def _opened(log: Path, saved: SavedCall) -> Iterator[tuple[saved_calls.Contents, list[bytes]]]:
+def _opened(log: Path, saved: SavedCall) -> Iterator[tuple[call_file.Contents, list[bytes]]]:
     read = call_file.read(log, saved)
     try:
         yield read
@@ -63,7 +62,7 @@ def _opened(log: Path, saved: SavedCall) -> Iterator[tuple[saved_calls.Contents,
         raise call_file.damaged(call_file.path_of(log, saved), why) from None
 
 
-def _recorded(contents: saved_calls.Contents, blobs: Sequence[bytes], events: Mapping[int, Trace]) -> Recorded:
+def _recorded(contents: call_file.Contents, blobs: Sequence[bytes], events: Mapping[int, Trace]) -> Recorded:
     function_blobs = [function.blob for graph in contents.graphs for function in graph.functions]
     if len(set(function_blobs)) < len(function_blobs):
         raise ValueError("two of its functions are the same")
@@ -90,7 +89,7 @@ def _recorded(contents: saved_calls.Contents, blobs: Sequence[bytes], events: Ma
     )
 
 
-def _witness(call: saved_calls.Call, form: Form, graph: SavedGraph, values: Values) -> Witness:
+def _witness(call: call_file.GraphCall, form: Form, graph: SavedGraph, values: Values) -> Witness:
     inputs = tuple(values.tensors[place] for place in call.inputs)
     arguments = graph.source.definition(graph.source.root).signature.input_arg
     if [tensor.dtype.as_datatype_enum for tensor in inputs] != [argument.type for argument in arguments]:
@@ -113,7 +112,7 @@ def _witness(call: saved_calls.Call, form: Form, graph: SavedGraph, values: Valu
     )
 
 
-def _facts(event: Trace, saved: saved_calls.Graph, graph: SavedGraph, values: Values) -> TraceFacts:
+def _facts(event: Trace, saved: call_file.Graph, graph: SavedGraph, values: Values) -> TraceFacts:
     return TraceFacts(
         event=event,
         concrete=graph,

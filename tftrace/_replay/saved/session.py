@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Callable, NamedTuple, Optional, TypeVar
 
-from tftrace._compat import compilers, devices
+from tftrace._compat import devices
 from tftrace._errors import LogError
-from tftrace._log import call_file
+from tftrace._log.disk import call_file
+from tftrace._log.disk.call_file import Compilers
 from tftrace._log.events import Event, InternalError, Occasion, SavedCall, Trace, saved_calls_in
 from tftrace._log.evidence import NotReplayed, Obstacle, ReplayStarted
-from tftrace._log.saved_calls import Compilers
 from tftrace._replay.engine import kernels
 from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.engine.sandbox import Sandbox
@@ -134,7 +134,7 @@ class _Session:
             self._refusals.append(error)
             self._leave_out(saved, "a file of its saved calls is missing or damaged")
             return
-        compilers.adopt(settings.auto_clustering, settings.tensor_float_32, settings.grappler)
+        devices.adopt(settings.auto_clustering, settings.tensor_float_32, settings.grappler)
         self._allow_for_device(saved, settings)
 
         @functools.cache

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tftrace._compat import tensors
 from tftrace._compat.aliases import Handle, Tensor, TensorKey, Variable
 from tftrace._compat.python_calls import Body
-from tftrace._log import saved_calls
+from tftrace._log.disk import call_file
 from tftrace._replay.saved.graphs import saved_token
 from tftrace._witness.calls import PythonCall, VariableValue
 
@@ -18,7 +18,7 @@ from tftrace._witness.calls import PythonCall, VariableValue
 class Values:
     """Lives as long as the calls of one file. Its methods raise ValueError or LookupError where that is malformed."""
 
-    def __init__(self, saved: Sequence[saved_calls.Value], blobs: Sequence[bytes]) -> None:
+    def __init__(self, saved: Sequence[call_file.Value], blobs: Sequence[bytes]) -> None:
         self._unread = dict(enumerate(blobs))
         self.variables: list[Variable] = []
         self.starts: list[VariableValue] = []
@@ -31,7 +31,7 @@ class Values:
         """Each blob serves once, so that a small file cannot ask for much memory."""
         return self._unread.pop(blob)
 
-    def array(self, saved: saved_calls.Dense) -> np.ndarray:
+    def array(self, saved: call_file.Dense) -> np.ndarray:
         dtype, data = tf.as_dtype(saved.dtype), self._take(saved.blob)
         if dtype == tf.string:
             flat = np.array(msgspec.msgpack.decode(data, type=list[bytes]), object)
@@ -43,11 +43,11 @@ class Values:
             raise ValueError("a tensor's data does not fit its shape")
         return flat.reshape(saved.shape)
 
-    def dense(self, saved: saved_calls.Dense) -> Tensor:
+    def dense(self, saved: call_file.Dense) -> Tensor:
         with tf.device("CPU:0"):
             return tf.constant(self.array(saved), tf.as_dtype(saved.dtype))
 
-    def python_call(self, saved: saved_calls.Answer) -> PythonCall:
+    def python_call(self, saved: call_file.Answer) -> PythonCall:
         make = self.dense if saved.gives_tensors else self.array
         returned: object = None
         if isinstance(saved.returned, tuple):
@@ -57,18 +57,18 @@ class Values:
         inputs = tuple(map(self.array, saved.inputs))
         return PythonCall(saved_token(saved.token), Body(saved.name), inputs, returned, saved.error)
 
-    def _tensor(self, saved: saved_calls.Value) -> Tensor:
-        if isinstance(saved, saved_calls.Dense):
+    def _tensor(self, saved: call_file.Value) -> Tensor:
+        if isinstance(saved, call_file.Dense):
             return self.dense(saved)
-        if isinstance(saved, saved_calls.Variable):
+        if isinstance(saved, call_file.Variable):
             return self._variable(saved)
-        if isinstance(saved, saved_calls.Table):
+        if isinstance(saved, call_file.Table):
             return self._table(saved)
-        if isinstance(saved, saved_calls.Packed):
+        if isinstance(saved, call_file.Packed):
             return tf.io.parse_tensor(self._take(saved.blob), tf.variant)
         return tensors.placeholder(saved.is_resource)
 
-    def _variable(self, saved: saved_calls.Variable) -> Handle:
+    def _variable(self, saved: call_file.Variable) -> Handle:
         value = self.dense(saved.value)
         variable = tf.Variable(value, trainable=saved.trainable)
         key = tensors.key_of(variable.handle)
@@ -81,7 +81,7 @@ class Values:
             self.loss_scales.add(key)
         return variable.handle
 
-    def _table(self, saved: saved_calls.Table) -> Handle:
+    def _table(self, saved: call_file.Table) -> Handle:
         keys, values = self.dense(saved.keys), self.dense(saved.values)
         types = {"key_dtype": keys.dtype, "value_dtype": values.dtype}
         if values.shape.rank > 1:

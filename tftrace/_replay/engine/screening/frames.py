@@ -11,12 +11,12 @@ from typing import Optional
 
 from tftrace._replay.engine.screening.screen import AccessCheck, Screen
 from tftrace._replay.engine.stops import Stop
-from tftrace._state import sourceless, syntax
 from tftrace._state.caching import once_for_each
-from tftrace._state.paths import Access
 from tftrace._state.reach import Reach
 from tftrace._state.slots import Slot, attributes_of
-from tftrace._state.statements import Statement, statements_of
+from tftrace._state.source import statements, syntax
+from tftrace._state.source.paths import Access
+from tftrace._state.source.statements import Statement, statements_of
 
 _MOST_RESULTS = 8
 
@@ -156,7 +156,7 @@ class ScreenedFrame:
     def on_instruction(self) -> None:
         """Is called only while the running statement awaits a name."""
         awaited = self.running.awaited if self.running else {}
-        for name in sourceless.names_by_offset(self._code).get(self._frame.f_lasti, ()):
+        for name in statements.names_by_offset(self._code).get(self._frame.f_lasti, ()):
             if name in awaited:
                 raise awaited[name]
 

@@ -16,13 +16,14 @@ from tftrace._replay.engine.screening import trust
 from tftrace._replay.engine.screening.locks import LOCKS, HeldLocks
 from tftrace._replay.engine.screening.trust import Trust
 from tftrace._replay.engine.stops import Stop
-from tftrace._state import impure, natives, places, syntax
-from tftrace._state.paths import Access, Argument, Hop, Path, Use
+from tftrace._state import impure, places, slots
 from tftrace._state.places import Owner
 from tftrace._state.reach import Callee, Found, Reach
 from tftrace._state.scopes import Scopes
 from tftrace._state.slots import MISSING, Slot, attributes_of, class_member, is_a, is_plain_key, unwrapped
-from tftrace._state.statements import Statement
+from tftrace._state.source import syntax
+from tftrace._state.source.paths import Access, Argument, Hop, Path, Use
+from tftrace._state.source.statements import Statement
 
 _ASKING_A_FILE = frozenset({"fileno", "getvalue", "isatty", "readable", "seekable", "tell", "writable"})
 # These neither advance an iterator that they are given, nor write to a file, nor call a function.
@@ -117,7 +118,7 @@ class AccessCheck:
         if not holder.is_lasting:
             return
         member = class_member(value, str(name))
-        if self._is_helper and is_a(value, natives.DRAWING):
+        if self._is_helper and is_a(value, slots.DRAWING):
             # `gauss` keeps a part of the generator's state in an attribute.
             self._change(holder, path.parent)
         elif type(member) is MemberDescriptorType and "__slots__" in vars(member.__objclass__):
@@ -136,15 +137,15 @@ class AccessCheck:
     def _change(self, found: Found, path: Path) -> None:
         """For an object that may be changed in place."""
         value = unwrapped(found.value)
-        if not is_a(value, (*natives.HOLDING, *natives.DRAWING)):
-            if trust.is_unknown(type(value)) and natives.native_member(value, "__setitem__"):
+        if not is_a(value, (*slots.HOLDING, *slots.DRAWING)):
+            if trust.is_unknown(type(value)) and slots.native_member(value, "__setitem__"):
                 raise _unknown_call(f"{type(value).__name__}.__setitem__")
             if trust.is_unknown(type(value)) and found.member and found.is_lasting:
                 raise Stop(f"it sets {path}, which cannot be put back")
             return
         if is_a(value, np.ndarray) and not value.flags.writeable:
             return
-        owners = natives.owners_of(value)
+        owners = slots.owners_of(value)
         if any(trust.is_unknown(type(owner)) for owner in owners):
             raise Stop("it may write to an array that lies in a file or in shared memory")
         if found.is_lasting or any(map(self._scopes.is_lasting, owners)):
@@ -209,9 +210,9 @@ class AccessCheck:
         if name in syntax.SETTING_BY_NAME:
             attribute = reach.key(arguments[0].path) if arguments else MISSING
             self._set_attribute(receiver._replace(member=""), attribute, path.parent)
-        elif is_a(value, natives.DRAWING):
+        elif is_a(value, slots.DRAWING):
             self._change(receiver, path.parent)
-        elif is_a(value, natives.HOLDING):
+        elif is_a(value, slots.HOLDING):
             if name in syntax.CHANGING_METHODS:
                 self._change(receiver, path.parent)
         elif is_a(value, LOCKS):
@@ -260,7 +261,7 @@ class AccessCheck:
         """The body of a `py_function` is not called where its answer is played back."""
         playback = self._screen.playback
         if found.member:
-            is_method = callable(natives.native_member(found.value, found.member)) and found.member != "__getitem__"
+            is_method = callable(slots.native_member(found.value, found.member)) and found.member != "__getitem__"
             return is_method and not playback.knows_method(found.value, found.member)
         return callable(found.value) and not is_a(found.value, (type, ModuleType)) and not playback.knows(found.value)
 
@@ -292,7 +293,7 @@ def _unknown_call(name: str) -> Stop:
 def _is_kept_natively(value: object, name: str) -> bool:
     if not is_a(value, np.ndarray) and not trust.is_unknown(type(value)):
         return False
-    return attributes_of(value) is None or natives.native_member(value, name) is not None
+    return attributes_of(value) is None or slots.native_member(value, name) is not None
 
 
 def _is_own_iterator(value: object) -> bool:

@@ -15,13 +15,13 @@ from typing import Any, Optional
 import numpy as np
 
 from tftrace._compat import replaying
-from tftrace._state import natives, places, syntax
+from tftrace._state import places, slots
 from tftrace._state.caching import once_for_each
-from tftrace._state.installs import package_of
-from tftrace._state.places import Owner
+from tftrace._state.places import Owner, package_of
 from tftrace._state.reach import Callee
 from tftrace._state.slots import attributes_of, is_a
-from tftrace._state.syntax import words
+from tftrace._state.source import syntax
+from tftrace._state.source.syntax import words
 
 # Python modules that change nothing but their own caches.
 _UNSCREENED = words(
@@ -143,11 +143,11 @@ def only_computes(full_name: str) -> bool:
 
 def is_function(kind: type) -> bool:
     is_builtin = kind in (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
-    return is_builtin or natives.is_cython_function(kind)
+    return is_builtin or slots.is_cython_function(kind)
 
 
 def module_of_function(function: Any) -> str:
-    if natives.is_cython_function(type(function)):
+    if slots.is_cython_function(type(function)):
         # Its `__module__` may have been changed to the one under which it is published.
         return function.__globals__.get("__name__", "")
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
@@ -157,27 +157,27 @@ def module_of_function(function: Any) -> str:
 @once_for_each
 def is_unknown(kind: type) -> bool:
     """Whether its native methods may do anything."""
-    return not all(map(_is_known, natives.native_bases(kind))) or issubclass(kind, io.IOBase)
+    return not all(map(_is_known, slots.native_bases(kind))) or issubclass(kind, io.IOBase)
 
 
 def _is_known(base: type) -> bool:
     # The base class of all that pybind11 makes, and the classes of compiled functions, do nothing by themselves.
-    is_scaffold = str(base.__module__).startswith(("pybind11_builtins", "_cython")) or natives.is_cython_function(base)
-    is_holder = issubclass(base, (*natives.HOLDING, threading.local))
+    is_scaffold = str(base.__module__).startswith(("pybind11_builtins", "_cython")) or slots.is_cython_function(base)
+    is_holder = issubclass(base, (*slots.HOLDING, threading.local))
     return is_scaffold or is_holder or only_computes(f"{base.__module__}.{base.__name__}")
 
 
 def may_call_method(value: object, name: str, is_lasting: bool) -> bool:
     """For a native method of an object that no journal can put back."""
-    bases = natives.native_bases(type(value))
+    bases = slots.native_bases(type(value))
     if is_unknown(type(value)):
         return all(_is_known(base) or only_computes(f"{base.__module__}.{name}") for base in bases)
-    return not is_lasting or name not in syntax.CHANGING_METHODS or not natives.native_member(value, name)
+    return not is_lasting or name not in syntax.CHANGING_METHODS or not slots.native_member(value, name)
 
 
 def may_act_when_made(kind: type) -> bool:
     is_harmless = issubclass(kind, (BaseException, io.IOBase, type(threading.RLock()), type(threading.Lock())))
-    return kind in natives.native_bases(kind) and is_unknown(kind) and not is_harmless
+    return kind in slots.native_bases(kind) and is_unknown(kind) and not is_harmless
 
 
 def first_output_among_arrays(callee: Callee, full_name: str) -> Optional[int]:
@@ -189,7 +189,7 @@ def first_output_among_arrays(callee: Callee, full_name: str) -> Optional[int]:
     if not full_name.startswith("numpy"):
         return None
     receiver = callee.receiver
-    function = callee.function if receiver is None else natives.native_member(receiver.value, receiver.member)
+    function = callee.function if receiver is None else slots.native_member(receiver.value, receiver.member)
     # NumPy's native functions have no signature but the one in their documentation.
     if "out" not in re.findall(r"\w+", (function.__doc__ or "out")[:300]):
         return None
@@ -217,4 +217,4 @@ def is_procedure(code: CodeType) -> bool:
 
 def _has_unknown_native_code(package: str) -> bool:
     inside = [module for name, module in list(sys.modules.items()) if name.startswith(f"{package}.")]
-    return package not in _COMPUTING and any(map(natives.is_native_module, inside))
+    return package not in _COMPUTING and any(map(slots.is_native_module, inside))

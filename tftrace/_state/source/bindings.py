@@ -7,22 +7,23 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple, Optional
 
-from tftrace._state import places, syntax
+from tftrace._state import places
 from tftrace._state.places import Owner
-from tftrace._state.syntax import Definition
+from tftrace._state.source import syntax
+from tftrace._state.source.syntax import Definition
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _CO_OPTIMIZED = 1
 
 
-class Scope(NamedTuple):
+class NameScope(NamedTuple):
     """A function of the user's, or the top level of a file."""
 
     file: str
     definition: Optional[Definition]
 
     @classmethod
-    def at(cls, file: str, line: int) -> "Scope":
+    def at(cls, file: str, line: int) -> "NameScope":
         return cls(file, syntax.source_file(file).enclosing(line))
 
     @property
@@ -39,14 +40,14 @@ class Scope(NamedTuple):
     def lines_that_bind(self, name: str) -> list[int]:
         return _bindings(self.node).get(name, [])
 
-    def owner_of(self, name: str) -> "Scope":
+    def owner_of(self, name: str) -> "NameScope":
         """The scope in which a name that is used here is a variable."""
         if self.definition is not None:
             around = syntax.source_file(self.file).around(self.definition.lineno)
             for definition in reversed(around):
                 if not isinstance(definition, ast.Lambda) and name in _bindings(definition):
-                    return Scope(self.file, definition)
-        return Scope(self.file, None)
+                    return NameScope(self.file, definition)
+        return NameScope(self.file, None)
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,7 +83,7 @@ def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
 class RunningScope(NamedTuple):
     """A scope of the user's that is on the stack."""
 
-    scope: Scope
+    scope: NameScope
     frame: FrameType
 
     def values(self) -> dict[str, object]:
@@ -98,9 +99,9 @@ def running_scopes() -> list[RunningScope]:
         if places.owner_of(code.co_filename) is Owner.USER:
             definitions = syntax.source_file(code.co_filename).definitions(code.co_name, frame.f_lineno or 0)
             if code.co_name == "<module>":
-                found.append(RunningScope(Scope(code.co_filename, None), frame))
+                found.append(RunningScope(NameScope(code.co_filename, None), frame))
             elif definitions and code.co_name != "<lambda>":
-                found.append(RunningScope(Scope(code.co_filename, definitions[0]), frame))
+                found.append(RunningScope(NameScope(code.co_filename, definitions[0]), frame))
         frame = frame.f_back
     return found
 

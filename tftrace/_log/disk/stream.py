@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO, Callable, Optional
 
-from tftrace._log import codec, files
+from tftrace._log.disk import codec, files
+from tftrace._log.disk.privacy import check_omit
+from tftrace._log.disk.writer import Writer
 from tftrace._log.events import Event, Progress, Raised, SavedCall, Value, is_per_step
-from tftrace._log.privacy import check_omit
-from tftrace._log.writer import Writer
 
 _WRITE_EVERY_SECONDS = 0.2
 _CHUNK_BYTES = 2**16

@@ -7,15 +7,15 @@ import tensorflow as tf
 from tftrace._compat import internals
 from tftrace._compat.aliases import DType, NodeDef
 from tftrace._graphs import library
-from tftrace._graphs.draft import Draft
 from tftrace._graphs.editor import Editor, Ref
-from tftrace._graphs.taps import CHANNELS
+from tftrace._graphs.twin.draft import Draft
+from tftrace._graphs.twin.taps import CHANNELS
 
 # What each round costs besides its tensors.
 _BYTES_PER_ROUND = 4096
 
 
-class Carried(NamedTuple):
+class LoopResult(NamedTuple):
     """What comes out of a loop."""
 
     numbers: Ref
@@ -68,15 +68,15 @@ def carry_every_round(
     return initial, updated
 
 
-def carried_out(outer: Editor, body: Draft, final: list[Ref]) -> Carried:
+def carried_out(outer: Editor, body: Draft, final: list[Ref]) -> LoopResult:
     first, *rest = final
     if body.layout.fixed:
-        return Carried(outer.concat([first, rest[0]]), rest[1:], [])
+        return LoopResult(outer.concat([first, rest[0]]), rest[1:], [])
     inputs = [first, outer.constant([-1], tf.int32), outer.constant([], tf.int64)]
     rounds = outer.add("TensorListConcatV2", inputs, tf.float64, element_dtype=tf.float64, shape_type=tf.int32)
     totals = iter(rest[2::3])
     weights = [next(totals) if body.layout.width(channel) else outer.constant(0.0, tf.float64) for channel in CHANNELS]
-    return Carried(outer.concat([rounds, outer.constant([0.0], tf.float64)]), rest[::3], weights)
+    return LoopResult(outer.concat([rounds, outer.constant([0.0], tf.float64)]), rest[::3], weights)
 
 
 def thread_through_dataset(

@@ -10,14 +10,27 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from tftrace._log import arrays, limits
+from tftrace._log import chance, comparison, events, evidence, inference
+from tftrace._log.disk import arrays
+from tftrace._log.disk.privacy import Redactor, holds_arrays
 from tftrace._log.events import Event, Gradient, GradientSite, OptimizerInfo
 from tftrace._log.format_1 import records as format_1
 from tftrace._log.format_1.upgrade import Upgrade, repair
-from tftrace._log.privacy import Redactor, holds_arrays
-from tftrace._log.schema import EVENT_TYPES
 from tftrace._version import __version__
 
+MAX_HEADER_BYTES = 4096
+MAX_RECORD_BYTES = 256 * 2**20
+MAX_VALUES = 4_000_000
+MAX_DEPTH = 32
+
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+EVENT_TYPES: tuple[type[Event], ...] = tuple(
+    member
+    for module in (events, evidence, comparison, inference, chance)
+    for member in vars(module).values()
+    if isinstance(member, type) and issubclass(member, Event) and member.__module__ == module.__name__
+    if member is not Event
+)
 FORMAT, VERSION = "tftrace", 3
 END = b'{"end":true}\n'
 
@@ -38,6 +51,26 @@ _SHARED_FIELDS = {
 _ALREADY_PLAIN = frozenset({int, bool, bytes, type(None)})
 _REMEMBERED_OBJECTS = 1024
 _MAX_COUNT = 2**53
+
+
+def exceeded(record: bytes) -> Optional[str]:
+    """Which limit a line of JSON passes, judged without parsing it."""
+    if len(record) > MAX_RECORD_BYTES:
+        return f"the record is larger than {MAX_RECORD_BYTES // 2**20} MiB"
+    if len(record) <= MAX_VALUES and record.count(b"[") + record.count(b"{") <= MAX_DEPTH:
+        return None
+    too_many = f"the record holds more than {MAX_VALUES:,} values"
+    unescaped = record.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 4 * MAX_VALUES:
+        return too_many
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    brackets = np.frombuffer(outside_strings.translate(None, _NOT_BRACKETS), np.uint8)
+    if max(outside_strings.count(b","), len(brackets) // 2) > MAX_VALUES:
+        return too_many
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    if np.where(opens, 1, -1).cumsum().max(initial=0) > MAX_DEPTH:
+        return f"the record is nested more than {MAX_DEPTH} levels deep"
+    return None
 
 
 def header(omit: frozenset[str]) -> bytes:
@@ -75,7 +108,7 @@ class Encoder:
                 fields[name], references[name] = None, {"ref": number}
         line = _line({"event": type(event).__name__, **self._make_plain(fields), **references})
         lines = [*definitions.values(), line]
-        if sum(map(len, lines)) > room or any(map(limits.exceeded, lines)):
+        if sum(map(len, lines)) > room or any(map(exceeded, lines)):
             return None
         # Only now is it certain that the definitions reach the file.
         for digest in definitions:

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from tftrace._log import codec, files
+from tftrace._log.disk import codec, files
+from tftrace._log.disk.privacy import check_omit
 from tftrace._log.events import Dropped, Event, is_per_step
-from tftrace._log.privacy import check_omit
 
 # Shares of the budget. Steps are thinned between the two; the rest is kept for rarer events.
 _THIN_FROM, _STEPS_UNTIL = 0.75, 0.9

@@ -51,7 +51,7 @@ class Number(NamedTuple):
     places: tuple[int, ...] = ()
 
 
-class Reading(NamedTuple):
+class VariableRead(NamedTuple):
     """A variable's value at the point of the tap."""
 
     # The variable's handle; in a placed tap, its name.
@@ -72,7 +72,7 @@ class Corner(NamedTuple):
 
 
 # What a tap can take. In a placed tap, a tensor's name stands for the tensor.
-Tappable = Union[Tensor, Reading, Corner]
+Tappable = Union[Tensor, VariableRead, Corner]
 
 
 @dataclass(eq=False)
@@ -109,12 +109,12 @@ def place_tap(
 
 
 def _named(item: Tappable) -> Tappable:
-    return item._replace(tensor=item.tensor.name) if isinstance(item, (Corner, Reading)) else item.name
+    return item._replace(tensor=item.tensor.name) if isinstance(item, (Corner, VariableRead)) else item.name
 
 
 def tensor_names(items: Sequence[Tappable]) -> list[str]:
     """For the items of a placed tap."""
-    return [item.tensor if isinstance(item, (Corner, Reading)) else item for item in items]
+    return [item.tensor if isinstance(item, (Corner, VariableRead)) else item for item in items]
 
 
 def current_value(variable: Variable) -> Optional[Tappable]:
@@ -123,11 +123,11 @@ def current_value(variable: Variable) -> Optional[Tappable]:
         part = tensors.components(variable)[0]
         return tensors.read(part.handle, part.dtype)
     handle = functions.captured_handle(internals.default_graph(), variable)
-    return None if handle is None else Reading(handle, variable.dtype, tensors.static_shape(variable))
+    return None if handle is None else VariableRead(handle, variable.dtype, tensors.static_shape(variable))
 
 
 def build_tensor(editor: Editor, graph: FuncGraph, item: Tappable, position: int) -> Ref:
-    if isinstance(item, Reading):
+    if isinstance(item, VariableRead):
         return _build_reading(editor, graph, item, position)
     if not isinstance(item, Corner):
         return editor.ref(graph, item)
@@ -139,7 +139,7 @@ def build_tensor(editor: Editor, graph: FuncGraph, item: Tappable, position: int
     return editor.add("StridedSlice", inputs, ref.dtype, shape, T=ref.dtype, Index=tf.int32, end_mask=1)
 
 
-def _build_reading(editor: Editor, graph: FuncGraph, reading: Reading, position: int) -> Ref:
+def _build_reading(editor: Editor, graph: FuncGraph, reading: VariableRead, position: int) -> Ref:
     writers = [op for op in graph.get_tensor_by_name(reading.tensor).consumers() if op.type != "ReadVariableOp"]
     earlier = [op.name for op in writers if functions.op_position(op) <= position]
     shape = None

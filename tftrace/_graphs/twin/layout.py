@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tftrace._compat import internals
 from tftrace._compat.aliases import DType, Tensor
-from tftrace._graphs.taps import CHANNELS, Tap
+from tftrace._graphs.twin.taps import CHANNELS, Tap
 
 # Gives the items of one channel when called; None where they were not kept.
 Opener = Callable[[], Optional[list[Tensor]]]

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Optional, Union
 
-from tftrace._state.paths import NO_ROOT, Access, Argument, Hop, Path, Use
-from tftrace._state.syntax import CHANGING_METHODS, Body
+from tftrace._state.source.paths import NO_ROOT, Access, Argument, Hop, Path, Use
+from tftrace._state.source.syntax import CHANGING_METHODS, Body
 
 _Comprehension = Union[ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp]
 _READS_EVERY_ATTRIBUTE = {"vars", "asdict", "astuple"}

@@ -1,19 +1,23 @@
 """Opens a log, trusting nothing in it."""
 
 import codecs
+import os
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
 
 from tftrace._errors import LogError
-from tftrace._log import codec, limits, marks
+from tftrace._log import marks
+from tftrace._log.disk import codec
 from tftrace._log.events import Event, Unchecked
 
 _END_OF_LOG = "the end of the log"
 _TORN = "its last record is cut short and was left out; anything after it is missing"
 _UNFINISHED = "the file was never finished: the run is still going, was killed or lost its disk, or the copy is partial"
+_CHUNK_BYTES = 1 << 16
 
 
 def read(path: Path) -> list[Event]:
@@ -44,11 +48,11 @@ def omitted_from(path: Path) -> frozenset[str]:
 
 
 def _read_header(file: BinaryIO, path: Path) -> dict[str, Any]:
-    line = file.readline(limits.MAX_HEADER_BYTES).removeprefix(codecs.BOM_UTF8)
+    line = file.readline(codec.MAX_HEADER_BYTES).removeprefix(codecs.BOM_UTF8)
     if not line:
         raise LogError(f"{path} is empty, not a tftrace log")
     try:
-        header = None if limits.exceeded(line) else msgspec.json.decode(line)
+        header = None if codec.exceeded(line) else msgspec.json.decode(line)
     except (msgspec.MsgspecError, ValueError):
         header = None
     if not isinstance(header, dict) or header.get("format") != codec.FORMAT:
@@ -68,10 +72,10 @@ def _read_records(file: BinaryIO, path: Path, version: int) -> tuple[list[Event]
     decoder = codec.Decoder(version)
     events: list[Event] = []
     # Two bytes more than the limit: one shows that it was passed, and one may be a carriage return.
-    for number, line in enumerate(iter(lambda: file.readline(limits.MAX_RECORD_BYTES + 2), b""), start=2):
+    for number, line in enumerate(iter(lambda: file.readline(codec.MAX_RECORD_BYTES + 2), b""), start=2):
         if line.isspace():
             continue
-        problem = limits.exceeded(line)
+        problem = codec.exceeded(line)
         if problem:
             raise LogError(f"{path} is damaged at line {number}: {problem}")
         try:
@@ -97,3 +101,38 @@ def _with_gaps(events: list[Event], gaps: list[tuple[str, str]]) -> list[Event]:
     for offset, (subject, reason) in enumerate((gap for gap in gaps if gap not in known), start=1):
         events.append(Unchecked(subject, reason, order=order + offset, time=last.time, step=last.step))
     return events
+
+
+def append(path: Path, events: Iterable[Event]) -> None:
+    """The events must refer to no definition. They lose what the log omits, and go to the file in one write."""
+    encoder = codec.Encoder(omitted_from(path))
+    lines = b"".join(encoder.encode(event) or b"" for event in events)
+    with path.open("a+b", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        rest = _after_last_newline(file, size)
+        if rest and _is_whole(rest):
+            lines = b"\n" + lines
+        elif rest:
+            # A kill tore this record. Readers leave it out, but in the middle of a log it would count as damage.
+            size = file.truncate(size - len(rest))
+        if file.write(lines) != len(lines):
+            file.truncate(size)
+            raise OSError(f"cannot add to {path}: the disk is full")
+        os.fsync(file.fileno())
+
+
+def _after_last_newline(file: BinaryIO, size: int) -> bytes:
+    chunks = []
+    while size:
+        start = file.seek(max(0, size - _CHUNK_BYTES))
+        _, newline, rest = file.read(size - start).rpartition(b"\n")
+        chunks.append(rest)
+        size = 0 if newline else start
+    return b"".join(reversed(chunks))
+
+
+def _is_whole(record: bytes) -> bool:
+    try:
+        return not codec.exceeded(record) and isinstance(msgspec.json.decode(record), dict)
+    except (msgspec.MsgspecError, ValueError):
+        return False

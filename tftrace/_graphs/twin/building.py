@@ -7,13 +7,13 @@ import tensorflow as tf
 
 from tftrace._compat import functions
 from tftrace._compat.aliases import FuncGraph, FunctionDef, NodeDef
-from tftrace._graphs import library, loops, taps
-from tftrace._graphs.draft import END_OF_DATA, BatchRead, Draft
+from tftrace._graphs import library
 from tftrace._graphs.editor import Editor, Ref, bytes_of
-from tftrace._graphs.layout import Layout, Nesting
 from tftrace._graphs.library import Library
-from tftrace._graphs.revival import Afterwards, LeftOut
-from tftrace._graphs.taps import BATCHES, CHANNELS, GRADIENTS, WATCHED, Reduction, Tap
+from tftrace._graphs.twin import loops, taps
+from tftrace._graphs.twin.draft import END_OF_DATA, Afterwards, BatchRead, Draft, LeftOut
+from tftrace._graphs.twin.layout import Layout, Nesting
+from tftrace._graphs.twin.taps import BATCHES, CHANNELS, GRADIENTS, WATCHED, Reduction, Tap
 
 _MAY_RAISE = "the graph leaves out the ops that make some of them, and running those could raise"
 

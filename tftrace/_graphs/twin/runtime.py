@@ -10,7 +10,7 @@ from tftrace._compat.aliases import AtomicFunction, Tensor
 from tftrace._compat.op_traits import Randomness
 from tftrace._graphs import library
 from tftrace._graphs.library import Library, Registered
-from tftrace._graphs.twin import Twin, TwinBuilder
+from tftrace._graphs.twin.building import Twin, TwinBuilder
 
 Listener = Callable[[list[Tensor]], None]
 # Is told the type of the error for which a twin was given up.

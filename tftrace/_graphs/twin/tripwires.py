@@ -7,9 +7,10 @@ import tensorflow as tf
 
 from tftrace._compat import functions, op_traits
 from tftrace._compat.aliases import Operation, Tensor
-from tftrace._graphs import library, taps
+from tftrace._graphs import library
 from tftrace._graphs.library import Library
-from tftrace._graphs.taps import Number, Reduction
+from tftrace._graphs.twin import taps
+from tftrace._graphs.twin.taps import Number, Reduction
 from tftrace._log.events import Location
 from tftrace._state import places
 

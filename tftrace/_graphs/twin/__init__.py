@@ -1,0 +1,1 @@
+"""Takes values out of a graph without editing it, by running a copy that returns more."""

@@ -1,0 +1,1 @@
+"""Everything that reads or writes a log, or the saved calls beside it."""

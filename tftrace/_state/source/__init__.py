@@ -1,0 +1,1 @@
+"""Reads Python source: which paths each function and each statement reads, calls and writes."""
