@@ -8,7 +8,7 @@ from programs import assert_found, explained
 from stack import keras, loud, np, tf
 
 import tftrace
-from tftrace._capture.calls import CallRecorder
+from tftrace._capture.calls.hooks import CallRecorder
 from tftrace._graphs import eager_program
 from tftrace._log.events import Occasion, SavedCall
 

@@ -5,7 +5,7 @@ from programs import regression_data, small_model
 from stack import np, tf
 
 import tftrace
-from tftrace._capture import probes
+from tftrace._capture.taps import tapping
 from tftrace._compat import functions, tensors
 from tftrace._graphs.library import Library
 from tftrace._graphs.twin import layout
@@ -33,7 +33,7 @@ def test_taps_sit_on_the_device_of_what_they_read():
 @pytest.mark.parametrize("steps_per_execution", [1, 3])
 def test_a_routine_step_does_not_wait_and_a_sample_copies_no_gradient(steps_per_execution, monkeypatch):
     waits, opened, unread = [], [], []
-    deliver, deliver_late, unwrap = probes.Probes.deliver, probes.Probes.deliver_late, layout.optional_value
+    deliver, deliver_late, unwrap = tapping.Probes.deliver, tapping.Probes.deliver_late, layout.optional_value
 
     def waiting(self, *args):
         waits.append(self._timeline.step)
@@ -49,8 +49,8 @@ def test_a_routine_step_does_not_wait_and_a_sample_copies_no_gradient(steps_per_
         return values
 
     monkeypatch.setattr(tensors, "on_host", lambda tensor: False)
-    monkeypatch.setattr(probes.Probes, "deliver", waiting)
-    monkeypatch.setattr(probes.Probes, "deliver_late", late)
+    monkeypatch.setattr(tapping.Probes, "deliver", waiting)
+    monkeypatch.setattr(tapping.Probes, "deliver_late", late)
     monkeypatch.setattr(layout, "optional_value", opening)
     model = small_model(*(tf.keras.layers.Dense(128) for _ in range(2)))
     model.compile("sgd", "mse", steps_per_execution=steps_per_execution)

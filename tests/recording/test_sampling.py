@@ -5,13 +5,13 @@ from stack import keras, np, tf
 
 import tftrace
 from tftrace._capture import sampling
+from tftrace._capture.calls.witnesses import Witnesses
 from tftrace._capture.graph_facts import GraphFacts
-from tftrace._capture.known_traces import KnownTraces
 from tftrace._capture.options import check_options
 from tftrace._capture.sampling import Sampler
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import PythonFacts, Traced
-from tftrace._capture.witnesses import Witnesses
+from tftrace._capture.tracing.known_traces import KnownTraces
 from tftrace._compat import tensors
 from tftrace._log.events import (
     Call,

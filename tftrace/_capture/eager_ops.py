@@ -39,7 +39,7 @@ _MOST_REPEATS = 32
 
 @dataclass
 class TapeSpan:
-    """Which ops a tape saw: positions among the entries of its stretch, or among the ops of its graph."""
+    """Which ops a tape saw: positions among the recent eager ops of its thread, or among the ops of its graph."""
 
     location: Optional[Location]
     # Shared with the tapes that were open at the same time; None in a graph, or if not kept.
@@ -52,7 +52,7 @@ class TapeSpan:
 
 
 @dataclass
-class _Stretch:
+class _RecentOps:
     """The eager ops of one thread since its last gradient."""
 
     entries: list[Entry] = field(default_factory=list)
@@ -76,7 +76,7 @@ class _ThreadState(threading.local):
     open_tapes = 0
     # Set while tftrace, or a backward pass, runs ops that are not part of the forward pass.
     paused = False
-    stretch: Optional[_Stretch] = None
+    recent: Optional[_RecentOps] = None
     # Inside one of Keras's loops over batches, how often each type of op has run, and each shape gone to NumPy.
     repeats: Optional[Counter[object]] = None
     listeners: tuple[OpListener, ...] = ()
@@ -102,7 +102,7 @@ class EagerOps:
         self.enabled = True
         self._fits = True
         # In bytes. Every later step holds about as much, until its gradient is taken.
-        self._largest_stretch = 0
+        self._most_bytes = 0
         self._detailed_gradients = _DETAILED_GRADIENTS
         self._detailed_ops = _MOST_DETAILED_OPS
 
@@ -161,11 +161,11 @@ class EagerOps:
         repeats[sort] += 1
         return repeats[sort] > _MOST_REPEATS
 
-    def _stretch(self) -> _Stretch:
+    def _recent_ops(self) -> _RecentOps:
         thread = self.thread
-        if thread.stretch is None:
-            thread.stretch = _Stretch()
-        return thread.stretch
+        if thread.recent is None:
+            thread.recent = _RecentOps()
+        return thread.recent
 
     def _note(self, fast: bool, args: Args, result: Nest) -> None:
         op_type = args[op_calls.TYPE_POSITION[fast]]
@@ -174,7 +174,7 @@ class EagerOps:
         if type(result) is list:
             # The caller may put other things into the list that it gets, as into that of `tf.unstack`.
             result = result.copy()
-        entries = self._stretch().entries
+        entries = self._recent_ops().entries
         if not self._fits or len(entries) >= _MOST_OPS or op_type in _LOCK_OPS:
             return
         if not self._detailed_ops:
@@ -192,22 +192,22 @@ class EagerOps:
                 entries.append(eager_program.without_values(op))
 
     def _count_bytes(self, result: Nest) -> None:
-        stretch = self._stretch()
+        recent = self._recent_ops()
         results = result if isinstance(result, list) else [result]
-        stretch.bytes += sum(tensors.byte_size(tensor) for tensor in results if tensors.is_eager(tensor))
-        growth, account = stretch.bytes - self._largest_stretch, self._timeline.ledger.eager_steps
+        recent.bytes += sum(tensors.byte_size(tensor) for tensor in results if tensors.is_eager(tensor))
+        growth, account = recent.bytes - self._most_bytes, self._timeline.ledger.eager_steps
         if growth > 0 and account.take(growth):
-            self._largest_stretch = stretch.bytes
+            self._most_bytes = recent.bytes
         elif growth > 0:
-            account.give_back(self._largest_stretch)
-            self._fits, self._largest_stretch = False, 0
-            stretch.entries.clear()
+            account.give_back(self._most_bytes)
+            self._fits, self._most_bytes = False, 0
+            recent.entries.clear()
             self._timeline.unchecked("ops under an eager tape", "the tensors of one step do not fit the memory budget")
 
     def _note_conversion(self, tensor: Tensor) -> None:
         if self._is_repeat(tensors.static_shape(tensor)):
             return
-        entries, stack = self._stretch().entries, list(places.stack(sys._getframe(3)))
+        entries, stack = self._recent_ops().entries, list(places.stack(sys._getframe(3)))
         if self._fits and len(entries) < _MOST_OPS:
             entries.append(dataflow.node_of(dataflow.TO_NUMPY, [tensor], [], lambda: stack, len(entries)))
 
@@ -225,19 +225,19 @@ class EagerOps:
         if not internals.executing_eagerly():
             self._spans.setdefault(tape, TapeSpan(places.here(), None, _next_graph_position()))
         else:
-            if span is None and not thread.open_tapes and thread.stretch and thread.stretch.taped:
-                thread.stretch = None
-            stretch, body = self._stretch(), functions.py_function_being_run()
+            if span is None and not thread.open_tapes and thread.recent and thread.recent.taped:
+                thread.recent = None
+            recent, body = self._recent_ops(), functions.py_function_being_run()
             location = places.locate_code(body) if body else places.here()
             if span is None:
                 self._spans[tape] = TapeSpan(
                     location,
-                    stretch.entries,
-                    len(stretch.entries),
+                    recent.entries,
+                    len(recent.entries),
                     detailed=self._detailed_ops > 0,
                     in_py_function=body is not None,
                 )
-            stretch.taped = True
+            recent.taped = True
             thread.open_tapes += 1
         self._spans[tape].stop = sys.maxsize
 
@@ -265,7 +265,7 @@ class EagerOps:
             self._spans.pop(tape, None)
         if internals.executing_eagerly():
             if not self.thread.open_tapes:
-                self.thread.stretch = None
+                self.thread.recent = None
             self._detailed_gradients -= 1
             if self._detailed_gradients <= 0:
                 self._detailed_ops = 0
@@ -277,14 +277,14 @@ class EagerOps:
         """Training runs in graphs, so eager ops need no closer look."""
         self._detailed_ops = 0
         if not self.thread.open_tapes:
-            self.thread.stretch = None
+            self.thread.recent = None
 
     def program_so_far(self) -> Optional[EagerProgram]:
-        return EagerProgram(self._stretch().entries) if self.thread.open_tapes and self._fits else None
+        return EagerProgram(self._recent_ops().entries) if self.thread.open_tapes and self._fits else None
 
     def untaped_ops(self) -> dataflow.Flow:
         """The ops that this thread ran outside tapes since its last gradient, as far as they were noted."""
-        return dataflow.Flow([entry for entry in self._stretch().entries if isinstance(entry, dataflow.Node)])
+        return dataflow.Flow([entry for entry in self._recent_ops().entries if isinstance(entry, dataflow.Node)])
 
     def on_custom_gradient(self, wrapped: Callable[..., T], _: object, args: Args, kwargs: Kwargs) -> T:
         if self.thread.open_tapes and len(self.custom_gradients) < _MOST_CUSTOM_GRADIENTS:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Optional
 
-from tftrace._capture.updates import UpdateSite
+from tftrace._capture.taps.updates import UpdateSite
 from tftrace._compat import op_traits
 from tftrace._compat.aliases import Variable
 from tftrace._graphs import library

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Optional
 
-from tftrace._capture.holders import holder_of
+from tftrace._capture.calls.witnesses import opened
 from tftrace._capture.recorder import Recorder
 from tftrace._capture.traced import KeptCall, Traced
-from tftrace._capture.witnesses import opened
+from tftrace._capture.tracing.state_changes import holder_of
 from tftrace._compat import tensors
 from tftrace._compat.replaying import is_loss_scale
 from tftrace._state import places

@@ -12,39 +12,34 @@ from typing import Callable, Optional
 
 import tensorflow as tf
 
-from tftrace._capture import earlier_blocks
-from tftrace._capture.calls import CallRecorder
+from tftrace._capture.calls.datasets import DatasetRecorder
+from tftrace._capture.calls.hooks import CallRecorder
+from tftrace._capture.calls.python_calls import PythonCallRecorder
+from tftrace._capture.calls.run_up import RunUpKeeper
+from tftrace._capture.calls.saver import CallSaver
+from tftrace._capture.calls.tripped_calls import TrippedCalls
+from tftrace._capture.calls.witnesses import UseRecorder, Witnesses
 from tftrace._capture.comparison import chance
-from tftrace._capture.comparison.assignments import Assignments
-from tftrace._capture.comparison.origins import Origins
+from tftrace._capture.comparison.origins import Assignments, Origins
 from tftrace._capture.comparison.recorder import ComparisonRecorder, ForwardTap
 from tftrace._capture.comparison.resuming import ResumeRecorder
 from tftrace._capture.comparison.steps import StepKeeper
-from tftrace._capture.datasets import DatasetRecorder
 from tftrace._capture.eager_ops import EagerOps
-from tftrace._capture.gradients import GradientRecorder
 from tftrace._capture.inference.recorder import InferenceRecorder
-from tftrace._capture.late_imports import after_import
 from tftrace._capture.options import Options
-from tftrace._capture.probes import Probes
-from tftrace._capture.python_calls import PythonCallRecorder
-from tftrace._capture.run_up import RunUpKeeper
 from tftrace._capture.sampling import Sampler
-from tftrace._capture.saving.saver import CallSaver
-from tftrace._capture.state_changes import StateWatcher
-from tftrace._capture.tapping import Tapping
+from tftrace._capture.taps.gradients import GradientRecorder
+from tftrace._capture.taps.tapping import Probes, Tapping
+from tftrace._capture.taps.updates import UpdateRecorder, UpdateSite
+from tftrace._capture.taps.values import FunctionStart, ValueRecorder, ValueTap
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Traced
-from tftrace._capture.tracing import TraceRecorder
-from tftrace._capture.tripped_calls import TrippedCalls
-from tftrace._capture.updates import UpdateRecorder, UpdateSite
-from tftrace._capture.uses import UseRecorder
-from tftrace._capture.values import FunctionStart, ValueRecorder, ValueTap
-from tftrace._capture.warning_lines import past_own_frames
-from tftrace._capture.witnesses import Witnesses
+from tftrace._capture.tracing import earlier_blocks
+from tftrace._capture.tracing.state_changes import StateWatcher
+from tftrace._capture.tracing.traces import TraceRecorder
 from tftrace._compat import check, internals, keras, lite, python_calls, training
 from tftrace._compat.aliases import AtomicFunction, Dataset, DatasetIterator, FuncGraph, Layer, TensorKey
-from tftrace._compat.patching import Args, Hook, Kwargs, Patches, Replacer, T
+from tftrace._compat.patching import Args, Hook, Kwargs, Patches, Replacer, T, after_import, past_own_frames
 from tftrace._graphs.twin import taps
 from tftrace._graphs.twin.tripwires import Tripwire
 from tftrace._log import sketches

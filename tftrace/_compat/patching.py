@@ -1,11 +1,15 @@
 """Applies patches and undoes them, also when another library has patched on top."""
 
 import contextlib
+import importlib.machinery
+import sys
+from collections.abc import Iterator, Sequence
+from types import FrameType, ModuleType
 from typing import Any, Callable, Optional, TypeVar
 
 import wrapt
 
-from tftrace._state.places import hide_own_frames
+from tftrace._state.places import PACKAGE_DIR, hide_own_frames
 
 # What the patched function returns, and the arguments that it was given.
 T = TypeVar("T")
@@ -81,3 +85,65 @@ def _remove(owner: object, name: str, original: Callable[..., object], replaceme
             above.__wrapped__ = original
             return
         above = above.__wrapped__
+
+
+class _Finder:
+    """Finds one module as Python would, and calls back once it has run."""
+
+    def __init__(self, name: str, on_import: Callable[[], None]) -> None:
+        self._name, self._on_import = name, on_import
+
+    def find_spec(
+        self, name: str, path: Optional[Sequence[str]], target: Optional[ModuleType] = None
+    ) -> Optional[importlib.machinery.ModuleSpec]:
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == self._name else None
+        if spec is None or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            return None
+        loader = spec.loader
+
+        def run_and_tell(module: ModuleType) -> None:
+            del vars(loader)["exec_module"]
+            loader.exec_module(module)
+            self._on_import()
+
+        vars(loader)["exec_module"] = run_and_tell
+        return spec
+
+
+@contextlib.contextmanager
+def after_import(name: str, on_import: Callable[[], None]) -> Iterator[None]:
+    finder = _Finder(name, on_import)
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):
+            sys.meta_path.remove(finder)
+
+
+def past_own_frames(warn: Callable[..., None]) -> Callable[..., None]:
+    def corrected(
+        message: object, category: Optional[type] = None, stacklevel: int = 1, source: object = None, **rest: object
+    ) -> None:
+        try:
+            warn(message, category, _level_from(sys._getframe(1), stacklevel), source, **rest)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    corrected.autograph_info__ = None  # type: ignore[attr-defined]
+    corrected.__wrapped__ = warn  # type: ignore[attr-defined]
+    return corrected
+
+
+def _level_from(caller: FrameType, stacklevel: int) -> int:
+    level, wanted = 2, stacklevel - 1
+    frame: Optional[FrameType] = caller.f_back
+    while wanted > 0 and frame is not None:
+        file = frame.f_code.co_filename
+        # Python itself does not count the frames of its import system.
+        if not ("importlib" in file and "_bootstrap" in file):
+            level += 1
+            wanted -= not file.startswith(PACKAGE_DIR)
+        frame = frame.f_back
+    return level + max(wanted, 0)

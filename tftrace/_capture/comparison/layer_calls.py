@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Callable, Optional
 
 from tftrace._capture.eager_ops import EagerOps
-from tftrace._capture.gradients import GradientCall
+from tftrace._capture.taps.gradients import GradientCall
 from tftrace._capture.timeline import Timeline
 from tftrace._compat import functions, internals, keras, training
 from tftrace._compat.aliases import FuncGraph, Layer, Nest
@@ -73,12 +73,12 @@ class NotedCall:
 
 
 class _ThreadState(threading.local):
-    """One thread's calls, the one that is running, and a weak reference to the stretch of eager ops they are in."""
+    """One thread's calls, the one that is running, and a weak reference to the eager ops around them."""
 
     def __init__(self) -> None:
         self.calls: list[NotedCall] = []
         self.current: Optional[NotedCall] = None
-        self.stretch: Callable[[], object] = lambda: None
+        self.recent: Callable[[], object] = lambda: None
 
 
 class LayerCalls:
@@ -116,14 +116,14 @@ class LayerCalls:
         return call
 
     def _place(self, call: NotedCall) -> None:
-        graph, stretch, thread = call.graph, self._ops.stretch, self._thread
+        graph, recent, thread = call.graph, self._ops.recent, self._thread
         while isinstance(graph, internals.FuncGraph):
             call.positions[id(graph)] = functions.last_position(graph) + 1
             graph = graph.outer_graph
-        if self._ops.open_tapes and stretch is not None:
-            if thread.stretch() is not stretch:
-                thread.calls, thread.stretch = [], weakref.ref(stretch)
-            call.positions[id(stretch.entries)] = len(stretch.entries)
+        if self._ops.open_tapes and recent is not None:
+            if thread.recent() is not recent:
+                thread.calls, thread.recent = [], weakref.ref(recent)
+            call.positions[id(recent.entries)] = len(recent.entries)
 
     def under(self, gradient: GradientCall) -> list[NotedCall]:
         """The calls made while the tape was recording."""

@@ -12,7 +12,7 @@ from tftrace._compat import functions, internals, op_calls, op_traits, tensors
 from tftrace._compat.aliases import FuncGraph, Nest, Tensor
 
 # What an eager op takes as data.
-Data = Union[Tensor, np.ndarray]
+Array = Union[Tensor, np.ndarray]
 
 # With one of these, a batch is cut out of a larger array.
 _SELECTING = frozenset({"GatherV2", "Gather", "StridedSlice", "Slice"})
@@ -45,7 +45,7 @@ def _fast_data_input_count(op_type: str) -> int:
     return min(_data_input_count(op_type), len(internals.op_def(op_type).input_arg))
 
 
-def of_eager_tape(span: TapeSpan, rows: Optional[int]) -> list[Data]:
+def of_eager_tape(span: TapeSpan, rows: Optional[int]) -> list[Array]:
     """Reads the raw entries: parsing them into a flow would cost more than the step."""
     seen: set[int] = set()
     found = []

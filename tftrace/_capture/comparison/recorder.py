@@ -9,24 +9,23 @@ from typing import Callable, Optional
 import numpy as np
 import tensorflow as tf
 
-from tftrace._capture import handlers
 from tftrace._capture.comparison import description, samples
-from tftrace._capture.comparison.assignments import Assignments
 from tftrace._capture.comparison.chance import ChanceRecorder
 from tftrace._capture.comparison.description import Description
 from tftrace._capture.comparison.feeds import Feeds
 from tftrace._capture.comparison.layer_calls import LayerCalls, NotedCall
-from tftrace._capture.comparison.leaves import Data
-from tftrace._capture.comparison.origins import Origins
+from tftrace._capture.comparison.leaves import Array
+from tftrace._capture.comparison.origins import Assignments, Origins
 from tftrace._capture.comparison.resuming import ResumeRecorder
 from tftrace._capture.comparison.steps import StepKeeper
+from tftrace._capture.comparison.untracked import UntrackedVariables
 from tftrace._capture.eager_ops import EagerOps
-from tftrace._capture.gradients import GradientCall
 from tftrace._capture.sampling import Schedule
+from tftrace._capture.taps import handlers
+from tftrace._capture.taps.gradients import GradientCall
 from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._capture.traced import Traced
-from tftrace._capture.tracing import TraceRecorder
-from tftrace._capture.untracked import UntrackedVariables
+from tftrace._capture.tracing.traces import TraceRecorder
 from tftrace._compat import functions, internals, tensors, training
 from tftrace._compat.aliases import Variable
 from tftrace._compat.patching import Args, Kwargs, T
@@ -134,7 +133,7 @@ class ComparisonRecorder:
 
     def _choose(
         self, gradient: GradientCall, calls: list[NotedCall], described: Description
-    ) -> tuple[ForwardTap, list[Data]]:
+    ) -> tuple[ForwardTap, list[Array]]:
         inputs = description.inputs_at(calls, described.inputs)
         others = description.outside_tensors(gradient, described, inputs)
         predictions = description.predictions_at(calls, described.predictions)

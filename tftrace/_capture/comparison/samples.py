@@ -8,7 +8,7 @@ from typing import Optional
 import numpy as np
 import tensorflow as tf
 
-from tftrace._capture.comparison.leaves import Data
+from tftrace._capture.comparison.leaves import Array
 from tftrace._compat import internals, tensors
 from tftrace._compat.aliases import Variable
 from tftrace._graphs.twin.taps import Corner
@@ -22,11 +22,11 @@ _BLOCKS_AT_ONCE = 1 << 15
 _EXACT_BITS = 40
 
 
-def on_host(value: Data) -> np.ndarray:
+def on_host(value: Array) -> np.ndarray:
     return value if isinstance(value, np.ndarray) else tensors.host_view(value)
 
 
-def corner_of(value: Data) -> np.ndarray:
+def corner_of(value: Array) -> np.ndarray:
     slices = Corner(value, CORNER_WIDTH).slices(len(value.shape))
     if isinstance(value, np.ndarray) or tensors.on_host(value):
         return on_host(value)[slices]

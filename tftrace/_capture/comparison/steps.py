@@ -11,15 +11,15 @@ from typing import Callable, Optional
 
 import tensorflow as tf
 
+from tftrace._capture.calls.saver import CallSaver
+from tftrace._capture.calls.witnesses import opened
 from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.comparison.step_ops import StepOps
 from tftrace._capture.eager_ops import EagerOps
-from tftrace._capture.gradients import GradientCall
 from tftrace._capture.sampling import Schedule
-from tftrace._capture.saving.saver import CallSaver
+from tftrace._capture.taps.gradients import GradientCall
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import BatchReads, Inputs, Traced
-from tftrace._capture.witnesses import opened
 from tftrace._compat import functions, internals, tensors
 from tftrace._compat.aliases import AtomicFunction, ConcreteFunction, FuncGraph, Layer, Nest, TensorKey
 from tftrace._compat.patching import Args, Kwargs, T

@@ -1,6 +1,6 @@
 """Turns the inputs and outputs of one call into fingerprints of their rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Optional
 
 import numpy as np
@@ -8,12 +8,19 @@ import tensorflow as tf
 from msgspec.structs import replace
 
 from tftrace._capture.comparison import samples
-from tftrace._compat import internals, tensors
-from tftrace._compat.aliases import Nest
+from tftrace._compat import internals, tensors, training
+from tftrace._compat.aliases import Layer, Nest
 from tftrace._log import sketches
-from tftrace._log.comparison import Column
+from tftrace._log.comparison import Column, LayerCall
+from tftrace._log.inference import Activation, Role
 
 _MOST_COLUMNS = 32
+PROBED_ROWS = 8
+MOST_ACTIVATIONS = 2000
+_MOST_SOURCES = 16
+_MOST_STATISTICS_VALUES = 1 << 18
+# With fewer values for each channel, a batch's own statistics say too little.
+_FEWEST_STATISTICS_VALUES = 16
 
 
 class Data(NamedTuple):
@@ -120,3 +127,58 @@ def _ragged(value: tf.RaggedTensor) -> np.ndarray:
     splits = splits * int(np.prod(values.shape[1:]))
     rows = np.repeat(np.arange(len(splits) - 1), np.diff(splits))
     return sketches.of_scattered(len(splits) - 1, rows, np.arange(len(rows)) - splits[rows], values.ravel())
+
+
+class Probe:
+    """The layers and activations of one call, each after those that it was computed from."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        self.layers: list[LayerCall] = []
+        self.activations: list[Activation] = []
+
+    def add(
+        self, name: str, value: Nest, after: Iterable[int], layer: Optional[int] = None, role: Role = Role.INNER
+    ) -> Optional[int]:
+        """The activation's index. None where the value does not have the batch's rows, or there is no room."""
+        made = activation_of(name, value, self.rows) if len(self.activations) < MOST_ACTIVATIONS else None
+        if made is None:
+            return None
+        self.activations.append(replace(made, after=tuple(sorted(after))[-_MOST_SOURCES:], layer=layer, role=role))
+        return len(self.activations) - 1
+
+    def add_all(self, activations: Sequence[Activation]) -> None:
+        """For an empty probe, and activations that were sampled elsewhere."""
+        self.activations = [replace(each, after=each.after[-_MOST_SOURCES:]) for each in activations[:MOST_ACTIVATIONS]]
+
+    def change(self, index: int, **fields: object) -> None:
+        self.activations[index] = replace(self.activations[index], **fields)
+
+
+def activation_of(name: str, value: Nest, rows: int) -> Optional[Activation]:
+    if not rows or row_count(value) != rows:
+        return None
+    array = numbers_of(value, PROBED_ROWS)
+    if not array.size:
+        return None
+    table = array.reshape(len(array), -1)
+    return Activation(name, table.shape[1], sketches.of_activation(table))
+
+
+def statistics_gap(layer: Layer, given: Nest) -> Optional[float]:
+    """For a batch normalization and its input; see `Activation.statistics_gap`."""
+    statistics = training.moving_statistics(layer)
+    if statistics is None or not row_count(given):
+        return None
+    mean, variance, axis, epsilon = statistics
+    moving_mean, moving_variance = (
+        tensors.host_view(tensors.read(each.handle, each.dtype)) for each in (mean, variance)
+    )
+    most_rows = max(1, _MOST_STATISTICS_VALUES // max(1, int(np.prod(given.shape[1:]))))
+    array = np.moveaxis(numbers_of(given, most_rows), axis, -1)
+    values = array.reshape(-1, array.shape[-1]).astype(np.float64)
+    if len(values) < _FEWEST_STATISTICS_VALUES:
+        return None
+    with_moving = (values - moving_mean.ravel()) / np.sqrt(moving_variance.ravel() + epsilon)
+    with_own = (values - values.mean(axis=0)) / np.sqrt(values.var(axis=0) + epsilon)
+    return float(np.sqrt(np.mean(np.square(with_moving - with_own))))

@@ -15,10 +15,8 @@ from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.comparison.steps import StepKeeper, WholeStep
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.inference import columns
-from tftrace._capture.inference.columns import Data
-from tftrace._capture.inference.entries import Entries
-from tftrace._capture.inference.probe import MOST_ACTIVATIONS, Probe, activation_of, statistics_gap
-from tftrace._capture.inference.stretches import Stretch, Stretches
+from tftrace._capture.inference.columns import MOST_ACTIVATIONS, Data, Probe, activation_of, statistics_gap
+from tftrace._capture.inference.inferences import Entries, Inferences, OpenInference
 from tftrace._capture.timeline import Timeline
 from tftrace._compat import keras, op_calls, tensors, training
 from tftrace._compat.aliases import Layer, Nest
@@ -34,7 +32,7 @@ _MOST_FOLLOWED_OPS = 32
 class _Pass:
     """One outermost call that is kept."""
 
-    stretch: Stretch
+    inference: OpenInference
     call: NotedCall
     probe: Optional[Probe]
     # The innermost call that is running.
@@ -65,13 +63,13 @@ class EagerInference:
     def __init__(
         self,
         timeline: Timeline,
-        stretches: Stretches,
+        inferences: Inferences,
         entries: Entries,
         origins: Origins,
         eager_ops: EagerOps,
         steps: StepKeeper,
     ) -> None:
-        self._timeline, self._stretches, self._entries, self._origins = timeline, stretches, entries, origins
+        self._timeline, self._inferences, self._entries, self._origins = timeline, inferences, entries, origins
         self._ops, self._steps = eager_ops.thread, steps
         self.thread = _ThreadState()
 
@@ -113,31 +111,31 @@ class EagerInference:
         if training.is_metric(layer):
             return None
         model, entry = self._entries.number_of(layer), self._entries.current
-        stretch = self._stretches.wanted(model, entry.occasion if entry else None)
-        if stretch is None:
+        inference = self._inferences.wanted(model, entry.occasion if entry else None)
+        if inference is None:
             return None
         self._ops.follower = None
         call = NotedCall(layer, None, args, kwargs)
-        with self._stretches.own_work():
+        with self._inferences.own_work():
             inputs = columns.leaves_with_rows(call.inputs)
-            stretch = self._stretches.restarted(stretch, model, inputs) if inputs else None
-            if stretch is None:
+            inference = self._inferences.restarted(inference, model, inputs) if inputs else None
+            if inference is None:
                 return None
-            if not stretch.calls and training.is_built(layer):
-                self._describe(stretch, layer)
-            kept = _Pass(stretch, call, Probe(columns.row_count(inputs[0])) if stretch.wants_probe else None, call)
+            if not inference.calls and training.is_built(layer):
+                self._describe(inference, layer)
+            kept = _Pass(inference, call, Probe(columns.row_count(inputs[0])) if inference.wants_probe else None, call)
             for given in inputs if kept.probe else ():
                 kept.add("the input", given, (), None, Role.INPUT)
-        if not stretch.calls:
+        if not inference.calls:
             kept.step = self._steps.begin_inference(None)
         return kept
 
-    def _describe(self, stretch: Stretch, layer: Layer) -> None:
+    def _describe(self, inference: OpenInference, layer: Layer) -> None:
         entry = self._entries.current
         own = [inner for inner in keras.sublayers(layer) if not training.is_metric(inner)]
         variables = layers.describe_variables(own, (), {}, self._origins)
         way = entry.way if entry else Way.EAGER
-        event = self._stretches.describe(stretch, way, layer.name, self._entries.number_of(layer), variables)
+        event = self._inferences.describe(inference, way, layer.name, self._entries.number_of(layer), variables)
         if entry:
             entry.inference, event.feed = event.id, entry.feed
 
@@ -155,7 +153,7 @@ class EagerInference:
             after.add(first_inner - 1)
         after.update(range(first_inner, len(probe.activations)))
         role = Role.OUTPUT if call.parent is None else Role.INNER
-        with self._stretches.own_work():
+        with self._inferences.own_work():
             probe.layers.append(layers.describe_call(call, self._origins))
             for output in columns.leaves_with_rows(call.outputs):
                 index = kept.add(call.layer.name, output, after, len(probe.layers) - 1, role)
@@ -163,28 +161,30 @@ class EagerInference:
                     probe.change(index, statistics_gap=statistics_gap(call.layer, given[0]))
 
     def _end(self, kept: _Pass, outputs: Nest) -> None:
-        stretch, call = kept.stretch, kept.call
+        inference, call = kept.inference, kept.call
         call.outputs = outputs
-        with self._stretches.own_work():
-            if stretch.event is None:
-                self._describe(stretch, call.layer)
-                assert stretch.event is not None
-                stretch.event.builds = True
+        with self._inferences.own_work():
+            if inference.event is None:
+                self._describe(inference, call.layer)
+                assert inference.event is not None
+                inference.event.builds = True
         if kept.step is not None:
-            self._steps.end_inference(kept.step, stretch.event.id, outputs)
+            self._steps.end_inference(kept.step, inference.event.id, outputs)
         self._sample(kept, call, 0)
-        with self._stretches.own_work():
+        with self._inferences.own_work():
             data = Data(call.inputs, names=training.input_names(call.layer))
-            self._stretches.add_call(stretch, data, outputs, kept.probe)
-        if kept.probe is not None and stretch.calls:
-            self._ops.follower = _Follower(self._timeline, self._stretches, stretch.event.id, kept.probe.rows, outputs)
+            self._inferences.add_call(inference, data, outputs, kept.probe)
+        if kept.probe is not None and inference.calls:
+            self._ops.follower = _Follower(
+                self._timeline, self._inferences, inference.event.id, kept.probe.rows, outputs
+            )
 
 
 class _Follower:
     """Samples what the next few eager ops make of a call's outputs, as an export often has those ops inside."""
 
-    def __init__(self, timeline: Timeline, stretches: Stretches, inference: int, rows: int, outputs: Nest) -> None:
-        self._timeline, self._stretches, self._inference, self._rows = timeline, stretches, inference, rows
+    def __init__(self, timeline: Timeline, inferences: Inferences, inference: int, rows: int, outputs: Nest) -> None:
+        self._timeline, self._inferences, self._inference, self._rows = timeline, inferences, inference, rows
         self._keys = {tensors.key_of(leaf) for leaf in tf.nest.flatten(outputs) if tensors.is_eager(leaf)}
         self._ops_left = _MOST_FOLLOWED_OPS
 
@@ -195,9 +195,9 @@ class _Follower:
         if any(tensors.is_eager(item) and tensors.key_of(item) in self._keys for item in given):
             for output in filter(tensors.is_eager, tf.nest.flatten(result)):
                 self._keys.add(tensors.key_of(output))
-                with self._stretches.own_work():
+                with self._inferences.own_work():
                     made = activation_of(op_calls.op_type(fast, args), output, self._rows)
                 if made is not None and made.rows is not None:
-                    self._stretches.spend(made.rows.nbytes)
+                    self._inferences.spend(made.rows.nbytes)
                     self._timeline.emit(LaterOp(self._inference, replace(made, role=Role.LATER)))
-        return self._ops_left > 0 and self._stretches.has_room
+        return self._ops_left > 0 and self._inferences.has_room

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrace._capture.comparison.layer_calls import NotedCall
-from tftrace._capture.inference.probe import Probe, statistics_gap
+from tftrace._capture.inference.columns import Probe, statistics_gap
 from tftrace._compat import op_traits, tensors, training
 from tftrace._compat.aliases import Nest, Tensor
 from tftrace._graphs import dataflow, library

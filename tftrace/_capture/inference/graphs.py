@@ -6,18 +6,16 @@ from typing import NamedTuple, Optional
 
 import tensorflow as tf
 
+from tftrace._capture.calls.witnesses import opened
 from tftrace._capture.comparison import layers
 from tftrace._capture.comparison.layer_calls import NotedCall
 from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.comparison.steps import StepKeeper, WholeStep
 from tftrace._capture.inference import columns
-from tftrace._capture.inference.columns import Data
-from tftrace._capture.inference.entries import Entries, ModelCall
+from tftrace._capture.inference.columns import PROBED_ROWS, Data, Probe
 from tftrace._capture.inference.graph_probe import GraphProbe
-from tftrace._capture.inference.probe import PROBED_ROWS, Probe
-from tftrace._capture.inference.stretches import Stretch, Stretches, note_dtype
+from tftrace._capture.inference.inferences import Entries, Inferences, ModelCall, OpenInference, note_dtype
 from tftrace._capture.traced import BatchReads, Inputs, Traced
-from tftrace._capture.witnesses import opened
 from tftrace._compat import functions, keras, pipelines, tensors, training
 from tftrace._compat.aliases import Arguments, Nest, Tensor, Variable
 from tftrace._graphs.dry_run import Known, Values
@@ -33,7 +31,7 @@ _LARGEST_WHOLE_BATCH = 1 << 20
 class KeptInference(NamedTuple):
     """A call that is about to run, and is kept."""
 
-    stretch: Stretch
+    inference: OpenInference
     entry: Optional[ModelCall]
     # The first call of an inference is kept whole.
     step: Optional[WholeStep]
@@ -52,9 +50,9 @@ class _Graph:
 class GraphInference:
     """Is told of each call of a graph without gradients, before and after it runs."""
 
-    def __init__(self, stretches: Stretches, entries: Entries, origins: Origins, steps: StepKeeper) -> None:
+    def __init__(self, inferences: Inferences, entries: Entries, origins: Origins, steps: StepKeeper) -> None:
         self._steps = steps
-        self._stretches, self._entries, self._origins = stretches, entries, origins
+        self._inferences, self._entries, self._origins = inferences, entries, origins
         self._graphs: weakref.WeakKeyDictionary[Traced, _Graph] = weakref.WeakKeyDictionary()
 
     def before_call(self, traced: Traced, arguments: Optional[Arguments], inputs: Inputs) -> Optional[KeptInference]:
@@ -66,27 +64,29 @@ class GraphInference:
             return None
         owner = entry.model if entry else traced.function or traced
         model = self._entries.number_of(owner)
-        stretch = self._stretches.wanted(model, entry.occasion if entry else None)
-        if stretch is None:
+        inference = self._inferences.wanted(model, entry.occasion if entry else None)
+        if inference is None:
             if entry:
                 entry.is_wanted = False
             return None
-        with self._stretches.own_work():
+        with self._inferences.own_work():
             if not traced.graph.reads_iterator:
                 given = _data(traced, entry, arguments, inputs, []).inputs
-                stretch = self._stretches.restarted(stretch, model, given) if columns.leaves_with_rows(given) else None
-            if stretch is None:
+                inference = (
+                    self._inferences.restarted(inference, model, given) if columns.leaves_with_rows(given) else None
+                )
+            if inference is None:
                 return None
-            if not stretch.calls:
-                self._describe(stretch, traced, entry, model)
-        is_whole = not stretch.calls and not (entry and entry.way is Way.EVALUATE)
-        return KeptInference(stretch, entry, self._steps.begin_inference(traced.concrete) if is_whole else None)
+            if not inference.calls:
+                self._describe(inference, traced, entry, model)
+        is_whole = not inference.calls and not (entry and entry.way is Way.EVALUATE)
+        return KeptInference(inference, entry, self._steps.begin_inference(traced.concrete) if is_whole else None)
 
-    def _describe(self, stretch: Stretch, traced: Traced, entry: Optional[ModelCall], model: int) -> None:
+    def _describe(self, inference: OpenInference, traced: Traced, entry: Optional[ModelCall], model: int) -> None:
         is_loaded = functions.is_loaded(traced.function, traced.concrete)
         way = entry.way if entry else Way.SAVED_MODEL if is_loaded else Way.FUNCTION
         name = entry.model.name if entry else traced.event.function
-        event = self._stretches.describe(stretch, way, name, model, self._variables(traced, entry))
+        event = self._inferences.describe(inference, way, name, model, self._variables(traced, entry))
         for dtype in self._graphs[traced].dtypes:
             note_dtype(event, dtype)
         if entry:
@@ -108,22 +108,22 @@ class GraphInference:
         reads: BatchReads,
         result: Nest,
     ) -> None:
-        stretch, entry, step = kept
-        if step is not None and stretch.event is not None:
+        inference, entry, step = kept
+        if step is not None and inference.event is not None:
             step.reads.append(reads)
-            self._steps.end_inference(step, stretch.event.id, result)
-        with self._stretches.own_work():
+            self._steps.end_inference(step, inference.event.id, result)
+        with self._inferences.own_work():
             batches = [list(batch) for batch in opened(reads) if batch]
             data = _data(traced, entry, arguments, inputs, batches)
             given = columns.leaves_with_rows(data.inputs)
             if not given:
                 return
-            probe = self._probe(kept, traced, inputs, batches, given[0], result) if stretch.wants_probe else None
+            probe = self._probe(kept, traced, inputs, batches, given[0], result) if inference.wants_probe else None
             outputs = None if entry and entry.way is Way.EVALUATE else result
-            if columns.leaves_with_rows(outputs) or stretch.calls or (probe and probe.layers):
-                self._stretches.add_call(stretch, data, outputs, probe)
+            if columns.leaves_with_rows(outputs) or inference.calls or (probe and probe.layers):
+                self._inferences.add_call(inference, data, outputs, probe)
             else:
-                stretch.is_wanted = False
+                inference.is_wanted = False
 
     def _probe(
         self,
@@ -134,12 +134,12 @@ class GraphInference:
         first: Nest,
         result: Nest,
     ) -> Probe:
-        graph, event = self._graphs[traced], kept.stretch.event
+        graph, event = self._graphs[traced], kept.inference.event
         assert traced.concrete is not None and event is not None
         if graph.layers is None:
             graph.layers = [layers.describe_call(call, self._origins) for call in _calls_of(traced, kept.entry)]
         inside = GraphProbe(Library(functions.atomic_of(traced.concrete)), _traced_calls(traced))
-        if not kept.stretch.calls:
+        if not kept.inference.calls:
             event.drawing, event.updating = inside.scopes_that_draw(), inside.scopes_that_update()
         flat = [value.handle if isinstance(value, tf.Variable) else value for value in inputs]
         given = functions.without_captures(traced.concrete, flat)

@@ -10,10 +10,9 @@ from typing import Callable, NamedTuple, Optional
 import numpy as np
 
 from tftrace._capture.inference import columns, lite_probe
-from tftrace._capture.inference.entries import Entries
+from tftrace._capture.inference.columns import PROBED_ROWS, Probe
+from tftrace._capture.inference.inferences import Entries, Inferences, OpenInference, note_dtype
 from tftrace._capture.inference.lite_probe import Filled, LiteTensors, Request
-from tftrace._capture.inference.probe import PROBED_ROWS, Probe
-from tftrace._capture.inference.stretches import Stretch, Stretches, note_dtype
 from tftrace._capture.timeline import Timeline
 from tftrace._child import Child, ChildDied
 from tftrace._compat import lite
@@ -29,7 +28,7 @@ _SECONDS_FOR_ONE_CALL = 60
 class _KeptCall(NamedTuple):
     """A call that is about to run."""
 
-    stretch: Stretch
+    inference: OpenInference
     interpreter: Interpreter
     inputs: list[Filled]
     may_probe: bool = True
@@ -43,8 +42,8 @@ class _Signature:
 class LiteInference:
     """The hooks on an interpreter and on its signature runners."""
 
-    def __init__(self, timeline: Timeline, stretches: Stretches, entries: Entries) -> None:
-        self._timeline, self._stretches, self._entries = timeline, stretches, entries
+    def __init__(self, timeline: Timeline, inferences: Inferences, entries: Entries) -> None:
+        self._timeline, self._inferences, self._entries = timeline, inferences, entries
         self._paths: weakref.WeakKeyDictionary[Interpreter, str] = weakref.WeakKeyDictionary()
         self._signatures: weakref.WeakKeyDictionary[Interpreter, dict[str, _Signature]] = weakref.WeakKeyDictionary()
         self._child, self._child_lock, self._process = Child(), threading.Lock(), os.getpid()
@@ -74,11 +73,11 @@ class LiteInference:
         return result
 
     def _before_invoke(self, interpreter: Interpreter) -> Optional[_KeptCall]:
-        stretch = self._stretches.wanted(self._number_of(interpreter, ""))
-        if stretch is None:
+        inference = self._inferences.wanted(self._number_of(interpreter, ""))
+        if inference is None:
             return None
         try:
-            return _KeptCall(stretch, interpreter, _read(interpreter, interpreter.get_input_details(), "inputs"))
+            return _KeptCall(inference, interpreter, _read(interpreter, interpreter.get_input_details(), "inputs"))
         except (ValueError, RuntimeError):
             # Its tensors are not allocated, which the call itself is about to say.
             return None
@@ -93,14 +92,14 @@ class LiteInference:
 
     def _after_signature(self, runner: Runner, given: Kwargs, result: dict[str, np.ndarray]) -> None:
         interpreter, signature = lite.interpreter_of(runner), lite.signature_of(runner)
-        stretch = self._stretches.wanted(self._number_of(interpreter, signature))
-        if stretch is None:
+        inference = self._inferences.wanted(self._number_of(interpreter, signature))
+        if inference is None:
             return
         inputs, outputs = (
             _in_order(Filled(lite.tensor_of(details[name]), np.asarray(values[name]), name) for name in details)
             for details, values in ((runner.get_input_details(), given), (runner.get_output_details(), result))
         )
-        self._add(_KeptCall(stretch, interpreter, inputs, lite.runs_main_graph(runner), signature), outputs)
+        self._add(_KeptCall(inference, interpreter, inputs, lite.runs_main_graph(runner), signature), outputs)
 
     def on_compiled(self, wrapped: Callable[..., T], model: Interpreter, args: Args, kwargs: Kwargs) -> T:
         result = wrapped(*args, **kwargs)
@@ -109,32 +108,32 @@ class LiteInference:
 
     def _after_compiled(self, model: Interpreter, args: Args, kwargs: Kwargs) -> None:
         """Such a model tells neither its file nor how it is quantized, so only its inputs and outputs are kept."""
-        stretch = self._stretches.wanted(self._number_of(model, str([*args, *kwargs.values()][0])))
-        if stretch is not None:
+        inference = self._inferences.wanted(self._number_of(model, str([*args, *kwargs.values()][0])))
+        if inference is not None:
             signature, buffers = lite.compiled_call(model, args, kwargs)
             inputs, outputs = (
                 _in_order(Filled(lite.PLAIN, array, name) for name, array in each.items()) for each in buffers
             )
-            self._add(_KeptCall(stretch, model, inputs, False, signature), outputs)
+            self._add(_KeptCall(inference, model, inputs, False, signature), outputs)
 
     def _number_of(self, interpreter: Interpreter, signature: str) -> int:
         """Each signature is a model of its own."""
         return self._entries.number_of(self._signatures.setdefault(interpreter, {}).setdefault(signature, _Signature()))
 
     def _add(self, kept: _KeptCall, outputs: list[Filled]) -> None:
-        stretch = kept.stretch
+        inference = kept.inference
         rows = next(filter(None, (columns.row_count(each.stored) for each in kept.inputs)), 0)
         if not rows:
             return
-        with self._stretches.own_work():
-            given = _columns(kept.inputs, rows, stretch, is_input=True)
+        with self._inferences.own_work():
+            given = _columns(kept.inputs, rows, inference, is_input=True)
             if not given:
                 return
-            if not stretch.calls:
+            if not inference.calls:
                 number = self._number_of(kept.interpreter, kept.signature)
-                self._stretches.describe(stretch, Way.LITE, kept.signature or "the model", number, [])
-            probe = self._probe(kept, rows, outputs) if stretch.wants_probe and kept.may_probe else None
-            self._stretches.add_batch(stretch, [], given, _columns(outputs, rows, stretch, is_input=False), probe)
+                self._inferences.describe(inference, Way.LITE, kept.signature or "the model", number, [])
+            probe = self._probe(kept, rows, outputs) if inference.wants_probe and kept.may_probe else None
+            self._inferences.add_batch(inference, [], given, _columns(outputs, rows, inference, is_input=False), probe)
 
     def _probe(self, kept: _KeptCall, rows: int, outputs: list[Filled]) -> Optional[Probe]:
         # A forked process shares the pipes of its parent's child.
@@ -145,10 +144,10 @@ class LiteInference:
             self._opaque.add(kept.interpreter)
             self._timeline.unchecked(_INSIDE, inside.obstacle)
             return None
-        assert kept.stretch.event is not None
-        kept.stretch.event.keeps_state = inside.keeps_state
+        assert kept.inference.event is not None
+        kept.inference.event.keeps_state = inside.keeps_state
         for dtype in inside.dtypes:
-            note_dtype(kept.stretch.event, dtype)
+            note_dtype(kept.inference.event, dtype)
         probe = Probe(rows)
         probe.add_all(inside.activations)
         return probe
@@ -180,9 +179,9 @@ def _in_order(filled: Iterable[Filled]) -> list[Filled]:
     return sorted(filled, key=lambda each: re.sub(r"\d+", lambda number: number.group().zfill(9), each.name))
 
 
-def _columns(filled: list[Filled], rows: int, stretch: Stretch, is_input: bool) -> list[Column]:
+def _columns(filled: list[Filled], rows: int, inference: OpenInference, is_input: bool) -> list[Column]:
     found = [
-        columns.column_of(tensor.real_values(stored), stretch.rows_left, is_input, name, tensor.step)
+        columns.column_of(tensor.real_values(stored), inference.rows_left, is_input, name, tensor.step)
         for tensor, stored, name in filled
         if columns.row_count(stored) == rows
     ]

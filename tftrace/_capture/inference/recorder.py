@@ -2,16 +2,14 @@
 
 from typing import Optional
 
-from tftrace._capture.comparison.assignments import Assignments
-from tftrace._capture.comparison.origins import Origins
+from tftrace._capture.comparison.origins import Assignments, Origins
 from tftrace._capture.comparison.steps import StepKeeper
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.inference.eager import EagerInference
-from tftrace._capture.inference.entries import Entries
 from tftrace._capture.inference.graphs import GraphInference, KeptInference
+from tftrace._capture.inference.inferences import Entries, Inferences
 from tftrace._capture.inference.lite import LiteInference
 from tftrace._capture.inference.reported import ReportedNumbers
-from tftrace._capture.inference.stretches import Stretches
 from tftrace._capture.sampling import Schedule
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Inputs, Traced
@@ -31,12 +29,12 @@ class InferenceRecorder:
         steps: StepKeeper,
     ) -> None:
         self._timeline, self._ops = timeline, eager_ops.thread
-        self._stretches = Stretches(timeline, schedule, eager_ops, assignments)
+        self._inferences = Inferences(timeline, schedule, eager_ops, assignments)
         self.entries = Entries(eager_ops)
-        self.eager = EagerInference(timeline, self._stretches, self.entries, origins, eager_ops, steps)
-        self.graphs = GraphInference(self._stretches, self.entries, origins, steps)
-        self.lite = LiteInference(timeline, self._stretches, self.entries)
-        self.numbers = ReportedNumbers(timeline, schedule, self._stretches, self.entries, origins, assignments)
+        self.eager = EagerInference(timeline, self._inferences, self.entries, origins, eager_ops, steps)
+        self.graphs = GraphInference(self._inferences, self.entries, origins, steps)
+        self.lite = LiteInference(timeline, self._inferences, self.entries)
+        self.numbers = ReportedNumbers(timeline, schedule, self._inferences, self.entries, origins, assignments)
 
     def before_graph(self, traced: Traced, arguments: Optional[Arguments], inputs: Inputs) -> Optional[KeptInference]:
         """For a graph without gradients. Under a tape or inside a layer, it is only a part of something else."""
@@ -48,4 +46,4 @@ class InferenceRecorder:
         """At either end of a section, and at the end of the block."""
         self._ops.follower = None
         self.numbers.flush()
-        self._stretches.forget()
+        self._inferences.forget()

@@ -7,10 +7,8 @@ from typing import Callable, NamedTuple, Optional
 import numpy as np
 from msgspec.structs import replace
 
-from tftrace._capture.comparison.assignments import Assignments
-from tftrace._capture.comparison.origins import Origins
-from tftrace._capture.inference.entries import Entries
-from tftrace._capture.inference.stretches import Stretches
+from tftrace._capture.comparison.origins import Assignments, Origins
+from tftrace._capture.inference.inferences import Entries, Inferences
 from tftrace._capture.sampling import Schedule
 from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._compat import internals, keras, tensors
@@ -47,12 +45,12 @@ class ReportedNumbers:
         self,
         timeline: Timeline,
         schedule: Schedule,
-        stretches: Stretches,
+        inferences: Inferences,
         entries: Entries,
         origins: Origins,
         assignments: Assignments,
     ) -> None:
-        self._timeline, self._schedule, self._stretches = timeline, schedule, stretches
+        self._timeline, self._schedule, self._inferences = timeline, schedule, inferences
         self._entries, self._origins, self._assignments = entries, origins, assignments
         self._unread: dict[int, _Unread] = {}
         self._counts: Counter[Optional[int]] = Counter()
@@ -126,8 +124,8 @@ class ReportedNumbers:
             self._emit_unread(number)
 
     def _emit(self, event: Reported, stamp: Optional[Stamp]) -> None:
-        if event.readings and self._stretches.has_room:
-            self._stretches.spend(_READING_BYTES * len(event.readings))
+        if event.readings and self._inferences.has_room:
+            self._inferences.spend(_READING_BYTES * len(event.readings))
             self._timeline.emit(event, stamp)
 
 

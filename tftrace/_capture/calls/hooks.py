@@ -8,23 +8,22 @@ from typing import Callable, Optional
 
 import tensorflow as tf
 
+from tftrace._capture.calls.datasets import DatasetRecorder
+from tftrace._capture.calls.python_calls import PythonCallRecorder
+from tftrace._capture.calls.run_up import RunUpKeeper
+from tftrace._capture.calls.saver import CallSaver
+from tftrace._capture.calls.tripped_calls import TrippedCalls
+from tftrace._capture.calls.witnesses import UseRecorder, Witnesses
 from tftrace._capture.comparison.recorder import ComparisonRecorder
 from tftrace._capture.comparison.steps import StepKeeper
-from tftrace._capture.datasets import DatasetRecorder
 from tftrace._capture.eager_ops import EagerOps
 from tftrace._capture.inference.graphs import KeptInference
 from tftrace._capture.inference.recorder import InferenceRecorder
-from tftrace._capture.python_calls import PythonCallRecorder
-from tftrace._capture.run_up import RunUpKeeper
 from tftrace._capture.sampling import Sampler
-from tftrace._capture.saving.saver import CallSaver
-from tftrace._capture.tapping import Tapping
+from tftrace._capture.taps.tapping import Tapping
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import BatchReads, Inputs, KeptCall, Traced
-from tftrace._capture.tracing import TraceRecorder
-from tftrace._capture.tripped_calls import TrippedCalls
-from tftrace._capture.uses import UseRecorder
-from tftrace._capture.witnesses import Witnesses
+from tftrace._capture.tracing.traces import TraceRecorder
 from tftrace._compat import functions, internals, tensors
 from tftrace._compat.aliases import Arguments, ConcreteFunction, Function, Nest
 from tftrace._compat.patching import Args, Kwargs, T

@@ -4,22 +4,24 @@ import sys
 import weakref
 from typing import Callable, Optional
 
+import numpy as np
 from msgspec.structs import replace
 
-from tftrace._capture.holders import holder_of
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Traced
+from tftrace._compat import tensors
 from tftrace._compat.aliases import Layer
 from tftrace._compat.patching import Args, Kwargs, T
-from tftrace._log.events import Location, StateChange
+from tftrace._log.events import Holder, Location, StateChange
 from tftrace._state import impure, places
 from tftrace._state.fingerprints import fingerprint_of
 from tftrace._state.guards import Guard
 from tftrace._state.places import Owner
-from tftrace._state.slots import FREED, is_scalar
+from tftrace._state.slots import CONTAINERS, FREED, is_a, is_scalar
 from tftrace._state.source import syntax
 
 _CHANGES_LISTED = 16
+_PLAIN = (*CONTAINERS, tuple, np.ndarray)
 
 
 class StateWatcher:
@@ -124,3 +126,16 @@ def _search_for_write(traced: Traced, guard: Guard) -> Optional[Location]:
     if len(lines) > 1:
         lines = [(file, line, function) for file, line, function in lines if (file, function) in running]
     return places.locate(lines[0]) if len(lines) == 1 else None
+
+
+def holder_of(guard: Guard) -> Holder:
+    value = guard.traced.value
+    if guard.owner is not None:
+        return Holder.TRAINABLE_FLAG if guard.name == "trainable" else Holder.KERAS_SETTING
+    if tensors.as_variable(value) is not None:
+        return Holder.VARIABLE
+    is_numbers = is_a(value, (int, float, np.number, np.bool_, np.ndarray)) or tensors.is_eager(value)
+    if is_numbers:
+        return Holder.NUMBERS
+    is_plain = all(is_scalar(leaf) or is_a(leaf, _PLAIN) or tensors.is_eager(leaf) for leaf in guard.traced.leaves())
+    return Holder.OTHER if is_plain else Holder.OBJECT

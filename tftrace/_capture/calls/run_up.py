@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Optional
 
+from tftrace._capture.calls.witnesses import snapshot
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import BatchReads, Inputs, Traced
-from tftrace._capture.witnesses import snapshot
 from tftrace._compat import functions
 from tftrace._compat.aliases import TensorKey
 from tftrace._witness.calls import PythonCall, VariableValue, size_of

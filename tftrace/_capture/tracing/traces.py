@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
 from typing import Callable, Optional
 
-from tftrace._capture import earlier_blocks, signatures
-from tftrace._capture.known_traces import KnownTraces
-from tftrace._capture.open_trace import OpenTrace, TraceStart
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import PythonFacts, Traced, python_function_of
+from tftrace._capture.tracing import earlier_blocks, signatures
+from tftrace._capture.tracing.known_traces import KnownTraces
+from tftrace._capture.tracing.open_trace import OpenTrace, TraceStart
 from tftrace._compat import functions, internals, keras, pipelines, tensors, training
 from tftrace._compat.aliases import ConcreteFunction, FuncGraph, Function, Signature, TracingOptions
 from tftrace._compat.patching import Args, Kwargs, T

@@ -5,14 +5,13 @@ import sys
 import threading
 import weakref
 from dataclasses import dataclass
-from typing import Callable, Optional
+from typing import Callable, NamedTuple, Optional
 
 import numpy as np
 import tensorflow as tf
 
-from tftrace._capture import handlers
 from tftrace._capture.eager_ops import EagerOps
-from tftrace._capture.scalings import Scaling, Scalings
+from tftrace._capture.taps import handlers
 from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._compat import keras, tensors
 from tftrace._compat.aliases import Optimizer, Tensor, Variable
@@ -25,10 +24,50 @@ from tftrace._graphs.twin.taps import Number, Reduction
 from tftrace._log.events import Location, OptimizerInfo, Update
 from tftrace._state import places
 
+_MOST_LINES = 8
+_Lines = weakref.WeakKeyDictionary[Optimizer, list[Optional[Location]]]
 _optimizer_ids = itertools.count()
 _PLAIN = {bool, int, float, str, type(None), np.float32, np.float64}
 # A schedule is worked out again for all of the first updates, and then eight times for each doubling.
 _DENSE_UPDATES = 128
+
+
+class Scaling(NamedTuple):
+    """What a loss scaler did for one update; see `OptimizerInfo`."""
+
+    scale: Optional[float] = None
+    scaled_at: tuple[Optional[Location], ...] = ()
+    unscaled_at: tuple[Optional[Location], ...] = ()
+
+
+class Scalings:
+    """The hooks on a scaler's methods, and each scaler's calls since its last update."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._scaled: _Lines = weakref.WeakKeyDictionary()
+        self._unscaled: _Lines = weakref.WeakKeyDictionary()
+
+    def on_scale(self, wrapped: Callable[..., T], scaler: Optimizer, args: Args, kwargs: Kwargs) -> T:
+        self._timeline.safely(self._note, self._scaled, scaler)
+        return wrapped(*args, **kwargs)
+
+    def on_unscale(self, wrapped: Callable[..., T], scaler: Optimizer, args: Args, kwargs: Kwargs) -> T:
+        self._timeline.safely(self._note, self._unscaled, scaler)
+        return wrapped(*args, **kwargs)
+
+    @staticmethod
+    def _note(lines: _Lines, scaler: Optimizer) -> None:
+        noted = lines.setdefault(scaler, [])
+        if len(noted) < _MOST_LINES and not tensors.replica_index():
+            noted.append(places.here())
+
+    def take(self, scaler: Optimizer) -> Scaling:
+        """Call it from the scaler's update."""
+        unscaled = self._unscaled.pop(scaler, [])
+        if keras.unscales_in_update(scaler):
+            unscaled.append(places.here())
+        return Scaling(keras.loss_scale(scaler), tuple(self._scaled.pop(scaler, ())), tuple(unscaled))
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from typing import Callable, Optional, Union
 import numpy as np
 import tensorflow as tf
 
-from tftrace._capture import handlers
+from tftrace._capture.calls.run_up import RunUpKeeper
 from tftrace._capture.eager_ops import EagerOps, TapeSpan
-from tftrace._capture.run_up import RunUpKeeper
 from tftrace._capture.sampling import Sampler
+from tftrace._capture.taps import handlers
 from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._compat import functions, internals, tensors
 from tftrace._compat.aliases import Nest, Tensor, TensorKey, Variable

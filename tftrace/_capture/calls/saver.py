@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Callable, Optional
 
-from tftrace._capture.run_up import KeptRunUp, RunUpKeeper
-from tftrace._capture.saving.packing import Packer, TableTooLarge
+from tftrace._capture.calls.packing import Packer, TableTooLarge
+from tftrace._capture.calls.run_up import KeptRunUp, RunUpKeeper
+from tftrace._capture.calls.witnesses import opened
 from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._capture.traced import KeptCall, Traced
-from tftrace._capture.witnesses import opened
 from tftrace._compat import devices, tensors
 from tftrace._compat.aliases import TensorKey
 from tftrace._log import marks

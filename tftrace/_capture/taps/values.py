@@ -7,8 +7,8 @@ from typing import Callable, Optional, Union
 import numpy as np
 import tensorflow as tf
 
-from tftrace._capture import handlers
-from tftrace._capture.gradients import GradientCall
+from tftrace._capture.taps import handlers
+from tftrace._capture.taps.gradients import GradientCall
 from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._compat import functions, internals, keras, tensors
 from tftrace._compat.aliases import Layer, Nest, Tensor

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tftrace._capture.comparison.description import variable_key
 from tftrace._capture.comparison.layer_calls import NotedCall, layers_on_stack
 from tftrace._capture.comparison.origins import Origins
-from tftrace._capture.gradients import GradientCall
+from tftrace._capture.taps.gradients import GradientCall
 from tftrace._capture.timeline import Timeline
 from tftrace._compat import keras, tensors, training
 from tftrace._compat.aliases import Layer, Variable

@@ -3,10 +3,10 @@
 import weakref
 from typing import Callable
 
+from tftrace._capture.calls.witnesses import UseRecorder
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Inputs, Traced
-from tftrace._capture.tracing import TraceRecorder
-from tftrace._capture.uses import UseRecorder
+from tftrace._capture.tracing.traces import TraceRecorder
 from tftrace._compat import internals, pipelines
 from tftrace._compat.aliases import Dataset, DatasetIterator
 from tftrace._compat.patching import Args, Kwargs, T

@@ -1,1 +1,0 @@
-"""Saves the calls that matter beside a streamed log."""
