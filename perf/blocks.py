@@ -41,13 +41,13 @@ def first_step_only(taps):
     recording = tftrace.record(taps=taps, memory_mb=2048)
     with recording:
         recorder = recording._recorder
-        after_call = recorder.tapping.after_call
+        deliver = recorder.tapping._emit_call
 
-        def unhook_after_step(traced, *others):
-            after_call(traced, *others)
-            if traced.event.for_user:
+        def unhook_after_step(call):
+            deliver(call)
+            if call.traced.event.for_user:
                 recorder.patches.undo()
 
-        recorder.tapping.after_call = unhook_after_step
+        recorder.tapping._emit_call = unhook_after_step
         yield
         assert not recorder.patches.enabled

@@ -8,7 +8,7 @@ from programs import assert_found, explained
 from stack import keras, loud, np, tf
 
 import tftrace
-from tftrace._capture.calls.hooks import CallRecorder
+from tftrace._capture.calls.keeping import CallKeeper
 from tftrace._graphs import eager_program
 from tftrace._log.events import Occasion, SavedCall
 
@@ -35,8 +35,8 @@ class Training:
 @pytest.fixture
 def looks(monkeypatch):
     """Gets an item for each call that is not routine."""
-    look, found = CallRecorder._look_closely, []
-    monkeypatch.setattr(CallRecorder, "_look_closely", lambda *args: found.append(look(*args)))
+    look, found = CallKeeper._look_closely, []
+    monkeypatch.setattr(CallKeeper, "_look_closely", lambda *args: found.append(look(*args)))
     return found
 
 
@@ -44,7 +44,7 @@ def looks(monkeypatch):
 def test_every_step_has_its_numbers_and_a_chosen_one_its_tensors(looks, streamed, tmp_path):
     with tftrace.record(tmp_path / "log" if streamed else None, keep_gradients=[LATE]) as log:
         Training().run(STEPS)
-    assert len(looks) < STEPS * 2 / 3
+    assert len(looks) < STEPS / 3
     assert [gradient.target for gradient in log.gradients] == pytest.approx(2 - 0.004 * np.arange(STEPS), abs=1e-4)
     assert [update.iteration for update in log.updates] == list(range(1, STEPS + 1))
     assert {gradient.step: gradient.tensors for gradient in log.gradients if gradient.tensors} == {LATE: {"weight": 2}}
@@ -142,3 +142,33 @@ def test_a_long_predict_still_shows_where_it_cut_a_gradient(batches, monkeypatch
 
     assert_found(explained(program), "missing-gradient", "NumPy", confirmed=False)
     assert len(noted) < 300
+
+
+def rows_of_each_step(batches):
+    model, optimizer = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)]), keras.optimizers.SGD(1e-3)
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(x)))
+        optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables))
+
+    with tftrace.record() as log:
+        for batch in batches:
+            step(batch)
+    return {event.step: event.columns[0].rows.tolist() for event in log.events if type(event).__name__ == "Batch"}
+
+
+def test_a_feed_that_fills_one_array_again_has_each_batch_recorded_as_it_was(looks):
+    data = np.random.default_rng(0).normal(size=(STEPS, 4, 8)).astype("float32")
+    # TensorFlow shares the memory of an array only if it is aligned so.
+    memory = np.empty(64, "float32")
+    shared = memory[-memory.ctypes.data % 64 // 4 :][:32].reshape(4, 8)
+
+    def refilled():
+        for shared[:] in data:
+            yield shared
+
+    fresh = rows_of_each_step(data)
+    assert list(fresh) == list(range(STEPS)) and len(looks) < STEPS / 3
+    assert rows_of_each_step(refilled()) == fresh

@@ -33,7 +33,7 @@ def test_taps_sit_on_the_device_of_what_they_read():
 @pytest.mark.parametrize("steps_per_execution", [1, 3])
 def test_a_routine_step_does_not_wait_and_a_sample_copies_no_gradient(steps_per_execution, monkeypatch):
     waits, opened, unread = [], [], []
-    deliver, deliver_late, unwrap = tapping.Probes.deliver, tapping.Probes.deliver_late, layout.optional_value
+    deliver, deliver_late, unwrap = tapping.Delivery.deliver, tapping.Delivery.deliver_late, layout.optional_value
 
     def waiting(self, *args):
         waits.append(self._timeline.step)
@@ -49,8 +49,8 @@ def test_a_routine_step_does_not_wait_and_a_sample_copies_no_gradient(steps_per_
         return values
 
     monkeypatch.setattr(tensors, "on_host", lambda tensor: False)
-    monkeypatch.setattr(tapping.Probes, "deliver", waiting)
-    monkeypatch.setattr(tapping.Probes, "deliver_late", late)
+    monkeypatch.setattr(tapping.Delivery, "deliver", waiting)
+    monkeypatch.setattr(tapping.Delivery, "deliver_late", late)
     monkeypatch.setattr(layout, "optional_value", opening)
     model = small_model(*(tf.keras.layers.Dense(128) for _ in range(2)))
     model.compile("sgd", "mse", steps_per_execution=steps_per_execution)

@@ -3,8 +3,8 @@
 from typing import NamedTuple, Optional
 
 from tftrace._capture.taps.updates import UpdateSite
-from tftrace._compat import op_traits
-from tftrace._compat.aliases import Variable
+from tftrace._compat import functions, op_traits, python_calls
+from tftrace._compat.aliases import ConcreteFunction, Variable
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
 from tftrace._graphs.twin.taps import Tap, taps_of
@@ -45,7 +45,12 @@ def taps_in(source: Library) -> tuple[Tap, ...]:
     return tuple(tap for graph in source.graphs() for tap in taps_of(graph) if type(tap.receiver) is not Tripwire)
 
 
-def read_graph(source: Library) -> GraphFacts:
+def python_tokens_in(concrete: ConcreteFunction) -> tuple[str, ...]:
+    source = Library(functions.atomic_of(concrete), follows_reduce=True)
+    return tuple(node.attr["token"].s.decode() for _, node in source.nodes() if node.op in python_calls.OPS)
+
+
+def read_graph(concrete: ConcreteFunction, source: Library) -> GraphFacts:
     """The facts of a graph that has no twin yet."""
     placed = taps_in(source)
     nodes = [node for _, node in source.nodes()]
@@ -55,7 +60,11 @@ def read_graph(source: Library) -> GraphFacts:
     counted_by = None
     if op_types & _CONTROL_FLOW or len(called) > len(set(called)):
         counted_by = next((site for site in sites if site.counter), None)
+    is_compiled = any(library.is_compiled(source.definition(name)) for name in source.names())
+    arguments = functions.without_captures(concrete, concrete.inputs)
     return GraphFacts(
+        compiles_for_each_shape=is_compiled and not all(each.shape.is_fully_defined() for each in arguments),
+        python_tokens=python_tokens_in(concrete),
         taps=placed,
         takes_gradients=any(isinstance(tap.receiver, GradientTap) for tap in placed),
         takes_steps=bool(sites),

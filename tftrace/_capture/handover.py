@@ -18,7 +18,7 @@ from tftrace._witness.traces import Read, TensorStore, TraceFacts
 
 
 def hand_over(recorder: Recorder) -> Recorded:
-    recorder.calls.keep_tripped_calls()
+    recorder.keeper.catch_up()
     for traced in recorder.traces.known.all() if recorder.running else ():
         recorder.state.check_in_full(traced)
     recorder.saver.save_run_up()
@@ -35,7 +35,7 @@ class _Handover:
 
     def recorded(self) -> Recorded:
         recorder = self._recorder
-        refused = [self._facts(traced) for traced in recorder.calls.refused if traced.kept]
+        refused = [self._facts(traced) for traced in recorder.keeper.refused if traced.kept]
         for traced in recorder.traces.failed:
             if traced.stage and traced.replayable:
                 # Nothing calls a tf.data function, so there was no call to keep.

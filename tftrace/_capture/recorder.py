@@ -8,17 +8,18 @@ import platform
 import warnings
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
-from typing import Callable, Optional
+from typing import Any, Callable, Optional
 
 import tensorflow as tf
 
 from tftrace._capture.calls.datasets import DatasetRecorder
 from tftrace._capture.calls.hooks import CallRecorder
+from tftrace._capture.calls.keeping import CallKeeper
+from tftrace._capture.calls.listening import Feature
 from tftrace._capture.calls.python_calls import PythonCallRecorder
 from tftrace._capture.calls.run_up import RunUpKeeper
 from tftrace._capture.calls.saver import CallSaver
-from tftrace._capture.calls.tripped_calls import TrippedCalls
-from tftrace._capture.calls.witnesses import UseRecorder, Witnesses
+from tftrace._capture.calls.under_xla import ShapeRecorder, TrippedCalls
 from tftrace._capture.comparison import chance
 from tftrace._capture.comparison.origins import Assignments, Origins
 from tftrace._capture.comparison.recorder import ComparisonRecorder, ForwardTap
@@ -29,7 +30,8 @@ from tftrace._capture.inference.recorder import InferenceRecorder
 from tftrace._capture.options import Options
 from tftrace._capture.sampling import Sampler
 from tftrace._capture.taps.gradients import GradientRecorder
-from tftrace._capture.taps.tapping import Probes, Tapping
+from tftrace._capture.taps.handlers import Handler
+from tftrace._capture.taps.tapping import Delivery, Tapping
 from tftrace._capture.taps.updates import UpdateRecorder, UpdateSite
 from tftrace._capture.taps.values import FunctionStart, ValueRecorder, ValueTap
 from tftrace._capture.timeline import Timeline
@@ -74,7 +76,6 @@ class Recorder:
         assignments = Assignments(self.origins)
         self.eager_ops = EagerOps(timeline, on_early_op=self._patch_keras, on_assignment=assignments.note)
         self.state = StateWatcher(timeline)
-        self.witnesses = Witnesses(timeline, self.traces.known)
         self.python_calls = PythonCallRecorder(timeline)
         self.run_up = RunUpKeeper(timeline)
         self.variable_names: dict[TensorKey, str] = {}
@@ -90,36 +91,39 @@ class Recorder:
         )
         self.updates = UpdateRecorder(timeline, self.eager_ops, self.resuming.before_update, self.steps.on_eager_update)
         tripped = TrippedCalls(timeline)
-        probes = Probes(
-            timeline,
-            {
-                GradientTap: self.gradients,
-                UpdateSite: self.updates,
-                ValueTap: self.values,
-                FunctionStart: self.values,
-                ForwardTap: self.comparison,
-                Tripwire: tripped,
-            },
-        )
-        self.tapping = Tapping(timeline, sampler, probes)
-        uses = UseRecorder(sampler, self.state, self.witnesses)
-        self.datasets = DatasetRecorder(timeline, self.traces, uses)
+        handlers: dict[type, Handler[Any]] = {
+            GradientTap: self.gradients,
+            UpdateSite: self.updates,
+            ValueTap: self.values,
+            FunctionStart: self.values,
+            ForwardTap: self.comparison,
+            Tripwire: tripped,
+        }
+        self.tapping = Tapping(timeline, sampler, Delivery(timeline, handlers))
+        self.keeper = CallKeeper(timeline, sampler, self.traces, self.state, self.eager_ops, tripped, self.saver)
+        self.datasets = DatasetRecorder(timeline, self.traces, self.keeper)
+        # They hear of a call's start in this order, and of its end in the opposite one. So those before `tapping` find
+        # the call's events emitted or queued, and `tripped` holds the call before its numbers are read.
+        features: list[Feature] = [
+            self.datasets,
+            self.comparison,
+            self.inference,
+            self.steps,
+            self.keeper,
+            self.tapping,
+            tripped,
+            self.run_up,
+            ShapeRecorder(timeline),
+            self.python_calls,
+        ]
         self.calls = CallRecorder(
             timeline,
-            sampler=sampler,
-            traces=self.traces,
-            uses=uses,
-            witnesses=self.witnesses,
-            run_up=self.run_up,
-            saver=self.saver,
-            tapping=self.tapping,
-            eager_ops=self.eager_ops,
-            datasets=self.datasets,
-            comparison=self.comparison,
-            inference=self.inference,
-            python_calls=self.python_calls,
-            steps=self.steps,
-            tripped=tripped,
+            sampler,
+            self.traces,
+            features,
+            on_first_call=self._on_first_call,
+            on_refusal=self.keeper.note_refusal,
+            on_backward=self.steps.note_function,
         )
 
     def _tensorflow_hooks(self) -> dict[str, Hook]:
@@ -218,7 +222,7 @@ class Recorder:
             self.running = self.eager_ops.enabled = self.patches.enabled = False
             self.tapping.detach_all()
             self.eager_ops.end_detail()
-            self.timeline.safely(self.calls.keep_tripped_calls)
+            self.timeline.safely(self.keeper.catch_up)
             self.timeline.safely(self.saver.save_run_up)
             self.timeline.safely(self.steps.stop)
             self.saver.wait()
@@ -301,6 +305,13 @@ class Recorder:
             traced.layer_calls = self.comparison.layers.traced_in(traced.concrete.graph)
         if traced.event.parent is None:
             self.comparison.layers.forget()
+
+    def _on_first_call(self, traced: Traced) -> None:
+        self.timeline.safely(self.tapping.prepare, traced)
+        if traced.replayable:
+            self.traces.known.limit(traced)
+        if traced.graph.takes_gradients:
+            self.eager_ops.end_detail()
 
     def _on_frame_start(self, frame: FrameType) -> None:
         if self.patches.enabled:

@@ -31,7 +31,9 @@ _SHORT_SECONDS = 0.05
 # Only a Keras optimizer ends a step, so a loop without one would keep the gradients of every call.
 _MOST_GRADIENTS_IN_A_STEP = 2
 
-_DENSE_STEPS = 128
+# Every batch of the first steps is sampled, and the outputs of fewer, since those cannot be read late.
+_DENSE_BATCH_STEPS = 128
+DENSE_OUTPUT_STEPS = 32
 _DENSE_WEIGHT_STEPS = 12
 _LONGEST_EPOCH_STEPS = 4096
 _LONGEST_EPOCH_ROWS = 1 << 16
@@ -145,11 +147,6 @@ class Sampler:
     def note_non_finite(self) -> None:
         self.saw_non_finite = True
 
-    def reason_to_keep_non_finite(self) -> Reason:
-        """Ask at the end of a call, when `saw_non_finite` is set."""
-        self.saw_non_finite = False
-        return Reason.NON_FINITE
-
     def may_tap_gradients(self, size: int) -> bool:
         """Whether any step could want whole gradients that take this many bytes."""
         if not self._options.gradient_steps:
@@ -192,7 +189,7 @@ def next_thorough_call(calls: int) -> int:
     return min(next_power_of_two, next_multiple)
 
 
-def lasting_samples(traced: Traced) -> int:
+def permanent_samples(traced: Traced) -> int:
     """How many of a trace's first samples stay when later ones replace each other."""
     return FIRST_CALLS - 1 if traced.kept[0].bytes < _SMALL_BYTES else 1
 
@@ -216,10 +213,12 @@ class Schedule:
         self._boundary_step = -1
         # The bytes of the largest tensors that one step's sample was taken from.
         self.sample_bytes = 0
+        # Set once the feed is seen to write a later batch into the memory of an earlier one.
+        self.feed_reuses_memory = False
         self.restart()
 
     def restart(self) -> None:
-        """Another stretch of training begins, which may be compared by itself."""
+        """Another training begins, which may be compared by itself."""
         self._timeline.flush()
         self._on_restart()
         if self._restarts < _MOST_RESTARTS:
@@ -270,22 +269,32 @@ class Schedule:
         return self._account.used < self._account.limit
 
     def wants_outputs(self) -> bool:
+        """Whether this step's predictions and the outputs of its layers are sampled, together with its batch."""
         step = self.step
-        return self.has_room and (step < _DENSE_STEPS or not step % _spacing(step) or self.is_at_a_boundary)
+        return self.has_room and (step < DENSE_OUTPUT_STEPS or not step % _spacing(step) or self.is_at_a_boundary)
 
-    def wants_rows(self) -> bool:
-        """All rows of the first epoch are wanted. They can be read late, so those calls can be routine."""
-        in_first_epoch = self._unrepeated > 0 and self._rows < _LONGEST_EPOCH_ROWS and self.step < _LONGEST_EPOCH_STEPS
+    def wants_rows(self, steps_ago: int = 0) -> bool:
+        """Whether a step's batch is sampled, as all of the first epoch are. Such a call can still be routine."""
+        step = self.step - steps_ago
+        if step < _DENSE_BATCH_STEPS:
+            return self.has_room
+        in_first_epoch = self._unrepeated > 0 and self._rows < _LONGEST_EPOCH_ROWS and step < _LONGEST_EPOCH_STEPS
         return in_first_epoch and self.has_room
 
     def wants_batch(self) -> bool:
         return self.wants_rows() or self.wants_outputs()
 
+    def wants_sample_at_once(self) -> bool:
+        """Whether this step's sample must be read before the next step begins."""
+        return self.wants_outputs() or (self.feed_reuses_memory and self.wants_rows())
+
     def steps_to_next_look(self) -> int:
         if not self.has_room:
             return sys.maxsize
+        if self.wants_sample_at_once():
+            return 0
         step = self.step
-        return 0 if self.wants_outputs() else min(-step % _spacing(step), self._next_weights - step)
+        return min(-step % _spacing(step), self._next_weights - step)
 
     def note_rows(self, rows: list[float]) -> None:
         """The first epoch is over once all the rows of its first batch have come again."""

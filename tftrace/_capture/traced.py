@@ -5,10 +5,11 @@ import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Callable, Final, NamedTuple, Optional, Union
+from typing import Callable, Final, NamedTuple, Optional, Union
 
 import numpy as np
 
+from tftrace._capture.comparison.layer_calls import NotedCall
 from tftrace._capture.graph_facts import GraphFacts
 from tftrace._compat import functions, pipelines, tensors
 from tftrace._compat.aliases import Arguments, ConcreteFunction, Function, Nest, Signature, Tensor, Variable
@@ -23,9 +24,6 @@ from tftrace._state.places import Line
 from tftrace._witness.calls import Batch, CallResult, Held, PythonCall, Reason, VariableValue
 from tftrace._witness.traces import DatasetStage
 
-if TYPE_CHECKING:
-    from tftrace._capture.comparison.layer_calls import NotedCall
-
 # What a graph is given in one call, its captures included.
 Inputs = list[Union[Tensor, Variable]]
 # What a call read from its iterators. The list is filled when the call's outputs are read, which may be later.
@@ -34,7 +32,7 @@ BatchReads = list[tuple[BatchRead, Opener]]
 
 @dataclass(eq=False)
 class KeptCall:
-    """A witness while the recording runs. Only `Witnesses` makes and changes it; `handover` freezes it."""
+    """A witness while the recording runs. `Witnesses` makes it, and `handover` freezes it."""
 
     reason: Reason
     step: int
@@ -138,7 +136,7 @@ class Traced:
     # For a tf.data function. Owned by `PythonCallRecorder`.
     stage_calls: list[PythonCall] = field(default_factory=list)
     # The layers that were called in its own graph, unless it takes gradients. Set when tracing ends.
-    layer_calls: list["NotedCall"] = field(default_factory=list)
+    layer_calls: list[NotedCall] = field(default_factory=list)
     # Replaced by `Tapping`: at the first call, and if its twin fails.
     graph: GraphFacts = field(default_factory=GraphFacts)
 

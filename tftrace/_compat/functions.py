@@ -293,7 +293,7 @@ def eager_original(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def stray_capture_stack(concrete: ConcreteFunction) -> Optional[list[Spot]]:
+def foreign_capture_stack(concrete: ConcreteFunction) -> Optional[list[Spot]]:
     """Where a trace uses a tensor of another trace. TensorFlow notices that only when the graph is run."""
     strays = [inner for outer, inner in concrete.graph.captures if tensors.is_symbolic(outer)]
     if not strays:

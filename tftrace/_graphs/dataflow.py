@@ -1,5 +1,6 @@
 """Ops as plain data, so that eager runs and graphs can be read in the same way."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -97,14 +98,36 @@ def node_of(
         stack,
         tuple(map(tensors.static_shape, inputs)),
         tuple(map(tensors.static_shape, outputs)),
-        any(not (out.dtype.is_integer or out.dtype.is_bool or out.dtype.name == "string") for out in outputs),
+        _has_floats(outputs),
         position,
     )
 
 
+def _has_floats(values: list[Tensor]) -> bool:
+    return any(not (value.dtype.is_integer or value.dtype.is_bool or value.dtype.name == "string") for value in values)
+
+
 def flow_of_graph(graph: FuncGraph) -> Flow:
-    return Flow([_graph_node(op) for op in graph.get_operations()])
+    return Flow(list(map(_GraphNode, graph.get_operations())))
 
 
-def _graph_node(op: Operation) -> Node:
-    return node_of(op.type, list(op.inputs), op.outputs, lambda: functions.op_stack(op), functions.op_position(op))
+class _GraphNode(Node):
+    """An op of a graph. Shapes are slow to read and few ops are asked for them, so they are read late."""
+
+    def __init__(self, op: Operation) -> None:
+        self._op = op
+        self.type, self.position = op.type, functions.op_position(op)
+        self.inputs, self.outputs = tuple(map(tensors.key_of, op.inputs)), tuple(map(tensors.key_of, op.outputs))
+        self.stack = functools.partial(functions.op_stack, op)
+
+    @functools.cached_property
+    def input_shapes(self) -> tuple[Shape, ...]:  # type: ignore[override]
+        return tuple(map(tensors.static_shape, self._op.inputs))
+
+    @functools.cached_property
+    def output_shapes(self) -> tuple[Shape, ...]:  # type: ignore[override]
+        return tuple(map(tensors.static_shape, self._op.outputs))
+
+    @functools.cached_property
+    def makes_floats(self) -> bool:  # type: ignore[override]
+        return _has_floats(self._op.outputs)

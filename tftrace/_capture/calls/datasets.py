@@ -1,11 +1,13 @@
-"""A tf.data function is never called from Python, so it counts as used whenever its pipeline is read."""
+"""Records the use of tf.data functions. Python never calls one, so it counts as used when its pipeline is read."""
 
 import weakref
+from collections.abc import Iterator
 from typing import Callable
 
-from tftrace._capture.calls.witnesses import UseRecorder
+from tftrace._capture.calls.keeping import CallKeeper
+from tftrace._capture.calls.listening import Listener, RunningCall
 from tftrace._capture.timeline import Timeline
-from tftrace._capture.traced import Inputs, Traced
+from tftrace._capture.traced import Traced
 from tftrace._capture.tracing.traces import TraceRecorder
 from tftrace._compat import internals, pipelines
 from tftrace._compat.aliases import Dataset, DatasetIterator
@@ -17,8 +19,8 @@ from tftrace._witness.traces import DatasetStage
 class DatasetRecorder:
     """Knows the user's functions behind each iterator, and counts the passes that have run them."""
 
-    def __init__(self, timeline: Timeline, traces: TraceRecorder, uses: UseRecorder) -> None:
-        self._timeline, self._traces, self._uses = timeline, traces, uses
+    def __init__(self, timeline: Timeline, traces: TraceRecorder, keeper: CallKeeper) -> None:
+        self._timeline, self._traces, self._keeper = timeline, traces, keeper
         self._stages: weakref.WeakKeyDictionary[DatasetIterator, list[Traced]] = weakref.WeakKeyDictionary()
         # Keras's own functions are checked once in each pass, at its first read.
         self._unread: weakref.WeakKeyDictionary[DatasetIterator, list[Traced]] = weakref.WeakKeyDictionary()
@@ -40,10 +42,13 @@ class DatasetRecorder:
             self._timeline.safely(self._note_read, iterator)
         return wrapped(*args, **kwargs)
 
-    def before_graph_reads(self, inputs: Inputs) -> None:
-        """A graph that reads iterators is about to run on these inputs."""
+    def listeners_for(self, traced: Traced) -> Iterator[Listener]:
+        if traced.graph.reads_iterator:
+            yield Listener(before=self._before_graph_reads)
+
+    def _before_graph_reads(self, call: RunningCall) -> None:
         if self._stages or self._unread:
-            given = set(map(id, inputs))
+            given = set(map(id, call.inputs))
             for iterator in {*self._stages, *self._unread}:
                 handle, _ = pipelines.iterator_parts(iterator)
                 if id(handle) in given:
@@ -72,7 +77,7 @@ class DatasetRecorder:
 
     def _note_read(self, iterator: DatasetIterator) -> None:
         for own in self._unread.pop(iterator, ()):
-            self._uses.note_keras_stage(own)
+            self._keeper.note_use_of_keras_stage(own)
         stages = self._stages.get(iterator)
         if not stages:
             return
@@ -83,4 +88,4 @@ class DatasetRecorder:
             # One read is a peek, or the iterator that Keras makes ready for an epoch that never comes.
             if reads == 2:
                 self._passes[traced] = self.passes(traced) + 1
-            self._uses.note(traced, None, [])
+            self._keeper.note_use(traced, None, [])

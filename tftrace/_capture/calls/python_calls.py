@@ -1,30 +1,26 @@
 """Keeps what the body of each `py_function` and `numpy_function` took and gave, so that a replay need not run it."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Callable, Optional
 
 import numpy as np
 import tensorflow as tf
 
+from tftrace._capture.calls.listening import Listener, RunningCall
+from tftrace._capture.graph_facts import python_tokens_in
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import Traced
-from tftrace._compat import functions, python_calls, tensors
+from tftrace._compat import python_calls, tensors
 from tftrace._compat.aliases import Nest
 from tftrace._compat.patching import Args, Kwargs, T
-from tftrace._graphs.library import Library
 from tftrace._witness.calls import PythonCall
 
 _CALLS_OF_A_STAGE = 2
 
 
-def tokens_in(traced: Traced) -> tuple[str, ...]:
-    source = Library(functions.atomic_of(traced.concrete), follows_reduce=True)
-    return tuple(node.attr["token"].s.decode() for _, node in source.nodes() if node.op in python_calls.OPS)
-
-
 class PythonCallRecorder:
-    """TensorFlow runs a body on any thread, so its token has to tell which call of a graph it belongs to."""
+    """Adds each run of a body to its call. TensorFlow runs a body on any thread, so its token tells which that is."""
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
@@ -32,18 +28,21 @@ class PythonCallRecorder:
         self._stages: weakref.WeakValueDictionary[str, Traced] = weakref.WeakValueDictionary()
         self._bytes = 0
 
-    def begin(self, tokens: Iterable[str], calls: list[PythonCall]) -> None:
-        """Until `end`, the runs of these bodies are added to `calls`."""
-        self._running.update(dict.fromkeys(tokens, calls))
+    def listeners_for(self, traced: Traced) -> Iterator[Listener]:
+        if traced.graph.python_tokens:
+            yield Listener(on_start=self._begin, on_return=self._end, on_error=lambda call, _: self._end(call))
+
+    def _begin(self, call: RunningCall) -> None:
+        self._running.update(dict.fromkeys(call.traced.graph.python_tokens, call.python_calls))
         self._bytes = 0
 
-    def end(self, tokens: Iterable[str]) -> None:
-        for token in tokens:
+    def _end(self, call: RunningCall) -> None:
+        for token in call.traced.graph.python_tokens:
             self._running.pop(token, None)
 
     def follow_stage(self, traced: Traced) -> None:
-        """No call surrounds a tf.data function, so the first runs of its bodies stand for all."""
-        self._stages.update(dict.fromkeys(tokens_in(traced), traced))
+        """Keeps the first runs of the bodies in a tf.data function, which no call surrounds."""
+        self._stages.update(dict.fromkeys(python_tokens_in(traced.concrete), traced))
 
     def on_dispatch(self, wrapped: Callable[..., T], _: object, args: Args, kwargs: Kwargs) -> T:
         token, _, given = args

@@ -1,8 +1,10 @@
 """Keeps the calls that lead up to the first non-finite value, so that a replay can find where it arose."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Optional
 
+from tftrace._capture.calls.listening import Listener, RunningCall
 from tftrace._capture.calls.witnesses import snapshot
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import BatchReads, Inputs, Traced
@@ -34,10 +36,10 @@ class KeptRunUp:
 
 
 class RunUpKeeper:
-    """Holding the variables before every call would make each update copy them.
+    """Keeps the current run-up, and begins a new one when that is full.
 
-    So one snapshot serves many calls, and a new run-up begins when the current one is full. The one before it stays
-    until the numbers of its last calls have been read.
+    One snapshot serves many calls, since holding the variables before every call would make each update copy them.
+    The run-up before the current one stays until the numbers of its last calls have been read.
     """
 
     def __init__(self, timeline: Timeline) -> None:
@@ -46,7 +48,12 @@ class RunUpKeeper:
         self._previous: Optional[KeptRunUp] = None
         self.before_non_finite: Optional[KeptRunUp] = None
 
-    def extend(self, traced: Traced, inputs: Inputs, batches: BatchReads, python_calls: list[PythonCall]) -> None:
+    def listeners_for(self, traced: Traced) -> Iterator[Listener]:
+        if traced.graph.takes_gradients and traced.graph.updates_variables:
+            yield Listener(on_start=self._extend)
+
+    def _extend(self, call: RunningCall) -> None:
+        traced, inputs = call.traced, call.inputs
         if self.before_non_finite or traced.variables.bytes > self._account.limit:
             return
         if self._previous is not None and len(self._current.calls) >= Timeline.CALLS_IN_FLIGHT:
@@ -55,7 +62,7 @@ class RunUpKeeper:
         is_long = self._current.ops >= _OPS and len(self._current.calls) >= _CALLS
         if (not is_long and self._admit(traced, inputs)) or self._begin_again(traced, inputs):
             run_up = self._current
-            run_up.calls.append((traced, self._timeline.step, inputs, batches, python_calls))
+            run_up.calls.append((traced, self._timeline.step, inputs, call.batches, call.python_calls))
             run_up.ops += max(traced.event.ops, _LEAST_OPS_PER_CALL)
 
     def _admit(self, traced: Traced, inputs: Inputs) -> bool:

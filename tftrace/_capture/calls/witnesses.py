@@ -7,15 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from tftrace._capture import sampling
-from tftrace._capture.sampling import Sampler
 from tftrace._capture.timeline import Timeline
 from tftrace._capture.traced import BatchReads, Inputs, KeptCall, Traced, Usage
 from tftrace._capture.tracing.known_traces import KnownTraces
-from tftrace._capture.tracing.state_changes import StateWatcher
 from tftrace._compat import functions, internals, pipelines, tensors
 from tftrace._compat.aliases import Arguments, Nest, TensorKey
 from tftrace._graphs.eager_program import EagerProgram
-from tftrace._log.events import Failure
 from tftrace._witness.calls import Batch, CallResult, PythonCall, Reason, VariableValue, detached, leaves_of, size_of
 
 _MOST_PER_REASON = 4
@@ -71,7 +68,7 @@ class Witnesses:
         # Half of the account is left for the calls that matter more.
         if self._account.used > self._account.limit // 2 or size + traced.usage.read_bytes > self._account.room:
             return False
-        later = alike[sampling.lasting_samples(traced) :]
+        later = alike[sampling.permanent_samples(traced) :]
         if len(later) >= _MOST_LATER_SAMPLES:
             self._remove(traced, later[0])
         return True
@@ -106,20 +103,6 @@ class Witnesses:
         if kept in traced.kept and self._account.take(size):
             kept.result = CallResult(tf.nest.map_structure(_on_host, returned))
             kept.bytes += size
-
-    @staticmethod
-    def add_failure(kept: KeptCall, failure: Failure) -> None:
-        kept.failure = failure
-
-    @staticmethod
-    def change_reason(kept: KeptCall, reason: Reason) -> None:
-        """For a call that turned out to matter for more than it was kept for."""
-        kept.reason = reason
-
-    @staticmethod
-    def date(kept: KeptCall, call: int, step: int) -> None:
-        """For a call that was kept only after later ones had run."""
-        kept.call, kept.step = call, step
 
     def drop(self, traced: Traced) -> None:
         for kept in list(traced.kept):
@@ -194,26 +177,3 @@ def snapshot(traced: Traced, inputs: Inputs) -> dict[TensorKey, VariableValue]:
             # Not initialised yet, or deleted.
             continue
     return values
-
-
-class UseRecorder:
-    """Does what the sampler asks for on each use of a trace that is not routine."""
-
-    def __init__(self, sampler: Sampler, state: StateWatcher, witnesses: Witnesses) -> None:
-        self._sampler, self._state, self._witnesses = sampler, state, witnesses
-
-    def note(self, traced: Traced, arguments: Optional[Arguments], inputs: Inputs) -> Optional[KeptCall]:
-        """Checks the guards, keeps the call if it is worth keeping, and counts it."""
-        changed = self._state.check(traced, thorough=self._sampler.wants_thorough_check(traced))
-        reason = self._sampler.reason_to_keep(traced, changed)
-        kept = None
-        if reason is not None:
-            kept = self._witnesses.keep(traced, reason, arguments, inputs, call=traced.usage.calls)
-        self._sampler.count_call(traced)
-        return kept
-
-    def note_keras_stage(self, traced: Traced) -> None:
-        """A tf.data function of Keras's own is worth a replay once its state has changed after the first pass."""
-        if traced.usage.calls and self._state.check(traced, thorough=True):
-            self._witnesses.keep(traced, Reason.STATE_CHANGED, None, [], call=traced.usage.calls)
-        self._sampler.count_call(traced)

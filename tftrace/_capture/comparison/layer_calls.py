@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Callable, Optional
 
-from tftrace._capture.eager_ops import EagerOps
-from tftrace._capture.taps.gradients import GradientCall
+from tftrace._capture.eager_ops import EagerOps, TapeSpan
 from tftrace._capture.timeline import Timeline
 from tftrace._compat import functions, internals, keras, training
 from tftrace._compat.aliases import FuncGraph, Layer, Nest
@@ -125,9 +124,8 @@ class LayerCalls:
                 thread.calls, thread.recent = [], weakref.ref(recent)
             call.positions[id(recent.entries)] = len(recent.entries)
 
-    def under(self, gradient: GradientCall) -> list[NotedCall]:
-        """The calls made while the tape was recording."""
-        span = gradient.span
+    def under(self, span: Optional[TapeSpan]) -> list[NotedCall]:
+        """The calls that were made while a tape was recording."""
         if span is None:
             return []
         where = id(span.entries if internals.executing_eagerly() else internals.default_graph())

@@ -1,14 +1,17 @@
-"""Joins the parts: for each gradient, what it was computed from."""
+"""Records, for each gradient, what it was computed from: the forward pass, the batch and the weights."""
 
 import copy
+import functools
 import itertools
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Callable, Optional
 
 import numpy as np
 import tensorflow as tf
 
+from tftrace._capture.calls.listening import Listener, RunningCall
 from tftrace._capture.comparison import description, samples
 from tftrace._capture.comparison.chance import ChanceRecorder
 from tftrace._capture.comparison.description import Description
@@ -20,16 +23,15 @@ from tftrace._capture.comparison.resuming import ResumeRecorder
 from tftrace._capture.comparison.steps import StepKeeper
 from tftrace._capture.comparison.untracked import UntrackedVariables
 from tftrace._capture.eager_ops import EagerOps
-from tftrace._capture.sampling import Schedule
+from tftrace._capture.sampling import DENSE_OUTPUT_STEPS, Schedule
 from tftrace._capture.taps import handlers
 from tftrace._capture.taps.gradients import GradientCall
 from tftrace._capture.timeline import Stamp, Timeline
 from tftrace._capture.traced import Traced
 from tftrace._capture.tracing.traces import TraceRecorder
-from tftrace._compat import functions, internals, tensors, training
+from tftrace._compat import internals, tensors, training
 from tftrace._compat.aliases import Variable
 from tftrace._compat.patching import Args, Kwargs, T
-from tftrace._graphs.library import Library
 from tftrace._graphs.twin import taps
 from tftrace._graphs.twin.layout import Opener
 from tftrace._log import sketches
@@ -47,10 +49,15 @@ _SETTLING_STEPS = 4
 
 @dataclass(frozen=True, eq=False)
 class ForwardTap:
-    """Its tensors are the inputs, the other leaves, the predictions, and a corner of each named layer's output."""
+    """The receiver of a tap on a forward pass.
+
+    Its tensors are so many inputs, other leaves and predictions, and then a corner of each named layer's output.
+    """
 
     described: Description
-    counts: tuple[int, int, int]
+    inputs: int
+    others: int
+    predictions: int
     layers: tuple[str, ...]
     replica: Optional[int]
 
@@ -82,6 +89,9 @@ class ComparisonRecorder:
         self._current: dict[int, Description] = {}
         self._called_under_tape: dict[Traced, None] = {}
         self._announcements = 0
+        # No call is put off while these are held, so they take the room of such calls.
+        self._first_batches: list[tuple[np.ndarray, bytes]] = []
+        self._most_held_bytes = timeline.ledger.unread_calls.limit
         self._first_sample: dict[int, np.ndarray] = {}
         self._last_sample: dict[int, np.ndarray] = {}
         # By line and variables.
@@ -92,7 +102,7 @@ class ComparisonRecorder:
     def on_gradient(self, gradient: GradientCall) -> None:
         if not any(source.is_variable for source in gradient.site.sources):
             return
-        calls = self.layers.under(gradient)
+        calls = self.layers.under(gradient.span)
         self._timeline.safely(self._untracked.on_gradient, gradient, calls)
         if tf.executing_eagerly():
             self._on_eager_gradient(gradient, calls)
@@ -145,8 +155,8 @@ class ComparisonRecorder:
             # Taking out a tensor with a single reader, or any from inside XLA, could keep ops from being fused.
             compiled = training.compiles(internals.default_graph())
             layers = [c for c in layers if not compiled and tensors.is_local(c.outputs) and c.outputs.consumers()[1:]]
-        counts = len(inputs), len(others), len(predictions)
-        tap = ForwardTap(described, counts, tuple(call.layer.name for call in layers), gradient.site.replica)
+        names = tuple(call.layer.name for call in layers)
+        tap = ForwardTap(described, len(inputs), len(others), len(predictions), names, gradient.site.replica)
         return tap, [*inputs, *others, *predictions, *(call.outputs for call in layers)]
 
     def _place_tap(self, gradient: GradientCall, calls: list[NotedCall], described: Description) -> None:
@@ -161,18 +171,24 @@ class ComparisonRecorder:
         self._timeline.safely(self._steps.end_if_updated)
         return wrapped(*args, **kwargs)
 
-    def before_call(self, traced: Traced) -> None:
+    def listeners_for(self, traced: Traced) -> Iterator[Listener]:
         if traced.graph.takes_gradients:
-            self._timeline.safely(self._before_graph, traced)
-        elif self._ops.open_tapes:
-            self._called_under_tape[traced] = None
+            yield Listener(
+                before=functools.partial(self._timeline.safely, self._before_graph), hears_routine_calls=False
+            )
+        else:
+            yield Listener(before=self._note_call_under_tape)
 
-    def _before_graph(self, traced: Traced) -> None:
+    def _note_call_under_tape(self, call: RunningCall) -> None:
+        if self._ops.open_tapes:
+            self._called_under_tape[call.traced] = None
+
+    def _before_graph(self, call: RunningCall) -> None:
+        traced = call.traced
         self._untracked.note_first_values()
         if traced.event.id not in self._by_trace:
             self.feeds.note_hints()
-            graphs = Library(functions.atomic_of(traced.concrete)).graphs()
-            placed = [tap.receiver for graph in graphs for tap in taps.taps_of(graph)]
+            placed = [tap.receiver for tap in traced.graph.taps]
             self._by_trace[traced.event.id] = [tap.described for tap in placed if isinstance(tap, ForwardTap)]
         self._before_gradients(self._by_trace[traced.event.id], traced.event.definition, True)
         self._resuming.before_graph(traced)
@@ -225,10 +241,13 @@ class ComparisonRecorder:
             self._steps.restart()
 
     def wants_tensors(self, _: ForwardTap) -> bool:
-        return self._schedule.wants_outputs()
+        return self._schedule.wants_sample_at_once()
 
     def receive(self, tap: ForwardTap, numbers: Optional[list[float]], opener: Opener, stamp: Optional[Stamp]) -> None:
-        is_wanted = self._schedule.wants_batch() if stamp is None else self._schedule.wants_rows()
+        if stamp is None:
+            is_wanted = self._schedule.wants_batch()
+        else:
+            is_wanted = self._schedule.wants_rows(steps_ago=self._timeline.step - stamp.step)
         if numbers is not None and is_wanted:
             self._timeline.safely(self._open, tap, opener, stamp)
         self._schedule.gradients += not tap.replica
@@ -238,12 +257,30 @@ class ComparisonRecorder:
         if not held:
             self._schedule.note_rows([])
             return
+        if stamp is not None:
+            held = held[: tap.inputs + tap.others]
         arrays = list(map(samples.on_host, held))
-        self._schedule.sample_bytes = max(self._schedule.sample_bytes, sum(array.nbytes for array in arrays))
+        if stamp is None:
+            self._schedule.sample_bytes = max(self._schedule.sample_bytes, sum(array.nbytes for array in arrays))
+            self._watch_feed(arrays[: tap.inputs + tap.others])
         self._emit_batch(tap, arrays, stamp)
 
+    def _watch_feed(self, batch: list[np.ndarray]) -> None:
+        """Holds on to the first batches, to see whether the program writes over them.
+
+        A tensor can share the memory of a NumPy array. If that is filled again, a batch that is read late is wrong.
+        """
+        schedule = self._schedule
+        if any(samples.glimpse_of(array) != glimpse for array, glimpse in self._first_batches):
+            schedule.feed_reuses_memory = True
+        held_bytes = sum(array.nbytes for array, _ in self._first_batches)
+        if schedule.step >= DENSE_OUTPUT_STEPS:
+            self._first_batches.clear()
+        elif schedule.step < _SETTLING_STEPS and held_bytes + schedule.sample_bytes <= self._most_held_bytes:
+            self._first_batches += [(array, samples.glimpse_of(array)) for array in batch]
+
     def _emit_batch(self, tap: ForwardTap, arrays: list[np.ndarray], stamp: Optional[Stamp] = None) -> None:
-        inputs, others, predictions = itertools.accumulate(tap.counts)
+        inputs, others, predictions = itertools.accumulate((tap.inputs, tap.others, tap.predictions))
         in_detail = self._schedule.step < _SETTLING_STEPS
         with np.errstate(all="ignore"):
             batch = Batch(
@@ -280,6 +317,7 @@ class ComparisonRecorder:
         self.chance.end_part()
         self._emit_last_weights()
         self._alive.clear()
+        self._first_batches.clear()
         self._untracked.stop()
         self._models.clear()
         self.layers.forget()

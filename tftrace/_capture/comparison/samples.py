@@ -20,6 +20,7 @@ _MOST_CHANNELS = 16
 # A variable on a device comes to the host in pieces of this many blocks.
 _BLOCKS_AT_ONCE = 1 << 15
 _EXACT_BITS = 40
+_GLIMPSED_ELEMENTS = 256
 
 
 def on_host(value: Array) -> np.ndarray:
@@ -32,6 +33,11 @@ def corner_of(value: Array) -> np.ndarray:
         return on_host(value)[slices]
     with internals.stop_recording():
         return on_host(value[slices])
+
+
+def glimpse_of(array: np.ndarray) -> bytes:
+    """Some elements from all over an array, by which it can be seen that it was filled again."""
+    return array.flat[:: array.size // _GLIMPSED_ELEMENTS | 1].tobytes()
 
 
 def columns_of(inputs: list[np.ndarray], others: list[np.ndarray], in_detail: bool) -> tuple[Column, ...]:

@@ -5,12 +5,13 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Callable, Optional
 
 import tensorflow as tf
 
+from tftrace._capture.calls.listening import Listener, RunningCall
 from tftrace._capture.calls.saver import CallSaver
 from tftrace._capture.calls.witnesses import opened
 from tftrace._capture.comparison.origins import Origins
@@ -162,8 +163,16 @@ class StepKeeper:
             self.open.ops.extend()
         self.look_ahead()
 
-    def before_graph(self, traced: Traced, inputs: Inputs) -> bool:
-        """For any call while a step is open, and for each that may open one. Returns whether it is part of the step."""
+    def listeners_for(self, traced: Traced) -> Iterator[Listener]:
+        self.note_function(functions.atomic_of(traced.concrete))
+        yield Listener(before=self._before_graph, on_return=self._after_graph)
+
+    def _before_graph(self, call: RunningCall) -> None:
+        if self.open is not None or not call.is_routine:
+            call.is_in_step = self._add_graph_call(call.traced, call.inputs)
+
+    def _add_graph_call(self, traced: Traced, inputs: Inputs) -> bool:
+        """Ends the open step or opens one, if the call does that. Returns whether it is part of the step."""
         assert traced.concrete is not None
         sites = [tap.receiver.site for tap in traced.graph.taps if isinstance(tap.receiver, GradientTap)]
         keys = {source.variable for site in sites for source in site.sources if source.variable is not None}
@@ -181,12 +190,11 @@ class StepKeeper:
         applies = traced.graph.takes_steps or (traced.graph.updates_variables and traced.event.user_defined)
         return bool(keys or self._ops.open_tapes) or (applies and step.ops.updated != step.ops.trained)
 
-    def after_graph(self, traced: Traced, reads: BatchReads, answers: list[PythonCall]) -> None:
-        """For a call that is part of the step."""
-        step = self.open
-        if step is not None:
-            step.reads.append(reads)
-            step.answers.append(answers)
+    def _after_graph(self, call: RunningCall) -> None:
+        step, traced = self.open, call.traced
+        if step is not None and call.is_in_step:
+            step.reads.append(call.batches)
+            step.answers.append(call.python_calls)
             step.ops.extend()
             if traced.graph.updates_variables:
                 step.ops.updated |= step.ops.trained.intersection(

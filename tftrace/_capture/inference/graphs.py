@@ -1,11 +1,13 @@
 """Records the calls of graphs that take no gradient: `predict`, `evaluate`, a tf.function or a loaded SavedModel."""
 
+import functools
 import weakref
 from dataclasses import dataclass
 from typing import NamedTuple, Optional
 
 import tensorflow as tf
 
+from tftrace._capture.calls.listening import RunningCall
 from tftrace._capture.calls.witnesses import opened
 from tftrace._capture.comparison import layers
 from tftrace._capture.comparison.layer_calls import NotedCall
@@ -15,9 +17,9 @@ from tftrace._capture.inference import columns
 from tftrace._capture.inference.columns import PROBED_ROWS, Data, Probe
 from tftrace._capture.inference.graph_probe import GraphProbe
 from tftrace._capture.inference.inferences import Entries, Inferences, ModelCall, OpenInference, note_dtype
-from tftrace._capture.traced import BatchReads, Inputs, Traced
+from tftrace._capture.traced import Inputs, Traced
 from tftrace._compat import functions, keras, pipelines, tensors, training
-from tftrace._compat.aliases import Arguments, Nest, Tensor, Variable
+from tftrace._compat.aliases import Nest, Tensor, Variable
 from tftrace._graphs.dry_run import Known, Values
 from tftrace._graphs.library import Library
 from tftrace._log.comparison import LayerCall, VariableInfo
@@ -28,7 +30,7 @@ from tftrace._witness.calls import leaves_of
 _LARGEST_WHOLE_BATCH = 1 << 20
 
 
-class KeptInference(NamedTuple):
+class _KeptInference(NamedTuple):
     """A call that is about to run, and is kept."""
 
     inference: OpenInference
@@ -55,37 +57,43 @@ class GraphInference:
         self._inferences, self._entries, self._origins = inferences, entries, origins
         self._graphs: weakref.WeakKeyDictionary[Traced, _Graph] = weakref.WeakKeyDictionary()
 
-    def before_call(self, traced: Traced, arguments: Optional[Arguments], inputs: Inputs) -> Optional[KeptInference]:
+    def before_call(self, call: RunningCall) -> None:
+        """Decides whether the call is kept, and if so gives it its `end_inference`."""
+        traced = call.traced
         entry = self._entries.current if not traced.event.user_defined else None
         if entry and not entry.is_wanted:
-            return None
+            return
         graph = self._graphs.get(traced) or self._graphs.setdefault(traced, _read(traced))
         if not graph.infers:
-            return None
+            return
         owner = entry.model if entry else traced.function or traced
         model = self._entries.number_of(owner)
         inference = self._inferences.wanted(model, entry.occasion if entry else None)
         if inference is None:
             if entry:
                 entry.is_wanted = False
-            return None
+            return
         with self._inferences.own_work():
             if not traced.graph.reads_iterator:
-                given = _data(traced, entry, arguments, inputs, []).inputs
-                inference = (
-                    self._inferences.restarted(inference, model, given) if columns.leaves_with_rows(given) else None
-                )
+                given = _data(call, entry, []).inputs
+                if not columns.leaves_with_rows(given):
+                    return
+                inference = self._inferences.restarted(inference, model, given)
             if inference is None:
-                return None
+                return
             if not inference.calls:
                 self._describe(inference, traced, entry, model)
-        is_whole = not inference.calls and not (entry and entry.way is Way.EVALUATE)
-        return KeptInference(inference, entry, self._steps.begin_inference(traced.concrete) if is_whole else None)
+        step = None
+        if not inference.calls and not (entry and entry.way is Way.EVALUATE):
+            step = self._steps.begin_inference(traced.concrete)
+        call.end_inference = functools.partial(self._after_call, _KeptInference(inference, entry, step))
 
     def _describe(self, inference: OpenInference, traced: Traced, entry: Optional[ModelCall], model: int) -> None:
         is_loaded = functions.is_loaded(traced.function, traced.concrete)
-        way = entry.way if entry else Way.SAVED_MODEL if is_loaded else Way.FUNCTION
-        name = entry.model.name if entry else traced.event.function
+        if entry:
+            way, name = entry.way, entry.model.name
+        else:
+            way, name = Way.SAVED_MODEL if is_loaded else Way.FUNCTION, traced.event.function
         event = self._inferences.describe(inference, way, name, model, self._variables(traced, entry))
         for dtype in self._graphs[traced].dtypes:
             note_dtype(event, dtype)
@@ -99,26 +107,23 @@ class GraphInference:
         others = [variable for variable in used if variable.trainable or not called]
         return layers.describe_variables(called, others, {}, self._origins)
 
-    def after_call(
-        self,
-        kept: KeptInference,
-        traced: Traced,
-        arguments: Optional[Arguments],
-        inputs: Inputs,
-        reads: BatchReads,
-        result: Nest,
-    ) -> None:
+    def _after_call(self, kept: _KeptInference, call: RunningCall) -> None:
         inference, entry, step = kept
+        traced, result = call.traced, call.result
+        if call.has_raised:
+            if step is not None:
+                self._steps.end_inference(step, None, None)
+            return
         if step is not None and inference.event is not None:
-            step.reads.append(reads)
+            step.reads.append(call.batches)
             self._steps.end_inference(step, inference.event.id, result)
         with self._inferences.own_work():
-            batches = [list(batch) for batch in opened(reads) if batch]
-            data = _data(traced, entry, arguments, inputs, batches)
+            batches = [list(batch) for batch in opened(call.batches) if batch]
+            data = _data(call, entry, batches)
             given = columns.leaves_with_rows(data.inputs)
             if not given:
                 return
-            probe = self._probe(kept, traced, inputs, batches, given[0], result) if inference.wants_probe else None
+            probe = self._probe(kept, traced, call.inputs, batches, given[0], result) if inference.wants_probe else None
             outputs = None if entry and entry.way is Way.EVALUATE else result
             if columns.leaves_with_rows(outputs) or inference.calls or (probe and probe.layers):
                 self._inferences.add_call(inference, data, outputs, probe)
@@ -127,7 +132,7 @@ class GraphInference:
 
     def _probe(
         self,
-        kept: KeptInference,
+        kept: _KeptInference,
         traced: Traced,
         inputs: Inputs,
         batches: list[list[Tensor]],
@@ -194,18 +199,13 @@ def _may_be_cut(traced: Traced, given: list[Tensor], rows: int) -> bool:
     return is_large and all(len(value) == rows and spec.shape[:1] != [rows] for value, spec in batched)
 
 
-def _data(
-    traced: Traced,
-    entry: Optional[ModelCall],
-    arguments: Optional[Arguments],
-    inputs: Inputs,
-    batches: list[list[Tensor]],
-) -> Data:
+def _data(call: RunningCall, entry: Optional[ModelCall], batches: list[list[Tensor]]) -> Data:
+    traced, arguments = call.traced, call.arguments
     if traced.graph.reads_iterator:
         iterator = next(filter(pipelines.is_plain_iterator, leaves_of(arguments)), None)
         elements = [pipelines.element_of(iterator, batch) if iterator else tuple(batch) for batch in batches]
     elif arguments is None:
-        given = functions.without_captures(traced.concrete, inputs)
+        given = functions.without_captures(traced.concrete, call.inputs)
         return Data(given, names=functions.argument_names(traced.concrete))
     elif entry is None or not arguments[0]:
         elements = [[*arguments[0], arguments[1]]]

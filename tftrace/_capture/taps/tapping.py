@@ -3,11 +3,13 @@
 import functools
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Callable, NamedTuple, Optional
 
+import tensorflow as tf
+
 from tftrace._capture import graph_facts
-from tftrace._capture.calls.python_calls import tokens_in
+from tftrace._capture.calls.listening import Listener, RunningCall
 from tftrace._capture.graph_facts import GraphFacts
 from tftrace._capture.sampling import Sampler
 from tftrace._capture.taps.handlers import Handler
@@ -17,7 +19,6 @@ from tftrace._capture.traced import BatchReads, Traced
 from tftrace._compat import functions, internals, tensors
 from tftrace._compat.aliases import AtomicFunction, Tensor
 from tftrace._compat.patching import Args, Kwargs
-from tftrace._graphs import library
 from tftrace._graphs.library import Library
 from tftrace._graphs.twin import layout, runtime, tripwires
 from tftrace._graphs.twin.draft import BatchRead
@@ -26,11 +27,10 @@ from tftrace._graphs.twin.taps import BATCHES, SAMPLES, Tap
 from tftrace._log.events import Call, Trace
 
 
-class LatePlan(NamedTuple):
+class _LatePlan(NamedTuple):
     """What it takes to read a twin's outputs later."""
 
-    layout: Layout
-    # None where a loop or a branch decides how many there are. The last two fields are then empty.
+    # How many updates a call makes. None where a loop or a branch decides that.
     updates: Optional[int]
     # Each says whether a handler wants this step's tensors, which cannot wait.
     questions: Sequence[Callable[[], bool]]
@@ -38,14 +38,10 @@ class LatePlan(NamedTuple):
     held: int
     # The same, where the samples are wanted too.
     held_with_samples: int
-    # Each tap that has a handler, in program order, with its share of the numbers.
-    shares: Sequence[tuple[Tap, slice]]
-    # The taps on iterators, each after its place among all the firings.
-    batch_reads: Sequence[tuple[int, BatchRead]]
 
 
-class Probes:
-    """Picks the handler for each tap by the type of its receiver."""
+class Delivery:
+    """Hands what came out of a twin to the handlers of its taps, each picked by the type of the tap's receiver."""
 
     def __init__(self, timeline: Timeline, handlers: Mapping[type, Handler[Any]]) -> None:
         self._timeline = timeline
@@ -53,30 +49,20 @@ class Probes:
 
     def deliver(self, shape: Layout, outputs: list[Tensor], batches: BatchReads) -> None:
         """Reads a twin's extra outputs now, and adds what it read from iterators to `batches`."""
-        numbers = tensors.host_view(outputs[0]).tolist()
-        self._hand_on(layout.firings(shape, numbers, outputs[1:]), batches, None)
+        self._hand_on(layout.firings(shape, outputs), batches, None)
 
     def deliver_late(
-        self, stamp: Stamp, trace: Trace, seconds: float, plan: LatePlan, outputs: list[Tensor], batches: BatchReads
-    ) -> Optional[int]:
-        """Emits a call that was put off, and then its numbers. May return how many updates it made."""
+        self, stamp: Stamp, trace: Trace, seconds: float, shape: Layout, outputs: list[Tensor], batches: BatchReads
+    ) -> int:
+        """Emits a call that was put off, and then its numbers. Returns how many updates it made."""
         self._timeline.emit(Call(trace.function, trace.id, False, seconds), stamp)
-        numbers = tensors.host_view(outputs[0]).tolist()
-        if plan.updates is None or len(outputs) > plan.held:
-            found = layout.firings(plan.layout, numbers, outputs[1:])
-            self._hand_on(found, batches, stamp)
-            return sum(type(tap.receiver) is UpdateSite for tap, _, _ in found)
-        firings: list[Firing] = [(tap, numbers[share], layout.nothing) for tap, share in plan.shares]
-        for index, read in plan.batch_reads:
-            batches.append((read, functools.partial(layout.open_firing, plan.layout, numbers, outputs[1:], index)))
-        self._hand_on(firings, batches, stamp)
-        return None
+        return self._hand_on(layout.firings(shape, outputs), batches, stamp)
 
     def deliver_without_values(self, taps: Iterable[Tap]) -> None:
         self._hand_on([(tap, None, layout.nothing) for tap in taps], [], None)
 
-    def _hand_on(self, firings: list[Firing], batches: BatchReads, stamp: Optional[Stamp]) -> None:
-        follows_update = False
+    def _hand_on(self, firings: list[Firing], batches: BatchReads, stamp: Optional[Stamp]) -> int:
+        updates, follows_update = 0, False
         for tap, numbers, opener in firings:
             receiver = tap.receiver
             if type(receiver) is BatchRead:
@@ -86,9 +72,11 @@ class Probes:
                 stamp = stamp._replace(step=stamp.step + 1)
             self._handlers[type(receiver)].receive(receiver, numbers, opener, stamp)
             follows_update = type(receiver) is UpdateSite
+            updates += follows_update
+        return updates
 
-    def plan(self, shape: Layout) -> Optional[LatePlan]:
-        """None where a call takes no step."""
+    def plan(self, shape: Layout) -> Optional[_LatePlan]:
+        """Plans the late reading of a twin. None where its calls take no step, and so are read at once."""
         placed = list(shape.taps())
         updates = sum(type(tap.receiver) is UpdateSite for tap in placed)
         if not updates:
@@ -96,42 +84,29 @@ class Probes:
         askers = {type(tap.receiver): tap.receiver for tap in placed if tap.tensors}
         questions = [functools.partial(self._handlers[kind].wants_tensors, asker) for kind, asker in askers.items()]
         held = 1 + shape.width(BATCHES)
-        held_with_samples = held + shape.width(SAMPLES)
-        if not shape.is_straight():
-            return LatePlan(shape, None, questions, held, held_with_samples, (), ())
-        shares, batch_reads, start = [], [], 0
-        for index, tap in enumerate(placed):
-            if isinstance(tap.receiver, BatchRead):
-                batch_reads.append((index, tap.receiver))
-            else:
-                shares.append((tap, slice(start, start + len(tap.numbers))))
-            start += len(tap.numbers)
-        return LatePlan(shape, updates, questions, held, held_with_samples, shares, batch_reads)
+        return _LatePlan(updates if shape.is_straight() else None, questions, held, held + shape.width(SAMPLES))
 
 
 class _ThreadState(threading.local):
     """What the call that is running on this thread has left so far."""
 
     # The twin's layout, its plan and its extra outputs.
-    collected: Optional[tuple[Layout, Optional[LatePlan], list[Tensor]]] = None
+    collected: Optional[tuple[Layout, Optional[_LatePlan], list[Tensor]]] = None
     iterations_before = 0
 
 
 class Tapping:
     """Attaches a twin to each trace at its first call, emits each finished call, and detaches the twins at the end."""
 
-    def __init__(self, timeline: Timeline, sampler: Sampler, probes: Probes) -> None:
-        self._timeline, self._sampler, self._probes = timeline, sampler, probes
+    def __init__(self, timeline: Timeline, sampler: Sampler, delivery: Delivery) -> None:
+        self._timeline, self._sampler, self._delivery = timeline, sampler, delivery
         self._attached: weakref.WeakSet[AtomicFunction] = weakref.WeakSet()
         self._thread = _ThreadState()
 
     def prepare(self, traced: Traced) -> None:
         atomic = functions.atomic_of(traced.concrete)
         source = Library(atomic)
-        facts = graph_facts.read_graph(source)._replace(python_tokens=tokens_in(traced))
-        if traced.concrete and any(library.is_compiled(source.definition(name)) for name in source.names()):
-            arguments = functions.without_captures(traced.concrete, traced.concrete.inputs)
-            facts = facts._replace(compiles_for_each_shape=not all(each.shape.is_fully_defined() for each in arguments))
+        facts = graph_facts.read_graph(traced.concrete, source)
         if traced.replayable and self._timeline.options.taps:
             facts = facts._replace(has_tripwires=tripwires.place_in(source))
         if self._timeline.safely(self._attach_if_harmless, traced, facts, atomic, source):
@@ -169,7 +144,7 @@ class Tapping:
             return True
         for reason in twin.withheld:
             self._note_unseen(name, reason)
-        collect = functools.partial(self._collect, twin.layout, self._probes.plan(twin.layout))
+        collect = functools.partial(self._collect, twin.layout, self._delivery.plan(twin.layout))
         twin.listen(collect, functools.partial(self._fall_back, name, traced))
         self._attached.add(atomic)
         return not twin.has_failed
@@ -196,57 +171,74 @@ class Tapping:
         """Under a tape, a call runs another function made from the same graph."""
         self._attach(atomic, Library(atomic), functions.graph_name(atomic))
 
-    def _collect(self, shape: Layout, plan: Optional[LatePlan], outputs: list[Tensor]) -> None:
+    def _collect(self, shape: Layout, plan: Optional[_LatePlan], outputs: list[Tensor]) -> None:
         if self._timeline.thread.call is not None:
             self._thread.collected = shape, plan, outputs
 
-    def before_call(self, traced: Traced) -> None:
-        """Not needed before a routine call."""
+    def listeners_for(self, traced: Traced) -> Iterator[Listener]:
+        yield Listener(on_start=self._note_start, hears_routine_calls=False)
+        yield Listener(on_return=self._emit_call, on_error=self._note_end_of_data)
+
+    def _note_start(self, call: RunningCall) -> None:
+        graph = call.traced.graph
         self._thread.collected = None
-        if traced.graph.untapped and traced.graph.counted_by:
-            self._thread.iterations_before = _iterations(traced.graph)
+        if graph.untapped and graph.counted_by:
+            self._thread.iterations_before = _iterations(graph)
 
-    def after_call(self, traced: Traced, seconds: float, batches: BatchReads, routine: bool) -> None:
+    def _emit_call(self, call: RunningCall) -> None:
         """Emits the call and then what came out of it, now or later."""
-        thread, trace = self._thread, traced.event
+        thread = self._thread
         collected, thread.collected = thread.collected, None
-        if collected:
-            shape, plan, outputs = collected
-            is_foreseen = plan is not None and (plan.updates is not None or routine)
-            if plan and is_foreseen and self._sampler.may_put_off(routine, seconds, outputs[0], plan.questions):
-                self._put_off(traced, seconds, plan, outputs, batches)
-                if not routine:
-                    self._sampler.plan_routine(traced)
-                return
-        self._timeline.emit(Call(trace.function, trace.id, False, seconds))
-        if not routine and not traced.graph.taps:
-            self._sampler.plan_routine(traced)
-        if collected:
-            before = self._timeline.step
-            self._probes.deliver(shape, outputs, batches)
-            if plan and plan.updates is None:
-                self._sampler.note_steps(traced, self._timeline.step - before)
-                if traced.usage.is_steady and not any(wants_tensors() for wants_tensors in plan.questions):
-                    self._sampler.plan_routine(traced)
-        if traced.graph.untapped and traced.graph.taps:
-            steps = _iterations(traced.graph) - thread.iterations_before if traced.graph.counted_by else 1
-            self._probes.deliver_without_values(traced.graph.taps * steps)
-
-    def _put_off(
-        self, traced: Traced, seconds: float, plan: LatePlan, outputs: list[Tensor], batches: BatchReads
-    ) -> None:
-        schedule, updates = self._sampler.schedule, plan.updates or traced.usage.steps
-        held, size = plan.held, traced.usage.read_bytes + traced.usage.argument_bytes
+        if collected is None:
+            self._emit_without_outputs(call)
+            return
+        shape, plan, outputs = collected
+        if plan is None or not self._may_put_off(call, plan, outputs[0]):
+            self._emit_now(call, shape, plan, outputs)
+            return
+        traced, usage, schedule = call.traced, call.traced.usage, self._sampler.schedule
+        updates, held, size = plan.updates or usage.steps, plan.held, usage.read_bytes + usage.argument_bytes
         if schedule.wants_rows():
             held, size = plan.held_with_samples, size + updates * schedule.sample_bytes
-        self._timeline.later(
-            updates, size, self._probes.deliver_late, traced.event, seconds, plan, outputs[:held], batches
-        )
+        deliver = self._delivery.deliver_late
+        self._timeline.later(updates, size, deliver, traced.event, call.seconds, shape, outputs[:held], call.batches)
+        if not call.is_routine:
+            self._sampler.plan_routine(traced)
 
-    def after_end_of_data(self, traced: Traced) -> None:
-        """Such a call gives no outputs, and the optimizer's count may have run ahead of the steps that it took."""
+    def _may_put_off(self, call: RunningCall, plan: _LatePlan, numbers: Tensor) -> bool:
+        knows_its_steps = plan.updates is not None or call.is_routine
+        return knows_its_steps and self._sampler.may_put_off(call.is_routine, call.seconds, numbers, plan.questions)
+
+    def _emit_now(self, call: RunningCall, shape: Layout, plan: Optional[_LatePlan], outputs: list[Tensor]) -> None:
+        traced = call.traced
+        self._emit_call_event(call)
+        before = self._timeline.step
+        self._delivery.deliver(shape, outputs, call.batches)
+        if plan and plan.updates is None:
+            self._sampler.note_steps(traced, self._timeline.step - before)
+            if traced.usage.is_steady and not any(wants_tensors() for wants_tensors in plan.questions):
+                self._sampler.plan_routine(traced)
+
+    def _emit_without_outputs(self, call: RunningCall) -> None:
+        graph = call.traced.graph
+        self._emit_call_event(call)
+        if graph.untapped and graph.taps:
+            steps = _iterations(graph) - self._thread.iterations_before if graph.counted_by else 1
+            self._delivery.deliver_without_values(graph.taps * steps)
+
+    def _emit_call_event(self, call: RunningCall) -> None:
+        traced = call.traced
+        self._timeline.emit(Call(traced.event.function, traced.event.id, False, call.seconds))
+        if not call.is_routine and not traced.graph.taps:
+            self._sampler.plan_routine(traced)
+
+    def _note_end_of_data(self, call: RunningCall, error: Exception) -> None:
+        """Notes the gap that a call leaves when it runs out of data, since it then gives no outputs."""
+        if not isinstance(error, tf.errors.OutOfRangeError):
+            return
+        traced = call.traced
         twin = runtime.attached_twin(functions.atomic_of(traced.concrete))
-        plan = self._probes.plan(twin.layout) if twin else None
+        plan = self._delivery.plan(twin.layout) if twin else None
         takes_one_step = plan is not None and plan.updates == 1
         if traced.graph.counted_by and not takes_one_step:
             reason = "a call ran out of data, and any steps that it took before are not recorded or counted"
