@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from typing import Optional
 
 from tftrace._compat import functions, tensors
-from tftrace._compat.aliases import FuncGraph, Operation
+from tftrace._compat.aliases import Operation
 from tftrace._log.events import LargeConstant, UnrolledLoop
 from tftrace._state import places
 from tftrace._state.places import Owner, Spot
@@ -14,15 +14,15 @@ from tftrace._state.source import syntax
 
 _FEWEST_PASSES = 100
 _FEWEST_OPS = 300
-_FEW = 0.01
+_SHARE_OF_FIRST_PASS_ONLY = 0.01
 _LARGE_BYTES = 8 << 20
 # Looking up where an op was written is slow, so a few are asked first whether they come from a loop.
 _PROBED_OPS = 32
 
 
-def large_constants(graphs: list[FuncGraph]) -> tuple[LargeConstant, ...]:
+def large_constants(ops: list[Operation]) -> tuple[LargeConstant, ...]:
     found = []
-    for op in _ops_of(graphs):
+    for op in ops:
         if op.type != "Const" or (op.outputs[0].shape.num_elements() or 0) * op.outputs[0].dtype.size < _LARGE_BYTES:
             continue
         # A constant that repeats one value is stored as that value.
@@ -33,9 +33,11 @@ def large_constants(graphs: list[FuncGraph]) -> tuple[LargeConstant, ...]:
     return tuple(found)
 
 
-def unrolled_loop(graphs: list[FuncGraph], inputs: int) -> Optional[UnrolledLoop]:
-    """Call it from where the function was traced. A loop over the graph's variables or `inputs` cannot be avoided."""
-    ops = _ops_of(graphs)
+def unrolled_loop(ops: list[Operation], inputs: int) -> Optional[UnrolledLoop]:
+    """Finds the user's loop that made the most copies of its ops. Call it from where the function was traced.
+
+    A loop over the graph's variables or `inputs` cannot be avoided, and does not count.
+    """
     if len(ops) < _FEWEST_OPS:
         return None
     loops = _LoopFinder()
@@ -55,13 +57,12 @@ def unrolled_loop(graphs: list[FuncGraph], inputs: int) -> Optional[UnrolledLoop
 
 
 def _passes(counts: list[int]) -> int:
-    """Each pass makes some op once. A few come only of the first, which captures variables and builds layers."""
-    ordered = sorted(counts)
-    return next(count for count, total in zip(ordered, itertools.accumulate(ordered)) if total > _FEW * sum(counts))
+    """How often a loop ran, given how many copies it made of each op.
 
-
-def _ops_of(graphs: list[FuncGraph]) -> list[Operation]:
-    return [op for graph in graphs for op in graph.get_operations()]
+    Each pass makes some op once. A few ops come only of the first pass, which captures variables and builds layers.
+    """
+    ordered, ignored = sorted(counts), _SHARE_OF_FIRST_PASS_ONLY * sum(counts)
+    return next(count for count, total in zip(ordered, itertools.accumulate(ordered)) if total > ignored)
 
 
 class _LoopFinder:

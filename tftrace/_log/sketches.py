@@ -83,11 +83,14 @@ def typical_size(array: np.ndarray) -> float:
 
 def _typical_sizes(table: np.ndarray) -> np.ndarray:
     """For each row, the lower quartile of the distinct sizes in a sample of its elements."""
-    sizes = np.abs(table[:, :: table.shape[1] // _MOST_SAMPLED | 1].astype(np.float64))
-    sizes = np.sort(np.nan_to_num(sizes, nan=0.0, posinf=0.0), axis=1)
-    ranks = np.cumsum(np.diff(sizes, axis=1, prepend=0.0) > 0, axis=1)
+    sizes = np.abs(table[:, :: table.shape[1] // _MOST_SAMPLED | 1], dtype=np.result_type(table, np.float32))
+    sizes[~np.isfinite(sizes)] = 0
+    sizes.sort(axis=1)
+    is_new = sizes > 0
+    is_new[:, 1:] = sizes[:, 1:] > sizes[:, :-1]
+    ranks = np.cumsum(is_new, axis=1, dtype=np.int16)
     quartiles = np.argmax(ranks > np.maximum(ranks[:, -1:] - 1, 0) // 4, axis=1)
-    typical, largest = sizes[np.arange(len(table)), quartiles], table.max(axis=1)
+    typical, largest = sizes[np.arange(len(table)), quartiles].astype(np.float64), table.max(axis=1)
     # A small probability comes from a large logit, and has all the error of that.
     are_probabilities = (table.min(axis=1) >= 0) & (largest > 0.1) & (largest <= 1)
     return np.where(are_probabilities, np.maximum(typical, 1e-3), typical)
@@ -97,6 +100,8 @@ def evened(array: np.ndarray, unit: "float | np.ndarray") -> np.ndarray:
     """Maps the elements so that a change of any one by a share of its own size, or of `unit`, counts alike."""
     with np.errstate(all="ignore"):
         mapped = np.arcsinh(np.divide(array, unit, dtype=np.float64 if array.itemsize > 4 else np.float32))
+    if np.isfinite(mapped).all():
+        return mapped
     return np.nan_to_num(mapped, copy=False, nan=-1000.0, posinf=2000.0, neginf=-2000.0)
 
 

@@ -1,4 +1,7 @@
-"""Reports frames as they start and end, leaving `sys.settrace` to debuggers and coverage."""
+"""Reports frames as they start and end, and tells which of them only interrupt the code that is followed.
+
+It leaves `sys.settrace` to debuggers and coverage.
+"""
 
 import contextlib
 import gc
@@ -21,13 +24,20 @@ USES_PROFILER = _monitoring is None
 
 
 class FrameHook:
-    """Reports frames outside TensorFlow and the standard library.
+    """Reports the frames of the user's code and of libraries as they start and end, and the start of Keras's methods.
 
     `on_leave` also gets what a frame returns, which is None for one that raises.
     """
 
-    def __init__(self, on_enter: Callable[[FrameType], None], on_leave: Callable[[FrameType, object], None]) -> None:
+    def __init__(
+        self,
+        on_enter: Callable[[FrameType], None],
+        on_leave: Callable[[FrameType, object], None],
+        with_all_of_keras: bool,
+    ) -> None:
         self._on_enter, self._on_leave = on_enter, on_leave
+        self._with_all_of_keras = with_all_of_keras
+        self._unreported = (Owner.PLUMBING,) if with_all_of_keras else (Owner.PLUMBING, Owner.KERAS)
         self._lock = threading.Lock()
         self._users = 0
         self._tool: Optional[int] = None
@@ -73,16 +83,21 @@ class FrameHook:
         return run
 
     def _make_profile(self) -> Callable[[FrameType, str, object], None]:
-        on_enter, on_leave, plumbing = self._on_enter, self._on_leave, Owner.PLUMBING
+        on_enter, on_leave, unreported = self._on_enter, self._on_leave, self._unreported
+        plumbing, reports_start = Owner.PLUMBING, self._reports_start
 
         def profile(frame: FrameType, event: str, returned: object) -> None:
             if event == "call":
-                if owner_of(frame.f_code.co_filename) is not plumbing:
+                if owner_of(frame.f_code.co_filename) is not plumbing and reports_start(frame.f_code):
                     on_enter(frame)
-            elif event == "return" and owner_of(frame.f_code.co_filename) is not plumbing:
+            elif event == "return" and owner_of(frame.f_code.co_filename) not in unreported:
                 on_leave(frame, returned)
 
         return profile
+
+    def _reports_start(self, code: CodeType) -> bool:
+        owner = owner_of(code.co_filename)
+        return owner not in self._unreported or (owner is Owner.KERAS and code.co_varnames[:1] == ("self",))
 
     def _profile_replica(self, frame: FrameType, event: str, _: object) -> None:
         sys.setprofile(self._profile if is_replica_thread() else None)
@@ -113,25 +128,31 @@ class FrameHook:
         if free is None:
             return
 
-        def callback(listener: Callable[..., None]) -> Callable[..., object]:
-            def on_event(code: CodeType, _: int, *returned: object) -> object:
-                if owner_of(code.co_filename) is Owner.PLUMBING:
-                    return _monitoring.DISABLE
-                listener(sys._getframe(1), *returned)
-                return None
+        def on_start(code: CodeType, _: int) -> object:
+            if not self._reports_start(code):
+                return _monitoring.DISABLE
+            self._on_enter(sys._getframe(1))
+            return None
 
-            return on_event
+        def on_return(code: CodeType, _: int, returned: object) -> object:
+            if owner_of(code.co_filename) in self._unreported:
+                return _monitoring.DISABLE
+            self._on_leave(sys._getframe(1), returned)
+            return None
 
         def on_unwind(code: CodeType, *_: object) -> None:
             # Python does not allow this event to be disabled for one place.
-            if owner_of(code.co_filename) is not Owner.PLUMBING:
+            if owner_of(code.co_filename) not in self._unreported:
                 self._on_leave(sys._getframe(1), None)
 
+        if self._with_all_of_keras:
+            # An earlier recording may have disabled the events of Keras's functions.
+            _monitoring.restart_events()
         events = _monitoring.events
         _monitoring.use_tool_id(free, "tftrace")
         self._tool = free
-        _monitoring.register_callback(self._tool, events.PY_START, callback(self._on_enter))
-        _monitoring.register_callback(self._tool, events.PY_RETURN, callback(self._on_leave))
+        _monitoring.register_callback(self._tool, events.PY_START, on_start)
+        _monitoring.register_callback(self._tool, events.PY_RETURN, on_return)
         _monitoring.register_callback(self._tool, events.PY_UNWIND, on_unwind)
         _monitoring.set_events(self._tool, events.PY_START | events.PY_RETURN | events.PY_UNWIND)
 
@@ -149,8 +170,11 @@ def unprofiled(work: Callable[..., Result], *args: object) -> Result:
 
 
 def is_signal_handler(frame: FrameType) -> bool:
-    """For a frame that is starting. Python gives a handler the signal's number and the frame that it interrupted."""
-    code, values = frame.f_code, frame.f_locals
+    """Whether a starting frame was given a number and the frame before it, as Python gives them to a handler."""
+    code = frame.f_code
+    if code.co_argcount < 2 and not code.co_flags & inspect.CO_VARARGS:
+        return False
+    values = frame.f_locals
     given = [values.get(name) for name in code.co_varnames[: code.co_argcount]]
     if code.co_flags & inspect.CO_VARARGS:
         # A generator that goes on may have bound the name again.
@@ -165,7 +189,10 @@ def is_replica_thread(thread: Optional[threading.Thread] = None) -> bool:
 
 
 class Collector:
-    """While it is followed, `thread` is the one on which Python is collecting garbage, if any."""
+    """Tells when the garbage collector is at work, since the finalizers that it runs are no part of a function.
+
+    While it is followed, `thread` is the one on which Python is collecting, if any.
+    """
 
     def __init__(self) -> None:
         self.thread: Optional[int] = None

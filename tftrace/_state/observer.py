@@ -1,17 +1,19 @@
 """Works out, from the frames that run, which lasting Python state a function reads and writes."""
 
 import builtins
+import functools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Callable, NamedTuple, Optional
+from typing import Callable, NamedTuple, Optional, cast
 
 import numpy as np
 
 from tftrace._log.events import Location, StateAccess
 from tftrace._log.ledger import Account
 from tftrace._state import impure, places
+from tftrace._state.caching import once_for_each
 from tftrace._state.fingerprints import fingerprint_of
 from tftrace._state.guards import MOST_LINES, Guard, Route
 from tftrace._state.keras_settings import KerasObjects
@@ -19,7 +21,7 @@ from tftrace._state.places import Owner, Spot
 from tftrace._state.readers import TracedScopes, find_reader
 from tftrace._state.resolver import Reached, Resolver, Sequel, guessed_reads, is_printer
 from tftrace._state.saved import SavedValue
-from tftrace._state.scopes import Scopes
+from tftrace._state.scopes import Scopes, Visits
 from tftrace._state.slots import CONTAINERS, MISSING, is_a, is_scalar, unwrapped
 from tftrace._state.source import statements, syntax
 from tftrace._state.source.accesses import accesses_in
@@ -69,6 +71,7 @@ class _Source(NamedTuple):
     """What a function's source says, whichever frame runs it."""
 
     file: str
+    is_library: bool
     definitions: list[syntax.Definition]
     accesses: tuple[Access, ...]
 
@@ -95,7 +98,7 @@ class _OpenFrame:
 
 
 class Observer:
-    """Give it each frame as it starts and ends. It runs none of the user's code."""
+    """Collects the lasting state that one run uses. It is given each frame, and runs none of the user's code."""
 
     def __init__(
         self,
@@ -115,11 +118,16 @@ class Observer:
         self.touched: dict[object, Touched] = {}
         self.impurities: dict[tuple[str, Spot], ImpureCall] = {}
         self.functions: dict[tuple[str, str], Location] = {}
-        # Each holds its code object, so that the id is not given to another.
-        self._sources: dict[int, tuple[CodeType, Optional[_Source]]] = {}
         self._open: dict[int, _OpenFrame] = {}
+        # The frames of libraries that were passed by as they started, each with the code that it stands for.
+        self._repeats: dict[int, CodeType] = {}
         self.keras = KerasObjects(with_private=is_keras_own)
         self._traced_scopes = TracedScopes()
+
+    @functools.cached_property
+    def _visits(self) -> Visits:
+        """Made late, since a nested trace is given the `scopes` of its outer one."""
+        return Visits(self.scopes, lambda _: False)
 
     def enter(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -131,46 +139,56 @@ class Observer:
                 self._read_keras_settings(code, frame.f_locals.get("self"), frame)
             return
         function = self._converted.get(code)
-        source = function.__code__ if function else code
         generated_lambda = function is None and code.co_name == "<lambda>" and places.generated_from(code.co_filename)
         if code.co_name in COMPREHENSIONS or code.co_name == "<module>" or generated_lambda or is_boilerplate(code):
             return
-        if id(source) not in self._sources:
-            self._sources[id(source)] = source, _source_of(source)
-        known = self._sources[id(source)][1]
-        if known is None:
+        original = function.__code__ if function else code
+        source = _source_of(original)
+        if source is None:
             return
-        file, definitions, accesses = known
-        if (file, source.co_name) not in self.functions:
-            self.functions[file, source.co_name] = places.locate_code(source)
-        cells = self.scopes.cells(code, frame.f_locals, function)
-        resolver = Resolver(frame, cells, _local_names(code) | _local_names(source), self.scopes)
-        opened = self._open[id(frame)] = _OpenFrame(resolver, accesses, file, source)
-        if places.owner_of(file) is Owner.USER:
+        if source.is_library and self._for_guards and self._visits.is_repeat(frame):
+            self._repeats[id(frame)] = original
+        else:
+            self._follow_accesses(frame, original, source)
+
+    def _follow_accesses(self, frame: FrameType, original: CodeType, source: _Source) -> None:
+        code, file, accesses = frame.f_code, source.file, source.accesses
+        if (file, original.co_name) not in self.functions:
+            self.functions[file, original.co_name] = places.locate_code(original)
+        cells = self.scopes.cells(code, frame.f_locals, self._converted.get(code))
+        resolver = Resolver(frame, cells, _local_names(code) | _local_names(original), self.scopes)
+        opened = self._open[id(frame)] = _OpenFrame(resolver, accesses, file, original)
+        if not source.is_library:
             self._traced_scopes.globals[file] = frame.f_globals
-            self._traced_scopes.cells.update((NameScope(file, definition), cells) for definition in definitions)
+            self._traced_scopes.cells.update((NameScope(file, definition), cells) for definition in source.definitions)
         reached = [(access, list(resolver.follow(access.path))) for access in accesses]
         for access, found in reached:
             self._resolve(opened, access, found)
-        if self._for_guards and places.owner_of(file) is Owner.USER:
+        if self._for_guards and not source.is_library:
             ends = [end for _, found in reached for end in found]
             for access, guess in guessed_reads(resolver, accesses, ends):
                 use = Use.PRINT if opened.is_printed(access) else Use.READ
-                self._touch(guess, use, (file, access.line, source.co_name))
+                self._touch(guess, use, (file, access.line, original.co_name))
 
     def leave(self, frame: FrameType, returned: object) -> None:
-        """Locals that were set on the way, and what the frame returns, may lead to more lasting state."""
+        """Follows the locals that the frame has set, and what it returns. Both may lead to more lasting state."""
+        original = self._repeats.pop(id(frame), None)
+        if original is not None and not self._visits.is_repeat(frame):
+            self._follow_accesses(frame, original, cast(_Source, _source_of(original)))
         opened = self._open.pop(id(frame), None)
-        if opened is None:
-            return
+        if opened is not None:
+            original = opened.code
+            self._follow_new_locals(opened)
+        if original is not None and self._open and self.scopes.is_lasting(returned):
+            self._resume_caller(frame, original, returned)
+
+    def _follow_new_locals(self, opened: _OpenFrame) -> None:
         resolver, at_entry = opened.resolver, opened.resolver.locals
         resolver.refresh()
         fresh = {name for name, value in resolver.locals.items() if at_entry.get(name, MISSING) is not value}
         for access in opened.accesses:
             if access.path.root in fresh:
                 self._resolve(opened, access, resolver.follow(access.path))
-        if self._open and self.scopes.is_lasting(returned):
-            self._resume_caller(frame, opened.code, returned)
 
     def _resume_caller(self, frame: FrameType, callee: CodeType, returned: object) -> None:
         caller = next(reversed(self._open.values()))
@@ -300,16 +318,20 @@ def is_boilerplate(code: CodeType) -> bool:
     return code.co_filename == "<string>" and (code.co_name.startswith("__") or code.co_varnames[:1] == ("_cls",))
 
 
+@once_for_each
 def _source_of(code: CodeType) -> Optional[_Source]:
     """None for code that is neither the user's nor a library's."""
     file, line = places.line_inside(code)
     if places.owner_of(file) not in (Owner.USER, Owner.LIBRARY):
         return None
-    definitions = syntax.source_file(file).definitions(code.co_name, line)
+    is_library = places.owner_of(file) is Owner.LIBRARY
+    # A library's files are long, and a trace runs few of their functions.
+    alone = syntax.definitions_parsed_alone(file, code.co_name, line) if is_library else []
+    definitions = alone or syntax.source_file(file).definitions(code.co_name, line)
     if not definitions and places.owner_of(code.co_filename) is Owner.GENERATED:
         return None
     accesses = sum(map(accesses_in, definitions), ()) if definitions else statements.likely_accesses(code)
-    return _Source(file, definitions, accesses)
+    return _Source(file, is_library, definitions, accesses)
 
 
 def _guard(touched: Touched, value: SavedValue, spot: Spot) -> Guard:

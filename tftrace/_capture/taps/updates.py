@@ -22,7 +22,7 @@ from tftrace._graphs.twin import taps
 from tftrace._graphs.twin.layout import Opener
 from tftrace._graphs.twin.taps import Number, Reduction
 from tftrace._log.events import Location, OptimizerInfo, Update
-from tftrace._state import places
+from tftrace._state import frames, places
 
 _MOST_LINES = 8
 _Lines = weakref.WeakKeyDictionary[Optimizer, list[Optional[Location]]]
@@ -135,7 +135,7 @@ class UpdateRecorder:
             try:
                 self._timeline.safely(self._begin, keras.inner_optimizer(optimizer))
                 result = wrapped(*args, **kwargs)
-                self._timeline.safely(self._record, optimizer, pairs)
+                frames.unprofiled(self._timeline.safely, self._record, optimizer, pairs)
             finally:
                 self._wrapped -= inner
                 thread.updating, thread.computed_rate = False, None

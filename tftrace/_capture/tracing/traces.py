@@ -77,7 +77,7 @@ class TraceRecorder:
         self.failed: list[Traced] = []
         # (file, name) of every Python function that any trace ran.
         self.python_functions: set[tuple[str, str]] = set()
-        self.frame_hook = FrameHook(self._on_enter, self._on_leave)
+        self.frame_hook = FrameHook(self._on_enter, self._on_leave, with_all_of_keras=on_frame_start is not None)
         self._collector = Collector()
         self._thread = _ThreadState()
         # A strategy's replica threads trace into the graph that was opened last.
@@ -96,7 +96,7 @@ class TraceRecorder:
         self, wrapped: Callable[..., ConcreteFunction], _: object, args: Args, kwargs: Kwargs
     ) -> ConcreteFunction:
         safely = self._timeline.safely
-        tracing = safely(self._begin, *args)
+        tracing = unprofiled(safely, self._begin, *args)
         if tracing is None:
             return wrapped(*args, **kwargs)
         try:
@@ -157,15 +157,12 @@ class TraceRecorder:
     def _on_enter(self, frame: FrameType) -> None:
         if self._on_frame_start:
             self._timeline.safely(self._on_frame_start, frame)
-        code = frame.f_code
-        if code.co_varnames[:1] != ("self",) and places.owner_of(code.co_filename) is Owner.KERAS:
-            return
         tracing = self.current
         if tracing is not None and not self._collector.is_running_here():
             self._timeline.safely(tracing.enter, frame)
 
     def _on_leave(self, frame: FrameType, returned: object) -> None:
-        tracing = None if places.owner_of(frame.f_code.co_filename) is Owner.KERAS else self.current
+        tracing = self.current
         if tracing is not None:
             self._timeline.safely(tracing.leave, frame, returned)
         if self._on_frame_end:
@@ -342,7 +339,8 @@ def _describe_graph(event: Trace, concrete: ConcreteFunction) -> None:
     weights = [tensors.components(variable)[0] for variable in variables if variable.trainable]
     event.weights = tuple(sorted(tensors.key_of(part.handle) for part in weights))
     if event.parent is None and event.for_user and event.observed:
-        event.unrolled = bulk.unrolled_loop(source.graphs(), len(concrete.inputs))
-        event.constants = bulk.large_constants(source.graphs())
+        ops = [op for graph in source.graphs() for op in graph.get_operations()]
+        event.unrolled = bulk.unrolled_loop(ops, len(concrete.inputs))
+        event.constants = bulk.large_constants(ops)
     constants = [tensor for tensor in concrete.graph.external_captures if tensor.dtype.name != "resource"]
     event.tensors = tuple(map(signatures.spec_text, constants[:_MOST_LISTED]))

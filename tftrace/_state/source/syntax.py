@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import linecache
 import warnings
 from collections.abc import Iterable, Iterator
@@ -55,6 +56,31 @@ def source_file(file: str) -> SourceFile:
 @functools.lru_cache(maxsize=64)
 def _parsed(text: str) -> SourceFile:
     return SourceFile(text)
+
+
+def definitions_parsed_alone(file: str, name: str, line: int) -> list[Definition]:
+    """Finds the function around a line by parsing only its own lines. Empty where those cannot be told."""
+    lines, header = linecache.getlines(file), f"def {name}("
+    # A function's first line may be that of its decorator.
+    candidates = range(min(line, len(lines)) - 1, -1, -1)
+    if linecache.getline(file, line).lstrip().startswith("@"):
+        candidates = range(line, len(lines))
+    first = next((index for index in candidates if lines[index].lstrip().startswith(header)), None)
+    if first is None:
+        return []
+    indent = _indent_of(lines[first])
+    body = itertools.takewhile(lambda text: not _ends_block(text, indent), lines[first + 1 :])
+    # The blank lines keep the line numbers, and the `if` allows the indentation.
+    before = "\n" * (first - 1) + "if True:\n" if indent else "\n" * first
+    return SourceFile(before + lines[first] + "".join(body)).definitions(name, max(line, first + 1))
+
+
+def _indent_of(text: str) -> int:
+    return len(text) - len(text.lstrip())
+
+
+def _ends_block(text: str, indent: int) -> bool:
+    return _indent_of(text) <= indent and text.lstrip()[:1] not in ("", "#", ")")
 
 
 def spot_of(file: str, line: int) -> Spot:
