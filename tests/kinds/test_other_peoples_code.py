@@ -1,10 +1,16 @@
 """Habits of published libraries, each of which must get the verdict "agree"."""
 
+import argparse
+import ast
+import functools
 import importlib
+import textwrap
 
 import pytest
 from programs import X, assert_found, assert_quiet, explained
 from stack import np, tf
+
+from tftrace._state.source import syntax
 
 LIBRARY = '''
 import tensorflow as tf
@@ -24,6 +30,19 @@ def in_two_loops(x):
     for _ in range(2):
         x = tf.while_loop(lambda _: True, lambda x: [x + tf.random.normal([3])], [x], maximum_iterations=2)[0]
     return x
+
+
+def same(value):
+    return value
+
+
+def scale_by_last(x, holders):
+    holder = holders.pop()
+    return x * holder.gain
+
+
+def scale(x, holder):
+    return x * holder.gain
 
 
 def call(name, x):
@@ -79,6 +98,60 @@ def test_seeds_that_tensorflow_repeats_inside_a_library_are_a_note(library):
     finally:
         tf.random.set_seed(None)
     assert [finding.confirmed for finding in report.findings if finding.kind == "random-seed"] == [True], str(report)
+
+
+class Holder:
+    def __init__(self):
+        self.gain, self.offset = 1.0, 0.0
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda library, x, holder: library.scale(x, holder),
+        lambda library, x, holder: library.scale_by_last(x, [holder]),
+    ],
+    ids=["an argument", "an element of a new list"],
+)
+def test_state_that_only_a_repeated_call_of_a_library_reads_is_guarded(library, use):
+    first, second = Holder(), Holder()
+    step = tf.function(lambda x: use(library, use(library, use(library, x, first), first), second), autograph=False)
+
+    def program():
+        for second.gain in (1.0, 2.0):
+            step(X)
+
+    report = explained(program)
+    assert [(finding.kind, finding.confirmed) for finding in report.findings] == [("stale-state", True)], str(report)
+
+
+def test_state_behind_what_a_repeated_call_of_a_library_returns_is_guarded(library):
+    holder = Holder()
+
+    @tf.function(autograph=False)
+    def step(x):
+        x = x * library.same(holder).gain
+        return x + library.same(holder).offset  # here
+
+    def program():
+        for holder.offset in (0.0, 2.0):
+            step(X)
+
+    assert_found(explained(program), "stale-state", "offset")
+
+
+@pytest.mark.parametrize("module", [argparse, functools, textwrap])
+def test_a_function_that_is_parsed_alone_is_the_one_in_its_file(module):
+    whole = syntax.source_file(module.__file__)
+    functions = [node for node in whole.nodes if isinstance(node, ast.FunctionDef)]
+    parsed_alone = 0
+    for function in functions:
+        line = min(node.lineno for node in (function, *function.decorator_list))
+        source = syntax.source_around(module.__file__, line)
+        parsed_alone += source.tree.body[0].lineno != whole.tree.body[0].lineno
+        (found,) = source.definitions(function.name, line)
+        assert ast.dump(found, include_attributes=True) == ast.dump(function, include_attributes=True)
+    assert parsed_alone > 0.8 * len(functions)
 
 
 def test_a_list_of_outputs_that_the_caller_changes():

@@ -5,7 +5,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType
 from typing import Callable, Optional, Protocol
@@ -111,7 +111,9 @@ class EagerOps:
 
         def make(execute: Callable[..., T]) -> Callable[..., T]:
             def hooked(*args: Nest) -> T:
-                listeners = thread.listeners if self.enabled else ()
+                listeners: Sequence[OpListener] = ()
+                if thread.listeners and self.enabled:
+                    listeners = [each for each in thread.listeners if each.is_listening]
                 for listener in listeners:
                     safely(listener.before_op, fast, args)
                 try:
@@ -121,12 +123,14 @@ class EagerOps:
                     raise
                 for listener in listeners:
                     safely(listener.after_op, fast, args, result)
-                if args[position] in _ASSIGNMENTS and self.enabled and not (thread.paused or thread.open_tapes):
+                if thread.paused or not self.enabled:
+                    return result
+                if args[position] in _ASSIGNMENTS and not thread.open_tapes:
                     safely(self._on_assignment, op_calls.first_input(fast, args))
-                if (thread.open_tapes or self._detailed_ops) and self.enabled and not thread.paused:
+                if thread.open_tapes or self._detailed_ops:
                     safely(self._note, fast, args, result)
-                if thread.follower is not None and self.enabled and not thread.paused:
-                    thread.follower = thread.follower if safely(self._follow, fast, args, result) else None
+                if thread.follower is not None and not safely(self._follow, fast, args, result):
+                    thread.follower = None
                 return result
 
             return hooked

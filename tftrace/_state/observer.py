@@ -325,9 +325,8 @@ def _source_of(code: CodeType) -> Optional[_Source]:
     if places.owner_of(file) not in (Owner.USER, Owner.LIBRARY):
         return None
     is_library = places.owner_of(file) is Owner.LIBRARY
-    # A library's files are long, and a trace runs few of their functions.
-    alone = syntax.definitions_parsed_alone(file, code.co_name, line) if is_library else []
-    definitions = alone or syntax.source_file(file).definitions(code.co_name, line)
+    definitions = syntax.source_around(file, line).definitions(code.co_name, line) if is_library else []
+    definitions = definitions or syntax.source_file(file).definitions(code.co_name, line)
     if not definitions and places.owner_of(code.co_filename) is Owner.GENERATED:
         return None
     accesses = sum(map(accesses_in, definitions), ()) if definitions else statements.likely_accesses(code)

@@ -2,13 +2,12 @@
 
 import ast
 import functools
-import itertools
 import linecache
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Optional, Union
 
-from tftrace._state.places import Spot
+from tftrace._state.places import Owner, Spot, owner_of
 
 Definition = Union[ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda]
 # A function, or the top level of a file.
@@ -58,21 +57,25 @@ def _parsed(text: str) -> SourceFile:
     return SourceFile(text)
 
 
-def definitions_parsed_alone(file: str, name: str, line: int) -> list[Definition]:
-    """Finds the function around a line by parsing only its own lines. Empty where those cannot be told."""
-    lines, header = linecache.getlines(file), f"def {name}("
+def source_around(file: str, line: int) -> SourceFile:
+    """Parses only the function that holds a line, since a library's files are long. Failing that, the whole file."""
+    lines = linecache.getlines(file)
     # A function's first line may be that of its decorator.
-    candidates = range(min(line, len(lines)) - 1, -1, -1)
-    if linecache.getline(file, line).lstrip().startswith("@"):
-        candidates = range(line, len(lines))
-    first = next((index for index in candidates if lines[index].lstrip().startswith(header)), None)
-    if first is None:
-        return []
-    indent = _indent_of(lines[first])
-    body = itertools.takewhile(lambda text: not _ends_block(text, indent), lines[first + 1 :])
-    # The blank lines keep the line numbers, and the `if` allows the indentation.
-    before = "\n" * (first - 1) + "if True:\n" if indent else "\n" * first
-    return SourceFile(before + lines[first] + "".join(body)).definitions(name, max(line, first + 1))
+    is_decorator = linecache.getline(file, line).lstrip().startswith("@")
+    indices = range(line, len(lines)) if is_decorator else reversed(range(min(line, len(lines))))
+    for first in (index for index in indices if lines[index].lstrip().startswith("def ")):
+        indent = _indent_of(lines[first])
+        end = next((at for at in range(first + 1, len(lines)) if _ends_block(lines[at], indent)), len(lines))
+        if line > end:
+            continue
+        # The blank lines keep the line numbers, and the `if` allows the indentation.
+        start = min(first, line - 1)
+        before = "\n" * (start - 1) + "if True:\n" if indent else "\n" * start
+        alone = _parsed(before + "".join(lines[start:end]))
+        if alone.tree.body:
+            return alone
+        break
+    return source_file(file)
 
 
 def _indent_of(text: str) -> int:
@@ -211,6 +214,8 @@ def numpy_calls(file: str, first: int, last: int) -> list[int]:
 
 def statement_lines(file: str, line: int) -> range:
     """The lines of the simple statement that holds this one; AutoGraph maps all of them to the first."""
-    simple = [node for node in source_file(file).nodes if isinstance(node, ast.stmt) and not hasattr(node, "body")]
+    is_library = owner_of(file) is Owner.LIBRARY
+    nodes = (source_around(file, line) if is_library else source_file(file)).nodes
+    simple = [node for node in nodes if isinstance(node, ast.stmt) and not hasattr(node, "body")]
     spans = (range(node.lineno, (node.end_lineno or 0) + 1) for node in simple)
     return next((span for span in spans if line in span), range(line, line + 1))
