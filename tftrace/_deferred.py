@@ -14,7 +14,10 @@ _PACKAGES = ("tensorflow", "keras", "tf_keras")
 
 
 class DeferredRecording:
-    """Importing TensorFlow for the user would read its environment variables before they are set."""
+    """Begins a recording once the program has imported TensorFlow.
+
+    Importing TensorFlow for the user would read its environment variables before they are set.
+    """
 
     def __init__(self, on_begin: Optional[Callable[[], None]] = None, **options: Any) -> None:
         self._on_begin = on_begin
@@ -42,7 +45,10 @@ class DeferredRecording:
             self._stack.__exit__(type(error), error, error.__traceback__)
 
     def _after_import(self, module: ModuleType) -> None:
-        """Keras and TensorFlow import each other, and neither can be patched until both are whole."""
+        """Begins the recording if all imports are done.
+
+        Keras and TensorFlow import each other, and neither can be patched until both are whole.
+        """
         if _is_importing(module):
             # Its code has all run. importlib clears this mark just after the hook, too late for the recorder.
             module.__spec__._initializing = False  # type: ignore[union-attr]

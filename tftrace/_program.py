@@ -67,7 +67,7 @@ def _is_before_the_program(frame: types.FrameType) -> bool:
 
 
 def wait_for_threads() -> None:
-    """A program is not over until its threads are."""
+    """Waits for the program's threads, since it is not over until they are."""
     if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):
         # Unlike joining them, this also tells idle thread pools to stop.
         threading._shutdown()  # type: ignore[attr-defined]

@@ -164,7 +164,7 @@ def record(
 
 
 def steps_recorded() -> int:
-    """By the block that is open. Without an optimizer, gradients are counted."""
+    """The steps that the open block has recorded. Without an optimizer, gradients are counted."""
     return sum(recorder.sampler.schedule.steps_in_all for recorder in _active)
 
 

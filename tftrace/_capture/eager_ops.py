@@ -39,7 +39,7 @@ _MOST_REPEATS = 32
 
 @dataclass
 class TapeSpan:
-    """Which ops a tape saw: positions among the recent eager ops of its thread, or among the ops of its graph."""
+    """The ops that a tape saw: positions among the recent eager ops of its thread, or among the ops of its graph."""
 
     location: Optional[Location]
     # Shared with the tapes that were open at the same time; None in a graph, or if not kept.
@@ -61,7 +61,7 @@ class _RecentOps:
 
 
 class OpListener(Protocol):
-    """Is shown each eager op of a thread, with whether it takes the fast path."""
+    """Hears of each eager op of a thread, and of whether it takes the fast path."""
 
     is_listening: bool
 
@@ -151,7 +151,10 @@ class EagerOps:
 
     @contextlib.contextmanager
     def over_batches(self) -> Iterator[None]:
-        """For a loop that runs the same ops on each batch. Its first rounds are enough to show where a value went."""
+        """Notes only the first rounds of a loop that runs the same ops on each batch.
+
+        They are enough to show where a value went.
+        """
         outer, self.thread.repeats = self.thread.repeats, Counter()
         try:
             yield
@@ -278,7 +281,7 @@ class EagerOps:
         self._detailed_gradients, self._detailed_ops = _DETAILED_GRADIENTS, _MOST_DETAILED_OPS
 
     def end_detail(self) -> None:
-        """Training runs in graphs, so eager ops need no closer look."""
+        """Ends the close look at eager ops, once training is known to run in graphs."""
         self._detailed_ops = 0
         if not self.thread.open_tapes:
             self.thread.recent = None

@@ -41,7 +41,7 @@ class GraphFacts(NamedTuple):
 
 
 def taps_in(source: Library) -> tuple[Tap, ...]:
-    """Those that were placed while it was traced."""
+    """The taps that were placed while a graph was traced."""
     return tuple(tap for graph in source.graphs() for tap in taps_of(graph) if type(tap.receiver) is not Tripwire)
 
 

@@ -27,7 +27,7 @@ def hand_over(recorder: Recorder) -> Recorded:
 
 
 class _Handover:
-    """Lives for one call of `hand_over`, and freezes each trace once."""
+    """Freezes the traces of one handover, each only once."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder

@@ -53,7 +53,7 @@ from tftrace._witness.gradients import GradientTap
 
 
 class Recorder:
-    """Lives as long as its log. Each part is built after the parts that it needs, and is complete when made."""
+    """Holds the parts of one recording for as long as its log lives. Each is built after the parts that it needs."""
 
     def __init__(self, options: Options) -> None:
         self.patches = Patches()
@@ -240,7 +240,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Nothing is recorded inside this block, in which a replay runs the user's code again."""
+        """Records nothing inside the block, in which a replay runs the user's code again."""
         was_enabled = self.patches.enabled, self.eager_ops.enabled
         try:
             self.patches.enabled = self.eager_ops.enabled = False
@@ -263,7 +263,7 @@ class Recorder:
         self.timeline.emit(Section(name, opens))
 
     def _patch_keras(self) -> None:
-        """Keras may be imported only after the block has begun."""
+        """Patches each Keras that has been imported since the last time, which may be after the block has begun."""
         for package in keras.loaded_packages():
             if package in self._keras_patched:
                 continue
@@ -366,7 +366,7 @@ def _takes_gradients(graph: FuncGraph) -> bool:
 
 
 def _worker() -> Optional[str]:
-    """This process's task in a tf.distribute cluster."""
+    """The task of this process in a tf.distribute cluster."""
     try:
         task = json.loads(os.environ["TF_CONFIG"])["task"]
         return f"{task['type']} {task['index']}"

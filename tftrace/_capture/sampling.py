@@ -81,7 +81,7 @@ class Sampler:
         self.calls_by_trace[traced.event.id] += 1
 
     def plan_routine(self, traced: Traced) -> None:
-        """After a call whose tensors nobody wanted, works out for how long the following ones can be routine."""
+        """Works out for how long the next calls can be routine. Call it after a call whose tensors nobody wanted."""
         if traced.usage.calls < FIRST_CALLS or (traced.graph.taps and not traced.graph.takes_gradients):
             return
         if traced.graph.takes_gradients:
@@ -93,7 +93,7 @@ class Sampler:
         traced.usage.routine_until_call = next_thorough_call(traced.usage.calls)
 
     def note_steps(self, traced: Traced, steps: int) -> None:
-        """For a trace whose calls may take any number of steps."""
+        """Notes how many steps a call took, for a trace whose calls may take any number."""
         usage = traced.usage
         usage.is_steady = steps == usage.steps
         usage.steps = steps or usage.steps
@@ -218,7 +218,7 @@ class Schedule:
         self.restart()
 
     def restart(self) -> None:
-        """Another training begins, which may be compared by itself."""
+        """Begins another training, which may be compared by itself."""
         self._timeline.flush()
         self._on_restart()
         if self._restarts < _MOST_RESTARTS:
@@ -238,7 +238,7 @@ class Schedule:
             self._on_restart()
 
     def mark_boundary(self) -> None:
-        """A run could be resumed at the next step, so all of that step's state is sampled."""
+        """Has all of the next step's state sampled, since a run could be resumed there."""
         if self.has_room_for_boundaries:
             self._timeline.flush()
             self._on_restart()
@@ -247,7 +247,7 @@ class Schedule:
 
     @property
     def steps_in_all(self) -> int:
-        """Since the block began. Where no optimizer is used, gradients are counted instead."""
+        """The steps since the block began. Where no optimizer is used, gradients are counted instead."""
         return self._timeline.step or self.gradients
 
     @property
@@ -256,7 +256,7 @@ class Schedule:
 
     @property
     def has_room_for_boundaries(self) -> bool:
-        """Half of the room is left to the samples of late steps."""
+        """Whether boundaries are still sampled. Half of the room is left to the samples of late steps."""
         return 2 * self._account.used < self._account.limit
 
     @property
@@ -314,7 +314,7 @@ class Schedule:
         return self.has_room
 
     def _began_updating(self) -> bool:
-        """After several gradients for the first update, the count starts again from 1."""
+        """Whether the first update has just come. After several gradients for it, the count starts again from 1."""
         return self._weights_step == self._first_step != self._timeline.step
 
     def spend(self, size: int) -> None:
@@ -324,5 +324,5 @@ class Schedule:
 
 
 def _spacing(step: int) -> int:
-    """Eight looks for each doubling of the step."""
+    """The steps between two samples, for eight samples in each doubling of the step."""
     return 1 << step.bit_length() - 4

@@ -23,7 +23,7 @@ _STREAM_LAG_SECONDS, _STALLED_SECONDS = 0.3, 0.6
 
 
 class Stamp(NamedTuple):
-    """When something happened whose events are emitted only later."""
+    """The moment of something whose events are emitted only later."""
 
     step: int
     call: Optional[int]
@@ -84,14 +84,17 @@ class Timeline:
         warnings.warn(f"tftrace: {message}", stacklevel=1)
 
     def _catch_up(self, is_ending: bool) -> None:
-        """Runs on the stream's thread, from which a warning that a filter has made an error could reach nobody."""
+        """Emits overdue calls from the stream's thread.
+
+        There, a warning that a filter has made an error could reach nobody.
+        """
         if self._pending:
             latest = time.time() - (0 if is_ending else _STALLED_SECONDS)
             with self._lock, contextlib.suppress(DivergenceWarning):
                 self.flush(leaving=sum(due > latest for _, _, due, *_ in self._pending))
 
     def emit(self, event: Event, stamp: Optional[Stamp] = None) -> None:
-        """Without a stamp the event happens now, and an update ends the step."""
+        """Adds an event to the log. Without a stamp the event happens now, and an update ends the step."""
         with self._lock:
             if stamp is not None:
                 event.step, event.call, event.time, event.thread = stamp

@@ -142,7 +142,10 @@ class Traced:
 
     @functools.cached_property
     def variables(self) -> UsedVariables:
-        """Reading this keeps the variables alive, so it is read only for a trace that has been used."""
+        """The variables of the trace.
+
+        Reading this keeps them alive, so it is read only for a trace that has been used.
+        """
         if self.concrete is None:
             return UsedVariables((), 0)
         wholes = functions.variables_of(self.concrete)
@@ -156,7 +159,7 @@ class Traced:
         return GuardSet(self.all_guards())
 
     def family(self) -> list["Traced"]:
-        """This trace and those that it calls."""
+        """The trace itself and those that it calls."""
         found = [self]
         for member in found:
             found += [callee for callee in member.callees if callee not in found]

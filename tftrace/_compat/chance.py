@@ -30,7 +30,7 @@ def is_unseeded(op_seed: object) -> bool:
 
 
 def has_system_seed(bit_generator: np.random.BitGenerator) -> bool:
-    """For one that `RandomState` made."""
+    """Whether a bit generator that `RandomState` made still has its seed from the system."""
     return bit_generator._seed_seq is not None  # type: ignore[attr-defined]
 
 

@@ -1,4 +1,4 @@
-"""What the machine's devices do to the precision of a result."""
+"""Reads what the machine's devices and the process's settings do to the result of a graph."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, Union
@@ -21,7 +21,7 @@ def may_use_tensor_float() -> bool:
 
 
 class Settings(NamedTuple):
-    """As `tf.config` has them."""
+    """The settings of `tf.config` that change what a graph computes."""
 
     auto_clustering: bool
     tensor_float_32: bool
@@ -38,7 +38,7 @@ def settings() -> Settings:
 
 
 def adopt(auto_clustering: bool, tensor_float_32: bool, grappler: Mapping[str, Union[bool, int]]) -> None:
-    """For a process of tftrace's own. Nothing puts these back."""
+    """Gives these settings to a process of tftrace's own. Nothing puts them back."""
     tf.config.optimizer.set_jit(auto_clustering)
     tf.config.experimental.enable_tensor_float_32_execution(tensor_float_32)
     tf.config.optimizer.set_experimental_options(dict(grappler))

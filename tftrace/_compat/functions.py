@@ -1,4 +1,4 @@
-"""What is inside tf.function objects and their graphs."""
+"""Looks inside tf.function objects, their graphs and the types of their arguments."""
 
 import contextlib
 import functools
@@ -105,7 +105,10 @@ def gradient_is_for_an_op() -> bool:
 
 
 def is_call_of_tf_gradients() -> bool:
-    """From inside a hook: whether the program asked. TensorFlow also differentiates its own branches and calls."""
+    """Whether the program itself called `tf.gradients`, asked from inside a hook.
+
+    TensorFlow also differentiates its own branches and calls.
+    """
     frame = _user_of_tape()
     caller = frame.f_back
     if frame.f_globals is not vars(gradients_impl) or caller is None:
@@ -168,7 +171,10 @@ def atomic_of(concrete: ConcreteFunction) -> AtomicFunction:
 
 
 def graph_of(atomic: AtomicFunction) -> Optional[FuncGraph]:
-    """None also for a function of TensorFlow 1's kind, which a few ops such as `ctc_loss` still make."""
+    """The graph of a function.
+
+    It is None also for one of TensorFlow 1's kind, which a few ops such as `ctc_loss` still make.
+    """
     return getattr(atomic, "_cached_graph", None)
 
 
@@ -222,7 +228,7 @@ def function_graph(graph: FuncGraph) -> FuncGraph:
 
 
 def outermost_graph(graph: FuncGraph) -> FuncGraph:
-    """Of the tf.function that Python called, for a graph that is being traced."""
+    """The graph of the tf.function that Python called, given one that is being traced inside it."""
     while isinstance(getattr(graph, "outer_graph", None), FuncGraph):
         graph = graph.outer_graph
     return graph
@@ -251,7 +257,10 @@ def register_conversion(original: FunctionType, converted: Any, by_code: dict[Co
 
 
 def is_in_cluster(node: NodeDef) -> bool:
-    """Marked by `tf.xla.experimental.compile` or a TPU strategy. Only a cluster's declared outputs may leave it."""
+    """Whether `tf.xla.experimental.compile` or a TPU strategy has marked a node.
+
+    Only a cluster's declared outputs may leave it.
+    """
     return "_xla_compile_id" in node.attr or "_tpu_replicate" in node.attr
 
 
@@ -295,10 +304,10 @@ def eager_original(tensor: Tensor) -> Tensor:
 
 def foreign_capture_stack(concrete: ConcreteFunction) -> Optional[list[Spot]]:
     """Where a trace uses a tensor of another trace. TensorFlow notices that only when the graph is run."""
-    strays = [inner for outer, inner in concrete.graph.captures if tensors.is_symbolic(outer)]
-    if not strays:
+    foreign = [inner for outer, inner in concrete.graph.captures if tensors.is_symbolic(outer)]
+    if not foreign:
         return None
-    users = strays[0].consumers()
+    users = foreign[0].consumers()
     return op_stack(users[0]) if users else []
 
 
@@ -312,7 +321,7 @@ def captured_handle(graph: FuncGraph, variable: Variable) -> Optional[Handle]:
 
 
 def fresh_copy(function: Function) -> Function:
-    """A tf.function with the same code and options, and no traces."""
+    """Makes a tf.function with the same code and options, and no traces."""
     return Function(
         function.python_function,
         function._name,
@@ -342,7 +351,10 @@ def pack_outputs(concrete: ConcreteFunction, flat: list[Tensor]) -> Nest:
 
 
 def without_autograph() -> contextlib.AbstractContextManager[object]:
-    """Once traced, a method's `python_function` converts itself even when it is called eagerly."""
+    """Switches AutoGraph off.
+
+    Once traced, a method's `python_function` converts itself even when it is called eagerly.
+    """
     return ag_ctx.ControlStatusCtx(status=ag_ctx.Status.DISABLED)
 
 
@@ -360,7 +372,7 @@ def has_state(concrete: ConcreteFunction) -> bool:
 
 
 def unrecorded_gradient(tape: tf.GradientTape, target: Nest, sources: Nest) -> Nest:
-    """`tape.gradient` beneath every patch, with zeros where there is no path."""
+    """Calls `tape.gradient` beneath every patch, with zeros where there is no path."""
     method = tf.GradientTape.gradient
     while hasattr(method, "__wrapped__"):
         method = method.__wrapped__
@@ -368,12 +380,15 @@ def unrecorded_gradient(tape: tf.GradientTape, target: Nest, sources: Nest) -> N
 
 
 def as_function(python_function: Callable[..., Nest]) -> Function:
-    """A tf.function around a wrapper of tftrace's own; AutoGraph converts only the user's code inside it."""
+    """Makes a tf.function of a wrapper of tftrace's own. AutoGraph converts only the user's code inside it."""
     return tf.function(python_function, autograph=False)
 
 
 def is_public_op(python_function: object) -> bool:
-    """Such as `tf.reduce_sum`. TensorFlow's own tf.functions wrap private code, so it was the user who wrapped this."""
+    """Whether it is an op such as `tf.reduce_sum`.
+
+    TensorFlow's own tf.functions wrap private code, so it was the user who wrapped this.
+    """
     return "_tf_api_names" in (attributes_of(innermost(python_function)[0]) or {})
 
 

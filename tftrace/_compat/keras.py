@@ -102,7 +102,7 @@ _NOT_SETTINGS = {"name", "built", "stateful"}
 
 
 def loaded_packages() -> list[str]:
-    """Those whose import has finished."""
+    """The Keras packages whose import has finished."""
     loaded = []
     for name in PACKAGES:
         module = sys.modules.get(name)
@@ -145,7 +145,7 @@ def versions() -> dict[str, str]:
 
 
 def version_of(layer: Layer) -> str:
-    """Of the Keras that it is built on."""
+    """The version of the Keras that a layer is built on."""
     packages = (str(base.__module__).partition(".")[0] for base in type(layer).__mro__)
     return next((str(getattr(sys.modules[name], "__version__", "")) for name in packages if name in PACKAGES), "")
 
@@ -210,12 +210,15 @@ def unscales_in_update(scaler: Optimizer) -> bool:
 
 
 def sub_optimizers(optimizer: Optimizer) -> list[Optimizer]:
-    """Those among which a MultiOptimizer shares out the variables. It has no rate of its own."""
+    """The optimizers among which a MultiOptimizer shares out the variables. It has no rate of its own."""
     return list(vars(optimizer).get("_inner_optimizers", ()))
 
 
 def hyperparameters(optimizer: Optimizer) -> dict[str, str]:
-    """Settings held as Python values. `get_config` would run the user's code and read variables."""
+    """The settings that an optimizer holds as Python values.
+
+    `get_config` would run the user's code and read variables.
+    """
     attributes = vars(optimizer)
     settings = {**attributes.get("_hyper", {}), **settings_in(optimizer)}
     is_v1 = isinstance(optimizer, tf.compat.v1.train.Optimizer)
@@ -236,7 +239,7 @@ def hyperparameters(optimizer: Optimizer) -> dict[str, str]:
 
 
 def pure_schedule(optimizer: Optimizer) -> Optional[Callable[[int], Tensor]]:
-    """A copy of the optimizer's schedule, if that is one of Keras's own and depends on nothing but the iteration."""
+    """Copies the optimizer's schedule, if that is one of Keras's own and depends on nothing but the iteration."""
     attributes = vars(optimizer)
     schedule = attributes.get("_learning_rate")
     is_built_in = str(type(schedule).__module__).startswith(PACKAGES) and callable(schedule)
@@ -246,7 +249,10 @@ def pure_schedule(optimizer: Optimizer) -> Optional[Callable[[int], Tensor]]:
 
 
 def optimizer_variables(optimizer: Optimizer) -> list[Variable]:
-    """Of one replica, in the order in which they were made. A slot exists only once the optimizer is built."""
+    """The variables of one replica, in the order in which they were made.
+
+    A slot exists only once the optimizer is built.
+    """
     attributes = vars(optimizer)
     listed = attributes.get("_variables", attributes.get("_weights", ()))
     found = map(tensors.as_variable, (iteration_variable(optimizer), learning_rate(optimizer), *listed))
@@ -255,12 +261,12 @@ def optimizer_variables(optimizer: Optimizer) -> list[Variable]:
 
 
 def iteration_variable(optimizer: Optimizer) -> Optional[Variable]:
-    """Early releases of Keras 3 keep it under its public name."""
+    """The variable that counts updates. Early releases of Keras 3 keep it under its public name."""
     return tensors.as_variable(vars(optimizer).get("_iterations", vars(optimizer).get("iterations")))
 
 
 def learning_rate(optimizer: Optimizer) -> Union[Variable, float, None]:
-    """A variable or a number; None where the rate is computed at each step."""
+    """The rate, as a variable or a number. None where it is computed at each step."""
     attributes = vars(optimizer)
     held = [attributes.get(name) for name in ("_current_learning_rate", "_learning_rate", "_lr")]
     for rate in [*held, attributes.get("_hyper", {}).get("learning_rate")]:
@@ -293,13 +299,13 @@ class Metric(Protocol):
     name: str
 
 
-def of_model(model: Layer) -> dict[str, Metric]:
-    """By the names under which they are reported. Keras 3 gathers those of `compile` in one."""
+def metrics_of(model: Layer) -> dict[str, Metric]:
+    """The metrics of a model, by the names under which they are reported. Keras 3 gathers those of `compile` in one."""
     listed = getattr(model, "metrics", ())
     return {inner.name: inner for outer in listed for inner in getattr(outer, "metrics", None) or [outer]}
 
 
-def settings_of(metric: Metric) -> dict[str, str]:
+def metric_settings(metric: Metric) -> dict[str, str]:
     attributes = vars(metric)
     public = {name: value for name, value in settings_in(metric).items() if not name.startswith("_")}
     given = {**public, **attributes.get("_fn_kwargs", {})}
@@ -311,8 +317,8 @@ def settings_of(metric: Metric) -> dict[str, str]:
     return {**found, "function": function} if function else found
 
 
-def weight_variable(metric: Metric) -> Optional[Variable]:
-    """For a mean: the total weight of what it has taken in."""
+def metric_weight(metric: Metric) -> Optional[Variable]:
+    """The variable in which a mean keeps the total weight of what it has taken in."""
     variable = tensors.as_variable(vars(metric).get("count"))
     parts = [] if variable is None else tensors.components(variable)
     return parts[0] if len(parts) == 1 and not parts[0].shape.rank else None

@@ -108,7 +108,7 @@ def signature_of(runner: Runner) -> str:
 
 
 def signature_names(interpreter: Interpreter, side: str) -> dict[int, str]:
-    """By the number of each of the main graph's "inputs" or "outputs", what its signature calls it."""
+    """What the signature calls each of the main graph's "inputs" or "outputs", by the tensor's number."""
     first: dict[str, dict[str, int]] = next(iter(interpreter._get_full_signature_list().values()), {})
     return {number: name for name, number in first.get(side, {}).items()}
 
@@ -142,7 +142,10 @@ def path_argument(args: Args, kwargs: Kwargs) -> Optional[str]:
 
 
 def model_of(interpreter: Interpreter) -> Optional[Model]:
-    """An interpreter forgets the path that it was given. On Linux, the address of a constant leads to the file."""
+    """The bytes or the file of an interpreter's model.
+
+    An interpreter forgets the path that it was given. On Linux, the address of a constant leads to the file.
+    """
     content = vars(interpreter).get("_model_content")
     if content or not _MAPPED_FILES.exists():
         return content
@@ -165,7 +168,7 @@ def module_of(interpreter: Interpreter) -> str:
 
 
 def open_for_inspection(module_name: str, model: Model) -> Optional[Interpreter]:
-    """For a child process: an interpreter that keeps every tensor. Delegates are off, since they hide theirs.
+    """Opens, in a child process, an interpreter that keeps every tensor. Delegates are off, since they hide theirs.
 
     None for a model with a Flex op or another custom one, which could write a file or reach a server.
     """

@@ -27,7 +27,7 @@ def op_type(fast: bool, args: Args) -> str:
 
 
 def fast_inputs_and_attrs(args: Args, input_count: int) -> tuple[tuple[Nest, ...], Attrs]:
-    """There is one input for each that the op's definition lists."""
+    """Splits the arguments of the fast path. There is one input for each that the op's definition lists."""
     end = _INPUTS_POSITION + input_count
     return args[_INPUTS_POSITION:end], args[end:]
 
@@ -70,7 +70,10 @@ def verify() -> None:
 
 
 def _echoing(caller: FunctionType, context: SimpleNamespace) -> Optional[FunctionType]:
-    """None where another library has wrapped the caller, which then says nothing about the original."""
+    """Copies a caller so that the C function only returns its arguments.
+
+    None where another library has wrapped the caller, which then says nothing about the original.
+    """
     if "pywrap_tfe" not in caller.__code__.co_names:
         return None
 

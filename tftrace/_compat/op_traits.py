@@ -1,4 +1,4 @@
-"""What tftrace must know about a type of op, read from the op's registered definition."""
+"""Tells what a type of op does, from its registered definition: whether it draws, writes, raises or only computes."""
 
 import enum
 import functools
@@ -72,7 +72,7 @@ class Randomness(enum.Enum):
 
 
 def randomness_of(op: Union[NodeDef, OpCall]) -> Randomness:
-    """A cuDNN RNN without dropout takes seeds, and draws nothing."""
+    """Where one op's random numbers come from. A cuDNN RNN without dropout takes seeds, and draws nothing."""
     by_type = randomness_of_type(op.type if isinstance(op, OpCall) else op.op)
     if by_type is not Randomness.KERNEL:
         return by_type
@@ -148,7 +148,7 @@ def shape_inputs(op_type: str) -> frozenset[int]:
 
 
 def is_differentiable(op_type: str) -> bool:
-    """False for an op that TensorFlow has declared to have no gradient."""
+    """Whether an op may have a gradient, as it does unless TensorFlow has declared it to have none."""
     try:
         return ops._gradient_registry.lookup(op_type) is not None
     except LookupError:
@@ -226,11 +226,12 @@ def indexes_its_first_input(op_type: str) -> bool:
 
 
 def takes_coordinates(op_type: str) -> bool:
-    """For such an op: whether each row of its indices is one place, with a column for each axis."""
+    """Whether each row of an indexing op's indices is one place, with a column for each axis."""
     return "Nd" in op_type or op_type.startswith("TensorScatter")
 
 
 def only_computes(node: NodeDef) -> bool:
+    """Whether an op touches nothing but its inputs, and the variables that it is given."""
     if not _is_of_a_family(node.op):
         return False
     return not any(name in node.attr and (node.attr[name].s or node.attr[name].list.s) for name in _OUTSIDE_ATTRS)

@@ -1,4 +1,4 @@
-"""Applies patches and undoes them, also when another library has patched on top."""
+"""Applies patches and undoes them, also when another library has patched on top or a module is imported late."""
 
 import contextlib
 import importlib.machinery
@@ -63,7 +63,7 @@ class Patches:
         self.replace(owner, name, lambda original: _Wrapper(original, dispatch))
 
     def replace(self, owner: object, name: str, make: Replacer) -> None:
-        """For functions too hot for a wrapt wrapper. The replacement must stay harmless after `undo`."""
+        """Replaces a function that is too hot for a wrapt wrapper. The replacement must stay harmless after `undo`."""
         original = vars(owner)[name]
         replacement = make(original)
         self._undo.callback(_remove, owner, name, original, replacement)
@@ -112,6 +112,7 @@ class _Finder:
 
 @contextlib.contextmanager
 def after_import(name: str, on_import: Callable[[], None]) -> Iterator[None]:
+    """Calls back when a module is first imported inside the block, so that it can be patched too."""
     finder = _Finder(name, on_import)
     sys.meta_path.insert(0, finder)
     try:
@@ -122,6 +123,8 @@ def after_import(name: str, on_import: Callable[[], None]) -> Iterator[None]:
 
 
 def past_own_frames(warn: Callable[..., None]) -> Callable[..., None]:
+    """Wraps `warnings.warn` so that its `stacklevel` does not count the frames of tftrace's patches."""
+
     def corrected(
         message: object, category: Optional[type] = None, stacklevel: int = 1, source: object = None, **rest: object
     ) -> None:

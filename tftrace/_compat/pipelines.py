@@ -80,7 +80,10 @@ def is_user_stage(wrapper: DatasetFunction) -> bool:
 
 
 def is_keras_stage(wrapper: DatasetFunction) -> bool:
-    """A function that Keras wrote for a pipeline of its own, and not a layer that the user maps over a dataset."""
+    """Whether Keras wrote the function for a pipeline of its own.
+
+    A layer that the user maps over a dataset does not count.
+    """
     function, instance = innermost(wrapper._func)
     code = getattr(function, "__code__", None)
     return instance is None and code is not None and owner_of(code.co_filename) is Owner.KERAS
@@ -91,18 +94,18 @@ def input_specs(wrapper: DatasetFunction) -> list[TensorSpec]:
 
 
 def stage_parts(dataset: Dataset) -> tuple[str, list[Dataset], dict[str, Any]]:
-    """A pipeline stage's kind, its inputs, and its attributes without their underscores."""
+    """The kind of a pipeline's stage, its inputs, and its attributes without their underscores."""
     attributes = {name.lstrip("_"): value for name, value in vars(dataset).items()}
     return type(dataset).__name__.lstrip("_"), dataset._inputs(), attributes
 
 
 def iterator_parts(iterator: DatasetIterator) -> tuple[Handle, Optional[Dataset]]:
-    """A tf.data iterator's handle and dataset."""
+    """The handle and the dataset of a tf.data iterator."""
     return iterator._iterator_resource, vars(iterator).get("_dataset")
 
 
 def private_iterator(batches: Sequence[Sequence[Tensor]], repeat: bool) -> DatasetIterator:
-    """An iterator over these flat batches, whatever their shapes."""
+    """Makes an iterator over these flat batches, whatever their shapes."""
     specs = tuple(tf.TensorSpec(None, tensor.dtype) for tensor in batches[0])
     parts = [tf.data.Dataset.from_tensors(tuple(batch)) for batch in batches]
     for part in parts:
@@ -121,7 +124,7 @@ def source_tensors(dataset: Dataset) -> list[Tensor]:
 
 
 def bytes_held_by(dataset: Dataset) -> int:
-    """Its data in memory, and the tensors that its functions have captured."""
+    """The bytes of a dataset's data in memory, and of the tensors that its functions have captured."""
     captured = [tensor for _, wrapper in functions_of(dataset) for tensor in wrapper.function.captured_inputs]
     return sum(tensors.byte_size(each) for each in (*source_tensors(dataset), *captured) if tensors.is_eager(each))
 
@@ -131,7 +134,7 @@ def is_plain_iterator(value: object) -> bool:
 
 
 def empty_iterator(like: DatasetIterator) -> DatasetIterator:
-    """An iterator of the same type, with no dataset behind it."""
+    """Makes an iterator of the same type, with no dataset behind it."""
     specs = flat_specs(like.element_spec)
     dtypes = [spec.dtype.as_datatype_enum for spec in specs]
     attrs = ("output_types", dtypes, "output_shapes", [spec.shape for spec in specs])

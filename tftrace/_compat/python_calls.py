@@ -37,7 +37,10 @@ def registered(token: str) -> object:
 
 
 def _is_wrapper(code: object) -> bool:
-    """TensorFlow wraps a body to keep AutoGraph off it, and to take composite tensors apart."""
+    """Whether the code only passes a call on.
+
+    TensorFlow wraps a body to keep AutoGraph off it, and to take composite tensors apart.
+    """
     return isinstance(code, CodeType) and places.is_tensorflow(code.co_filename) and "func" in code.co_freevars
 
 
@@ -55,5 +58,8 @@ def body_of(function: object) -> Body:
 
 
 def is_same_body(one: Body, other: Body) -> bool:
-    """A traced function may make the object whose method it passes, and then makes another when it runs eagerly."""
+    """Whether two bodies stand for one function.
+
+    A traced function may make the object whose method it passes, and then makes another when it runs eagerly.
+    """
     return one.name == other.name and one.file == other.file and (bool(one.file) or one.receiver == other.receiver)

@@ -28,12 +28,12 @@ def host_view(tensor: Tensor) -> np.ndarray:
 
 
 def exact_values(tensor: Tensor) -> np.ndarray:
-    """As `host_view`, in which a single string would lose the zero bytes at its end."""
+    """The tensor's values. With `host_view`, a single string would lose the zero bytes at its end."""
     return np.asarray(_host_view(tensor), object if tensor.dtype == tf.string else None)
 
 
 def plain_values(tensor: Tensor) -> np.ndarray:
-    """Empty for a handle or a variant, which have none."""
+    """The tensor's values, or an empty array for a handle or a variant, which have none."""
     return np.empty(0) if tensor.dtype in (tf.resource, tf.variant) else host_view(tensor)
 
 
@@ -49,7 +49,7 @@ def to_host(tensor: Tensor) -> Tensor:
 
 
 def alias_of(tensor: Tensor) -> Tensor:
-    """A second handle to a host tensor's memory. A handle keeps each device copy that an op has made of it."""
+    """Makes a second handle to a host tensor's memory. A handle keeps each device copy that an op has made of it."""
     if not is_eager(tensor) or not on_host(tensor) or tensor.dtype in (tf.resource, tf.variant):
         return tensor
     with tf.device(tensor.backing_device):
@@ -61,7 +61,7 @@ def byte_size(tensor: Tensor) -> int:
 
 
 def key_of(tensor: Tensor) -> TensorKey:
-    """Never reused, unlike `id`."""
+    """The number of a tensor, which unlike its `id` is never reused."""
     return tensor._id
 
 
@@ -99,7 +99,7 @@ def variable_name(value: Variable) -> str:
 
 
 def read(handle: Handle, dtype: DType) -> Tensor:
-    """On the CPU this costs no copy until the variable is next written."""
+    """Reads a variable. On the CPU this costs no copy until the variable is next written."""
     return internals.execute("ReadVariableOp", [handle], ("dtype", dtype.as_datatype_enum), 1)[0]
 
 
@@ -108,7 +108,7 @@ def assign(handle: Handle, value: Tensor) -> None:
 
 
 def variable_like(handle: Handle, value: Tensor) -> Handle:
-    """A new variable on the same device as this one. It lives as long as its handle."""
+    """Makes a new variable on the same device as this one. It lives as long as its handle."""
     data = getattr(handle, "_handle_data", None)
     shape = tf.TensorShape(data.shape_and_type[0].shape if data else None)
     sizes = None if shape.rank is None else shape.as_list()
@@ -120,14 +120,14 @@ def variable_like(handle: Handle, value: Tensor) -> Handle:
 
 
 def placeholder(is_resource: bool) -> Tensor:
-    """An empty iterator or an empty variant, for a graph's argument that no replay reads."""
+    """Makes an empty iterator or an empty variant, for a graph's argument that no replay reads."""
     if is_resource:
         return internals.execute("AnonymousIteratorV3", [], ("output_types", [tf.bool], "output_shapes", [None]), 1)[0]
     return internals.execute("OptionalNone", [], (), 1)[0]
 
 
 def read_last(handle: Handle, dtype: DType) -> Tensor:
-    """For a variable that is not used again. A plain read would copy one that has had a sparse update."""
+    """Reads a variable that is not used again. A plain read would copy one that has had a sparse update."""
     internals.execute("DisableCopyOnRead", [handle], (), 0)
     return read(handle, dtype)
 
@@ -167,12 +167,12 @@ def replica_index() -> Optional[int]:
 
 
 def building_legacy_graph() -> bool:
-    """Inside a `tf.Graph` of TensorFlow 1, which no tf.function call will run."""
+    """Whether ops now go into a `tf.Graph` of TensorFlow 1, which no tf.function call will run."""
     return not tf.executing_eagerly() and not isinstance(internals.default_graph(), FuncGraph)
 
 
 def is_local(tensor: Tensor) -> bool:
-    """A tensor of the graph being traced, or an eager one when none is."""
+    """Whether a tensor belongs to the graph being traced, or is an eager one when none is."""
     if tf.executing_eagerly():
         return is_eager(tensor)
     return is_symbolic(tensor) and tensor.graph is internals.default_graph()

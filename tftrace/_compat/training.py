@@ -1,4 +1,4 @@
-"""What layers, `fit` and tf.data pipelines are set up to do."""
+"""Reads how layers, `fit` and tf.data pipelines are set up, and what a save of them holds."""
 
 import contextlib
 import dis
@@ -51,7 +51,10 @@ def _recurrent_states(states: object) -> list[Variable]:
 
 
 def trainable_weights(layer: Layer) -> list[Variable]:
-    """Empty for a model that Keras 2 has not built, whose weights it refuses to list."""
+    """The trainable weights.
+
+    There are none for a model that Keras 2 has not built, whose weights it refuses to list.
+    """
     try:
         return list(layer.trainable_weights)
     except ValueError:
@@ -81,7 +84,10 @@ def is_frozen(layer: Layer) -> bool:
 
 
 def is_metric(layer: Layer) -> bool:
-    """In Keras 2 a metric is a layer. A preprocessing layer there has `update_state` too."""
+    """Whether a layer is really a metric.
+
+    In Keras 2 a metric is a layer. A preprocessing layer there has `update_state` too.
+    """
     return hasattr(type(layer), "update_state") and hasattr(type(layer), "result")
 
 
@@ -140,7 +146,7 @@ def settings_of(layer: Layer) -> dict[str, str]:
 
 
 def _is_short_sequence(value: object) -> bool:
-    """Such as the strides of a convolution."""
+    """Whether a setting is a few scalars, such as the strides of a convolution."""
     items = unwrapped(value)
     return type(items) in (list, tuple) and 0 < len(items) <= _LONGEST_SETTING and all(map(is_scalar, items))
 
@@ -151,7 +157,7 @@ def takes_mask(layer_type: Any) -> bool:
 
 
 def is_mask_parameter(name: str) -> bool:
-    """Keras fills in `mask`, and `query_mask` for an argument `query`."""
+    """Whether a parameter takes a mask. Keras fills in `mask`, and `query_mask` for an argument `query`."""
     return name.endswith("mask")
 
 
@@ -160,7 +166,7 @@ def mask_of(value: object) -> Optional[Tensor]:
 
 
 def symbolic_source(layer: Layer) -> Optional[object]:
-    """In a functional model, the layer or operation that gives this layer its first input."""
+    """The layer or operation of a functional model that gives this layer its first input."""
     nodes = vars(layer).get("_inbound_nodes") or ()
     given = tf.nest.flatten(nodes[0].input_tensors) if nodes else []
     history = getattr(given[0], "_keras_history", None) if given else None
@@ -178,7 +184,7 @@ def config_spot(layer: Layer) -> Optional[Spot]:
 
 
 def input_names(layer: Layer) -> list[str]:
-    """Empty unless it is a model that was made from `keras.Input`."""
+    """The names of a model's inputs. There are none unless it was made from `keras.Input`."""
     given = vars(layer).get("_inputs", vars(layer).get("inputs"))
     return [str(getattr(each, "name", "")) for each in entries(unwrapped(given))] if is_a(given, list) else []
 
@@ -198,12 +204,12 @@ def moving_statistics(layer: Layer) -> Optional[tuple[Variable, Variable, int, f
 
 
 def logits_of(output: Tensor) -> Tensor:
-    """Keras's losses read past a final softmax or sigmoid."""
+    """The tensor that Keras's losses really read, since they look past a final softmax or sigmoid."""
     return getattr(output, "__dict__", {}).get("_keras_logits", output)
 
 
 def fit_arguments(fit: Callable[..., object], args: Args, kwargs: Kwargs) -> dict[str, str]:
-    """Empty for a call that `fit` will refuse."""
+    """Describes the arguments of a call of `fit`. The result is empty for a call that `fit` will refuse."""
     try:
         given = inspect.signature(fit).bind(*args, **kwargs).arguments
     except TypeError:
@@ -309,7 +315,10 @@ def left_out_of_checkpoint(checkpoint: tf.train.Checkpoint) -> Iterator[tuple[La
 
 
 def left_out_of_keras_file(model: Layer) -> Iterator[tuple[Layer, Variable]]:
-    """Keras 3 saves only its own variables, unless a layer has its own way of saving."""
+    """The variables that a `.keras` file lacks.
+
+    Keras 3 saves only its own variables, unless a layer has its own way of saving.
+    """
     for layer in keras.sublayers(model):
         saver = getattr(type(layer), "save_own_variables", None)
         if saver is not None and saver.__module__.startswith(keras.PACKAGES):

@@ -119,7 +119,7 @@ def _check_parameters(target: internals.Target) -> None:
 
 @functools.cache
 def _missing_words(module: str, words: str) -> list[str]:
-    """Empty for a build that ships no source."""
+    """The words that a module's source lacks. Nothing is missing from a build that ships no source."""
     path = Path(importlib.import_module(module).__file__ or "")
     if path.suffix != ".py" or not path.is_file():
         return []

@@ -66,7 +66,7 @@ def _passes(counts: list[int]) -> int:
 
 
 class _LoopFinder:
-    """Lives for one graph, and tells which of the user's loops an op was written in."""
+    """Tells which of the user's loops each op of one graph was written in."""
 
     def __init__(self) -> None:
         self._outside = {spot[:2] for spot in places.stack(sys._getframe())}

@@ -41,7 +41,7 @@ class Node:
 
 @dataclass
 class Flow:
-    """Ops in the order in which they ran or were made, and which of them gives and takes each tensor."""
+    """Holds ops in the order in which they ran or were made, and knows which of them gives and takes each tensor."""
 
     # Each is a `Node`. Eager runs and replays put in their own subclasses, and read those back.
     nodes: list[Any]
@@ -84,7 +84,7 @@ def carries_values(node: Node) -> bool:
 
 
 def is_call(node: Node) -> bool:
-    """Eagerly, the type of a call is the name of its function."""
+    """Whether a node calls a function. Eagerly, the type of a call is the name of its function."""
     return node.type in library.CALLS or internals.op_def(node.type) is None
 
 

@@ -49,7 +49,10 @@ class EagerOp(Node):
 
 
 class EagerProgram(Flow):
-    """Variables that ops took directly are read now, so build it before they are updated."""
+    """The flow of some eager ops.
+
+    Variables that they took directly are read now, so build it before those are updated.
+    """
 
     def __init__(self, entries: list[Entry]) -> None:
         nodes: list[Node] = []

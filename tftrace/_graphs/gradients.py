@@ -1,4 +1,4 @@
-"""Names and takes apart the sources and results of `tape.gradient`, alike for recording and replay."""
+"""Names and takes apart the sources and results of a gradient, and finds where a path to its target is cut."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ Obstacle = Literal["before-tape", "after-tape", "stop-gradient", "no-gradient", 
 
 
 def source_names(sources: Sequence[Union[Tensor, Variable]]) -> list[str]:
-    """Distinct names: unnamed variables are all called `Variable`."""
+    """Gives each source a name of its own, since unnamed variables are all called `Variable`."""
     seen: Counter[str] = Counter()
     names = []
     for index, source in enumerate(sources):
@@ -37,7 +37,7 @@ def source_names(sources: Sequence[Union[Tensor, Variable]]) -> list[str]:
 
 
 def gradient_parts(gradient: Union[Tensor, tf.IndexedSlices]) -> list[Tensor]:
-    """A dense gradient alone, or the values and the indices of a sparse one."""
+    """The tensors of a gradient: a dense one alone, or the values and the indices of a sparse one."""
     if isinstance(gradient, tf.Tensor):
         return [gradient]
     if isinstance(gradient, tf.IndexedSlices):
@@ -61,7 +61,10 @@ class Cut(NamedTuple):
 
 
 def find_cut(flow: Flow, source: list[TensorKey], targets: list[TensorKey], taped: range) -> Cut:
-    """`source` holds the keys that stand for one source; `taped` the positions of the ops that the tape saw."""
+    """Finds where the path from a source to a gradient's target is cut.
+
+    `source` holds the keys that stand for one source; `taped` the positions of the ops that the tape saw.
+    """
     downstream = flow.descendants(source, carries_values)
     upstream = set(flow.ancestors(targets, carries_values))
     between = [node for node in downstream if node in upstream]
@@ -96,7 +99,10 @@ def first_use_on_path(flow: Flow, source: list[TensorKey], targets: list[TensorK
 
 
 def _numpy_call_between(ended: Node, resumed: Node) -> Optional[Spot]:
-    """NumPy reads a tensor's memory directly, unseen, so this looks in the source before the loss's next op."""
+    """Finds the NumPy call at which a path ends.
+
+    NumPy reads a tensor's memory directly, unseen, so this looks in the source before the loss's next op.
+    """
     earlier = {(file, function): line for file, line, function in reversed(ended.stack())}
     for file, line, function in resumed.stack():
         if owner_of(file) is Owner.USER:

@@ -36,12 +36,18 @@ def _is_handed_out(flow: Flow, op: Node) -> bool:
 
 
 def is_softmax_of_one(op: Node) -> bool:
-    """Its result is constant, but some CPUs round it to just below 1, and then its gradient is not quite zero."""
+    """Whether an op is a softmax over one value.
+
+    Its result is constant, but some CPUs round it to just below 1, and then its gradient is not quite zero.
+    """
     return "Softmax" in op.type and bool(op.input_shapes) and (op.input_shapes[0] or ())[-1:] == (1,)
 
 
 def _may_pair_rows(op: Node) -> bool:
-    """An eager op may take a NumPy array as its other operand, which is then not among its inputs."""
+    """Whether an op may combine each row with every other.
+
+    An eager op may take a NumPy array as its other operand, which is then not among its inputs.
+    """
     if len(op.input_shapes) != 1 or not op.output_shapes:
         return short_operand(op) is not None
     given, result = op.input_shapes[0] or (1,), op.output_shapes[0] or ()
@@ -49,7 +55,7 @@ def _may_pair_rows(op: Node) -> bool:
 
 
 def short_operand(op: Node) -> Optional[TensorKey]:
-    """For an op that lines up the rows of one operand with an axis of size 1 of the other, the one with fewer axes."""
+    """The operand with fewer axes, where an op lines up its rows with an axis of size 1 of the other operand."""
     if len(op.inputs) != 2 or len(op.input_shapes) != 2 or not op.output_shapes:
         return None
     (short, key), (long, _) = sorted(zip(op.input_shapes, op.inputs), key=lambda pair: len(pair[0] or ()))
@@ -96,7 +102,10 @@ def _maker_of_logits(flow: Flow, op: Node) -> Optional[Node]:
 
 
 def _takes_logits(flow: Flow, op: Node) -> bool:
-    """Models use Exp and Softmax too. Only in a loss is the logarithm of the result taken."""
+    """Whether an op treats its input as logits.
+
+    Models use Exp and Softmax too. Only in a loss is the logarithm of the result taken.
+    """
     if op.type not in (*_FOR_LOGITS, "Exp", "Softmax") or not op.inputs:
         return False
     later = flow.descendants(op.outputs, lambda each: each.type in (*_REFORMING, *_BOUNDS, "RealDiv", "Log", "Log1p"))
@@ -116,7 +125,7 @@ def clip_before(flow: Flow, op: Node) -> Optional[tuple[Node, Node]]:
 
 
 def unnormalized(flow: Flow, key: TensorKey) -> TensorKey:
-    """A loss for probabilities may first divide them by their sum. This is what it was given."""
+    """The tensor that a loss for probabilities was given, since it may first divide them by their sum."""
     division = maker_of(flow, key)
     if division is None or division.type != "RealDiv" or len(division.inputs) != 2:
         return key

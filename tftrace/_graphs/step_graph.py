@@ -105,7 +105,10 @@ class StepGraph(Library):
         return name
 
     def _hidden_read(self, tensor: Tensor) -> Optional[str]:
-        """A backward op gets the tensor of such a read. Its key lies just before those of the op's results."""
+        """The node of a hidden read whose tensor a backward op has got.
+
+        Such a tensor's key lies just before those of the op's results.
+        """
         for keys, read, reference in self._hidden_reads:
             is_alike = tensor.dtype == read.dtype and tensor.shape == tensors.variable_shape(read.handle)
             if tensors.key_of(tensor) in keys and is_alike:
@@ -175,7 +178,7 @@ class StepGraph(Library):
         return reference
 
     def stack(self, function: str, node: str) -> list[Spot]:
-        """An op of one of Keras's own layers is shown at the line that made the layer."""
+        """Where a node was written. An op of one of Keras's own layers is shown at the line that made the layer."""
         spot = self._calls[node].spot if function == _ROOT else places.user_spot(super().stack(function, node))
         layer = self._layer_of(function, node)
         if layer and layer.created_at and (spot is None or spot[:2] == (layer.called_at or spot)[:2]):

@@ -16,11 +16,14 @@ _LEAST_FOR_TRACES = 1 << 20
 
 
 class EventBuffer:
-    """Past the budget, keeps the first and the latest steps and an even sample of those between."""
+    """Holds events in memory.
+
+    Past the budget, it keeps the first and the latest steps and an even sample of those between.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._lasting: list[Event] = []
+        self._permanent: list[Event] = []
         self._per_step: list[Event] = []
         self._stride = 1
         self._latest_values: deque[Value] = deque()
@@ -33,7 +36,7 @@ class EventBuffer:
         if isinstance(event, Section):
             self._keep_section(event)
         elif not is_per_step(event):
-            self._lasting.append(self._fitted(event) if isinstance(event, Trace) else event)
+            self._permanent.append(self._fitted(event) if isinstance(event, Trace) else event)
         else:
             self._per_step.append(event)
             steps = self._ledger.steps
@@ -52,7 +55,7 @@ class EventBuffer:
     def events(self) -> list[Event]:
         sections = [*self._open_sections, *(event for pair in self._latest_sections for event in pair)]
         return sorted(
-            [*self._lasting, *self._per_step, *sections, *self._reports.values()], key=operator.attrgetter("order")
+            [*self._permanent, *self._per_step, *sections, *self._reports.values()], key=operator.attrgetter("order")
         )
 
     def _fitted(self, trace: Trace) -> Trace:
@@ -75,7 +78,7 @@ class EventBuffer:
         account = self._ledger.sections
         account.add(_section_bytes(event))
         if not self._latest_sections and account.used <= account.limit // 2:
-            self._lasting += pair
+            self._permanent += pair
             return
         self._latest_sections.append(pair)
         while account.used > account.limit and len(self._latest_sections) > 1:
@@ -83,7 +86,7 @@ class EventBuffer:
             self.count_dropped("sections", 1, event)
 
     def _keep_value(self, value: Value) -> None:
-        """Half of the account is for the first arrays, and the rest for the latest."""
+        """Counts a watched array. Half of the account is for the first arrays, and the rest for the latest."""
         size, account = _array_bytes(value), self._ledger.arrays
         if size > account.limit // 2:
             value.array = None

@@ -49,7 +49,7 @@ class Started(Event):
 
 
 class Progress(Event):
-    """Exact totals so far, which thinning the per-step events does not disturb."""
+    """The exact totals so far, which thinning the per-step events does not disturb."""
 
     calls_by_trace: dict[int, int]
     finished: bool = False
@@ -161,7 +161,7 @@ class Trace(Event):
 
     @property
     def is_keras_stage(self) -> bool:
-        """A tf.data function that runs nothing of the user's. Only those that Keras wrote get guards."""
+        """Whether it is a tf.data function that runs nothing of the user's. Only those that Keras wrote get guards."""
         return self.for_dataset and not self.for_user
 
 
@@ -259,7 +259,10 @@ class Gradient(Event):
 
     @property
     def norms(self) -> dict[str, Optional[float]]:
-        """L2 norm by source name; None for a missing gradient. Empty where no value came out."""
+        """The L2 norm of each source by its name, and None for a missing gradient.
+
+        It is empty where no value came out.
+        """
         if self.target is None and not self.packed_norms:
             return {}
         values = iter(np.frombuffer(self.packed_norms, "<f8").tolist())
@@ -410,7 +413,7 @@ class Dropped(Event):
 
 
 def dropped_totals(notices: Iterable[Dropped]) -> list[Dropped]:
-    """A file tells of its losses as they grow, each time with those since the last."""
+    """Adds up what was dropped. A file tells of its losses as they grow, each time with those since the last."""
     counts: Counter[tuple[str, str]] = Counter()
     for notice in notices:
         counts[notice.what, notice.reason] += notice.count
@@ -418,10 +421,10 @@ def dropped_totals(notices: Iterable[Dropped]) -> list[Dropped]:
 
 
 def is_per_step(event: Event) -> bool:
-    """These come with every step, so a long run thins them."""
+    """Whether an event comes with every step, so that a long run thins it."""
     return isinstance(event, (Call, Gradient, Raised, Seeded, Update, Value))
 
 
 def saved_calls_in(events: Iterable[Event]) -> list[SavedCall]:
-    """Without the saved steps, which serve only a comparison with another run."""
+    """The saved calls, without the saved steps, which serve only a comparison with another run."""
     return [event for event in events if isinstance(event, SavedCall) and event.occasion is not Occasion.STEP]

@@ -14,14 +14,14 @@ class Account:
         return own if self._pool is None else min(own, self._pool.room)
 
     def take(self, size: int) -> bool:
-        """False, and nothing is taken, where there is no room."""
+        """Takes this many bytes if there is room, and returns whether there was."""
         fits = size <= max(self.room, 0)
         if fits:
             self.add(size)
         return fits
 
     def add(self, size: int) -> None:
-        """For an owner that makes room afterwards."""
+        """Takes this many bytes whether or not they fit, for an owner that makes room afterwards."""
         self.used += size
         if self._pool is not None:
             self._pool.add(size)
@@ -31,7 +31,7 @@ class Account:
 
 
 class Ledger:
-    """Lives as long as its recording. All of its accounts together stay within the budget."""
+    """Has an account for each thing that a recording keeps. All of them together stay within the budget."""
 
     def __init__(self, memory_bytes: int) -> None:
         # These owners thin what they hold, and always have their share.

@@ -43,12 +43,12 @@ def of_values(table: np.ndarray, buckets: int) -> np.ndarray:
 
 
 def of_weights(array: np.ndarray) -> np.ndarray:
-    """It is linear, so that changes of a variable can be compared too."""
+    """Summarises a variable. The summary is linear, so that changes of a variable can be compared too."""
     return of_values(array.reshape(1, -1), BUCKETS)[0]
 
 
 def of_rows(table: np.ndarray) -> np.ndarray:
-    """Two numbers for each row, by which it is looked up. For rows of one value, both are that value."""
+    """Gives two numbers for each row, by which it is looked up. For rows of one value, both are that value."""
     values = of_values(table, ROW_BUCKETS)
     return np.einsum("rc,dc->rd", values, _directions(values.shape[1]))
 
@@ -60,7 +60,7 @@ def _directions(width: int) -> np.ndarray:
 
 
 def fingerprint(array: np.ndarray) -> np.ndarray:
-    """A summary of a batch that tells which row has which values."""
+    """Summarises a batch in a way that tells which row has which values."""
     return of_values(of_rows(array.reshape(len(array), -1))[None, :, 0], _MOST_PRINTED_ROWS)[0].astype(np.float32)
 
 
@@ -71,7 +71,7 @@ def of_activation(table: np.ndarray) -> np.ndarray:
 
 
 def of_scattered(row_count: int, rows: np.ndarray, positions: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """A table for a ragged or sparse tensor, given each value's row and place. No row depends on the longest."""
+    """Makes a table of a ragged or sparse tensor, given each value's row and place. No row depends on the longest."""
     weighted = [_weights_at(2 * positions + offset) * values for offset in (0, 1)]
     return np.column_stack([np.bincount(rows, column, row_count) for column in (np.ones(len(rows)), *weighted)])
 
@@ -82,7 +82,7 @@ def typical_size(array: np.ndarray) -> float:
 
 
 def _typical_sizes(table: np.ndarray) -> np.ndarray:
-    """For each row, the lower quartile of the distinct sizes in a sample of its elements."""
+    """The lower quartile of the distinct sizes in a sample of each row's elements."""
     sizes = np.abs(table[:, :: table.shape[1] // _MOST_SAMPLED | 1], dtype=np.result_type(table, np.float32))
     sizes[~np.isfinite(sizes)] = 0
     sizes.sort(axis=1)
@@ -106,7 +106,7 @@ def evened(array: np.ndarray, unit: "float | np.ndarray") -> np.ndarray:
 
 
 def units_for(table: np.ndarray) -> np.ndarray:
-    """For each row, a power of four near its typical size, which rounding hardly ever changes."""
+    """Gives each row a power of four near its typical size, which rounding hardly ever changes."""
     typical = _typical_sizes(table)
     exponents = np.ceil(np.log2(np.where(typical > 0, typical, 0.5)) / 2 + 0.37)
     return 4.0**exponents
@@ -122,7 +122,10 @@ def _first_weights(count: int) -> np.ndarray:
 
 
 def _weights_at(places: np.ndarray) -> np.ndarray:
-    """Between 0.5 and 1.5, of either sign. From a hash, as NumPy does not promise one random stream for good."""
+    """Gives each place a weight between 0.5 and 1.5, of either sign.
+
+    They come from a hash, as NumPy does not promise one random stream for good.
+    """
     bits = (places.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
     spread = (bits >> np.uint64(40)) / 2.0**23 - 1

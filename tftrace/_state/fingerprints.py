@@ -18,9 +18,10 @@ class _NotPlainError(Exception):
 
 
 def fingerprint_of(value: object, is_surely_read: bool = True) -> Optional[str]:
-    """None unless the value is plain data: scalars, arrays, containers of those, or an object that has only those.
+    """A short digest of plain data, and None for any other value.
 
-    Text that may not have been read is left out, because a short secret can be guessed from its digest.
+    Plain data is scalars, arrays, containers of those, or an object that has only those. Text that may not have been
+    read is left out, because a short secret can be guessed from its digest.
     """
     if is_a(value, (str, bytes)):
         return _digest_of(repr(value).encode("utf-8", "backslashreplace")).hex() if is_surely_read else None

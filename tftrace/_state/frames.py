@@ -45,7 +45,7 @@ class FrameHook:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[bool]:
-        """Yields False where a profiler has taken the hook."""
+        """Reports frames inside the block. It yields False where a profiler has taken the hook."""
         if _monitoring:
             with self._monitored() as works:
                 yield works
@@ -184,7 +184,10 @@ def is_signal_handler(frame: FrameType) -> bool:
 
 
 def is_replica_thread(thread: Optional[threading.Thread] = None) -> bool:
-    """MirroredStrategy runs each replica's Python on a thread of its own, one at a time."""
+    """Whether a thread is one of a strategy's.
+
+    MirroredStrategy runs each replica's Python on a thread of its own, one at a time.
+    """
     return type(thread or threading.current_thread()).__name__ == REPLICA_THREAD
 
 

@@ -32,7 +32,10 @@ VARIABLE_NAME, UNNAMED_VARIABLE = "_handle_name", "Variable:0"
 
 
 def is_unbuilt(attributes: dict[str, object]) -> bool:
-    """For the attributes of a Keras object. A Keras 2 optimizer has no flag until it is built."""
+    """Whether a Keras object with these attributes is not built yet.
+
+    A Keras 2 optimizer has no flag until it is built.
+    """
     return attributes.get("built", attributes.get("_built", "_iterations" not in attributes)) is False
 
 

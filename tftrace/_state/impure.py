@@ -67,7 +67,10 @@ def is_generator(value: object) -> bool:
 
 
 def generator_state(value: object) -> Optional[str]:
-    """Text that changes with every draw. None for anything but a generator with a state."""
+    """Describes a generator's state in text that changes with every draw.
+
+    None for anything but a generator with a state.
+    """
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return repr(random.Random.getstate(value))
     if isinstance(value, np.random.RandomState):
@@ -76,14 +79,17 @@ def generator_state(value: object) -> Optional[str]:
 
 
 def _direction(method: str, takes: str, gives: str) -> Optional[str]:
-    """For a method of a file or a queue, by how its name begins."""
+    """Tells from its name whether a method of a file or a queue takes something or gives it."""
     if method.startswith(takes):
         return ITERATOR
     return OUTPUT if method.startswith(gives) else None
 
 
 def is_console(value: object) -> bool:
-    """During a replay the standard streams are wrapped, and `muffles` is what they were."""
+    """Whether a value is a standard stream.
+
+    During a replay the standard streams are wrapped, and `muffles` is what they were.
+    """
     current = sys.stdout, sys.stderr
     wrapped = [getattr(stream, "muffles", stream) for stream in current]
     # By identity, since `==` could run the user's code.
@@ -91,7 +97,7 @@ def is_console(value: object) -> bool:
 
 
 def is_python_iterator(value: object) -> bool:
-    """An iterator that Python advances, as against one of tf.data, which the graph advances."""
+    """Whether a value is an iterator that Python advances. One of tf.data is advanced by the graph."""
     if is_a(value, weakref.ProxyTypes):
         return False
     advance = next((vars(base)["__next__"] for base in type(value).__mro__ if "__next__" in vars(base)), None)

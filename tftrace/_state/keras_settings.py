@@ -53,7 +53,7 @@ class KerasObjects:
         self._methods_seen: dict[tuple[int, int], CodeType] = {}
 
     def settings_read(self, frame: FrameType, owner: object, scopes: Scopes) -> Iterator[Reached]:
-        """Nothing for a method that has run on this object before."""
+        """The settings that a starting method reads. There are none if it has run on this object before."""
         method = frame.f_code
         if (id(method), id(owner)) in self._methods_seen or scopes.was_created(owner):
             return
@@ -79,7 +79,7 @@ class KerasObjects:
                 yield Reached(f"{frameworks.keras_name(owner, attributes)}.{shown}", shown, Route(slot), slot, value)
 
     def kept_tensors(self, is_graph_tensor: Callable[[object], bool]) -> Iterator[KeptTensor]:
-        """Such as the dropout mask that a recurrent cell keeps from one time step to the next."""
+        """The graph tensors that were left on Keras objects, such as the dropout mask of a recurrent cell."""
         for key, (owner, before, spot) in self._first_seen.items():
             attributes = self._attributes[key]
             for name, value in attributes.items():
@@ -96,7 +96,10 @@ class KerasObjects:
         return [Route(Slot(vars(cache), frameworks.CONTEXT_CACHE_VALUES)) for cache in caches]
 
     def compiled_models(self) -> list[tuple[Route, SavedValue]]:
-        """A later `compile` replaces a model's optimizer, loss and metrics, and a replay needs those of its trace."""
+        """Saves the attributes of each compiled model.
+
+        A later `compile` replaces a model's optimizer, loss and metrics, and a replay needs those of its trace.
+        """
         models = [attributes for attributes in self._attributes.values() if attributes.get("optimizer") is not None]
         return [(_whole(attributes), SavedValue(attributes, depth=1)) for attributes in models]
 

@@ -126,7 +126,7 @@ class Observer:
 
     @functools.cached_property
     def _visits(self) -> Visits:
-        """Made late, since a nested trace is given the `scopes` of its outer one."""
+        """The frames seen so far. It is made late, since a nested trace is given the `scopes` of its outer one."""
         return Visits(self.scopes, lambda _: False)
 
     def enter(self, frame: FrameType) -> None:
@@ -314,13 +314,13 @@ class Observer:
 
 
 def is_boilerplate(code: CodeType) -> bool:
-    """dataclass and namedtuple write their methods with exec."""
+    """Whether the code is a method that dataclass or namedtuple wrote with `exec`."""
     return code.co_filename == "<string>" and (code.co_name.startswith("__") or code.co_varnames[:1] == ("_cls",))
 
 
 @once_for_each
 def _source_of(code: CodeType) -> Optional[_Source]:
-    """None for code that is neither the user's nor a library's."""
+    """Reads a function's accesses. None for code that is neither the user's nor a library's."""
     file, line = places.line_inside(code)
     if places.owner_of(file) not in (Owner.USER, Owner.LIBRARY):
         return None

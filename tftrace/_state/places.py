@@ -1,4 +1,4 @@
-"""Whose code a frame runs, and the line of source that it stands for."""
+"""Tells whose code a file is, the user's or an installed package's, and which line of source a frame stands for."""
 
 import csv
 import dis
@@ -57,7 +57,10 @@ def package_of(file: str) -> Optional[str]:
 
 
 def _package_on_the_path(file: str) -> Optional[str]:
-    """`pip install --target` may put packages beside the user's own files, so only its records tell them apart."""
+    """The installed package of a file outside `site-packages`.
+
+    `pip install --target` may put packages beside the user's own files, so only its records tell them apart.
+    """
     for entry in list(sys.path):
         folder = os.path.join(os.path.abspath(entry), "")
         if file.startswith(folder):
@@ -80,7 +83,10 @@ def _installed_in(folder: str) -> frozenset[str]:
 
 
 class Owner(enum.Enum):
-    """Whose file a line is in. Plumbing is TensorFlow, the standard library and tftrace; generated is AutoGraph's."""
+    """Says whose file a line is in.
+
+    Plumbing is TensorFlow, the standard library and tftrace; generated code is AutoGraph's.
+    """
 
     USER = enum.auto()
     LIBRARY = enum.auto()
@@ -147,7 +153,7 @@ def original(spot: Spot) -> Spot:
 
 
 def exact_original(file: str, line: int) -> Optional[tuple[str, int]]:
-    """None for a line that AutoGraph added."""
+    """The line of source that a generated line was made from. None for a line that AutoGraph added."""
     if file not in _origins:
         return file, line
     spot = _origins[file].get(line)
@@ -155,7 +161,10 @@ def exact_original(file: str, line: int) -> Optional[tuple[str, int]]:
 
 
 def line_inside(code: CodeType) -> tuple[str, int]:
-    """A line of a function's source. AutoGraph puts a decorator, which stands for no line, above a nested one."""
+    """Finds a line of a function's source.
+
+    AutoGraph puts a decorator, which stands for no line, above a nested function.
+    """
     lines = [line for _, line in dis.findlinestarts(code) if line] if code.co_filename in _origins else []
     exact = next(filter(None, (exact_original(code.co_filename, line) for line in reversed(lines))), None)
     return exact or original((code.co_filename, code.co_firstlineno, ""))[:2]
@@ -178,7 +187,7 @@ def locate_code(code: CodeType) -> Location:
 
 
 def stack(frame: Optional[FrameType]) -> Iterator[Spot]:
-    """Innermost first."""
+    """The lines of a frame and of its callers, innermost first."""
     while frame is not None:
         code = frame.f_code
         yield original((code.co_filename, frame.f_lineno or 0, code.co_name))
@@ -186,7 +195,7 @@ def stack(frame: Optional[FrameType]) -> Iterator[Spot]:
 
 
 def replayed_stack(frame: FrameType) -> list[Spot]:
-    """As far as the frame at which the replay began."""
+    """The stack as far as the frame at which the replay began."""
     return list(itertools.takewhile(lambda spot: not begins_a_replay(spot), stack(frame)))
 
 
@@ -231,12 +240,15 @@ def is_called_directly(frame: Optional[FrameType], through: Collection[str]) -> 
 
 
 def begins_a_replay(spot: Spot) -> bool:
-    """Beyond this frame lies only the code that asked for an explanation."""
+    """Whether a replay began in this frame. Beyond it lies only the code that asked for an explanation."""
     return spot[2] in ("follow", "_run_until_stopped") and spot[0].startswith(PACKAGE_DIR)
 
 
 def _may_be_made_method(spot: Spot) -> bool:
-    """dataclass and namedtuple write their methods with `exec`. A namedtuple's `__new__` is a lambda."""
+    """Whether a line may be in a method that Python wrote.
+
+    dataclass and namedtuple write their methods with `exec`. A namedtuple's `__new__` is a lambda.
+    """
     file, _, function = spot
     return file == _FROM_TEXT and (function.startswith("__") or function == "<lambda>")
 
@@ -252,7 +264,7 @@ def here() -> Optional[Location]:
 
 
 def traceback_spots(traceback: Optional[TracebackType]) -> list[Spot]:
-    """Innermost first."""
+    """The lines of a traceback, innermost first."""
     spots = []
     while traceback is not None:
         code = traceback.tb_frame.f_code
@@ -274,7 +286,10 @@ def failure_of(error: BaseException, location: Optional[Location] = None) -> Fai
 
 
 def hide_own_frames(error: BaseException) -> None:
-    """AutoGraph copies tracebacks into its messages, so a frame of ours would change the text too."""
+    """Takes tftrace's frames out of an error's traceback.
+
+    AutoGraph copies tracebacks into its messages, so a frame of ours would change the text too.
+    """
     kept: list[TracebackType] = []
     link = error.__traceback__
     while link is not None:

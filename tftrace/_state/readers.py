@@ -131,7 +131,10 @@ class _Search:
         return _Reach.ELSEWHERE if reach is _Reach.UNKNOWN and is_plain_local else reach
 
     def _writes_a_variable(self) -> bool:
-        """As against an attribute or an entry, which a bare name can stand for only if it is a container."""
+        """Whether a variable was written.
+
+        A bare name can stand for an attribute or an entry only if that is a container.
+        """
         return not self._written.route.hops or is_a(unwrapped(self._written.value), CONTAINERS)
 
     def _frame_of(self, scope: NameScope) -> Optional[RunningScope]:
@@ -146,7 +149,7 @@ class _Search:
         return any(now < line and (read_at is None or line <= read_at) for line in owner.lines_that_bind(name))
 
     def _variable(self, owner: NameScope, name: str) -> Optional[Slot]:
-        """None for a variable of a function that is not running, unless a closure shows it."""
+        """The slot of a variable. None for one of a function that is not running, unless a closure shows it."""
         if owner.definition is None:
             return Slot(self._globals[owner.file], name)
         for scope, cells in self._traced.cells.items():
@@ -196,7 +199,7 @@ class _Search:
 
     @functools.cached_property
     def _known_objects(self) -> list[object]:
-        """Those on the way to the write, and what the variables of the running code hold."""
+        """The objects on the way to the write, and what the variables of the running code hold."""
         found = [self._written.holder, *(slot.get() for slot in self._written.route.slots())]
         for running in self._running:
             found += running.values().values()

@@ -1,4 +1,4 @@
-"""Follows the access paths of a running frame to the state that they name."""
+"""Follows the access paths of a running frame to the state that they name, and guesses where it cannot."""
 
 import builtins
 import itertools
@@ -178,7 +178,7 @@ def _text_after(text: str, is_attribute: bool, key: object) -> str:
 
 
 def _computed(holder: object, is_attribute: bool, key: object, text: str, hops: Hops) -> Optional[Sequel]:
-    """For a step that runs the holder's own code."""
+    """The rest of a path, where a hop runs the holder's own code."""
     member: Any = class_member(holder, str(key)) if is_attribute else MISSING
     if is_a(member, property):
         return _sequel(member.fget, text, hops)
@@ -207,7 +207,10 @@ def _is_foreign_module(value: object) -> bool:
 def guessed_reads(
     resolver: Resolver, accesses: Iterable[Access], reached: Iterable[Reached]
 ) -> Iterator[tuple[Access, Reached]]:
-    """An object that a function uses whole may be the one whose attribute it reads under another name."""
+    """Guesses at reads whose path cannot be followed, as in `max(heads, key=size).rate`.
+
+    An object that a function uses whole may be the one whose attribute it reads under another name.
+    """
     open_ended = [(access, hops) for access in accesses if (hops := _unfollowed(resolver, access))]
     if not open_ended:
         return
@@ -234,7 +237,7 @@ def _is_used_whole(end: Reached) -> bool:
 
 
 def _attribute_names(value: object) -> set[str]:
-    """Of an object, or of the first objects in a container."""
+    """The names of the attributes of an object, or of the first objects in a container."""
     value = unwrapped(value)
     members = itertools.islice(entries(value), _MEMBERS_LOOKED_AT) if is_a(value, (list, tuple, dict)) else [value]
     plain = [member for member in members if not is_a(member, (ModuleType, type))]
@@ -242,7 +245,10 @@ def _attribute_names(value: object) -> set[str]:
 
 
 def is_printer(resolver: Resolver, callee: Path) -> bool:
-    """Python's `print`, `warnings.warn` or a logger. Not `tf.print`, which runs on every call."""
+    """Whether a callee is Python's `print`, `warnings.warn` or a logger.
+
+    `tf.print` is not one, since it runs on every call.
+    """
     ends = list(resolver.follow(callee))
     return bool(ends) and all(_prints(end, callee) for end in ends)
 

@@ -1,4 +1,4 @@
-"""A Python value as it was at one moment: to compare, to describe and to put back."""
+"""Keeps a Python value as it was at one moment: to compare it, to describe it and to put it back."""
 
 import contextlib
 import itertools
@@ -47,13 +47,13 @@ _MOST_FIELDS = 4
 
 
 class _DType(Protocol):
-    """As much of a tf.DType as a description needs."""
+    """The part of a tf.DType that a description needs."""
 
     name: str
 
 
 class _TensorLike(Protocol):
-    """As much of a tensor as a description needs: this package does not import TensorFlow."""
+    """The part of a tensor that a description needs. This package does not import TensorFlow."""
 
     dtype: _DType
     shape: Sequence[int]
@@ -193,7 +193,7 @@ class SavedValue:
         return self._shape_of(self.value, _DEEPEST)
 
     def _shape_of(self, value: object, depth: int) -> object:
-        """Plain data that is equal for equal values and calls no `__eq__` of the user's."""
+        """Turns a value into plain data that is equal for equal values, and calls no `__eq__` of the user's."""
         value = unwrapped(value)
         if is_scalar(value):
             return (type(value), repr(value)) if type(value).__module__ in ("builtins", "numpy") else id(value)
@@ -208,7 +208,7 @@ class SavedValue:
         return [(self._shape_of(key, 1), self._shape_of(item, depth - 1)) for key, item in items]
 
     def _items(self, value: object) -> Optional[Collection[tuple[object, object]]]:
-        """Keys and values as they were saved. None for what is no container, or was too large to copy."""
+        """The keys and values as they were saved. None for what is no container, or was too large to copy."""
         part = self._contents.get(id(value))
         if part is not None and part.copy is not None:
             return part.copy.items() if is_a(value, dict) else [(None, item) for item in part.copy]
@@ -222,7 +222,10 @@ class SavedValue:
         return found
 
     def plain_copy(self) -> object:
-        """Of the value as it was saved. It must be complete, and made of lists, tuples, dicts, arrays and scalars."""
+        """Copies the value as it was saved.
+
+        It must be complete, and made of lists, tuples, dicts, arrays and scalars.
+        """
         return self._copy_of(self.value, _DEEPEST)
 
     def _copy_of(self, value: object, depth: int) -> object:
@@ -236,7 +239,7 @@ class SavedValue:
         return base_type(value)(self._copy_of(item, depth - 1) for _, item in items)
 
     def describe(self, unlike: Optional["SavedValue"] = None, shows_text: bool = True) -> str:
-        """For display only: it is cut short, so equal descriptions do not mean equal values.
+        """Describes the value for display. The text is cut short, so equal descriptions do not mean equal values.
 
         Code that is handed a dict, a list or an object need not read all of it, and the rest may be a secret. So text
         inside one is left out, and so are a dict's items, apart from those in which it is `unlike` another.
@@ -283,7 +286,7 @@ class SavedValue:
 
 
 def _name_of(value: Any, attributes: dict[str, object]) -> Optional[object]:
-    """For a function, a member of an enum, and an object of Keras's or TensorFlow's. Other names are data."""
+    """The name of a function, a member of an enum, or an object of Keras's or TensorFlow's. Other names are data."""
     if type(value) is FunctionType:
         return value.__name__
     packages = {str(base.__module__).partition(".")[0] for base in type(value).__mro__}
@@ -297,7 +300,7 @@ def _array_text(array: np.ndarray) -> str:
 
 
 def _tensorflow_text(value: _TensorLike, attributes: dict[str, object]) -> Optional[str]:
-    """None for what is neither a tensor nor a named variable. Unnamed variables differ only in their addresses."""
+    """Describes a tensor or a named variable, and nothing else. Unnamed variables differ only in their addresses."""
     name = attributes.get(frameworks.VARIABLE_NAME)
     if type(name) is str and name != frameworks.UNNAMED_VARIABLE:
         return f"variable {name.partition(':')[0]}"
@@ -318,6 +321,7 @@ def describe(value: object) -> str:
 
 
 def described_apart(old: SavedValue, new: SavedValue) -> tuple[str, str]:
+    """Describes two values so that a reader can see how they differ, though each description is cut short."""
     if fields := _fields_apart(old.value, new.value):
         return fields
     texts = old.describe(new), new.describe(old)
@@ -331,7 +335,7 @@ def described_apart(old: SavedValue, new: SavedValue) -> tuple[str, str]:
 
 
 def _fields_apart(one: object, other: object) -> Optional[tuple[str, str]]:
-    """For two plain objects of one class, such as settings: only the numbers in which they differ."""
+    """Describes two plain objects of one class, such as settings, by the numbers in which they differ."""
     first, second = attributes_of(one) or {}, attributes_of(other) or {}
     public = [name for name in first if name in second and not name.startswith("_")]
     numbers = [name for name in public if all(is_a(each[name], (int, float)) for each in (first, second))]

@@ -12,7 +12,7 @@ _ENTRIES = (*_STEPS, "__call__", "call", "build", "compute_loss", "update_state"
 
 
 def settings_in(owner: object) -> dict[str, object]:
-    """Those that its code works with. Any other, such as a token that it only carries, stays out.
+    """The attributes that an object's code works with. Any other, such as a token that it only carries, stays out.
 
     So does text that only the user's own methods name. A guard has that where it is surely read.
     """
@@ -43,7 +43,7 @@ def _names_used_by(kind: type) -> tuple[frozenset[str], frozenset[str]]:
 
 
 def _code_of(member: object) -> "CodeType | None":
-    """From under any decorators, such as tf.function."""
+    """The code of a method, from under any decorators such as tf.function."""
     member = vars(property)["fget"].__get__(member) if is_a(member, property) else member
     for _ in range(8):
         member = (attributes_of(member) or {}).get("__wrapped__", member)

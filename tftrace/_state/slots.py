@@ -1,4 +1,4 @@
-"""Reads and writes Python state without running any of the user's code."""
+"""Reads and writes Python state without running any of the user's code, and tells native objects from Python ones."""
 
 import array
 import enum
@@ -41,7 +41,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def is_a(value: object, classes: Union[type, tuple[type, ...]]) -> bool:
-    """`isinstance` would consult a user-defined `__class__`."""
+    """Whether a value is of these classes. `isinstance` would consult a user-defined `__class__`."""
     return issubclass(type(value), classes)
 
 
@@ -124,7 +124,7 @@ class Slot(NamedTuple):
             base_type(holder).__setitem__(holder, key, value)
 
     def _delete(self) -> None:
-        """An item of a sequence stays, since taking it out would move the others."""
+        """Empties the slot. An item of a sequence stays, since taking it out would move the others."""
         holder, key = self
         if is_a(holder, dict):
             dict.pop(holder, key)
@@ -176,7 +176,10 @@ def attribute_slots(value: Any, name: str) -> list[Slot]:
 
 
 def _absl_flag(value: object, own: dict[str, Any], name: str) -> Optional[Slot]:
-    """For `FLAGS.rate` and `RATE.value`. absl is part of TensorFlow's plumbing, whose frames are not followed."""
+    """The slot behind `FLAGS.rate` or `RATE.value`.
+
+    absl is part of TensorFlow's plumbing, whose frames are not followed.
+    """
     kind = type(value).__name__
     if kind == frameworks.FLAG_HOLDER and name == "value":
         name = own.get(frameworks.FLAG_HOLDER_NAME, "")
@@ -253,7 +256,7 @@ def receiver_of(function: Any) -> Optional[object]:
 
 
 def owners_of(value: Any) -> list[object]:
-    """For an array or a view: the objects whose memory it shows, the first owner last."""
+    """The objects whose memory an array or a view shows, the first owner last."""
     owners = []
     while is_a(value, (np.ndarray, memoryview)):
         value = vars(np.ndarray)["base"].__get__(value) if is_a(value, np.ndarray) else value.obj

@@ -137,9 +137,9 @@ def _bytes_of(value: Nest) -> int:
 
 
 def detached(value: Nest, replacements: Mapping[int, object] = MappingProxyType({}), depth: int = _DEEPEST) -> Nest:
-    """A call's arguments, safe from code that refills its arrays and lists. Tensors keep their attributes.
+    """Copies a call's arguments, so that they are safe from code that refills its arrays and lists.
 
-    `replacements` are by the id of what each replaces.
+    Tensors keep their attributes. `replacements` are by the id of what each replaces.
     """
     if is_a(value, np.ndarray):
         return value.copy()

@@ -40,7 +40,7 @@ def describe_source(name: str, shape: Shape, source: Nest, gradient: Nest) -> So
 
 
 def mark_gradient(target: Tensor, sources: list[Nest], gradients: list[Nest]) -> None:
-    """For a graph that a replay is tracing, so that its gradients are results as those of a recorded graph are."""
+    """Marks a gradient in a graph that a replay is tracing, so that it is a result as those of a recorded graph are."""
     described = map(describe_source, source_names(sources), map(tensors.static_shape, sources), sources, gradients)
     present = [gradient_parts(gradient) for gradient in gradients if gradient is not None]
     names = tuple(tuple(part.name for part in parts) for parts in [[target], *present])

@@ -1,4 +1,4 @@
-"""The whole input of a replay."""
+"""Holds the whole input of a replay: traces, whole steps and the run-up to a non-finite value."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -66,7 +66,7 @@ class RunUp:
 
 @dataclass(frozen=True, eq=False)
 class Recorded:
-    """Everything that a recording has kept for replay, as it was when an explanation was asked for."""
+    """Holds everything that a recording has kept for replay, as it was when an explanation was asked for."""
 
     # In the order in which they were made.
     traces: tuple[TraceFacts, ...]

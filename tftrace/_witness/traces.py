@@ -112,7 +112,7 @@ class TraceFacts:
 
     @property
     def is_reused(self) -> bool:
-        """Eagerly, its Python would have run more often than the one time that it was traced."""
+        """Whether its Python would eagerly have run more often than the one time that it was traced."""
         return self.calls > 1 or self.event.for_dataset
 
     def impure_call_at(self, spot: Spot) -> Optional[str]:

@@ -54,7 +54,7 @@ class Feature(Protocol):
     """A part of the recording that listens to calls."""
 
     def listeners_for(self, traced: Traced) -> Iterable[Listener]:
-        """Is asked once, at the trace's first call. A listener must not hold on to the trace."""
+        """Gives the feature's listeners for one trace, at its first call. They must not hold on to the trace."""
 
 
 class Audience:

@@ -31,7 +31,10 @@ class TableTooLarge(Exception):
 
 
 class Packer:
-    """Lives for one file. It holds tensors where they are, and `blobs` brings them to the host one at a time."""
+    """Collects the contents of one file.
+
+    It holds tensors where they are, and `blobs` brings them to the host one at a time.
+    """
 
     def __init__(
         self,
@@ -154,7 +157,10 @@ class Packer:
         return self._places[key]
 
     def _value(self, tensor: Tensor, users: Iterable[NodeDef]) -> call_file.Value:
-        """A handle or a variant does not say what it stands for. Only the ops that take it, its `users`, do."""
+        """Describes one input of a call.
+
+        A handle or a variant does not say what it stands for. Only the ops that take it, its `users`, do.
+        """
         key = tensors.key_of(tensor)
         if key in self._starts:
             part, value = self._parts.get(key), self._dense(self._starts[key])
@@ -171,7 +177,10 @@ class Packer:
         return self._packed(tensor)
 
     def _table(self, handle: Handle, users: Iterable[NodeDef]) -> Optional[call_file.Table]:
-        """An export with other types than the table's own aborts the process, so they are taken from its lookups."""
+        """Exports a lookup table.
+
+        An export with other types than the table's own aborts the process, so they are taken from its lookups.
+        """
         types = {(node.attr["Tin"].type, node.attr["Tout"].type) for node in users if node.op == "LookupTableFindV2"}
         if len(types) != 1:
             return None
@@ -214,7 +223,7 @@ def _has_values(leaf: Nest) -> bool:
 
 
 def _is_none(part: Nest) -> bool:
-    """For a graph, TensorFlow makes an array even of None."""
+    """Whether a body returned None. For a graph, TensorFlow makes an array even of None."""
     return part is None or (isinstance(part, np.ndarray) and part.shape == () and part[()] is None)
 
 
@@ -227,5 +236,5 @@ def _memory_of(value: Union[Tensor, np.ndarray]) -> memoryview:
 
 
 def _encodable(line: Location) -> Location:
-    """A file name can hold lone surrogates, which UTF-8 cannot."""
+    """Escapes a line's file name. A file name can hold lone surrogates, which UTF-8 cannot."""
     return msgspec.structs.replace(line, file=line.file.encode(errors="backslashreplace").decode())

@@ -106,7 +106,10 @@ class RunUpKeeper:
         self._previous = None
 
     def pin(self, step: int, in_loss: bool) -> None:
-        """A non-finite value was met at this step. A loss scaler expects some in the gradients, and goes on."""
+        """Keeps the run-up that led to a non-finite value at this step.
+
+        A loss scaler expects some in the gradients, and goes on.
+        """
         run_up = self._previous if self._previous and step < self._current.first_step else self._current
         is_expected = not in_loss and any(traced.graph.scales_loss for traced in run_up.input_bytes)
         if self.before_non_finite is None and not is_expected:

@@ -36,7 +36,10 @@ _About = tuple[Occasion, str, int]
 
 
 class CallSaver:
-    """Lives as long as its recording. Each file has a thread, which waits for the one before it and then ends."""
+    """Writes a recording's calls beside its log.
+
+    Each file has a thread, which waits for the one before it and then ends.
+    """
 
     def __init__(
         self, timeline: Timeline, started: Started, run_up: RunUpKeeper, variable_names: Mapping[TensorKey, str]
@@ -58,7 +61,7 @@ class CallSaver:
         return self._budget > 0 and os.getpid() == self._process
 
     def note_finished(self, traced: Traced, kept: KeptCall) -> None:
-        """For a kept call whose batches and result, or error, are known."""
+        """Saves a kept call if it is worth that. Its batches and its result, or its error, must be known by now."""
         if not self._is_on or kept not in traced.kept:
             return
         if kept.reason is Reason.RAISED:
@@ -76,7 +79,7 @@ class CallSaver:
         return run_up is not None and traced in run_up.input_bytes
 
     def save_run_up(self) -> None:
-        """Does nothing until a NaN or Inf has been met, and nothing after the first time."""
+        """Saves the run-up to the first NaN or Inf, once, if there has been one."""
         run_up = self._run_up.before_non_finite
         if not self._is_on or self._has_run_up or run_up is None or not run_up.calls:
             return
@@ -100,7 +103,10 @@ class CallSaver:
         self.wait()
 
     def save_step(self, number: int, witness: Callable[[], StepWitness]) -> None:
-        """Variables that were not kept are saved as they are by then. Any state will do to compare two steps."""
+        """Saves a whole step.
+
+        Variables that were not kept are saved as they are by then. Any state will do to compare two steps.
+        """
         if self._is_on and self._counts[Occasion.STEP, 0] < _MOST_STEPS:
             self._counts[Occasion.STEP, 0] += 1
             settings = _settings()

@@ -74,7 +74,10 @@ class Witnesses:
         return True
 
     def add_ops_before(self, traced: Traced, kept: KeptCall, ops: Optional[EagerProgram]) -> None:
-        """Apart from `keep`, because reading the ops is dear and most calls are not kept."""
+        """Adds the eager ops that led to a kept call.
+
+        This is apart from `keep`, because reading them is slow and most calls are not kept.
+        """
         if ops is not None and self._add(kept, size_of(ops.tensors())):
             kept.ops_before = ops
         elif ops is not None:
@@ -98,7 +101,7 @@ class Witnesses:
             _let_iterators_go(kept)
 
     def add_result(self, traced: Traced, kept: KeptCall, returned: Nest) -> None:
-        """A replay is checked against this. It takes only room that is free."""
+        """Adds what the call returned, against which a replay is checked. It takes only room that is free."""
         size = size_of(tf.nest.flatten(returned, expand_composites=True))
         if kept in traced.kept and self._account.take(size):
             kept.result = CallResult(tf.nest.map_structure(_on_host, returned))
@@ -147,14 +150,20 @@ def _on_host(value: Nest) -> Nest:
 
 
 def _bytes_behind_iterators(kept: KeptCall) -> int:
-    """Without its batches, a witness keeps the iterator's dataset, from which a replay takes one."""
+    """The bytes of the datasets behind a call's iterators.
+
+    Without its batches, a witness keeps the iterator's dataset, from which a replay takes one.
+    """
     iterators = filter(pipelines.is_plain_iterator, leaves_of(kept.arguments))
     datasets = [pipelines.iterator_parts(iterator)[1] for iterator in iterators]
     return sum(pipelines.bytes_held_by(dataset) for dataset in datasets if dataset is not None)
 
 
 def _let_iterators_go(kept: KeptCall) -> None:
-    """An iterator holds its buffers and its dataset, and a replay is served the kept batches instead."""
+    """Replaces a kept call's iterators by empty ones.
+
+    An iterator holds its buffers and its dataset, and a replay is served the kept batches instead.
+    """
     for iterator in [leaf for leaf in leaves_of(kept.arguments) if pipelines.is_plain_iterator(leaf)]:
         empty = pipelines.empty_iterator(iterator)
         handle, empty_handle = (pipelines.iterator_parts(one)[0] for one in (iterator, empty))

@@ -37,7 +37,7 @@ class ChanceRecorder:
         self.begin_section()
 
     def begin_section(self) -> None:
-        """A section is read without what came before it, so it is told everything again."""
+        """Forgets what has been emitted, since a section is read without what came before it."""
         self._said: set[object] = set()
         # `RandomState` may be about to give these a seed.
         self._undecided: dict[Inlet, np.random.BitGenerator] = {}
@@ -96,12 +96,15 @@ class ChanceRecorder:
                 self._emit(Inlet(ChanceSource.UNORDERED_STAGE, line))
 
     def note_seed(self, line: Optional[Location]) -> None:
-        """Call it from inside the call that sets a seed."""
+        """Notes the sources of chance behind a seed. Call it from inside the call that sets the seed."""
         if self._is_new(line):
             self.note_statements(statements_behind(sys._getframe(), takes_numbers=True))
 
     def note_statements(self, statements: list[SourceStatement]) -> None:
-        """For those that made a batch or a seed. No hook sees a set, a clock, or a draw from a generator."""
+        """Notes the sources of chance in the statements that made a batch or a seed.
+
+        No hook sees a set, a clock, or a draw from a generator.
+        """
         for statement in statements:
             for node in statement.expressions():
                 found = _source_in(node, statement)

@@ -43,12 +43,12 @@ class SourceStatement(NamedTuple):
     values: dict[str, object]
 
     def expressions(self) -> list[ast.expr]:
-        """Of a loop, only those of its first line."""
+        """The expressions in the statement. Of a loop, only those of its first line count."""
         whole = self.node.iter if isinstance(self.node, ast.For) else self.node
         return [node for node in ast.walk(whole) if isinstance(node, ast.expr)]
 
     def value_of(self, node: ast.expr) -> object:
-        """For a name and its attributes, found without running any code. None for anything else."""
+        """The value of a name or of its attributes, found without running any code. None for any other expression."""
         if isinstance(node, ast.Name):
             return self.values.get(node.id, vars(builtins).get(node.id))
         if isinstance(node, ast.Attribute):
@@ -64,7 +64,10 @@ def lines_of(statements: list[SourceStatement]) -> tuple[Location, ...]:
 def statements_behind(
     frame: FrameType, is_at_a_gradient: bool = False, takes_numbers: bool = False
 ) -> list[SourceStatement]:
-    """Those of the user's frames on this stack, nearest first, as far out as the data was handed in."""
+    """Finds the statements that made the data of a call, nearest first.
+
+    It goes out through the user's frames for as far as the data was handed in.
+    """
     found: list[SourceStatement] = []
     frames = [each for each in _outwards(frame) if places.owner_of(each.f_code.co_filename) is Owner.USER]
     callee = None
@@ -84,7 +87,7 @@ def _parameters_of(code: CodeType) -> tuple[str, ...]:
 
 
 def _arguments_in(statement: ast.stmt, callee: Optional[_Callee]) -> list[ast.expr]:
-    """Those that the statement passes for the callee's parameters, or else all of its outermost call."""
+    """The arguments that a statement passes for the callee's parameters, or else all of its outermost call."""
     calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
     named = [call for call in calls if callee and ast.unparse(call.func).rpartition(".")[2] == callee.code.co_name]
     if not named or callee is None or not callee.parameters:
@@ -147,7 +150,10 @@ class _Slice:
         return is_a(value, _DATA) or hasattr(type(value), "__next__") or hasattr(type(value), "__getitem__")
 
     def _is_data(self, expression: ast.expr) -> bool:
-        """A call may make anything, so it counts. A lone number is a setting, unless it is a seed."""
+        """Whether an expression may give data.
+
+        A call may make anything, so it counts. A lone number is a setting, unless it is a seed.
+        """
         names = [
             name
             for name in _names_in(expression)
@@ -196,7 +202,7 @@ def _is_in(statement: ast.stmt, scope: ast.AST) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _statements(scope: ast.AST) -> list[ast.stmt]:
-    """Those of a function or a module itself, in order, without those of the functions inside it."""
+    """The statements of a function or a module, in order, without those of the functions inside it."""
     found = []
     for node in ast.iter_child_nodes(scope):
         if isinstance(node, ast.stmt):
@@ -211,7 +217,10 @@ def _names_in(node: ast.AST) -> list[str]:
 
 
 def _changed_by(statement: ast.stmt) -> list[str]:
-    """A call whose result is dropped is there to change its only argument, as a shuffle is."""
+    """The names that a statement sets or changes.
+
+    A call whose result is dropped is there to change its only argument, as a shuffle is.
+    """
     if isinstance(statement, ast.FunctionDef):
         return [statement.name]
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):

@@ -1,4 +1,4 @@
-"""Describes a forward pass once, and says which of its tensors to look at on each step."""
+"""Describes a forward pass and its loss once, and says which of its tensors to look at on each step."""
 
 import functools
 import math
@@ -73,7 +73,7 @@ class LossReader:
 
     @functools.cached_property
     def _callee_ops(self) -> list[tuple[Flow, list[Node]]]:
-        """For each function that was called, the ops behind its results."""
+        """The ops behind the results of each function that was called."""
         found = []
         for graph in self._callees if any(map(is_call, self.nodes)) else ():
             flow, results = dataflow.flow_of_graph(graph), [tensors.key_of(output) for output in graph.outputs]
@@ -90,7 +90,7 @@ class LossReader:
         return tuple(Draw(node.type, feeds.get(node, "loss"), node.location) for node in drawing)
 
     def penalties(self, predictions: list[int], labels: list[int], variables: dict[int, int]) -> tuple[Term, ...]:
-        """`variables` gives the variable behind each handle."""
+        """The terms of the loss that depend on weights alone. `variables` gives the variable behind each handle."""
         terms = self._terms(set(predictions))
         if len(terms) < 2:
             return ()
@@ -191,7 +191,10 @@ def outside_tensors(gradient: GradientCall, description: Description, inputs: li
 
 
 def describe(gradient: GradientCall, calls: list[NotedCall], origins: Origins, callees: list[FuncGraph]) -> Description:
-    """`callees` are the graphs of the tf.functions that ran under the tape."""
+    """Describes the forward pass behind a gradient.
+
+    `callees` are the graphs of the tf.functions that ran under the tape.
+    """
     here = None if tf.executing_eagerly() else internals.default_graph()
     # Keras also calls layers in scratch graphs, to learn shapes, and passes no flag there.
     local = {id(call.layer) for call in calls if call.graph is here}

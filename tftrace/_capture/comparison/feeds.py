@@ -30,7 +30,7 @@ class Feeds:
         self.begin_section()
 
     def begin_section(self) -> None:
-        """A section is read without what came before it, so it is told everything again."""
+        """Forgets what has been emitted, since a section is read without what came before it."""
         self._said: set[object] = set()
         self._readings = 0
 

@@ -143,7 +143,10 @@ class LayerCalls:
 
 
 def layers_on_stack() -> Iterator[Layer]:
-    """A model's own `train_step` or `__call__` may call its parts, and no hook then sees a call of the model."""
+    """The layers whose methods are running.
+
+    A model's own `train_step` or `__call__` may call its parts, and no hook then sees a call of the model.
+    """
     frame: Optional[FrameType] = sys._getframe()
     while frame is not None:
         if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name != "__init__":

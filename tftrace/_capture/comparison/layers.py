@@ -64,7 +64,7 @@ def _input_line(call: NotedCall, origins: Origins) -> Optional[Location]:
 def describe_variables(
     called: Iterable[Layer], others: Iterable[object], trained_names: Mapping[Optional[int], str], origins: Origins
 ) -> list[tuple[VariableInfo, Variable]]:
-    """In the order in which layers ran, and then the others that belong to no layer."""
+    """Describes the variables in the order in which their layers ran, and then the others that belong to no layer."""
     layers = {id(layer): layer for layer in called}
     for outer in list(layers.values()):
         # A recurrent layer may run its cell without calling it.

@@ -41,7 +41,7 @@ def _data_input_count(op_type: str) -> int:
 
 @functools.lru_cache(maxsize=2048)
 def _fast_data_input_count(op_type: str) -> int:
-    """On the fast path the attributes follow the inputs, and must not be taken for some."""
+    """The same for the fast path, where the attributes follow the inputs and must not be taken for some."""
     return min(_data_input_count(op_type), len(internals.op_def(op_type).input_arg))
 
 
@@ -75,7 +75,7 @@ def of_eager_tape(span: TapeSpan, rows: Optional[int]) -> list[Array]:
 
 
 def of_graph(graph: FuncGraph, span: TapeSpan, positions: set[int], rows: Optional[int]) -> list[Tensor]:
-    """`positions` are those of the ops that the target depends on."""
+    """Finds the data that enters a tape in a graph. `positions` are those of the ops that the target depends on."""
 
     def from_outside(tensor: Tensor) -> bool:
         early = functions.op_position(tensor.op) < span.start

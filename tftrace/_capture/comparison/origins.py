@@ -1,4 +1,4 @@
-"""Remembers the user's line that made a layer, variable or dataset, froze a layer, or compiled a model."""
+"""Remembers the user's lines that made, froze, compiled or assigned each layer, variable and dataset."""
 
 import sys
 import weakref
@@ -103,7 +103,10 @@ class Origins:
         lines.put(thing, places.user_spot(places.stack(sys._getframe())))
 
     def _note_weight(self, weight: object) -> None:
-        """A built-in layer's weight is better shown at the line that made the layer."""
+        """Notes the line that made a weight.
+
+        A built-in layer's weight is better shown at the line that made the layer.
+        """
         self.created.forget(weight)
         spots = places.stack(sys._getframe())
         caller = places.caller_spot(spots)
@@ -121,7 +124,10 @@ def _initializes(frame: FrameType, layer: Layer) -> bool:
 
 
 class Assignments:
-    """Lives as long as its recording, and keeps no variable alive."""
+    """Remembers the user's line that last assigned each variable, outside any optimizer and forward pass.
+
+    It keeps no variable alive.
+    """
 
     def __init__(self, origins: Origins) -> None:
         self._origins = origins
@@ -143,7 +149,7 @@ class Assignments:
         return None if spot is None else places.locate(spot)
 
     def take(self) -> tuple[Assignment, ...]:
-        """Those since the last call."""
+        """The assignments since this was last called."""
         new, self._new = self._new, {}
         return _by_line(new)
 

@@ -166,7 +166,7 @@ class ComparisonRecorder:
         handlers.take(self._timeline, self, tap, [], [*kept[:plain], *corners])
 
     def on_fresh_start(self, wrapped: Callable[..., T], _: object, args: Args, kwargs: Kwargs) -> T:
-        """For a call after which the weights may be back at their first values."""
+        """Asks for the weights after a call that may have put them back at their first values."""
         self._schedule.ask_for_weights()
         self._timeline.safely(self._steps.end_if_updated)
         return wrapped(*args, **kwargs)

@@ -96,7 +96,7 @@ class ResumeRecorder:
         return wrapped(*args, **kwargs)
 
     def before_update(self, optimizer: Optimizer, number: int) -> None:
-        """`number` is the optimizer's id in the log."""
+        """Samples an eager optimizer's state, if that is due. `number` is the optimizer's id in the log."""
         if number not in self._sampled:
             self._optimizers[optimizer] = number
         if internals.executing_eagerly() and self._is_due(number):

@@ -36,12 +36,15 @@ def corner_of(value: Array) -> np.ndarray:
 
 
 def glimpse_of(array: np.ndarray) -> bytes:
-    """Some elements from all over an array, by which it can be seen that it was filled again."""
+    """Takes some elements from all over an array, by which it can be seen that the array was filled again."""
     return array.flat[:: array.size // _GLIMPSED_ELEMENTS | 1].tobytes()
 
 
 def columns_of(inputs: list[np.ndarray], others: list[np.ndarray], in_detail: bool) -> tuple[Column, ...]:
-    """Of a training step. Without a Keras model, the first tensor to enter the tape counts as the input."""
+    """Summarises the batch of a training step.
+
+    Without a Keras model, the first tensor to enter the tape counts as the input.
+    """
     others = [array for array in others if array.size]
     if not inputs:
         inputs, others = others[:1], others[1:]
@@ -109,7 +112,7 @@ def bytes_of(columns: Iterable[Column]) -> int:
 
 
 def summary_of(variable: Variable) -> Optional[tuple[np.ndarray, float]]:
-    """Its sketch and its root mean square. None for one that has no values."""
+    """A variable's sketch and its root mean square. None for one that has no values."""
     try:
         with tf.device(variable.device):
             value = tensors.read(variable.handle, variable.dtype)

@@ -167,7 +167,10 @@ class StepOps:
             self.extend()
 
     def _keep_value(self, handle: Handle) -> bool:
-        """False for a variable that has no value yet. The op that gives it one is no part of the step."""
+        """Keeps the value that a variable has before the step.
+
+        False for one that has none yet; the op that gives it one is no part of the step.
+        """
         key = tensors.key_of(handle)
         if key in self._starts:
             return True
@@ -195,7 +198,7 @@ class StepOps:
             self.is_listening = self._restarts < _MOST_RESTARTS and self._graph_calls <= _MOST_EARLY_GRAPHS
 
     def keep_early_values(self, also_used: Iterable[Nest] = ()) -> None:
-        """Call it before the first update, for the variables that only early ops have read."""
+        """Keeps the values of the variables that only early ops have read. Call it before the first update."""
         used = [self._made.get(tensors.key_of(each)) for each in also_used if tensors.is_eager(each)]
         for call in self._needed(self._calls, list(filter(None, used)), keeps_all=True):
             for handle in self._variables_in(call.operands()):
@@ -237,7 +240,7 @@ class StepOps:
     def witness(
         self, spans: Mapping[FuncGraph, list[LayerSpan]], batches: list[Batch], answers: list[PythonCall]
     ) -> StepWitness:
-        """For a step that has been closed."""
+        """Makes the witness of a step that has been closed."""
         graph = StepGraph(self._calls, spans)
         own = [
             GraphGradient(sources, [list(map(graph.reference, group)) for group in groups])
@@ -272,7 +275,7 @@ def _flat(inputs: Iterable[Nest]) -> list[Nest]:
 
 @functools.lru_cache(maxsize=4096)
 def _may_write(op_type: "str | bytes") -> bool:
-    """True for a function too."""
+    """Whether an op may write to a resource, as any function may."""
     name = tf.compat.as_str(op_type)
     declared = internals.op_def(name)
     if declared is None:
@@ -282,7 +285,7 @@ def _may_write(op_type: "str | bytes") -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_outside_the_step(op_type: str) -> bool:
-    """Such an op feeds the step, or tells the world of it."""
+    """Whether an op only feeds the step, or tells the world of it."""
     if internals.op_def(op_type) is None:
         return False
     is_plumbing = any(word in op_type for word in ("Dataset", "Iterator", "Summary", "DestroyResource", "Mutex"))
@@ -290,7 +293,10 @@ def _is_outside_the_step(op_type: str) -> bool:
 
 
 def _without_iterators(function: AtomicFunction, operands: list[Nest]) -> list[Nest]:
-    """An iterator would keep its whole dataset alive, and a replay is served the kept batches."""
+    """Replaces the iterators among a call's operands.
+
+    An iterator would keep its whole dataset alive, and a replay is served the kept batches.
+    """
     source = None
     for index, given in enumerate(operands):
         if tensors.is_eager(given) and given.dtype in (tf.resource, tf.variant) and not tensors.variable_dtype(given):

@@ -91,14 +91,14 @@ class StepKeeper:
         return step.ops.witness(self._spans, step.batches, [call for calls in step.answers for call in calls])
 
     def hand_over(self) -> dict[int, Callable[[], StepWitness]]:
-        """By the id of each kept step, what makes its witness."""
+        """Gives a function that makes the witness of each kept step, by the step's id."""
         self.end_if_updated()
         return {number: functools.partial(self.witness, step) for number, step in self.kept.items()}
 
     # What the hooks call.
 
     def on_layer_call(self, wrapped: Callable[..., T], layer: Layer, args: Args, kwargs: Kwargs) -> T:
-        """Also for a Keras loss. Notes which ops it makes."""
+        """Notes which ops a layer or a Keras loss makes."""
         graph = None if internals.executing_eagerly() else internals.default_graph()
         if graph is None and not any(each.is_listening for each in self._ops.listeners):
             return wrapped(*args, **kwargs)
@@ -123,20 +123,23 @@ class StepKeeper:
         self._functions[tf.compat.as_str(function.name)] = function
 
     def restart(self) -> None:
-        """Another training begins, whose first step is wanted. A step that has no gradient yet is that one."""
+        """Begins another training, whose first step is wanted. An open step that has no gradient yet is that one."""
         if self.open is not None and self.open.gradients:
             self.close()
         self._next, self._trained, self._leading = 0, set(), set()
         self.look_ahead()
 
     def end_if_updated(self) -> None:
-        """For a call that no step goes on beyond, such as `set_weights`."""
+        """Ends the open step at a call that no step goes on beyond, such as `set_weights`."""
         if self.open is not None and self.open.gradients:
             self.close()
             self.look_ahead()
 
     def look_ahead(self) -> None:
-        """Call it where a step has ended: the ops before the next tape can belong to the next step."""
+        """Starts listening if the next step is wanted.
+
+        Call it where a step has ended, since the ops before the next tape can belong to the next step.
+        """
         if self.open is None and self._schedule.step >= self._next:
             self.open = self._listen()
 
@@ -238,7 +241,7 @@ class StepKeeper:
     # Calls of a model.
 
     def begin_inference(self, concrete: Optional[ConcreteFunction]) -> WholeStep:
-        """`concrete` is None for an eager call."""
+        """Starts collecting a call of a model. `concrete` is None for an eager call."""
         step = self._listen()
         step.is_inference = True
         step.ops.begin()
@@ -247,7 +250,7 @@ class StepKeeper:
         return step
 
     def end_inference(self, step: WholeStep, inference: Optional[int], returned: Nest) -> None:
-        """`inference` is None where the call failed."""
+        """Keeps a collected call of a model. `inference` is None where the call failed."""
         outputs = {name: leaf for name, leaf in named_outputs(returned) if tensors.is_eager(leaf)}
         step.ops.add_outputs(outputs)
         self._stop_listening(step)
@@ -287,7 +290,7 @@ class StepKeeper:
         self._saver.save_step(step.id, functools.partial(self.witness, step))
 
     def stop(self) -> None:
-        """A late step is known to be the last only now, so it goes to disk now. So do the calls of models."""
+        """Saves the last step and the calls of models. A late step is known to be the last only now."""
         self.close()
         later = [step for step in self.kept.values() if not step.is_first and not step.is_inference]
         for step in [*later[-_LATE_STEPS_SAVED:], *(step for step in self.kept.values() if step.is_inference)]:

@@ -76,7 +76,10 @@ class UntrackedVariables:
             self._candidates[key] = _Candidate(variable, event)
 
     def note_first_values(self) -> None:
-        """Call it before a graph takes gradients: a variable may have no value yet while that graph is traced."""
+        """Notes the values before training.
+
+        Call it before a graph takes gradients, since a variable may have no value yet while that graph is traced.
+        """
         for candidate in self._candidates.values():
             if candidate.digest is None:
                 candidate.digest = _digest(candidate.variable)
@@ -95,7 +98,7 @@ def _outermost(layers: list[Layer]) -> list[Layer]:
 
 
 def _digest(variable: Variable) -> Optional[bytes]:
-    """None for a variable that cannot be read now."""
+    """A digest of a variable's value. None for one that cannot be read now."""
     if not tf.executing_eagerly():
         return None
     part = tensors.components(variable)[0]

@@ -1,4 +1,4 @@
-"""Turns the inputs and outputs of one call into fingerprints of their rows."""
+"""Summarises the rows of one call of a model: its inputs, its outputs, and the first rows of the tensors inside it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Optional
@@ -46,7 +46,7 @@ def _joined(leaf: Nest) -> Nest:
 
 
 def row_count(value: Nest) -> int:
-    """0 for what is no concrete tensor, or has no rows."""
+    """How many rows a value has. It is 0 for what is no concrete tensor."""
     if isinstance(value, np.ndarray):
         return len(value) if value.ndim and value.dtype.kind in "biufSUO" else 0
     if isinstance(value, tf.RaggedTensor):
@@ -69,7 +69,7 @@ def scalars_in(value: Nest) -> tuple[float, ...]:
 
 
 def columns_of(value: Nest, rows: int, most_rows: int, is_input: bool, names: Sequence[str] = ()) -> list[Column]:
-    """For those leaves that have this many rows. `names` are for leaves that no dict gives a name."""
+    """Summarises the leaves that have this many rows. `names` are for leaves that no dict gives a name."""
     named = [(path, _joined(leaf)) for path, leaf in _with_paths(value)]
     named = [(path, leaf) for path, leaf in named if row_count(leaf) == rows][:_MOST_COLUMNS]
     found = []
@@ -80,7 +80,7 @@ def columns_of(value: Nest, rows: int, most_rows: int, is_input: bool, names: Se
 
 
 def _with_paths(value: Nest, path: str = "") -> Iterator[tuple[str, Nest]]:
-    """In the order of `tf.nest.flatten`. A path is the key of the innermost dict."""
+    """Each leaf after the key of its innermost dict, in the order of `tf.nest.flatten`."""
     if isinstance(value, Mapping):
         for key in sorted(value):
             yield from _with_paths(value[key], str(key))
@@ -92,7 +92,7 @@ def _with_paths(value: Nest, path: str = "") -> Iterator[tuple[str, Nest]]:
 
 
 def column_of(value: Nest, most_rows: int, is_input: bool, name: str, step: float = 0.0) -> Optional[Column]:
-    """None where its rows are empty."""
+    """Summarises the first rows of one tensor. None where its rows are empty."""
     array = _dense(value, most_rows)
     if not array.size:
         return None
@@ -148,7 +148,7 @@ class Probe:
         return len(self.activations) - 1
 
     def add_all(self, activations: Sequence[Activation]) -> None:
-        """For an empty probe, and activations that were sampled elsewhere."""
+        """Fills an empty probe with activations that were sampled elsewhere."""
         self.activations = [replace(each, after=each.after[-_MOST_SOURCES:]) for each in activations[:MOST_ACTIVATIONS]]
 
     def change(self, index: int, **fields: object) -> None:
@@ -166,7 +166,7 @@ def activation_of(name: str, value: Nest, rows: int) -> Optional[Activation]:
 
 
 def statistics_gap(layer: Layer, given: Nest) -> Optional[float]:
-    """For a batch normalization and its input; see `Activation.statistics_gap`."""
+    """Measures `Activation.statistics_gap` for a batch normalization and its input."""
     statistics = training.moving_statistics(layer)
     if statistics is None or not row_count(given):
         return None

@@ -116,7 +116,7 @@ class EagerInference:
             return None
         self._ops.follower = None
         call = NotedCall(layer, None, args, kwargs)
-        with self._inferences.own_work():
+        with self._inferences.sampling():
             inputs = columns.leaves_with_rows(call.inputs)
             inference = self._inferences.restarted(inference, model, inputs) if inputs else None
             if inference is None:
@@ -153,7 +153,7 @@ class EagerInference:
             after.add(first_inner - 1)
         after.update(range(first_inner, len(probe.activations)))
         role = Role.OUTPUT if call.parent is None else Role.INNER
-        with self._inferences.own_work():
+        with self._inferences.sampling():
             probe.layers.append(layers.describe_call(call, self._origins))
             for output in columns.leaves_with_rows(call.outputs):
                 index = kept.add(call.layer.name, output, after, len(probe.layers) - 1, role)
@@ -163,7 +163,7 @@ class EagerInference:
     def _end(self, kept: _Pass, outputs: Nest) -> None:
         inference, call = kept.inference, kept.call
         call.outputs = outputs
-        with self._inferences.own_work():
+        with self._inferences.sampling():
             if inference.event is None:
                 self._describe(inference, call.layer)
                 assert inference.event is not None
@@ -171,7 +171,7 @@ class EagerInference:
         if kept.step is not None:
             self._steps.end_inference(kept.step, inference.event.id, outputs)
         self._sample(kept, call, 0)
-        with self._inferences.own_work():
+        with self._inferences.sampling():
             data = Data(call.inputs, names=training.input_names(call.layer))
             self._inferences.add_call(inference, data, outputs, kept.probe)
         if kept.probe is not None and inference.calls:
@@ -195,7 +195,7 @@ class _Follower:
         if any(tensors.is_eager(item) and tensors.key_of(item) in self._keys for item in given):
             for output in filter(tensors.is_eager, tf.nest.flatten(result)):
                 self._keys.add(tensors.key_of(output))
-                with self._inferences.own_work():
+                with self._inferences.sampling():
                     made = activation_of(op_calls.op_type(fast, args), output, self._rows)
                 if made is not None and made.rows is not None:
                     self._inferences.spend(made.rows.nbytes)

@@ -70,7 +70,10 @@ class GraphProbe:
         return tuple(dict.fromkeys(_scope_of(n.name) or n.name for n in nodes if op_traits.always_draws(n.op)))
 
     def scopes_that_update(self) -> tuple[str, ...]:
-        """Moving averages are updated by subtraction, or by assigning what a fused kernel gave."""
+        """The name scopes that write to a float variable.
+
+        Moving averages are updated by subtraction, or by assigning what a fused kernel gave.
+        """
         found = []
         for nodes in self._nodes.values():
             for node in nodes.values():
@@ -126,7 +129,10 @@ def _scope_of(node_name: str) -> str:
 
 
 def _is_among(tensor: Tensor, real_outputs: list[Tensor]) -> bool:
-    """True also where no real output can be laid beside it. A real one may have further rows."""
+    """Whether a result of the dry run is close to a real output, which may have further rows.
+
+    It is also true where no real output can be laid beside it.
+    """
     if not tensor.dtype.is_floating:
         return True
     alike = [real for real in real_outputs if real.dtype == tensor.dtype and real.shape[1:] == tensor.shape[1:]]

@@ -50,7 +50,7 @@ class _Graph:
 
 
 class GraphInference:
-    """Is told of each call of a graph without gradients, before and after it runs."""
+    """Records the calls of graphs that take no gradient."""
 
     def __init__(self, inferences: Inferences, entries: Entries, origins: Origins, steps: StepKeeper) -> None:
         self._steps = steps
@@ -73,7 +73,7 @@ class GraphInference:
             if entry:
                 entry.is_wanted = False
             return
-        with self._inferences.own_work():
+        with self._inferences.sampling():
             if not traced.graph.reads_iterator:
                 given = _data(call, entry, []).inputs
                 if not columns.leaves_with_rows(given):
@@ -117,7 +117,7 @@ class GraphInference:
         if step is not None and inference.event is not None:
             step.reads.append(call.batches)
             self._steps.end_inference(step, inference.event.id, result)
-        with self._inferences.own_work():
+        with self._inferences.sampling():
             batches = [list(batch) for batch in opened(call.batches) if batch]
             data = _data(call, entry, batches)
             given = columns.leaves_with_rows(data.inputs)
@@ -221,6 +221,6 @@ def _data(call: RunningCall, entry: Optional[ModelCall], batches: list[list[Tens
 
 
 def _concatenated(*parts: Nest) -> Nest:
-    """Only the first where they cannot be joined, as batches that are padded to other lengths."""
+    """Joins batches. It gives only the first where they cannot be joined, as when they are padded to other lengths."""
     is_dense = all(tensors.is_eager(part) and part.shape.rank for part in parts)
     return tf.concat(parts, 0) if is_dense and len({tuple(part.shape[1:]) for part in parts}) == 1 else parts[0]

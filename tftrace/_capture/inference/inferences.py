@@ -47,7 +47,7 @@ _LAST_BITS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 @dataclass(eq=False)
 class ModelCall:
-    """One call of such a method."""
+    """One call of Keras's `predict` or `evaluate`, which the code here calls an entry."""
 
     way: Way
     model: Layer
@@ -67,7 +67,7 @@ class _ThreadState(threading.local):
 
 
 class Entries:
-    """The hooks on those methods, and a lasting number for each model."""
+    """Has the hooks on `predict` and `evaluate`, and a number for each model."""
 
     def __init__(self, eager_ops: EagerOps) -> None:
         self._eager_ops = eager_ops
@@ -93,7 +93,7 @@ class Entries:
         return on_entry
 
     def number_of(self, thing: object) -> int:
-        """Never reused, unlike `id`. Keeps nothing alive."""
+        """Gives an object a number that, unlike its `id`, is never reused. It keeps nothing alive."""
         numbers, key = self._numbers, id(thing)
         if key not in numbers:
             numbers[key] = next(self._counter), weakref.ref(thing, lambda _: numbers.pop(key, None))
@@ -136,7 +136,7 @@ class Inferences:
         self._ids = itertools.count()
 
     def forget(self) -> None:
-        """A section is read without what came before it."""
+        """Ends all inferences, since a section is read without what came before it."""
         for inference in self._latest.values():
             if not _is_kept(inference.number):
                 self._timeline.emit(
@@ -155,7 +155,7 @@ class Inferences:
         return inference if inference.is_wanted and self.has_room else None
 
     def restarted(self, inference: OpenInference, model: int, inputs: Nest) -> Optional[OpenInference]:
-        """A model that gets its first row again may have been changed in between."""
+        """Begins a new inference where a model gets its first row again, since it may have been changed in between."""
         if not inference.calls or inference.progress[-1] is not None or _first_row(inputs) != inference.first_row:
             return inference
         inference = self._latest[model, inference.callers] = _inference_after(
@@ -168,7 +168,7 @@ class Inferences:
         return self._account.used < self._account.limit
 
     @contextlib.contextmanager
-    def own_work(self) -> Iterator[None]:
+    def sampling(self) -> Iterator[None]:
         """The ops that take a sample are not the program's, and its values may be NaN."""
         was_paused, self._ops.paused = self._ops.paused, True
         try:
@@ -180,7 +180,10 @@ class Inferences:
     def describe(
         self, inference: OpenInference, way: Way, name: str, model: int, variables: list[tuple[VariableInfo, Variable]]
     ) -> Inference:
-        """Call it before the inference's first call, which may change the state. It is emitted with the first batch."""
+        """Describes an inference before its first call, which may change the state.
+
+        The event is emitted with the first batch.
+        """
         callers: tuple[Location, ...] = tuple(map(places.locate, inference.callers[:_MOST_CALLERS]))
         event = inference.event = Inference(next(self._ids), way, name, model, callers)
         event.variables = tuple(info for info, _ in variables)

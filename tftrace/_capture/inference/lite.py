@@ -107,7 +107,7 @@ class LiteInference:
         return result
 
     def _after_compiled(self, model: Interpreter, args: Args, kwargs: Kwargs) -> None:
-        """Such a model tells neither its file nor how it is quantized, so only its inputs and outputs are kept."""
+        """Keeps the inputs and outputs of a `CompiledModel`, which tells neither its file nor how it is quantized."""
         inference = self._inferences.wanted(self._number_of(model, str([*args, *kwargs.values()][0])))
         if inference is not None:
             signature, buffers = lite.compiled_call(model, args, kwargs)
@@ -125,7 +125,7 @@ class LiteInference:
         rows = next(filter(None, (columns.row_count(each.stored) for each in kept.inputs)), 0)
         if not rows:
             return
-        with self._inferences.own_work():
+        with self._inferences.sampling():
             given = _columns(kept.inputs, rows, inference, is_input=True)
             if not given:
                 return
@@ -175,7 +175,10 @@ def _read(interpreter: Interpreter, details: list[dict[str, object]], side: str)
 
 
 def _in_order(filled: Iterable[Filled]) -> list[Filled]:
-    """A converter lists them in an order of its own. Numbered names still have that of the source."""
+    """Sorts tensors by the numbers in their names.
+
+    A converter lists them in an order of its own. Numbered names still have that of the source.
+    """
     return sorted(filled, key=lambda each: re.sub(r"\d+", lambda number: number.group().zfill(9), each.name))
 
 

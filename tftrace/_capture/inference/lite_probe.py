@@ -71,7 +71,7 @@ def look_inside(request: Request) -> LiteTensors:
 
 
 def _run(private: Interpreter, inputs: list[Filled], room: int) -> bool:
-    """False, and nothing is run, where its tensors would take more than `room` bytes."""
+    """Runs the private interpreter, unless its tensors would take more than `room` bytes. Returns whether it ran."""
     declared = {details["index"]: lite.tensor_of(details).size for details in private.get_input_details()}
     growth = max(stored.size / max(declared[tensor.number], 1) for tensor, stored, _ in inputs)
     sizes = {details["index"]: lite.tensor_of(details).size for details in private.get_tensor_details()}

@@ -1,4 +1,4 @@
-"""Joins the parts that record evaluation and prediction."""
+"""Joins the parts that record evaluation and prediction, and listens to the calls of graphs for them."""
 
 from collections.abc import Iterator
 
@@ -53,7 +53,7 @@ class InferenceRecorder:
         self._after_graph(call)
 
     def end_part(self) -> None:
-        """At either end of a section, and at the end of the block."""
+        """Emits what is pending, at either end of a section and at the end of the block."""
         self._ops.follower = None
         self.numbers.flush()
         self._inferences.forget()

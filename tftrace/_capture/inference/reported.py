@@ -39,7 +39,10 @@ class _Unread(NamedTuple):
 
 
 class ReportedNumbers:
-    """Of the results that a metric gives between two training steps, only the last is emitted."""
+    """Emits the reported losses and metrics.
+
+    Of the results that a metric gives between two training steps, only the last counts.
+    """
 
     def __init__(
         self,
@@ -70,7 +73,7 @@ class ReportedNumbers:
         if not isinstance(logs, dict) or model is None or self._counts[None] >= _MOST_REPORTS:
             return
         self._counts[None] += 1
-        known = keras.of_model(model)
+        known = keras.metrics_of(model)
         # An epoch's logs also have the numbers of its validation and of callbacks, under names that no metric has.
         numbers = {name: _number(value) for name, value in logs.items() if name in known or name == "loss"}
         readings = [self._reading(name, value, known.get(name)) for name, value in numbers.items() if value is not None]
@@ -80,7 +83,7 @@ class ReportedNumbers:
     def _reading(self, name: str, value: float, metric: Optional[Metric], weight: Optional[float] = None) -> Reading:
         if metric is None:
             return Reading(name, value)
-        settings, created_at = keras.settings_of(metric), self._origins.created.get(metric)
+        settings, created_at = keras.metric_settings(metric), self._origins.created.get(metric)
         return Reading(name, value, type(metric).__name__, settings, weight, created_at)
 
     def on_result(self, wrapped: Callable[..., T], metric: Metric, args: Args, kwargs: Kwargs) -> T:
@@ -89,7 +92,7 @@ class ReportedNumbers:
         return result
 
     def note_result(self, metric: Metric, result: object, keras_frames: int) -> None:
-        """Only where the program itself asked, through this many frames of Keras."""
+        """Notes a metric's result if the program itself asked for it, through this many frames of Keras."""
         if not tensors.is_eager(result) or not internals.executing_eagerly():
             return
         spots = (spot for spot in places.stack(sys._getframe()) if places.owner_of(spot[0]) is not Owner.PLUMBING)
@@ -100,7 +103,7 @@ class ReportedNumbers:
         if number in self._unread and self._unread[number].progress != progress:
             self._emit_unread(number)
         if self._counts[number] < _MOST_OF_ONE_METRIC and (number in self._unread or len(self._unread) < _MOST_METRICS):
-            counter = keras.weight_variable(metric)
+            counter = keras.metric_weight(metric)
             weight = None if counter is None else tensors.read(counter.handle, counter.dtype)
             fed_at = None if counter is None else self._assignments.line_of(counter.handle)
             self._unread[number] = _Unread(metric, result, weight, caller, progress, self._timeline.order, fed_at)

@@ -307,7 +307,7 @@ def _norm_of(parts: list[Tensor], source: Source) -> Number:
 
 
 def _element_count(shape: Shape) -> int:
-    """An unknown size counts as one."""
+    """The number of elements in a shape, where an unknown size counts as one."""
     return math.prod([size or 1 for size in shape or ()])
 
 

@@ -26,9 +26,10 @@ class Handler(Protocol[Receiver]):
     def receive(
         self, receiver: Receiver, numbers: Optional[list[float]], opener: Opener, stamp: Optional[Stamp], /
     ) -> None:
-        """`numbers` is None, and `opener()` None or empty, where no values came out.
+        """Turns one tap's values into events.
 
-        A stamp means that the values are from earlier. Their events take it, and only samples have tensors then.
+        `numbers` is None, and `opener()` None or empty, where no values came out. A stamp means that the values are
+        from earlier. Their events take it, and only samples have tensors then.
         """
 
 
@@ -41,7 +42,10 @@ def take(
     channel: int = taps.SAMPLES,
     ends_step: bool = False,
 ) -> None:
-    """In a graph, places a tap. Eagerly, gives the handler the values: now, or later if a device still has them."""
+    """Asks for values.
+
+    In a graph it places a tap; eagerly it gives the handler the values, now or, if a device still has them, later.
+    """
     if not tf.executing_eagerly():
         taps.place_tap(internals.default_graph(), receiver, numbers, kept, channel)
         return

@@ -168,7 +168,7 @@ class Tapping:
         return atomic
 
     def _attach_forward(self, atomic: AtomicFunction) -> None:
-        """Under a tape, a call runs another function made from the same graph."""
+        """Attaches a twin to the function that a call runs under a tape, which is made from the same graph."""
         self._attach(atomic, Library(atomic), functions.graph_name(atomic))
 
     def _collect(self, shape: Layout, plan: Optional[_LatePlan], outputs: list[Tensor]) -> None:

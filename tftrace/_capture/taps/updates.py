@@ -1,4 +1,4 @@
-"""Records each optimizer update, once, however many `apply` methods it passes through."""
+"""Records each optimizer update, once however many `apply` methods it passes through, and what a loss scaler did."""
 
 import itertools
 import sys
@@ -63,7 +63,7 @@ class Scalings:
             noted.append(places.here())
 
     def take(self, scaler: Optimizer) -> Scaling:
-        """Call it from the scaler's update."""
+        """What a scaler has done since its last update. Call it from that scaler's update."""
         unscaled = self._unscaled.pop(scaler, [])
         if keras.unscales_in_update(scaler):
             unscaled.append(places.here())
@@ -220,7 +220,10 @@ class UpdateRecorder:
         self._timeline.emit(Update(site.optimizer, iteration, rate), stamp)
 
     def _scheduled_rate(self, schedule: Callable[[int], Tensor], iteration: int) -> float:
-        """Updates that were put off may be read while the user's code is being traced, or is under a tape."""
+        """Computes a schedule's rate.
+
+        Updates that were put off may be read while the user's code is being traced, or is under a tape.
+        """
         ops_thread = self._eager_ops.thread
         was_paused, ops_thread.paused = ops_thread.paused, True
         try:

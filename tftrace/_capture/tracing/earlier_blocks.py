@@ -41,7 +41,7 @@ _earlier: "weakref.WeakKeyDictionary[FuncGraph, tuple[list[_WeakGuard], frozense
 
 
 def remember(traced: Traced) -> None:
-    """Call it when the block ends. A guard that could only be held strongly is left out."""
+    """Keeps a trace's guards when its block ends. A guard that could only be held strongly is left out."""
     if traced.concrete is None or not traced.event.observed or not traced.replayable:
         return
     guards = list(_weak_guards(traced))
@@ -50,7 +50,7 @@ def remember(traced: Traced) -> None:
 
 
 def recall(concrete: ConcreteFunction) -> PythonFacts:
-    """Empty for a trace that no block has seen."""
+    """Makes the guards of an earlier block's trace again. There are none for a trace that no block has seen."""
     remembered, files = _earlier.get(concrete.graph, ([], frozenset()))
     guards = []
     for each in remembered:
@@ -76,7 +76,10 @@ def _weak_guards(traced: Traced) -> Iterator[_WeakGuard]:
 
 
 def _way_to_holder(holder: object, owner: object, function: object) -> Optional[_Reference]:
-    """Dicts, cells and tuples take no weak reference, so each is found again through an object that does."""
+    """Refers weakly to the holder of a guarded value.
+
+    Dicts, cells and tuples take no weak reference, so each is found again through an object that does.
+    """
     if owner is not None:
         return _through(owner, attributes_of)
     if type(holder) is tuple:
@@ -98,7 +101,7 @@ def _through(value: object, step: Callable[..., object]) -> Optional[_Reference]
 
 
 def _way_to_value(saved: SavedValue) -> Optional[_Reference]:
-    """Plain data is copied as the trace read it, and any other object is held weakly."""
+    """Refers to a guarded value. Plain data is copied as the trace read it, and any other object is held weakly."""
     if not saved.contents and not _is_plain(saved.value):
         reference = _weakly(saved.value)
         return None if reference is None else lambda: FREED if reference() is None else reference()

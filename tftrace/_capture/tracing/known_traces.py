@@ -51,7 +51,10 @@ class KnownTraces:
         return sorted([*self.held.values(), *self._lent], key=lambda traced: traced.event.id)
 
     def limit(self, newest: Traced) -> None:
-        """Call it when a trace is first used. The model in use costs nothing, since the program holds it too."""
+        """Lends the oldest traces until the rest fit the budget.
+
+        Call it when a trace is first used. The model in use costs nothing, since the program holds it too.
+        """
         self._settle_gone()
         account = self._timeline.ledger.earlier_models
         account.give_back(account.used)
@@ -69,7 +72,10 @@ class KnownTraces:
                 self._lend(traced)
 
     def stop(self) -> None:
-        """Nothing of tftrace's may stay on the user's functions, and no large data that the program has let go."""
+        """Takes all lent traces back, so that nothing stays on the user's functions.
+
+        Large data that the program has let go is freed first.
+        """
         for traced in [traced for traced in self.held.values() if traced.stage]:
             if sum(_pinned_by(traced).values()) > self._timeline.ledger.earlier_models.limit:
                 self._lend(traced)

@@ -71,7 +71,10 @@ class OpenTrace:
         self.observer.leave(frame, returned)
 
     def _note_control_flow(self, frame: FrameType, graph: FuncGraph) -> None:
-        """A line is directly under a loop exactly when `_under` and `_loops` give the same statement for it."""
+        """Notes the branch and the loop that a frame's lines are traced under.
+
+        A line is directly under a loop exactly when `_under` and `_loops` give the same statement for it.
+        """
         if id(graph) not in self._statements:
             self._statements[id(graph)] = places.user_location(places.stack(frame.f_back))
         statement, code = self._statements[id(graph)], frame.f_code

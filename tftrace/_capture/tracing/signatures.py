@@ -62,7 +62,7 @@ def _leaf(trace_type: TraceType) -> ArgumentLeaf:
 
 
 def spec_text(value: object) -> str:
-    """`float32[None, 3]` for a tensor or its spec."""
+    """Describes a tensor or its spec, as in `float32[None, 3]`."""
     if not hasattr(value, "dtype") or not hasattr(value, "shape"):
         return type(value).__name__.removesuffix("Spec") if isinstance(value, tf.TypeSpec) else describe(value)
     shape = tf.TensorShape(value.shape)

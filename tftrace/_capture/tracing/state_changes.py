@@ -114,7 +114,10 @@ class StateWatcher:
 
 
 def _search_for_write(traced: Traced, guard: Guard) -> Optional[Location]:
-    """Nothing sees an ordinary write happen, so this reads the source, and answers only if one line fits."""
+    """Finds the line that wrote a guarded value.
+
+    Nothing sees an ordinary write happen, so this reads the source, and answers only if one line fits.
+    """
     stack = places.stack(sys._getframe())
     running = {(file, function) for file, _, function in stack if places.owner_of(file) is Owner.USER}
     files = {file for file, _ in running}.union(*(member.python.user_files for member in traced.family()))
@@ -129,6 +132,7 @@ def _search_for_write(traced: Traced, guard: Guard) -> Optional[Location]:
 
 
 def holder_of(guard: Guard) -> Holder:
+    """What sort of value a guard watches, which decides the fix when it goes stale."""
     value = guard.traced.value
     if guard.owner is not None:
         return Holder.TRAINABLE_FLAG if guard.name == "trainable" else Holder.KERAS_SETTING

@@ -293,13 +293,13 @@ def _traced(
 
 
 def _runs_users_code(start: TraceStart, python: PythonFacts) -> bool:
-    """A function that TensorFlow wrote is worth replaying too when it calls the user's code."""
+    """Whether a trace is worth replaying. One that TensorFlow wrote is too when it calls the user's code."""
     can_be_called = start.function is not None or start.stage is not None
     return start.replayable or (can_be_called and bool(python.user_files))
 
 
 def _direct_caller(spots: list[Spot]) -> Optional[Owner]:
-    """Whose code called into TensorFlow."""
+    """The owner of the code that called into TensorFlow."""
     owners = (places.owner_of(file) for file, _, _ in spots)
     return next((owner for owner in owners if owner not in (Owner.PLUMBING, Owner.GENERATED)), None)
 

@@ -53,7 +53,7 @@ class TwinBuilder:
         self._calls: dict[tuple[str, _Context], Optional[tuple[Draft, list[Ref]]]] = {}
 
     def build(self) -> Optional[Twin]:
-        """None if there is nothing to take out."""
+        """Builds the twin. None if there is nothing to take out."""
         built = self._function(self._source.root, _Context())
         if built is None:
             return None
@@ -121,7 +121,10 @@ class TwinBuilder:
             self._dataset_loop(draft, library.loop_stages(draft.editor.nodes, node))
 
     def _may_revive(self, function: str, node: NodeDef, left_out: LeftOut) -> bool:
-        """For a call, branch or loop whose results are not used. The taps in it would make it run."""
+        """Whether it is safe to tap a call, branch or loop whose results are not used.
+
+        The taps in it would make it run.
+        """
         op = self._source.op(function, node.name)
         graphs = [self._source.graph(ref.name) for ref in library.callee_refs(node)]
         if op is None or not graphs:
@@ -167,7 +170,10 @@ class TwinBuilder:
         draft.add_tap(tap, refs, afterwards)
 
     def _has_large_norms(self, editor: Editor, graph: FuncGraph, tap: Tap) -> bool:
-        """Norms that wait make the optimizer copy each gradient in each round, and malloc retains many such copies."""
+        """Whether a tap's gradients are too large to wait for their norms.
+
+        Norms that wait make the optimizer copy each gradient in each round, and malloc retains many such copies.
+        """
         operands = [number.operands[0] for number in tap.numbers if number.how is Reduction.HALF_SQUARE]
         return bytes_of(editor.ref(graph, name) for name in taps.tensor_names(operands)) > self._channel_bytes
 

@@ -1,4 +1,8 @@
-"""A function that is being copied into a twin, with what it has to return so far."""
+"""Holds a function while it is copied into a twin, and makes sure that its taps can raise no error.
+
+A tap on a value that the function does not return makes ops run which the graph would have left out. Such an op may
+reject its input, and the user's step would then raise because it is being recorded.
+"""
 
 import functools
 import itertools
@@ -31,7 +35,7 @@ class LeftOut:
         return node.name in self._names
 
     def revived_by(self, tensor_names: Iterable[str]) -> list[Operation]:
-        """In the order of the graph."""
+        """The left-out ops that taps on these tensors would make run, in the order of the graph."""
         pending = [name.split(":")[0] for name in tensor_names]
         found: dict[str, Operation] = {}
         while pending and self._graph is not None:
@@ -110,7 +114,10 @@ class Afterwards:
 
 
 def _wrapped_indices(editor: Editor, node: NodeDef) -> Ref:
-    """A policy gradient picks its actions with a lookup that only the loss needs. A bad index is wrapped round."""
+    """Wraps a lookup's bad indices round.
+
+    A policy gradient picks its actions with a lookup that only the loss needs.
+    """
     types = [tf.as_dtype(node.attr[name].type) for name in ("Tparams", "Tindices", "Taxis")]
     table, indices, axis = map(Ref, node.input, types)
     kind = indices.dtype
@@ -179,7 +186,7 @@ class Draft:
         self.add_tap(Tap(read, 0, channel=BATCHES), refs)
 
     def weigh(self, channel: int, refs: list[Ref]) -> None:
-        """A variant is weighed where it is filled or opened."""
+        """Adds the bytes of these tensors to a channel's total. A variant is weighed where it is filled or opened."""
         if self.weights is None:
             return
         editor, plain = self.editor, [ref for ref in refs if ref.dtype not in (tf.variant, tf.resource)]

@@ -26,7 +26,7 @@ class LoopResult(NamedTuple):
 
 
 def carry_last_round(outer: Editor, body: Draft) -> tuple[list[Ref], list[Ref]]:
-    """Loop variables: the number of rounds, then the last round's numbers and tensors."""
+    """Adds loop variables for the number of rounds, and for the last round's numbers and tensors."""
     editor, one = body.editor, body.editor.constant([1.0], tf.float64)
     latest = [body.numbers(), *(ref for channel in CHANNELS for ref in body.channel(channel))]
     count = editor.add_inputs([one, *latest])[0]
@@ -37,7 +37,7 @@ def carry_last_round(outer: Editor, body: Draft) -> tuple[list[Ref], list[Ref]]:
 def carry_every_round(
     outer: Editor, body: Draft, most_bytes: int, at: Optional[int] = None
 ) -> tuple[list[Ref], list[Ref]]:
-    """Loop variables: a list of numbers, and for each channel its list, its next place in that, and its bytes.
+    """Adds loop variables: a list of numbers, and for each channel its list, its next place in that, and its bytes.
 
     A channel moves on to a new place until it holds `most_bytes`. Later rounds then take each other's place.
     """
@@ -82,7 +82,10 @@ def carried_out(outer: Editor, body: Draft, final: list[Ref]) -> LoopResult:
 def thread_through_dataset(
     outer: Editor, stages: list[NodeDef], editors: list[Editor], body: Draft, most_bytes: int
 ) -> list[Ref]:
-    """AutoGraph runs a `for` over a dataset as a scan, whose last element a reduce hands back."""
+    """Carries every round out of a loop over a dataset.
+
+    AutoGraph runs a `for` over a dataset as a scan, whose last element a reduce hands back.
+    """
     scan, reduce = stages[0], stages[-1]
     state_count, element_count = len(scan.attr["Tstate"].list.type), len(scan.attr["output_types"].list.type)
     initial, updated = carry_every_round(outer, body, most_bytes, state_count)

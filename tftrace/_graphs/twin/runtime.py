@@ -46,7 +46,7 @@ class TwinRuntime:
         self.executing_eagerly = self._context.executing_eagerly
 
     def listen(self, listener: Listener, on_failure: FailureListener) -> None:
-        """Until `detach`, gives the extra outputs of each call to the listener."""
+        """Gives the extra outputs of each call to the listener, until `detach`."""
         self._listener, self._on_failure = listener, on_failure
 
     def __getattr__(self, name: str) -> object:
@@ -99,7 +99,7 @@ def draws_randomly(source: Library) -> bool:
 
 
 def _is_repeatable(source: Library) -> bool:
-    """XLA writes a function's variables only when all of it has run."""
+    """Whether a call that failed has changed nothing. XLA writes a function's variables only when all of it has run."""
     if library.is_compiled(source.definition(source.root)):
         return True
     stateful = [node for _, node in source.nodes() if functions.is_stateful(node.op) and not library.callee_refs(node)]
@@ -107,7 +107,7 @@ def _is_repeatable(source: Library) -> bool:
 
 
 def attach_twin(atomic: AtomicFunction, source: Library, loop_bytes: int) -> Optional[TwinRuntime]:
-    """None if the function has nothing to tap."""
+    """Builds a function's twin and puts it in place. None if the function has nothing to tap."""
     twin = TwinBuilder(source, loop_bytes).build()
     if twin is None:
         return None

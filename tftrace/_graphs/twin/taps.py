@@ -77,7 +77,10 @@ Tappable = Union[Tensor, VariableRead, Corner]
 
 @dataclass(eq=False)
 class Tap:
-    """Names tensors and holds none, so it keeps no graph alive. The receiver is told the values."""
+    """A request for values from one point of a graph.
+
+    It names tensors and holds none, so it keeps no graph alive. The receiver is told the values.
+    """
 
     receiver: object
     # That of the graph's last op when the tap was placed.
@@ -113,12 +116,12 @@ def _named(item: Tappable) -> Tappable:
 
 
 def tensor_names(items: Sequence[Tappable]) -> list[str]:
-    """For the items of a placed tap."""
+    """The names of the tensors behind the items of a placed tap."""
     return [item.tensor if isinstance(item, (Corner, VariableRead)) else item for item in items]
 
 
 def current_value(variable: Variable) -> Optional[Tappable]:
-    """Something to tap for a variable's value; None in a graph that does not use the variable."""
+    """Gives something to tap for a variable's value. None in a graph that does not use the variable."""
     if tf.executing_eagerly():
         part = tensors.components(variable)[0]
         return tensors.read(part.handle, part.dtype)
@@ -161,7 +164,10 @@ def build_number(editor: Editor, graph: FuncGraph, number: Number, position: int
 
 
 def build_number_first(editor: Editor, graph: FuncGraph, number: Number) -> Ref:
-    """For a number of one tensor, before the graph's own ops get that. They can then overwrite or free it as usual."""
+    """Computes a number of one tensor before the graph's own ops get that tensor.
+
+    They can then overwrite or free it as usual.
+    """
     (name,) = tensor_names(number.operands)
     value = editor.ref(graph, name)
 
@@ -203,7 +209,7 @@ def _build_reduction(editor: Editor, number: Number, refs: list[Ref], compiled: 
 
 
 def _build_faults(editor: Editor, number: Number, refs: list[Ref]) -> Ref:
-    """True for each element that the number counts."""
+    """Builds a mask that is true for each element that the number counts."""
     value = refs[0]
     if number.how is Reduction.NOT_FINITE:
         return editor.add("LogicalNot", [editor.add("IsFinite", [value], tf.bool, T=value.dtype)], tf.bool)
@@ -230,7 +236,10 @@ def _build_picks(editor: Editor, vector: Ref, places: list[int]) -> Ref:
 
 
 def _merge_repeated_rows(editor: Editor, values: Ref, indices: Ref, dense_rows: Optional[int]) -> Ref:
-    """XLA needs the number of rows in advance, so there each row is added to the first with its index."""
+    """Adds up the rows of a sparse gradient that have one index.
+
+    XLA needs the number of rows in advance, so there each row is added to the first with its index.
+    """
     if dense_rows is None:
         distinct = editor.add("Unique", [indices], indices.dtype, T=indices.dtype)
         rows = editor.add("Size", [distinct], tf.int32, (), T=indices.dtype)
@@ -247,7 +256,7 @@ def _merge_repeated_rows(editor: Editor, values: Ref, indices: Ref, dense_rows: 
 
 
 def eager_number(number: Number) -> Union[float, Tensor]:
-    """A float, or on an accelerator a scalar tensor, so that nothing waits for the device."""
+    """Computes a number eagerly. On an accelerator it stays a scalar tensor, so that nothing waits for the device."""
     value: Tensor = number.operands[0]
     if number.how is Reduction.DIM:
         return value.shape[number.argument]
@@ -268,7 +277,7 @@ def eager_number(number: Number) -> Union[float, Tensor]:
 
 
 def _sum_of_squares(flat: np.ndarray) -> float:
-    """In blocks, so that float32 loses no digits."""
+    """Adds up squares in blocks, so that float32 loses no digits."""
     if flat.size <= _BLOCK:
         return float(np.einsum("i,i->", flat, flat))
     whole = flat.size - flat.size % _BLOCK

@@ -76,7 +76,10 @@ def _check_of(op: Operation) -> Optional[Number]:
 
 
 def _check_of_slice(op: Operation) -> Optional[Number]:
-    """`x[i]` refuses a bad index, and `x[i:j]` does not. XLA clamps one that it does not know when it compiles."""
+    """Counts the bad indices of a slice.
+
+    `x[i]` refuses a bad index, and `x[i:j]` does not. XLA clamps one that it does not know when it compiles.
+    """
     sliced, begin = op.inputs[:2]
     count = begin.shape.num_elements() or 0
     ellipses, new_axes, indices = (

@@ -106,7 +106,7 @@ class Stream:
             self._lose(error)
 
     def _replace_if_removed(self, is_ending: bool) -> None:
-        """A job may empty its output folder. The open file still has everything, and is copied to a new one.
+        """Writes the log again if the job has emptied its output folder. The open file still has everything.
 
         A new file in a folder that is being removed would make that fail, so this waits for a new folder or the end.
         """

@@ -16,7 +16,7 @@ _TOO_LARGE = "too large for the log file"
 
 
 class Writer:
-    """Lives for one file, and turns its events into lines until the budget is spent."""
+    """Turns the events of one file into lines until the budget is spent."""
 
     def __init__(self, omit: frozenset[str], budget: float = math.inf) -> None:
         self.header = codec.header(omit)
@@ -51,7 +51,7 @@ class Writer:
         self._dropped[what, reason] += count
 
     def notices(self, *, final: bool = False) -> bytes:
-        """`Dropped` events for new losses: the first at once, then ever more rarely, and the rest at the end."""
+        """Gives `Dropped` events for new losses: the first at once, then ever more rarely, and the rest at the end."""
         last, lines = self._last, []
         for (what, reason), total in self._dropped.items():
             reported = self._reported[what, reason]

@@ -18,7 +18,7 @@ _SELF_CONTAINED = (ast.Lambda, ast.JoinedStr, ast.Compare, ast.UnaryOp, ast.Slic
 
 @functools.lru_cache(maxsize=2048)
 def accesses_in(definition: Body) -> tuple[Access, ...]:
-    """For a whole function, to be followed as it starts."""
+    """Lists the accesses of a whole function, to be followed as it starts."""
     finder = _FunctionFinder()
     for node in definition.body if isinstance(definition.body, list) else [definition.body]:
         finder.visit_statement(node)
@@ -26,7 +26,7 @@ def accesses_in(definition: Body) -> tuple[Access, ...]:
 
 
 def accesses_on_a_line(nodes: Iterable[ast.AST]) -> tuple[Access, ...]:
-    """For the statements of one line, to be followed just before it runs."""
+    """Lists the accesses of the statements on one line, to be followed just before it runs."""
     first, *others = nodes
     finder = _Finder()
     finder.visit(first)
@@ -169,7 +169,7 @@ class _Finder(ast.NodeVisitor):
         self._note(node.target, Use.MUTATE)
 
     def visit_Delete(self, node: ast.Delete) -> None:
-        """Taking an item out also changes the order of its container."""
+        """Counts a deleted item as a change of its container too, whose order it changes."""
         for target in node.targets:
             if isinstance(target, ast.Subscript):
                 self._add(self._path(target.value), Use.MUTATE, target)
@@ -236,7 +236,7 @@ class _Finder(ast.NodeVisitor):
         self.found += [Access(module.then(Hop.ATTRIBUTE, name.name), Use.READ, node.lineno) for name in node.names]
 
     def visit_Lambda(self, node: ast.Lambda) -> None:
-        """Its body is read when it is called."""
+        """Visits only the defaults, since the body is read when it is called."""
         self.visit(node.args)
 
     def visit_FunctionDef(self, node: Union[ast.FunctionDef, ast.AsyncFunctionDef]) -> None:
@@ -247,7 +247,7 @@ class _Finder(ast.NodeVisitor):
     visit_AsyncFunctionDef = visit_FunctionDef
 
     def visit_ClassDef(self, node: ast.ClassDef) -> None:
-        """Its methods are read when they are called."""
+        """Visits nothing, since its methods are read when they are called."""
 
 
 class _FunctionFinder(_Finder):
@@ -266,7 +266,7 @@ class _FunctionFinder(_Finder):
         self._built_from: dict[str, Path] = {}
 
     def visit_statement(self, node: ast.AST) -> None:
-        """For one at the top of the function. Whatever follows a branch that returns may be skipped too."""
+        """Visits a statement at the top of the function. Whatever follows a branch that returns may be skipped too."""
         self.visit(node)
         self._may_be_skipped |= any(isinstance(part, ast.Return) for part in ast.walk(node))
 
@@ -291,7 +291,7 @@ class _FunctionFinder(_Finder):
         return super()._path(node)
 
     def _step(self, node: ast.AST) -> Optional[_Step]:
-        """`getattr(holder, key)`, `holder.get(key)` and `os.getenv(key)` are hops too."""
+        """Takes `getattr(holder, key)`, `holder.get(key)` and `os.getenv(key)` for hops too."""
         if not isinstance(node, ast.Call):
             return super()._step(node)
         if getattr(node.func, "id", "") == "getattr" and len(node.args) > 1:

@@ -32,7 +32,7 @@ class NameScope(NamedTuple):
 
     @property
     def parameters(self) -> list[str]:
-        """Those that can be given by position."""
+        """The parameters that can be given by position."""
         if self.definition is None:
             return []
         return [argument.arg for argument in (*self.definition.args.posonlyargs, *self.definition.args.args)]
@@ -52,7 +52,7 @@ class NameScope(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _bindings(scope: syntax.Body) -> dict[str, list[int]]:
-    """For each variable of a scope, the lines that bind it. Parameters of its lambdas count as its own."""
+    """The lines that bind each variable of a scope. Parameters of its lambdas count as its own."""
     found: dict[str, list[int]] = {}
     declared_elsewhere = set()
     for node in _own_nodes(scope):
@@ -71,7 +71,7 @@ def _bindings(scope: syntax.Body) -> dict[str, list[int]]:
 
 
 def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
-    """Without the insides of the functions and classes that it defines."""
+    """The nodes of a scope, without the insides of the functions and classes that it defines."""
     pending = list(ast.iter_child_nodes(scope))
     while pending:
         node = pending.pop()
@@ -91,7 +91,7 @@ class RunningScope(NamedTuple):
 
 
 def running_scopes() -> list[RunningScope]:
-    """Innermost first. A lambda or a comprehension has no scope of its own here, and is left out."""
+    """The user's scopes on the stack, innermost first. A lambda or a comprehension has no scope of its own here."""
     found = []
     frame: Optional[FrameType] = sys._getframe(1)
     while frame is not None:
@@ -107,7 +107,7 @@ def running_scopes() -> list[RunningScope]:
 
 
 def local_values(frame: FrameType) -> dict[str, object]:
-    """A copy of the frame's variables."""
+    """Copies the frame's variables."""
     snapshot = frame.f_locals
     values = dict(snapshot)
     # Before Python 3.13 the frame keeps that snapshot, which would keep alive what the function later lets go.

@@ -40,7 +40,7 @@ class Path:
 
     @classmethod
     def made_of(cls, parts: "list[Path]") -> "Path":
-        """For an expression such as `a or b` or `[a, b]`, whose value is one of its parts or holds them."""
+        """The path of an expression such as `a or b` or `[a, b]`, whose value is one of its parts or holds them."""
         return cls(NO_ROOT).then(Hop.RESULT, tuple(map(Argument, parts)))
 
     def then(self, hop: Hop, key: object = None) -> "Path":
@@ -60,7 +60,7 @@ class Path:
         return self.root != NO_ROOT and all(hop is not Hop.RESULT for hop, _ in self.hops)
 
     def __str__(self) -> str:
-        """Keys and arguments are left out, since they may be the user's data."""
+        """Writes the path without its keys and arguments, since they may be the user's data."""
         text = self.root or "(...)"
         for hop, key in self.hops if self.root else self.hops[1:]:
             if hop is Hop.ATTRIBUTE:
