@@ -19,8 +19,9 @@ from tftrace._witness.traces import Read, TensorStore, TraceFacts
 
 def hand_over(recorder: Recorder) -> Recorded:
     recorder.keeper.catch_up()
-    for traced in recorder.traces.known.all() if recorder.running else ():
-        recorder.state.check_in_full(traced)
+    if recorder.running:
+        for traced in recorder.traces.known.all():
+            recorder.state.check_in_full(traced)
     recorder.saver.save_run_up()
     recorder.saver.wait()
     return _Handover(recorder).recorded()

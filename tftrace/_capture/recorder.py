@@ -68,6 +68,7 @@ class Recorder:
         )
         timeline = self.timeline = Timeline(options)
         sampler = self.sampler = Sampler(timeline)
+        schedule = sampler.schedule
         self.values = ValueRecorder(timeline, converted)
         on_frame_start = self._on_frame_start if self.values.functions else None
         on_frame_end = self._on_frame_end if self.values.functions else None
@@ -80,11 +81,12 @@ class Recorder:
         self.run_up = RunUpKeeper(timeline)
         self.variable_names: dict[TensorKey, str] = {}
         self.saver = CallSaver(timeline, self._started, self.run_up, self.variable_names)
-        self.steps = StepKeeper(timeline, sampler.schedule, self.eager_ops, self.origins, self.saver)
-        shared = timeline, sampler.schedule, self.eager_ops, self.origins, assignments, self.steps
-        self.resuming = ResumeRecorder(timeline, sampler.schedule, self.origins, self.variable_names)
-        self.comparison = ComparisonRecorder(*shared, self.traces, self.resuming)
-        self.inference = InferenceRecorder(*shared)
+        self.steps = StepKeeper(timeline, schedule, self.eager_ops, self.origins, self.saver)
+        self.resuming = ResumeRecorder(timeline, schedule, self.origins, self.variable_names)
+        self.comparison = ComparisonRecorder(
+            timeline, schedule, self.eager_ops, self.origins, assignments, self.steps, self.traces, self.resuming
+        )
+        self.inference = InferenceRecorder(timeline, schedule, self.eager_ops, self.origins, assignments, self.steps)
         listeners = self.comparison.on_gradient, self.values.on_gradient
         self.gradients = GradientRecorder(
             timeline, sampler, self.run_up, self.eager_ops, listeners, self.variable_names

@@ -84,8 +84,8 @@ def targets(module: str) -> Iterator[tuple[str, type, str]]:
 def tensor_of(details: dict[str, Any]) -> LiteTensor:
     grid = details["quantization_parameters"]
     size = int(np.prod(details["shape"], dtype=np.int64))
-    scaling = grid["scales"], grid["zero_points"], grid["quantized_dimension"]
-    return LiteTensor(details["index"], details["name"], *scaling, size, np.dtype(details["dtype"]).kind)
+    kind, axis = np.dtype(details["dtype"]).kind, grid["quantized_dimension"]
+    return LiteTensor(details["index"], details["name"], grid["scales"], grid["zero_points"], axis, size, kind)
 
 
 def ops_of(interpreter: Interpreter) -> list[LiteOp]:

@@ -4,6 +4,7 @@ The fast path takes (context, op type, name, *inputs, *attrs), where an input ma
 value. The slow path takes (context, device, op type, flat tensors, attrs, number of outputs).
 """
 
+from collections.abc import Iterable
 from types import FunctionType, SimpleNamespace
 from typing import Optional
 
@@ -34,6 +35,14 @@ def fast_inputs_and_attrs(args: Args, input_count: int) -> tuple[tuple[Nest, ...
 
 def slow_inputs_and_attrs(args: Args) -> tuple[list[Tensor], Attrs]:
     return list(args[_INPUTS_POSITION]), args[_SLOW_ATTRS_POSITION] or ()
+
+
+def flat_inputs(inputs: Iterable[Nest]) -> list[Nest]:
+    """Puts the items of each list among an op's inputs in the list's place."""
+    flat: list[Nest] = []
+    for given in inputs:
+        flat += given if isinstance(given, (list, tuple)) else [given]
+    return flat
 
 
 def first_input(fast: bool, args: Args) -> Tensor:

@@ -134,15 +134,18 @@ def settings_of(layer: Layer) -> dict[str, str]:
         elif name.endswith("activation"):
             found[name] = getattr(value, "__name__", type(value).__name__)
         elif name.endswith(("_regularizer", "_initializer", "_constraint")):
-            numbers = [
-                f"{key}={float(cast(float, item)):.6g}"
-                for key, item in settings_in(value).items()
-                if not key.startswith(("_", "seed"))
-                and (isinstance(item, (int, float)) or type(item).__module__ == "numpy")
-                if getattr(item, "size", 1) == 1
-            ]
-            found[name] = f"{getattr(value, '__name__', type(value).__name__)}({', '.join(numbers)})"
+            found[name] = _described_with_numbers(value)
     return found
+
+
+def _described_with_numbers(helper: object) -> str:
+    """Describes a regularizer, an initializer or a constraint, as in `L2(l2=0.01)`."""
+    numbers = []
+    for key, item in settings_in(helper).items():
+        is_number = isinstance(item, (int, float)) or type(item).__module__ == "numpy"
+        if is_number and getattr(item, "size", 1) == 1 and not key.startswith(("_", "seed")):
+            numbers.append(f"{key}={float(cast(float, item)):.6g}")
+    return f"{getattr(helper, '__name__', type(helper).__name__)}({', '.join(numbers)})"
 
 
 def _is_short_sequence(value: object) -> bool:

@@ -94,7 +94,7 @@ def parse(raw: RawOp, position: int) -> list[EagerOp]:
             grouped = _group(definition, flat, _by_name(attrs))
         arguments = _by_name(attrs)
         arguments.update(zip((arg.name for arg in definition.input_arg), grouped))
-        inputs = [item for value in grouped for item in (value if isinstance(value, (list, tuple)) else [value])]
+        inputs = op_calls.flat_inputs(grouped)
     outputs = [] if result is None else tf.nest.flatten(result)
     return [*ops, _op(op_type, inputs, outputs, arguments, stack, position)]
 

@@ -113,7 +113,10 @@ def _takes_logits(flow: Flow, op: Node) -> bool:
 
 
 def clip_before(flow: Flow, op: Node) -> Optional[tuple[Node, Node]]:
-    """For the logarithm of clipped values that no softmax or sigmoid made: the first and the last op of the clip."""
+    """The first and the last op of the clip before a logarithm.
+
+    None where there is none, or a softmax or sigmoid made the values.
+    """
     last = maker_of(flow, op.inputs[0]) if op.type == "Log" and op.inputs else None
     if last is not None and last.type == "AddV2" and last.inputs:
         last = maker_of(flow, last.inputs[0])

@@ -49,7 +49,10 @@ class _Reach(enum.IntEnum):
 
 
 def find_reader(written: Reached, traced: TracedScopes, holds_tensor: bool) -> Optional[Reader]:
-    """A certain reader if there is one, and otherwise the first line that is not known to read something else."""
+    """Finds a line that reads the written slot.
+
+    Failing that, it gives the first line that is not known to read something else.
+    """
     search = _Search(written, traced)
     possible = None
     for scope, line, path in itertools.islice(search.candidates(), _MOST_CANDIDATES):

@@ -154,4 +154,5 @@ def leaves_of(value: Nest, depth: int = _DEEPEST) -> list[object]:
     """What `detached` does not look into."""
     if not depth or type(value) not in (list, tuple, dict):
         return [value]
-    return [leaf for item in (value.values() if type(value) is dict else value) for leaf in leaves_of(item, depth - 1)]
+    items = value.values() if type(value) is dict else value
+    return [leaf for item in items for leaf in leaves_of(item, depth - 1)]

@@ -60,13 +60,11 @@ def gradients_in(source: Library, function: str) -> list[GraphGradient]:
     graph, definition = source.graph(function), source.definition(function)
     placed = [tap.receiver for tap in taps.taps_of(graph) if isinstance(tap.receiver, GradientTap)]
     nodes = {node.name: node for node in definition.node_def} if placed else {}
-    return [
-        GraphGradient(
-            tap.site.sources,
-            [[library.reference(definition, nodes, graph, part) for part in group] for group in tap.tensor_names],
-        )
-        for tap in placed
-    ]
+    found = []
+    for tap in placed:
+        groups = [[library.reference(definition, nodes, graph, part) for part in group] for group in tap.tensor_names]
+        found.append(GraphGradient(tap.site.sources, groups))
+    return found
 
 
 @dataclass(frozen=True, eq=False)

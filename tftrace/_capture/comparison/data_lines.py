@@ -90,9 +90,11 @@ def _arguments_in(statement: ast.stmt, callee: Optional[_Callee]) -> list[ast.ex
     """The arguments that a statement passes for the callee's parameters, or else all of its outermost call."""
     calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
     named = [call for call in calls if callee and ast.unparse(call.func).rpartition(".")[2] == callee.code.co_name]
+    if not calls:
+        return []
     if not named or callee is None or not callee.parameters:
-        first = (named or calls)[:1]
-        return [each for call in first for each in (*call.args, *(one.value for one in call.keywords if one.arg))]
+        first = (named or calls)[0]
+        return [*first.args, *(keyword.value for keyword in first.keywords if keyword.arg)]
     call, parameters = named[0], _parameters_of(callee.code)
     # A method's first parameter is not among the arguments.
     is_bound = isinstance(call.func, ast.Attribute) and parameters[0] in ("self", "cls")

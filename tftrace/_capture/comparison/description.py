@@ -74,8 +74,10 @@ class LossReader:
     @functools.cached_property
     def _callee_ops(self) -> list[tuple[Flow, list[Node]]]:
         """The ops behind the results of each function that was called."""
+        if not any(map(is_call, self.nodes)):
+            return []
         found = []
-        for graph in self._callees if any(map(is_call, self.nodes)) else ():
+        for graph in self._callees:
             flow, results = dataflow.flow_of_graph(graph), [tensors.key_of(output) for output in graph.outputs]
             found.append((flow, flow.ancestors(results, dataflow.carries_values)))
         return found

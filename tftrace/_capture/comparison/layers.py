@@ -76,14 +76,13 @@ def describe_variables(
         key, variable = variable_key(weight), tensors.as_variable(weight)
         if key is None or key in found or variable is None or not variable.shape.is_fully_defined():
             continue
-        info = VariableInfo(
-            key,
-            trained_names.get(key) or tensors.variable_name(weight),
-            tuple(variable.shape),
-            "" if layer is None else layer.name,
-            is_state and key not in trained_names,
-            origins.created.get(weight) or origins.created.get(variable if layer is None else layer),
-            origins.frozen.get(layer) if layer is not None and training.is_frozen(layer) else None,
-        )
+        layer_name, frozen_at = "", None
+        created_at = origins.created.get(weight) or origins.created.get(variable if layer is None else layer)
+        if layer is not None:
+            layer_name = layer.name
+            frozen_at = origins.frozen.get(layer) if training.is_frozen(layer) else None
+        name = trained_names.get(key) or tensors.variable_name(weight)
+        holds_state = is_state and key not in trained_names
+        info = VariableInfo(key, name, tuple(variable.shape), layer_name, holds_state, created_at, frozen_at)
         found[key] = info, tensors.components(variable)[0]
     return list(found.values())

@@ -76,12 +76,10 @@ class ResumeRecorder:
         if is_checkpoint and self._timeline.first_time((Saved, spot)):
             left_out = list(training.left_out_of_checkpoint(saved))
         for model in keras.layers_among([saved]):
-            left_out = [
-                both for both in training.left_out_of_keras_file(model) if variable_key(both[1]) in self._trained
-            ]
-        made_at = next(
-            filter(None, (self._origins.created.get(each) for both in left_out for each in both[::-1])), None
-        )
+            unsaved = training.left_out_of_keras_file(model)
+            left_out = [(layer, each) for layer, each in unsaved if variable_key(each) in self._trained]
+        lines = [self._origins.created.get(each) or self._origins.created.get(layer) for layer, each in left_out]
+        made_at = next(filter(None, lines), None)
         names = tuple(f"{layer.name}/{tensors.variable_name(each).rpartition('/')[2]}" for layer, each in left_out)
         self._timeline.emit(Saved(spot and places.locate(spot), is_checkpoint, names, made_at))
 

@@ -88,7 +88,7 @@ class StepOps:
 
     def before_op(self, fast: bool, args: Args) -> None:
         if self.has_begun and self.is_listening and _may_write(args[op_calls.TYPE_POSITION[fast]]):
-            handles = self._variables_in(_flat(_inputs_and_attrs(fast, args)[0]))
+            handles = self._variables_in(op_calls.flat_inputs(_inputs_and_attrs(fast, args)[0]))
             have_values = [self._keep_value(handle) for handle in handles]
             self._is_initialising = not all(have_values)
 
@@ -98,8 +98,8 @@ class StepOps:
         if is_initialising or not self.is_listening or _is_outside_the_step(op_type):
             return
         inputs, attrs = _inputs_and_attrs(fast, args)
-        outputs = [] if result is None else list(result) if isinstance(result, (list, tuple)) else [result]
-        given = _flat(inputs)
+        outputs = [] if result is None else op_calls.flat_inputs([result])
+        given = op_calls.flat_inputs(inputs)
         if any(output.dtype == tf.resource for output in outputs) and internals.op_def(op_type):
             self._aliases.update(zip(map(tensors.key_of, outputs), self._variables_in(given)))
             return
@@ -216,7 +216,7 @@ class StepOps:
 
     def close(self) -> None:
         """Lets go of all that the step's results do not need."""
-        results = [part for gradient in self._gradients for group in gradient.tensors for part in group]
+        results = op_calls.flat_inputs(group for gradient in self._gradients for group in gradient.tensors)
         self._calls = self._needed(self._calls[: self._end], [*results, *self._outputs.values()], keeps_all=False)
         used = {tensors.key_of(each) for call in self._calls for each in self._variables_in(call.operands())}
         self._starts = {key: start for key, start in self._starts.items() if key in used}
@@ -250,8 +250,17 @@ class StepOps:
             graph.add_output(output)
         gradients = {name: gradients_in(graph, name) if name != graph.root else own for name in graph.names()}
         variables = tuple(start for start in self._starts.values() if start.value is not None)
-        given = tuple(graph.inputs), variables, tuple(batches), tuple(answers)
-        return StepWitness(graph, gradients, *given, self._real_outputs, self.takes_any_rows, self.has_all_values)
+        return StepWitness(
+            source=graph,
+            gradients=gradients,
+            inputs=tuple(graph.inputs),
+            variables=variables,
+            batches=tuple(batches),
+            python_calls=tuple(answers),
+            outputs=self._real_outputs,
+            takes_any_rows=self.takes_any_rows,
+            is_as_it_was=self.has_all_values,
+        )
 
 
 def _if_small(start: VariableValue) -> VariableValue:
@@ -267,10 +276,6 @@ def _inputs_and_attrs(fast: bool, args: Args) -> tuple[Iterable[Nest], Nest]:
 
 def _is_list(given: Nest) -> bool:
     return isinstance(given, (list, tuple))
-
-
-def _flat(inputs: Iterable[Nest]) -> list[Nest]:
-    return [item for given in inputs for item in (given if _is_list(given) else [given])]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -39,6 +39,7 @@ _MOST_INFERENCES = 8
 _MOST_GRADIENTS_IN_A_STEP = 64
 _SECOND_STEP = 4
 _LATE_STEPS_SAVED = 1
+_GRAPHS_SEARCHED_FOR_READS = 3
 
 
 @dataclass(eq=False)
@@ -223,9 +224,7 @@ class StepKeeper:
             if step.is_first:
                 self._trained, self._leading = set(), keys
             self._timeline.emit(KeptStep(step.id))
-            number = max(self._schedule.step * (not step.is_first), _SECOND_STEP - 1)
-            spacing = max(1 << number.bit_length() - 2, _SECOND_STEP)
-            self._next = (number // spacing + 1) * spacing
+            self._next = _next_kept_step(0 if step.is_first else self._schedule.step)
         step.gradients += 1
         step.ops.trained |= keys
         self._trained |= keys
@@ -311,10 +310,17 @@ class StepKeeper:
                 yield step
 
 
+def _next_kept_step(step: int) -> int:
+    """Two steps are kept for each doubling, and none closer than `_SECOND_STEP` to another."""
+    spacing = max((1 << step.bit_length()) // 4, _SECOND_STEP)
+    return (step // spacing + 1) * spacing
+
+
 def _takes_any_rows(concrete: ConcreteFunction) -> bool:
     given = functions.without_captures(concrete, concrete.inputs)
     sizes = [tensor.shape[0] for tensor in given if tensor.shape.rank and tensor.dtype != tf.resource]
-    for graph in Library(functions.atomic_of(concrete)).graphs()[: 0 if sizes else 3]:
+    graphs = [] if sizes else Library(functions.atomic_of(concrete)).graphs()
+    for graph in graphs[:_GRAPHS_SEARCHED_FOR_READS]:
         for op in graph.get_operations():
             if op.type in library.ITERATOR_READS:
                 shapes = op.get_attr("output_shapes")

@@ -124,7 +124,7 @@ class EagerInference:
             if not inference.calls and training.is_built(layer):
                 self._describe(inference, layer)
             kept = _Pass(inference, call, Probe(columns.row_count(inputs[0])) if inference.wants_probe else None, call)
-            for given in inputs if kept.probe else ():
+            for given in inputs:
                 kept.add("the input", given, (), None, Role.INPUT)
         if not inference.calls:
             kept.step = self._steps.begin_inference(None)
@@ -191,7 +191,7 @@ class _Follower:
     def __call__(self, fast: bool, args: Args, result: Nest) -> bool:
         """Whether to be told of the next op too."""
         self._ops_left -= 1
-        given = [item for arg in args for item in (arg if type(arg) in (list, tuple) else [arg])]
+        given = op_calls.flat_inputs(args)
         if any(tensors.is_eager(item) and tensors.key_of(item) in self._keys for item in given):
             for output in filter(tensors.is_eager, tf.nest.flatten(result)):
                 self._keys.add(tensors.key_of(output))

@@ -174,13 +174,14 @@ class UpdateRecorder:
         tapped_rate = taps.current_value(rate) if isinstance(rate, tf.Variable) else self._computed_rate()
         if keras.sub_optimizers(optimizer):
             rate = tapped_rate = None
+        is_in_scaler = optimizer is not outer
         site = UpdateSite(
-            info,
-            iteration is not None,
-            tapped_rate is not None,
-            rate if isinstance(rate, float) else None,
-            None if counter is None else weakref.ref(counter),
-            keras.pure_schedule(optimizer) if tapped_rate is None and optimizer is not outer else None,
+            optimizer=info,
+            has_iteration=iteration is not None,
+            has_rate=tapped_rate is not None,
+            fixed_rate=rate if isinstance(rate, float) else None,
+            counter=None if counter is None else weakref.ref(counter),
+            schedule=keras.pure_schedule(optimizer) if is_in_scaler and tapped_rate is None else None,
         )
         numbers = [Number(Reduction.SUM, (value,)) for value in (iteration, tapped_rate) if value is not None]
         handlers.take(self._timeline, self, site, numbers, [], ends_step=True)
@@ -199,11 +200,23 @@ class UpdateRecorder:
             return known.latest
         known.outline = outline
         location = places.locate(spot) if spot else None
-        settings, name = keras.hyperparameters(optimizer), type(optimizer).__name__
-        described = known.id, name, settings, tuple(names), missing, scaling is not None, location, known.created_at
         rate = keras.learning_rate(optimizer)
         rate_key = tensors.key_of(tensors.components(rate)[0].handle) if isinstance(rate, tf.Variable) else None
-        return OptimizerInfo(*described, *(scaling or Scaling()), rate_key)
+        scale, scaled_at, unscaled_at = scaling or Scaling()
+        return OptimizerInfo(
+            known.id,
+            type(optimizer).__name__,
+            keras.hyperparameters(optimizer),
+            tuple(names),
+            missing,
+            scaling is not None,
+            location,
+            known.created_at,
+            scale,
+            scaled_at,
+            unscaled_at,
+            rate_key,
+        )
 
     def _computed_rate(self) -> Optional[Tensor]:
         rate = self._thread.computed_rate

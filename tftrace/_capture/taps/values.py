@@ -198,5 +198,5 @@ def _summary(shape: tuple[int, ...], array: np.ndarray) -> Summary:
     finite = numbers[np.isfinite(numbers)]
     if not finite.size:
         return Summary(shape, array.dtype.name, non_finite=numbers.size)
-    extremes = float(finite.min()), float(finite.max()), float(finite.mean(dtype=np.float64))
-    return Summary(shape, array.dtype.name, *extremes, numbers.size - finite.size)
+    lowest, highest, mean = float(finite.min()), float(finite.max()), float(finite.mean(dtype=np.float64))
+    return Summary(shape, array.dtype.name, lowest, highest, mean, numbers.size - finite.size)

@@ -71,8 +71,9 @@ def _weak_guards(traced: Traced) -> Iterator[_WeakGuard]:
         holder, value = _way_to_holder(start.holder, guard.owner, function), _way_to_value(guard.traced)
         if holder is not None and value is not None and all(is_scalar(key) for _, key in hops):
             owner = _weakly(guard.owner) or (lambda: None)
-            described = guard.access, guard.name, owner, guard.reads, guard.is_surely_read
-            yield _WeakGuard(holder, start.key, hops, value, *described)
+            yield _WeakGuard(
+                holder, start.key, hops, value, guard.access, guard.name, owner, guard.reads, guard.is_surely_read
+            )
 
 
 def _way_to_holder(holder: object, owner: object, function: object) -> Optional[_Reference]:
@@ -104,7 +105,9 @@ def _way_to_value(saved: SavedValue) -> Optional[_Reference]:
     """Refers to a guarded value. Plain data is copied as the trace read it, and any other object is held weakly."""
     if not saved.contents and not _is_plain(saved.value):
         reference = _weakly(saved.value)
-        return None if reference is None else lambda: FREED if reference() is None else reference()
+        if reference is None:
+            return None
+        return lambda: FREED if reference() is None else reference()
     if saved.bytes > _MOST_BYTES or not saved.complete or not all(map(_is_plain, saved.leaves())):
         return None
     copy = saved.plain_copy()

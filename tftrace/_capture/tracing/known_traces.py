@@ -37,8 +37,9 @@ class KnownTraces:
 
     def add(self, traced: Traced) -> None:
         self.held[id(traced.concrete)] = traced
-        for oldest in self._oldest_first()[:-_MOST_HELD] if len(self.held) > _MOST_HELD else ():
-            self._lend(oldest)
+        if len(self.held) > _MOST_HELD:
+            for oldest in self._oldest_first()[:-_MOST_HELD]:
+                self._lend(oldest)
 
     def find(self, concrete: ConcreteFunction) -> Optional[Traced]:
         traced = self.held.get(id(concrete)) or vars(concrete).get(_ATTRIBUTE)

@@ -80,9 +80,8 @@ def changes(before: dict[str, ArgumentLeaf], after: dict[str, ArgumentLeaf]) -> 
     for path in {**before, **after}:
         old, new = before.get(path), after.get(path)
         if old is None or new is None:
-            found.append(
-                SignatureChange(path, "structure", old.shown if old else "absent", new.shown if new else "absent")
-            )
+            was, now = (leaf.shown if leaf else "absent" for leaf in (old, new))
+            found.append(SignatureChange(path, "structure", was, now))
         elif old != new:
             how = _how(old, new)
             found.append(SignatureChange(path, how, old.text, new.text, how == "value" and new.is_number))

@@ -130,7 +130,9 @@ class TwinBuilder:
         if op is None or not graphs:
             return False
         # The copy of a called function leaves out its own unused ops.
-        inside = [] if node.op in library.CALLS else [op for graph in graphs if graph for op in graph.get_operations()]
+        inside = []
+        if node.op not in library.CALLS:
+            inside = [inner for graph in filter(None, graphs) for inner in graph.get_operations()]
         is_safe = not any(left_out.may_raise(inner) for inner in inside if inner.inputs)
         if is_safe and left_out.make_safe([tensor.name for tensor in op.inputs], feeds_gradient=False):
             return True
