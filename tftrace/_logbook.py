@@ -13,11 +13,10 @@ import numpy as np
 from tftrace._explain import within_run
 from tftrace._explain.explanation import Explanation
 from tftrace._explain.finding import Finding
-from tftrace._explain.one_run import explain_run
-from tftrace._explain.run import Run
-from tftrace._explain.scripts import evidence_for_script, why_no_script
+from tftrace._explain.one_run.run import Run, evidence_for_script, why_no_script
+from tftrace._explain.one_run.verdict import explain_run
 from tftrace._explain.silence import parse_rules, silence
-from tftrace._explain.two_runs import explain_pair, may_have_a_root_in_one_run
+from tftrace._explain.two_runs.verdict import explain_pair, may_have_a_root_in_one_run
 from tftrace._log import parts
 from tftrace._log.disk import call_file, files, reader, writer
 from tftrace._log.events import Call, Event, Gradient, Trace, Update, Value, Watching
@@ -25,7 +24,7 @@ from tftrace._log.evidence import Evidence
 from tftrace._log.same_step import Experiment
 from tftrace._render import chrome_trace, dataframe, overview, tensorboard
 from tftrace._render.html import page
-from tftrace._render.outline import Outline
+from tftrace._render.overview import Outline
 from tftrace._report import Report
 
 E = TypeVar("E", bound=Event)

@@ -10,7 +10,7 @@ from fixes import WAYS, of_errors, of_gradients, of_health, of_kernels, of_paths
 from programs import assert_quiet, recorded
 from stack import KERAS_3, loud, tf
 
-from tftrace._explain import kinds
+from tftrace._explain.one_run import kinds
 
 # By how each begins: the wordings that name no edit, or whose fault no program here can bring about.
 NOT_APPLIED = {

@@ -10,7 +10,7 @@ from programs import X, assert_found, explained
 from stack import line_of, loud, np, tf
 
 import tftrace
-from tftrace._explain.one_run import explain_run
+from tftrace._explain.one_run.verdict import explain_run
 from tftrace._log import causes
 from tftrace._log.causes import CAUSE_TYPES
 from tftrace._log.comparison import Weights

@@ -7,7 +7,7 @@ from pathlib import Path
 import tftrace
 
 PACKAGE, TESTS = Path(tftrace.__file__).parent, Path(__file__).parents[1]
-SOURCES = ("_explain/two_runs/**/*.py", "_explain/within_run/*.py", "_explain/workers.py", "_repeat/*.py")
+SOURCES = ("_explain/two_runs/**/*.py", "_explain/within_run.py", "_explain/workers.py", "_repeat/*.py")
 FOLDERS = ("two_runs", "origins", "distributed")
 # The wordings that name no edit, or whose fault no program here can bring about.
 NOT_APPLIED = {

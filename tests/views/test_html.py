@@ -10,9 +10,9 @@ from made_logs import FINDING, finding, training, verdict
 import tftrace
 from tftrace._explain.explanation import LayerChart, LayerPoint
 from tftrace._log.events import Call, Gradient, Location
-from tftrace._render.html import curves
+from tftrace._render.html import charts
 from tftrace._render.html.page import render_page
-from tftrace._render.outline import Outline
+from tftrace._render.overview import Outline
 
 HOSTILE = """"'></svg></style></title></pre><script>document.title='taken'</script><img src=x onerror=alert(1)>"""
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -80,10 +80,10 @@ def test_a_long_run_keeps_its_spike_and_its_nan_in_a_page_of_bounded_size():
     events = training(steps=5000)
     gradients = [event for event in events if isinstance(event, Gradient)]
     gradients[1234].target, gradients[4321].target = 1e6, math.nan
-    loss = curves.of_gradients(Outline(events).gradient_series()[0]).target
-    assert len(loss.steps) <= curves.POINTS
+    loss = charts.of_gradients(Outline(events).gradient_series()[0]).target
+    assert len(loss.steps) <= charts.POINTS
     assert loss.high.max() == 1e6
-    assert 4321 - 5000 / curves.POINTS <= loss.steps[loss.broken].item() <= 4321
+    assert 4321 - 5000 / charts.POINTS <= loss.steps[loss.broken].item() <= 4321
     assert len(render_page(verdict(), events)) < 200_000
 
 

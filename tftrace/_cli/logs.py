@@ -1,17 +1,37 @@
 """The commands that read saved logs. None of them imports TensorFlow."""
 
-import json
 import sys
+import time
 from argparse import Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tftrace._cli.output import SUCCESS, BadInput, emit, emit_report, status_of, tell, writing
+from tftrace._child import Child
+from tftrace._cli.output import BAD_INPUT, SUCCESS, BadInput, conclude, emit, tell, writing
+from tftrace._compat.check import require_supported_stack
+from tftrace._errors import UnsupportedError
+from tftrace._explain.one_run.run import Run, evidence_for_script, why_no_script
 from tftrace._explain.silence import parse_rules, silence
+from tftrace._explain.two_runs.verdict import explain_pair
 from tftrace._explain.workers import explain_workers
-from tftrace._logbook import load
+from tftrace._log.disk import files, reader
+from tftrace._log.events import Event, saved_calls_in
+from tftrace._logbook import Log, load
 from tftrace._render.overview import render_overview
 from tftrace._render.terminal import wants_colour
 from tftrace._report import Report
+
+if TYPE_CHECKING:
+    from tftrace._replay.saved.session import SavedReplay
+
+_NONE_SAVED = (
+    "no calls were saved with {log}. They are saved for a log that is streamed, by record(path=...) or tftrace run, "
+    "with neither data nor weights omitted, once a tf.function has run"
+)
+_NO_STEP_SAVED = (
+    "no step was saved with {log}, so only the logs are compared. Steps are saved by record(path=...) and tftrace run, "
+    "with neither data nor weights omitted"
+)
 
 
 def explain(arguments: Namespace) -> int:
@@ -54,14 +74,90 @@ def export(arguments: Namespace) -> int:
     return SUCCESS
 
 
-def conclude(explained: Report, arguments: Namespace) -> int:
-    if arguments.json:
-        emit(json.dumps(explained.to_dict(), indent=2), sys.stdout)
-    else:
-        emit_report(explained, sys.stdout)
-    return status_of(explained, arguments.fail_inconclusive)
-
-
 def protect(output: str, logs: list[str]) -> None:
     if Path(output).exists() and any(map(Path(output).samefile, logs)):
         raise BadInput(f"{output} is the log itself; choose another name for the output")
+
+
+def replay(arguments: Namespace) -> int:
+    path, events = Path(arguments.log), load(arguments.log).events
+    replayed = _replay(path, events, arguments.time_budget)
+    try:
+        reader.append(path, replayed.events)
+    except OSError as error:
+        tell(f"the evidence could not be added to {path}: {error.strerror or error}")
+    status = conclude(Log([*events, *replayed.events]).explain_divergence(ignore=arguments.ignore), arguments)
+    return BAD_INPUT if replayed.refusals else status
+
+
+def diff(arguments: Namespace) -> int:
+    reference, candidate = load(arguments.reference), load(arguments.candidate)
+    if not arguments.replay:
+        return conclude(candidate.explain_divergence(reference, ignore=arguments.ignore), arguments)
+    _require_tensorflow()
+    from tftrace._replay.saved.child_process import SavedExperiment
+
+    paths, events = (Path(arguments.candidate), Path(arguments.reference)), (candidate.events, reference.events)
+    with Child() as child:
+        experiment = SavedExperiment(child, paths, events, arguments.time_budget)
+        for path, kept in zip(paths, experiment.kept):
+            if not kept:
+                tell(_NO_STEP_SAVED.format(log=path))
+        explanation = explain_pair(*events, experiment=experiment)
+    return conclude(Report(silence(explanation, parse_rules(arguments.ignore))), arguments)
+
+
+def repro(arguments: Namespace) -> int:
+    deadline = time.monotonic() + arguments.time_budget
+    path, events = Path(arguments.log), load(arguments.log).events
+    protect(arguments.output, [arguments.log])
+    with writing(arguments.output):
+        files.check_free(Path(arguments.output), overwrite=arguments.force)
+    if Run(events).unreplayed:
+        events += _replay(path, events, arguments.time_budget / 2).events
+    log, run = Log(events, path), Run(events)
+    findings = log.explain_divergence(ignore=arguments.ignore).findings
+    fitting = [finding for finding in findings if evidence_for_script(run, finding)]
+    if not fitting:
+        _require_saved_calls(path, events)
+        raise BadInput(why_no_script(findings[0]) if findings else f"{path} has no finding to turn into a script")
+    _require_tensorflow()
+    for finding in fitting:
+        seconds = max(deadline - time.monotonic(), arguments.time_budget / 2)
+        try:
+            with writing(arguments.output):
+                log.save_reproducer(finding, arguments.output, overwrite=arguments.force, time_budget=seconds)
+        except ValueError as error:
+            tell(str(error))
+        else:
+            tell(f"wrote {arguments.output}, which shows the {finding.kind} finding ({finding.subject})")
+            return SUCCESS
+    return BAD_INPUT
+
+
+def _replay(path: Path, events: list[Event], seconds: float) -> "SavedReplay":
+    _require_saved_calls(path, events)
+    _require_tensorflow()
+    from tftrace._replay.saved import child_process
+
+    replayed = child_process.replay(path, events, seconds)
+    for refusal in replayed.refusals:
+        tell(str(refusal))
+    if len(replayed.refusals) == sum(bool(event.file) for event in saved_calls_in(events)):
+        raise BadInput("nothing was replayed, and the log is unchanged")
+    return replayed
+
+
+def _require_saved_calls(path: Path, events: list[Event]) -> None:
+    saved = saved_calls_in(events)
+    if not saved:
+        raise BadInput(_NONE_SAVED.format(log=path))
+    if not any(event.file for event in saved):
+        raise BadInput(f"no calls were saved with {path}. For {saved[-1].function}, {saved[-1].obstacle}")
+
+
+def _require_tensorflow() -> None:
+    try:
+        require_supported_stack()
+    except UnsupportedError as error:
+        raise BadInput(f"saved calls cannot be run here, as {error}") from None

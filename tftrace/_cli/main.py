@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Callable, Optional
 
-from tftrace._cli import logs, repeat, run, saved
+from tftrace._cli import logs, programs
 from tftrace._cli.output import BAD_INPUT, BadInput, tell
 from tftrace._errors import LogError
 from tftrace._explain.silence import parse_rules
@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(action=action)
         return added
 
-    record = command("run", run.run, "record an unedited program, then explain it", "Exits as the program does.")
+    record = command("run", programs.run, "record an unedited program, then explain it", "Exits as the program does.")
     record.usage = "tftrace run [options] (script.py | -m module) [arguments ...]"
     record.add_argument("-o", "--output", metavar="LOG", help="the log to write (default: PROGRAM.tftrace)")
     record.add_argument("--omit", action="append", default=[], choices=CATEGORIES, help="leave this out of the log")
@@ -52,18 +52,20 @@ def _parser() -> argparse.ArgumentParser:
     record.add_argument("--warn", action="store_true", help="warn as soon as a suspect is seen")
     record.add_argument("--check", action="store_true", help="exit with 1 if the program succeeds but diverges")
 
-    again = command("repeat", repeat.repeat, "run a program more than once, and say why the runs differ", _EXIT_STATUS)
+    again = command(
+        "repeat", programs.repeat, "run a program more than once, and say why the runs differ", _EXIT_STATUS
+    )
     again.usage = "tftrace repeat [options] (script.py | -m module) [arguments ...]"
 
     explain = command("explain", logs.explain, "explain a log: its graphs against eager", _EXIT_STATUS)
     explain.add_argument("logs", nargs="+", metavar="LOG", help="one log, or one for each worker of a job")
 
-    replay = command("replay", saved.replay, "run the calls saved with a log, and add the evidence to it", _EXIT_STATUS)
+    replay = command("replay", logs.replay, "run the calls saved with a log, and add the evidence to it", _EXIT_STATUS)
 
-    repro = command("repro", saved.repro, "turn the first finding that allows it into a short script")
+    repro = command("repro", logs.repro, "turn the first finding that allows it into a short script")
     repro.add_argument("-o", "--output", metavar="FILE", default="bug.py", help="the script to write (default: bug.py)")
 
-    diff = command("diff", saved.diff, "explain why two runs that should match do not", _EXIT_STATUS)
+    diff = command("diff", logs.diff, "explain why two runs that should match do not", _EXIT_STATUS)
     diff.add_argument("reference", metavar="REFERENCE", help="the log of the run that is right")
     diff.add_argument("candidate", metavar="CANDIDATE", help="the log of the run in doubt")
     diff.add_argument("--replay", action="store_true", help="also run the steps saved with both logs, from one state")

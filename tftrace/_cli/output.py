@@ -1,7 +1,9 @@
 """What the commands print, and how they exit."""
 
 import contextlib
+import json
 import sys
+from argparse import Namespace
 from collections.abc import Iterator
 from typing import TextIO
 
@@ -50,3 +52,11 @@ def writing(path: str) -> Iterator[None]:
         raise BadInput(f"{path} already exists; pass --force to replace it") from None
     except (OSError, ImportError) as error:
         raise BadInput(str(error)) from None
+
+
+def conclude(explained: Report, arguments: Namespace) -> int:
+    if arguments.json:
+        emit(json.dumps(explained.to_dict(), indent=2), sys.stdout)
+    else:
+        emit_report(explained, sys.stdout)
+    return status_of(explained, arguments.fail_inconclusive)

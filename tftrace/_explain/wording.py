@@ -1,8 +1,10 @@
 """Puts lines, counts and lists into words."""
 
+import re
 from collections.abc import Iterable
 from typing import Optional
 
+from tftrace._log.comparison import VariableInfo
 from tftrace._log.events import Location
 
 
@@ -44,3 +46,37 @@ def others(location: Optional[Location], *places: Optional[Location]) -> tuple[L
 def plainly(text: str) -> str:
     """Python calls a function without a name `<lambda>`."""
     return text.replace("<lambda>", "the lambda")
+
+
+def sentences(*parts: Optional[str]) -> str:
+    """Joins those that are not empty."""
+    return " ".join(filter(None, parts))
+
+
+def few_names(names: Iterable[str]) -> str:
+    """Up to four, or three and a count, with none twice."""
+    distinct = list(dict.fromkeys(names))
+    return listed(distinct, most=4 if len(distinct) <= 4 else 3)
+
+
+def percent(share: float) -> str:
+    value = 100 * share
+    return f"{value:.0f}%" if value >= 10 else f"{value:.2g}%"
+
+
+def times(factor: float) -> str:
+    """Such as "12 times" or "0.125 times (1/8)"."""
+    if 0 < factor < 0.7 and abs(1 / factor - round(1 / factor)) < 2e-3 / factor:
+        return f"{factor:.3g} times (1/{round(1 / factor)})"
+    if abs(factor - round(factor)) < 1e-3 * factor:
+        return f"{round(factor)} times"
+    return f"{factor:.3g} times"
+
+
+def short_name(variable: VariableInfo) -> str:
+    return "/".join(variable.name.split("/")[-2:])
+
+
+def without_number(name: str) -> str:
+    """Keras numbers the names of its layers and metrics through a whole process."""
+    return re.sub(r"(_\d+)+$", "", name)

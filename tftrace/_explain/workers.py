@@ -2,26 +2,29 @@
 
 import dataclasses
 import re
-from typing import Optional
+from collections.abc import Iterator
+from typing import NamedTuple, Optional
 
 import numpy as np
 
 from tftrace._explain.explanation import Explanation, Gap, Headlines
-from tftrace._explain.finding import NOTE, SEVERITIES, Finding
-from tftrace._explain.one_run import explain_run
-from tftrace._explain.proof import Fix
-from tftrace._explain.two_runs import coverage, lines, wording, worker_state
-from tftrace._explain.two_runs.pair import Pair
-from tftrace._explain.two_runs.stages import optimizer
-from tftrace._explain.two_runs.stages.table import causes_of
-from tftrace._explain.two_runs.symptom import Parting, Symptom, When
-from tftrace._explain.two_runs.verdict import first_divergence
-from tftrace._explain.wording import count
-from tftrace._log.events import Event, Started
+from tftrace._explain.finding import NOTE, SEVERITIES, WARNING, Finding, Fix, first_divergence, make_finding, with_lines
+from tftrace._explain.one_run.verdict import explain_run
+from tftrace._explain.two_runs import verdict
+from tftrace._explain.two_runs.logs.pair import RunPair
+from tftrace._explain.two_runs.logs.steps import TrainingRun
+from tftrace._explain.two_runs.training import updates
+from tftrace._explain.two_runs.training.checks import causes_of
+from tftrace._explain.two_runs.training.search import Parting, SearchPoint, When
+from tftrace._explain.wording import count, few_names, percent, short_name
+from tftrace._log.events import Event, Started, StateAccess, StateChange, Trace
 from tftrace._log.kinds import Kind
 
 # Workers apply the same all-reduced gradients, so their weights should be equal to the last bit.
 _SAME_WEIGHTS = 1e-5
+_SHARE_IT = "from something that all workers share, such as the step, or all-reduce it first."
+# How a log describes an object, or a value that it leaves out. Such text differs from process to process.
+_NOT_A_VALUE = re.compile(r"^<|0x[0-9a-f]{6}")
 
 
 def explain_workers(logs: list[list[Event]]) -> Explanation:
@@ -35,7 +38,7 @@ def explain_workers(logs: list[list[Event]]) -> Explanation:
     step_counts = []
     with np.errstate(all="ignore"):
         for name, events in workers[1:]:
-            pair = Pair(events, chief_events, (name, chief))
+            pair = RunPair(events, chief_events, (name, chief))
             findings += _drift(pair)
             gaps += _gaps(pair)
             step_counts.append(pair.indices[-1] + 1 if pair.indices else 0)
@@ -45,7 +48,7 @@ def explain_workers(logs: list[list[Event]]) -> Explanation:
         gaps += [dataclasses.replace(gap, subject=f"{gap.subject}, on {name}") for gap in explanation.unchecked]
     findings.sort(key=_rank)
     steps = min(step_counts)
-    is_idle = not any(map(coverage.did_work, logs))
+    is_idle = not any(map(verdict.ran_anything, logs))
     headlines = Headlines(
         "the workers stay together",
         agree="The workers stay together.",
@@ -71,22 +74,22 @@ def _chief_first(name: str) -> tuple[bool, int, str]:
 
 
 def _rank(finding: Finding) -> tuple[int, bool, int]:
-    return SEVERITIES.index(finding.severity), Kind(finding.kind) is not Kind.REPLICA_DRIFT, finding.step or 0
+    return SEVERITIES.index(finding.severity), finding.kind != Kind.REPLICA_DRIFT, finding.step or 0
 
 
 def _divergence_headline(first: Optional[Finding], steps: int) -> str:
     if first is None:
         return ""
-    if Kind(first.kind) is Kind.REPLICA_DRIFT:
+    if first.kind == Kind.REPLICA_DRIFT:
         return f"The workers drift apart at step {first.step}: {first.subject}."
     together = "The workers stay together" if steps else "The workers' training could not be compared"
     return f"{together}, but graph and eager diverge: {first.subject}."
 
 
-def _drift(pair: Pair) -> list[Finding]:
+def _drift(pair: RunPair) -> list[Finding]:
     """One finding at most. A difference in Python that has not reached the weights is a warning."""
-    state = worker_state.differing_state(pair)
-    warnings = [finding for finding in state if finding.severity != NOTE] + worker_state.extra_traces(pair)
+    state = _differing_state(pair)
+    warnings = [finding for finding in state if finding.severity != NOTE] + _extra_traces(pair)
     weights = _parted_weights(pair) if pair.indices else None
     if weights is None:
         return (warnings or state)[:1]
@@ -95,19 +98,19 @@ def _drift(pair: Pair) -> list[Finding]:
         return [weights]
     shown = [earlier.location, *earlier.related[:1], weights.location, *weights.related]
     message = f"{weights.message} Before that: {earlier.message}"
-    return [lines.showing(dataclasses.replace(weights, message=message, step=weights.step or 0), shown)]
+    return [with_lines(dataclasses.replace(weights, message=message, step=weights.step or 0), shown)]
 
 
-def _parted_weights(pair: Pair) -> Optional[Finding]:
+def _parted_weights(pair: RunPair) -> Optional[Finding]:
     distances = pair.weight_distances
     parted = next((index for index, weights in distances.items() if weights.overall > _SAME_WEIGHTS), None)
     since = max((index for index in distances if parted is None or index < parted), default=0)
-    cause = next(causes_of(Symptom(When.START, pair, pair.indices[0], Parting(since, parted))), None)
+    cause = next(causes_of(SearchPoint(When.START, pair, pair.indices[0], Parting(since, parted))), None)
     if cause is not None:
         fix = Fix("Load or set the weights alike on every worker. Only those made in strategy.scope() are shared.")
     elif parted is not None:
         cause = _update_cause(pair, since, parted) or _unshared_write(pair, since, parted)
-        fix = Fix(f"Every worker must make the same update. Compute it {worker_state.SHARE_IT}")
+        fix = Fix(f"Every worker must make the same update. Compute it {_SHARE_IT}")
     else:
         return None
     name, chief = pair.candidate.name, pair.reference.name
@@ -121,7 +124,7 @@ def _parted_weights(pair: Pair) -> Optional[Finding]:
     )
 
 
-def _about_workers(pair: Pair, text: str) -> str:
+def _about_workers(pair: RunPair, text: str) -> str:
     """The stages write "in the candidate". Of a worker one says "on worker 1", with no article."""
 
     def reworded(match: "re.Match[str]") -> str:
@@ -132,19 +135,19 @@ def _about_workers(pair: Pair, text: str) -> str:
     return re.sub(rf"\b(?P<preposition>[Ii]n )?[Tt]he (?P<name>{names})\b", reworded, text)
 
 
-def _update_cause(pair: Pair, since: int, parted: int) -> Optional[Finding]:
+def _update_cause(pair: RunPair, since: int, parted: int) -> Optional[Finding]:
     for index in pair.indices:
         if since <= index < parted:
-            cause = optimizer.cause_in_update(pair, index, by_hand_too=True)
+            cause = updates.cause_in_update(pair, index, by_hand_too=True)
             if cause is not None:
                 return cause
     return None
 
 
-def _unshared_write(pair: Pair, since: int, parted: int) -> Finding:
+def _unshared_write(pair: RunPair, since: int, parted: int) -> Finding:
     """The drift is measured. What caused it is left open, and the message says so."""
     weights = pair.weight_distances[parted]
-    name = wording.short_name(pair.candidate.variables[weights.worst_key])
+    name = short_name(pair.candidate.variables[weights.worst_key])
     when = f"step {since}" if parted == since + 1 else f"steps {since} to {parted - 1}"
     message = (
         f"They last agree before {when}, and {name} differs most. The optimizers agree, so one worker assigns its "
@@ -162,9 +165,9 @@ def _unshared_write(pair: Pair, since: int, parted: int) -> Finding:
     ]
     proof = (
         f"Both workers' weights were sampled after step {parted - 1}. They differ by "
-        f"{wording.percent(weights.overall)} of how far they have moved."
+        f"{percent(weights.overall)} of how far they have moved."
     )
-    return wording.finding(Kind.REPLICA_DRIFT, name, message, Fix(""), shown, since, proof=proof)
+    return make_finding(Kind.REPLICA_DRIFT, name, message, Fix(""), shown, since, proof=proof)
 
 
 def _own_findings(explanations: dict[str, Explanation]) -> list[Finding]:
@@ -175,12 +178,12 @@ def _own_findings(explanations: dict[str, Explanation]) -> list[Finding]:
             key = finding.kind, finding.subject, finding.location and finding.location.line
             grouped.setdefault(key, (finding, []))[1].append(name)
     return [
-        dataclasses.replace(finding, message=f"On {wording.few_names(names)}: {finding.message}")
+        dataclasses.replace(finding, message=f"On {few_names(names)}: {finding.message}")
         for finding, names in grouped.values()
     ]
 
 
-def _gaps(pair: Pair) -> list[Gap]:
+def _gaps(pair: RunPair) -> list[Gap]:
     gaps = []
     for run, other in (pair.runs, pair.runs[::-1]):
         if not run.steps:
@@ -192,3 +195,117 @@ def _gaps(pair: Pair) -> list[Gap]:
         remedy = 'Record at least one update on every worker, and save the logs without omit="weights".'
         gaps.append(Gap(f"the weights on {pair.candidate.name}", "the logs hold no samples from the same step", remedy))
     return gaps
+
+
+class _Reading(NamedTuple):
+    """The value of some state from one step on."""
+
+    step: int
+    access: StateAccess
+    text: str
+    fingerprint: Optional[str]
+
+    def differs_from(self, other: "_Reading") -> bool:
+        if self.fingerprint and other.fingerprint:
+            return self.fingerprint != other.fingerprint
+        # A description is cut short, so it can show a difference and never rule one out.
+        return self.text != other.text
+
+
+def _differing_state(pair: RunPair) -> list[Finding]:
+    """Earliest first. State that only says which worker this is gets a note, and the rest a warning."""
+    own, other = map(_histories, pair.runs)
+    findings = []
+    for key in own:
+        finding = _first_difference(pair, own[key], other[key]) if key in other else None
+        if finding is not None:
+            findings.append(finding)
+    return sorted(findings, key=lambda finding: finding.step or 0)
+
+
+def _histories(run: TrainingRun) -> dict[tuple[int, str], list[_Reading]]:
+    """By line and path, each value that a graph was traced with or went stale against."""
+    found: dict[tuple[int, str], list[_Reading]] = {}
+    for reading in _readings(run):
+        is_comparable = reading.fingerprint or not _NOT_A_VALUE.search(reading.text)
+        if is_comparable and not reading.access.only_printed:
+            history = found.setdefault((reading.access.location.line, reading.access.path), [])
+            if not history or reading.differs_from(history[-1]):
+                history.append(reading)
+    return found
+
+
+def _readings(run: TrainingRun) -> Iterator[_Reading]:
+    for event in run.events:
+        if isinstance(event, Trace) and not event.for_dataset:
+            yield from (_Reading(event.step, read, read.value, read.fingerprint) for read in event.reads)
+        elif isinstance(event, StateChange):
+            yield _Reading(event.step, event.read, event.value, event.fingerprint)
+
+
+def _first_difference(pair: RunPair, own: list[_Reading], other: list[_Reading]) -> Optional[Finding]:
+    for step in sorted({reading.step for reading in own + other}):
+        mine, theirs = _value_at(own, step), _value_at(other, step)
+        if mine.differs_from(theirs):
+            is_identity = len(own) == len(other) == 1 and _names_the_worker(pair, mine.text, theirs.text)
+            return _state_finding(pair, step, mine, theirs, is_identity)
+    return None
+
+
+def _value_at(history: list[_Reading], step: int) -> _Reading:
+    return next((reading for reading in reversed(history) if reading.step <= step), history[0])
+
+
+def _names_the_worker(pair: RunPair, own: str, chief: str) -> bool:
+    """Whether the values are the workers' own indices, text that differs only in those, or true on the chief alone."""
+    tasks = [next((event.worker for event in run.of(Started)), None) for run in pair.runs]
+    if not tasks[0] or not tasks[1] or own == chief:
+        return False
+    if (own, chief) == ("False", "True"):
+        return True
+    (own_type, _, own_index), (chief_type, _, chief_index) = (task.partition(" ") for task in map(str, tasks))
+    if not own.startswith(("'", '"')):
+        return (own, chief) == (own_index, chief_index)
+    renamed = {own_type: chief_type, own_index: chief_index}
+    own_words, chief_words = (re.findall(r"[0-9]+|[A-Za-z]+|.", text) for text in (own, chief))
+    return len(own_words) == len(chief_words) and all(b in (a, renamed.get(a)) for a, b in zip(own_words, chief_words))
+
+
+def _state_finding(pair: RunPair, step: int, mine: _Reading, theirs: _Reading, is_identity: bool) -> Finding:
+    name, chief, path = pair.candidate.name, pair.reference.name, mine.access.path
+    if mine.text == theirs.text:
+        values = f"has other contents on {name} than on {chief}, though it prints as {mine.text} on both"
+    else:
+        values = f"is {mine.text} on {name} and {theirs.text} on {chief}"
+    message = f"From step {step}, {path} {values}, and a traced function reads it."
+    if is_identity:
+        message += " That fits a value which only says which worker this is."
+    fix = Fix(f"If it is meant to differ, ignore this. If not: compute it {_SHARE_IT}")
+    proof = (
+        f"Each worker's value was read from its process, at step {mine.step} on {name} and {theirs.step} on {chief}."
+    )
+    shown, severity = [mine.access.location], NOTE if is_identity else WARNING
+    subject = f"{path} on {name}"
+    return make_finding(Kind.REPLICA_DRIFT, subject, message, fix, shown, step, proof=proof, severity=severity)
+
+
+def _extra_traces(pair: RunPair) -> list[Finding]:
+    """Each trace of a function with collectives gets new keys, so a worker that traces alone can hang the job."""
+    traces = [[trace for trace in run.of(Trace) if trace.user_defined and not trace.for_dataset] for run in pair.runs]
+    for function in dict.fromkeys(trace.function for trace in traces[0] + traces[1]):
+        sides = [(run.name, [t for t in each if t.function == function]) for run, each in zip(pair.runs, traces)]
+        (other_name, fewer), (name, more) = sorted(sides, key=lambda side: len(side[1]))
+        if not fewer or len(fewer) == len(more):
+            continue
+        extra, why = more[len(fewer)], ""
+        if extra.changes:
+            change = extra.changes[0]
+            why = f", as {change.argument} went from {change.before} to {change.after}"
+        message = f"At step {extra.step}, {name} traces {function} again{why}; {other_name} does not."
+        fix = Fix("Call the function with the same Python arguments and shapes on every worker, or pass tensors.")
+        proof = f"The log of {name} holds {len(more)} traces of {function}, and that of {other_name} {len(fewer)}."
+        subject, shown = f"{function} on {name}", [extra.call_site, extra.definition]
+        return [
+            make_finding(Kind.REPLICA_DRIFT, subject, message, fix, shown, extra.step, proof=proof, severity=WARNING)
+        ]
+    return []

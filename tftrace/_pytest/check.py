@@ -9,10 +9,11 @@ import pytest
 from tftrace._deferred import DeferredRecording
 from tftrace._explain.explanation import Verdict
 from tftrace._explain.silence import parse_rules
+from tftrace._explain.wording import count
 from tftrace._log.events import Trace
 from tftrace._logbook import Log
 from tftrace._render import text
-from tftrace._render.outline import Outline
+from tftrace._render.overview import Outline
 
 if TYPE_CHECKING:
     from pluggy import Result
@@ -88,10 +89,10 @@ class Check:
         reasons = []
         for function in Outline(log.events).functions():
             traces = _counted(function.traces)
-            if len(traces) > self._max_traces and not function.is_plumbing:
+            if len(traces) > self._max_traces and not function.is_internal:
                 where = f" ({text.place(function.definition)})" if function.definition else ""
-                count = text.counted(len(traces), "time")
-                lines = [f"{function.name}{where} was traced {count}; max_traces is {self._max_traces}."]
+                times = count(len(traces), "time")
+                lines = [f"{function.name}{where} was traced {times}; max_traces is {self._max_traces}."]
                 changes = [change for trace in traces for change in trace.changes]
                 lines += [f"  {each.how} of {each.argument}: {each.before} -> {each.after}" for each in changes[:10]]
                 reasons.append("\n".join(map(text.printable, lines)))

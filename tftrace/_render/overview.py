@@ -1,27 +1,129 @@
 """What a log holds, as text: functions, signatures, retraces, state, gradients and values."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Optional, TypeVar
 
+from tftrace._explain.wording import count
 from tftrace._log.events import (
+    Call,
     Dropped,
     Event,
+    Gradient,
+    GradientSite,
     InternalError,
+    Location,
+    Progress,
     Raised,
     Started,
     StateChange,
     Trace,
     Unchecked,
     Update,
+    Value,
     dropped_totals,
 )
 from tftrace._render import text
-from tftrace._render.outline import GradientSeries, Outline
 from tftrace._render.terminal import Painter, columns, wrapped
 
+E = TypeVar("E", bound=Event)
 T = TypeVar("T")
 _SHOWN = 12
+
+
+@dataclass
+class FunctionOutline:
+    """One tf.function of a log, with its traces."""
+
+    name: str
+    definition: Optional[Location]
+    traces: list[Trace] = field(default_factory=list)
+
+    @property
+    def is_internal(self) -> bool:
+        """A library's own function that is traced for tf.data or inside another, and is not the user's concern."""
+        return not any(
+            trace.user_defined or trace.failure or (trace.parent is None and not trace.for_dataset)
+            for trace in self.traces
+        )
+
+
+@dataclass
+class GradientSeries:
+    """The gradients from one line for one set of sources, however often that line was traced."""
+
+    site: GradientSite
+    gradients: list[Gradient] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        where = f" at {text.place(self.site.location)}" if self.site.location else ""
+        replica = "" if self.site.replica is None else f", replica {self.site.replica}"
+        return f"gradient of {count(len(self.site.sources), 'source')}{where}{replica}"
+
+
+class Outline:
+    """The functions and totals of one log, which the overview and the page both show."""
+
+    def __init__(self, events: list[Event]) -> None:
+        self.events = events
+        self._by_type: defaultdict[type, list] = defaultdict(list)
+        for event in events:
+            self._by_type[type(event)].append(event)
+        self.traces = {trace.id: trace for trace in self.of(Trace)}
+        # A part of a log also holds earlier traces, which say nothing of where the part begins.
+        steps = [event.step for kind in (Call, Gradient, Update, Value) for event in self._by_type[kind]]
+        self.first_step, self.last_step = min(steps, default=0), max(steps, default=0)
+        self.eager_calls = Counter(call.function for call in self.of(Call) if call.eager)
+        self.calls_by_trace = self._count_calls()
+
+    def of(self, event_type: type[E]) -> list[E]:
+        return self._by_type[event_type]
+
+    def functions(self) -> list[FunctionOutline]:
+        functions: dict[tuple[str, Optional[Location]], FunctionOutline] = {}
+        for trace in self.of(Trace):
+            key = (trace.function, trace.definition)
+            functions.setdefault(key, FunctionOutline(*key)).traces.append(trace)
+        return sorted(functions.values(), key=lambda function: function.is_internal)
+
+    def gradient_series(self) -> list[GradientSeries]:
+        by_meaning: dict[tuple, GradientSeries] = {}
+        by_site: dict[int, GradientSeries] = {}
+        for gradient in self.of(Gradient):
+            site = gradient.site
+            if id(site) not in by_site:
+                key = (site.location, site.replica, tuple((source.name, source.missing) for source in site.sources))
+                by_site[id(site)] = by_meaning.setdefault(key, GradientSeries(site))
+            by_site[id(site)].gradients.append(gradient)
+        return list(by_meaning.values())
+
+    def watched(self) -> dict[str, list[Value]]:
+        values = defaultdict(list)
+        for value in self.of(Value):
+            values[value.name].append(value)
+        return values
+
+    def sentence(self) -> str:
+        updates = self.of(Update)
+        counts = {
+            "step": max((update.step + 1 - self.first_step for update in updates), default=0),
+            "function": len(self.functions()),
+            "trace": len(self.of(Trace)),
+            "call": sum(self.calls_by_trace.values()) + sum(self.eager_calls.values()),
+            "gradient": len(self.of(Gradient)),
+        }
+        return ", ".join(count(number, noun) for noun, number in counts.items())
+
+    def _count_calls(self) -> Counter[int]:
+        """Counts the calls that the log holds, unless it was thinned and has the exact totals."""
+        calls = Counter(call.trace for call in self.of(Call) if call.trace is not None and not call.eager)
+        if self.first_step == 0:
+            for progress in self.of(Progress)[-1:]:
+                calls |= Counter(progress.calls_by_trace)
+        return calls
 
 
 def render_overview(events: list[Event], *, colour: bool = False, everything: bool = False) -> str:
@@ -50,9 +152,9 @@ def _facts(trace: Trace) -> list[tuple[str, str]]:
 
 def trace_title(trace: Trace, calls: int) -> str:
     made = f"at step {trace.step} in {text.duration(trace.seconds)}" if trace.observed else "before the recording"
-    remarks = [f"trace {trace.id}, made {made}", text.counted(trace.ops, "op")]
+    remarks = [f"trace {trace.id}, made {made}", count(trace.ops, "op")]
     if calls or (trace.parent is None and not trace.for_dataset):
-        remarks.append(text.counted(calls, "call"))
+        remarks.append(count(calls, "call"))
     remarks += ["XLA"] * trace.jit_compile + ["for tf.data"] * trace.for_dataset
     return ", ".join(remarks + [f"inside trace {trace.parent}"] * (trace.parent is not None))
 
@@ -103,7 +205,7 @@ class _Overview:
 
     def _functions(self) -> Iterator[str]:
         functions = self._outline.functions()
-        wanted = sum(not function.is_plumbing for function in functions)
+        wanted = sum(not function.is_internal for function in functions)
         functions, more = self._some(functions, "  ", limit=min(wanted, 4 * _SHOWN))
         for function in functions:
             name = self._paint("frame", text.printable(function.name))
@@ -120,12 +222,12 @@ class _Overview:
             yield from more_traces
         yield from more
         eager = self._outline.eager_calls.items()
-        yield from self._table([(name, f"run eagerly, {text.counted(count, 'call')}") for name, count in eager])
+        yield from self._table([(name, f"run eagerly, {count(calls, 'call')}") for name, calls in eager])
 
     def _gradients(self) -> Iterator[str]:
         shown, more = self._some(self._outline.gradient_series(), "  ")
         for series in shown:
-            yield f"  {text.printable(series.title)}, {text.counted(len(series.gradients), 'time')}"
+            yield f"  {text.printable(series.title)}, {count(len(series.gradients), 'time')}"
             yield from self._table(_norm_rows(series), "    ")
         yield from more
 
@@ -134,7 +236,7 @@ class _Overview:
         return [
             (
                 update.optimizer.class_name,
-                text.counted(len(update.optimizer.variables), "variable"),
+                count(len(update.optimizer.variables), "variable"),
                 f"learning rate {text.number(update.learning_rate)} at step {update.step}",
             )
             for update in latest.values()
@@ -146,7 +248,7 @@ class _Overview:
             last = values[-1].summary
             spread = f"{text.number(last.minimum)} to {text.number(last.maximum)} at step {values[-1].step}"
             broken = next((f"not finite at step {value.step}" for value in values if value.summary.non_finite), "")
-            rows.append((name, f"{last.dtype} {last.shape}", text.counted(len(values), "value"), spread, broken))
+            rows.append((name, f"{last.dtype} {last.shape}", count(len(values), "value"), spread, broken))
         return rows
 
     def _table(self, rows: list[tuple[str, ...]], indent: str = "  ") -> list[str]:

@@ -14,7 +14,7 @@ from tftrace._explain.explanation import Explanation
 from tftrace._log.comparison import ForwardPass, VariableInfo, Weights
 from tftrace._log.disk import files
 from tftrace._log.events import Event, Gradient, Update, Value
-from tftrace._render.outline import Outline
+from tftrace._render.overview import Outline
 from tftrace._render.terminal import render_explanation
 
 # TensorBoard itself samples each curve down to this many points.

@@ -13,9 +13,8 @@ from typing import Optional
 from tftrace._deferred import DeferredRecording
 from tftrace._program import Program, wait_for_threads
 from tftrace._record import steps_recorded
-from tftrace._repeat import generators, sets, system
-from tftrace._repeat.pins import Pins
-from tftrace._repeat.plan import LOG_FILE, PLAN_FILE, USES_FILE, Plan, Uses
+from tftrace._repeat.pins import LOG_FILE, PLAN_FILE, USES_FILE, InletUses, Pins, Plan
+from tftrace._repeat.python_pins import pin_generators, pin_sets, pin_system
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 
@@ -42,10 +41,10 @@ class _PinnedRun:
         self._recording = DeferredRecording(on_begin=self._pin_tensorflow)
 
     def run(self) -> None:
-        generators.install(self._pins)
-        system.install(self._pins)
+        pin_generators(self._pins)
+        pin_system(self._pins)
         if self._plan.shuffles_sets:
-            sets.install(self._pins)
+            pin_sets(self._pins)
         self._recording.start()
         ending = Program(self._plan.argv, is_module=self._plan.is_module).run()
         if isinstance(ending, SystemExit) and ending.code not in (None, 0):
@@ -81,4 +80,4 @@ class _PinnedRun:
             obstacle = str(recording.error or "the program never imported TensorFlow")
         else:
             recording.log.save(self._folder / LOG_FILE)
-        (self._folder / USES_FILE).write_bytes(pickle.dumps(Uses(uses, cut_at, obstacle)))
+        (self._folder / USES_FILE).write_bytes(pickle.dumps(InletUses(uses, cut_at, obstacle)))

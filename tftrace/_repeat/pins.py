@@ -7,25 +7,64 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Collection
-from typing import Callable, Optional, TypeVar, cast
+from dataclasses import dataclass, field
+from typing import Callable, NamedTuple, Optional, TypeVar, cast
 
 from tftrace._deferred import is_importing_tensorflow
 from tftrace._log.chance import ChanceSource, Inlet
+from tftrace._log.events import Location
 from tftrace._record import steps_recorded
-from tftrace._repeat.plan import Plan, Use
 from tftrace._state import places
 
+# In the folder that the command makes for a run.
+PLAN_FILE, USES_FILE, LOG_FILE = "plan", "uses", "run.tftrace"
 T = TypeVar("T")
 # A clock may be read at every step. A seed is made from one of its first answers.
 _MOST_ANSWERS = 1000
 _SEED_BYTES = 16
 _MOST_LINES = 3
 _HOOKS = (
-    *(f"{__package__}.{name}" for name in ("pins", "generators", "system", "tensorflow_pins")),
+    *(f"{__package__}.{name}" for name in ("pins", "python_pins", "tensorflow_pins")),
     *("tftrace._capture.comparison.chance", "tftrace._compat.patching", "wrapt"),
 )
 _system_bytes = os.urandom
 _located = functools.cache(places.locate)
+
+
+class Plan(NamedTuple):
+    """How one run is to go."""
+
+    argv: list[str]
+    is_module: bool
+    # The answers of an earlier run, which each of these inlets gives again.
+    answers: dict[Inlet, list[object]]
+    # The inlets whose work is to be done one piece at a time.
+    serial: frozenset[Inlet]
+    # False where the user has fixed the hash seed, so that sets have one order.
+    shuffles_sets: bool
+    # The run is ended before this step, or before the first that begins after this time.
+    last_step: Optional[int]
+    last_time: float
+
+
+@dataclass
+class InletUse:
+    """How one run used one inlet."""
+
+    first_step: int
+    answers: list[object] = field(default_factory=list)
+    # Further lines that belong to it, such as those that go through a set.
+    lines: dict[Location, None] = field(default_factory=dict)
+
+
+class InletUses(NamedTuple):
+    """What a run leaves beside its log."""
+
+    by_inlet: dict[Inlet, InletUse]
+    # The step before which the run was ended. None if it ended by itself.
+    cut_at: Optional[int]
+    # Why there is no log.
+    obstacle: str
 
 
 class _ThreadState(threading.local):
@@ -39,7 +78,7 @@ class Pins:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._thread = plan, _ThreadState()
-        self.uses: dict[Inlet, Use] = {}
+        self.uses: dict[Inlet, InletUse] = {}
         self._seeds_made: Counter[Inlet] = Counter()
 
     def inlet(self, source: ChanceSource) -> Optional[Inlet]:
@@ -57,9 +96,9 @@ class Pins:
         """None unless the user's code or a library has made the call itself, or through one of these modules."""
         return self.inlet(source) if places.is_called_directly(sys._getframe(), (*_HOOKS, *through)) else None
 
-    def use(self, inlet: Inlet) -> Use:
+    def use(self, inlet: Inlet) -> InletUse:
         if inlet not in self.uses:
-            self.uses[inlet] = Use(steps_recorded())
+            self.uses[inlet] = InletUse(steps_recorded())
         return self.uses[inlet]
 
     def note_line(self, inlet: Inlet) -> None:
@@ -77,14 +116,14 @@ class Pins:
         answers.append(planned[len(answers)] if len(answers) < len(planned) else natural)
         return cast(T, answers[-1])
 
-    def lasting_answer(self, inlet: Inlet, make: Callable[[], T]) -> T:
+    def only_answer(self, inlet: Inlet, make: Callable[[], T]) -> T:
         """For an inlet that is asked only once in a run."""
         answers = self.use(inlet).answers
         return cast(T, answers[0]) if answers else self.answer(inlet, make())
 
     def seed(self, inlet: Inlet, bits: int) -> int:
         """A new seed at each call. All of an inlet's follow from its one answer."""
-        base = self.lasting_answer(inlet, lambda: _system_bytes(_SEED_BYTES))
+        base = self.only_answer(inlet, lambda: _system_bytes(_SEED_BYTES))
         self._seeds_made[inlet] += 1
         digest = hashlib.shake_128(b"%b%d" % (base, self._seeds_made[inlet])).digest(bits // 8 + 1)
         return int.from_bytes(digest, "little") % (1 << bits)
@@ -100,17 +139,17 @@ class Replacement:
     # AutoGraph calls it as it is.
     autograph_info__ = None
 
-    def __init__(self, original: Callable[..., object], work: Callable[..., object]) -> None:
+    def __init__(self, original: Callable[..., object], hook: Callable[..., object]) -> None:
         functools.update_wrapper(self, original)
-        self._original, self._work = original, work
+        self._original, self._hook = original, hook
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        return self._work(self._original, *args, **kwargs)
+        return self._hook(self._original, *args, **kwargs)
 
     def __reduce__(self) -> str:
         return self._original.__name__
 
 
-def replace(owner: object, name: str, work: Callable[..., object]) -> None:
-    """For the rest of the process. `work` takes the original, and then the arguments."""
-    setattr(owner, name, Replacement(getattr(owner, name), work))
+def replace(owner: object, name: str, hook: Callable[..., object]) -> None:
+    """For the rest of the process. `hook` takes the original, and then the arguments."""
+    setattr(owner, name, Replacement(getattr(owner, name), hook))

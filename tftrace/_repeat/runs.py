@@ -16,8 +16,8 @@ from typing import Callable, NamedTuple, Optional
 from tftrace._log.chance import Inlet
 from tftrace._log.disk import reader
 from tftrace._log.events import Event
-from tftrace._repeat.plan import LOG_FILE, PLAN_FILE, USES_FILE, Plan, Use, Uses
-from tftrace._repeat.sets import HASH_SEED
+from tftrace._repeat.pins import LOG_FILE, PLAN_FILE, USES_FILE, InletUse, InletUses, Plan
+from tftrace._repeat.python_pins import HASH_SEED
 from tftrace._state.places import PACKAGE_DIR
 
 _HASH_VARIABLE = "PYTHONHASHSEED"
@@ -45,7 +45,7 @@ class ScriptRun(NamedTuple):
     """What one run of the script gave."""
 
     events: list[Event]
-    uses: dict[Inlet, Use]
+    uses: dict[Inlet, InletUse]
     # The step before which it was ended. None if it ended by itself.
     cut_at: Optional[int]
 
@@ -83,11 +83,11 @@ class Script:
             uses = self._execute(folder, {_HASH_VARIABLE: str(hash_seeds[0])} if shuffles_sets else {})
             events = reader.read(folder / LOG_FILE)
         if shuffles_sets:
-            noted = uses.by_inlet.get(HASH_SEED, Use(0))
-            uses.by_inlet[HASH_SEED] = Use(0, hash_seeds, noted.lines)
+            noted = uses.by_inlet.get(HASH_SEED, InletUse(0))
+            uses.by_inlet[HASH_SEED] = InletUse(0, hash_seeds, noted.lines)
         return ScriptRun(events, uses.by_inlet, uses.cut_at)
 
-    def _execute(self, folder: Path, variables: dict[str, str]) -> Uses:
+    def _execute(self, folder: Path, variables: dict[str, str]) -> InletUses:
         """Only the first run is heard. Standard output is kept for the report."""
         output = folder / "output"
         with output.open("wb") as file:
@@ -109,7 +109,7 @@ class Script:
             how = f"was killed by signal {-status}" if status < 0 else f"ended with exit status {status}"
             printed = output.read_bytes()[-_LONGEST_ERROR:].decode(errors="replace")
             raise ScriptFailed(f"{self.name} {how} in run {self.runs}, and left no log", printed)
-        uses: Uses = pickle.loads((folder / USES_FILE).read_bytes())
+        uses: InletUses = pickle.loads((folder / USES_FILE).read_bytes())
         if uses.obstacle:
             raise ScriptFailed(f"nothing was recorded: {uses.obstacle}")
         return uses

@@ -11,7 +11,7 @@ from tftrace._compat.aliases import Dataset, Tensor
 from tftrace._compat.patching import Args, Kwargs, Patches, T
 from tftrace._log.chance import ChanceSource, Inlet
 from tftrace._repeat.pins import Pins, replace
-from tftrace._repeat.system import in_pinned_order
+from tftrace._repeat.python_pins import in_pinned_order
 
 _OP_SEED_BITS = 31
 

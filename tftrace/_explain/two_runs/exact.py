@@ -6,8 +6,8 @@ from typing import NamedTuple, Optional
 
 import numpy as np
 
-from tftrace._explain.two_runs.wording import Row, short_name
-from tftrace._explain.wording import count, listed
+from tftrace._explain.finding import NumbersRow
+from tftrace._explain.wording import count, listed, short_name
 from tftrace._log.comparison import Batch, ForwardPass, VariableInfo, Weights
 from tftrace._log.events import Dropped, Event, Gradient, Location, Update
 from tftrace._log.inference import Inference, InferenceBatch, Reported
@@ -24,7 +24,7 @@ class ExactDifference(NamedTuple):
     # Of the second run and of the first. None where they are only summaries.
     values: Optional[tuple[float, float]] = None
 
-    def numbers(self, names: tuple[str, str]) -> list[Row]:
+    def numbers(self, names: tuple[str, str]) -> list[NumbersRow]:
         if self.values is None:
             return []
         return [(self.what, f"{names[0]} {self.values[0]:.9g}", f"{names[1]} {self.values[1]:.9g}")]

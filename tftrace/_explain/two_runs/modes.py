@@ -6,13 +6,20 @@ from typing import NamedTuple, Optional
 import numpy as np
 
 from tftrace._explain.explanation import Explanation, Gap, Headlines
-from tftrace._explain.finding import NOTE, SEVERITIES, TWO_RUN_KINDS, Finding
-from tftrace._explain.one_run import explain_run
-from tftrace._explain.proof import Fix
-from tftrace._explain.two_runs import wording
-from tftrace._explain.two_runs.distances import distance, size
-from tftrace._explain.two_runs.verdict import explain_pair, first_divergence
-from tftrace._explain.wording import count
+from tftrace._explain.finding import (
+    NOTE,
+    SEVERITIES,
+    SUSPECT,
+    TWO_RUN_KINDS,
+    Finding,
+    Fix,
+    first_divergence,
+    make_finding,
+)
+from tftrace._explain.one_run.verdict import explain_run
+from tftrace._explain.two_runs.logs.variables import distance, size
+from tftrace._explain.two_runs.verdict import explain_pair
+from tftrace._explain.wording import count, sentences
 from tftrace._log.comparison import ForwardPass
 from tftrace._log.events import Call, Event, Raised, Trace
 from tftrace._log.kinds import Kind
@@ -39,9 +46,9 @@ def explain_modes(graph: list[Event], eager: list[Event], results: Optional[Resu
     stages = training.findings
     if first_divergence(list(alone.findings)):
         # In one program, what the stages see is the effect of what the replay found.
-        stages = [finding for finding in stages if Kind(finding.kind) in _CARRIED_OVER]
+        stages = [finding for finding in stages if finding.kind in _CARRIED_OVER]
     findings = sorted([*alone.findings, *stages], key=lambda finding: SEVERITIES.index(finding.severity))
-    drew = any(Kind(finding.kind) is Kind.RANDOM_DRAWS for finding in findings)
+    drew = any(finding.kind == Kind.RANDOM_DRAWS for finding in findings)
     if not first_divergence(findings):
         if results is None:
             findings.insert(0, _raised(graph))
@@ -69,7 +76,7 @@ def explain_modes(graph: list[Event], eager: list[Event], results: Optional[Resu
         nothing_to_judge=nothing,
     )
     results_compared = f"Compared {count(returned, 'returned value')}." if returned else ""
-    coverage = wording.sentences(training.coverage, results_compared, alone.coverage)
+    coverage = sentences(training.coverage, results_compared, alone.coverage)
     return Explanation(tuple(findings), tuple(gaps), headlines, coverage)
 
 
@@ -83,9 +90,9 @@ def _compare_training(graph: list[Event], eager: list[Event]) -> _Training:
 
 
 def _for_one_program(finding: Finding) -> Finding:
-    if Kind(finding.kind) is Kind.RANDOM_DRAWS:
+    if finding.kind == Kind.RANDOM_DRAWS:
         return dataclasses.replace(finding, severity=NOTE)
-    if Kind(finding.kind) in _CARRIED_OVER and not finding.step:
+    if finding.kind in _CARRIED_OVER and not finding.step:
         fix = Fix("Make the model and the optimizer inside the function given to compare.")
         return dataclasses.replace(finding, fix=fix)
     return finding
@@ -98,7 +105,7 @@ def _raised(graph: list[Event]) -> Finding:
     proof = (
         f"The program was called twice from the same seeds. The eager call returned; the next raised {failure.type}."
     )
-    return wording.finding(Kind.TRACE_ERROR, failure.type, message, fix, [failure.location], 0, proof=proof)
+    return make_finding(Kind.TRACE_ERROR, failure.type, message, fix, [failure.location], 0, proof=proof)
 
 
 def _different_results(graph: list[Event], own: list[np.ndarray], other: list[np.ndarray]) -> list[Finding]:
@@ -118,7 +125,7 @@ def _different_results(graph: list[Event], own: list[np.ndarray], other: list[np
     shown = [event.definition for event in graph if isinstance(event, Trace) and event.user_defined]
     fix = Fix("Make all state inside the function, and draw with tf.random.stateless_* or a tf.random.Generator.")
     subject = "the returned values"
-    return [wording.finding(Kind.UNEXPLAINED, subject, message, fix, shown, 0, proof=wording.SUSPECT, numbers=numbers)]
+    return [make_finding(Kind.UNEXPLAINED, subject, message, fix, shown, 0, proof=SUSPECT, numbers=numbers)]
 
 
 def _same(own: np.ndarray, other: np.ndarray) -> bool:

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Optional
 
 from tftrace._explain.explanation import OpChart, OpRow
-from tftrace._explain.finding import Finding
-from tftrace._explain.two_runs import lines, wording
-from tftrace._explain.two_runs.layers import LayerPair, Models
-from tftrace._explain.two_runs.pair import Pair
-from tftrace._explain.two_runs.stages import between_steps, forward, labels, loss, reduction
-from tftrace._explain.two_runs.wording import FindingText, Fix
+from tftrace._explain.finding import SUSPECT, Finding, FindingText, Fix
+from tftrace._explain.two_runs.logs import lines
+from tftrace._explain.two_runs.logs.layers import LayerPair, ModelLayers
+from tftrace._explain.two_runs.logs.pair import RunPair
+from tftrace._explain.two_runs.training import forward, labels, loss, updates
+from tftrace._explain.wording import percent, sentences
 from tftrace._log.comparison import LayerCall
 from tftrace._log.events import Location
 from tftrace._log.kinds import Kind
@@ -20,13 +20,13 @@ from tftrace._log.same_step import OpDifference, ShownOp, StepComparison, StepPh
 
 # A loss that differs only in these is the same loss, added up or scaled in another way.
 _ADDING_OPS = {"Add", "AddV2", "AddN", "Pack"}
-_SCALING_OPS = reduction.REDUCING_OPS | _ADDING_OPS | {"Mul"}
+_SCALING_OPS = loss.REDUCING_OPS | _ADDING_OPS | {"Mul"}
 _MOST_NAMED = 4
 # Lines that have less in common than this are all alike by chance.
 _UNLIKE_LINES = 0.6
 
 
-def in_training(pair: Pair, index: int, comparison: StepComparison, difference: OpDifference) -> list[Finding]:
+def in_training(pair: RunPair, index: int, comparison: StepComparison, difference: OpDifference) -> list[Finding]:
     """One place in the loss can have two causes, such as a sum for a mean beside a missing penalty."""
     shown = _lines_of(difference)
     if difference.phase in (StepPhase.LOSS, StepPhase.UPDATE):
@@ -36,7 +36,7 @@ def in_training(pair: Pair, index: int, comparison: StepComparison, difference: 
     return [_finding(pair.names, index, difference, words, shown) for words in named]
 
 
-def in_inference(models: Models, comparison: StepComparison) -> list[Finding]:
+def in_inference(models: ModelLayers, comparison: StepComparison) -> list[Finding]:
     labelled = [(each, _in_a_layer(models, each)) for each in comparison.differences]
     return [_finding(models.names, None, each, words, _lines_of(each)) for each, words in labelled]
 
@@ -45,7 +45,7 @@ def in_inference(models: Models, comparison: StepComparison) -> list[Finding]:
 
 
 def _labels(
-    pair: Pair, index: int, comparison: StepComparison, difference: OpDifference
+    pair: RunPair, index: int, comparison: StepComparison, difference: OpDifference
 ) -> Sequence[Optional[FindingText]]:
     """A label of None leaves the difference a plain `computation`."""
     if difference.phase is StepPhase.UPDATE:
@@ -68,14 +68,14 @@ def _ops_of(difference: OpDifference, side: int) -> tuple[ShownOp, ...]:
     return own.unlike or (() if other.unlike else own.ops)
 
 
-def _layers_of(models: Models, difference: OpDifference) -> list[tuple[int, LayerCall]]:
+def _layers_of(models: ModelLayers, difference: OpDifference) -> list[tuple[int, LayerCall]]:
     """The layers that ran the unlike ops, each after its run's place in the pair."""
     names = [(side, op.layer) for side in (0, 1) for op in _ops_of(difference, side)]
     found = [(side, call) for side, name in dict.fromkeys(names) for call in models.layers[side] if call.name == name]
     return [(side, call) for side, call in found if not call.is_model]
 
 
-def _in_a_layer(models: Models, difference: OpDifference) -> Optional[FindingText]:
+def _in_a_layer(models: ModelLayers, difference: OpDifference) -> Optional[FindingText]:
     pairs = models.pairs()
     for side, call in _layers_of(models, difference):
         # A recurrent layer holds the settings and takes the mask for its cell.
@@ -90,7 +90,7 @@ def _in_a_layer(models: Models, difference: OpDifference) -> Optional[FindingTex
     return None
 
 
-def _in_the_loss(pair: Pair, index: int, comparison: StepComparison, difference: OpDifference) -> list[FindingText]:
+def _in_the_loss(pair: RunPair, index: int, comparison: StepComparison, difference: OpDifference) -> list[FindingText]:
     sides, ops = pair.sides(index), [_ops_of(difference, side) for side in (0, 1)]
     mixing = [
         [op for op in each.ops if loss.mixes_rows(op.type, op.input_shapes, side.step.rows)]
@@ -115,15 +115,15 @@ def _in_the_loss(pair: Pair, index: int, comparison: StepComparison, difference:
     factor = _factor_of_the_loss(pair, index, comparison, difference, has_penalty=bool(found))
     if factor is not None:
         is_whole = comparison.gradient_ratio is not None
-        found.insert(0, reduction.words_for(pair, index, factor, is_whole))
+        found.insert(0, loss.reduction_words(pair, index, factor, is_whole))
     return found
 
 
 def _factor_of_the_loss(
-    pair: Pair, index: int, comparison: StepComparison, difference: OpDifference, has_penalty: bool
+    pair: RunPair, index: int, comparison: StepComparison, difference: OpDifference, has_penalty: bool
 ) -> Optional[float]:
     """Set where the candidate's loss, or one term of it, is the reference's added up in another way."""
-    sizes = [reduction.elements_of(step.parts[0].gradient.target_shape) for step in pair.steps(index)]
+    sizes = [loss.elements_of(step.parts[0].gradient.target_shape) for step in pair.steps(index)]
     if has_penalty:
         return sizes[0] / sizes[1] if min(sizes) == 1 < max(sizes) else None
     whole, own = comparison.gradient_ratio, difference.ratio
@@ -137,11 +137,11 @@ def _factor_of_the_loss(
     is_a_count = abs(size - round(size)) < 1e-3 * size
     weights = [side.fit_argument("loss_weights") for side in pair.sides(index)]
     # A factor on one term, without another sum or mean, is a weight.
-    reduces = not reduction.REDUCING_OPS.isdisjoint(types[0] ^ types[1]) and weights[0] == weights[1]
+    reduces = not loss.REDUCING_OPS.isdisjoint(types[0] ^ types[1]) and weights[0] == weights[1]
     return own if reduces and is_a_count and types[0] | types[1] <= _SCALING_OPS else None
 
 
-def _in_the_update(pair: Pair, index: int) -> FindingText:
+def _in_the_update(pair: RunPair, index: int) -> FindingText:
     message = "From the same gradients, the runs change the weights differently."
     for side in pair.sides(index):
         settings = [setting for call in side.step.layers for setting in call.settings.items()]
@@ -152,7 +152,7 @@ def _in_the_update(pair: Pair, index: int) -> FindingText:
             message += f" The {side.run.name} updates them by hand."
             message += f" Only an optimizer applies {constraints[0]}." if constraints else ""
     made = [update.optimizer.created_at for step in pair.steps(index) for update in step.updates]
-    return FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, between_steps.UPDATE_FIX, made)
+    return FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, updates.UPDATE_FIX, made)
 
 
 # The finding.
@@ -206,7 +206,7 @@ def _finding(
     if words.kind is Kind.REGULARIZATION:
         is_elsewhere = not _ops_of(difference, 0) or op_lines[0] != _ops_of(difference, 0)[0].location
     ordered = [*words.lines, *op_lines] if is_elsewhere else [*op_lines[:2], *words.lines, *op_lines[2:]]
-    words = words._replace(message=wording.sentences(words.message, found), lines=ordered)
+    words = words._replace(message=sentences(words.message, found), lines=ordered)
     own, other = (f"{name} {each.values}" for name, each in zip(names, difference.trails))
     numbers = [("values there", own, other)]
     finding = words.finding(index, _proof(names, index, difference), numbers)
@@ -232,12 +232,12 @@ def _what_each_computes(names: tuple[str, str], difference: OpDifference) -> str
 
 def _proof(names: tuple[str, str], index: Optional[int], difference: OpDifference) -> Optional[str]:
     if not difference.is_located:
-        return wording.SUSPECT
+        return SUSPECT
     if index is None:
         opening = "Both calls were run again with the same weights and inputs"
     else:
         opening = f"Step {index} of both runs was run again from the same weights, batch and random bits"
-    told = f"{opening}, and {difference.result} differed by {wording.percent(difference.before)}."
+    told = f"{opening}, and {difference.result} differed by {percent(difference.before)}."
     if not difference.was_exchanged:
         return f"{told} All that these ops take is equal in both."
     outcome = "the two agree" if not difference.after else "the ops that follow agree"

@@ -12,10 +12,10 @@ from msgspec import Struct
 
 from tftrace._log import chance, comparison, events, evidence, inference
 from tftrace._log.disk import arrays
+from tftrace._log.disk.format_1 import Upgrade, repair
 from tftrace._log.disk.privacy import Redactor, holds_arrays
 from tftrace._log.events import Event, Gradient, GradientSite, OptimizerInfo
 from tftrace._log.format_1 import records as format_1
-from tftrace._log.format_1.upgrade import Upgrade, repair
 from tftrace._version import __version__
 
 MAX_HEADER_BYTES = 4096

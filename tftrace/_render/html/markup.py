@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Optional, Union
 
+from tftrace._explain.wording import count
 from tftrace._render import text
 
 _LONGEST_TEXT = 4000
@@ -43,8 +44,8 @@ def table(rows: Sequence[Sequence[Content]], head: Sequence[str] = (), limit: Op
     return join(tag("table", top, body), left_out(len(rows) - len(rows[:limit]), "row"))
 
 
-def left_out(count: int, noun: str) -> Markup:
-    return tag("p", f"Not shown: {text.counted(count, 'more ' + noun)}.", class_="quiet") if count > 0 else Markup()
+def left_out(number: int, noun: str) -> Markup:
+    return tag("p", f"Not shown: {count(number, 'more ' + noun)}.", class_="quiet") if number > 0 else Markup()
 
 
 def highlighted(source: str) -> Markup:

@@ -8,14 +8,10 @@ from tftrace._explain.finding import DIVERGENCE
 from tftrace._log.events import Event
 from tftrace._render import overview
 from tftrace._render.html.charts import StepAxis
-from tftrace._render.html.findings import findings_section
-from tftrace._render.html.functions import functions_section
-from tftrace._render.html.layers import layers_section
 from tftrace._render.html.markup import Markup, join, table, tag
-from tftrace._render.html.ops import ops_section
-from tftrace._render.html.timeline import timeline
-from tftrace._render.html.training import gradients_section, values_section
-from tftrace._render.outline import Outline
+from tftrace._render.html.recording import functions_section, gradients_section, timeline, values_section
+from tftrace._render.html.report import findings_section, layers_section, ops_section
+from tftrace._render.overview import Outline
 
 # The policy is a second line of defence: nothing may run or load, even if some text escaped its escaping.
 _HEAD = Markup(

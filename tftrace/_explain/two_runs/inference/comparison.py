@@ -4,22 +4,21 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Optional
+from typing import Callable, Optional
 
 from tftrace._explain.explanation import Gap, LayerChart, LayerPoint, OpChart
-from tftrace._explain.finding import DIVERGENCE, Finding
-from tftrace._explain.proof import Fix
-from tftrace._explain.two_runs import lines, replayed, wording
-from tftrace._explain.two_runs.distances import distance, size
-from tftrace._explain.two_runs.inference import words
-from tftrace._explain.two_runs.inference.causes import metric, table, weights
+from tftrace._explain.finding import DIVERGENCE, Finding, FindingText, Fix, make_finding, with_lines
+from tftrace._explain.two_runs import replayed
+from tftrace._explain.two_runs.inference import first_layer, inputs, quantization, training_mode, weights
+from tftrace._explain.two_runs.inference.metrics import Reports, Series, SeriesComparison, compare_series
+from tftrace._explain.two_runs.inference.model_pair import ModelAgreement, ModelPair
+from tftrace._explain.two_runs.inference.model_run import ModelRun, model_runs_of
 from tftrace._explain.two_runs.inference.pairing import final_pair, pair_up
-from tftrace._explain.two_runs.inference.series import Reports, Series
-from tftrace._explain.two_runs.inference.work import Work, works_of
-from tftrace._explain.two_runs.inference.work_pair import Outcome, WorkPair
-from tftrace._explain.two_runs.pair import Pair
-from tftrace._explain.two_runs.training import TrainingRun
-from tftrace._explain.wording import count
+from tftrace._explain.two_runs.logs import lines
+from tftrace._explain.two_runs.logs.pair import RunPair
+from tftrace._explain.two_runs.logs.steps import TrainingRun
+from tftrace._explain.two_runs.logs.variables import distance, size
+from tftrace._explain.wording import count, few_names, percent, sentences
 from tftrace._log.inference import Inference, Role
 from tftrace._log.kinds import Kind
 from tftrace._log.same_step import Experiment, StepPair, StepPhase
@@ -31,15 +30,52 @@ _SAME_NUMBER = 1e-3
 _MOST_LISTED = 3
 # These are in what a call is given, and no replay from one state sees them.
 _GIVEN = (Kind.INITIAL_WEIGHTS, Kind.LAYER_STATE, Kind.DATA_VALUES, Kind.DATA_ORDER)
+Check = Callable[[ModelPair], Optional[Finding]]
+
+# Each row is read from the models directly, so every row may give a cause. In a row, the first answer counts.
+_SEEN_DIRECTLY: tuple[tuple[Check, ...], ...] = (
+    (weights.other_weights, weights.other_state),
+    (
+        quantization.inputs_out_of_range,
+        quantization.inputs_not_scaled,
+        inputs.swapped_inputs,
+        inputs.other_inputs,
+        inputs.other_arguments,
+    ),
+    (training_mode.training_mode,),
+)
+# These go by the first layer whose output differs, which only means something if all of the above is equal.
+_AT_THE_FIRST_LAYER: tuple[Check, ...] = (
+    first_layer.swapped_outputs,
+    first_layer.kept_state,
+    first_layer.layer_of_one_run,
+    inputs.changed_on_the_way,
+    first_layer.other_layer,
+    training_mode.other_batches,
+    training_mode.other_draws,
+    quantization.too_few_steps,
+    quantization.saturated_layer,
+    quantization.coarse_activations,
+    first_layer.other_computation,
+    first_layer.ops_after_the_model,
+    first_layer.unexplained,
+)
+_WHERE_THEY_AGREE: tuple[Check, ...] = (
+    quantization.too_few_steps,
+    first_layer.hidden_setting,
+    inputs.inputs_without_effect,
+    inputs.other_order,
+    quantization.large_rounding,
+)
 
 
 @dataclass
-class Compared:
+class InferenceComparison:
     """What came of it. The pairs are those that were laid side by side, up to the first that differs."""
 
     findings: list[Finding] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
-    pairs: list[WorkPair] = field(default_factory=list)
+    pairs: list[ModelPair] = field(default_factory=list)
     agreeing_numbers: int = 0
     ops: Optional[OpChart] = None
 
@@ -56,7 +92,7 @@ class Compared:
         told = list(dict.fromkeys(map(_describe, self.pairs)))[-_MOST_LISTED:]
         if self.agreeing_numbers:
             told.append(count(self.agreeing_numbers, "reported metric"))
-        opening = "Also compared" if follows_training else "Compared"
+        opening = "Also compared" if follows_training else "InferenceComparison"
         return f"{opening} {'; '.join(told)}." if told else ""
 
     def chart(self) -> Optional[LayerChart]:
@@ -64,14 +100,14 @@ class Compared:
         return _chart(pair) if pair else None
 
 
-def compare_inference(runs: Pair, experiment: Optional[Experiment]) -> Compared:
+def compare_inference(runs: RunPair, experiment: Optional[Experiment]) -> InferenceComparison:
     """For runs whose training, if both have any, agrees."""
-    compared = Compared()
-    own, other = map(works_of, runs.runs)
+    compared = InferenceComparison()
+    own, other = map(model_runs_of, runs.runs)
     both_trained = bool(runs.indices) and runs.move_alike
     drift = _drift(runs) if both_trained else 0.0
     if drift > _MOST_DRIFT:
-        reason = f"training has magnified rounding until the weights differ by {wording.percent(drift)}"
+        reason = f"training has magnified rounding until the weights differ by {percent(drift)}"
         remedy = "Compare them in two runs that load the same weights." if own and other else None
         compared.gaps += [Gap(_SUBJECT, reason, remedy)] if own or other else []
         return compared
@@ -79,11 +115,11 @@ def compare_inference(runs: Pair, experiment: Optional[Experiment]) -> Compared:
     tolerance = max(_SAME_NUMBER, 100 * drift, runs.tolerance if runs.indices else 0.0)
     if both_trained:
         series = [_comparable(each.of_training(), runs) for each in reports]
-        _add_numbers(compared, metric.compare_series(series[0], series[1], tolerance, "The weights and the losses"))
+        _add_numbers(compared, compare_series(series[0], series[1], tolerance, "The weights and the losses"))
     pairing = pair_up(own, other, both_trained, drift)
     for pair in pairing.pairs:
         compared.pairs.append(pair)
-        found = _with_replay(compared, pair, table.findings_of(pair), experiment)
+        found = _with_replay(compared, pair, _causes_in(pair), experiment)
         compared.findings += [each for each in found if all(each.kind != old.kind for old in compared.findings)]
         if any(finding.severity == DIVERGENCE for finding in found):
             # What the program says of a model that differs is a consequence, and comes second.
@@ -98,11 +134,13 @@ def compare_inference(runs: Pair, experiment: Optional[Experiment]) -> Compared:
 
 
 def _with_replay(
-    compared: Compared, pair: WorkPair, seen: list[Finding], experiment: Optional[Experiment]
+    compared: InferenceComparison, pair: ModelPair, seen: list[Finding], experiment: Optional[Experiment]
 ) -> list[Finding]:
     """Runs both calls with one run's weights and inputs. What differs then comes before what the logs show."""
     own, other = pair.own.kept_step, pair.other.kept_step
-    may_differ = pair.outcome is Outcome.DIFFERENT or (pair.outcome is Outcome.SAME_OUTPUTS and pair.is_beyond_float32)
+    may_differ = pair.agreement is ModelAgreement.DIFFERENT or (
+        pair.agreement is ModelAgreement.SAME_OUTPUTS and pair.is_beyond_float32
+    )
     if experiment is None or own not in experiment.kept[0] or other not in experiment.kept[1] or not may_differ:
         return seen
     kinds = {Kind(finding.kind) for finding in seen}
@@ -116,17 +154,17 @@ def _with_replay(
     if Kind.LAYER_STATE in kinds:
         differences = tuple(each for each in comparison.differences if not each.is_in_a_layers_constants)
         comparison = comparison._replace(differences=differences)
-    found = replayed.in_inference(pair.models, comparison)
+    found = replayed.in_inference(pair.model_layers, comparison)
     if not found:
         return seen
-    compared.ops = replayed.chart_of(pair.models.names, comparison.differences[0])
-    given = [each for each in seen if Kind(each.kind) in _GIVEN and each.confirmed and each.subject != found[0].subject]
+    compared.ops = replayed.chart_of(pair.model_layers.names, comparison.differences[0])
+    given = [each for each in seen if each.kind in _GIVEN and each.confirmed and each.subject != found[0].subject]
     # An export has no layers to label an op with, so the kind that the logs gave stands.
-    label = next((each for each in seen if each not in given and Kind(each.kind) is not Kind.UNEXPLAINED), None)
+    label = next((each for each in seen if each not in given and each.kind != Kind.UNEXPLAINED), None)
     if (
         label is not None
-        and Kind(found[0].kind) is Kind.COMPUTATION
-        and (label.kind != Kind.LAYER_CONFIG or not all(pair.models.layers))
+        and found[0].kind == Kind.COMPUTATION
+        and (label.kind != Kind.LAYER_CONFIG or not all(pair.model_layers.layers))
     ):
         found[0] = dataclasses.replace(
             label, message=f"{label.message} {found[0].message}", proof=label.proof or found[0].proof
@@ -137,18 +175,20 @@ def _with_replay(
     elif Kind.DATA_VALUES in kinds and comparison.differences[0].phase is StepPhase.INPUT:
         return seen
     return [
-        *(lines.showing(each, [each.location, *each.related[:2], *words.calls(pair), *each.related]) for each in found),
+        *(with_lines(each, [each.location, *each.related[:2], *pair.calling_lines(), *each.related]) for each in found),
         *given,
     ]
 
 
-def _compare_ends(compared: Compared, runs: Pair, pair: Optional[WorkPair], reports: tuple[Reports, Reports]) -> None:
+def _compare_ends(
+    compared: InferenceComparison, runs: RunPair, pair: Optional[ModelPair], reports: tuple[Reports, Reports]
+) -> None:
     """For runs that agree until one stops training, and that then evaluate or predict."""
     if pair is None or runs.shorter is None:
         return
-    own, other = (each.of_inference([work]) for each, work in zip(reports, pair.works))
-    numbers = metric.compare_series(own, other, _SAME_NUMBER, "").finding
-    if numbers is None and pair.outcome is not Outcome.DIFFERENT:
+    own, other = (each.of_inference([model]) for each, model in zip(reports, pair.models))
+    numbers = compare_series(own, other, _SAME_NUMBER, "").finding
+    if numbers is None and pair.agreement is not ModelAgreement.DIFFERENT:
         return
     steps = " and ".join(f"{max(run.steps) + 1:,} in the {run.name}" for run in runs.runs)
     message = (
@@ -157,34 +197,34 @@ def _compare_ends(compared: Compared, runs: Pair, pair: Optional[WorkPair], repo
     )
     fix = Fix("Train both equally long: check the epochs, the length of the data, and callbacks that stop early.")
     shown = [lines.training_line(side) for side in runs.sides(runs.indices[-1])]
-    proof = wording.sentences("The steps were counted, and both results are for the same rows.", words.effect(pair))
-    rows = numbers.numbers if numbers else words.output_numbers(pair)
-    text = wording.FindingText(Kind.INITIAL_WEIGHTS, "length of the training", message, fix, shown)
+    proof = sentences("The steps were counted, and both results are for the same rows.", pair.effect_sentence())
+    rows = numbers.numbers if numbers else pair.output_numbers()
+    text = FindingText(Kind.INITIAL_WEIGHTS, "length of the training", message, fix, shown)
     compared.findings.insert(0, text.finding(runs.indices[-1] + 1, proof, rows))
 
 
-def _without_partner(pairs: list[WorkPair], works: tuple[list[Work], list[Work]]) -> Iterator[Gap]:
+def _without_partner(pairs: list[ModelPair], models: tuple[list[ModelRun], list[ModelRun]]) -> Iterator[Gap]:
     """Counts the rows, outputs and calls that only one run has. A divergence could hide where both have such."""
     for pair in pairs:
-        rows = [work.row_count - len(set(found.tolist())) for work, found in zip(pair.works, pair.match[:2])]
+        rows = [model.row_count - len(set(found.tolist())) for model, found in zip(pair.models, pair.match[:2])]
         # Rows that the reference has twice are matched once.
         if rows[0] or (rows[1] and pair.other.row_count > pair.own.row_count):
             side = int(not rows[0])
-            subject = f"{rows[side]:,} of the {pair.works[side].name}'s {count(pair.works[side].row_count, 'row')}"
+            subject = f"{rows[side]:,} of the {pair.models[side].name}'s {count(pair.models[side].row_count, 'row')}"
             may_hide = all(rows) and pair.own.is_whole and pair.other.is_whole
             yield Gap(
                 subject,
                 "the other run has no row with the same inputs",
                 "Give both the same inputs." if may_hide else None,
             )
-        for work in pair.works:
-            if not work.is_whole:
-                yield Gap(f"the rows after the first {work.row_count:,} of the {work.name}", "they were not kept")
-            lone = len(work.outputs) - len(pair.outputs)
+        for model in pair.models:
+            if not model.is_whole:
+                yield Gap(f"the rows after the first {model.row_count:,} of the {model.name}", "they were not kept")
+            lone = len(model.outputs) - len(pair.outputs)
             if lone and pair.outputs:
-                remedy = "Have both return the same tensors." if work is pair.other else None
+                remedy = "Have both return the same tensors." if model is pair.other else None
                 yield Gap(
-                    f"{lone} of the {work.name}'s {len(work.outputs)} outputs",
+                    f"{lone} of the {model.name}'s {len(model.outputs)} outputs",
                     "the other run has no such output",
                     remedy,
                 )
@@ -197,10 +237,10 @@ def _without_partner(pairs: list[WorkPair], works: tuple[list[Work], list[Work]]
             yield Gap(
                 "earlier predictions", reason, "Name each with log.section, and compare those." if may_hide else None
             )
-    compared = {id(work.event) for pair in pairs for work in pair.works}
+    compared = {id(model.event) for pair in pairs for model in pair.models}
     are_whole_models = bool(pairs) and all(pair.own.is_one_model and pair.other.is_one_model for pair in pairs)
-    for own in filter(None, works):
-        lone = sum(id(work.event) not in compared for work in own)
+    for own in filter(None, models):
+        lone = sum(id(model.event) not in compared for model in own)
         if lone and are_whole_models:
             yield Gap(f"{count(lone, 'call')} of a model in the {own[0].name}", "the other run has no counterpart")
         skipped = sum(event.skipped for event in own[0].run.of(Inference))
@@ -208,7 +248,7 @@ def _without_partner(pairs: list[WorkPair], works: tuple[list[Work], list[Work]]
             yield Gap(f"{skipped:,} repeated evaluations or predictions of the {own[0].name}", "they were not kept")
 
 
-def _drift(runs: Pair) -> float:
+def _drift(runs: RunPair) -> float:
     """How far the last samples of the weights are apart, relative to their size."""
     last = max(runs.weight_distances, default=None)
     samples = [] if last is None else list(filter(None, (runs.samples(key, last) for key in runs.trainable_keys)))
@@ -217,7 +257,7 @@ def _drift(runs: Pair) -> float:
     return found if math.isfinite(found) else 0.0
 
 
-def _comparable(series: list[Series], runs: Pair) -> list[Series]:
+def _comparable(series: list[Series], runs: RunPair) -> list[Series]:
     """Losses that differ by a factor which the update undoes are reported with that factor."""
     first = runs.steps(runs.indices[0])
     if runs.close(first[0].loss, first[1].loss, 10):
@@ -225,24 +265,24 @@ def _comparable(series: list[Series], runs: Pair) -> list[Series]:
     return [each for each in series if each.first.reading.class_name not in ("", "Mean")]
 
 
-def _add_numbers(compared: Compared, numbers: metric.Compared) -> None:
+def _add_numbers(compared: InferenceComparison, numbers: SeriesComparison) -> None:
     compared.agreeing_numbers += numbers.agreeing
     if numbers.finding and not compared.diverges:
         compared.findings.insert(0, numbers.finding)
 
 
-def _compare_evaluations(compared: Compared, reports: tuple[Reports, Reports], tolerance: float) -> None:
+def _compare_evaluations(compared: InferenceComparison, reports: tuple[Reports, Reports], tolerance: float) -> None:
     pairs = [pair for pair in compared.pairs if pair.has_same_rows and not pair.is_quantized]
-    own, other = (each.of_inference([pair.works[side] for pair in pairs]) for side, each in enumerate(reports))
+    own, other = (each.of_inference([pair.models[side] for pair in pairs]) for side, each in enumerate(reports))
     tolerance = max([tolerance, *(pair.tolerance for pair in pairs)])
-    numbers = metric.compare_series(own, other, tolerance, "The weights and the predictions")
+    numbers = compare_series(own, other, tolerance, "The weights and the predictions")
     relabelled = next(filter(_has_other_labels, pairs), None)
     if numbers.finding and relabelled:
         numbers = numbers._replace(finding=_as_other_labels(numbers.finding, relabelled))
     _add_numbers(compared, numbers)
 
 
-def _has_other_labels(pair: WorkPair) -> bool:
+def _has_other_labels(pair: ModelPair) -> bool:
     own, other = pair.own.labels, pair.other.labels
     if not own or not other:
         return False
@@ -250,33 +290,35 @@ def _has_other_labels(pair: WorkPair) -> bool:
     return len(own) != len(other) or any(pair.row_errors(*both).max() > _SAME_NUMBER for both in alike)
 
 
-def _as_other_labels(finding: Finding, pair: WorkPair) -> Finding:
+def _as_other_labels(finding: Finding, pair: ModelPair) -> Finding:
     message = (
         f"The weights and the predictions agree, but the same rows come with other labels or sample weights, so the "
         f"reported {finding.subject} differs."
     )
     fix = Fix("Keep each row with its label, and pass the same labels and sample_weight in both runs.")
     proof = "Rows were matched by their inputs, and the summaries of what came with them differ."
-    found = wording.finding(Kind.DATA_VALUES, "labels", message, fix, words.calls(pair), None, proof=proof)
+    found = make_finding(Kind.DATA_VALUES, "labels", message, fix, pair.calling_lines(), None, proof=proof)
     return dataclasses.replace(found, numbers=finding.numbers)
 
 
-def _gaps(runs: Pair, compared: Compared, has_leftovers: bool, works: tuple[list[Work], list[Work]]) -> Iterator[Gap]:
+def _gaps(
+    runs: RunPair, compared: InferenceComparison, has_leftovers: bool, models: tuple[list[ModelRun], list[ModelRun]]
+) -> Iterator[Gap]:
     if has_leftovers:
-        ways = wording.few_names(each[-1].way.value for each in works)
+        ways = few_names(each[-1].way.value for each in models)
         reason = "both runs did it, but not with the same model on any of the same rows"
-        yield Gap(f"{_SUBJECT} ({ways})", reason, "Give both the same inputs.", works[0][-1].line)
-    elif all(map(_ends_with_inference, runs.runs)) and not all(works):
+        yield Gap(f"{_SUBJECT} ({ways})", reason, "Give both the same inputs.", models[0][-1].line)
+    elif all(map(_ends_with_inference, runs.runs)) and not all(models):
         yield Gap(_SUBJECT, "a log does not hold its rows", 'Save both logs without omit="data".')
     for pair in compared.pairs:
         subject = f"the outputs of the {pair.own.name}'s {pair.own.way.value}"
-        if pair.outcome is Outcome.UNKNOWN and not compared.agreeing_numbers:
+        if pair.agreement is ModelAgreement.UNKNOWN and not compared.agreeing_numbers:
             reason = "they cannot be laid beside the other run's, and the layers were not sampled in both"
             if pair.is_quantized and pair.output_errors is not None:
-                reason = f"they are off by {wording.percent(pair.output_error)}, and its steps were not sampled"
+                reason = f"they are off by {percent(pair.output_error)}, and its steps were not sampled"
             remedy = "Have both return the same tensors, and make the models inside the record() blocks."
             yield Gap(subject, reason, remedy, pair.own.line)
-        elif pair.outcome is Outcome.SAME_LAYERS and pair.own.outputs and pair.other.outputs:
+        elif pair.agreement is ModelAgreement.SAME_LAYERS and pair.own.outputs and pair.other.outputs:
             reason = f"the two runs return other things, so the layers were compared, on {_compared_rows(pair)} rows"
             yield Gap(subject, reason, location=pair.own.line)
 
@@ -286,18 +328,18 @@ def _ends_with_inference(run: TrainingRun) -> bool:
     return any(run.steps_before(event.step, event.order) > last for event in run.of(Inference) if not event.builds)
 
 
-def _compared_rows(pair: WorkPair) -> int:
-    return pair.layers.row_count if pair.outcome is Outcome.SAME_LAYERS else len(pair.match.own)
+def _compared_rows(pair: ModelPair) -> int:
+    return pair.layers.row_count if pair.agreement is ModelAgreement.SAME_LAYERS else len(pair.match.own)
 
 
-def _describe(pair: WorkPair) -> str:
-    own, other = (f"the {work.name}'s {work.way.value}" for work in pair.works)
+def _describe(pair: ModelPair) -> str:
+    own, other = (f"the {model.name}'s {model.way.value}" for model in pair.models)
     told = f"{own} with {other} on {count(_compared_rows(pair), 'row')}"
     layers = sum(each.activation.layer is not None for each in pair.layers.errors)
     return f"{told} and {count(layers, 'layer')}" if layers else told
 
 
-def _chart(pair: WorkPair) -> LayerChart:
+def _chart(pair: ModelPair) -> LayerChart:
     layers, differing = pair.layers, set(pair.differing_layers)
     points, fused = [], pair.fused_group[:-1]
     for at, each in enumerate(layers.errors):
@@ -307,5 +349,25 @@ def _chart(pair: WorkPair) -> LayerChart:
             # A layer that was fused away has no error of its own.
             differs = at in differing and at not in fused
             error = each.error if each.closest is not None and (each.agrees or differs) else None
-            points.append(LayerPoint(words.tensor_name(layers.lead, each.activation), error, each.allowed, differs))
+            points.append(LayerPoint(layers.lead.tensor_name(each.activation), error, each.allowed, differs))
     return LayerChart(f"The {layers.follower.name} against the {layers.lead.name}'s layers", tuple(points))
+
+
+def _causes_in(pair: ModelPair) -> list[Finding]:
+    if pair.agreement in (ModelAgreement.SAME_OUTPUTS, ModelAgreement.SAME_LAYERS):
+        return _first_answer(pair, _WHERE_THEY_AGREE)
+    unrelated = weights.other_model(pair)
+    if unrelated:
+        return [unrelated]
+    found = [finding for row in _SEEN_DIRECTLY for finding in _first_answer(pair, row)]
+    if any(finding.kind == Kind.TRAINING_FLAG for finding in found):
+        # Training mode moves the statistics.
+        found = [finding for finding in found if finding.kind != Kind.LAYER_STATE]
+    if found or pair.agreement is ModelAgreement.UNKNOWN:
+        return found
+    return _first_answer(pair, _AT_THE_FIRST_LAYER)
+
+
+def _first_answer(pair: ModelPair, checks: tuple[Check, ...]) -> list[Finding]:
+    answer = next(filter(None, (check(pair) for check in checks)), None)
+    return [answer] if answer else []

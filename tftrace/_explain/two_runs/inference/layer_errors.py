@@ -12,9 +12,8 @@ from typing import Optional
 
 import numpy as np
 
-from tftrace._explain.two_runs import matching
-from tftrace._explain.two_runs.inference.row_match import RowMatch
-from tftrace._explain.two_runs.inference.work import Work
+from tftrace._explain.two_runs.inference.model_run import ModelRun
+from tftrace._explain.two_runs.logs.layers import match_layers
 from tftrace._log.inference import Activation, Way
 
 # A layer may enlarge a float error by this much, up to the second number.
@@ -24,6 +23,8 @@ _QUANTIZED_GAIN, _LARGEST_GROWTH = 4.0, 0.25
 # With a larger allowance, unrelated tensors would match.
 _MEANINGFUL = 0.6
 _MOST_UPSTREAM_NOISE = 0.1
+# For each row that two model runs share, its index in each.
+RowPairs = list[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class LayerError:
     is_blank: bool
 
     @property
-    def vouches(self) -> bool:
+    def is_conclusive(self) -> bool:
         """Whether its agreeing shows that what it was computed from is right too."""
         return self.agrees and not self.is_blank and self.allowed < _MEANINGFUL
 
@@ -47,12 +48,12 @@ class LayerError:
 class LayerErrors:
     """The activations of two works, on the rows that both probed. The one that knows its layers leads."""
 
-    def __init__(self, own: Work, other: Work, match: RowMatch, tolerance: float) -> None:
+    def __init__(self, own: ModelRun, other: ModelRun, same_rows: RowPairs, tolerance: float) -> None:
         self.lead, self.follower = max((own, other), (other, own), key=lambda order: _fitness_to_lead(order[0]))
         self._tolerance = tolerance
-        places = dict(zip((own, other), _shared_probes(own, other, match)))
+        places = dict(zip((own, other), _shared_probes(own, other, same_rows)))
         self.row_count = len(places[own])
-        self._values = {work: [_rows(each)[places[work]] for each in work.activations] for work in (own, other)}
+        self._values = {model: [_rows(each)[places[model]] for each in model.activations] for model in (own, other)}
         self._partners = self._match_layers()
         self._matched: set[int] = set()
         self.errors: list[LayerError] = []
@@ -61,16 +62,18 @@ class LayerErrors:
 
     def _match_layers(self) -> dict[int, int]:
         """The follower's layer for each of the lead's, by index."""
-        lead, follower = ({id(call): at for at, call in enumerate(work.layers)} for work in (self.lead, self.follower))
-        pairs = matching.match_layers(list(self.lead.layers), list(self.follower.layers))
+        lead, follower = (
+            {id(call): at for at, call in enumerate(model.layers)} for model in (self.lead, self.follower)
+        )
+        pairs = match_layers(list(self.lead.layers), list(self.follower.layers))
         return {lead[id(mine)]: follower[id(theirs)] for mine, theirs in pairs}
 
     def partner_of(self, layer: int) -> Optional[int]:
         return self._partners.get(layer)
 
-    def values(self, work: Work, index: int) -> np.ndarray:
+    def values(self, model: ModelRun, index: int) -> np.ndarray:
         """For each shared row: its minimum, its maximum and its sketch."""
-        return self._values[work][index]
+        return self._values[model][index]
 
     def distance(self, lead: int, follower: int) -> float:
         mine, theirs = self._values[self.lead][lead][:, 2:], self._values[self.follower][follower][:, 2:]
@@ -141,20 +144,20 @@ class LayerErrors:
     def differing(self) -> list[int]:
         """The lead's activations that have no match, and from which nothing with a match is computed."""
         if self.follower.way is not Way.LITE:
-            return self._unmatched
+            return self._unmatched_in_lead
         # A converter also fuses a layer into the op that follows it.
-        widths = {self.follower.activations[at].width for at in self.strays()}
-        later = itertools.dropwhile(lambda at: self.lead.activations[at].width not in widths, self._unmatched)
-        return list(later) or self._unmatched
+        widths = {self.follower.activations[at].width for at in self.unmatched_in_follower()}
+        later = itertools.dropwhile(lambda at: self.lead.activations[at].width not in widths, self._unmatched_in_lead)
+        return list(later) or self._unmatched_in_lead
 
     @cached_property
-    def _unmatched(self) -> list[int]:
+    def _unmatched_in_lead(self) -> list[int]:
         if self.follower.is_quantized:
             cleared = {
                 earlier for at, each in enumerate(self.errors) if each.agrees for earlier in self._fused_with(at)
             }
         else:
-            cleared = with_ancestors(self.lead, {at for at, each in enumerate(self.errors) if each.vouches})
+            cleared = with_ancestors(self.lead, {at for at, each in enumerate(self.errors) if each.is_conclusive})
         counted = [at for at, each in enumerate(self.errors) if self.lead.can_be_blamed(each.activation)]
         return [at for at in counted if at not in cleared and not self.errors[at].agrees]
 
@@ -176,18 +179,20 @@ class LayerErrors:
                     pending.append((earlier, has_passed_kernel or has_kernel))
         return found
 
-    def strays(self) -> list[int]:
+    def unmatched_in_follower(self) -> list[int]:
         """The follower's tensors that have no match, and from which nothing with a match is computed."""
         # Steps allow so much error that a layer after a faulty one can match by chance.
-        trusted = self._unmatched[0] if self.follower.is_quantized and self._unmatched else len(self.errors)
-        vouched = {each.closest for each in self.errors[:trusted] if each.vouches and each.closest is not None}
-        cleared = with_ancestors(self.follower, vouched) | self._matched
+        trusted = (
+            self._unmatched_in_lead[0] if self.follower.is_quantized and self._unmatched_in_lead else len(self.errors)
+        )
+        confirmed = {each.closest for each in self.errors[:trusted] if each.is_conclusive and each.closest is not None}
+        cleared = with_ancestors(self.follower, confirmed) | self._matched
         tensors = enumerate(self.follower.activations if self.errors else ())
         return [at for at, each in tensors if at not in cleared and self.follower.can_be_blamed(each)]
 
 
-def _fitness_to_lead(work: Work) -> tuple[bool, bool, bool]:
-    return work.knows_layers, not work.is_quantized, bool(work.weights)
+def _fitness_to_lead(model: ModelRun) -> tuple[bool, bool, bool]:
+    return model.knows_layers, not model.is_quantized, bool(model.weights)
 
 
 def _rows(activation: Activation) -> np.ndarray:
@@ -195,12 +200,12 @@ def _rows(activation: Activation) -> np.ndarray:
     return activation.rows
 
 
-def _shared_probes(own: Work, other: Work, match: RowMatch) -> tuple[list[int], list[int]]:
+def _shared_probes(own: ModelRun, other: ModelRun, same_rows: RowPairs) -> tuple[list[int], list[int]]:
     """Where each work's activations hold the rows that both probed."""
-    mine, theirs = ({row: at for at, row in enumerate(work.probed.tolist())} for work in (own, other))
+    mine, theirs = ({row: at for at, row in enumerate(model.probed.tolist())} for model in (own, other))
     if not own.activations or not other.activations:
         return [], []
-    shared = [(a, b) for a, b in zip(match.own.tolist(), match.other.tolist()) if a in mine and b in theirs]
+    shared = [(a, b) for a, b in same_rows if a in mine and b in theirs]
     return [mine[row] for row, _ in shared], [theirs[row] for _, row in shared]
 
 
@@ -208,9 +213,9 @@ def _root_mean_square(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values[:, 2:]))))
 
 
-def with_ancestors(work: Work, indices: set[int]) -> set[int]:
+def with_ancestors(model: ModelRun, indices: set[int]) -> set[int]:
     found = set(indices)
-    for index in reversed(range(len(work.activations))):
+    for index in reversed(range(len(model.activations))):
         if index in found:
-            found.update(work.activations[index].after)
+            found.update(model.activations[index].after)
     return found

@@ -5,19 +5,18 @@ from typing import NamedTuple, Optional
 
 import numpy as np
 
-from tftrace._explain.two_runs.inference.row_match import match_rows
-from tftrace._explain.two_runs.inference.work import Work, chained
-from tftrace._explain.two_runs.inference.work_pair import Outcome, WorkPair
+from tftrace._explain.two_runs.inference.model_pair import ModelAgreement, ModelPair, match_rows
+from tftrace._explain.two_runs.inference.model_run import ModelRun, chained
 
 # Models that share less of their weights' sizes than this are different models.
 ALIKE = 0.5
-_MOST_WORKS = 24
+_MOST_MODEL_RUNS = 24
 
 
 class Pairing(NamedTuple):
     """The pairs in the order of time, and whether both runs ended with work of which none found a partner."""
 
-    pairs: list[WorkPair]
+    pairs: list[ModelPair]
     has_leftovers: bool
 
 
@@ -31,7 +30,7 @@ def likeness(own: Counter[int], other: Counter[int]) -> Optional[float]:
     return max(shared / (either or 1), ALIKE * (totals[0] == totals[1]))
 
 
-def pair_up(own: list[Work], other: list[Work], both_trained: bool, drift: float) -> Pairing:
+def pair_up(own: list[ModelRun], other: list[ModelRun], both_trained: bool, drift: float) -> Pairing:
     """Where both runs trained, only work after equally many steps can match. Otherwise the last work counts."""
     if not own or not other:
         return Pairing([], False)
@@ -39,48 +38,50 @@ def pair_up(own: list[Work], other: list[Work], both_trained: bool, drift: float
         pairs = _pairs(_latest(own), _latest(other), drift, is_final=True, may_lack_weights=True)
         return Pairing(_with_earlier(pairs, drift), not pairs)
     pairs, has_leftovers = [], False
-    for steps in sorted({work.steps_before for work in own} & {work.steps_before for work in other}):
-        mine, theirs = ([work for work in works if work.steps_before == steps] for works in (own, other))
-        is_final = any(steps > max(works[0].run.steps) for works in (own, other))
+    for steps in sorted({model.steps_before for model in own} & {model.steps_before for model in other}):
+        mine, theirs = ([model for model in models if model.steps_before == steps] for models in (own, other))
+        is_final = any(steps > max(models[0].run.steps) for models in (own, other))
         found = _pairs(mine, theirs, drift, is_final, may_lack_weights=False)
         pairs += found
-        has_leftovers = is_final and not found and all(any(map(_is_a_model, works)) for works in (mine, theirs))
+        has_leftovers = is_final and not found and all(any(map(_is_real_model, models)) for models in (mine, theirs))
     return Pairing(_with_earlier(pairs, drift), has_leftovers)
 
 
-def _with_earlier(pairs: list[WorkPair], drift: float) -> list[WorkPair]:
+def _with_earlier(pairs: list[ModelPair], drift: float) -> list[ModelPair]:
     """Where both runs went through equally many sets of weights, such as checkpoints, each is held against its own."""
     found = []
     for pair in pairs:
         if len(pair.own.earlier) == len(pair.other.earlier):
             matches = [(*both, match_rows(*both)) for both in zip(pair.own.earlier, pair.other.earlier)]
-            found += [WorkPair(own, other, match, drift) for own, other, match in matches if match is not None]
+            found += [ModelPair(own, other, match, drift) for own, other, match in matches if match is not None]
     return [*pairs, *found] if found else pairs
 
 
-def final_pair(own: list[Work], other: list[Work]) -> Optional[WorkPair]:
+def final_pair(own: list[ModelRun], other: list[ModelRun]) -> Optional[ModelPair]:
     """The last work of each run, if it came after all its training and is on the same rows."""
-    if not own or not other or any(works[-1].steps_before <= max(works[-1].run.steps) for works in (own, other)):
+    if not own or not other or any(models[-1].steps_before <= max(models[-1].run.steps) for models in (own, other)):
         return None
     match = match_rows(own[-1], other[-1])
-    return None if match is None or match.differing else WorkPair(own[-1], other[-1], match, 0.0)
+    return None if match is None or match.differing else ModelPair(own[-1], other[-1], match, 0.0)
 
 
-def _latest(works: list[Work]) -> list[Work]:
-    return [work for work in works if work.steps_before == works[-1].steps_before]
+def _latest(models: list[ModelRun]) -> list[ModelRun]:
+    return [model for model in models if model.steps_before == models[-1].steps_before]
 
 
-def _is_a_model(work: Work) -> bool:
-    return bool(work.weight_counts) or work.is_export or bool(work.event.feed)
+def _is_real_model(model: ModelRun) -> bool:
+    return bool(model.weight_counts) or model.is_export or bool(model.event.feed)
 
 
-def _pairs(own: list[Work], other: list[Work], drift: float, is_final: bool, may_lack_weights: bool) -> list[WorkPair]:
-    own, other = own[-_MOST_WORKS:], other[-_MOST_WORKS:]
+def _pairs(
+    own: list[ModelRun], other: list[ModelRun], drift: float, is_final: bool, may_lack_weights: bool
+) -> list[ModelPair]:
+    own, other = own[-_MOST_MODEL_RUNS:], other[-_MOST_MODEL_RUNS:]
     own, other = _with_chains(own, other, drift), _with_chains(other, own, drift)
-    if any(map(_is_a_model, own + other)) or not may_lack_weights:
-        own, other = list(filter(_is_a_model, own)), list(filter(_is_a_model, other))
+    if any(map(_is_real_model, own + other)) or not may_lack_weights:
+        own, other = list(filter(_is_real_model, own)), list(filter(_is_real_model, other))
     options = [
-        WorkPair(mine, theirs, match, drift)
+        ModelPair(mine, theirs, match, drift)
         for mine in reversed(own)
         for theirs in reversed(other)
         if (match := match_rows(mine, theirs)) is not None
@@ -89,85 +90,85 @@ def _pairs(own: list[Work], other: list[Work], drift: float, is_final: bool, may
     chosen = _choose([pair for pair in alike if not pair.match.differing], [])
     if is_final:
         # Other inputs are a cause only for a model that has no better pair, and so is another model.
-        models = {(work.name, work.event.model) for pair in chosen if _is_main(pair, own) for work in pair.works}
-        unpaired = [pair for pair in alike if models.isdisjoint((w.name, w.event.model) for w in pair.works)]
+        paired = {(model.name, model.event.model) for pair in chosen if _is_main(pair, own) for model in pair.models}
+        unpaired = [pair for pair in alike if paired.isdisjoint((each.name, each.event.model) for each in pair.models)]
         chosen = _choose(unpaired, chosen)
         chosen = chosen or [pair for pair in options if not pair.match.differing and pair.output_errors is not None][:1]
     return sorted(chosen, key=lambda pair: pair.own.event.order)
 
 
-def _is_main(pair: WorkPair, works: list[Work]) -> bool:
+def _is_main(pair: ModelPair, models: list[ModelRun]) -> bool:
     """False for a call that only warms a model up, before a longer one."""
-    later = [work for work in works if work.event.model == pair.own.event.model and work is not pair.own]
-    return all(work.row_count <= pair.own.row_count for work in later)
+    later = [model for model in models if model.event.model == pair.own.event.model and model is not pair.own]
+    return all(model.row_count <= pair.own.row_count for model in later)
 
 
-def _likeness(pair: WorkPair) -> float:
+def _likeness(pair: ModelPair) -> float:
     found = likeness(pair.own.weight_counts, pair.other.weight_counts)
     return ALIKE if found is None else found
 
 
-def _choose(options: list[WorkPair], chosen: list[WorkPair]) -> list[WorkPair]:
+def _choose(options: list[ModelPair], chosen: list[ModelPair]) -> list[ModelPair]:
     """The latest work of the candidate chooses first. Several exports may share one source."""
     chosen = list(chosen)
-    for work in dict.fromkeys(pair.own for pair in options):
+    for model in dict.fromkeys(pair.own for pair in options):
         taken = {
-            pair.other for pair in chosen if not work.is_export or pair.own.event.name == pair.other.event.name
+            pair.other for pair in chosen if not model.is_export or pair.own.event.name == pair.other.event.name
         } | {pair.own for pair in chosen}
-        free = [pair for pair in options if pair.own is work and taken.isdisjoint(pair.works)]
+        free = [pair for pair in options if pair.own is model and taken.isdisjoint(pair.models)]
         if free:
             chosen.append(max(free, key=_merit))
     return chosen
 
 
-def _merit(pair: WorkPair) -> tuple[bool, float, bool, bool, bool]:
-    agrees = pair.outcome in (Outcome.SAME_OUTPUTS, Outcome.SAME_LAYERS)
-    is_signature = any(work.is_export for work in pair.works) and pair.own.event.name == pair.other.event.name
+def _merit(pair: ModelPair) -> tuple[bool, float, bool, bool, bool]:
+    agrees = pair.agreement in (ModelAgreement.SAME_OUTPUTS, ModelAgreement.SAME_LAYERS)
+    is_signature = any(model.is_export for model in pair.models) and pair.own.event.name == pair.other.event.name
     return is_signature, round(_likeness(pair), 2), pair.has_same_rows, pair.own.way is pair.other.way, agrees
 
 
-def _with_chains(works: list[Work], others: list[Work], drift: float) -> list[Work]:
+def _with_chains(models: list[ModelRun], others: list[ModelRun], drift: float) -> list[ModelRun]:
     """Joins models that ran one after the other, where the other run has them as one."""
     for whole in others:
         best, span = 0.0, slice(0, 1)
-        for start in range(len(works)):
+        for start in range(len(models)):
             counts: Counter[int] = Counter()
-            for stop in range(start, len(works)):
-                if not _may_follow(works[start:stop], works[stop]):
+            for stop in range(start, len(models)):
+                if not _may_follow(models[start:stop], models[stop]):
                     break
-                counts += works[stop].weight_counts
+                counts += models[stop].weight_counts
                 score = likeness(counts, whole.weight_counts) or 0.0
                 if score > best or (score == best and stop - start + 1 < span.stop - span.start):
                     best, span = score, slice(start, stop + 1)
         if best < ALIKE:
             continue
-        wider = _with_weightless_ends(works, span)
-        if wider != span and not _gives_the_same(chained(works[span]), whole, drift):
+        wider = _with_weightless_ends(models, span)
+        if wider != span and not _gives_the_same(chained(models[span]), whole, drift):
             span = wider
         if span.stop - span.start > 1:
-            works = [*works[: span.start], chained(works[span]), *works[span.stop :]]
-    return works
+            models = [*models[: span.start], chained(models[span]), *models[span.stop :]]
+    return models
 
 
-def _gives_the_same(own: Work, other: Work, drift: float) -> bool:
+def _gives_the_same(own: ModelRun, other: ModelRun, drift: float) -> bool:
     match = match_rows(own, other)
-    return match is not None and WorkPair(own, other, match, drift).outcome is Outcome.SAME_OUTPUTS
+    return match is not None and ModelPair(own, other, match, drift).agreement is ModelAgreement.SAME_OUTPUTS
 
 
-def _may_follow(parts: list[Work], work: Work) -> bool:
-    return all(part.row_count == work.row_count and part.event.model != work.event.model for part in parts)
+def _may_follow(parts: list[ModelRun], model: ModelRun) -> bool:
+    return all(part.row_count == model.row_count and part.event.model != model.event.model for part in parts)
 
 
-def _with_weightless_ends(works: list[Work], span: slice) -> slice:
+def _with_weightless_ends(models: list[ModelRun], span: slice) -> slice:
     start, stop = span.start, span.stop
-    while start and not works[start - 1].weight_counts and _feeds(works[start - 1], works[start]):
+    while start and not models[start - 1].weight_counts and _feeds(models[start - 1], models[start]):
         start -= 1
-    while stop < len(works) and not works[stop].weight_counts and _feeds(works[stop - 1], works[stop]):
+    while stop < len(models) and not models[stop].weight_counts and _feeds(models[stop - 1], models[stop]):
         stop += 1
     return slice(start, stop)
 
 
-def _feeds(first: Work, second: Work) -> bool:
+def _feeds(first: ModelRun, second: ModelRun) -> bool:
     """Only a layer counts. A function without weights that follows a model is as likely to be a metric."""
     if not (first.layers and second.layers):
         return False

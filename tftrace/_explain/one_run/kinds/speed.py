@@ -1,0 +1,235 @@
+"""retracing: traces and compilations that the program could have spared."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from tftrace._explain.finding import NOTE, WARNING, Finding, Fix
+from tftrace._explain.one_run.run import Run
+from tftrace._explain.wording import count, listed, others
+from tftrace._log.comparison import Batch, Fit
+from tftrace._log.events import Call, Gradient, LargeConstant, NewShapes, Shape, SignatureChange, Trace, UnrolledLoop
+from tftrace._log.kinds import Kind
+
+_FEW, _MANY = 4, 12
+# Traces that are each called often are worth a warning once they take this share of the run's time.
+_NOTICEABLE = 0.1
+# A call that compiles takes far longer than one that does not.
+_COMPILING = 3
+_HOW = {
+    "shape": (
+        "has a new shape",
+        Fix(
+            "Give the function an input_signature with None for the sizes that vary, set reduce_retracing=True, or pad."
+        ),
+    ),
+    "dtype": ("has a new dtype", Fix("Cast {argument} to one dtype before the call.")),
+    "value": (
+        "is a Python value, and each new one needs its own graph",
+        Fix("Pass {argument} as a tensor: tf.constant(...)."),
+    ),
+    "object": (
+        "is a Python object that equals no earlier one",
+        Fix("Pass the tensors themselves, or hold them in a namedtuple, a dict or a tf.experimental.ExtensionType."),
+    ),
+    "structure": ("is a container whose length or keys change", Fix("Stack {argument} into one tensor.")),
+    "type": ("changes its type", Fix("Convert {argument} to a tensor before the call.")),
+}
+# A few eager steps are a check, and no training.
+_FEWEST_EAGER_STEPS = 50
+
+
+def retracing_findings(run: Run) -> Iterator[Finding]:
+    by_function: defaultdict[int, list[Trace]] = defaultdict(list)
+    by_content: defaultdict[object, list[Trace]] = defaultdict(list)
+    by_model: defaultdict[object, list[Trace]] = defaultdict(list)
+    fits = {fit.location: fit for fit in run.of(Fit)}
+    for trace in run.traces.values():
+        if not run.calls[trace.id] or not trace.observed or trace.for_dataset:
+            continue
+        if trace.in_users_reach:
+            by_function[trace.function_id].append(trace)
+        elif trace.weights and trace.call_site in fits and trace.function.startswith("fit/"):
+            by_model[trace.function, trace.call_site, trace.weights].append(trace)
+    for traces in by_function.values():
+        if len(traces) >= _FEW:
+            yield from _new_signatures(run, traces)
+        elif traces[0].user_defined:
+            by_content[traces[0].definition, traces[0].variables, tuple(traces[0].inputs.items())].append(traces[0])
+    for traces in by_content.values():
+        # A function made for each model or each setting, and then called often, is worth its trace.
+        is_one_graph = len({(trace.digest, trace.weights) for trace in traces}) == 1
+        is_seldom_called = _calls(run, traces) < 3 * len(traces)
+        if len(traces) >= _FEW and (is_seldom_called or (is_one_graph and _is_noticeable(run, traces))):
+            yield _new_functions(run, traces)
+    for traces in by_model.values():
+        one_of_each = list({trace.function_id: trace for trace in traces}.values())
+        if len(one_of_each) >= _FEW:
+            yield _compiled_again(run, one_of_each, fits[traces[0].call_site])
+    yield from _new_shapes_under_xla(run)
+
+
+def _is_noticeable(run: Run, traces: list[Trace]) -> bool:
+    last_call = max((call.time for call in run.of(Call)), default=0.0)
+    return sum(trace.seconds for trace in traces[1:]) >= _NOTICEABLE * (last_call - traces[0].time)
+
+
+def _calls(run: Run, traces: list[Trace]) -> int:
+    return sum(run.calls[trace.id] for trace in traces)
+
+
+def _cost(traces: list[Trace]) -> str:
+    return f"The {count(len(traces) - 1, 'extra trace')} took {sum(trace.seconds for trace in traces[1:]):.2g} s."
+
+
+def _new_signatures(run: Run, traces: list[Trace]) -> Iterator[Finding]:
+    def key(change: SignatureChange) -> tuple[str, str]:
+        return change.argument.split("[")[0] if change.how == "structure" else change.argument, change.how
+
+    causes = Counter(cause for trace in traces for cause in dict.fromkeys(map(key, trace.changes)))
+    if not causes:
+        return
+    (argument, how), _ = causes.most_common(1)[0]
+    changes = [change for trace in traces for change in trace.changes if key(change) == (argument, how)]
+    calls, last = _calls(run, traces), traces[-1]
+    one_for_each_model = how == "object" and len({trace.variables for trace in traces}) == len(traces)
+    numbers = changes[-1].is_number
+    wasteful = calls < 2 * len(traces) or len(traces) >= _MANY or (numbers and len(traces) > _FEW)
+    what, fix = _HOW.get(how, _HOW["type"])
+    values = dict.fromkeys([changes[0].before, *(change.after for change in changes)])
+    seen = "" if how == "structure" else f": {listed(values, 3)}"
+    message = (
+        f"{last.function} was traced {len(traces)} times in {count(calls, 'call')}, because {argument} {what}{seen}."
+    )
+    yield Finding(
+        Kind.RETRACING.value,
+        WARNING if wasteful and not one_for_each_model else NOTE,
+        argument,
+        f"{message} {_cost(traces)}",
+        fix.format(argument=argument),
+        last.call_site or last.definition,
+        others(last.call_site, last.definition if last.user_defined else None),
+        step=traces[1].step,
+    )
+
+
+def _new_functions(run: Run, traces: list[Trace]) -> Finding:
+    last = traces[-1]
+    message = (
+        f"A new tf.function was made from {last.function} {len(traces)} times, for "
+        f"{count(_calls(run, traces), 'call')} with the same signature, and each was traced anew. {_cost(traces)}"
+    )
+    fix = Fix("Make the tf.function once, outside the loop, and pass what varies as tensors.")
+    related = others(last.call_site, last.definition)
+    return Finding(
+        Kind.RETRACING.value, WARNING, last.function, message, fix, last.call_site, related, step=traces[1].step
+    )
+
+
+def _compiled_again(run: Run, traces: list[Trace], fit: Fit) -> Finding:
+    message = (
+        f"fit traced the training step of one model {len(traces)} times, because each compile throws the last trace "
+        f"away. {_cost(traces)}"
+    )
+    fix = Fix("Compile once, before the loop. To change the rate, call model.optimizer.learning_rate.assign(...).")
+    severity = WARNING if len(traces) >= _MANY or _is_noticeable(run, traces) else NOTE
+    location = fit.compiled_at or fit.location
+    related = others(location, fit.location)
+    return Finding(Kind.RETRACING.value, severity, "compile", message, fix, location, related, step=traces[1].step)
+
+
+def _new_shapes_under_xla(run: Run) -> Iterator[Finding]:
+    """The shapes are those of a call's arguments, or of the batch that it read from an iterator."""
+    compiled = {trace.parent for trace in run.traces.values() if trace.jit_compile}
+    compiled |= {trace.id for trace in run.traces.values() if trace.jit_compile}
+    shapes: dict[object, tuple[Shape, ...]] = {event.call: event.shapes for event in run.of(NewShapes)}
+    with_arguments = {event.trace for event in run.of(NewShapes)}
+    batches = {batch.call: tuple(column.shape for column in batch.columns) for batch in run.of(Batch)}
+    first_calls: defaultdict[object, dict[tuple[Shape, ...], Call]] = defaultdict(dict)
+    later_seconds: defaultdict[object, list[float]] = defaultdict(list)
+    for call in run.of(Call):
+        if call.trace in with_arguments or (call.trace is not None and call.trace in compiled):
+            given = (shapes if call.trace in with_arguments else batches).get(call.call)
+            if given is None or first_calls[call.trace].setdefault(given, call) is not call:
+                later_seconds[call.trace].append(call.seconds)
+    for trace in run.traces.values():
+        calls = first_calls[trace.id]
+        is_wasteful = len(calls) >= _MANY or (len(calls) > _FEW and run.calls[trace.id] < 2 * len(calls))
+        if not is_wasteful or not trace.for_user:
+            continue
+        usual = statistics.median(later_seconds[trace.id] or [0.0])
+        if statistics.median(call.seconds for call in calls.values()) > _COMPILING * usual:
+            yield _compiled_for_each_shape(run, trace, calls, usual)
+
+
+def _compiled_for_each_shape(run: Run, trace: Trace, calls: dict[tuple[Shape, ...], Call], usual: float) -> Finding:
+    varying = next((sizes for sizes in zip(*calls) if len(set(sizes)) > 1), tuple(calls))
+    extra = list(calls.values())[1:]
+    message = (
+        f"{trace.function} got {len(calls):,} different shapes in {count(run.calls[trace.id], 'call')}, and XLA "
+        f"compiles it again for each: {listed(map(str, varying), 3)}. The "
+        f"{count(len(extra), 'extra compilation')} took {sum(call.seconds - usual for call in extra):.2g} s."
+    )
+    fix = Fix("Pad the inputs to a few fixed shapes, or turn jit_compile off.")
+    fits = [fit.compiled_at for fit in run.of(Fit) if fit.location == trace.call_site]
+    related = others(trace.call_site, trace.definition if trace.user_defined else None, *fits)
+    return Finding(Kind.RETRACING.value, WARNING, "XLA", message, fix, trace.call_site, related, step=extra[0].step)
+
+
+def slow_graph_findings(run: Run) -> Iterator[Finding]:
+    first_calls = {call.trace: call.seconds for call in reversed(run.of(Call))}
+    for trace in run.traces.values():
+        if trace.for_user and run.calls[trace.id]:
+            seconds = f"Tracing took {trace.seconds:.2g} s"
+            if trace.id in first_calls:
+                seconds += f", and the first call {first_calls[trace.id]:.2g} s"
+            if trace.unrolled:
+                yield _unrolled(trace, trace.unrolled, seconds)
+            for constant in trace.constants:
+                yield _baked_in(trace, constant, seconds)
+    yield from _left_eager(run)
+
+
+def _unrolled(trace: Trace, loop: UnrolledLoop, seconds: str) -> Finding:
+    message = (
+        f"This Python loop was unrolled: the graph of {trace.function} holds a copy of its body for each of "
+        f"{loop.passes:,} passes. {seconds}."
+    )
+    fix = Fix("Loop over tf.range(...) instead, which stays one loop. Collect results in a tf.TensorArray.")
+    proof = f"{loop.ops:,} of the graph's {trace.ops:,} ops were made inside this loop."
+    return Finding(Kind.SLOW_GRAPH.value, WARNING, "loop", message, fix, loop.location, step=trace.step, proof=proof)
+
+
+def _baked_in(trace: Trace, constant: LargeConstant, seconds: str) -> Finding:
+    size = f"{constant.bytes / 2**20:,.0f} MiB"
+    message = (
+        f"An array of {size} was copied into the graph of {trace.function} as a constant. Each trace holds a copy, and "
+        f"so does each export. {seconds}."
+    )
+    fix = Fix("Make it a tensor once, outside the function, with tf.constant(...), and use that.")
+    proof = f"The graph holds a Const of shape {constant.shape}, which takes {size}."
+    location = constant.location or trace.call_site
+    return Finding(Kind.SLOW_GRAPH.value, WARNING, "constant", message, fix, location, step=trace.step, proof=proof)
+
+
+def _left_eager(run: Run) -> Iterator[Finding]:
+    """Only where a switch keeps code eager that was written to be a graph."""
+    if any(gradient.site.in_graph for gradient in run.of(Gradient)):
+        return
+    calls, fits = [call for call in run.of(Call) if call.eager], [fit for fit in run.of(Fit) if fit.is_eager]
+    training = max(run.trainings, key=lambda each: len(each.gradients), default=None)
+    if training is None or len(training.gradients) < _FEWEST_EAGER_STEPS:
+        return
+    steps, line = len(training.gradients), training.site.location
+    if fits:
+        switch, location = "fit runs eagerly", fits[0].compiled_at or fits[0].location
+    elif len(calls) >= steps:
+        switch, location = f"tf.config.run_functions_eagerly is on, so {calls[-1].function} runs eagerly", line
+    else:
+        return
+    seconds = training.gradients[-1].time - training.gradients[0].time
+    message = f"No step of this training ran as a graph: {switch}. That is meant for debugging, and is slow."
+    fix = Fix("Take out run_eagerly=True and tf.config.run_functions_eagerly(True), whichever the program has.")
+    proof = f"{steps:,} steps ran op by op, and took {seconds:.2g} s."
+    related = others(location, line)
+    yield Finding(Kind.SLOW_GRAPH.value, WARNING, "eager execution", message, fix, location, related, proof=proof)

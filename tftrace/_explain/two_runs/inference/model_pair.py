@@ -1,0 +1,338 @@
+"""Finds which rows of two models' work are the same rows, whatever the batches were."""
+
+import enum
+import math
+from functools import cached_property
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from tftrace._explain.finding import NumbersRow
+from tftrace._explain.two_runs.inference.layer_errors import LayerErrors
+from tftrace._explain.two_runs.inference.model_run import ModelRun
+from tftrace._explain.two_runs.logs import rows
+from tftrace._explain.two_runs.logs.layers import ModelLayers
+from tftrace._explain.two_runs.logs.rows import RowTable
+from tftrace._explain.wording import count, percent, without_number
+from tftrace._log.events import Location
+from tftrace._log.inference import Role, Way
+
+_CLOSE = 1e-5
+_SAME_ELEMENT = 1e-4
+_ROWS_AT_ONCE = 256
+Tables = list[tuple[RowTable, RowTable]]
+_ROUNDING, _LAST_BITS_LOST = 1e-4, 30
+_LOOSEST = 0.1
+# In a low precision, the worst element of a row is off by about this many times the row's own error.
+_WORST_ELEMENT = 3
+_STANDS_OUT = 20
+# A TFLite model whose inside was not seen may be quantized, and off by this much.
+_UNSEEN_STEPS = 0.3
+# A quantized output this close needs no look at the layers.
+_QUANTIZED_CLOSE = 0.03
+
+
+class RowMatch(NamedTuple):
+    """Indices into the candidate's rows and into the reference's."""
+
+    own: np.ndarray
+    other: np.ndarray
+    inputs: Tables
+    # How many of these pairs have other inputs, and are paired only because they stand in the same place.
+    differing: int = 0
+    # The same tensors go to other inputs.
+    is_swapped: bool = False
+
+    @property
+    def is_in_order(self) -> bool:
+        return bool((np.diff(self.other) >= 0).all())
+
+    def aligned(self, own: RowTable, other: RowTable) -> tuple[RowTable, RowTable]:
+        return own.take(self.own), other.take(self.other)
+
+
+def paired_tables(own: list[RowTable], other: list[RowTable]) -> Tables:
+    """By name where one run has all the names of the other, and otherwise by position among those of one width."""
+    names = [{table.name: table for table in tables} for tables in (own, other)]
+    are_named = all("" not in named and len(named) == len(tables) for named, tables in zip(names, (own, other)))
+    if are_named and (names[0].keys() <= names[1].keys() or names[1].keys() <= names[0].keys()):
+        return [(table, names[1][name]) for name, table in names[0].items() if name in names[1]]
+    pairs, free = [], list(other)
+    for table in own:
+        partner = next((each for each in free if each.width == table.width), None)
+        if partner is not None:
+            free.remove(partner)
+            pairs.append((table, partner))
+    return pairs
+
+
+def match_rows(own: ModelRun, other: ModelRun) -> Optional[RowMatch]:
+    """None where the two have no row in common and cannot be laid side by side either."""
+    are_as_many = own.row_count == other.row_count and own.is_whole and other.is_whole
+    inputs = paired_tables(own.inputs, other.inputs) or [(own.inputs[0], other.inputs[0])]
+    match = _match(inputs, are_as_many)
+    if (match is None or match.differing) and max(len(own.inputs), len(other.inputs)) > 1:
+        # A function may take labels too, and tensors may have been passed in another order.
+        by_value = _paired_by_value(own.inputs, other.inputs)
+        second = _match(by_value, are_as_many) if len(by_value) == len(inputs) else None
+        if second is not None and not second.differing:
+            return second._replace(is_swapped=len(own.inputs) == len(other.inputs))
+    return match
+
+
+def _paired_by_value(own: list[RowTable], other: list[RowTable]) -> Tables:
+    pairs, free = [], list(other)
+    for table in own:
+        first = table.take(np.arange(min(len(table.rows), _ROWS_AT_ONCE)))
+        counts = [len(_look_up([(first, each)])[0]) if each.width == table.width else 0 for each in free]
+        if any(counts):
+            pairs.append((table, free.pop(int(np.argmax(counts)))))
+    return pairs
+
+
+def _match(inputs: Tables, are_as_many: bool) -> Optional[RowMatch]:
+    counts = [len(table.rows) for table in inputs[0]]
+    places = np.arange(min(counts))
+    in_place = _are_same_in_all(inputs, places, places)
+    if in_place.all():
+        return RowMatch(places, places, inputs)
+    mine, theirs = _look_up(inputs)
+    is_shifted = len(mine) > np.count_nonzero(in_place)
+    if is_shifted and (not are_as_many or 2 * len(mine) >= counts[0]):
+        return RowMatch(mine, theirs, inputs)
+    is_rescaled = any(rows.linear_relation(own.take(places), other.take(places)) for own, other in inputs)
+    if are_as_many or is_rescaled or 2 * np.count_nonzero(in_place) >= len(places):
+        return RowMatch(places, places, inputs, int(np.count_nonzero(~in_place)))
+    return RowMatch(mine, theirs, inputs) if len(mine) else None
+
+
+def _closeness(own: RowTable, other: RowTable) -> float:
+    """How far the fingerprints of one row may be apart."""
+    return _CLOSE * max(own.scale, other.scale) + rows.STEPS * (own.step + other.step) or 1e-30
+
+
+def are_same(own: RowTable, other: RowTable) -> np.ndarray:
+    """For each row of two tables that are laid side by side."""
+    is_close = (np.abs(own.rows - other.rows) <= _closeness(own, other)).all(axis=1)
+    return is_close & (rows.errors(own, other) <= _SAME_ELEMENT) if not (own.step or other.step) else is_close
+
+
+def _are_same_in_all(inputs: Tables, mine: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    return np.all([are_same(own.take(mine), other.take(theirs)) for own, other in inputs], axis=0)
+
+
+def _look_up(inputs: Tables) -> tuple[np.ndarray, np.ndarray]:
+    """The candidate's rows that the reference has too, and where it has each."""
+    keys = [np.hstack([both[side].rows / _closeness(*both) for both in inputs]) for side in (0, 1)]
+    nearest = []
+    for start in range(0, len(keys[0]), _ROWS_AT_ONCE):
+        block = keys[0][start : start + _ROWS_AT_ONCE]
+        apart = sum(np.abs(block[:, [column]] - keys[1][:, column]) for column in range(block.shape[1]))
+        nearest.append(np.argmin(apart, axis=1))
+    mine, theirs = np.arange(len(keys[0])), np.concatenate(nearest)
+    found = _are_same_in_all(inputs, mine, theirs)
+    return mine[found], theirs[found]
+
+
+class ModelAgreement(enum.Enum):
+    """What laying the results side by side showed."""
+
+    SAME_OUTPUTS = enum.auto()
+    # The outputs are of different things or were not kept, and the layers agree on the probed rows.
+    SAME_LAYERS = enum.auto()
+    DIFFERENT = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+class ModelPair:
+    """Whatever comes in twos has the candidate first. `drift` is how far rounding in training parted the weights."""
+
+    def __init__(self, own: ModelRun, other: ModelRun, match: RowMatch, drift: float) -> None:
+        self.own, self.other, self.match, self.drift = own, other, match, drift
+        self.models = own, other
+        precision = max(own.event.precision, other.event.precision)
+        self.tolerance = min(max(_ROUNDING, _LAST_BITS_LOST * max(precision, drift)), _LOOSEST)
+        self.is_quantized = own.is_quantized or other.is_quantized
+
+    def opposite(self, model: ModelRun) -> ModelRun:
+        return self.other if model is self.own else self.own
+
+    @cached_property
+    def layers(self) -> LayerErrors:
+        same_rows = list(zip(self.match.own.tolist(), self.match.other.tolist()))
+        return LayerErrors(self.own, self.other, same_rows, self.tolerance)
+
+    @cached_property
+    def differing_layers(self) -> list[int]:
+        return self.layers.differing()
+
+    @cached_property
+    def fused_group(self) -> list[int]:
+        """The first activation that differs, and those after it that a converter makes one op of."""
+        layers, group = self.layers, self.differing_layers[:1]
+        lead, unmatched = layers.lead, layers.unmatched_in_follower()
+        if layers.follower.way is not Way.LITE or not group:
+            return group
+        width = lead.activations[group[0]].width
+        fused = next((each.name for at in unmatched if (each := layers.follower.activations[at]).width == width), "")
+        for index in self.differing_layers[1:3]:
+            activation = lead.activations[index]
+            call = lead.layer_of(activation)
+            if call is None or call.is_model or activation.after != (group[-1],) or activation.width != width:
+                break
+            is_named = ";" in fused and f"/{without_number(call.name)}" in fused
+            has_weights = any(info.layer == call.name for info in lead.variables)
+            if call.mode != "statistics" and (has_weights or not is_named):
+                break
+            group.append(index)
+        return group
+
+    @property
+    def has_same_rows(self) -> bool:
+        """All of them, each as often."""
+        are_as_many = sum(self.own.batch_sizes) == sum(self.other.batch_sizes)
+        return are_as_many and not self.match.differing and 2 * len(self.match.own) > self.own.row_count
+
+    def row_errors(self, own: RowTable, other: RowTable) -> np.ndarray:
+        """For each matched row. Where few bits are kept, single elements are far off, so whole rows are judged."""
+        own, other = self.match.aligned(own, other)
+        if self.is_quantized and not (own.is_exact and other.is_exact):
+            return rows.rough_errors(own, other)
+        worst = rows.errors(own, other)
+        if self.tolerance <= _ROUNDING or own.is_exact:
+            return worst
+        spread = np.maximum(worst / _WORST_ELEMENT, rows.rough_errors(own, other))
+        return np.maximum(spread, self._lone_errors(own, other))
+
+    def _lone_errors(self, own: RowTable, other: RowTable) -> np.ndarray:
+        """Rounding spreads over a row, so one element that is off alone is beyond it. Zero for any other row."""
+        elements = np.sort(rows.element_errors(own, other), axis=1)
+        worst, second = elements[:, -1], elements[:, -2:][:, 0]
+        # In the sums that a long row is kept as, one element counts for less.
+        error = worst if own.is_whole else 3 * worst * math.sqrt(own.width / elements.shape[1])
+        return np.where((worst > _STANDS_OUT * second) & (error > 3 * self.tolerance), error, 0.0)
+
+    @cached_property
+    def outputs(self) -> Tables:
+        return [both for both in paired_tables(self.own.outputs, self.other.outputs) if both[0].width == both[1].width]
+
+    @cached_property
+    def output_errors(self) -> Optional[np.ndarray]:
+        """By row, for the output that is furthest from its counterpart. None where no output has one."""
+        return np.max([self.row_errors(*both) for both in self.outputs], axis=0) if self.outputs else None
+
+    @cached_property
+    def model_layers(self) -> ModelLayers:
+        return ModelLayers((self.own.name, self.other.name), (self.own.layers, self.other.layers), is_training=False)
+
+    @property
+    def is_beyond_float32(self) -> bool:
+        """The outputs are further apart than float32 rounds, though a lower precision may allow for that."""
+        return any(rows.errors(*self.match.aligned(*both)).max() > 3 * _ROUNDING for both in self.outputs)
+
+    @cached_property
+    def output_error(self) -> float:
+        errors = self.output_errors
+        if errors is None:
+            return 0.0
+        # Steps move a few rows much further than the others.
+        return float(np.sqrt(np.mean(np.square(errors))) if self.is_quantized else errors.max())
+
+    @cached_property
+    def allowed_output_error(self) -> float:
+        """Where every layer agrees, their errors show how much rounding has grown."""
+        least = _QUANTIZED_CLOSE if self.is_quantized else 3 * self.tolerance
+        last = next((each for each in reversed(self.layers.errors) if each.agrees), None)
+        if last is None or self.differing_layers or self.match.differing:
+            return least
+        if not self.is_quantized and any(self._lone_errors(*self.match.aligned(*both)).any() for both in self.outputs):
+            return least
+        return max(least, last.allowed if self.is_quantized else 10 * last.error)
+
+    @cached_property
+    def agreement(self) -> ModelAgreement:
+        if self.output_errors is not None:
+            differing = (self.layers.lead.activations[at] for at in self.differing_layers)
+            # The steps of an output can be too coarse to show anything, as for many classes that are all unlikely.
+            hides_fault = self.is_quantized and any(self.layers.lead.has_kernel(each) for each in differing)
+            if self.output_error <= self.allowed_output_error and not hides_fault:
+                return ModelAgreement.SAME_OUTPUTS
+            if self._later_ops_make_up():
+                return ModelAgreement.SAME_LAYERS
+            is_unseen = any(model.way is Way.LITE and not model.activations for model in self.models)
+            is_near = max(rows.rough_errors(*self.match.aligned(*both)).mean() for both in self.outputs) < _UNSEEN_STEPS
+            is_unjudged = (self.is_quantized and not self.layers.errors) or (is_unseen and is_near)
+            return ModelAgreement.UNKNOWN if is_unjudged else ModelAgreement.DIFFERENT
+        if not any(each.activation.role is not Role.INPUT for each in self.layers.errors):
+            return ModelAgreement.UNKNOWN
+        # One may end earlier than the other, as an encoder does.
+        if self.differing_layers and (self.layers.unmatched_in_follower() or not self._follower_ends()):
+            return ModelAgreement.DIFFERENT
+        are_probed_alike = self.match.differing in (0, len(self.match.own))
+        return ModelAgreement.SAME_LAYERS if are_probed_alike else ModelAgreement.DIFFERENT
+
+    def _follower_ends(self) -> bool:
+        return any(each.role is Role.OUTPUT for each in self.layers.follower.activations)
+
+    def _later_ops_make_up(self) -> bool:
+        """Whether the eager ops after one model give what the other returns."""
+        layers = self.layers
+        if not layers.errors:
+            return False
+        for mine, theirs in ((Role.LATER, Role.OUTPUT), (Role.OUTPUT, Role.LATER)):
+            leads = [at for at, each in enumerate(layers.lead.activations) if each.role is mine]
+            followers = [at for at, each in enumerate(layers.follower.activations) if each.role is theirs]
+            distances = np.array([[layers.distance(a, b) for b in followers] for a in leads])
+            closest = distances.min(axis=0 if mine is Role.LATER else 1) if distances.size else np.array([np.inf])
+            if (closest <= self.allowed_output_error).all():
+                return True
+        return False
+
+    def calling_lines(self, first: Optional[ModelRun] = None) -> list[Optional[Location]]:
+        """The line at which each run calls its model. If that is one line, also the first callers that differ."""
+        own = first or self.own
+        other = self.opposite(own)
+        apart = next((both for both in zip(own.event.callers, other.event.callers) if both[0] != both[1]), ())
+        return [own.line, other.line, *apart]
+
+    def effect_sentence(self) -> str:
+        """A sentence for a proof."""
+        errors = self.output_errors
+        if errors is None or self.output_error <= self.allowed_output_error:
+            return self.first_difference_sentence()
+        differing = int((errors > self.allowed_output_error).sum())
+        return (
+            f"The outputs differ for {differing} of {count(len(errors), 'row')}, by up to "
+            f"{percent(float(errors.max()))} of their size.{self._top_classes()}"
+        )
+
+    def _top_classes(self) -> str:
+        for both in self.outputs:
+            own, other = map(rows.top_classes, self.match.aligned(*both))
+            if own is not None and other is not None:
+                share = float((own != other).mean())
+                return f" The largest score is at another place in {percent(share)} of the rows."
+        return ""
+
+    def first_difference_sentence(self) -> str:
+        if not self.differing_layers:
+            return ""
+        layers = self.layers
+        # Of layers that are fused, only the last has a tensor to be held against.
+        index = min(self.fused_group, key=lambda at: layers.errors[at].error)
+        found = layers.errors[index]
+        agreeing = sum(each.agrees and each.activation.layer is not None for each in layers.errors[:index])
+        name, probed = layers.lead.tensor_name(found.activation), count(layers.row_count, "row")
+        if found.closest is None:
+            told = f"On {probed}, the {layers.follower.name} has no tensor the size of the output of {name}"
+        else:
+            told = f"On {probed}, the output of {name} differs by {percent(found.error)}"
+        return f"{told}, and that of {count(agreeing, 'earlier layer')} does not." if agreeing else f"{told}."
+
+    def output_numbers(self) -> list[NumbersRow]:
+        if not self.own.outputs or not self.other.outputs:
+            return []
+        own, other = (
+            f"{model.name} {model.outputs[0].low:.4g} to {model.outputs[0].high:.4g}" for model in self.models
+        )
+        return [("outputs", own, other)] if own.split(" ", 1)[1] != other.split(" ", 1)[1] else []

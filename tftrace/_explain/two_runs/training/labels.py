@@ -1,0 +1,121 @@
+"""data-values: the same inputs come with other labels."""
+
+from typing import Optional
+
+import numpy as np
+
+from tftrace._explain.finding import Finding, FindingText, Fix, make_finding
+from tftrace._explain.two_runs.logs import lines, rows
+from tftrace._explain.two_runs.logs.pair import RunPair, Side, effect_on_gradients
+from tftrace._explain.two_runs.logs.rows import RowTable, describe_change, extents_row
+from tftrace._explain.two_runs.training.search import SearchPoint
+from tftrace._explain.wording import sentences
+from tftrace._log.kinds import Kind
+
+_FEWEST_KNOWN_ROWS = 8
+_FIX = Fix("Prepare the labels with the same code in both runs, and keep each with its row.")
+
+
+def only_one_has_labels(pair: RunPair, index: int) -> bool:
+    own, other = (rows.label_count(rows.tables_of(step)) for step in pair.steps(index))
+    return bool(own) != bool(other) and not any(map(row_weights_given, pair.sides(index)))
+
+
+def lone_label_words(pair: RunPair, index: int) -> FindingText:
+    message = "One run's loss takes labels of their own where the other's takes another tensor, such as the inputs."
+    return FindingText(Kind.DATA_VALUES, "labels", message, _FIX, lines.data_lines(pair, index, "Map"))
+
+
+def row_weights_given(side: Side) -> list[str]:
+    """The arguments of `fit` that weight the rows."""
+    return [name for name in ("class_weight", "sample_weight") if side.fit_argument(name)]
+
+
+def other_labels(pair: RunPair, index: int, own: list[RowTable], other: list[RowTable]) -> Optional[Finding]:
+    by_row = rows.same_inputs(own, other)
+    own_left, other_left = _without_partner(own, other, by_row), _without_partner(other, own, by_row)
+    # A run without labels, such as an autoencoder's, holds its predictions against its inputs.
+    own_left, other_left = (
+        left if rows.label_count(side) else side for left, side in ((own_left, own), (other_left, other))
+    )
+    unmatched = [(a, b) for a in own_left for b in other_left if a.width == b.width and not (a.is_input and b.is_input)]
+    if not unmatched:
+        return None
+    is_weighted = any(map(row_weights_given, pair.sides(index)))
+    if is_weighted and len(unmatched) == 1 and min(rows.label_count(own), rows.label_count(other)) > 1:
+        # The tensor that differs is taken to be the weights of the rows, which belong to the loss.
+        return None
+    mine, theirs = min(unmatched, key=lambda both: rows.linear_relation(*both) is None)
+    is_shuffled = rows.same_rows(mine.rows, theirs.rows, theirs.scale)
+    if is_shuffled or _same_over_all_steps(pair, own.index(mine), other.index(theirs)):
+        message = (
+            f"At step {index} the same inputs come with other labels: one run reorders its labels but not its inputs."
+        )
+    else:
+        message = f"At step {index} the inputs match, but the labels do not. "
+        message += describe_change(pair.names, "labels", mine, theirs)
+    shown = lines.data_lines(pair, index, "Map")
+    seen = (
+        f"The {len(mine.rows)} rows of step {index} were compared by their summaries, and a tensor that the loss "
+        "reads has no equal in the other run."
+    )
+    proof = sentences(seen, effect_on_gradients(pair, index))
+    numbers = [extents_row(pair.names, "labels", mine, theirs)]
+    return make_finding(Kind.DATA_VALUES, "labels", message, _FIX, shown, index, proof=proof, numbers=numbers)
+
+
+def behind_another_order(point: SearchPoint) -> Optional[Finding]:
+    """Where the batches hold other rows, each input is looked up in all that the other run kept."""
+    pair, batches = point.pair, [rows.tables_of(step) for step in point.steps]
+    if not all(map(rows.label_count, batches)) or any(map(row_weights_given, point.sides)):
+        return None
+    own, other = (rows.tables_of_all(run, batch) for run, batch in zip(pair.runs, batches))
+    places = rows.places_in(rows.inputs_of(own), rows.inputs_of(other), rows.scale_of(other))
+    known = np.flatnonzero(places >= 0)
+    if len(known) < _FEWEST_KNOWN_ROWS:
+        return None
+    mine = [table.take(known) for table in _fixed_labels(own)]
+    theirs = [table.take(places[known]) for table in _fixed_labels(other)]
+    own_left = [a for a in mine if not any(rows.same_in_order(a, b) for b in theirs)]
+    other_left = [b for b in theirs if not any(rows.same_in_order(a, b) for a in mine)]
+    both = next(((a, b) for a in own_left for b in other_left if a.width == b.width), None)
+    if both is None:
+        return None
+    is_shuffled = rows.found_in(both[0].rows, both[1].rows, both[1].scale).all() and not rows.linear_relation(*both)
+    how = (
+        "One run may reorder its labels but not its inputs."
+        if is_shuffled
+        else describe_change(pair.names, "labels", *both)
+    )
+    proof = f"{len(known):,} rows were found in both runs by their inputs, and the summaries of their labels differ."
+    message, shown = f"The same inputs come with other labels. {how}", lines.data_lines(pair, point.index, "Map")
+    return make_finding(Kind.DATA_VALUES, "labels", message, _FIX, shown, point.index, proof=proof)
+
+
+def _fixed_labels(tables: list[RowTable]) -> list[RowTable]:
+    """Those that are the same whenever an input comes again, as noise is not."""
+    inputs = rows.inputs_of(tables)
+    labels = [table for table in tables if not table.is_input and len(table.rows) == len(inputs)]
+    return [
+        each for each in labels if rows.distinct_count(np.hstack([inputs, each.rows])) == rows.distinct_count(inputs)
+    ]
+
+
+def _without_partner(tables: list[RowTable], others: list[RowTable], by_row: bool) -> list[RowTable]:
+    """The labels that the other run has no equal of. With `by_row`, a label must also belong to the same input."""
+    scale = max(table.scale for table in tables + others) + rows.scale_of(tables)
+    # Added to the inputs, a label matches only where it belongs to the same row.
+    anchor = rows.inputs_of(tables) if by_row else 0.0
+    other_anchor = rows.inputs_of(others) if by_row else 0.0
+    partners = [table.rows + other_anchor for table in others if len(table.rows) == len(others[0].rows)]
+    labels = [table for table in tables if not table.is_input and len(table.rows) == len(tables[0].rows)]
+    return [t for t in labels if not any(rows.same_rows(t.rows + anchor, partner, scale) for partner in partners)]
+
+
+def _same_over_all_steps(pair: RunPair, *columns: int) -> bool:
+    """Whether a tensor of the batch has the same rows in both runs, once all steps are put together."""
+    found = []
+    for run, column in zip(pair.runs, columns):
+        batches = [rows.tables_of(run.steps[index]) for index in pair.indices]
+        found.append(np.concatenate([tables[column].rows for tables in batches if len(tables) > column]))
+    return rows.same_rows(found[0], found[1], float(np.abs(found[1]).max()))
