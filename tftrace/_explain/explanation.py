@@ -1,17 +1,17 @@
-"""What an explanation found and what it could not check. The verdict and the headline follow from these, here."""
+"""Defines what an explanation found and could not check, and derives the verdict and the headline from that."""
 
 import enum
 from dataclasses import dataclass
 from typing import Optional
 
-from tftrace._explain.finding import DIVERGENCE, WARNING, Finding
+from tftrace._explain.finding import WARNING, Finding, divergences_in
 from tftrace._explain.wording import count
 from tftrace._log.events import Location
 from tftrace._log.same_step import ShownOp
 
 
 class Verdict(enum.Enum):
-    """The answer to the question that was asked."""
+    """Says whether the two sides agree, diverge, or could not be told apart."""
 
     AGREE = "agree"
     DIVERGE = "diverge"
@@ -20,7 +20,7 @@ class Verdict(enum.Enum):
 
 @dataclass(frozen=True)
 class Gap:
-    """Something that could not be checked."""
+    """Describes something that could not be checked."""
 
     subject: str
     reason: str
@@ -34,7 +34,7 @@ class Gap:
 
 @dataclass(frozen=True)
 class Headlines:
-    """The words for each verdict. `Explanation` picks among them."""
+    """Holds a headline for each verdict. `Explanation` picks the one that applies."""
 
     # Completes "Could not tell whether ...", as "graph and eager agree" does.
     question: str
@@ -46,7 +46,10 @@ class Headlines:
 
 @dataclass(frozen=True)
 class LayerPoint:
-    """How far one layer's output is from the other run's, and how far rounding could put it, relative to its size."""
+    """Says how far one layer's output is from the other run's, and how far rounding could put it.
+
+    Both are relative to the output's size.
+    """
 
     name: str
     # None where the other run has no such tensor.
@@ -57,7 +60,7 @@ class LayerPoint:
 
 @dataclass(frozen=True)
 class LayerChart:
-    """The layers of a model, in the order in which they ran."""
+    """Lists the errors of a model's layers, in the order in which the layers ran."""
 
     title: str
     points: tuple[LayerPoint, ...]
@@ -65,7 +68,7 @@ class LayerChart:
 
 @dataclass(frozen=True)
 class OpRow:
-    """An op of each of two steps. One is None where the other run has more ops."""
+    """Pairs an op of one step with an op of the other. One is None where the other run has more ops."""
 
     own: Optional[ShownOp]
     other: Optional[ShownOp]
@@ -74,7 +77,7 @@ class OpRow:
 
 @dataclass(frozen=True)
 class OpChart:
-    """The ops of two steps side by side, up to where they part."""
+    """Lists the ops of two steps side by side, up to where they part."""
 
     names: tuple[str, str]
     rows: tuple[OpRow, ...]
@@ -82,7 +85,7 @@ class OpChart:
 
 @dataclass(frozen=True)
 class Explanation:
-    """Everything that an explanation found, root cause first."""
+    """Holds everything that an explanation found, root cause first."""
 
     findings: tuple[Finding, ...]
     unchecked: tuple[Gap, ...]
@@ -99,11 +102,15 @@ class Explanation:
 
     @property
     def findings_in_full(self) -> list[Finding]:
-        return [finding for finding in self.findings if all(finding is not other for other, _ in self.asides)]
+        """Returns the findings that a report prints whole, and not as one sentence of its summary."""
+        summarized = [finding for finding, _ in self.asides]
+        return [finding for finding in self.findings if finding not in summarized]
 
     @property
     def summary(self) -> str:
-        sentences = [self.coverage, *(sentence for finding, sentence in self.asides if finding in self.findings)]
+        """Returns the closing paragraph of a report."""
+        sentences = [self.coverage]
+        sentences += [sentence for finding, sentence in self.asides if finding in self.findings]
         if self.silenced:
             sentences.append(f"Silenced {count(self.silenced, 'finding')}.")
         first = next((at for at, finding in enumerate(self.findings) if finding in self.scriptable), None)
@@ -116,7 +123,7 @@ class Explanation:
 
     @property
     def open_gaps(self) -> list[Gap]:
-        """The gaps in which a divergence could hide."""
+        """Returns the gaps in which a divergence could hide."""
         return [gap for gap in self.unchecked if gap.remedy is not None]
 
     @property
@@ -125,7 +132,7 @@ class Explanation:
 
     @property
     def verdict(self) -> Verdict:
-        if any(finding.severity == DIVERGENCE for finding in self.findings):
+        if divergences_in(self.findings):
             return Verdict.DIVERGE
         if self.open_gaps or self.headlines.nothing_to_judge is not None:
             return Verdict.INCONCLUSIVE
@@ -140,7 +147,9 @@ class Explanation:
         if self.headlines.nothing_to_judge is not None:
             return self.headlines.nothing_to_judge
         first, *others = self.open_gaps
-        more = f" {len(others)} more of this sort {'is' if len(others) == 1 else 'are'} listed below." if others else ""
+        more = ""
+        if others:
+            more = f" {len(others)} more of this sort {_is_or_are(len(others))} listed below."
         reason = first.reason.rstrip(".")
         opening = with_warnings(f"Could not tell whether {self.headlines.question}", self.findings)
         return f"{opening} A divergence could hide in {first.subject}: {reason}. {first.remedy}{more}"
@@ -151,4 +160,8 @@ def with_warnings(opening: str, findings: tuple[Finding, ...]) -> str:
     warnings = sum(finding.severity == WARNING for finding in findings)
     if not warnings:
         return f"{opening}."
-    return f"{opening}, but there {'is' if warnings == 1 else 'are'} {count(warnings, 'warning')}."
+    return f"{opening}, but there {_is_or_are(warnings)} {count(warnings, 'warning')}."
+
+
+def _is_or_are(number: int) -> str:
+    return "is" if number == 1 else "are"

@@ -1,4 +1,4 @@
-"""One cause, in words."""
+"""Defines a finding, and the helpers that build one and choose its lines."""
 
 import dataclasses
 import itertools
@@ -11,8 +11,8 @@ from tftrace._log.kinds import Kind
 
 DIVERGENCE, WARNING, NOTE = SEVERITIES = ("divergence", "warning", "note")
 KINDS = tuple(kind.value for kind in Kind)
-ONE_RUN_KINDS = KINDS[: KINDS.index(Kind.INITIAL_WEIGHTS.value)]
-TWO_RUN_KINDS = KINDS[len(ONE_RUN_KINDS) :]
+# The kinds that comparing two runs can give, in the order of `Kind`.
+TWO_RUN_KINDS = (*KINDS[KINDS.index(Kind.INITIAL_WEIGHTS.value) :], Kind.UNEXPLAINED.value)
 # Marks the wording of a fix. For one that no test applies, tests/kinds/test_fixes.py fails, or for two runs
 # tests/two_runs/test_every_fix_is_applied.py.
 Fix = NewType("Fix", str)
@@ -26,7 +26,7 @@ SUSPECT = None
 
 @dataclass(frozen=True)
 class Finding:
-    """One cause, as a report gives it. A finding without a proof is a suspect."""
+    """A finding is one cause, as a report gives it. One without a proof is a suspect."""
 
     kind: str
     severity: str
@@ -52,7 +52,10 @@ class Finding:
 
 
 class FindingText(NamedTuple):
-    """What is said of one cause, however it was found. `lines` are in order of suspicion."""
+    """Holds what is said about one cause in two runs, before its step and proof are known.
+
+    The likeliest line comes first.
+    """
 
     kind: Kind
     subject: str
@@ -61,23 +64,30 @@ class FindingText(NamedTuple):
     lines: list[Optional[Location]]
 
     def finding(self, step: Optional[int], proof: Optional[str], numbers: Iterable[NumbersRow] = ()) -> Finding:
+        """Completes the text to a divergence. `proof` is as for `make_finding`."""
         return make_finding(
             self.kind, self.subject, self.message, self.fix, self.lines, step, proof=proof, numbers=numbers
         )
 
 
 def lines_with_owners(finding: Finding) -> list[tuple[Location, str]]:
-    shown = [line for line in (finding.location, *finding.related) if line is not None]
-    return list(zip(shown, (*finding.owners, *[""] * len(shown))))
+    """Returns each line of a finding with the name of its run, which is empty where that is not known."""
+    owners = itertools.chain(finding.owners, itertools.repeat(""))
+    return list(zip(lines_of(finding), owners))
+
+
+def lines_of(finding: Finding) -> list[Location]:
+    """Returns the finding's main line, if it has one, and then its related lines."""
+    return [line for line in (finding.location, *finding.related) if line is not None]
 
 
 def place_of(line: Optional[Location]) -> Optional[tuple[str, int]]:
-    """What tells one line from another, also in a log that was saved without its source."""
+    """Returns the file and number of a line, which identify it even in a log that was saved without its source."""
     return None if line is None else (line.file, line.line)
 
 
 def alternate(*groups: Lines) -> list[Location]:
-    """The first of each group, then the second, with no line twice."""
+    """Interleaves groups of lines: the first of each group, then the second, with no line twice."""
     distinct: dict[object, Location] = {}
     for line in itertools.chain.from_iterable(itertools.zip_longest(*groups)):
         if line is not None:
@@ -86,7 +96,7 @@ def alternate(*groups: Lines) -> list[Location]:
 
 
 def with_lines(finding: Finding, shown: Lines) -> Finding:
-    """The finding with other lines. Those that it had keep their owners."""
+    """Returns the finding with other lines. Those that it already had keep their owners."""
     owners, kept = dict(lines_with_owners(finding)), alternate(shown)[:MOST_LINES]
     marks = tuple(owners.get(line, "") for line in kept)
     return dataclasses.replace(finding, location=next(iter(kept), None), related=tuple(kept[1:]), owners=marks)
@@ -104,7 +114,10 @@ def make_finding(
     numbers: Iterable[NumbersRow] = (),
     severity: str = DIVERGENCE,
 ) -> Finding:
-    """`lines` are in order of suspicion. `proof` says what was measured and what came of it, or is `SUSPECT`."""
+    """Builds a finding from lines that may repeat or be None, the likeliest first.
+
+    `proof` says what was measured and what came of it, or is `SUSPECT`.
+    """
     shown = alternate(lines)[:MOST_LINES]
     return Finding(
         kind=kind.value,
@@ -120,5 +133,16 @@ def make_finding(
     )
 
 
-def first_divergence(findings: list[Finding]) -> Optional[Finding]:
-    return next((finding for finding in findings if finding.severity == DIVERGENCE), None)
+def first_divergence(findings: Iterable[Finding]) -> Optional[Finding]:
+    """Returns the first finding whose severity is a divergence, or None."""
+    return next(iter(divergences_in(findings)), None)
+
+
+def divergences_in(findings: Iterable[Finding]) -> list[Finding]:
+    """Returns the findings whose severity is a divergence."""
+    return [finding for finding in findings if finding.severity == DIVERGENCE]
+
+
+def related_lines(location: Optional[Location], *places: Optional[Location]) -> tuple[Location, ...]:
+    """Returns up to four distinct lines to show beside a finding's main line."""
+    return tuple(dict.fromkeys(place for place in places if place and place != location))[:4]

@@ -3,12 +3,13 @@
 import dataclasses
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import NamedTuple, Optional
 
 from tftrace._explain.explanation import Explanation, Gap, Headlines
-from tftrace._explain.finding import DIVERGENCE, KINDS, Finding
+from tftrace._explain.finding import KINDS, Finding, first_divergence, lines_of
+from tftrace._explain.wording import plural
 from tftrace._log.disk.privacy import IGNORE_COMMENT
 from tftrace._log.events import Location
 
@@ -16,7 +17,7 @@ _RULE = re.compile(r"(?P<kind>[^@]*)(?:@(?P<file>.+):(?P<line>[0-9]{1,9}))?")
 
 
 class IgnoreRule(NamedTuple):
-    """One item of `ignore`: a kind, anywhere or on one line."""
+    """Names a kind to ignore, anywhere or on one line."""
 
     kind: str
     file: Optional[str] = None
@@ -31,22 +32,24 @@ def parse_rules(ignore: Iterable[str]) -> tuple[IgnoreRule, ...]:
 
 
 def silence(explanation: Explanation, rules: tuple[IgnoreRule, ...] = ()) -> Explanation:
+    """Returns the explanation without the findings that a rule or an ignore comment names."""
     kept = tuple(finding for finding in explanation.findings if not _is_silenced(finding, rules))
-    misspelt = dict.fromkeys(
-        Gap(f"the ignore comment at {place}", f"it silences nothing: {_unknown(kind)}")
-        for finding in kept
-        for place in _places(finding)
-        for kind in _kinds_in_comment(place)
-        if kind not in KINDS
-    )
-    count = len(explanation.findings) - len(kept)
+    silenced = len(explanation.findings) - len(kept)
     return dataclasses.replace(
         explanation,
         findings=kept,
-        unchecked=(*explanation.unchecked, *misspelt),
-        silenced=explanation.silenced + count,
-        headlines=_headlines(explanation.headlines, kept, count),
+        unchecked=(*explanation.unchecked, *dict.fromkeys(_misspelt_comments(kept))),
+        silenced=explanation.silenced + silenced,
+        headlines=_headlines(explanation.headlines, kept, silenced),
     )
+
+
+def _misspelt_comments(findings: tuple[Finding, ...]) -> Iterator[Gap]:
+    for finding in findings:
+        for place in lines_of(finding):
+            for kind in _kinds_in_comment(place):
+                if kind not in KINDS:
+                    yield Gap(f"the ignore comment at {place}", f"it silences nothing: {_unknown(kind)}")
 
 
 def _parse_rule(text: str) -> IgnoreRule:
@@ -62,22 +65,22 @@ def _parse_rule(text: str) -> IgnoreRule:
 
 def _unknown(kind: str) -> str:
     close = difflib.get_close_matches(kind, KINDS, n=1)
-    return f"there is no kind {kind!r}; " + (f"did you mean {close[0]!r}?" if close else f"kinds: {', '.join(KINDS)}")
+    if close:
+        return f"there is no kind {kind!r}; did you mean {close[0]!r}?"
+    return f"there is no kind {kind!r}; kinds: {', '.join(KINDS)}"
 
 
 def _is_silenced(finding: Finding, rules: tuple[IgnoreRule, ...]) -> bool:
-    places = _places(finding)
+    places = lines_of(finding)
     if any(finding.kind in _kinds_in_comment(place) for place in places):
         return True
-    return any(
-        rule.file is None or any(place.line == rule.line and _same_file(place.file, rule.file) for place in places)
-        for rule in rules
-        if rule.kind == finding.kind
-    )
+    return any(rule.kind == finding.kind and _covers(rule, places) for rule in rules)
 
 
-def _places(finding: Finding) -> list[Location]:
-    return [place for place in (finding.location, *finding.related) if place is not None]
+def _covers(rule: IgnoreRule, places: list[Location]) -> bool:
+    if rule.file is None:
+        return True
+    return any(place.line == rule.line and _same_file(place.file, rule.file) for place in places)
 
 
 def _kinds_in_comment(place: Location) -> list[str]:
@@ -85,17 +88,17 @@ def _kinds_in_comment(place: Location) -> list[str]:
 
 
 def _same_file(recorded: str, wanted: str) -> bool:
-    """Compares the last components, so that a path as a report prints it matches on any machine."""
+    """Compares only the last components of two paths, so that a path from a report matches on any machine."""
     whole, tail = (PurePosixPath(path.replace("\\", "/")).parts for path in (recorded, wanted))
     tail = tuple(part for part in tail if part != "..")
     return bool(tail) and whole[-len(tail) :] == tail
 
 
 def _headlines(before: Headlines, kept: tuple[Finding, ...], silenced: int) -> Headlines:
-    """The earlier words may describe a finding that is now gone."""
+    """Rewrites the headlines, since the earlier ones may describe a finding that is now gone."""
     if not silenced:
         return before
-    aside = f"{silenced} silenced finding{'s' if silenced > 1 else ''}"
-    first = next((finding for finding in kept if finding.severity == DIVERGENCE), None)
+    aside = f"{silenced} {plural('silenced finding', silenced)}"
+    first = first_divergence(kept)
     diverge = f"Divergence found: {first.kind} ({first.subject}), besides {aside}." if first else ""
     return dataclasses.replace(before, agree=f"No divergence found, apart from {aside}.", diverge=diverge)

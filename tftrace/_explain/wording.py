@@ -1,4 +1,4 @@
-"""Puts lines, counts and lists into words."""
+"""Puts lines, numbers, names and lists into words."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from tftrace._log.events import Location
 
 
 def quoted(location: Optional[Location]) -> str:
-    """A line as a sentence can name it."""
+    """Returns a line's code in backticks, or its number where the code is missing or too long for a sentence."""
     if location is None:
         return "a line that is not known"
     code = location.source.split("  #")[0]
@@ -17,55 +17,55 @@ def quoted(location: Optional[Location]) -> str:
 
 
 def code_at(location: Optional[Location]) -> str:
-    """The text of a line, or its number where the log has no source."""
+    """Returns the text of a line, or its number where the log has no source."""
     if location is None:
         return "a line that is not known"
     return location.source if location.source and not location.source.startswith("#") else f"line {location.line}"
 
 
 def figure(value: Optional[float], digits: int) -> str:
-    """None stands for a number that `omit` left out of the log."""
+    """Formats a number. None stands for one that `omit` left out of the log."""
     return "<omitted>" if value is None else f"{value:.{digits}g}"
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    """Returns a number with its noun, such as "1 step" or "1,200 steps"."""
+    return f"{number:,} {plural(noun, number)}"
+
+
+def plural(noun: str, number: int) -> str:
+    """Returns the noun in the form that goes with the number."""
+    return noun if number == 1 else f"{noun}s"
 
 
 def listed(names: Iterable[str], most: int = 4) -> str:
+    """Joins names as "a, b and c". Those beyond `most` are only counted."""
     names = list(names)
     if len(names) > most:
         return f"{', '.join(names[:most])} and {len(names) - most} more"
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
-
-
-def others(location: Optional[Location], *places: Optional[Location]) -> tuple[Location, ...]:
-    return tuple(dict.fromkeys(place for place in places if place and place != location))[:4]
-
-
-def plainly(text: str) -> str:
-    """Python calls a function without a name `<lambda>`."""
-    return text.replace("<lambda>", "the lambda")
+    all_but_last = ", ".join(names[:-1])
+    return " and ".join(filter(None, [all_but_last, *names[-1:]]))
 
 
 def sentences(*parts: Optional[str]) -> str:
-    """Joins those that are not empty."""
+    """Joins the parts that are not empty with spaces."""
     return " ".join(filter(None, parts))
 
 
 def few_names(names: Iterable[str]) -> str:
-    """Up to four, or three and a count, with none twice."""
+    """Lists up to four distinct names, or three and a count of the rest."""
     distinct = list(dict.fromkeys(names))
     return listed(distinct, most=4 if len(distinct) <= 4 else 3)
 
 
 def percent(share: float) -> str:
+    """Formats a share between 0 and 1 as a percentage."""
     value = 100 * share
     return f"{value:.0f}%" if value >= 10 else f"{value:.2g}%"
 
 
 def times(factor: float) -> str:
-    """Such as "12 times" or "0.125 times (1/8)"."""
+    """Formats a factor as "12 times" or "0.125 times (1/8)"."""
     if 0 < factor < 0.7 and abs(1 / factor - round(1 / factor)) < 2e-3 / factor:
         return f"{factor:.3g} times (1/{round(1 / factor)})"
     if abs(factor - round(factor)) < 1e-3 * factor:
@@ -74,9 +74,10 @@ def times(factor: float) -> str:
 
 
 def short_name(variable: VariableInfo) -> str:
+    """Returns the last two parts of a variable's name, such as "dense/kernel"."""
     return "/".join(variable.name.split("/")[-2:])
 
 
 def without_number(name: str) -> str:
-    """Keras numbers the names of its layers and metrics through a whole process."""
+    """Strips the number from a name such as "dense_3". Keras counts those through a whole process."""
     return re.sub(r"(_\d+)+$", "", name)

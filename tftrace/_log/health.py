@@ -28,6 +28,7 @@ class Training:
         self.gradients, self.updates = gradients, updates
         self.site: GradientSite = gradients[0].site
         self.site_ids = {gradient.site.id for gradient in gradients}
+        self._with_gradients: Optional[frozenset[int]] = None
         self.names = {source.variable: source.name for source in self.site.sources if source.variable is not None}
 
     def shown_by(self, evidence: list[Evidence]) -> list[Evidence]:
@@ -48,20 +49,24 @@ class Training:
     def has_had_time(self) -> bool:
         return len(self.updates or self.gradients) >= _FEWEST_UPDATES
 
-    def with_gradients(self) -> set[int]:
-        """The variables whose gradient was ever anything but zero."""
-        # Most steps have zeros in the same places, and one of those stands for all.
-        patterns = {(gradient.site.id, (_norms(gradient) != 0).tobytes()): gradient for gradient in self.gradients}
-        names = {name for gradient in patterns.values() for name, norm in gradient.norms.items() if norm}
-        return {key for key, name in self.names.items() if name in names}
+    def with_gradients(self) -> frozenset[int]:
+        """Returns the variables whose gradient was ever anything but zero. It goes through the steps only once."""
+        if self._with_gradients is None:
+            # Most steps have zeros in the same places, and one of those stands for all.
+            by_pattern = {(each.site.id, (norms_of(each) != 0).tobytes()): each for each in self.gradients}
+            names: set[str] = set()
+            for gradient in by_pattern.values():
+                names.update(name for name, norm in gradient.norms.items() if norm)
+            self._with_gradients = frozenset(key for key, name in self.names.items() if name in names)
+        return self._with_gradients
 
 
-def _norms(gradient: Gradient) -> np.ndarray:
+def norms_of(gradient: Gradient) -> np.ndarray:
     return np.frombuffer(gradient.packed_norms, "<f8")
 
 
 def total_norm(gradient: Gradient) -> float:
-    return math.hypot(*_norms(gradient))
+    return math.hypot(*norms_of(gradient))
 
 
 def trainings_in(events: list[Event]) -> list[Training]:
@@ -165,10 +170,10 @@ def odd_batch(climb: Climb, events: list[Event]) -> Optional[OddBatch]:
 
 def zero_gradients(trainings: list[Training]) -> Iterator[tuple[Training, list[int]]]:
     """The variables whose gradient was exactly zero at every step, from every loss."""
-    served = set().union(*(training.with_gradients() for training in trainings))
+    reached = set().union(*(training.with_gradients() for training in trainings))
     for training in trainings:
         present = [source for source in training.site.sources if not source.missing and 0 not in (source.shape or ())]
-        keys = [source.variable for source in present if source.variable is not None and source.variable not in served]
+        keys = [source.variable for source in present if source.variable is not None and source.variable not in reached]
         if keys and training.has_had_time:
             yield training, keys
 

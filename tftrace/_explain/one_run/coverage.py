@@ -1,4 +1,4 @@
-"""Says how far an explanation went, and where a divergence could still hide."""
+"""Says how far the explanation of one run went, and where a divergence could still hide."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,7 +12,6 @@ from tftrace._log.events import (
     Dropped,
     Gradient,
     InternalError,
-    Location,
     Raised,
     Trace,
     Tripped,
@@ -42,6 +41,7 @@ _MOST_EXCEPTIONS = 3
 
 
 def gaps(run: Run) -> tuple[Gap, ...]:
+    """Returns all that was not checked, each gap once."""
     found = [*_of_replay(run), *_of_replay_from_disk(run), *_of_recording(run)]
     # What can hide a divergence comes first, and each gap once.
     by_text: dict[str, Gap] = {}
@@ -51,6 +51,7 @@ def gaps(run: Run) -> tuple[Gap, ...]:
 
 
 def summary(run: Run) -> str:
+    """Returns the sentences that say how much was checked."""
     traces = _users_traces(run)
     gradients = count(len(run.of(Gradient)), "gradient")
     if not traces:
@@ -61,19 +62,20 @@ def summary(run: Run) -> str:
     if run.from_disk and not run.of(ReplayStarted):
         replayed = "the calls saved on disk were replayed without your Python"
     checked = f"Checked {functions}, {count(len(traces), 'trace')} and {gradients}; {replayed}.{_exceptions(run)}"
-    return (
-        f"{checked} `tftrace replay LOG` would say more, from the calls saved beside the log."
-        if run.unreplayed
-        else checked
-    )
+    if run.unreplayed:
+        checked += " `tftrace replay LOG` would say more, from the calls saved beside the log."
+    return checked
 
 
 def _exceptions(run: Run) -> str:
-    """A sentence on each exception that no finding is about, so that none goes unmentioned."""
-    explained = {
-        event.failure.type for event in run.of(Raised) if event.trace is not None and run.is_explained(event.trace)
-    }
-    explained |= {trace.failure.type for trace in run.traces.values() if trace.failure and _has_finding(run, trace)}
+    """Returns a sentence on each exception that no finding is about, so that none goes unmentioned."""
+    explained = set()
+    for event in run.of(Raised):
+        if event.trace is not None and run.is_explained(event.trace):
+            explained.add(event.failure.type)
+    for trace in run.traces.values():
+        if trace.failure and _has_finding(run, trace):
+            explained.add(trace.failure.type)
     sentences: dict[str, str] = {}
     for event in run.of(Raised):
         error = event.failure.type
@@ -89,16 +91,8 @@ def _has_finding(run: Run, failed: Trace) -> bool:
     return run.is_explained(failed.id) or (is_suspect and not is_cleared)
 
 
-def _line_of(run: Run, trace_id: Optional[int]) -> Optional[Location]:
-    """Where the user wrote the function, or else where they called it."""
-    trace = None if trace_id is None else run.traces.get(trace_id)
-    if trace is None:
-        return None
-    return trace.definition if trace.user_defined else trace.call_site
-
-
 def _users_traces(run: Run) -> list[Trace]:
-    """Those that served a call, or that failed in one."""
+    """Returns the traces of the user's code that served a call, or that failed in one."""
     replayed = {event.trace for event in run.of(Replayed)}
     used = [trace for trace in run.traces.values() if run.calls[trace.id] or (trace.failure and trace.parent is None)]
     return [trace for trace in used if trace.for_user or trace.id in replayed]
@@ -118,7 +112,7 @@ def _of_recording(run: Run) -> Iterator[Gap]:
             reason = "it was traced before the block, so changes to the Python state that it read were not watched"
             if not run.of(Gradient):
                 reason += ", and no gradient inside it is recorded"
-            yield Gap(trace.function, reason, location=_line_of(run, trace.id))
+            yield Gap(trace.function, reason, location=run.line_of(trace.id))
 
 
 def _of_replay(run: Run) -> Iterator[Gap]:
@@ -128,21 +122,19 @@ def _of_replay(run: Run) -> Iterator[Gap]:
             names = listed(dict.fromkeys(trace.function for trace in traces))
             what = "its Python was not replayed" if run.from_disk else "not replayed"
             reason = f"{what}, so nothing compared its results with eager execution"
-            yield Gap(names, reason, _REPLAY_PYTHON if run.from_disk else _REPLAY, _line_of(run, traces[0].id))
+            yield Gap(names, reason, _REPLAY_PYTHON if run.from_disk else _REPLAY, run.line_of(traces[0].id))
         return
     comparisons = _Comparisons(run)
     for event in run.of(NotReplayed):
         is_open = event.obstacle.cut_it_short and comparisons.is_open(event.trace)
         is_open |= event.obstacle is Obstacle.UNSETTLED and not run.is_explained(event.trace)
-        location = event.location or _line_of(run, event.trace)
-        reason = f"{event.reason}: {event.detail}" if event.detail else event.reason
-        yield Gap(event.subject, reason, _REMEDIES[event.obstacle] if is_open else None, location)
+        yield _not_replayed(run, event, _REMEDIES[event.obstacle] if is_open else None)
     obstacles = [event for event in run.of(NotReplayed) if event.obstacle.cut_it_short]
     # An open gap on a function already speaks for all of its traces.
     blocked = {event.subject for event in obstacles if comparisons.is_open(event.trace)}
     for trace in traces:
         if trace.function not in blocked and (why := comparisons.why_open(trace)):
-            yield Gap(trace.function, why, _COMPARE, _line_of(run, trace.id))
+            yield Gap(trace.function, why, _COMPARE, run.line_of(trace.id))
     yield from _unreproduced_errors(run, comparisons)
     for evidence in filter(is_undated, run.of(Evidence)):
         reason = "a large value that it reads has changed, perhaps before its last call"
@@ -155,22 +147,24 @@ def _of_replay(run: Run) -> Iterator[Gap]:
     for replayed in run.of(Replayed):
         if replayed.made_up_input:
             reason = "its real input was not at hand, so it was replayed on made-up numbers"
-            yield Gap(replayed.function, reason, location=_line_of(run, replayed.trace))
+            yield Gap(replayed.function, reason, location=run.line_of(replayed.trace))
 
 
 def _of_replay_from_disk(run: Run) -> Iterator[Gap]:
-    """None of these is open: without a replay of the Python, that is the gap in which a divergence could hide."""
+    """Yields what `tftrace replay` left out.
+
+    These gaps have no remedy. The one in which a divergence could hide is that the Python was not replayed.
+    """
     for event in run.from_disk:
         if isinstance(event, NotReplayed):
-            reason = f"{event.reason}: {event.detail}" if event.detail else event.reason
-            yield Gap(event.subject, reason, location=event.location or _line_of(run, event.trace))
+            yield _not_replayed(run, event, remedy=None)
         elif isinstance(event, Replayed) and event.made_up_input:
             reason = "its batch was not saved, so it was replayed on made-up numbers"
-            yield Gap(event.function, reason, location=_line_of(run, event.trace))
+            yield Gap(event.function, reason, location=run.line_of(event.trace))
 
 
 def _unreproduced_errors(run: Run, comparisons: "_Comparisons") -> Iterator[Gap]:
-    """A call that raised is compared only if a replay raised too."""
+    """Yields a gap for each call that raised where no replay raised too."""
     reproduced = {event.trace for event in run.of(Replayed) if event.raised}
     for event in run.of(Raised):
         trace = None if event.trace is None else run.traces.get(event.trace)
@@ -182,7 +176,7 @@ def _unreproduced_errors(run: Run, comparisons: "_Comparisons") -> Iterator[Gap]
 
 
 class _Comparisons:
-    """Which traces of a run were compared with eager execution, and how that came out."""
+    """Knows which traces of a run were compared with eager execution, and how that came out."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -203,7 +197,10 @@ class _Comparisons:
         return trace in self._run.traces and trace not in self._settled
 
     def why_open(self, trace: Trace) -> Optional[str]:
-        """None for a trace that is settled, or that was left out because another of its function stands for it."""
+        """Says why a divergence could hide in a trace.
+
+        It is None if this trace or another of its function is settled.
+        """
         if trace.id in self._settled:
             return None
         replays = self._replays[trace.id]
@@ -217,5 +214,13 @@ class _Comparisons:
 
 
 def _function_of(trace: Trace) -> object:
-    """A program may make a new tf.function from the same code for each call. Keras's code serves every model."""
+    """Returns what is equal for the traces of one function.
+
+    A program may make a new tf.function from the same code for each call, while Keras's code serves every model.
+    """
     return trace.definition if trace.user_defined and trace.definition else trace.function_id
+
+
+def _not_replayed(run: Run, event: NotReplayed, remedy: Optional[str]) -> Gap:
+    reason = f"{event.reason}: {event.detail}" if event.detail else event.reason
+    return Gap(event.subject, reason, remedy, event.location or run.line_of(event.trace))

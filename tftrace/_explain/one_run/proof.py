@@ -12,7 +12,7 @@ _MADE_UP = "No real input of this function was at hand, so the replay used made-
 
 @dataclass(frozen=True)
 class Words:
-    """What a kind says about one cause. Of the last three, the evidence's basis picks one."""
+    """Holds what is said about one cause. The evidence's basis picks one of the last three fields."""
 
     subject: str
     message: str
@@ -26,6 +26,7 @@ class Words:
 
 
 def finding_from(evidence: Evidence, words: Words, severity: str = DIVERGENCE) -> Finding:
+    """Builds a finding. An intervention or an observation gives it a proof, and a rule adds a doubt to its message."""
     message, proof = words.message, _proof(evidence, words)
     if isinstance(evidence.basis, Rule):
         message += f" {_MADE_UP if evidence.made_up_input else words.doubt}"

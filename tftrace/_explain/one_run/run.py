@@ -1,4 +1,4 @@
-"""One run's events, indexed for the questions that findings ask."""
+"""Indexes one run's events for the questions that findings ask."""
 
 import functools
 from collections import Counter, defaultdict
@@ -9,19 +9,18 @@ from tftrace._explain.finding import Finding
 from tftrace._explain.wording import listed
 from tftrace._log import evidence, health
 from tftrace._log.causes import CAUSE_TYPES
-from tftrace._log.events import Call, Event, Occasion, Progress, SavedCall, Section, Trace
+from tftrace._log.events import Call, Event, Location, Occasion, Progress, SavedCall, Section, Trace
 from tftrace._log.evidence import Evidence
 from tftrace._log.kinds import Kind
 
 E = TypeVar("E", bound=Event)
 _FROM_REPLAY = (evidence.ReplayStarted, evidence.Replayed, evidence.Cleared, evidence.Evidence, evidence.NotReplayed)
-
 _RESULTS = (evidence.Replayed, evidence.Cleared, evidence.Evidence)
 _KINDS_WITH_SCRIPTS = tuple(dict.fromkeys(cause.kind.value for cause in CAUSE_TYPES if cause.fits_a_script))
 
 
 class _Replay(NamedTuple):
-    """The events of one replay."""
+    """Holds the events of one replay."""
 
     from_disk: bool
     # How many calls and traces the recording had by then.
@@ -30,7 +29,7 @@ class _Replay(NamedTuple):
 
 
 def _what_stands(replays: list[_Replay]) -> list[Event]:
-    """The latest replay, and what earlier ones showed about whatever it did not get through."""
+    """Returns the events of the latest replay, and what earlier ones showed about whatever it did not reach."""
     standing: list[Event] = []
     for earlier, replay in zip([None, *replays], replays):
         results = [event for event in replay.events if isinstance(event, _RESULTS)]
@@ -58,29 +57,24 @@ def _subject(found: evidence.Evidence) -> object:
 
 
 def _is_news(event: Event, later_gaps: list[evidence.NotReplayed]) -> bool:
-    """Why a trace was left out earlier no longer matters once a later replay gives a reason of its own."""
+    """Tells whether an earlier event still matters. A later reason for leaving a trace out replaces an earlier one."""
     return not isinstance(event, evidence.NotReplayed) or all(gap.trace != event.trace for gap in later_gaps)
 
 
 class Run:
-    """The events of one log by type, without those of a replay that a later one has superseded."""
+    """Holds the events of one log by type, without those of a replay that a later one has superseded."""
 
     def __init__(self, events: list[Event]) -> None:
         self.events = events
         self._by_type: defaultdict[type, list] = defaultdict(list)
-        # The calls on disk that no replay has had.
-        self.unreplayed: list[SavedCall] = []
+        # The calls on disk that no replay has run.
+        self.unreplayed = _unreplayed_calls(events)
         replays: list[_Replay] = []
         recorded = 0
         for event in events:
             if isinstance(event, evidence.ReplayStarted):
-                replays.append(_Replay(event.from_disk, recorded, []))
-                self.unreplayed.clear()
-            elif (
-                isinstance(event, SavedCall) and event.file and event.occasion not in (Occasion.FINDING, Occasion.STEP)
-            ):
-                self.unreplayed.append(event)
-            if not isinstance(event, _FROM_REPLAY):
+                replays.append(_Replay(event.from_disk, recorded, [event]))
+            elif not isinstance(event, _FROM_REPLAY):
                 self._by_type[type(event)].append(event)
                 recorded += isinstance(event, (Call, Trace))
             elif replays:
@@ -110,18 +104,29 @@ class Run:
     def trainings(self) -> list[health.Training]:
         return health.trainings_in(self.events)
 
+    @functools.cached_property
+    def last_call_time(self) -> float:
+        return max((call.time for call in self.of(Call)), default=0.0)
+
+    def line_of(self, trace_id: Optional[int]) -> Optional[Location]:
+        """Returns where the user wrote a trace's function, or else where they called it."""
+        if trace_id not in self.traces:
+            return None
+        trace = self.traces[trace_id]
+        return trace.definition if trace.user_defined else trace.call_site
+
     def evidence_of(self, kind: Kind) -> list[evidence.Evidence]:
         return [event for event in self.of(evidence.Evidence) if event.kind is kind]
 
     def untested_traces(self) -> Iterator[tuple[Trace, Trace]]:
-        """Each trace, after its outermost one, where that served several calls and no replay found a cause in it."""
+        """Yields (outermost trace, trace) wherever the outermost served several calls and no replay found a cause."""
         for trace in self.traces.values():
             root = self._root_of(trace)
             if self.calls[root.id] >= 2 and not self.is_explained(root.id):
                 yield root, trace
 
     def _root_of(self, trace: Trace) -> Trace:
-        """The outermost trace that this one was made in."""
+        """Returns the outermost trace that this one was made in."""
         for _ in self.traces:
             if trace.parent not in self.traces or self.calls[trace.id]:
                 break
@@ -132,15 +137,16 @@ class Run:
         return trace in self.traces and self.traces[trace].is_keras_stage
 
     def is_cleared(self, kind: Kind, trace: int, subject: str) -> bool:
+        """Tells whether an experiment showed that this suspect changes nothing."""
         return (kind, trace, subject) in self._cleared
 
     def is_explained(self, trace: Optional[int]) -> bool:
-        """A replay found a cause in this trace, so its other suspects could not be tested apart."""
+        """Tells whether a replay found a cause in this trace. Its other suspects could then not be tested apart."""
         return trace in self._explained
 
 
 def evidence_for_script(run: Run, finding: Finding) -> Optional[Evidence]:
-    """The evidence behind a finding, if its cause needs none of the user's Python."""
+    """Returns the evidence behind a finding, if its cause needs none of the user's Python."""
     for event in run.of(Evidence):
         if event.cause.fits_a_script and (event.kind.value, event.location) == (finding.kind, finding.location):
             return event
@@ -148,9 +154,20 @@ def evidence_for_script(run: Run, finding: Finding) -> Optional[Evidence]:
 
 
 def why_no_script(finding: Finding) -> str:
+    """Says why a finding cannot become a reproducer."""
     opening = f"this {finding.kind} finding cannot become a script"
     if finding.kind not in _KINDS_WITH_SCRIPTS:
         return f"{opening}: only findings of the kinds {listed(_KINDS_WITH_SCRIPTS, most=9)} can"
     if finding.kind == Kind.WRONG_GRADIENT:
         return f"{opening}: it lies in your own Python, and only the gradient of a fused op can"
     return f"{opening}: no replay of this log has shown it; explain with replay on, or run tftrace replay"
+
+
+def _unreplayed_calls(events: list[Event]) -> list[SavedCall]:
+    calls: list[SavedCall] = []
+    for event in events:
+        if isinstance(event, evidence.ReplayStarted):
+            calls.clear()
+        elif isinstance(event, SavedCall) and event.file and event.occasion not in (Occasion.FINDING, Occasion.STEP):
+            calls.append(event)
+    return calls

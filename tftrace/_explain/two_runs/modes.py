@@ -44,7 +44,7 @@ def explain_modes(graph: list[Event], eager: list[Event], results: Optional[Resu
     """`results` is None if the graph run raised."""
     alone, training = explain_run(graph), _compare_training(graph, eager)
     stages = training.findings
-    if first_divergence(list(alone.findings)):
+    if first_divergence(alone.findings):
         # In one program, what the stages see is the effect of what the replay found.
         stages = [finding for finding in stages if finding.kind in _CARRIED_OVER]
     findings = sorted([*alone.findings, *stages], key=lambda finding: SEVERITIES.index(finding.severity))
@@ -84,7 +84,7 @@ def _compare_training(graph: list[Event], eager: list[Event]) -> _Training:
     if not all(any(isinstance(event, ForwardPass) for event in events) for events in (graph, eager)):
         return _Training([], (), "")
     pair = explain_pair(graph, eager, ("graph run", "eager run"), training_only=True)
-    from_stages = (*TWO_RUN_KINDS, Kind.UNEXPLAINED.value)
+    from_stages = TWO_RUN_KINDS
     findings = [_for_one_program(finding) for finding in pair.findings if finding.kind in from_stages]
     return _Training(findings, pair.unchecked, pair.coverage)
 

@@ -1,4 +1,7 @@
-"""graph-rewrite: Grappler or the runtime rewrites ops, and the result changes beyond rounding."""
+"""Words the kinds in which the graph that really runs differs from its ops run one by one.
+
+These are `graph-rewrite`, `xla`, `pruned-op`, `rounding`, and `unexplained` for a difference with no known cause.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -18,8 +21,8 @@ _WITHOUT_XLA = "In a copy of the real graph with XLA off"
 _DOUBT = "A replay showed the difference, and not its cause."
 
 
-class ChangePhrases(NamedTuple):
-    """The phrases that every changed value shares, whichever compiler changed it."""
+class _ChangePhrases(NamedTuple):
+    """Holds the phrases that every changed value shares, whichever compiler changed it."""
 
     subject: str
     ops: str
@@ -29,6 +32,7 @@ class ChangePhrases(NamedTuple):
 
 
 def graph_rewrite_findings(run: Run) -> Iterator[Finding]:
+    """Reports ops that Grappler or the runtime rewrites, where the result changes beyond rounding."""
     for evidence in run.evidence_of(Kind.GRAPH_REWRITE):
         cause = evidence.cause
         assert isinstance(cause, causes.RewrittenValue)
@@ -36,15 +40,15 @@ def graph_rewrite_findings(run: Run) -> Iterator[Finding]:
         yield finding_from(evidence, words)
 
 
-def _change_phrases(evidence: Evidence, cause: causes.ChangedValue) -> ChangePhrases:
+def _change_phrases(evidence: Evidence, cause: causes.ChangedValue) -> _ChangePhrases:
     subject, ops = evidence.function, "an op that could not be singled out"
     if cause.ops:
         subject, ops = cause.ops[-1], f"{', '.join(cause.ops)} ({quoted(evidence.location)})"
     if cause.special_input is None:
-        return ChangePhrases(subject, ops, "", Fix("Write this expression another way"))
+        return _ChangePhrases(subject, ops, "", Fix("Write this expression another way"))
     value = cause.special_input.value
     special_input = f" Its input holds {value}, which the two treat differently."
-    return ChangePhrases(subject, ops, special_input, Fix(f"Keep {value} out of this op's input"))
+    return _ChangePhrases(subject, ops, special_input, Fix(f"Keep {value} out of this op's input"))
 
 
 def _without_grappler(evidence: Evidence, cause: causes.ChangedValue) -> Words:
@@ -63,18 +67,21 @@ def _without_grappler(evidence: Evidence, cause: causes.ChangedValue) -> Words:
 def _by_grappler(evidence: Evidence, cause: causes.RewrittenValue) -> Words:
     changed = _change_phrases(evidence, cause)
     is_whole = cause.passes == (_WHOLE_OF_GRAPPLER,)
-    culprit = "Grappler" if is_whole else f"Grappler's {listed(cause.passes)} pass"
+    culprit, switched_off = f"Grappler's {listed(cause.passes)} pass", listed(cause.passes)
+    if is_whole:
+        culprit = switched_off = "Grappler"
     options = ", ".join(f'"{name}": {is_whole}' for name in cause.passes)
     return Words(
         changed.subject,
         f"{culprit} rewrites {changed.ops} in {evidence.function}, and on call {cause.call} that changes the result "
         f"beyond rounding.{changed.special_input} With it off, the graph agrees with eager.",
         Fix(f"{changed.advice}, or call tf.config.optimizer.set_experimental_options({{{options}}})."),
-        intervention=f"In a copy of the real graph with {'Grappler' if is_whole else listed(cause.passes)} off",
+        intervention=f"In a copy of the real graph with {switched_off} off",
     )
 
 
 def xla_findings(run: Run) -> Iterator[Finding]:
+    """Reports a compiled function that gives another result, or another error, than TensorFlow's own kernels."""
     for evidence in run.evidence_of(Kind.XLA):
         yield finding_from(evidence, _xla_words(evidence))
 
@@ -120,11 +127,9 @@ def _xla_words(evidence: Evidence) -> Words:
 
 
 def _switch_off(automatic: bool) -> str:
-    return (
-        Fix("switch auto-clustering off with tf.config.optimizer.set_jit(False)")
-        if automatic
-        else Fix("set jit_compile=False")
-    )
+    if automatic:
+        return Fix("switch auto-clustering off with tf.config.optimizer.set_jit(False)")
+    return Fix("set jit_compile=False")
 
 
 def _skips_error(evidence: Evidence, cause: causes.XlaSkipsError) -> Words:
@@ -142,6 +147,7 @@ def _skips_error(evidence: Evidence, cause: causes.XlaSkipsError) -> Words:
 
 
 def pruned_op_findings(run: Run) -> Iterator[Finding]:
+    """Reports an op that the graph leaves out, with its effect, because nothing uses its result."""
     for evidence in run.evidence_of(Kind.PRUNED_OP):
         yield finding_from(evidence, _pruned_op_words(evidence.cause, evidence.function, quoted(evidence.location)))
 
@@ -177,6 +183,7 @@ def _pruned_op_words(cause: causes.Cause, function: str, line: str) -> Words:
 
 
 def unexplained_findings(run: Run) -> Iterator[Finding]:
+    """Reports a difference that a replay showed, and whose cause no experiment found."""
     for evidence in run.evidence_of(Kind.UNEXPLAINED):
         yield finding_from(evidence, dataclasses.replace(_unexplained_words(evidence), doubt=_DOUBT))
 
@@ -199,6 +206,7 @@ def _unexplained_words(evidence: Evidence) -> Words:
 
 
 def rounding_findings(run: Run) -> Iterator[Finding]:
+    """Notes that graph and eager differ, by no more than another correct kernel might."""
     rounded = [
         event for event in run.of(Replayed) if event.outcome is Agreement.ROUNDING and not run.is_explained(event.trace)
     ]
@@ -206,10 +214,6 @@ def rounding_findings(run: Run) -> Iterator[Finding]:
         return
     first, names = rounded[0], listed(dict.fromkeys(event.function for event in rounded))
     example = "" if first.largest is None else f" (for one, by {first.largest:.1e} in {first.largest_in})"
-    location = None
-    if first.trace in run.traces:
-        trace = run.traces[first.trace]
-        location = trace.definition if trace.user_defined else trace.call_site
     yield Finding(
         kind=Kind.ROUNDING.value,
         severity=NOTE,
@@ -217,5 +221,5 @@ def rounding_findings(run: Run) -> Iterator[Finding]:
         message=f"Graph and eager differ in their last bits in {names}{example}. That is within the measured rounding "
         "of the same ops, but over many steps it lets two runs drift apart.",
         fix=Fix("Nothing. Compare such runs with a tolerance, and over few steps."),
-        location=location,
+        location=run.line_of(first.trace),
     )

@@ -1,13 +1,13 @@
-"""missing-gradient: a source that the loss does not reach, or a variable that is never a source, in either mode."""
+"""Words the kinds about gradients that are faulty in both modes: `missing-gradient` and `wrong-gradient`."""
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 
-from tftrace._explain.finding import NOTE, WARNING, Finding, Fix
+from tftrace._explain.finding import NOTE, WARNING, Finding, Fix, related_lines
 from tftrace._explain.one_run.proof import Words, finding_from
 from tftrace._explain.one_run.run import Run
-from tftrace._explain.wording import count, figure, listed, others, quoted
+from tftrace._explain.wording import count, figure, listed, quoted
 from tftrace._log import causes, health
 from tftrace._log.causes import DatasetLoop, DeadEnd, Flatness, LostUpdate
 from tftrace._log.events import Gradient, GradientSite, PathCut, UntrackedVariable, Update
@@ -90,6 +90,7 @@ LABEL_SUMS_FIX = Fix("Make each row of labels sum to 1: weight the per-example l
 
 
 def missing_gradient_findings(run: Run) -> Iterator[Finding]:
+    """Reports a source that the loss does not reach, and a trainable variable that is never a source."""
     sites = {gradient.site.id: gradient.site for gradient in run.of(Gradient)}
     first_steps = {gradient.site.id: gradient.step for gradient in reversed(run.of(Gradient))}
     use = _GradientUse(run, list(sites.values()))
@@ -119,19 +120,20 @@ class _GradientUse:
 
     def __init__(self, run: Run, sites: list[GradientSite]) -> None:
         self._sites = sites
-        self._with_gradient = {source.variable for site in sites for source in site.sources if not source.missing} - {
-            None
-        }
-        self._passed_as_none = {name for update in run.of(Update) for name in update.optimizer.without_gradient}
+        self._sources = [source for site in sites for source in site.sources]
+        self._with_gradient = {source.variable for source in self._sources if not source.missing} - {None}
         self._has_updates = bool(run.of(Update))
-        self._updated_names = {name for update in run.of(Update) for name in update.optimizer.variables}
+        self._passed_as_none: set[str] = set()
+        self._updated_names: set[str] = set()
+        for update in run.of(Update):
+            self._passed_as_none.update(update.optimizer.without_gradient)
+            self._updated_names.update(update.optimizer.variables)
 
     def is_forgotten(self, event: UntrackedVariable, site: GradientSite) -> bool:
-        """Whether all the rest of the variable's model is trained. Where only a part is, the user has chosen."""
-        sources = [source for other in self._sites for source in other.sources]
-        if any(source.variable == event.variable for source in sources):
+        """Tells whether all the rest of the variable's model is trained. Where only a part is, the user chose that."""
+        if any(source.variable == event.variable for source in self._sources):
             return False
-        trained = {source.variable for source in sources if source.name in self._updated_names}
+        trained = {source.variable for source in self._sources if source.name in self._updated_names}
         trained_here = {source.variable for source in site.sources} & trained
         return trained.issuperset(event.listed) and not trained_here.isdisjoint(event.listed)
 
@@ -139,10 +141,12 @@ class _GradientUse:
         return {source.name for source in site.sources if source.variable in self._with_gradient}
 
     def reached_otherwise(self, site: GradientSite) -> set[str]:
-        """The sources that get a gradient at other steps, or from another loss."""
-        same_line = [other for other in self._sites if other.location == site.location]
-        at_other_steps = {source.name for other in same_line for source in other.sources if not source.missing}
-        return at_other_steps | self._reached_by_another_loss(site)
+        """Returns the sources that get a gradient at other steps, or from another loss."""
+        names = self._reached_by_another_loss(site)
+        for other in self._sites:
+            if other.location == site.location:
+                names.update(source.name for source in other.sources if not source.missing)
+        return names
 
     def is_harmless(self, site: GradientSite, cuts: list[PathCut], cut: PathCut, names: list[str]) -> bool:
         others_have_gradients = not all(source.missing for source in site.sources)
@@ -166,15 +170,14 @@ def _gradient_of_none(site: GradientSite, cut: PathCut, names: list[str], severi
     if len(names) == 1:
         why = why.replace(" them", " it").replace("their ", "its ")
     reason = why.format(op=cut.op, line=quoted(location))
-    verb = "gets" if len(names) == 1 else "get"
     return Finding(
         kind=Kind.MISSING_GRADIENT.value,
         severity=severity,
         subject=listed(names),
-        message=f"{listed(names)} {verb} a gradient of None: {reason}.",
+        message=f"{_names_get(names)} a gradient of None: {reason}.",
         fix=fix.format(op=cut.op),
         location=location,
-        related=others(location, site.tape, site.location),
+        related=related_lines(location, site.tape, site.location),
         step=step,
     )
 
@@ -195,12 +198,13 @@ def _never_trained(events: list[UntrackedVariable], site: GradientSite, step: in
             "Make it with self.add_weight(...) or keras.Variable(...). If it should stay fixed, pass trainable=False."
         ),
         location=location,
-        related=others(location, first.used_at, site.location),
+        related=related_lines(location, first.used_at, site.location),
         step=step,
     )
 
 
 def zero_gradient_findings(run: Run) -> Iterator[Finding]:
+    """Reports a gradient that is exactly zero throughout, and weights that no update moves."""
     dead = dict(health.zero_gradients(run.trainings))
     for training in run.trainings:
         own = training.shown_by(run.evidence_of(Kind.MISSING_GRADIENT))
@@ -216,8 +220,7 @@ def zero_gradient_findings(run: Run) -> Iterator[Finding]:
 
 
 def _zero_throughout(training: Training, names: list[str]) -> str:
-    verb = "gets" if len(names) == 1 else "get"
-    return f"{listed(names)} {verb} a gradient of exactly zero in all {count(len(training.gradients), 'step')}"
+    return f"{_names_get(names)} a gradient of exactly zero in all {count(len(training.gradients), 'step')}"
 
 
 def _dead_end(training: Training, evidence: Evidence) -> Finding:
@@ -262,21 +265,22 @@ def _still_weights(training: Training, replays: list[Evidence]) -> Iterator[Find
     names = listed(training.names.values())
     message = f"{names} did not move in {count(len(updates), 'update')}, although there were gradients: {why}."
     location = optimizer.created_at or optimizer.location
-    related = others(location, optimizer.location)
+    related = related_lines(location, optimizer.location)
     shown = proof if all(each.confirmed for each in replays) else None
     yield Finding(Kind.MISSING_GRADIENT.value, WARNING, names, message, fix, location, related, proof=shown)
 
 
 def wrong_gradient_findings(run: Run) -> Iterator[Finding]:
+    """Reports a gradient that is not the slope of its value."""
     for evidence in run.evidence_of(Kind.WRONG_GRADIENT):
         cause = evidence.cause
         assert isinstance(cause, (causes.WrongSlope, causes.UnsteadyBlock))
-        yield finding_from(
-            evidence, _wrong_slope_words(cause) if isinstance(cause, causes.WrongSlope) else _unsteady(cause), WARNING
-        )
+        words = _wrong_slope_words(cause) if isinstance(cause, causes.WrongSlope) else _unsteady(cause)
+        yield finding_from(evidence, words, WARNING)
 
 
 def label_sums_text(sums: causes.LabelSums) -> str:
+    """Says that an op got rows of labels which do not sum to 1."""
     return (
         f"{sums.op} needs each row of labels to sum to 1, and here they sum to between {figure(sums.lowest, 3)} "
         f"and {figure(sums.highest, 3)}"
@@ -320,3 +324,8 @@ def _unsteady(cause: causes.UnsteadyBlock) -> Words:
         observation=f"It was run twice in a row on its recorded inputs, and the results were {figure(cause.change, 3)} "
         "apart.",
     )
+
+
+def _names_get(names: list[str]) -> str:
+    verb = "gets" if len(names) == 1 else "get"
+    return f"{listed(names)} {verb}"

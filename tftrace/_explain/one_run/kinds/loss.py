@@ -1,12 +1,15 @@
-"""loss-broadcast and loss-definition in one run: the loss is not what its parts are meant for, in either mode."""
+"""Words the kinds about a loss that is faulty in both modes.
+
+These are `loss-broadcast`, `loss-definition` and `unstable-training`.
+"""
 
 from collections.abc import Iterator
 from typing import Optional
 
-from tftrace._explain.finding import WARNING, Finding, Fix
+from tftrace._explain.finding import WARNING, Finding, Fix, related_lines
 from tftrace._explain.one_run.proof import Words, finding_from
 from tftrace._explain.one_run.run import Run
-from tftrace._explain.wording import figure, others, quoted
+from tftrace._explain.wording import figure, quoted
 from tftrace._log import health
 from tftrace._log.causes import ClippedValues, Overshoot, PairedRows, SquashedLogits
 from tftrace._log.comparison import Fit, Hints
@@ -20,6 +23,7 @@ _RUNAWAY, _RUNAWAY_GRADIENTS = 1e4, 100
 
 
 def wrong_loss_findings(run: Run) -> Iterator[Finding]:
+    """Reports a loss that is given other shapes or values than it is meant for."""
     for evidence in run.of(Evidence):
         if isinstance(evidence.cause, PairedRows):
             yield finding_from(evidence, _paired_rows(evidence.cause), WARNING)
@@ -69,6 +73,7 @@ def _clipped(cause: ClippedValues) -> Words:
 
 
 def unstable_training_findings(run: Run) -> Iterator[Finding]:
+    """Reports a loss that climbs by orders of magnitude."""
     for climb in filter(None, map(health.climb_in, run.trainings)):
         shown = climb.training.shown_by(run.evidence_of(Kind.UNSTABLE_TRAINING))
         if batch := health.odd_batch(climb, run.events):
@@ -96,14 +101,15 @@ def _climb_finding(
         f"{climb.losses[climb.peak]:.3g} at step {training.step_of(climb.peak)}. {cause}"
     )
     location = next(filter(None, lines), None)
-    related, step = others(location, *lines), training.step_of(climb.onset)
+    related, step = related_lines(location, *lines), training.step_of(climb.onset)
     return Finding(
         Kind.UNSTABLE_TRAINING.value, WARNING, "loss", message, fix, location, related, step=step, proof=proof
     )
 
 
 def _by_a_batch(run: Run, climb: Climb, batch: OddBatch) -> Finding:
-    step, part = climb.training.step_of(batch.place), "inputs" if batch.is_input else "labels"
+    step = climb.training.step_of(batch.place)
+    part = "inputs" if batch.is_input else "labels"
     proof = (
         f"The {part} of step {step} reach {batch.size:.3g} in size. In the {batch.batches_before:,} batches that were "
         f"measured before it, they stay within {batch.size_before:.3g}."
@@ -111,10 +117,12 @@ def _by_a_batch(run: Run, climb: Climb, batch: OddBatch) -> Finding:
     order = climb.training.gradients[batch.place].order
     tape = climb.training.site.location
     lines: list[Location] = []
-    for fit in [each for each in run.of(Fit) if each.order < order and each.location == tape][-1:]:
-        lines += fit.batches_from
-    for hints in [each for each in run.of(Hints) if each.order < order][-1:]:
-        lines += hints.lines.get("data", ())
+    fits = [fit for fit in run.of(Fit) if fit.order < order and fit.location == tape]
+    if fits:
+        lines += fits[-1].batches_from
+    hints = [hint for hint in run.of(Hints) if hint.order < order]
+    if hints:
+        lines += hints[-1].lines.get("data", ())
     cause = f"The batch of step {step} is far outside the others."
     fix = Fix(f"Correct or drop the rows whose {part} are that large.")
     return _climb_finding(climb, cause, fix, [*lines[:2], tape], proof)

@@ -1,4 +1,4 @@
-"""non-finite: a NaN or Inf reaches a loss, a gradient or a weight, in either mode."""
+"""Words `non-finite`: a NaN or Inf reaches a loss, a gradient or a weight, in either mode."""
 
 import dataclasses
 import math
@@ -10,7 +10,7 @@ from tftrace._explain.finding import NOTE, WARNING, Finding, Fix
 from tftrace._explain.one_run.proof import Words, finding_from
 from tftrace._explain.one_run.run import Run
 from tftrace._explain.wording import listed, quoted
-from tftrace._log import causes
+from tftrace._log import causes, health
 from tftrace._log.events import Gradient, Update
 from tftrace._log.evidence import Evidence
 from tftrace._log.kinds import Kind
@@ -38,6 +38,7 @@ _COMPILER_KINDS = (Kind.XLA, Kind.GRAPH_REWRITE, Kind.UNEXPLAINED)
 
 
 def non_finite_findings(run: Run) -> Iterator[Finding]:
+    """Yields at most one finding, for the first NaN or Inf that the program did not handle."""
     gradients = [gradient for gradient in run.of(Gradient) if gradient.target is not None or gradient.packed_norms]
     bad = [gradient for gradient in gradients if not _is_finite(gradient)]
     origins = run.evidence_of(Kind.NON_FINITE)
@@ -63,23 +64,26 @@ def non_finite_findings(run: Run) -> Iterator[Finding]:
 
 
 def with_consequences_as_notes(run: Run, found: list[Finding]) -> list[Finding]:
-    """Compilers treat NaN and Inf in their own ways, which matters little once the ops themselves have made one."""
+    """Turns into notes the findings about compilers that come after the run has blown up.
+
+    Compilers treat NaN and Inf in their own ways, which matters little once the ops themselves have made one.
+    """
     origins = [item for item in found if (item.kind, item.severity) == (Kind.NON_FINITE, WARNING) and item.confirmed]
     recorded = [gradient.step for gradient in run.of(Gradient) if not _is_finite(gradient)]
     if not origins or not recorded:
         return found
     blew_up_at = max(origins[0].step or 0, recorded[0])
     follows = f" The run had blown up by then, at step {blew_up_at}, so mend that first."
-    return [
-        dataclasses.replace(item, severity=NOTE, message=item.message + follows)
-        if item.kind in _COMPILER_KINDS and (item.step or 0) >= blew_up_at
-        else item
-        for item in found
-    ]
+    revised = []
+    for item in found:
+        if item.kind in _COMPILER_KINDS and (item.step or 0) >= blew_up_at:
+            item = dataclasses.replace(item, severity=NOTE, message=item.message + follows)
+        revised.append(item)
+    return revised
 
 
 def _is_finite(gradient: Gradient) -> bool:
-    return math.isfinite(gradient.target or 0) and bool(np.isfinite(np.frombuffer(gradient.packed_norms, "<f8")).all())
+    return math.isfinite(gradient.target or 0) and bool(np.isfinite(health.norms_of(gradient)).all())
 
 
 def _skipped_by_loss_scale(bad: list[Gradient], steps: int) -> Finding:

@@ -1,4 +1,4 @@
-"""control-flow: Python inside a loop or a branch that depends on a tensor runs while tracing, whatever the data."""
+"""Words the kinds in which Python goes another way while it is traced: `control-flow` and `mode-dependent-path`."""
 
 import dataclasses
 from collections import defaultdict
@@ -46,6 +46,7 @@ _NOT_FORCED = "The two modes do part here, but making eager code go the traced w
 
 
 def control_flow_findings(run: Run) -> Iterator[Finding]:
+    """Reports Python inside a tensor loop or branch, which runs once while tracing, whatever the data."""
     for evidence in run.evidence_of(Kind.CONTROL_FLOW):
         yield finding_from(evidence, _control_flow_words(evidence.cause, evidence.function))
 
@@ -103,13 +104,15 @@ def _control_flow_words(cause: causes.Cause, function: str) -> Words:
 
 
 def mode_dependent_path_findings(run: Run) -> Iterator[Finding]:
+    """Reports a condition, a handler or a value that is one thing eagerly and another while tracing."""
     lines_by_loss: defaultdict[tuple[str, str], set[Optional[Location]]] = defaultdict(set)
     for evidence in run.evidence_of(Kind.MODE_DEPENDENT_PATH):
         cause = evidence.cause
         assert isinstance(cause, causes.OtherPath)
         if isinstance(cause, causes.LostAttribute):
             # One attribute that one tf.function loses shows in every function that calls it.
-            known, lines = lines_by_loss[cause.attribute, cause.boundary], {evidence.location, *evidence.related}
+            known = lines_by_loss[cause.attribute, cause.boundary]
+            lines = {evidence.location, *evidence.related}
             is_known = not known.isdisjoint(lines)
             known.update(lines)
             if is_known:
@@ -212,7 +215,9 @@ def _caught(cause: causes.CaughtInOneMode, function: str) -> Words:
 
 
 def _other_branch(cause: causes.OtherBranch, function: str) -> Words:
-    eager, traced = ("true", "false") if cause.true_in is causes.Mode.EAGER else ("false", "true")
+    eager, traced = "true", "false"
+    if cause.true_in is not causes.Mode.EAGER:
+        eager, traced = traced, eager
     message = f"`{cause.condition}` is {eager} eagerly and {traced} while {function} is traced"
     if cause.library:
         message += f", in the library function {cause.library}"
@@ -228,6 +233,7 @@ def _other_branch(cause: causes.OtherBranch, function: str) -> Words:
 
 
 def _with_consequences(words: Words, cause: causes.OtherPath) -> Words:
+    """Adds the first ops that differ, and which mode has the right gradients, where those are known."""
     message, fix, dispute = words.message, words.fix, cause.dispute
     if cause.eager_op and cause.graph_op and cause.eager_op != cause.graph_op:
         message += f" The first ops that differ are {cause.eager_op} eagerly and {cause.graph_op} in the graph."

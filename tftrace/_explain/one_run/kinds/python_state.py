@@ -1,13 +1,13 @@
-"""stale-state: Python state changed after a trace had read it."""
+"""Words the kinds about Python state that a graph does not follow: `stale-state` and `lost-side-effect`."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Optional
 
-from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding, Fix
+from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding, Fix, related_lines
 from tftrace._explain.one_run.proof import Words, finding_from
 from tftrace._explain.one_run.run import Run
-from tftrace._explain.wording import code_at, listed, others
+from tftrace._explain.wording import code_at, listed
 from tftrace._log import causes
 from tftrace._log.comparison import Fit
 from tftrace._log.events import Holder, StateAccess, StateChange, Trace, Update
@@ -18,6 +18,7 @@ _READER_NOT_SHOWN = "The line that seems to read it has the same name, but may m
 
 
 def stale_state_findings(run: Run) -> Iterator[Finding]:
+    """Reports Python state that changed after a trace had read it."""
     accounted_for: set[tuple[Optional[int], str]] = set()
     for evidence in run.evidence_of(Kind.STALE_STATE):
         cause = evidence.cause
@@ -38,12 +39,12 @@ def stale_state_findings(run: Run) -> Iterator[Finding]:
 
 
 def is_undated(evidence: Evidence) -> bool:
-    """A change that was found only when the block ended may have come after the last call."""
+    """Tells whether a change was found only when the block ended, and so may have come after the last call."""
     return isinstance(evidence.cause, causes.StaleValue) and isinstance(evidence.basis, Rule)
 
 
 def note_on_keras(run: Run) -> Optional[Finding]:
-    """One, however many `fit`s have it. It is no fault of the user's."""
+    """Returns one note for stale state in Keras's own input pipeline, however many calls of `fit` have it."""
     for evidence in run.evidence_of(Kind.STALE_STATE):
         if isinstance(evidence.cause, causes.StaleValue) and run.is_keras_stage(evidence.trace):
             return finding_from(evidence, _in_keras_stage(evidence.cause), NOTE)
@@ -63,17 +64,19 @@ def _unseen_change(cause: causes.UnseenChange, function: str) -> Words:
 
 
 def _stale_value(run: Run, evidence: Evidence, cause: causes.StaleValue) -> Words:
-    if _is_for_dataset(run, evidence.trace):
+    if is_undated(evidence):
+        moment = "At the end of the block"
+    elif _is_for_dataset(run, evidence.trace):
         moment = f"At read {cause.call} of the dataset"
     elif run.of(Update):
         moment = f"At step {evidence.at_step}"
     else:
         moment = f"At call {cause.call}"
-    if is_undated(evidence):
-        moment = "At the end of the block"
     result = "eager code then gives another result"
     if not cause.shows_in_a_call:
-        result = f"a new trace then gives another graph{f', from its {cause.op} on' if cause.op else ''}"
+        result = "a new trace then gives another graph"
+        if cause.op:
+            result += f", from its {cause.op} on"
     message = (
         f"{cause.path} was {cause.traced} when {evidence.function} was traced, and the graph keeps that value. "
         f"{moment} it is {cause.now}, and {result}"
@@ -115,7 +118,7 @@ def _is_for_dataset(run: Run, trace: Optional[int]) -> bool:
 
 
 def _way_to_a_new_trace(run: Run, trace: Optional[int], step: int) -> Fix:
-    """Follows "After changing it,"."""
+    """Says how to get the function traced again, as the end of the sentence "After changing it, ..."."""
     if _is_for_dataset(run, trace):
         return Fix("build the dataset again")
     if trace not in run.traces or run.traces[trace].user_defined:
@@ -154,6 +157,7 @@ def _stale_value_fix(run: Run, trace: Optional[int], path: str, holder: Holder, 
 
 
 def _suspected_change(run: Run, changes: list[StateChange]) -> Finding:
+    """Words a change that was recorded, and that no replay has blamed."""
     first, read = changes[0], changes[0].read
     function = run.traces[first.trace].function if first.trace in run.traces else "a function"
     values = listed(dict.fromkeys(change.value for change in changes), 3)
@@ -171,11 +175,12 @@ def _suspected_change(run: Run, changes: list[StateChange]) -> Finding:
         message += "The graph keeps the old value. No replay has tested whether that changes a result."
         if not run.is_explained(first.trace):
             severity, fix = DIVERGENCE, _stale_value_fix(run, first.trace, read.path, first.holder, first.step)
-    related = others(read.location, first.written_at)
+    related = related_lines(read.location, first.written_at)
     return Finding(Kind.STALE_STATE.value, severity, read.path, message, fix, read.location, related, step=first.step)
 
 
 def lost_side_effect_findings(run: Run) -> Iterator[Finding]:
+    """Reports Python state that every eager call changes, and a graph changes only while it is traced."""
     for evidence in run.evidence_of(Kind.LOST_SIDE_EFFECT):
         yield finding_from(evidence, _lost_write_words(evidence))
     for root, trace in run.untested_traces():
@@ -251,6 +256,7 @@ def _lost_write_words(evidence: Evidence) -> Words:
 
 
 def _suspected_write(run: Run, root: Trace, write: StateAccess) -> Iterator[Finding]:
+    """Words a write that was recorded, and that no replay has blamed."""
     cleared = run.is_cleared(Kind.LOST_SIDE_EFFECT, root.id, write.path)
     if cleared and not write.holds_tensor:
         return
@@ -269,6 +275,6 @@ def _suspected_write(run: Run, root: Trace, write: StateAccess) -> Iterator[Find
         message=message,
         fix=_variable_fix(write.path) if matters else Fix("Nothing, unless code outside the function reads it."),
         location=write.location,
-        related=others(write.location, write.under, write.read_outside),
+        related=related_lines(write.location, write.under, write.read_outside),
         step=root.step,
     )

@@ -1,4 +1,4 @@
-"""frozen-value: Python that answers differently each time ran only while tracing, and its answer became a constant."""
+"""Words the kinds in which values repeat in one mode and not in the other: `frozen-value` and `random-seed`."""
 
 from collections.abc import Iterator
 
@@ -20,6 +20,7 @@ _STATELESS = Fix("Pass the seed in as a tensor and use a tf.random.stateless_* o
 
 
 def frozen_value_findings(run: Run) -> Iterator[Finding]:
+    """Reports Python that answers differently each time, and whose first answer became a constant of the graph."""
     for evidence in run.evidence_of(Kind.FROZEN_VALUE):
         yield finding_from(evidence, _frozen_value_words(evidence))
     for root, trace in run.untested_traces():
@@ -86,6 +87,7 @@ def _frozen_call(cause: causes.FrozenCall, call: str, function: str) -> Words:
 
 
 def random_seed_findings(run: Run) -> Iterator[Finding]:
+    """Reports TensorFlow's random ops whose draws repeat in one mode only."""
     for evidence in run.evidence_of(Kind.RANDOM_SEED):
         cause = evidence.cause
         assert isinstance(cause, causes.RepeatedDraws)

@@ -1,12 +1,13 @@
-"""retracing: traces and compilations that the program could have spared."""
+"""Words the kinds that cost time and change no result: `retracing` and `slow-graph`."""
 
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple, Optional
 
-from tftrace._explain.finding import NOTE, WARNING, Finding, Fix
+from tftrace._explain.finding import NOTE, WARNING, Finding, Fix, related_lines
 from tftrace._explain.one_run.run import Run
-from tftrace._explain.wording import count, listed, others
+from tftrace._explain.wording import count, listed
 from tftrace._log.comparison import Batch, Fit
 from tftrace._log.events import Call, Gradient, LargeConstant, NewShapes, Shape, SignatureChange, Trace, UnrolledLoop
 from tftrace._log.kinds import Kind
@@ -40,6 +41,7 @@ _FEWEST_EAGER_STEPS = 50
 
 
 def retracing_findings(run: Run) -> Iterator[Finding]:
+    """Reports traces and compilations that the program could have spared."""
     by_function: defaultdict[int, list[Trace]] = defaultdict(list)
     by_content: defaultdict[object, list[Trace]] = defaultdict(list)
     by_model: defaultdict[object, list[Trace]] = defaultdict(list)
@@ -55,7 +57,8 @@ def retracing_findings(run: Run) -> Iterator[Finding]:
         if len(traces) >= _FEW:
             yield from _new_signatures(run, traces)
         elif traces[0].user_defined:
-            by_content[traces[0].definition, traces[0].variables, tuple(traces[0].inputs.items())].append(traces[0])
+            first = traces[0]
+            by_content[first.definition, first.variables, tuple(first.inputs.items())].append(first)
     for traces in by_content.values():
         # A function made for each model or each setting, and then called often, is worth its trace.
         is_one_graph = len({(trace.digest, trace.weights) for trace in traces}) == 1
@@ -70,8 +73,11 @@ def retracing_findings(run: Run) -> Iterator[Finding]:
 
 
 def _is_noticeable(run: Run, traces: list[Trace]) -> bool:
-    last_call = max((call.time for call in run.of(Call)), default=0.0)
-    return sum(trace.seconds for trace in traces[1:]) >= _NOTICEABLE * (last_call - traces[0].time)
+    return _extra_seconds(traces) >= _NOTICEABLE * (run.last_call_time - traces[0].time)
+
+
+def _extra_seconds(traces: list[Trace]) -> float:
+    return sum(trace.seconds for trace in traces[1:])
 
 
 def _calls(run: Run, traces: list[Trace]) -> int:
@@ -79,18 +85,21 @@ def _calls(run: Run, traces: list[Trace]) -> int:
 
 
 def _cost(traces: list[Trace]) -> str:
-    return f"The {count(len(traces) - 1, 'extra trace')} took {sum(trace.seconds for trace in traces[1:]):.2g} s."
+    return f"The {count(len(traces) - 1, 'extra trace')} took {_extra_seconds(traces):.2g} s."
 
 
 def _new_signatures(run: Run, traces: list[Trace]) -> Iterator[Finding]:
-    def key(change: SignatureChange) -> tuple[str, str]:
-        return change.argument.split("[")[0] if change.how == "structure" else change.argument, change.how
-
-    causes = Counter(cause for trace in traces for cause in dict.fromkeys(map(key, trace.changes)))
-    if not causes:
+    reasons: Counter[tuple[str, str]] = Counter()
+    changes_by_reason: defaultdict[tuple[str, str], list[SignatureChange]] = defaultdict(list)
+    for trace in traces:
+        # A trace counts once for each of its reasons.
+        reasons.update(dict.fromkeys(map(_reason_of, trace.changes), 1))
+        for change in trace.changes:
+            changes_by_reason[_reason_of(change)].append(change)
+    if not reasons:
         return
-    (argument, how), _ = causes.most_common(1)[0]
-    changes = [change for trace in traces for change in trace.changes if key(change) == (argument, how)]
+    (argument, how), _ = reasons.most_common(1)[0]
+    changes = changes_by_reason[argument, how]
     calls, last = _calls(run, traces), traces[-1]
     one_for_each_model = how == "object" and len({trace.variables for trace in traces}) == len(traces)
     numbers = changes[-1].is_number
@@ -108,7 +117,7 @@ def _new_signatures(run: Run, traces: list[Trace]) -> Iterator[Finding]:
         f"{message} {_cost(traces)}",
         fix.format(argument=argument),
         last.call_site or last.definition,
-        others(last.call_site, last.definition if last.user_defined else None),
+        related_lines(last.call_site, last.definition if last.user_defined else None),
         step=traces[1].step,
     )
 
@@ -120,7 +129,7 @@ def _new_functions(run: Run, traces: list[Trace]) -> Finding:
         f"{count(_calls(run, traces), 'call')} with the same signature, and each was traced anew. {_cost(traces)}"
     )
     fix = Fix("Make the tf.function once, outside the loop, and pass what varies as tensors.")
-    related = others(last.call_site, last.definition)
+    related = related_lines(last.call_site, last.definition)
     return Finding(
         Kind.RETRACING.value, WARNING, last.function, message, fix, last.call_site, related, step=traces[1].step
     )
@@ -134,32 +143,53 @@ def _compiled_again(run: Run, traces: list[Trace], fit: Fit) -> Finding:
     fix = Fix("Compile once, before the loop. To change the rate, call model.optimizer.learning_rate.assign(...).")
     severity = WARNING if len(traces) >= _MANY or _is_noticeable(run, traces) else NOTE
     location = fit.compiled_at or fit.location
-    related = others(location, fit.location)
+    related = related_lines(location, fit.location)
     return Finding(Kind.RETRACING.value, severity, "compile", message, fix, location, related, step=traces[1].step)
 
 
 def _new_shapes_under_xla(run: Run) -> Iterator[Finding]:
-    """The shapes are those of a call's arguments, or of the batch that it read from an iterator."""
-    compiled = {trace.parent for trace in run.traces.values() if trace.jit_compile}
-    compiled |= {trace.id for trace in run.traces.values() if trace.jit_compile}
-    shapes: dict[object, tuple[Shape, ...]] = {event.call: event.shapes for event in run.of(NewShapes)}
-    with_arguments = {event.trace for event in run.of(NewShapes)}
-    batches = {batch.call: tuple(column.shape for column in batch.columns) for batch in run.of(Batch)}
-    first_calls: defaultdict[object, dict[tuple[Shape, ...], Call]] = defaultdict(dict)
-    later_seconds: defaultdict[object, list[float]] = defaultdict(list)
-    for call in run.of(Call):
-        if call.trace in with_arguments or (call.trace is not None and call.trace in compiled):
-            given = (shapes if call.trace in with_arguments else batches).get(call.call)
-            if given is None or first_calls[call.trace].setdefault(given, call) is not call:
-                later_seconds[call.trace].append(call.seconds)
+    by_trace = _calls_by_shape(run)
     for trace in run.traces.values():
-        calls = first_calls[trace.id]
+        calls, later_seconds = by_trace[trace.id]
         is_wasteful = len(calls) >= _MANY or (len(calls) > _FEW and run.calls[trace.id] < 2 * len(calls))
         if not is_wasteful or not trace.for_user:
             continue
-        usual = statistics.median(later_seconds[trace.id] or [0.0])
+        usual = statistics.median(later_seconds or [0.0])
         if statistics.median(call.seconds for call in calls.values()) > _COMPILING * usual:
             yield _compiled_for_each_shape(run, trace, calls, usual)
+
+
+class _CallsByShape(NamedTuple):
+    """Holds a trace's first call with each set of shapes, and how long each of its other calls took."""
+
+    first_calls: dict[tuple[Shape, ...], Call]
+    later_seconds: list[float]
+
+
+def _calls_by_shape(run: Run) -> defaultdict[Optional[int], _CallsByShape]:
+    """Sorts the calls of each trace under XLA by the shapes of their arguments, or of the batch that they read."""
+    under_xla: set[Optional[int]] = set()
+    for trace in run.traces.values():
+        if trace.jit_compile:
+            under_xla.update((trace.id, trace.parent))
+    under_xla.discard(None)
+    with_arguments = {event.trace for event in run.of(NewShapes)}
+    of_arguments: dict[object, tuple[Shape, ...]] = {event.call: event.shapes for event in run.of(NewShapes)}
+    of_batches = {batch.call: tuple(column.shape for column in batch.columns) for batch in run.of(Batch)}
+    found: defaultdict[Optional[int], _CallsByShape] = defaultdict(lambda: _CallsByShape({}, []))
+    for call in run.of(Call):
+        if call.trace in with_arguments:
+            shapes = of_arguments.get(call.call)
+        elif call.trace in under_xla:
+            shapes = of_batches.get(call.call)
+        else:
+            continue
+        first_calls, later_seconds = found[call.trace]
+        if shapes is None or shapes in first_calls:
+            later_seconds.append(call.seconds)
+        else:
+            first_calls[shapes] = call
+    return found
 
 
 def _compiled_for_each_shape(run: Run, trace: Trace, calls: dict[tuple[Shape, ...], Call], usual: float) -> Finding:
@@ -172,11 +202,12 @@ def _compiled_for_each_shape(run: Run, trace: Trace, calls: dict[tuple[Shape, ..
     )
     fix = Fix("Pad the inputs to a few fixed shapes, or turn jit_compile off.")
     fits = [fit.compiled_at for fit in run.of(Fit) if fit.location == trace.call_site]
-    related = others(trace.call_site, trace.definition if trace.user_defined else None, *fits)
+    related = related_lines(trace.call_site, trace.definition if trace.user_defined else None, *fits)
     return Finding(Kind.RETRACING.value, WARNING, "XLA", message, fix, trace.call_site, related, step=extra[0].step)
 
 
 def slow_graph_findings(run: Run) -> Iterator[Finding]:
+    """Reports a graph that is far larger than its code, and a training that was left without one."""
     first_calls = {call.trace: call.seconds for call in reversed(run.of(Call))}
     for trace in run.traces.values():
         if trace.for_user and run.calls[trace.id]:
@@ -213,10 +244,11 @@ def _baked_in(trace: Trace, constant: LargeConstant, seconds: str) -> Finding:
 
 
 def _left_eager(run: Run) -> Iterator[Finding]:
-    """Only where a switch keeps code eager that was written to be a graph."""
+    """Reports a training that was written to be a graph, and that a debugging switch keeps eager."""
     if any(gradient.site.in_graph for gradient in run.of(Gradient)):
         return
-    calls, fits = [call for call in run.of(Call) if call.eager], [fit for fit in run.of(Fit) if fit.is_eager]
+    calls = [call for call in run.of(Call) if call.eager]
+    fits = [fit for fit in run.of(Fit) if fit.is_eager]
     training = max(run.trainings, key=lambda each: len(each.gradients), default=None)
     if training is None or len(training.gradients) < _FEWEST_EAGER_STEPS:
         return
@@ -231,5 +263,12 @@ def _left_eager(run: Run) -> Iterator[Finding]:
     message = f"No step of this training ran as a graph: {switch}. That is meant for debugging, and is slow."
     fix = Fix("Take out run_eagerly=True and tf.config.run_functions_eagerly(True), whichever the program has.")
     proof = f"{steps:,} steps ran op by op, and took {seconds:.2g} s."
-    related = others(location, line)
+    related = related_lines(location, line)
     yield Finding(Kind.SLOW_GRAPH.value, WARNING, "eager execution", message, fix, location, related, proof=proof)
+
+
+def _reason_of(change: SignatureChange) -> tuple[str, str]:
+    """Returns the argument and how it changed. All changes to the structure of one container are one reason."""
+    if change.how == "structure":
+        return change.argument.split("[")[0], change.how
+    return change.argument, change.how

@@ -1,4 +1,7 @@
-"""trace-error: runs eagerly, raises under tf.function. TensorFlow's message seldom says what happened."""
+"""Words `trace-error`: a function runs eagerly, and raises under tf.function.
+
+TensorFlow's own message seldom says what happened, so each sort of error has its own words here.
+"""
 
 import re
 import textwrap
@@ -6,10 +9,10 @@ from collections.abc import Iterator
 
 import msgspec
 
-from tftrace._explain.finding import Finding, Fix
+from tftrace._explain.finding import Finding, Fix, related_lines
 from tftrace._explain.one_run.proof import Words, finding_from
 from tftrace._explain.one_run.run import Run
-from tftrace._explain.wording import listed, others, quoted
+from tftrace._explain.wording import listed, quoted
 from tftrace._log.causes import ConvertedValue, NameApart, TraceFailed
 from tftrace._log.events import Failure, Raised, Trace
 from tftrace._log.evidence import Evidence, Rule
@@ -112,6 +115,7 @@ _KEEPING_THE_SIZE = {
 
 
 def trace_error_findings(run: Run) -> Iterator[Finding]:
+    """Yields a finding for each trace that failed, unless a replay showed that it fails eagerly too."""
     replayed = {evidence.trace: evidence for evidence in run.evidence_of(Kind.TRACE_ERROR)}
     raised = {event.trace for event in run.of(Raised)}
     for trace in run.traces.values():
@@ -121,7 +125,7 @@ def trace_error_findings(run: Run) -> Iterator[Finding]:
         if trace.id in replayed:
             yield _finding(trace, trace.failure, replayed[trace.id])
         elif trace.failure.problem is not None and reached_the_user and not run.is_explained(trace.id):
-            related = others(None, trace.call_site)
+            related = related_lines(None, trace.call_site)
             yield _finding(trace, trace.failure, Evidence(TraceFailed(), Rule(), related=related))
 
 
@@ -141,7 +145,7 @@ def _finding(trace: Trace, failure: Failure, evidence: Evidence) -> Finding:
         observation="The call that raised was run again eagerly, with the same arguments, and it returned.",
         doubt="No replay has shown that the same call works eagerly.",
     )
-    related = others(location, raised_at, *evidence.related)
+    related = related_lines(location, raised_at, *evidence.related)
     placed = msgspec.structs.replace(evidence, location=location, related=related, at_step=trace.step)
     return finding_from(placed, words)
 

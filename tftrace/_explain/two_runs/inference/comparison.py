@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Callable, Optional
 
 from tftrace._explain.explanation import Gap, LayerChart, LayerPoint, OpChart
-from tftrace._explain.finding import DIVERGENCE, Finding, FindingText, Fix, make_finding, with_lines
+from tftrace._explain.finding import DIVERGENCE, Finding, FindingText, Fix, divergences_in, make_finding, with_lines
 from tftrace._explain.two_runs import replayed
 from tftrace._explain.two_runs.inference import first_layer, inputs, quantization, training_mode, weights
 from tftrace._explain.two_runs.inference.metrics import Reports, Series, SeriesComparison, compare_series
@@ -121,7 +121,7 @@ def compare_inference(runs: RunPair, experiment: Optional[Experiment]) -> Infere
         compared.pairs.append(pair)
         found = _with_replay(compared, pair, _causes_in(pair), experiment)
         compared.findings += [each for each in found if all(each.kind != old.kind for old in compared.findings)]
-        if any(finding.severity == DIVERGENCE for finding in found):
+        if divergences_in(found):
             # What the program says of a model that differs is a consequence, and comes second.
             compared.findings.sort(key=lambda finding: (finding.severity != DIVERGENCE, finding.kind == Kind.METRIC))
             return compared

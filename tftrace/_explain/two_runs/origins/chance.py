@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Optional
 
-from tftrace._explain.finding import DIVERGENCE, SUSPECT, Finding, FindingText, Fix
+from tftrace._explain.finding import SUSPECT, Finding, FindingText, Fix, divergences_in
 from tftrace._explain.two_runs.logs.pair import RunPair
 from tftrace._explain.two_runs.logs.steps import TrainingRun
 from tftrace._explain.wording import sentences
@@ -122,7 +122,7 @@ def in_a_list(inlets: Sequence[Inlet], joint: str = "and") -> str:
 
 def with_suspects(pair: RunPair, findings: list[Finding]) -> list[Finding]:
     """Where one program differs from itself only as chance would make it, names the sources that both runs used."""
-    symptoms = [each for each in findings if each.severity == DIVERGENCE]
+    symptoms = divergences_in(findings)
     if not symptoms or any(each.kind not in _SYMPTOMS for each in symptoms) or not _ran_the_same_code(pair):
         return findings
     inlets = _inlets_of_both(pair)

@@ -7,7 +7,7 @@ from typing import Callable, NamedTuple, Optional
 
 import numpy as np
 
-from tftrace._explain.finding import DIVERGENCE, Finding, Fix, alternate, make_finding, with_lines
+from tftrace._explain.finding import Finding, Fix, alternate, divergences_in, make_finding, with_lines
 from tftrace._explain.two_runs.logs import lines, rows
 from tftrace._explain.two_runs.logs.pair import RunPair, Side, step_numbers
 from tftrace._explain.two_runs.logs.steps import TrainingRun
@@ -59,7 +59,7 @@ class Omission(NamedTuple):
 
 def with_omissions(pair: RunPair, findings: list[Finding], put_in: Optional[PutIn]) -> list[Finding]:
     """For the findings about two trainings. They stay as they are unless the runs agree up to a restore."""
-    diverging = [each for each in findings if each.severity == DIVERGENCE]
+    diverging = divergences_in(findings)
     parted = min((each.step or pair.indices[0] for each in diverging), default=None)
     if parted is None:
         return findings
@@ -74,7 +74,7 @@ def with_omissions(pair: RunPair, findings: list[Finding], put_in: Optional[PutI
     found += filter(None, (_memory_of_a_callback(side, each) for each in diverging))
     explained = {*_EFFECTS, *(kind for each in found for kind in each.explains)}
     rest = [each for each in findings if each.kind not in explained and not _is_a_guess_at_the_update(each)]
-    if any(each.severity == DIVERGENCE for each in rest):
+    if divergences_in(rest):
         # Another cause leaves nothing to conclude by elimination.
         found = [each for each in found if each.was_measured]
     if not found:

@@ -122,7 +122,7 @@ def is_at_a_freeze(pair: RunPair, flag: Finding) -> bool:
 
 
 def _causal_order(finding: Finding) -> tuple[int, int]:
-    return finding.step or 0, (*TWO_RUN_KINDS, Kind.UNEXPLAINED.value).index(finding.kind)
+    return finding.step or 0, TWO_RUN_KINDS.index(finding.kind)
 
 
 def largest_drift(pair: RunPair) -> Optional[float]:

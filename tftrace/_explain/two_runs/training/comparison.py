@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Optional
 
 from tftrace._explain.explanation import Gap, OpChart
-from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding, Fix, make_finding, with_lines
+from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding, Fix, divergences_in, make_finding, with_lines
 from tftrace._explain.two_runs import replayed
 from tftrace._explain.two_runs.logs import lines
 from tftrace._explain.two_runs.logs.pair import RunPair
@@ -91,7 +91,7 @@ def explain_training(pair: RunPair, experiment: Optional[Experiment]) -> Trainin
     _merge(pair, parting, training)
     put_in = functools.partial(_put_state_in, pair, experiment) if experiment else None
     training.findings = resume.with_omissions(pair, training.findings, put_in)
-    diverging = [finding for finding in training.findings if finding.severity == DIVERGENCE]
+    diverging = divergences_in(training.findings)
     if diverging:
         ranked = [lines.with_callers(pair, finding) for finding in training.findings]
         training.findings = with_one_run_causes(pair, ranked)
