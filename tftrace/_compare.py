@@ -29,7 +29,7 @@ def compare(fn: Callable[[], object], *, seed: int = 0, ignore: Iterable[str] = 
     if error is not None:
         raise error
     graph, graph_results, error = _run(fn, seed, eagerly=False)
-    # Replays the graph run's witnesses, which names the cause where the stages see only its effect.
+    # Replays the graph run's witnesses, which names the cause where comparing the logs shows only its effect.
     graph.explain_divergence()
     verdict = explain_modes(graph.events, eager.events, None if error else (graph_results, eager_results))
     return Report(silence(verdict, rules), graph.events, eager.events)

@@ -1,4 +1,4 @@
-"""A gradient that is taken by hand, held against the training that then begins on the same weights and batch."""
+"""Finds the warnings that come from comparing two parts of one run with each other."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from tftrace._explain.two_runs.logs import rows
 from tftrace._explain.two_runs.logs.pair import RunPair
 from tftrace._explain.two_runs.logs.steps import TrainingRun
 from tftrace._explain.two_runs.origins import resume
-from tftrace._explain.two_runs.training.checks import observed
+from tftrace._explain.two_runs.training.checks import causes_in_logs
 from tftrace._explain.two_runs.training.search import parting_of
 from tftrace._explain.wording import few_names
 from tftrace._log.comparison import Saved
@@ -29,18 +29,19 @@ _FAR_WORSE = 2.0
 
 
 def _hand_check_warnings(events: list[Event]) -> Iterator[Finding]:
+    """Compares a gradient taken by hand with the training that then begins on the same weights and batch."""
     for start, stop in _checks(events)[:_MOST_CHECKS]:
         pair = RunPair(events[start:stop], events[stop:], ("check by hand", "training"))
         if not pair.indices or not _on_one_batch(pair):
             continue
-        first = next(iter(observed(pair, parting_of(pair))), None)
+        first = next(iter(causes_in_logs(pair, parting_of(pair))), None)
         if first is not None and first.severity == DIVERGENCE and first.kind in _KINDS:
             opening = "A gradient is taken by hand, and training then begins on the same weights and batch."
             yield dataclasses.replace(first, severity=WARNING, message=f"{opening} {first.message}", step=None)
 
 
 def _checks(events: list[Event]) -> list[tuple[int, int]]:
-    """Spans of events that end with a gradient whose line is not met again, and that no update ever uses."""
+    """Returns the spans of events that end with a gradient whose line is not met again, and that no update uses."""
     gradients = [(at, event) for at, event in enumerate(events) if isinstance(event, Gradient)]
     updates = [at for at, event in enumerate(events) if isinstance(event, Update)]
     last_use = {event.site.id: at for at, event in gradients}
@@ -64,6 +65,7 @@ def _on_one_batch(pair: RunPair) -> bool:
 
 
 def _moving_statistics_warnings(events: list[Event]) -> Iterator[Finding]:
+    """Finds moving statistics that make `evaluate` far worse than `fit` was on the same rows."""
     batches = (event for event in events if isinstance(event, InferenceBatch))
     if not any((each.statistics_gap or 0.0) > _FAR for batch in batches for each in batch.activations):
         return
@@ -120,6 +122,7 @@ def _statistics_warning(run: TrainingRun, model: ModelRun, evaluation: Reported)
 
 
 def _partial_saves_warnings(events: list[Event]) -> Iterator[Finding]:
+    """Finds a save that leaves out variables which the model trains."""
     partial = {event.location: event for event in events if isinstance(event, Saved) and event.left_out}
     for event in partial.values():
         why = "Keras 3 saves only the variables that it has made itself."
@@ -133,5 +136,6 @@ def _partial_saves_warnings(events: list[Event]) -> Iterator[Finding]:
 
 
 def warnings_of(events: list[Event]) -> list[Finding]:
+    """Returns all such warnings for one log."""
     with np.errstate(all="ignore"):
         return [*_hand_check_warnings(events), *_moving_statistics_warnings(events), *_partial_saves_warnings(events)]

@@ -1,6 +1,7 @@
-"""Explains the logs of one job's workers: where they drift apart, and what each gets wrong alone."""
+"""Explains the logs of one job's workers: where they drift apart (`replica-drift`), and what each gets wrong alone."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple, Optional
@@ -17,7 +18,7 @@ from tftrace._explain.two_runs.training import updates
 from tftrace._explain.two_runs.training.checks import causes_of
 from tftrace._explain.two_runs.training.search import Parting, SearchPoint, When
 from tftrace._explain.wording import count, few_names, percent, short_name
-from tftrace._log.events import Event, Started, StateAccess, StateChange, Trace
+from tftrace._log.events import Event, Location, Started, StateAccess, StateChange, Trace
 from tftrace._log.kinds import Kind
 
 # Workers apply the same all-reduced gradients, so their weights should be equal to the last bit.
@@ -28,7 +29,7 @@ _NOT_A_VALUE = re.compile(r"^<|0x[0-9a-f]{6}")
 
 
 def explain_workers(logs: list[list[Event]]) -> Explanation:
-    """Each worker is held against the first. Batches, losses and local gradients differ by design."""
+    """Compares each worker with the chief. Batches, losses and local gradients differ by design, and are left out."""
     if len(logs) < 2:
         raise ValueError(f"comparing workers takes at least two logs, not {len(logs)}")
     workers = sorted(zip(_names(logs), logs), key=lambda worker: _chief_first(worker[0]))
@@ -69,7 +70,10 @@ def _names(logs: list[list[Event]]) -> list[str]:
 
 
 def _chief_first(name: str) -> tuple[bool, int, str]:
-    """A name is a task's type and index. Sorting by length first puts "worker 2" before "worker 10"."""
+    """Sorts the workers.
+
+    A name is a task's type and index. Sorting by length first puts "worker 2" before "worker 10".
+    """
     return not name.startswith("chief"), len(name), name
 
 
@@ -87,7 +91,10 @@ def _divergence_headline(first: Optional[Finding], steps: int) -> str:
 
 
 def _drift(pair: RunPair) -> list[Finding]:
-    """One finding at most. A difference in Python that has not reached the weights is a warning."""
+    """Returns at most one finding about two workers.
+
+    A difference in Python that has not reached the weights is a warning.
+    """
     state = _differing_state(pair)
     warnings = [finding for finding in state if finding.severity != NOTE] + _extra_traces(pair)
     weights = _parted_weights(pair) if pair.indices else None
@@ -125,7 +132,7 @@ def _parted_weights(pair: RunPair) -> Optional[Finding]:
 
 
 def _about_workers(pair: RunPair, text: str) -> str:
-    """The stages write "in the candidate". Of a worker one says "on worker 1", with no article."""
+    """Rewrites "in the worker 1", as the checks for two runs word it, to "on worker 1"."""
 
     def reworded(match: "re.Match[str]") -> str:
         words = f"on {match['name']}" if match["preposition"] else match["name"]
@@ -145,7 +152,7 @@ def _update_cause(pair: RunPair, since: int, parted: int) -> Optional[Finding]:
 
 
 def _unshared_write(pair: RunPair, since: int, parted: int) -> Finding:
-    """The drift is measured. What caused it is left open, and the message says so."""
+    """Words weights that drift although the optimizers agree. The message leaves the cause open."""
     weights = pair.weight_distances[parted]
     name = short_name(pair.candidate.variables[weights.worst_key])
     when = f"step {since}" if parted == since + 1 else f"steps {since} to {parted - 1}"
@@ -154,15 +161,12 @@ def _unshared_write(pair: RunPair, since: int, parted: int) -> Finding:
         "weights by itself, or the gradients are applied without being all-reduced."
     )
     step = pair.candidate.steps[max(index for index in pair.indices if index < parted)]
-    shown = [
-        *(
-            each.location
-            for found in pair.candidate.assignments.values()
-            for each in found
-            if each not in pair.candidate.assignments.get(0, ()) and not each.are_scalars
-        ),
-        *(update.optimizer.location for update in step.updates),
+    first_values = pair.candidate.assigned_between(0, 0)
+    assigned = pair.candidate.assigned_between(0, math.inf)
+    shown: list[Optional[Location]] = [
+        each.location for each in assigned if each not in first_values and not each.are_scalars
     ]
+    shown += [update.optimizer.location for update in step.updates]
     proof = (
         f"Both workers' weights were sampled after step {parted - 1}. They differ by "
         f"{percent(weights.overall)} of how far they have moved."
@@ -171,7 +175,7 @@ def _unshared_write(pair: RunPair, since: int, parted: int) -> Finding:
 
 
 def _own_findings(explanations: dict[str, Explanation]) -> list[Finding]:
-    """A cause that several workers share is said once."""
+    """Returns each worker's own findings. A cause that several share is reported once."""
     grouped: dict[object, tuple[Finding, list[str]]] = {}
     for name, explanation in explanations.items():
         for finding in explanation.findings:
@@ -198,7 +202,7 @@ def _gaps(pair: RunPair) -> list[Gap]:
 
 
 class _Reading(NamedTuple):
-    """The value of some state from one step on."""
+    """Holds the value of some Python state from one step on."""
 
     step: int
     access: StateAccess
@@ -213,7 +217,10 @@ class _Reading(NamedTuple):
 
 
 def _differing_state(pair: RunPair) -> list[Finding]:
-    """Earliest first. State that only says which worker this is gets a note, and the rest a warning."""
+    """Finds Python state that two workers' traces read with other values, earliest first.
+
+    State that only says which worker this is gets a note, and the rest a warning.
+    """
     own, other = map(_histories, pair.runs)
     findings = []
     for key in own:
@@ -224,7 +231,7 @@ def _differing_state(pair: RunPair) -> list[Finding]:
 
 
 def _histories(run: TrainingRun) -> dict[tuple[int, str], list[_Reading]]:
-    """By line and path, each value that a graph was traced with or went stale against."""
+    """Returns, by line and path, each value that a graph was traced with or went stale against."""
     found: dict[tuple[int, str], list[_Reading]] = {}
     for reading in _readings(run):
         is_comparable = reading.fingerprint or not _NOT_A_VALUE.search(reading.text)
@@ -257,13 +264,17 @@ def _value_at(history: list[_Reading], step: int) -> _Reading:
 
 
 def _names_the_worker(pair: RunPair, own: str, chief: str) -> bool:
-    """Whether the values are the workers' own indices, text that differs only in those, or true on the chief alone."""
-    tasks = [next((event.worker for event in run.of(Started)), None) for run in pair.runs]
+    """Tells whether two values only say which worker this is.
+
+    They may be the workers' indices, text that differs only in those, or a flag that is true on the chief alone.
+    """
+    tasks = [run.started.worker for run in pair.runs]
     if not tasks[0] or not tasks[1] or own == chief:
         return False
     if (own, chief) == ("False", "True"):
         return True
-    (own_type, _, own_index), (chief_type, _, chief_index) = (task.partition(" ") for task in map(str, tasks))
+    own_type, _, own_index = tasks[0].partition(" ")
+    chief_type, _, chief_index = tasks[1].partition(" ")
     if not own.startswith(("'", '"')):
         return (own, chief) == (own_index, chief_index)
     renamed = {own_type: chief_type, own_index: chief_index}
@@ -284,16 +295,17 @@ def _state_finding(pair: RunPair, step: int, mine: _Reading, theirs: _Reading, i
     proof = (
         f"Each worker's value was read from its process, at step {mine.step} on {name} and {theirs.step} on {chief}."
     )
-    shown, severity = [mine.access.location], NOTE if is_identity else WARNING
+    shown = [mine.access.location]
+    severity = NOTE if is_identity else WARNING
     subject = f"{path} on {name}"
     return make_finding(Kind.REPLICA_DRIFT, subject, message, fix, shown, step, proof=proof, severity=severity)
 
 
 def _extra_traces(pair: RunPair) -> list[Finding]:
-    """Each trace of a function with collectives gets new keys, so a worker that traces alone can hang the job."""
-    traces = [[trace for trace in run.of(Trace) if trace.user_defined and not trace.for_dataset] for run in pair.runs]
-    for function in dict.fromkeys(trace.function for trace in traces[0] + traces[1]):
-        sides = [(run.name, [t for t in each if t.function == function]) for run, each in zip(pair.runs, traces)]
+    """Finds a function that one worker traces more often. Its collectives then get new keys, which can hang the job."""
+    traces = [_users_traces(run) for run in pair.runs]
+    for function in {**traces[0], **traces[1]}:
+        sides = [(run.name, each.get(function, [])) for run, each in zip(pair.runs, traces)]
         (other_name, fewer), (name, more) = sorted(sides, key=lambda side: len(side[1]))
         if not fewer or len(fewer) == len(more):
             continue
@@ -309,3 +321,11 @@ def _extra_traces(pair: RunPair) -> list[Finding]:
             make_finding(Kind.REPLICA_DRIFT, subject, message, fix, shown, extra.step, proof=proof, severity=WARNING)
         ]
     return []
+
+
+def _users_traces(run: TrainingRun) -> dict[str, list[Trace]]:
+    by_function: dict[str, list[Trace]] = {}
+    for trace in run.of(Trace):
+        if trace.user_defined and not trace.for_dataset:
+            by_function.setdefault(trace.function, []).append(trace)
+    return by_function

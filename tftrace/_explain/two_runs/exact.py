@@ -1,4 +1,4 @@
-"""Holds two runs of one script against each other to the last bit."""
+"""Compares two runs of one script to the last bit, for `tftrace repeat`."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from tftrace._log.inference import Inference, InferenceBatch, Reported
 
 
 class ExactDifference(NamedTuple):
-    """The first numbers in which two runs differ."""
+    """Describes the first numbers in which two runs differ."""
 
     what: str
     step: int
@@ -31,27 +31,42 @@ class ExactDifference(NamedTuple):
 
 
 class _Measure(NamedTuple):
-    """Numbers that one event holds."""
+    """Holds some numbers of one event, with their name and line."""
 
     what: str
     values: object
     location: Optional[Location] = None
 
 
+class _EventKey(NamedTuple):
+    """Identifies an event in both runs, by its step, its type, and its number among those."""
+
+    step: int
+    event_type: type
+    number: int
+
+
 def first_difference(first: list[Event], second: list[Event], before_step: Optional[int]) -> Optional[ExactDifference]:
-    """None if all that both logs hold is equal. Which steps were sampled depends on timing, and so may differ."""
+    """Returns the first numbers that differ, or None.
+
+    Only events that both logs hold are compared, since which steps are sampled depends on timing.
+    """
     theirs = {key: measures for key, _, measures in _measures_by_event(second)}
     for key, event, measures in _measures_by_event(first):
-        if before_step is not None and key[0] >= before_step:
+        if before_step is not None and key.step >= before_step:
             break
         for own, other in zip(measures, theirs.get(key, ())):
             if np.asarray(own.values).tobytes() != np.asarray(other.values).tobytes():
-                values = (other.values, own.values) if isinstance(own.values, float) else None
+                values = None
+                if isinstance(own.values, float) and isinstance(other.values, float):
+                    values = other.values, own.values
                 is_in_training = isinstance(event, (Batch, Gradient, Update, Weights)) and _can_count_steps(first)
-                return ExactDifference(own.what, key[0], is_in_training, own.location, values)  # type: ignore[arg-type]
-    lengths = [min(_length(events), before_step or np.inf) for events in (second, first)]
+                return ExactDifference(own.what, key.step, is_in_training, own.location, values)
+    lengths = _length(second), _length(first)
+    if before_step:
+        lengths = min(lengths[0], before_step), min(lengths[1], before_step)
     if lengths[0] != lengths[1]:
-        return ExactDifference("the number of steps", int(min(lengths)), False, None, (lengths[0], lengths[1]))
+        return ExactDifference("the number of steps", min(lengths), False, None, lengths)
     calls = _calls_of_models(second), _calls_of_models(first)
     if before_step is None and calls[0] != calls[1]:
         return ExactDifference("the number of calls of a model", _length(first), False, None, calls)
@@ -59,7 +74,7 @@ def first_difference(first: list[Event], second: list[Event], before_step: Optio
 
 
 def compared_in_words(events: list[Event]) -> str:
-    """Empty for a log with nothing to compare."""
+    """Says what a log offers to compare. It is empty if that is nothing."""
     parts = []
     if _length(events):
         parts.append(
@@ -76,18 +91,18 @@ def _calls_of_models(events: list[Event]) -> int:
 
 
 def _can_count_steps(events: list[Event]) -> bool:
-    """A long log is thinned, and without an optimizer nothing else numbers its steps."""
+    """Tells whether the steps are numbered reliably. In a thinned log without an optimizer they are not."""
     return any(isinstance(each, Update) for each in events) or not any(isinstance(each, Dropped) for each in events)
 
 
 def _length(events: list[Event]) -> int:
-    """Without an optimizer, gradients are counted."""
+    """Counts the steps of a log, or its gradients where it has no optimizer."""
     updates = [event.step + 1 for event in events if isinstance(event, Update)]
     return max(updates) if updates else sum(isinstance(event, Gradient) for event in events)
 
 
-def _measures_by_event(events: list[Event]) -> Iterator[tuple[tuple[int, type, int], Event, list[_Measure]]]:
-    """Each after a key that the same event has in the other run: its step, its type, and its number among those."""
+def _measures_by_event(events: list[Event]) -> Iterator[tuple[_EventKey, Event, list[_Measure]]]:
+    """Yields each event with its key and its numbers."""
     has_updates = any(isinstance(event, Update) for event in events)
     gradients = 0
     seen: Counter[tuple[int, type]] = Counter()
@@ -100,7 +115,7 @@ def _measures_by_event(events: list[Event]) -> Iterator[tuple[tuple[int, type, i
             line = next(iter(event.callers), None)
         step = event.step if has_updates else gradients
         seen[step, type(event)] += 1
-        yield (step, type(event), seen[step, type(event)]), event, list(_measures(event, variables, line))
+        yield _EventKey(step, type(event), seen[step, type(event)]), event, list(_measures(event, variables, line))
         gradients += isinstance(event, Gradient)
 
 

@@ -32,8 +32,8 @@ _ROUNDING = 1e-3
 _CARRIED_OVER = (Kind.INITIAL_WEIGHTS, Kind.OPTIMIZER_STATE)
 
 
-class _Training(NamedTuple):
-    """What comparing the two runs' training gave."""
+class _TrainingResult(NamedTuple):
+    """Holds what comparing the two runs' training gave."""
 
     findings: list[Finding]
     gaps: tuple[Gap, ...]
@@ -41,13 +41,13 @@ class _Training(NamedTuple):
 
 
 def explain_modes(graph: list[Event], eager: list[Event], results: Optional[Results]) -> Explanation:
-    """`results` is None if the graph run raised."""
+    """Explains the graph run against the eager run, for `compare`. `results` is None if the graph run raised."""
     alone, training = explain_run(graph), _compare_training(graph, eager)
-    stages = training.findings
+    in_training = training.findings
     if first_divergence(alone.findings):
-        # In one program, what the stages see is the effect of what the replay found.
-        stages = [finding for finding in stages if finding.kind in _CARRIED_OVER]
-    findings = sorted([*alone.findings, *stages], key=lambda finding: SEVERITIES.index(finding.severity))
+        # In one program, what the comparison of the training sees is the effect of what the replay found.
+        in_training = [finding for finding in in_training if finding.kind in _CARRIED_OVER]
+    findings = sorted([*alone.findings, *in_training], key=lambda finding: SEVERITIES.index(finding.severity))
     drew = any(finding.kind == Kind.RANDOM_DRAWS for finding in findings)
     if not first_divergence(findings):
         if results is None:
@@ -80,16 +80,16 @@ def explain_modes(graph: list[Event], eager: list[Event], results: Optional[Resu
     return Explanation(tuple(findings), tuple(gaps), headlines, coverage)
 
 
-def _compare_training(graph: list[Event], eager: list[Event]) -> _Training:
+def _compare_training(graph: list[Event], eager: list[Event]) -> _TrainingResult:
     if not all(any(isinstance(event, ForwardPass) for event in events) for events in (graph, eager)):
-        return _Training([], (), "")
+        return _TrainingResult([], (), "")
     pair = explain_pair(graph, eager, ("graph run", "eager run"), training_only=True)
-    from_stages = TWO_RUN_KINDS
-    findings = [_for_one_program(finding) for finding in pair.findings if finding.kind in from_stages]
-    return _Training(findings, pair.unchecked, pair.coverage)
+    findings = [_for_one_program(finding) for finding in pair.findings if finding.kind in TWO_RUN_KINDS]
+    return _TrainingResult(findings, pair.unchecked, pair.coverage)
 
 
 def _for_one_program(finding: Finding) -> Finding:
+    """Adapts a finding about two runs to the case in which both are calls of one function."""
     if finding.kind == Kind.RANDOM_DRAWS:
         return dataclasses.replace(finding, severity=NOTE)
     if finding.kind in _CARRIED_OVER and not finding.step:

@@ -1,15 +1,19 @@
-"""Puts into words the places at which two replayed steps part. A label never finds a place; it only names one."""
+"""Words the places at which two replayed steps part.
+
+The replay finds each place. What the logs know of its layer or loss only gives it a kind.
+"""
 
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Sequence
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from tftrace._explain.explanation import OpChart, OpRow
 from tftrace._explain.finding import SUSPECT, Finding, FindingText, Fix
 from tftrace._explain.two_runs.logs import lines
-from tftrace._explain.two_runs.logs.layers import LayerPair, ModelLayers
+from tftrace._explain.two_runs.logs.layers import LayerPair, ModelLayers, settings_in_use
 from tftrace._explain.two_runs.logs.pair import RunPair
 from tftrace._explain.two_runs.training import forward, labels, loss, updates
 from tftrace._explain.wording import percent, sentences
@@ -27,32 +31,74 @@ _UNLIKE_LINES = 0.6
 
 
 def in_training(pair: RunPair, index: int, comparison: StepComparison, difference: OpDifference) -> list[Finding]:
-    """One place in the loss can have two causes, such as a sum for a mean beside a missing penalty."""
+    """Words one place at which two training steps part.
+
+    A place in the loss can have two causes, such as a sum for a mean beside a missing penalty.
+    """
     shown = _lines_of(difference)
     if difference.phase in (StepPhase.LOSS, StepPhase.UPDATE):
         sides = pair.sides(index)
-        shown = [(side, lines.as_written(sides[side], line)) for side, line in shown]
-    named = _labels(pair, index, comparison, difference)
+        shown = [_OwnedLine(side, lines.as_written(sides[side], line)) for side, line in shown]
+    named = _named_causes(pair, index, comparison, difference)
     return [_finding(pair.names, index, difference, words, shown) for words in named]
 
 
-def in_inference(models: ModelLayers, comparison: StepComparison) -> list[Finding]:
-    labelled = [(each, _in_a_layer(models, each)) for each in comparison.differences]
-    return [_finding(models.names, None, each, words, _lines_of(each)) for each, words in labelled]
+class _OwnedLine(NamedTuple):
+    """Pairs a line with the place of its run: 0 for the candidate, and 1 for the reference."""
+
+    side: int
+    line: Optional[Location]
 
 
-# Labels.
+def _lines_of(difference: OpDifference) -> list[_OwnedLine]:
+    """Returns the lines of the ops that differ: the first of each run, then the others, then the layers' callers."""
+    own, other = _op_lines(difference, 0), _op_lines(difference, 1)
+    callers = []
+    for side in (0, 1):
+        callers += [_OwnedLine(side, op.called_at) for op in _unlike_ops(difference, side)[:1]]
+    return [own[0], other[0], *own[1:], *other[1:], *callers]
 
 
-def _labels(
+def _op_lines(difference: OpDifference, side: int) -> list[_OwnedLine]:
+    found = [op.location for op in _unlike_ops(difference, side)] or [_line_of_a_missing_op(difference, side)]
+    return [_OwnedLine(side, line) for line in dict.fromkeys(found)]
+
+
+def _unlike_ops(difference: OpDifference, side: int) -> tuple[ShownOp, ...]:
+    """Returns one run's ops that the other has no like of. Where neither has such ops, it returns its whole trail."""
+    own, other = difference.trails[side], difference.trails[1 - side]
+    if own.unlike or other.unlike:
+        return own.unlike
+    return own.ops
+
+
+def _line_of_a_missing_op(difference: OpDifference, side: int) -> Optional[Location]:
+    """Picks the line at which this run lacks an op: of its lines around there, the one most like the other run's."""
+    trail = difference.trails[side]
+    around = [*trail.ops[:1], *trail.neighbours, *reversed(trail.before)]
+    options = [line for op in around for line in (op.location, op.called_at) if line]
+    longer = [_words_of(op.location) for op in _unlike_ops(difference, 1 - side) if op.location]
+
+    def share_held(line: Location) -> float:
+        words = _words_of(line)
+        return max([_UNLIKE_LINES, *(len(words & each) / (len(words) or 1) for each in longer)])
+
+    return max(options, key=share_held, default=None)
+
+
+def _words_of(line: Location) -> set[str]:
+    return set(re.findall(r"\w+", line.source))
+
+
+def _named_causes(
     pair: RunPair, index: int, comparison: StepComparison, difference: OpDifference
 ) -> Sequence[Optional[FindingText]]:
-    """A label of None leaves the difference a plain `computation`."""
+    """Returns the causes that fit a difference. None stands for a plain `computation`."""
     if difference.phase is StepPhase.UPDATE:
         return [_in_the_update(pair, index)]
     if difference.phase is StepPhase.BACKWARD:
         return [None]
-    models = forward.models_at(pair, index)
+    models = forward.layers_at(pair, index)
     words = _in_a_layer(models, difference)
     if words is not None or difference.phase is not StepPhase.LOSS:
         return [words]
@@ -63,16 +109,15 @@ def _labels(
     return _in_the_loss(pair, index, comparison, difference) or [plain]
 
 
-def _ops_of(difference: OpDifference, side: int) -> tuple[ShownOp, ...]:
-    own, other = difference.trails[side], difference.trails[1 - side]
-    return own.unlike or (() if other.unlike else own.ops)
-
-
-def _layers_of(models: ModelLayers, difference: OpDifference) -> list[tuple[int, LayerCall]]:
-    """The layers that ran the unlike ops, each after its run's place in the pair."""
-    names = [(side, op.layer) for side in (0, 1) for op in _ops_of(difference, side)]
-    found = [(side, call) for side, name in dict.fromkeys(names) for call in models.layers[side] if call.name == name]
-    return [(side, call) for side, call in found if not call.is_model]
+def _in_the_update(pair: RunPair, index: int) -> FindingText:
+    message = "From the same gradients, the runs change the weights differently."
+    for side in pair.sides(index):
+        if not side.run.has_updates:
+            message += f" The {side.run.name} updates them by hand."
+            for call, name in settings_in_use(side.step.layers, "_constraint")[:1]:
+                message += f" Only an optimizer applies {name}={call.settings[name]}."
+    made = [update.optimizer.created_at for step in pair.steps(index) for update in step.updates]
+    return FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, updates.UPDATE_FIX, made)
 
 
 def _in_a_layer(models: ModelLayers, difference: OpDifference) -> Optional[FindingText]:
@@ -81,31 +126,39 @@ def _in_a_layer(models: ModelLayers, difference: OpDifference) -> Optional[Findi
         # A recurrent layer holds the settings and takes the mask for its cell.
         around = [each for each in models.layers[side] if each.created_at == call.created_at and call.created_at]
         partners: list[LayerPair] = [both for both in pairs if both[side] is call]
-        partners += [
-            both for both in pairs if both[side] in around and both[side].depth < call.depth and not both[side].is_model
-        ]
+        holders = [each for each in around if each.depth < call.depth and not each.is_model]
+        partners += [both for both in pairs if both[side] in holders]
         words = next(filter(None, map(models.cause_in, partners)), None) or models.lone_layer(side, call)
         if words is not None:
             return words
     return None
 
 
+def _layers_of(models: ModelLayers, difference: OpDifference) -> list[tuple[int, LayerCall]]:
+    """Returns the layers that ran the unlike ops, each with its run's place in the pair."""
+    found = []
+    for side, layers in enumerate(models.layers):
+        for name in dict.fromkeys(op.layer for op in _unlike_ops(difference, side)):
+            found += [(side, call) for call in layers if call.name == name and not call.is_model]
+    return found
+
+
 def _in_the_loss(pair: RunPair, index: int, comparison: StepComparison, difference: OpDifference) -> list[FindingText]:
-    sides, ops = pair.sides(index), [_ops_of(difference, side) for side in (0, 1)]
-    mixing = [
-        [op for op in each.ops if loss.mixes_rows(op.type, op.input_shapes, side.step.rows)]
-        for each, side in zip(difference.trails, sides)
-    ]
+    sides = pair.sides(index)
+    mixing = []
+    for trail, side in zip(difference.trails, sides):
+        mixing.append([op for op in trail.ops if loss.mixes_rows(op.type, op.input_shapes, side.step.rows)])
     for side, own, other in zip(sides, mixing, mixing[::-1]):
         if len(own) > len(other):
-            return [loss.broadcast_words(side, own[0].type, (*own[0].input_shapes[:2], own[0].shape), own[0].location)]
+            op = own[0]
+            return [loss.broadcast_words(side, op.type, (*op.input_shapes[:2], op.shape), op.location)]
     masking = loss.mask_words(pair, index)
     if masking is not None:
         return [masking]
     found = []
     reach = loss.penalized_keys(pair, index)
     penalty_lines = {term.location for side in sides for term in side.step.penalties}
-    everything = [op for each in ops for op in each]
+    everything = [*_unlike_ops(difference, 0), *_unlike_ops(difference, 1)]
     reads_labels = any(op.reads_labels for op in everything)
     reads_only_weights = any(op.reads_weights and not op.reads_data for op in everything)
     adds_a_term = any(op.type in _ADDING_OPS for op in everything) and reach[0] != reach[1]
@@ -122,7 +175,7 @@ def _in_the_loss(pair: RunPair, index: int, comparison: StepComparison, differen
 def _factor_of_the_loss(
     pair: RunPair, index: int, comparison: StepComparison, difference: OpDifference, has_penalty: bool
 ) -> Optional[float]:
-    """Set where the candidate's loss, or one term of it, is the reference's added up in another way."""
+    """Returns the factor by which the candidate's loss, or one term of it, is the reference's added up otherwise."""
     sizes = [loss.elements_of(step.parts[0].gradient.target_shape) for step in pair.steps(index)]
     if has_penalty:
         return sizes[0] / sizes[1] if min(sizes) == 1 < max(sizes) else None
@@ -132,7 +185,7 @@ def _factor_of_the_loss(
     if whole and abs(whole / own - 1) < 0.02:
         # A factor on the predictions can scale the gradients too, but not the loss.
         return own if math.isclose(difference.before, 1 - min(own, 1 / own), rel_tol=0.05) else None
-    types = [{op.type for op in _ops_of(difference, side)} for side in (0, 1)]
+    types = [{op.type for op in _unlike_ops(difference, side)} for side in (0, 1)]
     size = max(own, 1 / own)
     is_a_count = abs(size - round(size)) < 1e-3 * size
     weights = [side.fit_argument("loss_weights") for side in pair.sides(index)]
@@ -141,62 +194,16 @@ def _factor_of_the_loss(
     return own if reduces and is_a_count and types[0] | types[1] <= _SCALING_OPS else None
 
 
-def _in_the_update(pair: RunPair, index: int) -> FindingText:
-    message = "From the same gradients, the runs change the weights differently."
-    for side in pair.sides(index):
-        settings = [setting for call in side.step.layers for setting in call.settings.items()]
-        constraints = [
-            f"{name}={value}" for name, value in settings if name.endswith("_constraint") and value != "None"
-        ]
-        if not side.run.has_updates:
-            message += f" The {side.run.name} updates them by hand."
-            message += f" Only an optimizer applies {constraints[0]}." if constraints else ""
-    made = [update.optimizer.created_at for step in pair.steps(index) for update in step.updates]
-    return FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, updates.UPDATE_FIX, made)
-
-
-# The finding.
-
-
-def _lines_of(difference: OpDifference) -> list[tuple[int, Optional[Location]]]:
-    """Each after its run's place in the pair. The candidate's come first, with the reference's beside them."""
-    own, other = (
-        [(side, op.location) for op in _ops_of(difference, side)] or [(side, _line_of_a_missing_op(difference, side))]
-        for side in (0, 1)
-    )
-    callers = [(side, op.called_at) for side in (0, 1) for op in _ops_of(difference, side)[:1]]
-    own, other = (list(dict.fromkeys(each)) for each in (own, other))
-    return [*own[:1], *other[:1], *own[1:], *other[1:], *callers]
-
-
-def _line_of_a_missing_op(difference: OpDifference, side: int) -> Optional[Location]:
-    """Of this run's lines before and after the gap, the one that the other run's line holds most of."""
-    trail = difference.trails[side]
-    around = [*trail.ops[:1], *trail.neighbours, *reversed(trail.before)]
-    options = [line for op in around for line in (op.location, op.called_at) if line]
-    longer = [_words_of(op.location) for op in _ops_of(difference, 1 - side) if op.location]
-
-    def share_held(line: Location) -> float:
-        words = _words_of(line)
-        return max([_UNLIKE_LINES, *(len(words & each) / (len(words) or 1) for each in longer)])
-
-    return max(options, key=share_held, default=None)
-
-
-def _words_of(line: Location) -> set[str]:
-    return set(re.findall(r"\w+", line.source))
-
-
 def _finding(
     names: tuple[str, str],
     index: Optional[int],
     difference: OpDifference,
     words: Optional[FindingText],
-    shown: list[tuple[int, Optional[Location]]],
+    shown: list[_OwnedLine],
 ) -> Finding:
     found = _what_each_computes(names, difference)
     if words is None:
-        op = (_ops_of(difference, 0) or _ops_of(difference, 1))[0]
+        op = (_unlike_ops(difference, 0) or _unlike_ops(difference, 1))[0]
         subject = f"{op.type} in {op.layer}" if op.layer else op.type
         words = FindingText(Kind.COMPUTATION, subject, "", Fix("Compute the same at these lines in both runs."), [])
     op_lines = [line for _, line in shown]
@@ -204,30 +211,34 @@ def _finding(
     is_elsewhere = words.kind in (Kind.TRAINING_FLAG, Kind.MASK, Kind.LAYER_CONFIG, Kind.LOSS_BROADCAST)
     is_elsewhere |= words.kind is Kind.DATA_VALUES and difference.reads_lone_input
     if words.kind is Kind.REGULARIZATION:
-        is_elsewhere = not _ops_of(difference, 0) or op_lines[0] != _ops_of(difference, 0)[0].location
+        is_elsewhere = not _unlike_ops(difference, 0) or op_lines[0] != _unlike_ops(difference, 0)[0].location
     ordered = [*words.lines, *op_lines] if is_elsewhere else [*op_lines[:2], *words.lines, *op_lines[2:]]
     words = words._replace(message=sentences(words.message, found), lines=ordered)
     own, other = (f"{name} {each.values}" for name, each in zip(names, difference.trails))
     numbers = [("values there", own, other)]
     finding = words.finding(index, _proof(names, index, difference), numbers)
-    runs_by_line = {line: {names[side] for side, each in shown if each == line} for line in op_lines}
-    owners = [
-        "".join(runs) if len(runs := runs_by_line.get(line, set())) < 2 else "both runs"
-        for line in (finding.location, *finding.related)
-    ]
+    owners = []
+    for line in (finding.location, *finding.related):
+        owners.append(lines.owner_among({names[each.side] for each in shown if each.line == line}))
     return dataclasses.replace(finding, owners=tuple(owners))
 
 
 def _what_each_computes(names: tuple[str, str], difference: OpDifference) -> str:
-    texts = [[op.text for op in _ops_of(difference, side)] for side in (0, 1)]
-    own, other = (", ".join(each[:_MOST_NAMED]) + " and more" * (len(each) > _MOST_NAMED) for each in texts)
+    own, other = _op_list(_unlike_ops(difference, 0)), _op_list(_unlike_ops(difference, 1))
     openings = {StepPhase.INPUT: "From the same values", StepPhase.UPDATE: "In the update"}
     where = openings.get(difference.phase, f"From the same values in the {difference.phase.value}")
-    if not own or not other:
-        return f"{where}, only the {names[0] if own else names[1]} computes {own or other}."
+    if not own:
+        return f"{where}, only the {names[1]} computes {other}."
+    if not other:
+        return f"{where}, only the {names[0]} computes {own}."
     if own == other:
         return f"{where}, both runs compute {own}, but of other tensors."
     return f"{where}, the {names[0]} computes {own} and the {names[1]} {other}."
+
+
+def _op_list(ops: tuple[ShownOp, ...]) -> str:
+    named = ", ".join(op.text for op in ops[:_MOST_NAMED])
+    return f"{named} and more" if len(ops) > _MOST_NAMED else named
 
 
 def _proof(names: tuple[str, str], index: Optional[int], difference: OpDifference) -> Optional[str]:
@@ -244,12 +255,16 @@ def _proof(names: tuple[str, str], index: Optional[int], difference: OpDifferenc
     return f"{told} With the {names[1]}'s value put in here, {outcome}."
 
 
+def in_inference(models: ModelLayers, comparison: StepComparison) -> list[Finding]:
+    """Words each place at which two calls of a model part."""
+    named = [(each, _in_a_layer(models, each)) for each in comparison.differences]
+    return [_finding(models.names, None, each, words, _lines_of(each)) for each, words in named]
+
+
 def chart_of(names: tuple[str, str], difference: OpDifference) -> OpChart:
-    """The ops of both runs side by side, up to where they part."""
+    """Lays the ops of both runs side by side, up to where they part."""
     own, other = difference.trails
-    shared = zip(*(each.before[-min(len(own.before), len(other.before)) :] for each in (own, other)))
-    rows = [OpRow(mine, theirs, differs=False) for mine, theirs in shared]
-    for at in range(max(len(own.ops), len(other.ops))):
-        mine, theirs = (each.ops[at] if at < len(each.ops) else None for each in (own, other))
-        rows.append(OpRow(mine, theirs, differs=True))
+    shared = min(len(own.before), len(other.before))
+    rows = [OpRow(mine, theirs, differs=False) for mine, theirs in zip(own.before[-shared:], other.before[-shared:])]
+    rows += [OpRow(mine, theirs, differs=True) for mine, theirs in itertools.zip_longest(own.ops, other.ops)]
     return OpChart(names, tuple(rows))

@@ -1,4 +1,4 @@
-"""The explanation of two runs: its findings, its gaps, and the words for each verdict."""
+"""Builds the explanation of two runs: its findings, its gaps, and the headline for each verdict."""
 
 from collections.abc import Iterator
 from typing import Optional
@@ -6,7 +6,7 @@ from typing import Optional
 import numpy as np
 
 from tftrace._explain.explanation import Explanation, Gap, Headlines
-from tftrace._explain.finding import DIVERGENCE, Finding, first_divergence
+from tftrace._explain.finding import DIVERGENCE, Finding, divergences_in, first_divergence
 from tftrace._explain.two_runs.inference.comparison import InferenceComparison, compare_inference
 from tftrace._explain.two_runs.logs import lines, rows
 from tftrace._explain.two_runs.logs.pair import RunPair, Side
@@ -34,7 +34,6 @@ from tftrace._log.inference import Inference, InferenceBatch
 from tftrace._log.kinds import OF_A_SEED, Kind
 from tftrace._log.same_step import Experiment
 
-_QUESTION = "the runs agree"
 _OTHER_FORMATS = Gap(
     "the weights, the batches and the outputs",
     "one log is of an older format, whose summaries of them are made in another way",
@@ -51,14 +50,19 @@ def explain_pair(
     training_only: bool = False,
     experiment: Optional[Experiment] = None,
 ) -> Explanation:
-    """Where the training differs, so must all that comes of it, which is then not compared."""
+    """Explains why a candidate differs from its reference. With an `experiment`, their steps are also replayed.
+
+    Where the training differs, so must all that comes of it, and so inference is then not compared.
+    """
     gaps: list[Gap] = []
     if len({event.summaries for event in (*candidate, *reference) if isinstance(event, Started)}) > 1:
         candidate, reference, gaps = _without_summaries(candidate), _without_summaries(reference), [_OTHER_FORMATS]
     with np.errstate(all="ignore"):
         pair, training = _best_pairing(candidate, reference, names, experiment)
         findings, parted = training.findings, first_divergence(training.findings)
-        inference = InferenceComparison() if parted or training_only or gaps else compare_inference(pair, experiment)
+        inference = InferenceComparison()
+        if not (parted or training_only or gaps):
+            inference = compare_inference(pair, experiment)
         if inference.diverges:
             findings = [*with_one_run_causes(pair, resume.with_partial_save(pair, inference.findings)), *findings]
         else:
@@ -70,20 +74,11 @@ def explain_pair(
             findings = chance.with_suspects(pair, findings)
         has_inference = bool(inference.pairs or inference.gaps or gaps)
         gaps += [*training.gaps, *inference.gaps, *_coverage_gaps(pair, has_inference)]
-        first = first_divergence(findings)
-        diverge = _where_they_part(pair, first, is_in_training=parted is not None)
-        steps_agree = parted is not None and training.steps_agree and not training.trains_other_variables
-        headlines = Headlines(
-            _QUESTION,
-            agree=_agreement(pair, inference),
-            diverge=sentences(diverge, f"The {training.what_agrees} agree." * steps_agree),
-            nothing_to_judge=_nothing_to_judge(pair),
-        )
         told = _training_summary(pair), training.sentence(), inference.summary(bool(pair.indices))
         return Explanation(
             tuple(lines.with_owners(pair, findings)),
             tuple(gaps),
-            headlines,
+            _headlines(pair, findings, training, inference),
             sentences(*told) or "Compared 0 steps.",
             layers=inference.chart(),
             ops=training.chart or inference.ops,
@@ -93,7 +88,10 @@ def explain_pair(
 def _best_pairing(
     candidate: list[Event], reference: list[Event], names: tuple[str, str], experiment: Optional[Experiment]
 ) -> tuple[RunPair, TrainingComparison]:
-    """Variables of one shape and other values can be paired in two ways. No wrong pairing makes two steps agree."""
+    """Compares the training, and tries a second pairing of variables that only their order tells apart.
+
+    The one with fewer causes wins, since no wrong pairing makes two steps agree.
+    """
     pair = RunPair(candidate, reference, names)
     training = comparison.explain_training(pair, experiment) if pair.indices else TrainingComparison()
     if training.cause_count and not pair.start_alike:
@@ -110,7 +108,7 @@ def _without_summaries(events: list[Event]) -> list[Event]:
 
 
 def may_have_a_root_in_one_run(explanation: Explanation) -> bool:
-    """Whether a fault of one run's graphs could be behind the difference, so that each run is worth a replay."""
+    """Tells whether a fault of one run's graphs could be behind the difference, so that each is worth a replay."""
     kinds = {Kind(finding.kind) for finding in explanation.findings if finding.severity == DIVERGENCE}
     # Runs that are seeded otherwise need no more reason to shuffle and draw otherwise.
     by_chance = set(OF_A_SEED) if Kind.INITIAL_WEIGHTS in kinds else set()
@@ -146,7 +144,7 @@ def _nothing_to_judge(pair: RunPair) -> Optional[str]:
 
 
 def _training_summary(pair: RunPair) -> str:
-    """Of the training. Empty unless both runs have some."""
+    """Says how much of the training was compared. It is empty unless both runs trained."""
     if not pair.indices:
         return ""
     gradients = sum(all(step.norms for step in pair.steps(index)) for index in pair.indices)
@@ -159,11 +157,15 @@ def _training_summary(pair: RunPair) -> str:
 
 
 def ran_anything(events: list[Event]) -> bool:
+    """Tells whether a log holds a call, a gradient, an update or an inference."""
     return any(isinstance(event, (Call, Gradient, Inference, Update)) for event in events)
 
 
 def _coverage_gaps(pair: RunPair, has_inference: bool) -> list[Gap]:
-    """`has_inference` says that both runs evaluated or predicted, which has gaps of its own."""
+    """Returns what was not compared. A gap has a remedy where both runs did something that was not.
+
+    `has_inference` says that both runs evaluated or predicted, which has gaps of its own.
+    """
     if pair.indices:
         found = list(_uncompared_training(pair))
         for side in pair.sides(pair.indices[0]):
@@ -202,9 +204,8 @@ def _gaps_in_training(pair: RunPair, side: Side) -> Iterator[Gap]:
         steps = f"steps {last + 1} to {max(run.steps)}" if max(run.steps) > last + 1 else f"step {last + 1}"
         yield Gap(f"{steps} of the {run.name}", why)
     if min(run.steps) < pair.indices[0]:
-        yield Gap(
-            f"the first {count(pair.indices[0], 'step')} of the {run.name}", f"the {side.other.name} resumes after them"
-        )
+        steps = count(pair.indices[0], "step")
+        yield Gap(f"the first {steps} of the {run.name}", f"the {side.other.name} resumes after them")
     if not run.weights.get(min(run.steps)):
         yield Gap(f"the starting weights of the {run.name}", f"{_NOT_HELD} them")
     if not rows.tables_of(side.step):
@@ -222,3 +223,13 @@ def _gaps_of_recording(run: TrainingRun) -> Iterator[Gap]:
         yield Gap(f"{dropped.count} {dropped.what} of the {run.name}", dropped.reason)
     for error in run.of(InternalError):
         yield Gap(f"part of the {run.name}", f"tftrace failed in {error.where} with {error.failure.type}")
+
+
+def _headlines(
+    pair: RunPair, findings: list[Finding], training: TrainingComparison, inference: InferenceComparison
+) -> Headlines:
+    is_in_training = bool(divergences_in(training.findings))
+    diverge = _where_they_part(pair, first_divergence(findings), is_in_training)
+    if is_in_training and training.steps_agree and not training.trains_other_variables:
+        diverge = sentences(diverge, f"The {training.what_agrees} agree.")
+    return Headlines("the runs agree", _agreement(pair, inference), diverge, _nothing_to_judge(pair))

@@ -32,6 +32,7 @@ _MOST_LISTED = 3
 _GIVEN = (Kind.INITIAL_WEIGHTS, Kind.LAYER_STATE, Kind.DATA_VALUES, Kind.DATA_ORDER)
 Check = Callable[[ModelPair], Optional[Finding]]
 
+# To add a cause, write a function from a `ModelPair` to a finding or None, and list it in one of these tables.
 # Each row is read from the models directly, so every row may give a cause. In a row, the first answer counts.
 _SEEN_DIRECTLY: tuple[tuple[Check, ...], ...] = (
     (weights.other_weights, weights.other_state),
@@ -71,7 +72,7 @@ _WHERE_THEY_AGREE: tuple[Check, ...] = (
 
 @dataclass
 class InferenceComparison:
-    """What came of it. The pairs are those that were laid side by side, up to the first that differs."""
+    """Holds what came of comparing inference. `pairs` are those that were compared, up to the first that differs."""
 
     findings: list[Finding] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
@@ -88,11 +89,11 @@ class InferenceComparison:
         return sum(map(_compared_rows, self.pairs))
 
     def summary(self, follows_training: bool) -> str:
-        """Empty where nothing was compared."""
+        """Says what was compared. It is empty where nothing was."""
         told = list(dict.fromkeys(map(_describe, self.pairs)))[-_MOST_LISTED:]
         if self.agreeing_numbers:
             told.append(count(self.agreeing_numbers, "reported metric"))
-        opening = "Also compared" if follows_training else "InferenceComparison"
+        opening = "Also compared" if follows_training else "Compared"
         return f"{opening} {'; '.join(told)}." if told else ""
 
     def chart(self) -> Optional[LayerChart]:
@@ -101,7 +102,7 @@ class InferenceComparison:
 
 
 def compare_inference(runs: RunPair, experiment: Optional[Experiment]) -> InferenceComparison:
-    """For runs whose training, if both have any, agrees."""
+    """Compares the evaluations, predictions and metrics of two runs whose training, if both have any, agrees."""
     compared = InferenceComparison()
     own, other = map(model_runs_of, runs.runs)
     both_trained = bool(runs.indices) and runs.move_alike
@@ -109,7 +110,8 @@ def compare_inference(runs: RunPair, experiment: Optional[Experiment]) -> Infere
     if drift > _MOST_DRIFT:
         reason = f"training has magnified rounding until the weights differ by {percent(drift)}"
         remedy = "Compare them in two runs that load the same weights." if own and other else None
-        compared.gaps += [Gap(_SUBJECT, reason, remedy)] if own or other else []
+        if own or other:
+            compared.gaps.append(Gap(_SUBJECT, reason, remedy))
         return compared
     reports = Reports(runs.candidate, own if other else []), Reports(runs.reference, other if own else [])
     tolerance = max(_SAME_NUMBER, 100 * drift, runs.tolerance if runs.indices else 0.0)
@@ -160,30 +162,26 @@ def _with_replay(
     compared.ops = replayed.chart_of(pair.model_layers.names, comparison.differences[0])
     given = [each for each in seen if each.kind in _GIVEN and each.confirmed and each.subject != found[0].subject]
     # An export has no layers to label an op with, so the kind that the logs gave stands.
-    label = next((each for each in seen if each not in given and each.kind != Kind.UNEXPLAINED), None)
-    if (
-        label is not None
-        and found[0].kind == Kind.COMPUTATION
-        and (label.kind != Kind.LAYER_CONFIG or not all(pair.model_layers.layers))
-    ):
-        found[0] = dataclasses.replace(
-            label, message=f"{label.message} {found[0].message}", proof=label.proof or found[0].proof
-        )
-        if label.kind == Kind.TRAINING_FLAG:
+    named = next((each for each in seen if each not in given and each.kind != Kind.UNEXPLAINED), None)
+    if named is not None and named.kind == Kind.LAYER_CONFIG and all(pair.model_layers.layers):
+        named = None
+    if named is not None and found[0].kind == Kind.COMPUTATION:
+        message = f"{named.message} {found[0].message}"
+        found[0] = dataclasses.replace(named, message=message, proof=named.proof or found[0].proof)
+        if named.kind == Kind.TRAINING_FLAG:
             # One flag takes effect in many layers.
             found = [each for each in found if each.kind != Kind.COMPUTATION]
     elif Kind.DATA_VALUES in kinds and comparison.differences[0].phase is StepPhase.INPUT:
         return seen
-    return [
-        *(with_lines(each, [each.location, *each.related[:2], *pair.calling_lines(), *each.related]) for each in found),
-        *given,
-    ]
+    calls = pair.calling_lines()
+    found = [with_lines(each, [each.location, *each.related[:2], *calls, *each.related]) for each in found]
+    return found + given
 
 
 def _compare_ends(
     compared: InferenceComparison, runs: RunPair, pair: Optional[ModelPair], reports: tuple[Reports, Reports]
 ) -> None:
-    """For runs that agree until one stops training, and that then evaluate or predict."""
+    """Compares the final results of runs that agree until one stops training."""
     if pair is None or runs.shorter is None:
         return
     own, other = (each.of_inference([model]) for each, model in zip(reports, pair.models))
@@ -206,37 +204,8 @@ def _compare_ends(
 def _without_partner(pairs: list[ModelPair], models: tuple[list[ModelRun], list[ModelRun]]) -> Iterator[Gap]:
     """Counts the rows, outputs and calls that only one run has. A divergence could hide where both have such."""
     for pair in pairs:
-        rows = [model.row_count - len(set(found.tolist())) for model, found in zip(pair.models, pair.match[:2])]
-        # Rows that the reference has twice are matched once.
-        if rows[0] or (rows[1] and pair.other.row_count > pair.own.row_count):
-            side = int(not rows[0])
-            subject = f"{rows[side]:,} of the {pair.models[side].name}'s {count(pair.models[side].row_count, 'row')}"
-            may_hide = all(rows) and pair.own.is_whole and pair.other.is_whole
-            yield Gap(
-                subject,
-                "the other run has no row with the same inputs",
-                "Give both the same inputs." if may_hide else None,
-            )
-        for model in pair.models:
-            if not model.is_whole:
-                yield Gap(f"the rows after the first {model.row_count:,} of the {model.name}", "they were not kept")
-            lone = len(model.outputs) - len(pair.outputs)
-            if lone and pair.outputs:
-                remedy = "Have both return the same tensors." if model is pair.other else None
-                yield Gap(
-                    f"{lone} of the {model.name}'s {len(model.outputs)} outputs",
-                    "the other run has no such output",
-                    remedy,
-                )
-        if len(pair.own.earlier) != len(pair.other.earlier):
-            reason = (
-                f"before its last weights, the model ran with {len(pair.own.earlier)} other sets in one run and "
-                f"{len(pair.other.earlier)} in the other"
-            )
-            may_hide = bool(pair.own.earlier and pair.other.earlier)
-            yield Gap(
-                "earlier predictions", reason, "Name each with log.section, and compare those." if may_hide else None
-            )
+        yield from _rows_without_partner(pair)
+        yield from _results_without_partner(pair)
     compared = {id(model.event) for pair in pairs for model in pair.models}
     are_whole_models = bool(pairs) and all(pair.own.is_one_model and pair.other.is_one_model for pair in pairs)
     for own in filter(None, models):
@@ -249,16 +218,18 @@ def _without_partner(pairs: list[ModelPair], models: tuple[list[ModelRun], list[
 
 
 def _drift(runs: RunPair) -> float:
-    """How far the last samples of the weights are apart, relative to their size."""
-    last = max(runs.weight_distances, default=None)
-    samples = [] if last is None else list(filter(None, (runs.samples(key, last) for key in runs.trainable_keys)))
+    """Returns how far the last samples of the weights are apart, relative to their size."""
+    if not runs.weight_distances:
+        return 0.0
+    last = max(runs.weight_distances)
+    samples = list(filter(None, (runs.samples(key, last) for key in runs.trainable_keys)))
     apart = math.hypot(*(distance(*both) for both in samples))
     found = apart / (math.hypot(*(size(theirs) for _, theirs in samples)) or 1.0)
     return found if math.isfinite(found) else 0.0
 
 
 def _comparable(series: list[Series], runs: RunPair) -> list[Series]:
-    """Losses that differ by a factor which the update undoes are reported with that factor."""
+    """Leaves out the reported losses, where they differ by a factor that the update undoes."""
     first = runs.steps(runs.indices[0])
     if runs.close(first[0].loss, first[1].loss, 10):
         return series
@@ -354,7 +325,8 @@ def _chart(pair: ModelPair) -> LayerChart:
 
 
 def _causes_in(pair: ModelPair) -> list[Finding]:
-    if pair.agreement in (ModelAgreement.SAME_OUTPUTS, ModelAgreement.SAME_LAYERS):
+    """Asks the checks in the tables about one pair."""
+    if pair.agrees:
         return _first_answer(pair, _WHERE_THEY_AGREE)
     unrelated = weights.other_model(pair)
     if unrelated:
@@ -371,3 +343,35 @@ def _causes_in(pair: ModelPair) -> list[Finding]:
 def _first_answer(pair: ModelPair, checks: tuple[Check, ...]) -> list[Finding]:
     answer = next(filter(None, (check(pair) for check in checks)), None)
     return [answer] if answer else []
+
+
+def _rows_without_partner(pair: ModelPair) -> Iterator[Gap]:
+    own = pair.own.row_count - len(set(pair.match.own.tolist()))
+    other = pair.other.row_count - len(set(pair.match.other.tolist()))
+    if own:
+        model, lone = pair.own, own
+    # Rows that the reference has twice are matched once.
+    elif other and pair.other.row_count > pair.own.row_count:
+        model, lone = pair.other, other
+    else:
+        return
+    may_hide = own and other and pair.own.is_whole and pair.other.is_whole
+    remedy = "Give both the same inputs." if may_hide else None
+    subject = f"{lone:,} of the {model.name}'s {count(model.row_count, 'row')}"
+    yield Gap(subject, "the other run has no row with the same inputs", remedy)
+
+
+def _results_without_partner(pair: ModelPair) -> Iterator[Gap]:
+    for model in pair.models:
+        if not model.is_whole:
+            yield Gap(f"the rows after the first {model.row_count:,} of the {model.name}", "they were not kept")
+        lone = len(model.outputs) - len(pair.outputs)
+        if lone and pair.outputs:
+            subject = f"{lone} of the {model.name}'s {len(model.outputs)} outputs"
+            remedy = "Have both return the same tensors." if model is pair.other else None
+            yield Gap(subject, "the other run has no such output", remedy)
+    own, other = len(pair.own.earlier), len(pair.other.earlier)
+    if own != other:
+        reason = f"before its last weights, the model ran with {own} other sets in one run and {other} in the other"
+        remedy = "Name each with log.section, and compare those." if own and other else None
+        yield Gap("earlier predictions", reason, remedy)

@@ -1,9 +1,9 @@
-"""layer-config and mask: what sets the first layer whose output differs apart from its partner."""
+"""Checks what sets the first layer whose output differs apart from its partner: mostly `layer-config` and `mask`."""
 
 import math
 from typing import Optional
 
-from tftrace._explain.finding import SUSPECT, Finding, Fix, make_finding
+from tftrace._explain.finding import SUSPECT, Finding, FindingText, Fix, make_finding
 from tftrace._explain.two_runs.inference import weights
 from tftrace._explain.two_runs.inference.model_pair import ModelPair
 from tftrace._explain.two_runs.inference.model_run import ModelRun
@@ -24,26 +24,30 @@ _EXPORT_FIX = Fix("Export or convert the model again, from the one that you use 
 
 
 def _suspects(pair: ModelPair) -> list[LayerPair]:
-    """The first layer that differs; then those that differ with it, as one that holds it does. Without outputs, all."""
+    """Returns the first layer that differs and the unsampled ones just before it.
+
+    Where none was sampled, it returns all.
+    """
     layers = pair.layers
     if not (layers.errors and layers.lead.knows_layers):
         return pair.model_layers.pairs()
-    found = []
     first = layers.errors[pair.differing_layers[0]].activation.layer if pair.differing_layers else None
-    inner = _without_outputs_before(layers.lead, first)
-    for index in [] if first is None else [first, *inner]:
-        partner = layers.partner_of(index)
+    if first is None:
+        return []
+    found = []
+    for index in [first, *_without_outputs_before(layers.lead, first)]:
+        partner = layers.partners.get(index)
         if partner is not None:
             both = layers.lead.layers[index], layers.follower.layers[partner]
             found.append(both if layers.lead is pair.own else both[::-1])
     return found
 
 
-def _without_outputs_before(model: ModelRun, layer: Optional[int]) -> list[int]:
-    """The layers just before this one whose outputs were not sampled, as those of a recurrent cell."""
+def _without_outputs_before(model: ModelRun, layer: int) -> list[int]:
+    """Returns the layers just before this one whose outputs were not sampled, as those of a recurrent cell."""
     sampled = {each.layer for each in model.activations} - model.cell_calls
     found = []
-    for index in reversed(range(layer or 0)):
+    for index in reversed(range(layer)):
         if index in sampled:
             break
         found.append(index)
@@ -51,23 +55,25 @@ def _without_outputs_before(model: ModelRun, layer: Optional[int]) -> list[int]:
 
 
 def _proof(pair: ModelPair, seen: str) -> Optional[str]:
-    """Only where the difference was followed to that layer."""
+    """Returns a proof only where the difference was followed to that layer."""
     is_located = bool(pair.differing_layers) and pair.layers.lead.knows_layers
     return sentences(seen, pair.first_difference_sentence()) if is_located else SUSPECT
 
 
 def other_layer(pair: ModelPair) -> Optional[Finding]:
-    """A setting, a mask or a flag. Masks and flags are known only of layers that were seen to run."""
-    models, are_seen = pair.model_layers, pair.own.knows_layers and pair.other.knows_layers
-    for check in (models.other_setting, *([models.cause_in] if are_seen else [])):
+    """Finds another setting, mask or flag. Masks and flags are known only of layers that were seen to run."""
+    checks = [pair.model_layers.other_setting]
+    if pair.own.knows_layers and pair.other.knows_layers:
+        checks.append(pair.model_layers.cause_in)
+    for check in checks:
         for found in filter(None, map(check, _suspects(pair))):
             proof = _proof(pair, "Its settings, mask and flag were noted as it ran.")
-            return found._replace(lines=[*found.lines, *pair.calling_lines()]).finding(None, proof)
+            return _at_the_calls(pair, found, proof)
     return None
 
 
 def hidden_setting(pair: ModelPair) -> Optional[Finding]:
-    """For outputs that differ by no more than a low precision allows."""
+    """Finds another setting, where the outputs differ by no more than a low precision allows."""
     if pair.is_quantized or not pair.is_beyond_float32:
         return None
     for both in pair.model_layers.pairs():
@@ -76,36 +82,35 @@ def hidden_setting(pair: ModelPair) -> Optional[Finding]:
             proof = (
                 "The settings were read from both layers. The outputs differ, by less than their precision could hide."
             )
-            return found and found._replace(lines=[*found.lines, *pair.calling_lines()]).finding(None, proof)
+            return found and _at_the_calls(pair, found, proof)
     return None
 
 
 def layer_of_one_run(pair: ModelPair) -> Optional[Finding]:
+    """Finds a layer that only one of the models has."""
     layers = pair.layers
     if not (layers.errors and pair.own.knows_layers and pair.other.knows_layers):
         return None
-    partners = {index: layers.partner_of(index) for index in range(len(layers.lead.layers))}
-    firsts: list[tuple[ModelRun, list[int], set[Optional[int]]]] = [
-        (layers.follower, layers.unmatched_in_follower()[:1], set(partners.values())),
-        (layers.lead, pair.differing_layers[:1], {index for index, found in partners.items() if found is not None}),
+    sides = [
+        (layers.follower, layers.unmatched_in_follower(), set(layers.partners.values())),
+        (layers.lead, pair.differing_layers, set(layers.partners)),
     ]
-    for model, first, matched in firsts:
-        activation = model.activations[first[0]] if first else None
-        call = activation and model.layer_of(activation)
-        found = (
-            activation
-            and call
-            and activation.layer not in matched
-            and pair.model_layers.lone_layer(pair.models.index(model), call)
-        )
+    for model, unmatched, paired in sides:
+        if not unmatched:
+            continue
+        activation = model.activations[unmatched[0]]
+        call = model.layer_of(activation)
+        if call is None or activation.layer in paired:
+            continue
+        found = pair.model_layers.lone_layer(pair.models.index(model), call)
         if found:
             proof = sentences("The layers of both models were listed as they ran.", pair.effect_sentence())
-            return found._replace(lines=[*found.lines, *pair.calling_lines(model)]).finding(None, proof)
+            return _at_the_calls(pair, found, proof, model)
     return None
 
 
 def other_computation(pair: ModelPair) -> Optional[Finding]:
-    """The last resort for a layer that is known to differ."""
+    """Words a layer that is known to differ, where no earlier check has said why."""
     layers = pair.layers
     lead, follower = layers.lead, layers.follower
     # A layer that holds a whole loaded graph shows nothing of its inside.
@@ -151,7 +156,7 @@ def other_computation(pair: ModelPair) -> Optional[Finding]:
 
 
 def _may_have_lost_mask(pair: ModelPair, call: LayerCall) -> bool:
-    """For a layer of the lead, where the follower's masks cannot be seen."""
+    """Tells whether a layer of the lead lacks an earlier mask, while the follower's masks cannot be seen."""
     layers = pair.layers.lead.layers
     earlier = layers[: next(at for at, each in enumerate(layers) if each is call)]
     is_bare = call.takes_mask and not call.gets_mask and any(each.gives_mask for each in earlier)
@@ -159,15 +164,19 @@ def _may_have_lost_mask(pair: ModelPair, call: LayerCall) -> bool:
 
 
 def _has_all_weights(pair: ModelPair, calls: list[LayerCall]) -> Optional[bool]:
-    """True where each of these layers' variables was found in both. That they are equal has been seen before."""
+    """Returns True if both models have all variables of these layers, and else None. Earlier checks compared them."""
     names = {call.name for call in calls}
     wanted = {info.key for info in pair.layers.lead.variables if not names or info.layer in names}
     side = pair.models.index(pair.layers.lead)
-    return wanted <= {both[side].info.key for both in weights.matched_weights(pair)} or None
+    matched = {both[side].info.key for both in weights.matched_weights(pair)}
+    return True if wanted <= matched else None
 
 
 def _converted_weights_agree(pair: ModelPair, calls: list[LayerCall]) -> Optional[bool]:
-    """By their root mean square. None where normalization is folded into them, or that is too rough to tell."""
+    """Compares the layers' weights with a converter's constants, by their root mean square.
+
+    It returns None where normalization is folded into them, or quantization makes that too rough to tell.
+    """
     lead, follower = pair.layers.lead, pair.layers.follower
     if not calls or any(call.mode == "statistics" for call in calls) or len(lead.weights) < len(lead.variables):
         return None
@@ -175,22 +184,25 @@ def _converted_weights_agree(pair: ModelPair, calls: list[LayerCall]) -> Optiona
         constant for at in pair.layers.unmatched_in_follower() for constant in follower.activations[at].constants
     ]
     own = [weight for weight in lead.weights if weight.info.layer == calls[0].name and weight.size]
-    verdict: Optional[bool] = True
+    limit = _constant_tolerance(pair)
     for weight in own:
         sizes = [constant.root_mean_square for constant in constants if constant.size == weight.value_count]
-        is_rough = follower.is_quantized
-        limit = 0.01 if is_rough else pair.tolerance
         # Later layers may have constants of the same size.
         sizes = sizes[: sum(each.value_count == weight.value_count for each in own) + 1]
         if not any(math.isclose(size, weight.size, rel_tol=limit) for size in sizes):
             return False if sizes else None
-        if is_rough:
-            verdict = None
-    return verdict
+    return None if own and follower.is_quantized else True
+
+
+def _constant_tolerance(pair: ModelPair) -> float:
+    return 0.01 if pair.layers.follower.is_quantized else pair.tolerance
 
 
 def _last_layer_with_other_constants(pair: ModelPair) -> Optional[str]:
-    """The last kernel of a model has nothing folded into it, unless a layer beside it scales."""
+    """Names the last layer if no converted constant matches its kernel.
+
+    That kernel has nothing folded into it, unless a layer beside it scales.
+    """
     lead, follower = pair.layers.lead, pair.layers.follower
     calls = [call for call in lead.layers if not call.is_model]
     kernels = [weight for weight in lead.weights if len(weight.info.shape) > 1 and weight.size]
@@ -200,13 +212,13 @@ def _last_layer_with_other_constants(pair: ModelPair) -> Optional[str]:
         return None
     constants = [constant for each in follower.activations for constant in each.constants]
     sizes = [constant.root_mean_square for constant in constants if constant.size == kernels[-1].value_count]
-    limit = 0.01 if follower.is_quantized else pair.tolerance
+    limit = _constant_tolerance(pair)
     matches = any(math.isclose(size, kernels[-1].size, rel_tol=limit) for size in sizes)
     return calls[-1].name if sizes and not matches else None
 
 
 def ops_after_the_model(pair: ModelPair) -> Optional[Finding]:
-    """Every layer agrees, and one run returns something that it computes from the last."""
+    """Finds a run that computes something more from the last layer, where every layer agrees."""
     layers = pair.layers
     unmatched = [layers.follower.activations[at] for at in layers.unmatched_in_follower()]
     if pair.differing_layers or not unmatched:
@@ -225,7 +237,7 @@ def ops_after_the_model(pair: ModelPair) -> Optional[Finding]:
 
 
 def kept_state(pair: ModelPair) -> Optional[Finding]:
-    """A TFLite model with variable tensors, such as a fused LSTM, that is right at its first call only."""
+    """Finds a TFLite model with variable tensors, such as a fused LSTM, that is right at its first call only."""
     model = next((model for model in pair.models if model.event.keeps_state), None)
     errors = pair.output_errors
     if model is None or errors is None or errors[0] > pair.allowed_output_error:
@@ -237,6 +249,7 @@ def kept_state(pair: ModelPair) -> Optional[Finding]:
 
 
 def swapped_outputs(pair: ModelPair) -> Optional[Finding]:
+    """Finds an output that the other run returns under another name or in another place."""
     for own, other in pair.outputs:
         if pair.row_errors(own, other).max() <= pair.allowed_output_error:
             continue
@@ -253,6 +266,7 @@ def swapped_outputs(pair: ModelPair) -> Optional[Finding]:
 
 
 def unexplained(pair: ModelPair) -> Finding:
+    """Words outputs that differ for no known reason."""
     errors = pair.output_errors
     told = ["The models give other outputs, and no difference in weights, settings, inputs or mode explains it."]
     fix = Fix("Record both again on a few rows, and save the logs without omit.")
@@ -263,3 +277,10 @@ def unexplained(pair: ModelPair) -> Finding:
     message = sentences(*told)
     shown, numbers = pair.calling_lines(), pair.output_numbers()
     return make_finding(Kind.UNEXPLAINED, "the outputs", message, fix, shown, None, proof=None, numbers=numbers)
+
+
+def _at_the_calls(
+    pair: ModelPair, text: FindingText, proof: Optional[str], first: Optional[ModelRun] = None
+) -> Finding:
+    """Completes a text to a finding, with the calls of both models after its own lines."""
+    return text._replace(lines=[*text.lines, *pair.calling_lines(first)]).finding(None, proof)

@@ -1,11 +1,11 @@
-"""data-values and data-order: the two models are given other rows, or the same rows in another order."""
+"""Checks whether two models are given the same rows in the same order: `data-values` and `data-order`."""
 
 from typing import Optional
 
 import numpy as np
 
 from tftrace._explain.finding import DIVERGENCE, NOTE, Finding, Fix, make_finding
-from tftrace._explain.two_runs.inference.model_pair import ModelPair, are_same
+from tftrace._explain.two_runs.inference.model_pair import ModelPair
 from tftrace._explain.two_runs.inference.model_run import ModelRun
 from tftrace._explain.two_runs.logs import rows
 from tftrace._explain.two_runs.logs.rows import RowTable, describe_change, extents_row
@@ -18,36 +18,37 @@ _FIX = Fix("Prepare the inputs with the same code in both runs. No model or expo
 
 
 def differing_inputs(pair: ModelPair) -> Optional[tuple[RowTable, RowTable]]:
-    """None also where they differ only in form, as when one model does its own scaling."""
-    errors = pair.layers.errors
-    first_layers_agree = any(each.is_conclusive and each.activation.role is not Role.INPUT for each in errors)
-    if not pair.match.differing or (first_layers_agree and pair.match.differing == len(pair.match.own)):
+    """Returns the first inputs that differ, unless they do so only in form, as when one model does its own scaling."""
+    if not pair.match.differing:
         return None
-    aligned = (pair.match.aligned(*both) for both in pair.match.inputs)
-    return next((both for both in aligned if not are_same(*both).all()), None)
+    if pair.layers.has_a_conclusive_layer and pair.match.differing == len(pair.match.own):
+        return None
+    return pair.match.differing_inputs()
 
 
 def inputs_without_effect(pair: ModelPair) -> Optional[Finding]:
-    """The outputs agree. Inputs that differ in every row are then in another form, unless the models are alike."""
+    """Finds other inputs where the outputs agree.
+
+    Inputs that differ in every row are then taken to be in another form, unless the models are alike.
+    """
     classes = [[call.class_name for call in model.layers] for model in pair.models]
     are_alike = classes[0] == classes[1] and pair.own.way is pair.other.way and not pair.own.is_export
     if pair.is_quantized or (pair.match.differing == len(pair.match.own) and not are_alike):
         return None
-    aligned = (pair.match.aligned(*both) for both in pair.match.inputs)
-    tables = next((both for both in aligned if not are_same(*both).all()), None)
-    is_rescaled = tables is not None and pair.match.differing > 2 and rows.linear_relation(*tables)
-    return None if tables is None or is_rescaled else _other_inputs(pair, tables)
+    tables = pair.match.differing_inputs()
+    if tables is None or (pair.match.differing > 2 and rows.linear_relation(*tables)):
+        return None
+    return _other_inputs(pair, tables)
 
 
 def swapped_inputs(pair: ModelPair) -> Optional[Finding]:
+    """Finds the same tensors given to other inputs."""
     if not pair.match.is_swapped:
         return None
-    routes = [
-        f"{own.name or pair.own.inputs.index(own)} gets what {other.name or pair.other.inputs.index(other)} gets"
-        for own, other in pair.match.inputs
-    ]
+    own, other = pair.match.inputs[0]
+    route = f"{own.name or pair.own.inputs.index(own)} gets what {other.name or pair.other.inputs.index(other)} gets"
     message = (
-        f"Both are given the same tensors, but in another order: in the {pair.own.name}, input {routes[0]} in the "
+        f"Both are given the same tensors, but in another order: in the {pair.own.name}, input {route} in the "
         f"{pair.other.name}."
     )
     fix = Fix("Pass each input by its name, through the signature. An export may list its inputs in another order.")
@@ -58,6 +59,7 @@ def swapped_inputs(pair: ModelPair) -> Optional[Finding]:
 
 
 def other_inputs(pair: ModelPair) -> Optional[Finding]:
+    """Finds inputs with other values."""
     tables = differing_inputs(pair)
     return None if tables is None else _other_inputs(pair, tables)
 
@@ -77,7 +79,7 @@ def _other_inputs(pair: ModelPair, tables: tuple[RowTable, RowTable]) -> Finding
 
 
 def _stage_lines(model: ModelRun, word: str) -> list[Optional[Location]]:
-    """Of the pipelines that the run had begun to read. Keras builds one of its own for arrays."""
+    """Returns the lines of the latest pipeline's stages whose class has the word in its name."""
     if model.event.feed in ("arrays", "generator"):
         return []
     pipelines = [pipeline for pipeline in model.run.pipelines if pipeline.order < model.event.order][-1:]
@@ -85,6 +87,7 @@ def _stage_lines(model: ModelRun, word: str) -> list[Optional[Location]]:
 
 
 def other_arguments(pair: ModelPair) -> Optional[Finding]:
+    """Finds other values in the arguments that have no rows, such as a temperature."""
     own, other = pair.own.scalars, pair.other.scalars
     if len(own) != len(other) or np.allclose(sorted(own), sorted(other), rtol=1e-5, atol=0, equal_nan=True):
         return None
@@ -98,14 +101,11 @@ def other_arguments(pair: ModelPair) -> Optional[Finding]:
 
 
 def changed_on_the_way(pair: ModelPair) -> Optional[Finding]:
-    """The runs are given the same rows, and ops or the order of the inputs change them before the first layer."""
+    """Finds the same rows being changed or swapped before they reach the first layer."""
     layers = pair.layers
-    if not pair.differing_layers or any(e.is_conclusive and e.activation.role is not Role.INPUT for e in layers.errors):
+    if not pair.differing_layers or layers.has_a_conclusive_layer:
         return None
-    own, other = (
-        [at for at, each in enumerate(model.activations) if each.role is Role.INPUT]
-        for model in (layers.lead, layers.follower)
-    )
+    own, other = layers.lead.places_of(Role.INPUT), layers.follower.places_of(Role.INPUT)
     if layers.follower.knows_layers:
         apart = [layers.distance(*both) for both in zip(own, other)] if len(own) == len(other) else []
         if not any(pair.tolerance < distance < np.inf for distance in apart):
@@ -126,7 +126,7 @@ def changed_on_the_way(pair: ModelPair) -> Optional[Finding]:
 
 
 def other_order(pair: ModelPair) -> Optional[Finding]:
-    """For work that agrees row by row. It matters where `predict` returns rows in an order that nobody knows."""
+    """Finds rows that agree and come in another order. That matters where `predict` was given a shuffled feed."""
     if pair.match.is_in_order or not pair.has_same_rows or Way.EVALUATE in (pair.own.way, pair.other.way):
         return None
     shuffled = [model for model in pair.models if model.way is Way.PREDICT and _stage_lines(model, "Shuffle")]

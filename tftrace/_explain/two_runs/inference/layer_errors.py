@@ -12,9 +12,9 @@ from typing import Optional
 
 import numpy as np
 
-from tftrace._explain.two_runs.inference.model_run import ModelRun
+from tftrace._explain.two_runs.inference.model_run import ModelRun, kept_rows
 from tftrace._explain.two_runs.logs.layers import match_layers
-from tftrace._log.inference import Activation, Way
+from tftrace._log.inference import Activation, Role, Way
 
 # A layer may enlarge a float error by this much, up to the second number.
 _GAIN, _MOST_ROUNDING = 8.0, 1e-2
@@ -29,7 +29,7 @@ RowPairs = list[tuple[int, int]]
 
 @dataclass(frozen=True)
 class LayerError:
-    """One activation of the leading model, with the closest tensor of the other."""
+    """Pairs one activation of the leading model with the closest tensor of the other."""
 
     activation: Activation
     # The index of that tensor, how far it is relative to their size, and how far rounding could have put it.
@@ -41,41 +41,51 @@ class LayerError:
 
     @property
     def is_conclusive(self) -> bool:
-        """Whether its agreeing shows that what it was computed from is right too."""
+        """Tells whether its agreeing shows that what it was computed from is right too."""
         return self.agrees and not self.is_blank and self.allowed < _MEANINGFUL
 
 
 class LayerErrors:
-    """The activations of two works, on the rows that both probed. The one that knows its layers leads."""
+    """Compares the activations of two model runs, on the rows that both sampled.
+
+    The `lead` is the one that knows most about its layers, and the other is the `follower`.
+    """
 
     def __init__(self, own: ModelRun, other: ModelRun, same_rows: RowPairs, tolerance: float) -> None:
-        self.lead, self.follower = max((own, other), (other, own), key=lambda order: _fitness_to_lead(order[0]))
+        self.lead, self.follower = own, other
+        if _fitness_to_lead(other) > _fitness_to_lead(own):
+            self.lead, self.follower = other, own
         self._tolerance = tolerance
-        places = dict(zip((own, other), _shared_probes(own, other, same_rows)))
-        self.row_count = len(places[own])
-        self._values = {model: [_rows(each)[places[model]] for each in model.activations] for model in (own, other)}
-        self._partners = self._match_layers()
+        own_places, other_places = _shared_probes(own, other, same_rows)
+        self.row_count = len(own_places)
+        self._values = {
+            own: [kept_rows(each)[own_places] for each in own.activations],
+            other: [kept_rows(each)[other_places] for each in other.activations],
+        }
+        # The index of the follower's layer for each of the lead's.
+        self.partners = self._match_layers()
         self._matched: set[int] = set()
         self.errors: list[LayerError] = []
         if self.row_count:
             self._walk()
 
     def _match_layers(self) -> dict[int, int]:
-        """The follower's layer for each of the lead's, by index."""
-        lead, follower = (
-            {id(call): at for at, call in enumerate(model.layers)} for model in (self.lead, self.follower)
-        )
-        pairs = match_layers(list(self.lead.layers), list(self.follower.layers))
+        lead = {id(call): at for at, call in enumerate(self.lead.layers)}
+        follower = {id(call): at for at, call in enumerate(self.follower.layers)}
+        pairs = match_layers(self.lead.layers, self.follower.layers)
         return {lead[id(mine)]: follower[id(theirs)] for mine, theirs in pairs}
 
-    def partner_of(self, layer: int) -> Optional[int]:
-        return self._partners.get(layer)
+    @property
+    def has_a_conclusive_layer(self) -> bool:
+        """Tells whether some layer agrees in a way that shows the model's inputs to agree too."""
+        return any(each.is_conclusive and each.activation.role is not Role.INPUT for each in self.errors)
 
     def values(self, model: ModelRun, index: int) -> np.ndarray:
-        """For each shared row: its minimum, its maximum and its sketch."""
+        """Returns the minimum, the maximum and the sketch of each shared row of an activation."""
         return self._values[model][index]
 
     def distance(self, lead: int, follower: int) -> float:
+        """Returns the relative distance between an activation of the lead and one of the follower."""
         mine, theirs = self._values[self.lead][lead][:, 2:], self._values[self.follower][follower][:, 2:]
         if mine.shape != theirs.shape:
             return math.inf
@@ -105,24 +115,26 @@ class LayerErrors:
 
     def _candidates(self, activation: Activation) -> list[int]:
         tensors = self.follower.activations
-        partner = None if activation.layer is None else self._partners.get(activation.layer)
+        partner = None if activation.layer is None else self.partners.get(activation.layer)
         of_partner = [at for at, each in enumerate(tensors) if partner is not None and each.layer == partner]
         return [at for at in of_partner or range(len(tensors)) if tensors[at].width == activation.width]
 
     def _allowance(self, index: int, inherited: float, closest: Optional[int]) -> float:
-        """The largest error that rounding can explain."""
+        """Returns the largest error that rounding can explain."""
         if closest is None or not self.follower.is_quantized:
             return max(self._tolerance, min(_GAIN * inherited, _MOST_ROUNDING))
         tensors, unmatched = self.follower.activations, self._since_last_match(closest)
-        upstream = math.hypot(*(min(self._own_noise(at), _MOST_UPSTREAM_NOISE) for at in unmatched))
+        upstream = math.hypot(*(min(self._quantization_noise(at), _MOST_UPSTREAM_NOISE) for at in unmatched))
         bounded = [tensors[at] for at in (closest, *unmatched) if tensors[at].is_bounded]
         gain = max([1.0, *(self._size(earlier) for tensor in bounded for earlier in tensor.after)])
         given = gain * math.hypot(inherited, min(upstream, _MOST_UPSTREAM_NOISE))
-        expected = math.hypot(given, self._own_noise(closest, _root_mean_square(self._values[self.lead][index])))
+        expected = math.hypot(
+            given, self._quantization_noise(closest, _root_mean_square(self._values[self.lead][index]))
+        )
         return max(self._tolerance, min(_QUANTIZED_GAIN * expected, expected + _LARGEST_GROWTH))
 
     def _since_last_match(self, index: int) -> set[int]:
-        """The follower's unmatched tensors that this one is computed from."""
+        """Returns the follower's unmatched tensors that this one is computed from."""
         tensors = self.follower.activations
         behind, pending = set(), list(tensors[index].after)
         while pending:
@@ -135,14 +147,17 @@ class LayerErrors:
     def _size(self, index: int) -> float:
         return _root_mean_square(self._values[self.follower][index])
 
-    def _own_noise(self, index: int, least_size: float = 0.0) -> float:
-        """Rounding to the nearest step leaves an error that is spread evenly over one step."""
+    def _quantization_noise(self, index: int, least_size: float = 0.0) -> float:
+        """Returns the relative error that quantizing one tensor and its weights brings.
+
+        Rounding to the nearest step leaves an error that is spread evenly over one step.
+        """
         tensor, size = self.follower.activations[index], max(self._size(index), least_size)
         step = tensor.grid.step / math.sqrt(12) if tensor.grid else 0.0
         return math.hypot(step / max(size, step) if step > 0 else 0.0, tensor.weight_noise)
 
     def differing(self) -> list[int]:
-        """The lead's activations that have no match, and from which nothing with a match is computed."""
+        """Returns the lead's activations that have no match, and from which nothing with a match is computed."""
         if self.follower.way is not Way.LITE:
             return self._unmatched_in_lead
         # A converter also fuses a layer into the op that follows it.
@@ -153,18 +168,20 @@ class LayerErrors:
     @cached_property
     def _unmatched_in_lead(self) -> list[int]:
         if self.follower.is_quantized:
-            cleared = {
-                earlier for at, each in enumerate(self.errors) if each.agrees for earlier in self._fused_with(at)
-            }
+            cleared: set[int] = set()
+            for at, each in enumerate(self.errors):
+                if each.agrees:
+                    cleared |= self._fused_with(at)
         else:
-            cleared = with_ancestors(self.lead, {at for at, each in enumerate(self.errors) if each.is_conclusive})
+            cleared = _with_ancestors(self.lead, {at for at, each in enumerate(self.errors) if each.is_conclusive})
         counted = [at for at, each in enumerate(self.errors) if self.lead.can_be_blamed(each.activation)]
         return [at for at in counted if at not in cleared and not self.errors[at].agrees]
 
     def _fused_with(self, index: int) -> set[int]:
-        """The layers inside this one, and those back to the second kernel before it. No op holds two kernels.
+        """Returns the layers that a converter may have fused into this one.
 
-        Steps allow so much error that a match says nothing about layers further back.
+        Those are the ones inside it, and those back to the second kernel before it, as no op holds two kernels.
+        Quantization allows so much error that a match says nothing about layers further back.
         """
         activations = self.lead.activations
         found: set[int] = set()
@@ -180,13 +197,13 @@ class LayerErrors:
         return found
 
     def unmatched_in_follower(self) -> list[int]:
-        """The follower's tensors that have no match, and from which nothing with a match is computed."""
-        # Steps allow so much error that a layer after a faulty one can match by chance.
+        """Returns the follower's tensors that have no match, and from which nothing with a match is computed."""
+        # Quantization allows so much error that a layer after a faulty one can match by chance.
         trusted = (
             self._unmatched_in_lead[0] if self.follower.is_quantized and self._unmatched_in_lead else len(self.errors)
         )
         confirmed = {each.closest for each in self.errors[:trusted] if each.is_conclusive and each.closest is not None}
-        cleared = with_ancestors(self.follower, confirmed) | self._matched
+        cleared = _with_ancestors(self.follower, confirmed) | self._matched
         tensors = enumerate(self.follower.activations if self.errors else ())
         return [at for at, each in tensors if at not in cleared and self.follower.can_be_blamed(each)]
 
@@ -195,13 +212,8 @@ def _fitness_to_lead(model: ModelRun) -> tuple[bool, bool, bool]:
     return model.knows_layers, not model.is_quantized, bool(model.weights)
 
 
-def _rows(activation: Activation) -> np.ndarray:
-    assert activation.rows is not None
-    return activation.rows
-
-
 def _shared_probes(own: ModelRun, other: ModelRun, same_rows: RowPairs) -> tuple[list[int], list[int]]:
-    """Where each work's activations hold the rows that both probed."""
+    """Returns where each model run's activations hold the rows that both sampled."""
     mine, theirs = ({row: at for at, row in enumerate(model.probed.tolist())} for model in (own, other))
     if not own.activations or not other.activations:
         return [], []
@@ -213,7 +225,7 @@ def _root_mean_square(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values[:, 2:]))))
 
 
-def with_ancestors(model: ModelRun, indices: set[int]) -> set[int]:
+def _with_ancestors(model: ModelRun, indices: set[int]) -> set[int]:
     found = set(indices)
     for index in reversed(range(len(model.activations))):
         if index in found:

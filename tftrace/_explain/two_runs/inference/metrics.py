@@ -1,5 +1,6 @@
-"""The losses and metrics that a run reported, each as a series over the occasions that two runs share."""
+"""Compares the losses and metrics that two runs reported, and words a difference as `metric`."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ _RESET_FIX = Fix("Call reset_state() on it before each epoch and each evaluation
 
 
 class Point(NamedTuple):
-    """One reading, with the one before it from the same metric, and the sizes of the batches that it is about."""
+    """Holds one reading, the one before it from the same metric, and the sizes of the batches that it is about."""
 
     reading: Reading
     event: Reported
@@ -34,7 +35,9 @@ class Point(NamedTuple):
 
 @dataclass(eq=False)
 class Series:
-    """One loss or metric of one run, by occasion: a number of training steps, or the index of a pair of works."""
+    """Holds one loss or metric of one run, by occasion: a number of training steps, or the index of a pair of model
+    runs.
+    """
 
     run: TrainingRun
     points: dict[int, Point] = field(default_factory=dict)
@@ -45,10 +48,10 @@ class Series:
 
 
 class Reports:
-    """A run's readings, sorted into those about its training and those about its inference."""
+    """Sorts a run's readings into those about its training and those about its inference."""
 
     def __init__(self, run: TrainingRun, models: list[ModelRun]) -> None:
-        """`models` are those that the other run may have too."""
+        """Reads the log. `models` are the model runs that the other log may have too."""
         self._run = run
         self._evaluations: defaultdict[int, list[Point]] = defaultdict(list)
         epochs: defaultdict[str, list[Point]] = defaultdict(list)
@@ -70,8 +73,9 @@ class Reports:
             series, since = Series(self._run), min(self._run.steps, default=0)
             for point in points:
                 steps = [self._run.steps.get(index) for index in range(since, point.steps_before)]
-                sizes = tuple(step.rows or 0 if step else 0 for step in steps)
-                series.points[point.steps_before], since = point._replace(batch_sizes=sizes), point.steps_before
+                sizes = tuple((step and step.rows) or 0 for step in steps)
+                series.points[point.steps_before] = point._replace(batch_sizes=sizes)
+                since = point.steps_before
             found.append(series)
         return found
 
@@ -95,7 +99,7 @@ def _follows(point: Point, model: ModelRun) -> bool:
 
 
 def _is_about_inference(first: Point, models: list[ModelRun]) -> bool:
-    """A loop often reads its training and its validation metrics together. What each has counted tells them apart."""
+    """Tells a validation metric from a training one that a loop reads with it, by what each has counted."""
     before = [model for model in models if _follows(first, model) and model.way is not Way.EVALUATE]
     weight = first.reading.weight
     if not before or not first.steps_before or weight is None:
@@ -104,14 +108,14 @@ def _is_about_inference(first: Point, models: list[ModelRun]) -> bool:
 
 
 class SeriesComparison(NamedTuple):
-    """How many series agree, and the first that does not."""
+    """Says how many series agree, and words the first that does not."""
 
     agreeing: int
     finding: Optional[Finding]
 
 
 class _Mismatch(NamedTuple):
-    """The first occasion on which two series differ."""
+    """Names the first occasion on which two series differ."""
 
     own: Series
     other: Series
@@ -124,7 +128,7 @@ class _Mismatch(NamedTuple):
 
 
 class _Reason(NamedTuple):
-    """Why they differ, with the series at fault and what shows it."""
+    """Says why two series differ, with the one at fault and what shows it."""
 
     series: Series
     text: str
@@ -134,7 +138,10 @@ class _Reason(NamedTuple):
 
 
 def compare_series(own: list[Series], other: list[Series], tolerance: float, what: str) -> SeriesComparison:
-    """Series with equal values are paired first, so that names only decide among those that differ."""
+    """Pairs the series of two runs, and words the first pair that differs.
+
+    Series with equal values are paired first, so that names only decide among the rest. `what` opens the message.
+    """
     own, other = list(own), list(other)
     agreeing = 0
     for mine in list(own):
@@ -142,15 +149,15 @@ def compare_series(own: list[Series], other: list[Series], tolerance: float, wha
         agreeing += bool(equal)
         if equal:
             own.remove(mine)
-            other.remove(max(equal, key=lambda each: _kinship(mine, each)))
-    mismatches = [found for mine in own for theirs in other if (found := _mismatch(mine, theirs, tolerance))]
-    for mismatch in sorted(mismatches, key=lambda each: -_kinship(each.own, each.other)):
-        kinship = _kinship(mismatch.own, mismatch.other)
+            other.remove(max(equal, key=lambda each: _resemblance(mine, each)))
+    mismatches = filter(None, [_mismatch(mine, theirs, tolerance) for mine, theirs in itertools.product(own, other)])
+    for mismatch in sorted(mismatches, key=lambda each: -_resemblance(each.own, each.other)):
+        resemblance = _resemblance(mismatch.own, mismatch.other)
         _, own_point, _, other_point = next(mismatch.sides)
         is_near = _close(own_point.reading.value, other_point.reading.value, _NEAR)
         never_reset = _never_reset(mismatch, tolerance)
-        unweighted = _batches_not_weighted(mismatch) if is_near or kinship > 1 else None
-        if never_reset or unweighted or kinship > 1 or (kinship and is_near):
+        unweighted = _batches_not_weighted(mismatch) if is_near or resemblance > 1 else None
+        if never_reset or unweighted or resemblance > 1 or (resemblance and is_near):
             reason = never_reset or _other_setting(mismatch) or unweighted or _no_known_reason(mismatch)
             return SeriesComparison(agreeing, _finding(mismatch, reason, what))
     return SeriesComparison(agreeing, None)
@@ -162,7 +169,7 @@ def _shared(own: Series, other: Series) -> list[int]:
 
 
 def _are_unequal_epochs(own: Point, other: Point) -> bool:
-    """Two calls of `fit` that divide the same steps into other epochs average other batches."""
+    """Tells whether two calls of `fit` divide the same steps into other epochs, and so average other batches."""
     are_epochs = all(point.event.metric is None and point.event.inference is None for point in (own, other))
     return are_epochs and len(own.batch_sizes) != len(other.batch_sizes)
 
@@ -178,8 +185,8 @@ def _mismatch(own: Series, other: Series, tolerance: float) -> Optional[_Mismatc
     return None
 
 
-def _kinship(own: Series, other: Series) -> int:
-    """3 for one name, 2 for one class of metric, 1 for a name that ends in the other, else 0."""
+def _resemblance(own: Series, other: Series) -> int:
+    """Returns 3 for the same name, 2 for the same class of metric, 1 for a name that ends in the other, and else 0."""
     mine, theirs = own.first.reading, other.first.reading
     shorter, longer = sorted((without_number(mine.name), without_number(theirs.name)), key=len)
     if shorter == longer and shorter != mine.class_name.lower():
@@ -227,7 +234,10 @@ def _other_setting(mismatch: _Mismatch) -> Optional[_Reason]:
     if readings[0].class_name == readings[1].class_name:
         if not differing:
             return None
-        texts = [", ".join(f"{each.name}={each[side]}" for each in differing) for side in (1, 2)]
+        texts = [
+            ", ".join(f"{each.name}={each.candidate}" for each in differing),
+            ", ".join(f"{each.name}={each.reference}" for each in differing),
+        ]
     elif any(reading.class_name in ("", "Mean") for reading in readings):
         return None
     else:
@@ -240,8 +250,8 @@ def _other_setting(mismatch: _Mismatch) -> Optional[_Reason]:
 
 def _described(point: Point) -> str:
     settings = dict(point.reading.settings)
-    name = settings.pop("function", None) if point.reading.class_name in _GENERAL_CLASSES else None
-    settings.pop("function", None)
+    function = settings.pop("function", None)
+    name = function if point.reading.class_name in _GENERAL_CLASSES else None
     arguments = ", ".join(f"{key}={value}" for key, value in settings.items())
     return f"{name or point.reading.class_name}({arguments})"
 

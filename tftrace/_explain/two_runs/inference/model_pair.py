@@ -1,4 +1,4 @@
-"""Finds which rows of two models' work are the same rows, whatever the batches were."""
+"""Lays two model runs side by side: finds the rows that both were given, and says whether their results agree."""
 
 import enum
 import math
@@ -33,7 +33,7 @@ _QUANTIZED_CLOSE = 0.03
 
 
 class RowMatch(NamedTuple):
-    """Indices into the candidate's rows and into the reference's."""
+    """Pairs rows of the candidate with rows of the reference, by their indices."""
 
     own: np.ndarray
     other: np.ndarray
@@ -48,15 +48,23 @@ class RowMatch(NamedTuple):
         return bool((np.diff(self.other) >= 0).all())
 
     def aligned(self, own: RowTable, other: RowTable) -> tuple[RowTable, RowTable]:
+        """Returns the matched rows of two tables, in one order."""
         return own.take(self.own), other.take(self.other)
 
+    def differing_inputs(self) -> Optional[tuple[RowTable, RowTable]]:
+        """Returns the first pair of inputs in which a matched row differs, aligned row by row."""
+        for own, other in self.inputs:
+            own, other = self.aligned(own, other)
+            if not _are_same(own, other).all():
+                return own, other
+        return None
 
-def paired_tables(own: list[RowTable], other: list[RowTable]) -> Tables:
-    """By name where one run has all the names of the other, and otherwise by position among those of one width."""
-    names = [{table.name: table for table in tables} for tables in (own, other)]
-    are_named = all("" not in named and len(named) == len(tables) for named, tables in zip(names, (own, other)))
-    if are_named and (names[0].keys() <= names[1].keys() or names[1].keys() <= names[0].keys()):
-        return [(table, names[1][name]) for name, table in names[0].items() if name in names[1]]
+
+def _paired_tables(own: list[RowTable], other: list[RowTable]) -> Tables:
+    """Pairs tables by name where one run has all the names of the other, and else by position and width."""
+    own_names, other_names = _by_name(own), _by_name(other)
+    if own_names and other_names and (own_names.keys() <= other_names.keys() or other_names.keys() <= own_names.keys()):
+        return [(table, other_names[name]) for name, table in own_names.items() if name in other_names]
     pairs, free = [], list(other)
     for table in own:
         partner = next((each for each in free if each.width == table.width), None)
@@ -67,9 +75,12 @@ def paired_tables(own: list[RowTable], other: list[RowTable]) -> Tables:
 
 
 def match_rows(own: ModelRun, other: ModelRun) -> Optional[RowMatch]:
-    """None where the two have no row in common and cannot be laid side by side either."""
+    """Finds which rows of two model runs are the same, whatever the batches were.
+
+    It returns None where they have no row in common, and cannot be paired by position either.
+    """
     are_as_many = own.row_count == other.row_count and own.is_whole and other.is_whole
-    inputs = paired_tables(own.inputs, other.inputs) or [(own.inputs[0], other.inputs[0])]
+    inputs = _paired_tables(own.inputs, other.inputs) or [(own.inputs[0], other.inputs[0])]
     match = _match(inputs, are_as_many)
     if (match is None or match.differing) and max(len(own.inputs), len(other.inputs)) > 1:
         # A function may take labels too, and tensors may have been passed in another order.
@@ -107,35 +118,38 @@ def _match(inputs: Tables, are_as_many: bool) -> Optional[RowMatch]:
 
 
 def _closeness(own: RowTable, other: RowTable) -> float:
-    """How far the fingerprints of one row may be apart."""
+    """Returns how far the fingerprints of one row may be apart."""
     return _CLOSE * max(own.scale, other.scale) + rows.STEPS * (own.step + other.step) or 1e-30
 
 
-def are_same(own: RowTable, other: RowTable) -> np.ndarray:
-    """For each row of two tables that are laid side by side."""
+def _are_same(own: RowTable, other: RowTable) -> np.ndarray:
+    """Tells for each row of two aligned tables whether it is the same in both."""
     is_close = (np.abs(own.rows - other.rows) <= _closeness(own, other)).all(axis=1)
-    return is_close & (rows.errors(own, other) <= _SAME_ELEMENT) if not (own.step or other.step) else is_close
+    if own.step or other.step:
+        return is_close
+    return is_close & (rows.errors(own, other) <= _SAME_ELEMENT)
 
 
 def _are_same_in_all(inputs: Tables, mine: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    return np.all([are_same(own.take(mine), other.take(theirs)) for own, other in inputs], axis=0)
+    return np.all([_are_same(own.take(mine), other.take(theirs)) for own, other in inputs], axis=0)
 
 
 def _look_up(inputs: Tables) -> tuple[np.ndarray, np.ndarray]:
-    """The candidate's rows that the reference has too, and where it has each."""
-    keys = [np.hstack([both[side].rows / _closeness(*both) for both in inputs]) for side in (0, 1)]
+    """Returns the candidate's rows that the reference has too, and where it has each."""
+    own_keys = np.hstack([own.rows / _closeness(own, other) for own, other in inputs])
+    other_keys = np.hstack([other.rows / _closeness(own, other) for own, other in inputs])
     nearest = []
-    for start in range(0, len(keys[0]), _ROWS_AT_ONCE):
-        block = keys[0][start : start + _ROWS_AT_ONCE]
-        apart = sum(np.abs(block[:, [column]] - keys[1][:, column]) for column in range(block.shape[1]))
+    for start in range(0, len(own_keys), _ROWS_AT_ONCE):
+        block = own_keys[start : start + _ROWS_AT_ONCE]
+        apart = sum(np.abs(block[:, [column]] - other_keys[:, column]) for column in range(block.shape[1]))
         nearest.append(np.argmin(apart, axis=1))
-    mine, theirs = np.arange(len(keys[0])), np.concatenate(nearest)
+    mine, theirs = np.arange(len(own_keys)), np.concatenate(nearest)
     found = _are_same_in_all(inputs, mine, theirs)
     return mine[found], theirs[found]
 
 
 class ModelAgreement(enum.Enum):
-    """What laying the results side by side showed."""
+    """Says what laying the results of two model runs side by side showed."""
 
     SAME_OUTPUTS = enum.auto()
     # The outputs are of different things or were not kept, and the layers agree on the probed rows.
@@ -145,7 +159,10 @@ class ModelAgreement(enum.Enum):
 
 
 class ModelPair:
-    """Whatever comes in twos has the candidate first. `drift` is how far rounding in training parted the weights."""
+    """Compares two model runs on their matched rows.
+
+    Whatever comes in twos has the candidate first. `drift` is how far rounding in training has parted the weights.
+    """
 
     def __init__(self, own: ModelRun, other: ModelRun, match: RowMatch, drift: float) -> None:
         self.own, self.other, self.match, self.drift = own, other, match, drift
@@ -168,13 +185,14 @@ class ModelPair:
 
     @cached_property
     def fused_group(self) -> list[int]:
-        """The first activation that differs, and those after it that a converter makes one op of."""
+        """Returns the first activation that differs, and those after it that a converter makes one op of."""
         layers, group = self.layers, self.differing_layers[:1]
         lead, unmatched = layers.lead, layers.unmatched_in_follower()
         if layers.follower.way is not Way.LITE or not group:
             return group
         width = lead.activations[group[0]].width
-        fused = next((each.name for at in unmatched if (each := layers.follower.activations[at]).width == width), "")
+        tensors = [layers.follower.activations[at] for at in unmatched]
+        fused = next((tensor.name for tensor in tensors if tensor.width == width), "")
         for index in self.differing_layers[1:3]:
             activation = lead.activations[index]
             call = lead.layer_of(activation)
@@ -189,12 +207,15 @@ class ModelPair:
 
     @property
     def has_same_rows(self) -> bool:
-        """All of them, each as often."""
+        """Tells whether both were given the same rows, each as often."""
         are_as_many = sum(self.own.batch_sizes) == sum(self.other.batch_sizes)
         return are_as_many and not self.match.differing and 2 * len(self.match.own) > self.own.row_count
 
     def row_errors(self, own: RowTable, other: RowTable) -> np.ndarray:
-        """For each matched row. Where few bits are kept, single elements are far off, so whole rows are judged."""
+        """Returns the error of each matched row.
+
+        In low precision single elements are far off, so whole rows are judged.
+        """
         own, other = self.match.aligned(own, other)
         if self.is_quantized and not (own.is_exact and other.is_exact):
             return rows.rough_errors(own, other)
@@ -205,7 +226,10 @@ class ModelPair:
         return np.maximum(spread, self._lone_errors(own, other))
 
     def _lone_errors(self, own: RowTable, other: RowTable) -> np.ndarray:
-        """Rounding spreads over a row, so one element that is off alone is beyond it. Zero for any other row."""
+        """Returns the error of each row in which one element alone is off, as rounding would not do.
+
+        It is 0 elsewhere.
+        """
         elements = np.sort(rows.element_errors(own, other), axis=1)
         worst, second = elements[:, -1], elements[:, -2:][:, 0]
         # In the sums that a long row is kept as, one element counts for less.
@@ -214,11 +238,12 @@ class ModelPair:
 
     @cached_property
     def outputs(self) -> Tables:
-        return [both for both in paired_tables(self.own.outputs, self.other.outputs) if both[0].width == both[1].width]
+        pairs = _paired_tables(self.own.outputs, self.other.outputs)
+        return [(own, other) for own, other in pairs if own.width == other.width]
 
     @cached_property
     def output_errors(self) -> Optional[np.ndarray]:
-        """By row, for the output that is furthest from its counterpart. None where no output has one."""
+        """Returns each row's error in its worst output, or None where no output has a counterpart."""
         return np.max([self.row_errors(*both) for both in self.outputs], axis=0) if self.outputs else None
 
     @cached_property
@@ -227,7 +252,7 @@ class ModelPair:
 
     @property
     def is_beyond_float32(self) -> bool:
-        """The outputs are further apart than float32 rounds, though a lower precision may allow for that."""
+        """Tells whether the outputs are further apart than float32 rounds. A lower precision may allow for that."""
         return any(rows.errors(*self.match.aligned(*both)).max() > 3 * _ROUNDING for both in self.outputs)
 
     @cached_property
@@ -235,12 +260,12 @@ class ModelPair:
         errors = self.output_errors
         if errors is None:
             return 0.0
-        # Steps move a few rows much further than the others.
+        # Quantization moves a few rows much further than the others.
         return float(np.sqrt(np.mean(np.square(errors))) if self.is_quantized else errors.max())
 
     @cached_property
     def allowed_output_error(self) -> float:
-        """Where every layer agrees, their errors show how much rounding has grown."""
+        """Returns the output error that rounding explains. Where all layers agree, they show how far it has grown."""
         least = _QUANTIZED_CLOSE if self.is_quantized else 3 * self.tolerance
         last = next((each for each in reversed(self.layers.errors) if each.agrees), None)
         if last is None or self.differing_layers or self.match.differing:
@@ -253,7 +278,7 @@ class ModelPair:
     def agreement(self) -> ModelAgreement:
         if self.output_errors is not None:
             differing = (self.layers.lead.activations[at] for at in self.differing_layers)
-            # The steps of an output can be too coarse to show anything, as for many classes that are all unlikely.
+            # The quantization steps of an output can be too coarse to show anything, as for many classes that are all unlikely.
             hides_fault = self.is_quantized and any(self.layers.lead.has_kernel(each) for each in differing)
             if self.output_error <= self.allowed_output_error and not hides_fault:
                 return ModelAgreement.SAME_OUTPUTS
@@ -266,37 +291,40 @@ class ModelPair:
         if not any(each.activation.role is not Role.INPUT for each in self.layers.errors):
             return ModelAgreement.UNKNOWN
         # One may end earlier than the other, as an encoder does.
-        if self.differing_layers and (self.layers.unmatched_in_follower() or not self._follower_ends()):
+        if self.differing_layers and (
+            self.layers.unmatched_in_follower() or not self.layers.follower.places_of(Role.OUTPUT)
+        ):
             return ModelAgreement.DIFFERENT
         are_probed_alike = self.match.differing in (0, len(self.match.own))
         return ModelAgreement.SAME_LAYERS if are_probed_alike else ModelAgreement.DIFFERENT
 
-    def _follower_ends(self) -> bool:
-        return any(each.role is Role.OUTPUT for each in self.layers.follower.activations)
+    @property
+    def agrees(self) -> bool:
+        return self.agreement in (ModelAgreement.SAME_OUTPUTS, ModelAgreement.SAME_LAYERS)
 
     def _later_ops_make_up(self) -> bool:
-        """Whether the eager ops after one model give what the other returns."""
+        """Tells whether the eager ops after one model give what the other returns."""
         layers = self.layers
         if not layers.errors:
             return False
         for mine, theirs in ((Role.LATER, Role.OUTPUT), (Role.OUTPUT, Role.LATER)):
-            leads = [at for at, each in enumerate(layers.lead.activations) if each.role is mine]
-            followers = [at for at, each in enumerate(layers.follower.activations) if each.role is theirs]
+            leads, followers = layers.lead.places_of(mine), layers.follower.places_of(theirs)
             distances = np.array([[layers.distance(a, b) for b in followers] for a in leads])
-            closest = distances.min(axis=0 if mine is Role.LATER else 1) if distances.size else np.array([np.inf])
-            if (closest <= self.allowed_output_error).all():
+            # Every output must be close to one of the later tensors.
+            axis = 0 if mine is Role.LATER else 1
+            if distances.size and (distances.min(axis=axis) <= self.allowed_output_error).all():
                 return True
         return False
 
     def calling_lines(self, first: Optional[ModelRun] = None) -> list[Optional[Location]]:
-        """The line at which each run calls its model. If that is one line, also the first callers that differ."""
+        """Returns the line at which each run calls its model, and then the first callers that differ."""
         own = first or self.own
         other = self.opposite(own)
         apart = next((both for both in zip(own.event.callers, other.event.callers) if both[0] != both[1]), ())
         return [own.line, other.line, *apart]
 
     def effect_sentence(self) -> str:
-        """A sentence for a proof."""
+        """Says for a proof how far the outputs differ, or else the first layer."""
         errors = self.output_errors
         if errors is None or self.output_error <= self.allowed_output_error:
             return self.first_difference_sentence()
@@ -315,6 +343,7 @@ class ModelPair:
         return ""
 
     def first_difference_sentence(self) -> str:
+        """Says for a proof which layer differs first. It is empty if none does."""
         if not self.differing_layers:
             return ""
         layers = self.layers
@@ -330,9 +359,16 @@ class ModelPair:
         return f"{told}, and that of {count(agreeing, 'earlier layer')} does not." if agreeing else f"{told}."
 
     def output_numbers(self) -> list[NumbersRow]:
+        """Returns the range of both runs' first output, for the numbers of a finding."""
         if not self.own.outputs or not self.other.outputs:
             return []
         own, other = (
             f"{model.name} {model.outputs[0].low:.4g} to {model.outputs[0].high:.4g}" for model in self.models
         )
         return [("outputs", own, other)] if own.split(" ", 1)[1] != other.split(" ", 1)[1] else []
+
+
+def _by_name(tables: list[RowTable]) -> dict[str, RowTable]:
+    """Returns the tables by name, or nothing unless each has a name of its own."""
+    named = {table.name: table for table in tables}
+    return named if "" not in named and len(named) == len(tables) else {}

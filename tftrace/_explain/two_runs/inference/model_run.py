@@ -1,11 +1,11 @@
-"""One log, read as the work of its models: what each was given, what it gave, and what was inside."""
+"""Reads one log as the runs of its models: what each was given, what it gave, and what was inside."""
 
 import dataclasses
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Optional
+from typing import NamedTuple, Optional, Union
 
 import numpy as np
 from msgspec.structs import replace
@@ -19,7 +19,7 @@ from tftrace._log.inference import Activation, Inference, InferenceBatch, LaterO
 
 
 class Weight(NamedTuple):
-    """A variable as it was when an inference began."""
+    """Holds a variable as it was when an inference began."""
 
     info: VariableInfo
     sketch: np.ndarray
@@ -32,7 +32,7 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ModelRun:
-    """One model with one set of weights, on all the rows that it was given. Tables have a row for each of those."""
+    """Holds one model with one set of weights, on all the rows that it was given. Each table has all those rows."""
 
     run: TrainingRun
     # The first inference of several, or the first of a chain of models.
@@ -61,6 +61,7 @@ class ModelRun:
 
     @property
     def name(self) -> str:
+        """Returns the name of the recording that it belongs to, such as "candidate"."""
         return self.run.name
 
     @property
@@ -73,9 +74,10 @@ class ModelRun:
 
     @property
     def kept_step(self) -> Optional[int]:
-        return next(
-            (each.id for each in self.run.of(KeptStep) if each.inference == self.event.id and self.is_one_model), None
-        )
+        """Returns the id under which its first call can be replayed, if it was kept."""
+        if not self.is_one_model:
+            return None
+        return next((each.id for each in self.run.of(KeptStep) if each.inference == self.event.id), None)
 
     @property
     def is_export(self) -> bool:
@@ -88,11 +90,12 @@ class ModelRun:
 
     @cached_property
     def knows_layers(self) -> bool:
+        """Tells whether its activations are the outputs of Keras layers, and not just of ops."""
         return any(each.layer is not None for each in self.activations)
 
     @cached_property
     def weight_counts(self) -> Counter[int]:
-        """How many of its variables, or of a converted model's constants, have each number of values."""
+        """Counts its variables, or a converted model's constants, by their number of values."""
         constants = [constant.size for each in self.activations for constant in each.constants]
         return Counter([math.prod(info.shape) for info in self.variables] or constants)
 
@@ -103,15 +106,19 @@ class ModelRun:
     def layer_of(self, activation: Activation) -> Optional[LayerCall]:
         return None if activation.layer is None else self.layers[activation.layer]
 
+    def places_of(self, role: Role) -> list[int]:
+        """Returns the indices of the activations that have this role."""
+        return [at for at, each in enumerate(self.activations) if each.role is role]
+
     def tensor_name(self, activation: Activation) -> str:
-        """A converter joins the names of the ops that it fuses, each below the model's."""
+        """Returns a short name for an activation. A converter joins the names of the ops that it fuses."""
         if activation.layer is not None:
             return activation.name
         path = activation.name.split(";")[0].split("/")
         return "/".join(path[1:] if self.is_export and len(path) > 1 else path)
 
     def has_kernel(self, activation: Activation) -> bool:
-        """Whether its layer has weights that mix its inputs, as those of a normalization do not."""
+        """Tells whether an activation's layer has weights that mix its inputs, as those of a normalization do not."""
         return bool(activation.constants) or activation.name in self._layers_with_kernels
 
     @cached_property
@@ -123,7 +130,10 @@ class ModelRun:
 
     @cached_property
     def cell_calls(self) -> set[int]:
-        """The calls of a layer that another calls again and again. A graph has those in a loop, with no samples."""
+        """Returns the calls of a layer that another calls again and again.
+
+        A graph has those in a loop, with no samples.
+        """
         calls: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
         holders: list[int] = []
         for index, call in reversed(list(enumerate(self.layers))):
@@ -135,7 +145,10 @@ class ModelRun:
         return {index for indices in calls.values() if len(indices) > 1 for index in indices}
 
     def is_inside(self, inner: Activation, outer: Activation) -> bool:
-        """Layers are listed as they return, so those inside one come just before it. A model does not count."""
+        """Tells whether one activation's layer was called by the other's, which must not be a model.
+
+        Layers are listed as they return, so those inside one come just before it.
+        """
         if inner.layer is None or outer.layer is None or self.layers[outer.layer].is_model:
             return False
         between = self.layers[inner.layer : outer.layer]
@@ -143,7 +156,10 @@ class ModelRun:
 
 
 def model_runs_of(run: TrainingRun) -> list[ModelRun]:
-    """In the order of time. Where a model was changed between two inferences, the later holds the earlier."""
+    """Returns the runs of a log's models in the order of time.
+
+    Where a model's weights were changed between two inferences, the later run holds the earlier.
+    """
     batches = _batches_by_inference(run)
     groups: list[list[Inference]] = []
     replaced: defaultdict[tuple[int, int], list[list[Inference]]] = defaultdict(list)
@@ -168,16 +184,15 @@ def model_runs_of(run: TrainingRun) -> list[ModelRun]:
             run, group[0], positions[group[0].id], [batch for event in group for batch in batches[event.id]]
         )
 
-    return [
-        dataclasses.replace(
-            model_run_of(group), earlier=tuple(map(model_run_of, replaced[group[0].model, positions[group[0].id]]))
-        )
-        for group in groups
-    ]
+    found = []
+    for group in groups:
+        earlier = replaced[group[0].model, positions[group[0].id]]
+        found.append(dataclasses.replace(model_run_of(group), earlier=tuple(map(model_run_of, earlier))))
+    return found
 
 
 def _batches_by_inference(run: TrainingRun) -> defaultdict[int, list[InferenceBatch]]:
-    """Without those whose rows were left out as private, or are damaged."""
+    """Groups the batches, leaving out those whose rows were omitted as private or are damaged."""
     found: defaultdict[int, list[InferenceBatch]] = defaultdict(list)
     for event in run.events:
         if isinstance(event, InferenceBatch) and _is_whole(event):
@@ -192,12 +207,7 @@ def _is_whole(batch: InferenceBatch) -> bool:
     columns = batch.columns + batch.outputs
     if not batch.columns or not batch.columns[0].is_input or not all(map(rows.is_whole, columns)):
         return False
-    return all(column.shape for column in columns) and len({len(_rows_of(column)) for column in columns}) == 1
-
-
-def _rows_of(column: Column) -> np.ndarray:
-    assert column.rows is not None
-    return column.rows
+    return all(column.shape for column in columns) and len({len(kept_rows(column)) for column in columns}) == 1
 
 
 def _same_weights(first: Inference, second: Inference) -> bool:
@@ -206,10 +216,9 @@ def _same_weights(first: Inference, second: Inference) -> bool:
 
 
 def _continues(first: Inference, second: Inference, batches: dict[int, list[InferenceBatch]]) -> bool:
-    """An evaluation stands alone, since its numbers are about its own rows."""
+    """Tells whether two inferences are one run of a model. An evaluation is always a run of its own."""
     own, other = batches[first.id][0], batches[second.id][0]
-    modes = [[(call.training, call.gets_mask, call.settings) for call in batch.layers] for batch in (own, other)]
-    is_alike = modes[0] == modes[1] and own.scalars == other.scalars and _form(own) == _form(other)
+    is_alike = _modes(own) == _modes(other) and own.scalars == other.scalars and _form(own) == _form(other)
     return first.way is second.way is not Way.EVALUATE and is_alike
 
 
@@ -228,32 +237,37 @@ def _model_run(run: TrainingRun, event: Inference, steps_before: int, batches: l
         for info in event.variables
         if info.key in sketches
     ]
+    activations, probed = _activations(alike)
     return ModelRun(
-        run,
-        event,
-        steps_before,
-        tuple(weights),
-        first.layers,
-        [table for table in given if table.is_input],
-        [table for table in given if not table.is_input],
-        outputs,
-        first.scalars,
-        *_activations(alike),
+        run=run,
+        event=event,
+        steps_before=steps_before,
+        weights=tuple(weights),
+        layers=first.layers,
+        inputs=[table for table in given if table.is_input],
+        labels=[table for table in given if not table.is_input],
+        outputs=outputs,
+        scalars=first.scalars,
+        activations=activations,
+        probed=probed,
         batch_sizes=tuple(batch.columns[0].shape[0] for batch in alike),
         is_whole=len(alike) == len(batches) and not any(batch.is_last_kept for batch in batches),
     )
 
 
 def _activations(batches: list[InferenceBatch]) -> tuple[tuple[Activation, ...], np.ndarray]:
-    """Those of all probed batches that ran as the first did, joined; and the rows that they hold."""
+    """Joins the activations of all probed batches that ran as the first did.
+
+    It also returns the rows that they hold.
+    """
     outline = _outline(batches[0], len(batches[0].layers))
     probes, start = [], 0
     probed: list[int] = []
     for batch in batches:
-        count = len(_rows_of(batch.columns[0]))
+        count = len(kept_rows(batch.columns[0]))
         if outline and _outline(batch, len(batches[0].layers)) == outline:
-            held = min(count, *(len(_sketch_rows(each)) for each in batch.activations))
-            probes.append([_sketch_rows(each)[:held] for each in batch.activations])
+            held = min(count, *(len(kept_rows(each)) for each in batch.activations))
+            probes.append([kept_rows(each)[:held] for each in batch.activations])
             probed += range(start, start + held)
         start += count
     joined = []
@@ -265,24 +279,19 @@ def _activations(batches: list[InferenceBatch]) -> tuple[tuple[Activation, ...],
     return tuple(joined), np.array(probed, int)
 
 
-def _sketch_rows(activation: Activation) -> np.ndarray:
-    assert activation.rows is not None
-    return activation.rows
-
-
 def _outline(batch: InferenceBatch, layer_count: int) -> list[tuple[str, int]]:
-    """Empty unless all activations are there and in order."""
+    """Returns the name and width of each activation, or nothing unless all are there and in order."""
     for index, each in enumerate(batch.activations):
         has_rows = each.rows is not None and each.rows.ndim == 2 and each.rows.dtype.kind == "f" and len(each.rows)
         is_in_order = all(0 <= earlier < index for earlier in each.after)
         has_layer = each.layer is None or 0 <= each.layer < layer_count
-        if not (has_rows and is_in_order and has_layer and _sketch_rows(each).shape[1] > 2):
+        if not (has_rows and is_in_order and has_layer and kept_rows(each).shape[1] > 2):
             return []
     return [(each.name, each.width) for each in batch.activations if each.role is not Role.LATER]
 
 
 def chained(parts: list[ModelRun]) -> ModelRun:
-    """Models that were called one after the other, as one model."""
+    """Joins models that were called one after the other into one."""
     first, last = parts[0], parts[-1]
     layers: list[LayerCall] = []
     activations: list[Activation] = []
@@ -292,10 +301,14 @@ def chained(parts: list[ModelRun]) -> ModelRun:
         for each in part.activations if has_probes else ():
             if each.role is Role.LATER and part is not last:
                 continue
-            stays = part is (first if each.role is Role.INPUT else last)
-            after = tuple(offset + earlier for earlier in each.after) or ((offset - 1,) if offset else ())
+            # Only the first model's inputs and the last one's outputs are those of the whole.
+            end = first if each.role is Role.INPUT else last
+            role = each.role if part is end else Role.INNER
+            after = tuple(offset + earlier for earlier in each.after)
+            if not after and offset:
+                after = (offset - 1,)
             layer = None if each.layer is None else len(layers) + each.layer
-            activations.append(replace(each, after=after, layer=layer, role=each.role if stays else Role.INNER))
+            activations.append(replace(each, after=after, layer=layer, role=role))
         layers += part.layers
     event = replace(
         first.event,
@@ -312,3 +325,13 @@ def chained(parts: list[ModelRun]) -> ModelRun:
         is_one_model=len(parts) == 1,
         activations=tuple(activations),
     )
+
+
+def kept_rows(tensor: Union[Column, Activation]) -> np.ndarray:
+    """Returns the rows of a tensor that is known to have them."""
+    assert tensor.rows is not None
+    return tensor.rows
+
+
+def _modes(batch: InferenceBatch) -> list[tuple[bool, bool, dict[str, str]]]:
+    return [(call.training, call.gets_mask, call.settings) for call in batch.layers]

@@ -1,5 +1,6 @@
-"""Decides which work of one run is meant to match which of the other."""
+"""Decides which model run of one log is meant to match which of the other."""
 
+import itertools
 from collections import Counter
 from typing import NamedTuple, Optional
 
@@ -14,24 +15,31 @@ _MOST_MODEL_RUNS = 24
 
 
 class Pairing(NamedTuple):
-    """The pairs in the order of time, and whether both runs ended with work of which none found a partner."""
+    """Holds the pairs in the order of time, and whether both logs end with model runs that found no partner."""
 
     pairs: list[ModelPair]
     has_leftovers: bool
 
 
 def likeness(own: Counter[int], other: Counter[int]) -> Optional[float]:
-    """The share of all weights that lie in variables of a size that both have. None where one has no weights."""
+    """Returns the share of all weights that lie in variables of a size that both have, or None if one has none."""
     if not own or not other:
         return None
-    shared, either = (sum(size * count for size, count in part.items()) for part in (own & other, own | other))
-    totals = sorted(sum(size * count for size, count in each.items()) for each in (own, other))
+    shared = total_weights(own & other) / (total_weights(own | other) or 1)
     # A converter splits the weights of a recurrent layer by gate.
-    return max(shared / (either or 1), ALIKE * (totals[0] == totals[1]))
+    return max(shared, ALIKE) if total_weights(own) == total_weights(other) else shared
+
+
+def total_weights(counts: Counter[int]) -> int:
+    """Adds up the values in all variables, given how many variables have each size."""
+    return sum(size * number for size, number in counts.items())
 
 
 def pair_up(own: list[ModelRun], other: list[ModelRun], both_trained: bool, drift: float) -> Pairing:
-    """Where both runs trained, only work after equally many steps can match. Otherwise the last work counts."""
+    """Pairs the model runs of two logs.
+
+    Where both trained, only runs after equally many steps can match. Otherwise those after the last step count.
+    """
     if not own or not other:
         return Pairing([], False)
     if not both_trained:
@@ -48,17 +56,23 @@ def pair_up(own: list[ModelRun], other: list[ModelRun], both_trained: bool, drif
 
 
 def _with_earlier(pairs: list[ModelPair], drift: float) -> list[ModelPair]:
-    """Where both runs went through equally many sets of weights, such as checkpoints, each is held against its own."""
+    """Adds a pair for each earlier set of weights, such as a checkpoint, where both went through equally many."""
     found = []
     for pair in pairs:
         if len(pair.own.earlier) == len(pair.other.earlier):
-            matches = [(*both, match_rows(*both)) for both in zip(pair.own.earlier, pair.other.earlier)]
-            found += [ModelPair(own, other, match, drift) for own, other, match in matches if match is not None]
-    return [*pairs, *found] if found else pairs
+            for own, other in zip(pair.own.earlier, pair.other.earlier):
+                found += _on_same_rows(own, other, drift)
+    return [*pairs, *found]
+
+
+def _on_same_rows(own: ModelRun, other: ModelRun, drift: float) -> list[ModelPair]:
+    """Returns the two as one pair, or nothing if their rows cannot be matched."""
+    match = match_rows(own, other)
+    return [] if match is None else [ModelPair(own, other, match, drift)]
 
 
 def final_pair(own: list[ModelRun], other: list[ModelRun]) -> Optional[ModelPair]:
-    """The last work of each run, if it came after all its training and is on the same rows."""
+    """Pairs the last model run of each log, if both came after all training and have the same rows."""
     if not own or not other or any(models[-1].steps_before <= max(models[-1].run.steps) for models in (own, other)):
         return None
     match = match_rows(own[-1], other[-1])
@@ -80,25 +94,25 @@ def _pairs(
     own, other = _with_chains(own, other, drift), _with_chains(other, own, drift)
     if any(map(_is_real_model, own + other)) or not may_lack_weights:
         own, other = list(filter(_is_real_model, own)), list(filter(_is_real_model, other))
-    options = [
-        ModelPair(mine, theirs, match, drift)
-        for mine in reversed(own)
-        for theirs in reversed(other)
-        if (match := match_rows(mine, theirs)) is not None
-    ]
+    options = []
+    for mine, theirs in itertools.product(reversed(own), reversed(other)):
+        options += _on_same_rows(mine, theirs, drift)
     alike = [pair for pair in options if _likeness(pair) >= ALIKE]
     chosen = _choose([pair for pair in alike if not pair.match.differing], [])
     if is_final:
         # Other inputs are a cause only for a model that has no better pair, and so is another model.
-        paired = {(model.name, model.event.model) for pair in chosen if _is_main(pair, own) for model in pair.models}
-        unpaired = [pair for pair in alike if paired.isdisjoint((each.name, each.event.model) for each in pair.models)]
+        paired: set[tuple[str, int]] = set()
+        for pair in chosen:
+            if _is_main(pair, own):
+                paired |= _identities(pair)
+        unpaired = [pair for pair in alike if paired.isdisjoint(_identities(pair))]
         chosen = _choose(unpaired, chosen)
         chosen = chosen or [pair for pair in options if not pair.match.differing and pair.output_errors is not None][:1]
     return sorted(chosen, key=lambda pair: pair.own.event.order)
 
 
 def _is_main(pair: ModelPair, models: list[ModelRun]) -> bool:
-    """False for a call that only warms a model up, before a longer one."""
+    """Tells a real call from one that only warms its model up before a longer one."""
     later = [model for model in models if model.event.model == pair.own.event.model and model is not pair.own]
     return all(model.row_count <= pair.own.row_count for model in later)
 
@@ -109,12 +123,16 @@ def _likeness(pair: ModelPair) -> float:
 
 
 def _choose(options: list[ModelPair], chosen: list[ModelPair]) -> list[ModelPair]:
-    """The latest work of the candidate chooses first. Several exports may share one source."""
+    """Adds the best free pair for each model run of the candidate, the latest first.
+
+    Several exports may share a source.
+    """
     chosen = list(chosen)
     for model in dict.fromkeys(pair.own for pair in options):
-        taken = {
-            pair.other for pair in chosen if not model.is_export or pair.own.event.name == pair.other.event.name
-        } | {pair.own for pair in chosen}
+        taken = {pair.own for pair in chosen}
+        for pair in chosen:
+            if not model.is_export or pair.own.event.name == pair.other.event.name:
+                taken.add(pair.other)
         free = [pair for pair in options if pair.own is model and taken.isdisjoint(pair.models)]
         if free:
             chosen.append(max(free, key=_merit))
@@ -122,9 +140,8 @@ def _choose(options: list[ModelPair], chosen: list[ModelPair]) -> list[ModelPair
 
 
 def _merit(pair: ModelPair) -> tuple[bool, float, bool, bool, bool]:
-    agrees = pair.agreement in (ModelAgreement.SAME_OUTPUTS, ModelAgreement.SAME_LAYERS)
     is_signature = any(model.is_export for model in pair.models) and pair.own.event.name == pair.other.event.name
-    return is_signature, round(_likeness(pair), 2), pair.has_same_rows, pair.own.way is pair.other.way, agrees
+    return is_signature, round(_likeness(pair), 2), pair.has_same_rows, pair.own.way is pair.other.way, pair.agrees
 
 
 def _with_chains(models: list[ModelRun], others: list[ModelRun], drift: float) -> list[ModelRun]:
@@ -151,8 +168,7 @@ def _with_chains(models: list[ModelRun], others: list[ModelRun], drift: float) -
 
 
 def _gives_the_same(own: ModelRun, other: ModelRun, drift: float) -> bool:
-    match = match_rows(own, other)
-    return match is not None and ModelPair(own, other, match, drift).agreement is ModelAgreement.SAME_OUTPUTS
+    return any(pair.agreement is ModelAgreement.SAME_OUTPUTS for pair in _on_same_rows(own, other, drift))
 
 
 def _may_follow(parts: list[ModelRun], model: ModelRun) -> bool:
@@ -169,7 +185,14 @@ def _with_weightless_ends(models: list[ModelRun], span: slice) -> slice:
 
 
 def _feeds(first: ModelRun, second: ModelRun) -> bool:
-    """Only a layer counts. A function without weights that follows a model is as likely to be a metric."""
+    """Tells whether one layer's output is the next one's input.
+
+    A plain function without weights does not count, since it is as likely to be a metric.
+    """
     if not (first.layers and second.layers):
         return False
     return any(np.array_equal(output.rows, given.rows) for output in first.outputs for given in second.inputs)
+
+
+def _identities(pair: ModelPair) -> set[tuple[str, int]]:
+    return {(model.name, model.event.model) for model in pair.models}

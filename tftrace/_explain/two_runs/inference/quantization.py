@@ -1,4 +1,4 @@
-"""quantization: a quantized model is further from its source than its own steps explain."""
+"""Checks why a quantized model is further from its source than rounding to its steps explains: `quantization`."""
 
 from typing import Optional
 
@@ -6,7 +6,7 @@ from tftrace._explain.finding import NOTE, Finding, Fix, make_finding
 from tftrace._explain.two_runs.inference import inputs
 from tftrace._explain.two_runs.inference.model_pair import ModelPair
 from tftrace._explain.two_runs.inference.model_run import ModelRun
-from tftrace._explain.two_runs.logs.rows import describe_change
+from tftrace._explain.two_runs.logs.rows import RowTable, describe_change
 from tftrace._explain.wording import few_names, percent, sentences
 from tftrace._log.inference import Activation, Grid, Role
 from tftrace._log.kinds import Kind
@@ -23,8 +23,8 @@ def _quantized(pair: ModelPair) -> ModelRun:
 
 
 def _input_grid(model: ModelRun) -> Optional[Grid]:
-    """Of an integer input, or of the op that quantizes a float one."""
-    given = {at for at, each in enumerate(model.activations) if each.role is Role.INPUT}
+    """Returns the grid of an integer input, or of the op that quantizes a float one."""
+    given = model.places_of(Role.INPUT)
     for at, each in enumerate(model.activations):
         is_converted = len(each.after) == 1 and each.after[0] in given and not each.constants
         if each.grid and (at in given or (is_converted and model.activations[each.after[0]].grid is None)):
@@ -42,6 +42,7 @@ def _finding(pair: ModelPair, subject: str, message: str, fix: Fix, seen: str, l
 
 
 def inputs_out_of_range(pair: ModelPair) -> Optional[Finding]:
+    """Finds inputs beyond the range that the model was calibrated for."""
     model = _quantized(pair)
     grid, source = _input_grid(model), pair.opposite(model)
     if grid is None or len(source.inputs) != 1 or (pair.match.differing and not model.inputs[0].step):
@@ -52,10 +53,7 @@ def inputs_out_of_range(pair: ModelPair) -> Optional[Finding]:
         return None
     if not pair.match.differing and pair.layers.errors and not pair.differing_layers and model.row_count <= 8:
         return None
-    message = (
-        f"The {model.name} was calibrated for inputs in the range {grid.low:.4g} to {grid.high:.4g}, but they run from "
-        f"{given.low:.4g} to {given.high:.4g}. What lies outside is clipped before the first layer."
-    )
+    message = f"{_ranges_sentence(model, grid, given)} What lies outside is clipped before the first layer."
     seen = "The range was read from the model's input tensor."
     if grid.clipped:
         seen += f" It clipped {percent(grid.clipped)} of the first batch's values."
@@ -63,6 +61,7 @@ def inputs_out_of_range(pair: ModelPair) -> Optional[Finding]:
 
 
 def inputs_not_scaled(pair: ModelPair) -> Optional[Finding]:
+    """Finds integer inputs that were not converted with the model's scale and zero point."""
     tables = inputs.differing_inputs(pair)
     if tables is None or not any(table.step for table in tables):
         return None
@@ -77,7 +76,7 @@ def inputs_not_scaled(pair: ModelPair) -> Optional[Finding]:
 
 
 def too_few_steps(pair: ModelPair) -> Optional[Finding]:
-    """Such steps do explain the error, and are themselves the fault."""
+    """Finds inputs that span only a few steps of their grid. Rounding then explains the error, and is the fault."""
     model = _quantized(pair)
     grid, source = _input_grid(model), pair.opposite(model)
     if grid is None or not grid.step or len(source.inputs) != 1 or pair.match.differing:
@@ -87,25 +86,22 @@ def too_few_steps(pair: ModelPair) -> Optional[Finding]:
     worst = max((each.error for each in pair.layers.errors if each.agrees), default=0.0)
     if not 0 < steps < _FEWEST_STEPS or worst < _VISIBLE:
         return None
-    message = (
-        f"The {model.name} was calibrated for inputs in the range {grid.low:.4g} to {grid.high:.4g}, but they run from "
-        f"{given.low:.4g} to {given.high:.4g}. That is {steps:.2g} of its steps, so nearly all detail is lost."
-    )
+    message = f"{_ranges_sentence(model, grid, given)} That is {steps:.2g} of its steps, so nearly all detail is lost."
     seen = f"The range was read from the model's input tensor. Its layers are off by up to {percent(worst)}."
     return _finding(pair, "range of the inputs", message, _CALIBRATE, seen)
 
 
 def saturated_layer(pair: ModelPair) -> Optional[Finding]:
+    """Finds a layer whose values are clipped to its calibrated range."""
     layers = pair.layers
     if not pair.differing_layers or not layers.follower.is_quantized:
         return None
     group = pair.fused_group
     tensors, width = layers.follower.activations, layers.lead.activations[group[-1]].width
     unmatched = layers.unmatched_in_follower()
-    counterpart = layers.errors[group[-1]].closest
-    last = (
-        counterpart if counterpart in unmatched else next((at for at in unmatched if tensors[at].width == width), None)
-    )
+    last = layers.errors[group[-1]].closest
+    if last not in unmatched:
+        last = next((at for at in unmatched if tensors[at].width == width), None)
     saturated = next((at for at in unmatched if at <= (last or 0) and _is_saturated(tensors[at])), None)
     grid = None if saturated is None else tensors[saturated].grid
     if grid is None:
@@ -128,7 +124,7 @@ def _is_saturated(tensor: Activation) -> bool:
 
 
 def coarse_activations(pair: ModelPair) -> Optional[Finding]:
-    """A dynamic-range kernel rounds each row of its input to 8 bits, by the row's largest value."""
+    """Finds small inputs that a dynamic-range kernel loses, as it rounds each row to 8 bits by its largest value."""
     layers = pair.layers
     rounding = [layers.follower.activations[at] for at in layers.unmatched_in_follower()[:1]]
     if not pair.differing_layers or not rounding:
@@ -147,7 +143,7 @@ def coarse_activations(pair: ModelPair) -> Optional[Finding]:
 
 
 def large_rounding(pair: ModelPair) -> Optional[Finding]:
-    """For a quantized model that agrees."""
+    """Notes a large error in a quantized model that otherwise agrees."""
     if not pair.is_quantized or pair.output_error < _LARGE:
         return None
     model = _quantized(pair)
@@ -158,3 +154,10 @@ def large_rounding(pair: ModelPair) -> Optional[Finding]:
     fix = Fix("Measure its accuracy. If that falls, use 16-bit activations or quantization-aware training.")
     shown = pair.calling_lines(model)
     return make_finding(Kind.QUANTIZATION, "rounding to steps", message, fix, shown, None, proof=None, severity=NOTE)
+
+
+def _ranges_sentence(model: ModelRun, grid: Grid, given: RowTable) -> str:
+    return (
+        f"The {model.name} was calibrated for inputs in the range {grid.low:.4g} to {grid.high:.4g}, but they run from "
+        f"{given.low:.4g} to {given.high:.4g}."
+    )

@@ -1,4 +1,4 @@
-"""training-flag and random-draws: a model runs as in training, or draws random numbers."""
+"""Checks whether a model runs as in training, or draws random numbers: `training-flag` and `random-draws`."""
 
 from typing import Optional
 
@@ -23,20 +23,20 @@ def _layers_in_training(model: ModelRun, mode: str) -> list[LayerCall]:
 
 
 def _scopes_in_training(model: ModelRun, other: ModelRun, mode: str) -> tuple[str, ...]:
-    """In a graph whose layers were not seen, their ops show the mode. The other run says which layers there are."""
+    """Returns the scopes whose ops show training mode, for a graph whose layers were not seen."""
     if model.knows_layers or (other.layers and not any(call.mode == mode for call in other.layers)):
         return ()
     return model.event.drawing if mode == "draws" else model.event.updating
 
 
 def training_mode(pair: ModelPair) -> Optional[Finding]:
+    """Finds dropout, noise or batch normalization that is in training mode in one run only."""
     for model in pair.models:
         other = pair.opposite(model)
-        found = [
-            finding for mode in ("draws", "statistics") if (finding := _training_only_here(pair, model, other, mode))
-        ]
-        if found:
-            return found[0]
+        for mode in _EFFECTS:
+            finding = _training_only_here(pair, model, other, mode)
+            if finding is not None:
+                return finding
     return None
 
 
@@ -70,7 +70,7 @@ def _training_only_here(pair: ModelPair, model: ModelRun, other: ModelRun, mode:
 
 
 def other_draws(pair: ModelPair) -> Optional[Finding]:
-    """For models of which neither is in training mode alone."""
+    """Finds random draws in models of which neither is in training mode alone."""
     layers = [call for model in pair.models for call in _layers_in_training(model, "draws")]
     scopes = [scope for model in pair.models for scope in model.event.drawing]
     if not layers and not scopes:
@@ -83,7 +83,7 @@ def other_draws(pair: ModelPair) -> Optional[Finding]:
 
 
 def other_batches(pair: ModelPair) -> Optional[Finding]:
-    """Both use each batch's own statistics, so a row's output depends on the rows beside it."""
+    """Finds other batch sizes where both use each batch's own statistics, so that a row depends on its neighbours."""
     calls = [_layers_in_training(model, "statistics") for model in pair.models]
     if not all(calls) or pair.own.batch_sizes == pair.other.batch_sizes:
         return None

@@ -1,11 +1,11 @@
-"""initial-weights, layer-state and variable-set: the two models hold other values."""
+"""Checks whether two models hold the same values: `initial-weights`, `layer-state` and `variable-set`."""
 
 from typing import Optional
 
 from tftrace._explain.finding import Finding, Fix, make_finding, with_lines
 from tftrace._explain.two_runs.inference.model_pair import ModelPair
 from tftrace._explain.two_runs.inference.model_run import Weight
-from tftrace._explain.two_runs.inference.pairing import ALIKE, likeness
+from tftrace._explain.two_runs.inference.pairing import ALIKE, likeness, total_weights
 from tftrace._explain.two_runs.logs import lines
 from tftrace._explain.two_runs.logs.variables import Variables, match_variables, relative_distance
 from tftrace._explain.wording import count, few_names, percent, sentences, short_name
@@ -16,13 +16,14 @@ WeightPairs = list[tuple[Weight, Weight]]
 
 
 def other_model(pair: ModelPair) -> Optional[Finding]:
+    """Finds models that share too few sizes of variables to be the same."""
     shared = likeness(pair.own.weight_counts, pair.other.weight_counts)
     if shared is None or shared >= ALIKE:
         return None
     # A converter may cut variables up, as it does an LSTM's into gates. Other models do not give an equal row.
     if pair.output_errors is not None and pair.output_errors[0] <= pair.allowed_output_error:
         return None
-    own, other = (sum(size * times for size, times in model.weight_counts.items()) for model in pair.models)
+    own, other = (total_weights(model.weight_counts) for model in pair.models)
     message = (
         f"These look like different models: the {pair.own.name}'s has {count(own, 'weight')} and the "
         f"{pair.other.name}'s {other:,}, and only {percent(shared)} of them lie in variables of the same size."
@@ -33,17 +34,16 @@ def other_model(pair: ModelPair) -> Optional[Finding]:
 
 
 def matched_weights(pair: ModelPair) -> WeightPairs:
-    own, other = ({weight.info.key: weight for weight in model.weights} for model in pair.models)
-    sides = [
-        Variables([each.info for each in side.values()], {key: each.sketch for key, each in side.items()})
-        for side in (own, other)
-    ]
-    pairs = [(own[key], other[partner]) for key, partner in match_variables(*sides).items()]
+    """Pairs the weights of two models, as the variables of two trainings are paired."""
+    own = {weight.info.key: weight for weight in pair.own.weights}
+    other = {weight.info.key: weight for weight in pair.other.weights}
+    matched = match_variables(_as_variables(own), _as_variables(other))
+    pairs = [(own[key], other[partner]) for key, partner in matched.items()]
     return [(mine, theirs) for mine, theirs in pairs if mine.sketch.shape == theirs.sketch.shape]
 
 
 def differing_weights(pair: ModelPair) -> WeightPairs:
-    """Training that agrees can still part single variables, such as a bias whose gradient is only rounding."""
+    """Returns the paired weights that differ by far more than rounding in training has parted them."""
     limit = max(_SAME, 100 * pair.drift)
     return [(a, b) for a, b in matched_weights(pair) if relative_distance(a.sketch, b.sketch) > limit]
 
@@ -53,6 +53,7 @@ def _is_state(both: tuple[Weight, Weight]) -> bool:
 
 
 def other_weights(pair: ModelPair) -> Optional[Finding]:
+    """Finds trained weights with other values."""
     differing = [both for both in differing_weights(pair) if not _is_state(both)]
     if not differing:
         return None
@@ -80,13 +81,15 @@ def _largest(differing: WeightPairs) -> int:
 
 
 def other_state(pair: ModelPair) -> Optional[Finding]:
+    """Finds other untrained state, such as moving statistics, where the trained weights are equal."""
     differing = differing_weights(pair)
     if not differing or not all(map(_is_state, differing)):
         return None
     owners = {weight.info.layer for both in differing for weight in both}
     if _parts_before(pair, owners):
         return None
-    is_normalization = any(call.mode == "statistics" for w in pair.models for call in w.layers if call.name in owners)
+    layers = (*pair.own.layers, *pair.other.layers)
+    is_normalization = any(call.mode == "statistics" for call in layers if call.name in owners)
     names = few_names(map(_name, differing))
     what = "the moving statistics of batch normalization differ" if is_normalization else "untrained state differs"
     message = f"The trained weights are equal, but {what}: {names}."
@@ -100,7 +103,10 @@ def other_state(pair: ModelPair) -> Optional[Finding]:
 
 
 def _parts_before(pair: ModelPair, owners: set[str]) -> bool:
-    """A layer that gets other inputs also gathers other statistics, so its state is then no cause."""
+    """Tells whether the models part before these layers.
+
+    Their statistics then differ as an effect, and are no cause.
+    """
     lead = pair.layers.lead
     first = lead.activations[pair.differing_layers[0]].layer if pair.differing_layers else None
     places = [at for at, call in enumerate(lead.layers) if call.name in owners]
@@ -108,7 +114,7 @@ def _parts_before(pair: ModelPair, owners: set[str]) -> bool:
 
 
 def _name(both: tuple[Weight, Weight]) -> str:
-    """The name that a layer gave, where one run knows its layers."""
+    """Returns a variable's name with its layer's, where one run knows its layers."""
     info = next((weight.info for weight in both if weight.info.layer), both[0].info)
     name = short_name(info)
     # Keras 2 leaves the layer's name out for a variable that `adapt` made.
@@ -127,3 +133,7 @@ def _finding(pair: ModelPair, kind: Kind, differing: WeightPairs, message: str, 
     numbers = [(f"typical size of {name}", f"{pair.own.name} {own.size:.4g}", f"{pair.other.name} {other.size:.4g}")]
     subject, proof = few_names(map(_name, differing)), sentences(seen, pair.effect_sentence())
     return make_finding(kind, subject, message, fix, shown, None, proof=proof, numbers=numbers)
+
+
+def _as_variables(weights: dict[int, Weight]) -> Variables:
+    return Variables([each.info for each in weights.values()], {key: each.sketch for key, each in weights.items()})

@@ -1,7 +1,7 @@
-"""Two runs side by side, and how far apart their numbers are."""
+"""Lays two runs side by side, step for step, and measures how far apart their numbers are."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Callable, NamedTuple, Optional
 
@@ -22,7 +22,7 @@ from tftrace._explain.two_runs.logs.variables import (
 )
 from tftrace._explain.wording import count, percent, short_name
 from tftrace._log.comparison import Batch, Fit, KeptStep, LayerCall, VariableInfo, Weights
-from tftrace._log.events import Event, Gradient, Unchecked, Update
+from tftrace._log.events import Event, Gradient, Location, Unchecked, Update
 from tftrace._log.inference import Inference, Reported
 
 # Relative differences up to this are rounding, in float32.
@@ -39,7 +39,7 @@ _OF_A_STEP = (Batch, Gradient, Inference, KeptStep, Reported, Update, Weights)
 
 
 class Side(NamedTuple):
-    """One step, seen from one of the two runs."""
+    """Shows one step from the point of view of one of the two runs."""
 
     run: TrainingRun
     step: TrainingStep
@@ -54,12 +54,17 @@ class Side(NamedTuple):
     def fit(self) -> Optional[Fit]:
         return self.run.fit_at(self.step)
 
+    @property
+    def batches_from(self) -> tuple[Location, ...]:
+        """Returns the lines at which the user's generator hands batches to `fit`."""
+        return self.fit.batches_from if self.fit else ()
+
     def fit_argument(self, name: str) -> Optional[str]:
         return self.run.fit_argument(self.step, name)
 
 
 class RunPair:
-    """Two runs with their variables matched, for the length of one explanation.
+    """Holds two runs with their steps aligned and their variables matched, for the length of one explanation.
 
     Variables go by the candidate's keys, and whatever comes in twos has the candidate first.
     """
@@ -71,25 +76,31 @@ class RunPair:
         names: tuple[str, str],
         ordered: Callable[[Collection[VariableInfo]], Collection[VariableInfo]] = list,
     ) -> None:
-        """`ordered` decides between variables that nothing else tells apart. They come as their layers ran."""
+        """Reads and aligns the two logs.
+
+        `ordered` sorts the variables, which come as their layers ran. It decides between those that nothing else tells
+        apart.
+        """
         own, other = TrainingRun(names[0], candidate), TrainingRun(names[1], reference)
         own = _aligned(own, other)
-        other = other if min(own.steps, default=0) else _aligned(other, own)
+        if not min(own.steps, default=0):
+            other = _aligned(other, own)
         self.candidate, self.reference = _without_trial(own, other), _without_trial(other, own)
         self.names = names
         self.runs = self.candidate, self.reference
         self._first_common = max(min(run.steps, default=0) for run in self.runs)
-        # The reference's key for each of the candidate's.
-        self.matched = match_variables(
-            *(Variables(ordered(run.variables.values()), run.weights.get(self._first_common, {})) for run in self.runs)
+        mine, theirs = (
+            Variables(ordered(run.variables.values()), run.weights.get(self._first_common, {})) for run in self.runs
         )
+        # The reference's key for each of the candidate's.
+        self.matched = match_variables(mine, theirs)
         # False where only one run updates its weights. Then only the first step can be compared.
         self.move_alike = self.candidate.moves == self.reference.moves
         common = sorted(self.candidate.steps.keys() & self.reference.steps.keys())
         self.indices = common if self.move_alike else common[:1]
 
     def matched_in_steps(self, own: int, other: int) -> dict[int, int]:
-        """As `matched`, by the keys that the variables really had in a step of each run."""
+        """Returns `matched` by the keys that the variables really had in a step of each run."""
         mine, theirs = self.candidate.own_keys_at(own), self.reference.own_keys_at(other)
         return {mine.get(key, key): theirs.get(partner, partner) for key, partner in self.matched.items()}
 
@@ -100,20 +111,17 @@ class RunPair:
         return self.candidate.steps[index], self.reference.steps[index]
 
     def common_parts(self, index: int) -> tuple[TrainingStep, TrainingStep]:
-        """Without the gradients of a model that only one run trains in this step, as where an optimizer idles."""
+        """Returns both steps without the gradients of a model that only one run trains in this step."""
         own, other = self.steps(index)
         if len(own.parts) == len(other.parts) or own.is_split or other.is_split:
             return own, other
-        shared = {
-            key: partner for key, partner in self.matched.items() if key in own.trained and partner in other.trained
-        }
-        mine = [part for part in own.parts if not shared.keys().isdisjoint(part.keys.values())]
-        theirs = [part for part in other.parts if not set(shared.values()).isdisjoint(part.keys.values())]
-        return (
-            (TrainingStep(index, mine, own.updates), TrainingStep(index, theirs, other.updates))
-            if mine and theirs
-            else (own, other)
-        )
+        mine, theirs = own.trained, other.trained
+        shared = {key: partner for key, partner in self.matched.items() if key in mine and partner in theirs}
+        own_parts = [part for part in own.parts if not shared.keys().isdisjoint(part.keys.values())]
+        other_parts = [part for part in other.parts if not set(shared.values()).isdisjoint(part.keys.values())]
+        if not own_parts or not other_parts:
+            return own, other
+        return TrainingStep(index, own_parts, own.updates), TrainingStep(index, other_parts, other.updates)
 
     def sides(self, index: int) -> tuple[Side, Side]:
         side = Side(self.candidate, self.candidate.steps[index], self.reference, self.reference.steps[index])
@@ -124,7 +132,7 @@ class RunPair:
         return match_layers(own.layers, other.layers)
 
     def update_pairs(self, index: int) -> list[tuple[Update, Update]]:
-        """Each of the candidate's updates with the reference's update of the same variables."""
+        """Pairs each of the candidate's updates with the reference's update of the same variables."""
         own, other = self.steps(index)
         if len(own.updates) == 1 == len(other.updates):
             return [(own.updates[0], other.updates[0])]
@@ -141,41 +149,43 @@ class RunPair:
 
     @property
     def span(self) -> str:
-        """The steps that both runs have, in words."""
+        """Names the steps that both runs have, in words."""
         first, last = self.indices[0], self.indices[-1]
         return f"steps {first:,} to {last:,}" if first else count(last + 1, "step")
 
     @cached_property
     def shorter(self) -> Optional[TrainingRun]:
-        """The run that ends its training first, if one does."""
+        """Returns the run that ends its training first, if one does."""
         if not self.indices or not self.move_alike or max(self.candidate.steps) == max(self.reference.steps):
             return None
         return min(self.runs, key=lambda run: max(run.steps))
 
     @cached_property
     def start_alike(self) -> bool:
-        samples = [self.samples(key, self._first_common) for key in self.trainable_keys]
-        return all(both is not None and np.array_equal(*both) for both in samples)
+        return self._have_equal_samples(self.trainable_keys, self._first_common)
 
     @cached_property
     def are_identical(self) -> bool:
-        """Every variable is the same to the last bit after the last step, so no replay could find anything."""
-        samples = [self.samples(key, self.indices[-1] + 1) for key in self.matched]
-        is_alike = self.start_alike and all(both is not None and np.array_equal(*both) for both in samples)
-        return is_alike and self.candidate.moves and self.reference.moves
+        """Tells whether every variable ends the same to the last bit, so that no replay could find anything."""
+        end_alike = self._have_equal_samples(self.matched, self.indices[-1] + 1)
+        return self.start_alike and end_alike and self.candidate.moves and self.reference.moves
+
+    def _have_equal_samples(self, keys: Iterable[int], index: int) -> bool:
+        samples = (self.samples(key, index) for key in keys)
+        return all(both is not None and np.array_equal(*both) for both in samples)
 
     @property
     def is_coarse(self) -> bool:
+        """Tells whether the runs compute in 16 bits, and so have a wide tolerance."""
         return self.tolerance > _ROUNDING
 
     @cached_property
     def tolerance(self) -> float:
         steps = self.steps(self.indices[0])
-        halved = [any("16" in call.settings.get("compute_dtype", "") for call in step.layers) for step in steps]
-        return _HALF_PRECISION_ROUNDING if all(halved) else _ROUNDING
+        return _HALF_PRECISION_ROUNDING if all(map(_computes_in_16_bits, steps)) else _ROUNDING
 
     def close(self, own: Optional[float], other: Optional[float], slack: float = 1.0) -> bool:
-        """Whether two numbers are within `slack` times the tolerance."""
+        """Tells whether two numbers are within `slack` times the tolerance."""
         if own is None or other is None:
             return False
         if not (math.isfinite(own) and math.isfinite(other)):
@@ -186,13 +196,14 @@ class RunPair:
         return own.shape == other.shape and distance(own, other) <= self.tolerance * size(other)
 
     def same_predictions(self, index: int) -> Optional[bool]:
-        """None where they were not kept, or cannot be laid side by side."""
-        own, other = ([out for batch in step.batches for out in batch.predictions] for step in self.steps(index))
+        """Tells whether a step's predictions agree. It is None where they were not kept, or cannot be paired."""
+        own, other = (step.predictions for step in self.steps(index))
         if not own or len(own) != len(other):
             return None
         return all(any(self.same_fingerprint(mine, theirs) for theirs in other) for mine in own)
 
     def norm_pairs(self, index: int) -> dict[int, tuple[float, float]]:
+        """Returns both runs' gradient norms at a step, by variable."""
         own, other = (step.norms for step in self.steps(index))
         return {key: (own[key], other[self.matched[key]]) for key in own if self.matched.get(key) in other}
 
@@ -204,7 +215,7 @@ class RunPair:
         return own, other
 
     def gradient_distances(self, index: int, factor: float = 1.0) -> dict[int, float]:
-        """For each variable, how far the candidate's gradient is from `factor` times the reference's."""
+        """Returns for each variable how far the candidate's gradient is from `factor` times the reference's."""
         pairs = self.norm_pairs(index)
         floor = 0.03 * max((norm for norm, _ in pairs.values() if math.isfinite(norm)), default=0.0)
         distances = {}
@@ -221,7 +232,7 @@ class RunPair:
         return distances
 
     def common_factor(self, index: int, ignored: frozenset[int] = frozenset()) -> Optional[float]:
-        """The one number by which all the candidate's gradients are the reference's, if there is one."""
+        """Returns the one factor between all the candidate's gradients and the reference's, if there is one."""
         pairs = [pair for key, pair in self.norm_pairs(index).items() if key not in ignored]
         mine, theirs = max(pairs, default=(0.0, 0.0))
         if not (0 < mine < math.inf and 0 < theirs < math.inf):
@@ -231,14 +242,14 @@ class RunPair:
         return mine / theirs if fits else None
 
     def rate_ratio(self, index: int) -> Optional[float]:
-        """The candidate's learning rate over the reference's."""
+        """Returns the candidate's learning rate over the reference's."""
         for own, other in self.update_pairs(index):
             if own.learning_rate and other.learning_rate:
                 return own.learning_rate / other.learning_rate
         return None
 
     def update_ratio(self, index: int) -> Optional[float]:
-        """The one number by which the candidate's change of the weights is the reference's, if there is one."""
+        """Returns the one factor between the candidate's change of the weights and the reference's, if there is one."""
         changes = list(filter(None, (self.changes(key, index) for key in self.trainable_keys)))
         if not changes:
             return None
@@ -248,7 +259,7 @@ class RunPair:
 
     @cached_property
     def weight_distances(self) -> dict[int, WeightDistance]:
-        """By the index of the step that follows, wherever both runs sampled their weights after the start."""
+        """Measures the weights wherever both runs sampled them after the start, by the step that follows."""
         if not (self.candidate.moves and self.reference.moves):
             return {}
         sampled = sorted(self.candidate.weights.keys() & self.reference.weights.keys() - {0})
@@ -257,6 +268,7 @@ class RunPair:
         return {index: found for index, found in distances.items() if found is not None}
 
     def differ(self, weights: WeightDistance, slack: float = 1.0) -> bool:
+        """Tells whether weights are further apart than rounding explains."""
         return weights.typical > self.tolerance * slack or weights.overall > min(0.3, 100 * self.tolerance)
 
     def weight_distance(self, index: int, keys: list[int]) -> Optional[WeightDistance]:
@@ -273,7 +285,7 @@ class RunPair:
         return weight_distance(measured) if measured else None
 
     def samples(self, key: int, index: int) -> Optional[Arrays]:
-        """Both runs' samples of a variable before a step."""
+        """Returns both runs' samples of a variable before a step."""
         mine = self.candidate.weights.get(index, {}).get(key)
         theirs = self.reference.weights.get(index, {}).get(self.matched[key])
         if mine is None or theirs is None or mine.shape != theirs.shape:
@@ -281,7 +293,7 @@ class RunPair:
         return mine, theirs
 
     def changes(self, key: int, index: int) -> Optional[Arrays]:
-        """How each run changed a variable in a step."""
+        """Returns how each run changed a variable in a step."""
         before, after = self.samples(key, index), self.samples(key, index + 1)
         if before is None or after is None:
             return None
@@ -289,6 +301,7 @@ class RunPair:
 
     @cached_property
     def _moved_by_rounding(self) -> set[int]:
+        """Returns the variables whose gradient is zero but for rounding."""
         peaks: dict[int, float] = {}
         for index in self.indices[:8]:
             for key, pair in self.norm_pairs(index).items():
@@ -306,33 +319,32 @@ def _updates_by_variable(step: TrainingStep) -> dict[int, Update]:
     return found
 
 
-def numbers_row(pair: RunPair, what: str, own: object, other: object) -> NumbersRow:
-    texts = [f"{value:.6g}" if isinstance(value, float) else str(value) for value in (own, other)]
-    return what, f"{pair.candidate.name} {texts[0]}", f"{pair.reference.name} {texts[1]}"
+def _numbers_row(pair: RunPair, what: str, own: float, other: float) -> NumbersRow:
+    return what, f"{pair.candidate.name} {own:.6g}", f"{pair.reference.name} {other:.6g}"
 
 
 def step_numbers(pair: RunPair, index: int) -> list[NumbersRow]:
-    """The losses, and the gradient that differs most."""
+    """Returns both losses and the gradient that differs most, for the numbers of a finding."""
     own, other = pair.steps(index)
     rows = []
     if own.loss is not None and other.loss is not None:
-        rows.append(numbers_row(pair, "loss", own.loss, other.loss))
+        rows.append(_numbers_row(pair, "loss", own.loss, other.loss))
     distances = pair.gradient_distances(index)
     if distances:
         key = max(distances, key=distances.__getitem__)
         name = short_name(pair.candidate.variables[key])
-        rows.append(numbers_row(pair, f"gradient norm of {name}", *pair.norm_pairs(index)[key]))
+        rows.append(_numbers_row(pair, f"gradient norm of {name}", *pair.norm_pairs(index)[key]))
     return rows
 
 
 def effect_on_gradients(pair: RunPair, index: int) -> str:
-    """A sentence for a proof. Empty where no gradients could be compared."""
+    """Says for a proof how far a step's gradients differ. It is empty where they do not."""
     apart = max(pair.gradient_distances(index).values(), default=0.0)
     return f"The gradients of that step differ by up to {percent(apart)}." if apart > pair.tolerance else ""
 
 
 def effect_on_weights(pair: RunPair, index: int) -> str:
-    """A sentence for a proof, on the first sample after this step that differs. Empty where there is none."""
+    """Says for a proof how far the weights differ when they first do after this step, if they ever do."""
     for later, weights in pair.weight_distances.items():
         if later > index and pair.differ(weights):
             return (
@@ -342,6 +354,7 @@ def effect_on_weights(pair: RunPair, index: int) -> str:
 
 
 def _aligned(run: TrainingRun, other: TrainingRun) -> TrainingRun:
+    """Numbers the steps of a resumed run as the uninterrupted run numbers them."""
     if not run.steps or not other.steps:
         return run
     first = _first_index(run, other)
@@ -357,7 +370,7 @@ def _aligned(run: TrainingRun, other: TrainingRun) -> TrainingRun:
 
 
 def _first_index(run: TrainingRun, other: TrainingRun) -> Optional[int]:
-    """The other run's step at which this one begins."""
+    """Returns the other run's step at which this one begins, or None if it does not resume."""
     step = run.steps[0]
     by_count = next((index for index, each in other.steps.items() if each.count == step.count), None)
     is_restored = 0 in run.restores or _first_epoch(run) > _first_epoch(other)
@@ -375,7 +388,10 @@ def _first_index(run: TrainingRun, other: TrainingRun) -> Optional[int]:
 
 
 def _step_back(run: TrainingRun, other: TrainingRun, index: int) -> Optional[tuple[int, int]]:
-    """Only where that brings the runs' lengths closer. Otherwise the old file is the fault itself."""
+    """Returns (index, earlier index) if the restore before this step went back to the weights of an earlier one.
+
+    That counts only where it brings the runs' lengths closer. Otherwise the old file is the fault itself.
+    """
     earlier = _index_of_weights(run.weights.get(index, {}), run) if index > min(run.steps) else None
     extra = max(run.steps) - max(other.steps)
     if not earlier or abs(extra - (index - earlier)) >= abs(extra):
@@ -384,7 +400,7 @@ def _step_back(run: TrainingRun, other: TrainingRun, index: int) -> Optional[tup
 
 
 def _index_of_weights(sample: Sketches, run: TrainingRun) -> Optional[int]:
-    """The first of the run's steps before which the most of these values are found."""
+    """Returns the first of the run's steps before which the most of these values are found."""
     wanted = {sketch.tobytes() for sketch in sample.values() if is_distinctive(sketch)}
     found = {index: {each.tobytes() for each in run.weights[index].values()} for index in sorted(run.weights)}
     # The weights of a frozen layer fit every step.
@@ -395,7 +411,8 @@ def _index_of_weights(sample: Sketches, run: TrainingRun) -> Optional[int]:
 
 
 def _have_the_same_numbers(own: TrainingStep, other: TrainingStep) -> bool:
-    mine, theirs = ([step.loss, *sorted(step.norms.values())] for step in (own, other))
+    mine = [own.loss, *sorted(own.norms.values())]
+    theirs = [other.loss, *sorted(other.norms.values())]
     if not own.loss or not other.loss or len(mine) != len(theirs):
         return False
     return all(math.isclose(a or 0.0, b or 0.0, rel_tol=_SAME_NUMBER) for a, b in zip(mine, theirs))
@@ -416,7 +433,10 @@ def _index_of_epoch(epoch: int, run: TrainingRun) -> Optional[int]:
 
 
 def _without_trial(run: TrainingRun, other: TrainingRun) -> TrainingRun:
-    """Only where that brings the runs' lengths closer. Otherwise going back to the start is the fault itself."""
+    """Leaves out first steps that the run then undoes, as a search for a learning rate or a warm-up does.
+
+    That counts only where it brings the runs' lengths closer. Otherwise going back to the start is the fault itself.
+    """
     if not run.steps or not other.steps:
         return run
     extra = max(run.steps) - max(other.steps)
@@ -439,6 +459,10 @@ def _starts_again(run: TrainingRun, index: int) -> bool:
 
 
 def _changes_weights(step: TrainingStep) -> bool:
-    """A warm-up's rate may be 0, and a loss scaler leaves out a step that overflows."""
+    """Tells whether a step moves the weights. A warm-up's rate may be 0, and a loss scaler skips an overflow."""
     norms = [norm for part in step.parts for norm in part.gradient.norms.values() if norm is not None]
     return any(update.learning_rate for update in step.updates) and 0 < sum(norms) < math.inf
+
+
+def _computes_in_16_bits(step: TrainingStep) -> bool:
+    return any("16" in call.settings.get("compute_dtype", "") for call in step.layers)

@@ -1,4 +1,7 @@
-"""Tells whether two runs saw the same rows. Rows match when they are close, so a cast or a rounding is no change."""
+"""Tells whether two runs saw the same rows, and describes how they differ.
+
+Rows match when they are close, so a cast or a rounding is no change.
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -8,7 +11,7 @@ import numpy as np
 
 from tftrace._explain.finding import NumbersRow
 from tftrace._explain.two_runs.logs.steps import TrainingRun, TrainingStep
-from tftrace._explain.wording import few_names, times
+from tftrace._explain.wording import few_names, plural, times
 from tftrace._log import sketches
 from tftrace._log.comparison import Column
 
@@ -20,12 +23,12 @@ STEPS = 1.5
 # Whole numbers are compared as if they were no larger than this, so that a change by one always shows.
 _LARGEST_EXACT_SCALE = 30.0
 _SAME_VALUE = 1e-4
-_MOST_TOLD = 3
+_MOST_DESCRIBED = 3
 
 
 @dataclass(eq=False)
 class RowTable:
-    """One tensor of a step's batch, its pieces put together."""
+    """Holds one tensor of a batch, or of several batches put together. `rows` has a fingerprint of each row."""
 
     is_input: bool
     shape: tuple[int, ...]
@@ -45,8 +48,13 @@ class RowTable:
 
     @property
     def is_whole(self) -> bool:
-        """`values` are the rows themselves."""
+        """Tells whether `values` are the rows themselves, and not summaries of them."""
         return self.values is not None and self.top is None
+
+    @property
+    def columns(self) -> Optional[np.ndarray]:
+        """Returns the rows themselves where they were kept, and otherwise the mean of each of their channels."""
+        return self.values if self.is_whole else self.channels
 
     def take(self, indices: np.ndarray) -> "RowTable":
         arrays = {name: getattr(self, name) for name in ("rows", *_DETAILS)}
@@ -58,7 +66,7 @@ class RowTable:
 
 
 def tables_of(step: TrainingStep) -> list[RowTable]:
-    """Empty where the batch was not kept."""
+    """Returns a table for each tensor of a step's batch, or nothing where the batch was not kept."""
     batches = step.batches
     if not batches or not all(is_whole(column) for batch in batches for column in batch.columns):
         return []
@@ -72,7 +80,7 @@ def tables_of(step: TrainingStep) -> list[RowTable]:
 
 
 def is_whole(column: Column) -> bool:
-    """Neither left out as private nor damaged."""
+    """Tells whether a column is usable: neither left out as private nor damaged."""
     rows, extent = column.rows, column.extent
     if rows is None or extent is None or rows.dtype.kind != "f" or extent.dtype.kind != "f":
         return False
@@ -80,13 +88,13 @@ def is_whole(column: Column) -> bool:
 
 
 def table_of(pieces: list[Column]) -> RowTable:
+    """Joins the pieces of one tensor into a table."""
     rows = np.nan_to_num(np.concatenate([piece.rows for piece in pieces if piece.rows is not None]).astype(np.float64))
     extents_row = np.nan_to_num(np.array([piece.extent for piece in pieces]))
     low, high, scale = float(extents_row[:, 0].min()), float(extents_row[:, 1].max()), float(extents_row[:, 2].max())
     first = pieces[0]
-    table = RowTable(
-        first.is_input, (len(rows), *first.shape[1:]), rows, low, high, scale, first.step, first.name, first.is_exact
-    )
+    shape = (len(rows), *first.shape[1:])
+    table = RowTable(first.is_input, shape, rows, low, high, scale, first.step, first.name, first.is_exact)
     if first.is_exact:
         table.scale = min(scale, _LARGEST_EXACT_SCALE)
     for name in _DETAILS:
@@ -99,7 +107,7 @@ def table_of(pieces: list[Column]) -> RowTable:
 
 
 def _fits(array: Optional[np.ndarray], first: Optional[np.ndarray], piece: Column, name: str) -> bool:
-    """Batches may be padded to other lengths, and a file may be damaged."""
+    """Tells whether an array can be joined with the first. Batches may have other lengths, or a file be damaged."""
     if array is None or first is None or piece.rows is None or array.dtype.kind not in "fi":
         return False
     rank = 1 if name in ("units", "top") else 2
@@ -107,12 +115,12 @@ def _fits(array: Optional[np.ndarray], first: Optional[np.ndarray], piece: Colum
 
 
 def errors(own: RowTable, other: RowTable) -> np.ndarray:
-    """For each row of two tables laid side by side: how far its furthest element is off, against its own size."""
+    """Returns, for each row of two aligned tables, how far its worst element is off against its own size."""
     return element_errors(own, other).max(axis=1)
 
 
 def element_errors(own: RowTable, other: RowTable) -> np.ndarray:
-    """A column for each element, or for each sum of elements that a long row is kept as."""
+    """Returns the error of each element of two aligned tables, or of each sum that a long row is kept as."""
     roughly = rough_errors(own, other)[:, None]
     mine, theirs = own.values, other.values
     if mine is None or theirs is None or mine.shape != theirs.shape or own.is_whole != other.is_whole:
@@ -129,39 +137,41 @@ def element_errors(own: RowTable, other: RowTable) -> np.ndarray:
         return roughly
     # A unit lies between one and four typical sizes. Rows whose units are further apart differ.
     apart = np.maximum(own.units / other.units, other.units / own.units)[:, None]
-    return np.where(apart == 1, np.abs(mine - theirs) / 3, np.where(apart <= 4, roughly, 1.0))
+    in_other_units = np.where(apart <= 4, roughly, 1.0)
+    return np.where(apart == 1, np.abs(mine - theirs) / 3, in_other_units)
 
 
 def rough_errors(own: RowTable, other: RowTable) -> np.ndarray:
-    """How far each row's fingerprints are apart beyond the steps of a grid, against the size of the whole tensor."""
+    """Returns how far each row's fingerprints are apart, beyond quantization, against the tensor's size."""
     apart = np.abs(own.rows - other.rows).max(axis=1)
     return np.maximum(apart - STEPS * (own.step + other.step), 0) / (max(own.scale, other.scale) or 1.0)
 
 
 def top_classes(table: RowTable) -> Optional[np.ndarray]:
-    """None unless each row is a vector of scores."""
+    """Returns the place of each row's largest score, or None unless each row is a vector of scores."""
     if len(table.shape) != 2 or table.width < 2 or table.is_exact:
         return None
     return table.values.argmax(axis=1) if table.values is not None and table.is_whole else table.top
 
 
 def inputs_of(tables: list[RowTable]) -> np.ndarray:
-    """The rows of all inputs as one, whatever order the inputs come in."""
+    """Adds up the fingerprints of all inputs, so that the order of the inputs does not matter."""
     inputs = [table for table in tables if table.is_input and len(table.rows) == len(tables[0].rows)]
     return sum((table.rows for table in inputs[1:]), inputs[0].rows)
 
 
 def scale_of(tables: list[RowTable]) -> float:
+    """Returns the size against which the fingerprints of `inputs_of` are compared."""
     return sum(table.scale for table in tables if table.is_input)
 
 
 def found_in(rows: np.ndarray, others: np.ndarray, scale: float) -> np.ndarray:
-    """For each row, whether it is among the others."""
+    """Tells for each row whether it is among the others."""
     return places_in(rows, others, scale) >= 0
 
 
 def places_in(rows: np.ndarray, others: np.ndarray, scale: float) -> np.ndarray:
-    """For each row, its place among the others, or -1."""
+    """Returns for each row its place among the others, or -1."""
     if not len(others):
         return np.full(len(rows), -1)
     distinct, places = np.unique(others, axis=0, return_index=True)
@@ -173,20 +183,19 @@ def places_in(rows: np.ndarray, others: np.ndarray, scale: float) -> np.ndarray:
 
 
 def tables_of_all(run: TrainingRun, like: list[RowTable]) -> list[RowTable]:
-    """The fingerprints of every kept batch that has the same tensors as this one, put together."""
+    """Joins the fingerprints of every kept batch that has the same tensors as this one."""
     batches = [tables_of(step) for step in run.steps.values()]
     alike = [each for each in batches if [table.width for table in each] == [table.width for table in like]]
     joined = []
     for first, column in zip(like, zip(*alike)):
         low, high = min(table.low for table in column), max(table.high for table in column)
-        joined.append(
-            RowTable(first.is_input, first.shape, np.vstack([t.rows for t in column]), low, high, first.scale)
-        )
+        rows = np.vstack([table.rows for table in column])
+        joined.append(RowTable(first.is_input, first.shape, rows, low, high, first.scale))
     return joined
 
 
 def same_rows(own: np.ndarray, other: np.ndarray, scale: float) -> bool:
-    """In any order."""
+    """Tells whether two arrays of fingerprints hold the same rows, in any order."""
     return own.shape == other.shape and bool((np.abs(np.sort(own, 0) - np.sort(other, 0)) <= _CLOSE * scale).all())
 
 
@@ -195,16 +204,17 @@ def same_in_order(own: RowTable, other: RowTable) -> bool:
 
 
 def all_inputs(run: TrainingRun, last: int) -> np.ndarray:
-    """The inputs of every kept batch up to a step."""
+    """Returns the fingerprints of the inputs of every kept batch up to a step."""
     tables = [tables_of(step) for index, step in run.steps.items() if index <= last]
     return np.concatenate([inputs_of(batch) for batch in tables if batch])
 
 
 def same_inputs(own: list[RowTable], other: list[RowTable]) -> bool:
+    """Tells whether two batches have the same input rows, in any order."""
     if input_count(own) != input_count(other):
         # One run's model takes as an input what only the other's loss reads, or has no Keras model at all.
         few, many = sorted((own, other), key=input_count)
-        return all(any(same_rows(a.rows, b.rows, a.scale) for b in many) for a in few if a.is_input)
+        return all(_has_equal(table, many) for table in few if table.is_input)
     return same_rows(inputs_of(own), inputs_of(other), scale_of(other))
 
 
@@ -213,7 +223,7 @@ def input_count(tables: list[RowTable]) -> int:
 
 
 def label_count(tables: list[RowTable]) -> int:
-    """Weights and masks of rows count too: the loss reads them all alike."""
+    """Counts the tensors that only the loss reads: labels, and weights and masks of rows."""
     return len(tables) - input_count(tables)
 
 
@@ -222,14 +232,14 @@ def distinct_count(rows: np.ndarray) -> int:
 
 
 class Rescaling(NamedTuple):
-    """How one table follows from another."""
+    """Says how one table follows from another."""
 
     factor: float
     is_shifted: bool
 
 
 def linear_relation(own: RowTable, other: RowTable) -> Optional[Rescaling]:
-    """None unless one table is the other rescaled."""
+    """Returns the factor and shift by which one table is the other rescaled, or None if it is not."""
     mine, theirs = own.rows[:, 0], other.rows[:, 0]
     if mine.shape != theirs.shape or len(mine) < 3 or not theirs.std() or not mine.std():
         return None
@@ -241,7 +251,7 @@ def linear_relation(own: RowTable, other: RowTable) -> Optional[Rescaling]:
 
 
 def describe_change(names: tuple[str, str], noun: str, own: RowTable, other: RowTable) -> str:
-    """A sentence or two. The tables hold the same rows in the same order."""
+    """Says in a sentence or two how one run's inputs or labels differ. The tables must be aligned row by row."""
     mine, theirs = f"The {names[0]}'s {noun}", f"the {names[1]}'s"
     if own.width != other.width:
         return f"{mine} have shape {own.shape}, and {theirs} {other.shape}."
@@ -258,34 +268,37 @@ def describe_change(names: tuple[str, str], noun: str, own: RowTable, other: Row
 
 
 def extents_row(names: tuple[str, str], noun: str, own: RowTable, other: RowTable) -> NumbersRow:
+    """Returns the shape and range of both tables, for the numbers of a finding."""
     texts = [f"{table.shape}, {table.low:.4g} to {table.high:.4g}" for table in (own, other)]
     return noun, f"{names[0]} {texts[0]}", f"{names[1]} {texts[1]}"
 
 
 def _by_column(theirs: str, own: RowTable, other: RowTable) -> str:
-    """Empty where the columns were not kept, or nothing can be said of any."""
+    """Says which columns differ and how. It is empty where they were not kept, or nothing can be said of any."""
     word = "column" if own.is_whole else "channel"
-    mine, others = (table.values if table.is_whole else table.channels for table in (own, other))
+    mine, others = own.columns, other.columns
     if mine is None or others is None or mine.shape != others.shape:
         return ""
     mine, others = mine.T.astype(np.float64), others.T.astype(np.float64)
-    by_way: dict[str, list[str]] = {}
+    by_change: dict[str, list[str]] = {}
     for index, (column, partner) in enumerate(zip(mine, others)):
         if not _equal(column, partner).all():
-            by_way.setdefault(_way(word, theirs, column, partner, others) or "", []).append(str(index))
-    differing = [index for indices in by_way.values() for index in indices]
-    if not differing or (len(differing) == len(mine) and list(by_way) == [""]):
+            by_change.setdefault(_change_in_column(word, theirs, column, partner, others) or "", []).append(str(index))
+    differing = [index for indices in by_change.values() for index in indices]
+    if not differing or (len(differing) == len(mine) and list(by_change) == [""]):
         return ""
-    told = []
-    for way, indices in list(by_way.items())[:_MOST_TOLD]:
-        which = f"{word}{'s' * (len(indices) > 1)} {few_names(indices)}"
-        told.append(f"in {which}, {way or 'the values differ'}")
+    clauses = []
+    for change, indices in list(by_change.items())[:_MOST_DESCRIBED]:
+        which = f"{plural(word, len(indices))} {few_names(indices)}"
+        clauses.append(f"in {which}, {change or 'the values differ'}")
     rest = f" The other {word}s are equal." if len(differing) < len(mine) else ""
-    sentence = "; ".join(told)
+    sentence = "; ".join(clauses)
     return f"{sentence[0].upper()}{sentence[1:]}.{rest}"
 
 
-def _way(word: str, theirs: str, column: np.ndarray, partner: np.ndarray, others: np.ndarray) -> Optional[str]:
+def _change_in_column(
+    word: str, theirs: str, column: np.ndarray, partner: np.ndarray, others: np.ndarray
+) -> Optional[str]:
     source = next((index for index, each in enumerate(others) if _equal(column, each).all()), None)
     if source is not None:
         return f"the values are those of {theirs} {word} {source}, as if swapped"
@@ -301,13 +314,17 @@ def _way(word: str, theirs: str, column: np.ndarray, partner: np.ndarray, others
     shift = float((column - factor * partner).mean())
     if np.abs(column - factor * partner - shift).max() > 1e-3 * column.std():
         return None
-    ways = [f"{times(factor)} {theirs}" if abs(factor - 1) > 1e-3 else theirs]
+    parts = [f"{times(factor)} {theirs}" if abs(factor - 1) > 1e-3 else theirs]
     if abs(shift) > 1e-3 * column.std():
-        ways.append(f"shifted by {shift:.4g}")
-    return f"the values are {' '.join(ways)}"
+        parts.append(f"shifted by {shift:.4g}")
+    return f"the values are {' '.join(parts)}"
 
 
 def _equal(own: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.isclose(
         own, other, rtol=_SAME_VALUE, atol=_SAME_VALUE * np.nanmedian(np.abs(other)) / 100, equal_nan=True
     )
+
+
+def _has_equal(table: RowTable, others: list[RowTable]) -> bool:
+    return any(same_rows(table.rows, other.rows, table.scale) for other in others)

@@ -1,11 +1,11 @@
-"""One log, read as a sequence of training steps."""
+"""Reads one log as a sequence of training steps."""
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Optional, TypeVar
+from typing import Callable, Optional, TypeVar
 
 import msgspec
 import numpy as np
@@ -29,9 +29,10 @@ from tftrace._log.comparison import (
     VariableInfo,
     Weights,
 )
-from tftrace._log.events import Call, Dropped, Event, Gradient, Location, Update, Value
+from tftrace._log.events import Call, Dropped, Event, Gradient, Location, Started, Update, Value
 
 E = TypeVar("E", bound=Event)
+V = TypeVar("V")
 # One sample of a run's weights, by the key of each variable.
 Sketches = dict[int, np.ndarray]
 # Thinning spares at least this many first gradients, and without updates nothing else numbers them.
@@ -40,7 +41,7 @@ _SURELY_UNTHINNED = 100
 
 @dataclass
 class Part:
-    """One gradient of a step, with the forward pass and the batch that it came from."""
+    """Holds one gradient of a step, with the forward pass and the batch that it came from."""
 
     gradient: Gradient
     forward: ForwardPass
@@ -48,7 +49,7 @@ class Part:
 
     @cached_property
     def keys(self) -> dict[str, int]:
-        """The variables that got a gradient, by name."""
+        """Maps the name of each variable that got a gradient to its key."""
         pairs = zip(self.gradient.site.sources, self.forward.source_keys)
         return {source.name: key for source, key in pairs if key is not None and not source.missing}
 
@@ -59,7 +60,7 @@ class Part:
 
 @dataclass
 class TrainingStep:
-    """The gradients and updates until a variable gets its next gradient.
+    """Holds the gradients and updates until a variable gets its next gradient.
 
     It can therefore span a GAN's two updates, or several replicas.
     """
@@ -75,7 +76,7 @@ class TrainingStep:
 
     @property
     def count(self) -> Optional[int]:
-        """How many updates its first optimizer had made before, by its own count."""
+        """Returns how many updates its first optimizer had made before, by that optimizer's own count."""
         return updates_before(self.updates[0]) if self.updates else None
 
     @property
@@ -92,33 +93,29 @@ class TrainingStep:
 
     @cached_property
     def is_split(self) -> bool:
-        """The batch came in pieces, whose gradients were added up out of sight."""
+        """Tells whether the batch came in pieces, whose gradients were added up out of sight."""
         keys = [key for part in self.parts for key in part.keys.values()]
         return len(keys) != len(set(keys))
 
     @cached_property
     def norms(self) -> dict[int, float]:
-        """The norm of each variable's gradient. Empty for a step that came in pieces."""
-        norms: dict[int, float] = {}
-        if self.is_split:
-            return norms
-        for part in self.parts:
-            for name, norm in part.gradient.norms.items():
-                if name in part.keys:
-                    norms[part.keys[name]] = norm or 0.0
-        return norms
+        """Returns the norm of each variable's gradient. It is empty for a step that came in pieces."""
+        return {key: norm or 0.0 for key, norm in self._by_key(lambda gradient: gradient.norms).items()}
 
     @cached_property
     def tensors(self) -> dict[int, np.ndarray]:
-        """The gradients that were kept whole. Empty for a step that came in pieces."""
-        tensors: dict[int, np.ndarray] = {}
+        """Returns the gradients that were kept whole. It is empty for a step that came in pieces."""
+        return self._by_key(lambda gradient: gradient.tensors or {})
+
+    def _by_key(self, by_name: Callable[[Gradient], Mapping[str, V]]) -> dict[int, V]:
+        found: dict[int, V] = {}
         if self.is_split:
-            return tensors
+            return found
         for part in self.parts:
-            for name, array in (part.gradient.tensors or {}).items():
+            for name, value in by_name(part.gradient).items():
                 if name in part.keys:
-                    tensors[part.keys[name]] = array
-        return tensors
+                    found[part.keys[name]] = value
+        return found
 
     @property
     def passes(self) -> list[ForwardPass]:
@@ -126,7 +123,16 @@ class TrainingStep:
 
     @property
     def layers(self) -> list[LayerCall]:
-        return list({(call.name, call.training): call for one in self.passes for call in one.layers}.values())
+        """Returns the layers that ran, each once for every training flag that it had."""
+        calls: dict[tuple[str, bool], LayerCall] = {}
+        for forward in self.passes:
+            calls.update(((call.name, call.training), call) for call in forward.layers)
+        return list(calls.values())
+
+    @property
+    def drawing_layers(self) -> list[LayerCall]:
+        """Returns the layers that drew random numbers, such as dropout with the training flag on."""
+        return [call for call in self.layers if call.mode == "draws" and call.training]
 
     @property
     def loss_ops(self) -> list[LossOp]:
@@ -142,9 +148,13 @@ class TrainingStep:
 
     @property
     def batches(self) -> list[Batch]:
-        """Empty unless every part has one."""
+        """Returns the batch of each part, or nothing unless every part has one."""
         found = [part.batch for part in self.parts if part.batch and part.batch.columns]
         return found if len(found) == len(self.parts) else []
+
+    @property
+    def predictions(self) -> list[np.ndarray]:
+        return [output for batch in self.batches for output in batch.predictions]
 
     @property
     def rows(self) -> Optional[int]:
@@ -152,7 +162,7 @@ class TrainingStep:
 
     @property
     def trained(self) -> set[int]:
-        """The variables that got a gradient and, as far as the log tells, an update."""
+        """Returns the variables that got a gradient and, as far as the log tells, an update."""
         keys = {name: key for part in self.parts for name, key in part.keys.items()}
         updated = {name for update in self.updates for name in update.optimizer.variables}
         # Variables without names are numbered anew in each list that they appear in.
@@ -162,23 +172,29 @@ class TrainingStep:
         return {key for name, key in keys.items() if name in updated}
 
 
-def accumulation_of(update: Update) -> int:
-    """Keras 3 can count several calls of an optimizer as one update."""
+def _accumulation_of(update: Update) -> int:
+    """Returns how many calls of the optimizer make one update. Keras 3 can accumulate several."""
     setting = update.optimizer.hyperparameters.get("gradient_accumulation_steps", "")
     return max(1, int(setting)) if setting.isdecimal() else 1
 
 
 def updates_before(update: Update) -> Optional[int]:
-    return None if update.iteration is None else (update.iteration - 1) // accumulation_of(update)
+    """Returns how many updates the optimizer had made before this one, or None if it does not count."""
+    return None if update.iteration is None else (update.iteration - 1) // _accumulation_of(update)
 
 
 class TrainingRun:
-    """The training in one log: its steps, numbered from 0, and the samples of the weights between them."""
+    """Holds the training in one log: its steps, numbered from 0, and the samples of the weights between them."""
 
     def __init__(self, name: str, events: list[Event], jumps: Optional[dict[int, int]] = None) -> None:
-        """`jumps` gives another index to the step that begins with the gradient of each `order`, as after a restore."""
-        self.name, self._given, self._jumps = name, events, jumps or {}
-        self.events, self._own_keys = merge_successors(events)
+        """Reads the events.
+
+        `jumps` maps the `order` of a gradient to a new index for the step that begins with it, as after a restore.
+        """
+        self.name = name
+        self._given = events
+        self._jumps = jumps or {}
+        self.events, self._own_keys = _merge_rebuilt_models(events)
         self.has_updates = any(isinstance(event, Update) for event in events)
         self.steps: dict[int, TrainingStep] = {}
         # By the index of the step that they came before.
@@ -193,19 +209,18 @@ class TrainingRun:
         self._read()
 
     def renumbered(self, index: int, new_index: int) -> "TrainingRun":
-        """The same run, with this step and all later ones moved. Steps that they overtake were taken in vain."""
-        return TrainingRun(
-            self.name, self._given, {**self._jumps, self.steps[index].parts[0].gradient.order: new_index}
-        )
+        """Returns the same run with this step and all later ones moved. Steps that they land on are forgotten."""
+        order = self.steps[index].parts[0].gradient.order
+        return TrainingRun(self.name, self._given, {**self._jumps, order: new_index})
 
     @property
     def resumptions(self) -> set[int]:
-        """The steps with which it goes on from a file. The restore itself may have come before the block."""
+        """Returns the steps with which the run goes on from a file. The restore may have come before the block."""
         return {*self.restores, *self._jumps.values()} - {0}
 
     @cached_property
     def lines(self) -> set[tuple[tuple[str, int], str]]:
-        """The place and the text of every line that the log names."""
+        """Returns the place and the text of every line that the log names."""
         parts: dict[int, object] = {}
         for event in self.events:
             if isinstance(event, Gradient):
@@ -217,7 +232,7 @@ class TrainingRun:
         return {((line.file, line.line), line.source) for line in _locations_in(tuple(parts.values()))}
 
     def held_by(self, optimizer: int) -> tuple[HeldVariable, ...]:
-        """All variables of an optimizer, as far as they were seen."""
+        """Returns all variables of an optimizer, as far as they were seen."""
         seen = [event.variables for event in self.of(TrainingState) if event.optimizer == optimizer]
         return max(seen, key=len, default=())
 
@@ -267,9 +282,11 @@ class TrainingRun:
     def _add(self, part: Part, step: Optional[TrainingStep], samples: list[Weights]) -> TrainingStep:
         """Puts a gradient into the current step or a new one. `samples` were taken since the last gradient."""
         if step is None or self._is_over(step, part):
-            index = self._jumps.get(part.gradient.order, 0 if step is None else _index_after(step, part))
             if part.gradient.order in self._jumps:
+                index = self._jumps[part.gradient.order]
                 self._forget_from(index)
+            else:
+                index = 0 if step is None else _index_after(step, part)
             step = self.steps[index] = TrainingStep(index)
             for sample in samples:
                 taken_before = max(0, index - (part.gradient.step - sample.step))
@@ -291,7 +308,7 @@ class TrainingRun:
 
     def _is_over(self, step: TrainingStep, part: Part) -> bool:
         if self.has_updates:
-            if not step.updates or len(step.updates) % accumulation_of(step.updates[0]):
+            if not step.updates or len(step.updates) % _accumulation_of(step.updates[0]):
                 return False
             if part.gradient.site is step.parts[0].gradient.site:
                 return True
@@ -300,17 +317,20 @@ class TrainingRun:
         return not keys or any(not keys.isdisjoint(other.keys.values()) for other in earlier)
 
     def is_rebuilt_at(self, index: int) -> bool:
-        """Whether this is the first step of a model that takes the place of an earlier one."""
-        new, old = (self.own_keys_at(at) if at in self.steps else {} for at in (index, index - 1))
-        return bool(new) and new != old
+        """Tells whether this is the first step of a model that takes the place of an earlier one."""
+        own_keys = self.own_keys_at(index)
+        return bool(own_keys) and own_keys != self.own_keys_at(index - 1)
 
     def own_keys_at(self, index: int) -> dict[int, int]:
-        """For a step of a model that was built again: the keys that a replay knows, by those used here."""
-        sites = [part.forward.site for part in self.steps[index].parts]
-        return {key: own for site in sites for key, own in self._own_keys.get(site, {}).items()}
+        """Maps the keys used here to those that a replay knows, for a step of a model that was built again."""
+        own_keys: dict[int, int] = {}
+        if index in self.steps:
+            for part in self.steps[index].parts:
+                own_keys.update(self._own_keys.get(part.forward.site, {}))
+        return own_keys
 
     def steps_before(self, step: int, order: int) -> int:
-        """How many of the run's steps were over at this point of the log."""
+        """Returns how many of the run's steps were over at this point of the log."""
         if not self.steps:
             return 0
         first = self.steps[min(self.steps)]
@@ -330,11 +350,24 @@ class TrainingRun:
 
     @cached_property
     def _first_updates(self) -> list[int]:
-        """For each step, how many updates the whole recording had made before it."""
+        """Returns, for each step, how many updates the whole recording had made before it."""
         return [self.steps[index].parts[0].gradient.step for index in self._indices]
 
     def of(self, event_type: type[E]) -> list[E]:
         return [event for event in self.events if isinstance(event, event_type)]
+
+    @cached_property
+    def started(self) -> Started:
+        """Returns the event that began the recording, or an empty one for a log that lacks it."""
+        return next(iter(self.of(Started)), Started({}))
+
+    def assigned_between(self, first: int, last: float) -> list[Assignment]:
+        """Returns the assignments that came before each step from `first` to `last`, both included."""
+        found: list[Assignment] = []
+        for index, assignments in self.assignments.items():
+            if first <= index <= last:
+                found += assignments
+        return found
 
     @cached_property
     def hints(self) -> dict[str, list[Location]]:
@@ -362,7 +395,10 @@ class TrainingRun:
 
     @cached_property
     def moves(self) -> bool:
-        """False for a run that only takes gradients, as a check by hand does."""
+        """Tells whether the run changes its weights.
+
+        One that only takes gradients, as a check by hand does, does not.
+        """
         if self.has_updates or len(self.weights) < 2:
             return self.has_updates
         first, last = self.weights[min(self.weights)], self.weights[max(self.weights)]
@@ -371,7 +407,7 @@ class TrainingRun:
 
 
 def _index_after(step: TrainingStep, part: Part) -> int:
-    """Further on than the next one where the steps between were dropped for the memory budget."""
+    """Returns the index of the step that a gradient begins. It skips steps that were dropped to save memory."""
     updates_since = part.gradient.step - step.parts[0].gradient.step
     return step.index + max(1, round(updates_since / max(1, len(step.updates))))
 
@@ -381,28 +417,33 @@ def _locations_in(value: object) -> Iterator[Location]:
         yield value
     elif isinstance(value, msgspec.Struct):
         yield from _locations_in(msgspec.structs.astuple(value))
-    elif isinstance(value, (tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from _locations_in(tuple(value.values()))
+    elif isinstance(value, tuple):
+        for item in value:
             yield from _locations_in(item)
 
 
-def merge_successors(events: list[Event]) -> tuple[list[Event], dict[int, dict[int, int]]]:
-    """The events with each new variable under the key of the one that it replaces.
+def _merge_rebuilt_models(events: list[Event]) -> tuple[list[Event], dict[int, dict[int, int]]]:
+    """Makes a model that is built again part-way, as on resuming, count as the same model.
 
-    Also, for each gradient site of such a model, the variables' own keys by the ones that they now have.
+    It returns the events with each new variable under the key of the one that it replaces. For each gradient site of
+    such a model, it also returns a map from those keys to the variables' own.
     """
     last_use = {event.site.id: event.order for event in events if isinstance(event, Gradient)}
     passes = [event for event in events if isinstance(event, ForwardPass) and event.site in last_use]
-    retired: dict[int, int] = {}
+    last_gradients: dict[int, int] = {}
     for forward in passes:
-        retired.update((info.key, max(retired.get(info.key, 0), last_use[forward.site])) for info in forward.variables)
+        last_gradients.update(
+            (info.key, max(last_gradients.get(info.key, 0), last_use[forward.site])) for info in forward.variables
+        )
     aliases: dict[int, int] = {}
     models: list[ForwardPass] = []
     seen: set[int] = set()
     for forward in passes:
         keys = [info.key for info in forward.variables]
         if seen.isdisjoint(keys):
-            earlier = next((model for model in reversed(models) if _replaces(forward, model, retired)), None)
+            earlier = next((model for model in reversed(models) if _replaces(forward, model, last_gradients)), None)
             if earlier is not None:
                 aliases.update(zip(keys, [aliases.get(info.key, info.key) for info in earlier.variables]))
             models.append(forward)
@@ -412,13 +453,15 @@ def merge_successors(events: list[Event]) -> tuple[list[Event], dict[int, dict[i
         renamed = {aliases[info.key]: info.key for info in forward.variables if info.key in aliases}
         if renamed:
             own_keys.setdefault(forward.site, {}).update(renamed)
-    return [_renamed(event, aliases) for event in events] if aliases else events, own_keys
+    if aliases:
+        events = [_renamed(event, aliases) for event in events]
+    return events, own_keys
 
 
-def _replaces(new: ForwardPass, old: ForwardPass, retired: dict[int, int]) -> bool:
-    """`retired` has the order of each variable's last gradient."""
+def _replaces(new: ForwardPass, old: ForwardPass, last_gradients: dict[int, int]) -> bool:
+    """Tells whether a new model has the shapes of an old one, which got its last gradient before."""
     alike = [info.shape for info in old.variables] == [info.shape for info in new.variables]
-    return alike and all(retired[info.key] < new.order for info in old.variables)
+    return alike and all(last_gradients[info.key] < new.order for info in old.variables)
 
 
 def _renamed(event: Event, aliases: dict[int, int]) -> Event:

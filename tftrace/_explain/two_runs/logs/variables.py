@@ -1,4 +1,4 @@
-"""Pairs the variables and layers of two runs by value, name, role and shape."""
+"""Pairs the variables of two runs, and measures how far apart their values are."""
 
 import math
 import re
@@ -16,14 +16,18 @@ _FLOAT32_ULP = 1.2e-7
 
 
 class Variables(NamedTuple):
-    """One run's variables in the order in which their layers ran, with a sketch of each by its key."""
+    """Holds one run's variables in the order in which their layers ran, with a sketch of each by its key."""
 
     infos: Collection[VariableInfo]
     sketches: Mapping[int, np.ndarray]
 
 
 def match_variables(candidate: Variables, reference: Variables) -> dict[int, int]:
-    """The reference's key for each of the candidate's. The surest signs are tried first."""
+    """Returns the reference's key for each of the candidate's.
+
+    Variables of one shape are paired by their values first, then by their layers, then by their names, and last by
+    their order.
+    """
     matched: dict[int, int] = {}
 
     def match_by(trait: Callable[[Variables, VariableInfo], Optional[Hashable]]) -> None:
@@ -31,28 +35,39 @@ def match_variables(candidate: Variables, reference: Variables) -> dict[int, int
         waiting: dict[Hashable, deque[int]] = defaultdict(deque)
         for info in reference.infos:
             if info.key not in taken:
-                waiting[trait(reference, info), _form(info)].append(info.key)
+                waiting[trait(reference, info), _squeezed_shape(info)].append(info.key)
         for info in candidate.infos:
             sign = None if info.key in matched else trait(candidate, info)
-            if sign is not None and waiting[sign, _form(info)]:
-                matched[info.key] = waiting[sign, _form(info)].popleft()
+            if sign is not None and waiting[sign, _squeezed_shape(info)]:
+                matched[info.key] = waiting[sign, _squeezed_shape(info)].popleft()
 
     match_by(_distinct_values)
-    own_layers, other_layers = ({info.key: info.layer for info in each.infos} for each in (candidate, reference))
+    own_layers = {info.key: info.layer for info in candidate.infos}
+    other_layers = {info.key: info.layer for info in reference.infos}
     layers = {own_layers[own]: other_layers[other] for own, other in matched.items()}
-    match_by(lambda side, info: (layers.get(info.layer) if side is candidate else info.layer) or None)
-    match_by(lambda _, info: tuple(map(without_number, re.split("[/#]", info.name)[-2:])))
-    match_by(lambda _, info: without_number(info.name.rpartition("/")[2].partition("#")[0]))
-    match_by(lambda _, info: True)
+
+    def reference_layer(side: Variables, info: VariableInfo) -> Optional[str]:
+        """Returns the name that the reference has for the variable's layer, if that layer has been matched."""
+        layer = layers.get(info.layer) if side is candidate else info.layer
+        return layer or None
+
+    match_by(reference_layer)
+    match_by(_layer_and_role)
+    match_by(_role)
+    # What is left is paired by its shape alone.
+    match_by(lambda side, info: True)
     return {info.key: matched[info.key] for info in candidate.infos if info.key in matched}
 
 
 def in_order_of_making(infos: Collection[VariableInfo]) -> list[VariableInfo]:
-    """Keras numbers the layers of one class as they are made, which need not be the order in which they run."""
+    """Sorts variables by when their layers were made.
+
+    Keras numbers the layers of one class as they are made, which need not be the order in which they run.
+    """
     return sorted(infos, key=lambda info: [int(number) for number in re.findall(r"_(\d+)", info.layer)])
 
 
-def _form(info: VariableInfo) -> tuple[int, ...]:
+def _squeezed_shape(info: VariableInfo) -> tuple[int, ...]:
     return tuple(size for size in info.shape if size != 1)
 
 
@@ -62,11 +77,12 @@ def _distinct_values(side: Variables, info: VariableInfo) -> Optional[bytes]:
 
 
 def is_distinctive(sketch: np.ndarray) -> bool:
-    """Zeros and ones tell no variable from another."""
+    """Tells whether a sketch can identify its variable. All zeros or all ones cannot."""
     return len(np.unique(sketch)) >= min(max(sketch.size, 2), 3)
 
 
 def size(array: np.ndarray) -> float:
+    """Returns the Euclidean norm of an array."""
     return float(np.linalg.norm(array.astype(np.float64).ravel()))
 
 
@@ -75,12 +91,13 @@ def distance(own: np.ndarray, other: np.ndarray) -> float:
 
 
 def relative_distance(own: np.ndarray, other: np.ndarray) -> float:
+    """Returns the distance between two arrays as a share of the larger one's norm."""
     return distance(own, other) / (max(size(own), size(other)) or 1.0)
 
 
 @dataclass(frozen=True)
 class VariableDistance:
-    """Two runs' samples of one variable, side by side."""
+    """Says how far apart two runs' samples of one variable are."""
 
     # Beyond float32's resolution.
     apart: float
@@ -93,7 +110,7 @@ class VariableDistance:
 
 @dataclass(frozen=True)
 class WeightDistance:
-    """Two runs' weights at one step, side by side. Relative to how far the weights have moved."""
+    """Says how far apart two runs' weights are at one step, relative to how far they have moved."""
 
     overall: float
     # That of the variable which differs most.
@@ -102,6 +119,7 @@ class WeightDistance:
 
 
 def variable_distance(own: np.ndarray, other: np.ndarray, start: np.ndarray, steps: int) -> VariableDistance:
+    """Measures two samples of a variable against each other, after `steps` steps from `start`."""
     if (np.isfinite(own) != np.isfinite(other)).any():
         return VariableDistance(1.0, 1.0, 1.0)
     finite = np.isfinite(own)
@@ -116,7 +134,18 @@ def variable_distance(own: np.ndarray, other: np.ndarray, start: np.ndarray, ste
 
 
 def weight_distance(variables: dict[int, VariableDistance]) -> WeightDistance:
+    """Sums up the distances of single variables, which are given by key."""
     apart = math.hypot(*(variable.apart for variable in variables.values()))
     moved = math.hypot(*(variable.moved for variable in variables.values()))
     worst = max(variables, key=lambda key: (variables[key].typical, variables[key].apart))
     return WeightDistance(apart / (moved or 1.0), variables[worst].typical, worst)
+
+
+def _layer_and_role(side: Variables, info: VariableInfo) -> tuple[str, ...]:
+    return tuple(map(without_number, re.split("[/#]", info.name)[-2:]))
+
+
+def _role(side: Variables, info: VariableInfo) -> str:
+    """Returns the last part of the name, such as "kernel"."""
+    last_part = info.name.rpartition("/")[2]
+    return without_number(last_part.partition("#")[0])

@@ -1,4 +1,4 @@
-"""nondeterminism: the words for each source of chance, and the suspects that two logs of the same code give."""
+"""Words `nondeterminism`, and names the suspects where two logs of the same code differ."""
 
 import dataclasses
 import re
@@ -11,13 +11,13 @@ from tftrace._explain.two_runs.logs.steps import TrainingRun
 from tftrace._explain.wording import sentences
 from tftrace._log.chance import Chance, ChanceSource, Inlet
 from tftrace._log.comparison import Hints
-from tftrace._log.events import Location, Seeded, Started
+from tftrace._log.events import Location, Seeded
 from tftrace._log.inference import Inference
 from tftrace._log.kinds import Kind
 
 
 class SourceWords(NamedTuple):
-    """What is said of one source of chance."""
+    """Holds what is said of one source of chance."""
 
     noun: str
     message: str
@@ -98,6 +98,7 @@ _MOST_NAMED = 3
 
 
 def words_for(inlet: Inlet, further: Iterable[Optional[Location]]) -> FindingText:
+    """Words one inlet. The `further` lines are shown after its own."""
     noun, message, fix = SOURCE_WORDS[inlet.source]
     if inlet.inside is not None:
         message += f" It does so inside a library, at {inlet.inside}."
@@ -107,21 +108,23 @@ def words_for(inlet: Inlet, further: Iterable[Optional[Location]]) -> FindingTex
 
 
 def suspect_words(inlets: Sequence[Inlet], further: Iterable[Optional[Location]]) -> FindingText:
-    """The likeliest comes first."""
+    """Words the first of these inlets as the likeliest, and names the others."""
     words = words_for(inlets[0], [*(inlet.location for inlet in inlets[1:_MOST_NAMED]), *further])
     others = f"It could also be {in_a_list(inlets[1:], 'or')}." if inlets[1:] else ""
     return words._replace(message=sentences(words.message, others))
 
 
 def in_a_list(inlets: Sequence[Inlet], joint: str = "and") -> str:
-    names = [
-        SOURCE_WORDS[each.source].noun + (f" (line {each.location.line})" if each.location else "") for each in inlets
-    ]
+    """Names the first few inlets with their lines."""
+    names = []
+    for inlet in inlets:
+        noun = SOURCE_WORDS[inlet.source].noun
+        names.append(f"{noun} (line {inlet.location.line})" if inlet.location else noun)
     return f" {joint} ".join(list(dict.fromkeys(names))[:_MOST_NAMED])
 
 
 def with_suspects(pair: RunPair, findings: list[Finding]) -> list[Finding]:
-    """Where one program differs from itself only as chance would make it, names the sources that both runs used."""
+    """Names the sources of chance that both runs used, where one program differs from itself as by chance."""
     symptoms = divergences_in(findings)
     if not symptoms or any(each.kind not in _SYMPTOMS for each in symptoms) or not _ran_the_same_code(pair):
         return findings
@@ -141,11 +144,16 @@ def with_suspects(pair: RunPair, findings: list[Finding]) -> list[Finding]:
     message = sentences("Both runs are of the same code.", words.message, seen.message, advice)
     suspect = dataclasses.replace(words.finding(seen.step, SUSPECT, seen.numbers), message=message)
     rest = [each for each in findings if each not in explained]
-    return [suspect, *rest] if explained else [*symptoms, suspect, *(each for each in rest if each not in symptoms)]
+    if explained:
+        return [suspect, *rest]
+    return [*symptoms, suspect, *(each for each in rest if each not in symptoms)]
 
 
 def _inlets_of_both(pair: RunPair) -> list[Inlet]:
-    """Those on the way to the batches come first. The order of a folder is the least likely to change."""
+    """Returns the inlets that may have answered otherwise in each run, the likeliest first.
+
+    Those on the way to the batches are the likeliest, and the order of a folder is the least likely.
+    """
     theirs = {_sign_of(event.inlet): event.state for event in pair.reference.of(Chance)}
     found = []
     for event in pair.candidate.of(Chance):
@@ -164,7 +172,7 @@ def _inlets_of_both(pair: RunPair) -> list[Inlet]:
 
 
 def _sign_of(inlet: Inlet) -> object:
-    """The two runs may have their files in other folders."""
+    """Identifies an inlet without its file, since the two runs may have theirs in other folders."""
     return inlet.source, inlet.location and (inlet.location.line, inlet.location.source)
 
 
@@ -174,8 +182,8 @@ def _ran_the_same_code(pair: RunPair) -> bool:
 
 
 def _calls_made(run: TrainingRun) -> set[str]:
-    """The calls that led to the run's work and made its batches, from its `with` block inwards."""
-    block = next((event.location for event in run.of(Started)), None)
+    """Returns the code of the calls that ran the models and made the batches, from the `with` block inwards."""
+    block = run.started.location
     stacks = [event.lines.get("callers", ()) for event in run.of(Hints)] + [each.callers for each in run.of(Inference)]
     inside: list[Location] = []
     outside: set[tuple[str, int]] = set()

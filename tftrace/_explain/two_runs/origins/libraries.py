@@ -1,4 +1,4 @@
-"""library-change: both runs have the same line, and their versions of Keras or TensorFlow make something else of it."""
+"""Words `library-change`: both runs have the same line, and their versions of a library treat it differently."""
 
 import dataclasses
 import re
@@ -9,15 +9,24 @@ from tftrace._explain.two_runs.logs.pair import RunPair
 from tftrace._explain.two_runs.logs.steps import TrainingRun, TrainingStep
 from tftrace._explain.wording import sentences
 from tftrace._log.comparison import ForwardPass, LayerCall
-from tftrace._log.events import Location, Started
+from tftrace._log.events import Location
 from tftrace._log.inference import InferenceBatch
 from tftrace._log.kinds import OF_A_SEED, Kind
 from tftrace._log.same_step import OpDifference
 
 # These come of what a line computes, and of nothing that the program passes in.
 _OF_A_LINE = (
-    *(Kind.COMPUTATION, Kind.MASK, Kind.TRAINING_FLAG, Kind.VARIABLE_SET, Kind.METRIC, Kind.REGULARIZATION),
-    *(Kind.LOSS_REDUCTION, Kind.LOSS_BROADCAST, Kind.LOSS_DEFINITION, Kind.LOSS_SCALING, Kind.UNEXPLAINED),
+    Kind.COMPUTATION,
+    Kind.MASK,
+    Kind.TRAINING_FLAG,
+    Kind.VARIABLE_SET,
+    Kind.METRIC,
+    Kind.REGULARIZATION,
+    Kind.LOSS_REDUCTION,
+    Kind.LOSS_BROADCAST,
+    Kind.LOSS_DEFINITION,
+    Kind.LOSS_SCALING,
+    Kind.UNEXPLAINED,
 )
 _OF_A_SETTING = (Kind.LAYER_CONFIG, Kind.OPTIMIZER_CONFIG)
 _COPY_WEIGHTS = Fix("Nothing, unless the runs must match exactly. Then copy the weights with set_weights.")
@@ -26,18 +35,20 @@ _OLD_KERAS = Fix("For Keras 2's result, install tf-keras, set TF_USE_LEGACY_KERA
 
 
 def with_versions(pair: RunPair, findings: list[Finding], differences: Iterable[OpDifference]) -> list[Finding]:
-    """It only names a place that the comparison has found."""
+    """Renames the findings at a line that both runs share, where they ran other versions. It adds none."""
     own, other = map(_versions_of, pair.runs)
     changed = [name for name in own if other.get(name, own[name]) != own[name]]
     if not changed or not findings:
         return findings
-    names = [" and ".join(f"{name} {each[name]}" for name in changed) for each in (own, other)]
-    sentence = f"The {pair.names[0]} runs {names[0]}, and the {pair.names[1]} {names[1]}."
-    fix = Fix(f"For the {pair.names[1]}'s result, install {names[1]}.")
+    own_names = " and ".join(f"{name} {own[name]}" for name in changed)
+    other_names = " and ".join(f"{name} {other[name]}" for name in changed)
+    sentence = f"The {pair.names[0]} runs {own_names}, and the {pair.names[1]} {other_names}."
+    fix = Fix(f"For the {pair.names[1]}'s result, install {other_names}.")
     if own.get("Keras", "").startswith("3.") and other.get("Keras", "").startswith("2."):
         fix = _OLD_KERAS
-    shared = set.intersection(*({text for _, text in run.lines} for run in pair.runs)) - {""}
-    shared -= {line for difference in differences for line in _lines_with_other_constants(pair, difference)}
+    shared = {text for _, text in pair.candidate.lines if text} & {text for _, text in pair.reference.lines}
+    for difference in differences:
+        shared.difference_update(_lines_with_other_constants(pair, difference))
     by_cause: dict[object, Finding] = {}
     for index, finding in enumerate(findings):
         named = _named(pair, finding, shared, sentence, fix)
@@ -47,14 +58,14 @@ def with_versions(pair: RunPair, findings: list[Finding], differences: Iterable[
 
 
 def _versions_of(run: TrainingRun) -> dict[str, str]:
-    """One process can hold Keras 3 and tf-keras, so the layers say which was used."""
-    started = next((event.versions for event in run.of(Started)), {})
+    """Returns a run's versions. One process can hold Keras 3 and tf-keras, so the layers say which was used."""
+    started = run.started.versions
     keras = next((call.keras for call in _layers_of(run) if call.keras), started.get("keras"))
     return {name: text for name, text in (("Keras", keras), ("TensorFlow", started.get("tensorflow"))) if text}
 
 
 def _lines_with_other_constants(pair: RunPair, difference: OpDifference) -> list[str]:
-    """The user's own op with another number in it has read another value of the program's."""
+    """Returns the user's lines whose ops differ only in a number, which the program and no library changed."""
     own, other = (trail.unlike for trail in difference.trails)
     if [op.type for op in own] != [op.type for op in other] or difference.has_like_ops:
         return []
@@ -79,13 +90,14 @@ def _named(pair: RunPair, finding: Finding, shared: set[str], sentence: str, fix
     if kind in _OF_A_SETTING and finding.subject != "the update" and not _passes_only_constants(pair, finding):
         return dataclasses.replace(finding, message=f"{finding.message} {sentence} Their defaults may differ.")
     message = f"The line is the same in both runs. {sentence} {finding.message}"
-    own_fix = finding.fix if kind in (Kind.MASK, Kind.TRAINING_FLAG, *_OF_A_SETTING) else ""
-    named = dataclasses.replace(finding, kind=Kind.LIBRARY_CHANGE.value, message=message)
-    return dataclasses.replace(named, fix=sentences(fix, own_fix and f"Or: {own_fix}"))
+    advice: str = fix
+    if kind in (Kind.MASK, Kind.TRAINING_FLAG, *_OF_A_SETTING):
+        advice = sentences(fix, f"Or: {finding.fix}")
+    return dataclasses.replace(finding, kind=Kind.LIBRARY_CHANGE.value, message=message, fix=advice)
 
 
 def _passes_only_constants(pair: RunPair, finding: Finding) -> bool:
-    """Whether the line makes a layer or an optimizer from nothing that the program could have changed."""
+    """Tells whether the line makes a layer or an optimizer from nothing that the program could have changed."""
     if finding.location is None or finding.step:
         return False
     step = pair.candidate.steps[pair.indices[0]] if pair.indices else TrainingStep(0)
@@ -98,7 +110,9 @@ def _passes_only_constants(pair: RunPair, finding: Finding) -> bool:
 
 
 def _lines_at_fault(finding: Finding) -> list[Location]:
-    """The first line, and the other run's counterpart if that is next."""
+    """Returns a finding's first line, and the other run's counterpart if that comes next."""
     shown = lines_with_owners(finding)[:2]
     owners = {owner for _, owner in shown}
-    return [line for line, _ in (shown if len(owners - {"", "both runs"}) > 1 else shown[:1])]
+    if len(owners - {"", "both runs"}) < 2:
+        shown = shown[:1]
+    return [line for line, _ in shown]

@@ -15,7 +15,7 @@ _EXPLAINING_WARNINGS = (Kind.WRONG_GRADIENT, Kind.MISSING_GRADIENT, Kind.NON_FIN
 
 
 def with_one_run_causes(pair: RunPair, causes: list[Finding]) -> list[Finding]:
-    """A fault of one run alone, such as a stale value in its graph, is the root of what the comparison sees."""
+    """Adds the faults of one run alone, such as a stale value in its graph, and drops what they explain."""
     first_kind = Kind(causes[0].kind)
     roots = _faults_of_one_run(pair, causes[0])
     if not roots or first_kind in _NEVER_A_SYMPTOM:
@@ -36,7 +36,10 @@ def _is_an_effect_at(places: set[Optional[tuple[str, int]]], finding: Finding) -
 
 
 def _faults_of_one_run(pair: RunPair, first: Finding) -> list[Finding]:
-    """Its warnings count where no cause was found, and a wrong gradient also where the cause is at one of its lines."""
+    """Returns the divergences that only one of the runs has by itself.
+
+    Its warnings count where no cause was found, and a wrong gradient also where the cause is at one of its lines.
+    """
     own, other = (explain_run(run.events).findings for run in pair.runs)
     faults = []
     for run, findings, others in ((pair.candidate, own, other), (pair.reference, other, own)):

@@ -1,4 +1,4 @@
-"""resume: two runs part where one of them goes on from a file, and this lists what the file did not bring back."""
+"""Words `resume`: two runs part where one goes on from a file, which did not bring everything back."""
 
 import dataclasses
 import math
@@ -23,7 +23,11 @@ from tftrace._log.kinds import Kind
 _SAME = 1e-3
 # What lost state looks like to the comparison of the logs.
 _EFFECTS = (
-    *(Kind.INITIAL_WEIGHTS, Kind.LAYER_STATE, Kind.OPTIMIZER_STATE, Kind.DATA_ORDER, Kind.RANDOM_DRAWS),
+    Kind.INITIAL_WEIGHTS,
+    Kind.LAYER_STATE,
+    Kind.OPTIMIZER_STATE,
+    Kind.DATA_ORDER,
+    Kind.RANDOM_DRAWS,
     Kind.UNEXPLAINED,
 )
 _WEIGHTS, _STREAMS, _PLACE = "the weights", "the random streams", "the place in the data"
@@ -44,7 +48,7 @@ PutIn = Callable[[int, dict[int, int]], Optional[str]]
 
 
 class Omission(NamedTuple):
-    """One part of a training's state that did not come back."""
+    """Describes one part of a training's state that did not come back."""
 
     noun: str
     # Follows the noun and a colon.
@@ -58,18 +62,18 @@ class Omission(NamedTuple):
 
 
 def with_omissions(pair: RunPair, findings: list[Finding], put_in: Optional[PutIn]) -> list[Finding]:
-    """For the findings about two trainings. They stay as they are unless the runs agree up to a restore."""
+    """Replaces the findings that follow from a restore with one that lists what it left out.
+
+    They stay as they are unless the runs agree up to that restore.
+    """
     diverging = divergences_in(findings)
     parted = min((each.step or pair.indices[0] for each in diverging), default=None)
     if parted is None:
         return findings
-    resumed = [(index, at) for at, run in enumerate(pair.runs) for index in run.resumptions if pair.both_have(index)]
-    before = [(index, at) for index, at in resumed if index <= parted]
-    if not before:
+    side = _latest_resumption(pair, parted)
+    if side is None:
         return findings
-    # Where both runs resume at one step, the candidate is the one in doubt.
-    index, at = max(before, key=lambda resumption: resumption[0])
-    side = pair.sides(index)[at]
+    index = side.step.index
     found = list(_omissions(pair, side)) or _later_omission(side, diverging[0])
     found += filter(None, (_memory_of_a_callback(side, each) for each in diverging))
     explained = {*_EFFECTS, *(kind for each in found for kind in each.explains)}
@@ -89,12 +93,14 @@ def _is_a_guess_at_the_update(finding: Finding) -> bool:
 
 def _omissions(pair: RunPair, side: Side) -> Iterator[Omission]:
     weights, place = _weights(pair, side), _place_in_the_data(side)
-    same_loss = _has_one_loss(pair, side)
+    same_loss = _has_same_loss(pair, side)
     streams = None if same_loss else _streams(side)
-    if not (same_loss or weights or place or streams) and not _has_weights(pair, side) and _has_one_batch(side):
+    if not (same_loss or weights or place or streams) and not _has_weights(pair, side) and _has_same_batch(side):
         weights = Omission(_WEIGHTS, "the same batch gives another loss", _weights_fix(side), was_measured=False)
-    of_optimizers = [each for both in _update_pairs(pair, side) for each in _of_the_optimizer(side, *both)]
-    yield from filter(None, (weights, *{each.noun: each for each in of_optimizers}.values(), streams, place))
+    of_optimizers: dict[str, Omission] = {}
+    for own, other in _update_pairs(pair, side):
+        of_optimizers.update((each.noun, each) for each in _of_the_optimizer(side, own, other))
+    yield from filter(None, (weights, *of_optimizers.values(), streams, place))
 
 
 def _has_weights(pair: RunPair, side: Side) -> bool:
@@ -119,7 +125,7 @@ def _weights_fix(side: Side) -> Fix:
 
 
 def _update_pairs(pair: RunPair, side: Side) -> list[tuple[Update, Update]]:
-    """The resumed run's comes first."""
+    """Pairs the updates of a step, with the resumed run's first."""
     pairs = pair.update_pairs(side.step.index)
     return pairs if side.run is pair.candidate else [(own, other) for other, own in pairs]
 
@@ -128,7 +134,7 @@ def _of_the_optimizer(side: Side, own: Update, other: Update) -> Iterator[Omissi
     name, made_at = own.optimizer.class_name, (own.optimizer.created_at,)
     has_schedule = "schedule" in own.optimizer.hyperparameters
     is_count_lost = None not in (own.iteration, other.iteration) and own.iteration != other.iteration
-    mine, theirs = (_slots(*both) for both in ((side, own), (side.opposite, other)))
+    mine, theirs = _slots(side, own), _slots(side.opposite, other)
     if updates.has_memory(own) and updates.family_of(own) == updates.family_of(other):
         # Without the other run's slots, a sample of nothing but zeros still tells.
         is_blank = bool(mine) and not any(each.any() for each in mine) and bool(side.other_step.count)
@@ -139,12 +145,16 @@ def _of_the_optimizer(side: Side, own: Update, other: Update) -> Iterator[Omissi
             yield Omission("the optimizer's slots", f"the memory of {name} {how}", _OPTIMIZER_FIX, True, made_at)
     if is_count_lost and (updates.has_memory(own) or has_schedule):
         detail = f"{name} has made {side.step.count} updates by its own count, and not {side.other_step.count}"
-        detail += ", which moves its schedule" * has_schedule
-        yield Omission("the step count", detail, _OPTIMIZER_FIX, True, made_at, (Kind.OPTIMIZER_CONFIG,) * has_schedule)
+        explains: tuple[Kind, ...] = ()
+        if has_schedule:
+            detail += ", which moves its schedule"
+            explains = (Kind.OPTIMIZER_CONFIG,)
+        yield Omission("the step count", detail, _OPTIMIZER_FIX, True, made_at, explains)
     rate, due = own.learning_rate or 0.0, other.learning_rate or 0.0
-    earlier = [
-        each.learning_rate for at, step in side.other.steps.items() if at < side.step.index for each in step.updates
-    ]
+    earlier = []
+    for index, step in side.other.steps.items():
+        if index < side.step.index:
+            earlier += [update.learning_rate for update in step.updates]
     if not has_schedule and not math.isclose(rate, due, rel_tol=_SAME) and rate in earlier:
         detail = f"it is back at {rate:.6g}, where the {side.other.name} has gone on to {due:.6g}"
         fix = Fix("Save the rate with the optimizer, or assign it to optimizer.learning_rate after restoring.")
@@ -162,8 +172,8 @@ def _slots(side: Side, update: Update) -> list[np.ndarray]:
 
 
 def _streams(side: Side) -> Optional[Omission]:
-    """For a step whose loss differs."""
-    calls = [call for call in side.step.layers if call.mode == "draws" and call.training]
+    """Finds random streams that did not come back, for a step whose loss differs."""
+    calls = side.step.drawing_layers
     if not calls and not side.step.draws:
         return None
     names = few_names(f"{call.name} ({call.class_name})" for call in calls) or side.step.draws[0].op
@@ -171,25 +181,25 @@ def _streams(side: Side) -> Optional[Omission]:
     own, other = ([each.summary for each in _held(one, None)] for one in (side, side.opposite))
     are_known = bool(own) and len(own) == len(other) and all(each is not None for each in (*own, *other))
     differ = are_known and not all(map(np.array_equal, own, other))  # type: ignore[arg-type]
-    if are_known and not differ and not _has_one_batch(side):
+    if are_known and not differ and not _has_same_batch(side):
         return None
     is_in_variables = any("Stateless" in draw.op for draw in side.step.draws) or (bool(own) and not side.step.draws)
     detail = f"{names} draws other dropout masks or noise from here on, which are no worse"
     return Omission(_STREAMS, detail, _STREAM_FIX if differ or is_in_variables else _KERNEL_STREAM_FIX, differ, shown)
 
 
-def _has_one_loss(pair: RunPair, side: Side) -> bool:
+def _has_same_loss(pair: RunPair, side: Side) -> bool:
     return pair.close(side.step.loss, side.other_step.loss)
 
 
-def _has_one_batch(side: Side) -> bool:
+def _has_same_batch(side: Side) -> bool:
     own, other = rows.tables_of(side.step), rows.tables_of(side.other_step)
     return bool(own and other) and rows.same_inputs(own, other)
 
 
 def _place_in_the_data(side: Side) -> Optional[Omission]:
     own = rows.tables_of(side.step)
-    if not own or not rows.tables_of(side.other_step) or _has_one_batch(side):
+    if not own or not rows.tables_of(side.other_step) or _has_same_batch(side):
         return None
     known = rows.found_in(rows.inputs_of(own), rows.all_inputs(side.other, max(side.other.steps)), rows.scale_of(own))
     if not known.any():
@@ -205,7 +215,7 @@ def _data_fix(side: Side) -> Fix:
 
 
 def _later_omission(side: Side, first: Finding) -> list[Omission]:
-    """For runs in whose first step nothing was found. What the logs show later may still follow from the restore."""
+    """Blames the restore for a later finding, where nothing was found in the first step after it."""
     if side.step.index in side.other.resumptions:
         return []
     kind, shown = Kind(first.kind), (first.location,)
@@ -224,9 +234,9 @@ def _later_omission(side: Side, first: Finding) -> list[Omission]:
 
 
 def _memory_of_a_callback(side: Side, finding: Finding) -> Optional[Omission]:
-    """The same callbacks change the rate at other steps after the restore."""
-    own, other = (set((each.fit_argument("callbacks") or "").split(", ")) - {""} for each in (side, side.opposite))
-    if finding.subject != "learning_rate" or not own & other or finding.step == side.step.index:
+    """Finds the same callbacks changing the rate at other steps after the restore."""
+    shared = _callbacks(side) & _callbacks(side.opposite)
+    if finding.subject != "learning_rate" or not shared or finding.step == side.step.index:
         return None
     fix = Fix("Save the callback's best and wait, which fit resets. Set them in on_train_begin of a later callback.")
     shown, kinds = (finding.location,), (Kind.OPTIMIZER_CONFIG,)
@@ -238,7 +248,7 @@ def _as_a_clause(finding: Finding) -> str:
 
 
 def _held_partners(pair: RunPair, index: int) -> dict[int, int]:
-    """The reference's key for each variable of the candidate's optimizers. They are made in one order."""
+    """Returns the reference's key for each variable of the candidate's optimizers, which are made in one order."""
     partners: dict[int, int] = {}
     for both in pair.update_pairs(index):
         own, other = (run.held_by(update.optimizer.id) for run, update in zip(pair.runs, both))
@@ -250,29 +260,27 @@ def _held_partners(pair: RunPair, index: int) -> dict[int, int]:
 def _finding(pair: RunPair, side: Side, found: list[Omission], replayed: Optional[str]) -> Finding:
     index, nouns = side.step.index, [each.noun for each in found]
     sure = [each.noun for each in found if each.was_measured]
-    if replayed and _has_weights(pair, side) and _has_one_batch(side) and _WEIGHTS not in nouns:
+    starts_alike = _has_weights(pair, side) and _has_same_batch(side) and _WEIGHTS not in nouns
+    if replayed and starts_alike and _STREAMS in nouns and not _has_same_loss(pair, side):
         # Nothing else goes into the loss, and with the same draws the steps agree.
-        sure += [_STREAMS] * (_STREAMS in nouns and not _has_one_loss(pair, side))
+        sure.append(_STREAMS)
     told = [f"The {side.run.name} resumes at step {index}, and does not go on as the {side.other.name} does."]
     for each in found:
         told.append(f"It {'lacks' if each.noun in sure else 'probably lacks'} {each.noun}: {each.detail}.")
     shown = [*_lines_of_the_file(side), *alternate(*(each.lines for each in found))]
     proof = sentences(f"The state of both runs was read before step {index}.", replayed) if sure else None
     fix = Fix(sentences(*dict.fromkeys(each.fix for each in found)))
-    numbers = [] if _has_one_loss(pair, side) else step_numbers(pair, index)[:1]
+    numbers = [] if _has_same_loss(pair, side) else step_numbers(pair, index)[:1]
     return make_finding(Kind.RESUME, listed(nouns), " ".join(told), fix, shown, index, proof=proof, numbers=numbers)
 
 
 def _lines_of_the_file(side: Side) -> list[Optional[Location]]:
-    """The restore and then the save, as far as the logs have them. Otherwise the line that trains."""
+    """Returns the lines of the restore and the save, as far as the logs have them, or else the line that trains."""
     restore = side.run.restores.get(side.step.index)
     if restore is None:
         return [lines.training_line(side)]
     saves = [event for event in side.run.of(Saved) if event.order < restore.order][-1:] or side.other.of(Saved)[:1]
     return [restore.location, *(event.location for event in saves)]
-
-
-# A file that never held some of the weights.
 
 
 def _partial_save(*runs: TrainingRun) -> Optional[Saved]:
@@ -292,7 +300,7 @@ def fix_for_save(event: Saved) -> Fix:
 
 
 def with_partial_save(pair: RunPair, findings: list[Finding]) -> list[Finding]:
-    """For the findings about two models' results."""
+    """Renames a finding about two models' weights to `resume`, where a save left those weights out."""
     save = _partial_save(*pair.runs)
     restore = next((event for run in pair.runs for event in run.of(Restored)), None)
     if not findings or findings[0].kind != Kind.INITIAL_WEIGHTS or save is None or restore is None:
@@ -301,3 +309,19 @@ def with_partial_save(pair: RunPair, findings: list[Finding]) -> list[Finding]:
     message = sentences(what_a_save_left_out(save), first.message)
     named = dataclasses.replace(first, kind=Kind.RESUME.value, message=message, fix=fix_for_save(save))
     return [with_lines(named, [save.location, restore.location, save.left_out_at, first.location]), *findings[1:]]
+
+
+def _latest_resumption(pair: RunPair, last_step: int) -> Optional[Side]:
+    """Returns the latest step up to this one with which a run goes on from a file, seen from that run."""
+    resumed = []
+    for place, run in enumerate(pair.runs):
+        resumed += [
+            pair.sides(index)[place] for index in run.resumptions if pair.both_have(index) and index <= last_step
+        ]
+    # Where both runs resume at one step, the candidate is the one in doubt.
+    return max(resumed, key=lambda side: side.step.index, default=None)
+
+
+def _callbacks(side: Side) -> set[str]:
+    names = side.fit_argument("callbacks") or ""
+    return set(names.split(", ")) - {""}

@@ -1,6 +1,7 @@
-"""Compares the batches of a step: their size here, and then their inputs and labels."""
+"""Checks whether two runs train on the same batches: `data-values` and `data-order`. Labels are in `labels.py`."""
 
 import dataclasses
+import itertools
 from typing import NamedTuple, Optional
 
 import numpy as np
@@ -22,6 +23,7 @@ _READ_AHEAD = 32
 
 
 def other_batch(point: SearchPoint) -> Optional[Finding]:
+    """Finds a difference in the size, the inputs or the labels of this step's batches."""
     return _compare_batches(point.pair, point.index)
 
 
@@ -38,7 +40,7 @@ def _compare_batches(pair: RunPair, index: int) -> Optional[Finding]:
 
 
 def next_kept_batch(point: SearchPoint) -> Optional[Finding]:
-    """Late batches are only sampled. They do not depend on the weights, so the next sample serves."""
+    """Compares the next batches that were kept, where this step's were not. Batches do not depend on the weights."""
     pair, index = point.pair, point.index
     if not point.may_follow_an_update:
         return None
@@ -75,7 +77,7 @@ def _batch_size(pair: RunPair, index: int, own: int, other: int) -> Finding:
 
 
 def dropped_remainder(point: SearchPoint) -> Optional[Finding]:
-    """The runs agree until one stops, and the other has just a short batch to go."""
+    """Finds runs that agree until one stops, while the other has just a short batch to go."""
     last = point.index
     for side in point.sides:
         if max(side.run.steps) != last + 1 or max(side.other.steps) > last:
@@ -97,7 +99,7 @@ def dropped_remainder(point: SearchPoint) -> Optional[Finding]:
 
 
 def _held_out(pair: RunPair, index: int) -> str:
-    """A sentence for each run that keeps rows back for validation."""
+    """Returns a sentence for each run that keeps rows back for validation."""
     told = []
     for side in pair.sides(index):
         split = side.fit_argument("validation_split")
@@ -107,7 +109,7 @@ def _held_out(pair: RunPair, index: int) -> str:
 
 
 def _corrupted_batch(pair: RunPair, index: int) -> Optional[Finding]:
-    """For a step whose inputs are known to differ."""
+    """Finds a feed that gives the same batch again, or overwrites one before it is used."""
     for check in (_overwritten, _repeated):
         for side in pair.sides(index):
             finding = check(pair, side)
@@ -121,13 +123,13 @@ def _batch(run: TrainingRun, index: int) -> list[RowTable]:
 
 
 def _in_place(own: list[RowTable], other: list[RowTable], is_input: bool) -> bool:
-    """Whether the inputs, or else the labels, are equal row by row."""
+    """Tells whether the inputs, or else the labels, are equal row by row."""
     mine, theirs = ([table for table in tables if table.is_input is is_input] for tables in (own, other))
     return bool(mine) and len(mine) == len(theirs) and all(map(rows.same_in_order, mine, theirs))
 
 
 def _overwritten(pair: RunPair, side: Side) -> Optional[Finding]:
-    """Its inputs are those of a later batch, and its labels are not, or it then gets those inputs again."""
+    """Finds a step with the inputs of a later batch, where the labels stay its own or those inputs come again."""
     index, own = side.step.index, rows.tables_of(side.step)
     ahead = range(index + 1, index + _READ_AHEAD)
     later = next((at for at in ahead if _in_place(own, _batch(side.other, at), is_input=True)), None)
@@ -135,17 +137,16 @@ def _overwritten(pair: RunPair, side: Side) -> Optional[Finding]:
     if later is None or any(_in_place(own, _batch(side.other, at), is_input=True) for at in range(index)):
         return None
     due = rows.tables_of(side.other_step)
-    keeps_labels = _in_place(own, due, False) and not _in_place(own, _batch(side.other, later), False)
-    comes_again = any(_in_place(own, _batch(side.run, at), True) for at in range(index + 1, later + 1))
+    keeps_labels = _in_place(own, due, is_input=False) and not _in_place(own, _batch(side.other, later), is_input=False)
+    comes_again = any(_in_place(own, _batch(side.run, at), is_input=True) for at in range(index + 1, later + 1))
     # A run that begins elsewhere in the same order, or in another order, still meets the batch that was due.
-    is_lost = not any(_in_place(due, _batch(side.run, at), True) for at in side.run.steps)
+    is_lost = not any(_in_place(due, _batch(side.run, at), is_input=True) for at in side.run.steps)
     if not (keeps_labels or comes_again) or not is_lost:
         return None
-    message = (
-        f"At step {index} the {side.run.name} trains on the inputs that the {side.other.name} has at step {later}"
-        f"{', with the labels of this step' if keeps_labels else ''}. Its feed refills one array, and batches are "
-        "read ahead without being copied."
-    )
+    message = f"At step {index} the {side.run.name} trains on the inputs that the {side.other.name} has at step {later}"
+    if keeps_labels:
+        message += ", with the labels of this step"
+    message += ". Its feed refills one array, and batches are read ahead without being copied."
     fix = Fix("Make a new array for each batch, or yield a copy.")
     proof = f"The rows of both runs were matched by their summaries. Those of step {index} never reach the model."
     return make_finding(Kind.DATA_VALUES, "overwritten batches", message, fix, _feed_lines(side), index, proof=proof)
@@ -165,13 +166,13 @@ def _repeated(pair: RunPair, side: Side) -> Optional[Finding]:
 
 
 def _feed_lines(side: Side) -> list[Optional[Location]]:
-    """Only this run is at fault, so its lines come first."""
-    made = side.fit.batches_from if side.fit else ()
-    return [*made, *lines.only_in(side.run, side.other, "data")[:3], *map(lines.feeding_line, (side, side.opposite))]
+    """Returns the lines that feed both runs, those of the run at fault first."""
+    only_here = lines.only_in(side.run, side.other, "data")
+    return [*side.batches_from, *only_here[:3], lines.feeding_line(side), lines.feeding_line(side.opposite)]
 
 
 class _Overlap(NamedTuple):
-    """Which of one run's input rows the other run saw at any step."""
+    """Says which of one run's input rows the other run saw at any step."""
 
     # The rows of the steps that both runs have, and for each whether the other run saw it.
     rows: np.ndarray
@@ -191,7 +192,7 @@ def _overlap(pair: RunPair, side: Side, batch: list[RowTable], scale: float) -> 
 
 
 def _other_inputs(pair: RunPair, index: int, own: list[RowTable], other: list[RowTable]) -> Finding:
-    """For batches of one size whose inputs are known to differ."""
+    """Tells why inputs of one size differ: the same rows in another order, other rows, or changed values."""
     sides, scale = pair.sides(index), rows.scale_of(other)
     overlaps = _overlap(pair, sides[0], own, scale), _overlap(pair, sides[1], other, scale)
     reordered = _reordered(pair, index, own, other, overlaps)
@@ -201,8 +202,8 @@ def _other_inputs(pair: RunPair, index: int, own: list[RowTable], other: list[Ro
     some_row_is_known = any(overlap.shared_now.any() for overlap in overlaps)
     if not some_batch_is_known and (_same_labels(own, other) or not some_row_is_known):
         return _changed_values(pair, index, own, other)
-    odd_side = int(overlaps[1].shared.mean() < overlaps[0].shared.mean())
-    return _other_rows(pair, sides[odd_side], overlaps[odd_side])
+    side, overlap = min(zip(sides, overlaps), key=lambda both: both[1].shared.mean())
+    return _other_rows(pair, side, overlap)
 
 
 def _reordered(
@@ -232,7 +233,10 @@ def _reordered(
 
 
 def _covers_an_epoch(run: TrainingRun) -> bool:
-    """A run that was kept to its end has, unless it was told to stop early; so has one whose rows came again."""
+    """Tells whether the kept batches hold all rows.
+
+    They do if rows came again, or if the run was kept to its end and was not told to stop early.
+    """
     last = run.steps[max(run.steps)]
     seen = rows.all_inputs(run, last.index)
     if rows.distinct_count(seen) < 0.8 * len(seen):
@@ -242,7 +246,7 @@ def _covers_an_epoch(run: TrainingRun) -> bool:
 
 
 def _same_rows_in_place(own: list[RowTable], other: list[RowTable]) -> bool:
-    """Whether the batches have the same labels, or begin alike: then rows were changed or left out, not moved."""
+    """Tells whether the batches have the same labels or begin alike. Rows were then changed, and not moved."""
     begin_alike = rows.same_rows(rows.inputs_of(own)[:1], rows.inputs_of(other)[:1], rows.scale_of(other))
     return begin_alike or _same_labels(own, other)
 
@@ -252,13 +256,17 @@ def _draws_with_replacement(own: list[RowTable], other: list[RowTable]) -> bool:
 
 
 def _same_labels(own: list[RowTable], other: list[RowTable]) -> bool:
-    """Row by row, which other rows would hardly give by chance."""
-    mine, theirs = ([t.rows for t in tables if not t.is_input and np.ptp(t.rows)] for tables in (own, other))
-    return any(a.shape == b.shape and np.allclose(a, b) for a in mine for b in theirs)
+    """Tells whether the labels are equal row by row, which other rows would hardly give by chance."""
+    pairs = itertools.product(_varied_labels(own), _varied_labels(other))
+    return any(mine.shape == theirs.shape and np.allclose(mine, theirs) for mine, theirs in pairs)
+
+
+def _varied_labels(tables: list[RowTable]) -> list[np.ndarray]:
+    return [table.rows for table in tables if not table.is_input and np.ptp(table.rows)]
 
 
 def _other_rows(pair: RunPair, side: Side, overlap: _Overlap) -> Finding:
-    """`side` is the run with more rows that the other never saw."""
+    """Words runs that train on different rows. `side` is the one with more rows that the other never saw."""
     index, other = side.step.index, side.other
     message = sentences(
         f"From step {index} the runs train on different rows: {np.count_nonzero(~overlap.shared)} of the "
@@ -307,7 +315,10 @@ def _draws_in_inputs(side: Side) -> list[Optional[Location]]:
 
 
 def swapped_inputs(point: SearchPoint) -> Optional[Finding]:
-    """A dict and a list order the same inputs differently, so this counts only where nothing else does."""
+    """Finds the same tensors given to other inputs of the model.
+
+    A dict and a list order the same inputs differently, so this counts only where the predictions differ.
+    """
     if point.same_predictions is not False:
         return None
     own, other = ([table for table in rows.tables_of(step) if table.is_input] for step in point.steps)
@@ -322,7 +333,7 @@ def swapped_inputs(point: SearchPoint) -> Optional[Finding]:
 
 
 def _other_order(pair: RunPair, index: int, what: str, proof: Optional[str]) -> Finding:
-    """`what` completes a sentence about the candidate."""
+    """Words runs that see the same rows in another order. `what` completes a sentence about the candidate."""
     since = f", from step {index} on" if index else ""
     shown = lines.data_lines(pair, index, "Shuffle")
     fix = Fix("Shuffle or sort in neither run, or in both with one buffer, seed and reshuffle_each_iteration=False.")

@@ -5,6 +5,7 @@
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Callable, NamedTuple, Optional
 
@@ -17,15 +18,21 @@ from tftrace._log.kinds import Kind
 
 # The logs only suggest these, and a replay knows better.
 IN_THE_STEP = (
-    *(Kind.TRAINING_FLAG, Kind.MASK, Kind.LAYER_CONFIG, Kind.LOSS_BROADCAST, Kind.LOSS_REDUCTION),
-    *(Kind.REGULARIZATION, Kind.LOSS_DEFINITION, Kind.UNEXPLAINED),
+    Kind.TRAINING_FLAG,
+    Kind.MASK,
+    Kind.LAYER_CONFIG,
+    Kind.LOSS_BROADCAST,
+    Kind.LOSS_REDUCTION,
+    Kind.REGULARIZATION,
+    Kind.LOSS_DEFINITION,
+    Kind.UNEXPLAINED,
 )
 # Weights that stay within this share of their movement still count as the same training.
 NEGLIGIBLE = 0.02
 
 
 class TrainingCheck(NamedTuple):
-    """One row of the table: a check, and the occasions on which it is asked."""
+    """Pairs a check with the occasions on which it is asked."""
 
     find: Callable[[SearchPoint], Optional[Finding]]
     when: When
@@ -77,7 +84,7 @@ CHECKS = (
 
 
 def causes_of(point: SearchPoint) -> Iterator[Finding]:
-    """In the order of the table. A check runs only when the next finding is asked for."""
+    """Yields what the checks find, in the order of the table. A check runs only when the next finding is asked for."""
     for check in CHECKS:
         if point.when in check.when:
             finding = check.find(point)
@@ -85,8 +92,10 @@ def causes_of(point: SearchPoint) -> Iterator[Finding]:
                 yield finding
 
 
-def observed(pair: RunPair, parting: Parting) -> list[Finding]:
-    first = next((cause for point in StepSearch(pair, parting).points() for cause in causes_of(point)), None)
+def causes_in_logs(pair: RunPair, parting: Parting) -> list[Finding]:
+    """Returns the first cause that the logs show, and any further ones that do not follow from it."""
+    causes = itertools.chain.from_iterable(map(causes_of, StepSearch(pair, parting).points()))
+    first = next(causes, None)
     if first is None:
         scaled = loss.scaled_loss(SearchPoint(When.END, pair, pair.indices[0], parting))
         return [as_cancelled(scaled)] if scaled else []
@@ -116,7 +125,10 @@ def _is_a_second_cause(pair: RunPair, parting: Parting, first: Finding, other: F
 
 
 def is_at_a_freeze(pair: RunPair, flag: Finding) -> bool:
-    """Freezing a batch normalization also switches its mode, which is then the same cause."""
+    """Tells whether a finding about a flag points at a line that freezes a layer.
+
+    Freezing a batch normalization also switches its mode, which is then the same cause.
+    """
     freezes = [call.frozen_at for step in pair.steps(flag.step or 0) for call in step.layers]
     return flag.location is not None and flag.location in freezes
 
@@ -126,11 +138,12 @@ def _causal_order(finding: Finding) -> tuple[int, int]:
 
 
 def largest_drift(pair: RunPair) -> Optional[float]:
+    """Returns how far the weights ever are apart, relative to their movement."""
     return max((weights.overall for weights in pair.weight_distances.values()), default=None)
 
 
 def _scale_cancels(pair: RunPair) -> bool:
-    """Every optimizer but SGD divides by the size of the gradients, and the weights show that it did."""
+    """Tells whether a factor on the loss had no effect, as under any optimizer that divides by the gradients' size."""
     drift = largest_drift(pair)
     updates = [update for step in pair.steps(pair.indices[0]) for update in step.updates]
     adapts = bool(updates) and all(family_of(update) != "SGD" for update in updates)
@@ -138,6 +151,7 @@ def _scale_cancels(pair: RunPair) -> bool:
 
 
 def as_cancelled(finding: Finding) -> Finding:
+    """Turns a finding into a note, for a difference that never reaches the weights."""
     message = f"{finding.message} The update undoes this, so the weights agree."
     fix = Fix("Nothing, unless the optimizer changes.")
     return dataclasses.replace(finding, severity=NOTE, message=message, fix=fix)

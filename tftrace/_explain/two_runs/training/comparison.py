@@ -10,6 +10,7 @@ from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding, Fix, di
 from tftrace._explain.two_runs import replayed
 from tftrace._explain.two_runs.logs import lines
 from tftrace._explain.two_runs.logs.pair import RunPair
+from tftrace._explain.two_runs.logs.steps import TrainingStep
 from tftrace._explain.two_runs.origins import resume
 from tftrace._explain.two_runs.origins.own_faults import with_one_run_causes
 from tftrace._explain.two_runs.training import forward, loss_scaling
@@ -17,13 +18,13 @@ from tftrace._explain.two_runs.training.checks import (
     IN_THE_STEP,
     NEGLIGIBLE,
     as_cancelled,
+    causes_in_logs,
     is_at_a_freeze,
     largest_drift,
-    observed,
 )
 from tftrace._explain.two_runs.training.search import Parting, SearchPoint, When, parting_of
 from tftrace._explain.two_runs.training.variables import are_unrelated, unmatched_variables
-from tftrace._explain.wording import listed, sentences
+from tftrace._explain.wording import listed, plural, sentences
 from tftrace._log.kinds import OF_A_SEED, Kind
 from tftrace._log.same_step import SAME_START, Experiment, OpDifference, StepComparison, StepPair, StepPhase
 
@@ -36,7 +37,7 @@ _NONE_KEPT = StepComparison(
 
 @dataclass
 class TrainingComparison:
-    """What came of comparing the training of two runs."""
+    """Holds what came of comparing the training of two runs."""
 
     findings: list[Finding] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
@@ -46,7 +47,7 @@ class TrainingComparison:
 
     @property
     def cause_count(self) -> int:
-        """How many divergences are not the work of chance."""
+        """Counts the divergences that other seeds do not explain."""
         return sum(each.severity == DIVERGENCE and each.kind not in OF_A_SEED for each in self.findings)
 
     @property
@@ -55,9 +56,8 @@ class TrainingComparison:
 
     @property
     def steps_agree(self) -> bool:
-        return bool(self.comparisons) and all(
-            not each.differences or each.cancels for each in self.comparisons.values()
-        )
+        differing = [each for each in self.comparisons.values() if each.differences and not each.cancels]
+        return bool(self.comparisons) and not differing
 
     @property
     def has_updates(self) -> bool:
@@ -68,27 +68,30 @@ class TrainingComparison:
         return "steps themselves" if self.has_updates else "losses and gradients themselves"
 
     def sentence(self) -> str:
-        """On the replay. Empty where there was none."""
+        """Says what the replay ran and showed. It is empty where there was none."""
         if not self.comparisons:
             return ""
-        steps = f"step{'s' * (len(self.comparisons) > 1)} {listed(map(str, self.comparisons))}"
+        steps = f"{plural('step', len(self.comparisons))} {listed(map(str, self.comparisons))}"
         if not self.steps_agree:
             return f"Ran {steps} of both from the same weights, batch and random bits."
         results = "loss, gradients and update" if self.has_updates else "loss and gradients"
         if any(each.cancels for each in self.comparisons.values()):
             results = "update" if self.has_updates else "gradients"
-        shared = ", for the variables that both train" * self.trains_other_variables
+        shared = ", for the variables that both train" if self.trains_other_variables else ""
         return f"From the same weights, batch and random bits, both give the same {results} at {steps}{shared}."
 
 
 def explain_training(pair: RunPair, experiment: Optional[Experiment]) -> TrainingComparison:
+    """Compares the training of two runs. With an `experiment`, some of their steps are also run again."""
     parting = parting_of(pair)
-    seen = observed(pair, parting)
+    seen = causes_in_logs(pair, parting)
     training = TrainingComparison(seen)
     if seen and seen[0].kind == Kind.VARIABLE_SET and are_unrelated(pair):
         return training
-    obstacle = _replay(pair, experiment, training) if experiment and not pair.are_identical else None
-    _merge(pair, parting, training)
+    obstacle = None
+    if experiment and not pair.are_identical:
+        obstacle = _replay(pair, experiment, training)
+    _merge_with_replay(pair, parting, training)
     put_in = functools.partial(_put_state_in, pair, experiment) if experiment else None
     training.findings = resume.with_omissions(pair, training.findings, put_in)
     diverging = divergences_in(training.findings)
@@ -106,13 +109,13 @@ def explain_training(pair: RunPair, experiment: Optional[Experiment]) -> Trainin
 
 def _replay(pair: RunPair, experiment: Experiment, training: TrainingComparison) -> Optional[Gap]:
     """Runs the first and last steps that both runs kept, and the first after the logs part. Returns any obstacle."""
-    kept = _kept_steps(pair, experiment)
-    common = [index for index in pair.indices if index in kept[0] and index in kept[1]]
+    own_ids, other_ids = _kept_steps(pair, experiment)
+    common = [index for index in pair.indices if index in own_ids and index in other_ids]
     parted = [finding.step for finding in training.findings if finding.step and finding.kind not in OF_A_SEED]
     after_parting = [index for index in common if parted and index >= parted[0]]
     latest = _NONE_KEPT
     for index in sorted({*common[:1], *after_parting[:1], *common[-1:]}):
-        latest = _compare_steps(pair, experiment, index, (kept[0][index], kept[1][index]))
+        latest = _compare_steps(pair, experiment, index, (own_ids[index], other_ids[index]))
         if not latest.obstacle:
             training.comparisons[index] = latest
         elif training.comparisons:
@@ -125,25 +128,27 @@ def _replay(pair: RunPair, experiment: Experiment, training: TrainingComparison)
 
 
 def _kept_steps(pair: RunPair, experiment: Experiment) -> list[dict[int, int]]:
-    """For each run, the id of each step that can be run again, by its index."""
-    return [
-        {index: number for index, number in run.kept_steps.items() if number in ids}
-        for run, ids in zip(pair.runs, experiment.kept)
-    ]
+    """Returns, for each run, the id of each step that can be run again, by its index."""
+    found = []
+    for run, kept in zip(pair.runs, experiment.kept):
+        found.append({index: step_id for index, step_id in run.kept_steps.items() if step_id in kept})
+    return found
 
 
 def _put_state_in(pair: RunPair, experiment: Experiment, resumed_at: int, held: dict[int, int]) -> Optional[str]:
     """Runs the kept step of each run that is nearest after a restore. The two need not have the same index."""
-    kept = _kept_steps(pair, experiment)
-    if not all(kept):
+    own_ids, other_ids = _kept_steps(pair, experiment)
+    if not own_ids or not other_ids:
         return None
-    indices = [min(each, key=lambda index: (index < resumed_at, abs(index - resumed_at))) for each in kept]
-    own, other = (run.steps[index] for run, index in zip(pair.runs, indices))
+
+    def nearness(index: int) -> tuple[bool, int]:
+        return index < resumed_at, abs(index - resumed_at)
+
+    own, other = pair.candidate.steps[min(own_ids, key=nearness)], pair.reference.steps[min(other_ids, key=nearness)]
     if own.is_split or other.is_split:
         return None
-    ids, variables = (kept[0][own.index], kept[1][other.index]), {**pair.matched_in_steps(*indices), **held}
-    question = StepPair(ids, variables, True, (own.rows, other.rows), (own.replicas, other.replicas))
-    comparison = experiment.run(question._replace(losses=(own.of_first_replica.loss, other.of_first_replica.loss)))
+    variables = {**pair.matched_in_steps(own.index, other.index), **held}
+    comparison = experiment.run(_question(own, other, (own_ids[own.index], other_ids[other.index]), variables))
     if comparison.obstacle or comparison.differences:
         return None
     state = "weights, optimizer state" if held else "weights"
@@ -155,6 +160,7 @@ def _put_state_in(pair: RunPair, experiment: Experiment, resumed_at: int, held: 
 
 
 def _compare_steps(pair: RunPair, experiment: Experiment, index: int, ids: tuple[int, int]) -> StepComparison:
+    """Runs one step of both runs from one state, unless the logs show that they cannot be compared."""
     own, other = pair.steps(index)
     have_as_many_parts = len(own.parts) // own.replicas == len(other.parts) // other.replicas
     accumulates = any(step.of_first_replica.is_split for step in (own, other))
@@ -164,23 +170,35 @@ def _compare_steps(pair: RunPair, experiment: Experiment, index: int, ids: tuple
     if unmatched_variables(SearchPoint(When.START, pair, index, Parting(0, None))):
         remedy = "Give both models the same layers and sizes."
         return StepComparison(obstacle="one trains variables that the other lacks", remedy=remedy)
-    losses = own.of_first_replica.loss, other.of_first_replica.loss
-    variables = pair.matched_in_steps(index, index)
-    question = StepPair(ids, variables, pair.start_alike, (own.rows, other.rows), (own.replicas, other.replicas))
-    return experiment.run(question._replace(losses=losses) if have_as_many_parts and not accumulates else question)
+    question = _question(own, other, ids, pair.matched_in_steps(index, index))
+    question = question._replace(is_paired_by_value=pair.start_alike)
+    if accumulates or not have_as_many_parts:
+        question = question._replace(losses=(None, None))
+    return experiment.run(question)
 
 
-def _merge(pair: RunPair, parting: Parting, training: TrainingComparison) -> None:
-    """A difference in the step comes first, in place of what the logs only suggested about the step."""
+def _question(own: TrainingStep, other: TrainingStep, ids: tuple[int, int], variables: dict[int, int]) -> StepPair:
+    return StepPair(
+        ids,
+        variables,
+        is_paired_by_value=True,
+        rows=(own.rows, other.rows),
+        replicas=(own.replicas, other.replicas),
+        losses=(own.of_first_replica.loss, other.of_first_replica.loss),
+    )
+
+
+def _merge_with_replay(pair: RunPair, parting: Parting, training: TrainingComparison) -> None:
+    """Adds the replay's findings. They come first, and replace what the logs only suggested about the step."""
     if not training.comparisons:
         return
     seen, found = training.findings, _found_by_replay(pair, parting, training)
     steps_differ = any(finding.severity == DIVERGENCE for finding in found)
     kept = []
     for finding in seen:
-        twin = next((at for at, each in enumerate(found) if each.kind == finding.kind), None)
-        if twin is not None:
-            found[twin] = _as_one(finding, found[twin])
+        same_kind = next((at for at, each in enumerate(found) if each.kind == finding.kind), None)
+        if same_kind is not None:
+            found[same_kind] = _joined(finding, found[same_kind])
         elif not (_is_a_guess(finding) and steps_differ) and not (finding.severity == NOTE and found):
             kept.append(finding)
     # A cause with a name says more about its line than a plain difference there.
@@ -198,7 +216,7 @@ def _is_a_guess(finding: Finding) -> bool:
     return kind in IN_THE_STEP or (kind in (Kind.OPTIMIZER_CONFIG, Kind.RANDOM_DRAWS) and not finding.confirmed)
 
 
-def _as_one(seen: Finding, found: Finding) -> Finding:
+def _joined(seen: Finding, found: Finding) -> Finding:
     """Joins what the logs showed and what the replay found, where both are of one kind."""
     if seen.kind == Kind.DATA_VALUES or (_is_a_guess(seen) and seen.kind != Kind.LOSS_BROADCAST):
         step = min(found.step or 0, seen.step or 0) if seen.severity == found.severity else found.step
@@ -210,7 +228,7 @@ def _as_one(seen: Finding, found: Finding) -> Finding:
 
 
 def _with_other_draws(findings: list[Finding], training: TrainingComparison) -> list[Finding]:
-    """Behind other weights or batches, only a replay shows that the runs also draw other numbers."""
+    """Adds a finding for other random draws, which only a replay can show behind other weights or batches."""
     drawing = ((index, each.other_draws) for index, each in training.comparisons.items() if each.other_draws)
     index, op = next(drawing, (0, None))
     if op is None or any(each.kind == Kind.RANDOM_DRAWS and each.confirmed for each in findings):
@@ -245,7 +263,7 @@ def _found_by_replay(pair: RunPair, parting: Parting, training: TrainingComparis
 
 
 def _follows_from(known: set[Kind], pair: RunPair, difference: OpDifference, finding: Finding) -> bool:
-    """Whether the replay has only met the effect of a cause that is known already."""
+    """Tells whether the replay has only met the effect of a cause that is known already."""
     kind, is_in_the_update = Kind(finding.kind), difference.phase is StepPhase.UPDATE
     is_the_scale = loss_scaling.is_the_scale(pair, finding.step or 0, difference.ratio)
     effects = {
@@ -260,7 +278,7 @@ def _follows_from(known: set[Kind], pair: RunPair, difference: OpDifference, fin
 
 
 def _as_other_inputs(finding: Finding, seen: Optional[Finding]) -> Finding:
-    """The logs say how the model's inputs differ, and the replay says at which op."""
+    """Joins how the logs say that the inputs differ with the op at which the replay found it."""
     if seen is None:
         return finding
     message = f"{seen.message} {finding.message}"
@@ -268,7 +286,7 @@ def _as_other_inputs(finding: Finding, seen: Optional[Finding]) -> Finding:
 
 
 def _with_chance_last(findings: list[Finding]) -> list[Finding]:
-    """Beside two kinds of divergence, that the seeds differ in yet another place is only a warning."""
+    """Puts the effects of other seeds last. Beside two other kinds of divergence they are only warnings."""
     kinds: set[str] = set()
     ranked = []
     for finding in sorted(findings, key=lambda each: (each.severity != DIVERGENCE, each.kind in OF_A_SEED)):
@@ -279,7 +297,7 @@ def _with_chance_last(findings: list[Finding]) -> list[Finding]:
 
 
 def _judge_drift(pair: RunPair, parting: Parting, training: TrainingComparison, obstacle: Optional[Gap]) -> None:
-    """Weights that part with no cause have done so by rounding only if both steps agree, early and late."""
+    """Notes or lists as a gap weights that part with no cause. It is rounding only if steps agree early and late."""
     drift, step = largest_drift(pair), parting.first_difference
     if drift is None or step is None or drift <= NEGLIGIBLE:
         return

@@ -1,4 +1,4 @@
-"""What the logs show of two forward passes that start alike: flags, masks, settings and random draws."""
+"""Checks two forward passes that start alike for other flags, masks, settings and random draws."""
 
 import dataclasses
 from typing import NamedTuple, Optional
@@ -7,7 +7,7 @@ from tftrace._explain.finding import SUSPECT, Finding, FindingText, Fix, alterna
 from tftrace._explain.two_runs.inference.model_run import ModelRun, model_runs_of
 from tftrace._explain.two_runs.logs import lines
 from tftrace._explain.two_runs.logs.layers import FLAG_FIX, LayerPair, ModelLayers, inner_layers
-from tftrace._explain.two_runs.logs.pair import RunPair, effect_on_gradients, step_numbers
+from tftrace._explain.two_runs.logs.pair import RunPair, effect_on_gradients
 from tftrace._explain.two_runs.logs.variables import relative_distance
 from tftrace._explain.two_runs.training import variables
 from tftrace._explain.two_runs.training.search import SearchPoint
@@ -17,20 +17,17 @@ from tftrace._log.kinds import Kind
 
 
 class _FirstOutput(NamedTuple):
-    """The first sampled layer whose output differs."""
+    """Holds the first sampled layer whose output differs."""
 
     layers: LayerPair
     # A sentence for a proof. None unless the layer is the first, or the one before it was sampled too, and agreed.
     proof: Optional[str]
 
 
-def models_at(pair: RunPair, index: int) -> ModelLayers:
+def layers_at(pair: RunPair, index: int) -> ModelLayers:
+    """Returns the layers that both runs ran in a step."""
     own, other = pair.steps(index)
     return ModelLayers(pair.names, (own.layers, other.layers), is_training=True)
-
-
-def _finding(point: SearchPoint, words: Optional[FindingText], proof: Optional[str]) -> Optional[Finding]:
-    return words and words.finding(point.index, proof, step_numbers(point.pair, point.index))
 
 
 def _first_output(pair: RunPair, index: int) -> Optional[_FirstOutput]:
@@ -46,12 +43,13 @@ def _first_output(pair: RunPair, index: int) -> Optional[_FirstOutput]:
     return None
 
 
-def _flagged(point: SearchPoint, *modes: str) -> list[LayerPair]:
-    for mode in modes:
+def _layers_with_other_flags(point: SearchPoint) -> list[LayerPair]:
+    for mode in ("draws", "statistics"):
         own, other = ([call for call in step.layers if call.mode == mode] for step in point.steps)
         if len(own) != len(other):
             # A model that is called twice, with each flag, lists its layers twice.
-            own, other = (list({call.name: call for call in calls}.values()) for calls in (own, other))
+            own = list({call.name: call for call in own}.values())
+            other = list({call.name: call for call in other}.values())
         differing = [(a, b) for a, b in zip(own, other) if a.training != b.training]
         if differing and len(own) == len(other):
             return differing
@@ -59,39 +57,42 @@ def _flagged(point: SearchPoint, *modes: str) -> list[LayerPair]:
 
 
 def frozen_layer(point: SearchPoint) -> Optional[Finding]:
-    """Freezing a batch normalization also switches its mode. The cause is then that its variables are left out."""
-    return variables.left_out(point.pair, point.index) if _flagged(point, "draws", "statistics") else None
+    """Finds a layer whose flag is off because it is frozen. The cause is then that its variables are left out."""
+    return variables.left_out(point.pair, point.index) if _layers_with_other_flags(point) else None
 
 
 def flag_of_a_keras_layer(point: SearchPoint) -> Optional[Finding]:
+    """Finds dropout, noise or batch normalization that has the training flag in one run only."""
     pair, index = point.pair, point.index
-    words = models_at(pair, index).other_flag(_flagged(point, "draws", "statistics"))
+    words = layers_at(pair, index).other_flag(_layers_with_other_flags(point))
     seen = f"The flag was noted at each layer's call for step {index}."
-    return _finding(point, words, sentences(seen, effect_on_gradients(pair, index)))
+    return words and point.finding(words, sentences(seen, effect_on_gradients(pair, index)))
 
 
 def other_draws(point: SearchPoint) -> Optional[Finding]:
-    """For a step whose weights, batch and flags are known to match."""
+    """Finds other random numbers, in a step whose weights, batch and flags are known to match."""
     pair, index, steps = point.pair, point.index, point.steps
+    # Where the predictions agree, only draws in the loss can matter.
     in_model = not point.same_predictions
-    ops = [
-        [draw for draw in step.draws if draw.feeds == "loss" or (in_model and draw.feeds == "model")] for step in steps
-    ]
-    calls = [[call for call in step.layers if in_model and call.mode == "draws" and call.training] for step in steps]
+    places = ("loss", "model") if in_model else ("loss",)
+    own_ops, other_ops = ([draw for draw in step.draws if draw.feeds in places] for step in steps)
+    own_calls, other_calls = (step.drawing_layers if in_model else [] for step in steps)
+    if not (own_ops or own_calls) or not (other_ops or other_calls):
+        return None
     first = _first_output(pair, index)
     order = [call.name for call in steps[0].layers]
-    is_earlier = first and calls[0] and order.index(first.layers[0].name) < order.index(calls[0][0].name)
-    if not all(own_ops or own_calls for own_ops, own_calls in zip(ops, calls)) or is_earlier:
+    if first and own_calls and order.index(first.layers[0].name) < order.index(own_calls[0].name):
         return None
-    subject = few_names(call.name for call in calls[0]) or ops[0][0].op
-    shown = alternate(*([call.created_at for call in each] for each in calls))
-    shown += alternate(*([draw.location for draw in each] for each in ops))
+    subject = few_names(call.name for call in own_calls) or own_ops[0].op
+    shown = alternate([call.created_at for call in own_calls], [call.created_at for call in other_calls])
+    shown += alternate([draw.location for draw in own_ops], [draw.location for draw in other_ops])
     # The draws themselves are not kept. They are seen only where a random layer turns equal inputs into other outputs.
-    proof = first.proof if first and first.layers[0] in calls[0] else SUSPECT
-    return _finding(point, draw_words(subject, list(shown)), proof)
+    proof = first.proof if first and first.layers[0] in own_calls else SUSPECT
+    return point.finding(draw_words(subject, list(shown)), proof)
 
 
 def draw_words(subject: str, shown: list[Optional[Location]]) -> FindingText:
+    """Words runs that draw other random numbers."""
     message = (
         f"The runs draw other random numbers (dropout masks or noise) in {subject}. Either the seeds differ, or one "
         "run has drawn more often, as an extra call with training=True does. Neither draw is wrong."
@@ -101,29 +102,35 @@ def draw_words(subject: str, shown: list[Optional[Location]]) -> FindingText:
 
 
 def other_mask(point: SearchPoint) -> Optional[Finding]:
-    """A mask changes nothing in a batch without padding, so the predictions must differ."""
+    """Finds a layer that gets a mask in one run only.
+
+    Without padding that changes nothing, so the predictions must differ.
+    """
     if point.same_predictions:
         return None
-    models = models_at(point.pair, point.index)
+    models = layers_at(point.pair, point.index)
     seen = f"Masks were noted at each layer's call. At step {point.index} the same batch gives other predictions."
     words = next(filter(None, map(models.other_mask, models.pairs())), None)
-    return _finding(point, words, seen if point.same_predictions is False else SUSPECT)
+    return words and point.finding(words, seen if point.same_predictions is False else SUSPECT)
 
 
 def other_layer(point: SearchPoint) -> Optional[Finding]:
-    """A layer that is set up otherwise, or that only one run has, where the predictions differ."""
+    """Finds a layer that is set up otherwise, or that only one run has, where the predictions differ."""
     if point.same_predictions is not False:
         return None
-    models, first = models_at(point.pair, point.index), _first_output(point.pair, point.index)
+    models, first = layers_at(point.pair, point.index), _first_output(point.pair, point.index)
     words = first and models.cause_in(first.layers)
     if first and words:
-        return _finding(point, words, first.proof)
-    lone = [models.lone_layer(side, call) for side in (0, 1) for call in inner_layers(list(models.layers[side]))]
-    return _finding(point, next(filter(None, [*map(models.cause_in, models.pairs()), *lone]), None), SUSPECT)
+        return point.finding(words, first.proof)
+    texts = [models.cause_in(both) for both in models.pairs()]
+    for side, layers in enumerate(models.layers):
+        texts += [models.lone_layer(side, call) for call in inner_layers(layers)]
+    words = next(filter(None, texts), None)
+    return words and point.finding(words, SUSPECT)
 
 
 def moving_statistics(point: SearchPoint) -> Optional[Finding]:
-    """For runs whose trained weights agree to the end."""
+    """Finds other moving statistics, in runs whose trained weights agree to the end."""
     pair, last = point.pair, point.index
     if last + 1 not in pair.weight_distances or any(max(run.steps) != last for run in pair.runs):
         return None
@@ -131,11 +138,10 @@ def moving_statistics(point: SearchPoint) -> Optional[Finding]:
     # The limit is loose because an eager run's first sample is taken after one forward pass.
     if state is None or state.overall < 0.05:
         return None
-    info, models = pair.candidate.variables[state.worst_key], models_at(pair, last)
+    info, models = pair.candidate.variables[state.worst_key], layers_at(pair, last)
     opening = f"The trained weights agree, but {short_name(info)}, which the forward pass updates, does not."
-    words = next(
-        filter(None, (models.other_setting(both) for both in models.pairs() if both[0].name == info.layer)), None
-    )
+    owners = [both for both in models.pairs() if both[0].name == info.layer]
+    words = next(filter(None, map(models.other_setting, owners)), None)
     if words is None:
         shown = [model.line for run in pair.runs for model in model_runs_of(run) if _is_in_training_mode(model)]
         message = "One run probably also calls the model with training=True outside its training steps."

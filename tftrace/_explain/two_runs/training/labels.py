@@ -1,5 +1,7 @@
-"""data-values: the same inputs come with other labels."""
+"""Checks whether the same inputs come with the same labels in two runs: `data-values`."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Optional
 
 import numpy as np
@@ -22,23 +24,26 @@ def only_one_has_labels(pair: RunPair, index: int) -> bool:
 
 
 def lone_label_words(pair: RunPair, index: int) -> FindingText:
+    """Words a loss that reads labels in one run, and another tensor in the other."""
     message = "One run's loss takes labels of their own where the other's takes another tensor, such as the inputs."
     return FindingText(Kind.DATA_VALUES, "labels", message, _FIX, lines.data_lines(pair, index, "Map"))
 
 
 def row_weights_given(side: Side) -> list[str]:
-    """The arguments of `fit` that weight the rows."""
+    """Returns the arguments of `fit` that weight the rows."""
     return [name for name in ("class_weight", "sample_weight") if side.fit_argument(name)]
 
 
 def other_labels(pair: RunPair, index: int, own: list[RowTable], other: list[RowTable]) -> Optional[Finding]:
+    """Finds a tensor that the loss reads, and that has no equal in the other run's batch."""
     by_row = rows.same_inputs(own, other)
     own_left, other_left = _without_partner(own, other, by_row), _without_partner(other, own, by_row)
     # A run without labels, such as an autoencoder's, holds its predictions against its inputs.
-    own_left, other_left = (
-        left if rows.label_count(side) else side for left, side in ((own_left, own), (other_left, other))
-    )
-    unmatched = [(a, b) for a in own_left for b in other_left if a.width == b.width and not (a.is_input and b.is_input)]
+    if not rows.label_count(own):
+        own_left = own
+    if not rows.label_count(other):
+        other_left = other
+    unmatched = [(a, b) for a, b in _pairs_of_one_width(own_left, other_left) if not (a.is_input and b.is_input)]
     if not unmatched:
         return None
     is_weighted = any(map(row_weights_given, pair.sides(index)))
@@ -65,7 +70,7 @@ def other_labels(pair: RunPair, index: int, own: list[RowTable], other: list[Row
 
 
 def behind_another_order(point: SearchPoint) -> Optional[Finding]:
-    """Where the batches hold other rows, each input is looked up in all that the other run kept."""
+    """Finds other labels where the batches hold other rows, by looking each input up in the other run."""
     pair, batches = point.pair, [rows.tables_of(step) for step in point.steps]
     if not all(map(rows.label_count, batches)) or any(map(row_weights_given, point.sides)):
         return None
@@ -78,22 +83,21 @@ def behind_another_order(point: SearchPoint) -> Optional[Finding]:
     theirs = [table.take(places[known]) for table in _fixed_labels(other)]
     own_left = [a for a in mine if not any(rows.same_in_order(a, b) for b in theirs)]
     other_left = [b for b in theirs if not any(rows.same_in_order(a, b) for a in mine)]
-    both = next(((a, b) for a in own_left for b in other_left if a.width == b.width), None)
+    both = next(_pairs_of_one_width(own_left, other_left), None)
     if both is None:
         return None
-    is_shuffled = rows.found_in(both[0].rows, both[1].rows, both[1].scale).all() and not rows.linear_relation(*both)
-    how = (
-        "One run may reorder its labels but not its inputs."
-        if is_shuffled
-        else describe_change(pair.names, "labels", *both)
-    )
+    label, partner = both
+    if rows.found_in(label.rows, partner.rows, partner.scale).all() and not rows.linear_relation(label, partner):
+        how = "One run may reorder its labels but not its inputs."
+    else:
+        how = describe_change(pair.names, "labels", label, partner)
     proof = f"{len(known):,} rows were found in both runs by their inputs, and the summaries of their labels differ."
     message, shown = f"The same inputs come with other labels. {how}", lines.data_lines(pair, point.index, "Map")
     return make_finding(Kind.DATA_VALUES, "labels", message, _FIX, shown, point.index, proof=proof)
 
 
 def _fixed_labels(tables: list[RowTable]) -> list[RowTable]:
-    """Those that are the same whenever an input comes again, as noise is not."""
+    """Returns the labels that are the same whenever an input comes again, as noise is not."""
     inputs = rows.inputs_of(tables)
     labels = [table for table in tables if not table.is_input and len(table.rows) == len(inputs)]
     return [
@@ -102,20 +106,28 @@ def _fixed_labels(tables: list[RowTable]) -> list[RowTable]:
 
 
 def _without_partner(tables: list[RowTable], others: list[RowTable], by_row: bool) -> list[RowTable]:
-    """The labels that the other run has no equal of. With `by_row`, a label must also belong to the same input."""
+    """Returns the labels that the other run has no equal of. With `by_row`, the inputs must match too."""
     scale = max(table.scale for table in tables + others) + rows.scale_of(tables)
     # Added to the inputs, a label matches only where it belongs to the same row.
     anchor = rows.inputs_of(tables) if by_row else 0.0
     other_anchor = rows.inputs_of(others) if by_row else 0.0
     partners = [table.rows + other_anchor for table in others if len(table.rows) == len(others[0].rows)]
     labels = [table for table in tables if not table.is_input and len(table.rows) == len(tables[0].rows)]
-    return [t for t in labels if not any(rows.same_rows(t.rows + anchor, partner, scale) for partner in partners)]
+    unmatched = []
+    for label in labels:
+        if not any(rows.same_rows(label.rows + anchor, partner, scale) for partner in partners):
+            unmatched.append(label)
+    return unmatched
 
 
 def _same_over_all_steps(pair: RunPair, *columns: int) -> bool:
-    """Whether a tensor of the batch has the same rows in both runs, once all steps are put together."""
+    """Tells whether a tensor of the batch has the same rows in both runs, once all steps are put together."""
     found = []
     for run, column in zip(pair.runs, columns):
         batches = [rows.tables_of(run.steps[index]) for index in pair.indices]
         found.append(np.concatenate([tables[column].rows for tables in batches if len(tables) > column]))
     return rows.same_rows(found[0], found[1], float(np.abs(found[1]).max()))
+
+
+def _pairs_of_one_width(own: list[RowTable], other: list[RowTable]) -> Iterator[tuple[RowTable, RowTable]]:
+    return ((mine, theirs) for mine, theirs in itertools.product(own, other) if mine.width == theirs.width)

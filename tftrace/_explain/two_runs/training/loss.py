@@ -1,4 +1,4 @@
-"""What the logs show of two losses: a broadcast, a mask or a penalty in one only, or merely another value."""
+"""Checks two losses for a broadcast, a mask or a penalty in one only, for another reduction, or for another value."""
 
 import itertools
 import math
@@ -6,40 +6,36 @@ from typing import Optional
 
 from tftrace._explain.finding import SUSPECT, Finding, FindingText, Fix, alternate
 from tftrace._explain.two_runs.logs import lines, rows
-from tftrace._explain.two_runs.logs.layers import MASK_FIX
-from tftrace._explain.two_runs.logs.pair import RunPair, Side, effect_on_gradients, step_numbers
+from tftrace._explain.two_runs.logs.layers import MASK_FIX, settings_in_use
+from tftrace._explain.two_runs.logs.pair import RunPair, Side, effect_on_gradients
+from tftrace._explain.two_runs.logs.steps import TrainingStep
 from tftrace._explain.two_runs.training.labels import row_weights_given
 from tftrace._explain.two_runs.training.search import SearchPoint
 from tftrace._explain.wording import count, few_names, percent, sentences, short_name, times
+from tftrace._log.comparison import LossOp
 from tftrace._log.events import Location, Shape
 from tftrace._log.kinds import Kind
 
 _ELEMENTWISE = {"Add", "AddV2", "Sub", "Mul", "RealDiv", "DivNoNan", "SquaredDifference", "Maximum", "Minimum", "Pow"}
 _ELEMENTWISE |= {"SelectV2", "Xlogy", "Xdivy", "MulNoNan"}
-DEFINITION_FIX = Fix("Compute the loss with the same function and arguments in both runs.")
+_DEFINITION_FIX = Fix("Compute the loss with the same function and arguments in both runs.")
 REDUCING_OPS = {"Sum", "Mean", "RealDiv", "DivNoNan", "L2Loss"}
 
 
-def _finding(point: SearchPoint, words: FindingText, proof: Optional[str]) -> Finding:
-    return words.finding(point.index, proof, step_numbers(point.pair, point.index))
-
-
 def mixed_rows(point: SearchPoint) -> Optional[Finding]:
+    """Finds an op of one run's loss that broadcasts each row against the others."""
     for side in point.sides:
-        own, others = (
-            [op for op in step.loss_ops if mixes_rows(op.type, op.input_shapes, step.rows)]
-            for step in (side.step, side.other_step)
-        )
+        own, others = _row_mixing_ops(side.step), _row_mixing_ops(side.other_step)
         # A contrastive loss, for one, pairs the rows on purpose in both runs.
         if len(own) > len(others) and not (others and own[0].location == others[0].location):
             words = broadcast_words(side, own[0].type, (*own[0].input_shapes, own[0].shape), own[0].location)
             seen = f"The shapes were read from the ops of both losses at step {point.index}."
-            return _finding(point, words, sentences(seen, effect_on_gradients(point.pair, point.index)))
+            return point.finding(words, sentences(seen, effect_on_gradients(point.pair, point.index)))
     return None
 
 
 def broadcast_words(side: Side, op_type: str, shapes: tuple[Shape, ...], line: Optional[Location]) -> FindingText:
-    """`shapes` are those of the two operands and of the result."""
+    """Words such a broadcast. `shapes` are those of the two operands and of the result."""
     first, second, result = (_shape_text(shape, side.step.rows) for shape in shapes)
     message = (
         f"In the {side.run.name}'s loss, {op_type} combines shapes {first} and {second}, which broadcast to "
@@ -51,32 +47,35 @@ def broadcast_words(side: Side, op_type: str, shapes: tuple[Shape, ...], line: O
 
 
 def mixes_rows(op_type: str, shapes: tuple[Shape, ...], row_count: Optional[int]) -> bool:
-    """Whether the op lines the batch axis of one operand up with another axis of the other."""
+    """Tells whether the op lines the batch axis of one operand up with another axis of the other."""
     if op_type not in _ELEMENTWISE or len(shapes) < 2 or not shapes[0] or not shapes[1]:
         return False
     first, second = shapes[0], shapes[1]
     if len(first) != len(second) and row_count not in (None, 1) and first[0] == second[0] == row_count:
         return True
     axes = list(itertools.zip_longest(first[::-1], second[::-1], fillvalue=1))
-    # The sizes that each operand is stretched to. An unknown size is the batch's.
+    # The sizes that each operand is broadcast to. An unknown size is the batch's.
     first_grows_to = {row_count if b is None else b for a, b in axes if a == 1 and b != 1}
     second_grows_to = {row_count if a is None else a for a, b in axes if b == 1 and a != 1}
     return bool(first_grows_to & second_grows_to)
 
 
 def unread_mask(point: SearchPoint) -> Optional[Finding]:
+    """Finds losses that differ, from the same predictions, because only one reads the Keras mask."""
     pair, index = point.pair, point.index
     words = mask_words(pair, index)
     if words is None or not point.same_predictions or pair.close(point.steps[0].loss, point.steps[1].loss):
         return None
     proof = f"The ops of both losses were followed back. At step {index} the predictions agree and the losses do not."
-    return _finding(point, words, proof)
+    return point.finding(words, proof)
 
 
 def mask_words(pair: RunPair, index: int) -> Optional[FindingText]:
-    """None unless only one loss reads the Keras mask, and the other reads no mask or weights of its own."""
+    """Words a Keras mask that only one loss reads. It is None if the other reads a mask or weights of its own."""
     own, other = (any(forward.masks_loss for forward in step.passes) for step in pair.steps(index))
-    side = pair.sides(index)[own]
+    candidate, reference = pair.sides(index)
+    # The run whose loss does not read the mask.
+    side = reference if own else candidate
     if own == other or _label_count(side) > max(1, _label_count(side.opposite)):
         return None
     message = (
@@ -97,12 +96,17 @@ def _label_count(side: Side) -> int:
 
 
 def penalized_keys(pair: RunPair, index: int) -> tuple[frozenset[int], frozenset[int]]:
-    """The variables that a penalty reaches in each run, by the candidate's keys."""
-    own, other = ({key for penalty in step.penalties for key in penalty.variables} for step in pair.steps(index))
+    """Returns the variables that a penalty reaches in each run, by the candidate's keys."""
+    own, other = map(_penalized_in, pair.steps(index))
     return frozenset(own & pair.matched.keys()), frozenset(key for key in pair.matched if pair.matched[key] in other)
 
 
+def _penalized_in(step: TrainingStep) -> set[int]:
+    return {key for penalty in step.penalties for key in penalty.variables}
+
+
 def missing_penalty(point: SearchPoint) -> Optional[Finding]:
+    """Finds a regularization term that reaches other variables in each run."""
     pair = point.pair
     own, other = penalized_keys(pair, point.index)
     if own == other:
@@ -112,19 +116,18 @@ def missing_penalty(point: SearchPoint) -> Optional[Finding]:
         f"reach {count(len(own), 'variable')} in the {pair.candidate.name} and {len(other)} in the "
         f"{pair.reference.name}."
     )
-    return _finding(point, penalty_words(pair, point.index), proof)
+    return point.finding(penalty_words(pair, point.index), proof)
 
 
 def penalty_words(pair: RunPair, index: int) -> FindingText:
+    """Words a penalty that one run lacks, or that has another strength."""
     own, other = penalized_keys(pair, index)
-    side, affected = pair.sides(index)[len(other) > len(own)], (own ^ other) or own
+    candidate, reference = pair.sides(index)
+    # The run whose penalties reach more variables.
+    side = reference if len(other) > len(own) else candidate
+    affected = (own ^ other) or own
     names = few_names(short_name(info) for key, info in pair.candidate.variables.items() if key in affected)
-    regularizers = [
-        (call, name)
-        for call in side.step.layers
-        for name, value in call.settings.items()
-        if name.endswith("_regularizer") and value != "None"
-    ]
+    regularizers = settings_in_use(side.step.layers, "_regularizer")
     if own == other:
         message = f"The regularization penalty on {names or 'the weights'} has another strength or form."
         fix = Fix("Add each penalty once, with one factor. tf.nn.l2_loss halves the sum of squares; L2 does not.")
@@ -135,7 +138,8 @@ def penalty_words(pair: RunPair, index: int) -> FindingText:
         fix = Fix("Differentiate one total in both runs. fit adds sum(model.losses); a step of your own must add it.")
     for call, name in regularizers[:1]:
         message += f" The {side.run.name}'s layer {call.name} has {name}={call.settings[name]}."
-    lacking, written = _penalty_lines(side.opposite) or lines.loss_lines(side.opposite), _penalty_lines(side)
+    lacking = _penalty_lines(side.opposite) or lines.loss_lines(side.opposite)
+    written = _penalty_lines(side)
     shown = [*lacking[:1], *written[:1], *(call.created_at for call, _ in regularizers[:1])]
     return FindingText(Kind.REGULARIZATION, names or "a penalty", message, fix, [*shown, side.other_step.gradient_line])
 
@@ -146,20 +150,22 @@ def _penalty_lines(side: Side) -> list[Location]:
 
 
 def other_loss(point: SearchPoint) -> Optional[Finding]:
-    """The logs show that the losses differ, and not at which op."""
+    """Finds losses that differ for no more particular reason. The logs do not show at which op."""
     pair, sides = point.pair, point.sides
     if point.same_predictions is False or pair.close(sides[0].step.loss, sides[1].step.loss):
         return None
     known = "The predictions" if point.same_predictions else "As far as they were kept, the weights"
     opening = f"{known} and the labels match at step {point.index}, but the losses are different functions of them."
     shown = alternate(*map(lines.loss_lines, sides))
-    return _finding(point, definition_words(pair, point.index, opening, list(shown)), SUSPECT)
+    return point.finding(definition_words(pair, point.index, opening, list(shown)), SUSPECT)
 
 
 def definition_words(pair: RunPair, index: int, opening: str, shown: list[Optional[Location]]) -> FindingText:
-    told, fix = [opening], DEFINITION_FIX
+    """Words losses that are different functions, with what the logs know of their weights and logits."""
+    told, fix = [opening], _DEFINITION_FIX
     for side in pair.sides(index):
-        given, reads_more = row_weights_given(side), _label_count(side) > _label_count(side.opposite) > 0
+        given = row_weights_given(side)
+        reads_more = _label_count(side) > _label_count(side.opposite) > 0
         if reads_more or (given and not row_weights_given(side.opposite)):
             told.append(f"Only the {side.run.name}'s loss applies {few_names(given) or 'a weight'} to each row.")
             fix = Fix("Weight the rows alike in both runs. A train_step must pass sample_weight on to compute_loss.")
@@ -167,7 +173,7 @@ def definition_words(pair: RunPair, index: int, opening: str, shown: list[Option
         term_weights = side.fit_argument("loss_weights")
         if term_weights and term_weights != side.opposite.fit_argument("loss_weights"):
             told.append(f"The {side.run.name} is compiled with loss_weights={term_weights}.")
-    own, other = (any("Logits" in op.type or op.type == "Log1p" for op in step.loss_ops) for step in pair.steps(index))
+    own, other = map(_takes_logits, pair.steps(index))
     if own != other:
         told.append("One run takes the outputs as logits and the other does not: check from_logits.")
     return FindingText(Kind.LOSS_DEFINITION, "loss", sentences(*told), fix, shown)
@@ -178,7 +184,7 @@ def _shape_text(shape: Shape, rows: Optional[int] = None) -> str:
 
 
 def scaled_loss(point: SearchPoint) -> Optional[Finding]:
-    """The main term of one run's loss is the other's times a number."""
+    """Finds a loss whose main term is the other's times a number."""
     pair, index = point.pair, point.index
     in_pieces = any(step.is_split for step in point.steps)
     factor = _factor_of_pieces(pair, index) if in_pieces else _factor_of_gradients(pair, index)
@@ -199,7 +205,7 @@ def scaled_loss(point: SearchPoint) -> Optional[Finding]:
             f"Multiplying the {pair.reference.name}'s gradients by {factor:.4g} gives the {pair.candidate.name}'s to "
             f"within {within}, for {len(fitting)} of {count(len(distances), 'variable')}."
         )
-    return reduction_words(pair, index, factor).finding(index, proof, step_numbers(pair, index))
+    return point.finding(reduction_words(pair, index, factor), proof)
 
 
 def _loss_ratio(pair: RunPair, index: int) -> Optional[float]:
@@ -230,7 +236,7 @@ def elements_of(shape: Shape) -> int:
 
 
 def reduction_words(pair: RunPair, index: int, factor: float, is_whole: bool = True) -> FindingText:
-    """`factor` is the candidate's over the reference's: for the whole loss, or for one of its terms."""
+    """Words such a factor. It is the candidate's over the reference's, for the whole loss or for one term."""
     sides = pair.sides(index)
     larger = sides[1] if factor < 1 else sides[0]
     why, fix = _why_larger(pair, larger, max(factor, 1 / factor))
@@ -248,7 +254,7 @@ def _reducing_lines(side: Side) -> list[Optional[Location]]:
 
 
 def _why_larger(pair: RunPair, side: Side, factor: float) -> tuple[str, Fix]:
-    """What the factor matches in the run with the larger gradients, and the fix."""
+    """Returns what the factor matches in the run with the larger gradients, and the fix."""
     step = side.step
     pieces, rows, shape = len(step.parts), step.rows, step.parts[0].gradient.target_shape
     if step.is_split and step.parts[-1].replica:
@@ -276,3 +282,11 @@ def _why_larger(pair: RunPair, side: Side, factor: float) -> tuple[str, Fix]:
         )
         return why, fix
     return f"{summed}, where the {side.other.name} takes the mean", fix
+
+
+def _row_mixing_ops(step: TrainingStep) -> list[LossOp]:
+    return [op for op in step.loss_ops if mixes_rows(op.type, op.input_shapes, step.rows)]
+
+
+def _takes_logits(step: TrainingStep) -> bool:
+    return any("Logits" in op.type or op.type == "Log1p" for op in step.loss_ops)

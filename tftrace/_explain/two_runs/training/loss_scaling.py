@@ -1,4 +1,4 @@
-"""loss-scaling: the scale of mixed precision is missing, or is applied or removed twice."""
+"""Checks whether the loss scale of mixed precision is missing, or is applied or removed twice: `loss-scaling`."""
 
 import math
 from typing import Optional
@@ -27,7 +27,7 @@ def _scale(side: Side) -> float:
 
 
 def is_the_scale(pair: RunPair, index: int, ratio: Optional[float]) -> bool:
-    """Whether two tensors with this ratio differ as the runs' loss scales do."""
+    """Tells whether two tensors with this ratio differ as the runs' loss scales do."""
     own, other = map(_scale, pair.sides(index))
     return own != other and pair.close(ratio, own / other)
 
@@ -38,9 +38,10 @@ def _is_about(factor: Optional[float], wanted: float, scale: float) -> bool:
 
 
 def _gradient_ratio(pair: RunPair, side: Side) -> Optional[float]:
-    """This side's gradients over the other's."""
+    """Returns the size of this side's gradients over the other's."""
     norms = pair.norm_pairs(side.step.index).values()
-    own, other = (math.hypot(*(both[at] for both in norms)) for at in (0, 1))
+    own = math.hypot(*(mine for mine, _ in norms))
+    other = math.hypot(*(theirs for _, theirs in norms))
     if not (0 < own < math.inf and 0 < other < math.inf):
         own, other = (step.loss or 0.0 for step in pair.steps(side.step.index))
     if not own or not other:
@@ -49,7 +50,7 @@ def _gradient_ratio(pair: RunPair, side: Side) -> Optional[float]:
 
 
 def unbalanced(point: SearchPoint) -> Optional[Finding]:
-    """The calls of the scaler say which run is at fault, and the numbers must bear that out."""
+    """Finds a run that does not scale and unscale once each. The scaler's calls say so, and the numbers must agree."""
     pair = point.pair
     index = min(point.index, max(point.parting.last_agreement, pair.indices[0]))
     if not pair.both_have(index):
@@ -70,7 +71,7 @@ def unbalanced(point: SearchPoint) -> Optional[Finding]:
         if scalings != 1 and _is_about(ratio, scale**scalings / their_scale, scale):
             proof = f"Its gradients at step {index} are {times(ratio or 1.0)} the {side.other.name}'s."
             return _wrongly_scaled(pair, side, scaler, scalings, proof)
-        is_off_by_scale = any(_is_about(update, scale**power, scale) for power in (-1, 1))
+        is_off_by_scale = _is_off_by_the_scale(update, scale)
         may_be_at_fault = len(scaler.unscaled_at) != 1 or theirs is None or not side.fit
         if is_off_by_scale and may_be_at_fault and _is_about(ratio, scale / their_scale, scale):
             return _wrongly_unscaled(pair, side, scaler, update)
@@ -115,24 +116,17 @@ def _wrongly_unscaled(pair: RunPair, side: Side, scaler: OptimizerInfo, update: 
 
 
 def in_a_replay(pair: RunPair, index: int, comparison: StepComparison) -> Optional[list[Finding]]:
-    """None unless a loss scale is what parts two replayed steps. Empty where each run balances its own."""
+    """Finds a loss scale that parts two replayed steps.
+
+    It returns None if something else parts them, and no finding where each run balances its own scale.
+    """
     sides, ratio = pair.sides(index), comparison.gradient_ratio
     scales = [_scale(side) for side in sides]
     scale = max(scales)
     if scale == 1 or not comparison.differences:
         return None
     if ratio is None or ratio <= 0 or _is_about(ratio, scales[0] / scales[1], scale):
-        is_balanced = comparison.cancels or ratio is None
-        if scales[0] != scales[1] and is_balanced:
-            return []
-        updates = [each for each in comparison.differences if each.phase is StepPhase.UPDATE]
-        side = sides[0] if _scaler(sides[0]) else sides[1]
-        scaler, update = _scaler(side), updates[0].ratio if updates else None
-        if scaler is None or (
-            not any(_is_about(update, scale**power, scale) for power in (-1, 1)) and scales[0] == scales[1]
-        ):
-            return None
-        return [_wrongly_unscaled(pair, side, scaler, update if side is sides[0] or not update else 1 / update)]
+        return _in_a_replayed_update(pair, index, comparison)
     for side, own, theirs, apart in zip(sides, scales, scales[::-1], (ratio, 1 / ratio)):
         scaler = _scaler(side)
         counted = len(scaler.scaled_at) if scaler else 1
@@ -146,7 +140,7 @@ def in_a_replay(pair: RunPair, index: int, comparison: StepComparison) -> Option
 
 
 def overflow(point: SearchPoint) -> Optional[Finding]:
-    """A loss scaler leaves out the update of a step whose scaled gradients are not finite."""
+    """Finds a step whose update one run's loss scaler leaves out, since its scaled gradients are not finite."""
     for side in point.sides:
         scaler = _scaler(side)
         own, other = (all(map(math.isfinite, step.norms.values())) for step in (side.step, side.other_step))
@@ -163,7 +157,7 @@ def overflow(point: SearchPoint) -> Optional[Finding]:
 
 
 def underflow(point: SearchPoint) -> Optional[Finding]:
-    """One run computes in float16 without a scale, and loses gradients that the other keeps."""
+    """Finds a run that computes in float16 without a scale, and so loses gradients that the other keeps."""
     pair, index = point.pair, point.index
     for side in point.sides:
         theirs = _scaler(side.opposite)
@@ -189,3 +183,23 @@ def _finding(pair: RunPair, side: Side, message: str, fix: Fix, shown: list[Opti
     shown = [*shown, side.step.gradient_line, lines.training_line(side.opposite)]
     numbers = step_numbers(pair, index)
     return make_finding(Kind.LOSS_SCALING, "loss scale", message, fix, shown, index, proof=proof, numbers=numbers)
+
+
+def _in_a_replayed_update(pair: RunPair, index: int, comparison: StepComparison) -> Optional[list[Finding]]:
+    """Does the job of `in_a_replay` for steps whose gradients differ as their loss scales do."""
+    candidate, reference = pair.sides(index)
+    own, other = _scale(candidate), _scale(reference)
+    if own != other and (comparison.cancels or comparison.gradient_ratio is None):
+        return []
+    update = next((each.ratio for each in comparison.differences if each.phase is StepPhase.UPDATE), None)
+    side = candidate if _scaler(candidate) else reference
+    scaler = _scaler(side)
+    if scaler is None or (own == other and not _is_off_by_the_scale(update, own)):
+        return None
+    if update and side is reference:
+        update = 1 / update
+    return [_wrongly_unscaled(pair, side, scaler, update)]
+
+
+def _is_off_by_the_scale(factor: Optional[float], scale: float) -> bool:
+    return _is_about(factor, scale, scale) or _is_about(factor, 1 / scale, scale)

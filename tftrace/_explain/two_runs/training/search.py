@@ -6,19 +6,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Optional
 
-from tftrace._explain.two_runs.logs.pair import RunPair, Side
+from tftrace._explain.finding import Finding, FindingText
+from tftrace._explain.two_runs.logs.pair import RunPair, Side, step_numbers
 from tftrace._explain.two_runs.logs.steps import TrainingStep
 
 # Rounding grows from step to step. Only a jump by more than this needs a cause of its own.
 _JUMP = 30
 # Where rounding flips a ReLU for one row, a gradient moves by up to about this much while the loss stays.
-_KINK = 0.1
+_RELU_FLIP = 0.1
 MOST_STEPS_SEARCHED = 300
 
 
 @dataclass(frozen=True)
 class Parting:
-    """Between which two samples the weights of two runs part. Each is named by the step that follows it."""
+    """Says between which two samples the weights of two runs part. Each is named by the step that follows it."""
 
     # Whatever differed before this step has cancelled.
     last_agreement: int
@@ -27,7 +28,7 @@ class Parting:
 
 
 class When(enum.Flag):
-    """The occasions on which a stage is asked for a cause."""
+    """Lists the occasions on which a check is asked for a cause."""
 
     # Before the first step.
     START = enum.auto()
@@ -49,7 +50,7 @@ class When(enum.Flag):
 
 @dataclass(frozen=True)
 class SearchPoint:
-    """One occasion to look for a cause, with what the search knows by then."""
+    """Describes one occasion to look for a cause: the step, what differs there, and what the search knows by then."""
 
     when: When
     pair: RunPair
@@ -57,7 +58,7 @@ class SearchPoint:
     parting: Parting
     # A factor between the gradients that the optimizer is known to undo.
     undone_factor: float = 1.0
-    # The earlier steps whose updates no stage has looked at yet.
+    # The earlier steps whose updates no check has looked at yet.
     unexamined_updates: range = range(0)
 
     @property
@@ -74,12 +75,16 @@ class SearchPoint:
 
     @property
     def may_follow_an_update(self) -> bool:
-        """Neither the predictions nor a sample show that the weights are still equal at this step."""
+        """Tells whether the weights may differ by now: neither the predictions nor a sample show them equal."""
         return not self.same_predictions and self.index != self.parting.last_agreement
+
+    def finding(self, text: FindingText, proof: Optional[str]) -> Finding:
+        """Completes a text to a finding at this step, with the step's losses and gradients as its numbers."""
+        return text.finding(self.index, proof, step_numbers(self.pair, self.index))
 
 
 class StepSearch:
-    """One pass over a pair. It remembers how far rounding has grown, so make a new one for each pass."""
+    """Makes one pass over two runs. It remembers how far rounding has grown, so make a new one for each pass."""
 
     def __init__(self, pair: RunPair, parting: Parting) -> None:
         self._pair = pair
@@ -91,7 +96,10 @@ class StepSearch:
         self._first_unexamined_update = parting.last_agreement
 
     def points(self) -> Iterator[SearchPoint]:
-        """In the order of time. Asking for the next one says that the last had no cause."""
+        """Yields the occasions to look for a cause, in the order of time.
+
+        Asking for the next says that the last had none.
+        """
         pair, start = self._pair, self._parting.last_agreement
         yield SearchPoint(When.START, pair, pair.indices[0], self._parting)
         if start - 1 in pair.indices:
@@ -119,12 +127,12 @@ class StepSearch:
         if is_jump or (may_search and apart > pair.tolerance):
             self._steps_searched += 1
             yield self._point(When.GRADIENTS_DIFFER, index)
-        if is_jump and not self._is_kink(index, apart):
+        if is_jump and not self._is_relu_flip(index, apart):
             yield self._point(When.GRADIENTS_JUMP, index)
         self._rounding = max(self._rounding, apart)
 
     def _gradient_distance(self, index: int) -> Optional[float]:
-        """How far the gradients are apart, beyond a factor that the optimizer undoes."""
+        """Returns how far the gradients are apart, beyond a factor that the optimizer undoes."""
         pair = self._pair
         apart = max(pair.gradient_distances(index, self._undone_factor).values(), default=None)
         if apart is None or apart <= pair.tolerance:
@@ -136,15 +144,16 @@ class StepSearch:
         return apart
 
     def _is_undone(self, index: int, factor: float) -> bool:
+        """Tells whether a loss scaler or the learning rates make up for a factor between the gradients."""
         pair = self._pair
         if any(update.optimizer.scales_loss for step in pair.steps(index) for update in step.updates):
             return pair.close(factor, 2.0 ** round(math.log2(factor)), 10)
         return pair.close(factor * (pair.rate_ratio(index) or 0.0), 1.0, 10)
 
-    def _is_kink(self, index: int, apart: float) -> bool:
+    def _is_relu_flip(self, index: int, apart: float) -> bool:
         pair = self._pair
         own, other = pair.steps(index)
-        if apart >= _KINK or not pair.close(own.loss, other.loss):
+        if apart >= _RELU_FLIP or not pair.close(own.loss, other.loss):
             return False
         recent = [earlier for earlier in pair.indices if earlier < index][-8:]
         return any(any(pair.gradient_distances(earlier).values()) for earlier in recent)
@@ -164,6 +173,7 @@ class StepSearch:
 
 
 def parting_of(pair: RunPair) -> Parting:
+    """Finds the last sample at which the weights agree, and the first at which they differ."""
     distances = pair.weight_distances
     differs = next((index for index, weights in distances.items() if pair.differ(weights)), None)
     agrees = max((index for index in distances if differs is None or index < differs), default=0)

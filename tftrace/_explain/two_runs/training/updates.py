@@ -1,4 +1,7 @@
-"""optimizer-config and optimizer-state, as read from the optimizers themselves."""
+"""Checks whether two runs update their weights alike: `optimizer-config` and `optimizer-state`.
+
+The last two checks give `unexplained`, for a difference that nothing in the logs accounts for.
+"""
 
 import math
 from typing import Optional
@@ -23,15 +26,17 @@ UPDATE_FIX = Fix("Make the same update in both runs: the same rate, clipping, we
 
 
 def family_of(update: Update) -> str:
-    """One name for classes that make the same update from the same settings."""
+    """Returns one name for all classes of optimizer that make the same update from the same settings."""
     return _FAMILIES.get(update.optimizer.class_name, update.optimizer.class_name)
 
 
 def has_memory(update: Update) -> bool:
+    """Tells whether the optimizer keeps state from step to step, such as momentum."""
     return family_of(update) != "SGD" or update.optimizer.hyperparameters.get("momentum", "0") not in ("0", "0.0")
 
 
 def earlier_updates(point: SearchPoint) -> Optional[Finding]:
+    """Finds a cause in the updates that led to this step's weights."""
     for index in filter(point.pair.both_have, point.unexamined_updates):
         cause = cause_in_update(point.pair, index, by_hand_too=False)
         if cause is not None:
@@ -40,13 +45,16 @@ def earlier_updates(point: SearchPoint) -> Optional[Finding]:
 
 
 def cause_in_update(pair: RunPair, index: int, by_hand_too: bool) -> Optional[Finding]:
-    """`by_hand_too` also blames the settings whose work a loop could do itself."""
-    cause = variables.left_out(pair, index) or _settings(pair, index, by_hand_too)
-    return cause or _state(pair, index) or _learning_rate(pair, index)
+    """Finds other variables, settings, counts or rates in one step's update.
+
+    `by_hand_too` also blames settings such as clipping, which a loop could make up for itself.
+    """
+    cause = variables.left_out(pair, index) or _other_settings(pair, index, by_hand_too)
+    return cause or _other_count(pair, index) or _other_rate(pair, index)
 
 
 def clipping_or_decay(point: SearchPoint) -> Optional[Finding]:
-    """The settings whose work a loop could do itself, where the last update is what differs."""
+    """Finds other settings for clipping or decay, where the last update is what differs."""
     pair, index = point.pair, point.index
     if point.when is When.WEIGHTS_DIFFER:
         update_differs = index == point.parting.first_difference and pair.differ(pair.weight_distances[index], 3)
@@ -54,28 +62,28 @@ def clipping_or_decay(point: SearchPoint) -> Optional[Finding]:
         update_differs = point.may_follow_an_update
     if not update_differs or not pair.both_have(index - 1):
         return None
-    return _settings(pair, index - 1, by_hand_too=True)
+    return _other_settings(pair, index - 1, by_hand_too=True)
 
 
 def settings_from_the_start(point: SearchPoint) -> Optional[Finding]:
-    return _settings(point.pair, point.pair.indices[0], by_hand_too=False)
+    return _other_settings(point.pair, point.pair.indices[0], by_hand_too=False)
 
 
 def early_state_or_rate(point: SearchPoint) -> Optional[Finding]:
     pair = point.pair
     for index in pair.indices[:MOST_STEPS_SEARCHED]:
-        cause = _state(pair, index) or _learning_rate(pair, index)
+        cause = _other_count(pair, index) or _other_rate(pair, index)
         if cause is not None:
             return cause
     return None
 
 
-def _lines(own: Update, other: Update) -> list[Optional[Location]]:
+def _optimizer_lines(own: Update, other: Update) -> list[Optional[Location]]:
     made = [own.optimizer.created_at, other.optimizer.created_at]
     return [*made, own.optimizer.location, other.optimizer.location]
 
 
-def _settings(pair: RunPair, index: int, by_hand_too: bool) -> Optional[Finding]:
+def _other_settings(pair: RunPair, index: int, by_hand_too: bool) -> Optional[Finding]:
     for own, other in pair.update_pairs(index):
         differing = _differing_settings(own, other, by_hand_too)
         if not differing:
@@ -92,7 +100,7 @@ def _settings(pair: RunPair, index: int, by_hand_too: bool) -> Optional[Finding]
             fix = Fix(f"Clip and decay alike in both runs, whether by {subject} or by hand.")
         if "clipnorm" in subject:
             message += " clipnorm limits each gradient by its own norm, and global_clipnorm all by their joint one."
-        shown = _lines(own, other)
+        shown = _optimizer_lines(own, other)
         seen = f"The class and the settings were read from both optimizers as they made the update of step {index}."
         proof = sentences(seen, effect_on_weights(pair, index))
         return make_finding(Kind.OPTIMIZER_CONFIG, subject, message, fix, shown, index, proof=proof)
@@ -110,7 +118,7 @@ def _differing_settings(own: Update, other: Update, by_hand_too: bool) -> list[S
     return [row for row in differing if not row.name.startswith("ema_")]
 
 
-def _learning_rate(pair: RunPair, index: int) -> Optional[Finding]:
+def _other_rate(pair: RunPair, index: int) -> Optional[Finding]:
     for own, other in pair.update_pairs(index):
         rate, other_rate = own.learning_rate, other.learning_rate
         if rate is None or other_rate is None or math.isclose(rate, other_rate, rel_tol=2e-5):
@@ -126,7 +134,7 @@ def _learning_rate(pair: RunPair, index: int) -> Optional[Finding]:
         )
         message += ", having been the same until then." if index else "."
         message = sentences(message, _rate_history(sides[0], own), _rate_history(sides[1], other))
-        shown = [*_rate_lines(sides[0], own), *_rate_lines(sides[1], other), *_lines(own, other)]
+        shown = [*_rate_lines(sides[0], own), *_rate_lines(sides[1], other), *_optimizer_lines(own, other)]
         seen = f"Each rate was read from its optimizer during the update of step {index}."
         proof = sentences(seen, effect_on_weights(pair, index))
         fix = _rate_fix(sides, (own, other))
@@ -135,8 +143,8 @@ def _learning_rate(pair: RunPair, index: int) -> Optional[Finding]:
 
 
 def _rate_lines(side: Side, update: Update) -> list[Location]:
-    """The line that last set the rate, if that happened during the training."""
-    near = [each for index, found in side.run.assignments.items() if 0 < index <= 2 * side.step.index for each in found]
+    """Returns the line that last set the rate, if that happened during the training."""
+    near = side.run.assigned_between(1, 2 * side.step.index)
     return lines.assigning(near, filter(None, [update.optimizer.rate_variable]))[-1:]
 
 
@@ -166,16 +174,16 @@ def _rate_fix(sides: tuple[Side, Side], updates: tuple[Update, Update]) -> Fix:
     return Fix("Give both runs the same learning_rate at every step.")
 
 
-def _state(pair: RunPair, index: int) -> Optional[Finding]:
+def _other_count(pair: RunPair, index: int) -> Optional[Finding]:
     for updates in pair.update_pairs(index):
         own, other = map(updates_before, updates)
         remembers = any(has_memory(update) or "schedule" in update.optimizer.hyperparameters for update in updates)
         if own is None or other is None or own == other or not remembers:
             continue
         # The run at fault is the one whose count is further from the number of steps.
-        at_fault = int(abs(other - index) > abs(own - index))
-        side, update = pair.sides(index)[at_fault], updates[at_fault]
-        made, made_there = (other, own) if at_fault else (own, other)
+        side, update, made, made_there = pair.sides(index)[0], updates[0], own, other
+        if abs(other - index) > abs(own - index):
+            side, update, made, made_there = side.opposite, updates[1], other, own
         what, fix = _how_state_differs(side, update, made)
         class_name = update.optimizer.class_name
         message = (
@@ -183,7 +191,7 @@ def _state(pair: RunPair, index: int) -> Optional[Finding]:
             f"and the {side.other.name}'s at {made_there}."
         )
         shown = [update.optimizer.created_at, update.optimizer.location]
-        shown += _lines(*updates)
+        shown += _optimizer_lines(*updates)
         seen = f"Each count was read from its optimizer's own variable at the update of step {index}."
         proof = sentences(seen, effect_on_weights(pair, index))
         return make_finding(Kind.OPTIMIZER_STATE, f"{class_name} state", message, fix, shown, index, proof=proof)
@@ -191,7 +199,7 @@ def _state(pair: RunPair, index: int) -> Optional[Finding]:
 
 
 def _how_state_differs(side: Side, update: Update, updates_made: int) -> tuple[str, Fix]:
-    """What the run does, and the fix."""
+    """Returns what the run does to its optimizer's state, and the fix."""
     index = side.step.index
     earlier = side.run.steps.get(index - 1)
     if earlier and update.optimizer.id not in [before.optimizer.id for before in earlier.updates]:
@@ -211,56 +219,47 @@ def _how_state_differs(side: Side, update: Update, updates_made: int) -> tuple[s
 
 
 def _assigned_by_one_run(side: Side, first: int, last: int) -> list[Assignment]:
-    """The arrays that a line assigned between these steps, where the other run has no such line."""
-    own, other = (
-        [
-            each
-            for index, found in run.assignments.items()
-            if first <= index <= last
-            for each in found
-            if not each.are_scalars
-        ]
-        for run in (side.run, side.other)
-    )
-    routine = {each.location for each in side.run.assignments.get(1, ())} if first > 1 else set()
-    return [
-        each
-        for each in own
-        if each.location not in routine and all(each.location.source != o.location.source for o in other)
-    ]
+    """Returns the arrays that a line assigned between these steps, where the other run has no such line."""
+    theirs = {each.location.source for each in side.other.assigned_between(first, last) if not each.are_scalars}
+    # A line that also assigned after the very first step is a part of every step.
+    routine = {each.location for each in side.run.assigned_between(1, 1)}
+    own = [each for each in side.run.assigned_between(first, last) if not each.are_scalars]
+    return [each for each in own if each.location not in routine and each.location.source not in theirs]
 
 
 def assigned_state(point: SearchPoint) -> Optional[Finding]:
-    """A line of one run has written to the weights, or to what an optimizer remembers."""
+    """Finds a line of one run that has written to the weights, or to what an optimizer remembers."""
     parting = point.parting
     if parting.first_difference is None or not point.pair.both_have(point.index - 1):
         return None
     for side in point.pair.sides(point.index - 1):
-        for each in _assigned_by_one_run(side, max(parting.last_agreement, 2), parting.first_difference):
-            step = min(
-                index
-                for index, found in side.run.assignments.items()
-                if each in found and index >= parting.last_agreement
-            )
-            when = f"By step {step} the {side.run.name} has assigned"
-            weights = [short_name(side.run.variables[key]) for key in each.variables if key in side.run.variables]
-            if weights and side.run.has_updates:
-                message = f"{when} {few_names(weights)} outside its optimizer, and the {side.other.name} has not."
-                fix = Fix("Change the weights between steps in both runs, or in neither.")
-                words = FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, fix, [each.location])
-            elif not weights:
-                message = f"{when} state such as an optimizer's momentum, and the {side.other.name} has not."
-                fix = Fix("Keep the optimizer's state from step to step, and save and restore it with the weights.")
-                words = FindingText(Kind.OPTIMIZER_STATE, "optimizer state", message, fix, [each.location])
-            else:
-                continue
-            seen = f"The assignment was seen at this line. {effect_on_weights(point.pair, point.index - 1)}"
-            return words.finding(step, seen)
+        for assignment in _assigned_by_one_run(side, max(parting.last_agreement, 2), parting.first_difference):
+            steps = [index for index, found in side.run.assignments.items() if assignment in found]
+            step = min(index for index in steps if index >= parting.last_agreement)
+            words = _assignment_words(side, assignment, step)
+            if words is not None:
+                effect = effect_on_weights(point.pair, point.index - 1)
+                return words.finding(step, f"The assignment was seen at this line. {effect}")
     return None
 
 
+def _assignment_words(side: Side, assignment: Assignment, step: int) -> Optional[FindingText]:
+    """Words an assignment, or returns None for the weights of a run that makes all its updates by hand."""
+    run, when = side.run, f"By step {step} the {side.run.name} has assigned"
+    weights = [short_name(run.variables[key]) for key in assignment.variables if key in run.variables]
+    if not weights:
+        message = f"{when} state such as an optimizer's momentum, and the {side.other.name} has not."
+        fix = Fix("Keep the optimizer's state from step to step, and save and restore it with the weights.")
+        return FindingText(Kind.OPTIMIZER_STATE, "optimizer state", message, fix, [assignment.location])
+    if not run.has_updates:
+        return None
+    message = f"{when} {few_names(weights)} outside its optimizer, and the {side.other.name} has not."
+    fix = Fix("Change the weights between steps in both runs, or in neither.")
+    return FindingText(Kind.OPTIMIZER_CONFIG, "the update", message, fix, [assignment.location])
+
+
 def other_update(point: SearchPoint) -> Optional[Finding]:
-    """The same gradients change the weights differently. Which op does that, only a replay shows."""
+    """Finds the same gradients changing the weights differently. Only a replay shows which op does that."""
     pair, index = point.pair, point.index - 1
     if not pair.both_have(index) or not pair.norm_pairs(index):
         return None

@@ -1,4 +1,4 @@
-"""variable-set: one run trains a variable that the other lacks or leaves alone."""
+"""Checks whether two runs train the same variables from the same values: `variable-set` and `initial-weights`."""
 
 import math
 from typing import NamedTuple, Optional
@@ -8,7 +8,7 @@ import numpy as np
 from tftrace._explain.finding import Finding, Fix, alternate, make_finding
 from tftrace._explain.two_runs.logs import lines
 from tftrace._explain.two_runs.logs.layers import Setting, differing_settings
-from tftrace._explain.two_runs.logs.pair import RunPair, Side, effect_on_weights, numbers_row
+from tftrace._explain.two_runs.logs.pair import RunPair, Side, effect_on_weights
 from tftrace._explain.two_runs.logs.steps import TrainingRun, TrainingStep
 from tftrace._explain.two_runs.logs.variables import distance, relative_distance, size
 from tftrace._explain.two_runs.training.search import SearchPoint
@@ -21,7 +21,7 @@ _SAME_START = 1e-5
 
 
 def unmatched_variables(point: SearchPoint) -> Optional[Finding]:
-    """Variables that one run trains and the other does not have."""
+    """Finds variables that one run trains and the other does not have."""
     pair = point.pair
     own = _trained_without_partner(pair, pair.candidate, set(pair.matched))
     other = _trained_without_partner(pair, pair.reference, set(pair.matched.values()))
@@ -32,11 +32,12 @@ def unmatched_variables(point: SearchPoint) -> Optional[Finding]:
         return None
     made = alternate([info.created_at for info in own], [info.created_at for info in other])
     shown = [*made[:2], *lines.training_lines(pair, pair.indices[0])]
-    differences = "; ".join(
-        f"only the {run.name} trains {few_names(f'{short_name(info)} {info.shape}' for info in infos)}"
-        for run, infos in zip(pair.runs, (own, other))
-        if infos
-    )
+    clauses = []
+    for run, infos in zip(pair.runs, (own, other)):
+        if infos:
+            names = few_names(f"{short_name(info)} {info.shape}" for info in infos)
+            clauses.append(f"only the {run.name} trains {names}")
+    differences = "; ".join(clauses)
     proof = (
         f"Matching by shape and starting values paired {count(len(pair.matched), 'variable')}. Of those that got "
         f"gradients, that left {len(own)} in the {pair.candidate.name} and {len(other)} in the {pair.reference.name}."
@@ -58,6 +59,7 @@ def _trained_without_partner(pair: RunPair, run: TrainingRun, matched: set[int])
 
 
 def are_unrelated(pair: RunPair) -> bool:
+    """Tells whether the runs share so few weights that they train different models."""
     sizes = [sum(math.prod(info.shape) for info in run.variables.values()) for run in pair.runs]
     shared = sum(math.prod(pair.candidate.variables[key].shape) for key in pair.matched)
     return shared < 0.2 * min(sizes) or not pair.matched
@@ -68,7 +70,7 @@ def left_out_from_the_start(point: SearchPoint) -> Optional[Finding]:
 
 
 def left_out(pair: RunPair, index: int) -> Optional[Finding]:
-    """Variables that both runs have and only one updates."""
+    """Finds variables that both runs have and only one updates."""
     for side in pair.sides(index):
         partners = _partners(pair, side.run)
         trained, trained_there = side.step.trained, side.other_step.trained
@@ -80,12 +82,12 @@ def left_out(pair: RunPair, index: int) -> Optional[Finding]:
 
 
 def _partners(pair: RunPair, run: TrainingRun) -> dict[int, int]:
-    """The other run's key for each of this run's."""
+    """Returns the other run's key for each of this run's."""
     return pair.matched if run is pair.candidate else {theirs: mine for mine, theirs in pair.matched.items()}
 
 
 def _never_moved(pair: RunPair, side: Side) -> list[int]:
-    """Updates made by hand show only in the weights."""
+    """Returns the variables that only the other run changed, for a run that makes its updates by hand."""
     if side.run.has_updates:
         return []
     here = pair.runs.index(side.run)
@@ -133,7 +135,7 @@ def _left_out_finding(pair: RunPair, side: Side, keys: list[int]) -> Finding:
 
 
 class _Start(NamedTuple):
-    """One variable before the first step, in the candidate and in the reference."""
+    """Holds one variable before the first step, in the candidate and in the reference."""
 
     info: VariableInfo
     partner: VariableInfo
@@ -142,6 +144,7 @@ class _Start(NamedTuple):
 
 
 def other_start(point: SearchPoint) -> Optional[Finding]:
+    """Finds variables whose values differ before the first step."""
     pair, starts = point.pair, _starts(point)
     differing = [start for start in starts if distance(start.own, start.other) > _SAME_START * size(start.other)]
     if not differing:
@@ -172,13 +175,11 @@ def other_start(point: SearchPoint) -> Optional[Finding]:
             " between, or other weights were loaded."
         )
         fix = Fix("Call keras.utils.set_random_seed with one seed just before building each model, or use set_weights.")
-        shown = [
-            *assigned,
-            *shown,
-            *alternate(*([each.location for each in run.of(Seeded)[-1:]] for run in pair.runs)),
-        ]
+        seeds = [run.of(Seeded)[-1].location for run in pair.runs if run.of(Seeded)]
+        shown = [*assigned, *shown, *seeds]
     shown += lines.training_lines(pair, point.index)
-    numbers = [numbers_row(pair, name, _summary(first.own, first.info), _summary(first.other, first.partner))]
+    own_summary, other_summary = _summary(first.own, first.info), _summary(first.other, first.partner)
+    numbers = [(name, f"{pair.candidate.name} {own_summary}", f"{pair.reference.name} {other_summary}")]
     proof = (
         f"Both runs' weights were sampled before their first update. The samples of {name} differ by "
         f"{percent(relative_distance(first.own, first.other))} of their size."
@@ -187,9 +188,10 @@ def other_start(point: SearchPoint) -> Optional[Finding]:
 
 
 def _assigning(point: SearchPoint, start: _Start) -> list[Location]:
-    """The line of each run that gave the variable its first values: by making it, setting it or loading it."""
-    keys = start.info.key, start.partner.key
-    return alternate(*(lines.assigning(run.assignments.get(0, ()), [key]) for run, key in zip(point.pair.runs, keys)))
+    """Returns the line of each run that gave the variable its first values, by setting or loading it."""
+    own = lines.assigning(point.pair.candidate.assigned_between(0, 0), [start.info.key])
+    other = lines.assigning(point.pair.reference.assigned_between(0, 0), [start.partner.key])
+    return alternate(own, other)
 
 
 def _other_state(point: SearchPoint, differing: list[_Start]) -> Finding:
@@ -241,6 +243,7 @@ def _summary(sketch: np.ndarray, info: VariableInfo) -> str:
 
 
 def lost_in_rebuilding(point: SearchPoint) -> Optional[Finding]:
+    """Finds a run that builds its model again part-way, and loses the trained values."""
     pair, index = point.pair, point.index
     run = next((run for run in pair.runs if run.is_rebuilt_at(index)), None)
     if run is None or index != point.parting.first_difference:
