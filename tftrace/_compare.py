@@ -1,4 +1,4 @@
-"""`compare`: one program, run eagerly and as graphs. TensorFlow is imported only when it is called."""
+"""Defines `compare`, which runs one program eagerly and as graphs. TensorFlow is imported only when it is called."""
 
 from collections.abc import Iterable
 from typing import Callable, Optional

@@ -1,4 +1,4 @@
-"""The log, as users hold it."""
+"""Defines `Log`, the recording as users hold it, and `load`."""
 
 import contextlib
 import difflib
@@ -34,7 +34,7 @@ _SHARE_FOR_TWO_STEPS = 0.8
 
 
 class Recording(Protocol):
-    """What a log needs from the recorder that is writing it, or wrote it."""
+    """Says what a log needs from the recorder that is writing it, or wrote it."""
 
     @property
     def path(self) -> Optional[Path]: ...
@@ -51,7 +51,7 @@ class Recording(Protocol):
 
 
 class Log:
-    """The events of one recording, or of a part of one. Made by `record` and `load`."""
+    """Holds the events of one recording, or of a part of one. Made by `record` and `load`."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Log:
 
     @property
     def path(self) -> Optional[Path]:
-        """The file that this log streams to or was loaded from."""
+        """Returns the file that this log streams to or was loaded from."""
         return self._path if isinstance(self._source, list) else self._source.path
 
     @property
@@ -92,7 +92,7 @@ class Log:
         return self._of(Update)
 
     def values(self, name: str) -> dict[int, np.ndarray]:
-        """The last value of a watched tensor in each step. Raises KeyError for an unknown name."""
+        """Returns the last value of a watched tensor in each step. Raises KeyError for an unknown name."""
         values = self._of(Value)
         known = sorted({value.name for value in values})
         if name in known:
@@ -175,7 +175,9 @@ class Log:
             file.write(script.encode())
 
     def to_dataframe(self, event: Optional[str] = None) -> Any:
-        """A pandas DataFrame of all events, or of one type such as "Call"; "Gradient" has a row for each variable."""
+        """Returns a pandas DataFrame of all events, or of one type such as "Call"; "Gradient" has a row for each
+        variable.
+        """
         return dataframe.to_dataframe(self.events, event)
 
     def export_tensorboard(self, directory: PathLike, report: Optional[Report] = None) -> Path:
@@ -199,7 +201,7 @@ class Log:
         return page.render_log_fragment(self.events)
 
     def _explain_against(self, reference: "Log", seconds: Optional[float]) -> Explanation:
-        """`seconds` is None where nothing is to be replayed."""
+        """Explains this run against a reference. `seconds` is None where nothing is to be replayed."""
         own, other = self._source, reference._source
         deadline = time.monotonic() + (seconds or 0)
         experiment = None

@@ -1,4 +1,4 @@
-"""The result of an explanation, as users hold it."""
+"""Defines `Report`, the result of an explanation as users hold it."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from tftrace._render.terminal import render_explanation
 
 
 class Report:
-    """Findings, root cause first, and what could not be checked. Print it."""
+    """Holds findings, root cause first, and what could not be checked. Print it."""
 
     def __init__(
         self, explanation: Explanation, events: Sequence[Event] = (), reference: Optional[Sequence[Event]] = None
@@ -41,7 +41,7 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        """One of "agree", "diverge" and "inconclusive"."""
+        """Returns one of "agree", "diverge" and "inconclusive"."""
         return self._explanation.verdict.value
 
     @property

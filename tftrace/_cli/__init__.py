@@ -1,1 +1,1 @@
-"""The `tftrace` command."""
+"""Implements the `tftrace` command."""

@@ -1,4 +1,4 @@
-"""What the commands print, and how they exit."""
+"""Prints what the commands have to say, and picks their exit status."""
 
 import contextlib
 import json
@@ -7,7 +7,8 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import TextIO
 
-from tftrace._explain.explanation import Verdict
+from tftrace._explain.explanation import Explanation, Verdict
+from tftrace._explain.silence import parse_rules, silence
 from tftrace._render import text
 from tftrace._render.terminal import render_explanation, wants_colour
 from tftrace._report import Report
@@ -40,6 +41,7 @@ def status_of(report: Report, fail_inconclusive: bool) -> int:
 
 
 def tell(message: str) -> None:
+    """Prints one line for the user on standard error."""
     emit(f"tftrace: {text.printable(message)}", sys.stderr)
 
 
@@ -55,8 +57,14 @@ def writing(path: str) -> Iterator[None]:
 
 
 def conclude(explained: Report, arguments: Namespace) -> int:
+    """Prints a report as text or JSON, and returns the exit status."""
     if arguments.json:
         emit(json.dumps(explained.to_dict(), indent=2), sys.stdout)
     else:
         emit_report(explained, sys.stdout)
     return status_of(explained, arguments.fail_inconclusive)
+
+
+def conclude_with(explanation: Explanation, arguments: Namespace) -> int:
+    """Concludes with an explanation that has not been through `--ignore` yet."""
+    return conclude(Report(silence(explanation, parse_rules(arguments.ignore))), arguments)

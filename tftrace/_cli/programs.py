@@ -1,4 +1,4 @@
-"""`tftrace run`: records an unedited program, then explains it."""
+"""Implements the commands that run an unedited program: `run` and `repeat`."""
 
 import contextlib
 import os
@@ -8,31 +8,29 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Optional
 
-from tftrace._cli.output import BAD_INPUT, BadInput, conclude, emit, emit_report, status_of, tell, writing
+from tftrace._cli.output import (
+    BAD_INPUT,
+    BadInput,
+    conclude_with,
+    emit,
+    emit_report,
+    status_of,
+    tell,
+    writing,
+)
 from tftrace._deferred import DeferredRecording
-from tftrace._explain.silence import parse_rules, silence
 from tftrace._log.disk import call_file, files
 from tftrace._program import Program, wait_for_threads
 from tftrace._render import text
 from tftrace._repeat.runs import Script, ScriptFailed
 from tftrace._repeat.search import explain_repeats
-from tftrace._report import Report
 
 _KILLED_BY = 128
 
 
-def program_named_by(arguments: Namespace, command: str) -> Program:
-    argv = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
-    if not argv:
-        raise BadInput(f"name the program to run: tftrace {command} script.py, or tftrace {command} -m module")
-    try:
-        return Program(argv, is_module=arguments.module)
-    except OSError as error:
-        raise BadInput(f"cannot open {argv[0]}: {error.strerror}") from None
-
-
 def run(arguments: Namespace) -> int:
-    program = program_named_by(arguments, "run")
+    """Records a program in this process, and then explains it."""
+    program = _program_named_by(arguments, "run")
     path = _free_path(arguments.output or f"{program.name}.tftrace")
     recording = DeferredRecording(path=path, taps=not arguments.no_taps, warn=arguments.warn, omit=arguments.omit)
     process, stderr = os.getpid(), sys.stderr
@@ -52,11 +50,23 @@ def run(arguments: Namespace) -> int:
             sys.stdout.flush()
         with contextlib.redirect_stderr(stderr):
             status = _explain(recording, arguments)
-    return _exit_status(ending) or (status if arguments.check or arguments.fail_inconclusive else 0)
+    if not (arguments.check or arguments.fail_inconclusive):
+        status = 0
+    return _exit_status(ending) or status
+
+
+def _program_named_by(arguments: Namespace, command: str) -> Program:
+    argv = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
+    if not argv:
+        raise BadInput(f"name the program to run: tftrace {command} script.py, or tftrace {command} -m module")
+    try:
+        return Program(argv, is_module=arguments.module)
+    except OSError as error:
+        raise BadInput(f"cannot open {argv[0]}: {error.strerror}") from None
 
 
 def _free_path(wanted: str) -> Path:
-    """Fails before the program starts if no log can be written. Absolute, as the program may change directory."""
+    """Returns an absolute path for the log, as the program may change directory. It fails if none can be written."""
     with writing(wanted):
         path, file = files.create_at_free_name(Path(wanted).absolute())
     file.close()
@@ -104,7 +114,8 @@ def _exit_status(ending: Optional[BaseException]) -> int:
 
 
 def repeat(arguments: Namespace) -> int:
-    program = program_named_by(arguments, "repeat")
+    """Runs a program more than once in new processes, and says why the runs differ."""
+    program = _program_named_by(arguments, "repeat")
     script = Script(program.argv, arguments.module, arguments.time_budget, tell)
     tell(
         f"{script.name} will run at least twice, and whatever it does will happen each time. Later runs are ended "
@@ -121,4 +132,4 @@ def repeat(arguments: Namespace) -> int:
     except KeyboardInterrupt:
         tell("interrupted; the run that was under way has been ended")
         return _KILLED_BY + signal.SIGINT
-    return conclude(Report(silence(explanation, parse_rules(arguments.ignore))), arguments)
+    return conclude_with(explanation, arguments)

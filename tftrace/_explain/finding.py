@@ -70,6 +70,37 @@ class FindingText(NamedTuple):
         )
 
 
+def make_finding(
+    kind: Kind,
+    subject: str,
+    message: str,
+    fix: Fix,
+    lines: Lines,
+    step: Optional[int],
+    *,
+    proof: Optional[str],
+    numbers: Iterable[NumbersRow] = (),
+    severity: str = DIVERGENCE,
+) -> Finding:
+    """Builds a finding from lines that may repeat or be None, the likeliest first.
+
+    `proof` says what was measured and what came of it, or is `SUSPECT`.
+    """
+    shown = alternate(lines)[:MOST_LINES]
+    return Finding(
+        kind=kind.value,
+        severity=severity,
+        subject=subject,
+        message=message,
+        fix=fix,
+        location=shown[0] if shown else None,
+        related=tuple(shown[1:]),
+        step=step,
+        numbers=tuple(numbers),
+        proof=proof,
+    )
+
+
 def lines_with_owners(finding: Finding) -> list[tuple[Location, str]]:
     """Returns each line of a finding with the name of its run, which is empty where that is not known."""
     owners = itertools.chain(finding.owners, itertools.repeat(""))
@@ -100,37 +131,6 @@ def with_lines(finding: Finding, shown: Lines) -> Finding:
     owners, kept = dict(lines_with_owners(finding)), alternate(shown)[:MOST_LINES]
     marks = tuple(owners.get(line, "") for line in kept)
     return dataclasses.replace(finding, location=next(iter(kept), None), related=tuple(kept[1:]), owners=marks)
-
-
-def make_finding(
-    kind: Kind,
-    subject: str,
-    message: str,
-    fix: Fix,
-    lines: Lines,
-    step: Optional[int],
-    *,
-    proof: Optional[str],
-    numbers: Iterable[NumbersRow] = (),
-    severity: str = DIVERGENCE,
-) -> Finding:
-    """Builds a finding from lines that may repeat or be None, the likeliest first.
-
-    `proof` says what was measured and what came of it, or is `SUSPECT`.
-    """
-    shown = alternate(lines)[:MOST_LINES]
-    return Finding(
-        kind=kind.value,
-        severity=severity,
-        subject=subject,
-        message=message,
-        fix=fix,
-        location=shown[0] if shown else None,
-        related=tuple(shown[1:]),
-        step=step,
-        numbers=tuple(numbers),
-        proof=proof,
-    )
 
 
 def first_divergence(findings: Iterable[Finding]) -> Optional[Finding]:

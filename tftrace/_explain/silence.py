@@ -31,27 +31,6 @@ def parse_rules(ignore: Iterable[str]) -> tuple[IgnoreRule, ...]:
     return tuple(map(_parse_rule, [ignore] if isinstance(ignore, str) else ignore))
 
 
-def silence(explanation: Explanation, rules: tuple[IgnoreRule, ...] = ()) -> Explanation:
-    """Returns the explanation without the findings that a rule or an ignore comment names."""
-    kept = tuple(finding for finding in explanation.findings if not _is_silenced(finding, rules))
-    silenced = len(explanation.findings) - len(kept)
-    return dataclasses.replace(
-        explanation,
-        findings=kept,
-        unchecked=(*explanation.unchecked, *dict.fromkeys(_misspelt_comments(kept))),
-        silenced=explanation.silenced + silenced,
-        headlines=_headlines(explanation.headlines, kept, silenced),
-    )
-
-
-def _misspelt_comments(findings: tuple[Finding, ...]) -> Iterator[Gap]:
-    for finding in findings:
-        for place in lines_of(finding):
-            for kind in _kinds_in_comment(place):
-                if kind not in KINDS:
-                    yield Gap(f"the ignore comment at {place}", f"it silences nothing: {_unknown(kind)}")
-
-
 def _parse_rule(text: str) -> IgnoreRule:
     if not isinstance(text, str):
         raise TypeError(f"each item of ignore must be a string such as 'retracing', not {type(text).__name__}")
@@ -70,11 +49,28 @@ def _unknown(kind: str) -> str:
     return f"there is no kind {kind!r}; kinds: {', '.join(KINDS)}"
 
 
+def silence(explanation: Explanation, rules: tuple[IgnoreRule, ...] = ()) -> Explanation:
+    """Returns the explanation without the findings that a rule or an ignore comment names."""
+    kept = tuple(finding for finding in explanation.findings if not _is_silenced(finding, rules))
+    silenced = len(explanation.findings) - len(kept)
+    return dataclasses.replace(
+        explanation,
+        findings=kept,
+        unchecked=(*explanation.unchecked, *dict.fromkeys(_misspelt_comments(kept))),
+        silenced=explanation.silenced + silenced,
+        headlines=_headlines(explanation.headlines, kept, silenced),
+    )
+
+
 def _is_silenced(finding: Finding, rules: tuple[IgnoreRule, ...]) -> bool:
     places = lines_of(finding)
     if any(finding.kind in _kinds_in_comment(place) for place in places):
         return True
     return any(rule.kind == finding.kind and _covers(rule, places) for rule in rules)
+
+
+def _kinds_in_comment(place: Location) -> list[str]:
+    return [kind for listed in IGNORE_COMMENT.findall(place.source) for kind in listed.replace(",", " ").split()]
 
 
 def _covers(rule: IgnoreRule, places: list[Location]) -> bool:
@@ -83,15 +79,19 @@ def _covers(rule: IgnoreRule, places: list[Location]) -> bool:
     return any(place.line == rule.line and _same_file(place.file, rule.file) for place in places)
 
 
-def _kinds_in_comment(place: Location) -> list[str]:
-    return [kind for listed in IGNORE_COMMENT.findall(place.source) for kind in listed.replace(",", " ").split()]
-
-
 def _same_file(recorded: str, wanted: str) -> bool:
     """Compares only the last components of two paths, so that a path from a report matches on any machine."""
     whole, tail = (PurePosixPath(path.replace("\\", "/")).parts for path in (recorded, wanted))
     tail = tuple(part for part in tail if part != "..")
     return bool(tail) and whole[-len(tail) :] == tail
+
+
+def _misspelt_comments(findings: tuple[Finding, ...]) -> Iterator[Gap]:
+    for finding in findings:
+        for place in lines_of(finding):
+            for kind in _kinds_in_comment(place):
+                if kind not in KINDS:
+                    yield Gap(f"the ignore comment at {place}", f"it silences nothing: {_unknown(kind)}")
 
 
 def _headlines(before: Headlines, kept: tuple[Finding, ...], silenced: int) -> Headlines:

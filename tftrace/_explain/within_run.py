@@ -28,6 +28,12 @@ _FAR = 0.7
 _FAR_WORSE = 2.0
 
 
+def warnings_of(events: list[Event]) -> list[Finding]:
+    """Returns all such warnings for one log."""
+    with np.errstate(all="ignore"):
+        return [*_hand_check_warnings(events), *_moving_statistics_warnings(events), *_partial_saves_warnings(events)]
+
+
 def _hand_check_warnings(events: list[Event]) -> Iterator[Finding]:
     """Compares a gradient taken by hand with the training that then begins on the same weights and batch."""
     for start, stop in _checks(events)[:_MOST_CHECKS]:
@@ -89,10 +95,6 @@ def _was_trained_on(model: ModelRun) -> bool:
     return bool(np.mean(rows.found_in(rows.inputs_of(model.inputs), trained, rows.scale_of(model.inputs))) > 0.5)
 
 
-def _loss(event: Reported) -> Optional[float]:
-    return next((reading.value for reading in event.readings if reading.name == "loss"), None)
-
-
 def _statistics_warning(run: TrainingRun, model: ModelRun, evaluation: Reported) -> Optional[Finding]:
     steps = run.steps_before(evaluation.step, evaluation.order)
     recent = [run.steps[index] for index in range(steps - len(model.batch_sizes), steps) if index in run.steps]
@@ -121,6 +123,10 @@ def _statistics_warning(run: TrainingRun, model: ModelRun, evaluation: Reported)
     )
 
 
+def _loss(event: Reported) -> Optional[float]:
+    return next((reading.value for reading in event.readings if reading.name == "loss"), None)
+
+
 def _partial_saves_warnings(events: list[Event]) -> Iterator[Finding]:
     """Finds a save that leaves out variables which the model trains."""
     partial = {event.location: event for event in events if isinstance(event, Saved) and event.left_out}
@@ -133,9 +139,3 @@ def _partial_saves_warnings(events: list[Event]) -> Iterator[Finding]:
         subject, shown = few_names(event.left_out), [event.location, event.left_out_at]
         fix = resume.fix_for_save(event)
         yield make_finding(Kind.RESUME, subject, message, fix, shown, None, proof=proof, severity=WARNING)
-
-
-def warnings_of(events: list[Event]) -> list[Finding]:
-    """Returns all such warnings for one log."""
-    with np.errstate(all="ignore"):
-        return [*_hand_check_warnings(events), *_moving_statistics_warnings(events), *_partial_saves_warnings(events)]

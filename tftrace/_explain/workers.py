@@ -77,19 +77,6 @@ def _chief_first(name: str) -> tuple[bool, int, str]:
     return not name.startswith("chief"), len(name), name
 
 
-def _rank(finding: Finding) -> tuple[int, bool, int]:
-    return SEVERITIES.index(finding.severity), finding.kind != Kind.REPLICA_DRIFT, finding.step or 0
-
-
-def _divergence_headline(first: Optional[Finding], steps: int) -> str:
-    if first is None:
-        return ""
-    if first.kind == Kind.REPLICA_DRIFT:
-        return f"The workers drift apart at step {first.step}: {first.subject}."
-    together = "The workers stay together" if steps else "The workers' training could not be compared"
-    return f"{together}, but graph and eager diverge: {first.subject}."
-
-
 def _drift(pair: RunPair) -> list[Finding]:
     """Returns at most one finding about two workers.
 
@@ -108,97 +95,18 @@ def _drift(pair: RunPair) -> list[Finding]:
     return [with_lines(dataclasses.replace(weights, message=message, step=weights.step or 0), shown)]
 
 
-def _parted_weights(pair: RunPair) -> Optional[Finding]:
-    distances = pair.weight_distances
-    parted = next((index for index, weights in distances.items() if weights.overall > _SAME_WEIGHTS), None)
-    since = max((index for index in distances if parted is None or index < parted), default=0)
-    cause = next(causes_of(SearchPoint(When.START, pair, pair.indices[0], Parting(since, parted))), None)
-    if cause is not None:
-        fix = Fix("Load or set the weights alike on every worker. Only those made in strategy.scope() are shared.")
-    elif parted is not None:
-        cause = _update_cause(pair, since, parted) or _unshared_write(pair, since, parted)
-        fix = Fix(f"Every worker must make the same update. Compute it {_SHARE_IT}")
-    else:
-        return None
-    name, chief = pair.candidate.name, pair.reference.name
-    return dataclasses.replace(
-        cause,
-        kind=Kind.REPLICA_DRIFT.value,
-        subject=f"{cause.subject} on {name}",
-        message=f"The weights on {name} part from those on {chief}. {_about_workers(pair, cause.message)}",
-        fix=fix,
-        proof=cause.proof and _about_workers(pair, cause.proof),
-    )
+def _differing_state(pair: RunPair) -> list[Finding]:
+    """Finds Python state that two workers' traces read with other values, earliest first.
 
-
-def _about_workers(pair: RunPair, text: str) -> str:
-    """Rewrites "in the worker 1", as the checks for two runs word it, to "on worker 1"."""
-
-    def reworded(match: "re.Match[str]") -> str:
-        words = f"on {match['name']}" if match["preposition"] else match["name"]
-        return words.capitalize() if match[0][0].isupper() else words
-
-    names = "|".join(re.escape(run.name) for run in pair.runs)
-    return re.sub(rf"\b(?P<preposition>[Ii]n )?[Tt]he (?P<name>{names})\b", reworded, text)
-
-
-def _update_cause(pair: RunPair, since: int, parted: int) -> Optional[Finding]:
-    for index in pair.indices:
-        if since <= index < parted:
-            cause = updates.cause_in_update(pair, index, by_hand_too=True)
-            if cause is not None:
-                return cause
-    return None
-
-
-def _unshared_write(pair: RunPair, since: int, parted: int) -> Finding:
-    """Words weights that drift although the optimizers agree. The message leaves the cause open."""
-    weights = pair.weight_distances[parted]
-    name = short_name(pair.candidate.variables[weights.worst_key])
-    when = f"step {since}" if parted == since + 1 else f"steps {since} to {parted - 1}"
-    message = (
-        f"They last agree before {when}, and {name} differs most. The optimizers agree, so one worker assigns its "
-        "weights by itself, or the gradients are applied without being all-reduced."
-    )
-    step = pair.candidate.steps[max(index for index in pair.indices if index < parted)]
-    first_values = pair.candidate.assigned_between(0, 0)
-    assigned = pair.candidate.assigned_between(0, math.inf)
-    shown: list[Optional[Location]] = [
-        each.location for each in assigned if each not in first_values and not each.are_scalars
-    ]
-    shown += [update.optimizer.location for update in step.updates]
-    proof = (
-        f"Both workers' weights were sampled after step {parted - 1}. They differ by "
-        f"{percent(weights.overall)} of how far they have moved."
-    )
-    return make_finding(Kind.REPLICA_DRIFT, name, message, Fix(""), shown, since, proof=proof)
-
-
-def _own_findings(explanations: dict[str, Explanation]) -> list[Finding]:
-    """Returns each worker's own findings. A cause that several share is reported once."""
-    grouped: dict[object, tuple[Finding, list[str]]] = {}
-    for name, explanation in explanations.items():
-        for finding in explanation.findings:
-            key = finding.kind, finding.subject, finding.location and finding.location.line
-            grouped.setdefault(key, (finding, []))[1].append(name)
-    return [
-        dataclasses.replace(finding, message=f"On {few_names(names)}: {finding.message}")
-        for finding, names in grouped.values()
-    ]
-
-
-def _gaps(pair: RunPair) -> list[Gap]:
-    gaps = []
-    for run, other in (pair.runs, pair.runs[::-1]):
-        if not run.steps:
-            remedy = "Train inside the record() block on every worker, with functions first traced inside it."
-            gaps.append(Gap(f"the training on {run.name}", "its log holds no gradient", remedy))
-        elif other.steps and max(run.steps) > max(other.steps):
-            gaps.append(Gap(f"{run.name} after step {max(other.steps)}", f"the log of {other.name} ends there"))
-    if pair.indices and not pair.weight_distances:
-        remedy = 'Record at least one update on every worker, and save the logs without omit="weights".'
-        gaps.append(Gap(f"the weights on {pair.candidate.name}", "the logs hold no samples from the same step", remedy))
-    return gaps
+    State that only says which worker this is gets a note, and the rest a warning.
+    """
+    own, other = map(_histories, pair.runs)
+    findings = []
+    for key in own:
+        finding = _first_difference(pair, own[key], other[key]) if key in other else None
+        if finding is not None:
+            findings.append(finding)
+    return sorted(findings, key=lambda finding: finding.step or 0)
 
 
 class _Reading(NamedTuple):
@@ -214,20 +122,6 @@ class _Reading(NamedTuple):
             return self.fingerprint != other.fingerprint
         # A description is cut short, so it can show a difference and never rule one out.
         return self.text != other.text
-
-
-def _differing_state(pair: RunPair) -> list[Finding]:
-    """Finds Python state that two workers' traces read with other values, earliest first.
-
-    State that only says which worker this is gets a note, and the rest a warning.
-    """
-    own, other = map(_histories, pair.runs)
-    findings = []
-    for key in own:
-        finding = _first_difference(pair, own[key], other[key]) if key in other else None
-        if finding is not None:
-            findings.append(finding)
-    return sorted(findings, key=lambda finding: finding.step or 0)
 
 
 def _histories(run: TrainingRun) -> dict[tuple[int, str], list[_Reading]]:
@@ -329,3 +223,109 @@ def _users_traces(run: TrainingRun) -> dict[str, list[Trace]]:
         if trace.user_defined and not trace.for_dataset:
             by_function.setdefault(trace.function, []).append(trace)
     return by_function
+
+
+def _parted_weights(pair: RunPair) -> Optional[Finding]:
+    distances = pair.weight_distances
+    parted = next((index for index, weights in distances.items() if weights.overall > _SAME_WEIGHTS), None)
+    since = max((index for index in distances if parted is None or index < parted), default=0)
+    cause = next(causes_of(SearchPoint(When.START, pair, pair.indices[0], Parting(since, parted))), None)
+    if cause is not None:
+        fix = Fix("Load or set the weights alike on every worker. Only those made in strategy.scope() are shared.")
+    elif parted is not None:
+        cause = _update_cause(pair, since, parted) or _unshared_write(pair, since, parted)
+        fix = Fix(f"Every worker must make the same update. Compute it {_SHARE_IT}")
+    else:
+        return None
+    name, chief = pair.candidate.name, pair.reference.name
+    return dataclasses.replace(
+        cause,
+        kind=Kind.REPLICA_DRIFT.value,
+        subject=f"{cause.subject} on {name}",
+        message=f"The weights on {name} part from those on {chief}. {_about_workers(pair, cause.message)}",
+        fix=fix,
+        proof=cause.proof and _about_workers(pair, cause.proof),
+    )
+
+
+def _update_cause(pair: RunPair, since: int, parted: int) -> Optional[Finding]:
+    for index in pair.indices:
+        if since <= index < parted:
+            cause = updates.cause_in_update(pair, index, by_hand_too=True)
+            if cause is not None:
+                return cause
+    return None
+
+
+def _unshared_write(pair: RunPair, since: int, parted: int) -> Finding:
+    """Words weights that drift although the optimizers agree. The message leaves the cause open."""
+    weights = pair.weight_distances[parted]
+    name = short_name(pair.candidate.variables[weights.worst_key])
+    when = f"step {since}" if parted == since + 1 else f"steps {since} to {parted - 1}"
+    message = (
+        f"They last agree before {when}, and {name} differs most. The optimizers agree, so one worker assigns its "
+        "weights by itself, or the gradients are applied without being all-reduced."
+    )
+    step = pair.candidate.steps[max(index for index in pair.indices if index < parted)]
+    first_values = pair.candidate.assigned_between(0, 0)
+    assigned = pair.candidate.assigned_between(0, math.inf)
+    shown: list[Optional[Location]] = [
+        each.location for each in assigned if each not in first_values and not each.are_scalars
+    ]
+    shown += [update.optimizer.location for update in step.updates]
+    proof = (
+        f"Both workers' weights were sampled after step {parted - 1}. They differ by "
+        f"{percent(weights.overall)} of how far they have moved."
+    )
+    return make_finding(Kind.REPLICA_DRIFT, name, message, Fix(""), shown, since, proof=proof)
+
+
+def _about_workers(pair: RunPair, text: str) -> str:
+    """Rewrites "in the worker 1", as the checks for two runs word it, to "on worker 1"."""
+
+    def reworded(match: "re.Match[str]") -> str:
+        words = f"on {match['name']}" if match["preposition"] else match["name"]
+        return words.capitalize() if match[0][0].isupper() else words
+
+    names = "|".join(re.escape(run.name) for run in pair.runs)
+    return re.sub(rf"\b(?P<preposition>[Ii]n )?[Tt]he (?P<name>{names})\b", reworded, text)
+
+
+def _gaps(pair: RunPair) -> list[Gap]:
+    gaps = []
+    for run, other in (pair.runs, pair.runs[::-1]):
+        if not run.steps:
+            remedy = "Train inside the record() block on every worker, with functions first traced inside it."
+            gaps.append(Gap(f"the training on {run.name}", "its log holds no gradient", remedy))
+        elif other.steps and max(run.steps) > max(other.steps):
+            gaps.append(Gap(f"{run.name} after step {max(other.steps)}", f"the log of {other.name} ends there"))
+    if pair.indices and not pair.weight_distances:
+        remedy = 'Record at least one update on every worker, and save the logs without omit="weights".'
+        gaps.append(Gap(f"the weights on {pair.candidate.name}", "the logs hold no samples from the same step", remedy))
+    return gaps
+
+
+def _own_findings(explanations: dict[str, Explanation]) -> list[Finding]:
+    """Returns each worker's own findings. A cause that several share is reported once."""
+    grouped: dict[object, tuple[Finding, list[str]]] = {}
+    for name, explanation in explanations.items():
+        for finding in explanation.findings:
+            key = finding.kind, finding.subject, finding.location and finding.location.line
+            grouped.setdefault(key, (finding, []))[1].append(name)
+    return [
+        dataclasses.replace(finding, message=f"On {few_names(names)}: {finding.message}")
+        for finding, names in grouped.values()
+    ]
+
+
+def _rank(finding: Finding) -> tuple[int, bool, int]:
+    return SEVERITIES.index(finding.severity), finding.kind != Kind.REPLICA_DRIFT, finding.step or 0
+
+
+def _divergence_headline(first: Optional[Finding], steps: int) -> str:
+    if first is None:
+        return ""
+    if first.kind == Kind.REPLICA_DRIFT:
+        return f"The workers drift apart at step {first.step}: {first.subject}."
+    together = "The workers stay together" if steps else "The workers' training could not be compared"
+    return f"{together}, but graph and eager diverge: {first.subject}."

@@ -1,4 +1,4 @@
-"""The causes that a replay can find: one struct for each, holding the facts that its wording needs.
+"""Defines the causes that a replay can find: one struct for each, holding the facts that its wording needs.
 
 A saved log holds each class and field by name: add fields with defaults, and rename none.
 """
@@ -23,7 +23,7 @@ Shown = Annotated[str, DATA]
 
 
 class Cause(Struct, frozen=True, kw_only=True, tag=True, tag_field="cause"):
-    """Why graph and eager differ, or what is wrong in both."""
+    """Says why graph and eager differ, or what is wrong in both."""
 
     kind: ClassVar[Kind]
     # It needs none of the user's Python, so a short script can show it.
@@ -31,19 +31,19 @@ class Cause(Struct, frozen=True, kw_only=True, tag=True, tag_field="cause"):
 
     @property
     def is_note(self) -> bool:
-        """It lies in code that the user cannot edit, and settles nothing about the function that it was found in."""
+        """Tells whether it lies in code that the user cannot edit, and so settles nothing about their function."""
         return False
 
 
 class Mode(enum.Enum):
-    """One of the two ways to run a function."""
+    """Names one of the two ways to run a function."""
 
     EAGER = "eager"
     GRAPH = "graph"
 
 
 class NotFinite(enum.Enum):
-    """A value that is no ordinary number."""
+    """Names a value that is no ordinary number."""
 
     NAN = "NaN"
     INF = "Inf"
@@ -70,7 +70,9 @@ class GradientDispute(Struct, frozen=True):
 
 
 class ConvertedValue(Struct, frozen=True):
-    """A Python or NumPy value that is a tensor while tracing, and so no longer takes on the dtype that it meets."""
+    """Describes a Python or NumPy value that is a tensor while tracing, and so no longer takes on the dtype that it
+    meets.
+    """
 
     name: Name
     python_type: Name
@@ -79,7 +81,7 @@ class ConvertedValue(Struct, frozen=True):
 
 
 class NameApart(Struct, frozen=True):
-    """A name on the line that raised, with what it holds in each mode."""
+    """Describes a name on the line that raised, with what it holds in each mode."""
 
     name: Name
     eager: Shown
@@ -240,7 +242,7 @@ class UnseenChange(Cause, frozen=True):
 
 
 class Impurity(enum.Enum):
-    """Why a Python call answers differently each time."""
+    """Says why a Python call answers differently each time."""
 
     RANDOM = "random"
     CLOCK = "clock"
@@ -277,7 +279,7 @@ class UnseenImpurity(Cause, frozen=True):
 
 
 class ModeTest(enum.Enum):
-    """What the code asked, that is answered differently while tracing."""
+    """Says what the code asked, that is answered differently while tracing."""
 
     EXECUTING_EAGERLY = "executing-eagerly"
     INSIDE_FUNCTION = "inside-function"
@@ -289,7 +291,7 @@ class ModeTest(enum.Enum):
 
 
 class OtherPath(Cause, frozen=True, kw_only=True):
-    """What is common to Python that goes another way while it is traced."""
+    """Holds what is common to the causes in which Python goes another way while it is traced."""
 
     kind = Kind.MODE_DEPENDENT_PATH
     # The first op of each mode whose result the other never had.
@@ -363,7 +365,7 @@ class OtherValue(OtherPath, frozen=True):
 
 
 class SeedPattern(enum.Enum):
-    """Which two draws are equal in one mode and not in the other."""
+    """Says which two draws are equal in one mode and not in the other."""
 
     SEED_INSIDE = "seed-inside"
     SHARED_SEED = "shared-seed"
@@ -426,7 +428,7 @@ class PrunedError(Cause, frozen=True):
 
 
 class ChangedValue(Cause, frozen=True, kw_only=True):
-    """What is common to results that a compiler changes."""
+    """Holds what is common to the causes in which a compiler changes a result."""
 
     call: int
     # In program order; the last is where the value first goes wrong. Empty if none could be singled out.
@@ -511,7 +513,7 @@ class UnexplainedPython(Cause, frozen=True):
 
 
 class Phase(enum.Enum):
-    """The part of a training step in which a value arose."""
+    """Names the part of a training step in which a value arose."""
 
     FORWARD = "forward"
     BACKWARD = "backward"
@@ -521,7 +523,7 @@ class Phase(enum.Enum):
 
 
 class FirstNonFinite(Cause, frozen=True):
-    """The op at which a NaN or Inf began."""
+    """Names the op at which a NaN or Inf began."""
 
     kind = Kind.NON_FINITE
     fits_a_script = True
@@ -542,7 +544,7 @@ class FirstNonFinite(Cause, frozen=True):
 
 
 class WrongSlope(Cause, frozen=True, kw_only=True):
-    """What is common to gradients that finite differences contradict."""
+    """Holds what is common to the causes in which finite differences contradict a gradient."""
 
     kind = Kind.WRONG_GRADIENT
     stated: Annotated[Optional[float], DATA]
@@ -577,7 +579,7 @@ class UnsteadyBlock(Cause, frozen=True):
 
 
 class InTraining(Cause, frozen=True):
-    """What is common to the causes that a kept step of one training shows."""
+    """Holds what is common to the causes that a kept step of one training shows."""
 
     # Of the step's gradient.
     site: int
@@ -605,7 +607,7 @@ class LostUpdate(InTraining, frozen=True):
 
 
 class Flatness(enum.Enum):
-    """Why an op's output does not change with its input."""
+    """Says why an op's output does not change with its input."""
 
     ONE_UNIT = "one-unit"
     DEAD_UNITS = "dead-units"
@@ -616,7 +618,7 @@ class Flatness(enum.Enum):
 
 
 class DeadEnd(InTraining, frozen=True):
-    """The op past which a change to a variable does not get."""
+    """A change to a variable gets as far as this op, and no further."""
 
     kind = Kind.MISSING_GRADIENT
     variables: Names
@@ -646,7 +648,7 @@ class SquashedLogits(Cause, frozen=True):
 
 
 class ClippedValues(Cause, frozen=True):
-    """A loss for probabilities clips values that are none."""
+    """A loss for probabilities clips values that lie outside 0 to 1."""
 
     kind = Kind.LOSS_DEFINITION
     outside: int

@@ -1,4 +1,4 @@
-"""The places at which chance can enter a run, so that the same code gives other numbers the next time."""
+"""Describes the places at which chance can enter a run, so that the same code gives other numbers the next time."""
 
 import enum
 from typing import Annotated, Optional
@@ -10,7 +10,7 @@ from tftrace._log.marks import DATA
 
 
 class ChanceSource(enum.Enum):
-    """What is different each time."""
+    """Says what is different each time."""
 
     # A generator of its own that took its seed from the system.
     GENERATOR = "generator"
@@ -31,7 +31,7 @@ class ChanceSource(enum.Enum):
 
 
 class Inlet(Struct, frozen=True):
-    """A source of chance at one line. A source that belongs to the whole process has no line."""
+    """Names a source of chance at one line. A source that belongs to the whole process has no line."""
 
     source: ChanceSource
     location: Optional[Location] = None

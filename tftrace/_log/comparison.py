@@ -1,4 +1,4 @@
-"""What every recording keeps so that it can later be compared with another."""
+"""Defines the events that every recording keeps, so that its training can later be compared with another."""
 
 from typing import Annotated, Optional
 
@@ -10,7 +10,7 @@ from tftrace._log.marks import DATA, PUBLIC, WEIGHTS, WORDS_STAY, Name, Names
 
 
 class VariableInfo(Struct, frozen=True):
-    """A variable of a forward pass. `key` names it in the other events of the same log."""
+    """Describes a variable of a forward pass. `key` names it in the other events of the same log."""
 
     key: int
     name: Name
@@ -23,7 +23,7 @@ class VariableInfo(Struct, frozen=True):
 
 
 class LayerCall(Struct, frozen=True):
-    """A layer that ran in a forward pass, with the training flag that it had."""
+    """Describes a layer that ran in a forward pass, with the training flag that it had."""
 
     name: Name
     class_name: Name
@@ -57,7 +57,7 @@ class LayerCall(Struct, frozen=True):
 
 
 class LossOp(Struct, frozen=True):
-    """An op between the predictions and the target of a gradient."""
+    """Describes an op between the predictions and the target of a gradient."""
 
     type: Name
     input_shapes: tuple[Shape, ...]
@@ -66,14 +66,14 @@ class LossOp(Struct, frozen=True):
 
 
 class Term(Struct, frozen=True):
-    """A summand of the loss, with the variables that it depends on."""
+    """Describes a summand of the loss, with the variables that it depends on."""
 
     variables: tuple[int, ...]
     location: Optional[Location] = None
 
 
 class Draw(Struct, frozen=True):
-    """A random op that the target of a gradient depends on."""
+    """Describes a random op that the target of a gradient depends on."""
 
     op: Name
     feeds: Name  # inputs, model or loss
@@ -81,7 +81,7 @@ class Draw(Struct, frozen=True):
 
 
 class ForwardPass(Event):
-    """How the target of a gradient site is computed, from here on."""
+    """Says how the target of a gradient site is computed, from here on."""
 
     site: int
     variables: tuple[VariableInfo, ...]
@@ -101,7 +101,7 @@ class ForwardPass(Event):
 
 
 class Column(Struct, frozen=True):
-    """One tensor of a batch."""
+    """Describes one tensor of a batch."""
 
     # An input of the model, or else something that only the loss reads.
     is_input: bool
@@ -126,7 +126,7 @@ class Column(Struct, frozen=True):
 
 
 class Batch(Event):
-    """What the next gradient of a site was computed from."""
+    """Says what the next gradient of a site was computed from."""
 
     site: int
     columns: tuple[Column, ...]
@@ -136,7 +136,7 @@ class Batch(Event):
 
 
 class Assignment(Struct, frozen=True):
-    """A line that gave variables new values, outside any optimizer and forward pass."""
+    """Describes a line that gave variables new values, outside any optimizer and forward pass."""
 
     variables: tuple[int, ...]
     location: Location
@@ -145,7 +145,7 @@ class Assignment(Struct, frozen=True):
 
 
 class Weights(Event):
-    """Sketches of variables by key, between two steps."""
+    """Holds sketches of variables by key, between two steps."""
 
     sketches: Annotated[dict[int, np.ndarray], WEIGHTS] = field(default_factory=dict)
     # Since the last sample, the latest for each variable.
@@ -160,7 +160,7 @@ class KeptStep(Event):
 
 
 class Fit(Event):
-    """A call of `fit`, with those of its arguments and of `compile`'s that steer the training."""
+    """Describes a call of `fit`, with those of its arguments and of `compile`'s that steer the training."""
 
     arguments: Annotated[dict[str, str], PUBLIC]
     location: Optional[Location] = None
@@ -171,7 +171,7 @@ class Fit(Event):
 
 
 class Stage(Struct, frozen=True):
-    """A stage of a tf.data pipeline, with the size of its batches or its buffer."""
+    """Describes a stage of a tf.data pipeline, with the size of its batches or its buffer."""
 
     name: Name
     size: Optional[int] = None
@@ -180,13 +180,13 @@ class Stage(Struct, frozen=True):
 
 
 class Pipeline(Event):
-    """The stages of a tf.data pipeline that the user built, last first."""
+    """Lists the stages of a tf.data pipeline that the user built, last first."""
 
     stages: tuple[Stage, ...]
 
 
 class Hints(Event):
-    """Lines that no hook sees, by topic. They never decide a cause.
+    """Holds lines that no hook sees, by topic. They never decide a cause.
 
     "data" has the statements that made a batch, and "callers" the user's lines on the stack.
     """
@@ -211,7 +211,7 @@ class Restored(Event):
 
 
 class HeldVariable(Struct, frozen=True):
-    """A variable that is no weight, and yet carries a training on from step to step."""
+    """Describes a variable that is no weight, and yet carries a training on from step to step."""
 
     key: int
     is_scalar: bool
@@ -219,7 +219,7 @@ class HeldVariable(Struct, frozen=True):
 
 
 class TrainingState(Event):
-    """Such variables before the first step of a training, and before one that follows a save, a restore or an epoch."""
+    """Holds the variables that are no weights, before a first step or one after a save, a restore or an epoch."""
 
     # The id of the optimizer that they belong to. None for the states of random streams.
     optimizer: Optional[int]

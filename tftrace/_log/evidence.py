@@ -1,4 +1,4 @@
-"""What a replay writes. Findings are worded from these events alone."""
+"""Defines the events that a replay writes. Findings about one run are worded from events alone."""
 
 import enum
 from typing import Annotated, Optional, Union
@@ -30,7 +30,7 @@ class Rule(Struct, frozen=True, tag=True, tag_field="basis"):
 
 
 class Unrecorded(Struct, frozen=True, tag=True, tag_field="basis"):
-    """Evidence from a log of format 1, which says only whether a cause was confirmed."""
+    """The evidence was first written in format 1, which says only whether a cause was confirmed."""
 
     confirmed: bool
 
@@ -38,14 +38,8 @@ class Unrecorded(Struct, frozen=True, tag=True, tag_field="basis"):
 Basis = Union[Intervention, Observation, Rule, Unrecorded]
 
 
-def is_proof(basis: Basis) -> bool:
-    if isinstance(basis, Unrecorded):
-        return basis.confirmed
-    return not isinstance(basis, Rule)
-
-
 class Difference(Struct, frozen=True):
-    """One result of a call, as each mode gave it."""
+    """Holds one result of a call, as each mode gave it."""
 
     what: Place
     eager: Annotated[str, DATA, WEIGHTS]
@@ -53,14 +47,14 @@ class Difference(Struct, frozen=True):
 
 
 class ReplayStarted(Event):
-    """It supersedes earlier replays of its own sort, for each trace that it gets through."""
+    """A replay began. It supersedes earlier replays of its own sort, for each trace that it gets through."""
 
     # The replay ran calls that were saved on disk, and so had none of the user's Python.
     from_disk: bool = False
 
 
 class Agreement(str, enum.Enum):
-    """How the modes compared on one witness."""
+    """Says how the modes compared on one witness."""
 
     SAME = "same"
     ROUNDING = "rounding"
@@ -95,7 +89,7 @@ class Cleared(Event):
 
 
 class Evidence(Event):
-    """A cause that a replay found, and what shows it."""
+    """Holds a cause that a replay found, and what shows it."""
 
     cause: AnyCause
     basis: Basis
@@ -115,11 +109,13 @@ class Evidence(Event):
 
     @property
     def confirmed(self) -> bool:
-        return is_proof(self.basis)
+        if isinstance(self.basis, Unrecorded):
+            return self.basis.confirmed
+        return not isinstance(self.basis, Rule)
 
 
 class Obstacle(enum.Enum):
-    """Why a replay left something out."""
+    """Says why a replay left something out."""
 
     # Going on would have had an effect outside, or needed something that was not kept.
     STOPPED = "stopped"
@@ -139,12 +135,12 @@ class Obstacle(enum.Enum):
 
     @property
     def cut_it_short(self) -> bool:
-        """False where the replay itself got through."""
+        """Tells whether the obstacle kept the replay from getting through."""
         return self not in (Obstacle.SAMPLED, Obstacle.RESIDUE, Obstacle.UNSETTLED)
 
 
 class NotReplayed(Event):
-    """Something that a replay left out."""
+    """Names something that a replay left out."""
 
     subject: Name
     reason: Place

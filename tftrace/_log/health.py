@@ -22,7 +22,7 @@ _FEWEST_UPDATES = 4
 
 
 class Training:
-    """The gradients that one line took for one set of variables, and the updates that applied them."""
+    """Holds the gradients that one line took for one set of variables, and the updates that applied them."""
 
     def __init__(self, gradients: list[Gradient], updates: list[Update]) -> None:
         self.gradients, self.updates = gradients, updates
@@ -32,10 +32,11 @@ class Training:
         self.names = {source.variable: source.name for source in self.site.sources if source.variable is not None}
 
     def shown_by(self, evidence: list[Evidence]) -> list[Evidence]:
+        """Returns those pieces of evidence that are about this training."""
         return [each for each in evidence if isinstance(each.cause, InTraining) and each.cause.site in self.site_ids]
 
     def step_of(self, index: int) -> int:
-        """Where no optimizer ends the steps, gradients are counted."""
+        """Returns the step of a gradient. Where no optimizer ends the steps, gradients are counted."""
         return self.gradients[index].step if self.updates else index
 
     def update_after(self, index: int) -> Optional[Update]:
@@ -47,6 +48,7 @@ class Training:
 
     @property
     def has_had_time(self) -> bool:
+        """Tells whether there were enough updates for every weight to have begun to move."""
         return len(self.updates or self.gradients) >= _FEWEST_UPDATES
 
     def with_gradients(self) -> frozenset[int]:
@@ -62,6 +64,7 @@ class Training:
 
 
 def norms_of(gradient: Gradient) -> np.ndarray:
+    """Returns the norm of each of a gradient's sources that is not missing."""
     return np.frombuffer(gradient.packed_norms, "<f8")
 
 
@@ -70,7 +73,7 @@ def total_norm(gradient: Gradient) -> float:
 
 
 def trainings_in(events: list[Event]) -> list[Training]:
-    """Of several replicas, the first stands for all."""
+    """Groups a log's gradients and updates into trainings. Of several replicas, the first stands for all."""
     gradients: defaultdict[object, list[Gradient]] = defaultdict(list)
     updates: defaultdict[object, list[Update]] = defaultdict(list)
     keys: dict[int, object] = {}
@@ -94,7 +97,7 @@ def trainings_in(events: list[Event]) -> list[Training]:
 
 
 class Climb(NamedTuple):
-    """A loss that rose by orders of magnitude. `onset` and `peak` are places in `losses`."""
+    """Describes a loss that rose by orders of magnitude. `onset` and `peak` are places in `losses`."""
 
     training: Training
     # One for each gradient, up to the first that is not finite.
@@ -106,7 +109,10 @@ class Climb(NamedTuple):
 
 
 def climb_in(training: Training) -> Optional[Climb]:
-    """It is measured from the first loss, since a healthy one may swing widely once it is small."""
+    """Finds a loss that rose by orders of magnitude from its first value.
+
+    A healthy loss may swing widely once it is small, so later values are no measure.
+    """
     if any(update.optimizer.scales_loss for update in training.updates[:1]):
         return None
     losses: list[float] = []
@@ -138,7 +144,10 @@ def _median_before(losses: list[float], index: int, count: int) -> float:
 
 
 class OddBatch(NamedTuple):
-    """A batch with values far outside those of the batches before it. Both sizes are the largest absolute value."""
+    """Describes a batch with values far outside those of the batches before it.
+
+    Both sizes are the largest absolute value.
+    """
 
     # The place of its gradient in the training.
     place: int
@@ -149,7 +158,7 @@ class OddBatch(NamedTuple):
 
 
 def odd_batch(climb: Climb, events: list[Event]) -> Optional[OddBatch]:
-    """The batch of the step at which the loss leapt, or of the step whose update made it leap."""
+    """Finds a batch far outside the others, at the step at which the loss leapt or at the one before."""
     places = {gradient.order: index for index, gradient in enumerate(climb.training.gradients[: climb.onset + 1])}
     largest: dict[tuple[int, bool], list[float]] = defaultdict(list)
     latest: dict[int, Batch] = {}
@@ -169,7 +178,7 @@ def odd_batch(climb: Climb, events: list[Event]) -> Optional[OddBatch]:
 
 
 def zero_gradients(trainings: list[Training]) -> Iterator[tuple[Training, list[int]]]:
-    """The variables whose gradient was exactly zero at every step, from every loss."""
+    """Yields each training with its variables whose gradient was exactly zero at every step, from every loss."""
     reached = set().union(*(training.with_gradients() for training in trainings))
     for training in trainings:
         present = [source for source in training.site.sources if not source.missing and 0 not in (source.shape or ())]
@@ -179,7 +188,7 @@ def zero_gradients(trainings: list[Training]) -> Iterator[tuple[Training, list[i
 
 
 def stands_still(training: Training, events: list[Event]) -> bool:
-    """Whether an optimizer kept applying finite gradients, and no sample shows that any of the variables moved."""
+    """Tells whether an optimizer kept applying finite gradients, and no sample shows that a variable moved."""
     if not training.updates or not training.has_had_time or not 0 < total_norm(training.gradients[-1]) < math.inf:
         return False
     first: dict[int, np.ndarray] = {}

@@ -1,4 +1,4 @@
-"""What a recording keeps of evaluation and prediction, so that it can later be compared with another."""
+"""Defines the events that a recording keeps of evaluation and prediction, so that they can be compared."""
 
 import enum
 from typing import Annotated, Optional
@@ -15,7 +15,7 @@ LEFT_OUT = "repeated evaluation or prediction"
 
 
 class Way(enum.Enum):
-    """How a model was run."""
+    """Says how a model was run."""
 
     PREDICT = "predict"
     EVALUATE = "evaluate"
@@ -57,7 +57,7 @@ class Inference(Event):
 
 
 class Grid(Struct, frozen=True):
-    """The values that a quantized tensor can take."""
+    """Describes the values that a quantized tensor can take."""
 
     step: Annotated[float, DATA, WEIGHTS]
     low: Annotated[float, DATA, WEIGHTS]
@@ -67,14 +67,14 @@ class Grid(Struct, frozen=True):
 
 
 class Constant(Struct, frozen=True):
-    """Weights that a converter has written into an op."""
+    """Describes weights that a converter has written into an op."""
 
     size: int
     root_mean_square: Annotated[float, WEIGHTS]
 
 
 class Role(enum.Enum):
-    """Where a tensor stands in its model."""
+    """Says where a tensor stands in its model."""
 
     INPUT = "input"
     INNER = "inner"
@@ -84,7 +84,7 @@ class Role(enum.Enum):
 
 
 class Activation(Struct, frozen=True):
-    """The first rows of a tensor inside a model."""
+    """Holds the first rows of a tensor inside a model."""
 
     name: Name
     # How many values each row has.
@@ -110,7 +110,7 @@ class Activation(Struct, frozen=True):
 
 
 class InferenceBatch(Event):
-    """One call of an inference. Only the first few have activations, and only the very first has layers."""
+    """Describes one call of an inference. Only the first few have activations, and only the very first has layers."""
 
     inference: int
     # The model's inputs, and then what only a loss or a metric reads.
@@ -132,7 +132,7 @@ class LaterOp(Event):
 
 
 class Reading(Struct, frozen=True):
-    """The value of a loss or a metric, as the program got it."""
+    """Holds the value of a loss or a metric, as the program got it."""
 
     name: Name
     value: Annotated[float, PUBLIC]

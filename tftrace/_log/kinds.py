@@ -1,10 +1,10 @@
-"""The kinds of finding. Among findings of equal rank, the one whose kind is listed first comes first."""
+"""Lists the kinds of finding. Among findings of equal rank, the one whose kind is listed first comes first."""
 
 import enum
 
 
 class Kind(str, enum.Enum):
-    """The stable name of a cause, as reports print it and as `ignore` takes it."""
+    """Gives the stable name of a cause, as reports print it and as `ignore` takes it."""
 
     # One run: its graphs against eager.
     TRACE_ERROR = "trace-error"

@@ -24,7 +24,7 @@ _ABOUT_A_TRACE = (SavedCall, evidence.Replayed, evidence.Cleared, evidence.Evide
 
 
 def select(events: list[Event], selector: Union[str, slice]) -> list[Event]:
-    """The part's own events, with the traces that served it and what replays found about it."""
+    """Returns a part's own events, with the traces that served it and what replays found about it."""
     if isinstance(selector, str):
         own = _section(events, selector)
     elif isinstance(selector, slice):
@@ -50,18 +50,21 @@ def select(events: list[Event], selector: Union[str, slice]) -> list[Event]:
 
 
 def _setup_before(events: list[Event], own: list[Event]) -> set[int]:
-    """The orders of the events that describe training which was under way when a range of steps began."""
+    """Returns the orders of the events that describe a training which was under way when a range of steps began."""
     first = next((event for event in own if isinstance(event, Gradient)), None)
-    if first is None or any(
-        isinstance(e, ForwardPass) and e.site == first.site.id for e in own if e.order < first.order
-    ):
+    if first is None:
         return set()
-    setup = [e for e in events if isinstance(e, (ForwardPass, Fit, Hints, Pipeline)) and e.order < first.order]
-    # A call of fit says nothing about a loop that came after it.
-    ours = [
-        e for e in setup if not isinstance(e, Fit) or first.site.location in (None, e.location) or first.site.in_graph
-    ]
-    return {event.order for event in ours}
+    passes = [event for event in own if isinstance(event, ForwardPass) and event.order < first.order]
+    if any(forward.site == first.site.id for forward in passes):
+        return set()
+    orders = set()
+    for event in events:
+        if not isinstance(event, (ForwardPass, Fit, Hints, Pipeline)) or event.order >= first.order:
+            continue
+        # A call of fit says nothing about a loop that came after it.
+        if not isinstance(event, Fit) or first.site.location in (None, event.location) or first.site.in_graph:
+            orders.add(event.order)
+    return orders
 
 
 def _section(events: list[Event], name: str) -> list[Event]:

@@ -1,6 +1,6 @@
-"""The question and the answer of the experiment on two runs: both steps are run from one state.
+"""Defines the question and the answer of the experiment that runs the steps of two runs from one state.
 
-The answer belongs to neither log, so these are no events. Whatever comes in twos has the candidate first.
+The answer belongs to neither log, so these are not events. Whatever comes in twos has the candidate first.
 """
 
 import enum
@@ -12,7 +12,7 @@ SAME_START = "Give both runs the same weights, order and seeds, so that their lo
 
 
 class StepPair(NamedTuple):
-    """Two kept steps that should compute the same."""
+    """Names two kept steps that should compute the same."""
 
     ids: tuple[int, int]
     # The reference's key for each of the candidate's variables.
@@ -28,7 +28,7 @@ class StepPair(NamedTuple):
 
 
 class StepPhase(enum.Enum):
-    """The part of a step that an op belongs to."""
+    """Names the part of a step that an op belongs to."""
 
     # It prepares the model's inputs.
     INPUT = "input"
@@ -42,7 +42,7 @@ class StepPhase(enum.Enum):
 
 
 class ShownOp(NamedTuple):
-    """An op of a replayed step."""
+    """Describes an op of a replayed step."""
 
     type: str
     # With its small constants and its attributes, such as "Mul(0.3)".
@@ -60,7 +60,7 @@ class ShownOp(NamedTuple):
 
 
 class Trail(NamedTuple):
-    """The ops of one run from values that both runs have to the value that was exchanged."""
+    """Holds the ops of one run from values that both runs have to the value that was exchanged."""
 
     ops: tuple[ShownOp, ...]
     # Those for which the other run has no like op.
@@ -74,7 +74,7 @@ class Trail(NamedTuple):
 
 
 class OpDifference(NamedTuple):
-    """A place at which the two steps make different values of the same."""
+    """Describes a place at which the two steps make different values of the same."""
 
     phase: StepPhase
     trails: tuple[Trail, Trail]
@@ -95,19 +95,19 @@ class OpDifference(NamedTuple):
 
     @property
     def has_like_ops(self) -> bool:
-        """Both runs do the same here, to other tensors."""
+        """Tells whether both runs do the same here, to other tensors."""
         own, other = ([op.text for op in trail.unlike] for trail in self.trails)
         return own == other
 
     @property
     def is_in_a_layers_constants(self) -> bool:
-        """One Keras layer runs the same ops in both runs, as one does that has its state built into its graph."""
+        """Tells whether one Keras layer runs the same ops in both, as one does whose state is built into its graph."""
         own, other = ([(op.type, bool(op.layer)) for op in trail.unlike] for trail in self.trails)
         return own == other and bool(own) and all(is_in_a_layer for _, is_in_a_layer in own)
 
 
 class StepComparison(NamedTuple):
-    """What came of running two steps from one state."""
+    """Holds what came of running two steps from one state."""
 
     differences: tuple[OpDifference, ...] = ()
     # How many outputs, losses, gradients and updated variables were compared.
@@ -128,6 +128,6 @@ class Experiment(Protocol):
 
     @property
     def kept(self) -> tuple[frozenset[int], frozenset[int]]:
-        """The ids of the steps that each run still has."""
+        """Returns the ids of the steps that each run still has."""
 
     def run(self, pair: StepPair) -> StepComparison: ...

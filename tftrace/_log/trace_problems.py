@@ -6,7 +6,7 @@ from typing import Optional
 
 
 class TraceProblem(enum.Enum):
-    """What an error that was raised while tracing is about."""
+    """Says what an error that was raised while tracing is about."""
 
     READS_VALUE = "reads-value"
     ITERATES = "iterates"
@@ -61,12 +61,13 @@ _FRAMING = ("in user code", "Exception encountered when", "•")
 
 
 def problem_of(error_type: str, message: str) -> Optional[TraceProblem]:
+    """Returns what an error is about, or None if no pattern fits it."""
     text = f"{error_type} {gist(message)}"
     return next((problem for problem, pattern in _PATTERNS.items() if re.search(pattern, text)), None)
 
 
 def gist(message: str) -> str:
-    """The error's own words, without the stack that AutoGraph puts before them or what Keras adds after."""
+    """Returns an error's own words, without the stack that AutoGraph puts before them or what Keras adds after."""
     lines = [line.strip() for line in re.sub(r"\x1b\[\d+m", "", message).splitlines()]
     # A frame of the stack takes two lines.
     stack = {index + offset for index, line in enumerate(lines) if line.startswith('File "') for offset in (0, 1)}
@@ -76,5 +77,5 @@ def gist(message: str) -> str:
 
 
 def without_keras_arguments(message: str) -> str:
-    """Keras adds the arguments of the layer's call to an error from inside it."""
+    """Cuts off the arguments of the layer's call, which Keras adds to an error from inside it."""
     return re.split(r"(?:Call a|A)rguments received by", message)[0]

@@ -1,1 +1,1 @@
-"""The pytest plugin."""
+"""Implements the pytest plugin."""

@@ -22,13 +22,16 @@ _STARTED_BY_FIXTURE = pytest.StashKey["Check"]()
 
 
 class Check:
-    """The recording of one test, from its start to its judgement."""
+    """Records one test, from its start to its judgement."""
 
     def __init__(self, item: pytest.Item) -> None:
         self._item = item
         marker = item.get_closest_marker("tftrace")
         try:
-            self._configure(*(marker.args if marker else ()), **(marker.kwargs if marker else {}))
+            if marker is None:
+                self._configure()
+            else:
+                self._configure(*marker.args, **marker.kwargs)
         except (TypeError, ValueError) as error:
             raise _failure(f"@pytest.mark.tftrace: {error}") from None
 
@@ -69,7 +72,7 @@ class Check:
             del self._item.stash[_STARTED_BY_FIXTURE]
 
     def judge(self, *, test_failed: bool) -> list[str]:
-        """The reasons to fail a test that passed. Anything else worth reading goes into its report."""
+        """Returns the reasons to fail a test that passed. Anything else worth reading goes into the test's report."""
         log = self._recording.log
         if log is None:
             return [f"tftrace could not record this test: {self._recording.error}"] if self._recording.error else []
@@ -100,7 +103,7 @@ class Check:
 
 
 def run_checked(item: pytest.Item) -> Generator[None, "Result[None]", None]:
-    """The body of a hook wrapper around the test's call."""
+    """Records and judges a test's call, as the body of a hook wrapper."""
     __tracebackhide__ = True
     check = item.stash.get(_STARTED_BY_FIXTURE, None)
     if check is None:
@@ -123,13 +126,19 @@ def run_checked(item: pytest.Item) -> Generator[None, "Result[None]", None]:
 
 
 def _counted(traces: list[Trace]) -> list[Trace]:
-    """A first call that creates variables is traced twice for one signature, which counts once."""
-    return [
-        trace
-        for trace, previous in zip(traces, [None, *traces])
-        if trace.observed
-        if trace.changes or not previous or (previous.function_id, previous.inputs) != (trace.function_id, trace.inputs)
-    ]
+    """Returns the traces that count for `max_traces`.
+
+    A first call that creates variables is traced twice, and counts once.
+    """
+    counted = []
+    for trace, previous in zip(traces, [None, *traces]):
+        is_repeat = previous is not None and (previous.function_id, previous.inputs) == (
+            trace.function_id,
+            trace.inputs,
+        )
+        if trace.observed and (trace.changes or not is_repeat):
+            counted.append(trace)
+    return counted
 
 
 def _failure(message: str) -> BaseException:

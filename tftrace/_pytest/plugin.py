@@ -1,4 +1,4 @@
-"""What pytest loads in every run.
+"""Declares the options, the marker and the fixture that pytest loads in every run.
 
 It is installed as the top-level module `_tftrace_pytest`, so that loading it does not import tftrace.
 """

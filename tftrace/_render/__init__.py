@@ -1,1 +1,1 @@
-"""Views of logs and reports. No TensorFlow."""
+"""Shows logs and reports as text, HTML and the formats of other tools. It needs no TensorFlow."""

@@ -1,4 +1,4 @@
-"""The timeline in the Trace Event format, which Perfetto and chrome://tracing open."""
+"""Writes the timeline in the Trace Event format, which Perfetto and chrome://tracing open."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Events as a pandas DataFrame."""
+"""Turns events into a pandas DataFrame."""
 
 from collections.abc import Iterator
 from typing import Any, Optional

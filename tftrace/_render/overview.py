@@ -1,4 +1,4 @@
-"""What a log holds, as text: functions, signatures, retraces, state, gradients and values."""
+"""Groups a log's events by function, gradient and value, and prints them as the text of `tftrace show`."""
 
 import math
 from collections import Counter, defaultdict
@@ -35,7 +35,7 @@ _SHOWN = 12
 
 @dataclass
 class FunctionOutline:
-    """One tf.function of a log, with its traces."""
+    """Holds one tf.function of a log, with its traces."""
 
     name: str
     definition: Optional[Location]
@@ -43,7 +43,7 @@ class FunctionOutline:
 
     @property
     def is_internal(self) -> bool:
-        """A library's own function that is traced for tf.data or inside another, and is not the user's concern."""
+        """Tells whether it is a library's own function, traced only for tf.data or inside another function."""
         return not any(
             trace.user_defined or trace.failure or (trace.parent is None and not trace.for_dataset)
             for trace in self.traces
@@ -52,7 +52,7 @@ class FunctionOutline:
 
 @dataclass
 class GradientSeries:
-    """The gradients from one line for one set of sources, however often that line was traced."""
+    """Holds the gradients from one line for one set of sources, however often that line was traced."""
 
     site: GradientSite
     gradients: list[Gradient] = field(default_factory=list)
@@ -65,7 +65,7 @@ class GradientSeries:
 
 
 class Outline:
-    """The functions and totals of one log, which the overview and the page both show."""
+    """Holds the functions and totals of one log, which the overview and the HTML page both show."""
 
     def __init__(self, events: list[Event]) -> None:
         self.events = events
@@ -107,6 +107,7 @@ class Outline:
         return values
 
     def sentence(self) -> str:
+        """Counts the log's steps, functions, traces, calls and gradients, in words."""
         updates = self.of(Update)
         counts = {
             "step": max((update.step + 1 - self.first_step for update in updates), default=0),
@@ -127,11 +128,15 @@ class Outline:
 
 
 def render_overview(events: list[Event], *, colour: bool = False, everything: bool = False) -> str:
+    """Returns the overview of a log. Long lists are cut short unless `everything` is set."""
     return _Overview(Outline(events), Painter(colour), everything).render()
 
 
 def trace_facts(trace: Trace, previous: Optional[Trace]) -> list[tuple[str, str]]:
-    """Labelled lines about one trace, apart from its inputs. What it shares with the one before takes one line."""
+    """Returns labelled lines about one trace, apart from its inputs.
+
+    What it shares with the one before takes one line.
+    """
     facts = _facts(trace)
     known = set(_facts(previous)) if previous else set()
     new = [fact for fact in facts if fact not in known]
@@ -155,8 +160,13 @@ def trace_title(trace: Trace, calls: int) -> str:
     remarks = [f"trace {trace.id}, made {made}", count(trace.ops, "op")]
     if calls or (trace.parent is None and not trace.for_dataset):
         remarks.append(count(calls, "call"))
-    remarks += ["XLA"] * trace.jit_compile + ["for tf.data"] * trace.for_dataset
-    return ", ".join(remarks + [f"inside trace {trace.parent}"] * (trace.parent is not None))
+    if trace.jit_compile:
+        remarks.append("XLA")
+    if trace.for_dataset:
+        remarks.append("for tf.data")
+    if trace.parent is not None:
+        remarks.append(f"inside trace {trace.parent}")
+    return ", ".join(remarks)
 
 
 def state_changes(outline: Outline) -> list[tuple[str, ...]]:
@@ -167,18 +177,24 @@ def state_changes(outline: Outline) -> list[tuple[str, ...]]:
 
 
 def problems(outline: Outline) -> list[tuple[str, ...]]:
-    return [
-        *(("raised", f"step {e.step}: {e.failure.type}: {e.failure.message}") for e in outline.of(Raised)),
-        *(("tftrace error", f"{e.where}: {e.failure.type}: {e.failure.message}") for e in outline.of(InternalError)),
-        *(("unchecked", f"{e.subject}: {e.reason}") for e in outline.of(Unchecked)),
-        *(("dropped", f"{e.what} ({e.count:,}): {e.reason}") for e in dropped_totals(outline.of(Dropped))),
-    ]
+    """Returns a row for each exception, and for each thing that the recording failed at, skipped or dropped."""
+    rows: list[tuple[str, ...]] = []
+    for raised in outline.of(Raised):
+        rows.append(("raised", f"step {raised.step}: {raised.failure.type}: {raised.failure.message}"))
+    for error in outline.of(InternalError):
+        rows.append(("tftrace error", f"{error.where}: {error.failure.type}: {error.failure.message}"))
+    for unchecked in outline.of(Unchecked):
+        rows.append(("unchecked", f"{unchecked.subject}: {unchecked.reason}"))
+    for dropped in dropped_totals(outline.of(Dropped)):
+        rows.append(("dropped", f"{dropped.what} ({dropped.count:,}): {dropped.reason}"))
+    return rows
 
 
 def versions(outline: Outline) -> str:
-    return ", ".join(
-        f"{name} {version}" for start in outline.of(Started)[:1] for name, version in start.versions.items()
-    )
+    starts = outline.of(Started)
+    if not starts:
+        return ""
+    return ", ".join(f"{name} {version}" for name, version in starts[0].versions.items())
 
 
 class _Overview:
@@ -258,6 +274,7 @@ class _Overview:
         return columns(shown, indent) + more
 
     def _some(self, items: list[T], indent: str, limit: int = _SHOWN) -> tuple[list[T], list[str]]:
+        """Returns the items to show, and a line that counts the rest if there are any."""
         if self._everything or len(items) <= limit + 1:
             return items, []
         return items[:limit], [f"{indent}and {len(items) - limit:,} more (tftrace show --all)"]
@@ -275,12 +292,12 @@ def _norm_rows(series: GradientSeries) -> list[tuple[str, ...]]:
         norm = last_norms[name]
         return norm is not None and math.isfinite(norm)
 
-    return [
+    rows: list[tuple[str, ...]] = [
         ("", "shape", f"step {first.step}", f"step {last.step}"),
         ("target", text.shape(last.target_shape), text.number(first.target), text.number(last.target)),
-        # Trouble first, since a long table is cut short.
-        *(
-            (each.name, text.shape(each.shape), *(text.number(norms[each.name]) for norms in (first_norms, last_norms)))
-            for each in sorted(series.site.sources, key=lambda source: is_healthy(source.name))
-        ),
     ]
+    # Trouble comes first, since a long table is cut short.
+    for source in sorted(series.site.sources, key=lambda source: is_healthy(source.name)):
+        at_first, at_last = text.number(first_norms[source.name]), text.number(last_norms[source.name])
+        rows.append((source.name, text.shape(source.shape), at_first, at_last))
+    return rows

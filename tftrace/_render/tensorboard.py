@@ -1,4 +1,4 @@
-"""A log as a TensorBoard event file."""
+"""Writes a log as a TensorBoard event file."""
 
 import html
 import math
@@ -51,9 +51,9 @@ def write_tensorboard(events: list[Event], explanation: Explanation, directory: 
 
 
 def _summaries(outline: Outline) -> Iterator[tuple[Event, list[dict[str, Any]]]]:
-    series = outline.gradient_series()
-    suffixes = {id(g): f"/{index}" * (len(series) > 1) for index, each in enumerate(series) for g in each.gradients}
-    several_optimizers = len({update.optimizer.id for update in outline.of(Update)}) > 1
+    """Yields each event that has something to show, with the fields of its TensorBoard values."""
+    suffixes = _gradient_suffixes(outline)
+    has_several_optimizers = len({update.optimizer.id for update in outline.of(Update)}) > 1
     variables = {variable.key: variable for forward in outline.of(ForwardPass) for variable in forward.variables}
     steps = _kept_steps(outline)
     for event in outline.events:
@@ -61,17 +61,20 @@ def _summaries(outline: Outline) -> Iterator[tuple[Event, list[dict[str, Any]]]]
         arrays: dict[str, np.ndarray] = {}
         if isinstance(event, Weights):
             arrays = _whole_weights(event, variables)
-        elif isinstance(event, Gradient) and event.tensors:
-            arrays = {f"gradient{suffixes[id(event)]}/{name}": array for name, array in event.tensors.items()}
-        if isinstance(event, Gradient) and event.step in steps:
-            scalars = {f"gradient_norm{suffixes[id(event)]}/{name}": norm for name, norm in event.norms.items()}
-            scalars[f"loss{suffixes[id(event)]}"] = event.target
+        elif isinstance(event, Gradient):
+            suffix = suffixes[id(event)]
+            arrays = {f"gradient{suffix}/{name}": array for name, array in (event.tensors or {}).items()}
+            if event.step in steps:
+                scalars = {f"gradient_norm{suffix}/{name}": norm for name, norm in event.norms.items()}
+                scalars[f"loss{suffix}"] = event.target
         elif isinstance(event, Update) and event.step in steps:
-            scalars = {"learning_rate" + f"/{event.optimizer.id}" * several_optimizers: event.learning_rate}
+            suffix = f"/{event.optimizer.id}" if has_several_optimizers else ""
+            scalars[f"learning_rate{suffix}"] = event.learning_rate
         elif isinstance(event, Value) and event.step in steps:
-            scalars = {f"watched/{event.name}/{name}": getattr(event.summary, name) for name in ("minimum", "maximum")}
-            scalars[f"watched/{event.name}/mean"] = event.summary.mean
-            arrays = {} if event.array is None else {f"watched/{event.name}": event.array}
+            for name in ("minimum", "maximum", "mean"):
+                scalars[f"watched/{event.name}/{name}"] = getattr(event.summary, name)
+            if event.array is not None:
+                arrays[f"watched/{event.name}"] = event.array
         values = [{"tag": _tag(name), "simple_value": value} for name, value in scalars.items() if value is not None]
         histograms = ((name, _histogram(array)) for name, array in arrays.items())
         values += [{"tag": _tag(name), "histo": histogram} for name, histogram in histograms if histogram]
@@ -79,15 +82,25 @@ def _summaries(outline: Outline) -> Iterator[tuple[Event, list[dict[str, Any]]]]
             yield event, values
 
 
+def _gradient_suffixes(outline: Outline) -> dict[int, str]:
+    """Maps the `id` of each gradient to the ending of its tags, which tells several series apart."""
+    all_series = outline.gradient_series()
+    suffixes = {}
+    for index, series in enumerate(all_series):
+        for gradient in series.gradients:
+            suffixes[id(gradient)] = f"/{index}" if len(all_series) > 1 else ""
+    return suffixes
+
+
 def _kept_steps(outline: Outline) -> set[int]:
-    """Evenly spaced steps, the last one, and the first whose loss is not finite."""
+    """Returns evenly spaced steps, the last one, and the first whose loss is not finite."""
     steps = sorted({event.step for kind in (Gradient, Update, Value) for event in outline.of(kind)})
     broken = [g.step for g in outline.of(Gradient) if g.target is not None and not math.isfinite(g.target)]
     return {*steps[:: math.ceil(len(steps) / MAX_STEPS) or 1], *steps[-1:], *broken[:1]}
 
 
 def _whole_weights(weights: Weights, variables: dict[int, VariableInfo]) -> dict[str, np.ndarray]:
-    """The sketch of a small variable is its values. That of a large one is sums, whose histogram would mislead."""
+    """Returns the variables small enough for their sketch to be their values. A histogram of sums would mislead."""
     return {
         f"weights/{variables[key].name}": sketch
         for key, sketch in weights.sketches.items()

@@ -1,4 +1,4 @@
-"""A report as text."""
+"""Prints a report as text."""
 
 import os
 import textwrap
@@ -33,22 +33,27 @@ def render_explanation(explanation: Explanation, *, colour: bool = False) -> str
     headline = "\n".join(paint("strong", line) for line in wrapped(explanation.headline))
     footer = wrapped(explanation.summary)
     for gap in explanation.unchecked:
-        footer += _labelled("unchecked:", gap_text(gap), paint, WARNING, indent="")
+        footer += _labelled("unchecked:", _gap_text(gap), paint, WARNING, indent="")
     return "\n\n".join(
         [headline, *(_finding(finding, paint) for finding in explanation.findings_in_full), "\n".join(footer)]
     )
 
 
-def gap_text(gap: Gap) -> str:
+def _gap_text(gap: Gap) -> str:
     return f"{gap} ({text.place(gap.location)})" if gap.location else str(gap)
 
 
 def remarks_on(finding: Finding) -> list[str]:
-    return ["confirmed"] * finding.confirmed + ([f"from step {finding.step}"] if finding.step else [])
+    remarks = []
+    if finding.confirmed:
+        remarks.append("confirmed")
+    if finding.step:
+        remarks.append(f"from step {finding.step}")
+    return remarks
 
 
 def wrapped(words: str, first: str = "", rest: str = "") -> list[str]:
-    """Lines of at most `WIDTH` that never split a name. Line breaks in `words` are kept, and indented."""
+    """Wraps text to `WIDTH` without splitting a name. Line breaks in `words` are kept, and indented."""
     lines: list[str] = []
     for paragraph in words.split("\n"):
         lines += textwrap.wrap(
@@ -63,6 +68,7 @@ def wrapped(words: str, first: str = "", rest: str = "") -> list[str]:
 
 
 def columns(rows: list[tuple[str, ...]], indent: str) -> list[str]:
+    """Lines up the cells of rows in columns."""
     cells = [[text.printable(cell) for cell in row] for row in rows]
     # One very long cell should not push every other row off the screen.
     widths = [min(max(map(len, column)), WIDTH // 2) for column in zip(*cells)]
@@ -82,7 +88,7 @@ def _finding(finding: Finding, paint: Painter) -> str:
 
 
 def _numbers(finding: Finding) -> list[str]:
-    """Side by side where that fits, and otherwise one side above the other."""
+    """Prints both sides' numbers beside each other where that fits, and otherwise one above the other."""
     lines = columns(list(finding.numbers), "  ")
     if all(len(line) <= WIDTH for line in lines):
         return lines

@@ -1,4 +1,4 @@
-"""Small pieces of wording that every view shares."""
+"""Formats the names, numbers and paths that every view shares."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _BEFORE_PACKAGE = re.compile(
 
 
 def printable(text: str) -> str:
-    """One line of text with control and direction characters spelled out, so that they cannot act."""
+    """Spells out control and direction characters, so that text from a log cannot act on a terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text.replace("\t", "    "))
@@ -37,7 +37,7 @@ def shape(sizes: Shape) -> str:
 
 
 def place(location: Optional[Location]) -> str:
-    """`file:line`, with the shortest name that finds the file from here, or from its library's name on."""
+    """Returns `file:line`, with the shortest name that finds the file from here, or from its library's name on."""
     if location is None:
         return ""
     install_folder = _BEFORE_PACKAGE.match(location.file)
@@ -54,7 +54,7 @@ def short_path(file: str) -> str:
 
 
 def _cell_name(file: str) -> Optional[str]:
-    """What IPython's own tracebacks call a cell, whose file name means nothing to its author."""
+    """Returns what IPython's own tracebacks call a cell, whose file name means nothing to its author."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     label = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(file)
     return " ".join(label) if label else None

@@ -1,4 +1,4 @@
-"""One run of the script, in a process that the command has started for it."""
+"""Runs the script once, in a process that the command has started for it."""
 
 import contextlib
 import os
@@ -13,8 +13,8 @@ from typing import Optional
 from tftrace._deferred import DeferredRecording
 from tftrace._program import Program, wait_for_threads
 from tftrace._record import steps_recorded
+from tftrace._repeat import python_pins
 from tftrace._repeat.pins import LOG_FILE, PLAN_FILE, USES_FILE, InletUses, Pins, Plan
-from tftrace._repeat.python_pins import pin_generators, pin_sets, pin_system
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 
@@ -26,7 +26,7 @@ def main() -> None:
 
 
 def _end_with_the_command(parent: int) -> None:
-    """A command that is killed outright cannot end this process itself."""
+    """Kills this process group once the command is gone. A command that is killed outright cannot do that itself."""
     while os.getppid() == parent:
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     os.killpg(0, signal.SIGKILL)
@@ -41,10 +41,7 @@ class _PinnedRun:
         self._recording = DeferredRecording(on_begin=self._pin_tensorflow)
 
     def run(self) -> None:
-        pin_generators(self._pins)
-        pin_system(self._pins)
-        if self._plan.shuffles_sets:
-            pin_sets(self._pins)
+        python_pins.install(self._pins, self._plan.shuffles_sets)
         self._recording.start()
         ending = Program(self._plan.argv, is_module=self._plan.is_module).run()
         if isinstance(ending, SystemExit) and ending.code not in (None, 0):
@@ -63,7 +60,10 @@ class _PinnedRun:
         tensorflow_pins.install(self._pins, self._end_if_due)
 
     def _end_if_due(self) -> None:
-        """It ends as a job that is pre-empted does, so that no handler of the script saves a half-trained model."""
+        """Ends the run at the plan's last step or time.
+
+        It exits at once, as a pre-empted job does, so that no handler of the script saves a half-trained model.
+        """
         step, plan = steps_recorded(), self._plan
         is_due = (plan.last_step is not None and step >= plan.last_step) or time.time() > plan.last_time
         if is_due and step and os.getpid() == self._process:

@@ -1,4 +1,7 @@
-"""In a run of the script: notes what each source of chance answers, or gives the answer that it gave before."""
+"""Holds the plan for one run of the script, and carries it out.
+
+Each source of chance asks here. Its answer is noted, or replaced with the one that it gave in an earlier run.
+"""
 
 import functools
 import hashlib
@@ -23,16 +26,14 @@ T = TypeVar("T")
 _MOST_ANSWERS = 1000
 _SEED_BYTES = 16
 _MOST_LINES = 3
-_HOOKS = (
-    *(f"{__package__}.{name}" for name in ("pins", "python_pins", "tensorflow_pins")),
-    *("tftrace._capture.comparison.chance", "tftrace._compat.patching", "wrapt"),
-)
+# The modules whose frames can stand between a caller and a pin. `Pins.look_past` adds those that install pins.
+_WRAPPERS = (__name__, "tftrace._capture.comparison.chance", "tftrace._compat.patching", "wrapt")
 _system_bytes = os.urandom
 _located = functools.cache(places.locate)
 
 
 class Plan(NamedTuple):
-    """How one run is to go."""
+    """Tells one run how it is to go."""
 
     argv: list[str]
     is_module: bool
@@ -49,7 +50,7 @@ class Plan(NamedTuple):
 
 @dataclass
 class InletUse:
-    """How one run used one inlet."""
+    """Says how one run used one inlet."""
 
     first_step: int
     answers: list[object] = field(default_factory=list)
@@ -58,7 +59,7 @@ class InletUse:
 
 
 class InletUses(NamedTuple):
-    """What a run leaves beside its log."""
+    """Holds what a run leaves for the command, beside its log."""
 
     by_inlet: dict[Inlet, InletUse]
     # The step before which the run was ended. None if it ended by itself.
@@ -68,21 +69,29 @@ class InletUses(NamedTuple):
 
 
 class _ThreadState(threading.local):
-    """Finding out whose code a file is lists folders, which would come here again."""
+    """Marks a thread that is finding out whose code a file is.
+
+    That lists folders, which would ask for an inlet again.
+    """
 
     is_busy = False
 
 
 class Pins:
-    """Lives as long as the process. Every replaced function asks here."""
+    """Answers for every replaced function, and notes each answer. It lives as long as the process."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._thread = plan, _ThreadState()
         self.uses: dict[Inlet, InletUse] = {}
         self._seeds_made: Counter[Inlet] = Counter()
+        self._wrappers = list(_WRAPPERS)
+
+    def look_past(self, module: str) -> None:
+        """Names a module that installs pins, so that its frames are not taken for the caller's."""
+        self._wrappers.append(module)
 
     def inlet(self, source: ChanceSource) -> Optional[Inlet]:
-        """At the user's line on the stack. None for what TensorFlow does while it is imported."""
+        """Returns the inlet at the user's line on the stack, or None while TensorFlow is being imported."""
         if self._thread.is_busy or is_importing_tensorflow():
             return None
         self._thread.is_busy = True
@@ -93,8 +102,8 @@ class Pins:
         return Inlet(source, spot and _located(spot), inside and _located(inside))
 
     def direct_inlet(self, source: ChanceSource, through: Collection[str] = ()) -> Optional[Inlet]:
-        """None unless the user's code or a library has made the call itself, or through one of these modules."""
-        return self.inlet(source) if places.is_called_directly(sys._getframe(), (*_HOOKS, *through)) else None
+        """Returns the inlet if the user's code or a library made the call itself, or through one of these modules."""
+        return self.inlet(source) if places.is_called_directly(sys._getframe(), (*self._wrappers, *through)) else None
 
     def use(self, inlet: Inlet) -> InletUse:
         if inlet not in self.uses:
@@ -102,14 +111,14 @@ class Pins:
         return self.uses[inlet]
 
     def note_line(self, inlet: Inlet) -> None:
-        """For a further line that is served by this inlet."""
+        """Notes the current line as a further one that this inlet serves."""
         lines = self.use(inlet).lines
         line = places.here() if len(lines) < _MOST_LINES else None
         if line is not None:
             lines[line] = None
 
     def answer(self, inlet: Inlet, natural: T) -> T:
-        """The next answer of the plan, or else the one that the source has just given."""
+        """Returns the next answer of the plan, or else the one that the source has just given."""
         answers, planned = self.use(inlet).answers, self._plan.answers.get(inlet, [])
         if len(answers) >= _MOST_ANSWERS:
             return natural
@@ -117,18 +126,19 @@ class Pins:
         return cast(T, answers[-1])
 
     def only_answer(self, inlet: Inlet, make: Callable[[], T]) -> T:
-        """For an inlet that is asked only once in a run."""
+        """Returns the one answer of an inlet that has the same for a whole run. `make` gives it the first time."""
         answers = self.use(inlet).answers
         return cast(T, answers[0]) if answers else self.answer(inlet, make())
 
     def seed(self, inlet: Inlet, bits: int) -> int:
-        """A new seed at each call. All of an inlet's follow from its one answer."""
+        """Returns a new seed at each call. All of an inlet's seeds follow from its one answer."""
         base = self.only_answer(inlet, lambda: _system_bytes(_SEED_BYTES))
         self._seeds_made[inlet] += 1
         digest = hashlib.shake_128(b"%b%d" % (base, self._seeds_made[inlet])).digest(bits // 8 + 1)
         return int.from_bytes(digest, "little") % (1 << bits)
 
     def is_serial(self, inlet: Inlet) -> bool:
+        """Notes a use of the inlet, and tells whether the plan has it do one thing at a time."""
         self.use(inlet)
         return inlet in self._plan.serial
 
@@ -151,5 +161,5 @@ class Replacement:
 
 
 def replace(owner: object, name: str, hook: Callable[..., object]) -> None:
-    """For the rest of the process. `hook` takes the original, and then the arguments."""
+    """Replaces a function for the rest of the process. `hook` takes the original, and then the arguments."""
     setattr(owner, name, Replacement(getattr(owner, name), hook))

@@ -1,4 +1,4 @@
-"""Pins the generators of Python and NumPy that have no seed."""
+"""Pins the sources of chance outside TensorFlow: generators without a seed, the system's answers, and sets."""
 
 import ast
 import builtins
@@ -26,7 +26,6 @@ from tftrace._state.places import PACKAGE_DIR, Owner
 
 Generator = Union[random.Random, np.random.RandomState]
 T = TypeVar("T")
-_CLOCKS = [f"{name}{unit}" for name in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")]
 # These hand the system's answer on to their callers.
 _GO_BETWEENS = ("random", "secrets", "uuid")
 HASH_SEED = Inlet(ChanceSource.HASH_SEED)
@@ -34,9 +33,28 @@ _HOOK = "__tftrace_made__"
 _MAKERS = ("set", "frozenset", "hash")
 _OPERATORS = [f"__{side}{name}__" for name in ("or", "and", "sub", "xor") for side in ("", "r")]
 _DERIVING = (*_OPERATORS, "copy", "union", "intersection", "difference", "symmetric_difference")
+_CLOCKS = [f"{name}{unit}" for name in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")]
 
 
-def pin_generators(pins: Pins) -> None:
+class SetOrder(NamedTuple):
+    """Stands for one of the orders that a hash seed could give."""
+
+    salt: bytes
+    # The second run takes the first run's order backwards, so that two sets never agree by luck.
+    is_reversed: bool = False
+
+
+def install(pins: Pins, shuffles_sets: bool) -> None:
+    """Replaces these sources for the rest of the process. Call it before the script runs."""
+    pins.look_past(__name__)
+    _pin_generators(pins)
+    _pin_system(pins)
+    if shuffles_sets:
+        _pin_sets(pins)
+
+
+def _pin_generators(pins: Pins) -> None:
+    """Pins the generators of Python and NumPy that have no seed."""
     python = _watch_global(pins, ChanceSource.PYTHON_RANDOM, random, random, "_inst")
     _watch_global(pins, ChanceSource.NUMPY_RANDOM, np.random, np.random.mtrand, "_rand")
     if hasattr(os, "register_at_fork"):
@@ -61,7 +79,10 @@ def pin_generators(pins: Pins) -> None:
 
 
 def _watch_global(pins: Pins, source: ChanceSource, public: ModuleType, home: ModuleType, name: str) -> Generator:
-    """Puts a generator of a subclass in its place. scikit-learn, for one, takes the object and not the functions."""
+    """Replaces a global generator with one of a watched subclass.
+
+    Replacing the functions is not enough, since scikit-learn, for one, takes the object.
+    """
     old = getattr(home, name)
     base, watcher = type(old), _GlobalGenerator(pins, source)
     methods = [each for each in dir(base) if not each.startswith("_") and callable(getattr(base, each))]
@@ -74,7 +95,7 @@ def _watch_global(pins: Pins, source: ChanceSource, public: ModuleType, home: Mo
 
 
 class _GlobalGenerator:
-    """Until the program seeds it, each line that draws from it gives it a seed of that line's own.
+    """Seeds a global generator anew for each line that draws from it, until the program seeds it.
 
     That is as random as before, and lets the lines be pinned one by one.
     """
@@ -110,7 +131,8 @@ class _GlobalGenerator:
             base.seed(generator, self._pins.seed(inlet, 32))  # type: ignore[arg-type]
 
 
-def pin_system(pins: Pins) -> None:
+def _pin_system(pins: Pins) -> None:
+    """Pins what a script learns from the system: the time, its process, random bytes, and the order of a folder."""
     real_process = os.getpid
 
     def ask(original: Callable[..., T], *args: object, **kwargs: object) -> T:
@@ -143,17 +165,8 @@ def pin_system(pins: Pins) -> None:
         os.supports_fd.update((os.listdir, os.scandir))
 
 
-def in_pinned_order(pins: Pins, items: Iterable[T], name_of: Callable[[T], str]) -> list[T]:
-    listed, inlet = list(items), pins.inlet(ChanceSource.FOLDER)
-    if inlet is None or len(listed) < 2:
-        return listed
-    order = pins.answer(inlet, [os.path.basename(name_of(item)) for item in listed])
-    place = {name: index for index, name in enumerate(order)}
-    return sorted(listed, key=lambda item: place.get(os.path.basename(name_of(item)), len(place)))
-
-
 class _Scan(contextlib.AbstractContextManager):
-    """What `os.scandir` returns, for entries that have been read already."""
+    """Stands in for the result of `os.scandir`, for entries that have been read already."""
 
     def __init__(self, entries: list["os.DirEntry[str]"]) -> None:
         self._entries = iter(entries)
@@ -172,21 +185,17 @@ class _Scan(contextlib.AbstractContextManager):
 
 
 def _set_on_native_class(owner: type, name: str, value: object) -> None:
-    """A subclass in its place would break `isinstance` and pickling. This process ends with the script."""
+    """Sets an attribute of a built-in class for good. A subclass in its place would break `isinstance` and pickling."""
     (attributes,) = gc.get_referents(vars(owner))
     attributes[name] = value
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
 
 
-class SetOrder(NamedTuple):
-    """One of the orders that a hash seed could give."""
+def _pin_sets(pins: Pins) -> None:
+    """Pins the order of the sets that the user's code makes.
 
-    salt: bytes
-    # The second run takes the first run's order backwards, so that two sets never agree by luck.
-    is_reversed: bool = False
-
-
-def pin_sets(pins: Pins) -> None:
+    No hook sees a set being read, so the user's modules are compiled with a call around each expression that makes one.
+    """
     usual_order = SetOrder(os.urandom(8))
 
     def arrange(inlet: Inlet, items: list[object]) -> list[object]:
@@ -268,7 +277,10 @@ def _rewrite_the_users_modules() -> None:
 
 
 class _Rewriter(ast.NodeTransformer):
-    """Leaves alone lambdas, whose bytecode Keras may save, and decorated functions, which Numba may compile."""
+    """Wraps each expression that makes a set or a hash.
+
+    It leaves alone lambdas, whose bytecode Keras may save, and decorated functions, which Numba may compile.
+    """
 
     def visit(self, node: ast.AST) -> ast.AST:
         if isinstance(node, ast.Lambda) or (isinstance(node, ast.FunctionDef) and node.decorator_list):
@@ -278,3 +290,13 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node, ast.expr) and (calls_a_maker or isinstance(node, (ast.Set, ast.SetComp))):
             return ast.copy_location(ast.Call(ast.Name(_HOOK, ast.Load()), [node], []), node)
         return node
+
+
+def in_pinned_order(pins: Pins, items: Iterable[T], name_of: Callable[[T], str]) -> list[T]:
+    """Returns a folder's entries in the order of the plan, or notes the order that they came in."""
+    listed, inlet = list(items), pins.inlet(ChanceSource.FOLDER)
+    if inlet is None or len(listed) < 2:
+        return listed
+    order = pins.answer(inlet, [os.path.basename(name_of(item)) for item in listed])
+    place = {name: index for index, name in enumerate(order)}
+    return sorted(listed, key=lambda item: place.get(os.path.basename(name_of(item)), len(place)))

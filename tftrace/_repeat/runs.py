@@ -42,7 +42,7 @@ class BudgetSpent(Exception):
 
 
 class ScriptRun(NamedTuple):
-    """What one run of the script gave."""
+    """Holds what one run of the script gave."""
 
     events: list[Event]
     uses: dict[Inlet, InletUse]
@@ -51,7 +51,7 @@ class ScriptRun(NamedTuple):
 
 
 class Script:
-    """The user's script, for the length of one command."""
+    """Runs the user's script, within the time budget of one command."""
 
     def __init__(self, argv: list[str], is_module: bool, seconds: float, tell: Callable[[str], None]) -> None:
         self._argv, self._is_module, self._tell = argv, is_module, tell
@@ -68,7 +68,7 @@ class Script:
         last_step: Optional[int] = None,
         share_of_time: float = 1.0,
     ) -> ScriptRun:
-        """Raises ScriptFailed and BudgetSpent."""
+        """Runs the script once with these pins. Raises ScriptFailed and BudgetSpent."""
         if time.time() >= self._deadline:
             raise BudgetSpent
         self.runs += 1
@@ -88,7 +88,7 @@ class Script:
         return ScriptRun(events, uses.by_inlet, uses.cut_at)
 
     def _execute(self, folder: Path, variables: dict[str, str]) -> InletUses:
-        """Only the first run is heard. Standard output is kept for the report."""
+        """Starts the process and waits for it. Only the first run's output is shown, and on standard error."""
         output = folder / "output"
         with output.open("wb") as file:
             process = subprocess.Popen(

@@ -25,7 +25,6 @@ from tftrace._repeat.runs import BudgetSpent, Script, ScriptFailed, ScriptRun
 
 # The inlets that one fix cures: all lines that use one global generator, or else a single inlet.
 Group = tuple[Inlet, ...]
-
 _GLOBAL = (ChanceSource.PYTHON_RANDOM, ChanceSource.NUMPY_RANDOM, ChanceSource.TENSORFLOW_RANDOM)
 # Giving these the same answers again does a script no harm. The same time or process id can.
 _HARMLESS = (ChanceSource.HASH_SEED, ChanceSource.FOLDER, ChanceSource.SET, ChanceSource.GENERATOR, *_GLOBAL)
@@ -43,25 +42,26 @@ _SHARE_FOR_THE_FIRST_RUN = 1 / 3
 
 
 class Trial(NamedTuple):
-    """Two runs with the same inlets pinned."""
+    """Holds two runs with the same inlets pinned, and their first difference."""
 
     runs: tuple[ScriptRun, ScriptRun]
     difference: Optional[ExactDifference]
 
 
 class Culprit(NamedTuple):
-    """Inlets that one fix cures. The first makes the runs differ by itself."""
+    """Holds the inlets that one fix cures. The first makes the runs differ by itself."""
 
     inlets: Group
     difference: ExactDifference
 
 
 class SourceSearch:
-    """One search, for two runs that differ. Its attributes say how far it has come."""
+    """Searches for the sources that make two runs differ. Its attributes say how far it has come."""
 
     def __init__(self, script: Script, unpinned: Trial) -> None:
         assert unpinned.difference is not None
-        self._script, (self._first, self._second) = script, unpinned.runs
+        self._script = script
+        self._first, self._second = unpinned.runs
         self._parting = unpinned.difference
         # None where only whole runs show the difference.
         self.last_step = self._parting.step + _STEPS_AFTER_PARTING if self._parting.is_in_training else None
@@ -76,7 +76,7 @@ class SourceSearch:
 
     @property
     def later_inlets(self) -> list[Inlet]:
-        """Those that are first used after the further runs have ended."""
+        """Returns the inlets that are first used after the further runs have ended."""
         uses = self._first.uses.items()
         return [inlet for inlet, use in uses if self._may_differ(inlet) and not self._is_in_time(use.first_step)]
 
@@ -128,7 +128,7 @@ class SourceSearch:
             self._let_go(groups[len(groups) // 2 :])
 
     def _agree_again(self) -> bool:
-        """A race can come out the same once by luck."""
+        """Makes sure that two trials have agreed, since a race can come out the same once by luck."""
         if sum(trial is not None and trial.difference is None for trial in self._trials.values()) > 1:
             return True
         del self._trials[_inlets_of(self.suspects)]
@@ -154,7 +154,10 @@ class SourceSearch:
         return trial is not None and trial.difference is None
 
     def _trial(self, groups: list[Group]) -> Optional[Trial]:
-        """None if the script fails with these pins, as one does that makes a folder named after the time."""
+        """Compares two runs with these pins.
+
+        It returns None if the script then fails, as one does that makes a folder named after the time.
+        """
         pinned = _inlets_of(groups)
         if pinned not in self._trials:
             try:
@@ -166,7 +169,7 @@ class SourceSearch:
         return self._trials[pinned]
 
     def _baseline(self, pinned: frozenset[Inlet]) -> ScriptRun:
-        """The first run again, which it need be only where a race is pinned."""
+        """Returns the first run. Where a race is pinned, it is run again with that pin."""
         if all(inlet.source not in _RACES for inlet in pinned):
             return self._first
         key = frozenset(inlet for inlet in pinned if inlet.source not in _HARMLESS)
@@ -182,16 +185,8 @@ class SourceSearch:
         return self._script.run(f"pinning {listed(nouns)}", answers, serial, self.last_step)
 
 
-def _answers(run: ScriptRun, inlet: Inlet) -> list[object]:
-    return run.uses[inlet].answers if inlet in run.uses else []
-
-
-def _inlets_of(groups: Iterable[Group]) -> frozenset[Inlet]:
-    return frozenset(inlet for group in groups for inlet in group)
-
-
 def explain_repeats(script: Script) -> Explanation:
-    """Raises ScriptFailed."""
+    """Runs a script twice, searches for the source of any difference, and words the result. Raises ScriptFailed."""
     question = f"{script.name} repeats"
     try:
         first = script.run("as it is", {}, share_of_time=_SHARE_FOR_THE_FIRST_RUN)
@@ -213,14 +208,20 @@ def explain_repeats(script: Script) -> Explanation:
     findings = [_confirmed(search, culprit, first) for culprit in search.culprits] or [_suspected(search)]
     when = f"from step {difference.step}" if difference.step and difference.is_in_training else "in " + difference.what
     headline = f"Two runs of {script.name} differ {when}: {listed(dict.fromkeys(each.subject for each in findings))}."
-    ended = f" The further runs were ended before step {search.last_step}." if search.last_step else ""
-    coverage = f"Ran it {count(script.runs, 'time')}, in new processes.{ended * (script.runs > 2)}"
+    coverage = f"Ran it {count(script.runs, 'time')}, in new processes."
+    if search.last_step and script.runs > 2:
+        coverage += f" The further runs were ended before step {search.last_step}."
     return Explanation(tuple(findings), (*gaps, *_gaps_of_search(search)), Headlines(question, "", headline), coverage)
 
 
 def _sets_backwards(run: ScriptRun) -> dict[Inlet, list[object]]:
-    orders = [(inlet, answer) for inlet, use in run.uses.items() for answer in use.answers]
-    return {inlet: [order._replace(is_reversed=True)] for inlet, order in orders if isinstance(order, SetOrder)}
+    """Returns answers that give each set of a run the opposite order."""
+    answers: dict[Inlet, list[object]] = {}
+    for inlet, use in run.uses.items():
+        for answer in use.answers:
+            if isinstance(answer, SetOrder):
+                answers[inlet] = [answer._replace(is_reversed=True)]
+    return answers
 
 
 def _gaps_of(first: ScriptRun, second: ScriptRun) -> list[Gap]:
@@ -229,21 +230,6 @@ def _gaps_of(first: ScriptRun, second: ScriptRun) -> list[Gap]:
     if first.cut_at is not None:
         gaps.append(Gap(f"the steps from {first.cut_at} on", "the runs were ended there for lack of time", _MORE_TIME))
     return list(dict.fromkeys(gaps))
-
-
-def _gaps_of_search(search: SourceSearch) -> list[Gap]:
-    gaps = []
-    if search.is_out_of_time:
-        gaps.append(Gap("which sources matter", f"the time budget ran out. {_MORE_TIME}"))
-    if search.failure is not None and not search.culprits:
-        gaps.append(Gap("some sources", f"with them pinned, {search.failure}"))
-    named = {culprit.inlets[0].source for culprit in search.culprits if len(culprit.inlets) > 1}
-    # A script reads the clock all the time, for its own messages.
-    later = [each for each in search.later_inlets if each.source not in (*named, ChanceSource.CLOCK)]
-    if later:
-        reason = f"first used after step {search.last_step}. Mend what was found, and repeat again"
-        gaps.append(Gap(chance.in_a_list(later), reason, location=later[0].location))
-    return gaps
 
 
 def _confirmed(search: SourceSearch, culprit: Culprit, first: ScriptRun) -> Finding:
@@ -283,3 +269,26 @@ def _suspected(search: SourceSearch) -> Finding:
     message = sentences(message, seen.message if seen else None)
     words = FindingText(Kind.NONDETERMINISM, "an unknown source", message, fix, [*restores[:1], *shown])
     return words.finding(difference.step, SUSPECT, numbers)
+
+
+def _gaps_of_search(search: SourceSearch) -> list[Gap]:
+    gaps = []
+    if search.is_out_of_time:
+        gaps.append(Gap("which sources matter", f"the time budget ran out. {_MORE_TIME}"))
+    if search.failure is not None and not search.culprits:
+        gaps.append(Gap("some sources", f"with them pinned, {search.failure}"))
+    named = {culprit.inlets[0].source for culprit in search.culprits if len(culprit.inlets) > 1}
+    # A script reads the clock all the time, for its own messages.
+    later = [each for each in search.later_inlets if each.source not in (*named, ChanceSource.CLOCK)]
+    if later:
+        reason = f"first used after step {search.last_step}. Mend what was found, and repeat again"
+        gaps.append(Gap(chance.in_a_list(later), reason, location=later[0].location))
+    return gaps
+
+
+def _inlets_of(groups: Iterable[Group]) -> frozenset[Inlet]:
+    return frozenset(inlet for group in groups for inlet in group)
+
+
+def _answers(run: ScriptRun, inlet: Inlet) -> list[object]:
+    return run.uses[inlet].answers if inlet in run.uses else []

@@ -17,7 +17,11 @@ _OP_SEED_BITS = 31
 
 
 def install(pins: Pins, before_step: Callable[[], None]) -> None:
-    """Call it as soon as TensorFlow is imported. `before_step` is called wherever eager code may begin a step."""
+    """Replaces these sources for the rest of the process. Call it as soon as TensorFlow is imported.
+
+    `before_step` is called wherever eager code may begin a step.
+    """
+    pins.look_past(__name__)
     if pins.is_serial(Inlet(ChanceSource.THREADS)):
         tf.config.threading.set_inter_op_parallelism_threads(1)
         tf.config.threading.set_intra_op_parallelism_threads(1)
@@ -62,13 +66,14 @@ def install(pins: Pins, before_step: Callable[[], None]) -> None:
             before_step()
         return wrapped(*args, **kwargs)
 
+    def list_names(original: Callable[..., list[str]], *args: object, **kwargs: object) -> list[str]:
+        return in_pinned_order(pins, original(*args, **kwargs), str)
+
     patches = Patches()
     hooks = [(chance.SEEDS_OF_AN_OP, on_op_seed), (chance.GENERATOR_STATE, on_generator_state)]
     hooks += [(chance.WITH_OPTIONS, on_options), *((method, on_stage) for method in chance.PARALLEL_METHODS)]
     hooks += [(internals.TARGETS[role], on_step) for role in ("call", "tape_on")]
     for target, hook in hooks:
         patches.wrap(target.owner, target.name, hook)
-    for name in ("listdir", "glob"):
-        replace(
-            tf.io.gfile, name, lambda original, *args, **kwargs: in_pinned_order(pins, original(*args, **kwargs), str)
-        )
+    replace(tf.io.gfile, "listdir", list_names)
+    replace(tf.io.gfile, "glob", list_names)

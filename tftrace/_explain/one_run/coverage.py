@@ -50,71 +50,6 @@ def gaps(run: Run) -> tuple[Gap, ...]:
     return tuple(by_text.values())
 
 
-def summary(run: Run) -> str:
-    """Returns the sentences that say how much was checked."""
-    traces = _users_traces(run)
-    gradients = count(len(run.of(Gradient)), "gradient")
-    if not traces:
-        return f"No graph ran. Checked {gradients}.{_exceptions(run)}"
-    functions = count(len({trace.function_id for trace in traces}), "function")
-    calls = sum(run.calls[trace.id] for trace in traces)
-    replayed = f"{len(run.of(Replayed))} of {count(calls, 'call')} replayed"
-    if run.from_disk and not run.of(ReplayStarted):
-        replayed = "the calls saved on disk were replayed without your Python"
-    checked = f"Checked {functions}, {count(len(traces), 'trace')} and {gradients}; {replayed}.{_exceptions(run)}"
-    if run.unreplayed:
-        checked += " `tftrace replay LOG` would say more, from the calls saved beside the log."
-    return checked
-
-
-def _exceptions(run: Run) -> str:
-    """Returns a sentence on each exception that no finding is about, so that none goes unmentioned."""
-    explained = set()
-    for event in run.of(Raised):
-        if event.trace is not None and run.is_explained(event.trace):
-            explained.add(event.failure.type)
-    for trace in run.traces.values():
-        if trace.failure and _has_finding(run, trace):
-            explained.add(trace.failure.type)
-    sentences: dict[str, str] = {}
-    for event in run.of(Raised):
-        error = event.failure.type
-        if error not in explained and (event.left_block or error != _END_OF_DATA):
-            what = "The block ended with" if event.left_block else f"A call of {event.function} raised"
-            sentences.setdefault(error, f" {what} {error} at {quoted(event.failure.location)}.")
-    return "".join(list(sentences.values())[:_MOST_EXCEPTIONS])
-
-
-def _has_finding(run: Run, failed: Trace) -> bool:
-    is_suspect = failed.failure is not None and failed.failure.problem is not None
-    is_cleared = run.is_cleared(Kind.TRACE_ERROR, failed.id, failed.function)
-    return run.is_explained(failed.id) or (is_suspect and not is_cleared)
-
-
-def _users_traces(run: Run) -> list[Trace]:
-    """Returns the traces of the user's code that served a call, or that failed in one."""
-    replayed = {event.trace for event in run.of(Replayed)}
-    used = [trace for trace in run.traces.values() if run.calls[trace.id] or (trace.failure and trace.parent is None)]
-    return [trace for trace in used if trace.for_user or trace.id in replayed]
-
-
-def _of_recording(run: Run) -> Iterator[Gap]:
-    yield from (Gap(event.subject, event.reason) for event in run.of(Unchecked))
-    for error in run.of(InternalError):
-        reason = f"it failed with {error.failure.type}: {error.failure.message[:200]}"
-        yield Gap(
-            f"tftrace's own {error.where}", reason, "This is a fault in tftrace; strict=True gives its traceback."
-        )
-    for dropped in dropped_totals(run.of(Dropped)):
-        yield Gap(dropped.what, f"{dropped.count:,} were dropped ({dropped.reason})")
-    for trace in run.traces.values():
-        if not trace.observed and trace.for_user and not trace.reads:
-            reason = "it was traced before the block, so changes to the Python state that it read were not watched"
-            if not run.of(Gradient):
-                reason += ", and no gradient inside it is recorded"
-            yield Gap(trace.function, reason, location=run.line_of(trace.id))
-
-
 def _of_replay(run: Run) -> Iterator[Gap]:
     traces = _users_traces(run)
     if not run.of(ReplayStarted):
@@ -150,29 +85,11 @@ def _of_replay(run: Run) -> Iterator[Gap]:
             yield Gap(replayed.function, reason, location=run.line_of(replayed.trace))
 
 
-def _of_replay_from_disk(run: Run) -> Iterator[Gap]:
-    """Yields what `tftrace replay` left out.
-
-    These gaps have no remedy. The one in which a divergence could hide is that the Python was not replayed.
-    """
-    for event in run.from_disk:
-        if isinstance(event, NotReplayed):
-            yield _not_replayed(run, event, remedy=None)
-        elif isinstance(event, Replayed) and event.made_up_input:
-            reason = "its batch was not saved, so it was replayed on made-up numbers"
-            yield Gap(event.function, reason, location=run.line_of(event.trace))
-
-
-def _unreproduced_errors(run: Run, comparisons: "_Comparisons") -> Iterator[Gap]:
-    """Yields a gap for each call that raised where no replay raised too."""
-    reproduced = {event.trace for event in run.of(Replayed) if event.raised}
-    for event in run.of(Raised):
-        trace = None if event.trace is None else run.traces.get(event.trace)
-        if trace is None or not trace.for_user or trace.failure or event.failure.type == _END_OF_DATA:
-            continue
-        if trace.id not in reproduced and not run.is_explained(trace.id) and not comparisons.is_open(trace.id):
-            reason = f"a call raised {event.failure.type}, and no replay raised it again"
-            yield Gap(trace.function, reason, _COMPARE, event.failure.location)
+def _users_traces(run: Run) -> list[Trace]:
+    """Returns the traces of the user's code that served a call, or that failed in one."""
+    replayed = {event.trace for event in run.of(Replayed)}
+    used = [trace for trace in run.traces.values() if run.calls[trace.id] or (trace.failure and trace.parent is None)]
+    return [trace for trace in used if trace.for_user or trace.id in replayed]
 
 
 class _Comparisons:
@@ -224,3 +141,86 @@ def _function_of(trace: Trace) -> object:
 def _not_replayed(run: Run, event: NotReplayed, remedy: Optional[str]) -> Gap:
     reason = f"{event.reason}: {event.detail}" if event.detail else event.reason
     return Gap(event.subject, reason, remedy, event.location or run.line_of(event.trace))
+
+
+def _unreproduced_errors(run: Run, comparisons: "_Comparisons") -> Iterator[Gap]:
+    """Yields a gap for each call that raised where no replay raised too."""
+    reproduced = {event.trace for event in run.of(Replayed) if event.raised}
+    for event in run.of(Raised):
+        trace = None if event.trace is None else run.traces.get(event.trace)
+        if trace is None or not trace.for_user or trace.failure or event.failure.type == _END_OF_DATA:
+            continue
+        if trace.id not in reproduced and not run.is_explained(trace.id) and not comparisons.is_open(trace.id):
+            reason = f"a call raised {event.failure.type}, and no replay raised it again"
+            yield Gap(trace.function, reason, _COMPARE, event.failure.location)
+
+
+def _of_replay_from_disk(run: Run) -> Iterator[Gap]:
+    """Yields what `tftrace replay` left out.
+
+    These gaps have no remedy. The one in which a divergence could hide is that the Python was not replayed.
+    """
+    for event in run.from_disk:
+        if isinstance(event, NotReplayed):
+            yield _not_replayed(run, event, remedy=None)
+        elif isinstance(event, Replayed) and event.made_up_input:
+            reason = "its batch was not saved, so it was replayed on made-up numbers"
+            yield Gap(event.function, reason, location=run.line_of(event.trace))
+
+
+def _of_recording(run: Run) -> Iterator[Gap]:
+    yield from (Gap(event.subject, event.reason) for event in run.of(Unchecked))
+    for error in run.of(InternalError):
+        reason = f"it failed with {error.failure.type}: {error.failure.message[:200]}"
+        yield Gap(
+            f"tftrace's own {error.where}", reason, "This is a fault in tftrace; strict=True gives its traceback."
+        )
+    for dropped in dropped_totals(run.of(Dropped)):
+        yield Gap(dropped.what, f"{dropped.count:,} were dropped ({dropped.reason})")
+    for trace in run.traces.values():
+        if not trace.observed and trace.for_user and not trace.reads:
+            reason = "it was traced before the block, so changes to the Python state that it read were not watched"
+            if not run.of(Gradient):
+                reason += ", and no gradient inside it is recorded"
+            yield Gap(trace.function, reason, location=run.line_of(trace.id))
+
+
+def summary(run: Run) -> str:
+    """Returns the sentences that say how much was checked."""
+    traces = _users_traces(run)
+    gradients = count(len(run.of(Gradient)), "gradient")
+    if not traces:
+        return f"No graph ran. Checked {gradients}.{_exceptions(run)}"
+    functions = count(len({trace.function_id for trace in traces}), "function")
+    calls = sum(run.calls[trace.id] for trace in traces)
+    replayed = f"{len(run.of(Replayed))} of {count(calls, 'call')} replayed"
+    if run.from_disk and not run.of(ReplayStarted):
+        replayed = "the calls saved on disk were replayed without your Python"
+    checked = f"Checked {functions}, {count(len(traces), 'trace')} and {gradients}; {replayed}.{_exceptions(run)}"
+    if run.unreplayed:
+        checked += " `tftrace replay LOG` would say more, from the calls saved beside the log."
+    return checked
+
+
+def _exceptions(run: Run) -> str:
+    """Returns a sentence on each exception that no finding is about, so that none goes unmentioned."""
+    explained = set()
+    for event in run.of(Raised):
+        if event.trace is not None and run.is_explained(event.trace):
+            explained.add(event.failure.type)
+    for trace in run.traces.values():
+        if trace.failure and _has_finding(run, trace):
+            explained.add(trace.failure.type)
+    sentences: dict[str, str] = {}
+    for event in run.of(Raised):
+        error = event.failure.type
+        if error not in explained and (event.left_block or error != _END_OF_DATA):
+            what = "The block ended with" if event.left_block else f"A call of {event.function} raised"
+            sentences.setdefault(error, f" {what} {error} at {quoted(event.failure.location)}.")
+    return "".join(list(sentences.values())[:_MOST_EXCEPTIONS])
+
+
+def _has_finding(run: Run, failed: Trace) -> bool:
+    is_suspect = failed.failure is not None and failed.failure.problem is not None
+    is_cleared = run.is_cleared(Kind.TRACE_ERROR, failed.id, failed.function)
+    return run.is_explained(failed.id) or (is_suspect and not is_cleared)

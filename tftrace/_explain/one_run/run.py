@@ -19,48 +19,6 @@ _RESULTS = (evidence.Replayed, evidence.Cleared, evidence.Evidence)
 _KINDS_WITH_SCRIPTS = tuple(dict.fromkeys(cause.kind.value for cause in CAUSE_TYPES if cause.fits_a_script))
 
 
-class _Replay(NamedTuple):
-    """Holds the events of one replay."""
-
-    from_disk: bool
-    # How many calls and traces the recording had by then.
-    recorded: int
-    events: list[Event]
-
-
-def _what_stands(replays: list[_Replay]) -> list[Event]:
-    """Returns the events of the latest replay, and what earlier ones showed about whatever it did not reach."""
-    standing: list[Event] = []
-    for earlier, replay in zip([None, *replays], replays):
-        results = [event for event in replay.events if isinstance(event, _RESULTS)]
-        reached = {event.trace for event in results}
-        found = {_subject(event) for event in results if isinstance(event, evidence.Evidence)}
-        gaps = [event for event in replay.events if isinstance(event, evidence.NotReplayed)]
-        was_cut_short = any(gap.obstacle.cut_it_short for gap in gaps)
-        # An earlier agreement says nothing about calls that came after it.
-        has_same_calls = earlier is not None and earlier.recorded == replay.recorded
-        kept: list[Event] = []
-        for event in standing:
-            if isinstance(event, evidence.Evidence):
-                if _subject(event) not in found and (was_cut_short or event.trace not in reached):
-                    kept.append(event)
-            elif isinstance(event, (evidence.Replayed, evidence.Cleared, evidence.NotReplayed)):
-                is_unreached = event.trace is not None and event.trace not in reached
-                if has_same_calls and is_unreached and _is_news(event, gaps):
-                    kept.append(event)
-        standing = [*replay.events, *kept]
-    return standing
-
-
-def _subject(found: evidence.Evidence) -> object:
-    return found.kind, found.trace, found.location
-
-
-def _is_news(event: Event, later_gaps: list[evidence.NotReplayed]) -> bool:
-    """Tells whether an earlier event still matters. A later reason for leaving a trace out replaces an earlier one."""
-    return not isinstance(event, evidence.NotReplayed) or all(gap.trace != event.trace for gap in later_gaps)
-
-
 class Run:
     """Holds the events of one log by type, without those of a replay that a later one has superseded."""
 
@@ -145,6 +103,58 @@ class Run:
         return trace in self._explained
 
 
+def _unreplayed_calls(events: list[Event]) -> list[SavedCall]:
+    calls: list[SavedCall] = []
+    for event in events:
+        if isinstance(event, evidence.ReplayStarted):
+            calls.clear()
+        elif isinstance(event, SavedCall) and event.file and event.occasion not in (Occasion.FINDING, Occasion.STEP):
+            calls.append(event)
+    return calls
+
+
+class _Replay(NamedTuple):
+    """Holds the events of one replay."""
+
+    from_disk: bool
+    # How many calls and traces the recording had by then.
+    recorded: int
+    events: list[Event]
+
+
+def _what_stands(replays: list[_Replay]) -> list[Event]:
+    """Returns the events of the latest replay, and what earlier ones showed about whatever it did not reach."""
+    standing: list[Event] = []
+    for earlier, replay in zip([None, *replays], replays):
+        results = [event for event in replay.events if isinstance(event, _RESULTS)]
+        reached = {event.trace for event in results}
+        found = {_subject(event) for event in results if isinstance(event, evidence.Evidence)}
+        gaps = [event for event in replay.events if isinstance(event, evidence.NotReplayed)]
+        was_cut_short = any(gap.obstacle.cut_it_short for gap in gaps)
+        # An earlier agreement says nothing about calls that came after it.
+        has_same_calls = earlier is not None and earlier.recorded == replay.recorded
+        kept: list[Event] = []
+        for event in standing:
+            if isinstance(event, evidence.Evidence):
+                if _subject(event) not in found and (was_cut_short or event.trace not in reached):
+                    kept.append(event)
+            elif isinstance(event, (evidence.Replayed, evidence.Cleared, evidence.NotReplayed)):
+                is_unreached = event.trace is not None and event.trace not in reached
+                if has_same_calls and is_unreached and _is_news(event, gaps):
+                    kept.append(event)
+        standing = [*replay.events, *kept]
+    return standing
+
+
+def _subject(found: evidence.Evidence) -> object:
+    return found.kind, found.trace, found.location
+
+
+def _is_news(event: Event, later_gaps: list[evidence.NotReplayed]) -> bool:
+    """Tells whether an earlier event still matters. A later reason for leaving a trace out replaces an earlier one."""
+    return not isinstance(event, evidence.NotReplayed) or all(gap.trace != event.trace for gap in later_gaps)
+
+
 def evidence_for_script(run: Run, finding: Finding) -> Optional[Evidence]:
     """Returns the evidence behind a finding, if its cause needs none of the user's Python."""
     for event in run.of(Evidence):
@@ -161,13 +171,3 @@ def why_no_script(finding: Finding) -> str:
     if finding.kind == Kind.WRONG_GRADIENT:
         return f"{opening}: it lies in your own Python, and only the gradient of a fused op can"
     return f"{opening}: no replay of this log has shown it; explain with replay on, or run tftrace replay"
-
-
-def _unreplayed_calls(events: list[Event]) -> list[SavedCall]:
-    calls: list[SavedCall] = []
-    for event in events:
-        if isinstance(event, evidence.ReplayStarted):
-            calls.clear()
-        elif isinstance(event, SavedCall) and event.file and event.occasion not in (Occasion.FINDING, Occasion.STEP):
-            calls.append(event)
-    return calls

@@ -85,6 +85,10 @@ def explain_pair(
         )
 
 
+def _without_summaries(events: list[Event]) -> list[Event]:
+    return [event for event in events if not isinstance(event, (Batch, InferenceBatch, Weights))]
+
+
 def _best_pairing(
     candidate: list[Event], reference: list[Event], names: tuple[str, str], experiment: Optional[Experiment]
 ) -> tuple[RunPair, TrainingComparison]:
@@ -103,64 +107,6 @@ def _best_pairing(
     return pair, training
 
 
-def _without_summaries(events: list[Event]) -> list[Event]:
-    return [event for event in events if not isinstance(event, (Batch, InferenceBatch, Weights))]
-
-
-def may_have_a_root_in_one_run(explanation: Explanation) -> bool:
-    """Tells whether a fault of one run's graphs could be behind the difference, so that each is worth a replay."""
-    kinds = {Kind(finding.kind) for finding in explanation.findings if finding.severity == DIVERGENCE}
-    # Runs that are seeded otherwise need no more reason to shuffle and draw otherwise.
-    by_chance = set(OF_A_SEED) if Kind.INITIAL_WEIGHTS in kinds else set()
-    return bool(explanation.open_gaps) or not kinds <= {*by_chance, Kind.RESUME}
-
-
-def _agreement(pair: RunPair, inference: InferenceComparison) -> str:
-    steps = f"over {pair.span}" if pair.indices else ""
-    rows = f"on {count(inference.row_count, 'row')} of inference" if inference.pairs else ""
-    agreement = f"The runs agree {' and '.join(filter(None, (steps, rows)))}"
-    if pair.shorter is None:
-        return f"{agreement}."
-    longer = next(run for run in pair.runs if run is not pair.shorter)
-    return (
-        f"{agreement}, but the {pair.shorter.name} ends there, and the {longer.name} takes {max(longer.steps) + 1:,}."
-    )
-
-
-def _where_they_part(pair: RunPair, first: Optional[Finding], is_in_training: bool) -> str:
-    if first is None:
-        return ""
-    own, other = pair.names
-    if not is_in_training:
-        trained = "The runs train alike, but the" if pair.indices and pair.shorter is None else "The"
-        return f"{trained} {own} gives other results than the {other}: {first.subject}."
-    when = f"at step {first.step}" if first.step else "from the start"
-    return f"The {own} parts from the {other} {when}: {first.subject}."
-
-
-def _nothing_to_judge(pair: RunPair) -> Optional[str]:
-    idle = " and the ".join(run.name for run in pair.runs if not ran_anything(run.events))
-    return f"Nothing was compared: the {idle} recorded no training, evaluation or prediction." if idle else None
-
-
-def _training_summary(pair: RunPair) -> str:
-    """Says how much of the training was compared. It is empty unless both runs trained."""
-    if not pair.indices:
-        return ""
-    gradients = sum(all(step.norms for step in pair.steps(index)) for index in pair.indices)
-    batches = sum(all(step.batches for step in pair.steps(index)) for index in pair.indices)
-    samples = len(pair.weight_distances) + all(0 in run.weights for run in pair.runs)
-    return (
-        f"Compared {count(len(pair.matched), 'variable')} over {pair.span}: gradients at "
-        f"{gradients}, batches at {batches}, and the weights {count(samples, 'time')}."
-    )
-
-
-def ran_anything(events: list[Event]) -> bool:
-    """Tells whether a log holds a call, a gradient, an update or an inference."""
-    return any(isinstance(event, (Call, Gradient, Inference, Update)) for event in events)
-
-
 def _coverage_gaps(pair: RunPair, has_inference: bool) -> list[Gap]:
     """Returns what was not compared. A gap has a remedy where both runs did something that was not.
 
@@ -176,16 +122,6 @@ def _coverage_gaps(pair: RunPair, has_inference: bool) -> list[Gap]:
         found += [Gap(f"the training of the {run.name}", "only that run trained") for run in pair.runs if run.steps]
         return list(dict.fromkeys(found))
     return [*_with_nothing_in_common(pair), *dict.fromkeys(found)]
-
-
-def _with_nothing_in_common(pair: RunPair) -> Iterator[Gap]:
-    if all(ran_anything(run.events) for run in pair.runs):
-        reason = "they have neither training nor a model's inputs and outputs in common"
-        yield Gap("all that the runs did", reason, "Record both as they train, or as they run on the same rows.")
-    reason = (
-        "it holds no gradient of a variable; train inside the record() block, with functions first traced inside one"
-    )
-    yield from (Gap(f"the {run.name}", reason) for run in pair.runs if not run.steps and not run.of(Inference))
 
 
 def _uncompared_training(pair: RunPair) -> Iterator[Gap]:
@@ -225,6 +161,29 @@ def _gaps_of_recording(run: TrainingRun) -> Iterator[Gap]:
         yield Gap(f"part of the {run.name}", f"tftrace failed in {error.where} with {error.failure.type}")
 
 
+def _with_nothing_in_common(pair: RunPair) -> Iterator[Gap]:
+    if all(ran_anything(run.events) for run in pair.runs):
+        reason = "they have neither training nor a model's inputs and outputs in common"
+        yield Gap("all that the runs did", reason, "Record both as they train, or as they run on the same rows.")
+    reason = (
+        "it holds no gradient of a variable; train inside the record() block, with functions first traced inside one"
+    )
+    yield from (Gap(f"the {run.name}", reason) for run in pair.runs if not run.steps and not run.of(Inference))
+
+
+def _training_summary(pair: RunPair) -> str:
+    """Says how much of the training was compared. It is empty unless both runs trained."""
+    if not pair.indices:
+        return ""
+    gradients = sum(all(step.norms for step in pair.steps(index)) for index in pair.indices)
+    batches = sum(all(step.batches for step in pair.steps(index)) for index in pair.indices)
+    samples = len(pair.weight_distances) + all(0 in run.weights for run in pair.runs)
+    return (
+        f"Compared {count(len(pair.matched), 'variable')} over {pair.span}: gradients at "
+        f"{gradients}, batches at {batches}, and the weights {count(samples, 'time')}."
+    )
+
+
 def _headlines(
     pair: RunPair, findings: list[Finding], training: TrainingComparison, inference: InferenceComparison
 ) -> Headlines:
@@ -233,3 +192,44 @@ def _headlines(
     if is_in_training and training.steps_agree and not training.trains_other_variables:
         diverge = sentences(diverge, f"The {training.what_agrees} agree.")
     return Headlines("the runs agree", _agreement(pair, inference), diverge, _nothing_to_judge(pair))
+
+
+def _where_they_part(pair: RunPair, first: Optional[Finding], is_in_training: bool) -> str:
+    if first is None:
+        return ""
+    own, other = pair.names
+    if not is_in_training:
+        trained = "The runs train alike, but the" if pair.indices and pair.shorter is None else "The"
+        return f"{trained} {own} gives other results than the {other}: {first.subject}."
+    when = f"at step {first.step}" if first.step else "from the start"
+    return f"The {own} parts from the {other} {when}: {first.subject}."
+
+
+def _agreement(pair: RunPair, inference: InferenceComparison) -> str:
+    steps = f"over {pair.span}" if pair.indices else ""
+    rows = f"on {count(inference.row_count, 'row')} of inference" if inference.pairs else ""
+    agreement = f"The runs agree {' and '.join(filter(None, (steps, rows)))}"
+    if pair.shorter is None:
+        return f"{agreement}."
+    longer = next(run for run in pair.runs if run is not pair.shorter)
+    return (
+        f"{agreement}, but the {pair.shorter.name} ends there, and the {longer.name} takes {max(longer.steps) + 1:,}."
+    )
+
+
+def _nothing_to_judge(pair: RunPair) -> Optional[str]:
+    idle = " and the ".join(run.name for run in pair.runs if not ran_anything(run.events))
+    return f"Nothing was compared: the {idle} recorded no training, evaluation or prediction." if idle else None
+
+
+def may_have_a_root_in_one_run(explanation: Explanation) -> bool:
+    """Tells whether a fault of one run's graphs could be behind the difference, so that each is worth a replay."""
+    kinds = {Kind(finding.kind) for finding in explanation.findings if finding.severity == DIVERGENCE}
+    # Runs that are seeded otherwise need no more reason to shuffle and draw otherwise.
+    by_chance = set(OF_A_SEED) if Kind.INITIAL_WEIGHTS in kinds else set()
+    return bool(explanation.open_gaps) or not kinds <= {*by_chance, Kind.RESUME}
+
+
+def ran_anything(events: list[Event]) -> bool:
+    """Tells whether a log holds a call, a gradient, an update or an inference."""
+    return any(isinstance(event, (Call, Gradient, Inference, Update)) for event in events)

@@ -1,4 +1,4 @@
-"""NumPy arrays as JSON data."""
+"""Turns NumPy arrays into JSON data and back."""
 
 import base64
 import functools
@@ -25,7 +25,7 @@ def pack(array: np.ndarray) -> dict[str, Any]:
 
 
 def unpack(packed: Any) -> np.ndarray:
-    """Allocates no more than the record holds, whatever shape it claims. Raises ValueError."""
+    """Rebuilds an array. It allocates no more than the record holds, whatever shape that claims. Raises ValueError."""
     if not isinstance(packed, dict):
         raise ValueError("an array must be an object")
     name, shape = packed.get("dtype"), packed.get("shape")
@@ -47,12 +47,12 @@ def unpack(packed: Any) -> np.ndarray:
 
 @functools.lru_cache(maxsize=64)
 def _name_of(dtype: np.dtype) -> str:
-    """NumPy works the name out in Python each time, which takes longer than packing a small array."""
+    """Caches a dtype's name. NumPy works it out in Python each time, which takes longer than packing a small array."""
     return dtype.name
 
 
 def _portable(array: np.ndarray) -> np.ndarray:
-    """The same values in a dtype that plain NumPy has on every machine."""
+    """Returns the same values in a dtype that plain NumPy has on every machine."""
     dtype = array.dtype
     if dtype.names and len(dtype.names) == 1:  # TensorFlow's quantized integers
         return _portable(array[dtype.names[0]])
@@ -80,8 +80,12 @@ def _unpack_items(items: Any, shape: list[int]) -> np.ndarray:
         raise ValueError("an array's items do not fit its shape")
     array = np.empty(len(items), object)
     for index, item in enumerate(items):
-        is_row = isinstance(item, dict) and "dtype" in item
-        array[index] = item if isinstance(item, str) else unpack(item) if is_row else _bytes_of(item)
+        if isinstance(item, str):
+            array[index] = item
+        elif isinstance(item, dict) and "dtype" in item:  # a row of a ragged tensor
+            array[index] = unpack(item)
+        else:
+            array[index] = _bytes_of(item)
     return array.reshape(shape)
 
 

@@ -1,4 +1,7 @@
-"""The files of saved calls that lie beside a log: a signature, then blobs with their lengths, the contents first."""
+"""Reads and writes the files of saved calls that lie beside a log.
+
+A file is a signature and then blobs, each after its length. The first blob holds the `Contents`.
+"""
 
 import enum
 import hashlib
@@ -32,7 +35,7 @@ Blob = Union[bytes, memoryview]
 
 
 class Dense(Struct, frozen=True, tag=True):
-    """A tensor. Its blob has the numbers as they lie in memory, or a MessagePack list of its strings."""
+    """Holds a tensor. Its blob has the numbers as they lie in memory, or a MessagePack list of its strings."""
 
     dtype: str
     shape: Annotated[tuple[Index, ...], Meta(max_length=32)]
@@ -40,13 +43,13 @@ class Dense(Struct, frozen=True, tag=True):
 
 
 class Packed(Struct, frozen=True, tag=True):
-    """A ragged or sparse element of a dataset. Its blob is a TensorProto."""
+    """Holds a ragged or sparse element of a dataset. Its blob is a TensorProto."""
 
     blob: Index
 
 
 class Variable(Struct, frozen=True, tag=True):
-    """A variable, as it was before the first of the calls."""
+    """Holds a variable, as it was before the first of the calls."""
 
     name: str
     value: Dense
@@ -57,14 +60,14 @@ class Variable(Struct, frozen=True, tag=True):
 
 
 class Table(Struct, frozen=True, tag=True):
-    """A lookup table."""
+    """Holds a lookup table."""
 
     keys: Dense
     values: Dense
 
 
 class Opaque(Struct, frozen=True, tag=True):
-    """An iterator, a summary writer or a dataset. A replay gives the graph an empty one."""
+    """Stands for an iterator, a summary writer or a dataset. A replay gives the graph an empty one."""
 
     is_resource: bool
 
@@ -73,7 +76,7 @@ Value = Union[Dense, Packed, Variable, Table, Opaque]
 
 
 class TakenGradient(Struct, frozen=True):
-    """A place in a function where a tape was asked for gradients."""
+    """Describes a place in a function where a tape was asked for gradients."""
 
     sources: tuple[Source, ...]
     # How the function refers to the target, and then to the parts of each gradient that is not missing.
@@ -81,7 +84,7 @@ class TakenGradient(Struct, frozen=True):
 
 
 class GraphFunction(Struct, frozen=True):
-    """One function of a graph. Its blob is a FunctionDef."""
+    """Holds one function of a graph. Its blob is a FunctionDef."""
 
     blob: Index
     # By the name of each node, the user's line that made it.
@@ -93,7 +96,7 @@ class GraphFunction(Struct, frozen=True):
 
 
 class Graph(Struct, frozen=True):
-    """One trace. The first function is the one that was called."""
+    """Holds one trace. The first function is the one that was called."""
 
     trace: int
     functions: Annotated[tuple[GraphFunction, ...], Meta(min_length=1)]
@@ -107,7 +110,7 @@ class Graph(Struct, frozen=True):
 
 
 class Answer(Struct, frozen=True):
-    """One run of the body of a `py_function` or a `numpy_function`."""
+    """Holds one run of the body of a `py_function` or a `numpy_function`."""
 
     token: str
     name: str
@@ -118,7 +121,7 @@ class Answer(Struct, frozen=True):
 
 
 class GraphCall(Struct, frozen=True):
-    """One call of a graph. Inputs and batches are places in `Contents.values`."""
+    """Holds one call of a graph. Inputs and batches are places in `Contents.values`."""
 
     graph: Index
     step: Index
@@ -135,7 +138,7 @@ class GraphCall(Struct, frozen=True):
 
 
 class Form(enum.Enum):
-    """How the calls of a file belong together."""
+    """Says how the calls of a file belong together."""
 
     # Each starts from the saved variables.
     SINGLE = "single"
@@ -148,7 +151,7 @@ class Form(enum.Enum):
 
 
 class Compilers(Struct, frozen=True):
-    """The settings of the process that change what a graph computes."""
+    """Holds the settings of the process that change what a graph computes."""
 
     auto_clustering: bool = False
     tensor_float_32: bool = True
@@ -160,7 +163,7 @@ class Compilers(Struct, frozen=True):
 
 
 class Contents(Struct, frozen=True):
-    """Everything in a file but its blobs."""
+    """Holds everything in a file but its blobs."""
 
     form: Form
     compilers: Compilers
@@ -173,7 +176,7 @@ class Contents(Struct, frozen=True):
 
 
 class WrittenFile(NamedTuple):
-    """What the log must say of a file, so that a reader can tell whether it is whole."""
+    """Holds what the log must say of a file, so that a reader can tell whether it is whole."""
 
     name: str
     size: int
@@ -181,13 +184,13 @@ class WrittenFile(NamedTuple):
 
 
 def folder_of(log: Path) -> Path:
-    """A log that is opened through a link has its calls beside the file itself."""
+    """Returns the folder of a log's calls. For a log that is opened through a link, it lies beside the file itself."""
     beside = log.with_name(f"{log.name}.calls")
     return folder_of(log.resolve()) if log.is_symlink() and not beside.is_dir() else beside
 
 
 def label_of(started: Started, occasion: Occasion, trace: int) -> str:
-    """How a file's name begins. Its folder may also hold the files of an earlier log of the same name."""
+    """Returns how a file's name begins. That tells it from the files of an earlier log of the same name."""
     return f"{occasion.value}-{_run_id(started)}-{trace}"
 
 
@@ -209,8 +212,8 @@ def with_unlisted(log: Path, events: list[Event]) -> list[Event]:
         if isinstance(event, Trace):
             for occasion, path in itertools.product(set(Occasion) - {Occasion.STEP}, unlisted):
                 if path.name.startswith(f"{label_of(started, occasion, event.id)}-"):
-                    about = occasion, event.function, event.id, path.name, path.stat().st_size
-                    found.append(SavedCall(*about, order=event.order, time=event.time, step=event.step))
+                    saved = SavedCall(occasion, event.function, event.id, path.name, path.stat().st_size)
+                    found.append(msgspec.structs.replace(saved, order=event.order, time=event.time, step=event.step))
     return found
 
 
@@ -219,7 +222,10 @@ def size_with(contents: bytes, blob_sizes: Iterable[int]) -> int:
 
 
 def write(log: Path, label: str, contents: bytes, blobs: Iterable[Blob]) -> WrittenFile:
-    """Each blob is asked for only when it is written, so that no second copy of the call is ever in memory."""
+    """Writes one file.
+
+    Each blob is asked for only when it is written, so that no second copy of the call is in memory.
+    """
     folder = folder_of(log)
     folder.mkdir(mode=0o700, exist_ok=True)
     name, digest = f"{label}-{secrets.token_hex(4)}.call", hashlib.sha256()
@@ -238,12 +244,12 @@ def _pieces(contents: bytes, blobs: Iterable[Blob]) -> Iterator[Blob]:
 
 
 def path_of(log: Path, saved: SavedCall) -> Path:
-    """A log can name only a file in its own folder."""
+    """Returns the path of a saved call. A log can name only a file in its own folder."""
     return folder_of(log) / Path(saved.file).name
 
 
 def read(log: Path, saved: SavedCall) -> tuple[Contents, list[bytes]]:
-    """Trusts nothing in the file, and allocates no more than its size. Raises LogError."""
+    """Reads one file, trusting nothing in it and allocating no more than its size. Raises LogError."""
     path = path_of(log, saved)
     try:
         _check_size(path, saved)

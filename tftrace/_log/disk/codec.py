@@ -1,9 +1,11 @@
-"""Events to lines of JSON and back. Works from the field types, so a new event needs nothing here."""
+"""Turns events into lines of JSON and back. It works from the field types, so a new event needs nothing here."""
 
 import enum
 import hashlib
 import math
 import typing
+from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, Optional
 
 import msgspec
@@ -12,10 +14,8 @@ from msgspec import Struct
 
 from tftrace._log import chance, comparison, events, evidence, inference
 from tftrace._log.disk import arrays
-from tftrace._log.disk.format_1 import Upgrade, repair
 from tftrace._log.disk.privacy import Redactor, holds_arrays
 from tftrace._log.events import Event, Gradient, GradientSite, OptimizerInfo
-from tftrace._log.format_1 import records as format_1
 from tftrace._version import __version__
 
 MAX_HEADER_BYTES = 4096
@@ -24,13 +24,25 @@ MAX_VALUES = 4_000_000
 MAX_DEPTH = 32
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-EVENT_TYPES: tuple[type[Event], ...] = tuple(
-    member
-    for module in (events, evidence, comparison, inference, chance)
-    for member in vars(module).values()
-    if isinstance(member, type) and issubclass(member, Event) and member.__module__ == module.__name__
-    if member is not Event
-)
+
+
+def _event_types_in(*modules: ModuleType) -> Iterator[type[Event]]:
+    for module in modules:
+        for member in vars(module).values():
+            is_an_event = isinstance(member, type) and issubclass(member, Event) and member is not Event
+            if is_an_event and member.__module__ == module.__name__:
+                yield member
+
+
+def _shared_fields_of(event_type: type[Event]) -> Iterator[str]:
+    """Yields the names of the fields whose type is a shared one, or a union with one."""
+    for field in msgspec.structs.fields(event_type):
+        options = typing.get_args(field.type) if typing.get_origin(field.type) is typing.Union else (field.type,)
+        if any(option in SHARED_TYPES for option in options):
+            yield field.name
+
+
+EVENT_TYPES = tuple(_event_types_in(events, evidence, comparison, inference, chance))
 FORMAT, VERSION = "tftrace", 3
 END = b'{"end":true}\n'
 
@@ -39,22 +51,14 @@ SHARED_TYPES: tuple[type[Struct], ...] = (GradientSite, OptimizerInfo)
 
 _SHARED_BY_NAME = {shared.__name__: shared for shared in SHARED_TYPES}
 _EVENTS_BY_NAME = {event_type.__name__: event_type for event_type in EVENT_TYPES}
-_SHARED_FIELDS = {
-    event_type: [
-        field.name
-        for field in msgspec.structs.fields(event_type)
-        if any(option in SHARED_TYPES for option in (field.type, *typing.get_args(field.type)))
-        if typing.get_origin(field.type) in (None, typing.Union)
-    ]
-    for event_type in EVENT_TYPES
-}
+_SHARED_FIELDS = {event_type: list(_shared_fields_of(event_type)) for event_type in EVENT_TYPES}
 _ALREADY_PLAIN = frozenset({int, bool, bytes, type(None)})
 _REMEMBERED_OBJECTS = 1024
 _MAX_COUNT = 2**53
 
 
 def exceeded(record: bytes) -> Optional[str]:
-    """Which limit a line of JSON passes, judged without parsing it."""
+    """Says which limit a line of JSON passes, if any, without parsing it."""
     if len(record) > MAX_RECORD_BYTES:
         return f"the record is larger than {MAX_RECORD_BYTES // 2**20} MiB"
     if len(record) <= MAX_VALUES and record.count(b"[") + record.count(b"{") <= MAX_DEPTH:
@@ -78,12 +82,11 @@ def header(omit: frozenset[str]) -> bytes:
 
 
 def without_arrays(event: Event) -> Optional[Event]:
-    """The event with its optional arrays taken out, or None if it has none."""
-    emptied = {
-        field.name: field.default_factory() if callable(field.default_factory) else field.default
-        for field in msgspec.structs.fields(event)
-        if not field.required and holds_arrays(field.type) and getattr(event, field.name) is not None
-    }
+    """Returns the event with its optional arrays taken out, or None if it has none."""
+    emptied = {}
+    for field in msgspec.structs.fields(event):
+        if not field.required and holds_arrays(field.type) and getattr(event, field.name) is not None:
+            emptied[field.name] = field.default_factory() if callable(field.default_factory) else field.default
     return msgspec.structs.replace(event, **emptied) if emptied else None
 
 
@@ -97,7 +100,9 @@ class Encoder:
         self._numbers_by_id: dict[int, tuple[int, Struct]] = {}
 
     def encode(self, event: Event, room: float = math.inf) -> Optional[bytes]:
-        """The event's line, after any definitions that it needs; None if that passes `room` bytes or a limit."""
+        """Returns the event's line, after any definitions that it needs, or None if that passes `room` bytes or a
+        limit.
+        """
         fields = self._fields(event)
         definitions: dict[bytes, bytes] = {}
         referred, references = [], {}
@@ -137,7 +142,10 @@ class Encoder:
         return fields
 
     def _plain(self, value: Any) -> Any:
-        """The commonest types come first: a stream encodes several events for each step."""
+        """Turns a value into what JSON can hold.
+
+        The commonest types come first, as a stream encodes events at every step.
+        """
         if isinstance(value, float):
             # JSON has no token for these, and msgspec would write null.
             return float(value) if math.isfinite(value) else str(float(value))
@@ -159,7 +167,7 @@ class Encoder:
         return self._plain(value.item()) if isinstance(value, np.generic) else value
 
     def _make_plain(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """Changes the values in place. The names of fields need no change."""
+        """Makes the values of a struct's fields plain, in place."""
         for name, value in fields.items():
             if type(value) not in _ALREADY_PLAIN:
                 fields[name] = self._plain(value)
@@ -169,23 +177,18 @@ class Encoder:
 class Decoder:
     """Decodes the records of one file, in order."""
 
-    def __init__(self, version: int) -> None:
+    def __init__(self) -> None:
         self._shared: dict[int, Struct] = {}
-        self._event_types = dict(_EVENTS_BY_NAME)
-        self._upgrade: Optional[Upgrade] = None
-        if version == 1:
-            self._event_types.update((old.__name__, old) for old in format_1.EVENT_TYPES)
-            self._upgrade = Upgrade()
         self.ended = False
 
     def decode(self, record: Any) -> Optional[Event]:
-        """The event in a parsed line, or None for the format's own records. Raises ValueError."""
+        """Returns the event in a parsed line, or None for the format's own records. Raises ValueError."""
         if not isinstance(record, dict):
             raise ValueError("a record must be a JSON object")
         if "event" in record:
             return self._event(record)
         if type(record.get("define")) is int:
-            self._shared[record["define"]] = _build(record.get("value"), _named(_SHARED_BY_NAME, record.get("type")))
+            self._shared[record["define"]] = build(record.get("value"), _named(_SHARED_BY_NAME, record.get("type")))
         elif record.get("end") is True:
             self.ended = True
         else:
@@ -193,21 +196,19 @@ class Decoder:
         return None
 
     def _event(self, record: dict[str, Any]) -> Event:
-        event_type = _named(self._event_types, record["event"])
-        if self._upgrade:
-            repair(record)
-        for name in _SHARED_FIELDS.get(event_type, ()):
+        event_type = _named(_EVENTS_BY_NAME, record["event"])
+        for name in _SHARED_FIELDS[event_type]:
             reference = record.get(name)
             if isinstance(reference, dict) and "ref" in reference:
                 if type(reference["ref"]) is not int or reference["ref"] not in self._shared:
                     raise ValueError(f"its {name} refers to a definition that is missing")
                 record[name] = self._shared[reference["ref"]]
-        event: Event = _build(record, event_type)
+        event: Event = build(record, event_type)
         if not (0 <= event.step < _MAX_COUNT and 0 <= event.order < _MAX_COUNT and abs(event.time) < _MAX_COUNT):
             raise ValueError("its step, order or time is out of range")
         if isinstance(event, Gradient) and len(event.packed_norms) % 8:
             raise ValueError("its norms are cut short")
-        return self._upgrade.event(event) if self._upgrade else event
+        return event
 
 
 def _line(record: dict[str, Any]) -> bytes:
@@ -220,7 +221,8 @@ def _named(types: dict[str, Any], name: object) -> Any:
     return types[name]
 
 
-def _build(fields: Any, struct_type: type) -> Any:
+def build(fields: Any, struct_type: type) -> Any:
+    """Checks parsed JSON against a struct's type, and builds the struct. Raises ValueError."""
     try:
         # Lax conversion is what reads "nan" and "inf" as floats, and "3" as an integer key.
         return msgspec.convert(fields, struct_type, strict=False, dec_hook=lambda _, packed: arrays.unpack(packed))

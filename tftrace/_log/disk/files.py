@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def written_whole(path: Path, *, overwrite: bool) -> Iterator[BinaryIO]:
-    """A file that appears at `path` complete, or not at all."""
+    """Opens a file that appears at `path` complete, or not at all."""
     check_free(path, overwrite=overwrite)
     target = path.resolve()
     draft = target.with_name(f".tftrace-{secrets.token_hex(6)}.tmp")
@@ -41,7 +41,7 @@ def check_free(path: Path, *, overwrite: bool) -> None:
 
 
 def create_at_free_name(path: Path) -> tuple[Path, BinaryIO]:
-    """A new unbuffered file at `path`, or at the first free one of run.1.tftrace, run.2.tftrace and so on."""
+    """Creates an unbuffered file at `path`, or at the first free one of run.1.tftrace, run.2.tftrace and so on."""
     _check_place(path)
     siblings = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in itertools.count(1))
     candidate = path

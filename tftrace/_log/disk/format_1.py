@@ -1,21 +1,27 @@
-"""Turns the events of a format 1 log into today's. What format 1 did not record is worked out as it was then."""
+"""Rewrites the records of a format 1 log as today's, before the codec reads them.
+
+The evidence of format 1 was a kind, a variant and a table of text. What it did not record is worked out as it was then.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Callable, Optional, TypeVar
+from typing import Callable, Optional, TypeVar, cast
 
 import msgspec
+from msgspec import Struct
 
-from tftrace._log import causes, evidence
+from tftrace._log import causes
 from tftrace._log.causes import Cause, Mode, ModeTest, NotFinite
-from tftrace._log.events import Event, Gradient, GradientSite, Holder, Source, StateAccess, StateChange, Trace
-from tftrace._log.evidence import Agreement, Obstacle, Unrecorded
-from tftrace._log.format_1 import records
-from tftrace._log.format_1.records import Evidence
+from tftrace._log.disk import codec
+from tftrace._log.events import GradientSite, Holder, StateChange, Trace
+from tftrace._log.evidence import Obstacle, Unrecorded
 from tftrace._log.kinds import Kind
 from tftrace._log.trace_problems import problem_of
 
+T = TypeVar("T")
+# A line of a log, as parsed JSON.
+Record = dict[str, object]
 _NOT_COMPILED = "Grappler and XLA were not checked"
 # By words of the reason. Any other reason was about sampling.
 _OBSTACLES = {
@@ -26,7 +32,6 @@ _OBSTACLES = {
     "cannot be compared": Obstacle.UNREPEATABLE,
     "cannot be made the same": Obstacle.UNREPEATABLE,
 }
-T = TypeVar("T")
 # Format 1 picked the fix of a mode-dependent path by these words in its source.
 _TESTS_BY_WORD = {
     "executing_eagerly": ModeTest.EXECUTING_EAGERLY,
@@ -38,124 +43,132 @@ _TESTS_BY_WORD = {
 }
 
 
+class _OldReplayed(Struct):
+    """Holds the fields that are needed to upgrade a `Replayed` record."""
+
+    function: str
+    detail: str = ""
+
+
+class _OldNotReplayed(Struct):
+    """Holds the fields that are needed to upgrade a `NotReplayed` record."""
+
+    subject: str
+    reason: str
+
+
+class _OldEvidence(Struct):
+    """Holds the fields that are needed to upgrade an `Evidence` record."""
+
+    kind: Kind
+    variant: str
+    subject: str
+    trace: Optional[int] = None
+    facts: dict[str, str] = {}
+    confirmed: bool = False
+
+
 class Upgrade:
-    """Upgrades the events of one file, in order."""
+    """Upgrades the records of one file, in order. Fields that have no use today stay, and the codec passes them by."""
 
     def __init__(self) -> None:
         self._changed_paths: defaultdict[Optional[int], dict[str, None]] = defaultdict(dict)
         self._latest_traces: dict[str, int] = {}
         self._not_compiled: set[str] = set()
-        self._sites: dict[GradientSite, GradientSite] = {}
         self._variables: dict[str, int] = {}
 
-    def event(self, old: Event) -> Event:
-        """Raises ValueError for evidence that format 1 never wrote."""
-        if isinstance(old, Trace):
-            self._latest_traces[old.function] = old.id
-            return _trace(old)
-        if isinstance(old, StateChange):
-            self._changed_paths[old.trace][old.read.path] = None
-            return _state_change(old)
-        if isinstance(old, Gradient):
-            return msgspec.structs.replace(old, site=self._site(old.site))
-        if isinstance(old, evidence.ReplayStarted):
+    def rewrite(self, record: object) -> None:
+        """Changes a record in place. Raises ValueError for one that format 1 never wrote."""
+        if not isinstance(record, dict):
+            return
+        _name_lambdas(record)
+        event = record.get("event")
+        if record.get("type") == "GradientSite" and event is None:
+            self._site(record.get("value"))
+        elif event == "Trace":
+            self._trace(record)
+        elif event == "StateChange":
+            self._state_change(record)
+        elif event == "ReplayStarted":
             self._not_compiled.clear()
-        if isinstance(old, records.Replayed):
-            return _stamped_like(old, self._replayed(old))
-        if isinstance(old, records.NotReplayed):
-            return _stamped_like(old, self._not_replayed(old))
-        if isinstance(old, records.Evidence):
-            return _stamped_like(old, self._evidence(old))
-        return old
+        elif event == "Replayed":
+            self._replayed(record)
+        elif event == "NotReplayed":
+            self._not_replayed(record)
+        elif event == "Evidence":
+            self._evidence(record)
 
-    def _site(self, old: GradientSite) -> GradientSite:
-        if old not in self._sites:
-            self._sites[old] = msgspec.structs.replace(old, sources=tuple(map(self._source, old.sources)))
-        return self._sites[old]
+    def _site(self, record: object) -> None:
+        """Numbers the variables. Format 1 knew one by its name, where it had a name of its own."""
+        old: GradientSite = codec.build(record, GradientSite)
+        for source, fields in zip(old.sources, _records_in(cast(Record, record), "sources")):
+            if not source.name.startswith(("Variable", "source ", "argument ")):
+                fields["variable"] = self._variables.setdefault(source.name, len(self._variables))
 
-    def _source(self, old: Source) -> Source:
-        """Format 1 knew a variable by its name, where it had one of its own."""
-        if old.name.startswith(("Variable", "source ", "argument ")):
-            return old
-        return msgspec.structs.replace(old, variable=self._variables.setdefault(old.name, len(self._variables)))
+    def _trace(self, record: Record) -> None:
+        old: Trace = codec.build(record, Trace)
+        self._latest_traces[old.function] = old.id
+        # Keras's functions were named as "fit/one_step" is.
+        record["for_user"] = old.user_defined or "/" in old.function
+        if old.failure is not None:
+            problem = problem_of(old.failure.type, old.failure.message)
+            cast(Record, record["failure"])["problem"] = problem.value if problem else None
+        for change, fields in zip(old.changes, _records_in(record, "changes")):
+            fields["is_number"] = change.how == "value" and change.after.lstrip("-")[:1].isdigit()
+        for write, fields in zip(old.writes, _records_in(record, "writes")):
+            fields["changed"] = write.before != write.value
 
-    def _replayed(self, old: records.Replayed) -> Event:
+    def _state_change(self, record: Record) -> None:
+        old: StateChange = codec.build(record, StateChange)
+        self._changed_paths[old.trace][old.read.path] = None
+        holder = Holder.TRAINABLE_FLAG if old.read.path.endswith(".trainable") else Holder.NUMBERS
+        record.update(holder=holder.value, differs=old.value != old.read.value or old.value.startswith("array"))
+
+    def _replayed(self, record: Record) -> None:
+        old: _OldReplayed = codec.build(record, _OldReplayed)
         size, _, result = old.detail.partition(" in ")
-        compiled = old.function not in self._not_compiled
-        outcome = Agreement(old.outcome)
-        return evidence.Replayed(
-            old.trace, old.function, outcome, compiled=compiled, largest=parsed(float, size), largest_in=result
-        )
+        record.update(compiled=old.function not in self._not_compiled, largest=_parsed(float, size), largest_in=result)
 
-    def _not_replayed(self, old: records.NotReplayed) -> Event:
+    def _not_replayed(self, record: Record) -> None:
+        old: _OldNotReplayed = codec.build(record, _OldNotReplayed)
         obstacle = next((obstacle for words, obstacle in _OBSTACLES.items() if words in old.reason), Obstacle.SAMPLED)
         if obstacle is Obstacle.NOT_COMPILED:
             self._not_compiled.add(old.subject)
+        record.update(obstacle=obstacle.value, trace=self._latest_traces.get(old.subject))
         # Format 1 has an error's message inside the reason, where `omit` would not find it.
         with_message = re.fullmatch(r"(.*? raises \w+): (.*)", old.reason, re.DOTALL)
-        reason, detail = with_message.groups() if with_message else (old.reason, "")
-        return evidence.NotReplayed(old.subject, reason, obstacle, self._latest_traces.get(old.subject), detail=detail)
+        if with_message:
+            record.update(reason=with_message[1], detail=with_message[2])
 
-    def _evidence(self, old: records.Evidence) -> Event:
-        return evidence.Evidence(
-            cause=cause_of(old, self._changed_paths[old.trace]),
-            basis=Unrecorded(old.confirmed),
-            function=old.function,
-            trace=old.trace,
-            location=old.location,
-            related=old.related,
-            differences=old.differences,
-            at_step=old.at_step,
-        )
+    def _evidence(self, record: Record) -> None:
+        old: _OldEvidence = codec.build(record, _OldEvidence)
+        record["cause"] = msgspec.to_builtins(_cause_of(old, self._changed_paths[old.trace]))
+        record["basis"] = msgspec.to_builtins(Unrecorded(old.confirmed))
 
 
-def repair(record: object) -> None:
-    """Format 1 wrote null for the function of a line in a lambda that raised, and then refused its own file."""
+def _records_in(record: Record, field: str) -> list[Record]:
+    """Returns a field that `codec.build` has found to be a list of objects, or to be missing."""
+    return cast(list[Record], record.get(field, []))
+
+
+def _name_lambdas(record: object) -> None:
+    """Names the function of a line in a lambda that raised. Format 1 wrote null there, and refused its own file."""
     if isinstance(record, dict):
         if "line" in record and record.get("function", "") is None:
             record["function"] = "<lambda>"
         for value in record.values():
-            repair(value)
+            _name_lambdas(value)
     elif isinstance(record, list):
         for item in record:
-            repair(item)
+            _name_lambdas(item)
 
 
-def _trace(old: Trace) -> Trace:
-    failure = old.failure
-    if failure is not None:
-        failure = msgspec.structs.replace(failure, problem=problem_of(failure.type, failure.message))
-    changes = tuple(
-        msgspec.structs.replace(change, is_number=change.how == "value" and change.after.lstrip("-")[:1].isdigit())
-        for change in old.changes
-    )
-    return msgspec.structs.replace(
-        old,
-        failure=failure,
-        changes=changes,
-        writes=tuple(map(_write, old.writes)),
-        # Keras's functions were named as "fit/one_step" is.
-        for_user=old.user_defined or "/" in old.function,
-    )
+def _cause_of(old: _OldEvidence, changed_paths: Iterable[str]) -> Cause:
+    """Turns a variant and its facts into a cause. Raises ValueError for an unknown variant.
 
-
-def _state_change(old: StateChange) -> StateChange:
-    differs = old.value != old.read.value or old.value.startswith("array")
-    holder = Holder.TRAINABLE_FLAG if old.read.path.endswith(".trainable") else Holder.NUMBERS
-    return msgspec.structs.replace(old, differs=differs, holder=holder)
-
-
-def _write(old: StateAccess) -> StateAccess:
-    return msgspec.structs.replace(old, changed=old.before != old.value)
-
-
-def _stamped_like(old: Event, new: Event) -> Event:
-    return msgspec.structs.replace(new, **{name: getattr(old, name) for name in Event.__struct_fields__})
-
-
-def cause_of(old: Evidence, changed_paths: Iterable[str]) -> Cause:
-    """`changed_paths` are those that went stale in the same trace. Raises ValueError for an unknown variant."""
-    reader = _Reader(old, list(changed_paths))
+    `changed_paths` are those that went stale in the same trace.
+    """
+    reader = _CauseReader(old, list(changed_paths))
     readers: dict[Kind, Callable[[], Cause]] = {
         Kind.TRACE_ERROR: reader.trace_error,
         Kind.CONTROL_FLOW: reader.control_flow,
@@ -176,18 +189,18 @@ def cause_of(old: Evidence, changed_paths: Iterable[str]) -> Cause:
     return readers[old.kind]()
 
 
-def parsed(convert: Callable[[str], T], text: Optional[str]) -> Optional[T]:
-    """None for a fact that is missing, or that `omit` replaced with a placeholder."""
+def _parsed(convert: Callable[[str], T], text: Optional[str]) -> Optional[T]:
+    """Converts a fact. It returns None for one that is missing, or that `omit` replaced with a placeholder."""
     try:
         return None if text is None else convert(text)
     except ValueError:
         return None
 
 
-class _Reader:
+class _CauseReader:
     """Reads the facts of one piece of evidence, with a method for each kind."""
 
-    def __init__(self, old: Evidence, changed_paths: list[str]) -> None:
+    def __init__(self, old: _OldEvidence, changed_paths: list[str]) -> None:
         self._variant, self._subject, self._facts = old.variant, old.subject, old.facts
         self._changed_paths = changed_paths
 
@@ -195,7 +208,7 @@ class _Reader:
         return self._facts.get(name, "?")
 
     def _count(self, name: str) -> int:
-        return parsed(int, self._facts.get(name)) or 0
+        return _parsed(int, self._facts.get(name)) or 0
 
     def _items(self, name: str, separator: str = ", ") -> tuple[str, ...]:
         return tuple(self._facts[name].split(separator)) if name in self._facts else ()
@@ -228,9 +241,11 @@ class _Reader:
         if self._variant == "unseen":
             return causes.UnseenChange(self._subject)
         others = self._facts.get("together_with", "")
-        covers = [
-            path for path in self._changed_paths if self._subject.endswith(path.rsplit(".", 1)[-1]) or path in others
-        ]
+        covers = []
+        for path in self._changed_paths:
+            last_part = path.rsplit(".", 1)[-1]
+            if self._subject.endswith(last_part) or path in others:
+                covers.append(path)
         return causes.StaleValue(
             path=self._subject,
             holder=self._holder(),
@@ -238,7 +253,7 @@ class _Reader:
             now=self._text("now"),
             call=self._count("call"),
             first_change=self._count("first_change"),
-            last_clean_call=parsed(int, self._facts.get("last_clean")),
+            last_clean_call=_parsed(int, self._facts.get("last_clean")),
             together_with=self._items("together_with"),
             covers=tuple(covers),
         )
@@ -265,7 +280,7 @@ class _Reader:
         facts, subject, origins = self._facts, self._subject, self._items("origins", "; ")
         dispute = None
         if "same_loss" in facts:
-            right_side = parsed(Mode, facts.get("right_side"))
+            right_side = _parsed(Mode, facts.get("right_side"))
             dispute = causes.GradientDispute(facts["same_loss"], right_side, self._label_sums("The loss's op"))
         eager_op, graph_op = facts.get("eager_op"), facts.get("graph_op")
         taken_in = Mode.EAGER if facts.get("eager_took") == "True" else Mode.GRAPH
@@ -291,12 +306,12 @@ class _Reader:
         match = re.fullmatch(r"(\w+) needs .* between (\S+) and (\S+)", self._facts["hint"])
         if match is None:
             return causes.LabelSums(op_if_omitted, None, None)
-        return causes.LabelSums(match[1], parsed(float, match[2]), parsed(float, match[3]))
+        return causes.LabelSums(match[1], _parsed(float, match[2]), _parsed(float, match[3]))
 
     def random_seed(self) -> Cause:
         pair = re.fullmatch(r"\((-?\d{1,19}), (-?\d{1,19})\)", self._text("seeds"))
         seeds = (int(pair[1]), int(pair[2])) if pair else (self._count("traced"), 0)
-        later_seed = parsed(int, self._facts.get("later"))
+        later_seed = _parsed(int, self._facts.get("later"))
         pattern = causes.SeedPattern(self._variant)
         return causes.RepeatedDraws(pattern, self._subject, seeds, later_seed, self._count("traces") or 1)
 
@@ -308,7 +323,7 @@ class _Reader:
         return causes.PrunedError(self._subject)
 
     def graph_rewrite(self) -> Cause:
-        passes, special = self._items("grappler_pass", " "), parsed(NotFinite, self._facts.get("inputs"))
+        passes, special = self._items("grappler_pass", " "), _parsed(NotFinite, self._facts.get("inputs"))
         return causes.RewrittenValue(passes, call=self._count("call"), ops=self._items("ops"), special_input=special)
 
     def xla(self) -> Cause:
@@ -316,7 +331,7 @@ class _Reader:
             return causes.XlaSkipsError(self._subject, self._count("call"))
         if self._variant == "raises":
             return causes.XlaRaises(self._subject)
-        also, special = "also_without" in self._facts, parsed(NotFinite, self._facts.get("inputs"))
+        also, special = "also_without" in self._facts, _parsed(NotFinite, self._facts.get("inputs"))
         return causes.XlaValue(also, call=self._count("call"), ops=self._items("ops"), special_input=special)
 
     def unexplained(self) -> Cause:
@@ -338,7 +353,7 @@ class _Reader:
         )
 
     def wrong_gradient(self) -> Cause:
-        stated, measured = parsed(float, self._facts.get("stated")), parsed(float, self._facts.get("measured"))
+        stated, measured = _parsed(float, self._facts.get("stated")), _parsed(float, self._facts.get("measured"))
         if self._variant == "custom":
             return causes.WrongCustomGradient(self._subject, stated=stated, measured=measured)
         label_sums = self._label_sums(self._subject)

@@ -25,7 +25,7 @@ _WORD = re.compile(r"[A-Za-z_]+(8|16|32|64)?")
 
 
 def check_omit(omit: Iterable[str]) -> frozenset[str]:
-    """The categories named by an `omit` argument, which may be one word."""
+    """Returns the categories named by an `omit` argument, which may be one word."""
     if not isinstance(omit, Iterable):
         raise TypeError(f"omit must be a list of words from {', '.join(CATEGORIES)}, not {type(omit).__name__}")
     words = [omit] if isinstance(omit, str) else list(omit)
@@ -40,16 +40,21 @@ def holds_arrays(annotation: Any) -> bool:
 
 
 def _holds_values(annotation: Any) -> bool:
-    """A struct is not looked into: its own fields have the marks."""
+    """Tells whether a type can hold text or numbers of the user's.
+
+    A struct does not count, as its fields have marks.
+    """
     return annotation in (str, float, bytes, np.ndarray) or any(map(_holds_values, typing.get_args(annotation)))
 
 
 @functools.cache
 def _marked_fields(struct_type: type) -> dict[str, tuple[Any, frozenset[str]]]:
-    """The type and the marks of each field that is not public."""
+    """Returns the type and the marks of each field that is not public."""
     marked = {}
     for field in msgspec.structs.fields(struct_type):
-        annotation, marks = field.type, list(CATEGORIES) if _holds_values(field.type) else []
+        annotation = field.type
+        # A field that could hold a value and has no mark is left out for every category.
+        marks = list(CATEGORIES) if _holds_values(annotation) else []
         if typing.get_origin(field.type) is typing.Annotated:
             annotation, *marks = typing.get_args(field.type)
         if marks and PUBLIC not in marks:

@@ -1,4 +1,4 @@
-"""Opens a log, trusting nothing in it."""
+"""Opens a log, trusting nothing in it, and adds events to one."""
 
 import codecs
 import os
@@ -11,7 +11,7 @@ import msgspec
 
 from tftrace._errors import LogError
 from tftrace._log import marks
-from tftrace._log.disk import codec
+from tftrace._log.disk import codec, format_1
 from tftrace._log.events import Event, Unchecked
 
 _END_OF_LOG = "the end of the log"
@@ -21,7 +21,7 @@ _CHUNK_BYTES = 1 << 16
 
 
 def read(path: Path) -> list[Event]:
-    """The events in a file, then an `Unchecked` event for anything that it is known to lack."""
+    """Returns the events in a file, and then an `Unchecked` event for anything that it is known to lack."""
     try:
         mode = path.stat().st_mode
         # Opening a pipe could wait for ever.
@@ -41,7 +41,7 @@ def read(path: Path) -> list[Event]:
 
 
 def omitted_from(path: Path) -> frozenset[str]:
-    """The categories that a log was written without."""
+    """Returns the categories that a log was written without."""
     with path.open("rb") as file:
         omitted = _read_header(file, path).get("omitted")
     return frozenset(word for word in marks.CATEGORIES if isinstance(omitted, list) and word in omitted)
@@ -69,7 +69,8 @@ def _read_header(file: BinaryIO, path: Path) -> dict[str, Any]:
 
 
 def _read_records(file: BinaryIO, path: Path, version: int) -> tuple[list[Event], list[tuple[str, str]]]:
-    decoder = codec.Decoder(version)
+    decoder = codec.Decoder()
+    upgrade = format_1.Upgrade() if version == 1 else None
     events: list[Event] = []
     # Two bytes more than the limit: one shows that it was passed, and one may be a carriage return.
     for number, line in enumerate(iter(lambda: file.readline(codec.MAX_RECORD_BYTES + 2), b""), start=2):
@@ -85,6 +86,8 @@ def _read_records(file: BinaryIO, path: Path, version: int) -> tuple[list[Event]
                 return events, [(_END_OF_LOG, _TORN)]
             raise LogError(f"{path} is damaged at line {number}: {error}") from None
         try:
+            if upgrade is not None:
+                upgrade.rewrite(record)
             event = decoder.decode(record)
         except ValueError as error:
             raise LogError(f"{path} is damaged at line {number}, or is from a newer tftrace: {error}") from None
@@ -104,7 +107,7 @@ def _with_gaps(events: list[Event], gaps: list[tuple[str, str]]) -> list[Event]:
 
 
 def append(path: Path, events: Iterable[Event]) -> None:
-    """The events must refer to no definition. They lose what the log omits, and go to the file in one write."""
+    """Adds events to a log in one write, without what the log omits. They must refer to no definition."""
     encoder = codec.Encoder(omitted_from(path))
     lines = b"".join(encoder.encode(event) or b"" for event in events)
     with path.open("a+b", buffering=0) as file:

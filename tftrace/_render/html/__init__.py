@@ -1,1 +1,1 @@
-"""Logs and reports as HTML that needs no script and no network."""
+"""Shows logs and reports as HTML that needs no script and no network."""

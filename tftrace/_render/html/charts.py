@@ -1,4 +1,7 @@
-"""Curves as inline SVG."""
+"""Draws values by step as inline SVG.
+
+Any number of steps becomes a few hundred points, and no spike or NaN is hidden.
+"""
 
 import math
 from collections import defaultdict
@@ -21,7 +24,7 @@ _RUN_STYLES = ("run", "reference")
 
 
 class Curve(NamedTuple):
-    """For each group of steps: its first step, the range and mean of its finite values, and whether any was not."""
+    """Holds for each group of steps its first step, the range and mean of its finite values, and whether any was not."""
 
     steps: np.ndarray
     low: np.ndarray
@@ -34,7 +37,7 @@ class Curve(NamedTuple):
 
 
 class GradientCurves(NamedTuple):
-    """The loss and the gradient norms of one run, by step."""
+    """Holds the loss and the gradient norms of one run, by step."""
 
     target: Curve
     total: Curve
@@ -42,56 +45,8 @@ class GradientCurves(NamedTuple):
     sources: dict[int, Curve]
 
 
-def gradient_curves(series: GradientSeries) -> GradientCurves:
-    present = [index for index, source in enumerate(series.site.sources) if not source.missing]
-    measured = [g for g in series.gradients if g.target is not None and len(g.packed_norms) == 8 * len(present)]
-
-    def rows(group: list[Gradient]) -> np.ndarray:
-        norms = np.frombuffer(b"".join(g.packed_norms for g in group), "<f8").reshape(len(group), len(present))
-        return np.column_stack([[g.target for g in group], np.sqrt(np.square(norms).sum(axis=1)), norms])
-
-    target, total, *sources = _reduce(measured, rows, 2 + len(present))
-    return GradientCurves(target, total, dict(zip(present, sources)))
-
-
-def value_curve(values: list[Value]) -> Curve:
-    def rows(group: list[Value]) -> np.ndarray:
-        summaries = [value.summary for value in group]
-        return np.array([(s.minimum, s.mean, s.maximum, np.nan if s.non_finite else 0) for s in summaries], float)
-
-    low, mean, high, health = _reduce(values, rows, 4)
-    return Curve(mean.steps, low.low, mean.mean, high.high, health.broken)
-
-
-def grouped(events: Sequence[E], position: Callable[[Event], int] = attrgetter("step")) -> list[list[E]]:
-    positions = list(map(position, events))
-    first = min(positions, default=0)
-    width = (max(positions, default=0) - first) // POINTS + 1
-    groups = defaultdict(list)
-    for event, at in zip(events, positions):
-        groups[(at - first) // width].append(event)
-    return [groups[index] for index in sorted(groups)]
-
-
-def _reduce(events: Sequence[E], rows_of: Callable[[list[E]], np.ndarray], columns: int) -> list[Curve]:
-    """One group at a time, because all steps by all variables may not fit in memory."""
-    groups = grouped(events)
-    low, mean, high = np.full((3, len(groups), columns), np.nan)
-    broken = np.zeros((len(groups), columns), bool)
-    with np.errstate(all="ignore"):
-        for index, group in enumerate(groups):
-            rows = rows_of(group)
-            finite = np.isfinite(rows)
-            broken[index] = ~finite.all(axis=0)
-            rows[~finite] = np.nan
-            low[index], high[index] = np.fmin.reduce(rows), np.fmax.reduce(rows)
-            mean[index] = rows.sum(axis=0, where=finite) / finite.sum(axis=0)
-    steps = np.array([group[0].step for group in groups], np.int64)
-    return [Curve(steps, low[:, n], mean[:, n], high[:, n], broken[:, n]) for n in range(columns)]
-
-
 class StepAxis(NamedTuple):
-    """The steps that every chart of a page spans, and the first divergent one."""
+    """Holds the steps that every chart of a page spans, and the first divergent one."""
 
     first: int
     last: int
@@ -101,7 +56,7 @@ class StepAxis(NamedTuple):
 
 
 class Frame:
-    """The plotting area of one SVG, with steps along it."""
+    """Places steps along the plotting area of one SVG."""
 
     def __init__(self, axis: StepAxis, left: int, top: int, width: int, height: int) -> None:
         self.axis = axis
@@ -129,8 +84,86 @@ class Frame:
             yield tag("text", label, x=x, y=self.top - 5, text_anchor=anchor, class_="alarm")
 
 
+def gradient_curves(series: GradientSeries) -> GradientCurves:
+    present = [index for index, source in enumerate(series.site.sources) if not source.missing]
+    measured = [g for g in series.gradients if g.target is not None and len(g.packed_norms) == 8 * len(present)]
+
+    def rows(group: list[Gradient]) -> np.ndarray:
+        norms = np.frombuffer(b"".join(g.packed_norms for g in group), "<f8").reshape(len(group), len(present))
+        return np.column_stack([[g.target for g in group], np.sqrt(np.square(norms).sum(axis=1)), norms])
+
+    target, total, *sources = _reduce(measured, rows, 2 + len(present))
+    return GradientCurves(target, total, dict(zip(present, sources)))
+
+
+def _reduce(events: Sequence[E], rows_of: Callable[[list[E]], np.ndarray], columns: int) -> list[Curve]:
+    """Makes a curve of each column.
+
+    It takes one group at a time, since all steps by all variables may not fit in memory.
+    """
+    groups = grouped(events)
+    low, mean, high = np.full((3, len(groups), columns), np.nan)
+    broken = np.zeros((len(groups), columns), bool)
+    with np.errstate(all="ignore"):
+        for index, group in enumerate(groups):
+            rows = rows_of(group)
+            finite = np.isfinite(rows)
+            broken[index] = ~finite.all(axis=0)
+            rows[~finite] = np.nan
+            low[index], high[index] = np.fmin.reduce(rows), np.fmax.reduce(rows)
+            mean[index] = rows.sum(axis=0, where=finite) / finite.sum(axis=0)
+    steps = np.array([group[0].step for group in groups], np.int64)
+    return [Curve(steps, low[:, n], mean[:, n], high[:, n], broken[:, n]) for n in range(columns)]
+
+
+def value_curve(values: list[Value]) -> Curve:
+    def rows(group: list[Value]) -> np.ndarray:
+        summaries = [value.summary for value in group]
+        return np.array([(s.minimum, s.mean, s.maximum, np.nan if s.non_finite else 0) for s in summaries], float)
+
+    low, mean, high, health = _reduce(values, rows, 4)
+    return Curve(mean.steps, low.low, mean.mean, high.high, health.broken)
+
+
+def grouped(events: Sequence[E], position: Callable[[Event], int] = attrgetter("step")) -> list[list[E]]:
+    """Divides events into at most `POINTS` groups of equal width."""
+    positions = list(map(position, events))
+    first = min(positions, default=0)
+    width = (max(positions, default=0) - first) // POINTS + 1
+    groups = defaultdict(list)
+    for event, at in zip(events, positions):
+        groups[(at - first) // width].append(event)
+    return [groups[index] for index in sorted(groups)]
+
+
+def _round_spacing(at_least: float) -> float:
+    decade = 10.0 ** math.floor(math.log10(at_least))
+    return next(factor * decade for factor in (1, 2, 5, 10, 20) if factor * decade >= at_least)
+
+
+def chart(title: str, curves: Sequence[Curve], axis: StepAxis) -> Markup:
+    """Draws this run's curve, over the reference's if there is one."""
+    frame = Frame(axis, left=62, top=20, width=410, height=150)
+    scale = _Scale(curves, frame)
+    grid = (
+        join(
+            tag("path", d=f"M{frame.left},{scale.y(tick)}H{frame.right}", class_="grid"),
+            tag("text", f"{tick:.5g}", x=frame.left - 6, y=scale.y(tick) + 4, text_anchor="end"),
+        )
+        for tick in scale.ticks()
+    )
+    marks = [frame.step_labels(), frame.divergence_mark(labelled=True), _lines(curves, frame, scale)]
+    picture = tag("svg", grid, marks, _tooltips(curves, frame), viewBox="0 0 496 194", role="img", aria_label=title)
+    caption = [title]
+    if scale.logarithmic:
+        caption.append(" (log scale)")
+    if any(curve.broken.any() for curve in curves):
+        caption.append(tag("span", " (red ticks: NaN or Inf)", class_="alarm"))
+    return tag("figure", tag("figcaption", caption), picture)
+
+
 class _Scale:
-    """Values up a frame: logarithmic when they are positive and span more than two decades."""
+    """Places values up a frame. It is logarithmic when they are positive and span more than two decades."""
 
     def __init__(self, curves: Sequence[Curve], frame: Frame) -> None:
         values = np.concatenate([part for curve in curves for part in (curve.low, curve.high)])
@@ -155,45 +188,24 @@ class _Scale:
         return [10.0**level for level in levels] if self.logarithmic else levels
 
 
-def chart(title: str, curves: Sequence[Curve], axis: StepAxis) -> Markup:
-    """This run's curve, over the reference's if there is one."""
-    frame = Frame(axis, left=62, top=20, width=410, height=150)
-    scale = _Scale(curves, frame)
-    grid = (
-        join(
-            tag("path", d=f"M{frame.left},{scale.y(tick)}H{frame.right}", class_="grid"),
-            tag("text", f"{tick:.5g}", x=frame.left - 6, y=scale.y(tick) + 4, text_anchor="end"),
-        )
-        for tick in scale.ticks()
-    )
-    marks = [frame.step_labels(), frame.divergence_mark(labelled=True), _lines(curves, frame, scale)]
-    picture = tag("svg", grid, marks, _tooltips(curves, frame), viewBox="0 0 496 194", role="img", aria_label=title)
-    broken = tag("span", " (red ticks: NaN or Inf)", class_="alarm") if any(c.broken.any() for c in curves) else ""
-    return tag("figure", tag("figcaption", title, " (log scale)" * scale.logarithmic, broken), picture)
-
-
-def sparkline(curves: Sequence[Curve], axis: StepAxis) -> Markup:
-    frame = Frame(axis, left=3, top=3, width=254, height=24)
-    lines = _lines(curves, frame, _Scale(curves, frame))
-    return tag("svg", frame.divergence_mark(labelled=False), lines, viewBox="0 0 260 30", class_="sparkline")
-
-
 def _lines(curves: Sequence[Curve], frame: Frame, scale: _Scale) -> Iterator[Markup]:
     for curve, style in reversed(list(zip(curves, _RUN_STYLES))):
         drawn = np.isfinite(curve.mean) & np.isfinite(curve.low) & np.isfinite(curve.high)
         xs = [frame.x(step) for step in curve.steps[drawn].tolist()]
-        low, mean, high = (
-            [f"{x:g},{scale.y(value):g}" for x, value in zip(xs, part[drawn].tolist())]
-            for part in (curve.low, curve.mean, curve.high)
-        )
+        low, mean, high = (_points(xs, part[drawn], scale) for part in (curve.low, curve.mean, curve.high))
         if low != high:
             yield tag("path", d=f"M{' '.join(low + high[::-1])}Z", class_=f"band {style}")
         if mean:
             # The closing stroke of no length shows a lone point as a dot.
-            yield tag("path", d=f"M{' '.join(mean)}h0", class_=f"line {style}" + " lone" * (len(mean) == 1))
+            classes = f"line {style} lone" if len(mean) == 1 else f"line {style}"
+            yield tag("path", d=f"M{' '.join(mean)}h0", class_=classes)
         if curve.broken.any():
             ticks = "".join(f"M{frame.x(step):g},{frame.top}v6" for step in curve.steps[curve.broken].tolist())
             yield tag("path", tag("title", "NaN or Inf"), d=ticks, class_="broken")
+
+
+def _points(xs: list[float], values: np.ndarray, scale: _Scale) -> list[str]:
+    return [f"{x:g},{scale.y(value):g}" for x, value in zip(xs, values.tolist())]
 
 
 def _tooltips(curves: Sequence[Curve], frame: Frame) -> Iterator[Markup]:
@@ -211,9 +223,12 @@ def _tooltips(curves: Sequence[Curve], frame: Frame) -> Iterator[Markup]:
 
 def _reading(curve: Curve, index: int) -> str:
     low, mean, high = (text.number(part[index]) for part in (curve.low, curve.mean, curve.high))
-    return mean + f" ({low} to {high})" * (low != high) + ", NaN or Inf" * bool(curve.broken[index])
+    reading = mean if low == high else f"{mean} ({low} to {high})"
+    return f"{reading}, NaN or Inf" if curve.broken[index] else reading
 
 
-def _round_spacing(at_least: float) -> float:
-    decade = 10.0 ** math.floor(math.log10(at_least))
-    return next(factor * decade for factor in (1, 2, 5, 10, 20) if factor * decade >= at_least)
+def sparkline(curves: Sequence[Curve], axis: StepAxis) -> Markup:
+    """Draws the same as `chart`, small and without labels."""
+    frame = Frame(axis, left=3, top=3, width=254, height=24)
+    lines = _lines(curves, frame, _Scale(curves, frame))
+    return tag("svg", frame.divergence_mark(labelled=False), lines, viewBox="0 0 260 30", class_="sparkline")

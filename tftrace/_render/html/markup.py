@@ -16,7 +16,7 @@ _TOKEN = re.compile(
 
 
 class Markup(str):
-    """HTML that is already safe."""
+    """Marks a string as HTML that is already safe."""
 
 
 Content = Union[str, Iterable["Content"]]
@@ -27,7 +27,7 @@ def join(*contents: Content) -> Markup:
 
 
 def tag(name: str, *contents: Content, **attributes: object) -> Markup:
-    """An element. In an attribute's name, `_` stands for `-` and a last one is dropped, as in `class_`."""
+    """Builds an element. In an attribute's name, `_` stands for `-` and a last one is dropped, as in `class_`."""
     listed = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{html.escape(text.printable(str(value)))}"'
         for key, value in attributes.items()
@@ -49,14 +49,14 @@ def left_out(number: int, noun: str) -> Markup:
 
 
 def highlighted(source: str) -> Markup:
-    """Python source in colour. A lone line is often not valid Python, so this does not parse it."""
+    """Colours Python source. A lone line is often not valid Python, so this does not parse it."""
 
     def token(match: re.Match[str]) -> str:
         kind = "keyword" if keyword.iskeyword(match.group()) else match.lastgroup
         return match.group() if kind in (None, "word") else tag("span", match.group(), class_=kind)
 
     lines = text.shortened(source, _LONGEST_TEXT).splitlines()
-    return join(("\n" * bool(index), map(token, _TOKEN.finditer(line))) for index, line in enumerate(lines))
+    return Markup("\n".join(join(map(token, _TOKEN.finditer(line))) for line in lines))
 
 
 def _markup(content: Content) -> str:

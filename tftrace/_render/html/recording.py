@@ -1,4 +1,4 @@
-"""Losses, gradient norms and watched values by step, over a reference run's where there is one."""
+"""Builds the sections of a page that show a recording: its gradients, watched values, timeline and functions."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -27,6 +27,7 @@ _FUNCTIONS, _TRACES = 100, 20
 
 
 def gradients_section(run: Outline, reference: Optional[Outline], axis: StepAxis) -> Markup:
+    """Shows losses and gradient norms by step, over a reference run's where there is one."""
     own = run.gradient_series()
     others = reference.gradient_series() if reference else []
     shift = run.first_step - reference.first_step if reference else 0
@@ -40,32 +41,14 @@ def gradients_section(run: Outline, reference: Optional[Outline], axis: StepAxis
     return join(_key() if reference and own else "", blocks, left_out(len(own) - _SERIES, "gradient call"))
 
 
-def values_section(run: Outline, reference: Optional[Outline], axis: StepAxis) -> Markup:
-    watched, others = run.watched(), reference.watched() if reference else {}
-    rows: list[Sequence[Content]] = []
-    for name, values in list(watched.items())[:_VALUES]:
-        lines = [value_curve(values)]
-        if reference and name in others:
-            lines.append(value_curve(others[name]).shifted(run.first_step - reference.first_step))
-        last = values[-1]
-        broken = next((f"NaN or Inf at step {value.step:,}" for value in values if value.summary.non_finite), "")
-        contents = "" if last.array is None else tag("details", tag("summary", "last value"), _array(last.array))
-        rows.append(
-            (
-                (name, contents),
-                f"{last.summary.dtype} {last.summary.shape}",
-                sparkline(lines, axis),
-                *_extremes(lines[0]),
-                tag("span", broken, class_="alarm"),
-            )
-        )
-    head = ("name", "type", "mean and range by step", "least", "greatest", "")
-    return join(table(rows, head, limit=None), left_out(len(watched) - _VALUES, "value"))
+def _shapes(series: GradientSeries) -> list:
+    return [source.shape for source in series.site.sources]
 
 
 def _series(series: GradientSeries, match: Optional[GradientSeries], shift: int, axis: StepAxis) -> Markup:
     title = tag("h3", series.title)
-    own, other = gradient_curves(series), gradient_curves(match) if match else None
+    own = gradient_curves(series)
+    other = gradient_curves(match) if match else None
     if not own.target.steps.size:
         return join(title, tag("p", "No values came out of the graph for this gradient.", class_="quiet"))
 
@@ -96,13 +79,38 @@ def _series(series: GradientSeries, match: Optional[GradientSeries], shift: int,
     return join(title, tag("div", charts, class_="charts"), by_variable)
 
 
-def _shapes(series: GradientSeries) -> list:
-    return [source.shape for source in series.site.sources]
-
-
 def _extremes(curve: Curve) -> Iterator[str]:
     for extreme in (np.fmin.reduce(curve.low, initial=np.nan), np.fmax.reduce(curve.high, initial=np.nan)):
         yield "" if np.isnan(extreme) else text.number(extreme)
+
+
+def _key() -> Markup:
+    return tag("p", tag("span", "this run", class_="key calls"), tag("span", "reference", class_="key eager"))
+
+
+def values_section(run: Outline, reference: Optional[Outline], axis: StepAxis) -> Markup:
+    """Shows watched values by step, over a reference run's where there is one."""
+    watched = run.watched()
+    others = reference.watched() if reference else {}
+    rows: list[Sequence[Content]] = []
+    for name, values in list(watched.items())[:_VALUES]:
+        lines = [value_curve(values)]
+        if reference and name in others:
+            lines.append(value_curve(others[name]).shifted(run.first_step - reference.first_step))
+        last = values[-1]
+        broken = next((f"NaN or Inf at step {value.step:,}" for value in values if value.summary.non_finite), "")
+        contents = "" if last.array is None else tag("details", tag("summary", "last value"), _array(last.array))
+        rows.append(
+            (
+                (name, contents),
+                f"{last.summary.dtype} {last.summary.shape}",
+                sparkline(lines, axis),
+                *_extremes(lines[0]),
+                tag("span", broken, class_="alarm"),
+            )
+        )
+    head = ("name", "type", "mean and range by step", "least", "greatest", "")
+    return join(table(rows, head, limit=None), left_out(len(watched) - _VALUES, "value"))
 
 
 def _array(array: np.ndarray) -> Markup:
@@ -112,11 +120,8 @@ def _array(array: np.ndarray) -> Markup:
         return tag("pre", np.array2string(shown, precision=4, threshold=64, edgeitems=3))
 
 
-def _key() -> Markup:
-    return tag("p", tag("span", "this run", class_="key calls"), tag("span", "reference", class_="key eager"))
-
-
 def timeline(outline: Outline, axis: StepAxis) -> Markup:
+    """Shows when each function was traced and called, and when state changed."""
     rows = _timeline_rows(outline)
     if not rows:
         return Markup()
@@ -165,7 +170,7 @@ def _timeline_row(name: str, marks: dict[str, list[Event]], frame: Frame, y: flo
     for mark in _MARKS:
         for group in grouped(marks.get(mark, []), position):
             x = frame.x(position(group[0]))
-            more = f" and {len(group) - 1:,} more" * (len(group) > 1)
+            more = f" and {len(group) - 1:,} more" if len(group) > 1 else ""
             title = tag("title", f"step {group[0].step:,}: {_describe(group[0])}{more}")
             if mark in ("calls", "eager"):
                 width = max(frame.x(position(group[-1])) - x, 0) + 3
@@ -185,6 +190,7 @@ def _describe(event: Event) -> str:
 
 
 def functions_section(outline: Outline) -> Markup:
+    """Shows each function's traces, with a retrace's signature beside that of the closest earlier trace."""
     functions = outline.functions()
     shown = (_function(function, outline) for function in functions[:_FUNCTIONS])
     return join(shown, left_out(len(functions) - _FUNCTIONS, "function"))

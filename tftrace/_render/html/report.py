@@ -1,4 +1,4 @@
-"""The findings of a report."""
+"""Builds the sections of a page that show an explanation: its findings, and where two runs' ops or layers part."""
 
 import math
 from typing import Optional
@@ -60,6 +60,7 @@ def _source(location: Location, owner: str, is_primary: bool) -> Markup:
 
 
 def ops_section(chart: Optional[OpChart]) -> Markup:
+    """Shows the ops of two steps side by side, up to where they part."""
     if chart is None:
         return Markup()
     head = tag("tr", tag("th", ""), (tag("th", name) for name in chart.names))
@@ -84,6 +85,7 @@ def _cell(op: Optional[ShownOp]) -> Markup:
 
 
 def layers_section(chart: Optional[LayerChart]) -> Markup:
+    """Shows the error of each layer's output against the other run's, as bars on a logarithmic scale."""
     if chart is None or not chart.points:
         return Markup()
     first = next((index for index, point in enumerate(chart.points) if point.differs), None)

@@ -21,6 +21,31 @@ _WITHOUT_XLA = "In a copy of the real graph with XLA off"
 _DOUBT = "A replay showed the difference, and not its cause."
 
 
+def graph_rewrite_findings(run: Run) -> Iterator[Finding]:
+    """Reports ops that Grappler or the runtime rewrites, where the result changes beyond rounding."""
+    for evidence in run.evidence_of(Kind.GRAPH_REWRITE):
+        cause = evidence.cause
+        assert isinstance(cause, causes.RewrittenValue)
+        words = _by_grappler(evidence, cause) if cause.passes else _without_grappler(evidence, cause)
+        yield finding_from(evidence, words)
+
+
+def _by_grappler(evidence: Evidence, cause: causes.RewrittenValue) -> Words:
+    changed = _change_phrases(evidence, cause)
+    is_whole = cause.passes == (_WHOLE_OF_GRAPPLER,)
+    culprit, switched_off = f"Grappler's {listed(cause.passes)} pass", listed(cause.passes)
+    if is_whole:
+        culprit = switched_off = "Grappler"
+    options = ", ".join(f'"{name}": {is_whole}' for name in cause.passes)
+    return Words(
+        changed.subject,
+        f"{culprit} rewrites {changed.ops} in {evidence.function}, and on call {cause.call} that changes the result "
+        f"beyond rounding.{changed.special_input} With it off, the graph agrees with eager.",
+        Fix(f"{changed.advice}, or call tf.config.optimizer.set_experimental_options({{{options}}})."),
+        intervention=f"In a copy of the real graph with {switched_off} off",
+    )
+
+
 class _ChangePhrases(NamedTuple):
     """Holds the phrases that every changed value shares, whichever compiler changed it."""
 
@@ -29,15 +54,6 @@ class _ChangePhrases(NamedTuple):
     # A sentence with a space before it, or nothing.
     special_input: str
     advice: str
-
-
-def graph_rewrite_findings(run: Run) -> Iterator[Finding]:
-    """Reports ops that Grappler or the runtime rewrites, where the result changes beyond rounding."""
-    for evidence in run.evidence_of(Kind.GRAPH_REWRITE):
-        cause = evidence.cause
-        assert isinstance(cause, causes.RewrittenValue)
-        words = _by_grappler(evidence, cause) if cause.passes else _without_grappler(evidence, cause)
-        yield finding_from(evidence, words)
 
 
 def _change_phrases(evidence: Evidence, cause: causes.ChangedValue) -> _ChangePhrases:
@@ -61,22 +77,6 @@ def _without_grappler(evidence: Evidence, cause: causes.ChangedValue) -> Words:
         Fix(f"{changed.advice}, or try TF_ENABLE_ONEDNN_OPTS=0."),
         observation="The ops that lead to this result were run one by one, and as a graph of their own, on the same "
         "inputs. The values first part at this op.",
-    )
-
-
-def _by_grappler(evidence: Evidence, cause: causes.RewrittenValue) -> Words:
-    changed = _change_phrases(evidence, cause)
-    is_whole = cause.passes == (_WHOLE_OF_GRAPPLER,)
-    culprit, switched_off = f"Grappler's {listed(cause.passes)} pass", listed(cause.passes)
-    if is_whole:
-        culprit = switched_off = "Grappler"
-    options = ", ".join(f'"{name}": {is_whole}' for name in cause.passes)
-    return Words(
-        changed.subject,
-        f"{culprit} rewrites {changed.ops} in {evidence.function}, and on call {cause.call} that changes the result "
-        f"beyond rounding.{changed.special_input} With it off, the graph agrees with eager.",
-        Fix(f"{changed.advice}, or call tf.config.optimizer.set_experimental_options({{{options}}})."),
-        intervention=f"In a copy of the real graph with {switched_off} off",
     )
 
 
@@ -126,12 +126,6 @@ def _xla_words(evidence: Evidence) -> Words:
     return Words(changed.subject, f"{message}agrees with eager.", fix, intervention=_WITHOUT_XLA)
 
 
-def _switch_off(automatic: bool) -> str:
-    if automatic:
-        return Fix("switch auto-clustering off with tf.config.optimizer.set_jit(False)")
-    return Fix("set jit_compile=False")
-
-
 def _skips_error(evidence: Evidence, cause: causes.XlaSkipsError) -> Words:
     message = f"Eagerly {cause.op} raises in {quoted(evidence.location)}, on call {cause.call} of {evidence.function}. "
     if cause.op == "Assert":
@@ -144,6 +138,12 @@ def _skips_error(evidence: Evidence, cause: causes.XlaSkipsError) -> Words:
         message += " The function does not ask for XLA; auto-clustering chose to compile this op."
         fix = Fix(f"Make the input valid before this op, or {_switch_off(True)}.")
     return Words(cause.op, message, fix, intervention=_WITHOUT_XLA)
+
+
+def _switch_off(automatic: bool) -> str:
+    if automatic:
+        return Fix("switch auto-clustering off with tf.config.optimizer.set_jit(False)")
+    return Fix("set jit_compile=False")
 
 
 def pruned_op_findings(run: Run) -> Iterator[Finding]:

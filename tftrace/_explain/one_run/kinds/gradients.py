@@ -182,6 +182,11 @@ def _gradient_of_none(site: GradientSite, cut: PathCut, names: list[str], severi
     )
 
 
+def _names_get(names: list[str]) -> str:
+    verb = "gets" if len(names) == 1 else "get"
+    return f"{listed(names)} {verb}"
+
+
 def _never_trained(events: list[UntrackedVariable], site: GradientSite, step: int) -> Finding:
     first = events[0]
     names = listed(list(dict.fromkeys(event.name for event in events)))
@@ -219,10 +224,6 @@ def zero_gradient_findings(run: Run) -> Iterator[Finding]:
             yield from _still_weights(training, [each for each in own if isinstance(each.cause, LostUpdate)])
 
 
-def _zero_throughout(training: Training, names: list[str]) -> str:
-    return f"{_names_get(names)} a gradient of exactly zero in all {count(len(training.gradients), 'step')}"
-
-
 def _dead_end(training: Training, evidence: Evidence) -> Finding:
     cause = evidence.cause
     assert isinstance(cause, DeadEnd)
@@ -240,6 +241,10 @@ def _dead_end(training: Training, evidence: Evidence) -> Finding:
     message = f"{point}: {cause.op} in {quoted(evidence.location)} {why}."
     words = Words(listed(names), message, fix, observation=proof)
     return dataclasses.replace(finding_from(evidence, words, severity), step=None)
+
+
+def _zero_throughout(training: Training, names: list[str]) -> str:
+    return f"{_names_get(names)} a gradient of exactly zero in all {count(len(training.gradients), 'step')}"
 
 
 def _all_zero(training: Training, names: list[str]) -> Finding:
@@ -277,14 +282,6 @@ def wrong_gradient_findings(run: Run) -> Iterator[Finding]:
         assert isinstance(cause, (causes.WrongSlope, causes.UnsteadyBlock))
         words = _wrong_slope_words(cause) if isinstance(cause, causes.WrongSlope) else _unsteady(cause)
         yield finding_from(evidence, words, WARNING)
-
-
-def label_sums_text(sums: causes.LabelSums) -> str:
-    """Says that an op got rows of labels which do not sum to 1."""
-    return (
-        f"{sums.op} needs each row of labels to sum to 1, and here they sum to between {figure(sums.lowest, 3)} "
-        f"and {figure(sums.highest, 3)}"
-    )
 
 
 def _wrong_slope_words(cause: causes.WrongSlope) -> Words:
@@ -326,6 +323,9 @@ def _unsteady(cause: causes.UnsteadyBlock) -> Words:
     )
 
 
-def _names_get(names: list[str]) -> str:
-    verb = "gets" if len(names) == 1 else "get"
-    return f"{listed(names)} {verb}"
+def label_sums_text(sums: causes.LabelSums) -> str:
+    """Says that an op got rows of labels which do not sum to 1."""
+    return (
+        f"{sums.op} needs each row of labels to sum to 1, and here they sum to between {figure(sums.lowest, 3)} "
+        f"and {figure(sums.highest, 3)}"
+    )

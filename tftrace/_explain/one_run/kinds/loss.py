@@ -84,29 +84,6 @@ def unstable_training_findings(run: Run) -> Iterator[Finding]:
             yield _without_a_cause(run, climb)
 
 
-def _has_run_away(climb: Climb) -> bool:
-    gradients = climb.training.gradients
-    first, last = health.total_norm(gradients[0]), health.total_norm(gradients[len(climb.losses) - 1])
-    has_grown = climb.losses[-1] > _RUNAWAY * climb.usual and last > _RUNAWAY_GRADIENTS * first
-    # A program without an optimizer may mean to climb.
-    return has_grown and bool(climb.training.updates)
-
-
-def _climb_finding(
-    climb: Climb, cause: str, fix: Fix, lines: list[Optional[Location]], proof: Optional[str]
-) -> Finding:
-    training = climb.training
-    message = (
-        f"The loss climbs from {climb.losses[climb.onset - 1]:.3g} at step {training.step_of(climb.onset - 1)} to "
-        f"{climb.losses[climb.peak]:.3g} at step {training.step_of(climb.peak)}. {cause}"
-    )
-    location = next(filter(None, lines), None)
-    related, step = related_lines(location, *lines), training.step_of(climb.onset)
-    return Finding(
-        Kind.UNSTABLE_TRAINING.value, WARNING, "loss", message, fix, location, related, step=step, proof=proof
-    )
-
-
 def _by_a_batch(run: Run, climb: Climb, batch: OddBatch) -> Finding:
     step = climb.training.step_of(batch.place)
     part = "inputs" if batch.is_input else "labels"
@@ -128,6 +105,21 @@ def _by_a_batch(run: Run, climb: Climb, batch: OddBatch) -> Finding:
     return _climb_finding(climb, cause, fix, [*lines[:2], tape], proof)
 
 
+def _climb_finding(
+    climb: Climb, cause: str, fix: Fix, lines: list[Optional[Location]], proof: Optional[str]
+) -> Finding:
+    training = climb.training
+    message = (
+        f"The loss climbs from {climb.losses[climb.onset - 1]:.3g} at step {training.step_of(climb.onset - 1)} to "
+        f"{climb.losses[climb.peak]:.3g} at step {training.step_of(climb.peak)}. {cause}"
+    )
+    location = next(filter(None, lines), None)
+    related, step = related_lines(location, *lines), training.step_of(climb.onset)
+    return Finding(
+        Kind.UNSTABLE_TRAINING.value, WARNING, "loss", message, fix, location, related, step=step, proof=proof
+    )
+
+
 def _by_the_updates(climb: Climb, evidence: Evidence) -> Finding:
     shown = evidence.cause
     assert isinstance(shown, Overshoot)
@@ -145,6 +137,14 @@ def _by_the_updates(climb: Climb, evidence: Evidence) -> Finding:
     return _climb_finding(
         climb, cause, fix, [evidence.location, *evidence.related], proof if evidence.confirmed else None
     )
+
+
+def _has_run_away(climb: Climb) -> bool:
+    gradients = climb.training.gradients
+    first, last = health.total_norm(gradients[0]), health.total_norm(gradients[len(climb.losses) - 1])
+    has_grown = climb.losses[-1] > _RUNAWAY * climb.usual and last > _RUNAWAY_GRADIENTS * first
+    # A program without an optimizer may mean to climb.
+    return has_grown and bool(climb.training.updates)
 
 
 def _without_a_cause(run: Run, climb: Climb) -> Finding:

@@ -120,6 +120,22 @@ def mode_dependent_path_findings(run: Run) -> Iterator[Finding]:
         yield finding_from(evidence, _with_consequences(_other_path_words(cause, evidence.function), cause))
 
 
+def _with_consequences(words: Words, cause: causes.OtherPath) -> Words:
+    """Adds the first ops that differ, and which mode has the right gradients, where those are known."""
+    message, fix, dispute = words.message, words.fix, cause.dispute
+    if cause.eager_op and cause.graph_op and cause.eager_op != cause.graph_op:
+        message += f" The first ops that differ are {cause.eager_op} eagerly and {cause.graph_op} in the graph."
+    if dispute is not None:
+        message += f" The loss is the same ({dispute.loss}); its gradients are not."
+        if dispute.right_side is not None:
+            side = "eager" if dispute.right_side is causes.Mode.EAGER else "the graph"
+            why = f": {label_sums_text(dispute.label_sums)}" if dispute.label_sums else ""
+            message += f" Finite differences agree with {side}{why}."
+        if dispute.label_sums is not None:
+            fix = Fix(f"{LABEL_SUMS_FIX} Both paths then agree.")
+    return dataclasses.replace(words, message=message, fix=fix)
+
+
 def _other_path_words(cause: causes.OtherPath, function: str) -> Words:
     if isinstance(cause, causes.LostAttribute):
         return _lost_attribute(cause)
@@ -145,38 +161,6 @@ def _other_path_words(cause: causes.OtherPath, function: str) -> Words:
         _FIXES.get(cause.test, _GENERAL_FIX),
         observation="A recorded call was run eagerly and as its graph with the same kernels, and the values first part "
         "at this line. A new trace, made from the same Python state, gave the graph's results again.",
-    )
-
-
-def _value_apart(cause: causes.ValueApart, function: str) -> Words:
-    subject = cause.target or "the returned value"
-    return Words(
-        subject,
-        f"After this line, {subject} is {cause.eager} eagerly, and {cause.traced} while {function} is traced. The "
-        "graph keeps what follows from that.",
-        _FIXES.get(cause.test, _GENERAL_FIX),
-        intervention=f"Run eagerly with {subject} set to {cause.traced} here",
-    )
-
-
-def _late_binding(cause: causes.LateBinding, function: str) -> Words:
-    name = cause.name
-    return Words(
-        name,
-        f"This lambda reads {name} when it is called. Eagerly {name} has moved on by then, and is {cause.eager}. While "
-        f"{function} is traced, AutoGraph gives each pass of a loop its own {name}, so it is still {cause.traced}.",
-        Fix(f"Bind it when the lambda is made: add {name}={name} to the lambda's parameters."),
-        intervention=f"Run eagerly with {name} as the traced lambdas found it",
-    )
-
-
-def _shared_array(cause: causes.SharedArray) -> Words:
-    return Words(
-        cause.name,
-        f"Eagerly {cause.name} is a NumPy array, which this line changes in place, and so under its other names too. "
-        "tf.function turns the array into a tensor, which never changes.",
-        Fix(f"Write `{cause.rewritten}`, which leaves the other names alone in both modes."),
-        intervention="Run eagerly with the arguments as tensors",
     )
 
 
@@ -232,17 +216,33 @@ def _other_branch(cause: causes.OtherBranch, function: str) -> Words:
     )
 
 
-def _with_consequences(words: Words, cause: causes.OtherPath) -> Words:
-    """Adds the first ops that differ, and which mode has the right gradients, where those are known."""
-    message, fix, dispute = words.message, words.fix, cause.dispute
-    if cause.eager_op and cause.graph_op and cause.eager_op != cause.graph_op:
-        message += f" The first ops that differ are {cause.eager_op} eagerly and {cause.graph_op} in the graph."
-    if dispute is not None:
-        message += f" The loss is the same ({dispute.loss}); its gradients are not."
-        if dispute.right_side is not None:
-            side = "eager" if dispute.right_side is causes.Mode.EAGER else "the graph"
-            why = f": {label_sums_text(dispute.label_sums)}" if dispute.label_sums else ""
-            message += f" Finite differences agree with {side}{why}."
-        if dispute.label_sums is not None:
-            fix = Fix(f"{LABEL_SUMS_FIX} Both paths then agree.")
-    return dataclasses.replace(words, message=message, fix=fix)
+def _value_apart(cause: causes.ValueApart, function: str) -> Words:
+    subject = cause.target or "the returned value"
+    return Words(
+        subject,
+        f"After this line, {subject} is {cause.eager} eagerly, and {cause.traced} while {function} is traced. The "
+        "graph keeps what follows from that.",
+        _FIXES.get(cause.test, _GENERAL_FIX),
+        intervention=f"Run eagerly with {subject} set to {cause.traced} here",
+    )
+
+
+def _late_binding(cause: causes.LateBinding, function: str) -> Words:
+    name = cause.name
+    return Words(
+        name,
+        f"This lambda reads {name} when it is called. Eagerly {name} has moved on by then, and is {cause.eager}. While "
+        f"{function} is traced, AutoGraph gives each pass of a loop its own {name}, so it is still {cause.traced}.",
+        Fix(f"Bind it when the lambda is made: add {name}={name} to the lambda's parameters."),
+        intervention=f"Run eagerly with {name} as the traced lambdas found it",
+    )
+
+
+def _shared_array(cause: causes.SharedArray) -> Words:
+    return Words(
+        cause.name,
+        f"Eagerly {cause.name} is a NumPy array, which this line changes in place, and so under its other names too. "
+        "tf.function turns the array into a tensor, which never changes.",
+        Fix(f"Write `{cause.rewritten}`, which leaves the other names alone in both modes."),
+        intervention="Run eagerly with the arguments as tensors",
+    )

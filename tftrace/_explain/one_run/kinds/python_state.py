@@ -38,31 +38,6 @@ def stale_state_findings(run: Run) -> Iterator[Finding]:
             yield _suspected_change(run, changes)
 
 
-def is_undated(evidence: Evidence) -> bool:
-    """Tells whether a change was found only when the block ended, and so may have come after the last call."""
-    return isinstance(evidence.cause, causes.StaleValue) and isinstance(evidence.basis, Rule)
-
-
-def note_on_keras(run: Run) -> Optional[Finding]:
-    """Returns one note for stale state in Keras's own input pipeline, however many calls of `fit` have it."""
-    for evidence in run.evidence_of(Kind.STALE_STATE):
-        if isinstance(evidence.cause, causes.StaleValue) and run.is_keras_stage(evidence.trace):
-            return finding_from(evidence, _in_keras_stage(evidence.cause), NOTE)
-    return None
-
-
-def _unseen_change(cause: causes.UnseenChange, function: str) -> Words:
-    return Words(
-        cause.statement,
-        f"Tracing {function} again gives another graph than the one that ran. A value that `{cause.statement}` uses "
-        "has changed since the function was traced. tftrace could not see when: if it was after the last call, nothing "
-        "is wrong.",
-        Fix("Keep the value in a tf.Variable, or make a new tf.function after changing it."),
-        intervention="With the function traced again",
-        doubt="The replay could use only today's value.",
-    )
-
-
 def _stale_value(run: Run, evidence: Evidence, cause: causes.StaleValue) -> Words:
     if is_undated(evidence):
         moment = "At the end of the block"
@@ -104,30 +79,8 @@ def _stale_value(run: Run, evidence: Evidence, cause: causes.StaleValue) -> Word
     )
 
 
-def _in_keras_stage(cause: causes.StaleValue) -> Words:
-    return Words(
-        cause.path,
-        "Keras's own input pipeline repeats its first epoch's choices, such as the order of the rows, in every epoch.",
-        Fix("For a new order each time, pass tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(32)."),
-        intervention=f"With {cause.path} put back from {cause.now} to {cause.traced}",
-    )
-
-
 def _is_for_dataset(run: Run, trace: Optional[int]) -> bool:
     return trace in run.traces and run.traces[trace].for_dataset
-
-
-def _way_to_a_new_trace(run: Run, trace: Optional[int], step: int) -> Fix:
-    """Says how to get the function traced again, as the end of the sentence "After changing it, ..."."""
-    if _is_for_dataset(run, trace):
-        return Fix("build the dataset again")
-    if trace not in run.traces or run.traces[trace].user_defined:
-        return Fix("make a new tf.function")
-    # A `fit` that is under way holds on to its step, and raises if a callback compiles the model.
-    latest_fit = max((fit.step for fit in run.of(Fit) if fit.step <= step), default=step)
-    if latest_fit == step:
-        return Fix("call compile again")
-    return Fix("compile the model and start a new fit, which a callback cannot do: end the fit there")
 
 
 def _stale_value_fix(run: Run, trace: Optional[int], path: str, holder: Holder, step: int) -> Fix:
@@ -156,6 +109,31 @@ def _stale_value_fix(run: Run, trace: Optional[int], path: str, holder: Holder, 
     return Fix(f"Pass {path} in as an argument. Or, after changing it, {again}.")
 
 
+def _way_to_a_new_trace(run: Run, trace: Optional[int], step: int) -> Fix:
+    """Says how to get the function traced again, as the end of the sentence "After changing it, ..."."""
+    if _is_for_dataset(run, trace):
+        return Fix("build the dataset again")
+    if trace not in run.traces or run.traces[trace].user_defined:
+        return Fix("make a new tf.function")
+    # A `fit` that is under way holds on to its step, and raises if a callback compiles the model.
+    latest_fit = max((fit.step for fit in run.of(Fit) if fit.step <= step), default=step)
+    if latest_fit == step:
+        return Fix("call compile again")
+    return Fix("compile the model and start a new fit, which a callback cannot do: end the fit there")
+
+
+def _unseen_change(cause: causes.UnseenChange, function: str) -> Words:
+    return Words(
+        cause.statement,
+        f"Tracing {function} again gives another graph than the one that ran. A value that `{cause.statement}` uses "
+        "has changed since the function was traced. tftrace could not see when: if it was after the last call, nothing "
+        "is wrong.",
+        Fix("Keep the value in a tf.Variable, or make a new tf.function after changing it."),
+        intervention="With the function traced again",
+        doubt="The replay could use only today's value.",
+    )
+
+
 def _suspected_change(run: Run, changes: list[StateChange]) -> Finding:
     """Words a change that was recorded, and that no replay has blamed."""
     first, read = changes[0], changes[0].read
@@ -179,6 +157,28 @@ def _suspected_change(run: Run, changes: list[StateChange]) -> Finding:
     return Finding(Kind.STALE_STATE.value, severity, read.path, message, fix, read.location, related, step=first.step)
 
 
+def is_undated(evidence: Evidence) -> bool:
+    """Tells whether a change was found only when the block ended, and so may have come after the last call."""
+    return isinstance(evidence.cause, causes.StaleValue) and isinstance(evidence.basis, Rule)
+
+
+def note_on_keras(run: Run) -> Optional[Finding]:
+    """Returns one note for stale state in Keras's own input pipeline, however many calls of `fit` have it."""
+    for evidence in run.evidence_of(Kind.STALE_STATE):
+        if isinstance(evidence.cause, causes.StaleValue) and run.is_keras_stage(evidence.trace):
+            return finding_from(evidence, _in_keras_stage(evidence.cause), NOTE)
+    return None
+
+
+def _in_keras_stage(cause: causes.StaleValue) -> Words:
+    return Words(
+        cause.path,
+        "Keras's own input pipeline repeats its first epoch's choices, such as the order of the rows, in every epoch.",
+        Fix("For a new order each time, pass tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(32)."),
+        intervention=f"With {cause.path} put back from {cause.now} to {cause.traced}",
+    )
+
+
 def lost_side_effect_findings(run: Run) -> Iterator[Finding]:
     """Reports Python state that every eager call changes, and a graph changes only while it is traced."""
     for evidence in run.evidence_of(Kind.LOST_SIDE_EFFECT):
@@ -187,12 +187,6 @@ def lost_side_effect_findings(run: Run) -> Iterator[Finding]:
         for write in trace.writes:
             if write.accumulates or write.holds_tensor or write.changed:
                 yield from _suspected_write(run, root, write)
-
-
-def _variable_fix(path: str) -> Fix:
-    return Fix(
-        f"Keep {path} in a tf.Variable and update it with assign, or return the value and store it in the calling loop."
-    )
 
 
 def _lost_write_words(evidence: Evidence) -> Words:
@@ -252,6 +246,12 @@ def _lost_write_words(evidence: Evidence) -> Words:
         Fix("Return the value and write it in the calling loop, or use tf.print or tf.py_function."),
         observation="Run again eagerly, a recorded call reached this write, and was stopped before it. The graph ran "
         "to its end without it.",
+    )
+
+
+def _variable_fix(path: str) -> Fix:
+    return Fix(
+        f"Keep {path} in a tf.Variable and update it with assign, or return the value and store it in the calling loop."
     )
 
 

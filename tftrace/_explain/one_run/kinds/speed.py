@@ -72,22 +72,6 @@ def retracing_findings(run: Run) -> Iterator[Finding]:
     yield from _new_shapes_under_xla(run)
 
 
-def _is_noticeable(run: Run, traces: list[Trace]) -> bool:
-    return _extra_seconds(traces) >= _NOTICEABLE * (run.last_call_time - traces[0].time)
-
-
-def _extra_seconds(traces: list[Trace]) -> float:
-    return sum(trace.seconds for trace in traces[1:])
-
-
-def _calls(run: Run, traces: list[Trace]) -> int:
-    return sum(run.calls[trace.id] for trace in traces)
-
-
-def _cost(traces: list[Trace]) -> str:
-    return f"The {count(len(traces) - 1, 'extra trace')} took {_extra_seconds(traces):.2g} s."
-
-
 def _new_signatures(run: Run, traces: list[Trace]) -> Iterator[Finding]:
     reasons: Counter[tuple[str, str]] = Counter()
     changes_by_reason: defaultdict[tuple[str, str], list[SignatureChange]] = defaultdict(list)
@@ -120,6 +104,29 @@ def _new_signatures(run: Run, traces: list[Trace]) -> Iterator[Finding]:
         related_lines(last.call_site, last.definition if last.user_defined else None),
         step=traces[1].step,
     )
+
+
+def _reason_of(change: SignatureChange) -> tuple[str, str]:
+    """Returns the argument and how it changed. All changes to the structure of one container are one reason."""
+    if change.how == "structure":
+        return change.argument.split("[")[0], change.how
+    return change.argument, change.how
+
+
+def _calls(run: Run, traces: list[Trace]) -> int:
+    return sum(run.calls[trace.id] for trace in traces)
+
+
+def _cost(traces: list[Trace]) -> str:
+    return f"The {count(len(traces) - 1, 'extra trace')} took {_extra_seconds(traces):.2g} s."
+
+
+def _extra_seconds(traces: list[Trace]) -> float:
+    return sum(trace.seconds for trace in traces[1:])
+
+
+def _is_noticeable(run: Run, traces: list[Trace]) -> bool:
+    return _extra_seconds(traces) >= _NOTICEABLE * (run.last_call_time - traces[0].time)
 
 
 def _new_functions(run: Run, traces: list[Trace]) -> Finding:
@@ -265,10 +272,3 @@ def _left_eager(run: Run) -> Iterator[Finding]:
     proof = f"{steps:,} steps ran op by op, and took {seconds:.2g} s."
     related = related_lines(location, line)
     yield Finding(Kind.SLOW_GRAPH.value, WARNING, "eager execution", message, fix, location, related, proof=proof)
-
-
-def _reason_of(change: SignatureChange) -> tuple[str, str]:
-    """Returns the argument and how it changed. All changes to the structure of one container are one reason."""
-    if change.how == "structure":
-        return change.argument.split("[")[0], change.how
-    return change.argument, change.how

@@ -31,7 +31,6 @@ _MOST_LISTED = 3
 # These are in what a call is given, and no replay from one state sees them.
 _GIVEN = (Kind.INITIAL_WEIGHTS, Kind.LAYER_STATE, Kind.DATA_VALUES, Kind.DATA_ORDER)
 Check = Callable[[ModelPair], Optional[Finding]]
-
 # To add a cause, write a function from a `ModelPair` to a finding or None, and list it in one of these tables.
 # Each row is read from the models directly, so every row may give a cause. In a row, the first answer counts.
 _SEEN_DIRECTLY: tuple[tuple[Check, ...], ...] = (
@@ -101,6 +100,31 @@ class InferenceComparison:
         return _chart(pair) if pair else None
 
 
+def _compared_rows(pair: ModelPair) -> int:
+    return pair.layers.row_count if pair.agreement is ModelAgreement.SAME_LAYERS else len(pair.match.own)
+
+
+def _describe(pair: ModelPair) -> str:
+    own, other = (f"the {model.name}'s {model.way.value}" for model in pair.models)
+    told = f"{own} with {other} on {count(_compared_rows(pair), 'row')}"
+    layers = sum(each.activation.layer is not None for each in pair.layers.errors)
+    return f"{told} and {count(layers, 'layer')}" if layers else told
+
+
+def _chart(pair: ModelPair) -> LayerChart:
+    layers, differing = pair.layers, set(pair.differing_layers)
+    points, fused = [], pair.fused_group[:-1]
+    for at, each in enumerate(layers.errors):
+        call = layers.lead.layer_of(each.activation)
+        is_shown = each.activation.role is Role.INNER or call is not None
+        if is_shown and not (call and call.is_model):
+            # A layer that was fused away has no error of its own.
+            differs = at in differing and at not in fused
+            error = each.error if each.closest is not None and (each.agrees or differs) else None
+            points.append(LayerPoint(layers.lead.tensor_name(each.activation), error, each.allowed, differs))
+    return LayerChart(f"The {layers.follower.name} against the {layers.lead.name}'s layers", tuple(points))
+
+
 def compare_inference(runs: RunPair, experiment: Optional[Experiment]) -> InferenceComparison:
     """Compares the evaluations, predictions and metrics of two runs whose training, if both have any, agrees."""
     compared = InferenceComparison()
@@ -133,6 +157,31 @@ def compare_inference(runs: RunPair, experiment: Optional[Experiment]) -> Infere
     compared.gaps += _gaps(runs, compared, pairing.has_leftovers, (own, other))
     compared.gaps += _without_partner(compared.pairs, (own, other))
     return compared
+
+
+def _drift(runs: RunPair) -> float:
+    """Returns how far the last samples of the weights are apart, relative to their size."""
+    if not runs.weight_distances:
+        return 0.0
+    last = max(runs.weight_distances)
+    samples = list(filter(None, (runs.samples(key, last) for key in runs.trainable_keys)))
+    apart = math.hypot(*(distance(*both) for both in samples))
+    found = apart / (math.hypot(*(size(theirs) for _, theirs in samples)) or 1.0)
+    return found if math.isfinite(found) else 0.0
+
+
+def _comparable(series: list[Series], runs: RunPair) -> list[Series]:
+    """Leaves out the reported losses, where they differ by a factor that the update undoes."""
+    first = runs.steps(runs.indices[0])
+    if runs.close(first[0].loss, first[1].loss, 10):
+        return series
+    return [each for each in series if each.first.reading.class_name not in ("", "Mean")]
+
+
+def _add_numbers(compared: InferenceComparison, numbers: SeriesComparison) -> None:
+    compared.agreeing_numbers += numbers.agreeing
+    if numbers.finding and not compared.diverges:
+        compared.findings.insert(0, numbers.finding)
 
 
 def _with_replay(
@@ -178,68 +227,25 @@ def _with_replay(
     return found + given
 
 
-def _compare_ends(
-    compared: InferenceComparison, runs: RunPair, pair: Optional[ModelPair], reports: tuple[Reports, Reports]
-) -> None:
-    """Compares the final results of runs that agree until one stops training."""
-    if pair is None or runs.shorter is None:
-        return
-    own, other = (each.of_inference([model]) for each, model in zip(reports, pair.models))
-    numbers = compare_series(own, other, _SAME_NUMBER, "").finding
-    if numbers is None and pair.agreement is not ModelAgreement.DIFFERENT:
-        return
-    steps = " and ".join(f"{max(run.steps) + 1:,} in the {run.name}" for run in runs.runs)
-    message = (
-        f"The runs agree until the {runs.shorter.name} stops training. The steps are {steps}, and the results after "
-        "that differ."
-    )
-    fix = Fix("Train both equally long: check the epochs, the length of the data, and callbacks that stop early.")
-    shown = [lines.training_line(side) for side in runs.sides(runs.indices[-1])]
-    proof = sentences("The steps were counted, and both results are for the same rows.", pair.effect_sentence())
-    rows = numbers.numbers if numbers else pair.output_numbers()
-    text = FindingText(Kind.INITIAL_WEIGHTS, "length of the training", message, fix, shown)
-    compared.findings.insert(0, text.finding(runs.indices[-1] + 1, proof, rows))
+def _causes_in(pair: ModelPair) -> list[Finding]:
+    """Asks the checks in the tables about one pair."""
+    if pair.agrees:
+        return _first_answer(pair, _WHERE_THEY_AGREE)
+    unrelated = weights.other_model(pair)
+    if unrelated:
+        return [unrelated]
+    found = [finding for row in _SEEN_DIRECTLY for finding in _first_answer(pair, row)]
+    if any(finding.kind == Kind.TRAINING_FLAG for finding in found):
+        # Training mode moves the statistics.
+        found = [finding for finding in found if finding.kind != Kind.LAYER_STATE]
+    if found or pair.agreement is ModelAgreement.UNKNOWN:
+        return found
+    return _first_answer(pair, _AT_THE_FIRST_LAYER)
 
 
-def _without_partner(pairs: list[ModelPair], models: tuple[list[ModelRun], list[ModelRun]]) -> Iterator[Gap]:
-    """Counts the rows, outputs and calls that only one run has. A divergence could hide where both have such."""
-    for pair in pairs:
-        yield from _rows_without_partner(pair)
-        yield from _results_without_partner(pair)
-    compared = {id(model.event) for pair in pairs for model in pair.models}
-    are_whole_models = bool(pairs) and all(pair.own.is_one_model and pair.other.is_one_model for pair in pairs)
-    for own in filter(None, models):
-        lone = sum(id(model.event) not in compared for model in own)
-        if lone and are_whole_models:
-            yield Gap(f"{count(lone, 'call')} of a model in the {own[0].name}", "the other run has no counterpart")
-        skipped = sum(event.skipped for event in own[0].run.of(Inference))
-        if skipped:
-            yield Gap(f"{skipped:,} repeated evaluations or predictions of the {own[0].name}", "they were not kept")
-
-
-def _drift(runs: RunPair) -> float:
-    """Returns how far the last samples of the weights are apart, relative to their size."""
-    if not runs.weight_distances:
-        return 0.0
-    last = max(runs.weight_distances)
-    samples = list(filter(None, (runs.samples(key, last) for key in runs.trainable_keys)))
-    apart = math.hypot(*(distance(*both) for both in samples))
-    found = apart / (math.hypot(*(size(theirs) for _, theirs in samples)) or 1.0)
-    return found if math.isfinite(found) else 0.0
-
-
-def _comparable(series: list[Series], runs: RunPair) -> list[Series]:
-    """Leaves out the reported losses, where they differ by a factor that the update undoes."""
-    first = runs.steps(runs.indices[0])
-    if runs.close(first[0].loss, first[1].loss, 10):
-        return series
-    return [each for each in series if each.first.reading.class_name not in ("", "Mean")]
-
-
-def _add_numbers(compared: InferenceComparison, numbers: SeriesComparison) -> None:
-    compared.agreeing_numbers += numbers.agreeing
-    if numbers.finding and not compared.diverges:
-        compared.findings.insert(0, numbers.finding)
+def _first_answer(pair: ModelPair, checks: tuple[Check, ...]) -> list[Finding]:
+    answer = next(filter(None, (check(pair) for check in checks)), None)
+    return [answer] if answer else []
 
 
 def _compare_evaluations(compared: InferenceComparison, reports: tuple[Reports, Reports], tolerance: float) -> None:
@@ -272,6 +278,29 @@ def _as_other_labels(finding: Finding, pair: ModelPair) -> Finding:
     return dataclasses.replace(found, numbers=finding.numbers)
 
 
+def _compare_ends(
+    compared: InferenceComparison, runs: RunPair, pair: Optional[ModelPair], reports: tuple[Reports, Reports]
+) -> None:
+    """Compares the final results of runs that agree until one stops training."""
+    if pair is None or runs.shorter is None:
+        return
+    own, other = (each.of_inference([model]) for each, model in zip(reports, pair.models))
+    numbers = compare_series(own, other, _SAME_NUMBER, "").finding
+    if numbers is None and pair.agreement is not ModelAgreement.DIFFERENT:
+        return
+    steps = " and ".join(f"{max(run.steps) + 1:,} in the {run.name}" for run in runs.runs)
+    message = (
+        f"The runs agree until the {runs.shorter.name} stops training. The steps are {steps}, and the results after "
+        "that differ."
+    )
+    fix = Fix("Train both equally long: check the epochs, the length of the data, and callbacks that stop early.")
+    shown = [lines.training_line(side) for side in runs.sides(runs.indices[-1])]
+    proof = sentences("The steps were counted, and both results are for the same rows.", pair.effect_sentence())
+    rows = numbers.numbers if numbers else pair.output_numbers()
+    text = FindingText(Kind.INITIAL_WEIGHTS, "length of the training", message, fix, shown)
+    compared.findings.insert(0, text.finding(runs.indices[-1] + 1, proof, rows))
+
+
 def _gaps(
     runs: RunPair, compared: InferenceComparison, has_leftovers: bool, models: tuple[list[ModelRun], list[ModelRun]]
 ) -> Iterator[Gap]:
@@ -299,50 +328,20 @@ def _ends_with_inference(run: TrainingRun) -> bool:
     return any(run.steps_before(event.step, event.order) > last for event in run.of(Inference) if not event.builds)
 
 
-def _compared_rows(pair: ModelPair) -> int:
-    return pair.layers.row_count if pair.agreement is ModelAgreement.SAME_LAYERS else len(pair.match.own)
-
-
-def _describe(pair: ModelPair) -> str:
-    own, other = (f"the {model.name}'s {model.way.value}" for model in pair.models)
-    told = f"{own} with {other} on {count(_compared_rows(pair), 'row')}"
-    layers = sum(each.activation.layer is not None for each in pair.layers.errors)
-    return f"{told} and {count(layers, 'layer')}" if layers else told
-
-
-def _chart(pair: ModelPair) -> LayerChart:
-    layers, differing = pair.layers, set(pair.differing_layers)
-    points, fused = [], pair.fused_group[:-1]
-    for at, each in enumerate(layers.errors):
-        call = layers.lead.layer_of(each.activation)
-        is_shown = each.activation.role is Role.INNER or call is not None
-        if is_shown and not (call and call.is_model):
-            # A layer that was fused away has no error of its own.
-            differs = at in differing and at not in fused
-            error = each.error if each.closest is not None and (each.agrees or differs) else None
-            points.append(LayerPoint(layers.lead.tensor_name(each.activation), error, each.allowed, differs))
-    return LayerChart(f"The {layers.follower.name} against the {layers.lead.name}'s layers", tuple(points))
-
-
-def _causes_in(pair: ModelPair) -> list[Finding]:
-    """Asks the checks in the tables about one pair."""
-    if pair.agrees:
-        return _first_answer(pair, _WHERE_THEY_AGREE)
-    unrelated = weights.other_model(pair)
-    if unrelated:
-        return [unrelated]
-    found = [finding for row in _SEEN_DIRECTLY for finding in _first_answer(pair, row)]
-    if any(finding.kind == Kind.TRAINING_FLAG for finding in found):
-        # Training mode moves the statistics.
-        found = [finding for finding in found if finding.kind != Kind.LAYER_STATE]
-    if found or pair.agreement is ModelAgreement.UNKNOWN:
-        return found
-    return _first_answer(pair, _AT_THE_FIRST_LAYER)
-
-
-def _first_answer(pair: ModelPair, checks: tuple[Check, ...]) -> list[Finding]:
-    answer = next(filter(None, (check(pair) for check in checks)), None)
-    return [answer] if answer else []
+def _without_partner(pairs: list[ModelPair], models: tuple[list[ModelRun], list[ModelRun]]) -> Iterator[Gap]:
+    """Counts the rows, outputs and calls that only one run has. A divergence could hide where both have such."""
+    for pair in pairs:
+        yield from _rows_without_partner(pair)
+        yield from _results_without_partner(pair)
+    compared = {id(model.event) for pair in pairs for model in pair.models}
+    are_whole_models = bool(pairs) and all(pair.own.is_one_model and pair.other.is_one_model for pair in pairs)
+    for own in filter(None, models):
+        lone = sum(id(model.event) not in compared for model in own)
+        if lone and are_whole_models:
+            yield Gap(f"{count(lone, 'call')} of a model in the {own[0].name}", "the other run has no counterpart")
+        skipped = sum(event.skipped for event in own[0].run.of(Inference))
+        if skipped:
+            yield Gap(f"{skipped:,} repeated evaluations or predictions of the {own[0].name}", "they were not kept")
 
 
 def _rows_without_partner(pair: ModelPair) -> Iterator[Gap]:

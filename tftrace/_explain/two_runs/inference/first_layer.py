@@ -23,6 +23,18 @@ from tftrace._log.kinds import Kind
 _EXPORT_FIX = Fix("Export or convert the model again, from the one that you use now.")
 
 
+def other_layer(pair: ModelPair) -> Optional[Finding]:
+    """Finds another setting, mask or flag. Masks and flags are known only of layers that were seen to run."""
+    checks = [pair.model_layers.other_setting]
+    if pair.own.knows_layers and pair.other.knows_layers:
+        checks.append(pair.model_layers.cause_in)
+    for check in checks:
+        for found in filter(None, map(check, _suspects(pair))):
+            proof = _proof(pair, "Its settings, mask and flag were noted as it ran.")
+            return _at_the_calls(pair, found, proof)
+    return None
+
+
 def _suspects(pair: ModelPair) -> list[LayerPair]:
     """Returns the first layer that differs and the unsampled ones just before it.
 
@@ -60,16 +72,11 @@ def _proof(pair: ModelPair, seen: str) -> Optional[str]:
     return sentences(seen, pair.first_difference_sentence()) if is_located else SUSPECT
 
 
-def other_layer(pair: ModelPair) -> Optional[Finding]:
-    """Finds another setting, mask or flag. Masks and flags are known only of layers that were seen to run."""
-    checks = [pair.model_layers.other_setting]
-    if pair.own.knows_layers and pair.other.knows_layers:
-        checks.append(pair.model_layers.cause_in)
-    for check in checks:
-        for found in filter(None, map(check, _suspects(pair))):
-            proof = _proof(pair, "Its settings, mask and flag were noted as it ran.")
-            return _at_the_calls(pair, found, proof)
-    return None
+def _at_the_calls(
+    pair: ModelPair, text: FindingText, proof: Optional[str], first: Optional[ModelRun] = None
+) -> Finding:
+    """Completes a text to a finding, with the calls of both models after its own lines."""
+    return text._replace(lines=[*text.lines, *pair.calling_lines(first)]).finding(None, proof)
 
 
 def hidden_setting(pair: ModelPair) -> Optional[Finding]:
@@ -155,23 +162,6 @@ def other_computation(pair: ModelPair) -> Optional[Finding]:
     return make_finding(kind, names, message, fix, shown, None, proof=proof, numbers=pair.output_numbers())
 
 
-def _may_have_lost_mask(pair: ModelPair, call: LayerCall) -> bool:
-    """Tells whether a layer of the lead lacks an earlier mask, while the follower's masks cannot be seen."""
-    layers = pair.layers.lead.layers
-    earlier = layers[: next(at for at, each in enumerate(layers) if each is call)]
-    is_bare = call.takes_mask and not call.gets_mask and any(each.gives_mask for each in earlier)
-    return is_bare and not pair.layers.follower.knows_layers
-
-
-def _has_all_weights(pair: ModelPair, calls: list[LayerCall]) -> Optional[bool]:
-    """Returns True if both models have all variables of these layers, and else None. Earlier checks compared them."""
-    names = {call.name for call in calls}
-    wanted = {info.key for info in pair.layers.lead.variables if not names or info.layer in names}
-    side = pair.models.index(pair.layers.lead)
-    matched = {both[side].info.key for both in weights.matched_weights(pair)}
-    return True if wanted <= matched else None
-
-
 def _converted_weights_agree(pair: ModelPair, calls: list[LayerCall]) -> Optional[bool]:
     """Compares the layers' weights with a converter's constants, by their root mean square.
 
@@ -196,6 +186,23 @@ def _converted_weights_agree(pair: ModelPair, calls: list[LayerCall]) -> Optiona
 
 def _constant_tolerance(pair: ModelPair) -> float:
     return 0.01 if pair.layers.follower.is_quantized else pair.tolerance
+
+
+def _has_all_weights(pair: ModelPair, calls: list[LayerCall]) -> Optional[bool]:
+    """Returns True if both models have all variables of these layers, and else None. Earlier checks compared them."""
+    names = {call.name for call in calls}
+    wanted = {info.key for info in pair.layers.lead.variables if not names or info.layer in names}
+    side = pair.models.index(pair.layers.lead)
+    matched = {both[side].info.key for both in weights.matched_weights(pair)}
+    return True if wanted <= matched else None
+
+
+def _may_have_lost_mask(pair: ModelPair, call: LayerCall) -> bool:
+    """Tells whether a layer of the lead lacks an earlier mask, while the follower's masks cannot be seen."""
+    layers = pair.layers.lead.layers
+    earlier = layers[: next(at for at, each in enumerate(layers) if each is call)]
+    is_bare = call.takes_mask and not call.gets_mask and any(each.gives_mask for each in earlier)
+    return is_bare and not pair.layers.follower.knows_layers
 
 
 def _last_layer_with_other_constants(pair: ModelPair) -> Optional[str]:
@@ -277,10 +284,3 @@ def unexplained(pair: ModelPair) -> Finding:
     message = sentences(*told)
     shown, numbers = pair.calling_lines(), pair.output_numbers()
     return make_finding(Kind.UNEXPLAINED, "the outputs", message, fix, shown, None, proof=None, numbers=numbers)
-
-
-def _at_the_calls(
-    pair: ModelPair, text: FindingText, proof: Optional[str], first: Optional[ModelRun] = None
-) -> Finding:
-    """Completes a text to a finding, with the calls of both models after its own lines."""
-    return text._replace(lines=[*text.lines, *pair.calling_lines(first)]).finding(None, proof)

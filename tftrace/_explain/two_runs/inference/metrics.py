@@ -94,8 +94,11 @@ class Reports:
         return list(found.values())
 
 
-def _follows(point: Point, model: ModelRun) -> bool:
-    return point.steps_before == model.steps_before and point.event.read_at > model.event.order
+class SeriesComparison(NamedTuple):
+    """Says how many series agree, and words the first that does not."""
+
+    agreeing: int
+    finding: Optional[Finding]
 
 
 def _is_about_inference(first: Point, models: list[ModelRun]) -> bool:
@@ -107,34 +110,8 @@ def _is_about_inference(first: Point, models: list[ModelRun]) -> bool:
     return any(weight == len(model.batch_sizes) or not weight % (sum(model.batch_sizes) or 1) for model in before)
 
 
-class SeriesComparison(NamedTuple):
-    """Says how many series agree, and words the first that does not."""
-
-    agreeing: int
-    finding: Optional[Finding]
-
-
-class _Mismatch(NamedTuple):
-    """Names the first occasion on which two series differ."""
-
-    own: Series
-    other: Series
-    occasion: int
-
-    @property
-    def sides(self) -> Iterator[tuple[Series, Point, Series, Point]]:
-        for mine, theirs in ((self.own, self.other), (self.other, self.own)):
-            yield mine, mine.points[self.occasion], theirs, theirs.points[self.occasion]
-
-
-class _Reason(NamedTuple):
-    """Says why two series differ, with the one at fault and what shows it."""
-
-    series: Series
-    text: str
-    fix: Fix
-    proof: Optional[str]
-    lines: list[Optional[Location]]
+def _follows(point: Point, model: ModelRun) -> bool:
+    return point.steps_before == model.steps_before and point.event.read_at > model.event.order
 
 
 def compare_series(own: list[Series], other: list[Series], tolerance: float, what: str) -> SeriesComparison:
@@ -174,8 +151,17 @@ def _are_unequal_epochs(own: Point, other: Point) -> bool:
     return are_epochs and len(own.batch_sizes) != len(other.batch_sizes)
 
 
-def _close(own: float, other: float, tolerance: float) -> bool:
-    return math.isclose(own, other, rel_tol=tolerance, abs_tol=1e-7) or (math.isnan(own) and math.isnan(other))
+class _Mismatch(NamedTuple):
+    """Names the first occasion on which two series differ."""
+
+    own: Series
+    other: Series
+    occasion: int
+
+    @property
+    def sides(self) -> Iterator[tuple[Series, Point, Series, Point]]:
+        for mine, theirs in ((self.own, self.other), (self.other, self.own)):
+            yield mine, mine.points[self.occasion], theirs, theirs.points[self.occasion]
 
 
 def _mismatch(own: Series, other: Series, tolerance: float) -> Optional[_Mismatch]:
@@ -183,6 +169,10 @@ def _mismatch(own: Series, other: Series, tolerance: float) -> Optional[_Mismatc
         if not _close(own.points[occasion].reading.value, other.points[occasion].reading.value, tolerance):
             return _Mismatch(own, other, occasion)
     return None
+
+
+def _close(own: float, other: float, tolerance: float) -> bool:
+    return math.isclose(own, other, rel_tol=tolerance, abs_tol=1e-7) or (math.isnan(own) and math.isnan(other))
 
 
 def _resemblance(own: Series, other: Series) -> int:
@@ -194,6 +184,16 @@ def _resemblance(own: Series, other: Series) -> int:
     if mine.class_name == theirs.class_name and mine.class_name not in _GENERAL_CLASSES:
         return 2
     return int(longer.endswith(shorter))
+
+
+class _Reason(NamedTuple):
+    """Says why two series differ, with the one at fault and what shows it."""
+
+    series: Series
+    text: str
+    fix: Fix
+    proof: Optional[str]
+    lines: list[Optional[Location]]
 
 
 def _never_reset(mismatch: _Mismatch, tolerance: float) -> Optional[_Reason]:

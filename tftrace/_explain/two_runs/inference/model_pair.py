@@ -60,94 +60,6 @@ class RowMatch(NamedTuple):
         return None
 
 
-def _paired_tables(own: list[RowTable], other: list[RowTable]) -> Tables:
-    """Pairs tables by name where one run has all the names of the other, and else by position and width."""
-    own_names, other_names = _by_name(own), _by_name(other)
-    if own_names and other_names and (own_names.keys() <= other_names.keys() or other_names.keys() <= own_names.keys()):
-        return [(table, other_names[name]) for name, table in own_names.items() if name in other_names]
-    pairs, free = [], list(other)
-    for table in own:
-        partner = next((each for each in free if each.width == table.width), None)
-        if partner is not None:
-            free.remove(partner)
-            pairs.append((table, partner))
-    return pairs
-
-
-def match_rows(own: ModelRun, other: ModelRun) -> Optional[RowMatch]:
-    """Finds which rows of two model runs are the same, whatever the batches were.
-
-    It returns None where they have no row in common, and cannot be paired by position either.
-    """
-    are_as_many = own.row_count == other.row_count and own.is_whole and other.is_whole
-    inputs = _paired_tables(own.inputs, other.inputs) or [(own.inputs[0], other.inputs[0])]
-    match = _match(inputs, are_as_many)
-    if (match is None or match.differing) and max(len(own.inputs), len(other.inputs)) > 1:
-        # A function may take labels too, and tensors may have been passed in another order.
-        by_value = _paired_by_value(own.inputs, other.inputs)
-        second = _match(by_value, are_as_many) if len(by_value) == len(inputs) else None
-        if second is not None and not second.differing:
-            return second._replace(is_swapped=len(own.inputs) == len(other.inputs))
-    return match
-
-
-def _paired_by_value(own: list[RowTable], other: list[RowTable]) -> Tables:
-    pairs, free = [], list(other)
-    for table in own:
-        first = table.take(np.arange(min(len(table.rows), _ROWS_AT_ONCE)))
-        counts = [len(_look_up([(first, each)])[0]) if each.width == table.width else 0 for each in free]
-        if any(counts):
-            pairs.append((table, free.pop(int(np.argmax(counts)))))
-    return pairs
-
-
-def _match(inputs: Tables, are_as_many: bool) -> Optional[RowMatch]:
-    counts = [len(table.rows) for table in inputs[0]]
-    places = np.arange(min(counts))
-    in_place = _are_same_in_all(inputs, places, places)
-    if in_place.all():
-        return RowMatch(places, places, inputs)
-    mine, theirs = _look_up(inputs)
-    is_shifted = len(mine) > np.count_nonzero(in_place)
-    if is_shifted and (not are_as_many or 2 * len(mine) >= counts[0]):
-        return RowMatch(mine, theirs, inputs)
-    is_rescaled = any(rows.linear_relation(own.take(places), other.take(places)) for own, other in inputs)
-    if are_as_many or is_rescaled or 2 * np.count_nonzero(in_place) >= len(places):
-        return RowMatch(places, places, inputs, int(np.count_nonzero(~in_place)))
-    return RowMatch(mine, theirs, inputs) if len(mine) else None
-
-
-def _closeness(own: RowTable, other: RowTable) -> float:
-    """Returns how far the fingerprints of one row may be apart."""
-    return _CLOSE * max(own.scale, other.scale) + rows.STEPS * (own.step + other.step) or 1e-30
-
-
-def _are_same(own: RowTable, other: RowTable) -> np.ndarray:
-    """Tells for each row of two aligned tables whether it is the same in both."""
-    is_close = (np.abs(own.rows - other.rows) <= _closeness(own, other)).all(axis=1)
-    if own.step or other.step:
-        return is_close
-    return is_close & (rows.errors(own, other) <= _SAME_ELEMENT)
-
-
-def _are_same_in_all(inputs: Tables, mine: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    return np.all([_are_same(own.take(mine), other.take(theirs)) for own, other in inputs], axis=0)
-
-
-def _look_up(inputs: Tables) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the candidate's rows that the reference has too, and where it has each."""
-    own_keys = np.hstack([own.rows / _closeness(own, other) for own, other in inputs])
-    other_keys = np.hstack([other.rows / _closeness(own, other) for own, other in inputs])
-    nearest = []
-    for start in range(0, len(own_keys), _ROWS_AT_ONCE):
-        block = own_keys[start : start + _ROWS_AT_ONCE]
-        apart = sum(np.abs(block[:, [column]] - other_keys[:, column]) for column in range(block.shape[1]))
-        nearest.append(np.argmin(apart, axis=1))
-    mine, theirs = np.arange(len(own_keys)), np.concatenate(nearest)
-    found = _are_same_in_all(inputs, mine, theirs)
-    return mine[found], theirs[found]
-
-
 class ModelAgreement(enum.Enum):
     """Says what laying the results of two model runs side by side showed."""
 
@@ -368,7 +280,95 @@ class ModelPair:
         return [("outputs", own, other)] if own.split(" ", 1)[1] != other.split(" ", 1)[1] else []
 
 
+def _are_same(own: RowTable, other: RowTable) -> np.ndarray:
+    """Tells for each row of two aligned tables whether it is the same in both."""
+    is_close = (np.abs(own.rows - other.rows) <= _closeness(own, other)).all(axis=1)
+    if own.step or other.step:
+        return is_close
+    return is_close & (rows.errors(own, other) <= _SAME_ELEMENT)
+
+
+def _closeness(own: RowTable, other: RowTable) -> float:
+    """Returns how far the fingerprints of one row may be apart."""
+    return _CLOSE * max(own.scale, other.scale) + rows.STEPS * (own.step + other.step) or 1e-30
+
+
+def match_rows(own: ModelRun, other: ModelRun) -> Optional[RowMatch]:
+    """Finds which rows of two model runs are the same, whatever the batches were.
+
+    It returns None where they have no row in common, and cannot be paired by position either.
+    """
+    are_as_many = own.row_count == other.row_count and own.is_whole and other.is_whole
+    inputs = _paired_tables(own.inputs, other.inputs) or [(own.inputs[0], other.inputs[0])]
+    match = _match(inputs, are_as_many)
+    if (match is None or match.differing) and max(len(own.inputs), len(other.inputs)) > 1:
+        # A function may take labels too, and tensors may have been passed in another order.
+        by_value = _paired_by_value(own.inputs, other.inputs)
+        second = _match(by_value, are_as_many) if len(by_value) == len(inputs) else None
+        if second is not None and not second.differing:
+            return second._replace(is_swapped=len(own.inputs) == len(other.inputs))
+    return match
+
+
+def _paired_tables(own: list[RowTable], other: list[RowTable]) -> Tables:
+    """Pairs tables by name where one run has all the names of the other, and else by position and width."""
+    own_names, other_names = _by_name(own), _by_name(other)
+    if own_names and other_names and (own_names.keys() <= other_names.keys() or other_names.keys() <= own_names.keys()):
+        return [(table, other_names[name]) for name, table in own_names.items() if name in other_names]
+    pairs, free = [], list(other)
+    for table in own:
+        partner = next((each for each in free if each.width == table.width), None)
+        if partner is not None:
+            free.remove(partner)
+            pairs.append((table, partner))
+    return pairs
+
+
 def _by_name(tables: list[RowTable]) -> dict[str, RowTable]:
     """Returns the tables by name, or nothing unless each has a name of its own."""
     named = {table.name: table for table in tables}
     return named if "" not in named and len(named) == len(tables) else {}
+
+
+def _match(inputs: Tables, are_as_many: bool) -> Optional[RowMatch]:
+    counts = [len(table.rows) for table in inputs[0]]
+    places = np.arange(min(counts))
+    in_place = _are_same_in_all(inputs, places, places)
+    if in_place.all():
+        return RowMatch(places, places, inputs)
+    mine, theirs = _look_up(inputs)
+    is_shifted = len(mine) > np.count_nonzero(in_place)
+    if is_shifted and (not are_as_many or 2 * len(mine) >= counts[0]):
+        return RowMatch(mine, theirs, inputs)
+    is_rescaled = any(rows.linear_relation(own.take(places), other.take(places)) for own, other in inputs)
+    if are_as_many or is_rescaled or 2 * np.count_nonzero(in_place) >= len(places):
+        return RowMatch(places, places, inputs, int(np.count_nonzero(~in_place)))
+    return RowMatch(mine, theirs, inputs) if len(mine) else None
+
+
+def _are_same_in_all(inputs: Tables, mine: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    return np.all([_are_same(own.take(mine), other.take(theirs)) for own, other in inputs], axis=0)
+
+
+def _look_up(inputs: Tables) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the candidate's rows that the reference has too, and where it has each."""
+    own_keys = np.hstack([own.rows / _closeness(own, other) for own, other in inputs])
+    other_keys = np.hstack([other.rows / _closeness(own, other) for own, other in inputs])
+    nearest = []
+    for start in range(0, len(own_keys), _ROWS_AT_ONCE):
+        block = own_keys[start : start + _ROWS_AT_ONCE]
+        apart = sum(np.abs(block[:, [column]] - other_keys[:, column]) for column in range(block.shape[1]))
+        nearest.append(np.argmin(apart, axis=1))
+    mine, theirs = np.arange(len(own_keys)), np.concatenate(nearest)
+    found = _are_same_in_all(inputs, mine, theirs)
+    return mine[found], theirs[found]
+
+
+def _paired_by_value(own: list[RowTable], other: list[RowTable]) -> Tables:
+    pairs, free = [], list(other)
+    for table in own:
+        first = table.take(np.arange(min(len(table.rows), _ROWS_AT_ONCE)))
+        counts = [len(_look_up([(first, each)])[0]) if each.width == table.width else 0 for each in free]
+        if any(counts):
+            pairs.append((table, free.pop(int(np.argmax(counts)))))
+    return pairs

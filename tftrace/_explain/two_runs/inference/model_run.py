@@ -222,6 +222,10 @@ def _continues(first: Inference, second: Inference, batches: dict[int, list[Infe
     return first.way is second.way is not Way.EVALUATE and is_alike
 
 
+def _modes(batch: InferenceBatch) -> list[tuple[bool, bool, dict[str, str]]]:
+    return [(call.training, call.gets_mask, call.settings) for call in batch.layers]
+
+
 def _form(batch: InferenceBatch) -> tuple[list[bool], int]:
     return [column.is_input for column in batch.columns], len(batch.outputs)
 
@@ -331,7 +335,3 @@ def kept_rows(tensor: Union[Column, Activation]) -> np.ndarray:
     """Returns the rows of a tensor that is known to have them."""
     assert tensor.rows is not None
     return tensor.rows
-
-
-def _modes(batch: InferenceBatch) -> list[tuple[bool, bool, dict[str, str]]]:
-    return [(call.training, call.gets_mask, call.settings) for call in batch.layers]

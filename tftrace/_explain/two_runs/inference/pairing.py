@@ -55,38 +55,6 @@ def pair_up(own: list[ModelRun], other: list[ModelRun], both_trained: bool, drif
     return Pairing(_with_earlier(pairs, drift), has_leftovers)
 
 
-def _with_earlier(pairs: list[ModelPair], drift: float) -> list[ModelPair]:
-    """Adds a pair for each earlier set of weights, such as a checkpoint, where both went through equally many."""
-    found = []
-    for pair in pairs:
-        if len(pair.own.earlier) == len(pair.other.earlier):
-            for own, other in zip(pair.own.earlier, pair.other.earlier):
-                found += _on_same_rows(own, other, drift)
-    return [*pairs, *found]
-
-
-def _on_same_rows(own: ModelRun, other: ModelRun, drift: float) -> list[ModelPair]:
-    """Returns the two as one pair, or nothing if their rows cannot be matched."""
-    match = match_rows(own, other)
-    return [] if match is None else [ModelPair(own, other, match, drift)]
-
-
-def final_pair(own: list[ModelRun], other: list[ModelRun]) -> Optional[ModelPair]:
-    """Pairs the last model run of each log, if both came after all training and have the same rows."""
-    if not own or not other or any(models[-1].steps_before <= max(models[-1].run.steps) for models in (own, other)):
-        return None
-    match = match_rows(own[-1], other[-1])
-    return None if match is None or match.differing else ModelPair(own[-1], other[-1], match, 0.0)
-
-
-def _latest(models: list[ModelRun]) -> list[ModelRun]:
-    return [model for model in models if model.steps_before == models[-1].steps_before]
-
-
-def _is_real_model(model: ModelRun) -> bool:
-    return bool(model.weight_counts) or model.is_export or bool(model.event.feed)
-
-
 def _pairs(
     own: list[ModelRun], other: list[ModelRun], drift: float, is_final: bool, may_lack_weights: bool
 ) -> list[ModelPair]:
@@ -111,10 +79,64 @@ def _pairs(
     return sorted(chosen, key=lambda pair: pair.own.event.order)
 
 
-def _is_main(pair: ModelPair, models: list[ModelRun]) -> bool:
-    """Tells a real call from one that only warms its model up before a longer one."""
-    later = [model for model in models if model.event.model == pair.own.event.model and model is not pair.own]
-    return all(model.row_count <= pair.own.row_count for model in later)
+def _with_chains(models: list[ModelRun], others: list[ModelRun], drift: float) -> list[ModelRun]:
+    """Joins models that ran one after the other, where the other run has them as one."""
+    for whole in others:
+        best, span = 0.0, slice(0, 1)
+        for start in range(len(models)):
+            counts: Counter[int] = Counter()
+            for stop in range(start, len(models)):
+                if not _may_follow(models[start:stop], models[stop]):
+                    break
+                counts += models[stop].weight_counts
+                score = likeness(counts, whole.weight_counts) or 0.0
+                if score > best or (score == best and stop - start + 1 < span.stop - span.start):
+                    best, span = score, slice(start, stop + 1)
+        if best < ALIKE:
+            continue
+        wider = _with_weightless_ends(models, span)
+        if wider != span and not _gives_the_same(chained(models[span]), whole, drift):
+            span = wider
+        if span.stop - span.start > 1:
+            models = [*models[: span.start], chained(models[span]), *models[span.stop :]]
+    return models
+
+
+def _may_follow(parts: list[ModelRun], model: ModelRun) -> bool:
+    return all(part.row_count == model.row_count and part.event.model != model.event.model for part in parts)
+
+
+def _with_weightless_ends(models: list[ModelRun], span: slice) -> slice:
+    start, stop = span.start, span.stop
+    while start and not models[start - 1].weight_counts and _feeds(models[start - 1], models[start]):
+        start -= 1
+    while stop < len(models) and not models[stop].weight_counts and _feeds(models[stop - 1], models[stop]):
+        stop += 1
+    return slice(start, stop)
+
+
+def _feeds(first: ModelRun, second: ModelRun) -> bool:
+    """Tells whether one layer's output is the next one's input.
+
+    A plain function without weights does not count, since it is as likely to be a metric.
+    """
+    if not (first.layers and second.layers):
+        return False
+    return any(np.array_equal(output.rows, given.rows) for output in first.outputs for given in second.inputs)
+
+
+def _gives_the_same(own: ModelRun, other: ModelRun, drift: float) -> bool:
+    return any(pair.agreement is ModelAgreement.SAME_OUTPUTS for pair in _on_same_rows(own, other, drift))
+
+
+def _on_same_rows(own: ModelRun, other: ModelRun, drift: float) -> list[ModelPair]:
+    """Returns the two as one pair, or nothing if their rows cannot be matched."""
+    match = match_rows(own, other)
+    return [] if match is None else [ModelPair(own, other, match, drift)]
+
+
+def _is_real_model(model: ModelRun) -> bool:
+    return bool(model.weight_counts) or model.is_export or bool(model.event.feed)
 
 
 def _likeness(pair: ModelPair) -> float:
@@ -144,55 +166,33 @@ def _merit(pair: ModelPair) -> tuple[bool, float, bool, bool, bool]:
     return is_signature, round(_likeness(pair), 2), pair.has_same_rows, pair.own.way is pair.other.way, pair.agrees
 
 
-def _with_chains(models: list[ModelRun], others: list[ModelRun], drift: float) -> list[ModelRun]:
-    """Joins models that ran one after the other, where the other run has them as one."""
-    for whole in others:
-        best, span = 0.0, slice(0, 1)
-        for start in range(len(models)):
-            counts: Counter[int] = Counter()
-            for stop in range(start, len(models)):
-                if not _may_follow(models[start:stop], models[stop]):
-                    break
-                counts += models[stop].weight_counts
-                score = likeness(counts, whole.weight_counts) or 0.0
-                if score > best or (score == best and stop - start + 1 < span.stop - span.start):
-                    best, span = score, slice(start, stop + 1)
-        if best < ALIKE:
-            continue
-        wider = _with_weightless_ends(models, span)
-        if wider != span and not _gives_the_same(chained(models[span]), whole, drift):
-            span = wider
-        if span.stop - span.start > 1:
-            models = [*models[: span.start], chained(models[span]), *models[span.stop :]]
-    return models
-
-
-def _gives_the_same(own: ModelRun, other: ModelRun, drift: float) -> bool:
-    return any(pair.agreement is ModelAgreement.SAME_OUTPUTS for pair in _on_same_rows(own, other, drift))
-
-
-def _may_follow(parts: list[ModelRun], model: ModelRun) -> bool:
-    return all(part.row_count == model.row_count and part.event.model != model.event.model for part in parts)
-
-
-def _with_weightless_ends(models: list[ModelRun], span: slice) -> slice:
-    start, stop = span.start, span.stop
-    while start and not models[start - 1].weight_counts and _feeds(models[start - 1], models[start]):
-        start -= 1
-    while stop < len(models) and not models[stop].weight_counts and _feeds(models[stop - 1], models[stop]):
-        stop += 1
-    return slice(start, stop)
-
-
-def _feeds(first: ModelRun, second: ModelRun) -> bool:
-    """Tells whether one layer's output is the next one's input.
-
-    A plain function without weights does not count, since it is as likely to be a metric.
-    """
-    if not (first.layers and second.layers):
-        return False
-    return any(np.array_equal(output.rows, given.rows) for output in first.outputs for given in second.inputs)
+def _is_main(pair: ModelPair, models: list[ModelRun]) -> bool:
+    """Tells a real call from one that only warms its model up before a longer one."""
+    later = [model for model in models if model.event.model == pair.own.event.model and model is not pair.own]
+    return all(model.row_count <= pair.own.row_count for model in later)
 
 
 def _identities(pair: ModelPair) -> set[tuple[str, int]]:
     return {(model.name, model.event.model) for model in pair.models}
+
+
+def _latest(models: list[ModelRun]) -> list[ModelRun]:
+    return [model for model in models if model.steps_before == models[-1].steps_before]
+
+
+def _with_earlier(pairs: list[ModelPair], drift: float) -> list[ModelPair]:
+    """Adds a pair for each earlier set of weights, such as a checkpoint, where both went through equally many."""
+    found = []
+    for pair in pairs:
+        if len(pair.own.earlier) == len(pair.other.earlier):
+            for own, other in zip(pair.own.earlier, pair.other.earlier):
+                found += _on_same_rows(own, other, drift)
+    return [*pairs, *found]
+
+
+def final_pair(own: list[ModelRun], other: list[ModelRun]) -> Optional[ModelPair]:
+    """Pairs the last model run of each log, if both came after all training and have the same rows."""
+    if not own or not other or any(models[-1].steps_before <= max(models[-1].run.steps) for models in (own, other)):
+        return None
+    match = match_rows(own[-1], other[-1])
+    return None if match is None or match.differing else ModelPair(own[-1], other[-1], match, 0.0)

@@ -18,29 +18,6 @@ _FEWEST_STEPS = 8
 _VISIBLE, _LARGE = 0.03, 0.2
 
 
-def _quantized(pair: ModelPair) -> ModelRun:
-    return pair.own if pair.own.is_quantized else pair.other
-
-
-def _input_grid(model: ModelRun) -> Optional[Grid]:
-    """Returns the grid of an integer input, or of the op that quantizes a float one."""
-    given = model.places_of(Role.INPUT)
-    for at, each in enumerate(model.activations):
-        is_converted = len(each.after) == 1 and each.after[0] in given and not each.constants
-        if each.grid and (at in given or (is_converted and model.activations[each.after[0]].grid is None)):
-            return each.grid
-    return None
-
-
-def _finding(pair: ModelPair, subject: str, message: str, fix: Fix, seen: str, layer: Optional[int] = None) -> Finding:
-    lead = pair.layers.lead
-    call = None if layer is None else lead.layer_of(lead.activations[layer])
-    shown = [*pair.calling_lines(_quantized(pair))[:2], call.created_at if call else None]
-    proof = sentences(seen, pair.effect_sentence())
-    numbers = pair.output_numbers()
-    return make_finding(Kind.QUANTIZATION, subject, message, fix, shown, None, proof=proof, numbers=numbers)
-
-
 def inputs_out_of_range(pair: ModelPair) -> Optional[Finding]:
     """Finds inputs beyond the range that the model was calibrated for."""
     model = _quantized(pair)
@@ -58,6 +35,36 @@ def inputs_out_of_range(pair: ModelPair) -> Optional[Finding]:
     if grid.clipped:
         seen += f" It clipped {percent(grid.clipped)} of the first batch's values."
     return _finding(pair, "range of the inputs", message, _CALIBRATE, seen)
+
+
+def _quantized(pair: ModelPair) -> ModelRun:
+    return pair.own if pair.own.is_quantized else pair.other
+
+
+def _input_grid(model: ModelRun) -> Optional[Grid]:
+    """Returns the grid of an integer input, or of the op that quantizes a float one."""
+    given = model.places_of(Role.INPUT)
+    for at, each in enumerate(model.activations):
+        is_converted = len(each.after) == 1 and each.after[0] in given and not each.constants
+        if each.grid and (at in given or (is_converted and model.activations[each.after[0]].grid is None)):
+            return each.grid
+    return None
+
+
+def _ranges_sentence(model: ModelRun, grid: Grid, given: RowTable) -> str:
+    return (
+        f"The {model.name} was calibrated for inputs in the range {grid.low:.4g} to {grid.high:.4g}, but they run from "
+        f"{given.low:.4g} to {given.high:.4g}."
+    )
+
+
+def _finding(pair: ModelPair, subject: str, message: str, fix: Fix, seen: str, layer: Optional[int] = None) -> Finding:
+    lead = pair.layers.lead
+    call = None if layer is None else lead.layer_of(lead.activations[layer])
+    shown = [*pair.calling_lines(_quantized(pair))[:2], call.created_at if call else None]
+    proof = sentences(seen, pair.effect_sentence())
+    numbers = pair.output_numbers()
+    return make_finding(Kind.QUANTIZATION, subject, message, fix, shown, None, proof=proof, numbers=numbers)
 
 
 def inputs_not_scaled(pair: ModelPair) -> Optional[Finding]:
@@ -154,10 +161,3 @@ def large_rounding(pair: ModelPair) -> Optional[Finding]:
     fix = Fix("Measure its accuracy. If that falls, use 16-bit activations or quantization-aware training.")
     shown = pair.calling_lines(model)
     return make_finding(Kind.QUANTIZATION, "rounding to steps", message, fix, shown, None, proof=None, severity=NOTE)
-
-
-def _ranges_sentence(model: ModelRun, grid: Grid, given: RowTable) -> str:
-    return (
-        f"The {model.name} was calibrated for inputs in the range {grid.low:.4g} to {grid.high:.4g}, but they run from "
-        f"{given.low:.4g} to {given.high:.4g}."
-    )

@@ -42,14 +42,14 @@ def matched_weights(pair: ModelPair) -> WeightPairs:
     return [(mine, theirs) for mine, theirs in pairs if mine.sketch.shape == theirs.sketch.shape]
 
 
+def _as_variables(weights: dict[int, Weight]) -> Variables:
+    return Variables([each.info for each in weights.values()], {key: each.sketch for key, each in weights.items()})
+
+
 def differing_weights(pair: ModelPair) -> WeightPairs:
     """Returns the paired weights that differ by far more than rounding in training has parted them."""
     limit = max(_SAME, 100 * pair.drift)
     return [(a, b) for a, b in matched_weights(pair) if relative_distance(a.sketch, b.sketch) > limit]
-
-
-def _is_state(both: tuple[Weight, Weight]) -> bool:
-    return any(weight.info.is_state for weight in both)
 
 
 def other_weights(pair: ModelPair) -> Optional[Finding]:
@@ -76,8 +76,34 @@ def other_weights(pair: ModelPair) -> Optional[Finding]:
     return with_lines(found, [found.location, *restoring, *found.related])
 
 
+def _is_state(both: tuple[Weight, Weight]) -> bool:
+    return any(weight.info.is_state for weight in both)
+
+
+def _name(both: tuple[Weight, Weight]) -> str:
+    """Returns a variable's name with its layer's, where one run knows its layers."""
+    info = next((weight.info for weight in both if weight.info.layer), both[0].info)
+    name = short_name(info)
+    # Keras 2 leaves the layer's name out for a variable that `adapt` made.
+    return f"{info.layer}/{name}" if info.layer and "/" not in name else name
+
+
 def _largest(differing: WeightPairs) -> int:
     return max(weight.value_count for weight, _ in differing)
+
+
+def _finding(pair: ModelPair, kind: Kind, differing: WeightPairs, message: str, fix: Fix) -> Finding:
+    own, other = differing[0]
+    name = _name(differing[0])
+    seen = (
+        f"The variables were sampled just before the models ran. The samples of {name} differ by "
+        f"{percent(relative_distance(own.sketch, other.sketch))} of their size."
+    )
+    assigned = lines.assigning(pair.own.event.assignments, [own.info.key])
+    shown = [own.info.created_at, *assigned, pair.own.line, other.info.created_at, *pair.calling_lines()]
+    numbers = [(f"typical size of {name}", f"{pair.own.name} {own.size:.4g}", f"{pair.other.name} {other.size:.4g}")]
+    subject, proof = few_names(map(_name, differing)), sentences(seen, pair.effect_sentence())
+    return make_finding(kind, subject, message, fix, shown, None, proof=proof, numbers=numbers)
 
 
 def other_state(pair: ModelPair) -> Optional[Finding]:
@@ -111,29 +137,3 @@ def _parts_before(pair: ModelPair, owners: set[str]) -> bool:
     first = lead.activations[pair.differing_layers[0]].layer if pair.differing_layers else None
     places = [at for at, call in enumerate(lead.layers) if call.name in owners]
     return first is not None and bool(places) and first < places[0]
-
-
-def _name(both: tuple[Weight, Weight]) -> str:
-    """Returns a variable's name with its layer's, where one run knows its layers."""
-    info = next((weight.info for weight in both if weight.info.layer), both[0].info)
-    name = short_name(info)
-    # Keras 2 leaves the layer's name out for a variable that `adapt` made.
-    return f"{info.layer}/{name}" if info.layer and "/" not in name else name
-
-
-def _finding(pair: ModelPair, kind: Kind, differing: WeightPairs, message: str, fix: Fix) -> Finding:
-    own, other = differing[0]
-    name = _name(differing[0])
-    seen = (
-        f"The variables were sampled just before the models ran. The samples of {name} differ by "
-        f"{percent(relative_distance(own.sketch, other.sketch))} of their size."
-    )
-    assigned = lines.assigning(pair.own.event.assignments, [own.info.key])
-    shown = [own.info.created_at, *assigned, pair.own.line, other.info.created_at, *pair.calling_lines()]
-    numbers = [(f"typical size of {name}", f"{pair.own.name} {own.size:.4g}", f"{pair.other.name} {other.size:.4g}")]
-    subject, proof = few_names(map(_name, differing)), sentences(seen, pair.effect_sentence())
-    return make_finding(kind, subject, message, fix, shown, None, proof=proof, numbers=numbers)
-
-
-def _as_variables(weights: dict[int, Weight]) -> Variables:
-    return Variables([each.info for each in weights.values()], {key: each.sketch for key, each in weights.items()})

@@ -30,7 +30,6 @@ _ROUNDING = 1e-4
 _HALF_PRECISION_ROUNDING = 3e-2
 # A gradient this far below the largest is zero but for rounding, which Adam then turns into full-size steps.
 _NOISE_GRADIENT = 1e-5
-
 # The candidate's array, and the reference's.
 Arrays = tuple[np.ndarray, np.ndarray]
 _MOST_RESTORES = 16
@@ -311,48 +310,6 @@ class RunPair:
         return {key for key, peak in peaks.items() if 0 < peak < limit}
 
 
-def _updates_by_variable(step: TrainingStep) -> dict[int, Update]:
-    found: dict[int, Update] = {}
-    for update in step.updates:
-        for part in step.parts:
-            found.update((part.keys[name], update) for name in update.optimizer.variables if name in part.keys)
-    return found
-
-
-def _numbers_row(pair: RunPair, what: str, own: float, other: float) -> NumbersRow:
-    return what, f"{pair.candidate.name} {own:.6g}", f"{pair.reference.name} {other:.6g}"
-
-
-def step_numbers(pair: RunPair, index: int) -> list[NumbersRow]:
-    """Returns both losses and the gradient that differs most, for the numbers of a finding."""
-    own, other = pair.steps(index)
-    rows = []
-    if own.loss is not None and other.loss is not None:
-        rows.append(_numbers_row(pair, "loss", own.loss, other.loss))
-    distances = pair.gradient_distances(index)
-    if distances:
-        key = max(distances, key=distances.__getitem__)
-        name = short_name(pair.candidate.variables[key])
-        rows.append(_numbers_row(pair, f"gradient norm of {name}", *pair.norm_pairs(index)[key]))
-    return rows
-
-
-def effect_on_gradients(pair: RunPair, index: int) -> str:
-    """Says for a proof how far a step's gradients differ. It is empty where they do not."""
-    apart = max(pair.gradient_distances(index).values(), default=0.0)
-    return f"The gradients of that step differ by up to {percent(apart)}." if apart > pair.tolerance else ""
-
-
-def effect_on_weights(pair: RunPair, index: int) -> str:
-    """Says for a proof how far the weights differ when they first do after this step, if they ever do."""
-    for later, weights in pair.weight_distances.items():
-        if later > index and pair.differ(weights):
-            return (
-                f"After step {later - 1} the weights differ by {percent(weights.overall)} of how far they have moved."
-            )
-    return ""
-
-
 def _aligned(run: TrainingRun, other: TrainingRun) -> TrainingRun:
     """Numbers the steps of a resumed run as the uninterrupted run numbers them."""
     if not run.steps or not other.steps:
@@ -387,16 +344,9 @@ def _first_index(run: TrainingRun, other: TrainingRun) -> Optional[int]:
     return by_count if step.count and by_count else _index_of_epoch(_first_epoch(run), other)
 
 
-def _step_back(run: TrainingRun, other: TrainingRun, index: int) -> Optional[tuple[int, int]]:
-    """Returns (index, earlier index) if the restore before this step went back to the weights of an earlier one.
-
-    That counts only where it brings the runs' lengths closer. Otherwise the old file is the fault itself.
-    """
-    earlier = _index_of_weights(run.weights.get(index, {}), run) if index > min(run.steps) else None
-    extra = max(run.steps) - max(other.steps)
-    if not earlier or abs(extra - (index - earlier)) >= abs(extra):
-        return None
-    return index, earlier
+def _first_epoch(run: TrainingRun) -> int:
+    text = run.fit_argument(run.steps[min(run.steps)], "initial_epoch") or ""
+    return int(text) if text.isdecimal() else 0
 
 
 def _index_of_weights(sample: Sketches, run: TrainingRun) -> Optional[int]:
@@ -418,11 +368,6 @@ def _have_the_same_numbers(own: TrainingStep, other: TrainingStep) -> bool:
     return all(math.isclose(a or 0.0, b or 0.0, rel_tol=_SAME_NUMBER) for a, b in zip(mine, theirs))
 
 
-def _first_epoch(run: TrainingRun) -> int:
-    text = run.fit_argument(run.steps[min(run.steps)], "initial_epoch") or ""
-    return int(text) if text.isdecimal() else 0
-
-
 def _index_of_epoch(epoch: int, run: TrainingRun) -> Optional[int]:
     ends = [event for event in run.of(Reported) if event.inference is None and event.metric is None]
     finished = epoch - _first_epoch(run)
@@ -430,6 +375,18 @@ def _index_of_epoch(epoch: int, run: TrainingRun) -> Optional[int]:
         return None
     index = run.steps_before(ends[finished - 1].step, ends[finished - 1].order)
     return index if index in run.steps else None
+
+
+def _step_back(run: TrainingRun, other: TrainingRun, index: int) -> Optional[tuple[int, int]]:
+    """Returns (index, earlier index) if the restore before this step went back to the weights of an earlier one.
+
+    That counts only where it brings the runs' lengths closer. Otherwise the old file is the fault itself.
+    """
+    earlier = _index_of_weights(run.weights.get(index, {}), run) if index > min(run.steps) else None
+    extra = max(run.steps) - max(other.steps)
+    if not earlier or abs(extra - (index - earlier)) >= abs(extra):
+        return None
+    return index, earlier
 
 
 def _without_trial(run: TrainingRun, other: TrainingRun) -> TrainingRun:
@@ -464,5 +421,47 @@ def _changes_weights(step: TrainingStep) -> bool:
     return any(update.learning_rate for update in step.updates) and 0 < sum(norms) < math.inf
 
 
+def _updates_by_variable(step: TrainingStep) -> dict[int, Update]:
+    found: dict[int, Update] = {}
+    for update in step.updates:
+        for part in step.parts:
+            found.update((part.keys[name], update) for name in update.optimizer.variables if name in part.keys)
+    return found
+
+
 def _computes_in_16_bits(step: TrainingStep) -> bool:
     return any("16" in call.settings.get("compute_dtype", "") for call in step.layers)
+
+
+def step_numbers(pair: RunPair, index: int) -> list[NumbersRow]:
+    """Returns both losses and the gradient that differs most, for the numbers of a finding."""
+    own, other = pair.steps(index)
+    rows = []
+    if own.loss is not None and other.loss is not None:
+        rows.append(_numbers_row(pair, "loss", own.loss, other.loss))
+    distances = pair.gradient_distances(index)
+    if distances:
+        key = max(distances, key=distances.__getitem__)
+        name = short_name(pair.candidate.variables[key])
+        rows.append(_numbers_row(pair, f"gradient norm of {name}", *pair.norm_pairs(index)[key]))
+    return rows
+
+
+def _numbers_row(pair: RunPair, what: str, own: float, other: float) -> NumbersRow:
+    return what, f"{pair.candidate.name} {own:.6g}", f"{pair.reference.name} {other:.6g}"
+
+
+def effect_on_gradients(pair: RunPair, index: int) -> str:
+    """Says for a proof how far a step's gradients differ. It is empty where they do not."""
+    apart = max(pair.gradient_distances(index).values(), default=0.0)
+    return f"The gradients of that step differ by up to {percent(apart)}." if apart > pair.tolerance else ""
+
+
+def effect_on_weights(pair: RunPair, index: int) -> str:
+    """Says for a proof how far the weights differ when they first do after this step, if they ever do."""
+    for later, weights in pair.weight_distances.items():
+        if later > index and pair.differ(weights):
+            return (
+                f"After step {later - 1} the weights differ by {percent(weights.overall)} of how far they have moved."
+            )
+    return ""

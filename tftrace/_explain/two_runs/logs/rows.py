@@ -65,6 +65,13 @@ class RowTable:
         return int(np.prod(self.shape[1:]))
 
 
+class Rescaling(NamedTuple):
+    """Says how one table follows from another."""
+
+    factor: float
+    is_shifted: bool
+
+
 def tables_of(step: TrainingStep) -> list[RowTable]:
     """Returns a table for each tensor of a step's batch, or nothing where the batch was not kept."""
     batches = step.batches
@@ -218,6 +225,10 @@ def same_inputs(own: list[RowTable], other: list[RowTable]) -> bool:
     return same_rows(inputs_of(own), inputs_of(other), scale_of(other))
 
 
+def _has_equal(table: RowTable, others: list[RowTable]) -> bool:
+    return any(same_rows(table.rows, other.rows, table.scale) for other in others)
+
+
 def input_count(tables: list[RowTable]) -> int:
     return sum(table.is_input for table in tables)
 
@@ -229,13 +240,6 @@ def label_count(tables: list[RowTable]) -> int:
 
 def distinct_count(rows: np.ndarray) -> int:
     return len(np.unique(rows, axis=0))
-
-
-class Rescaling(NamedTuple):
-    """Says how one table follows from another."""
-
-    factor: float
-    is_shifted: bool
 
 
 def linear_relation(own: RowTable, other: RowTable) -> Optional[Rescaling]:
@@ -267,12 +271,6 @@ def describe_change(names: tuple[str, str], noun: str, own: RowTable, other: Row
     return _by_column(theirs, own, other) or f"{mine} are {theirs} shifted by {own.low - other.low:.4g}."
 
 
-def extents_row(names: tuple[str, str], noun: str, own: RowTable, other: RowTable) -> NumbersRow:
-    """Returns the shape and range of both tables, for the numbers of a finding."""
-    texts = [f"{table.shape}, {table.low:.4g} to {table.high:.4g}" for table in (own, other)]
-    return noun, f"{names[0]} {texts[0]}", f"{names[1]} {texts[1]}"
-
-
 def _by_column(theirs: str, own: RowTable, other: RowTable) -> str:
     """Says which columns differ and how. It is empty where they were not kept, or nothing can be said of any."""
     word = "column" if own.is_whole else "channel"
@@ -294,6 +292,12 @@ def _by_column(theirs: str, own: RowTable, other: RowTable) -> str:
     rest = f" The other {word}s are equal." if len(differing) < len(mine) else ""
     sentence = "; ".join(clauses)
     return f"{sentence[0].upper()}{sentence[1:]}.{rest}"
+
+
+def _equal(own: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return np.isclose(
+        own, other, rtol=_SAME_VALUE, atol=_SAME_VALUE * np.nanmedian(np.abs(other)) / 100, equal_nan=True
+    )
 
 
 def _change_in_column(
@@ -320,11 +324,7 @@ def _change_in_column(
     return f"the values are {' '.join(parts)}"
 
 
-def _equal(own: np.ndarray, other: np.ndarray) -> np.ndarray:
-    return np.isclose(
-        own, other, rtol=_SAME_VALUE, atol=_SAME_VALUE * np.nanmedian(np.abs(other)) / 100, equal_nan=True
-    )
-
-
-def _has_equal(table: RowTable, others: list[RowTable]) -> bool:
-    return any(same_rows(table.rows, other.rows, table.scale) for other in others)
+def extents_row(names: tuple[str, str], noun: str, own: RowTable, other: RowTable) -> NumbersRow:
+    """Returns the shape and range of both tables, for the numbers of a finding."""
+    texts = [f"{table.shape}, {table.low:.4g} to {table.high:.4g}" for table in (own, other)]
+    return noun, f"{names[0]} {texts[0]}", f"{names[1]} {texts[1]}"

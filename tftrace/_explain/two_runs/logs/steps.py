@@ -172,17 +172,6 @@ class TrainingStep:
         return {key for name, key in keys.items() if name in updated}
 
 
-def _accumulation_of(update: Update) -> int:
-    """Returns how many calls of the optimizer make one update. Keras 3 can accumulate several."""
-    setting = update.optimizer.hyperparameters.get("gradient_accumulation_steps", "")
-    return max(1, int(setting)) if setting.isdecimal() else 1
-
-
-def updates_before(update: Update) -> Optional[int]:
-    """Returns how many updates the optimizer had made before this one, or None if it does not count."""
-    return None if update.iteration is None else (update.iteration - 1) // _accumulation_of(update)
-
-
 class TrainingRun:
     """Holds the training in one log: its steps, numbered from 0, and the samples of the weights between them."""
 
@@ -406,22 +395,15 @@ class TrainingRun:
         return any(not np.array_equal(first[key], last[key]) for key in keys)
 
 
-def _index_after(step: TrainingStep, part: Part) -> int:
-    """Returns the index of the step that a gradient begins. It skips steps that were dropped to save memory."""
-    updates_since = part.gradient.step - step.parts[0].gradient.step
-    return step.index + max(1, round(updates_since / max(1, len(step.updates))))
+def updates_before(update: Update) -> Optional[int]:
+    """Returns how many updates the optimizer had made before this one, or None if it does not count."""
+    return None if update.iteration is None else (update.iteration - 1) // _accumulation_of(update)
 
 
-def _locations_in(value: object) -> Iterator[Location]:
-    if isinstance(value, Location):
-        yield value
-    elif isinstance(value, msgspec.Struct):
-        yield from _locations_in(msgspec.structs.astuple(value))
-    elif isinstance(value, dict):
-        yield from _locations_in(tuple(value.values()))
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _locations_in(item)
+def _accumulation_of(update: Update) -> int:
+    """Returns how many calls of the optimizer make one update. Keras 3 can accumulate several."""
+    setting = update.optimizer.hyperparameters.get("gradient_accumulation_steps", "")
+    return max(1, int(setting)) if setting.isdecimal() else 1
 
 
 def _merge_rebuilt_models(events: list[Event]) -> tuple[list[Event], dict[int, dict[int, int]]]:
@@ -480,3 +462,21 @@ def _renamed(event: Event, aliases: dict[int, int]) -> Event:
 
 def _renamed_terms(terms: tuple[Term, ...], aliases: dict[int, int]) -> tuple[Term, ...]:
     return tuple(replace(term, variables=tuple(aliases.get(key, key) for key in term.variables)) for term in terms)
+
+
+def _locations_in(value: object) -> Iterator[Location]:
+    if isinstance(value, Location):
+        yield value
+    elif isinstance(value, msgspec.Struct):
+        yield from _locations_in(msgspec.structs.astuple(value))
+    elif isinstance(value, dict):
+        yield from _locations_in(tuple(value.values()))
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _locations_in(item)
+
+
+def _index_after(step: TrainingStep, part: Part) -> int:
+    """Returns the index of the step that a gradient begins. It skips steps that were dropped to save memory."""
+    updates_since = part.gradient.step - step.parts[0].gradient.step
+    return step.index + max(1, round(updates_since / max(1, len(step.updates))))

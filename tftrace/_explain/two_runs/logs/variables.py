@@ -22,6 +22,29 @@ class Variables(NamedTuple):
     sketches: Mapping[int, np.ndarray]
 
 
+@dataclass(frozen=True)
+class VariableDistance:
+    """Says how far apart two runs' samples of one variable are."""
+
+    # Beyond float32's resolution.
+    apart: float
+    # From the start, in the run that moved further.
+    moved: float
+    # The largest difference that a good share of the values have, relative to `moved`. Rounding under Adam hits
+    # only a few values.
+    typical: float
+
+
+@dataclass(frozen=True)
+class WeightDistance:
+    """Says how far apart two runs' weights are at one step, relative to how far they have moved."""
+
+    overall: float
+    # That of the variable which differs most.
+    typical: float
+    worst_key: int
+
+
 def match_variables(candidate: Variables, reference: Variables) -> dict[int, int]:
     """Returns the reference's key for each of the candidate's.
 
@@ -59,14 +82,6 @@ def match_variables(candidate: Variables, reference: Variables) -> dict[int, int
     return {info.key: matched[info.key] for info in candidate.infos if info.key in matched}
 
 
-def in_order_of_making(infos: Collection[VariableInfo]) -> list[VariableInfo]:
-    """Sorts variables by when their layers were made.
-
-    Keras numbers the layers of one class as they are made, which need not be the order in which they run.
-    """
-    return sorted(infos, key=lambda info: [int(number) for number in re.findall(r"_(\d+)", info.layer)])
-
-
 def _squeezed_shape(info: VariableInfo) -> tuple[int, ...]:
     return tuple(size for size in info.shape if size != 1)
 
@@ -74,6 +89,24 @@ def _squeezed_shape(info: VariableInfo) -> tuple[int, ...]:
 def _distinct_values(side: Variables, info: VariableInfo) -> Optional[bytes]:
     sketch = side.sketches.get(info.key)
     return sketch.tobytes() if sketch is not None and is_distinctive(sketch) else None
+
+
+def _layer_and_role(side: Variables, info: VariableInfo) -> tuple[str, ...]:
+    return tuple(map(without_number, re.split("[/#]", info.name)[-2:]))
+
+
+def _role(side: Variables, info: VariableInfo) -> str:
+    """Returns the last part of the name, such as "kernel"."""
+    last_part = info.name.rpartition("/")[2]
+    return without_number(last_part.partition("#")[0])
+
+
+def in_order_of_making(infos: Collection[VariableInfo]) -> list[VariableInfo]:
+    """Sorts variables by when their layers were made.
+
+    Keras numbers the layers of one class as they are made, which need not be the order in which they run.
+    """
+    return sorted(infos, key=lambda info: [int(number) for number in re.findall(r"_(\d+)", info.layer)])
 
 
 def is_distinctive(sketch: np.ndarray) -> bool:
@@ -93,29 +126,6 @@ def distance(own: np.ndarray, other: np.ndarray) -> float:
 def relative_distance(own: np.ndarray, other: np.ndarray) -> float:
     """Returns the distance between two arrays as a share of the larger one's norm."""
     return distance(own, other) / (max(size(own), size(other)) or 1.0)
-
-
-@dataclass(frozen=True)
-class VariableDistance:
-    """Says how far apart two runs' samples of one variable are."""
-
-    # Beyond float32's resolution.
-    apart: float
-    # From the start, in the run that moved further.
-    moved: float
-    # The largest difference that a good share of the values have, relative to `moved`. Rounding under Adam hits
-    # only a few values.
-    typical: float
-
-
-@dataclass(frozen=True)
-class WeightDistance:
-    """Says how far apart two runs' weights are at one step, relative to how far they have moved."""
-
-    overall: float
-    # That of the variable which differs most.
-    typical: float
-    worst_key: int
 
 
 def variable_distance(own: np.ndarray, other: np.ndarray, start: np.ndarray, steps: int) -> VariableDistance:
@@ -139,13 +149,3 @@ def weight_distance(variables: dict[int, VariableDistance]) -> WeightDistance:
     moved = math.hypot(*(variable.moved for variable in variables.values()))
     worst = max(variables, key=lambda key: (variables[key].typical, variables[key].apart))
     return WeightDistance(apart / (moved or 1.0), variables[worst].typical, worst)
-
-
-def _layer_and_role(side: Variables, info: VariableInfo) -> tuple[str, ...]:
-    return tuple(map(without_number, re.split("[/#]", info.name)[-2:]))
-
-
-def _role(side: Variables, info: VariableInfo) -> str:
-    """Returns the last part of the name, such as "kernel"."""
-    last_part = info.name.rpartition("/")[2]
-    return without_number(last_part.partition("#")[0])

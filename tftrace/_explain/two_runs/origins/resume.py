@@ -87,8 +87,15 @@ def with_omissions(pair: RunPair, findings: list[Finding], put_in: Optional[PutI
     return [_finding(pair, side, found, replayed), *rest]
 
 
-def _is_a_guess_at_the_update(finding: Finding) -> bool:
-    return finding.kind == Kind.OPTIMIZER_CONFIG and finding.subject == "the update"
+def _latest_resumption(pair: RunPair, last_step: int) -> Optional[Side]:
+    """Returns the latest step up to this one with which a run goes on from a file, seen from that run."""
+    resumed = []
+    for place, run in enumerate(pair.runs):
+        resumed += [
+            pair.sides(index)[place] for index in run.resumptions if pair.both_have(index) and index <= last_step
+        ]
+    # Where both runs resume at one step, the candidate is the one in doubt.
+    return max(resumed, key=lambda side: side.step.index, default=None)
 
 
 def _omissions(pair: RunPair, side: Side) -> Iterator[Omission]:
@@ -101,10 +108,6 @@ def _omissions(pair: RunPair, side: Side) -> Iterator[Omission]:
     for own, other in _update_pairs(pair, side):
         of_optimizers.update((each.noun, each) for each in _of_the_optimizer(side, own, other))
     yield from filter(None, (weights, *of_optimizers.values(), streams, place))
-
-
-def _has_weights(pair: RunPair, side: Side) -> bool:
-    return any(pair.samples(key, side.step.index) for key in pair.matched)
 
 
 def _weights(pair: RunPair, side: Side) -> Optional[Omission]:
@@ -122,6 +125,62 @@ def _weights_fix(side: Side) -> Fix:
     if partial is not None:
         return fix_for_save(partial)
     return Fix("Save all the weights at this step, and restore them into a built model, under the same names.")
+
+
+def _partial_save(*runs: TrainingRun) -> Optional[Saved]:
+    return next((event for run in runs for event in run.of(Saved) if event.left_out), None)
+
+
+def _place_in_the_data(side: Side) -> Optional[Omission]:
+    own = rows.tables_of(side.step)
+    if not own or not rows.tables_of(side.other_step) or _has_same_batch(side):
+        return None
+    known = rows.found_in(rows.inputs_of(own), rows.all_inputs(side.other, max(side.other.steps)), rows.scale_of(own))
+    if not known.any():
+        return None
+    detail = f"the batch holds rows that the {side.other.name} takes at other steps"
+    return Omission(_PLACE, detail, _data_fix(side), True, (lines.feeding_line(side),), (Kind.DATA_VALUES,))
+
+
+def _has_same_batch(side: Side) -> bool:
+    own, other = rows.tables_of(side.step), rows.tables_of(side.other_step)
+    return bool(own and other) and rows.same_inputs(own, other)
+
+
+def _data_fix(side: Side) -> Fix:
+    if side.fit:
+        return Fix("Call fit once for each epoch, on rows shuffled with a seed made from the epoch's number.")
+    return Fix("Name the dataset's iterator in a tf.train.Checkpoint, or make each batch from the step's number.")
+
+
+def _has_same_loss(pair: RunPair, side: Side) -> bool:
+    return pair.close(side.step.loss, side.other_step.loss)
+
+
+def _streams(side: Side) -> Optional[Omission]:
+    """Finds random streams that did not come back, for a step whose loss differs."""
+    calls = side.step.drawing_layers
+    if not calls and not side.step.draws:
+        return None
+    names = few_names(f"{call.name} ({call.class_name})" for call in calls) or side.step.draws[0].op
+    shown = (*(call.created_at for call in calls[:1]), *(draw.location for draw in side.step.draws[:1]))
+    own, other = ([each.summary for each in _held(one, None)] for one in (side, side.opposite))
+    are_known = bool(own) and len(own) == len(other) and all(each is not None for each in (*own, *other))
+    differ = are_known and not all(map(np.array_equal, own, other))  # type: ignore[arg-type]
+    if are_known and not differ and not _has_same_batch(side):
+        return None
+    is_in_variables = any("Stateless" in draw.op for draw in side.step.draws) or (bool(own) and not side.step.draws)
+    detail = f"{names} draws other dropout masks or noise from here on, which are no worse"
+    return Omission(_STREAMS, detail, _STREAM_FIX if differ or is_in_variables else _KERNEL_STREAM_FIX, differ, shown)
+
+
+def _held(side: Side, optimizer_id: Optional[int]) -> tuple[HeldVariable, ...]:
+    states = side.run.states.get(side.step.index, ())
+    return next((state.variables for state in states if state.optimizer == optimizer_id), ())
+
+
+def _has_weights(pair: RunPair, side: Side) -> bool:
+    return any(pair.samples(key, side.step.index) for key in pair.matched)
 
 
 def _update_pairs(pair: RunPair, side: Side) -> list[tuple[Update, Update]]:
@@ -161,57 +220,9 @@ def _of_the_optimizer(side: Side, own: Update, other: Update) -> Iterator[Omissi
         yield Omission("the learning rate", detail, fix, True, made_at, (Kind.OPTIMIZER_CONFIG,))
 
 
-def _held(side: Side, optimizer_id: Optional[int]) -> tuple[HeldVariable, ...]:
-    states = side.run.states.get(side.step.index, ())
-    return next((state.variables for state in states if state.optimizer == optimizer_id), ())
-
-
 def _slots(side: Side, update: Update) -> list[np.ndarray]:
     held = _held(side, update.optimizer.id)
     return [each.summary for each in held if not each.is_scalar and each.summary is not None]
-
-
-def _streams(side: Side) -> Optional[Omission]:
-    """Finds random streams that did not come back, for a step whose loss differs."""
-    calls = side.step.drawing_layers
-    if not calls and not side.step.draws:
-        return None
-    names = few_names(f"{call.name} ({call.class_name})" for call in calls) or side.step.draws[0].op
-    shown = (*(call.created_at for call in calls[:1]), *(draw.location for draw in side.step.draws[:1]))
-    own, other = ([each.summary for each in _held(one, None)] for one in (side, side.opposite))
-    are_known = bool(own) and len(own) == len(other) and all(each is not None for each in (*own, *other))
-    differ = are_known and not all(map(np.array_equal, own, other))  # type: ignore[arg-type]
-    if are_known and not differ and not _has_same_batch(side):
-        return None
-    is_in_variables = any("Stateless" in draw.op for draw in side.step.draws) or (bool(own) and not side.step.draws)
-    detail = f"{names} draws other dropout masks or noise from here on, which are no worse"
-    return Omission(_STREAMS, detail, _STREAM_FIX if differ or is_in_variables else _KERNEL_STREAM_FIX, differ, shown)
-
-
-def _has_same_loss(pair: RunPair, side: Side) -> bool:
-    return pair.close(side.step.loss, side.other_step.loss)
-
-
-def _has_same_batch(side: Side) -> bool:
-    own, other = rows.tables_of(side.step), rows.tables_of(side.other_step)
-    return bool(own and other) and rows.same_inputs(own, other)
-
-
-def _place_in_the_data(side: Side) -> Optional[Omission]:
-    own = rows.tables_of(side.step)
-    if not own or not rows.tables_of(side.other_step) or _has_same_batch(side):
-        return None
-    known = rows.found_in(rows.inputs_of(own), rows.all_inputs(side.other, max(side.other.steps)), rows.scale_of(own))
-    if not known.any():
-        return None
-    detail = f"the batch holds rows that the {side.other.name} takes at other steps"
-    return Omission(_PLACE, detail, _data_fix(side), True, (lines.feeding_line(side),), (Kind.DATA_VALUES,))
-
-
-def _data_fix(side: Side) -> Fix:
-    if side.fit:
-        return Fix("Call fit once for each epoch, on rows shuffled with a seed made from the epoch's number.")
-    return Fix("Name the dataset's iterator in a tf.train.Checkpoint, or make each batch from the step's number.")
 
 
 def _later_omission(side: Side, first: Finding) -> list[Omission]:
@@ -233,6 +244,14 @@ def _later_omission(side: Side, first: Finding) -> list[Omission]:
     return []
 
 
+def _as_a_clause(finding: Finding) -> str:
+    return finding.message[0].lower() + finding.message[1:].rstrip(".")
+
+
+def _is_a_guess_at_the_update(finding: Finding) -> bool:
+    return finding.kind == Kind.OPTIMIZER_CONFIG and finding.subject == "the update"
+
+
 def _memory_of_a_callback(side: Side, finding: Finding) -> Optional[Omission]:
     """Finds the same callbacks changing the rate at other steps after the restore."""
     shared = _callbacks(side) & _callbacks(side.opposite)
@@ -243,8 +262,9 @@ def _memory_of_a_callback(side: Side, finding: Finding) -> Optional[Omission]:
     return Omission("what a callback remembers", _as_a_clause(finding), fix, False, shown, kinds)
 
 
-def _as_a_clause(finding: Finding) -> str:
-    return finding.message[0].lower() + finding.message[1:].rstrip(".")
+def _callbacks(side: Side) -> set[str]:
+    names = side.fit_argument("callbacks") or ""
+    return set(names.split(", ")) - {""}
 
 
 def _held_partners(pair: RunPair, index: int) -> dict[int, int]:
@@ -283,10 +303,6 @@ def _lines_of_the_file(side: Side) -> list[Optional[Location]]:
     return [restore.location, *(event.location for event in saves)]
 
 
-def _partial_save(*runs: TrainingRun) -> Optional[Saved]:
-    return next((event for run in runs for event in run.of(Saved) if event.left_out), None)
-
-
 def what_a_save_left_out(event: Saved) -> str:
     what = "checkpoint" if event.is_checkpoint else "file"
     names = few_names(event.left_out)
@@ -309,19 +325,3 @@ def with_partial_save(pair: RunPair, findings: list[Finding]) -> list[Finding]:
     message = sentences(what_a_save_left_out(save), first.message)
     named = dataclasses.replace(first, kind=Kind.RESUME.value, message=message, fix=fix_for_save(save))
     return [with_lines(named, [save.location, restore.location, save.left_out_at, first.location]), *findings[1:]]
-
-
-def _latest_resumption(pair: RunPair, last_step: int) -> Optional[Side]:
-    """Returns the latest step up to this one with which a run goes on from a file, seen from that run."""
-    resumed = []
-    for place, run in enumerate(pair.runs):
-        resumed += [
-            pair.sides(index)[place] for index in run.resumptions if pair.both_have(index) and index <= last_step
-        ]
-    # Where both runs resume at one step, the candidate is the one in doubt.
-    return max(resumed, key=lambda side: side.step.index, default=None)
-
-
-def _callbacks(side: Side) -> set[str]:
-    names = side.fit_argument("callbacks") or ""
-    return set(names.split(", ")) - {""}

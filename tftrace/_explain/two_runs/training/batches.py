@@ -39,21 +39,6 @@ def _compare_batches(pair: RunPair, index: int) -> Optional[Finding]:
     return labels.other_labels(pair, index, own, other)
 
 
-def next_kept_batch(point: SearchPoint) -> Optional[Finding]:
-    """Compares the next batches that were kept, where this step's were not. Batches do not depend on the weights."""
-    pair, index = point.pair, point.index
-    if not point.may_follow_an_update:
-        return None
-    kept = next((at for at in pair.indices if at >= index and all(step.batches for step in pair.steps(at))), None)
-    if kept is None or kept == index:
-        return None
-    cause = _compare_batches(pair, kept)
-    if cause is None:
-        return None
-    message = f"The gradients part at step {index}, whose batch was not kept. {cause.message}"
-    return dataclasses.replace(cause, step=index, message=message)
-
-
 def _batch_size(pair: RunPair, index: int, own: int, other: int) -> Finding:
     message = (
         f"At step {index} the {pair.candidate.name}'s batch has {own} rows and the {pair.reference.name}'s has {other}."
@@ -76,28 +61,6 @@ def _batch_size(pair: RunPair, index: int, own: int, other: int) -> Finding:
     return make_finding(Kind.DATA_VALUES, "batch size", message, fix, shown, index, proof=proof)
 
 
-def dropped_remainder(point: SearchPoint) -> Optional[Finding]:
-    """Finds runs that agree until one stops, while the other has just a short batch to go."""
-    last = point.index
-    for side in point.sides:
-        if max(side.run.steps) != last + 1 or max(side.other.steps) > last:
-            continue
-        short, full = side.run.steps[last + 1].rows, side.step.rows
-        if not short or not full or short >= full:
-            continue
-        message = (
-            f"The {side.run.name} also trains on a short last batch of {short} rows, after full batches of "
-            f"{full}. The {side.other.name} drops that remainder."
-        )
-        shown = lines.data_lines(point.pair, last, "Batch")
-        proof = (
-            f"The runs agree up to step {last}, where the {side.other.name}'s log ends. The {side.run.name}'s holds "
-            f"one more gradient, taken from {short} rows."
-        )
-        return make_finding(Kind.DATA_VALUES, "last batch", message, _REMAINDER_FIX, shown, last + 1, proof=proof)
-    return None
-
-
 def _held_out(pair: RunPair, index: int) -> str:
     """Returns a sentence for each run that keeps rows back for validation."""
     told = []
@@ -116,16 +79,6 @@ def _corrupted_batch(pair: RunPair, index: int) -> Optional[Finding]:
             if finding is not None:
                 return finding
     return None
-
-
-def _batch(run: TrainingRun, index: int) -> list[RowTable]:
-    return rows.tables_of(run.steps[index]) if index in run.steps else []
-
-
-def _in_place(own: list[RowTable], other: list[RowTable], is_input: bool) -> bool:
-    """Tells whether the inputs, or else the labels, are equal row by row."""
-    mine, theirs = ([table for table in tables if table.is_input is is_input] for tables in (own, other))
-    return bool(mine) and len(mine) == len(theirs) and all(map(rows.same_in_order, mine, theirs))
 
 
 def _overwritten(pair: RunPair, side: Side) -> Optional[Finding]:
@@ -152,6 +105,22 @@ def _overwritten(pair: RunPair, side: Side) -> Optional[Finding]:
     return make_finding(Kind.DATA_VALUES, "overwritten batches", message, fix, _feed_lines(side), index, proof=proof)
 
 
+def _in_place(own: list[RowTable], other: list[RowTable], is_input: bool) -> bool:
+    """Tells whether the inputs, or else the labels, are equal row by row."""
+    mine, theirs = ([table for table in tables if table.is_input is is_input] for tables in (own, other))
+    return bool(mine) and len(mine) == len(theirs) and all(map(rows.same_in_order, mine, theirs))
+
+
+def _batch(run: TrainingRun, index: int) -> list[RowTable]:
+    return rows.tables_of(run.steps[index]) if index in run.steps else []
+
+
+def _feed_lines(side: Side) -> list[Optional[Location]]:
+    """Returns the lines that feed both runs, those of the run at fault first."""
+    only_here = lines.only_in(side.run, side.other, "data")
+    return [*side.batches_from, *only_here[:3], lines.feeding_line(side), lines.feeding_line(side.opposite)]
+
+
 def _repeated(pair: RunPair, side: Side) -> Optional[Finding]:
     index, before = side.step.index, _batch(side.run, side.step.index - 1)
     if not before or not rows.same_inputs(before, rows.tables_of(side.step)):
@@ -165,10 +134,19 @@ def _repeated(pair: RunPair, side: Side) -> Optional[Finding]:
     return make_finding(Kind.DATA_VALUES, "training rows", message, fix, _feed_lines(side), index, proof=proof)
 
 
-def _feed_lines(side: Side) -> list[Optional[Location]]:
-    """Returns the lines that feed both runs, those of the run at fault first."""
-    only_here = lines.only_in(side.run, side.other, "data")
-    return [*side.batches_from, *only_here[:3], lines.feeding_line(side), lines.feeding_line(side.opposite)]
+def _other_inputs(pair: RunPair, index: int, own: list[RowTable], other: list[RowTable]) -> Finding:
+    """Tells why inputs of one size differ: the same rows in another order, other rows, or changed values."""
+    sides, scale = pair.sides(index), rows.scale_of(other)
+    overlaps = _overlap(pair, sides[0], own, scale), _overlap(pair, sides[1], other, scale)
+    reordered = _reordered(pair, index, own, other, overlaps)
+    if reordered is not None:
+        return reordered
+    some_batch_is_known = any(overlap.shared_now.all() for overlap in overlaps)
+    some_row_is_known = any(overlap.shared_now.any() for overlap in overlaps)
+    if not some_batch_is_known and (_same_labels(own, other) or not some_row_is_known):
+        return _changed_values(pair, index, own, other)
+    side, overlap = min(zip(sides, overlaps), key=lambda both: both[1].shared.mean())
+    return _other_rows(pair, side, overlap)
 
 
 class _Overlap(NamedTuple):
@@ -189,21 +167,6 @@ def _overlap(pair: RunPair, side: Side, batch: list[RowTable], scale: float) -> 
     seen_there = rows.all_inputs(side.other, max(side.other.steps))
     own = rows.all_inputs(side.run, pair.indices[-1])
     return _Overlap(own, rows.found_in(own, seen_there, scale), rows.found_in(rows.inputs_of(batch), seen_there, scale))
-
-
-def _other_inputs(pair: RunPair, index: int, own: list[RowTable], other: list[RowTable]) -> Finding:
-    """Tells why inputs of one size differ: the same rows in another order, other rows, or changed values."""
-    sides, scale = pair.sides(index), rows.scale_of(other)
-    overlaps = _overlap(pair, sides[0], own, scale), _overlap(pair, sides[1], other, scale)
-    reordered = _reordered(pair, index, own, other, overlaps)
-    if reordered is not None:
-        return reordered
-    some_batch_is_known = any(overlap.shared_now.all() for overlap in overlaps)
-    some_row_is_known = any(overlap.shared_now.any() for overlap in overlaps)
-    if not some_batch_is_known and (_same_labels(own, other) or not some_row_is_known):
-        return _changed_values(pair, index, own, other)
-    side, overlap = min(zip(sides, overlaps), key=lambda both: both[1].shared.mean())
-    return _other_rows(pair, side, overlap)
 
 
 def _reordered(
@@ -232,6 +195,52 @@ def _reordered(
     return None
 
 
+def _other_order(pair: RunPair, index: int, what: str, proof: Optional[str]) -> Finding:
+    """Words runs that see the same rows in another order. `what` completes a sentence about the candidate."""
+    since = f", from step {index} on" if index else ""
+    shown = lines.data_lines(pair, index, "Shuffle")
+    fix = Fix("Shuffle or sort in neither run, or in both with one buffer, seed and reshuffle_each_iteration=False.")
+    reasons = []
+    for side in pair.sides(index):
+        fit, name = side.fit, side.run.name
+        shuffles = lines.pipeline_stages(side.run, side.step, "Shuffle")
+        if fit and fit.arguments.get("x") != "dataset" and fit.arguments.get("shuffle") != "False":
+            default = "" if "shuffle" in fit.arguments else ", as shuffle=True is its default"
+            reasons.append(f"The {name}'s fit shuffles in every epoch{default}.")
+            shown.insert(0, fit.location)
+            fix = Fix("Pass shuffle=False to fit, and feed both runs one ordering.")
+        elif shuffles:
+            reasons.append(f"The {name}'s dataset has a shuffle with a buffer of {shuffles[0].size}.")
+        if _starts_with_one_class(side.run):
+            reasons.append(f"The {name}'s first batches hold one class only.")
+    if not reasons:
+        reasons.append("One of them shuffles, sorts or slices its rows differently.")
+    message = sentences(f"The {pair.candidate.name} {what}{since}.", *reasons)
+    return make_finding(Kind.DATA_ORDER, "order of the rows", message, fix, shown, index, proof=proof)
+
+
+def _starts_with_one_class(run: TrainingRun) -> bool:
+    batches = [rows.tables_of(step) for step in list(run.steps.values())[:2]]
+    labels = [tables[-1].rows for tables in batches if tables and not tables[-1].is_input]
+    return len(labels) == 2 and len(labels[0]) > 3 and rows.distinct_count(np.concatenate(labels)) == 1
+
+
+def _same_rows_in_place(own: list[RowTable], other: list[RowTable]) -> bool:
+    """Tells whether the batches have the same labels or begin alike. Rows were then changed, and not moved."""
+    begin_alike = rows.same_rows(rows.inputs_of(own)[:1], rows.inputs_of(other)[:1], rows.scale_of(other))
+    return begin_alike or _same_labels(own, other)
+
+
+def _same_labels(own: list[RowTable], other: list[RowTable]) -> bool:
+    """Tells whether the labels are equal row by row, which other rows would hardly give by chance."""
+    pairs = itertools.product(_varied_labels(own), _varied_labels(other))
+    return any(mine.shape == theirs.shape and np.allclose(mine, theirs) for mine, theirs in pairs)
+
+
+def _varied_labels(tables: list[RowTable]) -> list[np.ndarray]:
+    return [table.rows for table in tables if not table.is_input and np.ptp(table.rows)]
+
+
 def _covers_an_epoch(run: TrainingRun) -> bool:
     """Tells whether the kept batches hold all rows.
 
@@ -245,40 +254,8 @@ def _covers_an_epoch(run: TrainingRun) -> bool:
     return bool(last.batches) and not has_step_limit and not lines.pipeline_stages(run, last, "Take")
 
 
-def _same_rows_in_place(own: list[RowTable], other: list[RowTable]) -> bool:
-    """Tells whether the batches have the same labels or begin alike. Rows were then changed, and not moved."""
-    begin_alike = rows.same_rows(rows.inputs_of(own)[:1], rows.inputs_of(other)[:1], rows.scale_of(other))
-    return begin_alike or _same_labels(own, other)
-
-
 def _draws_with_replacement(own: list[RowTable], other: list[RowTable]) -> bool:
     return rows.distinct_count(rows.inputs_of(own)) != rows.distinct_count(rows.inputs_of(other))
-
-
-def _same_labels(own: list[RowTable], other: list[RowTable]) -> bool:
-    """Tells whether the labels are equal row by row, which other rows would hardly give by chance."""
-    pairs = itertools.product(_varied_labels(own), _varied_labels(other))
-    return any(mine.shape == theirs.shape and np.allclose(mine, theirs) for mine, theirs in pairs)
-
-
-def _varied_labels(tables: list[RowTable]) -> list[np.ndarray]:
-    return [table.rows for table in tables if not table.is_input and np.ptp(table.rows)]
-
-
-def _other_rows(pair: RunPair, side: Side, overlap: _Overlap) -> Finding:
-    """Words runs that train on different rows. `side` is the one with more rows that the other never saw."""
-    index, other = side.step.index, side.other
-    message = sentences(
-        f"From step {index} the runs train on different rows: {np.count_nonzero(~overlap.shared)} of the "
-        f"{len(overlap.shared)} that the {side.run.name} saw never reach the {other.name}.",
-        _held_out(pair, index),
-    )
-    fix = Fix("Feed both runs the same rows: check splits, slices, filters, and where the iterator is made.")
-    shown = lines.data_lines(pair, index, "")
-    kept = sum(bool(step.batches) for step in other.steps.values())
-    seen = f"A summary of each input row was looked up in the {kept} batches kept from the {other.name}."
-    proof = sentences(seen, f"The batches of step {index} hold other rows.")
-    return make_finding(Kind.DATA_VALUES, "training rows", message, fix, shown, index, proof=proof)
 
 
 def _changed_values(pair: RunPair, index: int, own: list[RowTable], other: list[RowTable]) -> Finding:
@@ -314,6 +291,59 @@ def _draws_in_inputs(side: Side) -> list[Optional[Location]]:
     return in_step + in_pipeline
 
 
+def _other_rows(pair: RunPair, side: Side, overlap: _Overlap) -> Finding:
+    """Words runs that train on different rows. `side` is the one with more rows that the other never saw."""
+    index, other = side.step.index, side.other
+    message = sentences(
+        f"From step {index} the runs train on different rows: {np.count_nonzero(~overlap.shared)} of the "
+        f"{len(overlap.shared)} that the {side.run.name} saw never reach the {other.name}.",
+        _held_out(pair, index),
+    )
+    fix = Fix("Feed both runs the same rows: check splits, slices, filters, and where the iterator is made.")
+    shown = lines.data_lines(pair, index, "")
+    kept = sum(bool(step.batches) for step in other.steps.values())
+    seen = f"A summary of each input row was looked up in the {kept} batches kept from the {other.name}."
+    proof = sentences(seen, f"The batches of step {index} hold other rows.")
+    return make_finding(Kind.DATA_VALUES, "training rows", message, fix, shown, index, proof=proof)
+
+
+def next_kept_batch(point: SearchPoint) -> Optional[Finding]:
+    """Compares the next batches that were kept, where this step's were not. Batches do not depend on the weights."""
+    pair, index = point.pair, point.index
+    if not point.may_follow_an_update:
+        return None
+    kept = next((at for at in pair.indices if at >= index and all(step.batches for step in pair.steps(at))), None)
+    if kept is None or kept == index:
+        return None
+    cause = _compare_batches(pair, kept)
+    if cause is None:
+        return None
+    message = f"The gradients part at step {index}, whose batch was not kept. {cause.message}"
+    return dataclasses.replace(cause, step=index, message=message)
+
+
+def dropped_remainder(point: SearchPoint) -> Optional[Finding]:
+    """Finds runs that agree until one stops, while the other has just a short batch to go."""
+    last = point.index
+    for side in point.sides:
+        if max(side.run.steps) != last + 1 or max(side.other.steps) > last:
+            continue
+        short, full = side.run.steps[last + 1].rows, side.step.rows
+        if not short or not full or short >= full:
+            continue
+        message = (
+            f"The {side.run.name} also trains on a short last batch of {short} rows, after full batches of "
+            f"{full}. The {side.other.name} drops that remainder."
+        )
+        shown = lines.data_lines(point.pair, last, "Batch")
+        proof = (
+            f"The runs agree up to step {last}, where the {side.other.name}'s log ends. The {side.run.name}'s holds "
+            f"one more gradient, taken from {short} rows."
+        )
+        return make_finding(Kind.DATA_VALUES, "last batch", message, _REMAINDER_FIX, shown, last + 1, proof=proof)
+    return None
+
+
 def swapped_inputs(point: SearchPoint) -> Optional[Finding]:
     """Finds the same tensors given to other inputs of the model.
 
@@ -330,33 +360,3 @@ def swapped_inputs(point: SearchPoint) -> Optional[Finding]:
     shown = [call.called_at for step in point.steps for call in step.layers[:1]]
     shown += lines.data_lines(point.pair, index, "Map")
     return make_finding(Kind.DATA_VALUES, "inputs", message, fix, shown, index, proof=SUSPECT)
-
-
-def _other_order(pair: RunPair, index: int, what: str, proof: Optional[str]) -> Finding:
-    """Words runs that see the same rows in another order. `what` completes a sentence about the candidate."""
-    since = f", from step {index} on" if index else ""
-    shown = lines.data_lines(pair, index, "Shuffle")
-    fix = Fix("Shuffle or sort in neither run, or in both with one buffer, seed and reshuffle_each_iteration=False.")
-    reasons = []
-    for side in pair.sides(index):
-        fit, name = side.fit, side.run.name
-        shuffles = lines.pipeline_stages(side.run, side.step, "Shuffle")
-        if fit and fit.arguments.get("x") != "dataset" and fit.arguments.get("shuffle") != "False":
-            default = "" if "shuffle" in fit.arguments else ", as shuffle=True is its default"
-            reasons.append(f"The {name}'s fit shuffles in every epoch{default}.")
-            shown.insert(0, fit.location)
-            fix = Fix("Pass shuffle=False to fit, and feed both runs one ordering.")
-        elif shuffles:
-            reasons.append(f"The {name}'s dataset has a shuffle with a buffer of {shuffles[0].size}.")
-        if _starts_with_one_class(side.run):
-            reasons.append(f"The {name}'s first batches hold one class only.")
-    if not reasons:
-        reasons.append("One of them shuffles, sorts or slices its rows differently.")
-    message = sentences(f"The {pair.candidate.name} {what}{since}.", *reasons)
-    return make_finding(Kind.DATA_ORDER, "order of the rows", message, fix, shown, index, proof=proof)
-
-
-def _starts_with_one_class(run: TrainingRun) -> bool:
-    batches = [rows.tables_of(step) for step in list(run.steps.values())[:2]]
-    labels = [tables[-1].rows for tables in batches if tables and not tables[-1].is_input]
-    return len(labels) == 2 and len(labels[0]) > 3 and rows.distinct_count(np.concatenate(labels)) == 1

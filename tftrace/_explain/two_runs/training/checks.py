@@ -29,6 +29,7 @@ IN_THE_STEP = (
 )
 # Weights that stay within this share of their movement still count as the same training.
 NEGLIGIBLE = 0.02
+_ANY_STEP = When.GRADIENTS_DIFFER | When.NO_GRADIENTS
 
 
 class TrainingCheck(NamedTuple):
@@ -37,8 +38,6 @@ class TrainingCheck(NamedTuple):
     find: Callable[[SearchPoint], Optional[Finding]]
     when: When
 
-
-_ANY_STEP = When.GRADIENTS_DIFFER | When.NO_GRADIENTS
 
 CHECKS = (
     # Before the first step. Other layers shift the seeds of those that follow, so the variables come first.
@@ -83,15 +82,6 @@ CHECKS = (
 )
 
 
-def causes_of(point: SearchPoint) -> Iterator[Finding]:
-    """Yields what the checks find, in the order of the table. A check runs only when the next finding is asked for."""
-    for check in CHECKS:
-        if point.when in check.when:
-            finding = check.find(point)
-            if finding is not None:
-                yield finding
-
-
 def causes_in_logs(pair: RunPair, parting: Parting) -> list[Finding]:
     """Returns the first cause that the logs show, and any further ones that do not follow from it."""
     causes = itertools.chain.from_iterable(map(causes_of, StepSearch(pair, parting).points()))
@@ -111,6 +101,14 @@ def causes_in_logs(pair: RunPair, parting: Parting) -> list[Finding]:
     return sorted(by_kind.values(), key=_causal_order)
 
 
+def _scale_cancels(pair: RunPair) -> bool:
+    """Tells whether a factor on the loss had no effect, as under any optimizer that divides by the gradients' size."""
+    drift = largest_drift(pair)
+    updates = [update for step in pair.steps(pair.indices[0]) for update in step.updates]
+    adapts = bool(updates) and all(family_of(update) != "SGD" for update in updates)
+    return adapts and drift is not None and drift < NEGLIGIBLE
+
+
 def _is_a_second_cause(pair: RunPair, parting: Parting, first: Finding, other: Finding) -> bool:
     kinds = Kind(first.kind), Kind(other.kind)
     if kinds == (Kind.VARIABLE_SET, Kind.TRAINING_FLAG) and is_at_a_freeze(pair, other):
@@ -124,6 +122,19 @@ def _is_a_second_cause(pair: RunPair, parting: Parting, first: Finding, other: F
     return (other.step or 0) >= parting.last_agreement
 
 
+def _causal_order(finding: Finding) -> tuple[int, int]:
+    return finding.step or 0, TWO_RUN_KINDS.index(finding.kind)
+
+
+def causes_of(point: SearchPoint) -> Iterator[Finding]:
+    """Yields what the checks find, in the order of the table. A check runs only when the next finding is asked for."""
+    for check in CHECKS:
+        if point.when in check.when:
+            finding = check.find(point)
+            if finding is not None:
+                yield finding
+
+
 def is_at_a_freeze(pair: RunPair, flag: Finding) -> bool:
     """Tells whether a finding about a flag points at a line that freezes a layer.
 
@@ -133,21 +144,9 @@ def is_at_a_freeze(pair: RunPair, flag: Finding) -> bool:
     return flag.location is not None and flag.location in freezes
 
 
-def _causal_order(finding: Finding) -> tuple[int, int]:
-    return finding.step or 0, TWO_RUN_KINDS.index(finding.kind)
-
-
 def largest_drift(pair: RunPair) -> Optional[float]:
     """Returns how far the weights ever are apart, relative to their movement."""
     return max((weights.overall for weights in pair.weight_distances.values()), default=None)
-
-
-def _scale_cancels(pair: RunPair) -> bool:
-    """Tells whether a factor on the loss had no effect, as under any optimizer that divides by the gradients' size."""
-    drift = largest_drift(pair)
-    updates = [update for step in pair.steps(pair.indices[0]) for update in step.updates]
-    adapts = bool(updates) and all(family_of(update) != "SGD" for update in updates)
-    return adapts and drift is not None and drift < NEGLIGIBLE
 
 
 def as_cancelled(finding: Finding) -> Finding:

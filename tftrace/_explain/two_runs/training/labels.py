@@ -69,6 +69,34 @@ def other_labels(pair: RunPair, index: int, own: list[RowTable], other: list[Row
     return make_finding(Kind.DATA_VALUES, "labels", message, _FIX, shown, index, proof=proof, numbers=numbers)
 
 
+def _without_partner(tables: list[RowTable], others: list[RowTable], by_row: bool) -> list[RowTable]:
+    """Returns the labels that the other run has no equal of. With `by_row`, the inputs must match too."""
+    scale = max(table.scale for table in tables + others) + rows.scale_of(tables)
+    # Added to the inputs, a label matches only where it belongs to the same row.
+    anchor = rows.inputs_of(tables) if by_row else 0.0
+    other_anchor = rows.inputs_of(others) if by_row else 0.0
+    partners = [table.rows + other_anchor for table in others if len(table.rows) == len(others[0].rows)]
+    labels = [table for table in tables if not table.is_input and len(table.rows) == len(tables[0].rows)]
+    unmatched = []
+    for label in labels:
+        if not any(rows.same_rows(label.rows + anchor, partner, scale) for partner in partners):
+            unmatched.append(label)
+    return unmatched
+
+
+def _pairs_of_one_width(own: list[RowTable], other: list[RowTable]) -> Iterator[tuple[RowTable, RowTable]]:
+    return ((mine, theirs) for mine, theirs in itertools.product(own, other) if mine.width == theirs.width)
+
+
+def _same_over_all_steps(pair: RunPair, *columns: int) -> bool:
+    """Tells whether a tensor of the batch has the same rows in both runs, once all steps are put together."""
+    found = []
+    for run, column in zip(pair.runs, columns):
+        batches = [rows.tables_of(run.steps[index]) for index in pair.indices]
+        found.append(np.concatenate([tables[column].rows for tables in batches if len(tables) > column]))
+    return rows.same_rows(found[0], found[1], float(np.abs(found[1]).max()))
+
+
 def behind_another_order(point: SearchPoint) -> Optional[Finding]:
     """Finds other labels where the batches hold other rows, by looking each input up in the other run."""
     pair, batches = point.pair, [rows.tables_of(step) for step in point.steps]
@@ -103,31 +131,3 @@ def _fixed_labels(tables: list[RowTable]) -> list[RowTable]:
     return [
         each for each in labels if rows.distinct_count(np.hstack([inputs, each.rows])) == rows.distinct_count(inputs)
     ]
-
-
-def _without_partner(tables: list[RowTable], others: list[RowTable], by_row: bool) -> list[RowTable]:
-    """Returns the labels that the other run has no equal of. With `by_row`, the inputs must match too."""
-    scale = max(table.scale for table in tables + others) + rows.scale_of(tables)
-    # Added to the inputs, a label matches only where it belongs to the same row.
-    anchor = rows.inputs_of(tables) if by_row else 0.0
-    other_anchor = rows.inputs_of(others) if by_row else 0.0
-    partners = [table.rows + other_anchor for table in others if len(table.rows) == len(others[0].rows)]
-    labels = [table for table in tables if not table.is_input and len(table.rows) == len(tables[0].rows)]
-    unmatched = []
-    for label in labels:
-        if not any(rows.same_rows(label.rows + anchor, partner, scale) for partner in partners):
-            unmatched.append(label)
-    return unmatched
-
-
-def _same_over_all_steps(pair: RunPair, *columns: int) -> bool:
-    """Tells whether a tensor of the batch has the same rows in both runs, once all steps are put together."""
-    found = []
-    for run, column in zip(pair.runs, columns):
-        batches = [rows.tables_of(run.steps[index]) for index in pair.indices]
-        found.append(np.concatenate([tables[column].rows for tables in batches if len(tables) > column]))
-    return rows.same_rows(found[0], found[1], float(np.abs(found[1]).max()))
-
-
-def _pairs_of_one_width(own: list[RowTable], other: list[RowTable]) -> Iterator[tuple[RowTable, RowTable]]:
-    return ((mine, theirs) for mine, theirs in itertools.product(own, other) if mine.width == theirs.width)

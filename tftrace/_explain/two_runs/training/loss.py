@@ -34,6 +34,10 @@ def mixed_rows(point: SearchPoint) -> Optional[Finding]:
     return None
 
 
+def _row_mixing_ops(step: TrainingStep) -> list[LossOp]:
+    return [op for op in step.loss_ops if mixes_rows(op.type, op.input_shapes, step.rows)]
+
+
 def broadcast_words(side: Side, op_type: str, shapes: tuple[Shape, ...], line: Optional[Location]) -> FindingText:
     """Words such a broadcast. `shapes` are those of the two operands and of the result."""
     first, second, result = (_shape_text(shape, side.step.rows) for shape in shapes)
@@ -44,6 +48,10 @@ def broadcast_words(side: Side, op_type: str, shapes: tuple[Shape, ...], line: O
     fix = Fix("Give both operands the same shape, with tf.squeeze(..., -1) on one or [:, None] on the other.")
     shown = [lines.as_written(side, line), *lines.loss_lines(side.opposite)[:1]]
     return FindingText(Kind.LOSS_BROADCAST, f"{first} with {second}", message, fix, shown)
+
+
+def _shape_text(shape: Shape, rows: Optional[int] = None) -> str:
+    return str(tuple(rows if size is None else size for size in shape or ()))
 
 
 def mixes_rows(op_type: str, shapes: tuple[Shape, ...], row_count: Optional[int]) -> bool:
@@ -179,8 +187,8 @@ def definition_words(pair: RunPair, index: int, opening: str, shown: list[Option
     return FindingText(Kind.LOSS_DEFINITION, "loss", sentences(*told), fix, shown)
 
 
-def _shape_text(shape: Shape, rows: Optional[int] = None) -> str:
-    return str(tuple(rows if size is None else size for size in shape or ()))
+def _takes_logits(step: TrainingStep) -> bool:
+    return any("Logits" in op.type or op.type == "Log1p" for op in step.loss_ops)
 
 
 def scaled_loss(point: SearchPoint) -> Optional[Finding]:
@@ -208,11 +216,6 @@ def scaled_loss(point: SearchPoint) -> Optional[Finding]:
     return point.finding(reduction_words(pair, index, factor), proof)
 
 
-def _loss_ratio(pair: RunPair, index: int) -> Optional[float]:
-    own, other = pair.steps(index)
-    return own.loss / other.loss if own.loss and other.loss else None
-
-
 def _factor_of_pieces(pair: RunPair, index: int) -> Optional[float]:
     own, other = pair.steps(index)
     ratio = _loss_ratio(pair, index)
@@ -220,6 +223,11 @@ def _factor_of_pieces(pair: RunPair, index: int) -> Optional[float]:
         return ratio
     on_replicas = any(part.replica for part in own.parts + other.parts)
     return ratio if on_replicas and pair.close(ratio, len(own.parts) / len(other.parts), 10) else None
+
+
+def _loss_ratio(pair: RunPair, index: int) -> Optional[float]:
+    own, other = pair.steps(index)
+    return own.loss / other.loss if own.loss and other.loss else None
 
 
 def _factor_of_gradients(pair: RunPair, index: int) -> Optional[float]:
@@ -246,11 +254,6 @@ def reduction_words(pair: RunPair, index: int, factor: float, is_whole: bool = T
         f"{pair.reference.name}'s. The {larger.run.name}'s are the larger: {why}."
     )
     return FindingText(Kind.LOSS_REDUCTION, "loss", message, fix, list(alternate(*map(_reducing_lines, sides))))
-
-
-def _reducing_lines(side: Side) -> list[Optional[Location]]:
-    reducing = [op.location for op in reversed(side.step.loss_ops) if op.type in REDUCING_OPS]
-    return [*(lines.as_written(side, line) for line in reducing), *lines.loss_lines(side)]
 
 
 def _why_larger(pair: RunPair, side: Side, factor: float) -> tuple[str, Fix]:
@@ -284,9 +287,6 @@ def _why_larger(pair: RunPair, side: Side, factor: float) -> tuple[str, Fix]:
     return f"{summed}, where the {side.other.name} takes the mean", fix
 
 
-def _row_mixing_ops(step: TrainingStep) -> list[LossOp]:
-    return [op for op in step.loss_ops if mixes_rows(op.type, op.input_shapes, step.rows)]
-
-
-def _takes_logits(step: TrainingStep) -> bool:
-    return any("Logits" in op.type or op.type == "Log1p" for op in step.loss_ops)
+def _reducing_lines(side: Side) -> list[Optional[Location]]:
+    reducing = [op.location for op in reversed(side.step.loss_ops) if op.type in REDUCING_OPS]
+    return [*(lines.as_written(side, line) for line in reducing), *lines.loss_lines(side)]

@@ -16,9 +16,10 @@ from tftrace._log.same_step import StepComparison, StepPhase
 _SLACK = 1.5
 
 
-def _scaler(side: Side) -> Optional[OptimizerInfo]:
-    scalers = [update.optimizer for update in side.step.updates if update.optimizer.loss_scale]
-    return scalers[0] if scalers else None
+def is_the_scale(pair: RunPair, index: int, ratio: Optional[float]) -> bool:
+    """Tells whether two tensors with this ratio differ as the runs' loss scales do."""
+    own, other = map(_scale, pair.sides(index))
+    return own != other and pair.close(ratio, own / other)
 
 
 def _scale(side: Side) -> float:
@@ -26,27 +27,9 @@ def _scale(side: Side) -> float:
     return scaler.loss_scale if scaler and scaler.loss_scale else 1.0
 
 
-def is_the_scale(pair: RunPair, index: int, ratio: Optional[float]) -> bool:
-    """Tells whether two tensors with this ratio differ as the runs' loss scales do."""
-    own, other = map(_scale, pair.sides(index))
-    return own != other and pair.close(ratio, own / other)
-
-
-def _is_about(factor: Optional[float], wanted: float, scale: float) -> bool:
-    slack = min(_SLACK, math.sqrt(abs(scale)))
-    return factor is not None and wanted / slack < factor < wanted * slack
-
-
-def _gradient_ratio(pair: RunPair, side: Side) -> Optional[float]:
-    """Returns the size of this side's gradients over the other's."""
-    norms = pair.norm_pairs(side.step.index).values()
-    own = math.hypot(*(mine for mine, _ in norms))
-    other = math.hypot(*(theirs for _, theirs in norms))
-    if not (0 < own < math.inf and 0 < other < math.inf):
-        own, other = (step.loss or 0.0 for step in pair.steps(side.step.index))
-    if not own or not other:
-        return None
-    return own / other if side.run is pair.candidate else other / own
+def _scaler(side: Side) -> Optional[OptimizerInfo]:
+    scalers = [update.optimizer for update in side.step.updates if update.optimizer.loss_scale]
+    return scalers[0] if scalers else None
 
 
 def unbalanced(point: SearchPoint) -> Optional[Finding]:
@@ -80,6 +63,23 @@ def unbalanced(point: SearchPoint) -> Optional[Finding]:
     return None
 
 
+def _gradient_ratio(pair: RunPair, side: Side) -> Optional[float]:
+    """Returns the size of this side's gradients over the other's."""
+    norms = pair.norm_pairs(side.step.index).values()
+    own = math.hypot(*(mine for mine, _ in norms))
+    other = math.hypot(*(theirs for _, theirs in norms))
+    if not (0 < own < math.inf and 0 < other < math.inf):
+        own, other = (step.loss or 0.0 for step in pair.steps(side.step.index))
+    if not own or not other:
+        return None
+    return own / other if side.run is pair.candidate else other / own
+
+
+def _is_about(factor: Optional[float], wanted: float, scale: float) -> bool:
+    slack = min(_SLACK, math.sqrt(abs(scale)))
+    return factor is not None and wanted / slack < factor < wanted * slack
+
+
 def _wrongly_scaled(pair: RunPair, side: Side, scaler: OptimizerInfo, scalings: int, proof: str) -> Finding:
     scale = f"{scaler.loss_scale:g}"
     shown: list[Optional[Location]]
@@ -99,6 +99,17 @@ def _wrongly_scaled(pair: RunPair, side: Side, scaler: OptimizerInfo, scalings: 
         fix = Fix("Differentiate optimizer.scale_loss(loss); in Keras 2, get_scaled_loss(loss).")
         shown = [side.step.gradient_line, scaler.location]
     return _finding(pair, side, message, fix, shown, proof)
+
+
+def _finding(pair: RunPair, side: Side, message: str, fix: Fix, shown: list[Optional[Location]], proof: str) -> Finding:
+    index = side.step.index
+    shown = [*shown, side.step.gradient_line, lines.training_line(side.opposite)]
+    numbers = step_numbers(pair, index)
+    return make_finding(Kind.LOSS_SCALING, "loss scale", message, fix, shown, index, proof=proof, numbers=numbers)
+
+
+def _is_off_by_the_scale(factor: Optional[float], scale: float) -> bool:
+    return _is_about(factor, scale, scale) or _is_about(factor, 1 / scale, scale)
 
 
 def _wrongly_unscaled(pair: RunPair, side: Side, scaler: OptimizerInfo, update: Optional[float]) -> Finding:
@@ -139,6 +150,22 @@ def in_a_replay(pair: RunPair, index: int, comparison: StepComparison) -> Option
     return None
 
 
+def _in_a_replayed_update(pair: RunPair, index: int, comparison: StepComparison) -> Optional[list[Finding]]:
+    """Does the job of `in_a_replay` for steps whose gradients differ as their loss scales do."""
+    candidate, reference = pair.sides(index)
+    own, other = _scale(candidate), _scale(reference)
+    if own != other and (comparison.cancels or comparison.gradient_ratio is None):
+        return []
+    update = next((each.ratio for each in comparison.differences if each.phase is StepPhase.UPDATE), None)
+    side = candidate if _scaler(candidate) else reference
+    scaler = _scaler(side)
+    if scaler is None or (own == other and not _is_off_by_the_scale(update, own)):
+        return None
+    if update and side is reference:
+        update = 1 / update
+    return [_wrongly_unscaled(pair, side, scaler, update)]
+
+
 def overflow(point: SearchPoint) -> Optional[Finding]:
     """Finds a step whose update one run's loss scaler leaves out, since its scaled gradients are not finite."""
     for side in point.sides:
@@ -176,30 +203,3 @@ def underflow(point: SearchPoint) -> Optional[Finding]:
         shown = [side.step.updates[0].optimizer.created_at, side.step.gradient_line]
         return _finding(pair, side, message, fix, shown, proof)
     return None
-
-
-def _finding(pair: RunPair, side: Side, message: str, fix: Fix, shown: list[Optional[Location]], proof: str) -> Finding:
-    index = side.step.index
-    shown = [*shown, side.step.gradient_line, lines.training_line(side.opposite)]
-    numbers = step_numbers(pair, index)
-    return make_finding(Kind.LOSS_SCALING, "loss scale", message, fix, shown, index, proof=proof, numbers=numbers)
-
-
-def _in_a_replayed_update(pair: RunPair, index: int, comparison: StepComparison) -> Optional[list[Finding]]:
-    """Does the job of `in_a_replay` for steps whose gradients differ as their loss scales do."""
-    candidate, reference = pair.sides(index)
-    own, other = _scale(candidate), _scale(reference)
-    if own != other and (comparison.cancels or comparison.gradient_ratio is None):
-        return []
-    update = next((each.ratio for each in comparison.differences if each.phase is StepPhase.UPDATE), None)
-    side = candidate if _scaler(candidate) else reference
-    scaler = _scaler(side)
-    if scaler is None or (own == other and not _is_off_by_the_scale(update, own)):
-        return None
-    if update and side is reference:
-        update = 1 / update
-    return [_wrongly_unscaled(pair, side, scaler, update)]
-
-
-def _is_off_by_the_scale(factor: Optional[float], scale: float) -> bool:
-    return _is_about(factor, scale, scale) or _is_about(factor, 1 / scale, scale)

@@ -53,36 +53,6 @@ def cause_in_update(pair: RunPair, index: int, by_hand_too: bool) -> Optional[Fi
     return cause or _other_count(pair, index) or _other_rate(pair, index)
 
 
-def clipping_or_decay(point: SearchPoint) -> Optional[Finding]:
-    """Finds other settings for clipping or decay, where the last update is what differs."""
-    pair, index = point.pair, point.index
-    if point.when is When.WEIGHTS_DIFFER:
-        update_differs = index == point.parting.first_difference and pair.differ(pair.weight_distances[index], 3)
-    else:
-        update_differs = point.may_follow_an_update
-    if not update_differs or not pair.both_have(index - 1):
-        return None
-    return _other_settings(pair, index - 1, by_hand_too=True)
-
-
-def settings_from_the_start(point: SearchPoint) -> Optional[Finding]:
-    return _other_settings(point.pair, point.pair.indices[0], by_hand_too=False)
-
-
-def early_state_or_rate(point: SearchPoint) -> Optional[Finding]:
-    pair = point.pair
-    for index in pair.indices[:MOST_STEPS_SEARCHED]:
-        cause = _other_count(pair, index) or _other_rate(pair, index)
-        if cause is not None:
-            return cause
-    return None
-
-
-def _optimizer_lines(own: Update, other: Update) -> list[Optional[Location]]:
-    made = [own.optimizer.created_at, other.optimizer.created_at]
-    return [*made, own.optimizer.location, other.optimizer.location]
-
-
 def _other_settings(pair: RunPair, index: int, by_hand_too: bool) -> Optional[Finding]:
     for own, other in pair.update_pairs(index):
         differing = _differing_settings(own, other, by_hand_too)
@@ -118,60 +88,9 @@ def _differing_settings(own: Update, other: Update, by_hand_too: bool) -> list[S
     return [row for row in differing if not row.name.startswith("ema_")]
 
 
-def _other_rate(pair: RunPair, index: int) -> Optional[Finding]:
-    for own, other in pair.update_pairs(index):
-        rate, other_rate = own.learning_rate, other.learning_rate
-        if rate is None or other_rate is None or math.isclose(rate, other_rate, rel_tol=2e-5):
-            continue
-        factor = pair.common_factor(index)
-        if factor and not pair.close(factor, 1.0) and pair.close(rate * factor, other_rate, 10):
-            # The rates make up for a difference in the scale of the gradients.
-            continue
-        sides = pair.sides(index)
-        message = (
-            f"At step {index} the learning rate is {rate:.6g} in the {pair.candidate.name} and "
-            f"{other_rate:.6g} in the {pair.reference.name}"
-        )
-        message += ", having been the same until then." if index else "."
-        message = sentences(message, _rate_history(sides[0], own), _rate_history(sides[1], other))
-        shown = [*_rate_lines(sides[0], own), *_rate_lines(sides[1], other), *_optimizer_lines(own, other)]
-        seen = f"Each rate was read from its optimizer during the update of step {index}."
-        proof = sentences(seen, effect_on_weights(pair, index))
-        fix = _rate_fix(sides, (own, other))
-        return make_finding(Kind.OPTIMIZER_CONFIG, "learning_rate", message, fix, shown, index, proof=proof)
-    return None
-
-
-def _rate_lines(side: Side, update: Update) -> list[Location]:
-    """Returns the line that last set the rate, if that happened during the training."""
-    near = side.run.assigned_between(1, 2 * side.step.index)
-    return lines.assigning(near, filter(None, [update.optimizer.rate_variable]))[-1:]
-
-
-def _rate_history(side: Side, update: Update) -> str:
-    schedule = update.optimizer.hyperparameters.get("schedule")
-    if schedule:
-        return f"The {side.run.name} follows the schedule {schedule}."
-    earlier = side.run.steps.get(side.step.index - 1)
-    if earlier is None or update.learning_rate in [before.learning_rate for before in earlier.updates]:
-        return ""
-    callbacks = side.fit_argument("callbacks")
-    if callbacks:
-        return f"The {side.run.name} has just changed it (callbacks: {callbacks})."
-    return f"The {side.run.name} has just changed it."
-
-
-def _rate_fix(sides: tuple[Side, Side], updates: tuple[Update, Update]) -> Fix:
-    # Keras makes an optimizer that is named by a string inside compile.
-    is_named = any(
-        side.fit and side.fit.compiled_at == update.optimizer.created_at for side, update in zip(sides, updates)
-    )
-    has_schedule = any("schedule" in update.optimizer.hyperparameters for update in updates)
-    if sides[0].step.index == 0 and is_named:
-        return Fix("Pass the same learning_rate to both. An optimizer named by a string has its default rate.")
-    if sides[0].step.index and (has_schedule or any(side.fit_argument("callbacks") for side in sides)):
-        return Fix("Change the learning_rate alike in both runs. A schedule counts steps; a callback counts epochs.")
-    return Fix("Give both runs the same learning_rate at every step.")
+def _optimizer_lines(own: Update, other: Update) -> list[Optional[Location]]:
+    made = [own.optimizer.created_at, other.optimizer.created_at]
+    return [*made, own.optimizer.location, other.optimizer.location]
 
 
 def _other_count(pair: RunPair, index: int) -> Optional[Finding]:
@@ -218,13 +137,85 @@ def _how_state_differs(side: Side, update: Update, updates_made: int) -> tuple[s
     return what, Fix("Leave the optimizer's variables alone between steps, and use it for this training only.")
 
 
-def _assigned_by_one_run(side: Side, first: int, last: int) -> list[Assignment]:
-    """Returns the arrays that a line assigned between these steps, where the other run has no such line."""
-    theirs = {each.location.source for each in side.other.assigned_between(first, last) if not each.are_scalars}
-    # A line that also assigned after the very first step is a part of every step.
-    routine = {each.location for each in side.run.assigned_between(1, 1)}
-    own = [each for each in side.run.assigned_between(first, last) if not each.are_scalars]
-    return [each for each in own if each.location not in routine and each.location.source not in theirs]
+def _other_rate(pair: RunPair, index: int) -> Optional[Finding]:
+    for own, other in pair.update_pairs(index):
+        rate, other_rate = own.learning_rate, other.learning_rate
+        if rate is None or other_rate is None or math.isclose(rate, other_rate, rel_tol=2e-5):
+            continue
+        factor = pair.common_factor(index)
+        if factor and not pair.close(factor, 1.0) and pair.close(rate * factor, other_rate, 10):
+            # The rates make up for a difference in the scale of the gradients.
+            continue
+        sides = pair.sides(index)
+        message = (
+            f"At step {index} the learning rate is {rate:.6g} in the {pair.candidate.name} and "
+            f"{other_rate:.6g} in the {pair.reference.name}"
+        )
+        message += ", having been the same until then." if index else "."
+        message = sentences(message, _rate_history(sides[0], own), _rate_history(sides[1], other))
+        shown = [*_rate_lines(sides[0], own), *_rate_lines(sides[1], other), *_optimizer_lines(own, other)]
+        seen = f"Each rate was read from its optimizer during the update of step {index}."
+        proof = sentences(seen, effect_on_weights(pair, index))
+        fix = _rate_fix(sides, (own, other))
+        return make_finding(Kind.OPTIMIZER_CONFIG, "learning_rate", message, fix, shown, index, proof=proof)
+    return None
+
+
+def _rate_history(side: Side, update: Update) -> str:
+    schedule = update.optimizer.hyperparameters.get("schedule")
+    if schedule:
+        return f"The {side.run.name} follows the schedule {schedule}."
+    earlier = side.run.steps.get(side.step.index - 1)
+    if earlier is None or update.learning_rate in [before.learning_rate for before in earlier.updates]:
+        return ""
+    callbacks = side.fit_argument("callbacks")
+    if callbacks:
+        return f"The {side.run.name} has just changed it (callbacks: {callbacks})."
+    return f"The {side.run.name} has just changed it."
+
+
+def _rate_lines(side: Side, update: Update) -> list[Location]:
+    """Returns the line that last set the rate, if that happened during the training."""
+    near = side.run.assigned_between(1, 2 * side.step.index)
+    return lines.assigning(near, filter(None, [update.optimizer.rate_variable]))[-1:]
+
+
+def _rate_fix(sides: tuple[Side, Side], updates: tuple[Update, Update]) -> Fix:
+    # Keras makes an optimizer that is named by a string inside compile.
+    is_named = any(
+        side.fit and side.fit.compiled_at == update.optimizer.created_at for side, update in zip(sides, updates)
+    )
+    has_schedule = any("schedule" in update.optimizer.hyperparameters for update in updates)
+    if sides[0].step.index == 0 and is_named:
+        return Fix("Pass the same learning_rate to both. An optimizer named by a string has its default rate.")
+    if sides[0].step.index and (has_schedule or any(side.fit_argument("callbacks") for side in sides)):
+        return Fix("Change the learning_rate alike in both runs. A schedule counts steps; a callback counts epochs.")
+    return Fix("Give both runs the same learning_rate at every step.")
+
+
+def clipping_or_decay(point: SearchPoint) -> Optional[Finding]:
+    """Finds other settings for clipping or decay, where the last update is what differs."""
+    pair, index = point.pair, point.index
+    if point.when is When.WEIGHTS_DIFFER:
+        update_differs = index == point.parting.first_difference and pair.differ(pair.weight_distances[index], 3)
+    else:
+        update_differs = point.may_follow_an_update
+    if not update_differs or not pair.both_have(index - 1):
+        return None
+    return _other_settings(pair, index - 1, by_hand_too=True)
+
+
+def settings_from_the_start(point: SearchPoint) -> Optional[Finding]:
+    return _other_settings(point.pair, point.pair.indices[0], by_hand_too=False)
+
+
+def early_state_or_rate(point: SearchPoint) -> Optional[Finding]:
+    pair = point.pair
+    for index in pair.indices[:MOST_STEPS_SEARCHED]:
+        cause = _other_count(pair, index) or _other_rate(pair, index)
+        if cause is not None:
+            return cause
+    return None
 
 
 def assigned_state(point: SearchPoint) -> Optional[Finding]:
@@ -241,6 +232,15 @@ def assigned_state(point: SearchPoint) -> Optional[Finding]:
                 effect = effect_on_weights(point.pair, point.index - 1)
                 return words.finding(step, f"The assignment was seen at this line. {effect}")
     return None
+
+
+def _assigned_by_one_run(side: Side, first: int, last: int) -> list[Assignment]:
+    """Returns the arrays that a line assigned between these steps, where the other run has no such line."""
+    theirs = {each.location.source for each in side.other.assigned_between(first, last) if not each.are_scalars}
+    # A line that also assigned after the very first step is a part of every step.
+    routine = {each.location for each in side.run.assigned_between(1, 1)}
+    own = [each for each in side.run.assigned_between(first, last) if not each.are_scalars]
+    return [each for each in own if each.location not in routine and each.location.source not in theirs]
 
 
 def _assignment_words(side: Side, assignment: Assignment, step: int) -> Optional[FindingText]:
@@ -280,11 +280,6 @@ def unexplained_gradients(point: SearchPoint) -> Finding:
     return _unexplained(point, point.index, "gradients")
 
 
-def unexplained_weights(point: SearchPoint) -> Finding:
-    since = point.parting.last_agreement
-    return _unexplained(point, since if since in point.pair.indices else point.index - 1, "weights")
-
-
 def _unexplained(point: SearchPoint, index: int, what: str) -> Finding:
     message = (
         f"The {what} differ from step {index}, and the logs show no difference in the start, the batch or a setting."
@@ -292,3 +287,8 @@ def _unexplained(point: SearchPoint, index: int, what: str) -> Finding:
     fix = Fix(f"Record both runs with log.section around step {index}, and compare the two sections with a replay.")
     words = FindingText(Kind.UNEXPLAINED, what, message, fix, lines.training_lines(point.pair, index))
     return words.finding(index, SUSPECT, step_numbers(point.pair, index))
+
+
+def unexplained_weights(point: SearchPoint) -> Finding:
+    since = point.parting.last_agreement
+    return _unexplained(point, since if since in point.pair.indices else point.index - 1, "weights")

@@ -99,10 +99,6 @@ def _never_moved(pair: RunPair, side: Side) -> list[int]:
     return still if len(still) < len(pair.trainable_keys) else []
 
 
-def _freezes(side: Side) -> list[Location]:
-    return [call.frozen_at for step in (side.step, side.other_step) for call in step.layers if call.frozen_at][:2]
-
-
 def _left_out_finding(pair: RunPair, side: Side, keys: list[int]) -> Finding:
     run, step = side.run, side.step
     current = {info.key: info for forward in step.passes for info in forward.variables}
@@ -134,13 +130,8 @@ def _left_out_finding(pair: RunPair, side: Side, keys: list[int]) -> Finding:
     return make_finding(Kind.VARIABLE_SET, names, message, fix, shown, step.index, proof=proof)
 
 
-class _Start(NamedTuple):
-    """Holds one variable before the first step, in the candidate and in the reference."""
-
-    info: VariableInfo
-    partner: VariableInfo
-    own: np.ndarray
-    other: np.ndarray
+def _freezes(side: Side) -> list[Location]:
+    return [call.frozen_at for step in (side.step, side.other_step) for call in step.layers if call.frozen_at][:2]
 
 
 def other_start(point: SearchPoint) -> Optional[Finding]:
@@ -187,23 +178,13 @@ def other_start(point: SearchPoint) -> Optional[Finding]:
     return make_finding(Kind.INITIAL_WEIGHTS, names, message, fix, shown, 0, proof=proof, numbers=numbers)
 
 
-def _assigning(point: SearchPoint, start: _Start) -> list[Location]:
-    """Returns the line of each run that gave the variable its first values, by setting or loading it."""
-    own = lines.assigning(point.pair.candidate.assigned_between(0, 0), [start.info.key])
-    other = lines.assigning(point.pair.reference.assigned_between(0, 0), [start.partner.key])
-    return alternate(own, other)
+class _Start(NamedTuple):
+    """Holds one variable before the first step, in the candidate and in the reference."""
 
-
-def _other_state(point: SearchPoint, differing: list[_Start]) -> Finding:
-    first, names = differing[0], few_names(short_name(start.info) for start in differing)
-    message = f"The trained weights start alike, but state that is not trained does not: {names}."
-    fix = Fix("Adapt a preprocessing layer on the same data, or copy all weights and call its finalize_state().")
-    shown = [first.info.created_at, first.partner.created_at, *lines.training_lines(point.pair, point.index)]
-    proof = (
-        f"Both runs' variables were sampled before their first update. The samples of {short_name(first.info)} differ "
-        f"by {percent(relative_distance(first.own, first.other))} of their size."
-    )
-    return make_finding(Kind.LAYER_STATE, names, message, fix, shown, 0, proof=proof)
+    info: VariableInfo
+    partner: VariableInfo
+    own: np.ndarray
+    other: np.ndarray
 
 
 def _starts(point: SearchPoint) -> list[_Start]:
@@ -219,6 +200,25 @@ def _starts(point: SearchPoint) -> list[_Start]:
         if not info.is_state or moving.isdisjoint({info.layer, partner.layer}):
             starts.append(_Start(info, partner, *samples))
     return starts
+
+
+def _other_state(point: SearchPoint, differing: list[_Start]) -> Finding:
+    first, names = differing[0], few_names(short_name(start.info) for start in differing)
+    message = f"The trained weights start alike, but state that is not trained does not: {names}."
+    fix = Fix("Adapt a preprocessing layer on the same data, or copy all weights and call its finalize_state().")
+    shown = [first.info.created_at, first.partner.created_at, *lines.training_lines(point.pair, point.index)]
+    proof = (
+        f"Both runs' variables were sampled before their first update. The samples of {short_name(first.info)} differ "
+        f"by {percent(relative_distance(first.own, first.other))} of their size."
+    )
+    return make_finding(Kind.LAYER_STATE, names, message, fix, shown, 0, proof=proof)
+
+
+def _assigning(point: SearchPoint, start: _Start) -> list[Location]:
+    """Returns the line of each run that gave the variable its first values, by setting or loading it."""
+    own = lines.assigning(point.pair.candidate.assigned_between(0, 0), [start.info.key])
+    other = lines.assigning(point.pair.reference.assigned_between(0, 0), [start.partner.key])
+    return alternate(own, other)
 
 
 def _other_initializer(steps: tuple[TrainingStep, TrainingStep], start: _Start) -> Optional[Setting]:
