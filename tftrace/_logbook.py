@@ -175,8 +175,9 @@ class Log:
             file.write(script.encode())
 
     def to_dataframe(self, event: Optional[str] = None) -> Any:
-        """Returns a pandas DataFrame of all events, or of one type such as "Call"; "Gradient" has a row for each
-        variable.
+        """Returns a pandas DataFrame of all events, or of one type such as "Call".
+
+        For "Gradient" it has a row for each variable.
         """
         return dataframe.to_dataframe(self.events, event)
 

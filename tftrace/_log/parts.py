@@ -1,6 +1,8 @@
-"""Cuts a part out of a run, by section or by steps."""
+"""Picks events out of a run: by type, by section or by steps."""
 
-from typing import Union
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TypeVar, Union, cast
 
 from tftrace._log import evidence
 from tftrace._log.comparison import Fit, ForwardPass, Hints, Pipeline
@@ -18,9 +20,23 @@ from tftrace._log.events import (
     Watching,
 )
 
+E = TypeVar("E", bound=Event)
 # These describe the recording as a whole, so every part keeps them.
 _CONTEXT = (Started, Watching, Dropped, Unchecked, InternalError, evidence.ReplayStarted, evidence.NotReplayed)
 _ABOUT_A_TRACE = (SavedCall, evidence.Replayed, evidence.Cleared, evidence.Evidence)
+
+
+class EventsByType:
+    """Sorts events by their type once, for readers that ask for one type again and again."""
+
+    def __init__(self, events: Iterable[Event]) -> None:
+        self._by_type: defaultdict[type, list[Event]] = defaultdict(list)
+        for event in events:
+            self._by_type[type(event)].append(event)
+
+    def of(self, event_type: type[E]) -> list[E]:
+        """Returns the events of one type, in order. The list is shared, so do not change it."""
+        return cast(list[E], self._by_type[event_type])
 
 
 def select(events: list[Event], selector: Union[str, slice]) -> list[Event]:

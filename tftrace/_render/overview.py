@@ -25,10 +25,10 @@ from tftrace._log.events import (
     Value,
     dropped_totals,
 )
+from tftrace._log.parts import EventsByType
 from tftrace._render import text
 from tftrace._render.terminal import Painter, columns, wrapped
 
-E = TypeVar("E", bound=Event)
 T = TypeVar("T")
 _SHOWN = 12
 
@@ -64,23 +64,18 @@ class GradientSeries:
         return f"gradient of {count(len(self.site.sources), 'source')}{where}{replica}"
 
 
-class Outline:
+class Outline(EventsByType):
     """Holds the functions and totals of one log, which the overview and the HTML page both show."""
 
     def __init__(self, events: list[Event]) -> None:
+        super().__init__(events)
         self.events = events
-        self._by_type: defaultdict[type, list] = defaultdict(list)
-        for event in events:
-            self._by_type[type(event)].append(event)
         self.traces = {trace.id: trace for trace in self.of(Trace)}
         # A part of a log also holds earlier traces, which say nothing of where the part begins.
-        steps = [event.step for kind in (Call, Gradient, Update, Value) for event in self._by_type[kind]]
+        steps = [event.step for kind in (Call, Gradient, Update, Value) for event in self.of(kind)]
         self.first_step, self.last_step = min(steps, default=0), max(steps, default=0)
         self.eager_calls = Counter(call.function for call in self.of(Call) if call.eager)
         self.calls_by_trace = self._count_calls()
-
-    def of(self, event_type: type[E]) -> list[E]:
-        return self._by_type[event_type]
 
     def functions(self) -> list[FunctionOutline]:
         functions: dict[tuple[str, Optional[Location]], FunctionOutline] = {}

@@ -1,9 +1,9 @@
 """Indexes one run's events for the questions that findings ask."""
 
 import functools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple, Optional, TypeVar
+from typing import NamedTuple, Optional
 
 from tftrace._explain.finding import Finding
 from tftrace._explain.wording import listed
@@ -12,38 +12,27 @@ from tftrace._log.causes import CAUSE_TYPES
 from tftrace._log.events import Call, Event, Location, Occasion, Progress, SavedCall, Section, Trace
 from tftrace._log.evidence import Evidence
 from tftrace._log.kinds import Kind
+from tftrace._log.parts import EventsByType
 
-E = TypeVar("E", bound=Event)
 _FROM_REPLAY = (evidence.ReplayStarted, evidence.Replayed, evidence.Cleared, evidence.Evidence, evidence.NotReplayed)
 _RESULTS = (evidence.Replayed, evidence.Cleared, evidence.Evidence)
 _KINDS_WITH_SCRIPTS = tuple(dict.fromkeys(cause.kind.value for cause in CAUSE_TYPES if cause.fits_a_script))
 
 
-class Run:
+class Run(EventsByType):
     """Holds the events of one log by type, without those of a replay that a later one has superseded."""
 
     def __init__(self, events: list[Event]) -> None:
         self.events = events
-        self._by_type: defaultdict[type, list] = defaultdict(list)
         # The calls on disk that no replay has run.
         self.unreplayed = _unreplayed_calls(events)
-        replays: list[_Replay] = []
-        recorded = 0
-        for event in events:
-            if isinstance(event, evidence.ReplayStarted):
-                replays.append(_Replay(event.from_disk, recorded, [event]))
-            elif not isinstance(event, _FROM_REPLAY):
-                self._by_type[type(event)].append(event)
-                recorded += isinstance(event, (Call, Trace))
-            elif replays:
-                replays[-1].events.append(event)
-            else:
-                replays.append(_Replay(False, recorded, [event]))
+        replays = _replays_in(events)
         live = _what_stands([replay for replay in replays if not replay.from_disk])
         # The events of `tftrace replay`. It ran no Python, so it settles nothing about any.
         self.from_disk = _what_stands([replay for replay in replays if replay.from_disk])
-        for event in live:
-            self._by_type[type(event)].append(event)
+        recording = [event for event in events if not isinstance(event, _FROM_REPLAY)]
+        causes_from_disk = [event for event in self.from_disk if isinstance(event, evidence.Evidence)]
+        super().__init__([*recording, *live, *causes_from_disk])
         self.traces = {trace.id: trace for trace in self.of(Trace)}
         self.calls: Counter[Optional[int]] = Counter(call.trace for call in self.of(Call))
         totals = self.of(Progress)[-1].calls_by_trace if self.of(Progress) else {}
@@ -52,11 +41,8 @@ class Run:
             if trace in self.traces and (self.traces[trace].for_dataset or not self.of(Section)):
                 self.calls[trace] = max(count, self.calls[trace])
         self._cleared = {(event.kind, event.trace, event.subject) for event in self.of(evidence.Cleared)}
-        self._explained = {event.trace for event in self.of(evidence.Evidence) if not event.cause.is_note}
-        self._by_type[evidence.Evidence] += [event for event in self.from_disk if isinstance(event, evidence.Evidence)]
-
-    def of(self, event_type: type[E]) -> list[E]:
-        return self._by_type.get(event_type, [])
+        live_causes = [event for event in live if isinstance(event, evidence.Evidence)]
+        self._explained = {event.trace for event in live_causes if not event.cause.is_note}
 
     @functools.cached_property
     def trainings(self) -> list[health.Training]:
@@ -120,6 +106,21 @@ class _Replay(NamedTuple):
     # How many calls and traces the recording had by then.
     recorded: int
     events: list[Event]
+
+
+def _replays_in(events: list[Event]) -> list[_Replay]:
+    replays: list[_Replay] = []
+    recorded = 0
+    for event in events:
+        if isinstance(event, (Call, Trace)):
+            recorded += 1
+        elif isinstance(event, evidence.ReplayStarted):
+            replays.append(_Replay(event.from_disk, recorded, [event]))
+        elif isinstance(event, _FROM_REPLAY):
+            if not replays:
+                replays.append(_Replay(False, recorded, []))
+            replays[-1].events.append(event)
+    return replays
 
 
 def _what_stands(replays: list[_Replay]) -> list[Event]:

@@ -23,6 +23,7 @@ from tftrace._explain.wording import count, sentences
 from tftrace._log.comparison import ForwardPass
 from tftrace._log.events import Call, Event, Raised, Trace
 from tftrace._log.kinds import Kind
+from tftrace._log.parts import EventsByType
 
 # The numbers that the graph run returned, and those of the eager run.
 Results = tuple[list[np.ndarray], list[np.ndarray]]
@@ -81,7 +82,7 @@ def explain_modes(graph: list[Event], eager: list[Event], results: Optional[Resu
 
 
 def _compare_training(graph: list[Event], eager: list[Event]) -> _TrainingResult:
-    if not all(any(isinstance(event, ForwardPass) for event in events) for events in (graph, eager)):
+    if not EventsByType(graph).of(ForwardPass) or not EventsByType(eager).of(ForwardPass):
         return _TrainingResult([], (), "")
     pair = explain_pair(graph, eager, ("graph run", "eager run"), training_only=True)
     findings = [_for_one_program(finding) for finding in pair.findings if finding.kind in TWO_RUN_KINDS]

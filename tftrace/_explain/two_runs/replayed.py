@@ -185,13 +185,14 @@ def _factor_of_the_loss(
     if whole and abs(whole / own - 1) < 0.02:
         # A factor on the predictions can scale the gradients too, but not the loss.
         return own if math.isclose(difference.before, 1 - min(own, 1 / own), rel_tol=0.05) else None
-    types = [{op.type for op in _unlike_ops(difference, side)} for side in (0, 1)]
+    own_types = {op.type for op in _unlike_ops(difference, 0)}
+    other_types = {op.type for op in _unlike_ops(difference, 1)}
     size = max(own, 1 / own)
     is_a_count = abs(size - round(size)) < 1e-3 * size
     weights = [side.fit_argument("loss_weights") for side in pair.sides(index)]
     # A factor on one term, without another sum or mean, is a weight.
-    reduces = not loss.REDUCING_OPS.isdisjoint(types[0] ^ types[1]) and weights[0] == weights[1]
-    return own if reduces and is_a_count and types[0] | types[1] <= _SCALING_OPS else None
+    reduces = not loss.REDUCING_OPS.isdisjoint(own_types ^ other_types) and weights[0] == weights[1]
+    return own if reduces and is_a_count and own_types | other_types <= _SCALING_OPS else None
 
 
 def _finding(
@@ -212,7 +213,8 @@ def _finding(
     is_elsewhere |= words.kind is Kind.DATA_VALUES and difference.reads_lone_input
     if words.kind is Kind.REGULARIZATION:
         is_elsewhere = not _unlike_ops(difference, 0) or op_lines[0] != _unlike_ops(difference, 0)[0].location
-    ordered = [*words.lines, *op_lines] if is_elsewhere else [*op_lines[:2], *words.lines, *op_lines[2:]]
+    ahead = 0 if is_elsewhere else 2
+    ordered = [*op_lines[:ahead], *words.lines, *op_lines[ahead:]]
     words = words._replace(message=sentences(words.message, found), lines=ordered)
     own, other = (f"{name} {each.values}" for name, each in zip(names, difference.trails))
     numbers = [("values there", own, other)]

@@ -176,7 +176,7 @@ def _training_summary(pair: RunPair) -> str:
     if not pair.indices:
         return ""
     gradients = sum(all(step.norms for step in pair.steps(index)) for index in pair.indices)
-    batches = sum(all(step.batches for step in pair.steps(index)) for index in pair.indices)
+    batches = sum(pair.both_kept_batches(index) for index in pair.indices)
     samples = len(pair.weight_distances) + all(0 in run.weights for run in pair.runs)
     return (
         f"Compared {count(len(pair.matched), 'variable')} over {pair.span}: gradients at "

@@ -24,7 +24,7 @@ _RUN_STYLES = ("run", "reference")
 
 
 class Curve(NamedTuple):
-    """Holds for each group of steps its first step, the range and mean of its finite values, and whether any was not."""
+    """Holds, for each group of steps, the first step, the range and mean of the finite values, and if any was not."""
 
     steps: np.ndarray
     low: np.ndarray

@@ -64,14 +64,10 @@ def ops_section(chart: Optional[OpChart]) -> Markup:
     if chart is None:
         return Markup()
     head = tag("tr", tag("th", ""), (tag("th", name) for name in chart.names))
-    rows = [
-        tag(
-            "tr",
-            tag("td", tag("b", "differs", class_="alarm") if row.differs else tag("span", "same", class_="quiet")),
-            (tag("td", _cell(op)) for op in (row.own, row.other)),
-        )
-        for row in chart.rows
-    ]
+    rows = []
+    for row in chart.rows:
+        mark = tag("b", "differs", class_="alarm") if row.differs else tag("span", "same", class_="quiet")
+        rows.append(tag("tr", tag("td", mark), tag("td", _cell(row.own)), tag("td", _cell(row.other))))
     title, legend = tag("h2", "The two steps, op by op"), tag("p", _OPS_LEGEND, class_="quiet")
     return tag("section", title, legend, tag("table", head, rows, class_="ops"))
 

@@ -235,10 +235,10 @@ def _dead_end(training: Training, evidence: Evidence) -> Finding:
     )
     # A term with a weight of zero, or a masked one, is usually meant.
     severity = NOTE if cause.how is Flatness.TIMES_ZERO and training.with_gradients() else WARNING
-    point = _zero_throughout(training, names)
+    symptom = _zero_throughout(training, names)
     if cause.how is Flatness.ONE_UNIT:
-        point = f"The loss does not depend on {listed(names)}"
-    message = f"{point}: {cause.op} in {quoted(evidence.location)} {why}."
+        symptom = f"The loss does not depend on {listed(names)}"
+    message = f"{symptom}: {cause.op} in {quoted(evidence.location)} {why}."
     words = Words(listed(names), message, fix, observation=proof)
     return dataclasses.replace(finding_from(evidence, words, severity), step=None)
 

@@ -137,7 +137,10 @@ def compare_inference(runs: RunPair, experiment: Optional[Experiment]) -> Infere
         if own or other:
             compared.gaps.append(Gap(_SUBJECT, reason, remedy))
         return compared
-    reports = Reports(runs.candidate, own if other else []), Reports(runs.reference, other if own else [])
+    if own and other:
+        reports = Reports(runs.candidate, own), Reports(runs.reference, other)
+    else:
+        reports = Reports(runs.candidate, []), Reports(runs.reference, [])
     tolerance = max(_SAME_NUMBER, 100 * drift, runs.tolerance if runs.indices else 0.0)
     if both_trained:
         series = [_comparable(each.of_training(), runs) for each in reports]
@@ -146,7 +149,8 @@ def compare_inference(runs: RunPair, experiment: Optional[Experiment]) -> Infere
     for pair in pairing.pairs:
         compared.pairs.append(pair)
         found = _with_replay(compared, pair, _causes_in(pair), experiment)
-        compared.findings += [each for each in found if all(each.kind != old.kind for old in compared.findings)]
+        known = {each.kind for each in compared.findings}
+        compared.findings += [each for each in found if each.kind not in known]
         if divergences_in(found):
             # What the program says of a model that differs is a consequence, and comes second.
             compared.findings.sort(key=lambda finding: (finding.severity != DIVERGENCE, finding.kind == Kind.METRIC))
@@ -250,7 +254,8 @@ def _first_answer(pair: ModelPair, checks: tuple[Check, ...]) -> list[Finding]:
 
 def _compare_evaluations(compared: InferenceComparison, reports: tuple[Reports, Reports], tolerance: float) -> None:
     pairs = [pair for pair in compared.pairs if pair.has_same_rows and not pair.is_quantized]
-    own, other = (each.of_inference([pair.models[side] for pair in pairs]) for side, each in enumerate(reports))
+    own = reports[0].of_inference([pair.own for pair in pairs])
+    other = reports[1].of_inference([pair.other for pair in pairs])
     tolerance = max([tolerance, *(pair.tolerance for pair in pairs)])
     numbers = compare_series(own, other, tolerance, "The weights and the predictions")
     relabelled = next(filter(_has_other_labels, pairs), None)

@@ -125,7 +125,7 @@ def other_computation(pair: ModelPair) -> Optional[Finding]:
     if not pair.differing_layers or (is_opaque and follower.way is not Way.LITE):
         return None
     group = pair.fused_group
-    calls = [call for at in group if (call := lead.layer_of(lead.activations[at]))]
+    calls = list(filter(None, (lead.layer_of(lead.activations[at]) for at in group)))
     names = few_names(lead.tensor_name(lead.activations[at]) for at in group)
     opening = f"From the same input, the output of {names} is another in the {follower.name}."
     shown = [*(call.created_at for call in calls[:1]), *pair.calling_lines(follower)]

@@ -10,6 +10,7 @@ from tftrace._explain.two_runs.inference.model_run import ModelRun
 from tftrace._explain.two_runs.logs import rows
 from tftrace._explain.two_runs.logs.rows import RowTable, describe_change, extents_row
 from tftrace._explain.wording import count, sentences
+from tftrace._log.comparison import Pipeline
 from tftrace._log.events import Location
 from tftrace._log.inference import Role, Way
 from tftrace._log.kinds import Kind
@@ -31,8 +32,9 @@ def inputs_without_effect(pair: ModelPair) -> Optional[Finding]:
 
     Inputs that differ in every row are then taken to be in another form, unless the models are alike.
     """
-    classes = [[call.class_name for call in model.layers] for model in pair.models]
-    are_alike = classes[0] == classes[1] and pair.own.way is pair.other.way and not pair.own.is_export
+    own_classes = [call.class_name for call in pair.own.layers]
+    other_classes = [call.class_name for call in pair.other.layers]
+    are_alike = own_classes == other_classes and pair.own.way is pair.other.way and not pair.own.is_export
     if pair.is_quantized or (pair.match.differing == len(pair.match.own) and not are_alike):
         return None
     tables = pair.match.differing_inputs()
@@ -82,7 +84,7 @@ def _stage_lines(model: ModelRun, word: str) -> list[Optional[Location]]:
     """Returns the lines of the latest pipeline's stages whose class has the word in its name."""
     if model.event.feed in ("arrays", "generator"):
         return []
-    pipelines = [pipeline for pipeline in model.run.pipelines if pipeline.order < model.event.order][-1:]
+    pipelines = [pipeline for pipeline in model.run.of(Pipeline) if pipeline.order < model.event.order][-1:]
     return [stage.location for pipeline in pipelines for stage in pipeline.stages if word in stage.name]
 
 

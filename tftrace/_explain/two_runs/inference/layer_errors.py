@@ -92,10 +92,10 @@ class LayerErrors:
         return float(np.linalg.norm(mine - theirs) / (max(np.linalg.norm(mine), np.linalg.norm(theirs)) or 1.0))
 
     def _walk(self) -> None:
-        options = [
-            [(self.distance(index, at), at) for at in self._candidates(activation)]
-            for index, activation in enumerate(self.lead.activations)
-        ]
+        # For each activation of the lead, the distance to each tensor that could be its match, and that one's index.
+        options = []
+        for index, activation in enumerate(self.lead.activations):
+            options.append([(self.distance(index, at), at) for at in self._candidates(activation)])
         nearest: dict[int, float] = {}
         for distance, at in itertools.chain.from_iterable(options):
             nearest[at] = min(distance, nearest.get(at, math.inf))
@@ -115,8 +115,9 @@ class LayerErrors:
 
     def _candidates(self, activation: Activation) -> list[int]:
         tensors = self.follower.activations
-        partner = None if activation.layer is None else self.partners.get(activation.layer)
-        of_partner = [at for at, each in enumerate(tensors) if partner is not None and each.layer == partner]
+        of_partner = []
+        if activation.layer in self.partners:
+            of_partner = [at for at, each in enumerate(tensors) if each.layer == self.partners[activation.layer]]
         return [at for at in of_partner or range(len(tensors)) if tensors[at].width == activation.width]
 
     def _allowance(self, index: int, inherited: float, closest: Optional[int]) -> float:
@@ -128,9 +129,8 @@ class LayerErrors:
         bounded = [tensors[at] for at in (closest, *unmatched) if tensors[at].is_bounded]
         gain = max([1.0, *(self._size(earlier) for tensor in bounded for earlier in tensor.after)])
         given = gain * math.hypot(inherited, min(upstream, _MOST_UPSTREAM_NOISE))
-        expected = math.hypot(
-            given, self._quantization_noise(closest, _root_mean_square(self._values[self.lead][index]))
-        )
+        size = _root_mean_square(self._values[self.lead][index])
+        expected = math.hypot(given, self._quantization_noise(closest, size))
         return max(self._tolerance, min(_QUANTIZED_GAIN * expected, expected + _LARGEST_GROWTH))
 
     def _since_last_match(self, index: int) -> set[int]:
@@ -199,9 +199,9 @@ class LayerErrors:
     def unmatched_in_follower(self) -> list[int]:
         """Returns the follower's tensors that have no match, and from which nothing with a match is computed."""
         # Quantization allows so much error that a layer after a faulty one can match by chance.
-        trusted = (
-            self._unmatched_in_lead[0] if self.follower.is_quantized and self._unmatched_in_lead else len(self.errors)
-        )
+        trusted = len(self.errors)
+        if self.follower.is_quantized and self._unmatched_in_lead:
+            trusted = self._unmatched_in_lead[0]
         confirmed = {each.closest for each in self.errors[:trusted] if each.is_conclusive and each.closest is not None}
         cleared = _with_ancestors(self.follower, confirmed) | self._matched
         tensors = enumerate(self.follower.activations if self.errors else ())
@@ -214,7 +214,8 @@ def _fitness_to_lead(model: ModelRun) -> tuple[bool, bool, bool]:
 
 def _shared_probes(own: ModelRun, other: ModelRun, same_rows: RowPairs) -> tuple[list[int], list[int]]:
     """Returns where each model run's activations hold the rows that both sampled."""
-    mine, theirs = ({row: at for at, row in enumerate(model.probed.tolist())} for model in (own, other))
+    mine = {row: at for at, row in enumerate(own.probed.tolist())}
+    theirs = {row: at for at, row in enumerate(other.probed.tolist())}
     if not own.activations or not other.activations:
         return [], []
     shared = [(a, b) for a, b in same_rows if a in mine and b in theirs]

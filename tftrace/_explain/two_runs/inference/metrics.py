@@ -35,8 +35,9 @@ class Point(NamedTuple):
 
 @dataclass(eq=False)
 class Series:
-    """Holds one loss or metric of one run, by occasion: a number of training steps, or the index of a pair of model
-    runs.
+    """Holds one loss or metric of one run, by occasion.
+
+    An occasion is a number of training steps, or the index of a pair of model runs.
     """
 
     run: TrainingRun
@@ -88,9 +89,8 @@ class Reports:
                 asked = (each for series in self._of_inference for each in series if _follows(each, model))
                 points = {each.event.metric: each for each in asked}
             for key, point in points.items():
-                found.setdefault(key, Series(self._run)).points[occasion] = point._replace(
-                    batch_sizes=model.batch_sizes
-                )
+                series = found.setdefault(key, Series(self._run))
+                series.points[occasion] = point._replace(batch_sizes=model.batch_sizes)
         return list(found.values())
 
 
@@ -187,9 +187,8 @@ def _resemblance(own: Series, other: Series) -> int:
 
 
 class _Reason(NamedTuple):
-    """Says why two series differ, with the one at fault and what shows it."""
+    """Says why two series differ, and what shows it."""
 
-    series: Series
     text: str
     fix: Fix
     proof: Optional[str]
@@ -209,7 +208,7 @@ def _never_reset(mismatch: _Mismatch, tolerance: float) -> Optional[_Reason]:
                 f"Its count went on from {before.weight:g} to {now.weight:g}. Taking the earlier part out leaves "
                 f"{fresh:.6g}."
             )
-            return _Reason(series, text, _RESET_FIX, proof, [point.event.location, now.created_at])
+            return _Reason(text, _RESET_FIX, proof, [point.event.location, now.created_at])
     return None
 
 
@@ -223,7 +222,7 @@ def _batches_not_weighted(mismatch: _Mismatch) -> Optional[_Reason]:
             )
             fix = Fix("Weight each batch by its rows: update_state(value, sample_weight=len(batch)).")
             proof = f"Its count is {len(sizes)}, the number of batches, and they hold {sum(sizes)} rows."
-            return _Reason(series, text, fix, proof, [point.event.location, point.reading.created_at])
+            return _Reason(text, fix, proof, [point.event.location, point.reading.created_at])
     return None
 
 
@@ -245,7 +244,7 @@ def _other_setting(mismatch: _Mismatch) -> Optional[_Reason]:
     text = f"It is computed with {texts[0]} in the {own.run.name}, and with {texts[1]} in the {other.run.name}."
     fix = Fix("Use one metric object with the same arguments in both runs. A name in quotes gets the defaults.")
     made = [point.event.compiled_at or point.reading.created_at for point in (mine, theirs)]
-    return _Reason(own, text, fix, "The class and the settings were read from both metrics.", made)
+    return _Reason(text, fix, "The class and the settings were read from both metrics.", made)
 
 
 def _described(point: Point) -> str:
@@ -257,14 +256,14 @@ def _described(point: Point) -> str:
 
 
 def _no_known_reason(mismatch: _Mismatch) -> _Reason:
-    own, mine, _, theirs = next(mismatch.sides)
+    _, mine, _, theirs = next(mismatch.sides)
     text = "The two are other functions of the predictions, read other labels or weights, or cover other batches."
     fix = Fix("Compute both with the same function and labels. The loss of fit and evaluate includes model.losses.")
     if mismatch.occasion != _shared(mismatch.own, mismatch.other)[0] and (mine.event.metric or theirs.event.metric):
         text = "They agreed at first, as they do when a metric is not reset."
         fix = _RESET_FIX
     made = [point.event.compiled_at or point.reading.fed_at or point.event.location for point in (mine, theirs)]
-    return _Reason(own, text, fix, SUSPECT, made)
+    return _Reason(text, fix, SUSPECT, made)
 
 
 def _finding(mismatch: _Mismatch, reason: _Reason, what: str) -> Finding:

@@ -188,25 +188,30 @@ class ModelPair:
 
     @cached_property
     def agreement(self) -> ModelAgreement:
-        if self.output_errors is not None:
-            differing = (self.layers.lead.activations[at] for at in self.differing_layers)
-            # The quantization steps of an output can be too coarse to show anything, as for many classes that are all unlikely.
-            hides_fault = self.is_quantized and any(self.layers.lead.has_kernel(each) for each in differing)
-            if self.output_error <= self.allowed_output_error and not hides_fault:
-                return ModelAgreement.SAME_OUTPUTS
-            if self._later_ops_make_up():
-                return ModelAgreement.SAME_LAYERS
-            is_unseen = any(model.way is Way.LITE and not model.activations for model in self.models)
-            is_near = max(rows.rough_errors(*self.match.aligned(*both)).mean() for both in self.outputs) < _UNSEEN_STEPS
-            is_unjudged = (self.is_quantized and not self.layers.errors) or (is_unseen and is_near)
-            return ModelAgreement.UNKNOWN if is_unjudged else ModelAgreement.DIFFERENT
-        if not any(each.activation.role is not Role.INPUT for each in self.layers.errors):
+        """Judges the two by their outputs, or by their layers where no output has a counterpart."""
+        return self._agreement_of_outputs() if self.outputs else self._agreement_of_layers()
+
+    def _agreement_of_outputs(self) -> ModelAgreement:
+        differing = (self.layers.lead.activations[at] for at in self.differing_layers)
+        # A quantized output can be too coarse to show anything, as for many classes that are all unlikely.
+        hides_fault = self.is_quantized and any(self.layers.lead.has_kernel(each) for each in differing)
+        if self.output_error <= self.allowed_output_error and not hides_fault:
+            return ModelAgreement.SAME_OUTPUTS
+        if self._later_ops_make_up():
+            return ModelAgreement.SAME_LAYERS
+        is_unseen = any(model.way is Way.LITE and not model.activations for model in self.models)
+        is_near = max(rows.rough_errors(*self.match.aligned(*both)).mean() for both in self.outputs) < _UNSEEN_STEPS
+        is_unjudged = (self.is_quantized and not self.layers.errors) or (is_unseen and is_near)
+        return ModelAgreement.UNKNOWN if is_unjudged else ModelAgreement.DIFFERENT
+
+    def _agreement_of_layers(self) -> ModelAgreement:
+        if all(each.activation.role is Role.INPUT for each in self.layers.errors):
             return ModelAgreement.UNKNOWN
-        # One may end earlier than the other, as an encoder does.
-        if self.differing_layers and (
-            self.layers.unmatched_in_follower() or not self.layers.follower.places_of(Role.OUTPUT)
-        ):
-            return ModelAgreement.DIFFERENT
+        if self.differing_layers:
+            # One may end earlier than the other, as an encoder does.
+            ends_earlier = self.layers.follower.places_of(Role.OUTPUT) and not self.layers.unmatched_in_follower()
+            if not ends_earlier:
+                return ModelAgreement.DIFFERENT
         are_probed_alike = self.match.differing in (0, len(self.match.own))
         return ModelAgreement.SAME_LAYERS if are_probed_alike else ModelAgreement.DIFFERENT
 
@@ -274,10 +279,10 @@ class ModelPair:
         """Returns the range of both runs' first output, for the numbers of a finding."""
         if not self.own.outputs or not self.other.outputs:
             return []
-        own, other = (
-            f"{model.name} {model.outputs[0].low:.4g} to {model.outputs[0].high:.4g}" for model in self.models
-        )
-        return [("outputs", own, other)] if own.split(" ", 1)[1] != other.split(" ", 1)[1] else []
+        own, other = (f"{model.outputs[0].low:.4g} to {model.outputs[0].high:.4g}" for model in self.models)
+        if own == other:
+            return []
+        return [("outputs", f"{self.own.name} {own}", f"{self.other.name} {other}")]
 
 
 def _are_same(own: RowTable, other: RowTable) -> np.ndarray:

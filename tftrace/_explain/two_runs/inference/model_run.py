@@ -180,9 +180,8 @@ def model_runs_of(run: TrainingRun) -> list[ModelRun]:
             group.append(event)
 
     def model_run_of(group: list[Inference]) -> ModelRun:
-        return _model_run(
-            run, group[0], positions[group[0].id], [batch for event in group for batch in batches[event.id]]
-        )
+        of_group = [batch for event in group for batch in batches[event.id]]
+        return _model_run(run, group[0], positions[group[0].id], of_group)
 
     found = []
     for group in groups:
@@ -233,8 +232,8 @@ def _form(batch: InferenceBatch) -> tuple[list[bool], int]:
 def _model_run(run: TrainingRun, event: Inference, steps_before: int, batches: list[InferenceBatch]) -> ModelRun:
     first = batches[0]
     alike = [batch for batch in batches if _form(batch) == _form(first)]
-    given = [rows.table_of(list(pieces)) for pieces in zip(*(batch.columns for batch in alike))]
-    outputs = [rows.table_of(list(pieces)) for pieces in zip(*(batch.outputs for batch in alike))]
+    given = rows.joined_tables(batch.columns for batch in alike)
+    outputs = rows.joined_tables(batch.outputs for batch in alike)
     sketches = {key: sketch for key, sketch in event.sketches.items() if sketch.ndim == 1 and sketch.dtype.kind == "f"}
     weights = [
         Weight(info, np.nan_to_num(sketches[info.key]), event.sizes.get(info.key, 0.0))
@@ -248,8 +247,8 @@ def _model_run(run: TrainingRun, event: Inference, steps_before: int, batches: l
         steps_before=steps_before,
         weights=tuple(weights),
         layers=first.layers,
-        inputs=[table for table in given if table.is_input],
-        labels=[table for table in given if not table.is_input],
+        inputs=rows.only_inputs(given),
+        labels=rows.only_labels(given),
         outputs=outputs,
         scalars=first.scalars,
         activations=activations,

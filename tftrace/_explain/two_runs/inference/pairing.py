@@ -43,11 +43,12 @@ def pair_up(own: list[ModelRun], other: list[ModelRun], both_trained: bool, drif
     if not own or not other:
         return Pairing([], False)
     if not both_trained:
-        pairs = _pairs(_latest(own), _latest(other), drift, is_final=True, may_lack_weights=True)
+        mine, theirs = _after(own[-1].steps_before, own), _after(other[-1].steps_before, other)
+        pairs = _pairs(mine, theirs, drift, is_final=True, may_lack_weights=True)
         return Pairing(_with_earlier(pairs, drift), not pairs)
     pairs, has_leftovers = [], False
     for steps in sorted({model.steps_before for model in own} & {model.steps_before for model in other}):
-        mine, theirs = ([model for model in models if model.steps_before == steps] for models in (own, other))
+        mine, theirs = _after(steps, own), _after(steps, other)
         is_final = any(steps > max(models[0].run.steps) for models in (own, other))
         found = _pairs(mine, theirs, drift, is_final, may_lack_weights=False)
         pairs += found
@@ -176,8 +177,8 @@ def _identities(pair: ModelPair) -> set[tuple[str, int]]:
     return {(model.name, model.event.model) for model in pair.models}
 
 
-def _latest(models: list[ModelRun]) -> list[ModelRun]:
-    return [model for model in models if model.steps_before == models[-1].steps_before]
+def _after(steps: int, models: list[ModelRun]) -> list[ModelRun]:
+    return [model for model in models if model.steps_before == steps]
 
 
 def _with_earlier(pairs: list[ModelPair], drift: float) -> list[ModelPair]:

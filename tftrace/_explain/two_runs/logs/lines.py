@@ -6,8 +6,8 @@ from typing import Optional
 
 from tftrace._explain.finding import MOST_LINES, Finding, alternate, lines_with_owners, place_of, with_lines
 from tftrace._explain.two_runs.logs.pair import RunPair, Side
-from tftrace._explain.two_runs.logs.steps import TrainingRun, TrainingStep
-from tftrace._log.comparison import Assignment, Stage
+from tftrace._explain.two_runs.logs.steps import LoggedStep, TrainingRun
+from tftrace._log.comparison import Assignment, Pipeline, Stage
 from tftrace._log.events import Location
 
 
@@ -72,14 +72,14 @@ def with_owners(pair: RunPair, findings: list[Finding]) -> list[Finding]:
     return marked
 
 
-def pipeline_stages(run: TrainingRun, step: TrainingStep, word: str) -> list[Stage]:
+def pipeline_stages(run: TrainingRun, step: LoggedStep, word: str) -> list[Stage]:
     """Returns the stages of the user's pipelines whose class has the word in its name.
 
     The pipeline that `fit` builds for arrays is not the user's.
     """
     if run.fit_argument(step, "x") in ("arrays", "generator"):
         return []
-    return [stage for pipeline in run.pipelines for stage in pipeline.stages if word in stage.name]
+    return [stage for pipeline in run.of(Pipeline) for stage in pipeline.stages if word in stage.name]
 
 
 def data_lines(pair: RunPair, index: int, word: str) -> list[Optional[Location]]:

@@ -8,8 +8,7 @@ from typing import Callable, NamedTuple, Optional
 import numpy as np
 
 from tftrace._explain.finding import NumbersRow
-from tftrace._explain.two_runs.logs.layers import match_layers
-from tftrace._explain.two_runs.logs.steps import Sketches, TrainingRun, TrainingStep
+from tftrace._explain.two_runs.logs.steps import LoggedStep, Sketches, TrainingRun
 from tftrace._explain.two_runs.logs.variables import (
     Variables,
     WeightDistance,
@@ -21,7 +20,7 @@ from tftrace._explain.two_runs.logs.variables import (
     weight_distance,
 )
 from tftrace._explain.wording import count, percent, short_name
-from tftrace._log.comparison import Batch, Fit, KeptStep, LayerCall, VariableInfo, Weights
+from tftrace._log.comparison import Batch, Fit, KeptStep, VariableInfo, Weights
 from tftrace._log.events import Event, Gradient, Location, Unchecked, Update
 from tftrace._log.inference import Inference, Reported
 
@@ -41,9 +40,9 @@ class Side(NamedTuple):
     """Shows one step from the point of view of one of the two runs."""
 
     run: TrainingRun
-    step: TrainingStep
+    step: LoggedStep
     other: TrainingRun
-    other_step: TrainingStep
+    other_step: LoggedStep
 
     @property
     def opposite(self) -> "Side":
@@ -106,10 +105,13 @@ class RunPair:
     def both_have(self, index: int) -> bool:
         return index in self.candidate.steps and index in self.reference.steps
 
-    def steps(self, index: int) -> tuple[TrainingStep, TrainingStep]:
+    def both_kept_batches(self, index: int) -> bool:
+        return all(step.batches for step in self.steps(index))
+
+    def steps(self, index: int) -> tuple[LoggedStep, LoggedStep]:
         return self.candidate.steps[index], self.reference.steps[index]
 
-    def common_parts(self, index: int) -> tuple[TrainingStep, TrainingStep]:
+    def common_parts(self, index: int) -> tuple[LoggedStep, LoggedStep]:
         """Returns both steps without the gradients of a model that only one run trains in this step."""
         own, other = self.steps(index)
         if len(own.parts) == len(other.parts) or own.is_split or other.is_split:
@@ -120,15 +122,11 @@ class RunPair:
         other_parts = [part for part in other.parts if not set(shared.values()).isdisjoint(part.keys.values())]
         if not own_parts or not other_parts:
             return own, other
-        return TrainingStep(index, own_parts, own.updates), TrainingStep(index, other_parts, other.updates)
+        return LoggedStep(index, own_parts, own.updates), LoggedStep(index, other_parts, other.updates)
 
     def sides(self, index: int) -> tuple[Side, Side]:
         side = Side(self.candidate, self.candidate.steps[index], self.reference, self.reference.steps[index])
         return side, side.opposite
-
-    def layer_pairs(self, index: int) -> list[tuple[LayerCall, LayerCall]]:
-        own, other = self.steps(index)
-        return match_layers(own.layers, other.layers)
 
     def update_pairs(self, index: int) -> list[tuple[Update, Update]]:
         """Pairs each of the candidate's updates with the reference's update of the same variables."""
@@ -352,7 +350,9 @@ def _first_epoch(run: TrainingRun) -> int:
 def _index_of_weights(sample: Sketches, run: TrainingRun) -> Optional[int]:
     """Returns the first of the run's steps before which the most of these values are found."""
     wanted = {sketch.tobytes() for sketch in sample.values() if is_distinctive(sketch)}
-    found = {index: {each.tobytes() for each in run.weights[index].values()} for index in sorted(run.weights)}
+    found = {}
+    for index in sorted(run.weights):
+        found[index] = {sketch.tobytes() for sketch in run.weights[index].values()}
     # The weights of a frozen layer fit every step.
     unchanging = set.intersection(*found.values()) if len(found) > 1 else set()
     counts = {index: len(wanted & each - unchanging) for index, each in found.items() if index in run.steps}
@@ -360,7 +360,7 @@ def _index_of_weights(sample: Sketches, run: TrainingRun) -> Optional[int]:
     return best if best is not None and counts[best] else None
 
 
-def _have_the_same_numbers(own: TrainingStep, other: TrainingStep) -> bool:
+def _have_the_same_numbers(own: LoggedStep, other: LoggedStep) -> bool:
     mine = [own.loss, *sorted(own.norms.values())]
     theirs = [other.loss, *sorted(other.norms.values())]
     if not own.loss or not other.loss or len(mine) != len(theirs):
@@ -409,19 +409,18 @@ def _without_trial(run: TrainingRun, other: TrainingRun) -> TrainingRun:
 
 
 def _starts_again(run: TrainingRun, index: int) -> bool:
-    start, now = run.weights.get(0, {}), run.weights[index]
-    keys = [key for key, info in run.variables.items() if not info.is_state and key in start and key in now]
-    is_back = bool(keys) and all(np.array_equal(start[key], now[key]) for key in keys)
-    return is_back and index in run.steps and index - 1 in run.steps and _changes_weights(run.steps[index - 1])
+    if index not in run.steps or index - 1 not in run.steps or not run.has_same_weights_at(0, index):
+        return False
+    return _changes_weights(run.steps[index - 1])
 
 
-def _changes_weights(step: TrainingStep) -> bool:
+def _changes_weights(step: LoggedStep) -> bool:
     """Tells whether a step moves the weights. A warm-up's rate may be 0, and a loss scaler skips an overflow."""
     norms = [norm for part in step.parts for norm in part.gradient.norms.values() if norm is not None]
     return any(update.learning_rate for update in step.updates) and 0 < sum(norms) < math.inf
 
 
-def _updates_by_variable(step: TrainingStep) -> dict[int, Update]:
+def _updates_by_variable(step: LoggedStep) -> dict[int, Update]:
     found: dict[int, Update] = {}
     for update in step.updates:
         for part in step.parts:
@@ -429,7 +428,7 @@ def _updates_by_variable(step: TrainingStep) -> dict[int, Update]:
     return found
 
 
-def _computes_in_16_bits(step: TrainingStep) -> bool:
+def _computes_in_16_bits(step: LoggedStep) -> bool:
     return any("16" in call.settings.get("compute_dtype", "") for call in step.layers)
 
 

@@ -4,13 +4,14 @@ Rows match when they are close, so a cast or a rounding is no change.
 """
 
 import dataclasses
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Optional
 
 import numpy as np
 
 from tftrace._explain.finding import NumbersRow
-from tftrace._explain.two_runs.logs.steps import TrainingRun, TrainingStep
+from tftrace._explain.two_runs.logs.steps import LoggedStep, TrainingRun
 from tftrace._explain.wording import few_names, plural, times
 from tftrace._log import sketches
 from tftrace._log.comparison import Column
@@ -72,33 +73,25 @@ class Rescaling(NamedTuple):
     is_shifted: bool
 
 
-def tables_of(step: TrainingStep) -> list[RowTable]:
+def tables_of(step: LoggedStep) -> list[RowTable]:
     """Returns a table for each tensor of a step's batch, or nothing where the batch was not kept."""
     batches = step.batches
     if not batches or not all(is_whole(column) for batch in batches for column in batch.columns):
         return []
     if step.is_split:
-        tables = [table_of(list(pieces)) for pieces in zip(*(batch.columns for batch in batches))]
+        tables = joined_tables(batch.columns for batch in batches)
     else:
-        tables = [table_of([column]) for batch in batches for column in batch.columns]
+        tables = [_table_of([column]) for batch in batches for column in batch.columns]
     # Losses make tensors of zeros and ones for their own use. Labels can be constant too, in a batch of one class.
     varied = [table for table in tables if table.is_input or table.low != table.high]
     return tables if all(table.is_input for table in varied) else varied
 
 
-def is_whole(column: Column) -> bool:
-    """Tells whether a column is usable: neither left out as private nor damaged."""
-    rows, extent = column.rows, column.extent
-    if rows is None or extent is None or rows.dtype.kind != "f" or extent.dtype.kind != "f":
-        return False
-    return extent.shape == (3,) and rows.shape[1:] == (2,) and len(rows) > 0
-
-
-def table_of(pieces: list[Column]) -> RowTable:
+def _table_of(pieces: Sequence[Column]) -> RowTable:
     """Joins the pieces of one tensor into a table."""
     rows = np.nan_to_num(np.concatenate([piece.rows for piece in pieces if piece.rows is not None]).astype(np.float64))
-    extents_row = np.nan_to_num(np.array([piece.extent for piece in pieces]))
-    low, high, scale = float(extents_row[:, 0].min()), float(extents_row[:, 1].max()), float(extents_row[:, 2].max())
+    extents = np.nan_to_num(np.array([piece.extent for piece in pieces]))
+    low, high, scale = float(extents[:, 0].min()), float(extents[:, 1].max()), float(extents[:, 2].max())
     first = pieces[0]
     shape = (len(rows), *first.shape[1:])
     table = RowTable(first.is_input, shape, rows, low, high, scale, first.step, first.name, first.is_exact)
@@ -119,6 +112,19 @@ def _fits(array: Optional[np.ndarray], first: Optional[np.ndarray], piece: Colum
         return False
     rank = 1 if name in ("units", "top") else 2
     return array.ndim == rank and array.shape == (len(piece.rows), *first.shape[1:]) and bool(array.size)
+
+
+def is_whole(column: Column) -> bool:
+    """Tells whether a column is usable: neither left out as private nor damaged."""
+    rows, extent = column.rows, column.extent
+    if rows is None or extent is None or rows.dtype.kind != "f" or extent.dtype.kind != "f":
+        return False
+    return extent.shape == (3,) and rows.shape[1:] == (2,) and len(rows) > 0
+
+
+def joined_tables(batches: Iterable[Sequence[Column]]) -> list[RowTable]:
+    """Returns one table for each tensor of several batches that have the same tensors."""
+    return [_table_of(pieces) for pieces in zip(*batches)]
 
 
 def errors(own: RowTable, other: RowTable) -> np.ndarray:
@@ -192,13 +198,17 @@ def places_in(rows: np.ndarray, others: np.ndarray, scale: float) -> np.ndarray:
 def tables_of_all(run: TrainingRun, like: list[RowTable]) -> list[RowTable]:
     """Joins the fingerprints of every kept batch that has the same tensors as this one."""
     batches = [tables_of(step) for step in run.steps.values()]
-    alike = [each for each in batches if [table.width for table in each] == [table.width for table in like]]
+    alike = [batch for batch in batches if _widths(batch) == _widths(like)]
     joined = []
     for first, column in zip(like, zip(*alike)):
         low, high = min(table.low for table in column), max(table.high for table in column)
         rows = np.vstack([table.rows for table in column])
         joined.append(RowTable(first.is_input, first.shape, rows, low, high, first.scale))
     return joined
+
+
+def _widths(tables: list[RowTable]) -> list[int]:
+    return [table.width for table in tables]
 
 
 def same_rows(own: np.ndarray, other: np.ndarray, scale: float) -> bool:
@@ -218,10 +228,10 @@ def all_inputs(run: TrainingRun, last: int) -> np.ndarray:
 
 def same_inputs(own: list[RowTable], other: list[RowTable]) -> bool:
     """Tells whether two batches have the same input rows, in any order."""
-    if input_count(own) != input_count(other):
+    if len(only_inputs(own)) != len(only_inputs(other)):
         # One run's model takes as an input what only the other's loss reads, or has no Keras model at all.
-        few, many = sorted((own, other), key=input_count)
-        return all(_has_equal(table, many) for table in few if table.is_input)
+        few, many = sorted((own, other), key=lambda tables: len(only_inputs(tables)))
+        return all(_has_equal(table, many) for table in only_inputs(few))
     return same_rows(inputs_of(own), inputs_of(other), scale_of(other))
 
 
@@ -229,21 +239,12 @@ def _has_equal(table: RowTable, others: list[RowTable]) -> bool:
     return any(same_rows(table.rows, other.rows, table.scale) for other in others)
 
 
-def input_count(tables: list[RowTable]) -> int:
-    return sum(table.is_input for table in tables)
-
-
-def label_count(tables: list[RowTable]) -> int:
-    """Counts the tensors that only the loss reads: labels, and weights and masks of rows."""
-    return len(tables) - input_count(tables)
-
-
 def distinct_count(rows: np.ndarray) -> int:
     return len(np.unique(rows, axis=0))
 
 
 def linear_relation(own: RowTable, other: RowTable) -> Optional[Rescaling]:
-    """Returns the factor and shift by which one table is the other rescaled, or None if it is not."""
+    """Returns how one table is the other rescaled, or None if it is not."""
     mine, theirs = own.rows[:, 0], other.rows[:, 0]
     if mine.shape != theirs.shape or len(mine) < 3 or not theirs.std() or not mine.std():
         return None
@@ -295,9 +296,8 @@ def _by_column(theirs: str, own: RowTable, other: RowTable) -> str:
 
 
 def _equal(own: np.ndarray, other: np.ndarray) -> np.ndarray:
-    return np.isclose(
-        own, other, rtol=_SAME_VALUE, atol=_SAME_VALUE * np.nanmedian(np.abs(other)) / 100, equal_nan=True
-    )
+    near_zero = _SAME_VALUE * np.nanmedian(np.abs(other)) / 100
+    return np.isclose(own, other, rtol=_SAME_VALUE, atol=near_zero, equal_nan=True)
 
 
 def _change_in_column(
@@ -328,3 +328,16 @@ def extents_row(names: tuple[str, str], noun: str, own: RowTable, other: RowTabl
     """Returns the shape and range of both tables, for the numbers of a finding."""
     texts = [f"{table.shape}, {table.low:.4g} to {table.high:.4g}" for table in (own, other)]
     return noun, f"{names[0]} {texts[0]}", f"{names[1]} {texts[1]}"
+
+
+def only_inputs(tables: list[RowTable]) -> list[RowTable]:
+    return [table for table in tables if table.is_input]
+
+
+def only_labels(tables: list[RowTable]) -> list[RowTable]:
+    """Returns the tensors that only the loss reads: labels, and weights and masks of rows."""
+    return [table for table in tables if not table.is_input]
+
+
+def label_count(tables: list[RowTable]) -> int:
+    return len(only_labels(tables))

@@ -22,7 +22,6 @@ from tftrace._log.comparison import (
     KeptStep,
     LayerCall,
     LossOp,
-    Pipeline,
     Restored,
     Term,
     TrainingState,
@@ -30,8 +29,8 @@ from tftrace._log.comparison import (
     Weights,
 )
 from tftrace._log.events import Call, Dropped, Event, Gradient, Location, Started, Update, Value
+from tftrace._log.parts import EventsByType
 
-E = TypeVar("E", bound=Event)
 V = TypeVar("V")
 # One sample of a run's weights, by the key of each variable.
 Sketches = dict[int, np.ndarray]
@@ -59,7 +58,7 @@ class Part:
 
 
 @dataclass
-class TrainingStep:
+class LoggedStep:
     """Holds the gradients and updates until a variable gets its next gradient.
 
     It can therefore span a GAN's two updates, or several replicas.
@@ -84,8 +83,8 @@ class TrainingStep:
         return len({part.replica for part in self.parts})
 
     @property
-    def of_first_replica(self) -> "TrainingStep":
-        return TrainingStep(self.index, [part for part in self.parts if not part.replica])
+    def of_first_replica(self) -> "LoggedStep":
+        return LoggedStep(self.index, [part for part in self.parts if not part.replica])
 
     @property
     def gradient_line(self) -> Optional[Location]:
@@ -143,6 +142,10 @@ class TrainingStep:
         return [penalty for forward in self.passes for penalty in forward.penalties]
 
     @property
+    def masks_loss(self) -> bool:
+        return any(forward.masks_loss for forward in self.passes)
+
+    @property
     def draws(self) -> list[Draw]:
         return [draw for forward in self.passes for draw in forward.draws]
 
@@ -172,7 +175,7 @@ class TrainingStep:
         return {key for name, key in keys.items() if name in updated}
 
 
-class TrainingRun:
+class TrainingRun(EventsByType):
     """Holds the training in one log: its steps, numbered from 0, and the samples of the weights between them."""
 
     def __init__(self, name: str, events: list[Event], jumps: Optional[dict[int, int]] = None) -> None:
@@ -184,8 +187,9 @@ class TrainingRun:
         self._given = events
         self._jumps = jumps or {}
         self.events, self._own_keys = _merge_rebuilt_models(events)
-        self.has_updates = any(isinstance(event, Update) for event in events)
-        self.steps: dict[int, TrainingStep] = {}
+        super().__init__(self.events)
+        self.has_updates = bool(self.of(Update))
+        self.steps: dict[int, LoggedStep] = {}
         # By the index of the step that they came before.
         self.weights: dict[int, Sketches] = {}
         self.assignments: dict[int, tuple[Assignment, ...]] = {}
@@ -229,7 +233,7 @@ class TrainingRun:
         forwards: dict[int, ForwardPass] = {}
         batches: dict[int, Batch] = {}
         samples: list[Weights] = []
-        step: Optional[TrainingStep] = None
+        step: Optional[LoggedStep] = None
         kept: Optional[KeptStep] = None
         restore: Optional[Restored] = None
         states: list[TrainingState] = []
@@ -268,7 +272,7 @@ class TrainingRun:
             self.weights.setdefault(step.index + 1, {}).update(samples[-1].sketches)
             self.assignments[step.index + 1] = samples[-1].assignments
 
-    def _add(self, part: Part, step: Optional[TrainingStep], samples: list[Weights]) -> TrainingStep:
+    def _add(self, part: Part, step: Optional[LoggedStep], samples: list[Weights]) -> LoggedStep:
         """Puts a gradient into the current step or a new one. `samples` were taken since the last gradient."""
         if step is None or self._is_over(step, part):
             if part.gradient.order in self._jumps:
@@ -276,7 +280,7 @@ class TrainingRun:
                 self._forget_from(index)
             else:
                 index = 0 if step is None else _index_after(step, part)
-            step = self.steps[index] = TrainingStep(index)
+            step = self.steps[index] = LoggedStep(index)
             for sample in samples:
                 taken_before = max(0, index - (part.gradient.step - sample.step))
                 self.weights.setdefault(taken_before, {}).update(sample.sketches)
@@ -295,7 +299,7 @@ class TrainingRun:
             for index in [index for index in table if index >= first]:
                 del table[index]
 
-    def _is_over(self, step: TrainingStep, part: Part) -> bool:
+    def _is_over(self, step: LoggedStep, part: Part) -> bool:
         if self.has_updates:
             if not step.updates or len(step.updates) % _accumulation_of(step.updates[0]):
                 return False
@@ -342,9 +346,6 @@ class TrainingRun:
         """Returns, for each step, how many updates the whole recording had made before it."""
         return [self.steps[index].parts[0].gradient.step for index in self._indices]
 
-    def of(self, event_type: type[E]) -> list[E]:
-        return [event for event in self.events if isinstance(event, event_type)]
-
     @cached_property
     def started(self) -> Started:
         """Returns the event that began the recording, or an empty one for a log that lacks it."""
@@ -366,19 +367,11 @@ class TrainingRun:
                 found[topic] += lines
         return found
 
-    @cached_property
-    def pipelines(self) -> list[Pipeline]:
-        return self.of(Pipeline)
-
-    @cached_property
-    def _fits(self) -> list[Fit]:
-        return self.of(Fit)
-
-    def fit_at(self, step: TrainingStep) -> Optional[Fit]:
-        earlier = [fit for fit in self._fits if fit.order < step.parts[0].gradient.order]
+    def fit_at(self, step: LoggedStep) -> Optional[Fit]:
+        earlier = [fit for fit in self.of(Fit) if fit.order < step.parts[0].gradient.order]
         return earlier[-1] if earlier else None
 
-    def fit_argument(self, step: TrainingStep, name: str) -> Optional[str]:
+    def fit_argument(self, step: LoggedStep, name: str) -> Optional[str]:
         fit = self.fit_at(step)
         return fit.arguments.get(name) if fit else None
 
@@ -390,9 +383,15 @@ class TrainingRun:
         """
         if self.has_updates or len(self.weights) < 2:
             return self.has_updates
-        first, last = self.weights[min(self.weights)], self.weights[max(self.weights)]
-        keys = [key for key, info in self.variables.items() if not info.is_state and key in first and key in last]
-        return any(not np.array_equal(first[key], last[key]) for key in keys)
+        return self.has_same_weights_at(min(self.weights), max(self.weights)) is False
+
+    def has_same_weights_at(self, first: int, second: int) -> Optional[bool]:
+        """Tells whether the trained weights are equal before two steps. It is None if no variable has both samples."""
+        earlier, later = self.weights.get(first, {}), self.weights[second]
+        keys = [key for key, info in self.variables.items() if not info.is_state and key in earlier and key in later]
+        if not keys:
+            return None
+        return all(np.array_equal(earlier[key], later[key]) for key in keys)
 
 
 def updates_before(update: Update) -> Optional[int]:
@@ -416,9 +415,8 @@ def _merge_rebuilt_models(events: list[Event]) -> tuple[list[Event], dict[int, d
     passes = [event for event in events if isinstance(event, ForwardPass) and event.site in last_use]
     last_gradients: dict[int, int] = {}
     for forward in passes:
-        last_gradients.update(
-            (info.key, max(last_gradients.get(info.key, 0), last_use[forward.site])) for info in forward.variables
-        )
+        for info in forward.variables:
+            last_gradients[info.key] = max(last_gradients.get(info.key, 0), last_use[forward.site])
     aliases: dict[int, int] = {}
     models: list[ForwardPass] = []
     seen: set[int] = set()
@@ -447,21 +445,18 @@ def _replaces(new: ForwardPass, old: ForwardPass, last_gradients: dict[int, int]
 
 
 def _renamed(event: Event, aliases: dict[int, int]) -> Event:
+    def alias(key: int) -> int:
+        return aliases.get(key, key)
+
     if isinstance(event, Weights):
         # Keys rise with time, so the newest variable of a line wins.
-        return replace(event, sketches={aliases.get(key, key): event.sketches[key] for key in sorted(event.sketches)})
+        return replace(event, sketches={alias(key): event.sketches[key] for key in sorted(event.sketches)})
     if not isinstance(event, ForwardPass):
         return event
-    return replace(
-        event,
-        variables=tuple(replace(info, key=aliases.get(info.key, info.key)) for info in event.variables),
-        source_keys=tuple(None if key is None else aliases.get(key, key) for key in event.source_keys),
-        penalties=_renamed_terms(event.penalties, aliases),
-    )
-
-
-def _renamed_terms(terms: tuple[Term, ...], aliases: dict[int, int]) -> tuple[Term, ...]:
-    return tuple(replace(term, variables=tuple(aliases.get(key, key) for key in term.variables)) for term in terms)
+    variables = tuple(replace(info, key=alias(info.key)) for info in event.variables)
+    source_keys = tuple(None if key is None else alias(key) for key in event.source_keys)
+    penalties = tuple(replace(term, variables=tuple(map(alias, term.variables))) for term in event.penalties)
+    return replace(event, variables=variables, source_keys=source_keys, penalties=penalties)
 
 
 def _locations_in(value: object) -> Iterator[Location]:
@@ -476,7 +471,7 @@ def _locations_in(value: object) -> Iterator[Location]:
             yield from _locations_in(item)
 
 
-def _index_after(step: TrainingStep, part: Part) -> int:
+def _index_after(step: LoggedStep, part: Part) -> int:
     """Returns the index of the step that a gradient begins. It skips steps that were dropped to save memory."""
     updates_since = part.gradient.step - step.parts[0].gradient.step
     return step.index + max(1, round(updates_since / max(1, len(step.updates))))

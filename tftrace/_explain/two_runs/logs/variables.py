@@ -91,11 +91,11 @@ def _distinct_values(side: Variables, info: VariableInfo) -> Optional[bytes]:
     return sketch.tobytes() if sketch is not None and is_distinctive(sketch) else None
 
 
-def _layer_and_role(side: Variables, info: VariableInfo) -> tuple[str, ...]:
+def _layer_and_role(_: Variables, info: VariableInfo) -> tuple[str, ...]:
     return tuple(map(without_number, re.split("[/#]", info.name)[-2:]))
 
 
-def _role(side: Variables, info: VariableInfo) -> str:
+def _role(_: Variables, info: VariableInfo) -> str:
     """Returns the last part of the name, such as "kernel"."""
     last_part = info.name.rpartition("/")[2]
     return without_number(last_part.partition("#")[0])

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from tftrace._explain.finding import Finding, Fix, lines_with_owners, place_of
 from tftrace._explain.two_runs.logs.pair import RunPair
-from tftrace._explain.two_runs.logs.steps import TrainingRun, TrainingStep
+from tftrace._explain.two_runs.logs.steps import LoggedStep, TrainingRun
 from tftrace._explain.wording import sentences
 from tftrace._log.comparison import ForwardPass, LayerCall
 from tftrace._log.events import Location
@@ -100,7 +100,7 @@ def _passes_only_constants(pair: RunPair, finding: Finding) -> bool:
     """Tells whether the line makes a layer or an optimizer from nothing that the program could have changed."""
     if finding.location is None or finding.step:
         return False
-    step = pair.candidate.steps[pair.indices[0]] if pair.indices else TrainingStep(0)
+    step = pair.candidate.steps[pair.indices[0]] if pair.indices else LoggedStep(0)
     made = [(call.class_name, call.created_at) for call in step.layers]
     made += [(update.optimizer.class_name, update.optimizer.created_at) for update in step.updates]
     classes = {name for name, line in made if line == finding.location}

@@ -164,7 +164,8 @@ def _streams(side: Side) -> Optional[Omission]:
         return None
     names = few_names(f"{call.name} ({call.class_name})" for call in calls) or side.step.draws[0].op
     shown = (*(call.created_at for call in calls[:1]), *(draw.location for draw in side.step.draws[:1]))
-    own, other = ([each.summary for each in _held(one, None)] for one in (side, side.opposite))
+    own = [each.summary for each in _held(side, None)]
+    other = [each.summary for each in _held(side.opposite, None)]
     are_known = bool(own) and len(own) == len(other) and all(each is not None for each in (*own, *other))
     differ = are_known and not all(map(np.array_equal, own, other))  # type: ignore[arg-type]
     if are_known and not differ and not _has_same_batch(side):

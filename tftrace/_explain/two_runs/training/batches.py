@@ -75,13 +75,13 @@ def _corrupted_batch(pair: RunPair, index: int) -> Optional[Finding]:
     """Finds a feed that gives the same batch again, or overwrites one before it is used."""
     for check in (_overwritten, _repeated):
         for side in pair.sides(index):
-            finding = check(pair, side)
+            finding = check(side)
             if finding is not None:
                 return finding
     return None
 
 
-def _overwritten(pair: RunPair, side: Side) -> Optional[Finding]:
+def _overwritten(side: Side) -> Optional[Finding]:
     """Finds a step with the inputs of a later batch, where the labels stay its own or those inputs come again."""
     index, own = side.step.index, rows.tables_of(side.step)
     ahead = range(index + 1, index + _READ_AHEAD)
@@ -107,7 +107,8 @@ def _overwritten(pair: RunPair, side: Side) -> Optional[Finding]:
 
 def _in_place(own: list[RowTable], other: list[RowTable], is_input: bool) -> bool:
     """Tells whether the inputs, or else the labels, are equal row by row."""
-    mine, theirs = ([table for table in tables if table.is_input is is_input] for tables in (own, other))
+    pick = rows.only_inputs if is_input else rows.only_labels
+    mine, theirs = pick(own), pick(other)
     return bool(mine) and len(mine) == len(theirs) and all(map(rows.same_in_order, mine, theirs))
 
 
@@ -121,7 +122,7 @@ def _feed_lines(side: Side) -> list[Optional[Location]]:
     return [*side.batches_from, *only_here[:3], lines.feeding_line(side), lines.feeding_line(side.opposite)]
 
 
-def _repeated(pair: RunPair, side: Side) -> Optional[Finding]:
+def _repeated(side: Side) -> Optional[Finding]:
     index, before = side.step.index, _batch(side.run, side.step.index - 1)
     if not before or not rows.same_inputs(before, rows.tables_of(side.step)):
         return None
@@ -312,7 +313,7 @@ def next_kept_batch(point: SearchPoint) -> Optional[Finding]:
     pair, index = point.pair, point.index
     if not point.may_follow_an_update:
         return None
-    kept = next((at for at in pair.indices if at >= index and all(step.batches for step in pair.steps(at))), None)
+    kept = next((at for at in pair.indices if at >= index and pair.both_kept_batches(at)), None)
     if kept is None or kept == index:
         return None
     cause = _compare_batches(pair, kept)
@@ -351,7 +352,7 @@ def swapped_inputs(point: SearchPoint) -> Optional[Finding]:
     """
     if point.same_predictions is not False:
         return None
-    own, other = ([table for table in rows.tables_of(step) if table.is_input] for step in point.steps)
+    own, other = (rows.only_inputs(rows.tables_of(step)) for step in point.steps)
     if len(own) != len(other) or all(rows.same_rows(a.rows, b.rows, b.scale) for a, b in zip(own, other)):
         return None
     index = point.index

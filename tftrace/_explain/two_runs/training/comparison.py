@@ -10,7 +10,7 @@ from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding, Fix, di
 from tftrace._explain.two_runs import replayed
 from tftrace._explain.two_runs.logs import lines
 from tftrace._explain.two_runs.logs.pair import RunPair
-from tftrace._explain.two_runs.logs.steps import TrainingStep
+from tftrace._explain.two_runs.logs.steps import LoggedStep
 from tftrace._explain.two_runs.origins import resume
 from tftrace._explain.two_runs.origins.own_faults import with_one_run_causes
 from tftrace._explain.two_runs.training import forward, loss_scaling
@@ -177,7 +177,7 @@ def _compare_steps(pair: RunPair, experiment: Experiment, index: int, ids: tuple
     return experiment.run(question)
 
 
-def _question(own: TrainingStep, other: TrainingStep, ids: tuple[int, int], variables: dict[int, int]) -> StepPair:
+def _question(own: LoggedStep, other: LoggedStep, ids: tuple[int, int], variables: dict[int, int]) -> StepPair:
     return StepPair(
         ids,
         variables,

@@ -33,7 +33,7 @@ def layers_at(pair: RunPair, index: int) -> ModelLayers:
 def _first_output(pair: RunPair, index: int) -> Optional[_FirstOutput]:
     own_outputs, other_outputs = (step.batches[0].layer_outputs if step.batches else {} for step in pair.steps(index))
     input_agrees = True
-    for own, other in pair.layer_pairs(index):
+    for own, other in layers_at(pair, index).pairs():
         mine, theirs = own_outputs.get(own.name), other_outputs.get(other.name)
         if mine is not None and theirs is not None and not pair.same_fingerprint(mine, theirs):
             by = f"by {percent(relative_distance(mine, theirs))}" if mine.shape == theirs.shape else "in size"
@@ -44,8 +44,10 @@ def _first_output(pair: RunPair, index: int) -> Optional[_FirstOutput]:
 
 
 def _layers_with_other_flags(point: SearchPoint) -> list[LayerPair]:
+    own_step, other_step = point.steps
     for mode in ("draws", "statistics"):
-        own, other = ([call for call in step.layers if call.mode == mode] for step in point.steps)
+        own = [call for call in own_step.layers if call.mode == mode]
+        other = [call for call in other_step.layers if call.mode == mode]
         if len(own) != len(other):
             # A model that is called twice, with each flag, lists its layers twice.
             own = list({call.name: call for call in own}.values())
@@ -75,7 +77,8 @@ def other_draws(point: SearchPoint) -> Optional[Finding]:
     # Where the predictions agree, only draws in the loss can matter.
     in_model = not point.same_predictions
     places = ("loss", "model") if in_model else ("loss",)
-    own_ops, other_ops = ([draw for draw in step.draws if draw.feeds in places] for step in steps)
+    own_ops = [draw for draw in steps[0].draws if draw.feeds in places]
+    other_ops = [draw for draw in steps[1].draws if draw.feeds in places]
     own_calls, other_calls = (step.drawing_layers if in_model else [] for step in steps)
     if not (own_ops or own_calls) or not (other_ops or other_calls):
         return None

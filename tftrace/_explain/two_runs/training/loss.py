@@ -8,7 +8,7 @@ from tftrace._explain.finding import SUSPECT, Finding, FindingText, Fix, alterna
 from tftrace._explain.two_runs.logs import lines, rows
 from tftrace._explain.two_runs.logs.layers import MASK_FIX, settings_in_use
 from tftrace._explain.two_runs.logs.pair import RunPair, Side, effect_on_gradients
-from tftrace._explain.two_runs.logs.steps import TrainingStep
+from tftrace._explain.two_runs.logs.steps import LoggedStep
 from tftrace._explain.two_runs.training.labels import row_weights_given
 from tftrace._explain.two_runs.training.search import SearchPoint
 from tftrace._explain.wording import count, few_names, percent, sentences, short_name, times
@@ -18,7 +18,6 @@ from tftrace._log.kinds import Kind
 
 _ELEMENTWISE = {"Add", "AddV2", "Sub", "Mul", "RealDiv", "DivNoNan", "SquaredDifference", "Maximum", "Minimum", "Pow"}
 _ELEMENTWISE |= {"SelectV2", "Xlogy", "Xdivy", "MulNoNan"}
-_DEFINITION_FIX = Fix("Compute the loss with the same function and arguments in both runs.")
 REDUCING_OPS = {"Sum", "Mean", "RealDiv", "DivNoNan", "L2Loss"}
 
 
@@ -34,7 +33,7 @@ def mixed_rows(point: SearchPoint) -> Optional[Finding]:
     return None
 
 
-def _row_mixing_ops(step: TrainingStep) -> list[LossOp]:
+def _row_mixing_ops(step: LoggedStep) -> list[LossOp]:
     return [op for op in step.loss_ops if mixes_rows(op.type, op.input_shapes, step.rows)]
 
 
@@ -61,10 +60,13 @@ def mixes_rows(op_type: str, shapes: tuple[Shape, ...], row_count: Optional[int]
     first, second = shapes[0], shapes[1]
     if len(first) != len(second) and row_count not in (None, 1) and first[0] == second[0] == row_count:
         return True
-    axes = list(itertools.zip_longest(first[::-1], second[::-1], fillvalue=1))
     # The sizes that each operand is broadcast to. An unknown size is the batch's.
-    first_grows_to = {row_count if b is None else b for a, b in axes if a == 1 and b != 1}
-    second_grows_to = {row_count if a is None else a for a, b in axes if b == 1 and a != 1}
+    first_grows_to, second_grows_to = set(), set()
+    for own, other in itertools.zip_longest(first[::-1], second[::-1], fillvalue=1):
+        if own == 1 and other != 1:
+            first_grows_to.add(row_count if other is None else other)
+        elif other == 1 and own != 1:
+            second_grows_to.add(row_count if own is None else own)
     return bool(first_grows_to & second_grows_to)
 
 
@@ -80,7 +82,7 @@ def unread_mask(point: SearchPoint) -> Optional[Finding]:
 
 def mask_words(pair: RunPair, index: int) -> Optional[FindingText]:
     """Words a Keras mask that only one loss reads. It is None if the other reads a mask or weights of its own."""
-    own, other = (any(forward.masks_loss for forward in step.passes) for step in pair.steps(index))
+    own, other = (step.masks_loss for step in pair.steps(index))
     candidate, reference = pair.sides(index)
     # The run whose loss does not read the mask.
     side = reference if own else candidate
@@ -109,7 +111,7 @@ def penalized_keys(pair: RunPair, index: int) -> tuple[frozenset[int], frozenset
     return frozenset(own & pair.matched.keys()), frozenset(key for key in pair.matched if pair.matched[key] in other)
 
 
-def _penalized_in(step: TrainingStep) -> set[int]:
+def _penalized_in(step: LoggedStep) -> set[int]:
     return {key for penalty in step.penalties for key in penalty.variables}
 
 
@@ -170,7 +172,8 @@ def other_loss(point: SearchPoint) -> Optional[Finding]:
 
 def definition_words(pair: RunPair, index: int, opening: str, shown: list[Optional[Location]]) -> FindingText:
     """Words losses that are different functions, with what the logs know of their weights and logits."""
-    told, fix = [opening], _DEFINITION_FIX
+    told = [opening]
+    fix = Fix("Compute the loss with the same function and arguments in both runs.")
     for side in pair.sides(index):
         given = row_weights_given(side)
         reads_more = _label_count(side) > _label_count(side.opposite) > 0
@@ -187,7 +190,7 @@ def definition_words(pair: RunPair, index: int, opening: str, shown: list[Option
     return FindingText(Kind.LOSS_DEFINITION, "loss", sentences(*told), fix, shown)
 
 
-def _takes_logits(step: TrainingStep) -> bool:
+def _takes_logits(step: LoggedStep) -> bool:
     return any("Logits" in op.type or op.type == "Log1p" for op in step.loss_ops)
 
 

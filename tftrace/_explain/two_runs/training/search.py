@@ -8,7 +8,7 @@ from typing import Optional
 
 from tftrace._explain.finding import Finding, FindingText
 from tftrace._explain.two_runs.logs.pair import RunPair, Side, step_numbers
-from tftrace._explain.two_runs.logs.steps import TrainingStep
+from tftrace._explain.two_runs.logs.steps import LoggedStep
 
 # Rounding grows from step to step. Only a jump by more than this needs a cause of its own.
 _JUMP = 30
@@ -62,7 +62,7 @@ class SearchPoint:
     unexamined_updates: range = range(0)
 
     @property
-    def steps(self) -> tuple[TrainingStep, TrainingStep]:
+    def steps(self) -> tuple[LoggedStep, LoggedStep]:
         return self.pair.steps(self.index)
 
     @property

@@ -1,6 +1,7 @@
 """Checks whether two runs train the same variables from the same values: `variable-set` and `initial-weights`."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple, Optional
 
 import numpy as np
@@ -9,7 +10,7 @@ from tftrace._explain.finding import Finding, Fix, alternate, make_finding
 from tftrace._explain.two_runs.logs import lines
 from tftrace._explain.two_runs.logs.layers import Setting, differing_settings
 from tftrace._explain.two_runs.logs.pair import RunPair, Side, effect_on_weights
-from tftrace._explain.two_runs.logs.steps import TrainingRun, TrainingStep
+from tftrace._explain.two_runs.logs.steps import LoggedStep, TrainingRun
 from tftrace._explain.two_runs.logs.variables import distance, relative_distance, size
 from tftrace._explain.two_runs.training.search import SearchPoint
 from tftrace._explain.wording import count, few_names, percent, sentences, short_name
@@ -60,9 +61,13 @@ def _trained_without_partner(pair: RunPair, run: TrainingRun, matched: set[int])
 
 def are_unrelated(pair: RunPair) -> bool:
     """Tells whether the runs share so few weights that they train different models."""
-    sizes = [sum(math.prod(info.shape) for info in run.variables.values()) for run in pair.runs]
-    shared = sum(math.prod(pair.candidate.variables[key].shape) for key in pair.matched)
-    return shared < 0.2 * min(sizes) or not pair.matched
+    smaller = min(_value_count(run.variables.values()) for run in pair.runs)
+    shared = _value_count(pair.candidate.variables[key] for key in pair.matched)
+    return shared < 0.2 * smaller or not pair.matched
+
+
+def _value_count(variables: Iterable[VariableInfo]) -> int:
+    return sum(math.prod(info.shape) for info in variables)
 
 
 def left_out_from_the_start(point: SearchPoint) -> Optional[Finding]:
@@ -221,7 +226,7 @@ def _assigning(point: SearchPoint, start: _Start) -> list[Location]:
     return alternate(own, other)
 
 
-def _other_initializer(steps: tuple[TrainingStep, TrainingStep], start: _Start) -> Optional[Setting]:
+def _other_initializer(steps: tuple[LoggedStep, LoggedStep], start: _Start) -> Optional[Setting]:
     own = next((call.settings for call in steps[0].layers if call.name == start.info.layer), {})
     other = next((call.settings for call in steps[1].layers if call.name == start.partner.layer), {})
     # Keras makes "recurrent_kernel" with "recurrent_initializer". This only words the message.
