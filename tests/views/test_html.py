@@ -80,7 +80,7 @@ def test_a_long_run_keeps_its_spike_and_its_nan_in_a_page_of_bounded_size():
     events = training(steps=5000)
     gradients = [event for event in events if isinstance(event, Gradient)]
     gradients[1234].target, gradients[4321].target = 1e6, math.nan
-    loss = charts.of_gradients(Outline(events).gradient_series()[0]).target
+    loss = charts.gradient_curves(Outline(events).gradient_series()[0]).target
     assert len(loss.steps) <= charts.POINTS
     assert loss.high.max() == 1e6
     assert 4321 - 5000 / charts.POINTS <= loss.steps[loss.broken].item() <= 4321
