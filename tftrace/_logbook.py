@@ -1,4 +1,4 @@
-"""The log, as users hold it."""
+"""Defines `Log`, the recording as users hold it, and `load`."""
 
 import contextlib
 import difflib
@@ -13,11 +13,10 @@ import numpy as np
 from tftrace._explain import within_run
 from tftrace._explain.explanation import Explanation
 from tftrace._explain.finding import Finding
-from tftrace._explain.one_run import explain_run
-from tftrace._explain.run import Run
-from tftrace._explain.scripts import evidence_for_script, why_no_script
+from tftrace._explain.one_run.run import Run, evidence_for_script, why_no_script
+from tftrace._explain.one_run.verdict import explain_run
 from tftrace._explain.silence import parse_rules, silence
-from tftrace._explain.two_runs import explain_pair, may_have_a_root_in_one_run
+from tftrace._explain.two_runs.verdict import explain_pair, may_have_a_root_in_one_run
 from tftrace._log import parts
 from tftrace._log.disk import call_file, files, reader, writer
 from tftrace._log.events import Call, Event, Gradient, Trace, Update, Value, Watching
@@ -25,7 +24,7 @@ from tftrace._log.evidence import Evidence
 from tftrace._log.same_step import Experiment
 from tftrace._render import chrome_trace, dataframe, overview, tensorboard
 from tftrace._render.html import page
-from tftrace._render.outline import Outline
+from tftrace._render.overview import Outline
 from tftrace._report import Report
 
 E = TypeVar("E", bound=Event)
@@ -35,7 +34,7 @@ _SHARE_FOR_TWO_STEPS = 0.8
 
 
 class Recording(Protocol):
-    """What a log needs from the recorder that is writing it, or wrote it."""
+    """Says what a log needs from the recorder that is writing it, or wrote it."""
 
     @property
     def path(self) -> Optional[Path]: ...
@@ -52,7 +51,7 @@ class Recording(Protocol):
 
 
 class Log:
-    """The events of one recording, or of a part of one. Made by `record` and `load`."""
+    """Holds the events of one recording, or of a part of one. Made by `record` and `load`."""
 
     def __init__(
         self,
@@ -66,7 +65,7 @@ class Log:
 
     @property
     def path(self) -> Optional[Path]:
-        """The file that this log streams to or was loaded from."""
+        """Returns the file that this log streams to or was loaded from."""
         return self._path if isinstance(self._source, list) else self._source.path
 
     @property
@@ -93,7 +92,7 @@ class Log:
         return self._of(Update)
 
     def values(self, name: str) -> dict[int, np.ndarray]:
-        """The last value of a watched tensor in each step. Raises KeyError for an unknown name."""
+        """Returns the last value of a watched tensor in each step. Raises KeyError for an unknown name."""
         values = self._of(Value)
         known = sorted({value.name for value in values})
         if name in known:
@@ -176,7 +175,10 @@ class Log:
             file.write(script.encode())
 
     def to_dataframe(self, event: Optional[str] = None) -> Any:
-        """A pandas DataFrame of all events, or of one type such as "Call"; "Gradient" has a row for each variable."""
+        """Returns a pandas DataFrame of all events, or of one type such as "Call".
+
+        For "Gradient" it has a row for each variable.
+        """
         return dataframe.to_dataframe(self.events, event)
 
     def export_tensorboard(self, directory: PathLike, report: Optional[Report] = None) -> Path:
@@ -200,7 +202,7 @@ class Log:
         return page.render_log_fragment(self.events)
 
     def _explain_against(self, reference: "Log", seconds: Optional[float]) -> Explanation:
-        """`seconds` is None where nothing is to be replayed."""
+        """Explains this run against a reference. `seconds` is None where nothing is to be replayed."""
         own, other = self._source, reference._source
         deadline = time.monotonic() + (seconds or 0)
         experiment = None

@@ -1,5 +1,5 @@
-"""Explains why two runs that should match do not. Needs no TensorFlow."""
+"""Explains why two runs that should match do not. `verdict.py` is the way in, and nothing here needs TensorFlow.
 
-from tftrace._explain.two_runs.verdict import explain_pair, may_have_a_root_in_one_run
-
-__all__ = ["explain_pair", "may_have_a_root_in_one_run"]
+`logs/` reads the two logs and pairs what they hold. `training/` and `inference/` find the causes, `replayed.py` words
+what a replay of both found, and `origins/` says where a difference comes from.
+"""

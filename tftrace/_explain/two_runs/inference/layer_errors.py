@@ -12,10 +12,9 @@ from typing import Optional
 
 import numpy as np
 
-from tftrace._explain.two_runs import matching
-from tftrace._explain.two_runs.inference.row_match import RowMatch
-from tftrace._explain.two_runs.inference.work import Work
-from tftrace._log.inference import Activation, Way
+from tftrace._explain.two_runs.inference.model_run import ModelRun, kept_rows
+from tftrace._explain.two_runs.logs.layers import match_layers
+from tftrace._log.inference import Activation, Role, Way
 
 # A layer may enlarge a float error by this much, up to the second number.
 _GAIN, _MOST_ROUNDING = 8.0, 1e-2
@@ -24,11 +23,13 @@ _QUANTIZED_GAIN, _LARGEST_GROWTH = 4.0, 0.25
 # With a larger allowance, unrelated tensors would match.
 _MEANINGFUL = 0.6
 _MOST_UPSTREAM_NOISE = 0.1
+# For each row that two model runs share, its index in each.
+RowPairs = list[tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class LayerError:
-    """One activation of the leading model, with the closest tensor of the other."""
+    """Pairs one activation of the leading model with the closest tensor of the other."""
 
     activation: Activation
     # The index of that tensor, how far it is relative to their size, and how far rounding could have put it.
@@ -39,50 +40,62 @@ class LayerError:
     is_blank: bool
 
     @property
-    def vouches(self) -> bool:
-        """Whether its agreeing shows that what it was computed from is right too."""
+    def is_conclusive(self) -> bool:
+        """Tells whether its agreeing shows that what it was computed from is right too."""
         return self.agrees and not self.is_blank and self.allowed < _MEANINGFUL
 
 
 class LayerErrors:
-    """The activations of two works, on the rows that both probed. The one that knows its layers leads."""
+    """Compares the activations of two model runs, on the rows that both sampled.
 
-    def __init__(self, own: Work, other: Work, match: RowMatch, tolerance: float) -> None:
-        self.lead, self.follower = max((own, other), (other, own), key=lambda order: _fitness_to_lead(order[0]))
+    The `lead` is the one that knows most about its layers, and the other is the `follower`.
+    """
+
+    def __init__(self, own: ModelRun, other: ModelRun, same_rows: RowPairs, tolerance: float) -> None:
+        self.lead, self.follower = own, other
+        if _fitness_to_lead(other) > _fitness_to_lead(own):
+            self.lead, self.follower = other, own
         self._tolerance = tolerance
-        places = dict(zip((own, other), _shared_probes(own, other, match)))
-        self.row_count = len(places[own])
-        self._values = {work: [_rows(each)[places[work]] for each in work.activations] for work in (own, other)}
-        self._partners = self._match_layers()
+        own_places, other_places = _shared_probes(own, other, same_rows)
+        self.row_count = len(own_places)
+        self._values = {
+            own: [kept_rows(each)[own_places] for each in own.activations],
+            other: [kept_rows(each)[other_places] for each in other.activations],
+        }
+        # The index of the follower's layer for each of the lead's.
+        self.partners = self._match_layers()
         self._matched: set[int] = set()
         self.errors: list[LayerError] = []
         if self.row_count:
             self._walk()
 
     def _match_layers(self) -> dict[int, int]:
-        """The follower's layer for each of the lead's, by index."""
-        lead, follower = ({id(call): at for at, call in enumerate(work.layers)} for work in (self.lead, self.follower))
-        pairs = matching.match_layers(list(self.lead.layers), list(self.follower.layers))
+        lead = {id(call): at for at, call in enumerate(self.lead.layers)}
+        follower = {id(call): at for at, call in enumerate(self.follower.layers)}
+        pairs = match_layers(self.lead.layers, self.follower.layers)
         return {lead[id(mine)]: follower[id(theirs)] for mine, theirs in pairs}
 
-    def partner_of(self, layer: int) -> Optional[int]:
-        return self._partners.get(layer)
+    @property
+    def has_a_conclusive_layer(self) -> bool:
+        """Tells whether some layer agrees in a way that shows the model's inputs to agree too."""
+        return any(each.is_conclusive and each.activation.role is not Role.INPUT for each in self.errors)
 
-    def values(self, work: Work, index: int) -> np.ndarray:
-        """For each shared row: its minimum, its maximum and its sketch."""
-        return self._values[work][index]
+    def values(self, model: ModelRun, index: int) -> np.ndarray:
+        """Returns the minimum, the maximum and the sketch of each shared row of an activation."""
+        return self._values[model][index]
 
     def distance(self, lead: int, follower: int) -> float:
+        """Returns the relative distance between an activation of the lead and one of the follower."""
         mine, theirs = self._values[self.lead][lead][:, 2:], self._values[self.follower][follower][:, 2:]
         if mine.shape != theirs.shape:
             return math.inf
         return float(np.linalg.norm(mine - theirs) / (max(np.linalg.norm(mine), np.linalg.norm(theirs)) or 1.0))
 
     def _walk(self) -> None:
-        options = [
-            [(self.distance(index, at), at) for at in self._candidates(activation)]
-            for index, activation in enumerate(self.lead.activations)
-        ]
+        # For each activation of the lead, the distance to each tensor that could be its match, and that one's index.
+        options = []
+        for index, activation in enumerate(self.lead.activations):
+            options.append([(self.distance(index, at), at) for at in self._candidates(activation)])
         nearest: dict[int, float] = {}
         for distance, at in itertools.chain.from_iterable(options):
             nearest[at] = min(distance, nearest.get(at, math.inf))
@@ -102,24 +115,26 @@ class LayerErrors:
 
     def _candidates(self, activation: Activation) -> list[int]:
         tensors = self.follower.activations
-        partner = None if activation.layer is None else self._partners.get(activation.layer)
-        of_partner = [at for at, each in enumerate(tensors) if partner is not None and each.layer == partner]
+        of_partner = []
+        if activation.layer in self.partners:
+            of_partner = [at for at, each in enumerate(tensors) if each.layer == self.partners[activation.layer]]
         return [at for at in of_partner or range(len(tensors)) if tensors[at].width == activation.width]
 
     def _allowance(self, index: int, inherited: float, closest: Optional[int]) -> float:
-        """The largest error that rounding can explain."""
+        """Returns the largest error that rounding can explain."""
         if closest is None or not self.follower.is_quantized:
             return max(self._tolerance, min(_GAIN * inherited, _MOST_ROUNDING))
         tensors, unmatched = self.follower.activations, self._since_last_match(closest)
-        upstream = math.hypot(*(min(self._own_noise(at), _MOST_UPSTREAM_NOISE) for at in unmatched))
+        upstream = math.hypot(*(min(self._quantization_noise(at), _MOST_UPSTREAM_NOISE) for at in unmatched))
         bounded = [tensors[at] for at in (closest, *unmatched) if tensors[at].is_bounded]
         gain = max([1.0, *(self._size(earlier) for tensor in bounded for earlier in tensor.after)])
         given = gain * math.hypot(inherited, min(upstream, _MOST_UPSTREAM_NOISE))
-        expected = math.hypot(given, self._own_noise(closest, _root_mean_square(self._values[self.lead][index])))
+        size = _root_mean_square(self._values[self.lead][index])
+        expected = math.hypot(given, self._quantization_noise(closest, size))
         return max(self._tolerance, min(_QUANTIZED_GAIN * expected, expected + _LARGEST_GROWTH))
 
     def _since_last_match(self, index: int) -> set[int]:
-        """The follower's unmatched tensors that this one is computed from."""
+        """Returns the follower's unmatched tensors that this one is computed from."""
         tensors = self.follower.activations
         behind, pending = set(), list(tensors[index].after)
         while pending:
@@ -132,36 +147,41 @@ class LayerErrors:
     def _size(self, index: int) -> float:
         return _root_mean_square(self._values[self.follower][index])
 
-    def _own_noise(self, index: int, least_size: float = 0.0) -> float:
-        """Rounding to the nearest step leaves an error that is spread evenly over one step."""
+    def _quantization_noise(self, index: int, least_size: float = 0.0) -> float:
+        """Returns the relative error that quantizing one tensor and its weights brings.
+
+        Rounding to the nearest step leaves an error that is spread evenly over one step.
+        """
         tensor, size = self.follower.activations[index], max(self._size(index), least_size)
         step = tensor.grid.step / math.sqrt(12) if tensor.grid else 0.0
         return math.hypot(step / max(size, step) if step > 0 else 0.0, tensor.weight_noise)
 
     def differing(self) -> list[int]:
-        """The lead's activations that have no match, and from which nothing with a match is computed."""
+        """Returns the lead's activations that have no match, and from which nothing with a match is computed."""
         if self.follower.way is not Way.LITE:
-            return self._unmatched
+            return self._unmatched_in_lead
         # A converter also fuses a layer into the op that follows it.
-        widths = {self.follower.activations[at].width for at in self.strays()}
-        later = itertools.dropwhile(lambda at: self.lead.activations[at].width not in widths, self._unmatched)
-        return list(later) or self._unmatched
+        widths = {self.follower.activations[at].width for at in self.unmatched_in_follower()}
+        later = itertools.dropwhile(lambda at: self.lead.activations[at].width not in widths, self._unmatched_in_lead)
+        return list(later) or self._unmatched_in_lead
 
     @cached_property
-    def _unmatched(self) -> list[int]:
+    def _unmatched_in_lead(self) -> list[int]:
         if self.follower.is_quantized:
-            cleared = {
-                earlier for at, each in enumerate(self.errors) if each.agrees for earlier in self._fused_with(at)
-            }
+            cleared: set[int] = set()
+            for at, each in enumerate(self.errors):
+                if each.agrees:
+                    cleared |= self._fused_with(at)
         else:
-            cleared = with_ancestors(self.lead, {at for at, each in enumerate(self.errors) if each.vouches})
+            cleared = _with_ancestors(self.lead, {at for at, each in enumerate(self.errors) if each.is_conclusive})
         counted = [at for at, each in enumerate(self.errors) if self.lead.can_be_blamed(each.activation)]
         return [at for at in counted if at not in cleared and not self.errors[at].agrees]
 
     def _fused_with(self, index: int) -> set[int]:
-        """The layers inside this one, and those back to the second kernel before it. No op holds two kernels.
+        """Returns the layers that a converter may have fused into this one.
 
-        Steps allow so much error that a match says nothing about layers further back.
+        Those are the ones inside it, and those back to the second kernel before it, as no op holds two kernels.
+        Quantization allows so much error that a match says nothing about layers further back.
         """
         activations = self.lead.activations
         found: set[int] = set()
@@ -176,31 +196,29 @@ class LayerErrors:
                     pending.append((earlier, has_passed_kernel or has_kernel))
         return found
 
-    def strays(self) -> list[int]:
-        """The follower's tensors that have no match, and from which nothing with a match is computed."""
-        # Steps allow so much error that a layer after a faulty one can match by chance.
-        trusted = self._unmatched[0] if self.follower.is_quantized and self._unmatched else len(self.errors)
-        vouched = {each.closest for each in self.errors[:trusted] if each.vouches and each.closest is not None}
-        cleared = with_ancestors(self.follower, vouched) | self._matched
+    def unmatched_in_follower(self) -> list[int]:
+        """Returns the follower's tensors that have no match, and from which nothing with a match is computed."""
+        # Quantization allows so much error that a layer after a faulty one can match by chance.
+        trusted = len(self.errors)
+        if self.follower.is_quantized and self._unmatched_in_lead:
+            trusted = self._unmatched_in_lead[0]
+        confirmed = {each.closest for each in self.errors[:trusted] if each.is_conclusive and each.closest is not None}
+        cleared = _with_ancestors(self.follower, confirmed) | self._matched
         tensors = enumerate(self.follower.activations if self.errors else ())
         return [at for at, each in tensors if at not in cleared and self.follower.can_be_blamed(each)]
 
 
-def _fitness_to_lead(work: Work) -> tuple[bool, bool, bool]:
-    return work.knows_layers, not work.is_quantized, bool(work.weights)
+def _fitness_to_lead(model: ModelRun) -> tuple[bool, bool, bool]:
+    return model.knows_layers, not model.is_quantized, bool(model.weights)
 
 
-def _rows(activation: Activation) -> np.ndarray:
-    assert activation.rows is not None
-    return activation.rows
-
-
-def _shared_probes(own: Work, other: Work, match: RowMatch) -> tuple[list[int], list[int]]:
-    """Where each work's activations hold the rows that both probed."""
-    mine, theirs = ({row: at for at, row in enumerate(work.probed.tolist())} for work in (own, other))
+def _shared_probes(own: ModelRun, other: ModelRun, same_rows: RowPairs) -> tuple[list[int], list[int]]:
+    """Returns where each model run's activations hold the rows that both sampled."""
+    mine = {row: at for at, row in enumerate(own.probed.tolist())}
+    theirs = {row: at for at, row in enumerate(other.probed.tolist())}
     if not own.activations or not other.activations:
         return [], []
-    shared = [(a, b) for a, b in zip(match.own.tolist(), match.other.tolist()) if a in mine and b in theirs]
+    shared = [(a, b) for a, b in same_rows if a in mine and b in theirs]
     return [mine[row] for row, _ in shared], [theirs[row] for _, row in shared]
 
 
@@ -208,9 +226,9 @@ def _root_mean_square(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values[:, 2:]))))
 
 
-def with_ancestors(work: Work, indices: set[int]) -> set[int]:
+def _with_ancestors(model: ModelRun, indices: set[int]) -> set[int]:
     found = set(indices)
-    for index in reversed(range(len(work.activations))):
+    for index in reversed(range(len(model.activations))):
         if index in found:
-            found.update(work.activations[index].after)
+            found.update(model.activations[index].after)
     return found
