@@ -11,6 +11,7 @@ the rounds' ratios, and half the distance between their quartiles.
 
 import argparse
 import contextlib
+import functools
 import gc
 import logging
 import multiprocessing
@@ -26,6 +27,9 @@ from turns import Turns, give_turns
 
 import tftrace
 
+# With steps of about 10 ms, this is a job of more than a minute.
+LONG_EPOCHS = 50
+
 
 def small_mlp():
     return [keras.Input((784,)), layers.Dense(128, "relu"), layers.Dropout(0.2), layers.Dense(10)]
@@ -36,8 +40,8 @@ def convolutional():
     return [keras.Input((28, 28, 1)), *blocks[0], *blocks[1], layers.Flatten(), layers.Dropout(0.5), layers.Dense(10)]
 
 
-def fit(model, x, y, batch, callbacks):
-    model.fit(x, y, batch_size=batch, epochs=2, verbose=0, callbacks=callbacks)
+def fit(model, x, y, batch, callbacks, epochs=2):
+    model.fit(x, y, batch_size=batch, epochs=epochs, verbose=0, callbacks=callbacks)
 
 
 def predict(model, x, _, batch, callbacks):
@@ -58,6 +62,7 @@ class Job(NamedTuple):
 JOBS = {
     "small_mlp": Job(small_mlp, fit, 24_000, 32),
     "convolutional": Job(convolutional, fit, 9_600, 64),
+    "long": Job(convolutional, functools.partial(fit, epochs=LONG_EPOCHS), 9_600, 64),
     "small_mlp_predict": Job(small_mlp, predict, 48_000, 32),
     "small_mlp_evaluate": Job(small_mlp, evaluate, 48_000, 32),
     "convolutional_predict": Job(convolutional, predict, 19_200, 64),

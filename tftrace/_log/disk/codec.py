@@ -100,9 +100,7 @@ class Encoder:
         self._numbers_by_id: dict[int, tuple[int, Struct]] = {}
 
     def encode(self, event: Event, room: float = math.inf) -> Optional[bytes]:
-        """Returns the event's line, after any definitions that it needs, or None if that passes `room` bytes or a
-        limit.
-        """
+        """Gives the event's line, after any definitions that it needs. None if that passes `room` bytes or a limit."""
         fields = self._fields(event)
         definitions: dict[bytes, bytes] = {}
         referred, references = [], {}
