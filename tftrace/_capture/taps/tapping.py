@@ -214,10 +214,15 @@ class Tapping:
         self._emit_call_event(call)
         before = self._timeline.step
         self._delivery.deliver(shape, outputs, call.batches)
-        if plan and plan.updates is None:
+        if plan is None:
+            return
+        if plan.updates is None:
             self._sampler.note_steps(traced, self._timeline.step - before)
-            if traced.usage.is_steady and not any(wants_tensors() for wants_tensors in plan.questions):
-                self._sampler.plan_routine(traced)
+        elif call.is_routine:
+            return
+        knows_its_steps = plan.updates is not None or traced.usage.is_steady
+        if knows_its_steps and not any(wants_tensors() for wants_tensors in plan.questions):
+            self._sampler.plan_routine(traced)
 
     def _emit_without_outputs(self, call: RunningCall) -> None:
         graph = call.traced.graph
