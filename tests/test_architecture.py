@@ -1,6 +1,8 @@
 import ast
+import graphlib
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -46,6 +48,30 @@ def test_the_engine_of_replay_knows_no_experiment():
     imported = {name for path in (PACKAGE / "_replay" / "engine").glob("*.py") for name in imports_of(path)}
     from_replay = {name for name in imported if name.startswith("tftrace._replay")}
     assert from_replay and [name for name in from_replay if not name.startswith("tftrace._replay.engine")] == []
+
+
+def module_of(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside a function, and those that only a type checker makes, count too."""
+    paths = {module_of(path): path for path in PACKAGE.rglob("*.py")}
+    needs = {}
+    for module, path in paths.items():
+        imported = {name if name in paths else name.rpartition(".")[0] for name in imports_of(path)}
+        needs[module] = imported & paths.keys() - {module}
+    assert sum(map(len, needs.values())) > len(paths)
+    graphlib.TopologicalSorter(needs).prepare()
+
+
+def test_no_two_public_classes_share_a_name():
+    homes = defaultdict(list)
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.parse(path.read_text(encoding="utf-8")).body:
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+                homes[node.name].append(module_of(path))
+    assert homes and {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
 
 
 def test_only_compat_imports_private_parts():

@@ -82,7 +82,7 @@ def test_every_kind_and_public_name_is_documented():
 
 
 def test_links_between_pages_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
     links = [(path, link) for path in pages for link in re.findall(r"\]\(([^)#:]+)[^)]*\)", page(path))]
     assert (
         links
