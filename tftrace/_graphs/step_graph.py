@@ -6,7 +6,7 @@ from typing import NamedTuple, Optional, Union
 import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import functions, internals, op_calls, tensors
+from tftrace._compat import functions, internals, tensors
 from tftrace._compat.aliases import AtomicFunction, Attrs, DType, FuncGraph, Handle, NodeDef, Tensor, TensorKey
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
@@ -63,7 +63,9 @@ class EagerCall(NamedTuple):
     function: Optional[AtomicFunction] = None
 
     def operands(self) -> list[Operand]:
-        return op_calls.flat_inputs(self.inputs)
+        # An operand may itself be a named tuple, so only lists are taken apart.
+        groups = (given if type(given) is list else [given] for given in self.inputs)
+        return [item for group in groups for item in group]
 
 
 class StepGraph(Library):
