@@ -20,7 +20,7 @@ from tensorflow.python.trackable import data_structures
 
 from tftrace._compat import op_calls
 from tftrace._compat.aliases import Attrs, Dataset, FunctionDef, Nest, Tensor, Variable
-from tftrace._compat.internals import OUTPUT_SHAPES_ATTR, Target, op_def
+from tftrace._compat.internals import OUTPUT_SHAPES_ATTR, EagerTensor, Target, op_def
 from tftrace._compat.patching import Args, Kwargs
 from tftrace._state import places
 
@@ -88,6 +88,7 @@ COMPUTING_MODULES = tuple(
     )
 )
 _FILE_CLASS = "FileIO"
+_RESOURCE = tf.resource.as_datatype_enum
 _GRAPH_GRADIENTS_CODE: CodeType = inspect.unwrap(gradients_util._GradientsHelper).__code__
 _XLA_ATTRS = ("_XlaMustCompile", "_XlaCompile", "_XlaScope", "_noinline")
 _IMPLEMENTATION_ATTRS = ("api_implements", "api_preferred_device")
@@ -110,6 +111,20 @@ class OpCall(NamedTuple):
     def named_inputs(self) -> dict[str, Tensor]:
         """For an op that takes no lists of tensors."""
         return dict(zip((arg.name for arg in op_def(self.type).input_arg), self.inputs))
+
+
+def are_eager(values: Sequence[object]) -> bool:
+    return set(map(type, values)) <= {EagerTensor}
+
+
+def handles_in(values: Sequence[Tensor]) -> list[Tensor]:
+    """Those that are resources. Every op asks this, and `dtype` would cost Python calls under the trace function."""
+    found = []
+    for value in values:
+        dtype = value._datatype_enum() if type(value) is EagerTensor else value.dtype
+        if dtype == _RESOURCE:
+            found.append(value)
+    return found
 
 
 def writes_files_natively(file: str) -> bool:

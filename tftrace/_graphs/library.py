@@ -1,6 +1,7 @@
 """The FunctionDefs behind one traced function, and private copies of them."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import re
@@ -208,6 +209,19 @@ class Library:
 
     def names(self) -> list[str]:
         """The root and every function that it runs through calls, branches and loops."""
+        return list(self._names)
+
+    @functools.cached_property
+    def uses_xla(self) -> bool:
+        """Whether any of its functions asks to be compiled."""
+        return any(is_compiled(self.definition(name)) for name in self._names)
+
+    @functools.cached_property
+    def op_types(self) -> frozenset[str]:
+        return frozenset(node.op for _, node in self.nodes())
+
+    @functools.cached_property
+    def _names(self) -> list[str]:
         found = [self.root]
         for name in found:
             nodes = {node.name: node for node in self.definition(name).node_def}

@@ -3,7 +3,6 @@
 from typing import Callable, NamedTuple
 
 from tftrace._log.evidence import Obstacle
-from tftrace._replay.engine import comparison
 from tftrace._replay.engine.comparison import Mismatch, Reference, stop_for
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
@@ -60,7 +59,7 @@ class CompilerCheck:
         interpreted = runs.pinned(call, graph)
         reference = replayer.reference(call, interpreted, runs.pins, for_compilers=True)
         compiled = self._run_compiled(call, reference)
-        every = comparison.mismatches(compiled, interpreted, replayer.variable_names)
+        every = reference.inexact(compiled)
         if trace.scales_loss and any(mismatch.id in trace.loss_scales for mismatch in every):
             raise Stop("rounding made a loss scale overflow in one mode only, which then skipped its update")
         if compiled.error and not interpreted.error and call.witness.failure is None:

@@ -9,7 +9,6 @@ from tftrace._compat import replaying
 from tftrace._log.events import Event
 from tftrace._log.evidence import Agreement, Obstacle, Replayed
 from tftrace._replay.compiler_check import CompilerCheck
-from tftrace._replay.engine import comparison
 from tftrace._replay.engine.comparison import Mismatch, stop_for
 from tftrace._replay.engine.outcome import Outcome
 from tftrace._replay.engine.prepared_call import PreparedCall
@@ -126,7 +125,7 @@ class Examination:
         self._first_call_agreed = self._compare(call, eager, graph)
         if self._first_call_agreed:
             random_seed.repeated_draws(replayer, reporter, call, graph, self._recorded, self._events)
-            wrong_gradient.in_call(replayer, reporter, call, eager)
+            wrong_gradient.in_call(replayer, reporter, call, eager, graph)
             xla.weights_drawn_in_graph(replayer, reporter, call, eager, graph)
 
     def _compare_with_a_new_trace(self, call: PreparedCall) -> None:
@@ -143,7 +142,7 @@ class Examination:
         if replayer is None:
             return
         call = replayer.prepare(replayer.trace.witnesses[0])
-        eager, graph = replayer.eager(call), replayer.interpreted(call)
+        eager, graph = replayer.known_eager(call), replayer.known_interpreted(call)
         reference = replayer.reference(call, graph)
         if not eager.stop and not graph.stop and (found := reference.mismatches(eager)):
             mismatch = PythonMismatch(replayer, self._reporter, call, reference, found)
@@ -174,7 +173,7 @@ class Examination:
             stale_state.unseen_constant(self._replayer, self._new_traces, self._reporter)
 
     def _examine_later(self, call: PreparedCall) -> bool:
-        eager = None if self._needs_a_graph else self._replayer.eager(call)
+        eager = None if self._needs_a_graph else self._replayer.known_eager(call)
         if eager is not None and self._was_stopped(call, eager):
             return False
         return self._compare(call, eager, self._interpreted(call))
@@ -193,7 +192,7 @@ class Examination:
         if call.witness.variables is None:
             reason = "its variables did not fit the memory budget, so both modes ran from today's values"
             self._reporter.leave_out(Obstacle.SAMPLED, reason)
-        graph = self._replayer.interpreted(call)
+        graph = self._replayer.known_interpreted(call)
         if graph.stop:
             raise graph.stop
         if graph.error and not isinstance(graph.error, tf.errors.OpError):
@@ -239,7 +238,7 @@ class Examination:
                     self._compilers.check(call, graph)
                 self._note(call, Agreement.DIFFERS)
                 return False
-            rounding = comparison.mismatches(eager, graph, replayer.variable_names)
+            rounding = reference.inexact(eager)
         if call.witness.reason is Reason.EXHAUSTED:
             self._note(call, Agreement.SAME, graph)
             return True

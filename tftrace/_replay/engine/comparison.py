@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 import textwrap
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Callable, Optional, Union
@@ -33,6 +34,8 @@ _NAME_OF_A_COMPILED_GRAPH = r" when trying to compile graph \S+"
 
 # A result's name, or for a variable the key of its handle.
 ResultId = Union[str, TensorKey]
+# For each level of noise that has been run, how far it moved each result.
+Spreads = dict[int, dict[ResultId, float]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,17 +111,26 @@ class Reference:
         outcome: Outcome,
         names: Mapping[TensorKey, str],
         run_with_noise: Callable[[Noise], Outcome],
+        spreads: Spreads,
         coarse_products: bool,
         for_compilers: bool,
     ) -> None:
+        """All references for one outcome share their `spreads`, so that each level of noise is run once."""
         self._for_compilers = for_compilers
         self.outcome = outcome
         self._names, self._run_with_noise = names, run_with_noise
         self._coarse_products = coarse_products
-        self._spreads: dict[int, dict[ResultId, float]] = {}
+        self._spreads = spreads
+        self._compared: weakref.WeakKeyDictionary[Outcome, list[Mismatch]] = weakref.WeakKeyDictionary()
+
+    def inexact(self, other: Outcome) -> list[Mismatch]:
+        """The results of another outcome that are not equal bit for bit. Each outcome is compared only once."""
+        if other not in self._compared:
+            self._compared[other] = mismatches(other, self.outcome, self._names)
+        return self._compared[other]
 
     def mismatches(self, other: Outcome) -> list[Mismatch]:
-        return self.beyond_rounding(mismatches(other, self.outcome, self._names))
+        return self.beyond_rounding(self.inexact(other))
 
     def from_real(self, replayed: Outcome, real: Outcome) -> list[Mismatch]:
         """Where a replay does not give what the recorded call returned."""

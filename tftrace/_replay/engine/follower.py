@@ -35,6 +35,8 @@ T = TypeVar("T")
 # What `sys.settrace` takes. It returns the function that is to get the frame's later events.
 TraceFunction = Callable[[FrameType, str, Any], Optional["TraceFunction"]]
 _STAGING_FILES = frozenset(code.co_filename for code in replaying.STAGING_CODE)
+# When a frame that no screened code has called needs a look. An enum's members would be slower to read.
+_ALWAYS, _NEVER, _IF_UNCONVERTED = "always", "never", "if AutoGraph calls it without converting it"
 
 
 class PythonFollower:
@@ -54,9 +56,15 @@ class PythonFollower:
         self.observer = Observer(list(roots), sandbox.converted, sandbox.room.python_arrays, for_guards=False)
         self._visits = Visits(self.observer.scopes, trust.is_unknown)
         self._screen = Screen(journal, self.observer.scopes, playback)
+        self._passed_by = self._screen.passed_by
+        # The frames that are screened. That of a comprehension goes with the frame whose statement it is a part of.
         self._screened: dict[FrameType, ScreenedFrame] = {}
-        # The frames of comprehensions, each with the frame whose statement it is a part of.
-        self._parts: dict[FrameType, ScreenedFrame] = {}
+        self._comprehensions: set[FrameType] = set()
+        # By the id of each code object. The list holds those, so that their ids are not given to others.
+        self._interests: dict[int, str] = {}
+        self._seen_code: list[CodeType] = []
+        # The frame of the innermost `follow`, beyond which lies only the code that asked for an explanation.
+        self._base: Optional[FrameType] = None
         # In the order in which they first ran.
         self.lines: dict[Line, None] = {}
         # The first exception that passed through each line.
@@ -80,25 +88,38 @@ class PythonFollower:
         self._awaits_line: Optional[FrameType] = None
         self._importing: Optional[FrameType] = None
         self._last_error: Optional[BaseException] = None
-        self._following = False
 
     def follow(self, work: Callable[[], T]) -> T:
         """One frame swaps the trace function in and out, so that coverage sees as many returns as calls."""
-        if self._following:
-            return work()
+        outer, self._base = self._base, sys._getframe()
+        if outer is not None:
+            try:
+                return work()
+            finally:
+                self._base = outer
         previous, for_threads = sys.gettrace(), vars(threading).get("_trace_hook")
-        threading.settrace(lambda *event: self._on_call(*event) if is_replica_thread() else sys.settrace(None))
-        sys.settrace(self._on_call)
         try:
-            self._following = True
+            threading.settrace(lambda *event: self._on_call(*event) if is_replica_thread() else sys.settrace(None))
+            sys.settrace(self._on_call)
             return work()
         finally:
-            self._following = False
+            self._base = None
             sys.settrace(previous)
             while self._screened:
-                self._screened.popitem()[1].end()
-            self._parts.clear()
+                frame, screened = self._screened.popitem()
+                if frame not in self._comprehensions:
+                    screened.end()
+            self._comprehensions.clear()
             threading.settrace(for_threads)
+
+    def stack_from(self, frame: Optional[FrameType]) -> Callable[[], list[Spot]]:
+        """Notes the stack of the replayed code. Few stacks are ever read, so its lines are looked up only then."""
+        raw = []
+        while frame is not None and frame is not self._base:
+            code = frame.f_code
+            raw.append((code.co_filename, frame.f_lineno or 0, code.co_name))
+            frame = frame.f_back
+        return lambda: [places.original(spot) for spot in raw]
 
     def ran_statement_at(self, line: Line) -> bool:
         return any((line[0], number) in self.lines for number in syntax.statement_lines(*line))
@@ -106,6 +127,8 @@ class PythonFollower:
     def close(self) -> None:
         self._screen.locks.release_all()
         self.values.close()
+        self._interests.clear()
+        self._seen_code.clear()
         # An outcome keeps this object, and must not keep alive all that the run has reached.
         self.observer.scopes.forget_insides()
 
@@ -121,15 +144,30 @@ class PythonFollower:
     def _on_call(self, frame: FrameType, event: str, _: object) -> Optional[TraceFunction]:
         # Nearly every frame is one part of TensorFlow calling another. Reading its code would call the audit hook.
         module = frame.f_globals.get("__name__")
-        if module in self._screen.passed_by and frame.f_back not in self._screened and frame.f_back not in self._parts:
+        has_screened_caller = frame.f_back in self._screened
+        if module in self._passed_by and not has_screened_caller:
             return None
         try:
             code = frame.f_code
-            if self._is_of_no_interest(code):
-                self._screen.pass_by(module)
+            if has_screened_caller:
+                return self._enter(frame, code)
+            interest = self._interests.get(id(code)) or self._look_at(code, module)
+            if interest is _NEVER:
+                return None
+            if interest is _IF_UNCONVERTED and getattr(frame.f_back, "f_code", None) is not UNCONVERTED_CALL_CODE:
+                return None
             return self._enter(frame, code)
         except BaseException as error:
             self._raise_in(frame, error, None)
+
+    def _look_at(self, code: CodeType, module: object) -> str:
+        """Decides once in a run when a frame of this code needs a look, though no screened code has called it."""
+        if self._is_of_no_interest(code):
+            # This is noted by module, since expecting a procedure makes its module of interest again.
+            self._screen.pass_by(module)
+        self._seen_code.append(code)
+        self._interests[id(code)] = _interest_in(code, self._in_detail)
+        return self._interests[id(code)]
 
     def _is_of_no_interest(self, code: CodeType) -> bool:
         """Whether the same holds for every function of its module, unless screened code calls it."""
@@ -182,15 +220,19 @@ class PythonFollower:
 
     def _caller_of(self, frame: FrameType) -> Optional[ScreenedFrame]:
         caller = frame.f_back
-        return None if caller is None else self._screened.get(caller) or self._parts.get(caller)
+        return None if caller is None else self._screened.get(caller)
+
+    def _own_screen(self, frame: FrameType) -> Optional[ScreenedFrame]:
+        return None if frame in self._comprehensions else self._screened.get(frame)
 
     def _enter_comprehension(self, frame: FrameType, caller: Optional[ScreenedFrame]) -> TraceFunction:
         """Its accesses were checked with the statement that it is in, and what its callees return goes there too."""
         maker = frame.f_back
         while caller is None and maker is not None:
-            caller, maker = self._screened.get(maker), maker.f_back
+            caller, maker = self._own_screen(maker), maker.f_back
         if caller is not None:
-            self._parts[frame] = caller
+            self._screened[frame] = caller
+            self._comprehensions.add(frame)
         return self._on_event
 
     def _enter_keras(self, frame: FrameType, code: CodeType) -> Optional[TraceFunction]:
@@ -199,9 +241,21 @@ class PythonFollower:
         is_noted = self._in_detail and places.owner_of(code.co_filename) is Owner.KERAS
         if is_noted:
             self.namespaces.setdefault(code.co_filename, frame.f_globals)
-        if code.co_name not in COMPREHENSIONS and changes_anything(code):
+        if _may_write(code):
             return self._screen_frame(frame, code, Depth.WRITES)
-        return self._on_event if is_noted else self._await_result(frame)
+        return self._line_noter(code.co_filename) if is_noted else self._await_result(frame)
+
+    def _line_noter(self, file: str) -> TraceFunction:
+        """For a frame of Keras that changes nothing. Most lines of a step are such, and need only be listed."""
+
+        def on_event(frame: FrameType, event: str, argument: object) -> Optional[TraceFunction]:
+            if event == "line":
+                self.lines[file, frame.f_lineno] = None
+            else:
+                self._on_event(frame, event, argument)
+            return frame.f_trace
+
+        return on_event
 
     def _enter_tensorflow(
         self, frame: FrameType, code: CodeType, caller: Optional[ScreenedFrame]
@@ -269,8 +323,9 @@ class PythonFollower:
                 self._on_instruction(frame)
             elif event == "exception" and frame.f_trace_lines:
                 self._note_error(frame, argument[1], argument[2])
-                if frame in self._screened and not is_a(argument[1], StopIteration):
-                    self._screened[frame].is_unwinding = True
+                screened = self._own_screen(frame)
+                if screened is not None and not is_a(argument[1], StopIteration):
+                    screened.is_unwinding = True
                 if sys.version_info < (3, 10):
                     # After a stop, this version may give no event for the first line of a `finally`.
                     frame.f_trace_opcodes, self._awaits_line = True, frame
@@ -280,7 +335,7 @@ class PythonFollower:
 
     def _on_line(self, frame: FrameType, number: int) -> None:
         self._awaits_line = None
-        screened = self._screened.get(frame)
+        screened = self._own_screen(frame)
         if screened is not None and screened.is_leaving_a_block(number):
             screened.end()
             return
@@ -296,14 +351,16 @@ class PythonFollower:
             line = max(start for start in dis.findlinestarts(frame.f_code) if start[0] <= frame.f_lasti)[1] or 0
             if syntax.begins_a_finally(frame.f_code.co_filename, line):
                 self._on_line(frame, line)
-        if screened := self._screened.get(frame):
+        if screened := self._own_screen(frame):
             screened.on_instruction()
 
     def _on_return(self, frame: FrameType, returned: object) -> None:
         self.values.on_end(frame, returned)
         screened = self._screened.pop(frame, None)
-        is_followed = self._parts.pop(frame, None) is not None
-        if screened is not None:
+        is_followed = frame in self._comprehensions
+        if is_followed:
+            self._comprehensions.remove(frame)
+        elif screened is not None:
             screened.end()
             is_followed = screened.depth is not Depth.WRITES
         caller = self._caller_of(frame)
@@ -330,7 +387,7 @@ class PythonFollower:
 
     def check_where_safe(self) -> None:
         """A `with` line runs again on the way out, and an exception raised there would skip its `__exit__`."""
-        line = self._latest_line if self._following else None
+        line = None if self._base is None else self._latest_line
         if self._sandbox.is_over() and not (line and syntax.cleans_up(*line)):
             self._sandbox.check()
 
@@ -359,6 +416,21 @@ class _Reinstalling:
     def __del__(self) -> None:
         sys.settrace(self._for_calls)
         self._frame.f_trace = self._for_frame
+
+
+def _interest_in(code: CodeType, in_detail: bool) -> str:
+    if code.co_name in ("<module>", "__init__"):
+        return _ALWAYS
+    trusted = trust.trust_of(code.co_filename)
+    if trusted in (Trust.HELPER, Trust.REFUSED):
+        return _IF_UNCONVERTED
+    if trusted is Trust.WRITES and not in_detail and not _may_write(code):
+        return _NEVER
+    return _NEVER if is_boilerplate(code) and code.co_name == "<lambda>" else _ALWAYS
+
+
+def _may_write(code: CodeType) -> bool:
+    return code.co_name not in COMPREHENSIONS and changes_anything(code)
 
 
 def _is_at_a_jump(frame: FrameType) -> bool:

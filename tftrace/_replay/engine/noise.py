@@ -1,5 +1,6 @@
 """Measures rounding: runs ops with their last bits disturbed, as another correct kernel might leave them."""
 
+import functools
 import math
 import weakref
 from typing import Callable
@@ -61,7 +62,7 @@ class Noise:
             # A negative number has no power that is not whole.
             inputs = [inputs[0], self._exact.get(tensors.key_of(inputs[1]), inputs[1])]
         keys = list(map(tensors.key_of, inputs))
-        sums = any(part in op_type for part in _SUMMING)
+        sums = _adds_many(op_type)
         if sums or not self._after_sum.isdisjoint(keys):
             outputs = self._disturbed(op_type, inputs, execute, sums)
             self._after_sum.update(map(tensors.key_of, outputs))
@@ -97,11 +98,13 @@ class Noise:
             terms = [_terms(op_type, inputs, output) for output in outputs]
             return [self._shake(output, count) for output, count in zip(outputs, terms)]
         outputs = execute(inputs)
+        gradient = op_type.endswith("Grad") and op_type[:-4] in _ELEMENTWISE
+        if not gradient and op_type not in _ELEMENTWISE and op_type not in _ADDS and op_type != "Cast":
+            return outputs
         narrow = any(tensor.dtype.is_floating and tensor.dtype.size == 2 for tensor in outputs)
         scalar_operand = any(not tensor.shape.rank for tensor in inputs)
         # XLA keeps 16-bit intermediates in 32 bits.
         noisy_add = op_type in _ADDS and (self._in_additions or (narrow and not scalar_operand))
-        gradient = op_type.endswith("Grad") and op_type[:-4] in _ELEMENTWISE
         if op_type == "Mul" and all(map(_is_exact_product, outputs)):
             return outputs
         if op_type in _ELEMENTWISE or gradient or noisy_add or (op_type == "Cast" and narrow):
@@ -126,6 +129,11 @@ class Noise:
         with np.errstate(all="ignore"):
             shaken = (wide + wide * (factors.reshape(array.shape) * np.float32(size))).astype(array.dtype)
             return tf.constant(np.where(np.isfinite(shaken), shaken, array), tensor.dtype)
+
+
+@functools.cache
+def _adds_many(op_type: str) -> bool:
+    return any(part in op_type for part in _SUMMING)
 
 
 def _is_whole(tensor: Tensor) -> bool:

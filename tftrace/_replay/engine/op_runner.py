@@ -1,5 +1,6 @@
 """Runs the single ops of a replay, for eager code and for the interpreter alike."""
 
+import functools
 import itertools
 import math
 import operator
@@ -11,7 +12,7 @@ from typing import Callable, NamedTuple, Optional, Union
 
 import tensorflow as tf
 
-from tftrace._compat import functions, internals, op_traits, python_calls, tensors
+from tftrace._compat import functions, internals, op_traits, python_calls, replaying, tensors
 from tftrace._compat.aliases import DType, Handle, NodeDef, Tensor, TensorKey
 from tftrace._compat.op_traits import OP_SEED, SEED, Randomness
 from tftrace._compat.replaying import OpCall
@@ -111,25 +112,27 @@ class OpRunner:
         if time.monotonic() > self._deadline:
             raise TooLong("it takes too long")
         self.count += 1
-        self.lasting_ops += functions.is_stateful(op.type) and not op_traits.only_reads(op.type)
+        self.lasting_ops += _has_lasting_effect(op.type)
         self.types.add(op.type)
         if self._stand_ins is not None:
             op = op._replace(inputs=[self._stand_ins.initialised(tensor) for tensor in op.inputs])
-        handles = [self._aliases.get(tensors.key_of(t), t) for t in op.inputs if t.dtype == tf.resource]
+        handles = [self._aliases.get(tensors.key_of(handle), handle) for handle in replaying.handles_in(op.inputs)]
         try:
-            outputs = self._dispatch(op, handles, origin)
+            if handles or not _only_computes(op.type):
+                outputs = self._dispatch(op, handles, origin)
+            else:
+                outputs = self._compute(op)
         except tf.errors.OpError as error:
             kernels.stop_if_replays_own(error)
             self.failed = self._entry(op, [], origin)
             raise
-        for output in outputs:
-            if output.dtype != tf.resource:
-                continue
+        for output in replaying.handles_in(outputs):
             if op.type in ("Identity", internals.EAGER_CONST):
                 self._aliases[tensors.key_of(output)] = handles[0]
             else:
                 self._own_resources.add(tensors.key_of(output))
-        self.note(op, outputs, origin, handles)
+        if self.log is not None:
+            self.note(op, outputs, origin, handles)
         return outputs
 
     def owns(self, handle: Handle) -> bool:
@@ -197,6 +200,9 @@ class OpRunner:
             self._note_draw(op, origin, randomness is Randomness.DATASET)
         if randomness is Randomness.KERNEL or op.type == "Timestamp":
             return self._shared_draws.draw(op, self._draw_counts)
+        return self._compute(op)
+
+    def _compute(self, op: OpCall) -> list[Tensor]:
         if self._noise and op.type not in python_calls.OPS:
             return self._noise.run(op.type, op.inputs, lambda given: kernels.execute(op._replace(inputs=given)))
         return kernels.execute(op)
@@ -237,3 +243,17 @@ class OpRunner:
         seeds = int(given.get(SEED, 0)), int(given.get(OP_SEED, 0))
         form = op.type if is_dataset else form_of(op)
         self.draws.append(Draw(op, seeds, form, origin.path or (op.type, seeds), tuple(origin.stack()), is_dataset))
+
+
+@functools.cache
+def _has_lasting_effect(op_type: str) -> bool:
+    return functions.is_stateful(op_type) and not op_traits.only_reads(op_type)
+
+
+@functools.cache
+def _only_computes(op_type: str) -> bool:
+    """Whether an op of this type that takes no resource can go straight to its kernel, as nearly all can."""
+    if functions.is_stateful(op_type) or op_type in OUTSIDE_EFFECTS or op_traits.has_unknown_effect(op_type):
+        return False
+    is_random = op_traits.randomness_of_type(op_type) is not Randomness.NONE
+    return not is_random and not op_traits.joins_devices(op_type) and op_type != "DatasetToSingleElement"

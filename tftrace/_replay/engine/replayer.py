@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Callable, NamedTuple, Optional, Union
 
 import tensorflow as tf
@@ -14,7 +15,7 @@ from tftrace._graphs import library
 from tftrace._graphs.library import Library
 from tftrace._replay.engine import comparison, leftovers
 from tftrace._replay.engine.call_length import CallLength
-from tftrace._replay.engine.comparison import Mismatch, Reference
+from tftrace._replay.engine.comparison import Mismatch, Reference, Spreads
 from tftrace._replay.engine.executors import EagerPython, Executor, InterpretedGraph
 from tftrace._replay.engine.interpreter import Pins
 from tftrace._replay.engine.noise import Noise
@@ -60,17 +61,26 @@ class Replayer:
         self._graphs: dict[Witness, BoundGraph] = {}
         self._without_collectives: dict[Hashable, ConcreteFunction] = {}
         self._unsteady: dict[PreparedCall, Optional[Reference]] = {}
+        # What the runs gave by which the latest call was prepared, until they are asked for.
+        self._spare_eager: dict[PreparedCall, Outcome] = {}
+        self._spare_interpreted: dict[PreparedCall, Outcome] = {}
+        # How far rounding moves the results of each outcome that has been a reference.
+        self._spreads: weakref.WeakKeyDictionary[Outcome, Spreads] = weakref.WeakKeyDictionary()
         # Holds each trace, so that its id is not given to another.
         self._programs: dict[int, tuple[ConcreteFunction, Program]] = {}
 
     def prepare(self, witness: Witness) -> PreparedCall:
         if witness not in self._calls:
+            self._spare_eager, self._spare_interpreted = {}, {}
             call = prepare(self.trace, witness, self.variable_names)
             if self.trace.concrete is not None and self._trace_holds(lambda op: op in (*library.LOOPS, "ScanDataset")):
                 call = self._length.within_reach(call, self._probe)
-            may_need_tensors = call.has_loose_arguments and self.trace.concrete is not None
-            if may_need_tensors and isinstance(self.eager(call).error, (TypeError, AttributeError)):
-                call = call.with_tensor_arguments()
+            if call.has_loose_arguments and self.trace.concrete is not None:
+                eager = self.eager(call)
+                if isinstance(eager.error, (TypeError, AttributeError)):
+                    call, self._spare_interpreted = call.with_tensor_arguments(), {}
+                else:
+                    self._spare_eager = {call: eager}
             self._calls[witness] = call
         return self._calls[witness]
 
@@ -78,25 +88,30 @@ class Replayer:
         """Frees what the runs of one call have shared. Later runs of it get other random bits."""
         call.draws.clear()
         self._unsteady.pop(call, None)
+        self._spare_eager, self._spare_interpreted = {}, {}
 
     def first_eager_run(self, witness: Witness) -> tuple[PreparedCall, Outcome]:
         """Some libraries run much Python for each op. A run that shows this is given up, and its loops shortened."""
         call = self.prepare(witness)
         if not self._length.has_long_loops:
-            return call, self.eager(call)
+            return call, self.known_eager(call)
         outcome = self.run(call, EagerPython(call, most_seconds=self._length.seconds_for_one_run))
         if not isinstance(outcome.stop, TooLong):
             return call, outcome
         self._length.allow_only(outcome.ops.count)
         del self._calls[witness]
         call = self.prepare(witness)
-        return call, self.eager(call)
+        return call, self.known_eager(call)
 
     def _probe(self, call: PreparedCall, most_ops: float) -> Outcome:
-        return self.run(call, InterpretedGraph(self.graph_of(call), most_repeated_ops=most_ops))
+        self._spare_interpreted = {}
+        outcome = self.run(call, InterpretedGraph(self.graph_of(call), most_repeated_ops=most_ops))
+        if outcome.stop is None:
+            self._spare_interpreted = {call: outcome}
+        return outcome
 
     def _trace_holds(self, is_wanted: Callable[[str], bool]) -> bool:
-        return any(is_wanted(node.op) for _, node in self.program(self.trace.concrete).source.nodes())
+        return any(map(is_wanted, self.program(self.trace.concrete).source.op_types))
 
     @functools.cached_property
     def joins_devices(self) -> bool:
@@ -142,6 +157,14 @@ class Replayer:
     def interpreted(self, call: PreparedCall, *, log: bool = False, pins: Optional[Pins] = None) -> Outcome:
         return self.run(call, InterpretedGraph(self.graph_of(call), log, pins=pins))
 
+    def known_eager(self, call: PreparedCall) -> Outcome:
+        """The eager run that preparing the call has made, or else a new one. Not for a run under a changed program."""
+        return self._spare_eager.pop(call, None) or self.eager(call)
+
+    def known_interpreted(self, call: PreparedCall) -> Outcome:
+        """The interpreted run that preparing the call has made, or else a new one."""
+        return self._spare_interpreted.pop(call, None) or self.interpreted(call)
+
     def reference(
         self,
         call: PreparedCall,
@@ -155,7 +178,9 @@ class Replayer:
         def run_with(noise: Noise) -> Outcome:
             return self.run(call, InterpretedGraph(graph or self.graph_of(call), noise=noise, pins=pins))
 
-        return Reference(interpreted, self.variable_names, run_with, self.sandbox.multiplies_coarsely, for_compilers)
+        spreads = self._spreads.setdefault(interpreted, {})
+        coarse = self.sandbox.multiplies_coarsely
+        return Reference(interpreted, self.variable_names, run_with, spreads, coarse, for_compilers)
 
     def apart(self, call: PreparedCall, first: Outcome, second: Outcome) -> list[Mismatch]:
         """For two runs with the same kernels. These round alike, unless a kernel does not repeat its own result."""
@@ -190,11 +215,10 @@ class Replayer:
         return self._programs[id(concrete)][1]
 
     def uses_xla(self, call: PreparedCall) -> bool:
-        source = self.graph_of(call).program.source
-        return any(library.is_compiled(source.definition(name)) for name in source.names())
+        return self.graph_of(call).program.source.uses_xla
 
-    def holds_any(self, call: PreparedCall, op_types: Container[str]) -> bool:
-        return any(node.op in op_types for _, node in self.graph_of(call).program.source.nodes())
+    def holds_any(self, call: PreparedCall, op_types: Iterable[str]) -> bool:
+        return not self.graph_of(call).program.source.op_types.isdisjoint(op_types)
 
     @functools.cached_property
     def has_room_to_retrace(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Callable, NoReturn, Optional, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import functions, internals, op_traits, python_calls, tensors
+from tftrace._compat import functions, internals, op_traits, python_calls, replaying, tensors
 from tftrace._compat.aliases import Arguments, Function, Nest, Tensor
 from tftrace._compat.replaying import OpCall
 from tftrace._graphs.gradients import gradient_parts, source_names
@@ -28,6 +28,7 @@ from tftrace._state import places
 from tftrace._witness.gradients import CustomGradient, mark_gradient, note_custom_gradient
 
 T = TypeVar("T")
+_NO_ORIGIN = OpOrigin()
 
 
 class RunInProgress:
@@ -101,8 +102,10 @@ class RunInProgress:
 
     def op(self, op: OpCall) -> Optional[list[Tensor]]:
         needs_stack = self.ops.log is not None or op_traits.keeps_random_state(op.type)
-        stack = places.replayed_stack(sys._getframe(2)) if needs_stack else []
-        inputs = [value.handle if isinstance(value, tf.Variable) else value for value in op.inputs]
+        origin = OpOrigin(self._follower.stack_from(sys._getframe(2))) if needs_stack else _NO_ORIGIN
+        if not replaying.are_eager(op.inputs):
+            op = op._replace(inputs=[value.handle if isinstance(value, tf.Variable) else value for value in op.inputs])
+        inputs = op.inputs
         self.intercepts_ops = False
         try:
             if is_function(op.type):
@@ -113,7 +116,7 @@ class RunInProgress:
                 source = Library(functions.atomic_of(op.settings["f"]), follows_reduce=True)
                 interpreter = Interpreter(Program(source), self.ops, GraphPath())
                 return interpreter.reduce(source.root, inputs, op.output_count)[0]
-            return self.ops.run(op._replace(inputs=inputs), OpOrigin(lambda: stack))
+            return self.ops.run(op, origin)
         except Stop as stop:
             stop.spot = stop.spot or places.user_spot(places.stack(sys._getframe()))
             self.halt(stop)

@@ -34,7 +34,7 @@ _OUTSIDE_EVENTS = {
     *("os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.truncate", "os.link", "os.symlink", "os.chmod"),
     *("os.system", "os.exec", "os.fork", "os.posix_spawn", "os.kill", "os.putenv", "subprocess.Popen"),
     *("socket.connect", "socket.bind", "socket.sendto", "socket.getaddrinfo", "sqlite3.connect", "builtins.input"),
-    *("_thread.start_new_thread", "_thread.start_joinable_thread"),
+    *("open", "_thread.start_new_thread", "_thread.start_joinable_thread"),
 }
 _SECONDS_TO_UNWIND = 2.0
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
@@ -291,10 +291,9 @@ class Sandbox:
 
 
 def _audit(event: str, args: Args) -> None:
-    if not _audited:
+    if event not in _OUTSIDE_EVENTS or not _audited:
         return
-    opens_for_writing = event == "open" and (args[2] or 0) & _WRITE_FLAGS
-    if not opens_for_writing and event not in _OUTSIDE_EVENTS:
+    if event == "open" and not (args[2] or 0) & _WRITE_FLAGS:
         return
     guest = _audited[-1]._guest()
     if guest is None:

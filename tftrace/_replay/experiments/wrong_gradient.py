@@ -45,14 +45,37 @@ class WrongGradient(NamedTuple):
     related: tuple[Location, ...] = ()
 
 
-def in_call(replayer: Replayer, reporter: Reporter, call: PreparedCall, eager: Outcome) -> None:
+def in_call(replayer: Replayer, reporter: Reporter, call: PreparedCall, eager: Outcome, graph: Outcome) -> None:
+    """Checks the custom gradients and the fused ops of a call in which eager code agrees with the graph."""
     if eager.loss is None:
         return
-    with replayer.scope(call) as scope:
-        found = _custom_gradients(replayer.sandbox, scope, eager.custom_gradients.values())
-    if any(map(_computes_own_gradient, eager.ops.types)):
+    found = []
+    if eager.custom_gradients:
+        with replayer.scope(call) as scope:
+            found = _custom_gradients(replayer.sandbox, scope, eager.custom_gradients.values())
+    if _may_misuse_a_fused_op(replayer, call, eager, graph):
         found += fused_ops_in(replayer.eager(call, log=True))
     _report(reporter, call, found)
+
+
+def _may_misuse_a_fused_op(replayer: Replayer, call: PreparedCall, eager: Outcome, graph: Outcome) -> bool:
+    """Where the graph has the same fused ops, they are tried there first, since it runs without any Python."""
+    fused = set(filter(_computes_own_gradient, eager.ops.types))
+    if not fused:
+        return False
+    if graph.loss is None or not fused <= graph.ops.types:
+        return True
+    logged = replayer.interpreted(call, log=True)
+    losses = [] if logged.loss is None or logged.loss.key is None else [logged.loss.key]
+    by_line = {(op.type, op.location): op for op in logged.flow.ancestors(losses) if op.type in fused}
+    if {op_type for op_type, _ in by_line} != fused:
+        return True
+    for op in map(rerunnable, by_line.values()):
+        # A graph may hand the op's value on in a way that a tape cannot follow, as through a variable.
+        weights = None if op is None else _upstream(logged.flow, op, losses)
+        if op is None or weights is None or _check_op(op, weights):
+            return True
+    return False
 
 
 def in_graph(replayer: Replayer, reporter: Reporter, call: PreparedCall, graph: Outcome) -> None:

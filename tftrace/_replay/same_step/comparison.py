@@ -61,7 +61,7 @@ def _check_against_real(replayed: OwnRun, loss: Optional[float]) -> None:
     """The control: from its own state, a step must give what it really gave."""
     step, run = replayed
     # XLA makes other random numbers of the same seed.
-    if run.has_new_draws or (run.draws and step.uses_xla) or not step.witness.is_as_it_was:
+    if run.has_new_draws or (run.draws and step.witness.source.uses_xla) or not step.witness.is_as_it_was:
         return
     allowed = _FAITHFUL_IN_16_BITS if _is_coarse(run) or step.sandbox.multiplies_coarsely else _FAITHFUL
     is_faithful = loss is None or math.isclose(run.total_loss, loss, rel_tol=allowed, abs_tol=1e-6) or math.isnan(loss)

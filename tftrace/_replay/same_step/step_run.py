@@ -202,11 +202,6 @@ class RunnableStep:
         self.handles = {tensors.key_of(each): each for each in witness.inputs if tensors.variable_dtype(each)}
         self._starts = {tensors.key_of(start.handle): start for start in witness.variables}
 
-    @functools.cached_property
-    def uses_xla(self) -> bool:
-        source = self.witness.source
-        return any(library.is_compiled(source.definition(name)) for name in source.names())
-
     def log_key(self, handle: TensorKey) -> int:
         return self.witness.log_keys.get(handle, handle)
 

@@ -18,7 +18,7 @@ def examine(replayer: Replayer, witness: Witness, emit: Callable[[Event], None])
     """Returns whether the call turns a weight into NaN."""
     trace, call = replayer.trace, replayer.prepare(witness)
     reporter = Reporter(trace, emit)
-    graph = replayer.interpreted(call)
+    graph = replayer.known_interpreted(call)
     if graph.stop:
         raise graph.stop
     if graph.error and not isinstance(graph.error, tf.errors.OpError):

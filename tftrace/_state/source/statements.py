@@ -157,7 +157,21 @@ def statements_of(code: CodeType) -> dict[int, Statement]:
 
 @once_for_each
 def changes_anything(code: CodeType) -> bool:
+    """Whether a statement of the code may write to something outside its frame."""
+    if code.co_name == "<lambda>" and not _names_a_change(code):
+        # A lambda assigns to nothing, and its source can be found only by parsing its whole file.
+        return False
     return any(statement.changing for statement in statements_of(code).values())
+
+
+def _names_a_change(code: CodeType) -> bool:
+    """Whether the code, or code inside it, has the name of a call that changes something, or the keyword `out`."""
+    names: list[object] = [*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars]
+    for constant in code.co_consts:
+        if type(constant) is CodeType and _names_a_change(constant):
+            return True
+        names += constant if type(constant) is tuple else [constant]
+    return any(type(name) is str and (name in _CHANGING_CALLS or name == "out") for name in names)
 
 
 def _source_path(file: str) -> str:
