@@ -22,7 +22,7 @@ from effect_kit import ACTS, NAMES
 
 import tftrace
 from tftrace._compat import internals
-from tftrace._replay.engine.sandbox import Sandbox
+from tftrace._replay.engine.stops import Deadline
 
 SECONDS_UNTIL_HUNG = 120
 # How the program holds the thing, and the expression that gets it back.
@@ -106,18 +106,18 @@ def _loaded(source, path, thing):
 @contextlib.contextmanager
 def _stopping(how, after_checks):
     """Ends the time budget, or presses Ctrl-C, when the replay has asked so many times whether it should stop."""
-    is_over, asked = Sandbox.is_over, iter(range(sys.maxsize))
+    is_over, asked = Deadline.is_over, iter(range(sys.maxsize))
 
-    def counted(sandbox):
+    def counted(deadline):
         if next(asked) == after_checks:
             if how == "Ctrl-C":
                 signal.raise_signal(signal.SIGINT)
             else:
-                sandbox._deadline = 0
-        return is_over(sandbox)
+                deadline._end = 0
+        return is_over(deadline)
 
     counted.__code__ = counted.__code__.replace(co_filename="<frozen clock>")
-    with mock.patch.object(Sandbox, "is_over", counted if how else is_over), contextlib.suppress(KeyboardInterrupt):
+    with mock.patch.object(Deadline, "is_over", counted if how else is_over), contextlib.suppress(KeyboardInterrupt):
         yield
 
 

@@ -5,13 +5,15 @@ Both ends of the pickles here are tftrace's own, within one call. Nothing that i
 """
 
 import contextlib
+import math
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
 import threading
-from typing import IO, Callable, Optional, TypeVar
+from pathlib import Path
+from typing import IO, Callable, NamedTuple, Optional, TypeVar
 
 T = TypeVar("T")
 # `-c` puts the working folder first on the path, where a file of the user's could hide a module.
@@ -90,6 +92,34 @@ class Child:
             return ""
         self._printed.seek(0)
         return last_line(self._printed.read())
+
+
+class Crashes(NamedTuple):
+    """Tells a child which pieces of its work have killed earlier processes, and lets it say which one it is at."""
+
+    fatal: frozenset[str]
+    note: Path
+
+    def begin(self, piece: str) -> None:
+        self.note.write_text(piece, encoding="utf-8")
+
+
+def past_crashes(attempt: Callable[[Crashes], T], most: float = math.inf) -> T:
+    """Repeats an attempt whose child has died, which is then to leave out the piece that it had begun.
+
+    ChildDied passes through if the child had begun no piece, or `most` pieces have been left out already.
+    """
+    with tempfile.TemporaryDirectory(prefix="tftrace-") as folder:
+        crashes = Crashes(frozenset(), Path(folder, "running"))
+        while True:
+            crashes.begin("")
+            try:
+                return attempt(crashes)
+            except ChildDied:
+                piece = crashes.note.read_text(encoding="utf-8")
+                if not piece or len(crashes.fatal) >= most:
+                    raise
+                crashes = crashes._replace(fatal=crashes.fatal | {piece})
 
 
 def environment() -> dict[str, str]:

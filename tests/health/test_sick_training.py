@@ -273,7 +273,7 @@ def contrastive_loss(way):
 )
 def test_a_healthy_training_is_quiet_and_costs_no_further_replay(program, way, monkeypatch):
     opened = []
-    monkeypatch.setattr(kept_steps.KeptSteps, "open", lambda *args: opened.append(args))
+    monkeypatch.setattr(kept_steps.KeptSteps, "_run", lambda *args: opened.append(args))
     assert_quiet(program, way)
     assert not opened
 

@@ -3,7 +3,7 @@ from plain_runs import differs_from_eager, differs_or_fails_in_one_mode
 from programs import X, assert_quiet, cases, explained, fit, small_model
 from stack import keras, loud, np, tf
 
-from tftrace._replay.engine.sandbox import Sandbox
+from tftrace._replay.engine.stops import Deadline
 from tftrace._replay.experiments import compiler_mismatch
 
 
@@ -221,7 +221,7 @@ def test_the_pass_is_named_if_the_time_ends_in_the_search_for_the_op(monkeypatch
     search = compiler_mismatch.rewritten_ops
 
     def too_late(*args):
-        monkeypatch.setattr(Sandbox, "is_over", lambda _: True)
+        monkeypatch.setattr(Deadline, "is_over", lambda _: True)
         return search(*args)
 
     monkeypatch.setattr(compiler_mismatch, "rewritten_ops", too_late)

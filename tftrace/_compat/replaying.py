@@ -3,7 +3,7 @@
 import functools
 import inspect
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Callable, NamedTuple, Optional
 
@@ -111,6 +111,25 @@ class OpCall(NamedTuple):
     def named_inputs(self) -> dict[str, Tensor]:
         """For an op that takes no lists of tensors."""
         return dict(zip((arg.name for arg in op_def(self.type).input_arg), self.inputs))
+
+
+@functools.cache
+def raw_op_parameters(op_type: str) -> dict[str, str]:
+    """Maps the inputs and attributes that an op's function in `tf.raw_ops` takes to the names of its parameters.
+
+    That function takes the inputs first and in order, some under other names, and infers some attributes from them.
+    """
+    parameters = list(inspect.signature(getattr(tf.raw_ops, op_type)).parameters)
+    inputs = [arg.name for arg in op_def(op_type).input_arg]
+    return dict(zip([*inputs, *parameters[len(inputs) :]], parameters))
+
+
+def call_raw_op(op_type: str, arguments: Mapping[str, Nest]) -> list[Tensor]:
+    """Runs an op, or adds it to the graph being traced. `arguments` has the names of the op's definition."""
+    parameters = raw_op_parameters(op_type)
+    given = {parameters[name]: value for name, value in arguments.items() if name in parameters}
+    result = getattr(tf.raw_ops, op_type)(**given)
+    return [value for value in tf.nest.flatten(result) if tf.is_tensor(value)]
 
 
 def are_eager(values: Sequence[object]) -> bool:

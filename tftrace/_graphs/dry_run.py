@@ -5,16 +5,17 @@ depends on it.
 """
 
 import functools
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Callable, NamedTuple, Optional
 
 import tensorflow as tf
 
-from tftrace._compat import functions, internals, op_traits, tensors
+from tftrace._compat import functions, internals, op_traits
 from tftrace._compat.aliases import NodeDef, Tensor
 from tftrace._graphs import dataflow, library
 from tftrace._graphs.library import Library
-from tftrace._graphs.steps import NodeStep, steps_of
+from tftrace._graphs.steps import GraphWalk, NodePath, NodeStep, steps_of
 
 _MOST_OPS = 30_000
 
@@ -55,40 +56,49 @@ class DryRunner:
 
     def run(self, inputs: Values, batch: Optional[list[Tensor]], watcher: Watcher) -> Values:
         """The first read of an iterator gives `batch`. A result is None where it was left out."""
-        return _Run(self, batch, watcher).call(self.source.root, inputs, "", in_loop=False)
+        return _Run(self, batch, watcher).call(self.source.root, inputs)
 
 
-class _Run:
-    """One run, with what is left of its batch and of its allowance of ops."""
+class _Run(GraphWalk[Optional[Known]]):
+    """Makes one dry run, and keeps what is left of its batch and of its allowance of ops."""
 
     def __init__(self, runner: DryRunner, batch: Optional[list[Tensor]], watcher: Watcher) -> None:
+        super().__init__(runner.source)
         self._runner, self._batch, self._watcher = runner, batch, watcher
         self._ops_left = _MOST_OPS
+        self._open_loops = 0
 
-    def call(self, function: str, inputs: Values, scope: str, in_loop: bool) -> Values:
-        definition = self._runner.source.definition(function)
-        values: dict[str, Optional[Known]] = {}
-
-        def store(references: Iterable[str], results: Values) -> None:
-            for reference, result in zip(references, results):
-                if result is not None and result.marks is not None:
-                    result = Known(result.tensor, self._watcher(Place(function, reference, scope, in_loop), result))
-                values[reference] = result
-
-        store((arg.name for arg in definition.signature.input_arg), inputs)
+    def _steps(self, function: str, values: dict[str, Optional[Known]]) -> Iterator[NodeStep]:
         for step in self._runner.steps(function):
-            store(step.outputs, self._run(step, [values.get(ref) for ref in step.inputs], scope, in_loop))
-            for reference in step.frees:
-                values.pop(reference, None)
-        return [values.get(definition.ret[arg.name]) for arg in definition.signature.output_arg]
+            self._ops_left -= 1
+            if self._ops_left < 0:
+                return
+            yield step
 
-    def _run(self, step: NodeStep, inputs: Values, scope: str, in_loop: bool) -> Values:
+    def _tensor_of(self, value: Optional[Known]) -> Optional[Tensor]:
+        return None if value is None else value.tensor
+
+    def _new_values(self) -> dict[str, Optional[Known]]:
+        return defaultdict(lambda: None)
+
+    def _store(
+        self, values: dict[str, Optional[Known]], function: str, names: list[str], results: Values, path: NodePath
+    ) -> None:
+        for name, result in zip(names, results):
+            if result is not None and result.marks is not None:
+                scope = "".join(node.rpartition("/")[0] + "/" for node in path)
+                place = Place(function, name, scope, in_loop=self._open_loops > 0)
+                result = Known(result.tensor, self._watcher(place, result))
+            values[name] = result
+
+    def _run_loop(self, function: str, step: NodeStep, inputs: Values, path: NodePath) -> Values:
+        self._open_loops += 1
+        outputs = super()._run_loop(function, step, inputs, path)
+        self._open_loops -= 1
+        return outputs
+
+    def _run_op(self, function: str, step: NodeStep, inputs: Values, path: NodePath) -> Values:
         op_type = step.node.op
-        self._ops_left -= 1
-        if self._ops_left < 0:
-            return []
-        if step.callees:
-            return self._run_functions(step, inputs, scope + step.node.name.rpartition("/")[0] + "/", in_loop)
         if op_type in ("Identity", "IdentityN", "CheckNumerics"):
             return inputs
         if op_type == "Const":
@@ -115,27 +125,6 @@ class _Run:
             types = [tensor.dtype.as_datatype_enum for tensor in batch]
             batch = internals.execute("OptionalFromValue", batch, ("Toutput_types", types), 1)
         return [Known(tensor, frozenset()) for tensor in batch]
-
-    def _run_functions(self, step: NodeStep, inputs: Values, scope: str, in_loop: bool) -> Values:
-        if step.node.op in library.CALLS:
-            return self.call(step.callees[0], inputs, scope, in_loop)
-        if step.node.op in library.LOOPS:
-            condition, body = step.callees
-            while (goes_on := _number(self.call(condition, inputs, scope, in_loop=True)[0])) is not None:
-                if not goes_on:
-                    return inputs
-                inputs = self.call(body, inputs, scope, in_loop=True)
-            return []
-        index = _number(inputs[0])
-        if index is None:
-            return []
-        # An index out of range selects the last branch.
-        return self.call(step.callees[index if 0 <= index < len(step.callees) else -1], inputs[1:], scope, in_loop)
-
-
-def _number(value: Optional[Known]) -> Optional[int]:
-    array = None if value is None else tensors.host_view(value.tensor)
-    return int(array.item()) if array is not None and array.size == 1 and array.dtype.kind in "bi" else None
 
 
 def _is_harmless(node: NodeDef) -> bool:

@@ -1,18 +1,24 @@
-"""Lays a function of a traced graph out as steps, so that it can be run one op at a time."""
+"""Lays the functions of a traced graph out as steps, and walks them one op at a time through their control flow."""
 
+import abc
 import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Callable
+from typing import Any, Callable, Generic, Optional, TypeVar
 
 import tensorflow as tf
 
-from tftrace._compat import replaying
+from tftrace._compat import replaying, tensors
 from tftrace._compat.aliases import Attrs, AttrValue, NodeDef, Tensor
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
 from tftrace._state.places import Spot
+
+# What stands for a tensor during a walk.
+Value = TypeVar("Value")
+# The names of the nodes that lead from the root function to a node or a function, through calls, branches and loops.
+NodePath = tuple[str, ...]
 
 
 @dataclass(eq=False)
@@ -82,3 +88,84 @@ def _python_item(kind: str, item: Any) -> object:
     if kind == "shape":
         return None if item.unknown_rank else [None if dim.size < 0 else dim.size for dim in item.dim]
     return item.name if kind == "func" else item
+
+
+class GraphWalk(abc.ABC, Generic[Value]):
+    """Follows calls, branches and loops as TensorFlow would. A subclass says how each of the other ops is run."""
+
+    def __init__(self, source: Library) -> None:
+        self._source = source
+
+    @abc.abstractmethod
+    def _steps(self, function: str, values: dict[str, Value]) -> Iterable[NodeStep]:
+        """Yields the steps to run in one call of a function. `values` fills as they run."""
+
+    @abc.abstractmethod
+    def _run_op(self, function: str, step: NodeStep, inputs: list[Value], path: NodePath) -> list[Value]:
+        """Runs a node that is no call, branch or loop."""
+
+    @abc.abstractmethod
+    def _tensor_of(self, value: Value) -> Optional[Tensor]:
+        """Returns the tensor behind a value, or None if it is unknown. Control flow that needs it is then left out."""
+
+    def _new_values(self) -> dict[str, Value]:
+        return {}
+
+    def _store(
+        self, values: dict[str, Value], function: str, names: list[str], results: list[Value], path: NodePath
+    ) -> None:
+        values.update(zip(names, results))
+
+    def call(self, function: str, inputs: list[Value], path: NodePath = ()) -> list[Value]:
+        """Runs one function of the graph, and returns its outputs."""
+        definition, values = self._source.definition(function), self._new_values()
+        self._store(values, function, [arg.name for arg in definition.signature.input_arg], inputs, path)
+        for step in self._steps(function, values):
+            given, inner = [values[ref] for ref in step.inputs], (*path, step.node.name)
+            if not step.callees:
+                results = self._run_op(function, step, given, inner)
+            elif step.node.op in library.CALLS:
+                results = self.call(step.callees[0], given, inner)
+            elif step.node.op in library.LOOPS:
+                results = self._run_loop(function, step, given, inner)
+            else:
+                results = self._choose_branch(step, given, inner)
+            self._store(values, function, step.outputs, results, path)
+            for ref in step.frees:
+                values.pop(ref, None)
+            # This would keep the outputs that nothing uses alive through the next step.
+            del results
+        return [values[definition.ret[arg.name]] for arg in definition.signature.output_arg]
+
+    def _run_loop(self, function: str, step: NodeStep, inputs: list[Value], path: NodePath) -> list[Value]:
+        while True:
+            condition = self._tensor_of(self.call(step.callees[0], inputs, path)[0])
+            if condition is None:
+                return []
+            after = self._run_pass(function, step, inputs, path) if is_true(condition) else None
+            if after is None:
+                return inputs
+            inputs = after
+
+    def _run_pass(self, function: str, step: NodeStep, inputs: list[Value], path: NodePath) -> Optional[list[Value]]:
+        """Runs a loop's body once. A subclass returns None to end the loop early."""
+        return self.call(step.callees[1], inputs, path)
+
+    def _choose_branch(self, step: NodeStep, inputs: list[Value], path: NodePath) -> list[Value]:
+        selector = self._tensor_of(inputs[0])
+        if selector is None:
+            return []
+        index = int(is_true(selector)) if step.node.op.endswith("If") else int(tensors.host_view(selector))
+        if not 0 <= index < len(step.callees):
+            # An index out of range selects the last branch.
+            index = len(step.callees) - 1
+        return self._run_branch(step, index, inputs[1:], path)
+
+    def _run_branch(self, step: NodeStep, index: int, inputs: list[Value], path: NodePath) -> list[Value]:
+        return self.call(step.callees[index], inputs, path)
+
+
+def is_true(condition: Tensor) -> bool:
+    """Reads a condition as TensorFlow's control flow does: an array counts as true unless it is empty."""
+    array = tensors.host_view(condition)
+    return bool(array.size) if array.ndim else bool(array)

@@ -158,7 +158,7 @@ class Examination:
         """Later calls: a fault may need a particular input."""
         if not self._first_call_agreed:
             return
-        deadline = time.monotonic() + self._replayer.sandbox.seconds * _SAMPLE_SHARE_OF_TIME
+        deadline = time.monotonic() + self._replayer.sandbox.deadline.seconds * _SAMPLE_SHARE_OF_TIME
         for witness in self._later:
             has_had_enough = self._replayer.ops_run - self._ops_before > _SAMPLE_OPS or time.monotonic() > deadline
             if witness.reason is Reason.SAMPLE and has_had_enough:

@@ -56,7 +56,7 @@ class JobRunner:
 
     def _attempt(self, job: Job) -> None:
         try:
-            self._sandbox.check()
+            self._sandbox.deadline.check()
             job.work()
         except Stop as stop:
             reason = f"the replay stopped because {stop.reason}"

@@ -1,9 +1,9 @@
 """Cuts cases down to a script's body. It runs in a process of its own, because odd inputs can crash a kernel."""
 
 import time
-from pathlib import Path
 from typing import NamedTuple, Optional
 
+from tftrace._child import Crashes
 from tftrace._compat import devices
 from tftrace._explain.wording import listed
 from tftrace._log.disk.call_file import Compilers
@@ -29,15 +29,13 @@ class Task(NamedTuple):
     settings: Compilers
     # As `time.time` gives it.
     deadline: float
-    # The numbers of the trials at which earlier processes died.
-    fatal_trials: frozenset[int] = frozenset()
 
 
 class Minimizer:
     """Numbers its trials, which come in the same order in every process."""
 
-    def __init__(self, task: Task, trial_file: Optional[Path] = None) -> None:
-        self._task, self._trial_file = task, trial_file
+    def __init__(self, task: Task, crashes: Optional[Crashes] = None) -> None:
+        self._task, self._crashes = task, crashes
         self._trials = 0
 
     def body(self) -> Body:
@@ -67,10 +65,12 @@ class Minimizer:
 
     def _try(self, symptom: Symptom, snippet: Snippet) -> object:
         self._trials += 1
-        if self._trials in self._task.fatal_trials or time.time() > self._task.deadline:
+        if time.time() > self._task.deadline:
             return None
-        if self._trial_file is not None:
-            self._trial_file.write_text(str(self._trials))
+        if self._crashes is not None:
+            if str(self._trials) in self._crashes.fatal:
+                return None
+            self._crashes.begin(str(self._trials))
         try:
             return symptom.seen_in(snippet)
         except Exception:
@@ -97,7 +97,7 @@ def _provenance(snippet: Snippet) -> str:
     return f"Real data from the run had to stay in {listed(real, most=20)}: no made-up values showed the fault."
 
 
-def minimize(task: Task, trial_file: Path) -> Body:
+def minimize(task: Task, crashes: Crashes) -> Body:
     """For a process of its own. The file gets the number of each trial before that runs. Raises NoScript."""
     devices.adopt(False, task.settings.tensor_float_32, task.settings.grappler)
-    return Minimizer(task, trial_file).body()
+    return Minimizer(task, crashes).body()

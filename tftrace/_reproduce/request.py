@@ -1,13 +1,12 @@
 """Takes a finding to a script that has been run: from a live recording, or from the calls saved with a log."""
 
 import math
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Optional
 
-from tftrace._child import Child, ChildDied, ChildTimedOut
+from tftrace._child import Child, ChildDied, ChildTimedOut, Crashes, past_crashes
 from tftrace._compat import devices
 from tftrace._log.disk.call_file import Compilers
 from tftrace._log.events import Event, Occasion, SavedCall, Trace
@@ -98,14 +97,14 @@ def task_for(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> T
 
 
 def _minimized(task: Task) -> Body:
-    with tempfile.TemporaryDirectory(prefix="tftrace-") as folder, Child() as child:
-        trial = Path(folder, "trial")
-        while True:
-            try:
-                return child.call(max(0, task.deadline - time.time()) + _GRACE_SECONDS, minimizer.minimize, task, trial)
-            except ChildTimedOut:
-                raise NoScript("the time budget ran out") from None
-            except ChildDied as death:
-                if not trial.exists() or len(task.fatal_trials) >= _MOST_CRASHES:
-                    raise NoScript(f"the process that cuts it down failed: {death}") from None
-                task = task._replace(fatal_trials=task.fatal_trials | {int(trial.read_text())})
+    def attempt(crashes: Crashes) -> Body:
+        try:
+            return child.call(max(0, task.deadline - time.time()) + _GRACE_SECONDS, minimizer.minimize, task, crashes)
+        except ChildTimedOut:
+            raise NoScript("the time budget ran out") from None
+
+    try:
+        with Child() as child:
+            return past_crashes(attempt, _MOST_CRASHES)
+    except ChildDied as death:
+        raise NoScript(f"the process that cuts it down failed: {death}") from None

@@ -8,6 +8,7 @@ from typing import NamedTuple, Optional, Union
 import numpy as np
 import tensorflow as tf
 
+from tftrace._compat import replaying
 from tftrace._compat.aliases import DType, Tensor, TensorKey
 
 # One tensor, or a list of them.
@@ -93,8 +94,7 @@ class Snippet:
         values.update((key, leaf.tensor()) for key, leaf in self.leaves.items() if leaf.is_constant)
         for step in self.steps:
             given = tf.nest.map_structure(values.__getitem__, dict(step.operands))
-            made = getattr(tf.raw_ops, step.op)(**given, **step.attrs)
-            values.update(zip(step.outputs, tf.nest.flatten(made)))
+            values.update(zip(step.outputs, replaying.call_raw_op(step.op, {**given, **step.attrs})))
 
     def with_leaves(self, leaves: Mapping[TensorKey, Leaf]) -> "Snippet":
         """A leaf takes the place of the step that made its value."""

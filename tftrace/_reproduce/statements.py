@@ -9,7 +9,7 @@ from typing import Optional
 
 import tensorflow as tf
 
-from tftrace._compat import internals
+from tftrace._compat import internals, replaying
 from tftrace._compat.aliases import DType, Tensor, TensorKey
 from tftrace._reproduce import literals
 from tftrace._reproduce.snippet import Leaf, Operand, Snippet, Step
@@ -76,7 +76,8 @@ class _Spelling:
             # A number takes the type of the tensor after which it stands.
             texts = [self._text(key, has_type=at > 0 or "(" not in form) for at, key in enumerate(keys)]
             return form.format(*texts)
-        given = [f"{name}={self._operand(operand)}" for name, operand in step.operands.items()]
+        parameters = replaying.raw_op_parameters(step.op)
+        given = [f"{parameters[name]}={self._operand(operand)}" for name, operand in step.operands.items()]
         given += [f"{name}={literals.value(value)}" for name, value in step.attrs.items()]
         call = f"tf.raw_ops.{step.op}({', '.join(given)})"
         return f"{call}[0]" if len(step.outputs) == 1 and _gives_a_list(step.op) else call

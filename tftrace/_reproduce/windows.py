@@ -1,6 +1,5 @@
 """Takes the ops around one op out of the log of a run, as a snippet."""
 
-import inspect
 import itertools
 from collections.abc import Iterator
 from typing import Optional
@@ -8,7 +7,7 @@ from typing import Optional
 import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import functions, internals, op_traits, tensors
+from tftrace._compat import functions, internals, op_traits, replaying, tensors
 from tftrace._compat.aliases import ArgDef, DType, Nest, OpDef, Tensor, TensorKey
 from tftrace._compat.op_traits import OP_SEED, SEED
 from tftrace._graphs.dataflow import Flow, Node
@@ -112,14 +111,13 @@ class Windows:
             return None
         op_type, arguments = _without_state(op.type, dict(named.arguments))
         definition = internals.op_def(op_type)
-        # The Python function takes the op's inputs first and in order, though some under other names.
-        accepted = list(inspect.signature(getattr(tf.raw_ops, op_type)).parameters)
+        accepted = replaying.raw_op_parameters(op_type)
         given = [(arg, arguments[arg.name]) for arg in definition.input_arg]
         dtypes = {arg.type_attr: value.dtype for arg, value in given if arg.type_attr and tf.is_tensor(value)}
-        operands = {
-            parameter: self._operand(arg, value, tf.as_dtype(arg.type) if arg.type else dtypes.get(arg.type_attr))
-            for parameter, (arg, value) in zip(accepted, given)
-        }
+        operands = {}
+        for arg, value in given:
+            dtype = tf.as_dtype(arg.type) if arg.type else dtypes.get(arg.type_attr)
+            operands[arg.name] = self._operand(arg, value, dtype)
         attrs = _attrs_to_write(definition, {name: value for name, value in arguments.items() if name in accepted})
         self._tensors.update((tensors.key_of(tensor), tensor) for tensor in named.output_values)
         outputs = named.outputs or tuple(next(self._new_keys) for _ in definition.output_arg)

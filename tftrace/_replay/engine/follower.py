@@ -52,7 +52,7 @@ class PythonFollower:
     ) -> None:
         """`in_detail` also notes Keras's lines, and what is needed to say why a condition depends on the mode."""
         self._sandbox, self._in_detail = sandbox, in_detail
-        self._latest_line: Optional[Line] = None
+        self._deadline = sandbox.deadline
         self.observer = Observer(list(roots), sandbox.converted, sandbox.room.python_arrays, for_guards=False)
         self._visits = Visits(self.observer.scopes, trust.is_unknown)
         self._screen = Screen(journal, self.observer.scopes, playback)
@@ -103,7 +103,7 @@ class PythonFollower:
             sys.settrace(self._on_call)
             return work()
         finally:
-            self._base = None
+            self._base, self._deadline.line = None, None
             sys.settrace(previous)
             while self._screened:
                 frame, screened = self._screened.popitem()
@@ -250,7 +250,8 @@ class PythonFollower:
 
         def on_event(frame: FrameType, event: str, argument: object) -> Optional[TraceFunction]:
             if event == "line":
-                self.lines[file, frame.f_lineno] = None
+                self._deadline.line = file, frame.f_lineno
+                self.lines[self._deadline.line] = None
             else:
                 self._on_event(frame, event, argument)
             return frame.f_trace
@@ -376,20 +377,14 @@ class PythonFollower:
         line = None if places.owner_of(file) is Owner.PLUMBING else places.exact_original(file, number)
         if line is None:
             return
-        self._latest_line = line
-        if self._sandbox.is_over() and not _is_at_a_jump(frame):
-            self.check_where_safe()
+        self._deadline.line = line
+        if self._deadline.is_over() and not _is_at_a_jump(frame):
+            self._deadline.check()
         if self._in_detail and places.owner_of(line[0]) is Owner.USER:
             if line not in self.lines:
                 self.first_locals[line] = dict(frame.f_locals)
             self.values.on_line(frame, line)
         self.lines[line] = None
-
-    def check_where_safe(self) -> None:
-        """A `with` line runs again on the way out, and an exception raised there would skip its `__exit__`."""
-        line = None if self._base is None else self._latest_line
-        if self._sandbox.is_over() and not (line and syntax.cleans_up(*line)):
-            self._sandbox.check()
 
     def _note_error(self, frame: FrameType, error: BaseException, traceback: Optional[TracebackType]) -> None:
         if self._in_detail:

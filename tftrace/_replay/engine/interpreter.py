@@ -2,18 +2,18 @@
 
 import math
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Callable, NamedTuple, Optional
 
-import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import internals, op_traits, python_calls, tensors
+from tftrace._compat import internals, op_traits, python_calls
 from tftrace._compat.aliases import NodeDef, Tensor
 from tftrace._compat.op_traits import Randomness
 from tftrace._compat.replaying import OpCall
 from tftrace._graphs import library
-from tftrace._graphs.steps import NodeStep
+from tftrace._graphs.steps import GraphWalk, NodePath, NodeStep, is_true
 from tftrace._log.events import Source
 from tftrace._replay.engine.op_runner import OpOrigin, OpRunner
 from tftrace._replay.engine.program import Program
@@ -73,7 +73,7 @@ class _Stage(NamedTuple):
     inputs: list[Tensor]
 
 
-class Interpreter:
+class Interpreter(GraphWalk[Tensor]):
     """Lives for one run of a program, whose ops it hands to a runner."""
 
     def __init__(
@@ -87,30 +87,30 @@ class Interpreter:
         run_op: Optional[Callable[[OpCall, OpOrigin], list[Tensor]]] = None,
     ) -> None:
         """`most_repeated_ops` limits the work that shorter loops would spare. `run_op` stands before the runner."""
-        self._run_op = run_op or runner.run
+        super().__init__(program.source)
+        self._run_kernel = run_op or runner.run
+        # The loops that are running, the innermost last.
+        self._loops: list[Turn] = []
         self._repeated_ops_left = most_repeated_ops
         self._is_repeating = False
         self._program, self._runner, self._graph_path = program, runner, graph_path
         self._pins, self._on_gradient = pins or {}, on_gradient
 
-    def call(self, name: str, inputs: list[Tensor], path: tuple[str, ...] = ()) -> list[Tensor]:
-        definition = self._program.source.definition(name)
-        values = {arg.name: tensor for arg, tensor in zip(definition.signature.input_arg, inputs)}
-        plan = self._program.plan(name)
+    def _steps(self, function: str, values: dict[str, Tensor]) -> Iterator[NodeStep]:
+        plan = self._program.plan(function)
         if self._is_repeating:
             self._repeated_ops_left -= len(plan)
             if self._repeated_ops_left < 0:
                 raise TooLong("its loops are too long")
-        gradients = deque(self._program.gradients(name) if self._on_gradient else ())
+        gradients = deque(self._program.gradients(function) if self._on_gradient else ())
         for step in plan:
             if step.callees or step.in_dataset_loop:
                 self._hand_on_finished(gradients, values)
-            given = [values[ref] for ref in step.inputs]
-            values.update(zip(step.outputs, self._run(name, step, given, (*path, step.node.name))))
-            for ref in step.frees:
-                values.pop(ref, None)
+            yield step
         self._hand_on_finished(gradients, values)
-        return [values[definition.ret[arg.name]] for arg in definition.signature.output_arg]
+
+    def _tensor_of(self, value: Tensor) -> Tensor:
+        return value
 
     def _hand_on_finished(self, gradients: deque[GraphGradient], values: dict[str, Tensor]) -> None:
         """Gradients are paired by their order, so one must come before those inside a loop or call that follows it."""
@@ -119,7 +119,7 @@ class Interpreter:
             self._on_gradient(sources, [[values[ref] for ref in group] for group in groups])
 
     def reduce(
-        self, name: str, inputs: list[Tensor], state_count: int, path: tuple[str, ...] = ()
+        self, name: str, inputs: list[Tensor], state_count: int, path: NodePath = ()
     ) -> tuple[list[Tensor], list[Batch]]:
         """What a ReduceDataset op with this function gives, and the elements that it read."""
         dataset, state, captures = inputs[0], inputs[1 : 1 + state_count], inputs[1 + state_count :]
@@ -138,10 +138,8 @@ class Interpreter:
             state = inner.call(name, [*state, *element, *captures], path)
         return state, elements
 
-    def _run(self, function: str, step: NodeStep, inputs: list[Tensor], path: tuple[str, ...]) -> list[Tensor]:
+    def _run_op(self, function: str, step: NodeStep, inputs: list[Tensor], path: NodePath) -> list[Tensor]:
         node = step.node
-        if step.callees:
-            return self._run_functions(function, step, inputs, path)
         if is_function(node.op):
             return self.call(node.op, inputs, path)
         if step.in_dataset_loop:
@@ -165,7 +163,7 @@ class Interpreter:
             return self._pins[function, node.name]
         if node.op == "MakeIterator" and self._runner.owns(inputs[1]):
             self._graph_path.elements.setdefault((function, node.name), []).append(self._runner.feed.begin(inputs[1]))
-        outputs = self._run_op(OpCall(node.op, inputs, step.attrs, len(step.outputs)), origin)
+        outputs = self._run_kernel(OpCall(node.op, inputs, step.attrs, len(step.outputs)), origin)
         if node.op == "DatasetToSingleElement":
             self._graph_path.elements.setdefault((function, node.name), []).append([tuple(outputs)])
         if node.op in _ASK_OUTSIDE or op_traits.randomness_of(node) in (Randomness.KERNEL, Randomness.INPUT):
@@ -176,9 +174,7 @@ class Interpreter:
         self._graph_path.turns.append(Turn(step.stack, is_loop=step.node.op not in library.BRANCHES))
         return self._graph_path.turns[-1]
 
-    def _run_dataset_loop(
-        self, function: str, step: NodeStep, stages: list[_Stage], path: tuple[str, ...]
-    ) -> list[Tensor]:
+    def _run_dataset_loop(self, function: str, step: NodeStep, stages: list[_Stage], path: NodePath) -> list[Tensor]:
         """The elements are those that the recorded call read."""
         turn = self._begin_turn(step)
         scan, *tests, reduce = stages
@@ -193,15 +189,15 @@ class Interpreter:
             elements.append(element)
             outputs = self._pass(turn, body_name, [*state, *element, *scan.inputs[span.start :]], path)
             state, scanned = outputs[: span.start], outputs[span.start :]
-            if not all(_truth(self._call_stage(test, [*scanned, *test.inputs], path)[0]) for test in tests):
+            if not all(is_true(self._call_stage(test, [*scanned, *test.inputs], path)[0]) for test in tests):
                 break
             result = self._call_stage(reduce, [*result, *scanned, *reduce.inputs[reduced:]], path)
         return result
 
-    def _call_stage(self, stage: _Stage, inputs: list[Tensor], path: tuple[str, ...]) -> list[Tensor]:
+    def _call_stage(self, stage: _Stage, inputs: list[Tensor], path: NodePath) -> list[Tensor]:
         return self.call(library.stage_ref(stage.node).name, inputs, path)
 
-    def _pass(self, turn: Turn, body: str, inputs: list[Tensor], path: tuple[str, ...]) -> list[Tensor]:
+    def _pass(self, turn: Turn, body: str, inputs: list[Tensor], path: NodePath) -> list[Tensor]:
         turn.taken += 1
         outer = self._is_repeating
         self._is_repeating = outer or turn.taken > FEWEST_PASSES
@@ -209,31 +205,23 @@ class Interpreter:
         self._is_repeating = outer
         return outputs
 
-    def _run_functions(
-        self, function: str, step: NodeStep, inputs: list[Tensor], path: tuple[str, ...]
-    ) -> list[Tensor]:
-        op_type = step.node.op
-        if op_type in library.CALLS:
-            return self.call(step.callees[0], inputs, path)
-        turn = self._begin_turn(step)
-        if op_type in library.LOOPS:
-            condition, body = step.callees
-            while _truth(self.call(condition, inputs, path)[0]):
-                if turn.taken == self._runner.most_passes:
-                    self._runner.cuts += 1
-                    self._graph_path.shortened.add((function, step.node.name))
-                    break
-                inputs = self._pass(turn, body, inputs, path)
-            return inputs
-        index = int(_truth(inputs[0])) if op_type.endswith("If") else int(tensors.host_view(inputs[0]))
-        # An index out of range selects the last branch.
-        turn.taken = index if 0 <= index < len(step.callees) else len(step.callees) - 1
-        return self.call(step.callees[turn.taken], inputs[1:], path)
+    def _run_loop(self, function: str, step: NodeStep, inputs: list[Tensor], path: NodePath) -> list[Tensor]:
+        self._loops.append(self._begin_turn(step))
+        outputs = super()._run_loop(function, step, inputs, path)
+        self._loops.pop()
+        return outputs
 
+    def _run_pass(self, function: str, step: NodeStep, inputs: list[Tensor], path: NodePath) -> Optional[list[Tensor]]:
+        turn = self._loops[-1]
+        if turn.taken == self._runner.most_passes:
+            self._runner.cuts += 1
+            self._graph_path.shortened.add((function, step.node.name))
+            return None
+        return self._pass(turn, step.callees[1], inputs, path)
 
-def _truth(tensor: Tensor) -> bool:
-    array = tensors.host_view(tensor)
-    return bool(array) if not array.ndim else bool(np.size(array))
+    def _run_branch(self, step: NodeStep, index: int, inputs: list[Tensor], path: NodePath) -> list[Tensor]:
+        self._begin_turn(step).taken = index
+        return super()._run_branch(step, index, inputs, path)
 
 
 def is_function(op_type: str) -> bool:

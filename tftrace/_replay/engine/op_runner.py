@@ -23,7 +23,7 @@ from tftrace._replay.engine.feed import Feed
 from tftrace._replay.engine.noise import Noise
 from tftrace._replay.engine.op_log import LoggedValues, RanOp
 from tftrace._replay.engine.room import Room
-from tftrace._replay.engine.stops import Stop, TooLong
+from tftrace._replay.engine.stops import Deadline, Stop, TooLong
 from tftrace._replay.engine.variables import PrivateVariables, StandIns
 from tftrace._state.places import Spot, user_spot
 from tftrace._witness.calls import Batch
@@ -76,11 +76,11 @@ class OpRunner:
         options: RunOptions,
         variables: PrivateVariables,
         room: Room,
-        check: Callable[[], None],
+        deadline: Deadline,
     ) -> None:
         self.feed = feed
         self._shared_draws, self._noise = shared_draws, options.noise
-        self._check = check
+        self._deadline = deadline
         self._stand_ins = StandIns() if options.stands_in_for_variables else None
         self.variables = variables
         self._logged_values = LoggedValues(room)
@@ -91,7 +91,7 @@ class OpRunner:
         self.most_passes = options.most_passes
         # How many times a loop or a reduce was ended early.
         self.cuts = 0
-        self._deadline = time.monotonic() + options.most_seconds
+        self._end = time.monotonic() + options.most_seconds
         self.types: set[str] = set()
         self.randomness: set[Randomness] = set()
         self.draws: list[Union[Draw, Reseeding]] = []
@@ -108,8 +108,8 @@ class OpRunner:
         self._aliases: dict[TensorKey, Handle] = {}
 
     def run(self, op: OpCall, origin: OpOrigin) -> list[Tensor]:
-        self._check()
-        if time.monotonic() > self._deadline:
+        self._deadline.check()
+        if time.monotonic() > self._end:
             raise TooLong("it takes too long")
         self.count += 1
         self.lasting_ops += _has_lasting_effect(op.type)

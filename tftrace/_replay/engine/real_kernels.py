@@ -1,13 +1,12 @@
 """Runs random ops with their real seeds. Each runs in a new graph, so the user's own kernels do not move on."""
 
-import inspect
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import tensors
+from tftrace._compat import replaying, tensors
 from tftrace._compat.aliases import Tensor
 from tftrace._replay.engine.draws import Draw
 
@@ -35,43 +34,39 @@ def after(earlier: Sequence[Draw], draw: Draw) -> list[np.ndarray]:
     kernel = tf.function(lambda *inputs: _op(draw, inputs), input_signature=signature, autograph=False)
     for other in earlier:
         kernel(*other.op.inputs)
-    return [_array(kernel(*draw.op.inputs)) for _ in range(_DRAWS)]
+    return [tensors.host_view(kernel(*draw.op.inputs)) for _ in range(_DRAWS)]
 
 
 def in_two_calls(draw: Draw) -> Pair:
     graph = tf.function(lambda: _op(draw), autograph=False)
-    numbers = [_array(graph()) for _ in range(_DRAWS + 1)]
+    numbers = [tensors.host_view(graph()) for _ in range(_DRAWS + 1)]
     return Pair(numbers[:-1], numbers[1:])
 
 
 def in_two_nodes(first: Draw, second: Draw) -> Pair:
     graph = tf.function(lambda: (_op(first), _op(second)), autograph=False)
     calls = [graph() for _ in range(_DRAWS)]
-    return Pair([_array(one) for one, _ in calls], [_array(other) for _, other in calls])
+    return Pair([tensors.host_view(one) for one, _ in calls], [tensors.host_view(other) for _, other in calls])
 
 
 def in_two_graphs(draw: Draw, xla: bool = False) -> Pair:
     """As two traces have it, or one trace before and after `set_seed` has dropped its kernels."""
     graphs = [tf.function(lambda: _op(draw), autograph=False, jit_compile=xla) for _ in range(2)]
-    return Pair(*([_array(graph()) for _ in range(_DRAWS)] for graph in graphs))
+    return Pair(*([tensors.host_view(graph()) for _ in range(_DRAWS)] for graph in graphs))
 
 
 def in_two_passes(draw: Draw) -> Pair:
     """As the function of a dataset."""
     dataset = tf.data.Dataset.range(_DRAWS).map(tf.autograph.experimental.do_not_convert(lambda _: _op(draw)))
-    return Pair(*([_array(element) for element in dataset] for _ in range(2)))
+    return Pair(*([tensors.host_view(element) for element in dataset] for _ in range(2)))
 
 
 def _op(draw: Draw, inputs: Sequence[Tensor] = ()) -> Tensor:
     """Adds the op to the graph that is being traced, and gives its first output."""
     if draw.is_dataset:
         return _shuffled_range(*draw.seeds)
-    function = getattr(tf.raw_ops, draw.op.type)
-    parameters = inspect.signature(function).parameters
-    # The Python function takes the op's inputs first and in order, and infers some attributes from them.
-    arguments = dict(zip(parameters, inputs or draw.op.inputs))
-    arguments.update((name, value) for name, value in draw.op.settings.items() if name in parameters)
-    return tf.nest.flatten(function(**arguments))[0]
+    op = draw.op._replace(inputs=list(inputs or draw.op.inputs))
+    return replaying.call_raw_op(op.type, {**op.settings, **op.named_inputs})[0]
 
 
 def _shuffled_range(seed: int, op_seed: int) -> Tensor:
@@ -89,7 +84,3 @@ def _shuffled_range(seed: int, op_seed: int) -> Tensor:
     )
     whole = ops.BatchDataset(input_dataset=shuffled, batch_size=size, **batch)
     return ops.DatasetToSingleElement(dataset=whole, **batch)[0]
-
-
-def _array(tensor: Tensor) -> np.ndarray:
-    return tensors.host_view(tensor)

@@ -56,7 +56,7 @@ class Replayer:
         own_names = {tensors.key_of(part.handle): tensors.variable_name(part) for part in trace.variables}
         self.variable_names = {**own_names, **variable_names}
         self.ops_run = 0
-        self._length = CallLength(sandbox.seconds)
+        self._length = CallLength(sandbox.deadline.seconds)
         self._calls: dict[Witness, PreparedCall] = {}
         self._graphs: dict[Witness, BoundGraph] = {}
         self._without_collectives: dict[Hashable, ConcreteFunction] = {}

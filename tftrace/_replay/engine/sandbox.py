@@ -17,11 +17,11 @@ from tftrace._compat import functions, internals, python_calls, replaying
 from tftrace._compat.aliases import Arguments, Function, Nest, Tensor, TensorKey
 from tftrace._compat.patching import Args, Kwargs, Patches
 from tftrace._compat.replaying import OpCall
-from tftrace._interrupts import HeldInterrupt, HeldSignals
+from tftrace._interrupts import HeldSignals
 from tftrace._replay.engine import kernels
 from tftrace._replay.engine.quiet import quiet
 from tftrace._replay.engine.room import Room
-from tftrace._replay.engine.stops import OutOfTime, Stop
+from tftrace._replay.engine.stops import Deadline, Stop
 from tftrace._replay.engine.streams import PrivateStreams
 from tftrace._state import impure, places
 from tftrace._state.frames import Collector, is_replica_thread
@@ -36,7 +36,6 @@ _OUTSIDE_EVENTS = {
     *("socket.connect", "socket.bind", "socket.sendto", "socket.getaddrinfo", "sqlite3.connect", "builtins.input"),
     *("open", "_thread.start_new_thread", "_thread.start_joinable_thread"),
 }
-_SECONDS_TO_UNWIND = 2.0
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
 # An audit hook cannot be removed, so one is added for good and does nothing while this is empty.
 _audited: list["Sandbox"] = []
@@ -75,14 +74,11 @@ class Sandbox:
         self._functions_by_file: dict[str, list[FunctionType]] = {}
         self._collector = Collector()
         self.converted: dict[CodeType, FunctionType] = {}
-        self.seconds = seconds
-        self._deadline = time.monotonic() + seconds
+        self.deadline = Deadline(seconds)
         self._thread = threading.get_ident()
         self._open_scopes = 0
         self._is_aloud = False
         self._signals = HeldSignals()
-        self._next_stop = 0.0
-        self._interrupt = HeldInterrupt(self._on_second_interrupt)
 
     @functools.cached_property
     def multiplies_coarsely(self) -> bool:
@@ -94,27 +90,13 @@ class Sandbox:
             self._functions_by_file[file] = [each for each in every_function() if each.__code__.co_filename == file]
         return self._functions_by_file[file]
 
-    def is_over(self) -> bool:
-        return self._interrupt.arrived or time.monotonic() > self._deadline
-
-    def check(self) -> None:
-        """Ctrl-C and the time budget take effect only here, never while state is being put back."""
-        if not self.is_over():
-            return
-        now = time.monotonic()
-        if self._hosted is not None and now < self._next_stop:
-            # The run is unwinding from the last stop, through the user's `finally` and `__exit__`.
-            return
-        self._next_stop = now + _SECONDS_TO_UNWIND
-        raise KeyboardInterrupt if self._interrupt.arrived else OutOfTime
-
     @contextlib.contextmanager
     def hosting(self, guest: Guest) -> Iterator[None]:
-        self._hosted = guest
+        self._hosted, self.deadline.is_in_a_run = guest, True
         try:
             yield
         finally:
-            self._hosted = None
+            self._hosted, self.deadline.is_in_a_run = None, False
 
     def is_replaying_thread(self) -> bool:
         return self._guest() is not None
@@ -128,7 +110,7 @@ class Sandbox:
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         patches = Patches()
-        with self._interrupt, self._signals, contextlib.ExitStack() as undo:
+        with self.deadline.interrupt, self._signals, contextlib.ExitStack() as undo:
             undo.callback(patches.undo)
             self._patch(patches)
             undo.enter_context(quiet(self._is_quiet))
@@ -163,11 +145,6 @@ class Sandbox:
         if not self._open_scopes:
             with self.aloud():
                 self._signals.deliver()
-
-    def _on_second_interrupt(self) -> None:
-        """For code that never reaches a check."""
-        if self._hosted is not None:
-            raise KeyboardInterrupt
 
     def _patch(self, patches: Patches) -> None:
         hooks = {

@@ -95,12 +95,12 @@ class Scope:
     ) -> Outcome:
         """An error or a stop in `work` becomes part of the outcome."""
         sandbox = self.sandbox
-        sandbox.check()
+        sandbox.deadline.check()
         options = dataclasses.replace(options, most_passes=self._most_passes)
         playback = Playback(self._python_calls if options.plays_back else ())
         follower = PythonFollower(sandbox, self._journal, self._roots, playback, options.log)
         variables = PrivateVariables(self._starts, sandbox.todays_values)
-        ops = OpRunner(Feed(self._batches), self._draws, options, variables, sandbox.room, follower.check_where_safe)
+        ops = OpRunner(Feed(self._batches), self._draws, options, variables, sandbox.room, sandbox.deadline)
         keeper = Keeper(None if self._keeps_every_value else sandbox.room)
         run = RunInProgress(ops, keeper, playback, sandbox.streams, follower, stripped_attributes)
         error, stop = None, None

@@ -1,8 +1,13 @@
 """Why a replay ends early. These pass through the user's `except Exception`."""
 
+import time
 from typing import Optional
 
-from tftrace._state.places import Spot
+from tftrace._interrupts import HeldInterrupt
+from tftrace._state.places import Line, Spot
+from tftrace._state.source import syntax
+
+_SECONDS_TO_UNWIND = 2.0
 
 
 class Stop(BaseException):
@@ -24,3 +29,38 @@ class TooLong(Stop):
 
 class OutOfTime(BaseException):
     """The explanation's time budget is spent."""
+
+
+class Deadline:
+    """Ends an explanation when its time is up or Ctrl-C has come. It acts only at a check, so never while undoing."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.interrupt = HeldInterrupt(self._on_second_interrupt)
+        self.is_in_a_run = False
+        # The latest line of the Python that is being replayed, if any.
+        self.line: Optional[Line] = None
+        self._end = time.monotonic() + seconds
+        self._next_stop = 0.0
+
+    def is_over(self) -> bool:
+        return self.interrupt.arrived or time.monotonic() > self._end
+
+    def check(self) -> None:
+        """Raises OutOfTime or KeyboardInterrupt if the explanation is to end."""
+        if not self.is_over():
+            return
+        now = time.monotonic()
+        if self.is_in_a_run and now < self._next_stop:
+            # The run is unwinding from the last stop, through the user's `finally` and `__exit__`.
+            return
+        if self.line is not None and syntax.cleans_up(*self.line):
+            # A `with` line runs again on the way out, and an exception raised there would skip its `__exit__`.
+            return
+        self._next_stop = now + _SECONDS_TO_UNWIND
+        raise KeyboardInterrupt if self.interrupt.arrived else OutOfTime
+
+    def _on_second_interrupt(self) -> None:
+        """Ends code that never reaches a check."""
+        if self.is_in_a_run:
+            raise KeyboardInterrupt

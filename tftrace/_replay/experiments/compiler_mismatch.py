@@ -195,7 +195,9 @@ class CompilerMismatch:
         # A metric passes through a variable, where the search ends, so other results are tried too.
         others = [logged.loss and logged.loss.key, *(mismatch.key_in(logged) for mismatch in self.mismatches[1:])]
         starts = list(dict.fromkeys([key, *others]))[:_MOST_STARTS]
-        ops = next(filter(None, (rewritten_ops(flow, start, xla, replayer.sandbox.check) for start in starts)), [])
+        ops = next(
+            filter(None, (rewritten_ops(flow, start, xla, replayer.sandbox.deadline.check) for start in starts)), []
+        )
         if not ops:
             producer = None if key is None else flow.producers.get(key)
             if producer is None:

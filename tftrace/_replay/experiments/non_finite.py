@@ -156,7 +156,7 @@ def _run_again(
 
 def _draw_again(replayer: Replayer, call: RunUpCall, variables: Collection[VariableValue]) -> Optional[Found]:
     """What a stateful random kernel drew is not kept, and the NaN may need particular numbers, such as a mask."""
-    deadline = time.monotonic() + replayer.sandbox.seconds * _SHARE_OF_TIME_FOR_DRAWS
+    deadline = time.monotonic() + replayer.sandbox.deadline.seconds * _SHARE_OF_TIME_FOR_DRAWS
     for variation in range(-1, -_MOST_DRAWS, -1):
         found = _run_again(replayer, call, variables, variation)[1]
         if found or time.monotonic() > deadline:

@@ -97,7 +97,7 @@ def repeated_draws(
         is_note = candidate.cause.is_note
         if is_note and is_noted:
             continue
-        replayer.sandbox.check()
+        replayer.sandbox.deadline.check()
         basis: Basis = Observation()
         differences = []
         try:

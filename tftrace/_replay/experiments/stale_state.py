@@ -165,7 +165,7 @@ class _Search:
         self.traced_all = True
 
     def _has_used(self, share: float) -> bool:
-        return time.monotonic() - self._started > share * self._replayer.sandbox.seconds
+        return time.monotonic() - self._started > share * self._replayer.sandbox.deadline.seconds
 
     def onset(self, groups: list[Group]) -> Optional[_Onset]:
         """None if no value that was tried makes a difference. The first and the last always get a trace."""

@@ -49,7 +49,15 @@ class KeptSteps:
             raise Stop("no whole step of this training was kept")
         return sorted(self._ids)
 
+    @functools.cached_property
+    def last(self) -> "TrainingStep":
+        """Runs the last step once for all the checks that look at it."""
+        return self._run(self.indices[-1])
+
     def open(self, index: int) -> "TrainingStep":
+        return self.last if index == self.indices[-1] else self._run(index)
+
+    def _run(self, index: int) -> "TrainingStep":
         replicas = 1 + max(event.site.replica or 0 for event in self._events if isinstance(event, Gradient))
         step = RunnableStep(self._sandbox, self._witnesses[self._ids[index]](), None, replicas, SharedDraws())
         return TrainingStep(step, self.training, index)

@@ -60,7 +60,7 @@ def _overshoot_in(step: TrainingStep, climb: Climb) -> Optional[causes.Overshoot
 
 def lost_update(reporter: Reporter, steps: KeptSteps) -> None:
     """Does the step write its weights, and leave them as they were? One that only gathers gradients writes none."""
-    step = steps.open(steps.indices[-1])
+    step = steps.last
     changes = [step.run.results.get(ResultId(Sort.CHANGE, key)) for key in step.training.names]
     written = [change for change in changes if change is not None]
     if written and not any(change.mark.length for change in written):

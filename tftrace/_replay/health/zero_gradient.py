@@ -21,7 +21,7 @@ _MOST_TRIES = 4
 
 def dead_ends(reporter: Reporter, steps: KeptSteps, variables: list[TensorKey]) -> None:
     """`variables` are those whose gradient the log shows to be zero throughout."""
-    step = steps.open(steps.indices[-1])
+    step = steps.last
     if not step.training.updates and not any(op.writes for op in step.run.ops):
         # The gradient is taken for another purpose than training.
         return

@@ -31,7 +31,7 @@ class LiveExperiment:
         try:
             self._progress.show("tftrace: running a step of each run from the same state")
             with sandbox.entered(), np.errstate(all="ignore"):
-                sandbox.check()
+                sandbox.deadline.check()
                 own, other = (steps[number]() for steps, number in zip(self._steps, pair.ids))
                 return compare_steps(sandbox, pair, (own, other))
         except Unpairable as stop:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Callable, NamedTuple, Optional, TypeVar
 
+from tftrace._child import Crashes
 from tftrace._compat import devices
 from tftrace._errors import LogError
 from tftrace._log.disk import call_file
@@ -31,13 +32,6 @@ class SavedReplay(NamedTuple):
 
     events: list[Event]
     refusals: list[LogError]
-
-
-class Crashes(NamedTuple):
-    """The files on which earlier processes died, and where this one writes the name of the file that it is running."""
-
-    files: set[str]
-    running: Path
 
 
 class _Collector:
@@ -92,7 +86,7 @@ class _Session:
 
     def _jobs(self) -> Iterator[Job]:
         for saved in self._saved:
-            if self._crashes and saved.file in self._crashes.files:
+            if self._crashes and saved.file in self._crashes.fatal:
                 self._refuse_fatal(saved)
             elif saved.file:
                 yield Job(saved.function, functools.partial(self._replay_file, saved), saved.trace)
@@ -124,7 +118,7 @@ class _Session:
 
     def _replay_file(self, saved: SavedCall) -> None:
         if self._crashes:
-            self._crashes.running.write_text(saved.file, encoding="utf-8")
+            self._crashes.begin(saved.file)
         try:
             recorded, settings = loading.load(self._log, saved, self._traces)
         except ForbiddenOp as error:
