@@ -22,7 +22,7 @@ from effect_kit import ACTS, NAMES
 
 import tftrace
 from tftrace._compat import internals
-from tftrace._replay.engine.stops import Deadline
+from tftrace._replay.limits import Deadline
 
 SECONDS_UNTIL_HUNG = 120
 # How the program holds the thing, and the expression that gets it back.

@@ -58,8 +58,8 @@ def timed_runs():
     """Yields the CPU seconds that each kind of run took, one entry a run."""
     # Imported here, as another checkout need not have these private names.
     from tftrace._compat.patching import Patches
-    from tftrace._replay.engine.executors import CompiledGraph, EagerPython, InterpretedGraph
-    from tftrace._replay.engine.scope import Scope
+    from tftrace._replay.running.executors import CompiledGraph, EagerPython, InterpretedGraph
+    from tftrace._replay.running.scope import Scope
 
     runs, patches = collections.defaultdict(list), Patches()
 

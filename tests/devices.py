@@ -3,7 +3,7 @@
 from stack import np, tf
 
 from tftrace._compat import tensors
-from tftrace._replay.engine import kernels
+from tftrace._replay.ops import kernels
 
 
 def imitate(monkeypatch, change):

@@ -3,8 +3,8 @@ from plain_runs import differs_from_eager, differs_or_fails_in_one_mode
 from programs import X, assert_quiet, cases, explained, fit, small_model
 from stack import keras, loud, np, tf
 
-from tftrace._replay.engine.stops import Deadline
 from tftrace._replay.experiments import compiler_mismatch
+from tftrace._replay.limits import Deadline
 
 
 def small_term_survives_in_the_graph(faulty):

@@ -9,7 +9,7 @@ from programs import X
 from stack import keras, line_of, loud, np, tf
 
 import tftrace
-from tftrace._replay.engine.compiled_copy import CompiledCopy
+from tftrace._replay.running.compiled_copy import CompiledCopy
 
 
 def recorded(program, **options):

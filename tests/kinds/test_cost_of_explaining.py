@@ -6,10 +6,11 @@ import pytest
 from programs import X, assert_found, assert_quiet, explained
 from stack import keras, np, tf
 
-from tftrace._replay.engine import comparison, follower
-from tftrace._replay.engine.executors import EagerPython, InterpretedGraph
-from tftrace._replay.engine.op_runner import OpRunner
-from tftrace._replay.engine.replayer import Replayer
+from tftrace._replay.ops.runner import OpRunner
+from tftrace._replay.outcomes import comparison
+from tftrace._replay.running.executors import EagerPython, InterpretedGraph
+from tftrace._replay.running.replayer import Replayer
+from tftrace._replay.sandbox import follower
 from tftrace._state import places
 from tftrace._state.source import statements, syntax
 

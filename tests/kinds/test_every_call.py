@@ -27,7 +27,7 @@ from tftrace._compat.op_traits import Randomness
 from tftrace._compat.replaying import OpCall
 from tftrace._graphs.library import Library
 from tftrace._graphs.twin import runtime
-from tftrace._replay.engine.replayer import Replayer
+from tftrace._replay.running.replayer import Replayer
 
 
 def a_limit_that_binds_late(faulty):

@@ -16,8 +16,8 @@ from tftrace._log.causes import CAUSE_TYPES
 from tftrace._log.comparison import Weights
 from tftrace._log.events import Failure, Gradient, GradientSite, OptimizerInfo, Source, Trace, Update
 from tftrace._log.evidence import Evidence, Intervention, Observation, Rule
-from tftrace._replay.engine.forcing import Forced, forcing
-from tftrace._replay.engine.sandbox import Sandbox
+from tftrace._replay.running.forcing import Forced, forcing
+from tftrace._replay.sandbox.sandbox import Sandbox
 
 ANY_LENGTH = [tf.TensorSpec([None])]
 

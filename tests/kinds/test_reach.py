@@ -7,12 +7,12 @@ from programs import X
 from stack import keras, loud, np, tf
 
 import tftrace
-from tftrace._replay.engine import call_length
+from tftrace._replay.running import replayer
 
 
 @pytest.fixture(autouse=True)
 def few_ops_make_a_loop_long(monkeypatch):
-    monkeypatch.setattr(call_length, "_REPEATED_OPS_PER_SECOND", 5)
+    monkeypatch.setattr(replayer, "_REPEATED_OPS_PER_SECOND", 5)
 
 
 def report_of(make_step, faulty):

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from programs import X, assert_found, assert_quiet, recorded, unchecked
 from stack import keras, np, tf
 
-from tftrace._replay.engine.changes import change_to
-from tftrace._replay.engine.screening import trust
+from tftrace._replay.sandbox import trust
+from tftrace._replay.sandbox.undoing import change_to
 from tftrace._state import places
 from tftrace._state.source.syntax import CHANGING_METHODS
 
@@ -41,7 +41,7 @@ def between_ops(monkeypatch):
                 thread = threading.Thread(target=action)
                 # The thread is the device's doing, and the guard on new threads must not take it for the replay's.
                 with monkeypatch.context() as patch:
-                    patch.setattr("tftrace._replay.engine.sandbox._audited", [])
+                    patch.setattr("tftrace._replay.sandbox.sandbox._audited", [])
                     thread.start()
                 thread.join()
             return op

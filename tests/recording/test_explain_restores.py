@@ -14,7 +14,7 @@ from programs import X, assert_found, regression_data, small_model
 from stack import keras, np, tf
 
 import tftrace
-from tftrace._replay.engine.op_runner import OpRunner
+from tftrace._replay.ops.runner import OpRunner
 
 
 def train(pause):

@@ -12,7 +12,7 @@ from stack import keras, loud, tf
 import tftrace
 from tftrace._capture.recorder import patch_points
 from tftrace._compat import internals
-from tftrace._replay.engine.op_runner import OpRunner
+from tftrace._replay.ops.runner import OpRunner
 from tftrace._state.places import PACKAGE_DIR
 
 SAMPLE = 30

@@ -15,9 +15,9 @@ from tftrace._capture.handover import hand_over
 from tftrace._graphs import library
 from tftrace._graphs.twin.building import TwinBuilder
 from tftrace._log.events import Section
-from tftrace._replay.engine.arrays import distance
-from tftrace._replay.engine.compact import Extremes, Keeper, Rows, aligned
-from tftrace._replay.engine.room import Room
+from tftrace._replay.arrays import distance
+from tftrace._replay.limits import Room
+from tftrace._replay.outcomes.outcome import Extremes, Keeper, Rows, aligned
 
 MIB = 1 << 20
 

@@ -31,7 +31,7 @@ def test_a_sample_of_generated_programs_is_not_harmed_by_a_stop(seed):
 
 
 def test_the_generated_programs_notice_a_replay_that_is_not_screened(monkeypatch):
-    monkeypatch.setattr("tftrace._replay.engine.screening.frames.ScreenedFrame.on_line", lambda *_: None)
+    monkeypatch.setattr("tftrace._replay.sandbox.frames.ScreenedFrame.on_line", lambda *_: None)
     assert effects.harms_of("descriptor") and effects.harms_of("600 objects")
 
 

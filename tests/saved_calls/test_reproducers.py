@@ -18,7 +18,7 @@ from tftrace._log.events import Location
 from tftrace._replay import examination
 from tftrace._reproduce import request, script
 from tftrace._reproduce.minimizer import Minimizer
-from tftrace._reproduce.script import Body, NoScript
+from tftrace._reproduce.script import NoScript, ScriptBody
 
 
 @pytest.fixture(autouse=True)
@@ -215,7 +215,7 @@ def test_users_text_stays_text(tmp_path, in_this_process):
         tf.function(lambda x: tf.debugging.check_numerics(x, hostile), jit_compile=True)(X * np.nan)
 
     assert ascii(hostile.encode()) in script_for(program, tmp_path, "xla")
-    body = Body("A title.", "raise SystemExit(1)", "Made up.", True)
+    body = ScriptBody("A title.", "raise SystemExit(1)", "Made up.", True)
     (tmp_path / "named.py").write_text(script.text_of(body, Location(hostile, 1, hostile, hostile), Compilers()))
     assert status_of(tmp_path / "named.py") == 1
 

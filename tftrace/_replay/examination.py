@@ -9,11 +9,6 @@ from tftrace._compat import replaying
 from tftrace._log.events import Event
 from tftrace._log.evidence import Agreement, Obstacle, Replayed
 from tftrace._replay.compiler_check import CompilerCheck
-from tftrace._replay.engine.comparison import Mismatch, stop_for
-from tftrace._replay.engine.outcome import Outcome
-from tftrace._replay.engine.prepared_call import PreparedCall
-from tftrace._replay.engine.replayer import TOO_LARGE_TO_RETRACE, Replayer
-from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments import (
     control_flow,
     frozen_value,
@@ -21,16 +16,20 @@ from tftrace._replay.experiments import (
     mode_dependent_path,
     non_finite,
     pruned_op,
-    python_value,
+    python_mismatch,
     random_seed,
     stale_state,
-    unexplained,
     wrong_gradient,
     xla,
 )
-from tftrace._replay.experiments.new_traces import NewTraces
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter
+from tftrace._replay.experiments.stale_state import NewTraces
+from tftrace._replay.limits import Stop
+from tftrace._replay.outcomes.comparison import Mismatch, stop_for
+from tftrace._replay.outcomes.outcome import Outcome
+from tftrace._replay.running.prepared_call import PreparedCall
+from tftrace._replay.running.replayer import TOO_LARGE_TO_RETRACE, Replayer
 from tftrace._state import impure, places
 from tftrace._state.places import Owner
 from tftrace._state.source import syntax
@@ -47,20 +46,20 @@ _WHY_PYTHON_DIFFERS: tuple[Callable[[PythonMismatch], bool], ...] = (
     mode_dependent_path.uncaught_in_graph,
     control_flow.unstaged_statement,
     mode_dependent_path.forced_branch,
-    python_value.first_other_value,
-    python_value.array_changed_in_place,
+    mode_dependent_path.first_other_value,
+    mode_dependent_path.array_changed_in_place,
     control_flow.nearest_statement,
     mode_dependent_path.nearest_branch,
     random_seed.different_random_ops,
     mode_dependent_path.other_value,
-    unexplained.in_python,
+    python_mismatch.unexplained,
 )
 # Those that can be tried on a new trace, beside a cause that keeps eager code from agreeing with the graph that ran.
 _WHY_A_NEW_TRACE_DIFFERS: tuple[Callable[[PythonMismatch], bool], ...] = (
     mode_dependent_path.lost_attribute,
     pruned_op.discarded_write,
     mode_dependent_path.forced_branch,
-    python_value.first_other_value,
+    mode_dependent_path.first_other_value,
 )
 # Calls that were only sampled are replayed for this many ops of the trace, or this share of the time budget.
 _SAMPLE_OPS = 12_000

@@ -1,20 +1,22 @@
 """Runs the pieces of a replay one after another, and notes those that were stopped or that time did not reach."""
 
 import contextlib
+import sys
+import time
 from collections.abc import Hashable
 from typing import Callable, NamedTuple, Optional, Protocol, TypeVar
 
 from tftrace._log.events import Event
 from tftrace._log.evidence import NotReplayed, Obstacle
-from tftrace._replay.engine.sandbox import Sandbox
-from tftrace._replay.engine.stops import OutOfTime, Stop
-from tftrace._replay.progress import ProgressLine
+from tftrace._replay.limits import OutOfTime, Stop
+from tftrace._replay.sandbox.sandbox import Sandbox
 from tftrace._state import places
 
 T = TypeVar("T")
 # Begins the subject of a job that goes on with a function.
 LATER = "later calls of "
 _WHO_WROTE = "another thread changed it meanwhile, or the replay did in a way that could not be undone"
+_QUIET_SECONDS = 2.0
 
 
 class Sink(Protocol):
@@ -83,3 +85,26 @@ class JobRunner:
                 return
             self._left_out.add(key)
         self._sink.emit(event)
+
+
+class ProgressLine:
+    """One line that is written over, and only once the work has proved long."""
+
+    def __init__(self) -> None:
+        # Taken now, since the sandbox replaces the standard streams.
+        self._stream = sys.stderr
+        self._started = time.monotonic()
+        self._width = 0
+
+    def show(self, text: str) -> None:
+        if time.monotonic() - self._started > _QUIET_SECONDS and self._stream and self._stream.isatty():
+            self._write("".join(filter(str.isprintable, text))[:79])
+
+    def close(self) -> None:
+        if self._width:
+            self._write("")
+
+    def _write(self, text: str) -> None:
+        self._stream.write(f"\r{' ' * self._width}\r{text}")
+        self._stream.flush()
+        self._width = len(text)

@@ -3,20 +3,24 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Callable
 
 from tftrace._compat import internals
+from tftrace._log import health
+from tftrace._log.comparison import ForwardPass
 from tftrace._log.events import Event, Trace
 from tftrace._log.evidence import NotReplayed, Obstacle, ReplayStarted
-from tftrace._replay.engine.replayer import Replayer
-from tftrace._replay.engine.sandbox import Sandbox
 from tftrace._replay.examination import Examination
 from tftrace._replay.experiments import non_finite, stale_state, trace_error, wrong_gradient
-from tftrace._replay.experiments.new_traces import NewTraces
 from tftrace._replay.experiments.reporter import Reporter
-from tftrace._replay.health import checks as health_checks
+from tftrace._replay.experiments.stale_state import NewTraces
+from tftrace._replay.health import losses, updates, zero_gradient
+from tftrace._replay.health.kept_steps import KeptSteps
 from tftrace._replay.jobs import LATER, Job, JobRunner, Sink
+from tftrace._replay.running.replayer import Replayer
+from tftrace._replay.sandbox.sandbox import Sandbox
 from tftrace._witness.calls import Reason
-from tftrace._witness.recorded import Recorded
+from tftrace._witness.recorded import Recorded, Steps
 from tftrace._witness.traces import TraceFacts
 
 # Traces of one function differ only in their arguments, so a few stand for all.
@@ -81,7 +85,7 @@ class _Session:
                 jobs.append(Job("Keras's input pipeline", functools.partial(self._check_keras_stage, trace)))
         if examinations and recorded.run_up is None:
             jobs.append(Job("updates that may write NaN", find_non_finite))
-        return [*jobs, *health_checks.jobs(self._sandbox, recorded.steps, self._events, self._emit)]
+        return [*jobs, *_health_jobs(self._sandbox, recorded.steps, self._events, self._emit)]
 
     def _chosen(self, wanted: set[int]) -> list[TraceFacts]:
         by_function: defaultdict[int, list[TraceFacts]] = defaultdict(list)
@@ -120,3 +124,24 @@ def _in_a_list(left_out: list[TraceFacts]) -> str:
 def _has_suspects(trace: TraceFacts) -> bool:
     has_changed = any(read.history for read in trace.reads)
     return has_changed or any(witness.reason in (Reason.RAISED, Reason.TRIPPED) for witness in trace.witnesses)
+
+
+def _health_jobs(sandbox: Sandbox, witnesses: Steps, events: list[Event], emit: Callable[[Event], None]) -> list[Job]:
+    reporter, trainings = Reporter(None, emit), health.trainings_in(events)
+    doubted = {event.site for event in events if isinstance(event, ForwardPass) and event.has_doubtful_loss}
+    dead = dict(health.zero_gradients(trainings))
+    found = []
+    for training in trainings:
+        given = reporter, KeptSteps(sandbox, witnesses, events, training)
+        climb = health.climb_in(training)
+        if climb is not None and health.odd_batch(climb, events) is None:
+            found.append(Job("why the loss climbs", functools.partial(updates.overshoot, *given, climb)))
+        is_doubted = not doubted.isdisjoint(training.site_ids)
+        if training in dead or is_doubted:
+            work = functools.partial(zero_gradient.dead_ends, *given, dead.get(training, []))
+            found.append(Job("why gradients are zero", work))
+        if health.stands_still(training, events):
+            found.append(Job("why the weights do not move", functools.partial(updates.lost_update, *given)))
+        if is_doubted:
+            found.append(Job("the form of the loss", functools.partial(losses.mistakes, *given)))
+    return found

@@ -11,17 +11,16 @@ from tftrace._compat import devices
 from tftrace._log.disk.call_file import Compilers
 from tftrace._log.events import Event, Occasion, SavedCall, Trace
 from tftrace._log.evidence import Evidence
-from tftrace._replay.engine.sandbox import Sandbox
-from tftrace._replay.engine.stops import OutOfTime, Stop
+from tftrace._replay.limits import OutOfTime, Stop
+from tftrace._replay.sandbox.sandbox import Sandbox
 from tftrace._replay.saved import loading
 from tftrace._replay.saved.graphs import ForbiddenOp
 from tftrace._replay.saved.loading import Loaded
 from tftrace._replay.saved.session import saved_calls
 from tftrace._reproduce import minimizer, script
 from tftrace._reproduce.cases import cases_for
-from tftrace._reproduce.fixed_forms import fixed_form
 from tftrace._reproduce.minimizer import Task
-from tftrace._reproduce.script import Body, NoScript
+from tftrace._reproduce.script import NoScript, ScriptBody, fixed_form
 from tftrace._witness.recorded import Recorded
 
 # A third of this is for the log of the call's ops, which must hold their tensors whole.
@@ -96,8 +95,8 @@ def task_for(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> T
     raise NoScript("its call is no longer kept, or its op works on a variable or a table and cannot stand alone")
 
 
-def _minimized(task: Task) -> Body:
-    def attempt(crashes: Crashes) -> Body:
+def _minimized(task: Task) -> ScriptBody:
+    def attempt(crashes: Crashes) -> ScriptBody:
         try:
             return child.call(max(0, task.deadline - time.time()) + _GRACE_SECONDS, minimizer.minimize, task, crashes)
         except ChildTimedOut:

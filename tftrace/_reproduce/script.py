@@ -12,9 +12,12 @@ import numpy as np
 import tensorflow as tf
 
 from tftrace._child import environment, last_line
+from tftrace._compat import python_calls
+from tftrace._log import causes
 from tftrace._log.disk.call_file import Compilers
 from tftrace._log.events import Location
-from tftrace._reproduce import literals
+from tftrace._reproduce import source
+from tftrace._reproduce.symptoms import Compiled, ending_check
 from tftrace._version import __version__
 
 MOST_LINES = 60
@@ -35,13 +38,47 @@ for eagerly in (False, True):
         statuses.append(ending.code)
 sys.exit(10 + 2 * statuses[0] + statuses[1])
 """
+_MADE_UP = "The inputs are made up."
+_COMPARE = """
+eager = {0}
+graph = {1}
+print("eager:", eager)
+print("graph:", graph)
+raise SystemExit(0 if np.array_equal(eager, graph) else 1)"""
+_DISCARDED_WRITE = """\
+def compute(x):
+    array = tf.TensorArray(tf.float32, size=2, element_shape=[])
+    array = array.write(0, x)
+    array.write(1, x)  # The array that this returns is thrown away.
+    return array.stack()
+
+"""
+_STATELESS_PYTHON = """\
+def compute(x, calls):
+    tf.numpy_function(lambda value: calls.append(value) or value, [x], tf.float32, stateful=False)
+    return x + 1.0
+
+
+def python_calls(wrap):
+    calls = []
+    wrap(lambda x: compute(x, calls))(tf.constant(1.0))
+    return f"the Python function ran {len(calls)} times"
+
+"""
+_PYTHON_UNDER_XLA = """\
+def compute(x):
+    return tf.{0}(lambda value: value, [x], tf.float32)
+
+
+inputs = [tf.constant(1.0)]
+"""
 
 
 class NoScript(Exception):
     """Says why a finding cannot become a script."""
 
 
-class Body(NamedTuple):
+class ScriptBody(NamedTuple):
     """The part of a script that is particular to its fault."""
 
     title: str
@@ -52,7 +89,7 @@ class Body(NamedTuple):
     needs_a_graph: bool
 
 
-def text_of(body: Body, location: Optional[Location], settings: Compilers) -> str:
+def text_of(body: ScriptBody, location: Optional[Location], settings: Compilers) -> str:
     """The user's text comes after the second line, above which a comment could name an encoding."""
     versions = f"TensorFlow {tf.__version__}, NumPy {np.__version__}, Python {platform.python_version()}"
     device = "a GPU" if tf.config.list_physical_devices("GPU") else "a CPU"
@@ -67,9 +104,9 @@ def text_of(body: Body, location: Optional[Location], settings: Compilers) -> st
         notes.append(
             f"From {PureWindowsPath(location.file).name}, line {location.line}: {location.source[:100]}".rstrip(": ")
         )
-    lines = [*map(literals.comment, [*notes, body.provenance]), "import numpy as np", "import tensorflow as tf"]
+    lines = [*map(source.comment, [*notes, body.provenance]), "import numpy as np", "import tensorflow as tf"]
     if settings.grappler:
-        options = ", ".join(f"{literals.value(name)}: {literals.value(on)}" for name, on in settings.grappler.items())
+        options = ", ".join(f"{source.literal(name)}: {source.literal(on)}" for name, on in settings.grappler.items())
         lines += ["", f"tf.config.optimizer.set_experimental_options({{{options}}})"]
     if not settings.tensor_float_32:
         lines += ["", "tf.config.experimental.enable_tensor_float_32_execution(False)"]
@@ -88,3 +125,23 @@ def check_in_fresh_process(text: str, needs_a_graph: bool) -> None:
         raise NoScript(f"the script that was made fails in a fresh process: {last_line(done.stderr)}")
     if done.returncode != (12 if needs_a_graph else 13):
         raise NoScript("the script that was made does not show the fault in a fresh process")
+
+
+def fixed_form(cause: causes.Cause) -> Optional[ScriptBody]:
+    if isinstance(cause, causes.DiscardedWrite):
+        calls = "compute(tf.constant(1.0)).numpy()", "tf.function(compute)(tf.constant(1.0)).numpy()"
+        title = "A graph leaves out a write to a TensorArray whose result is not kept."
+        return ScriptBody(title, _DISCARDED_WRITE + _COMPARE.format(*calls), _MADE_UP, True)
+    if isinstance(cause, causes.PrunedPython):
+        calls = "python_calls(lambda function: function)", "python_calls(tf.function)"
+        title = "A graph leaves out a stateless Python call whose result is not used."
+        return ScriptBody(title, _STATELESS_PYTHON + _COMPARE.format(*calls), _MADE_UP, True)
+    if isinstance(cause, causes.XlaRaises) and cause.op in python_calls.OPS:
+        code = _PYTHON_UNDER_XLA.format("py_function" if cause.op == "EagerPyFunc" else "numpy_function")
+        return ScriptBody(
+            "A call of Python runs eagerly, and raises under XLA.",
+            code + ending_check(Compiled(xla=True)),
+            _MADE_UP,
+            True,
+        )
+    return None

@@ -16,7 +16,7 @@ Operand = Union[TensorKey, tuple[TensorKey, ...]]
 _LONGEST_SHAPE = 8
 
 
-class Step(NamedTuple):
+class SnippetStep(NamedTuple):
     """A call of `tf.raw_ops`."""
 
     op: str
@@ -64,13 +64,13 @@ class Leaf(NamedTuple):
 class Snippet:
     """A function of its leaves that are not constant."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[SnippetStep, ...]
     leaves: Mapping[TensorKey, Leaf]
     # None where the function runs the anchor and returns nothing.
     result: Optional[TensorKey]
 
     @property
-    def anchor(self) -> Optional[Step]:
+    def anchor(self) -> Optional[SnippetStep]:
         return next((step for step in self.steps if step.is_anchor), None)
 
     @property
@@ -113,7 +113,7 @@ class Snippet:
         return Snippet(tuple(reversed(kept)), leaves, self.result)
 
 
-def _makes_any(step: Step, keys: Iterable[TensorKey]) -> bool:
+def _makes_any(step: SnippetStep, keys: Iterable[TensorKey]) -> bool:
     return not set(step.outputs).isdisjoint(keys)
 
 

@@ -10,12 +10,12 @@ import tensorflow as tf
 
 from tftrace._compat import tensors
 from tftrace._compat.aliases import Tensor, TensorKey
-from tftrace._replay.engine.arrays import EPSILON, distance, not_finite, widened
-from tftrace._replay.engine.slopes import slope_mismatch
+from tftrace._replay.arrays import EPSILON, distance, not_finite, widened
+from tftrace._replay.experiments.wrong_gradient import slope_mismatch
 from tftrace._reproduce.snippet import Snippet
 
 
-class Symptom(Protocol):
+class FaultSign(Protocol):
     """One way of going wrong."""
 
     # The first line of the script.
@@ -64,7 +64,7 @@ class Compiled(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OtherValue:
+class DifferentValue:
     """The graph returns another value than eager code does."""
 
     compiled: Compiled
@@ -130,7 +130,7 @@ raise SystemExit(0 if eager == graph else 1)"""
 
 
 @dataclass(frozen=True)
-class OtherEnding:
+class DifferentEnding:
     """The anchor raises in one mode only."""
 
     compiled: Compiled
@@ -225,7 +225,7 @@ raise SystemExit(0 if all(np.isfinite(g).all() for g in gradients) else 1)"""
 
 
 @dataclass(frozen=True)
-class WrongSlope:
+class GradientOffSlope:
     """The gradient that an op gives for its first input is not the slope of its value."""
 
     title = "For these inputs, the gradient of this op is not the slope of its value."

@@ -13,22 +13,23 @@ from tftrace._compat import op_traits, python_calls, tensors
 from tftrace._compat.aliases import Tensor
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
+from tftrace._log import causes
 from tftrace._log.causes import Cause, NotFinite
 from tftrace._log.events import Location
-from tftrace._log.evidence import Basis, Intervention
-from tftrace._replay.engine.arrays import not_finite
-from tftrace._replay.engine.comparison import Mismatch, Reference
-from tftrace._replay.engine.compiled_copy import CompiledCopy, config_without
-from tftrace._replay.engine.executors import CompiledGraph
-from tftrace._replay.engine.interpreter import NodeId, Pins
-from tftrace._replay.engine.op_log import RanOp
-from tftrace._replay.engine.outcome import Outcome, Role
-from tftrace._replay.engine.prepared_call import PreparedCall
-from tftrace._replay.engine.replayer import Replayer
-from tftrace._replay.engine.rewritten_op import rewritten_ops
-from tftrace._replay.engine.short_loops import ShortLoops
-from tftrace._replay.engine.stops import OutOfTime, Stop
+from tftrace._log.evidence import Basis, Intervention, Rule
+from tftrace._replay.arrays import not_finite
 from tftrace._replay.experiments.reporter import Reporter, intervention, on_real_input, shown
+from tftrace._replay.limits import OutOfTime, Stop
+from tftrace._replay.ops.interpreter import NodeId, Pins
+from tftrace._replay.ops.runner import RanOp
+from tftrace._replay.outcomes.comparison import Mismatch, Reference
+from tftrace._replay.outcomes.differing_ops import rewritten_ops
+from tftrace._replay.outcomes.outcome import Outcome, ResultRole
+from tftrace._replay.running.compiled_copy import CompiledCopy, config_without
+from tftrace._replay.running.executors import CompiledGraph
+from tftrace._replay.running.forcing import ShortLoops
+from tftrace._replay.running.prepared_call import PreparedCall
+from tftrace._replay.running.replayer import Replayer
 from tftrace._state import places
 from tftrace._witness.calls import Batch
 
@@ -131,7 +132,7 @@ def _shapes(values: list[Tensor]) -> list[tuple[int, ...]]:
     return [tuple(value.shape) for value in values]
 
 
-class ChangedOps(NamedTuple):
+class RewrittenOps(NamedTuple):
     """The ops at which a compiled graph first goes wrong, as far as they could be singled out."""
 
     types: tuple[str, ...]
@@ -157,7 +158,7 @@ class CompilerMismatch:
 
     @property
     def is_error(self) -> bool:
-        return self.mismatches[0].role is Role.ERROR
+        return self.mismatches[0].role is ResultRole.ERROR
 
     @property
     def failed_op(self) -> Optional[RanOp]:
@@ -181,34 +182,36 @@ class CompilerMismatch:
         function, node = max(fitting, key=lambda pair: len(pair[1].name))
         return node.op, places.user_location(source.stack(function, node.name))
 
-    def changed_ops(self, xla: bool) -> ChangedOps:
+    def changed_ops(self, xla: bool) -> RewrittenOps:
         """The search is long in a large graph. If the time ends in it, the compiler can still be named."""
         try:
             return self._search_for_ops(xla)
         except OutOfTime:
-            return ChangedOps((), None, None, [])
+            return RewrittenOps((), None, None, [])
 
-    def _search_for_ops(self, xla: bool) -> ChangedOps:
+    def _search_for_ops(self, xla: bool) -> RewrittenOps:
         replayer = self.runs.replayer
         logged = replayer.interpreted(self.call, log=True, pins=self.runs.pins)
         flow, key = logged.flow, self.mismatches[0].key_in(logged)
         # A metric passes through a variable, where the search ends, so other results are tried too.
         others = [logged.loss and logged.loss.key, *(mismatch.key_in(logged) for mismatch in self.mismatches[1:])]
         starts = list(dict.fromkeys([key, *others]))[:_MOST_STARTS]
-        ops = next(
-            filter(None, (rewritten_ops(flow, start, xla, replayer.sandbox.deadline.check) for start in starts)), []
-        )
+        ops: list[RanOp] = []
+        for start in starts:
+            ops = ops or rewritten_ops(flow, start, xla, replayer.sandbox.deadline.check)
         if not ops:
             producer = None if key is None else flow.producers.get(key)
             if producer is None:
-                return ChangedOps((), None, None, [])
-            return ChangedOps((), None, producer.location, [], producer.node.name)
+                return RewrittenOps((), None, None, [])
+            return RewrittenOps((), None, producer.location, [], producer.node.name)
         nearby = ops[::-1]
         if len(ops) == 1:
             nearby += filter(None, map(flow.producers.get, ops[0].inputs))
         related = [op.location for op in nearby if op.type != "Const"]
         types, last = tuple(op.type for op in ops), ops[-1]
-        return ChangedOps(types, not_finite(ops[0].input_values), last.location, related, last.node and last.node.name)
+        return RewrittenOps(
+            types, not_finite(ops[0].input_values), last.location, related, last.node and last.node.name
+        )
 
     def report(
         self, cause: Cause, basis: Basis, location: Optional[Location], related: Iterable[Optional[Location]] = ()
@@ -223,3 +226,14 @@ class CompilerMismatch:
             made_up_input=self.call.is_made_up,
             on_call=self.call.witness.call,
         )
+
+
+def unexplained(mismatch: CompilerMismatch) -> bool:
+    """Reports a difference that every other experiment has left open. It is never confirmed."""
+    if mismatch.is_error:
+        op, location = mismatch.raising_op()
+        mismatch.report(causes.GraphRaises(op), Rule(), location)
+    else:
+        cause = causes.UnexplainedCompiled(call=mismatch.call.witness.call)
+        mismatch.report(cause, Rule(), mismatch.changed_ops(xla=False).location)
+    return True

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 from tftrace._log import causes
 from tftrace._log.evidence import Basis, Rule
-from tftrace._replay.engine import branches
-from tftrace._replay.engine.outcome import Role
-from tftrace._replay.engine.unstaging import Unstaging, own_spot
-from tftrace._replay.experiments.candidates import one_by_one_then_together
-from tftrace._replay.experiments.python_mismatch import PythonMismatch
+from tftrace._replay.experiments.python_mismatch import PythonMismatch, one_by_one_then_together
+from tftrace._replay.outcomes import branches
+from tftrace._replay.outcomes.outcome import ResultRole
+from tftrace._replay.running.unstaging import Unstaging, own_spot
 from tftrace._state import places
 from tftrace._state.places import Spot
 from tftrace._state.source import syntax
@@ -71,7 +70,7 @@ def _loses_gradients_in_a_dataset_loop(mismatch: PythonMismatch, statement: Spot
     loops = [own_spot(turn.stack()) for turn in mismatch.graph.graph_path.turns if turn.elements is not None]
     roles = {each.role for each in mismatch.mismatches}
     is_over_a_dataset = any(spot is not None and spot[:2] == statement[:2] for spot in loops)
-    return is_over_a_dataset and Role.GRADIENT in roles and Role.LOSS not in roles
+    return is_over_a_dataset and ResultRole.GRADIENT in roles and ResultRole.LOSS not in roles
 
 
 def _zeros_for_none(mismatch: PythonMismatch) -> tuple[str, ...]:

@@ -9,14 +9,14 @@ from tftrace._log.causes import Cause
 from tftrace._log.events import Location
 from tftrace._log.evidence import Difference, Observation, Obstacle
 from tftrace._log.kinds import Kind
-from tftrace._replay.engine.comparison import Mismatch
-from tftrace._replay.engine.executors import EagerPython
-from tftrace._replay.engine.outcome import Outcome
-from tftrace._replay.engine.prepared_call import PreparedCall
-from tftrace._replay.engine.replayer import Replayer
-from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter, shown
+from tftrace._replay.limits import Stop
+from tftrace._replay.outcomes.comparison import Mismatch
+from tftrace._replay.outcomes.outcome import Outcome
+from tftrace._replay.running.executors import EagerPython
+from tftrace._replay.running.prepared_call import PreparedCall
+from tftrace._replay.running.replayer import Replayer
 from tftrace._state import impure, places
 from tftrace._state.observer import ImpureCall
 from tftrace._state.places import Spot

@@ -6,8 +6,8 @@ from tftrace._compat import replaying
 from tftrace._graphs import library
 from tftrace._log import causes
 from tftrace._log.evidence import Observation, Rule
-from tftrace._replay.engine.compiled_copy import EVERY_PASS, IMPLEMENTATION_SELECTOR, PASSES
 from tftrace._replay.experiments.compiler_mismatch import CompilerMismatch
+from tftrace._replay.running.compiled_copy import EVERY_PASS, IMPLEMENTATION_SELECTOR, PASSES
 from tftrace._state import places
 
 

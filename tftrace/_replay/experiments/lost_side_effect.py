@@ -15,15 +15,15 @@ from tftrace._log.causes import Cause
 from tftrace._log.events import Location
 from tftrace._log.evidence import Basis, Observation, Rule
 from tftrace._log.kinds import Kind
-from tftrace._replay.engine.comparison import Mismatch
-from tftrace._replay.engine.executors import EagerPython
-from tftrace._replay.engine.op_runner import RunOptions
-from tftrace._replay.engine.outcome import Outcome
-from tftrace._replay.engine.prepared_call import PreparedCall
-from tftrace._replay.engine.replayer import Replayer
-from tftrace._replay.engine.stops import Stop
-from tftrace._replay.experiments.python_value import texts_of_change_in_place
 from tftrace._replay.experiments.reporter import Reporter, shown
+from tftrace._replay.limits import Stop
+from tftrace._replay.ops.runner import RunOptions
+from tftrace._replay.outcomes.comparison import Mismatch
+from tftrace._replay.outcomes.outcome import Outcome
+from tftrace._replay.running.executors import EagerPython
+from tftrace._replay.running.prepared_call import PreparedCall
+from tftrace._replay.running.replayer import Replayer
+from tftrace._replay.sandbox.python_values import texts_of_change_in_place
 from tftrace._state import impure, places
 from tftrace._state.observer import Write
 from tftrace._state.places import Line, Owner

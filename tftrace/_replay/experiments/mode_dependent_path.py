@@ -1,26 +1,44 @@
 """mode-dependent-path: makes eager code go the way that tracing went."""
 
 import ast
+import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Optional
 
 import msgspec
+import numpy as np
+import tensorflow as tf
 
-from tftrace._compat import functions
+from tftrace._compat import functions, tensors
 from tftrace._log import causes
-from tftrace._log.causes import Mode
+from tftrace._log.causes import Mode, ModeTest
 from tftrace._log.events import Location
 from tftrace._log.evidence import Basis, Intervention, Observation, Rule
-from tftrace._replay.engine import branches
-from tftrace._replay.engine.branches import Branch, Piece
-from tftrace._replay.engine.executors import EagerPython
-from tftrace._replay.engine.forcing import Forced, forcing
-from tftrace._replay.engine.mode_tests import mode_test_in
-from tftrace._replay.experiments.candidates import one_by_one_then_together
-from tftrace._replay.experiments.gradient_dispute import settle_dispute
-from tftrace._replay.experiments.python_mismatch import PythonMismatch
+from tftrace._replay.arrays import excerpt, widened
+from tftrace._replay.experiments.python_mismatch import PythonMismatch, one_by_one_then_together
 from tftrace._replay.experiments.reporter import on_real_input
+from tftrace._replay.experiments.wrong_gradient import PRECISIONS, fused_ops_in
+from tftrace._replay.outcomes import branches
+from tftrace._replay.outcomes.branches import Branch, Piece, mode_test_in
+from tftrace._replay.outcomes.comparison import Mismatch
+from tftrace._replay.outcomes.outcome import Compact, Extremes, ResultRole
+from tftrace._replay.running.executors import EagerPython
+from tftrace._replay.running.forcing import Forced, Replacements, forcing
+from tftrace._replay.running.prepared_call import PreparedCall
+from tftrace._replay.running.replayer import Replayer
+from tftrace._replay.sandbox import python_values
+from tftrace._replay.sandbox.python_values import ValueParting, in_words, texts_of_change_in_place
 from tftrace._state import places
+from tftrace._state.source import syntax
+from tftrace._state.source.syntax import spot_of
+from tftrace._witness.calls import VariableValue
+
+# Each try is a run of the whole function.
+_MOST_TRIED = 12
+_NUDGE = PRECISIONS["float32"].step
+# One gradient is right if it misses the measured slope by less than this share of the other's miss.
+_CLEARLY_CLOSER = 0.2
 
 
 def lost_attribute(mismatch: PythonMismatch) -> bool:
@@ -148,3 +166,96 @@ def _report(
         dispute=settle_dispute(mismatch),
     )
     mismatch.report(whole, basis, location, related)
+
+
+def first_other_value(mismatch: PythonMismatch) -> bool:
+    if not mismatch.is_reproduced:
+        return False
+    found = python_values.partings(mismatch.eager.python.values, mismatch.retrace.tracing.python.values)
+    for parting in itertools.islice(found, _MOST_TRIED):
+        replacements = Replacements(parting.all_traced, parting.place.closed_over)
+        with forcing([Forced(*parting.place.line, values=replacements)], mismatch.replayer.sandbox):
+            changed = mismatch.replayer.eager(mismatch.call)
+        if removed := mismatch.removed_in_eager(changed):
+            _report_value(mismatch, parting, removed)
+            return True
+    return False
+
+
+def array_changed_in_place(mismatch: PythonMismatch) -> bool:
+    """Eagerly `x *= 2` changes an array under all of its names. tf.function makes it a tensor, which stays."""
+    line = next(iter(mismatch.eager.python.values.in_place), None)
+    if line is None or not mismatch.call.has_loose_arguments:
+        return False
+    removed = mismatch.removed_in_eager(mismatch.replayer.eager(mismatch.call.with_tensor_arguments()))
+    if removed is not None:
+        mismatch.report(causes.SharedArray(*texts_of_change_in_place(line)), removed, places.locate(spot_of(*line)))
+    return removed is not None
+
+
+def _report_value(mismatch: PythonMismatch, parting: ValueParting, removed: Intervention) -> None:
+    line, name = parting.place
+    eager, traced = in_words(parting.eager), in_words(parting.traced)
+    cause: causes.OtherPath = causes.LateBinding(name, eager, traced)
+    if not name:
+        statement = python_values.statement_at(line)
+        target = syntax.text_of(statement.targets[0]) if isinstance(statement, ast.Assign) else None
+        cause = causes.ValueApart(target, eager, traced, _mode_test(mismatch, parting))
+    mismatch.report(cause, removed, places.locate(spot_of(*line)))
+
+
+def _mode_test(mismatch: PythonMismatch, parting: ValueParting) -> Optional[ModeTest]:
+    if python_values.lacks_a_size(parting.eager, parting.traced):
+        return ModeTest.STATIC_SHAPE
+    eager, tracing = mismatch.eager.python, mismatch.retrace.tracing.python
+    return mode_test_in(branches.statements_behind([spot_of(*parting.place.line)], eager.lines), eager, tracing)
+
+
+def settle_dispute(mismatch: PythonMismatch) -> Optional[causes.GradientDispute]:
+    loss, roles = mismatch.eager.loss, {found.role for found in mismatch.mismatches}
+    if loss is None or ResultRole.LOSS in roles or ResultRole.GRADIENT not in roles:
+        return None
+    wrong_ops = [found.cause for run in (mismatch.eager, mismatch.graph) for found in fused_ops_in(run)]
+    label_sums = next((cause.label_sums for cause in wrong_ops if isinstance(cause, causes.WrongOpGradient)), None)
+    gradient = next(found for found in mismatch.mismatches if found.role is ResultRole.GRADIENT)
+    return causes.GradientDispute(excerpt(loss.array), _right_side(mismatch, gradient), label_sums)
+
+
+def _right_side(mismatch: PythonMismatch, gradient: Mismatch) -> Optional[Mode]:
+    if gradient.first.array is None or gradient.second.array is None or not np.isfinite(gradient.size):
+        return None
+    if isinstance(gradient.first.form, Extremes):
+        return None
+    eager = widened(Compact(gradient.first.array, gradient.first.form).whole())
+    graph = widened(Compact(gradient.second.array, gradient.second.form).whole())
+    direction = (eager - graph) / gradient.size
+    below = _loss_nudged(mismatch.replayer, mismatch.call, gradient.first.of, -_NUDGE * direction)
+    above = _loss_nudged(mismatch.replayer, mismatch.call, gradient.first.of, _NUDGE * direction)
+    if below is None or above is None:
+        return None
+    measured = (above - below) / (2 * _NUDGE)
+    eager_miss, graph_miss = (abs(float(np.vdot(side, direction)) - measured) for side in (eager, graph))
+    if eager_miss < _CLEARLY_CLOSER * graph_miss:
+        return Mode.EAGER
+    return Mode.GRAPH if graph_miss < _CLEARLY_CLOSER * eager_miss else None
+
+
+def _loss_nudged(replayer: Replayer, call: PreparedCall, source: str, nudge: np.ndarray) -> Optional[float]:
+    """The eager loss with one source moved a little. None where that source cannot be set."""
+    tape = call.outer_tape
+    with replayer.scope(call) as scope:
+        if tape is not None and source in tape.sources:
+            leaves, index = list(tape.leaves), tape.sources[source]
+            leaves[index] += tf.cast(nudge, leaves[index].dtype)
+            call = dataclasses.replace(call, outer_tape=tape.starting_from(leaves))
+        else:
+            nudged = [
+                VariableValue(handle, value + tf.cast(nudge, value.dtype))
+                for handle, value in call.witness.variables or ()
+                if replayer.variable_names.get(tensors.key_of(handle)) == source
+            ]
+            if not nudged:
+                return None
+            scope.set_variables(nudged)
+        loss = EagerPython(call, plays_back=False).run(scope).loss
+    return None if loss is None or loss.array is None else float(widened(loss.array).sum())

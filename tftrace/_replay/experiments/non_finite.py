@@ -2,29 +2,29 @@
 
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Callable, NamedTuple, Optional
+from typing import Callable, NamedTuple, Optional, Union
 
 import msgspec
+import numpy as np
 import tensorflow as tf
 
 from tftrace._compat import tensors
 from tftrace._compat.aliases import Tensor, TensorKey
-from tftrace._graphs.dataflow import Flow
+from tftrace._graphs.dataflow import PASSING, Flow, Node, carries_values
 from tftrace._graphs.eager_program import EagerOp
+from tftrace._log import causes
 from tftrace._log.causes import NotFinite, Phase
-from tftrace._log.events import Event
+from tftrace._log.events import Event, Location
 from tftrace._log.evidence import Observation, Rule
-from tftrace._replay.engine.arrays import not_finite
-from tftrace._replay.engine.draws import SharedDraws
-from tftrace._replay.engine.executors import InterpretedGraph
-from tftrace._replay.engine.op_log import rerunnable
-from tftrace._replay.engine.op_runner import RunOptions
-from tftrace._replay.engine.outcome import Outcome, Role
-from tftrace._replay.engine.replayer import Replayer
-from tftrace._replay.engine.sandbox import Sandbox
-from tftrace._replay.engine.scope import Scope
-from tftrace._replay.experiments.non_finite_origin import Origin, trace_back
+from tftrace._replay.arrays import excerpt, not_finite, widened
 from tftrace._replay.experiments.reporter import Reporter
+from tftrace._replay.ops.draws import SharedDraws
+from tftrace._replay.ops.runner import RanOp, RunOptions, rerunnable
+from tftrace._replay.outcomes.outcome import Outcome, ResultRole
+from tftrace._replay.running.executors import InterpretedGraph
+from tftrace._replay.running.replayer import Replayer
+from tftrace._replay.running.scope import Scope
+from tftrace._replay.sandbox.sandbox import Sandbox
 from tftrace._witness.calls import Reason, VariableValue, Witness
 from tftrace._witness.gradients import EagerStep
 from tftrace._witness.recorded import Recorded, RunUp, RunUpCall
@@ -32,9 +32,30 @@ from tftrace._witness.traces import TraceFacts
 
 _READS_VARIABLE = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd")
 _MOST_DRAWS, _SHARE_OF_TIME_FOR_DRAWS = 2000, 1 / 8
+# Ops whose slope is infinite or undefined somewhere.
+_SINGULAR = (
+    *("Sqrt", "Rsqrt", "Log", "Log1p", "Pow", "RealDiv", "Div", "Reciprocal", "Acos", "Asin", "Atanh", "Acosh"),
+    *("Atan2", "Xlogy", "Exp", "Svd", "SelfAdjointEigV2", "Cholesky", "MatrixInverse", "EuclideanNorm"),
+)
+# Ops whose names start so hand on a value from somewhere else.
+_FETCHES = ("Iterator", "Optional", "TensorList", "ResourceGather")
+# How many ops a backward op may lie from the forward tensors that it belongs to.
+_DEEPEST_GRADIENT = 4
+
+LoggedOp = Union[RanOp, EagerOp]
 
 
-class Found(NamedTuple):
+class Origin(NamedTuple):
+    """A cause, and its lines."""
+
+    cause: causes.FirstNonFinite
+    location: Optional[Location]
+    related: tuple[Optional[Location], ...] = ()
+    # The places in the log of the op that the cause names, and of the one that made the value, if that is another.
+    positions: tuple[int, ...] = ()
+
+
+class FoundOrigin(NamedTuple):
     """An origin, the log of ops that it lies in, and its trace, if any."""
 
     origin: Origin
@@ -77,7 +98,7 @@ def first_origins(
 
 def search(
     sandbox: Sandbox, recorded: Recorded, spoiling: Collection[Witness], replayer_for: Callable[[TraceFacts], Replayer]
-) -> Iterator[Optional[Found]]:
+) -> Iterator[Optional[FoundOrigin]]:
     """What each step, run-up and witness that may hold an origin shows."""
     for step in recorded.non_finite_eager_steps:
         yield _in_eager_step(sandbox, step)
@@ -89,33 +110,37 @@ def search(
                 yield _in_witness(replayer_for(trace), witness)
 
 
-def _in_witness(replayer: Replayer, witness: Witness) -> Optional[Found]:
+def _in_witness(replayer: Replayer, witness: Witness) -> Optional[FoundOrigin]:
     call = replayer.prepare(witness)
     found = _in_outcome(replayer.interpreted(call, log=True), replayer.variable_names, witness.step)
     return found and found._replace(trace=replayer.trace, made_up_input=call.is_made_up)
 
 
-def _in_outcome(logged: Outcome, names: Mapping[TensorKey, str], step: int) -> Optional[Found]:
+def _in_outcome(logged: Outcome, names: Mapping[TensorKey, str], step: int) -> Optional[FoundOrigin]:
     # A call that reads several batches takes a step for each.
     takes_steps = sum(map(len, logged.ops.feed.served.values())) > 1
     losses: list[TensorKey] = []
     for result in logged.results.values():
-        if result.role not in (Role.LOSS, Role.GRADIENT) or result.key is None or result.array is None:
+        if result.role not in (ResultRole.LOSS, ResultRole.GRADIENT) or result.key is None or result.array is None:
             continue
-        if result.role is Role.LOSS:
+        if result.role is ResultRole.LOSS:
             losses.append(result.key)
         if not_finite([result.array]):
-            reached = "the loss" if result.role is Role.LOSS else f"the gradient of {result.of}"
+            reached = "the loss" if result.role is ResultRole.LOSS else f"the gradient of {result.of}"
             origin = trace_back(logged.flow, result.key, reached, result.role, losses[-1:])
-            return origin and Found(origin, step + (max(0, len(losses) - 1) if takes_steps else 0), logged.flow)
+            return origin and FoundOrigin(origin, step + (max(0, len(losses) - 1) if takes_steps else 0), logged.flow)
     for handle, written in logged.written.items():
         if written.key is not None and not_finite([written.after.array]):
-            origin = trace_back(logged.flow, written.key, names.get(handle, "a variable"), Role.VARIABLE, losses[-1:])
-            return origin and Found(origin, step, logged.flow)
+            origin = trace_back(
+                logged.flow, written.key, names.get(handle, "a variable"), ResultRole.VARIABLE, losses[-1:]
+            )
+            return origin and FoundOrigin(origin, step, logged.flow)
     return None
 
 
-def _in_run_up(sandbox: Sandbox, run_up: RunUp, replayer_for: Callable[[TraceFacts], Replayer]) -> Optional[Found]:
+def _in_run_up(
+    sandbox: Sandbox, run_up: RunUp, replayer_for: Callable[[TraceFacts], Replayer]
+) -> Optional[FoundOrigin]:
     """Runs every call since the last snapshot, each from the variables that the one before it left."""
     values = {tensors.key_of(variable.handle): variable for variable in run_up.variables}
     failing_step = max((call.step for call in run_up.calls if call.step <= run_up.non_finite_step), default=None)
@@ -139,7 +164,7 @@ def _in_run_up(sandbox: Sandbox, run_up: RunUp, replayer_for: Callable[[TraceFac
 
 def _run_again(
     replayer: Replayer, call: RunUpCall, variables: Iterable[VariableValue], variation: int
-) -> tuple[Outcome, Optional[Found]]:
+) -> tuple[Outcome, Optional[FoundOrigin]]:
     trace = call.trace
     graph = replayer.graph_for(call.inputs)
     scope = Scope(replayer.sandbox, call.batches, call.python_calls, SharedDraws(variation), keeps_every_value=True)
@@ -154,7 +179,7 @@ def _run_again(
     return outcome, found._replace(trace=trace)
 
 
-def _draw_again(replayer: Replayer, call: RunUpCall, variables: Collection[VariableValue]) -> Optional[Found]:
+def _draw_again(replayer: Replayer, call: RunUpCall, variables: Collection[VariableValue]) -> Optional[FoundOrigin]:
     """What a stateful random kernel drew is not kept, and the NaN may need particular numbers, such as a mask."""
     deadline = time.monotonic() + replayer.sandbox.deadline.seconds * _SHARE_OF_TIME_FOR_DRAWS
     for variation in range(-1, -_MOST_DRAWS, -1):
@@ -164,16 +189,16 @@ def _draw_again(replayer: Replayer, call: RunUpCall, variables: Collection[Varia
     return None
 
 
-def _with_other_draws(found: Found, run_up: RunUp) -> Found:
+def _with_other_draws(found: FoundOrigin, run_up: RunUp) -> FoundOrigin:
     cause = msgspec.structs.replace(found.origin.cause, with_other_draws=True)
     return found._replace(origin=found.origin._replace(cause=cause), step=run_up.non_finite_step)
 
 
-def _in_eager_step(sandbox: Sandbox, step: EagerStep) -> Optional[Found]:
+def _in_eager_step(sandbox: Sandbox, step: EagerStep) -> Optional[FoundOrigin]:
     losses = list(map(tensors.key_of, step.targets))
     if not_finite(step.targets):
-        origin = trace_back(step.program, losses[0], "the loss", Role.LOSS, losses)
-        return origin and Found(origin, step.step, step.program)
+        origin = trace_back(step.program, losses[0], "the loss", ResultRole.LOSS, losses)
+        return origin and FoundOrigin(origin, step.step, step.program)
     found = _in_outcome(_differentiated_again(sandbox, step, losses), {}, step.step)
     if found is None:
         return None
@@ -210,3 +235,100 @@ def _differentiated_again(sandbox: Sandbox, step: EagerStep, losses: list[Tensor
         original = originals.get(ran.outputs[0]) if ran.outputs else None
         ran.stack = original.stack if original else list
     return outcome
+
+
+def trace_back(flow: Flow, key: TensorKey, reached: str, role: ResultRole, losses: list[TensorKey]) -> Optional[Origin]:
+    """`key` is the spoiled result, which has this `role` and is called `reached`."""
+    chain = [op for op in flow.ancestors([key], _passes_it_on) if not_finite([*_inputs(op), *op.output_values])]
+    if not chain:
+        return None
+    first = op = chain[0]
+    turning = [other for other in chain if _turns_inf_into_nan(other)]
+    if _only_hands_on(first) or not_finite(_inputs(first)):
+        is_literal = first.type == "Const" or any(
+            not np.ndim(value) and not_finite([value]) for value in _inputs(first)
+        )
+        if is_literal and not turning and role is ResultRole.VARIABLE:
+            # A variable that is filled with NaN or Inf on purpose.
+            return None
+        is_weight = first.type in ("ReadVariableOp", "ResourceGather")
+        if is_weight or not (is_literal and turning):
+            return _from_outside(chain, Phase.WEIGHT if is_weight else Phase.INPUT, reached)
+        # An Inf that was written on purpose, such as a mask, does harm only where it turns into NaN.
+        op = turning[0]
+    cause = causes.FirstNonFinite(
+        phase=Phase.FORWARD,
+        op=op.type,
+        value=not_finite(op.output_values) or NotFinite.NAN,
+        reached=reached,
+        operands=_operands(op),
+        in_float16=any(tensor.dtype == tf.float16 for tensor in op.output_values),
+    )
+    forward = set(flow.ancestors(losses))
+    if role is ResultRole.LOSS or op in forward:
+        return Origin(cause, op.location, (first.location, *(other.location for other in turning[:1])), (op.position,))
+    if role is ResultRole.VARIABLE:
+        return Origin(msgspec.structs.replace(cause, phase=Phase.UPDATE), op.location, (), (op.position,))
+    source = _differentiated(flow, op, forward) or op
+    cause = msgspec.structs.replace(cause, phase=Phase.BACKWARD, op=source.type, backward_op=op.type)
+    return Origin(cause, source.location, (op.location,), (source.position, op.position))
+
+
+def _from_outside(chain: list[LoggedOp], phase: Phase, reached: str) -> Origin:
+    """No op made the value, so the first one that computes with it is shown."""
+    first = chain[0]
+    user = next((op for op in chain if not _only_hands_on(op)), first)
+    value = not_finite([*_inputs(first), *first.output_values]) or NotFinite.NAN
+    return Origin(causes.FirstNonFinite(phase, user.type, value, reached), user.location, (), (user.position,))
+
+
+def _only_hands_on(op: LoggedOp) -> bool:
+    return op.type in PASSING or op.type.startswith(_FETCHES)
+
+
+def _turns_inf_into_nan(op: LoggedOp) -> bool:
+    return not_finite(op.output_values) is NotFinite.NAN and not_finite(_inputs(op)) is NotFinite.INF
+
+
+def _passes_it_on(op: Node) -> bool:
+    """Its output is not finite, or cannot be looked into, as a list of tensors or a variable cannot."""
+    if not isinstance(op, (RanOp, EagerOp)) or not carries_values(op):
+        return False
+    plain = [tensor for tensor in op.output_values if tensor.dtype not in (tf.variant, tf.resource)]
+    return not plain or not_finite(plain) is not None
+
+
+def _inputs(op: LoggedOp) -> list[np.ndarray]:
+    """An eager op can also take Python numbers and arrays."""
+    given = (op.arguments or {}).values() if isinstance(op, EagerOp) else ()
+    literals = [np.asarray(value) for value in given if isinstance(value, (float, np.ndarray, np.generic))]
+    return [*(tensors.host_view(t) for t in op.input_values if t.dtype.is_floating), *literals]
+
+
+def _differentiated(flow: Flow, op: Node, forward: set[Node]) -> Optional[Node]:
+    """The forward op that a backward op belongs to, judged by the forward tensors that it reads."""
+    level, fallback = [op], None
+    for _ in range(_DEEPEST_GRADIENT):
+        keys = [key for current in level for key in current.inputs]
+        all_producers = [flow.producers[key] for key in keys if key in flow.producers]
+        producers = [other for other in all_producers if other in forward]
+        consumers = [other for key in keys for other in flow.consumers.get(key, ()) if other in forward]
+        named = [other for other in producers if op.type == f"{other.type}Grad"]
+        singular = [other for other in (*consumers, *producers) if other.type in _SINGULAR]
+        if named or singular:
+            return (named or singular)[0]
+        fallback = fallback or next((other for other in producers if other.type not in PASSING), None)
+        level = [other for other in all_producers if other not in forward]
+    return fallback
+
+
+def _operands(op: LoggedOp) -> str:
+    """The inputs at the first element that went wrong, for an elementwise op."""
+    if isinstance(op, RanOp) and not op.is_whole:
+        return ""
+    output = next((tensors.host_view(t) for t in op.output_values if not_finite([t])), None)
+    inputs = [tensors.host_view(t) for t in op.input_values if t.dtype.is_floating]
+    if output is None or not inputs or any(array.shape not in ((), output.shape) for array in inputs):
+        return ""
+    index = int(np.argmin(np.isfinite(widened(output)).ravel()))
+    return ", ".join(excerpt(np.asarray(array.ravel()[index if array.ndim else 0])) for array in inputs)

@@ -4,14 +4,13 @@ from tftrace._compat import python_calls
 from tftrace._graphs import library
 from tftrace._log import causes
 from tftrace._log.evidence import Basis, Observation, Rule
-from tftrace._replay.engine.outcome import Outcome
-from tftrace._replay.engine.prepared_call import PreparedCall
-from tftrace._replay.engine.stops import Stop
-from tftrace._replay.engine.unstaging import array_writes_left_out, own_spot
-from tftrace._replay.experiments.candidates import one_by_one_then_together
 from tftrace._replay.experiments.compiler_mismatch import CompiledRuns, CompilerMismatch
-from tftrace._replay.experiments.python_mismatch import PythonMismatch
+from tftrace._replay.experiments.python_mismatch import PythonMismatch, one_by_one_then_together
 from tftrace._replay.experiments.reporter import Reporter
+from tftrace._replay.limits import Stop
+from tftrace._replay.outcomes.outcome import Outcome
+from tftrace._replay.running.prepared_call import PreparedCall
+from tftrace._replay.running.unstaging import array_writes_left_out, own_spot
 from tftrace._state import places
 from tftrace._state.source import syntax
 

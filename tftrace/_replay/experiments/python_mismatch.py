@@ -1,25 +1,30 @@
 """Eager code and its own trace, run with the same kernels, gave different results."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Optional
+from typing import Optional, TypeVar
 
+from tftrace._log import causes
 from tftrace._log.causes import Cause
 from tftrace._log.events import Location
-from tftrace._log.evidence import Basis, Intervention, Obstacle
-from tftrace._replay.engine import branches
-from tftrace._replay.engine.branches import Branch
-from tftrace._replay.engine.comparison import Mismatch, Reference
-from tftrace._replay.engine.executors import InterpretedGraph
-from tftrace._replay.engine.first_op import first_unmatched
-from tftrace._replay.engine.op_log import RanOp
-from tftrace._replay.engine.outcome import Outcome, Role
-from tftrace._replay.engine.prepared_call import BoundGraph, PreparedCall
-from tftrace._replay.engine.replayer import TOO_LARGE_TO_RETRACE, Replayer, Retrace
-from tftrace._replay.engine.unstaging import own_spot
+from tftrace._log.evidence import Basis, Intervention, Obstacle, Rule
 from tftrace._replay.experiments.reporter import Reporter, intervention, shown
+from tftrace._replay.ops.runner import RanOp
+from tftrace._replay.outcomes import branches
+from tftrace._replay.outcomes.branches import Branch
+from tftrace._replay.outcomes.comparison import Mismatch, Reference
+from tftrace._replay.outcomes.differing_ops import first_unmatched
+from tftrace._replay.outcomes.outcome import Outcome, ResultRole
+from tftrace._replay.running.executors import InterpretedGraph
+from tftrace._replay.running.prepared_call import BoundGraph, PreparedCall
+from tftrace._replay.running.replayer import TOO_LARGE_TO_RETRACE, Replayer, Retrace
+from tftrace._replay.running.unstaging import own_spot
 from tftrace._state import places
 from tftrace._state.places import Line, Owner, Spot
+
+T = TypeVar("T")
+# Each try is a run of the whole function, or a new trace of it.
+_MOST_TRIED_ALONE = 8
 
 
 class PythonMismatch:
@@ -40,7 +45,7 @@ class PythonMismatch:
 
     def _first_ops(self) -> tuple[Optional[RanOp], Optional[RanOp]]:
         eager, graph, first = self.eager, self.graph, self.mismatches[0]
-        if first.role is Role.ERROR:
+        if first.role is ResultRole.ERROR:
             return eager.ops.failed, graph.ops.failed
         return first_unmatched(eager, first.key_in(eager), graph), first_unmatched(graph, first.key_in(graph), eager)
 
@@ -130,3 +135,19 @@ class PythonMismatch:
             step=self.call.witness.step,
             made_up_input=self.call.is_made_up,
         )
+
+
+def one_by_one_then_together(candidates: Sequence[T]) -> list[Sequence[T]]:
+    """The likeliest come first. A difference may need several of them to be changed at once."""
+    alone: list[Sequence[T]] = [[candidate] for candidate in candidates[:_MOST_TRIED_ALONE]]
+    return [*alone, candidates] if len(candidates) > 1 else alone
+
+
+def unexplained(mismatch: PythonMismatch) -> bool:
+    """Reports a difference that every other experiment has left open. It is never confirmed."""
+    location = mismatch.op_location
+    where = location.source if location else mismatch.mismatches[0].name
+    mismatch.report(
+        causes.UnexplainedPython(where, mismatch.eager_op.type if mismatch.eager_op else None), Rule(), location
+    )
+    return True

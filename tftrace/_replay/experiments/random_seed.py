@@ -3,27 +3,27 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Callable, NamedTuple, Optional, Union
 
 import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import internals, op_traits
+from tftrace._compat import internals, op_traits, replaying, tensors
+from tftrace._compat.aliases import Tensor
 from tftrace._log import causes
 from tftrace._log.causes import SeedPattern
 from tftrace._log.events import Call, Event, Location, Seeded
 from tftrace._log.evidence import Basis, Difference, Observation, Obstacle, Rule
-from tftrace._replay.engine import real_kernels
-from tftrace._replay.engine.arrays import excerpt
-from tftrace._replay.engine.draws import UNSEEDED, Draw, Reseeding
-from tftrace._replay.engine.executors import EagerPython
-from tftrace._replay.engine.outcome import Outcome
-from tftrace._replay.engine.prepared_call import PreparedCall
-from tftrace._replay.engine.replayer import Replayer
-from tftrace._replay.engine.unstaging import own_spot
+from tftrace._replay.arrays import excerpt
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter
+from tftrace._replay.ops.draws import UNSEEDED, KernelDraw, Reseeding
+from tftrace._replay.outcomes.outcome import Outcome
+from tftrace._replay.running.executors import EagerPython
+from tftrace._replay.running.prepared_call import PreparedCall
+from tftrace._replay.running.replayer import Replayer
+from tftrace._replay.running.unstaging import own_spot
 from tftrace._state import places
 from tftrace._state.saved import SavedValue
 from tftrace._witness.recorded import Recorded
@@ -34,18 +34,32 @@ _FEWEST_RESTARTS = 3
 _MOST_DRAWS_PAIRED = 256
 
 # What eager code did, in order.
-Schedule = list[Union[Draw, Reseeding]]
+Schedule = list[Union[KernelDraw, Reseeding]]
+# One draw can equal another by chance, as a coin's does, so this many in a row are compared.
+_DRAWS = 24
+_SHUFFLED_ITEMS = 32
+
+
+class DrawPair(NamedTuple):
+    """Two draws, each with the draws that its kernel would give next."""
+
+    first: list[np.ndarray]
+    second: list[np.ndarray]
+
+    @property
+    def are_equal(self) -> bool:
+        return all(map(np.array_equal, self.first, self.second))
 
 
 class _Candidate(NamedTuple):
     """Two draws that the seeds say are equal in one mode only."""
 
     cause: causes.RepeatedDraws
-    draw: Draw
+    draw: KernelDraw
     # The eager runs, and the two draws in them.
     schedule: Schedule
-    eager: tuple[Draw, Draw]
-    run_in_graph: Callable[[], real_kernels.Pair]
+    eager: tuple[KernelDraw, KernelDraw]
+    run_in_graph: Callable[[], DrawPair]
     # The line to show, if not that of the draw, and a second one.
     location: Optional[Location] = None
     related: Optional[Location] = None
@@ -67,7 +81,7 @@ def kept_from_earlier_call(mismatch: PythonMismatch) -> bool:
     return removed is not None
 
 
-def _kept(draw: Draw) -> causes.RepeatedDraws:
+def _kept(draw: KernelDraw) -> causes.RepeatedDraws:
     caller = places.caller_spot(draw.stack)
     drawn_in = caller[2] if caller else None
     return causes.RepeatedDraws(SeedPattern.KEPT_DRAW, _name(draw), draw.seeds, drawn_in=drawn_in)
@@ -101,7 +115,7 @@ def repeated_draws(
         basis: Basis = Observation()
         differences = []
         try:
-            eager = real_kernels.Pair(*(_run_eagerly(candidate.schedule, draw) for draw in candidate.eager))
+            eager = DrawPair(*(_run_eagerly(candidate.schedule, draw) for draw in candidate.eager))
             in_graph = candidate.run_in_graph()
         except tf.errors.OpError:
             basis = Rule()
@@ -127,7 +141,7 @@ def repeated_draws(
 class _Search:
     """Works out from the seeds, without running a kernel, which draws of one call are worth a test."""
 
-    def __init__(self, replayer: Replayer, call: PreparedCall, drawn: list[Draw]) -> None:
+    def __init__(self, replayer: Replayer, call: PreparedCall, drawn: list[KernelDraw]) -> None:
         self._replayer, self._call, self._trace = replayer, call, replayer.trace
         # The draws of one run of the graph.
         self._drawn = drawn
@@ -141,7 +155,7 @@ class _Search:
         spots = [item.spot for item in runs[0] if isinstance(item, Reseeding) and item.spot]
         self._reseeded_at = places.locate(spots[0]) if spots else None
 
-    def kept_draw(self) -> Optional[Draw]:
+    def kept_draw(self) -> Optional[KernelDraw]:
         """A draw of the graph that eager code makes in its first call only."""
         if len(self._drawn) != len(self._first):
             return None
@@ -161,7 +175,7 @@ class _Search:
             yield from self._from_trace_to_trace(recorded)
         yield from self._across_reseeding(_seeds_before_calls(events, trace.event.id))
 
-    def _equal_eagerly(self, one: Draw, other: Draw) -> bool:
+    def _equal_eagerly(self, one: KernelDraw, other: KernelDraw) -> bool:
         return self._eager_places[one] == self._eager_places[other]
 
     def _from_call_to_call(self) -> Iterator[_Candidate]:
@@ -172,7 +186,7 @@ class _Search:
             if restarts == self._equal_eagerly(first, second):
                 continue
             cause = _cause(SeedPattern.EVERY_PASS if restarts else SeedPattern.SEED_INSIDE, draw)
-            run = functools.partial(real_kernels.in_two_passes if for_dataset else real_kernels.in_two_calls, draw)
+            run = functools.partial(in_two_passes if for_dataset else in_two_calls, draw)
             yield _Candidate(cause, draw, self._schedule, (first, second), run, None if restarts else self._reseeded_at)
 
     def _within_a_call(self) -> Iterator[_Candidate]:
@@ -182,9 +196,9 @@ class _Search:
             equal_eagerly = self._equal_eagerly(eager_one, eager_other)
             if equal_eagerly == (graph_places[one] == graph_places[other]):
                 continue
-            run = functools.partial(real_kernels.in_two_nodes, one, other)
+            run = functools.partial(in_two_nodes, one, other)
             if one.kernel == other.kernel:
-                run = functools.partial(real_kernels.in_two_calls, one)
+                run = functools.partial(in_two_calls, one)
             eager = eager_one, eager_other
             if equal_eagerly:
                 cause = _cause(SeedPattern.SEED_INSIDE, other)
@@ -207,7 +221,7 @@ class _Search:
         alike = sum(self._random_nodes(trace) == own for trace in siblings)
         if alike >= _FEWEST_RESTARTS:
             cause = causes.RepeatedDraws(SeedPattern.EVERY_TRACE, _name(draw), draw.seeds, traces=alike)
-            yield _Candidate(cause, draw, self._schedule, eager, functools.partial(real_kernels.in_two_graphs, draw))
+            yield _Candidate(cause, draw, self._schedule, eager, functools.partial(in_two_graphs, draw))
 
     def _random_nodes(self, trace: TraceFacts) -> list[tuple[int, int, str]]:
         """The seeds and the output shape of each."""
@@ -237,7 +251,7 @@ class _Search:
             if len(_draws(first)) == len(_draws(second)) == len(self._drawn):
                 cause = causes.RepeatedDraws(pattern, _name(draw), draw.seeds, later_seed=seeds[-1])
                 eager = _draws(first)[index], _draws(second)[index]
-                run = functools.partial(real_kernels.in_two_graphs, draw, self._uses_xla)
+                run = functools.partial(in_two_graphs, draw, self._uses_xla)
                 yield _Candidate(cause, draw, [*first, *second], eager, run, reseedings[-1].location)
                 return
 
@@ -247,24 +261,24 @@ class _Search:
             return [Reseeding(None), *EagerPython(self._call).run(scope).ops.draws]
 
 
-def _cause(pattern: SeedPattern, draw: Draw) -> causes.RepeatedDraws:
+def _cause(pattern: SeedPattern, draw: KernelDraw) -> causes.RepeatedDraws:
     return causes.RepeatedDraws(pattern, _name(draw), draw.seeds)
 
 
-def _name(draw: Draw) -> str:
+def _name(draw: KernelDraw) -> str:
     return "Shuffle" if draw.is_dataset else draw.op.type
 
 
-def _draws(schedule: Schedule) -> list[Draw]:
+def _draws(schedule: Schedule) -> list[KernelDraw]:
     """Of the stages of tf.data that draw, only those that shuffle through a buffer can be run apart."""
-    draws = [item for item in schedule if isinstance(item, Draw)]
+    draws = [item for item in schedule if isinstance(item, KernelDraw)]
     return [draw for draw in draws if not draw.is_dataset or "buffer_size" in draw.op.named_inputs]
 
 
-def _places_in_stream(schedule: Schedule) -> dict[Draw, Hashable]:
+def _places_in_stream(schedule: Schedule) -> dict[KernelDraw, Hashable]:
     """Draws with equal places give equal numbers."""
     positions: Counter[Hashable] = Counter()
-    found: dict[Draw, Hashable] = {}
+    found: dict[KernelDraw, Hashable] = {}
     for item in schedule:
         if isinstance(item, Reseeding):
             # set_seed drops every kernel.
@@ -277,15 +291,15 @@ def _places_in_stream(schedule: Schedule) -> dict[Draw, Hashable]:
     return found
 
 
-def _run_eagerly(schedule: Schedule, draw: Draw) -> list[np.ndarray]:
+def _run_eagerly(schedule: Schedule, draw: KernelDraw) -> list[np.ndarray]:
     """Eager ops of one type with the same attributes share a kernel, until `set_seed` drops it."""
-    earlier: list[Draw] = []
+    earlier: list[KernelDraw] = []
     for item in schedule[: schedule.index(draw)]:
         if isinstance(item, Reseeding):
             earlier.clear()
         elif (item.op.type, item.op.attrs) == (draw.op.type, draw.op.attrs):
             earlier.append(item)
-    return real_kernels.after(earlier, draw)
+    return draws_after(earlier, draw)
 
 
 def _seeds_before_calls(events: list[Event], trace: int) -> list[Seeded]:
@@ -298,3 +312,63 @@ def _seeds_before_calls(events: list[Event], trace: int) -> list[Seeded]:
             found.append(latest)
             latest = None
     return found
+
+
+def draws_after(earlier: Sequence[KernelDraw], draw: KernelDraw) -> list[np.ndarray]:
+    """From one kernel that has first made the `earlier` draws, which may have other sizes."""
+    if draw.is_dataset:
+        return in_two_graphs(draw).first
+    signature = [tf.TensorSpec(None, tensor.dtype) for tensor in draw.op.inputs]
+    kernel = tf.function(lambda *inputs: _add_op(draw, inputs), input_signature=signature, autograph=False)
+    for other in earlier:
+        kernel(*other.op.inputs)
+    return [tensors.host_view(kernel(*draw.op.inputs)) for _ in range(_DRAWS)]
+
+
+def in_two_calls(draw: KernelDraw) -> DrawPair:
+    graph = tf.function(lambda: _add_op(draw), autograph=False)
+    numbers = [tensors.host_view(graph()) for _ in range(_DRAWS + 1)]
+    return DrawPair(numbers[:-1], numbers[1:])
+
+
+def in_two_nodes(first: KernelDraw, second: KernelDraw) -> DrawPair:
+    graph = tf.function(lambda: (_add_op(first), _add_op(second)), autograph=False)
+    calls = [graph() for _ in range(_DRAWS)]
+    return DrawPair([tensors.host_view(one) for one, _ in calls], [tensors.host_view(other) for _, other in calls])
+
+
+def in_two_graphs(draw: KernelDraw, xla: bool = False) -> DrawPair:
+    """As two traces have it, or one trace before and after `set_seed` has dropped its kernels."""
+    graphs = [tf.function(lambda: _add_op(draw), autograph=False, jit_compile=xla) for _ in range(2)]
+    return DrawPair(*([tensors.host_view(graph()) for _ in range(_DRAWS)] for graph in graphs))
+
+
+def in_two_passes(draw: KernelDraw) -> DrawPair:
+    """As the function of a dataset."""
+    dataset = tf.data.Dataset.range(_DRAWS).map(tf.autograph.experimental.do_not_convert(lambda _: _add_op(draw)))
+    return DrawPair(*([tensors.host_view(element) for element in dataset] for _ in range(2)))
+
+
+def _add_op(draw: KernelDraw, inputs: Sequence[Tensor] = ()) -> Tensor:
+    """Adds the op to the graph that is being traced, and gives its first output."""
+    if draw.is_dataset:
+        return _shuffled_range(*draw.seeds)
+    op = draw.op._replace(inputs=list(inputs or draw.op.inputs))
+    return replaying.call_raw_op(op.type, {**op.settings, **op.named_inputs})[0]
+
+
+def _shuffled_range(seed: int, op_seed: int) -> Tensor:
+    """`Dataset.shuffle` would make seeds of its own."""
+    ops, size = tf.raw_ops, _SHUFFLED_ITEMS
+    items = {"output_types": [tf.int64], "output_shapes": [[]]}
+    batch = {"output_types": [tf.int64], "output_shapes": [[None]]}
+    shuffled = ops.ShuffleDatasetV3(
+        input_dataset=ops.RangeDataset(start=0, stop=size, step=1, **items),
+        buffer_size=size,
+        seed=seed,
+        seed2=op_seed,
+        seed_generator=ops.DummySeedGenerator(),
+        **items,
+    )
+    whole = ops.BatchDataset(input_dataset=shuffled, batch_size=size, **batch)
+    return ops.DatasetToSingleElement(dataset=whole, **batch)[0]

@@ -7,10 +7,10 @@ from tftrace._log.causes import Cause
 from tftrace._log.events import Event, Location
 from tftrace._log.evidence import Basis, Cleared, Difference, Evidence, Intervention, NotReplayed, Obstacle, Rule
 from tftrace._log.kinds import Kind
-from tftrace._replay.engine import comparison
-from tftrace._replay.engine.comparison import Mismatch
-from tftrace._replay.engine.outcome import Outcome, Role
-from tftrace._replay.engine.prepared_call import PreparedCall
+from tftrace._replay.outcomes import comparison
+from tftrace._replay.outcomes.comparison import Mismatch
+from tftrace._replay.outcomes.outcome import Outcome, ResultRole
+from tftrace._replay.running.prepared_call import PreparedCall
 from tftrace._state import places
 from tftrace._state.places import Spot
 from tftrace._witness.traces import TraceFacts
@@ -71,21 +71,21 @@ class Reporter:
 
 def shown(mismatches: Iterable[Mismatch]) -> list[Difference]:
     """A few to show: the first of each role, and of the gradients the smallest, which is the easiest to read."""
-    by_role: dict[Role, Mismatch] = {}
+    by_role: dict[ResultRole, Mismatch] = {}
     for mismatch in mismatches:
         best = by_role.setdefault(mismatch.role, mismatch)
-        if mismatch.role is Role.GRADIENT and _elements(mismatch) < _elements(best):
+        if mismatch.role is ResultRole.GRADIENT and _elements(mismatch) < _elements(best):
             by_role[mismatch.role] = mismatch
-    loss, output = by_role.get(Role.LOSS), by_role.get(Role.OUTPUT)
+    loss, output = by_role.get(ResultRole.LOSS), by_role.get(ResultRole.OUTPUT)
     if loss and output and (loss.size, loss.scale) == (output.size, output.scale):
         # The function returns its loss.
-        del by_role[Role.LOSS]
+        del by_role[ResultRole.LOSS]
     return [mismatch.difference() for mismatch in list(by_role.values())[:_MOST_DIFFERENCES]]
 
 
 def intervention(before: Mismatch, first: Outcome, second: Outcome) -> Intervention:
     """The two outcomes are those that were compared after the cause had been taken away."""
-    result = "how the call ends" if before.role is Role.ERROR else before.name
+    result = "how the call ends" if before.role is ResultRole.ERROR else before.name
     return Intervention(result, float(before.size), float(comparison.size_in(before, first, second)))
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple, Optional
@@ -10,22 +11,21 @@ import numpy as np
 import tensorflow as tf
 
 from tftrace._compat import functions, tensors
-from tftrace._compat.aliases import Tensor
+from tftrace._compat.aliases import Operation, Tensor
 from tftrace._log import causes
 from tftrace._log.causes import Cause
 from tftrace._log.events import Failure, Location
 from tftrace._log.evidence import Observation
 from tftrace._log.kinds import Kind
 from tftrace._log.trace_problems import GRAPH_ONLY, TraceProblem, gist
-from tftrace._replay.engine import branches
-from tftrace._replay.engine.branches import Piece
-from tftrace._replay.engine.comparison import stop_for
-from tftrace._replay.engine.executors import EagerPython
-from tftrace._replay.engine.follower import PythonFollower
-from tftrace._replay.engine.lost_shape import op_that_lost_shape
-from tftrace._replay.engine.python_values import TENSOR, VARIABLE, glimpse_of, in_words, lacks_a_size
-from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.experiments.reporter import Reporter
+from tftrace._replay.outcomes import branches
+from tftrace._replay.outcomes.branches import Piece
+from tftrace._replay.outcomes.comparison import stop_for
+from tftrace._replay.running.executors import EagerPython
+from tftrace._replay.running.replayer import Replayer
+from tftrace._replay.sandbox.follower import PythonFollower
+from tftrace._replay.sandbox.python_values import TENSOR, VARIABLE, glimpse_of, in_words, lacks_a_size
 from tftrace._state import places
 from tftrace._state.places import Spot
 from tftrace._state.saved import SavedValue
@@ -201,3 +201,25 @@ def _needed_store(failure: Failure, stores: list[TensorStore]) -> TensorStore:
         if any(tensors.is_symbolic(leaf) and leaf.name in failure.message for leaf in store.route.save().leaves()):
             return store
     return stores[0]
+
+
+def op_that_lost_shape(tensor: Tensor) -> Optional[Operation]:
+    """None where the tensor came into the graph like that, as a batch of any size does."""
+    while tensor.op.inputs:
+        op, vaguest = tensor.op, max(tensor.op.inputs, key=_unknown_sizes)
+        unknown_before = _unknown_sizes(vaguest)
+        # An op that broadcasts has more unknown sizes than any one input, and yet has lost none.
+        may_lose = not unknown_before or tensor.shape.rank is None or any(map(_is_computed_size, op.inputs))
+        if unknown_before < _unknown_sizes(tensor) and may_lose:
+            return op
+        tensor = vaguest
+    return None
+
+
+def _unknown_sizes(tensor: Tensor) -> float:
+    shape = tensors.static_shape(tensor)
+    return math.inf if shape is None else shape.count(None)
+
+
+def _is_computed_size(tensor: Tensor) -> bool:
+    return tensor.dtype.is_integer and tensor.shape.is_fully_defined() and tf.get_static_value(tensor) is None

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple, Optional
+from typing import Callable, NamedTuple, Optional, Union
 
 import numpy as np
 import tensorflow as tf
@@ -15,17 +15,16 @@ from tftrace._graphs.eager_program import EagerOp
 from tftrace._log import causes
 from tftrace._log.events import Location
 from tftrace._log.evidence import Observation
-from tftrace._replay.engine.arrays import distance, widened
-from tftrace._replay.engine.draws import Reseeding
-from tftrace._replay.engine.op_log import rerunnable
-from tftrace._replay.engine.op_runner import RunOptions
-from tftrace._replay.engine.outcome import Outcome
-from tftrace._replay.engine.prepared_call import PreparedCall
-from tftrace._replay.engine.replayer import Replayer
-from tftrace._replay.engine.sandbox import Sandbox
-from tftrace._replay.engine.scope import Scope
-from tftrace._replay.engine.slopes import PRECISIONS, Slopes, slope_mismatch
+from tftrace._replay.arrays import distance, widened
 from tftrace._replay.experiments.reporter import Reporter, on_real_input
+from tftrace._replay.ops.draws import Reseeding
+from tftrace._replay.ops.kernels import TENSOR_FLOAT_EPSILON
+from tftrace._replay.ops.runner import RunOptions, rerunnable
+from tftrace._replay.outcomes.outcome import Outcome
+from tftrace._replay.running.prepared_call import PreparedCall
+from tftrace._replay.running.replayer import Replayer
+from tftrace._replay.running.scope import Scope
+from tftrace._replay.sandbox.sandbox import Sandbox
 from tftrace._state import places
 from tftrace._witness.gradients import CustomGradient
 from tftrace._witness.recorded import Recorded
@@ -43,6 +42,13 @@ class WrongGradient(NamedTuple):
     cause: causes.Cause
     location: Optional[Location]
     related: tuple[Location, ...] = ()
+
+
+class Slopes(NamedTuple):
+    """Along one direction: what the tape says, and what finite differences measure."""
+
+    stated: float
+    measured: float
 
 
 def in_call(replayer: Replayer, reporter: Reporter, call: PreparedCall, eager: Outcome, graph: Outcome) -> None:
@@ -227,3 +233,65 @@ def _label_sums(op: EagerOp) -> Optional[causes.LabelSums]:
         return None
     sums = widened(tensors.host_view(op.input_values[1])).sum(axis=-1)
     return None if np.allclose(sums, 1, atol=1e-3) else causes.LabelSums(op.type, float(sums.min()), float(sums.max()))
+
+
+class Precision(NamedTuple):
+    """How finely a slope can be measured in one dtype."""
+
+    # Relative to the size of the input.
+    step: float
+    # The disagreement that counts.
+    tolerance: float
+
+
+PRECISIONS = {"float64": Precision(1e-6, 1e-3), "float32": Precision(3e-3, 3e-2)}
+_TENSOR_FLOAT = Precision(5e-2, 6e-2)
+
+
+def slope_mismatch(
+    function: Callable[[Tensor], Tensor],
+    point: Tensor,
+    weights: Optional[np.ndarray] = None,
+    source: Union[Tensor, Variable, None] = None,
+    coarse_products: bool = False,
+) -> Optional[Slopes]:
+    """None unless the function is smooth at the point and its gradient is not its slope.
+
+    `weights` say how much each element of the value counts. `source` is what to differentiate by, if not the point.
+    """
+    is_coarse = coarse_products and point.dtype == tf.float32
+    step, tolerance = _TENSOR_FLOAT if is_coarse else PRECISIONS[point.dtype.name]
+    generator = np.random.default_rng(0)
+    with tf.GradientTape() as tape:
+        tape.watch(point)
+        value = function(point)
+    if weights is None:
+        # Small, so that a gradient which clips what it is given is not mistaken for a wrong one.
+        weights = 1e-3 * generator.uniform(0.5, 1.5, value.shape)
+        # Passing a gradient on where the value is flat, as through a clip, is a straight-through estimator.
+        uneven = tf.cast(np.random.default_rng(1).uniform(0.5, 1, point.shape), point.dtype)
+        weights = weights * (function(point + step * (tf.abs(point) + 1) * uneven) != value).numpy()
+    gradient = tape.gradient(value, point if source is None else source, output_gradients=tf.cast(weights, value.dtype))
+    if gradient is None or np.array_equal(value, point):
+        # A gradient that is withheld, reversed or scaled around an identity is meant.
+        return None
+    stated = tensors.host_view(tf.convert_to_tensor(gradient)).astype(float)
+    at, middle = tensors.host_view(point).astype(float), tensors.host_view(value).astype(float)
+    size = step * np.maximum(np.abs(at), 1e-2 * np.abs(at).max(initial=0) or 1e-2)
+    for signs in (np.where(stated < 0, -1, 1), generator.choice([-1, 1], at.shape)):
+        direction = size * signs * generator.uniform(0.5, 1, at.shape)
+        below = tensors.host_view(function(tf.cast(at - direction, point.dtype)))
+        above = tensors.host_view(function(tf.cast(at + direction, point.dtype)))
+        left, right = np.sum((middle - below) * weights), np.sum((above - middle) * weights)
+        measured, claimed = (left + right) / 2, np.sum(stated * direction)
+        scale = max(np.sum(np.abs(stated * direction)), abs(measured))
+        rounding = 8 * np.finfo(below.dtype).eps * np.sum(np.abs(middle * weights))
+        if is_coarse:
+            # These errors are independent, and so mostly cancel in the sum.
+            rounding += 8 * TENSOR_FLOAT_EPSILON * np.linalg.norm(middle * weights)
+        # Unequal sides mean a kink.
+        kink = 2 * abs(left - right)
+        if measured and abs(measured - claimed) > tolerance * scale + kink + rounding:
+            length = np.linalg.norm(direction) * np.abs(weights).mean()
+            return Slopes(float(claimed / length), float(measured / length))
+    return None

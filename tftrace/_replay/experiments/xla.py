@@ -3,13 +3,13 @@
 from tftrace._compat import op_traits
 from tftrace._log import causes
 from tftrace._log.evidence import Intervention, Observation
-from tftrace._replay.engine.compiled_copy import EVERY_PASS, clusters_automatically
-from tftrace._replay.engine.executors import RecordedCall
-from tftrace._replay.engine.outcome import Outcome
-from tftrace._replay.engine.prepared_call import PreparedCall
-from tftrace._replay.engine.replayer import Replayer
 from tftrace._replay.experiments.compiler_mismatch import CompilerMismatch
 from tftrace._replay.experiments.reporter import Reporter, shown
+from tftrace._replay.outcomes.outcome import Outcome
+from tftrace._replay.running.compiled_copy import EVERY_PASS, clusters_automatically
+from tftrace._replay.running.executors import RecordedCall
+from tftrace._replay.running.prepared_call import PreparedCall
+from tftrace._replay.running.replayer import Replayer
 
 
 def explain(mismatch: CompilerMismatch) -> bool:

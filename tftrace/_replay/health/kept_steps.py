@@ -13,10 +13,10 @@ from tftrace._graphs.dataflow import carries_values
 from tftrace._log.comparison import KeptStep
 from tftrace._log.events import Event, Gradient
 from tftrace._log.health import Training
-from tftrace._replay.engine.draws import SharedDraws
-from tftrace._replay.engine.sandbox import Sandbox
-from tftrace._replay.engine.stops import Stop
+from tftrace._replay.limits import Stop
+from tftrace._replay.ops.draws import SharedDraws
 from tftrace._replay.same_step.step_run import RunnableStep, Setup, Sort, StepOp, StepResult, StepRun
+from tftrace._replay.sandbox.sandbox import Sandbox
 from tftrace._witness.calls import VariableValue
 from tftrace._witness.recorded import Steps
 

@@ -11,7 +11,7 @@ from tftrace._graphs import loss_forms
 from tftrace._graphs.dataflow import Node
 from tftrace._log import causes
 from tftrace._log.evidence import Observation
-from tftrace._replay.engine.arrays import EPSILON, widened
+from tftrace._replay.arrays import EPSILON, widened
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._replay.health.kept_steps import KeptSteps, TrainingStep
 from tftrace._replay.same_step.marks import Mark, mark_of

@@ -7,10 +7,10 @@ from tftrace._log import causes
 from tftrace._log.events import Location
 from tftrace._log.evidence import Observation
 from tftrace._log.health import Climb
-from tftrace._replay.engine.arrays import widened
-from tftrace._replay.engine.stops import Stop
+from tftrace._replay.arrays import widened
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._replay.health.kept_steps import KeptSteps, TrainingStep
+from tftrace._replay.limits import Stop
 from tftrace._replay.same_step.step_run import ResultId, Sort
 
 _SHARES = (0.1, 0.01, 1e-3, 1e-4, 1e-6, 1e-9)

@@ -9,7 +9,7 @@ from tftrace._compat.aliases import TensorKey
 from tftrace._graphs import loss_forms
 from tftrace._log import causes
 from tftrace._log.evidence import Observation
-from tftrace._replay.engine.arrays import widened
+from tftrace._replay.arrays import widened
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._replay.health.kept_steps import KeptSteps, TrainingStep
 from tftrace._replay.same_step.step_run import StepOp, StepRun

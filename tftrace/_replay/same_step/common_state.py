@@ -12,7 +12,7 @@ import tensorflow as tf
 from tftrace._compat import op_traits, tensors
 from tftrace._compat.aliases import Tensor, TensorKey
 from tftrace._graphs import dataflow
-from tftrace._replay.engine.stops import Stop
+from tftrace._replay.limits import Stop
 from tftrace._replay.same_step.step_run import Port, RunnableStep, Setup, StepOp, StepRun
 from tftrace._witness.calls import VariableValue
 

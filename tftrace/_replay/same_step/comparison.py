@@ -13,15 +13,15 @@ import numpy as np
 from tftrace._compat import op_traits, tensors
 from tftrace._compat.aliases import Tensor
 from tftrace._log.same_step import OpDifference, ShownOp, StepComparison, StepPair, StepPhase
-from tftrace._replay.engine.arrays import EPSILON
-from tftrace._replay.engine.draws import SharedDraws
-from tftrace._replay.engine.noise import Noise
-from tftrace._replay.engine.sandbox import Sandbox
-from tftrace._replay.same_step import common_state, differences, walk
+from tftrace._replay.arrays import EPSILON
+from tftrace._replay.ops.draws import SharedDraws
+from tftrace._replay.ops.kernels import Noise
+from tftrace._replay.same_step import common_state, walk
 from tftrace._replay.same_step.common_state import OwnRun, Unpairable
 from tftrace._replay.same_step.marks import mark_of, ratio_of
 from tftrace._replay.same_step.step_run import Port, ResultId, RunnableStep, Setup, Sort, StepOp, StepResult, StepRun
 from tftrace._replay.same_step.walk import Region, View
+from tftrace._replay.sandbox.sandbox import Sandbox
 from tftrace._witness.recorded import StepWitness
 
 # How far above the measured rounding a difference must be.
@@ -349,9 +349,9 @@ class _Comparison:
             views, results = self._views(), self._results(both)
             regions = Region(views[0], views[1], results[0]), Region(views[1], views[0], results[1])
             place = self._exchange(both, regions)
-            difference = differences.describe(both.own, regions, place, self._lone)
-            if difference and (not found or differences.is_another_cause(difference)):
-                is_known = any(differences.is_same_place(each, difference) for each in (*self._found, *found))
+            difference = walk.describe(both.own, regions, place, self._lone)
+            if difference and (not found or walk.is_another_cause(difference)):
+                is_known = any(walk.is_same_place(each, difference) for each in (*self._found, *found))
                 found += [] if is_known else [difference._replace(phase=phase or difference.phase)]
             if place is None:
                 break

@@ -7,7 +7,7 @@ from typing import NamedTuple, Optional
 import numpy as np
 
 from tftrace._log import sketches
-from tftrace._replay.engine.arrays import EPSILON
+from tftrace._replay.arrays import EPSILON
 
 _BUCKETS = 31
 _FEW = 4

@@ -7,11 +7,11 @@ import numpy as np
 
 from tftrace._log.events import SavedCall
 from tftrace._log.same_step import SAME_START, StepComparison, StepPair
-from tftrace._replay.engine.sandbox import Sandbox
-from tftrace._replay.engine.stops import OutOfTime, Stop
-from tftrace._replay.progress import ProgressLine
+from tftrace._replay.jobs import ProgressLine
+from tftrace._replay.limits import OutOfTime, Stop
 from tftrace._replay.same_step.common_state import Unpairable
 from tftrace._replay.same_step.comparison import compare_steps
+from tftrace._replay.sandbox.sandbox import Sandbox
 from tftrace._replay.saved import loading
 from tftrace._replay.saved.graphs import ForbiddenOp
 from tftrace._witness.recorded import Steps

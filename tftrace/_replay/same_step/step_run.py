@@ -18,18 +18,16 @@ from tftrace._graphs import dataflow, library
 from tftrace._graphs.dataflow import Flow, Node
 from tftrace._graphs.gradients import densify
 from tftrace._log.events import Source
-from tftrace._replay.engine.arrays import EPSILON
-from tftrace._replay.engine.comparison import stop_for
-from tftrace._replay.engine.draws import SharedDraws
-from tftrace._replay.engine.interpreter import GraphPath, Interpreter
-from tftrace._replay.engine.noise import Noise
-from tftrace._replay.engine.op_runner import OpOrigin, OpRunner, RunOptions
-from tftrace._replay.engine.run import RunInProgress
-from tftrace._replay.engine.sandbox import Sandbox
-from tftrace._replay.engine.saved_graph import SavedGraph
-from tftrace._replay.engine.scope import Scope
-from tftrace._replay.engine.stops import Stop
+from tftrace._replay.arrays import EPSILON
+from tftrace._replay.limits import Stop
+from tftrace._replay.ops.draws import SharedDraws
+from tftrace._replay.ops.interpreter import GraphPath, Interpreter, SavedGraph
+from tftrace._replay.ops.kernels import Noise
+from tftrace._replay.ops.runner import OpOrigin, OpRunner, RunOptions
+from tftrace._replay.outcomes.comparison import stop_for
+from tftrace._replay.running.scope import RunInProgress, Scope
 from tftrace._replay.same_step.marks import Mark, mark_of
+from tftrace._replay.sandbox.sandbox import Sandbox
 from tftrace._witness.calls import VariableValue
 from tftrace._witness.recorded import StepWitness
 

@@ -10,8 +10,8 @@ from tftrace._compat.aliases import AttrValue, FunctionDef, NodeDef
 from tftrace._graphs import library
 from tftrace._log.disk import call_file
 from tftrace._log.events import Location
-from tftrace._replay.engine.op_runner import OUTSIDE_EFFECTS
-from tftrace._replay.engine.saved_graph import SavedGraph, SavedLibrary
+from tftrace._replay.ops.interpreter import SavedGraph, SavedLibrary
+from tftrace._replay.ops.runner import OUTSIDE_EFFECTS
 from tftrace._witness.gradients import GraphGradient
 
 # The engine runs these by walking their functions.

@@ -6,22 +6,27 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Callable, NamedTuple, Optional, TypeVar
 
+import tensorflow as tf
+
 from tftrace._child import Crashes
 from tftrace._compat import devices
 from tftrace._errors import LogError
 from tftrace._log.disk import call_file
 from tftrace._log.disk.call_file import Compilers
 from tftrace._log.events import Event, InternalError, Occasion, SavedCall, Trace, saved_calls_in
-from tftrace._log.evidence import NotReplayed, Obstacle, ReplayStarted
-from tftrace._replay.engine import kernels
-from tftrace._replay.engine.replayer import Replayer
-from tftrace._replay.engine.sandbox import Sandbox
-from tftrace._replay.experiments import non_finite
+from tftrace._log.evidence import Agreement, NotReplayed, Obstacle, Replayed, ReplayStarted
+from tftrace._replay.compiler_check import CompilerCheck
+from tftrace._replay.experiments import non_finite, wrong_gradient
+from tftrace._replay.experiments.reporter import Reporter
 from tftrace._replay.jobs import Job, JobRunner
+from tftrace._replay.ops import kernels
+from tftrace._replay.outcomes.comparison import stop_for
+from tftrace._replay.running.replayer import Replayer
+from tftrace._replay.sandbox.sandbox import Sandbox
 from tftrace._replay.saved import loading
-from tftrace._replay.saved.examination import examine
 from tftrace._replay.saved.graphs import ForbiddenOp
 from tftrace._state import places
+from tftrace._witness.calls import Witness
 from tftrace._witness.traces import TraceFacts
 
 T = TypeVar("T")
@@ -139,3 +144,32 @@ class _Session:
         calls = [(replayer_for(trace), witness) for trace in recorded.traces for witness in trace.witnesses]
         spoiling = [witness for replayer, witness in calls if examine(replayer, witness, emit)]
         non_finite.first_origins(self._sandbox, recorded, spoiling, replayer_for, emit)
+
+
+def examine(replayer: Replayer, witness: Witness, emit: Callable[[Event], None]) -> bool:
+    """Returns whether the call turns a weight into NaN."""
+    trace, call = replayer.trace, replayer.prepare(witness)
+    reporter = Reporter(trace, emit)
+    graph = replayer.known_interpreted(call)
+    if graph.stop:
+        raise graph.stop
+    if graph.error and not isinstance(graph.error, tf.errors.OpError):
+        raise stop_for("its saved graph", graph.error)
+    if call.short_loops:
+        reason = f"its loops are long, so each was ended after {call.short_loops.passes} passes"
+        reporter.leave_out(Obstacle.SAMPLED, reason)
+    checked = CompilerCheck(replayer, reporter).check(call, graph)
+    if not checked.differs and graph.error is None:
+        wrong_gradient.in_graph(replayer, reporter, call, graph)
+    emit(
+        Replayed(
+            trace=trace.event.id,
+            function=trace.event.function,
+            outcome=Agreement.DIFFERS if checked.differs else Agreement.SAME,
+            compiled=checked.was_compiled,
+            eager=False,
+            raised=graph.error is not None,
+            made_up_input=call.is_made_up,
+        )
+    )
+    return non_finite.spoils_a_weight(trace, graph)
