@@ -43,9 +43,12 @@ def test_imports_go_one_way(layer):
 
 
 def test_the_engine_of_replay_knows_no_experiment():
-    imported = {name for path in (PACKAGE / "_replay" / "engine").glob("*.py") for name in imports_of(path)}
-    from_replay = {name for name in imported if name.startswith("tftrace._replay")}
-    assert from_replay and [name for name in from_replay if not name.startswith("tftrace._replay.engine")] == []
+    known = {"arrays", "limits"}
+    for folder in ("ops", "sandbox", "outcomes", "running"):
+        known.add(folder)
+        imported = {name for path in (PACKAGE / "_replay" / folder).glob("*.py") for name in imports_of(path)}
+        parts = {name.split(".")[2] for name in imported if name.startswith("tftrace._replay.")}
+        assert parts and parts <= known
 
 
 def test_only_compat_imports_private_parts():

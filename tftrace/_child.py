@@ -123,17 +123,21 @@ def past_crashes(attempt: Callable[[Crashes], T], most: float = math.inf) -> T:
 
 
 def environment() -> dict[str, str]:
-    """For a new process that finds the same packages as this one, and takes only the GPU memory that it needs."""
+    """Returns the environment for a new process.
+
+    That process finds the same packages as this one, and takes only the GPU memory that it needs.
+    """
     folders = [os.path.abspath(folder) for folder in sys.path]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(folders), "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 
 
 def last_line(output: bytes) -> str:
+    """Returns the last line that a process wrote."""
     return output.decode(errors="replace").strip().rpartition("\n")[2][:_LONGEST_LAST_WORDS]
 
 
 def serve() -> None:
-    """The child's side: answers each request until the parent has gone."""
+    """Answers each request in the child, until the parent has gone."""
     # Whatever is printed from here on, by native code too, must not end up among the answers.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

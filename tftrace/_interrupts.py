@@ -8,7 +8,7 @@ from typing import Callable, Optional, Union
 
 
 class HeldInterrupt:
-    """Inside the block a SIGINT is only noted. The program's own handler gets it at the end."""
+    """Holds Ctrl-C back inside a block. The program's own handler gets it at the end."""
 
     def __init__(self, on_repeat: Callable[[], None] = lambda: None) -> None:
         self.arrived = False
@@ -46,7 +46,10 @@ class _FromHandler(BaseException):
 
 
 class HeldSignals:
-    """Inside the block, a signal other than SIGINT reaches the program's handler only at `deliver`, or at the end."""
+    """Holds all signals but SIGINT back inside a block.
+
+    They reach the program's handlers at `deliver`, or at the end.
+    """
 
     def __init__(self) -> None:
         self._handlers: dict[int, Callable[[int, Optional[FrameType]], object]] = {}

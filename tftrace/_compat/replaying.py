@@ -1,4 +1,4 @@
-"""The private names of TensorFlow that only a replay needs."""
+"""Wraps the private names of TensorFlow that only a replay needs."""
 
 import functools
 import inspect
@@ -104,12 +104,12 @@ class OpCall(NamedTuple):
 
     @property
     def settings(self) -> dict[str, Nest]:
-        """Its attributes, by name."""
+        """Returns the op's attributes, by name."""
         return dict(zip(self.attrs[::2], self.attrs[1::2]))
 
     @property
     def named_inputs(self) -> dict[str, Tensor]:
-        """For an op that takes no lists of tensors."""
+        """Returns the op's inputs by name. It does not work for an op that takes lists of tensors."""
         return dict(zip((arg.name for arg in op_def(self.type).input_arg), self.inputs))
 
 
@@ -133,11 +133,15 @@ def call_raw_op(op_type: str, arguments: Mapping[str, Nest]) -> list[Tensor]:
 
 
 def are_eager(values: Sequence[object]) -> bool:
+    """Says whether all the values are eager tensors."""
     return set(map(type, values)) <= {EagerTensor}
 
 
 def handles_in(values: Sequence[Tensor]) -> list[Tensor]:
-    """Those that are resources. Every op asks this, and `dtype` would cost Python calls under the trace function."""
+    """Returns the tensors that are resources.
+
+    Every op asks this, and `dtype` would cost Python calls under the trace function.
+    """
     found = []
     for value in values:
         dtype = value._datatype_enum() if type(value) is EagerTensor else value.dtype
@@ -147,21 +151,29 @@ def handles_in(values: Sequence[Tensor]) -> list[Tensor]:
 
 
 def writes_files_natively(file: str) -> bool:
+    """Says whether this file of TensorFlow's writes files in a way that no audit hook sees."""
     return places.is_tensorflow(file) and any(part in file.replace("\\", "/") for part in _FILE_MODULES)
 
 
 def tracks_attributes(file: str) -> bool:
+    """Says whether this file of TensorFlow's keeps track of an object's attributes."""
     return places.is_tensorflow(file) and any(part in file.replace("\\", "/") for part in _TRACKING_MODULES)
 
 
 def writes_for_itself(file: str) -> bool:
-    """AutoGraph writes its code to files, and a strategy starts a thread for each replica."""
+    """Says whether this file of TensorFlow's has outside effects that a replay needs.
+
+    AutoGraph writes its code to files, and a strategy starts a thread for each replica.
+    """
     parts = ("/python/autograph/", "/python/distribute/mirrored_run")
     return places.is_tensorflow(file) and any(part in file.replace("\\", "/") for part in parts)
 
 
 def only_reads_files(frame: FrameType) -> bool:
-    """For a frame of such a module. A file of `tf.io.gfile` is harmless for as long as it is not written."""
+    """Says whether a frame of a module that writes files natively is harmless.
+
+    A file of `tf.io.gfile` is harmless for as long as it is not written.
+    """
     name, file = frame.f_code.co_name, frame.f_locals.get("self")
     if name.startswith(_FILE_READS):
         return True
@@ -170,13 +182,13 @@ def only_reads_files(frame: FrameType) -> bool:
 
 
 def op_call(args: Args) -> OpCall:
-    """From the arguments of `TFE_Py_Execute`."""
+    """Makes an `OpCall` from the arguments of `TFE_Py_Execute`."""
     inputs, attrs = op_calls.slow_inputs_and_attrs(args)
     return OpCall(op_calls.op_type(False, args), inputs, tuple(attrs), op_calls.slow_output_count(args))
 
 
 def gradient_arguments(args: Args, kwargs: Kwargs) -> tuple[Nest, Nest]:
-    """The target and the sources, from the arguments of `GradientTape.gradient`."""
+    """Returns the target and the sources, from the arguments of `GradientTape.gradient`."""
     named = {**dict(zip(("target", "sources"), args)), **kwargs}
     return named["target"], named["sources"]
 
@@ -184,14 +196,14 @@ def gradient_arguments(args: Args, kwargs: Kwargs) -> tuple[Nest, Nest]:
 def cond_branches(
     pred: Tensor, true_fn: Callable[[], Nest], false_fn: Callable[[], Nest], name: Optional[str] = None
 ) -> tuple[Callable[[], Nest], Callable[[], Nest]]:
-    """From the arguments of `COND`, in the order of the index that selects them: False is 0."""
+    """Picks the branches from the arguments of `COND`, in the order of the index that selects them: False is 0."""
     return false_fn, true_fn
 
 
 def unrolled_loop(
     passes: int, cond: Callable[..., Nest], body: Callable[..., Nest], loop_vars: Nest, **options: object
 ) -> Nest:
-    """What `WHILE` returns for these arguments, made by calling its body so many times in Python."""
+    """Gives what `WHILE` returns for these arguments, by calling its body so many times in Python."""
     values = tf.nest.map_structure(_as_loop_variable, list(loop_vars))
     for _ in range(passes):
         cond(*values)
@@ -205,7 +217,7 @@ def unrolled_loop(
 
 
 def is_for_over_a_dataset(registry: object, value: object) -> bool:
-    """From the arguments of `FOR_LOOKUP`."""
+    """Says whether these arguments of `FOR_LOOKUP` are those of a `for` over a dataset."""
     return registry is control_flow.for_loop_registry and isinstance(value, tf.data.Dataset)
 
 
@@ -219,7 +231,7 @@ def unrolled_dataset_loop(
 
 @functools.cache
 def eager_while_line() -> tuple[str, int]:
-    """The file and line of the Python loop that `tf.while_loop` is eagerly."""
+    """Returns the file and line of the Python loop that `tf.while_loop` is eagerly."""
     function = inspect.unwrap(while_loop.while_loop)
     lines, first = inspect.getsourcelines(function)
     offset = [line.strip() for line in lines].index("while cond(*loop_vars):")
@@ -227,7 +239,7 @@ def eager_while_line() -> tuple[str, int]:
 
 
 def recomputed_block(function: Callable[..., Nest]) -> Optional[Callable[..., Nest]]:
-    """What `tf.recompute_grad` was given, where this is the function with a custom gradient that it made of it."""
+    """Returns the block that `tf.recompute_grad` was given, if it made this function of it."""
     code = getattr(function, "__code__", None)
     if code is None or not any(code is inner for inner in inspect.unwrap(tf.recompute_grad).__code__.co_consts):
         return None
@@ -247,32 +259,37 @@ def without_effect_on_items(array: Nest, write: Callable[[], Nest]) -> Nest:
 
 
 def array_items(array: Nest) -> list[Optional[Tensor]]:
-    """An eager TensorArray's own list, with None where nothing was written."""
+    """Returns an eager TensorArray's own list, with None where nothing was written."""
     return array._tensor_array
 
 
 def is_loss_scale(variable: Variable) -> bool:
-    """By the names that Keras 3 and Keras 2 give the variable of their LossScaleOptimizer."""
+    """Recognises a loss scale by the names that Keras 3 and Keras 2 give the variable of their LossScaleOptimizer."""
     return variable.name.split(":")[0].endswith(("dynamic_scale", "current_loss_scale"))
 
 
 def switch_off_xla(definition: FunctionDef) -> None:
+    """Removes every request for XLA from a function and its nodes."""
     for holder in (definition, *definition.node_def):
         for attr in _XLA_ATTRS:
             holder.attr.pop(attr, None)
 
 
 def implements_api(definition: FunctionDef) -> bool:
+    """Says whether Grappler may swap this function for another that names the same API."""
     return _IMPLEMENTATION_ATTRS[0] in definition.attr
 
 
 def raised_for_graph_gradients(error: BaseException) -> bool:
-    """Whether the error is the refusal of `tf.gradients` or `tf.hessians` to run eagerly."""
+    """Says whether the error is the refusal of `tf.gradients` or `tf.hessians` to run eagerly."""
     return any(frame.f_code is _GRAPH_GRADIENTS_CODE for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def forget_implemented_api(definition: FunctionDef) -> None:
-    """Grappler may swap a function for any other that names the same API, and a copy must not be a candidate."""
+    """Removes the name of the API that a function implements.
+
+    Grappler may swap a function for any other that names the same API, and a copy must not be a candidate.
+    """
     for attr in _IMPLEMENTATION_ATTRS:
         definition.attr.pop(attr, None)
 
@@ -285,5 +302,5 @@ def add_input(definition: FunctionDef, name: str, like: Tensor) -> None:
 
 
 def is_runtime_attr(name: str) -> bool:
-    """Such an attribute of a node is for the runtime, and the op's kernel does not take it."""
+    """Says whether an attribute of a node is for the runtime, so that the op's kernel does not take it."""
     return name.startswith("_")

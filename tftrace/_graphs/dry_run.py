@@ -50,12 +50,15 @@ class DryRunner:
         self.steps = functools.cache(self._needed_steps)
 
     def _needed_steps(self, function: str) -> list[NodeStep]:
-        """The real call leaves the others out, so nothing shows that their kernels survive these inputs."""
+        """Returns the steps that survive pruning.
+
+        The real call leaves the others out, so nothing shows that their kernels survive these inputs.
+        """
         needed = library.needed_nodes(self.source.definition(function))
         return [step for step in steps_of(self.source, function) if step.node.name in needed]
 
     def run(self, inputs: Values, batch: Optional[list[Tensor]], watcher: Watcher) -> Values:
-        """The first read of an iterator gives `batch`. A result is None where it was left out."""
+        """Makes one dry run. The first read of an iterator gives `batch`. A result is None where it was left out."""
         return _Run(self, batch, watcher).call(self.source.root, inputs)
 
 
@@ -128,7 +131,10 @@ class _Run(GraphWalk[Optional[Known]]):
 
 
 def _is_harmless(node: NodeDef) -> bool:
-    """An op that tftrace does not know may do anything, whether or not TensorFlow calls it stateful."""
+    """Says whether a node may be run.
+
+    An op that tftrace does not know may do anything, whether or not TensorFlow calls it stateful.
+    """
     if not op_traits.only_computes(node) or op_traits.draws_numbers(node.op):
         return False
     return not functions.is_stateful(node.op) or op_traits.only_reads(node.op)

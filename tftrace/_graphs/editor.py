@@ -23,7 +23,7 @@ class Ref(NamedTuple):
 
 
 def bytes_of(refs: Iterable[Ref]) -> int:
-    """Those of an unknown shape count for nothing."""
+    """Adds up the sizes of tensors. Those of an unknown shape count for nothing."""
     return sum(math.prod(ref.shape) * ref.dtype.size for ref in refs if ref.shape is not None)
 
 
@@ -39,7 +39,7 @@ class Editor:
 
     @functools.cached_property
     def needed(self) -> set[str]:
-        """The original nodes that survive pruning."""
+        """Returns the original nodes that survive pruning."""
         return library.needed_nodes(self._original, self._unused_outputs)
 
     def unused_outputs_of(self, node: NodeDef) -> frozenset[int]:
@@ -53,14 +53,17 @@ class Editor:
 
     @functools.cached_property
     def _gate(self) -> str:
-        """New nodes wait for the original ones. In what order AddN adds depends on which ops have finished."""
+        """Adds the node that new nodes wait for.
+
+        New nodes wait for the original ones. In what order AddN adds depends on which ops have finished.
+        """
         definition = self.definition
         last = {*map(library.producer_name, self._returned), *definition.control_ret.values()}
         waits = [f"^{name}" for name in self.nodes if name in last]
         return definition.node_def.add(name="tftrace/gate", op="NoOp", input=waits).name
 
     def ref(self, graph: FuncGraph, tensor_name: str) -> Ref:
-        """A tensor of the graph that the definition was made from."""
+        """Refers to a tensor of the graph that the definition was made from."""
         tensor = graph.get_tensor_by_name(tensor_name)
         shape = tuple(tensor.shape.as_list()) if tensor.shape.is_fully_defined() else None
         return Ref(library.reference(self.definition, self.nodes, graph, tensor_name), tensor.dtype, shape)
@@ -76,12 +79,13 @@ class Editor:
         after: Optional[Iterable[str]] = None,
         **attrs: Any,
     ) -> Ref:
-        """The first output of a new node."""
+        """Adds a node, and returns its first output."""
         node = self.definition.node_def.add(name=f"tftrace/{op}_{len(self.definition.node_def)}", op=op)
         self._place_beside(node, inputs)
         if after is None:
             after = [self._gate] if any(library.producer_name(ref.name) in self.nodes for ref in inputs) else []
-        node.input.extend([*(ref.name for ref in inputs), *(f"^{name}" for name in after)])
+        node.input.extend(ref.name for ref in inputs)
+        node.input.extend(f"^{name}" for name in after)
         for attr in internals.op_def(op).attr:
             if attr.name in attrs:
                 node.attr[attr.name].CopyFrom(internals.attr_value(attrs[attr.name], attr.type, attr.name))
@@ -90,7 +94,10 @@ class Editor:
         return Ref(library.output_names(node)[0], dtype, shape, node.device)
 
     def _place_beside(self, node: NodeDef, inputs: list[Ref]) -> None:
-        """A node without a device runs on the first one, and its input would be sent there on every step."""
+        """Puts a node on the device of its inputs.
+
+        A node without a device runs on the first one, and its input would be sent there on every step.
+        """
         producers = [self.nodes.get(library.producer_name(ref.name)) for ref in inputs]
         devices = (ref.device or (producer.device if producer else "") for ref, producer in zip(inputs, producers))
         node.device = next(filter(None, devices), "")
@@ -136,7 +143,7 @@ class Editor:
         self.definition.control_ret[name] = library.producer_name(ref.name)
 
     def add_inputs(self, like: list[Ref], at: Optional[int] = None) -> list[Ref]:
-        """At the end, or before the input with this index."""
+        """Adds inputs at the end, or before the input with this index."""
         definition, inputs = self.definition, self.definition.signature.input_arg
         at = len(inputs) if at is None else at
         added = [ref._replace(name=f"tftrace_in_{len(inputs) + offset}") for offset, ref in enumerate(like)]

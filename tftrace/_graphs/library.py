@@ -1,4 +1,4 @@
-"""The FunctionDefs behind one traced function, and private copies of them."""
+"""Reads the FunctionDefs behind one traced function, and registers private copies of them."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ _COPY_SUFFIX = re.compile(r"_tftrace\d+")
 
 
 def callee_refs(node: NodeDef) -> list[FunctionRef]:
-    """The attr entries that name the functions which a call, branch or loop node runs."""
+    """Returns the attr entries that name the functions which a call, branch or loop node runs."""
     if node.op in CALLS:
         return [node.attr["f"].func]
     if node.op in LOOPS:
@@ -37,7 +37,10 @@ def callee_refs(node: NodeDef) -> list[FunctionRef]:
 
 
 def loop_stages(nodes: dict[str, NodeDef], node: NodeDef) -> list[NodeDef]:
-    """The scan, any take-while, and the reduce of a `for` over a dataset, given the last; else empty."""
+    """Returns the scan, any take-while, and the reduce of a `for` over a dataset, given the last.
+
+    For any other node the list is empty.
+    """
     if node.op != "ReduceDataset":
         return []
     stages = [node]
@@ -51,21 +54,23 @@ def loop_stages(nodes: dict[str, NodeDef], node: NodeDef) -> list[NodeDef]:
 
 
 def stage_ref(node: NodeDef) -> FunctionRef:
+    """Returns the attr entry that names the function of a dataset's stage."""
     return node.attr["predicate" if node.op == "TakeWhileDataset" else "f"].func
 
 
 def element_span(scan: NodeDef, body: FunctionDef) -> slice:
-    """The inputs of a scan's function that hold the element: they follow the state and precede the captures."""
+    """Returns the inputs of a scan's function that hold the element: they follow the state and precede the captures."""
     captured = len(scan.attr["Targuments"].list.type)
     return slice(len(scan.attr["Tstate"].list.type), len(body.signature.input_arg) - captured)
 
 
 def is_compiled(definition: FunctionDef) -> bool:
+    """Says whether a function asks to be compiled by XLA."""
     return functions.XLA_ATTR in definition.attr and definition.attr[functions.XLA_ATTR].b
 
 
 def output_names(node: NodeDef) -> list[str]:
-    """How other nodes of a FunctionDef refer to each output of this one."""
+    """Returns how other nodes of a FunctionDef refer to each output of this one."""
     names = []
     # A function of TensorFlow 1's kind is called as an op that bears its name.
     signature = internals.op_def(node.op) or internals.eager_context().get_function_def(node.op).signature
@@ -79,7 +84,7 @@ def output_names(node: NodeDef) -> list[str]:
 
 
 def reference(definition: FunctionDef, nodes: dict[str, NodeDef], graph: FuncGraph, tensor_name: str) -> str:
-    """How a FunctionDef refers to a tensor of the graph that it was made from."""
+    """Returns how a FunctionDef refers to a tensor of the graph that it was made from."""
     tensor = graph.get_tensor_by_name(tensor_name)
     # A small captured tensor is a Const in the graph, and yet an argument of its function.
     if tensor.op.type == "Placeholder" or tensor.op.name not in nodes:
@@ -89,11 +94,15 @@ def reference(definition: FunctionDef, nodes: dict[str, NodeDef], graph: FuncGra
 
 
 def producer_name(reference: str) -> str:
+    """Returns the name of the node that an input refers to."""
     return reference.lstrip("^").split(":")[0]
 
 
 def in_order(nodes: Sequence[NodeDef]) -> Iterator[NodeDef]:
-    """As they were made, except where a gradient has since given an old node a new input."""
+    """Yields the nodes in the order in which they were made.
+
+    Where a gradient has since given an old node a new input, that input comes first.
+    """
     by_name, done = {node.name: node for node in nodes}, set()
     for root in nodes:
         pending = [root]
@@ -108,20 +117,19 @@ def in_order(nodes: Sequence[NodeDef]) -> Iterator[NodeDef]:
 
 
 def used_returns(definition: FunctionDef, unused: Container[int] = ()) -> list[str]:
-    """The tensors that a function returns, apart from the outputs with these indices."""
+    """Returns the tensors that a function returns, apart from the outputs with these indices."""
     return [
         definition.ret[arg.name] for index, arg in enumerate(definition.signature.output_arg) if index not in unused
     ]
 
 
 def needed_nodes(definition: FunctionDef, unused_outputs: Container[int] = ()) -> set[str]:
-    """The nodes that survive pruning: the stateful ones, and all that they and the outputs depend on."""
+    """Returns the nodes that survive pruning: the stateful ones, and all that they and the outputs depend on."""
     nodes = {node.name: node for node in definition.node_def}
     stateful = [name for name, node in nodes.items() if functions.is_stateful(node.op)]
-    needed, pending = (
-        set(),
-        [*map(producer_name, used_returns(definition, unused_outputs)), *definition.control_ret.values(), *stateful],
-    )
+    needed: set[str] = set()
+    pending = [producer_name(returned) for returned in used_returns(definition, unused_outputs)]
+    pending += [*definition.control_ret.values(), *stateful]
     while pending:
         name = pending.pop()
         if name in nodes and name not in needed:
@@ -131,14 +139,14 @@ def needed_nodes(definition: FunctionDef, unused_outputs: Container[int] = ()) -
 
 
 def unneeded_nodes(definition: FunctionDef, op_prefixes: tuple[str, ...]) -> list[NodeDef]:
-    """The nodes of these kinds that pruning leaves out."""
+    """Returns the nodes of these kinds that pruning leaves out."""
     found = [node for node in definition.node_def if node.op.startswith(op_prefixes)]
     needed = needed_nodes(definition) if found else set()
     return [node for node in found if node.name not in needed]
 
 
 def copy_of(definition: FunctionDef) -> FunctionDef:
-    """A copy under a new name, whose kernels are its own."""
+    """Makes a copy under a new name, whose kernels are its own."""
     copy = type(definition)()
     copy.CopyFrom(definition)
     copy.signature.name = f"{original_name(definition.signature.name)}_tftrace{next(_copy_numbers)}"
@@ -146,7 +154,7 @@ def copy_of(definition: FunctionDef) -> FunctionDef:
 
 
 def original_name(text: str) -> str:
-    """The text, with the names of copies changed back."""
+    """Returns the text, with the names of copies changed back."""
     return _COPY_SUFFIX.sub("", text)
 
 
@@ -162,7 +170,7 @@ class Library:
 
     @classmethod
     def by_name(cls, name: str) -> "Library":
-        """A function that the runtime knows, without its graphs and so without its lines."""
+        """Reads a function that the runtime knows, without its graphs and so without its lines."""
         source = cls(None, follows_reduce=True)
         source.root = name
         return source
@@ -197,23 +205,23 @@ class Library:
         return functions.op_stack(op) if op is not None else []
 
     def layer(self, function: str, node: str) -> str:
-        """The name of the Keras layer that made a node, where that is known."""
+        """Returns the name of the Keras layer that made a node, where that is known."""
         return ""
 
     def refs(self, nodes: dict[str, NodeDef], node: NodeDef) -> list[FunctionRef]:
-        """The attr entries that name the functions which a node runs, given the nodes of its function."""
+        """Returns the attr entries that name the functions which a node runs, given the nodes of its function."""
         stages = loop_stages(nodes, node)
         if self._follows_reduce and node.op == "ReduceDataset" and not stages:
             stages = [node]
         return [*callee_refs(node), *map(stage_ref, stages)]
 
     def names(self) -> list[str]:
-        """The root and every function that it runs through calls, branches and loops."""
+        """Returns the root and every function that it runs through calls, branches and loops."""
         return list(self._names)
 
     @functools.cached_property
     def uses_xla(self) -> bool:
-        """Whether any of its functions asks to be compiled."""
+        """Says whether any of its functions asks to be compiled."""
         return any(is_compiled(self.definition(name)) for name in self._names)
 
     @functools.cached_property
@@ -237,7 +245,7 @@ class Library:
                 yield name, node
 
     def users_of_input(self, index: int, function: Optional[str] = None) -> Iterator[NodeDef]:
-        """The ops that take this input of a function, or of the root, also inside its calls, branches and loops."""
+        """Yields the ops that take this input of a function, also inside its calls, branches and loops."""
         definition = self.definition(function or self.root)
         references = [definition.signature.input_arg[index].name]
         for reference in references:
@@ -250,7 +258,9 @@ class Library:
                         yield node
                     # The first input of a branch selects it, and is not passed on.
                     inner = position - 1 if node.op in BRANCHES else position
-                    for callee in callees if inner >= 0 else ():
+                    if inner < 0:
+                        continue
+                    for callee in callees:
                         yield from self.users_of_input(inner, callee.name)
 
     def digest(self) -> str:

@@ -46,15 +46,18 @@ class NodeStep:
 
 
 def steps_of(source: Library, function: str, also_kept: Iterable[str] = ()) -> list[NodeStep]:
-    """No step frees what the function returns, or the tensors in `also_kept`."""
+    """Lays a function out as steps. No step frees what the function returns, or the tensors in `also_kept`."""
     definition = source.definition(function)
     nodes = {node.name: node for node in library.in_order(definition.node_def)}
     looping = {stage.name for node in nodes.values() for stage in library.loop_stages(nodes, node)}
     steps = [_step(source, function, node, node.name in looping) for node in nodes.values()]
     kept = {*definition.ret.values(), *also_kept}
-    last_use = {ref: step for step in steps for ref in (*step.outputs, *step.inputs) if ref not in kept}
+    last_use = {}
+    for step in steps:
+        last_use.update(dict.fromkeys(step.outputs + step.inputs, step))
     for ref, step in last_use.items():
-        step.frees.append(ref)
+        if ref not in kept:
+            step.frees.append(ref)
     return steps
 
 
@@ -86,7 +89,9 @@ def _python(value: AttrValue) -> object:
 
 def _python_item(kind: str, item: Any) -> object:
     if kind == "shape":
-        return None if item.unknown_rank else [None if dim.size < 0 else dim.size for dim in item.dim]
+        if item.unknown_rank:
+            return None
+        return [None if dim.size < 0 else dim.size for dim in item.dim]
     return item.name if kind == "func" else item
 
 

@@ -21,7 +21,7 @@ _LABELS = ("token", "metadata", "message", op_traits.SEED, op_traits.OP_SEED)
 
 
 class _Digests(NamedTuple):
-    """Each stands for a tensor, a node or a function, with all that it is computed from."""
+    """Holds the digests of a tensor, a node or a function, with all that it is computed from."""
 
     whole: bytes
     # The same, without the values of constants and captures.
@@ -45,14 +45,17 @@ class Structure:
         self.whole, self.form = self._of_function(source, source.root, list(map(_of_tensor, inputs)))
 
     def first_op_lacking_in(self, other: "Structure", source: Library) -> Optional[GraphOp]:
-        """`source` is the graph that this structure was made from."""
+        """Finds the first op that the other graph lacks. `source` is the graph that this structure was made from."""
         for digest, (function, name, op_type) in self._nodes.items():
             if digest not in other._nodes and op_type not in library.WITHOUT_A_LINE:
                 return GraphOp(op_type, source.stack(function, name))
         return None
 
     def _of_function(self, source: Library, name: str, arguments: Sequence[_Digests] = ()) -> _Digests:
-        """Only the root's arguments are known. Those of other functions stand for themselves, by position."""
+        """Digests a function.
+
+        Only the root's arguments are known. Those of other functions stand for themselves, by position.
+        """
         definition = source.definition(name)
         known = {arg.name: _joined(str(index)) for index, arg in enumerate(definition.signature.input_arg)}
         known.update(zip(list(known), arguments))
@@ -95,7 +98,10 @@ class Structure:
 
 
 def _of_body(body: object) -> list[str]:
-    """The body of a `py_function` is no part of the graph, and yet keeps the values that tracing bound to it."""
+    """Digests the Python behind a node.
+
+    The body of a `py_function` is no part of the graph, and yet keeps the values that tracing bound to it.
+    """
     bound = [*body.args, *body.keywords.values()] if isinstance(body, functools.partial) else []
     function, _ = functions.innermost(body)
     if type(function) is FunctionType:
@@ -110,7 +116,7 @@ def _of_reference(reference: str, known: dict[str, _Digests]) -> _Digests:
 
 
 def _of_tensor(tensor: Tensor) -> _Digests:
-    """A variable or a table stands for itself, and any other tensor for its values."""
+    """Digests an input. A variable or a table stands for itself, and any other tensor for its values."""
     if tensor.dtype in (tf.resource, tf.variant):
         content = str(tensors.key_of(tensor)).encode()
     else:

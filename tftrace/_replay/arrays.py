@@ -17,7 +17,7 @@ _CHUNK = 1 << 21
 
 
 def distance(first: Optional[np.ndarray], second: Optional[np.ndarray]) -> tuple[float, float]:
-    """The largest difference and the largest value. A gradient of None counts as zeros."""
+    """Returns the largest difference and the largest value. A gradient of None counts as zeros."""
     if first is None or second is None:
         other = second if first is None else first
         return (0.0, 0.0) if other is None else distance(np.zeros_like(other), other)
@@ -51,24 +51,25 @@ def _distance_in_chunks(first: np.ndarray, second: np.ndarray) -> tuple[float, f
 
 
 def sample_of(array: np.ndarray) -> np.ndarray:
-    """Fewer than 8,192 values. The sample of a sample is the same again."""
+    """Returns an even sample of fewer than 8,192 values. The sample of a sample is the same again."""
     return array.ravel()[:: array.size // 4096 | 1]
 
 
 def widened(array: np.ndarray) -> np.ndarray:
+    """Converts whole numbers and 16-bit floats to floats that NumPy can compute with."""
     if array.dtype.kind in "biu":
         return array.astype(np.float64)
     return array.astype(np.float32) if array.itemsize < 4 else array
 
 
 def clearly_differ(first: np.ndarray, second: np.ndarray) -> bool:
-    """A coarse test for intermediate values, used only to place a divergence that is already proven."""
+    """Says whether two intermediate values are far apart. The test is coarse, and only places a proven divergence."""
     size, scale = distance(first, second)
     return size > 4 * math.sqrt(EPSILON.get(first.dtype.name, 0.0)) * scale
 
 
 def excerpts(first: Optional[np.ndarray], second: Optional[np.ndarray]) -> tuple[str, str]:
-    """A few values from each, around the largest difference, with enough digits to show it."""
+    """Returns a few values from each, around the largest difference, with enough digits to show it."""
     if first is None or second is None:
         return excerpt(first), excerpt(second)
     if first.shape != second.shape:
@@ -89,6 +90,7 @@ def excerpts(first: Optional[np.ndarray], second: Optional[np.ndarray]) -> tuple
 
 
 def excerpt(array: Optional[np.ndarray], start: int = 0, digits: int = 4) -> str:
+    """Writes up to four values of the array as text."""
     if array is None:
         return "None"
     items = array.ravel()[start : start + 4]
@@ -98,12 +100,15 @@ def excerpt(array: Optional[np.ndarray], start: int = 0, digits: int = 4) -> str
     )
     if not array.ndim:
         return text
-    before, after = "... " if start else "", " ..." if start + 4 < array.size else ""
-    return f"[{before}{text}{after}]"
+    if start:
+        text = f"... {text}"
+    if start + 4 < array.size:
+        text = f"{text} ..."
+    return f"[{text}]"
 
 
 def not_finite(values: Iterable[Union[Tensor, np.ndarray]]) -> Optional[NotFinite]:
-    """What the tensors or arrays hold that is no ordinary number. NaN counts before Inf."""
+    """Returns which of NaN and Inf the values hold, if any. NaN counts before Inf."""
     floats = [value for value in values if value.dtype.name in EPSILON]
     arrays = [widened(value if isinstance(value, np.ndarray) else tensors.host_view(value)) for value in floats]
     bad = [array for array in arrays if not np.isfinite(array).all()]

@@ -1,4 +1,7 @@
-"""Holds a compiled copy of the real graph against the interpreted graph, and both against the recorded call."""
+"""Holds a compiled copy of the real graph against the interpreted graph, and both against the recorded call.
+
+A replay that cannot repeat what the recorded call gave has lost something, so nothing is concluded from it.
+"""
 
 from typing import Callable, NamedTuple, Optional
 
@@ -49,7 +52,7 @@ class Checked(NamedTuple):
 
 
 class CompilerCheck:
-    """Lives for one explanation, and checks the witnesses of one trace."""
+    """Checks the witnesses of one trace against Grappler and XLA, for one explanation."""
 
     def __init__(self, replayer: Replayer, reporter: Reporter) -> None:
         self._replayer, self._reporter = replayer, reporter
@@ -100,7 +103,10 @@ class CompilerCheck:
         return Checked(rounding=tuple(every))
 
     def _run_compiled(self, call: PreparedCall, reference: Reference) -> Outcome:
-        """A graph's ops run on many threads, so a difference counts only if a second run has one too."""
+        """Runs the compiled copy.
+
+        A graph's ops run on many threads, so a difference counts only if a second run has one too.
+        """
         first = self._runs.run(call, reference.outcome)
         if self._replayer.trace.scales_loss or not reference.mismatches(first):
             return first
@@ -112,7 +118,7 @@ class CompilerCheck:
         return second
 
     def _explain_real(self, call: PreparedCall, reference: Reference, real: Outcome) -> Checked:
-        """The copy agrees with the interpreter, and the real call with neither."""
+        """Looks for a cause where the copy agrees with the interpreter, and the real call with neither."""
         if not is_swappable(self._replayer, call):
             # A further copy could match the real call only by the same accident of timing.
             return self._unfaithful()
@@ -136,7 +142,7 @@ class CompilerCheck:
 
 
 def real_outcome(replayer: Replayer, call: PreparedCall, interpreted: Outcome) -> Optional[Outcome]:
-    """None unless the witness holds what the call gave, and everything that this depended on."""
+    """Returns what the recorded call gave, if the witness holds that and everything that it depended on."""
     witness = call.witness
     if witness.result is None or witness.variables is None or call.is_made_up or call.outer_tape is not None:
         return None
@@ -152,13 +158,16 @@ def real_outcome(replayer: Replayer, call: PreparedCall, interpreted: Outcome) -
 
 
 def is_swappable(replayer: Replayer, call: PreparedCall) -> bool:
-    """Whether Grappler may put another implementation in place of one of the graph's functions."""
+    """Says whether Grappler may put another implementation in place of one of the graph's functions."""
     source = replayer.graph_of(call).program.source
     return any(replaying.implements_api(source.definition(name)) for name in source.names())
 
 
 def has_the_traces_constants(replayer: Replayer, call: PreparedCall) -> bool:
-    """Where a new trace stands in for the real one, it may have read Python state that changed unseen."""
+    """Says whether the replayed graph has the real one's float constants.
+
+    Where a new trace stands in for the real one, it may have read Python state that changed unseen.
+    """
     if not replayer.joins_devices:
         return True
     real, new = replayer.program(replayer.trace.concrete), replayer.graph_of(call).program
@@ -171,7 +180,10 @@ def _float_constants(source: Library) -> set[bytes]:
 
 
 def _had_real_batches(witness: Witness, interpreted: Outcome) -> bool:
-    """Without taps another batch stands in for the real one, and a loop keeps those of its first passes only."""
+    """Says whether the run read the batches that the real call read.
+
+    Without taps another batch stands in for the real one, and a loop keeps those of its first passes only.
+    """
     taken = interpreted.ops.feed.taken
     if not taken:
         return True
@@ -180,7 +192,7 @@ def _had_real_batches(witness: Witness, interpreted: Outcome) -> bool:
 
 
 def _repeats(op_type: str) -> bool:
-    """Apart from any numbers that it draws."""
+    """Says whether an op does in a replay what it did in the real call, apart from any numbers that it draws."""
     if op_traits.draws_numbers(op_type):
         return True
     if op_type in python_calls.OPS:

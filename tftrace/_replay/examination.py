@@ -69,7 +69,10 @@ _NOT_EAGERLY = "it cannot run eagerly: it"
 
 
 class Examination:
-    """Lives for one explanation. Every trace gets its `begin` before any gets its `go_on`."""
+    """Takes one trace through every experiment, for one explanation.
+
+    Every trace gets its `begin` before any gets its `go_on`.
+    """
 
     def __init__(
         self, replayer: Replayer, recorded: Recorded, events: list[Event], emit: Callable[[Event], None]
@@ -90,7 +93,10 @@ class Examination:
         self.spoiling: list[Witness] = []
 
     def begin(self) -> None:
-        """The first call, and every suspect. One cause that is found does not end the search for another."""
+        """Examines the first call, and tests every suspect.
+
+        One cause that is found does not end the search for another.
+        """
         call, eager = self._replayer.first_eager_run(self._first)
         self._examine_first(call, eager)
         self._replayer.release(call)
@@ -128,7 +134,10 @@ class Examination:
             xla.weights_drawn_in_graph(replayer, reporter, call, eager, graph)
 
     def _compare_with_a_new_trace(self, call: PreparedCall) -> None:
-        """A trace that is made now gets the draws and the state that an eager run gets, so any other cause shows."""
+        """Holds eager code against a new trace.
+
+        A trace that is made now gets the draws and the state that an eager run gets, so any other cause shows.
+        """
         trace = self._trace
         # No trace gets the time that an eager run gets, or a draw for each pass of a tensor loop.
         is_unshared = any(each.source == impure.CLOCK or each.spot[:2] in trace.loops for each in trace.impurities)
@@ -148,13 +157,16 @@ class Examination:
             any(experiment(mismatch) for experiment in _WHY_A_NEW_TRACE_DIFFERS)
 
     def _calls_for_writes(self, eager: Outcome) -> list[Witness]:
-        """A write may depend on the input, so it is tried on further calls, unless that is both dear and unlikely."""
+        """Picks the further calls on which a write is tried.
+
+        A write may depend on the input, so it is tried on further calls, unless that is both dear and unlikely.
+        """
         writes = self._trace.writes
         is_worth_it = any(write.access.under for write in writes) or eager.ops.count <= _OPS_OF_A_CHEAP_CALL
         return [*self._later[:6], *self._later[-1:]] if writes and is_worth_it else []
 
     def go_on(self) -> None:
-        """Later calls: a fault may need a particular input."""
+        """Examines the later calls, since a fault may need a particular input."""
         if not self._first_call_agreed:
             return
         deadline = time.monotonic() + self._replayer.sandbox.deadline.seconds * _SAMPLE_SHARE_OF_TIME
@@ -178,7 +190,10 @@ class Examination:
         return self._compare(call, eager, self._interpreted(call))
 
     def _was_stopped(self, call: PreparedCall, eager: Outcome) -> bool:
-        """What a stopped run was about to do may itself be the divergence."""
+        """Reports an eager run that was stopped, and says whether it was.
+
+        What a stopped run was about to do may itself be the divergence.
+        """
         stop = eager.stop
         if stop is None:
             return False
@@ -210,7 +225,10 @@ class Examination:
         self._reporter.leave_out(Obstacle.SAMPLED, reason, places.user_spot(loops.spots) if loops else None)
 
     def _leave_out_eager(self, eager: Outcome) -> None:
-        """Code that uses `tf.gradients` has no eager mode to differ from. Any other error may be the replay's own."""
+        """Reports why the function was not compared with eager code.
+
+        Code that uses `tf.gradients` has no eager mode to differ from. Any other error may be the replay's own.
+        """
         assert eager.error is not None
         spot = places.user_spot(places.traceback_spots(eager.error.__traceback__))
         if replaying.raised_for_graph_gradients(eager.error):
@@ -225,7 +243,7 @@ class Examination:
             self._reporter.leave_out(Obstacle.STOPPED, stop.reason, spot, stop.detail)
 
     def _compare(self, call: PreparedCall, eager: Optional[Outcome], graph: Outcome) -> bool:
-        """Whether eager code, if it can run, and the compiled graph agree with the interpreted one."""
+        """Says whether eager code, if it can run, and the compiled graph agree with the interpreted one."""
         replayer, rounding = self._replayer, []
         if eager is not None:
             _require_comparable(call, eager, graph)
@@ -286,7 +304,10 @@ def _require_comparable(call: PreparedCall, eager: Outcome, graph: Outcome) -> N
 
 
 def _needs_a_graph(error: BaseException) -> bool:
-    """Neither a failed op nor a check of the user's own: code such as `tf.gradients` or `tensor.op`."""
+    """Says whether the error comes from code such as `tf.gradients` or `tensor.op`.
+
+    A failed op does not count, nor does a check of the user's own.
+    """
     file, line, _ = places.traceback_spots(error.__traceback__)[0]
     is_own_check = places.owner_of(file) is Owner.USER and syntax.raises(file, line)
     return not isinstance(error, tf.errors.OpError) and not is_own_check

@@ -1,4 +1,4 @@
-"""Runs the pieces of a replay one after another, and notes those that were stopped or that time did not reach."""
+"""Runs the pieces of a replay in turn, shows their progress, and notes those that were stopped or not reached."""
 
 import contextlib
 import sys
@@ -35,7 +35,7 @@ class Job(NamedTuple):
 
 
 class JobRunner:
-    """Lives for one replay, and runs its jobs in one sandbox."""
+    """Runs the jobs of one replay in one sandbox."""
 
     def __init__(self, sandbox: Sandbox, sink: Sink) -> None:
         self._sandbox, self._sink = sandbox, sink

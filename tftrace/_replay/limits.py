@@ -1,4 +1,7 @@
-"""Why a replay ends early. These pass through the user's `except Exception`."""
+"""Limits the time and the memory of a replay, and defines the exceptions that end one early.
+
+Those exceptions pass through the user's `except Exception`.
+"""
 
 import time
 from typing import Optional
@@ -12,7 +15,7 @@ _SECONDS_TO_UNWIND = 2.0
 
 
 class Stop(BaseException):
-    """Going on would do something that cannot be undone, or needs something that was not kept."""
+    """Ends a run, because going on would do something that cannot be undone, or needs something that was not kept."""
 
     def __init__(self, reason: str, source: str = "", spot: Optional[Spot] = None, detail: str = "") -> None:
         super().__init__(reason)
@@ -68,7 +71,10 @@ class Deadline:
 
 
 class Room:
-    """About four outcomes are alive at once, or two with their logs of ops. Each gets a share of `memory_mb`."""
+    """Divides the memory that one explanation may fill.
+
+    About four outcomes are alive at once, or two with their logs of ops. Each gets a share of `memory_mb`.
+    """
 
     def __init__(self, memory_bytes: int) -> None:
         self.for_results = memory_bytes // 5

@@ -1,4 +1,4 @@
-"""One `explain_divergence`: decides what to replay, within the time budget."""
+"""Plans and runs the jobs of one `explain_divergence`, within the time budget."""
 
 import functools
 from collections import defaultdict
@@ -29,6 +29,7 @@ _TRACES_NAMED = 3
 
 
 def require_eager_code() -> None:
+    """Raises RuntimeError inside a tf.function or a tape, where no replay can run."""
     if not internals.executing_eagerly() or internals.under_tape():
         raise RuntimeError("explain_divergence cannot replay inside a tf.function or a tape; call it between steps")
 
@@ -39,7 +40,7 @@ def replay(recorded: Recorded, events: list[Event], seconds: float, sink: Sink) 
 
 
 class _Session:
-    """Lives for one replay: plans its jobs."""
+    """Plans the jobs of one replay, and runs them."""
 
     def __init__(self, recorded: Recorded, events: list[Event], sandbox: Sandbox, sink: Sink) -> None:
         self._recorded, self._events, self._sandbox = recorded, events, sandbox
@@ -127,21 +128,22 @@ def _has_suspects(trace: TraceFacts) -> bool:
 
 
 def _health_jobs(sandbox: Sandbox, witnesses: Steps, events: list[Event], emit: Callable[[Event], None]) -> list[Job]:
+    """Plans a job for each sign that a training is not learning. A run without one gets no job."""
     reporter, trainings = Reporter(None, emit), health.trainings_in(events)
     doubted = {event.site for event in events if isinstance(event, ForwardPass) and event.has_doubtful_loss}
     dead = dict(health.zero_gradients(trainings))
     found = []
     for training in trainings:
-        given = reporter, KeptSteps(sandbox, witnesses, events, training)
+        steps = KeptSteps(sandbox, witnesses, events, training)
         climb = health.climb_in(training)
         if climb is not None and health.odd_batch(climb, events) is None:
-            found.append(Job("why the loss climbs", functools.partial(updates.overshoot, *given, climb)))
+            found.append(Job("why the loss climbs", functools.partial(updates.overshoot, reporter, steps, climb)))
         is_doubted = not doubted.isdisjoint(training.site_ids)
         if training in dead or is_doubted:
-            work = functools.partial(zero_gradient.dead_ends, *given, dead.get(training, []))
+            work = functools.partial(zero_gradient.dead_ends, reporter, steps, dead.get(training, []))
             found.append(Job("why gradients are zero", work))
         if health.stands_still(training, events):
-            found.append(Job("why the weights do not move", functools.partial(updates.lost_update, *given)))
+            found.append(Job("why the weights do not move", functools.partial(updates.lost_update, reporter, steps)))
         if is_doubted:
-            found.append(Job("the form of the loss", functools.partial(losses.mistakes, *given)))
+            found.append(Job("the form of the loss", functools.partial(losses.mistakes, reporter, steps)))
     return found

@@ -1,4 +1,4 @@
-"""Runs the call behind a finding again, and lists the snippets in which its fault may show, smallest first."""
+"""Runs the call behind a finding again, and cuts from its log the snippets in which its fault may show."""
 
 import functools
 import itertools
@@ -53,7 +53,10 @@ class Case(NamedTuple):
 
 
 def cases_for(evidence: Evidence, recorded: Recorded, sandbox: Sandbox) -> list[Case]:
-    """Empty if these calls do not hold the fault, or its ops cannot stand alone."""
+    """Lists the snippets in which a finding's fault may show.
+
+    The list is empty if these calls do not hold the fault, or its ops cannot stand alone.
+    """
 
     @functools.cache
     def replayer_for(trace: TraceFacts) -> Replayer:
@@ -121,7 +124,7 @@ def _named(flow: Flow, op_type: Optional[str], evidence: Evidence) -> list[Node]
     return [op for op in flow.nodes if op.type == op_type and op.location == evidence.location]
 
 
-def _snippets(windows: Windows, anchors: Sequence[Node], sizes: Sequence[tuple[int, int]]) -> Iterator[Snippet]:
+def _snippets(windows: "Windows", anchors: Sequence[Node], sizes: Sequence[tuple[int, int]]) -> Iterator[Snippet]:
     for above, below in sizes:
         for anchor in anchors[: _MOST_ANCHORS if not below else 4]:
             yield from (snippet for snippet in windows.around(anchor, above, below) if snippet.steps)
@@ -197,7 +200,10 @@ class Windows:
             yield from self._users(user) if user.type in _ALIASES else [user]
 
     def _ancestors(self, ops: set[Node], depth: int) -> Optional[list[Node]]:
-        """None if they need a list or a resource that no step can make."""
+        """Collects the ops that lead to these, so many levels up.
+
+        It returns None if they need a list or a resource that no step can make.
+        """
         found, level = set(ops), list(ops)
         while level and len(found) < _MOST_STEPS:
             keys = [key for step in filter(None, map(self._step, level)) for key in step.inputs]
@@ -205,7 +211,8 @@ class Windows:
             for key in keys:
                 producer, is_needed = self._flow.producers.get(key), not has_values(self._tensors[key])
                 if (depth > 0 or is_needed) and producer is not None and self._step(producer):
-                    level += [] if producer in found else [producer]
+                    if producer not in found:
+                        level.append(producer)
                     found.add(producer)
                 elif is_needed:
                     return None
@@ -262,12 +269,13 @@ class Windows:
 
     def _operand(self, arg: ArgDef, value: Nest, dtype: Optional[DType]) -> Operand:
         if arg.number_attr or arg.type_list_attr:
-            shared = next((item.dtype for item in value if tf.is_tensor(item)), None) if arg.number_attr else None
-            return tuple(self._key(item, dtype or shared) for item in value)
+            if dtype is None and arg.number_attr:
+                dtype = next((item.dtype for item in value if tf.is_tensor(item)), None)
+            return tuple(self._key(item, dtype) for item in value)
         return self._key(value, dtype)
 
     def _key(self, value: Nest, dtype: Optional[DType]) -> TensorKey:
-        """Eager code can give an op Python numbers and arrays."""
+        """Returns the key of an operand, past any Identity ops. Eager code can give an op Python numbers and arrays."""
         tensor = value if tensors.is_eager(value) else tf.convert_to_tensor(value, dtype)
         key = tensors.key_of(tensor)
         self._tensors[key] = tensor
@@ -295,7 +303,10 @@ def _without_state(op_type: str, arguments: dict[str, Nest]) -> tuple[str, dict[
 
 
 def _attrs_to_write(definition: OpDef, arguments: dict[str, Nest]) -> dict[str, object]:
-    """Without seeds, so that no kernel is shared with the user's."""
+    """Returns the attributes that a script must give.
+
+    Seeds are left out, so that no kernel is shared with the user's.
+    """
     attrs = {}
     for attr in definition.attr:
         if attr.name in (SEED, OP_SEED) or attr.name not in arguments:
@@ -309,7 +320,7 @@ def _attrs_to_write(definition: OpDef, arguments: dict[str, Nest]) -> dict[str, 
 
 
 def _plain(value: Nest, kind: str) -> object:
-    """An attribute as a script can write it."""
+    """Converts an attribute to a value as a script can write it."""
     if kind.startswith("list("):
         return [_plain(item, kind[5:-1]) for item in value]
     if kind == "type":

@@ -1,4 +1,7 @@
-"""Cuts cases down to a script's body. It runs in a process of its own, because odd inputs can crash a kernel."""
+"""Cuts a case down to a script's body: fewer ops, smaller inputs, and made-up values in place of the user's.
+
+It runs in a process of its own, because odd inputs can crash a kernel.
+"""
 
 import dataclasses
 import time
@@ -52,14 +55,17 @@ class Task(NamedTuple):
 
 
 class Minimizer:
-    """Numbers its trials, which come in the same order in every process."""
+    """Cuts down the first case that shows its fault.
+
+    It numbers its trials, which come in the same order in every process.
+    """
 
     def __init__(self, task: Task, crashes: Optional[Crashes] = None) -> None:
         self._task, self._crashes = task, crashes
         self._trials = 0
 
     def body(self) -> ScriptBody:
-        """Raises NoScript."""
+        """Returns the body of the script, or raises NoScript."""
         problem = "its ops do not show the fault when they are taken out of the graph"
         for case in self._task.cases:
             mark = self._try(case.symptom, case.snippet)
@@ -118,7 +124,7 @@ def _provenance(snippet: Snippet) -> str:
 
 
 def minimize(task: Task, crashes: Crashes) -> ScriptBody:
-    """For a process of its own. The file gets the number of each trial before that runs. Raises NoScript."""
+    """Runs a minimizer in a process of its own, and names each trial before it runs. It raises NoScript."""
     devices.adopt(False, task.settings.tensor_float_32, task.settings.grappler)
     return Minimizer(task, crashes).body()
 
@@ -157,7 +163,7 @@ def _outputs(steps: Sequence[SnippetStep]) -> list[TensorKey]:
 
 
 def _as_leaves(snippet: Snippet) -> dict[TensorKey, Leaf]:
-    """What each step makes eagerly. It is a constant where a compiler could work it out."""
+    """Returns what each step makes eagerly. It is a constant where a compiler could work it out."""
     values, leaves = eager_values(snippet), dict(snippet.leaves)
     for step in snippet.steps:
         is_constant = step.op in SHAPE_ONLY or all(key in leaves and leaves[key].is_constant for key in step.inputs)
@@ -175,7 +181,10 @@ def with_constants_folded(snippet: Snippet, still_fails: Test) -> Snippet:
 
 
 def with_smaller_inputs(snippet: Snippet, still_fails: Test) -> Snippet:
-    """Nothing says which axes belong together, so wider and narrower guesses are tried in turn."""
+    """Cuts the leaves down while the fault stays.
+
+    Nothing says which axes belong together, so wider and narrower guesses are tried in turn.
+    """
     while True:
         before = snippet
         for group in _groups(snippet):
@@ -210,7 +219,7 @@ def _cut_down(snippet: Snippet, group: _Group, still_fails: Test) -> Snippet:
 
 
 def _selections(size: int) -> Iterator[tuple[int, ...]]:
-    """The first element, and then all but a half, a quarter or an eighth."""
+    """Yields the parts of an axis to keep: the first element, and then all but a half, a quarter or an eighth."""
     yield (0,)
     for pieces in (2, 4, 8):
         length = -(-size // pieces)
@@ -238,7 +247,10 @@ def _resized(leaf: Leaf, old: int, new: int) -> Leaf:
 
 
 def with_made_up_inputs(snippet: Snippet, still_fails: Test) -> Snippet:
-    """All leaves at once come first, for a fault that needs two of them to be equal."""
+    """Puts made-up values in place of the user's data, wherever the fault stays.
+
+    All leaves at once come first, for a fault that needs two of them to be equal.
+    """
     for keys in (_real(snippet), *([key] for key in _real(snippet))):
         if keys and set(keys) <= set(_real(snippet)):
             snippet = next(filter(still_fails, _attempts(snippet, keys)), snippet)
@@ -261,7 +273,8 @@ def _stand_ins(leaf: Leaf) -> Iterator[Leaf]:
         yield from (leaf._replace(array=np.full(leaf.array.shape, text, object), is_made_up=True) for text in _TEXTS)
         return
     is_small = leaf.array.size <= _MOST_WRITTEN_OUT
-    for first, last in _FLOAT_RUNS if leaf.dtype.is_floating or leaf.dtype.is_complex else _WHOLE_RUNS:
+    runs = _FLOAT_RUNS if leaf.dtype.is_floating or leaf.dtype.is_complex else _WHOLE_RUNS
+    for first, last in runs:
         run = np.linspace(first, last, leaf.array.size).reshape(leaf.array.shape)
         recipe = None if is_small else f"np.linspace({first}, {last}, {run.size}).reshape({list(run.shape)})"
         if leaf.dtype.is_floating and (is_small or (leaf.array.size <= _MOST_ROUNDED and not_finite([leaf.array]))):
@@ -275,7 +288,7 @@ def _with_values(leaf: Leaf, values: np.ndarray) -> Leaf:
 
 
 def _with_special_values(values: np.ndarray, leaf: Leaf) -> np.ndarray:
-    """Zeros, NaN and Inf stay where they are: they are often the point, and they are nobody's secret."""
+    """Keeps the zeros, NaN and Inf of the real data. They often cause the fault, and reveal little."""
     real = leaf.array.astype(np.float64)
     return np.where(np.isfinite(real) & (real != 0), values, real)
 
@@ -285,7 +298,9 @@ def _to_digits(values: np.ndarray, digits: int) -> np.ndarray:
 
 
 def _rounded(snippet: Snippet, key: TensorKey) -> Iterator[Snippet]:
-    """It is still the user's data, and easier to read."""
+    """Yields the snippet with one leaf rounded to a few digits. That is still the user's data, and easier to read."""
     leaf = snippet.leaves[key]
-    for digits in (1, 2, 3, 4) if leaf.dtype.is_floating and leaf.array.size <= _MOST_ROUNDED else ():
+    if not leaf.dtype.is_floating or leaf.array.size > _MOST_ROUNDED:
+        return
+    for digits in (1, 2, 3, 4):
         yield snippet.with_leaves({key: _with_values(leaf, _to_digits(leaf.array, digits))._replace(is_made_up=False)})

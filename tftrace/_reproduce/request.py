@@ -31,6 +31,7 @@ _GRACE_SECONDS = 60
 
 
 def from_recording(recorded: Recorded, evidence: Evidence, seconds: float) -> str:
+    """Returns a script for a finding of a live recording."""
     return _script([Loaded(recorded, Compilers(*devices.settings()))], evidence, seconds)
 
 
@@ -66,7 +67,7 @@ def _files_for(log: Optional[Path], events: list[Event], evidence: Evidence) -> 
 
 
 def _script(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> str:
-    """Raises ValueError."""
+    """Makes a script and checks it, or raises ValueError."""
     try:
         body, settings = fixed_form(evidence.cause), Compilers()
         if body is None:
@@ -80,6 +81,7 @@ def _script(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> st
 
 
 def task_for(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> Task:
+    """Replays the finding's call, and returns the cases that the minimizer is to try."""
     deadline = time.time() + seconds
     for recorded, settings in sources:
         sandbox = Sandbox(deadline - time.time(), max(recorded.memory_bytes, _LEAST_MEMORY_BYTES))

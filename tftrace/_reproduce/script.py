@@ -1,4 +1,4 @@
-"""Puts a script together, and runs it in a fresh process."""
+"""Puts a script together, from a snippet or in a fixed form, and runs it in a fresh process."""
 
 import os
 import platform
@@ -90,7 +90,10 @@ class ScriptBody(NamedTuple):
 
 
 def text_of(body: ScriptBody, location: Optional[Location], settings: Compilers) -> str:
-    """The user's text comes after the second line, above which a comment could name an encoding."""
+    """Puts a whole script together.
+
+    The user's text comes after the second line, above which a comment could name an encoding.
+    """
     versions = f"TensorFlow {tf.__version__}, NumPy {np.__version__}, Python {platform.python_version()}"
     device = "a GPU" if tf.config.list_physical_devices("GPU") else "a CPU"
     machine = f"{platform.system()} {platform.machine()} with {device}"
@@ -114,6 +117,7 @@ def text_of(body: ScriptBody, location: Optional[Location], settings: Compilers)
 
 
 def check_in_fresh_process(text: str, needs_a_graph: bool) -> None:
+    """Runs the script in a new process without tftrace, and raises NoScript unless it shows the fault."""
     with tempfile.TemporaryDirectory(prefix="tftrace-") as folder:
         Path(folder, "script.py").write_text(text, encoding="ascii")
         command = [sys.executable, "-c", _RUN_BOTH_WAYS]
@@ -128,6 +132,10 @@ def check_in_fresh_process(text: str, needs_a_graph: bool) -> None:
 
 
 def fixed_form(cause: causes.Cause) -> Optional[ScriptBody]:
+    """Returns the script for a fault that lies in how a call is written.
+
+    Such a script needs nothing of the user's graph or data.
+    """
     if isinstance(cause, causes.DiscardedWrite):
         calls = "compute(tf.constant(1.0)).numpy()", "tf.function(compute)(tf.constant(1.0)).numpy()"
         title = "A graph leaves out a write to a TensorArray whose result is not kept."

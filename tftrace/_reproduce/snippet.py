@@ -1,4 +1,4 @@
-"""A few ops in a straight line, with the values that they start from."""
+"""Holds a few ops in a straight line with the values that they start from, and runs them as a script would."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -49,7 +49,7 @@ class Leaf(NamedTuple):
 
     @property
     def is_part_of_the_code(self) -> bool:
-        """Such as an axis, or an epsilon."""
+        """Says whether the value is a setting, such as an axis or an epsilon."""
         return self.is_constant and (self.array.ndim == 0 or self.may_be_a_shape)
 
     @property
@@ -97,11 +97,11 @@ class Snippet:
             values.update(zip(step.outputs, replaying.call_raw_op(step.op, {**given, **step.attrs})))
 
     def with_leaves(self, leaves: Mapping[TensorKey, Leaf]) -> "Snippet":
-        """A leaf takes the place of the step that made its value."""
+        """Returns the snippet with these leaves in place of the steps that made their values."""
         return dataclasses.replace(self, leaves={**self.leaves, **leaves}).pruned()
 
     def pruned(self) -> "Snippet":
-        """Without the steps and the leaves that the result does not need."""
+        """Returns the snippet without the steps and the leaves that the result does not need."""
         needed: set[TensorKey] = set() if self.result is None else {self.result}
         kept = []
         for step in reversed(self.steps):
@@ -118,5 +118,5 @@ def _makes_any(step: SnippetStep, keys: Iterable[TensorKey]) -> bool:
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Only such a tensor can be a leaf."""
+    """Says whether a tensor is neither a handle nor a variant. Only such a tensor can be a leaf."""
     return tensor.dtype not in (tf.resource, tf.variant)

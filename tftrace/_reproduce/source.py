@@ -1,4 +1,4 @@
-"""Writes a snippet as a function, and its inputs."""
+"""Writes a snippet and its inputs as Python source."""
 
 import functools
 import itertools
@@ -33,12 +33,15 @@ _WIDTH = 110
 
 
 def names_of(snippet: Snippet) -> dict[TensorKey, str]:
+    """Chooses the script's name for each tensor."""
     names = {key: f"x{number}" for number, key in enumerate(snippet.parameters, 1)}
     constants = [key for key, leaf in snippet.leaves.items() if leaf.is_constant and not leaf.is_part_of_the_code]
     names.update((key, f"c{number}") for number, key in enumerate(constants, 1))
     used = {snippet.result, *(key for step in snippet.steps for key in step.inputs)}
     numbers = itertools.count(1)
-    names.update((key, f"y{next(numbers)}" if key in used else "_") for step in snippet.steps for key in step.outputs)
+    for step in snippet.steps:
+        for key in step.outputs:
+            names[key] = f"y{next(numbers)}" if key in used else "_"
     return names
 
 
@@ -101,7 +104,7 @@ def _gives_a_list(op_type: str) -> bool:
 
 @functools.cache
 def _usual_form(op_type: str, dtypes: tuple[DType, ...]) -> Optional[str]:
-    """An operator or a public function that makes this op and no other, with a `{}` for each input."""
+    """Returns an operator or a public function that makes this op and no other, with a `{}` for each input."""
     forms: dict[str, Callable[..., Tensor]] = {}
     if len(dtypes) == 2:
         forms.update((f"{{}} {sign} {{}}", function) for sign, function in _OPERATORS.items())
@@ -122,10 +125,12 @@ def _ops_made_by(function: Callable[..., Tensor], dtypes: tuple[DType, ...]) -> 
 
 
 def comment(text: str) -> str:
+    """Writes text as a comment that it cannot break out of."""
     return "# " + "".join(letter if " " <= letter <= "~" else ascii(letter)[1:-1] for letter in text)
 
 
 def literal(item: object) -> str:
+    """Writes a value as Python source. Text stays inside its quotes, whatever it holds."""
     if isinstance(item, tf.DType):
         return f"tf.{item.name}"
     if isinstance(item, (list, tuple, np.ndarray)):
@@ -144,7 +149,7 @@ def _listed(items: "list[object] | tuple[object, ...] | np.ndarray") -> str:
 
 
 def _float(item: object) -> str:
-    """With the fewest digits that give the same bits."""
+    """Writes a float with the fewest digits that give the same bits."""
     number = item if isinstance(item, (float, np.float32)) else np.asarray(item, np.float32)[()]
     if math.isnan(number):
         return "np.nan"
@@ -154,7 +159,7 @@ def _float(item: object) -> str:
 
 
 def tensor_literal(leaf: Leaf, indent: str = "") -> str:
-    """It may take several lines, of which the later ones are indented."""
+    """Writes a leaf as Python source. It may take several lines, of which the later ones are indented."""
     dtype, array = literal(leaf.dtype), leaf.array
     if leaf.recipe is not None:
         return f"tf.cast({leaf.recipe}, {dtype})"

@@ -1,4 +1,4 @@
-"""What a snippet must go on doing while it is cut down, and the lines with which a script shows that."""
+"""Tests whether a snippet still shows its fault, and writes the lines with which a script shows it."""
 
 import contextlib
 from collections.abc import Hashable
@@ -27,14 +27,17 @@ class FaultSign(Protocol):
     def needs_a_graph(self) -> bool: ...
 
     def seen_in(self, snippet: Snippet) -> Hashable:
-        """None if the snippet behaves. Otherwise a mark, which another fault in the same ops would seldom have."""
+        """Returns None if the snippet behaves.
+
+        Otherwise it returns a mark, which another fault in the same ops would seldom have.
+        """
 
     def check(self, snippet: Snippet) -> str:
-        """The end of the script. It uses `compute` and `inputs`, and exits."""
+        """Returns the end of the script. It uses `compute` and `inputs`, and exits."""
 
 
 def eager_values(snippet: Snippet) -> dict[TensorKey, Tensor]:
-    """As far as the steps get without an error."""
+    """Runs the snippet eagerly, and returns its values as far as the steps get without an error."""
     values: dict[TensorKey, Tensor] = {}
     with contextlib.suppress(tf.errors.OpError):
         snippet.run(snippet.arguments(), values)
@@ -112,6 +115,7 @@ class DifferentValue:
 
 
 def ending_check(compiled: Compiled) -> str:
+    """Returns the end of a script that compares whether each mode raises."""
     return f"""
 def ending(function):
     try:

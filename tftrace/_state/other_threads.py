@@ -27,7 +27,10 @@ def _users_frames_elsewhere() -> Iterator[FrameType]:
 
 
 def _is_users_function(frame: FrameType) -> bool:
-    """The top level of a script names everything, and on another thread it is only waiting."""
+    """Says whether a frame runs a function of the user's.
+
+    The top level of a script names everything, and on another thread it is only waiting.
+    """
     return owner_of(frame.f_code.co_filename) is Owner.USER and frame.f_code.co_name != "<module>"
 
 
@@ -50,7 +53,7 @@ class OtherThreads:
         return slot.identity in self._slots or id(slot.holder) in self._wholes
 
     def use(self, holder: object) -> bool:
-        """For a container, an array or a generator."""
+        """Says whether another thread uses a container, an array or a generator."""
         keys = map(id, (holder, *slots.owners_of(holder)))
         return any(key in self._wholes or key in self._holders for key in keys)
 

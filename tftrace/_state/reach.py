@@ -95,18 +95,21 @@ class Reach:
         return self._follow(path, None)
 
     def possible(self, path: Path, with_containers: bool = False) -> list[Found]:
-        """Nested containers and arrays can be very many, so they are candidates only on request."""
+        """Returns every object that the path may lead to.
+
+        Nested containers and arrays can be very many, so they are candidates only on request.
+        """
         return self._follow(path, with_containers)
 
     def key(self, path: object) -> object:
-        """The value of an expression that picks an item or an attribute. MISSING if it is not known."""
+        """Returns the value of an expression that picks an item or an attribute. It is MISSING if it is not known."""
         is_known = isinstance(path, Path) and (path.is_plain or path.hops[0][0] is Hop.CONSTANT)
         found = self.sure(path) if isinstance(path, Path) and is_known else []
         is_plain = len(found) == 1 and not found[0].member and is_plain_key(found[0].value)
         return found[0].value if is_plain else MISSING
 
     def _follow(self, path: Path, containers: Optional[bool]) -> list[Found]:
-        """`containers` is None where no candidates are wanted at all."""
+        """Follows a path. `containers` is None where no candidates are wanted at all."""
         found = [self._named(path.root)]
         for hop, key in path.hops:
             found = [end for start in found for end in self._hop(start, hop, key, containers)]
@@ -121,7 +124,10 @@ class Reach:
         return self._found(holder.get(name, MISSING), True, slot=Slot(holder, name))
 
     def _found(self, value: object, is_held: bool, is_sure: bool = True, slot: Optional[Slot] = None) -> Found:
-        """`is_held` says that lasting state holds the value."""
+        """Wraps a value, and marks it as lasting where that is known.
+
+        `is_held` says that lasting state holds the value.
+        """
         if is_held and not self._scopes.was_created(value):
             self._scopes.mark_lasting(value)
         return Found(value, self._scopes.is_lasting(value), is_sure, "", slot)
@@ -189,7 +195,8 @@ class Reach:
             return
         yield start._replace(is_sure=False)
         inside = self._scopes.inside(start.value, start.is_lasting)
-        for value in (*inside.objects, *inside.containers) if containers else inside.objects:
+        values = inside.objects + inside.containers if containers else inside.objects
+        for value in values:
             yield Found(value, self._scopes.is_lasting(value), False)
 
     def _from_python(self, start: Found) -> Iterator[Found]:
@@ -199,7 +206,8 @@ class Reach:
 
     def _result(self, start: Found, given: tuple[Argument, ...], containers: Optional[bool]) -> Iterator[Found]:
         function, receiver, arguments = callee = self.callee(start, given)
-        first, second = (*(argument.path for argument in arguments[:2]), None, None)[:2]
+        first = arguments[0].path if arguments else None
+        second = arguments[1].path if len(arguments) > 1 else None
         if function is builtins.super:
             yield Found(_Parent(self._variables.get("self", next(iter(self._variables.values()), None))), False)
         elif function is builtins.globals:
@@ -233,10 +241,18 @@ class Reach:
                         yield from self._attribute(holder._replace(is_sure=False), each)
 
     def _made_from(self, arguments: tuple[Argument, ...], containers: Optional[bool]) -> Iterator[Found]:
-        """Native code can hand back only what it was given, or something in that."""
-        for argument in arguments if containers is not None else ():
+        """Yields what a native call may return.
+
+        Native code can hand back only what it was given, or something in that.
+        """
+        if containers is None:
+            return
+        for argument in arguments:
             for found in self._follow(argument.path, containers):
-                yield from self._anything_in(found, containers) if found.is_sure else [found]
+                if found.is_sure:
+                    yield from self._anything_in(found, containers)
+                else:
+                    yield found
 
     def callee(self, found: Found, arguments: tuple[Argument, ...]) -> Callee:
         if found.member:
@@ -266,7 +282,7 @@ class Reach:
         return Callee(function, None, arguments)
 
     def spread_out(self, arguments: tuple[Argument, ...]) -> Iterator[Argument]:
-        """Each `*args` and `**kwargs` as the arguments that it stands for, where those are known."""
+        """Yields each `*args` and `**kwargs` as the arguments that it stands for, where those are known."""
         for argument in arguments:
             found = self.sure(argument.path) if argument.is_spread else []
             held = found[0].value if len(found) == 1 else None

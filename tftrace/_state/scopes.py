@@ -42,14 +42,17 @@ _KEYS = (str, int, bool)
 
 
 def every_function() -> list[FunctionType]:
-    """Not `gc.get_referrers`, which crashes the interpreter when a collection starts during its walk."""
+    """Returns every Python function in the process.
+
+    It avoids `gc.get_referrers`, which crashes the interpreter when a collection starts during its walk.
+    """
     listed = _functions_among(gc.get_objects())
     frozen = _frozen.functions(listed)
     return list({*listed, *frozen}) if frozen else listed
 
 
 def young_functions() -> list[FunctionType]:
-    """Those that no full collection has met yet. They are few, and so quickly found."""
+    """Returns the functions that no full collection has met yet. They are few, and so quickly found."""
     return _functions_among([*gc.get_objects(0), *gc.get_objects(1)])
 
 
@@ -141,7 +144,7 @@ class Scopes:
         return is_a(value, (type, ModuleType)) or slots.is_open_class(type(value))
 
     def inside(self, value: object, is_lasting: bool) -> Inside:
-        """What a lasting value holds is lasting too, and is marked so."""
+        """Returns all that a value holds. What a lasting value holds is lasting too, and is marked so."""
         value = unwrapped(value)
         key = id(value), length(value) if is_a(value, (*CONTAINERS, tuple)) else 0
         if key in self._insides:
@@ -161,7 +164,7 @@ class Scopes:
     def cells(
         self, code: CodeType, local_values: dict[str, object], function: Optional[FunctionType]
     ) -> dict[str, CellType]:
-        """The closure cells of a frame that outlive the run. A frame does not say which function it runs."""
+        """Returns the closure cells of a frame that outlive the run. A frame does not say which function it runs."""
         names = set(code.co_freevars) - {"__class__"}
         cells: dict[str, CellType] = {}
         if function is not None:
@@ -201,7 +204,7 @@ class Scopes:
 
 @once_for_each
 def is_inert(kind: type) -> bool:
-    """Whether nothing that a replay does to such a value needs undoing, and it leads to nothing that does."""
+    """Says whether a value of this type never needs undoing, and leads to nothing that does."""
     is_tensorflows = str(kind.__module__).startswith("tensorflow.") and kind.__name__ in frameworks.PLAIN_VALUES
     return is_tensorflows or issubclass(kind, (*SCALARS, slice))
 
@@ -240,7 +243,10 @@ def _closure(function: FunctionType) -> dict[str, CellType]:
 
 
 class Visits:
-    """Lives for one run. A library can enter hundreds of small functions for each op, nearly all of them repeats."""
+    """Recognises the frames of one run that can reach nothing new.
+
+    A library can enter hundreds of small functions for each op, nearly all of them repeats.
+    """
 
     def __init__(self, scopes: Scopes, is_notable: Callable[[type], bool]) -> None:
         """An argument of a notable type makes a frame worth a look even if the run has made it."""

@@ -1,1 +1,1 @@
-"""One module for each kind of cause. Each asks the engine for runs, and reports what they show."""
+"""Tests each kind of cause in a module of its own, which asks the engine for runs and reports what they show."""

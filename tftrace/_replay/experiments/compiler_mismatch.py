@@ -1,4 +1,4 @@
-"""The real graph, and the same graph run op by op, gave different results."""
+"""Runs compiled copies of a graph, and serves the experiments on a call in which one differs from the interpreter."""
 
 import dataclasses
 import re
@@ -45,7 +45,7 @@ class CompiledRuns:
         self._copies: dict[Hashable, CompiledCopy] = {}
 
     def pinned(self, call: PreparedCall, interpreted: Outcome) -> Outcome:
-        """The interpreted outcome with the draws that the copies hold as constants."""
+        """Returns the interpreted outcome with the draws that the copies hold as constants."""
         seen = interpreted.graph_path.unrepeatable
         if any(_shapes(run) != _shapes(runs[0]) for runs in seen.values() for run in runs):
             raise Stop("one random op draws tensors of several shapes in a call")
@@ -69,7 +69,10 @@ class CompiledRuns:
         swappable: bool = False,
         really_draws: bool = False,
     ) -> Outcome:
-        """A copy that `really_draws` has no draws as constants, so only whether it raises can be compared."""
+        """Runs a compiled copy, and compiles it first if it is new.
+
+        A copy that `really_draws` has no draws as constants, so only whether it raises can be compared.
+        """
         graph, batches = self.replayer.graph_of(call), interpreted.ops.feed.served
         most_passes = dict.fromkeys(interpreted.graph_path.shortened, interpreted.ops.most_passes or 0)
         key = id(graph.concrete), xla, passes_off, tripwires, swappable, really_draws, frozenset(most_passes.items())
@@ -93,14 +96,20 @@ class CompiledRuns:
 
 
 def _may_trouble_xla(source: Library, function: str, op_type: str) -> bool:
-    """XLA refuses a Python call when it compiles, so that one never runs."""
+    """Says whether an op that the copies hold as a constant could make XLA fail.
+
+    XLA refuses a Python call when it compiles, so that one never runs.
+    """
     if op_type in python_calls.OPS:
         return library.is_compiled(source.definition(function))
     return op_traits.draws_numbers(op_type)
 
 
 def with_bounded_loops(call: PreparedCall, interpreted: Outcome) -> PreparedCall:
-    """A loop that waits for a draw, or for what Python returns, may never end once that is a constant."""
+    """Limits the call's loops to the passes that the interpreter took.
+
+    A loop that waits for a draw, or for what Python returns, may never end once that is a constant.
+    """
     path = interpreted.graph_path
     longest = max((turn.taken for turn in path.turns if turn.is_loop), default=None)
     if call.short_loops or longest is None or not path.unrepeatable:
@@ -110,7 +119,7 @@ def with_bounded_loops(call: PreparedCall, interpreted: Outcome) -> PreparedCall
 
 
 def _elements_read(interpreted: Outcome) -> dict[NodeId, list[Batch]]:
-    """A copy holds these as constants, so it serves one witness only."""
+    """Returns the elements that each dataset gave. A copy holds these as constants, so it serves one witness only."""
     read = interpreted.graph_path.elements
     longest = {node: max(passes, key=len) for node, passes in read.items()}
     if not all(_starts_alike(one, longest[node]) for node, passes in read.items() for one in passes):
@@ -162,17 +171,17 @@ class CompilerMismatch:
 
     @property
     def failed_op(self) -> Optional[RanOp]:
-        """The op that raises when the graph is run op by op."""
+        """Returns the op that raises when the graph is run op by op."""
         return self.reference.outcome.ops.failed
 
     def removed_by(self, *, xla: bool, passes_off: tuple[str, ...] = ()) -> Optional[Intervention]:
-        """None unless a copy with these stages switched off agrees."""
+        """Runs a copy with these stages switched off, and returns the proof if it agrees."""
         interpreted = self.reference.outcome
         changed = self.runs.run(self.call, interpreted, xla=xla, passes_off=passes_off)
         return intervention(self.mismatches[0], changed, interpreted) if self.reference.agrees(changed) else None
 
     def raising_op(self) -> tuple[Optional[str], Optional[Location]]:
-        """The type and the line of the node that the compiled copy's error names."""
+        """Returns the type and the line of the node that the compiled copy's error names."""
         named = re.search(r"\{\{node ([^}]+)\}\}", str(self.compiled.error))
         source = self.runs.replayer.graph_of(self.call).program.source
         # Inlining puts the names of the calling nodes in front.
@@ -183,7 +192,10 @@ class CompilerMismatch:
         return node.op, places.user_location(source.stack(function, node.name))
 
     def changed_ops(self, xla: bool) -> RewrittenOps:
-        """The search is long in a large graph. If the time ends in it, the compiler can still be named."""
+        """Searches for the ops that the compiler changed.
+
+        The search is long in a large graph. If the time ends in it, the compiler can still be named.
+        """
         try:
             return self._search_for_ops(xla)
         except OutOfTime:

@@ -14,6 +14,7 @@ from tftrace._state.source import syntax
 
 
 def unstaged_statement(mismatch: PythonMismatch) -> bool:
+    """Traces again with each tensor loop or branch left to Python, and reports the one that ends the difference."""
     if not mismatch.is_reproduced:
         return False
     replayer, turns = mismatch.replayer, mismatch.graph.graph_path.turns
@@ -46,9 +47,9 @@ def nearest_statement(mismatch: PythonMismatch) -> bool:
 
 
 def _nearest_first(mismatch: PythonMismatch) -> list[Spot]:
-    """First those at or above the first op that differs, going up."""
+    """Lists the tensor loops and branches, beginning at the first op that differs and going up."""
     at = mismatch.op_location
-    above = [spot for spot in mismatch.staged if at and spot[0] == at.file and spot[1] <= at.line]
+    above = [(file, line, name) for file, line, name in mismatch.staged if at and file == at.file and line <= at.line]
     return list(dict.fromkeys([*sorted(above, reverse=True), *mismatch.staged]))
 
 
@@ -74,7 +75,7 @@ def _loses_gradients_in_a_dataset_loop(mismatch: PythonMismatch, statement: Spot
 
 
 def _zeros_for_none(mismatch: PythonMismatch) -> tuple[str, ...]:
-    """The sources whose gradient is None eagerly and a tensor in the graph."""
+    """Returns the sources whose gradient is None eagerly and a tensor in the graph."""
     in_graph = mismatch.graph.results
     missing = {name: result for name, result in mismatch.eager.results.items() if result.array is None}
     return tuple(result.of for name, result in missing.items() if name in in_graph and in_graph[name].array is not None)

@@ -27,7 +27,10 @@ _LATER_SECONDS = 4321.7
 
 
 def impure_calls(replayer: Replayer, reporter: Reporter, call: PreparedCall, first: Outcome) -> bool:
-    """Whether eager runs differ among themselves, so that none of them can be compared with the graph."""
+    """Reports a call that makes eager runs differ among themselves, and says whether they do.
+
+    None of them can then be compared with the graph.
+    """
     trace = replayer.trace
     candidates = {(item.text, item.spot): item for item in trace.impurities}
     candidates.update(first.python.observer.impurities)
@@ -82,7 +85,7 @@ def _in_further_runs(replayer: Replayer, call: PreparedCall, first: Outcome, ite
 
 
 def advanced_iterator(replayer: Replayer, reporter: Reporter, call: PreparedCall, stop: Stop) -> None:
-    """Eager code was stopped before it advanced an iterator. If the graph runs without, that is the divergence."""
+    """Reports an iterator that eager code was about to advance when it was stopped, if the graph runs without it."""
     trace = replayer.trace
     if stop.source != impure.ITERATOR or stop.spot is None:
         return
@@ -91,7 +94,7 @@ def advanced_iterator(replayer: Replayer, reporter: Reporter, call: PreparedCall
 
 
 def unseen_impurity(mismatch: PythonMismatch) -> bool:
-    """A new trace differs from the old one, and so does each eager run from the last."""
+    """Reports a frozen value where a new trace differs from the old one, and each eager run from the last."""
     replayer, call = mismatch.replayer, mismatch.call
     if mismatch.retraced is None or mismatch.is_reproduced:
         return False

@@ -12,6 +12,7 @@ from tftrace._state import places
 
 
 def explain(mismatch: CompilerMismatch) -> bool:
+    """Reports the passes of Grappler, and the ops, behind a value that the compiled graph changes."""
     if mismatch.is_error:
         return False
     passes = _guilty_passes(lambda off: mismatch.removed_by(xla=False, passes_off=off) is not None)
@@ -26,7 +27,7 @@ def explain(mismatch: CompilerMismatch) -> bool:
 
 
 def swapped_function(mismatch: CompilerMismatch) -> None:
-    """Only a copy in which Grappler may exchange implementations gives what the real call gave."""
+    """Reports a function that Grappler exchanged, where only a copy that allows this gives what the real call gave."""
     removed = mismatch.removed_by(xla=True)
     source = mismatch.runs.replayer.graph_of(mismatch.call).program.source
     calls = [
@@ -39,7 +40,7 @@ def swapped_function(mismatch: CompilerMismatch) -> None:
 
 
 def _guilty_passes(agrees_without: Callable[[tuple[str, ...]], bool]) -> tuple[str, ...]:
-    """The fewest passes that must be off. Two passes can each make the same rewrite."""
+    """Returns the fewest passes that must be off. Two passes can each make the same rewrite."""
     if not agrees_without((EVERY_PASS,)):
         return ()
     for name in PASSES:

@@ -51,7 +51,7 @@ class _TwoRuns(NamedTuple):
 
 
 def outside_write(replayer: Replayer, reporter: Reporter, call: PreparedCall, stop: Stop) -> None:
-    """Eager code was stopped before it wrote outside. If the graph runs without, that is the divergence."""
+    """Reports an outside write that eager code was about to make when it was stopped, if the graph runs without it."""
     trace = replayer.trace
     if stop.source != impure.OUTPUT or stop.spot is None or places.owner_of(stop.spot[0]) is not Owner.USER:
         return
@@ -61,7 +61,10 @@ def outside_write(replayer: Replayer, reporter: Reporter, call: PreparedCall, st
 
 
 def changed_argument(replayer: Replayer, reporter: Reporter, call: PreparedCall) -> None:
-    """tf.function copies an array into a tensor, so only eager code can change the caller's."""
+    """Reports an array argument that the function changes in place.
+
+    tf.function copies an array into a tensor, so only eager code can change the caller's.
+    """
     if not replayer.trace.is_passed_an_array_again or call.outer_tape:
         return
     args, kwargs = given = detached(call.arguments)
@@ -81,7 +84,10 @@ def changed_argument(replayer: Replayer, reporter: Reporter, call: PreparedCall)
 def python_writes(
     replayer: Replayer, reporter: Reporter, calls: list[PreparedCall], recorded: Recorded, runs_repeat: bool
 ) -> None:
-    """`runs_repeat` is False where two eager runs give other results anyway."""
+    """Tests each write to Python state that tracing made.
+
+    `runs_repeat` is False where two eager runs give other results anyway.
+    """
     trace = replayer.trace
     writes = trace.writes if trace.event.observed else _writes_seen_eagerly(replayer, calls[0])
     distinct = list({(write.access.path, write.access.location): write for write in writes}.values())
@@ -111,7 +117,10 @@ def _snapshot(write: Write) -> _Snapshot:
 
 
 def _writes_seen_eagerly(replayer: Replayer, call: PreparedCall) -> list[Write]:
-    """For a trace older than the block. What a py_function writes, the graph writes too."""
+    """Finds the writes of a trace that is older than the block, by an eager run.
+
+    What a py_function writes, the graph writes too.
+    """
     in_graph = replayer.interpreted(call).python
     with replayer.scope(call) as scope:
         _, writes = EagerPython(call).run(scope).python.observer.conclude(tensors.is_eager, lambda _: None)
@@ -171,13 +180,19 @@ class _WriteExperiment:
         return causes.LostCount(access.path, self._trace.calls, access.value, start.text, once.text, twice.text)
 
     def _first_call_differs(self, call: PreparedCall) -> list[Mismatch]:
-        """The graph acts for ever as the call that found the old value; eagerly only the first call does."""
+        """Compares two eager runs that start from the value before the write.
+
+        The graph acts for ever as the call that found the old value; eagerly only the first call does.
+        """
         with self._replayer.scope(call, [(self._write.route, self._write.before)]) as scope:
             first, second = EagerPython(call).run(scope), EagerPython(call).run(scope)
         return [] if first.error or first.stop else self._replayer.apart(call, second, first)
 
     def _is_set_or_read_elsewhere(self) -> bool:
-        """The reader may be another traced function, or may follow an eager call, which does store a real tensor."""
+        """Says whether the reader may get a sound value after all.
+
+        The reader may be another traced function, or may follow an eager call, which does store a real tensor.
+        """
         reader, route = self._access.read_outside, self._write.route
         if reader is not None and (reader.file, reader.function) in self._recorded.traced_functions:
             return True

@@ -1,4 +1,4 @@
-"""mode-dependent-path: makes eager code go the way that tracing went."""
+"""mode-dependent-path: gives eager code the branches and the Python values that tracing had, one at a time."""
 
 import ast
 import dataclasses
@@ -42,6 +42,7 @@ _CLEARLY_CLOSER = 0.2
 
 
 def lost_attribute(mismatch: PythonMismatch) -> bool:
+    """Takes Python attributes off the tensors at each tf.function, and reports the one that ends the difference."""
     replayer, call = mismatch.replayer, mismatch.call
 
     def removed_without(names: list[str]) -> Optional[Intervention]:
@@ -69,20 +70,22 @@ def lost_attribute(mismatch: PythonMismatch) -> bool:
 
 
 def uncaught_in_graph(mismatch: PythonMismatch) -> bool:
-    """Eagerly a handler catches an op's error. No handler can be put into a graph, so this is observed."""
+    """Reports a handler that catches an op's error eagerly. No handler can be put into a graph, so this is observed."""
     failed = mismatch.graph.ops.failed
     if failed is None or mismatch.graph.error is None:
         return False
     for branch in mismatch.branches:
         file, first_line, _ = branch.spot
         lines = range(first_line, (branch.head.node.end_lineno or 0) + 1)
-        if branch.handler and branch.first_took and any(at[0] == file and at[1] in lines for at in failed.stack()):
+        raised_there = any(name == file and line in lines for name, line, _ in failed.stack())
+        if branch.handler and branch.first_took and raised_there:
             _report_branches(mismatch, [branch], on_real_input(Observation(), mismatch.call))
             return True
     return False
 
 
 def forced_branch(mismatch: PythonMismatch) -> bool:
+    """Makes eager code take each branch as tracing did, and reports the one that ends the difference."""
     forcible = {branch: forced for branch in mismatch.branches if (forced := _as_traced(mismatch, branch))}
     for group in one_by_one_then_together(list(forcible)):
         with forcing([forcible[branch] for branch in group], mismatch.replayer.sandbox) as switches:
@@ -105,7 +108,10 @@ def nearest_branch(mismatch: PythonMismatch) -> bool:
 
 
 def other_value(mismatch: PythonMismatch) -> bool:
-    """With the branches ruled out, the line of the first op that differs got another Python value."""
+    """Reports the line of the first op that differs, once the branches are ruled out.
+
+    That line must have got another Python value.
+    """
     location = mismatch.op_location
     if location is None or not mismatch.is_reproduced:
         return False
@@ -145,7 +151,7 @@ def _report_branches(mismatch: PythonMismatch, group: Sequence[Branch], basis: B
     else:
         test = mode_test_in([branch.head, *branch.origins], mismatch.eager.python, mismatch.retrace.tracing.python)
         origins = tuple(piece.text for piece in branch.origins)
-        library_function = None if branch.is_users else branch.spot[2]
+        library_function = None if branch.is_users else where.function
         cause = causes.OtherBranch(branch.head.text, taken_in, origins, library_function, test)
         spots = [piece.spot for piece in branch.origins]
     related = [where, *map(places.locate, [*spots, *(other.spot for other in others)])]
@@ -169,6 +175,7 @@ def _report(
 
 
 def first_other_value(mismatch: PythonMismatch) -> bool:
+    """Gives each line whose Python value differs the traced value, and reports the first that ends the difference."""
     if not mismatch.is_reproduced:
         return False
     found = python_values.partings(mismatch.eager.python.values, mismatch.retrace.tracing.python.values)
@@ -183,7 +190,10 @@ def first_other_value(mismatch: PythonMismatch) -> bool:
 
 
 def array_changed_in_place(mismatch: PythonMismatch) -> bool:
-    """Eagerly `x *= 2` changes an array under all of its names. tf.function makes it a tensor, which stays."""
+    """Reports an array argument whose change in place shows under another name.
+
+    Eagerly `x *= 2` changes an array under all of its names. tf.function makes it a tensor, which stays.
+    """
     line = next(iter(mismatch.eager.python.values.in_place), None)
     if line is None or not mismatch.call.has_loose_arguments:
         return False
@@ -212,6 +222,7 @@ def _mode_test(mismatch: PythonMismatch, parting: ValueParting) -> Optional[Mode
 
 
 def settle_dispute(mismatch: PythonMismatch) -> Optional[causes.GradientDispute]:
+    """Finds out which gradient fits the loss, where both modes give the same loss and different gradients."""
     loss, roles = mismatch.eager.loss, {found.role for found in mismatch.mismatches}
     if loss is None or ResultRole.LOSS in roles or ResultRole.GRADIENT not in roles:
         return None
@@ -241,7 +252,7 @@ def _right_side(mismatch: PythonMismatch, gradient: Mismatch) -> Optional[Mode]:
 
 
 def _loss_nudged(replayer: Replayer, call: PreparedCall, source: str, nudge: np.ndarray) -> Optional[float]:
-    """The eager loss with one source moved a little. None where that source cannot be set."""
+    """Returns the eager loss with one source moved a little. It returns None where that source cannot be set."""
     tape = call.outer_tape
     with replayer.scope(call) as scope:
         if tape is not None and source in tape.sources:

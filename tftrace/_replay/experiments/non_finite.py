@@ -1,4 +1,4 @@
-"""non-finite: runs the steps that may have made a NaN or Inf again, and keeps the earliest origin of each."""
+"""non-finite: runs the steps that may have made a NaN or Inf again, and walks back to the op that made it."""
 
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -66,7 +66,10 @@ class FoundOrigin(NamedTuple):
 
 
 def spoils_a_weight(trace: TraceFacts, graph: Outcome) -> bool:
-    """Recording notices a NaN in a loss or a gradient, which the last update, or one by hand, may never reach."""
+    """Says whether the run turned a trainable variable into NaN.
+
+    Recording notices a NaN in a loss or a gradient, which the last update, or one by hand, may never reach.
+    """
     keys = [tensors.key_of(variable.handle) for variable in trace.variables if variable.trainable]
     written = [graph.written[key] for key in keys if key in graph.written]
     return any(
@@ -81,7 +84,10 @@ def first_origins(
     replayer_for: Callable[[TraceFacts], Replayer],
     emit: Callable[[Event], None],
 ) -> None:
-    """`spoiling` are witnesses that a replay has seen to write a NaN."""
+    """Reports the origin of each NaN or Inf, the earliest first.
+
+    `spoiling` are witnesses that a replay has seen to write a NaN.
+    """
     # A log holds its tensors, so each is let go before the next is made.
     found = [item._replace(flow=None) for item in filter(None, search(sandbox, recorded, spoiling, replayer_for))]
     # A weight that was already NaN only shows that the true origin lies earlier.
@@ -99,7 +105,7 @@ def first_origins(
 def search(
     sandbox: Sandbox, recorded: Recorded, spoiling: Collection[Witness], replayer_for: Callable[[TraceFacts], Replayer]
 ) -> Iterator[Optional[FoundOrigin]]:
-    """What each step, run-up and witness that may hold an origin shows."""
+    """Yields what each step, run-up and witness that may hold an origin shows."""
     for step in recorded.non_finite_eager_steps:
         yield _in_eager_step(sandbox, step)
     if recorded.run_up is not None:
@@ -180,7 +186,10 @@ def _run_again(
 
 
 def _draw_again(replayer: Replayer, call: RunUpCall, variables: Collection[VariableValue]) -> Optional[FoundOrigin]:
-    """What a stateful random kernel drew is not kept, and the NaN may need particular numbers, such as a mask."""
+    """Runs the call with ever new random numbers until it makes a NaN or Inf.
+
+    What a stateful random kernel drew is not kept, and the NaN may need particular numbers, such as a mask.
+    """
     deadline = time.monotonic() + replayer.sandbox.deadline.seconds * _SHARE_OF_TIME_FOR_DRAWS
     for variation in range(-1, -_MOST_DRAWS, -1):
         found = _run_again(replayer, call, variables, variation)[1]
@@ -208,12 +217,16 @@ def _in_eager_step(sandbox: Sandbox, step: EagerStep) -> Optional[FoundOrigin]:
 
 
 def _differentiated_again(sandbox: Sandbox, step: EagerStep, losses: list[TensorKey]) -> Outcome:
-    """The backward pass was not kept, so the forward pass is run again under a tape."""
+    """Runs the forward pass again under a tape, since the backward pass was not kept."""
     program = step.program
     ops = list(filter(None, map(rerunnable, program.ancestors(losses))))
     sources = {key for keys in step.source_keys for key in keys}
     reads = program.descendants(sources, lambda op: op.type in _READS_VARIABLE)
-    wanted = sources.union(*(op.outputs for op in reads)).difference(*(op.outputs for op in ops))
+    wanted = set(sources)
+    for read in reads:
+        wanted.update(read.outputs)
+    for op in ops:
+        wanted.difference_update(op.outputs)
     used = {tensors.key_of(t): t for op in ops for t in op.input_values if t.dtype.is_floating}
     leaves = [tensor for key, tensor in used.items() if key in wanted]
     originals: dict[TensorKey, EagerOp] = {}
@@ -238,7 +251,10 @@ def _differentiated_again(sandbox: Sandbox, step: EagerStep, losses: list[Tensor
 
 
 def trace_back(flow: Flow, key: TensorKey, reached: str, role: ResultRole, losses: list[TensorKey]) -> Optional[Origin]:
-    """`key` is the spoiled result, which has this `role` and is called `reached`."""
+    """Walks back from a value that is not finite to the op that made it so.
+
+    `key` is the spoiled result, which has this `role` and is called `reached`.
+    """
     chain = [op for op in flow.ancestors([key], _passes_it_on) if not_finite([*_inputs(op), *op.output_values])]
     if not chain:
         return None
@@ -275,7 +291,7 @@ def trace_back(flow: Flow, key: TensorKey, reached: str, role: ResultRole, losse
 
 
 def _from_outside(chain: list[LoggedOp], phase: Phase, reached: str) -> Origin:
-    """No op made the value, so the first one that computes with it is shown."""
+    """Names the first op that computes with a value which no op made."""
     first = chain[0]
     user = next((op for op in chain if not _only_hands_on(op)), first)
     value = not_finite([*_inputs(first), *first.output_values]) or NotFinite.NAN
@@ -291,7 +307,7 @@ def _turns_inf_into_nan(op: LoggedOp) -> bool:
 
 
 def _passes_it_on(op: Node) -> bool:
-    """Its output is not finite, or cannot be looked into, as a list of tensors or a variable cannot."""
+    """Says whether the op's output is not finite, or is a list or a variable that cannot be looked into."""
     if not isinstance(op, (RanOp, EagerOp)) or not carries_values(op):
         return False
     plain = [tensor for tensor in op.output_values if tensor.dtype not in (tf.variant, tf.resource)]
@@ -299,14 +315,14 @@ def _passes_it_on(op: Node) -> bool:
 
 
 def _inputs(op: LoggedOp) -> list[np.ndarray]:
-    """An eager op can also take Python numbers and arrays."""
+    """Returns the op's float inputs, among them the Python numbers and arrays that an eager op can take."""
     given = (op.arguments or {}).values() if isinstance(op, EagerOp) else ()
     literals = [np.asarray(value) for value in given if isinstance(value, (float, np.ndarray, np.generic))]
     return [*(tensors.host_view(t) for t in op.input_values if t.dtype.is_floating), *literals]
 
 
 def _differentiated(flow: Flow, op: Node, forward: set[Node]) -> Optional[Node]:
-    """The forward op that a backward op belongs to, judged by the forward tensors that it reads."""
+    """Returns the forward op that a backward op belongs to, judged by the forward tensors that it reads."""
     level, fallback = [op], None
     for _ in range(_DEEPEST_GRADIENT):
         keys = [key for current in level for key in current.inputs]
@@ -323,7 +339,7 @@ def _differentiated(flow: Flow, op: Node, forward: set[Node]) -> Optional[Node]:
 
 
 def _operands(op: LoggedOp) -> str:
-    """The inputs at the first element that went wrong, for an elementwise op."""
+    """Returns the inputs at the first element that went wrong, for an elementwise op."""
     if isinstance(op, RanOp) and not op.is_whole:
         return ""
     output = next((tensors.host_view(t) for t in op.output_values if not_finite([t])), None)

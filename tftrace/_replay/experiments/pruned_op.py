@@ -18,6 +18,7 @@ _ARRAY_WRITES = ("TensorListSetItem", "TensorListScatter")
 
 
 def skipped_error(mismatch: CompilerMismatch) -> bool:
+    """Reports an op that raises in the interpreter, and that the real graph leaves out."""
     failed = mismatch.failed_op
     if not mismatch.is_error or failed is None:
         return False
@@ -26,7 +27,10 @@ def skipped_error(mismatch: CompilerMismatch) -> bool:
 
 
 def discarded_write(mismatch: PythonMismatch) -> bool:
-    """An eager TensorArray is changed in place. In a graph, `write` only returns a changed one."""
+    """Reports a write to a TensorArray whose result is thrown away.
+
+    An eager TensorArray is changed in place. In a graph, `write` only returns a changed one.
+    """
     replayer, call = mismatch.replayer, mismatch.call
     source = replayer.graph_of(call).program.source
     unused = [
@@ -47,7 +51,10 @@ def discarded_write(mismatch: PythonMismatch) -> bool:
 
 
 def skipped_python(runs: CompiledRuns, reporter: Reporter, call: PreparedCall, interpreted: Outcome) -> None:
-    """A Python call whose result nothing uses was there for its effect, so no result can show that it is gone."""
+    """Reports the Python calls that the real graph leaves out.
+
+    A Python call whose result nothing uses was there for its effect, so no result can show that it is gone.
+    """
     source = runs.replayer.graph_of(call).program.source
     for function, name in interpreted.graph_path.unrepeatable:
         definition = source.definition(function)

@@ -1,4 +1,4 @@
-"""Eager code and its own trace, run with the same kernels, gave different results."""
+"""Serves the experiments on a call in which eager code and its own trace differ, though both use the same kernels."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -69,7 +69,7 @@ class PythonMismatch:
 
     @cached_property
     def retraced(self) -> Optional[Outcome]:
-        """What a new trace of the function gives; None if none could be made and run."""
+        """Returns what a new trace of the function gives, or None if none could be made and run."""
         if self.retrace.graph is None:
             return None
         outcome = self.replayer.run(self.call, InterpretedGraph(self.retrace.graph))
@@ -77,19 +77,22 @@ class PythonMismatch:
 
     @cached_property
     def is_reproduced(self) -> bool:
-        """A new trace gives the old graph's results, so what that tracing did shows how the old graph came about."""
+        """Says whether a new trace gives the old graph's results.
+
+        If so, what that tracing did shows how the old graph came about.
+        """
         return self.retraced is not None and self.reference.agrees(self.retraced)
 
     @cached_property
     def staged(self) -> list[Spot]:
-        """The user's loops and branches that depend on a tensor."""
+        """Returns the user's loops and branches that depend on a tensor."""
         by_autograph = [spot for spot in self.retrace.tracing.python.staged if places.owner_of(spot[0]) is Owner.USER]
         in_graph = [own_spot(turn.stack()) for turn in self.graph.graph_path.turns]
         return list({spot[:2]: spot for spot in (*by_autograph, *filter(None, in_graph))}.values())
 
     @cached_property
     def branches(self) -> list[Branch]:
-        """The Python branches at which eager code and tracing part, the likeliest cause first."""
+        """Returns the Python branches at which eager code and tracing part, the likeliest cause first."""
         if not self.is_reproduced:
             return []
         staged = {spot[:2] for spot in self.staged}
@@ -103,16 +106,16 @@ class PythonMismatch:
 
     def leads_to_first_op(self, branch: Branch) -> bool:
         file, _, function = branch.spot
-        return any((spot[0], spot[2]) == (file, function) for spot in self.op_stacks)
+        return any((op_file, op_function) == (file, function) for op_file, _, op_function in self.op_stacks)
 
     def removed_in_eager(self, changed: Outcome) -> Optional[Intervention]:
-        """For an eager run that was changed: None unless it now agrees with the graph."""
+        """Returns the proof if an eager run that was changed now agrees with the graph."""
         if not self.reference.agrees(changed):
             return None
         return intervention(self.mismatches[0], changed, self.reference.outcome)
 
     def removed_in_graph(self, graph: BoundGraph) -> Optional[Intervention]:
-        """For another graph of the same function: None unless eager code agrees with it."""
+        """Returns the proof if eager code agrees with this other graph of the same function."""
         outcome = self.replayer.run(self.call, InterpretedGraph(graph))
         if outcome.stop or self.eager.stop:
             return None
@@ -138,7 +141,10 @@ class PythonMismatch:
 
 
 def one_by_one_then_together(candidates: Sequence[T]) -> list[Sequence[T]]:
-    """The likeliest come first. A difference may need several of them to be changed at once."""
+    """Lists the groups of candidates to try, the likeliest first.
+
+    A difference may need several of them to be changed at once.
+    """
     alone: list[Sequence[T]] = [[candidate] for candidate in candidates[:_MOST_TRIED_ALONE]]
     return [*alone, candidates] if len(candidates) > 1 else alone
 

@@ -66,7 +66,7 @@ class _Candidate(NamedTuple):
 
 
 def kept_from_earlier_call(mismatch: PythonMismatch) -> bool:
-    """The graph draws what eager code finds in a Keras object's cache, where an earlier eager call put it."""
+    """Reports a draw of the graph that eager code finds in a Keras object's cache, from an earlier call."""
     replayer, call = mismatch.replayer, mismatch.call
     if not replayer.trace.context_caches:
         return False
@@ -88,7 +88,10 @@ def _kept(draw: KernelDraw) -> causes.RepeatedDraws:
 
 
 def different_random_ops(mismatch: PythonMismatch) -> bool:
-    """No other experiment can tell anything where the modes cannot be given the same numbers."""
+    """Reports a gap where the two modes use different random ops.
+
+    No other experiment can tell anything where the modes cannot be given the same numbers.
+    """
     eager, graph = (Counter(draw.form for draw in _draws(run.ops.draws)) for run in (mismatch.eager, mismatch.graph))
     if eager != graph:
         reason = "the two modes use different random ops, so their draws cannot be made the same"
@@ -99,6 +102,7 @@ def different_random_ops(mismatch: PythonMismatch) -> bool:
 def repeated_draws(
     replayer: Replayer, reporter: Reporter, call: PreparedCall, graph: Outcome, recorded: Recorded, events: list[Event]
 ) -> None:
+    """Reports two draws that are equal in one mode only. Their seeds pick them, and their real kernels confirm it."""
     if not _draws(graph.ops.draws):
         return
     search = _Search(replayer, call, _draws(graph.ops.draws))
@@ -156,7 +160,7 @@ class _Search:
         self._reseeded_at = places.locate(spots[0]) if spots else None
 
     def kept_draw(self) -> Optional[KernelDraw]:
-        """A draw of the graph that eager code makes in its first call only."""
+        """Returns a draw of the graph that eager code makes in its first call only."""
         if len(self._drawn) != len(self._first):
             return None
         again = Counter(draw.form for draw in self._second)
@@ -224,7 +228,7 @@ class _Search:
             yield _Candidate(cause, draw, self._schedule, eager, functools.partial(in_two_graphs, draw))
 
     def _random_nodes(self, trace: TraceFacts) -> list[tuple[int, int, str]]:
-        """The seeds and the output shape of each."""
+        """Returns the seeds and the output shape of each random node of the trace."""
         source, found = self._replayer.program(trace.concrete).source, []
         for function, node in source.nodes():
             if op_traits.randomness_of(node) is op_traits.Randomness.KERNEL:
@@ -236,7 +240,9 @@ class _Search:
     def _across_reseeding(self, reseedings: list[Seeded]) -> Iterator[_Candidate]:
         seeds = [event.seed for event in reseedings]
         different = list(dict.fromkeys(seeds))
-        repeated = [seed for seed, times in Counter(seeds).items() if times > 1] if None not in seeds else []
+        repeated = []
+        if None not in seeds:
+            repeated = [seed for seed, times in Counter(seeds).items() if times > 1]
         for index, draw in enumerate(self._drawn):
             restarts = draw.seeds != UNSEEDED and not self._uses_xla
             has_global_seed = draw.seeds[0] != internals.SEED_WITHOUT_GLOBAL_SEED
@@ -270,13 +276,16 @@ def _name(draw: KernelDraw) -> str:
 
 
 def _draws(schedule: Schedule) -> list[KernelDraw]:
-    """Of the stages of tf.data that draw, only those that shuffle through a buffer can be run apart."""
+    """Returns the draws of a schedule.
+
+    Of the stages of tf.data that draw, only those that shuffle through a buffer can be run apart.
+    """
     draws = [item for item in schedule if isinstance(item, KernelDraw)]
     return [draw for draw in draws if not draw.is_dataset or "buffer_size" in draw.op.named_inputs]
 
 
 def _places_in_stream(schedule: Schedule) -> dict[KernelDraw, Hashable]:
-    """Draws with equal places give equal numbers."""
+    """Gives each draw its place in its random stream. Draws with equal places give equal numbers."""
     positions: Counter[Hashable] = Counter()
     found: dict[KernelDraw, Hashable] = {}
     for item in schedule:
@@ -292,7 +301,10 @@ def _places_in_stream(schedule: Schedule) -> dict[KernelDraw, Hashable]:
 
 
 def _run_eagerly(schedule: Schedule, draw: KernelDraw) -> list[np.ndarray]:
-    """Eager ops of one type with the same attributes share a kernel, until `set_seed` drops it."""
+    """Returns the numbers that a draw really gives eagerly.
+
+    Eager ops of one type with the same attributes share a kernel, until `set_seed` drops it.
+    """
     earlier: list[KernelDraw] = []
     for item in schedule[: schedule.index(draw)]:
         if isinstance(item, Reseeding):
@@ -303,7 +315,7 @@ def _run_eagerly(schedule: Schedule, draw: KernelDraw) -> list[np.ndarray]:
 
 
 def _seeds_before_calls(events: list[Event], trace: int) -> list[Seeded]:
-    """The last `set_seed` before each call of the trace that had one."""
+    """Returns the last `set_seed` before each call of the trace that had one."""
     found, latest = [], None
     for event in events:
         if isinstance(event, Seeded):
@@ -315,7 +327,7 @@ def _seeds_before_calls(events: list[Event], trace: int) -> list[Seeded]:
 
 
 def draws_after(earlier: Sequence[KernelDraw], draw: KernelDraw) -> list[np.ndarray]:
-    """From one kernel that has first made the `earlier` draws, which may have other sizes."""
+    """Draws from one kernel that has first made the `earlier` draws, which may have other sizes."""
     if draw.is_dataset:
         return in_two_graphs(draw).first
     signature = [tf.TensorSpec(None, tensor.dtype) for tensor in draw.op.inputs]
@@ -326,25 +338,27 @@ def draws_after(earlier: Sequence[KernelDraw], draw: KernelDraw) -> list[np.ndar
 
 
 def in_two_calls(draw: KernelDraw) -> DrawPair:
+    """Draws in successive calls of one graph."""
     graph = tf.function(lambda: _add_op(draw), autograph=False)
     numbers = [tensors.host_view(graph()) for _ in range(_DRAWS + 1)]
     return DrawPair(numbers[:-1], numbers[1:])
 
 
 def in_two_nodes(first: KernelDraw, second: KernelDraw) -> DrawPair:
+    """Draws from two nodes of one graph."""
     graph = tf.function(lambda: (_add_op(first), _add_op(second)), autograph=False)
     calls = [graph() for _ in range(_DRAWS)]
     return DrawPair([tensors.host_view(one) for one, _ in calls], [tensors.host_view(other) for _, other in calls])
 
 
 def in_two_graphs(draw: KernelDraw, xla: bool = False) -> DrawPair:
-    """As two traces have it, or one trace before and after `set_seed` has dropped its kernels."""
+    """Draws in two graphs, as two traces do, or as one does before and after `set_seed` has dropped its kernels."""
     graphs = [tf.function(lambda: _add_op(draw), autograph=False, jit_compile=xla) for _ in range(2)]
     return DrawPair(*([tensors.host_view(graph()) for _ in range(_DRAWS)] for graph in graphs))
 
 
 def in_two_passes(draw: KernelDraw) -> DrawPair:
-    """As the function of a dataset."""
+    """Draws in the function of a dataset, in two passes over it."""
     dataset = tf.data.Dataset.range(_DRAWS).map(tf.autograph.experimental.do_not_convert(lambda _: _add_op(draw)))
     return DrawPair(*([tensors.host_view(element) for element in dataset] for _ in range(2)))
 
@@ -358,7 +372,7 @@ def _add_op(draw: KernelDraw, inputs: Sequence[Tensor] = ()) -> Tensor:
 
 
 def _shuffled_range(seed: int, op_seed: int) -> Tensor:
-    """`Dataset.shuffle` would make seeds of its own."""
+    """Shuffles a range with exactly these seeds. `Dataset.shuffle` would make seeds of its own."""
     ops, size = tf.raw_ops, _SHUFFLED_ITEMS
     items = {"output_types": [tf.int64], "output_shapes": [[]]}
     batch = {"output_types": [tf.int64], "output_shapes": [[None]]}

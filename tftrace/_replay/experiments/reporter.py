@@ -70,7 +70,10 @@ class Reporter:
 
 
 def shown(mismatches: Iterable[Mismatch]) -> list[Difference]:
-    """A few to show: the first of each role, and of the gradients the smallest, which is the easiest to read."""
+    """Picks the first difference of each role to show.
+
+    Of the gradients it picks the smallest, which is the easiest to read.
+    """
     by_role: dict[ResultRole, Mismatch] = {}
     for mismatch in mismatches:
         best = by_role.setdefault(mismatch.role, mismatch)
@@ -84,13 +87,16 @@ def shown(mismatches: Iterable[Mismatch]) -> list[Difference]:
 
 
 def intervention(before: Mismatch, first: Outcome, second: Outcome) -> Intervention:
-    """The two outcomes are those that were compared after the cause had been taken away."""
+    """Measures a difference before and after its cause was taken away.
+
+    The two outcomes are those that were compared after the cause had been taken away.
+    """
     result = "how the call ends" if before.role is ResultRole.ERROR else before.name
     return Intervention(result, float(before.size), float(comparison.size_in(before, first, second)))
 
 
 def on_real_input(basis: Basis, call: PreparedCall) -> Basis:
-    """For a cause that needs a particular input: made-up numbers do not show that the user's data has one."""
+    """Weakens the basis of a cause that needs a particular input, if the input was made up."""
     return Rule() if call.is_made_up else basis
 
 

@@ -43,7 +43,10 @@ class NewGraph(NamedTuple):
 
 
 class NewTraces:
-    """Lives for one explanation of one trace. Equal graphs give equal results for every input."""
+    """Traces one function again in other Python states, and holds each new graph against the one that ran.
+
+    Equal graphs give equal results for every input.
+    """
 
     def __init__(self, replayer: Replayer) -> None:
         self._replayer = replayer
@@ -59,7 +62,10 @@ class NewTraces:
         return _structure_of(self._replayer.graph_of(self._call))
 
     def with_changes(self, changes: Iterable[Held]) -> Optional[NewGraph]:
-        """None where a trace cannot tell: it fails, is too large, or gives another graph each time."""
+        """Compares a new trace, made with these changes, with the old one.
+
+        It returns None if the new one fails, is too large, or gives another graph each time.
+        """
         graph = self._replayer.retrace(self._call, changes).graph
         if graph is None:
             return None
@@ -73,7 +79,7 @@ class NewTraces:
         return NewGraph(new.whole != unchanged.whole, new.first_op_lacking_in(unchanged, graph.program.source))
 
     def op_with_other_constant(self) -> Optional[GraphOp]:
-        """With all known state as it was traced: the first op that is given another number, in an equal graph."""
+        """Traces again with all known state as it was, and returns the first op that is given another number."""
         if self._was_reproduced:
             return None
         graph = self._replayer.retrace(self._call).graph
@@ -86,7 +92,10 @@ class NewTraces:
 
     @cached_property
     def _without_changes(self) -> Optional[Structure]:
-        """The control. It may differ from the running graph, as where tracing first built a layer."""
+        """Traces again with nothing changed, as a control.
+
+        It may differ from the running graph, as where tracing first built a layer.
+        """
         first = self._trace_unchanged()
         if first is None or first.whole == self._running.whole:
             self._was_reproduced = first is not None
@@ -124,6 +133,7 @@ class _Onset(NamedTuple):
 
 
 def changed_reads(replayer: Replayer, traces: NewTraces, reporter: Reporter, needs_a_graph: bool) -> None:
+    """Reports the changed values with which a new trace gives another graph, and clears the others."""
     search = _Search(replayer, traces, needs_a_graph)
     changed = _groups([read for read in replayer.trace.reads if read.history and read.can_be_put_back])
     holders = _holders_of(changed)
@@ -157,7 +167,7 @@ def _clear(search: "_Search", reporter: Reporter, groups: list[Group]) -> None:
 
 
 def unseen_change(mismatch: PythonMismatch) -> bool:
-    """A new trace differs from the old one and agrees with eager code, though all known state was put back."""
+    """Reports an unseen change: with all known state put back, eager code agrees with a new trace only."""
     graph, trace = mismatch.retrace.graph, mismatch.replayer.trace
     removed = None if graph is None or mismatch.is_reproduced else mismatch.removed_in_graph(graph)
     if removed is None:
@@ -175,7 +185,10 @@ def unseen_change(mismatch: PythonMismatch) -> bool:
 
 
 def unseen_constant(replayer: Replayer, traces: NewTraces, reporter: Reporter) -> None:
-    """For a trace whose kept calls all agree. A value that no guard can reach may matter to other calls only."""
+    """Looks for a changed constant in a trace whose kept calls all agree.
+
+    A value that no guard can reach may matter to other calls only.
+    """
     trace = replayer.trace
     if not trace.runs_users_code or not trace.is_reused or trace.impurities:
         return
@@ -189,7 +202,10 @@ def unseen_constant(replayer: Replayer, traces: NewTraces, reporter: Reporter) -
 
 
 def _groups(reads: list[Read]) -> list[Group]:
-    """One slot read in several places is one cause, and so is a setting that Keras hands down to sublayers."""
+    """Groups the reads by cause.
+
+    One slot read in several places is one cause, and so is a setting that Keras hands down to sublayers.
+    """
     grouped: defaultdict[Hashable, Group] = defaultdict(list)
     for read in reads:
         key = (read.name, read.history[0].call) if read.is_keras_setting else read.route.slots()[-1].identity
@@ -206,13 +222,22 @@ def _holders_of(groups: list[Group]) -> set[int]:
 
 
 def _contains(group: Group, holders: set[int]) -> bool:
-    """Whether the group guards one of these containers as a whole."""
+    """Says whether the group guards one of these containers as a whole."""
     return any(id(part.container) in holders for part in group[0].traced.contents)
 
 
 def _moments(groups: list[Group], call: int) -> dict[Read, Moment]:
-    """For each read that had changed by this call, its latest change."""
-    return {read: moment for group in groups for read in group for moment in read.history if moment.call <= call}
+    """Returns the latest change of each read that had changed by this call."""
+    latest = {}
+    for read in _reads_in(groups):
+        for moment in read.history:
+            if moment.call <= call:
+                latest[read] = moment
+    return latest
+
+
+def _reads_in(groups: list[Group]) -> list[Read]:
+    return [read for group in groups for read in group]
 
 
 def _changes(groups: list[Group], call: int) -> list[Held]:
@@ -221,7 +246,7 @@ def _changes(groups: list[Group], call: int) -> list[Held]:
 
 
 def _calls_with_a_change(groups: list[Group]) -> list[int]:
-    return sorted({moment.call for group in groups for read in group for moment in read.history})
+    return sorted({moment.call for read in _reads_in(groups) for moment in read.history})
 
 
 class _Search:
@@ -241,9 +266,9 @@ class _Search:
         return time.monotonic() - self._started > share * self._replayer.sandbox.deadline.seconds
 
     def onset(self, groups: list[Group]) -> Optional[_Onset]:
-        """None if no value that was tried makes a difference. The first and the last always get a trace."""
+        """Finds the first call that the changes matter to, if any. The first and the last value always get a trace."""
         calls = _calls_with_a_change(groups)
-        is_whole = all(read.history_is_whole and read.traced.complete for group in groups for read in group)
+        is_whole = all(read.history_is_whole and read.traced.complete for read in _reads_in(groups))
         self.traced_all, self._started = is_whole, time.monotonic()
         clean, index, stride = -1, 0, 1
         while not self._matters_at(groups, calls, index):
@@ -254,7 +279,10 @@ class _Search:
             clean, index = index, min(index + stride, len(calls) - 1)
         while index - clean > 1 and not self._has_used(_SHARE_FOR_THE_ONSET):
             middle = (clean + index) // 2
-            clean, index = (clean, middle) if self._matters_at(groups, calls, middle) else (middle, index)
+            if self._matters_at(groups, calls, middle):
+                index = middle
+            else:
+                clean = middle
         has_untried_calls = clean >= 0 and (index - clean > 1 or (not is_whole and calls[clean] < calls[index] - 1))
         return _Onset(calls[index], calls[clean] if has_untried_calls else None)
 
@@ -284,7 +312,7 @@ class _Search:
         return self._new_graphs[key]
 
     def needed(self, groups: list[Group], call: int) -> list[Group]:
-        """Of groups whose changes matter together, the first few that do, with none to spare."""
+        """Narrows groups whose changes matter together down to the first few that do, with none to spare."""
         guilty: list[Group] = []
         while groups and not (guilty and self._matters(guilty, call)):
             # The first `enough` of them matter beside the guilty ones, and the first `too_few` do not.
@@ -300,7 +328,10 @@ class _Search:
         return guilty
 
     def effect(self, groups: list[Group], call: int) -> Optional[_Effect]:
-        """A value may matter for some inputs only, so it is tried on several."""
+        """Finds a kept call whose results the changes alter.
+
+        A value may matter for some inputs only, so it is tried on several.
+        """
         nearest = self._nearest_witnesses(call)
         effects = (self._effect_on(witness, groups, call) for witness in dict.fromkeys([*nearest[:3], nearest[-1]]))
         return next(filter(None, effects), None)
@@ -309,7 +340,7 @@ class _Search:
         return sorted(self._replayer.trace.witnesses, key=lambda other: (other.call < call, abs(other.call - call)))
 
     def _run(self, call: PreparedCall, changes: Iterable[Held] = ()) -> Outcome:
-        """What the Python gives in this state. Where it cannot run eagerly, a new trace of it stands in."""
+        """Returns what the Python gives in this state. Where it cannot run eagerly, a new trace of it stands in."""
         if not self._needs_a_graph:
             return self._replayer.run(call, EagerPython(call), changes)
         tracing, graph = self._replayer.retrace(call, changes)
@@ -382,14 +413,17 @@ def _stale_value(
         first_change=read.history[0].call,
         last_clean_call=onset.last_clean_call,
         together_with=tuple(group[0].access.path for group in guilty if read not in group),
-        covers=tuple(dict.fromkeys(other.access.path for group in alike for other in group)),
+        covers=tuple(dict.fromkeys(other.access.path for other in _reads_in(alike))),
         op=op,
         shows_in_a_call=shows_in_a_call,
     )
 
 
 def _basis(replayer: Replayer, effect: _Effect) -> Basis:
-    """Where a second cause keeps eager code from agreeing with the graph, only the change's effect is shown."""
+    """Returns the proof for a stale value.
+
+    Where a second cause keeps eager code from agreeing with the graph, only the change's effect is shown.
+    """
     graph = replayer.interpreted(effect.call)
     if graph.stop:
         return Observation()

@@ -1,4 +1,4 @@
-"""trace-error: a call raised before its graph ran. Does the same call work eagerly?"""
+"""trace-error: runs eagerly a call that raised before its graph ran, and finds what tracing lost."""
 
 import ast
 import functools
@@ -45,6 +45,7 @@ class _Explained(NamedTuple):
 
 
 def refused_call(replayer: Replayer, reporter: Reporter, recorded: Recorded) -> None:
+    """Runs a call that could not be traced eagerly, and reports why only tracing fails."""
     trace = replayer.trace
     failure = trace.event.failure
     assert failure is not None
@@ -93,7 +94,10 @@ def _statements_behind(failure: Failure, run: PythonFollower) -> list[Piece]:
 
 
 def _lost_shape(failure: Failure, tracing: PythonFollower) -> Optional[_Explained]:
-    """The shape was asked for under the line that raised, or in an assignment that this line uses."""
+    """Finds the op at which a rank or a size was lost.
+
+    The shape was asked for under the line that raised, or in an assignment that this line uses.
+    """
     speaks_of_unknown = failure.problem is None and re.search(r"\bNone\b|[Uu]nknown", gist(failure.message))
     if failure.location is None or not (failure.problem is TraceProblem.UNKNOWN_SIZE or speaks_of_unknown):
         return None
@@ -116,7 +120,10 @@ def _reads_shape(piece: Piece) -> bool:
 def _lost_dtype(
     failure: Failure, tracing: PythonFollower, eager: PythonFollower, call_site: Optional[Location]
 ) -> Optional[_Explained]:
-    """Eagerly a name on the line that raised holds a number or an array, which ops convert to the dtype they need."""
+    """Finds a value that got a fixed dtype by becoming a tensor.
+
+    Eagerly a name on the line that raised holds a number or an array, which ops convert to the dtype they need.
+    """
     statements = _statements_behind(failure, tracing) if failure.problem is TraceProblem.NUMPY_DTYPE else []
     if not statements:
         return None
@@ -137,15 +144,18 @@ def _lost_dtype(
 
 
 def _name_apart(failure: Failure, tracing: PythonFollower, eager: PythonFollower) -> Optional[_Explained]:
-    """A name on the line that raised is a variable or holds a size eagerly, and not while tracing."""
+    """Finds a name on the line that raised which is a variable or holds a size eagerly, and not while tracing."""
     statements = _statements_behind(failure, tracing)
     if not statements:
         return None
     file, line, function = statements[0].spot
     traced = tracing.locals_at_errors.get((file, line), {})
     # Eager code may have taken another branch, so the names are read at its nearest line of the same function.
-    nearby = [at for at in eager.first_locals if at[0] == file and syntax.spot_of(*at)[2] == function]
-    plain = eager.first_locals[min(nearby, key=lambda at: abs(at[1] - line))] if nearby else {}
+    in_file = [number for name, number in eager.first_locals if name == file]
+    nearby = [number for number in in_file if syntax.spot_of(file, number) == (file, number, function)]
+    if not nearby:
+        return None
+    plain = eager.first_locals[file, min(nearby, key=lambda number: abs(number - line))]
     for name in (node.id for node in ast.walk(statements[0].node) if isinstance(node, ast.Name)):
         if name not in traced or name not in plain:
             continue
@@ -172,7 +182,7 @@ def _comes_from_an_argument(tensor: Tensor) -> bool:
 
 
 def _stores_of_tensors(failed: TraceFacts, recorded: Recorded) -> Iterator[TensorStore]:
-    """Where this trace or an earlier one may have left a symbolic tensor, and what eager code would find there."""
+    """Yields each place where a trace may have left a symbolic tensor, with what eager code would find there."""
     latest_first = [failed, *reversed(recorded.traces)]
     yield from (store for trace in latest_first for store in trace.tensor_stores)
     for read in (read for trace in latest_first for read in trace.reads):
@@ -183,7 +193,7 @@ def _stores_of_tensors(failed: TraceFacts, recorded: Recorded) -> Iterator[Tenso
 
 
 def _lost_tensor(failure: Failure, stores: list[TensorStore], staged: list[Spot]) -> Optional[_Explained]:
-    """The Python container through which a tensor left the loop, branch or function that made it."""
+    """Returns the Python container through which a tensor left the loop, branch or function that made it."""
     if stores:
         store = _needed_store(failure, stores)
         alike = [other for other in stores if other.location == store.location]
@@ -196,7 +206,7 @@ def _lost_tensor(failure: Failure, stores: list[TensorStore], staged: list[Spot]
 
 
 def _needed_store(failure: Failure, stores: list[TensorStore]) -> TensorStore:
-    """Of several, the one that holds the tensor which the error names."""
+    """Picks the store that holds the tensor which the error names."""
     for store in stores:
         if any(tensors.is_symbolic(leaf) and leaf.name in failure.message for leaf in store.route.save().leaves()):
             return store
@@ -204,7 +214,10 @@ def _needed_store(failure: Failure, stores: list[TensorStore]) -> TensorStore:
 
 
 def op_that_lost_shape(tensor: Tensor) -> Optional[Operation]:
-    """None where the tensor came into the graph like that, as a batch of any size does."""
+    """Walks back to the op at which a tensor's rank or a size became unknown.
+
+    It returns None where the tensor came into the graph like that, as a batch of any size does.
+    """
     while tensor.op.inputs:
         op, vaguest = tensor.op, max(tensor.op.inputs, key=_unknown_sizes)
         unknown_before = _unknown_sizes(vaguest)

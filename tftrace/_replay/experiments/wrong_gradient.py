@@ -45,7 +45,7 @@ class WrongGradient(NamedTuple):
 
 
 class Slopes(NamedTuple):
-    """Along one direction: what the tape says, and what finite differences measure."""
+    """Holds what the tape says and what finite differences measure, along one direction."""
 
     stated: float
     measured: float
@@ -65,7 +65,10 @@ def in_call(replayer: Replayer, reporter: Reporter, call: PreparedCall, eager: O
 
 
 def _may_misuse_a_fused_op(replayer: Replayer, call: PreparedCall, eager: Outcome, graph: Outcome) -> bool:
-    """Where the graph has the same fused ops, they are tried there first, since it runs without any Python."""
+    """Says whether the fused ops need a logged eager run.
+
+    Where the graph has the same fused ops, they are tried there first, since it runs without any Python.
+    """
     fused = set(filter(_computes_own_gradient, eager.ops.types))
     if not fused:
         return False
@@ -85,7 +88,7 @@ def _may_misuse_a_fused_op(replayer: Replayer, call: PreparedCall, eager: Outcom
 
 
 def in_graph(replayer: Replayer, reporter: Reporter, call: PreparedCall, graph: Outcome) -> None:
-    """For a call without its Python, and so without its custom gradients."""
+    """Checks the fused ops of a call that has no Python, and so no custom gradients."""
     if graph.loss is not None and any(map(_computes_own_gradient, graph.ops.types)):
         _report(reporter, call, fused_ops_in(replayer.interpreted(call, log=True)))
 
@@ -97,6 +100,7 @@ def _report(reporter: Reporter, call: PreparedCall, found: list[WrongGradient]) 
 
 
 def in_eager_code(sandbox: Sandbox, reporter: Reporter, recorded: Recorded) -> None:
+    """Checks the custom gradients and the fused ops of the first eager steps."""
     with Scope(sandbox).entered() as scope:
         found = _custom_gradients(sandbox, scope, recorded.custom_gradients)
     for step in recorded.first_eager_steps:
@@ -113,7 +117,10 @@ def _custom_gradients(sandbox: Sandbox, scope: Scope, customs: Collection[Custom
 
 
 def _check_recomputed(scope: Scope, custom: CustomGradient) -> Optional[WrongGradient]:
-    """The backward pass runs the block again, and takes it for granted that this gives the same."""
+    """Reports a recomputed block that gives another result each time.
+
+    The backward pass runs the block again, and takes it for granted that this gives the same.
+    """
 
     def run_twice() -> list[np.ndarray]:
         return [tensors.host_view(_as_one(custom.function(*custom.args, **custom.kwargs))) for _ in range(2)]
@@ -165,7 +172,7 @@ def _widened(value: Nest) -> Nest:
 
 
 def _check_variables(custom: CustomGradient, coarse: bool) -> Iterator[Optional[Slopes]]:
-    """A custom gradient also answers for the variables that its function reads."""
+    """Checks a custom gradient for the variables that its function reads."""
     function = tf.custom_gradient(custom.function)
 
     def value(variable: Variable, point: Tensor) -> Tensor:
@@ -185,7 +192,9 @@ def _check_variables(custom: CustomGradient, coarse: bool) -> Iterator[Optional[
 def _as_one(outputs: Nest) -> Tensor:
     first, *rest = tf.nest.flatten(outputs)
     alike = [output for output in rest if output.dtype == first.dtype]
-    return tf.concat([tf.reshape(output, [-1]) for output in (first, *alike)], 0) if alike else first
+    if not alike:
+        return first
+    return tf.concat([tf.reshape(output, [-1]) for output in (first, *alike)], 0)
 
 
 def _computes_own_gradient(op_type: str) -> bool:
@@ -194,11 +203,12 @@ def _computes_own_gradient(op_type: str) -> bool:
 
 
 def fused_ops_in(logged: Outcome) -> list[WrongGradient]:
+    """Checks the fused ops behind the loss of a logged run."""
     return [] if logged.loss is None or logged.loss.key is None else _fused_ops(logged.flow, [logged.loss.key])
 
 
 def _fused_ops(flow: Flow, losses: list[TensorKey]) -> list[WrongGradient]:
-    """Ops that compute their own gradient may assume things about their inputs."""
+    """Checks the ops that compute their own gradient, since they may assume things about their inputs."""
     fused = filter(None, (rerunnable(op) for op in flow.ancestors(losses) if _computes_own_gradient(op.type)))
     found = []
     for op in {(op.type, op.location): op for op in fused}.values():
@@ -215,7 +225,7 @@ def _check_op(op: EagerOp, weights: np.ndarray) -> Optional[Slopes]:
 
 
 def _upstream(flow: Flow, op: EagerOp, losses: list[TensorKey]) -> Optional[np.ndarray]:
-    """How much the loss depends on each element of the op's value: a row that is masked out does no harm."""
+    """Returns how much the loss depends on each element of the op's value. A row that is masked out does no harm."""
     on_the_way = set(flow.ancestors(losses))
     values = {op.outputs[0]: op.output_values[0]}
     with tf.GradientTape() as tape:
@@ -228,7 +238,7 @@ def _upstream(flow: Flow, op: EagerOp, losses: list[TensorKey]) -> Optional[np.n
 
 
 def _label_sums(op: EagerOp) -> Optional[causes.LabelSums]:
-    """None unless the op needs rows that sum to 1, and got others."""
+    """Returns the sums of the labels, if the op needs rows that sum to 1 and got others."""
     if op.type != "SoftmaxCrossEntropyWithLogits":
         return None
     sums = widened(tensors.host_view(op.input_values[1])).sum(axis=-1)
@@ -255,7 +265,7 @@ def slope_mismatch(
     source: Union[Tensor, Variable, None] = None,
     coarse_products: bool = False,
 ) -> Optional[Slopes]:
-    """None unless the function is smooth at the point and its gradient is not its slope.
+    """Returns both slopes if the function is smooth at the point and its gradient is not its measured slope.
 
     `weights` say how much each element of the value counts. `source` is what to differentiate by, if not the point.
     """

@@ -13,6 +13,7 @@ from tftrace._replay.running.replayer import Replayer
 
 
 def explain(mismatch: CompilerMismatch) -> bool:
+    """Reports XLA as the cause if a copy without it agrees, or if no other compiler can be the cause."""
     by_request = mismatch.runs.replayer.uses_xla(mismatch.call)
     if not by_request and not clusters_automatically():
         return False
@@ -41,9 +42,10 @@ def explain(mismatch: CompilerMismatch) -> bool:
 def weights_drawn_in_graph(
     replayer: Replayer, reporter: Reporter, call: PreparedCall, eager: Outcome, graph: Outcome
 ) -> None:
-    """For a call in which eager code agrees with the graph's ops, though only those draw random numbers.
+    """Reports initial weights that XLA drew otherwise than eager code does.
 
-    They then draw what some variables were initialised with. XLA draws otherwise, which only the real call shows.
+    It is for a call in which eager code agrees with the graph's ops, though only those draw random numbers. They then
+    draw what some variables were initialised with. XLA draws otherwise, which only the real call shows.
     """
     result = call.witness.result
     in_eager, in_graph = (any(map(op_traits.draws_numbers, each.ops.types)) for each in (eager, graph))

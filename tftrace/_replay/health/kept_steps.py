@@ -1,4 +1,4 @@
-"""The whole steps that were kept of one training, ready to be run again."""
+"""Runs the whole steps that were kept of one training again, from their own state or from a changed one."""
 
 import functools
 import math
@@ -27,7 +27,10 @@ _FAITHFUL = 0.05
 
 
 class KeptSteps:
-    """Lives for one explanation. A step goes by the place of its gradient in the training."""
+    """Runs the kept steps of one training, for one explanation.
+
+    A step goes by the place of its gradient in the training.
+    """
 
     def __init__(self, sandbox: Sandbox, witnesses: Steps, events: list[Event], training: Training) -> None:
         self._sandbox, self._witnesses, self._events, self.training = sandbox, witnesses, events, training
@@ -82,17 +85,17 @@ class TrainingStep:
 
     @property
     def number(self) -> int:
-        """The step of the log's events."""
+        """Returns the number of the step in the log's events."""
         return self.training.gradients[self.index].step
 
     @property
     def site_and_step(self) -> tuple[int, int]:
-        """What a cause says of where it was seen."""
+        """Returns what a cause says of where it was seen."""
         return self.training.gradients[self.index].site.id, self.training.step_of(self.index)
 
     @property
     def is_faithful(self) -> bool:
-        """Whether the replay gives the step's real loss, where random numbers allow that."""
+        """Says whether the replay gives the step's real loss, where random numbers allow that."""
         real = self.training.gradients[self.index].target
         may_differ = real is None or self.run.has_new_draws or any(each.is_drawn for each in self.run.lineages.values())
         is_close = math.isclose(self.loss, (real or 0.0) * self.step.replicas, rel_tol=_FAITHFUL)
@@ -108,7 +111,7 @@ class TrainingStep:
         return float(self._loss_result(run).mark.first_values[0])
 
     def run_from(self, values: Mapping[TensorKey, np.ndarray]) -> StepRun:
-        """The step on its own batch and random numbers, with these variables changed."""
+        """Runs the step on its own batch and random numbers, with these variables changed."""
         starts = {}
         for key, array in values.items():
             dtype = self.step.value_of(key).dtype
@@ -116,7 +119,7 @@ class TrainingStep:
         return self.step.run(Setup(starts))
 
     def fetch(self, *keys: TensorKey) -> list[np.ndarray]:
-        """The whole values of tensors that ops of the run made."""
+        """Returns the whole values of tensors that ops of the run made."""
         ports = [self.run.ports[key] for key in keys]
         fetched = self.step.fetch(Setup(), ports)
         return [fetched[port].numpy() for port in ports]

@@ -22,7 +22,10 @@ _MARGIN = 0.02
 
 
 def mistakes(reporter: Reporter, steps: KeptSteps) -> None:
-    """Predictions may start out equal, or inside their range, so the last step is tried too."""
+    """Reports the mistakes in the form of a loss.
+
+    Predictions may start out equal, or inside their range, so the last step is tried too.
+    """
     for index in dict.fromkeys((steps.indices[0], steps.indices[-1])):
         step, found_before = steps.open(index), reporter.causes_found
         _paired_rows(reporter, step)
@@ -34,13 +37,17 @@ def mistakes(reporter: Reporter, steps: KeptSteps) -> None:
 
 
 def _paired_rows(reporter: Reporter, step: TrainingStep) -> None:
-    """Each prediction meets each label alike if the loss stays the same when the predictions change places."""
+    """Reports a loss that pairs every prediction with every label.
+
+    Each prediction meets each label alike if the loss stays the same when the predictions change places.
+    """
     trained = _with_gradients(step)
     pairings = [op for op in step.ops if loss_forms.short_operand(op) is not None and not trained.isdisjoint(op.inputs)]
     if not pairings or any(_is_meant(step, op, trained) for op in pairings):
         return
     operands = list(dict.fromkeys(key for op in pairings for key in op.inputs))
-    predictions, labels = [key for key in operands if key in trained], [key for key in operands if key not in trained]
+    predictions = [key for key in operands if key in trained]
+    labels = [key for key in operands if key not in trained]
     # Equal values give the same loss in any order, whatever the loss does with them.
     if any(all(_is_uniform(step.run.marks[key]) for key in keys) for keys in (predictions, labels)):
         return
@@ -60,14 +67,20 @@ def _is_uniform(mark: Mark) -> bool:
 
 
 def _with_gradients(step: TrainingStep) -> set[TensorKey]:
-    """The tensors through which a gradient can reach the training's variables."""
+    """Returns the tensors through which a gradient can reach the training's variables."""
     passing = {op for op in step.ops if op.type != "StopGradient"}
     reads = [key for op in step.ops if not step.training.names.keys().isdisjoint(op.variables) for key in op.outputs]
-    return {*reads, *(key for op in step.run.flow.descendants(reads, passing.__contains__) for key in op.outputs)}
+    reached = set(reads)
+    for op in step.run.flow.descendants(reads, passing.__contains__):
+        reached.update(op.outputs)
+    return reached
 
 
 def _is_meant(step: TrainingStep, op: StepOp, trained: set[TensorKey]) -> bool:
-    """A loss over pairs sets predictions against each other, makes room for the pairs, or picks among them."""
+    """Says whether a pairing of rows is meant.
+
+    A loss over pairs sets predictions against each other, makes room for the pairs, or picks among them.
+    """
     flow, behind_loss = step.run.flow, set(step.ops)
     if trained.issuperset(op.inputs):
         return True

@@ -18,7 +18,7 @@ _STEPS_IN_THE_CLIMB = 2
 
 
 def overshoot(reporter: Reporter, steps: KeptSteps, climb: Climb) -> None:
-    """Is the update so large that it raises the loss of its own batch, which a part of it lowers?"""
+    """Reports an update so large that it raises the loss of its own batch, while a part of it lowers that loss."""
     first = climb.onset - 1
     inside = [index for index in steps.indices if first <= index < len(climb.losses)][:_STEPS_IN_THE_CLIMB]
     before = [index for index in steps.indices if index < first]
@@ -69,7 +69,7 @@ def lost_update(reporter: Reporter, steps: KeptSteps) -> None:
 
 
 def _line_of_rate(step: TrainingStep) -> Optional[Location]:
-    """Where the optimizer was made, or else where the program writes a weight."""
+    """Returns where the optimizer was made, or else where the program writes a weight."""
     update = step.training.update_after(step.index)
     if update is not None:
         return update.optimizer.created_at or update.optimizer.location

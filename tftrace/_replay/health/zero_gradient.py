@@ -20,7 +20,10 @@ _MOST_TRIES = 4
 
 
 def dead_ends(reporter: Reporter, steps: KeptSteps, variables: list[TensorKey]) -> None:
-    """`variables` are those whose gradient the log shows to be zero throughout."""
+    """Reports the ops at which gradients die.
+
+    `variables` are those whose gradient the log shows to be zero throughout.
+    """
     step = steps.last
     if not step.training.updates and not any(op.writes for op in step.run.ops):
         # The gradient is taken for another purpose than training.
@@ -50,7 +53,7 @@ def _only_behind_a_softmax_of_one(step: TrainingStep) -> set[TensorKey]:
 
 
 def _dead_end(step: TrainingStep, variable: TensorKey) -> Optional[StepOp]:
-    """The last op on the way to the loss whose input changes and whose output does not."""
+    """Returns the last op on the way to the loss whose input changes and whose output does not."""
     start = widened(tensors.host_view(step.step.value_of(variable)))
     size = float(np.abs(start).mean()) or 1.0
     for nudge in _NUDGES:
@@ -63,12 +66,15 @@ def _dead_end(step: TrainingStep, variable: TensorKey) -> Optional[StepOp]:
 
 
 def _could_pass_it_on(run: StepRun, op: StepOp) -> bool:
-    """A cast to fewer bits may round a nudge away, and a list of tensors does not show whether it has changed."""
+    """Says whether the op's output would show a nudge.
+
+    A cast to fewer bits may round a nudge away, and a list of tensors does not show whether it has changed.
+    """
     return op.type != "Cast" and op.outputs[0] in run.marks and run.marks[op.outputs[0]].is_float
 
 
 def _changed(run: StepRun, other: StepRun) -> set[TensorKey]:
-    """The floats of the first run that have other values in the second."""
+    """Returns the floats of the first run that have other values in the second."""
     theirs = {port: other.marks[key] for key, port in other.ports.items() if key in other.marks}
     own = {key: run.marks[key] for key, port in run.ports.items() if port in theirs and key in run.marks}
     return {key for key, mark in own.items() if mark.is_float and mark.distance(theirs[run.ports[key]])}

@@ -1,4 +1,4 @@
-"""Reads a dataset that a call reduces, where that leaves the user's pipeline and its sources as they were."""
+"""Gets the elements of a dataset without a pass of the user's, which could reshuffle it or run its source."""
 
 import itertools
 from collections.abc import Container, Iterator, Sequence
@@ -29,7 +29,7 @@ _MOST_COPIED_BYTES = 64 << 20
 def elements_of(
     dataset: Tensor, dtypes: Sequence[DType], may_write: Container[str] = (), may_draw: bool = False
 ) -> Iterator[Batch]:
-    """One pass over the dataset, without its shuffles and caches, which the user's own passes share.
+    """Makes one pass over the dataset, without its shuffles and caches, which the user's own passes share.
 
     `may_write` names the functions whose variables the caller will put back. With `may_draw`, two passes may differ.
     """
@@ -57,7 +57,7 @@ def elements_of(
 
 
 def writing_functions(stage: OpCall) -> list[str]:
-    """The names of those functions of a dataset op that write to variables, as one that numbers the rows does."""
+    """Names the functions of a dataset op that write to variables, as one that numbers the rows does."""
     given = [stage.settings[attr.name] for attr in internals.op_def(stage.type).attr if attr.type == "func"]
     names = [tf.compat.as_str(getattr(function, "name", function)) for function in given]
     definitions = [Library.by_name(name).definition(name) for name in names]
@@ -87,13 +87,17 @@ def _pass_through(node: NodeDef) -> None:
 
 
 def real_element(dataset: Optional[Dataset], specs: list[TensorSpec], index: int) -> Optional[list[Tensor]]:
-    """None unless the pipeline starts from tensors in memory, or can be read apart."""
+    """Returns an element of the dataset without a pass of the user's.
+
+    It returns None unless the pipeline starts from tensors in memory, or can be read apart.
+    """
     element = _from_memory(dataset, index) or _read_apart(dataset, specs, index) or []
     fits = len(element) == len(specs) and all(spec.is_compatible_with(part) for spec, part in zip(specs, element))
     return element if fits else None
 
 
 def made_up_element(specs: list[TensorSpec], index: int) -> list[Tensor]:
+    """Makes up an element from random numbers."""
     generator = np.random.default_rng(index)
     return [_made_up(spec, generator) for spec in specs]
 
@@ -118,15 +122,22 @@ def _from_memory(dataset: Optional[Dataset], index: int) -> Optional[list[Tensor
     kind, inputs, attributes = pipelines.stage_parts(dataset)
     if kind == "TensorSliceDataset":
         rows = attributes["tensors"]
-        return [tensor[index % len(tensor)] for tensor in rows] if all(t.dtype != tf.variant for t in rows) else None
+        if any(tensor.dtype == tf.variant for tensor in rows):
+            return None
+        return [tensor[index % len(tensor)] for tensor in rows]
     if kind == "TensorDataset":
         return list(attributes["tensors"])
     if kind == "RangeDataset":
         start, stop, step = (int(attributes[name]) for name in ("start", "stop", "step"))
         return [tf.constant(start + step * (index % max(1, (stop - start) // step)), dataset.element_spec.dtype)]
     if kind == "ZipDataset":
-        parts = [_from_memory(source, index) for source in inputs]
-        return None if any(part is None for part in parts) else [tensor for part in parts for tensor in part or ()]
+        zipped = []
+        for source in inputs:
+            part = _from_memory(source, index)
+            if part is None:
+                return None
+            zipped += part
+        return zipped
     if kind.startswith(_SAME_ELEMENTS):
         return _from_memory(inputs[0], index)
     if kind in ("BatchDataset", "ParallelBatchDataset"):

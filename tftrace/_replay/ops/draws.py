@@ -43,7 +43,7 @@ class Reseeding(NamedTuple):
 
 
 def form_of(op: OpCall) -> Hashable:
-    """The type of the op, the sizes that it was given and the dtype that it makes."""
+    """Describes a draw by the type of the op, the sizes that it was given and the dtype that it makes."""
     is_bare = op_traits.makes_bare_numbers(op.type)
     sizes = tuple(str(tensors.host_view(t)) if is_bare else str(t.shape) for t in op.inputs)
     dtype = op.settings.get("dtype")
@@ -62,7 +62,10 @@ class SharedDraws:
         self._outputs.clear()
 
     def draw(self, op: OpCall, counts: Counter[Hashable]) -> list[Tensor]:
-        """`counts` belongs to the run, and says how many draws of each form it has made."""
+        """Runs a random op with the shared bits.
+
+        `counts` belongs to the run, and says how many draws of each form it has made.
+        """
         form = form_of(op)
         key = form, counts[form]
         counts[form] += 1
@@ -78,7 +81,10 @@ class SharedDraws:
 
 
 def _with_new_kernel(op: OpCall) -> list[Tensor]:
-    """An eager kernel is cached, and would go on in its stream. One in a new function starts from its seeds."""
+    """Runs a random op in a function of its own.
+
+    An eager kernel is cached, and would go on in its stream. One in a new function starts from its seeds.
+    """
     definition = library.copy_of(internals.new_function_def("draw"))
     names = [f"input_{index}" for index in range(len(op.inputs))]
     for name, tensor in zip(names, op.inputs):

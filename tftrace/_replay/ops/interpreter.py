@@ -1,4 +1,7 @@
-"""Runs a traced graph op by op with eager kernels: as traced, with nothing rewritten and nothing pruned."""
+"""Runs a traced graph op by op with eager kernels: as traced, with nothing rewritten and nothing pruned.
+
+The graph is that of a live trace, or one that was read from disk.
+"""
 
 import math
 from collections import deque
@@ -44,7 +47,7 @@ class PreparedGraph:
 
     def plan(self, name: str) -> list[NodeStep]:
         if name not in self._plans:
-            tapped = [ref for _, groups in self.gradients(name) for group in groups for ref in group]
+            tapped = tf.nest.flatten([gradient.tensors for gradient in self.gradients(name)])
             self._plans[name] = steps_of(self.source, name, tapped)
         return self._plans[name]
 
@@ -56,7 +59,7 @@ class PreparedGraph:
         return sum(step.constant_bytes for step in steps if step.node.op == "Const")
 
     def constants_over(self, size: int) -> dict[tuple[str, str], Tensor]:
-        """Those of more than so many bytes, by function and node."""
+        """Returns the constants of more than so many bytes, by function and node."""
         return {
             (name, step.node.name): step.constant
             for name in self.source.names()
@@ -107,7 +110,7 @@ class SavedGraph(PreparedGraph):
         return NamedOutputs(zip(names, flat))
 
     def element_specs(self) -> list[TensorSpec]:
-        """Of the first read from an iterator. Empty if there is none."""
+        """Returns the specs of what the graph first reads from an iterator, if it reads from any."""
         for _, node in self.source.nodes():
             if node.op in library.ITERATOR_READS:
                 shapes, dtypes = node.attr["output_shapes"].list.shape, node.attr["output_types"].list.type
@@ -116,7 +119,7 @@ class SavedGraph(PreparedGraph):
 
 
 def is_unrepeatable(op_type: str) -> bool:
-    """A compiled copy of such an op would not give what the interpreter got, even when all is well."""
+    """Says whether a compiled copy of the op would differ from the interpreter even when all is well."""
     return op_traits.draws_numbers(op_type) or op_type in _ASK_OUTSIDE
 
 
@@ -154,7 +157,7 @@ class _Stage(NamedTuple):
 
 
 class Interpreter(GraphWalk[Tensor]):
-    """Lives for one run of a program, whose ops it hands to a runner."""
+    """Walks a prepared graph for one run, and hands its ops to a runner."""
 
     def __init__(
         self,
@@ -193,7 +196,10 @@ class Interpreter(GraphWalk[Tensor]):
         return value
 
     def _hand_on_finished(self, gradients: deque[GraphGradient], values: dict[str, Tensor]) -> None:
-        """Gradients are paired by their order, so one must come before those inside a loop or call that follows it."""
+        """Reports the gradients whose tensors have all been computed.
+
+        Gradients are paired by their order, so one must come before those inside a loop or call that follows it.
+        """
         while self._on_gradient and gradients and all(ref in values for group in gradients[0].tensors for ref in group):
             sources, groups = gradients.popleft()
             self._on_gradient(sources, [[values[ref] for ref in group] for group in groups])
@@ -201,7 +207,7 @@ class Interpreter(GraphWalk[Tensor]):
     def reduce(
         self, name: str, inputs: list[Tensor], state_count: int, path: NodePath = ()
     ) -> tuple[list[Tensor], list[Batch]]:
-        """What a ReduceDataset op with this function gives, and the elements that it read."""
+        """Returns what a ReduceDataset op with this function gives, and the elements that it read."""
         dataset, state, captures = inputs[0], inputs[1 : 1 + state_count], inputs[1 + state_count :]
         arguments = self._program.source.definition(name).signature.input_arg
         dtypes = [arg.type for arg in arguments[state_count : len(arguments) - len(captures)]]
@@ -255,7 +261,7 @@ class Interpreter(GraphWalk[Tensor]):
         return self._graph_path.turns[-1]
 
     def _run_dataset_loop(self, function: str, step: NodeStep, stages: list[_Stage], path: NodePath) -> list[Tensor]:
-        """The elements are those that the recorded call read."""
+        """Runs a `for` over a dataset on the elements that the recorded call read."""
         turn = self._begin_turn(step)
         scan, *tests, reduce = stages
         body_name = library.stage_ref(scan.node).name
@@ -305,4 +311,5 @@ class Interpreter(GraphWalk[Tensor]):
 
 
 def is_function(op_type: str) -> bool:
+    """Says whether this type of op is the name of a function."""
     return internals.op_def(op_type) is None

@@ -1,4 +1,7 @@
-"""The one place where a replay runs a kernel, and what it must know about the device. Tests imitate a GPU here."""
+"""Runs the kernels of a replay, as they are or with their last bits disturbed.
+
+A disturbed run shows how far another correct kernel might move each result, and so measures rounding.
+"""
 
 import functools
 import math
@@ -42,11 +45,15 @@ Execute = Callable[[list[Tensor]], list[Tensor]]
 
 
 def execute(op: OpCall) -> list[Tensor]:
+    """Runs one kernel. Every kernel of a replay runs here, which is where tests imitate a GPU."""
     return internals.execute(op.type, op.inputs, op.attrs, op.output_count) or []
 
 
 def stop_if_replays_own(error: BaseException) -> None:
-    """An op-by-op run needs more memory than the graph did, and some ops have a kernel only under XLA."""
+    """Raises Stop for an error that is of the replay's own making.
+
+    An op-by-op run needs more memory than the graph did, and some ops have a kernel only under XLA.
+    """
     if isinstance(error, (tf.errors.ResourceExhaustedError, MemoryError)):
         raise Stop("it ran out of memory") from None
     if isinstance(error, tf.errors.NotFoundError) and "Could not find device for node" in str(error):
@@ -54,7 +61,7 @@ def stop_if_replays_own(error: BaseException) -> None:
 
 
 def multiplies_coarsely() -> bool:
-    """Whether products of float32 matrices may keep only 10 bits of each factor, as with TensorFloat-32.
+    """Says whether products of float32 matrices may keep only 10 bits of each factor, as with TensorFloat-32.
 
     Each kernel chooses that for itself, so a GPU that can do it counts even if the eager kernel does not.
     """
@@ -144,7 +151,7 @@ class Noise:
         return outputs
 
     def _shake(self, tensor: Tensor, terms: float = 1, least: float = 0.0) -> Tensor:
-        """`least` is the smallest relative disturbance for float32 values."""
+        """Disturbs the last bits of a tensor. `least` is the smallest relative disturbance for float32 values."""
         epsilon = EPSILON.get(tensor.dtype.name)
         if epsilon is None or not tensors.byte_size(tensor):
             return tensor
@@ -169,7 +176,7 @@ def _adds_many(op_type: str) -> bool:
 
 
 def _is_whole(tensor: Tensor) -> bool:
-    """Whether it holds no floats but small whole numbers."""
+    """Says whether the tensor holds no floats but small whole numbers."""
     if not tensor.dtype.is_floating:
         return not tensor.dtype.is_complex
     values = tensors.host_view(tensor).ravel()
@@ -179,12 +186,15 @@ def _is_whole(tensor: Tensor) -> bool:
 
 
 def _is_exact_product(tensor: Tensor) -> bool:
-    """A float32 product whose last bits are all zero was not rounded, as that of small whole numbers is not."""
+    """Says whether a product needed no rounding.
+
+    A float32 product whose last bits are all zero was not rounded, as that of small whole numbers is not.
+    """
     return tensor.dtype == tf.float32 and not (tensors.host_view(tensor).view(np.uint32) & _LAST_BITS).any()
 
 
 def _terms(op_type: str, inputs: list[Tensor], output: Tensor) -> float:
-    """Roughly how many numbers were added up for each element of the output."""
+    """Estimates how many numbers were added up for each element of the output."""
     sizes = [tensor.shape.num_elements() or 1 for tensor in inputs]
     produced = output.shape.num_elements() or 1
     if "MatMul" in op_type:

@@ -1,4 +1,4 @@
-"""Runs the single ops of a replay, for eager code and for the interpreter alike."""
+"""Runs the single ops of a replay, for eager code and for the interpreter alike, and keeps a log of them."""
 
 import functools
 import itertools
@@ -55,7 +55,10 @@ class RanOp(Node):
 
 
 class LoggedValues:
-    """Lives for one run. Once its room is full, a large tensor is logged as a sample of its values."""
+    """Keeps the tensors for the log of one run.
+
+    Once its room is full, a large tensor is logged as a sample of its values.
+    """
 
     def __init__(self, room: Room) -> None:
         self._room = room
@@ -63,7 +66,7 @@ class LoggedValues:
         self._logged: dict[TensorKey, Tensor] = {}
 
     def share(self, tensor: Tensor) -> None:
-        """For a tensor whose memory is held anyway."""
+        """Logs, at no cost, a tensor whose memory is held anyway."""
         self._logged[tensors.key_of(tensor)] = tensor
 
     def of(self, given: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -92,12 +95,18 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 def rerunnable(op: Node) -> Optional[EagerOp]:
-    """A logged op in a form that a tape can follow when it is run again. None if it has state, or lacks a tensor."""
+    """Returns a logged op in a form that a tape can follow when it is run again.
+
+    It returns None if it has state, or lacks a tensor.
+    """
     return None if functions.is_stateful(op.type) else with_arguments(op)
 
 
 def with_arguments(op: Node) -> Optional[EagerOp]:
-    """A logged op with its inputs and attributes by name. None if the log lacks one of its tensors."""
+    """Returns a logged op with its inputs and attributes by name.
+
+    It returns None if the log lacks one of its tensors.
+    """
     if isinstance(op, RanOp) and op.type != "Const" and op.is_whole:
         call = (None, None, op.type, op.input_values, op.attrs)
         op = parse((False, call, list(op.output_values), op.stack()), op.position)[-1]
@@ -132,7 +141,7 @@ class RunOptions:
 
 
 class OpRunner:
-    """Lives for one run. Leaves out what would have an effect outside, and notes what the run did."""
+    """Runs the ops of one run. It leaves out what would have an effect outside, and notes what the run did."""
 
     def __init__(
         self,
@@ -201,7 +210,7 @@ class OpRunner:
         return outputs
 
     def owns(self, handle: Handle) -> bool:
-        """Whether the resource was made in this run."""
+        """Says whether the resource was made in this run."""
         return tensors.key_of(handle) in self._own_resources
 
     def identity(self, tensor: Tensor) -> Tensor:
@@ -282,7 +291,7 @@ class OpRunner:
         return list(elements[0])
 
     def _private_handles(self, op: OpCall, handles: list[Handle]) -> list[Handle]:
-        """What the op is to get in place of the user's resources."""
+        """Returns what the op is to get in place of the user's resources."""
         is_stage = "Dataset" in op.type
         writing = datasets.writing_functions(op) if is_stage else []
         self._writing_functions.update(writing)
@@ -319,7 +328,7 @@ def _has_lasting_effect(op_type: str) -> bool:
 
 @functools.cache
 def _goes_straight_to_kernel(op_type: str) -> bool:
-    """Whether an op of this type that takes no resource can go straight to its kernel, as nearly all can."""
+    """Says whether an op of this type that takes no resource can go straight to its kernel, as nearly all can."""
     if functions.is_stateful(op_type) or op_type in OUTSIDE_EFFECTS or op_traits.has_unknown_effect(op_type):
         return False
     is_random = op_traits.randomness_of_type(op_type) is not Randomness.NONE

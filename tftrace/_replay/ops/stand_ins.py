@@ -1,4 +1,8 @@
-"""Serves a replay the batches that the recorded call read, in place of the user's iterators."""
+"""Stands in for what a call takes from outside: its iterators, its Python calls and its variables.
+
+Batches and the answers of a `py_function` or `numpy_function` come from the recorded call. Such a body runs on every
+call in both modes, so only what it is given can differ. Variables are private copies.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Optional
@@ -26,13 +30,13 @@ class Feed:
         self._served_to_own: dict[TensorKey, list[Batch]] = {}
 
     def begin(self, iterator: Tensor) -> list[Batch]:
-        """For an iterator that the run has made: a list that will hold what it gives."""
+        """Returns a list that will hold what an iterator of the run's own making gives."""
         batches: list[Batch] = []
         self._served_to_own[tensors.key_of(iterator)] = batches
         return batches
 
     def take(self, dtypes: Sequence[DType]) -> Batch:
-        """The next batch, which is empty at the end of the data."""
+        """Returns the next batch, which is empty at the end of the data."""
         if not self._batches:
             raise Stop("it reads from an iterator, and the batch was not kept")
         is_past_the_end = self.ends and self.taken >= len(self._batches)
@@ -66,12 +70,15 @@ class Playback:
         self._played: set[PythonCall] = set()
 
     def answer(self, body: Body, token: Optional[str], inputs: Sequence[np.ndarray]) -> Optional[PythonCall]:
-        """None if no such call was kept. Eager code makes new tokens, so its calls are known by their bodies."""
+        """Returns the recorded call that answers for this one, if any.
+
+        Eager code makes new tokens, so its calls are known by their bodies.
+        """
         shapes = [array.shape for array in inputs]
         fitting = [call for call in self._calls if [array.shape for array in call.inputs] == shapes]
-        same = [call for call in fitting if call.token == token] or [
-            call for call in fitting if python_calls.is_same_body(call.body, body)
-        ]
+        same = [call for call in fitting if call.token == token]
+        if not same:
+            same = [call for call in fitting if python_calls.is_same_body(call.body, body)]
         # A loop may take more passes than the recorded call did.
         waiting = [call for call in same if call not in self._played] or same[-1:]
         if not waiting:
@@ -82,7 +89,7 @@ class Playback:
         return chosen
 
     def knows(self, function: object) -> bool:
-        """Whether this native callable is the body of a recorded call, and so will not be run."""
+        """Says whether this native callable is the body of a recorded call, and so will not be run."""
         return bool(self._calls) and any(call.body == python_calls.body_of(function) for call in self._calls)
 
     def knows_method(self, receiver: object, name: str) -> bool:
@@ -97,7 +104,10 @@ class _Copy(NamedTuple):
 
 
 class PrivateVariables:
-    """Lives for one run. A copy shares the memory of its starting value until it is written."""
+    """Gives one run its own copies of the user's variables, so that no thread sees the real ones change.
+
+    A copy shares the memory of its starting value until it is written.
+    """
 
     def __init__(self, starts: Mapping[TensorKey, Tensor], todays: dict[TensorKey, Tensor]) -> None:
         """A variable that is not in `starts` begins at its present value, which all runs share through `todays`."""
@@ -125,7 +135,7 @@ class PrivateVariables:
         return self._copies[key].handle
 
     def give_up(self, key: TensorKey) -> tuple[Tensor, Tensor]:
-        """The first and the last value of a variable that was written. Its copy is freed."""
+        """Returns the first and the last value of a variable that was written. Its copy is freed."""
         handle, start = self._copies.pop(key)
         return start, tensors.read_last(handle, start.dtype)
 
@@ -134,7 +144,7 @@ class PrivateVariables:
 
 
 class StandIns:
-    """Zeros for the variables that a failed trace created, which never got their values.
+    """Provides zeros for the variables that a failed trace created, which never got their values.
 
     A half-built Keras object is put back to its unbuilt state instead, and builds itself again. These are for the
     variables that the user's own objects still hold.

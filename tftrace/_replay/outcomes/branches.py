@@ -1,4 +1,4 @@
-"""Finds the statements at which two runs of the same Python went different ways."""
+"""Finds the statements at which two runs of the same Python went different ways, and what they asked there."""
 
 import ast
 import builtins
@@ -67,7 +67,7 @@ class Branch:
 
 
 def differing_branches(first: Collection[Line], second: Collection[Line]) -> list[Branch]:
-    """In the order in which the first run met them."""
+    """Finds the statements at which two runs went different ways, in the order in which the first met them."""
     order = {line: index for index, line in enumerate(first)}
     found: list[Branch] = []
     for file in {file for file, _ in set(first) ^ set(second)}:
@@ -77,9 +77,11 @@ def differing_branches(first: Collection[Line], second: Collection[Line]) -> lis
 
 
 def statements_behind(stack: Sequence[Spot], lines: Collection[Line]) -> list[Piece]:
-    """The user's simple statements on the way to an op, each followed by the assignments that it uses."""
+    """Returns the user's simple statements on the way to an op, each followed by the assignments that it uses."""
     found = []
-    for file, line, _ in [spot for spot in stack if places.owner_of(spot[0]) is Owner.USER]:
+    for file, line, _ in stack:
+        if places.owner_of(file) is not Owner.USER:
+            continue
         ran, start = _numbers_in(file, lines), syntax.statement_lines(file, line)[0]
         if line in ran or start in ran:
             for node in syntax.statements_at(file, start):
@@ -89,11 +91,12 @@ def statements_behind(stack: Sequence[Spot], lines: Collection[Line]) -> list[Pi
 
 
 def contains(statement: Spot, inner: Spot) -> bool:
-    """Whether a line lies in the body of the statement that starts on another."""
-    if statement[0] != inner[0]:
+    """Says whether a line lies in the body of the statement that starts on another."""
+    (file, line, _), (inner_file, inner_line, _) = statement, inner
+    if file != inner_file:
         return False
-    blocks = [node for node in syntax.statements_at(*statement[:2]) if isinstance(node, (ast.If, ast.While, ast.For))]
-    return any(node.lineno < inner[1] <= (node.end_lineno or 0) for node in blocks)
+    blocks = [node for node in syntax.statements_at(file, line) if isinstance(node, (ast.If, ast.While, ast.For))]
+    return any(node.lineno < inner_line <= (node.end_lineno or 0) for node in blocks)
 
 
 def _numbers_in(file: str, lines: Collection[Line]) -> set[int]:
@@ -112,7 +115,8 @@ def _in_file(file: str, first: set[int], second: set[int]) -> Iterator[Branch]:
             for handler in node.handlers:
                 first_took = _ran(handler.body, first)
                 if first_took != _ran(handler.body, second):
-                    last = [part for part in node.body if _ran([part], first if first_took else second)][-1]
+                    raising_run = first if first_took else second
+                    last = [part for part in node.body if _ran([part], raising_run)][-1]
                     yield Branch(Piece(last, spot_of(file, last.lineno)), first_took, spot_of(file, handler.lineno))
 
 
@@ -121,9 +125,11 @@ def _ran(nodes: Sequence[Union[ast.stmt, ast.expr]], lines: set[int]) -> bool:
 
 
 def _origins(file: str, head: ast.AST, ran: set[int], before: int) -> tuple[Piece, ...]:
-    """The latest assignments, in the same function, to the names that an expression uses."""
+    """Returns the latest assignments, in the same function, to the names that an expression uses."""
     function = syntax.source_file(file).enclosing(before)
-    assignments = [node for node in ast.walk(function) if isinstance(node, ast.Assign)] if function else []
+    if function is None:
+        return ()
+    assignments = [node for node in ast.walk(function) if isinstance(node, ast.Assign)]
     names, found = _names(head), []
     for node in sorted(assignments, key=lambda node: -node.lineno):
         targets = set().union(*map(_names, node.targets))
@@ -138,7 +144,10 @@ def _names(node: ast.AST) -> set[str]:
 
 
 def mode_test_in(pieces: Iterable[Piece], eager: PythonFollower, tracing: PythonFollower) -> Optional[ModeTest]:
-    """Of several, the one that `ModeTest` lists first."""
+    """Finds what the code asks that has another answer while tracing.
+
+    It goes by objects, never by names, and of several it returns the one that `ModeTest` lists first.
+    """
     found = {test for piece in pieces for test in _tests_in(piece, eager, tracing)}
     return next((test for test in ModeTest if test in found), None)
 
@@ -156,7 +165,7 @@ def _tests_in(piece: Piece, eager: PythonFollower, tracing: PythonFollower) -> I
 
 
 def _resolved(node: ast.expr, namespace: Mapping[str, object]) -> object:
-    """What a global name, or a path from one through modules, stands for. No code is run."""
+    """Returns what a global name, or a path from one through modules, stands for. No code is run."""
     if isinstance(node, ast.Name):
         return namespace.get(node.id, vars(builtins).get(node.id))
     if isinstance(node, ast.Attribute):

@@ -67,7 +67,7 @@ class Mismatch:
         return dataclasses.replace(self, first=self.second, second=self.first, texts=texts)
 
     def key_in(self, outcome: Outcome) -> Optional[TensorKey]:
-        """The key under which the log of another run knows this result."""
+        """Returns the key under which the log of another run knows this result."""
         found = outcome.results.get(self.id) if isinstance(self.id, str) else outcome.written.get(self.id)
         return None if found is None else found.key
 
@@ -75,7 +75,7 @@ class Mismatch:
 def mismatches(
     first: Outcome, second: Outcome, names: Mapping[TensorKey, str], effects: bool = False
 ) -> list[Mismatch]:
-    """Every result that is not equal bit for bit, the most telling first."""
+    """Returns every result that is not equal bit for bit, the most telling first."""
     if first.error and second.error:
         return []
     if first.error or second.error:
@@ -91,11 +91,12 @@ def mismatches(
 
 
 def above_floor(found: list[Mismatch]) -> list[Mismatch]:
+    """Leaves out the differences that are too small to need a measurement of rounding."""
     return [mismatch for mismatch in found if mismatch.size > _FLOOR_ULPS * mismatch.epsilon * mismatch.scale]
 
 
 def size_in(result: Mismatch, first: Outcome, second: Outcome) -> float:
-    """How far two other outcomes are apart in the same result."""
+    """Returns how far two other outcomes are apart in the same result."""
     for mismatch in mismatches(first, second, {}, effects=True):
         if mismatch.id == result.id or mismatch.role is ResultRole.ERROR:
             return mismatch.size
@@ -123,7 +124,7 @@ class Reference:
         self._compared: weakref.WeakKeyDictionary[Outcome, list[Mismatch]] = weakref.WeakKeyDictionary()
 
     def inexact(self, other: Outcome) -> list[Mismatch]:
-        """The results of another outcome that are not equal bit for bit. Each outcome is compared only once."""
+        """Returns the results of another outcome that are not equal bit for bit. Each outcome is compared only once."""
         if other not in self._compared:
             self._compared[other] = mismatches(other, self.outcome, self._names)
         return self._compared[other]
@@ -132,12 +133,12 @@ class Reference:
         return self.beyond_rounding(self.inexact(other))
 
     def from_real(self, replayed: Outcome, real: Outcome) -> list[Mismatch]:
-        """Where a replay does not give what the recorded call returned."""
+        """Returns the results in which a replay does not give what the recorded call returned."""
         found = mismatches(replayed, real, self._names)
         return self.beyond_rounding([mismatch for mismatch in found if mismatch.role is not ResultRole.VARIABLE])
 
     def beyond_rounding(self, found: list[Mismatch]) -> list[Mismatch]:
-        """Those that are much larger than what disturbing every op's last bits does to the same result."""
+        """Keeps the differences that are much larger than what disturbing every op's last bits causes."""
         found = [mismatch for mismatch in above_floor(found) if mismatch.size > self._compilers_slack(mismatch)]
         is_measured = False
         for level, (_, in_additions) in enumerate(_NOISE_LEVELS):
@@ -153,7 +154,10 @@ class Reference:
         return found
 
     def agrees(self, other: Outcome) -> bool:
-        """A run that was stopped has few results, or none, and so must not pass for agreement."""
+        """Says whether another run agrees within rounding.
+
+        A run that was stopped has few results, or none, and so must not pass for agreement.
+        """
         return other.stop is None and not self.mismatches(other)
 
     def _compilers_slack(self, mismatch: Mismatch) -> float:
@@ -174,16 +178,17 @@ class Reference:
 
 
 def stop_for(words: str, error: Optional[BaseException]) -> Stop:
-    """`words` lead up to "raises", and the error's name and message follow."""
+    """Makes a stop that quotes an error. `words` lead up to "raises", and the error's name and message follow."""
     return Stop(f"{words} raises {type(error).__name__}", detail="" if error is None else _message_of(error))
 
 
 def error_text(error: BaseException) -> str:
+    """Describes an error in one line."""
     return f"raises {type(error).__name__}: {_message_of(error)}".rstrip(": ")
 
 
 def _message_of(error: BaseException) -> str:
-    """The last line of the message, without the frames and the names of nodes that are put around it."""
+    """Returns the last line of the message, without the frames and the names of nodes that are put around it."""
     text = re.sub(_NAME_OF_A_COMPILED_GRAPH, "", re.split(_STACK_OF_AN_OP, without_keras_arguments(str(error)))[0])
     lines = [line.strip() for line in text.splitlines()]
     own = [line for line in lines if line and not line.startswith(("[[", "tf2xla conversion"))]

@@ -1,4 +1,4 @@
-"""Walks back from a result that differs to the op at which the difference begins."""
+"""Finds the op at which a difference begins: between two logged runs, or between a logged run and a compiler."""
 
 from collections import defaultdict
 from typing import Callable, Optional, Union
@@ -22,7 +22,7 @@ _MOST_OPS = 20_000
 
 
 def first_unmatched(outcome: Outcome, key: Optional[TensorKey], other: Outcome) -> Optional[RanOp]:
-    """The earliest op on the way to `key` whose value, and every one after it, the other run never had."""
+    """Returns the earliest op on the way to `key` whose value, and every one after it, the other run never had."""
     flow, known = outcome.flow, _Values(other)
 
     def unmatched(op: RanOp) -> bool:
@@ -31,9 +31,10 @@ def first_unmatched(outcome: Outcome, key: Optional[TensorKey], other: Outcome) 
 
     keys = [key] if key is not None else []
     chain = flow.ancestors(keys, unmatched)
-    # The result differs even if the other run had the same value somewhere else, as happens with small numbers.
-    last = [op for op in flow.ancestors(keys, carries_values) if op.type not in PASSING][-1:] if not chain else []
-    working = [op for op in chain if op.type not in PASSING] or last
+    working = [op for op in chain if op.type not in PASSING]
+    if not chain:
+        # The result differs even if the other run had the same value somewhere else, as happens with small numbers.
+        working = [op for op in flow.ancestors(keys, carries_values) if op.type not in PASSING][-1:]
     floats = [op for op in working if any(tensor.dtype.is_floating for tensor in op.output_values)]
     return next(iter(floats or working or chain), None)
 
@@ -43,7 +44,10 @@ class _Values:
 
     def __init__(self, outcome: Outcome) -> None:
         self._marks: defaultdict[tuple[tuple[int, ...], DType], list[_Sums]] = defaultdict(list)
-        seen = {tensors.key_of(t): t for op in outcome.ops.log or () for t in (*op.input_values, *op.output_values)}
+        seen = {}
+        for op in outcome.ops.log or ():
+            for tensor in op.input_values + op.output_values:
+                seen[tensors.key_of(tensor)] = tensor
         for tensor in seen.values():
             if tensor.dtype not in (tf.resource, tf.variant):
                 self._marks[_outline(tensor)].append(_sums_of(tensor))
@@ -59,7 +63,7 @@ class _Values:
 
 
 def _outline(tensor: Tensor) -> tuple[tuple[int, ...], DType]:
-    """The same for a large tensor and for the sample that may stand for it in a log."""
+    """Returns a shape and a dtype that are the same for a large tensor and for its sample in a log."""
     array = tensors.host_view(tensor)
     sample = sample_of(array)
     return (array.shape if sample.size == array.size else sample.shape), tensor.dtype
@@ -75,7 +79,11 @@ def _sums_of(tensor: Tensor) -> _Sums:
 
 
 def rewritten_ops(flow: Flow, key: Optional[TensorKey], xla: bool, check: Callable[[], None]) -> list[RanOp]:
-    """In program order; the last one is where the value first goes wrong. Empty if the copy does not show it."""
+    """Finds the ops that a compiler changed, on a straight-line copy of what the interpreter ran.
+
+    They are in program order, and the value first goes wrong at the last. The list is empty if the copy does not show
+    the change.
+    """
     producer = flow.producers.get(key) if key is not None else None
     if producer is None or not producer.is_whole:
         return []
@@ -87,7 +95,10 @@ def rewritten_ops(flow: Flow, key: Optional[TensorKey], xla: bool, check: Callab
     probe = _Probe(ops, results, xla, check)
     if not probe.shows_difference([]):
         return []
-    inner = [t for op in ops if op.type not in PASSING for t in op.output_values if _is_plain(t)]
+    inner: list[Tensor] = []
+    for op in ops:
+        if op.type not in PASSING:
+            inner += filter(_is_plain, op.output_values)
     wrong = probe.differing(inner)
     if wrong:
         return [flow.producers[tensors.key_of(wrong[0])]]
@@ -102,16 +113,19 @@ def rewritten_ops(flow: Flow, key: Optional[TensorKey], xla: bool, check: Callab
 
 
 def _fewest(most: int, is_enough: Callable[[int], bool]) -> int:
-    """The smallest count that is enough, by bisection; `most + 1` if none is."""
+    """Finds the smallest count that is enough, by bisection. It returns `most + 1` if none is."""
     low, high = 0, most + 1
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if is_enough(middle) else (middle + 1, high)
+        if is_enough(middle):
+            high = middle
+        else:
+            low = middle + 1
     return low
 
 
 def _fewest_near_zero(most: int, is_enough: Callable[[int], bool]) -> int:
-    """As `_fewest`, in fewer tries where the answer is small."""
+    """Finds what `_fewest` finds, in fewer tries where the answer is small."""
     bound = 1
     while bound < most and not is_enough(bound):
         bound *= 4

@@ -1,4 +1,4 @@
-"""What one run of a witness gave."""
+"""Collects what one run of a witness gave, with its large arrays in forms that fit the memory budget."""
 
 import enum
 from collections import Counter
@@ -54,7 +54,7 @@ class Compact(NamedTuple):
     form: Form = None
 
     def whole(self) -> np.ndarray:
-        """Not for extremes."""
+        """Returns the whole array. That is not possible where only its extremes were kept."""
         if not isinstance(self.form, Rows):
             return self.array
         whole = self.form.base.copy()
@@ -63,7 +63,10 @@ class Compact(NamedTuple):
 
 
 class Keeper:
-    """Lives for one run, and counts the bytes that its results hold. Without a room it leaves no value out."""
+    """Keeps the results of one run within its room, in forms that can still be compared.
+
+    Without a room it leaves no value out.
+    """
 
     def __init__(self, room: Optional[Room]) -> None:
         self._room = room
@@ -79,7 +82,7 @@ class Keeper:
         return kept
 
     def sparse(self, values: np.ndarray, indices: np.ndarray, shape: Shape) -> Compact:
-        """A gradient that has only some rows."""
+        """Keeps a gradient that has only some rows."""
         rows = shape[0] if shape else None
         if rows is None or rows * values[:1].nbytes < _SPARSE_FROM_BYTES:
             return self.dense(densify(values, indices, shape))
@@ -88,7 +91,7 @@ class Keeper:
         return self._rows(densify(values, places, (len(distinct),)), Rows(zeros, distinct))
 
     def changed(self, before: np.ndarray, after: np.ndarray) -> Compact:
-        """A variable after a run, which may have written only some of its rows."""
+        """Keeps a variable after a run, which may have written only some of its rows."""
         if after.nbytes < _SPARSE_FROM_BYTES or before.shape != after.shape:
             return self.dense(after)
         indices = np.flatnonzero((before != after).reshape(len(after), -1).any(axis=1))
@@ -102,7 +105,7 @@ class Keeper:
 
 
 def aligned(one: Compact, other: Compact) -> tuple[Compact, Compact]:
-    """The two in one form, so that their arrays can be compared value by value."""
+    """Brings two arrays into one form, so that their arrays can be compared value by value."""
     forms = one.form, other.form
     if one.form is None and other.form is None:
         return one, other
@@ -117,7 +120,7 @@ def aligned(one: Compact, other: Compact) -> tuple[Compact, Compact]:
 
 
 def unchanged(before: np.ndarray, like: Compact) -> Compact:
-    """A variable that a run did not write, ready to be held against one that another run did."""
+    """Prepares a variable that a run did not write for being held against one that another run did."""
     return Compact(before[:0], Rows(before, np.empty(0, int))) if isinstance(like.form, Rows) else Compact(before)
 
 
@@ -201,7 +204,7 @@ class Outcome:
 
     @property
     def loss(self) -> Optional[Result]:
-        """The target of the first gradient that was taken."""
+        """Returns the target of the first gradient that was taken."""
         return next((result for result in self.results.values() if result.role is ResultRole.LOSS), None)
 
 
@@ -209,7 +212,7 @@ _RESULT, _LOSS, _GRADIENTS = "tftrace result", "tftrace loss", "tftrace gradient
 
 
 def with_gradients(result: Nest, loss: Tensor, gradients: dict[str, Tensor]) -> dict[str, Nest]:
-    """A return value that `Results.add_outputs` takes apart again. A graph can return only plain structures."""
+    """Packs a return value that `Results.add_outputs` takes apart again. A graph can return only plain structures."""
     return {_RESULT: result, _LOSS: loss, _GRADIENTS: gradients}
 
 
@@ -236,14 +239,17 @@ class Results:
             self._add(name, Result(ResultRole.GRADIENT, array, tensors.key_of(parts[0]), source, form))
 
     def add_outputs(self, returned: Nest) -> None:
-        """Python values count as the tensors that tf.function would make of them."""
+        """Adds what the function returned. Python values count as the tensors that tf.function would make of them."""
         if isinstance(returned, dict) and set(returned) == {_RESULT, _LOSS, _GRADIENTS}:
             self.add_tensor(ResultRole.LOSS, "loss", returned[_LOSS])
             for source, gradient in returned[_GRADIENTS].items():
                 self.add_gradient(source, None, [gradient])
             returned = returned[_RESULT]
-        is_named = isinstance(returned, NamedOutputs)
-        for name, leaf in returned.items() if is_named else named_outputs(tf.nest.map_structure(_as_output, returned)):
+        if isinstance(returned, NamedOutputs):
+            outputs = list(returned.items())
+        else:
+            outputs = list(named_outputs(tf.nest.map_structure(_as_output, returned)))
+        for name, leaf in outputs:
             if tensors.is_eager(leaf):
                 self.add_tensor(ResultRole.OUTPUT, name, leaf)
 

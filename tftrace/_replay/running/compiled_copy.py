@@ -36,11 +36,12 @@ IMPLEMENTATION_SELECTOR = "implementation_selector"
 
 
 def clusters_automatically() -> bool:
-    """Whether XLA picks parts of any graph to compile, without jit_compile."""
+    """Says whether XLA picks parts of any graph to compile, without jit_compile."""
     return bool(tf.config.optimizer.get_jit())
 
 
 def config_without(passes: tuple[str, ...], xla: bool) -> ConfigProto:
+    """Returns the session's configuration with these passes of Grappler off, and with XLA off unless `xla` is set."""
     config = internals.session_config()
     if not xla:
         config.graph_options.optimizer_options.global_jit_level = config.graph_options.optimizer_options.OFF
@@ -91,7 +92,7 @@ class CompiledCopy:
     def run(
         self, inputs: list[Tensor], batches: Mapping[TensorKey, list[Batch]], ends: bool, config: ConfigProto
     ) -> list[Tensor]:
-        """`batches` holds, for each of the user's iterators, what a private one gives instead."""
+        """Runs the copy. `batches` holds, for each of the user's iterators, what a private one gives instead."""
         private = {
             key: pipelines.private_iterator(list(map(list, served)), not ends) for key, served in batches.items()
         }
@@ -102,7 +103,10 @@ class CompiledCopy:
 
 
 def _limit_passes(condition: FunctionDef, passes: int) -> None:
-    """The first argument of a loop's condition counts its passes."""
+    """Makes a loop's condition false after so many passes.
+
+    The first argument of a loop's condition counts its passes.
+    """
     counter, (output,) = condition.signature.input_arg[0], condition.signature.output_arg
     name = f"tftrace/limit_{len(condition.node_def)}"
     limit = _add_constant(condition, name, tf.constant(passes, counter.type))
@@ -114,7 +118,10 @@ def _limit_passes(condition: FunctionDef, passes: int) -> None:
 
 
 def _replace_datasets(name: str, definition: FunctionDef, elements: Mapping[NodeId, list[Batch]]) -> None:
-    """Reading the user's dataset could reshuffle it or run its source."""
+    """Puts constants in place of the datasets that the function reads.
+
+    Reading the user's dataset could reshuffle it or run its source.
+    """
     nodes = {node.name: node for node in definition.node_def}
     for node in nodes.values():
         if node.op not in ("MakeIterator", "ReduceDataset", "DatasetToSingleElement"):
@@ -189,7 +196,10 @@ def _packed(value: Tensor) -> Tensor:
 
 
 def _make_no_op(node: NodeDef) -> None:
-    """It keeps its name and its control inputs, so that the order of the other nodes stays."""
+    """Turns a node into a NoOp.
+
+    It keeps its name and its control inputs, so that the order of the other nodes stays.
+    """
     node.op = "NoOp"
     node.input[:] = [given for given in node.input if given.startswith("^")]
     node.ClearField("attr")
@@ -197,7 +207,10 @@ def _make_no_op(node: NodeDef) -> None:
 
 
 def copies_taking(source: Library, constants: Mapping[NodeId, Tensor]) -> dict[str, FunctionDef]:
-    """A copy of each function, by its old name. Each takes all the constants after its own inputs."""
+    """Copies each function so that it takes the large constants as arguments, after its own inputs.
+
+    TensorFlow would copy each constant a dozen times to compile it. The copies go by their old names.
+    """
     if not constants:
         return {name: library.copy_of(source.definition(name)) for name in source.names()}
     like = [Ref("", tensor.dtype, tuple(tensor.shape)) for tensor in constants.values()]
@@ -219,7 +232,10 @@ def copies_taking(source: Library, constants: Mapping[NodeId, Tensor]) -> dict[s
 
 
 def _without_values(definition: FunctionDef, left_out: Mapping[str, int]) -> FunctionDef:
-    """Clearing a value in a whole copy would not give its memory back."""
+    """Copies a function without the values of some constants.
+
+    Clearing a value in a whole copy would not give its memory back.
+    """
     fields = {field.name: value for field, value in definition.ListFields() if field.name != "node_def"}
     copy = type(definition)(**fields)
     for node in definition.node_def:
@@ -231,7 +247,7 @@ def _without_values(definition: FunctionDef, left_out: Mapping[str, int]) -> Fun
 
 
 def _make_identity(node: NodeDef, argument: Ref) -> None:
-    """Its output keeps its name."""
+    """Turns a constant into an Identity of the argument. Its output keeps its name."""
     node.op = "Identity"
     node.input.insert(0, argument.name)
     node.attr["T"].type = argument.dtype.as_datatype_enum

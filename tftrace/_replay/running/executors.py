@@ -1,4 +1,4 @@
-"""The ways to turn a prepared call into results. Any two can be compared."""
+"""Turns a prepared call into results: by eager Python, by the interpreter, or by a compiled copy."""
 
 import contextlib
 import math

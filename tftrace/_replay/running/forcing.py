@@ -1,4 +1,4 @@
-"""Makes a statement of replayed Python go the way that it goes in the other mode."""
+"""Edits single statements of replayed Python: to go as they go in the other mode, or to end a long loop early."""
 
 import ast
 import contextlib
@@ -45,7 +45,10 @@ class Forced:
 
 
 class Switch:
-    """Edited code calls this. It acts only on the replay, so other threads run the same code as they always did."""
+    """Decides what an edited statement does each time that it runs.
+
+    It acts only on the replay, so other threads run the same code as they always did.
+    """
 
     def __init__(self, forced: Forced, is_replaying: Callable[[], bool]) -> None:
         self.forced, self._is_replaying = forced, is_replaying
@@ -61,7 +64,7 @@ class Switch:
         return self.forced.condition if self._acts() else value
 
     def items(self, value: object) -> object:
-        """A loop can be made to skip its body, but not to enter it."""
+        """Gives a `for` its items. A loop can be made to skip its body, but not to enter it."""
         return () if not self.forced.condition and self._acts() else value
 
     def value(self, value: object) -> object:
@@ -80,7 +83,7 @@ class Switch:
             yield item
 
     def passes(self) -> Iterator[bool]:
-        """For one run of a `while`: whether it may take each further pass."""
+        """Yields, for one run of a `while`, whether it may take each further pass."""
         return (index != self.forced.most_passes or not self._acts() for index in itertools.count())
 
 
@@ -90,7 +93,7 @@ _open_switches: list[Switch] = []
 
 @contextlib.contextmanager
 def forcing(statements: Sequence[Forced], sandbox: Sandbox) -> Iterator[list[Switch]]:
-    """For a while, gives the functions around these statements code that is compiled from an edited source.
+    """Temporarily gives the functions around these statements code that is compiled from an edited source.
 
     A switch that was never used shows that its statement could not be forced.
     """
@@ -118,7 +121,10 @@ def forcing(statements: Sequence[Forced], sandbox: Sandbox) -> Iterator[list[Swi
 
 
 def _edited_code(file: str, switches: dict[Forced, Switch]) -> dict[tuple[str, int], CodeType]:
-    """By name and first line, the code of each function of the file that holds a switch."""
+    """Compiles the file with its switches.
+
+    It returns the code of each function that holds one, by name and first line.
+    """
     by_mark = {_mark(forced): switch for forced, switch in switches.items()}
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
@@ -143,7 +149,7 @@ def _edited_code(file: str, switches: dict[Forced, Switch]) -> dict[tuple[str, i
 
 
 def _mark(forced: Forced) -> str:
-    """The compiler takes only literals, so this text stands for the switch until the code is made."""
+    """Returns the text that stands for a switch until the code is made, since the compiler takes only literals."""
     return f"tftrace's switch for line {forced.line}, {forced.most_passes}"
 
 
@@ -210,7 +216,10 @@ def _call(forced: Forced, method: str, place: ast.AST, *arguments: ast.expr) -> 
 
 
 class ShortLoops(NamedTuple):
-    """Every loop of a call's graph ends after so many passes."""
+    """Ends every loop of a call after the same number of passes in every mode.
+
+    A chain of a thousand steps would take minutes eagerly, and its rounding would grow until any two runs differed.
+    """
 
     passes: int
     # Where those loops were made.
@@ -218,7 +227,10 @@ class ShortLoops(NamedTuple):
 
     @contextlib.contextmanager
     def in_eager_code(self, sandbox: Sandbox) -> Iterator[list[Switch]]:
-        """Eagerly each is a Python loop: the statement that AutoGraph converted, or the one in `tf.while_loop`."""
+        """Limits the loops of eager code.
+
+        Eagerly each is a Python loop: the statement that AutoGraph converted, or the one in `tf.while_loop`.
+        """
         lines = {replaying.eager_while_line(), *(spot[:2] for spot in self.spots)}
         patches = Patches()
         try:
@@ -230,7 +242,10 @@ class ShortLoops(NamedTuple):
 
 
 def _sharing_zeros(is_replaying: Callable[[], bool], original: _ItemOf) -> _ItemOf:
-    """A loop that ends early leaves most of its TensorArrays unwritten, and each gap would cost ops of its own."""
+    """Makes the unwritten items of a TensorArray share one tensor of zeros.
+
+    A loop that ends early leaves most of its TensorArrays unwritten, and each gap would cost ops of its own.
+    """
     zeros: weakref.WeakKeyDictionary[object, Tensor] = weakref.WeakKeyDictionary()
 
     def item_of(array: object, index: int) -> Tensor:
@@ -243,7 +258,7 @@ def _sharing_zeros(is_replaying: Callable[[], bool], original: _ItemOf) -> _Item
 
 
 def spots_of(turns: Iterable[Turn]) -> tuple[Spot, ...]:
-    """The longest loop comes first."""
+    """Returns where the loops were made, the longest first."""
     loops = sorted((turn for turn in turns if turn.is_loop), key=lambda turn: -turn.taken)
     stacks = dict.fromkeys(turn.stack for turn in loops)
     outside = (places.caller_spot(stack()) for stack in stacks)

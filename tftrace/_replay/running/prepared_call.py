@@ -1,4 +1,4 @@
-"""A witness made ready to run: as Python, and as a graph with its inputs."""
+"""Makes a witness ready to run, as Python and as a graph, together with any tape that it was called under."""
 
 import copy
 import dataclasses
@@ -49,7 +49,8 @@ class OuterTape:
         given += filter(tensors.is_eager, attached)
         self._ops = program.ancestors(map(tensors.key_of, given), _is_repeatable)
         made = {key for op in self._ops for key in op.outputs}
-        used = {tensors.key_of(t): t for t in (*given, *(value for op in self._ops for value in op.input_values))}
+        taken = [value for op in self._ops for value in op.input_values]
+        used = {tensors.key_of(tensor): tensor for tensor in given + taken}
         self._keys = [key for key in used if key not in made]
         # The tensors that those ops start from.
         self.leaves = [used[key] for key in self._keys]
@@ -101,7 +102,10 @@ def _rebuilt(leaf: Nest, values: dict[TensorKey, Tensor]) -> Nest:
 
 
 def _weighted_sum(tensor: Tensor) -> Tensor:
-    """Uneven weights, since equal ones would hide any error in the gradient of a softmax or a normalisation."""
+    """Adds a tensor up with uneven weights.
+
+    Equal ones would hide any error in the gradient of a softmax or a normalisation.
+    """
     flat = tf.cast(tf.reshape(tf.convert_to_tensor(tensor), [-1]), tf.float32)
     return tf.reduce_sum(flat * tf.cos(tf.cast(tf.range(tf.size(flat)), tf.float32)))
 
@@ -128,7 +132,7 @@ class BoundGraph(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PreparedCall:
-    """Everything that the runs of one witness share, their random numbers included."""
+    """Holds everything that the runs of one witness share, their random numbers included."""
 
     trace: TraceFacts
     witness: Witness
@@ -145,13 +149,18 @@ class PreparedCall:
 
     @property
     def python_calls(self) -> tuple[PythonCall, ...]:
-        """Those that can be played back. For a tape outside, a gradient ran after the call, and needs the real body."""
+        """Returns the Python calls that can be played back.
+
+        For a tape outside, a gradient ran after the call, and needs the real body.
+        """
         calls = self.witness.python_calls
-        return calls if self.outer_tape is None else tuple(call for call in calls if not _is_differentiable(call))
+        if self.outer_tape is None:
+            return calls
+        return tuple(call for call in calls if not _is_differentiable(call))
 
     @property
     def has_loose_arguments(self) -> bool:
-        """Whether tf.function would convert an argument before the body sees it."""
+        """Says whether tf.function would convert an argument before the body sees it."""
         given = tf.nest.flatten(self.arguments)
         has_signature = bool(getattr(self.trace.function, "input_signature", None))
         if has_signature and not all(map(tf.is_tensor, given)):
@@ -165,7 +174,10 @@ class PreparedCall:
         return self.function(*args, **kwargs)
 
     def graph_call(self, concrete: ConcreteFunction) -> TraceCall:
-        """This call of a trace of its function. With a tape outside, the graph also takes the gradients."""
+        """Binds a trace of the function to this call's inputs.
+
+        With a tape outside, the graph also takes the gradients.
+        """
         if self.outer_tape is None:
             return TraceCall(concrete, handles(functions.flat_inputs(concrete, *self._with_defaults(*self.arguments))))
 
@@ -179,13 +191,19 @@ class PreparedCall:
         return TraceCall(traced, handles(functions.flat_inputs(traced, (leaves,), {})))
 
     def _with_defaults(self, args: Args, kwargs: Kwargs) -> Arguments:
-        """A trace knows no default for an argument that its first call gave."""
+        """Fills in the function's default arguments.
+
+        A trace knows no default for an argument that its first call gave.
+        """
         if self.trace.function is None:
             return args, kwargs
         return functions.with_defaults(self.trace.function, args, kwargs)
 
     def with_tensor_arguments(self) -> "PreparedCall":
-        """tf.function converts arrays before the body sees them, and the body may count on it."""
+        """Returns the call with its arrays made into tensors.
+
+        tf.function converts arrays before the body sees them, and the body may count on it.
+        """
         args, kwargs = tf.nest.map_structure(_converted, self.arguments)
         signature = getattr(self.trace.function, "input_signature", None)
         if signature:
@@ -194,7 +212,7 @@ class PreparedCall:
         return dataclasses.replace(self, arguments=(args, kwargs))
 
     def traced_signature(self) -> Arguments:
-        """The arguments, with each tensor as loosely typed as the trace had it."""
+        """Returns the arguments, with each tensor as loosely typed as the trace had it."""
         specs = []
         if self.trace.concrete is not None:
             specs = tf.nest.flatten(self.trace.concrete.structured_input_signature)
@@ -211,6 +229,7 @@ class PreparedCall:
 
 
 def prepare(trace: TraceFacts, witness: Witness, variable_names: Mapping[TensorKey, str]) -> PreparedCall:
+    """Makes a witness ready to run."""
     if trace.stage:
         return _prepare_element(trace, trace.stage, witness)
     if isinstance(trace.concrete, SavedGraph):
@@ -243,6 +262,7 @@ def _fits(spec: tf.TypeSpec, leaf: Nest) -> bool:
 
 
 def handles(inputs: Iterable[Union[Tensor, Variable]]) -> list[Tensor]:
+    """Puts each variable's handle in its place."""
     return [value.handle if isinstance(value, tf.Variable) else value for value in inputs]
 
 
@@ -269,7 +289,7 @@ def _missing_python() -> NoReturn:
 
 
 def _batches(witness: Witness) -> tuple[tuple[Batch, ...], bool]:
-    """The batches to serve, and whether they are made up."""
+    """Returns the batches to serve, and whether they are made up."""
     if witness.reason is Reason.EXHAUSTED:
         return ((),), False
     iterators = [leaf for leaf in tf.nest.flatten(witness.arguments) if isinstance(leaf, tf.data.Iterator)]

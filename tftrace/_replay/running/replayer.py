@@ -1,4 +1,4 @@
-"""Runs the witnesses of one trace, each from its own state, with any executor."""
+"""Runs the witnesses of one trace with any executor, each from its own state and at a length that fits the budget."""
 
 import contextlib
 import dataclasses
@@ -51,7 +51,7 @@ class Retrace(NamedTuple):
 
 
 class Replayer:
-    """Lives for one explanation, and keeps what all runs of its trace can share."""
+    """Runs the witnesses of one trace for one explanation, and keeps what all those runs can share."""
 
     def __init__(
         self,
@@ -100,7 +100,10 @@ class Replayer:
         self._spare_eager, self._spare_interpreted = {}, {}
 
     def first_eager_run(self, witness: Witness) -> tuple[PreparedCall, Outcome]:
-        """Some libraries run much Python for each op. A run that shows this is given up, and its loops shortened."""
+        """Prepares a witness, and runs it eagerly.
+
+        Some libraries run much Python for each op. A run that shows this is given up, and its loops shortened.
+        """
         call = self.prepare(witness)
         if not self._length.has_long_loops:
             return call, self.known_eager(call)
@@ -124,12 +127,15 @@ class Replayer:
 
     @functools.cached_property
     def joins_devices(self) -> bool:
-        """Its graph has collective ops. A new trace, in which the sandbox puts plain sums, then stands in for it."""
+        """Says whether the graph has collective ops.
+
+        A new trace, in which the sandbox puts plain sums, then stands in for it.
+        """
         return self.trace.concrete is not None and self._trace_holds(op_traits.joins_devices)
 
     @contextlib.contextmanager
     def scope(self, call: PreparedCall, changes: Iterable[Held] = ()) -> Iterator[Scope]:
-        """The witness's variables, and Python state as the trace read it, apart from `changes`."""
+        """Sets up the witness's variables, and Python state as the trace read it, apart from `changes`."""
         trace = self.trace
         held = dict(trace.models)
         if trace.concrete is not None:
@@ -167,11 +173,14 @@ class Replayer:
         return self.run(call, InterpretedGraph(self.graph_of(call), log, pins=pins))
 
     def known_eager(self, call: PreparedCall) -> Outcome:
-        """The eager run that preparing the call has made, or else a new one. Not for a run under a changed program."""
+        """Returns the eager run that preparing the call has made, or else a new one.
+
+        A run with a forced statement or a moved clock must use `eager`.
+        """
         return self._spare_eager.pop(call, None) or self.eager(call)
 
     def known_interpreted(self, call: PreparedCall) -> Outcome:
-        """The interpreted run that preparing the call has made, or else a new one."""
+        """Returns the interpreted run that preparing the call has made, or else a new one."""
         return self._spare_interpreted.pop(call, None) or self.interpreted(call)
 
     def reference(
@@ -182,7 +191,7 @@ class Replayer:
         graph: Optional[BoundGraph] = None,
         for_compilers: bool = False,
     ) -> Reference:
-        """An interpreted outcome, of the call's own graph or of another, ready to judge others beyond rounding."""
+        """Makes a reference of an interpreted outcome, which may come from another graph than the call's own."""
 
         def run_with(noise: Noise) -> Outcome:
             return self.run(call, InterpretedGraph(graph or self.graph_of(call), noise=noise, pins=pins))
@@ -192,13 +201,19 @@ class Replayer:
         return Reference(interpreted, self.variable_names, run_with, spreads, coarse, for_compilers)
 
     def apart(self, call: PreparedCall, first: Outcome, second: Outcome) -> list[Mismatch]:
-        """For two runs with the same kernels. These round alike, unless a kernel does not repeat its own result."""
+        """Compares two runs with the same kernels.
+
+        These round alike, unless a kernel does not repeat its own result.
+        """
         found = comparison.above_floor(comparison.mismatches(first, second, self.variable_names, effects=True))
         unsteady = self._reference_if_unsteady(call) if found else None
         return found if unsteady is None else unsteady.beyond_rounding(found)
 
     def _reference_if_unsteady(self, call: PreparedCall) -> Optional[Reference]:
-        """Kernels that add with atomics do so in another order each time. Running the graph twice shows that."""
+        """Returns a reference if two runs of the graph differ.
+
+        Kernels that add with atomics do so in another order each time. Running the graph twice shows that.
+        """
         if call not in self._unsteady:
             self._unsteady[call] = None
             if self.trace.concrete is not None:
@@ -231,7 +246,10 @@ class Replayer:
 
     @functools.cached_property
     def has_room_to_retrace(self) -> bool:
-        """Tracing copies each constant about six times."""
+        """Says whether the graph's constants are small enough to trace it again.
+
+        Tracing copies each constant about six times.
+        """
         constants = 0 if self.trace.concrete is None else self.program(self.trace.concrete).constant_bytes()
         return constants <= self.sandbox.room.for_constants_of_a_new_trace
 
@@ -257,7 +275,7 @@ class Replayer:
         return Retrace(tracing, BoundGraph(graph.concrete, graph.inputs, _program_of(graph.concrete)))
 
     def for_a_new_trace(self, call: PreparedCall) -> Optional["Replayer"]:
-        """As if the function had been traced for this call, with all that tracing wrote already in place."""
+        """Returns a replayer for a trace that is made for this call, with all that tracing wrote in place."""
         trace = dataclasses.replace(self.trace, writes=())
         graph = Replayer(self.sandbox, trace, self.variable_names, self._tensor_stores).retrace(call).graph
         if graph is None:
@@ -267,7 +285,7 @@ class Replayer:
         return Replayer(self.sandbox, trace, self.variable_names, self._tensor_stores)
 
     def graph_for(self, inputs: Sequence[Union[Tensor, Variable]]) -> BoundGraph:
-        """For a call that is no witness, given all of its inputs."""
+        """Binds the graph for a call that is no witness, given all of its inputs."""
         if not self.joins_devices:
             return BoundGraph(self.trace.concrete, handles(inputs), self.program(self.trace.concrete))
         if not self.trace.witnesses:
@@ -304,7 +322,7 @@ def _program_of(concrete: ConcreteFunction) -> PreparedGraph:
 
 
 class CallLength:
-    """Lives for one explanation, and serves the calls of one trace."""
+    """Decides by how much the loops of one trace's calls must be shortened to fit the time budget."""
 
     def __init__(self, budget_seconds: float) -> None:
         self.seconds_for_one_run = budget_seconds * _SHARE_OF_TIME_FOR_ONE_RUN
@@ -316,7 +334,7 @@ class CallLength:
         self._most_ops = min(self._most_ops, ops)
 
     def within_reach(self, call: PreparedCall, probe: Probe) -> PreparedCall:
-        """The call itself, or with its loops shortened."""
+        """Returns the call itself, or with its loops shortened."""
         outcome = probe(call, self._most_ops)
         self.has_long_loops |= any(turn.is_loop and turn.taken > FEWEST_PASSES for turn in outcome.graph_path.turns)
         if not isinstance(outcome.stop, TooLong):
@@ -332,11 +350,15 @@ class CallLength:
 
 
 def holds_leftover(saved: SavedValue) -> bool:
+    """Says whether tracing has left a symbolic tensor in this piece of Python state."""
     return any(map(tensors.is_symbolic, saved.leaves()))
 
 
 def with_real_tensors(saved: SavedValue) -> SavedValue:
-    """Zeros will do: a trace that had computed with a leftover would have failed."""
+    """Puts real tensors in place of the symbolic ones that tracing left, as an eager program would have them.
+
+    Zeros will do: a trace that had computed with a leftover would have failed.
+    """
     if not holds_leftover(saved):
         return saved
     with saved.contents_put_back():

@@ -1,4 +1,7 @@
-"""Sets up the variables and the Python state that a witness started from, and afterwards puts everything back."""
+"""Makes runs from the variables and the Python state that a witness started from, and puts everything back.
+
+A run in progress gets what the sandbox intercepts, and ends as an outcome.
+"""
 
 import contextlib
 import contextvars
@@ -157,7 +160,10 @@ class RunInProgress:
             self._depth -= 1
 
     def _private_copy(self, function: Function) -> Function:
-        """The user's own function would keep the trace, and count it."""
+        """Returns a copy of a tf.function for the replay to call.
+
+        The user's own function would keep the trace, and count it.
+        """
         if id(function) not in self._copies:
             self._copies[id(function)] = function, functions.fresh_copy(function)
         return self._copies[id(function)][1]
@@ -189,13 +195,17 @@ class RunInProgress:
         self._follower.halt(stop)
 
     def python_call(self, function: object, token: Optional[str], inputs: Nest, run_body: Callable[[], Nest]) -> Nest:
-        """The body of a py_function or numpy_function is run only where the recording has no answer for it."""
+        """Answers for a Python call of a graph.
+
+        The body of a py_function or numpy_function is run only where the recording has no answer for it.
+        """
         was_intercepting, self.intercepts_ops = self.intercepts_ops, False
         try:
             body, given = python_calls.body_of(function), [_as_tensor(value) for value in inputs]
             recorded = self._playback.answer(body, token, list(map(tensors.plain_values, given)))
-            for tensor in given if recorded else ():
-                self.results.add_tensor(ResultRole.OUTPUT, f"input of {body.name}", tensor)
+            if recorded is not None:
+                for tensor in given:
+                    self.results.add_tensor(ResultRole.OUTPUT, f"input of {body.name}", tensor)
         finally:
             self.intercepts_ops = was_intercepting
         if recorded is None:
@@ -242,7 +252,10 @@ def _leaves(value: Nest) -> list[Nest]:
 
 
 class Scope:
-    """Each run in a scope starts from the same variables. Python state and random streams carry on between runs."""
+    """Sets up the variables and the Python state for some runs, and afterwards puts everything back.
+
+    Each run in a scope starts from the same variables. Python state and random streams carry on between runs.
+    """
 
     def __init__(
         self,
@@ -270,7 +283,10 @@ class Scope:
     def entered(
         self, variables: Iterable[VariableValue] = (), state: Iterable[Held] = (), written: Iterable[Route] = ()
     ) -> Iterator["Scope"]:
-        """`written` is the state that tracing changed. A run may do so in a way that no screening sees."""
+        """Sets the state up, and undoes all changes at the end.
+
+        `written` is the state that tracing changed. A run may do so in a way that no screening sees.
+        """
         journal = self._journal
         self.sandbox.other_threads.look()
         with self.sandbox.state_changed(), contextlib.ExitStack() as undo:
@@ -294,7 +310,7 @@ class Scope:
         self.sandbox.residue += self._journal.undo(sparing=self._setup, with_draws=False)
 
     def set_variables(self, variables: Iterable[VariableValue]) -> None:
-        """The values that later runs start from."""
+        """Sets the values that later runs start from."""
         self._starts.update((tensors.key_of(handle), value) for handle, value in variables)
 
     def run(
@@ -303,7 +319,7 @@ class Scope:
         options: RunOptions = _PLAIN,
         stripped_attributes: Collection[str] = (),
     ) -> Outcome:
-        """An error or a stop in `work` becomes part of the outcome."""
+        """Makes one run. An error or a stop in `work` becomes part of the outcome."""
         sandbox = self.sandbox
         sandbox.deadline.check()
         options = dataclasses.replace(options, most_passes=self._most_passes)

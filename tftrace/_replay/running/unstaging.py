@@ -20,16 +20,19 @@ _MOST_PASSES = 256
 
 
 def own_spot(stack: Iterable[Spot]) -> Optional[Spot]:
-    """The user's line, if it called TensorFlow directly: not through a library, and not for a gradient."""
+    """Returns the user's line, if it called TensorFlow directly: not through a library, and not for a gradient."""
     spots = list(stack)
     if any(function == replaying.TAPE_BACKWARD_FUNCTION for _, _, function in spots):
         return None
     spot = places.caller_spot(spots)
-    return spot if spot and places.owner_of(spot[0]) is Owner.USER else None
+    if spot is None:
+        return None
+    file, _, _ = spot
+    return spot if places.owner_of(file) is Owner.USER else None
 
 
 class Unstaging:
-    """While it is entered, the tensor loops and branches on some lines are run by Python as they are traced.
+    """Has Python run the tensor loops and branches on some lines as they are traced.
 
     They take the turns that an interpreted run of the real graph took, so the new graph fits that one call.
     """
@@ -42,7 +45,7 @@ class Unstaging:
         self._start_again()
 
     def _start_again(self) -> None:
-        """A function that makes variables is traced twice."""
+        """Goes back to the first turn. A function that makes variables is traced twice."""
         self._turns: defaultdict[Line, deque[Turn]] = defaultdict(deque)
         for line, turn in self._all_turns:
             self._turns[line].append(turn)
@@ -51,7 +54,7 @@ class Unstaging:
 
     @property
     def was_complete(self) -> bool:
-        """Every turn that the graph took on those lines was taken in Python."""
+        """Says whether every turn that the graph took on those lines was taken in Python."""
         return self._used and not any(self._turns.values())
 
     @contextlib.contextmanager
@@ -97,7 +100,7 @@ class Unstaging:
 
 @contextlib.contextmanager
 def array_writes_left_out(lines: Collection[Line], is_replaying: Callable[[], bool]) -> Iterator[None]:
-    """Eager writes to a TensorArray on these lines leave the array as it was."""
+    """Makes eager writes to a TensorArray on these lines leave the array as it was."""
 
     def on_write(wrapped: Original, array: object, args: Args, kwargs: Kwargs) -> Nest:
         spot = _calling_spot() if is_replaying() else None

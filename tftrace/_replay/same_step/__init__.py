@@ -1,1 +1,1 @@
-"""The experiment on two runs: both steps are run from one state, and followed to the first op that differs."""
+"""Runs a step of each of two runs from one state, and follows both to the first op that differs."""

@@ -79,7 +79,10 @@ def _arrays_read(replayed: OwnRun) -> Iterator[tuple[int, tuple[int, ...]]]:
 
 
 def _first_use(run: StepRun, keys: "tuple[TensorKey, ...] | list[TensorKey]") -> tuple[float, int]:
-    """The position of the first op of the forward pass that computes with one of the tensors, and its place there."""
+    """Finds the first op of the forward pass that computes with one of the tensors.
+
+    It returns the op's position, and the tensor's place among its inputs.
+    """
     uses = [(math.inf, 0)]
     for key in keys:
         for op in run.flow.consumers.get(key, ()):
@@ -92,7 +95,7 @@ def _first_use(run: StepRun, keys: "tuple[TensorKey, ...] | list[TensorKey]") ->
 
 
 def starts_from(host: RunnableStep, guest: RunnableStep, partners: dict[int, int]) -> dict[TensorKey, VariableValue]:
-    """The host's value for each of the guest's variables. `partners` has the host's key for each of those."""
+    """Returns the host's value for each of the guest's variables. `partners` has the host's key for each of those."""
     of_host = {host.log_key(key): key for key in host.handles}
     starts = {}
     for key, handle in guest.handles.items():
@@ -106,7 +109,10 @@ def starts_from(host: RunnableStep, guest: RunnableStep, partners: dict[int, int
 
 
 def emptied_slots(replayed: OwnRun, paired: set[int]) -> dict[TensorKey, VariableValue]:
-    """Zeros for the arrays that only the update keeps, such as momentum. Each optimizer has its own form of them."""
+    """Returns zeros for the arrays that only the update keeps, such as momentum.
+
+    Each optimizer has its own form of them.
+    """
     step, run = replayed
     read = {key for op in run.forward for key in op.variables}
     written = {key for op in run.ops if op.writes for key in op.variables}
@@ -163,14 +169,16 @@ def batch_from(host: OwnRun, guest: OwnRun) -> SharedBatch:
     if left and not is_same_batch and (free or host.step.rows != guest.step.rows or left[0].feeds_model):
         reason = f"one step takes a tensor of shape {left[0].values.shape}, and the other has no counterpart for it"
         raise Unpairable(reason, detail="Feed both runs the same batches, or give both their inputs in one form.")
-    lone = [
-        {side.run.ports[key] for each in inputs for key in each.keys} for side, inputs in ((host, free), (guest, left))
-    ]
-    return SharedBatch(pins, (lone[0], lone[1]), is_same_batch and not pins)
+    lone = _ports_of(host.run, free), _ports_of(guest.run, left)
+    return SharedBatch(pins, lone, is_same_batch and not pins)
+
+
+def _ports_of(run: StepRun, inputs: list[_Input]) -> set[Port]:
+    return {run.ports[key] for each in inputs for key in each.keys}
 
 
 def other_arrays(replayed: OwnRun) -> list[TensorKey]:
-    """The arrays that the forward pass takes beside its batch: constants, or data with no row for each example."""
+    """Returns the constants, and the data with no row for each example, that the forward pass takes."""
     step, run = replayed
     given = [key for key in map(tensors.key_of, step.witness.inputs) if key in run.marks and run.marks[key].shape]
     return [key for key in given if _first_use(run, [key])[0] < math.inf and run.marks[key].shape[0] != step.rows]
@@ -185,7 +193,10 @@ def _both_vary(own: _Input, other: _Input) -> bool:
 
 
 def _are_constants(own: _Input, other: _Input) -> bool:
-    """Such as the ones and zeros of a GAN's loss. A batch of one class has uniform labels too."""
+    """Says whether both are constants, such as the ones and zeros of a GAN's loss.
+
+    A batch of one class has uniform labels too.
+    """
     return own.is_uniform and other.is_uniform and own.values.dtype.kind == "f"
 
 
@@ -207,7 +218,10 @@ def _whole(host: StepRun, guest: StepRun, given: _Input, taker: _Input) -> dict[
 
 
 def _at_one_stage(host: OwnRun, guest: OwnRun, given: _Input, taker: _Input) -> Optional[dict[Port, Tensor]]:
-    """For inputs that one run prepares inside its step and the other before it. None where they are alike already."""
+    """Pairs inputs that one run prepares inside its step and the other before it.
+
+    It returns None where they are alike already.
+    """
     feeds_model = given.feeds_model and taker.feeds_model
     stages = [_stages(host, given, feeds_model), _stages(guest, taker, feeds_model)]
     options = [(one, other) for one in stages[0] for other in stages[1] if _are_alike(host, one, guest, other)]
@@ -219,7 +233,7 @@ def _at_one_stage(host: OwnRun, guest: OwnRun, given: _Input, taker: _Input) -> 
 
 
 def _stages(replayed: OwnRun, given: _Input, feeds_model: bool) -> list[TensorKey]:
-    """The input, and what is computed from it alone, on the way to the model or else to the loss."""
+    """Returns the input, and what is computed from it alone, on the way to the model or else to the loss."""
     run, own = replayed.run, set(given.keys)
     ops: list[StepOp] = run.flow.descendants(own, lambda op: op in run.forward)
     made = [(key, run.lineage(key)) for op in ops for key in op.outputs if key in run.marks]

@@ -40,7 +40,7 @@ _TOO_NOISY = "rounding alone changes their gradients too much"
 
 
 def compare_steps(sandbox: Sandbox, pair: StepPair, witnesses: tuple[StepWitness, StepWitness]) -> StepComparison:
-    """Raises Stop."""
+    """Runs two steps from one state, and finds where they part. It raises Stop if they cannot be run so."""
     draws = SharedDraws()
     steps = [RunnableStep(sandbox, witnesses[at], pair.rows[at], pair.replicas[at], draws) for at in (0, 1)]
     own, other = (OwnRun(step, step.run(Setup())) for step in steps)
@@ -58,7 +58,7 @@ def compare_steps(sandbox: Sandbox, pair: StepPair, witnesses: tuple[StepWitness
 
 
 def _check_against_real(replayed: OwnRun, loss: Optional[float]) -> None:
-    """The control: from its own state, a step must give what it really gave."""
+    """Raises Unpairable unless the step, from its own state, gives what it really gave."""
     step, run = replayed
     # XLA makes other random numbers of the same seed.
     if run.has_new_draws or (run.draws and step.witness.source.uses_xla) or not step.witness.is_as_it_was:
@@ -97,7 +97,7 @@ class _Partners(NamedTuple):
 
 
 class _Comparison:
-    """Lives for one pair of steps. The candidate comes first in every pair, and only its run ever changes."""
+    """Compares one pair of steps. The candidate comes first in every pair, and only its run ever changes."""
 
     def __init__(self, own: OwnRun, other: OwnRun, partners: dict[int, int]) -> None:
         self._steps, self._first_runs, self._partners = (own.step, other.step), (own, other), partners
@@ -113,7 +113,10 @@ class _Comparison:
     # The common state.
 
     def _share_state(self) -> None:
-        """The step that can take any batch is the guest. An eager step knows only the batch that it had."""
+        """Gives one step, the guest, the state of the other, the host.
+
+        The step that can take any batch is the guest. An eager step knows only the batch that it had.
+        """
         steps = self._steps
         host = min(
             (1, 0), key=lambda side: (-steps[side].replicas, steps[side].witness.takes_any_rows, steps[side].rows)
@@ -133,7 +136,10 @@ class _Comparison:
         self._runs[guest] = steps[guest].run(self._setups[guest])
 
     def _repeats_rows(self, host: RunnableStep, guest: RunnableStep) -> bool:
-        """Whether the guest takes the host's rows over and over, to fill a batch of its own size. Raises Unpairable."""
+        """Says whether the guest takes the host's rows over and over, to fill a batch of its own size.
+
+        It raises Unpairable.
+        """
         if host.rows == guest.rows and host.replicas == guest.replicas:
             return False
         if host.replicas > 1:
@@ -153,7 +159,8 @@ class _Comparison:
         """Runs the reference again with the last bits of every op disturbed, and the candidate too if it is coarser."""
         self._is_measured = True
         is_coarser = _is_coarse(self._runs[0]) and not _is_coarse(self._runs[1])
-        for side in (1, 0) if is_coarser else (1,):
+        sides = [1, 0] if is_coarser else [1]
+        for side in sides:
             step, clean = self._steps[side], self._runs[side]
             noisy = step.run(self._setups[side], Noise(0, 2, True, step.sandbox.multiplies_coarsely))
             if _non_finite_count(noisy) > _non_finite_count(clean):
@@ -170,7 +177,7 @@ class _Comparison:
     # The results.
 
     def _paired(self, *sorts: Sort) -> list[_Partners]:
-        """In the order in which the candidate computes them."""
+        """Pairs the results of these sorts, in the order in which the candidate computes them."""
         own, other = self._runs
         found = []
         for at in own.results:
@@ -248,7 +255,10 @@ class _Comparison:
         return StepComparison(tuple(self._found), tally, ratio, cancels and bool(self._found), self._other_draws())
 
     def _check_other_arrays(self) -> None:
-        """The parts of a ragged or sparse batch have no rows, and so each step has kept its own."""
+        """Raises Unpairable if the steps still take different data.
+
+        The parts of a ragged or sparse batch have no rows, and so each step has kept its own.
+        """
         views = [View(step, run, {}) for step, run in self._first_runs]
         for first, view, other in zip(self._first_runs, views, views[::-1]):
             if all(view.shares(key, other) for key in common_state.other_arrays(first)):
@@ -273,7 +283,7 @@ class _Comparison:
         return [own._replace(starts={**own.starts, **empty}, passes=passes) for own, empty in zip(self._setups, slots)]
 
     def _is_undone(self, changes: list[_Partners], ratio: Optional[float]) -> bool:
-        """Whether other gradients lead to the same weights, as those of a summed loss do under a smaller rate."""
+        """Says whether other gradients lead to the same weights, as those of a summed loss do under a smaller rate."""
         setups = self._with_empty_slots()
         has_slots = any(common_state.emptied_slots(*each) for each in zip(self._first_runs, self._paired_keys))
         if has_slots and ratio is None:
@@ -303,7 +313,10 @@ class _Comparison:
         return any(self._search(both) for both in changes if both.own.subject not in unequal)
 
     def _run_with_foreseen_gradients(self) -> bool:
-        """One pass shows where two will have their gradients, which spares two runs. False if it did not."""
+        """Runs two passes with the reference's gradients put in, and says whether that worked.
+
+        One pass shows where two will have their gradients, which spares two runs.
+        """
         if not self._gradients_differ_at_all():
             return False
         (own, other), ports = self._runs, self._gradient_ports()
@@ -322,7 +335,7 @@ class _Comparison:
         return any(mine.mark.distance(theirs.mark) for mine, theirs in map(self._results, self._paired(Sort.GRADIENT)))
 
     def _gradient_ports(self) -> dict[Port, Port]:
-        """For each of the candidate's gradients, the reference's that can take its place."""
+        """Maps each of the candidate's gradients to the one of the reference's that can take its place."""
         own, other = self._runs
         ports: dict[Port, Port] = {}
         for mine, theirs in map(self._results, self._paired(Sort.GRADIENT)):
@@ -352,7 +365,8 @@ class _Comparison:
             difference = walk.describe(both.own, regions, place, self._lone)
             if difference and (not found or walk.is_another_cause(difference)):
                 is_known = any(walk.is_same_place(each, difference) for each in (*self._found, *found))
-                found += [] if is_known else [difference._replace(phase=phase or difference.phase)]
+                if not is_known:
+                    found.append(difference._replace(phase=phase or difference.phase))
             if place is None:
                 break
         else:
@@ -363,7 +377,10 @@ class _Comparison:
         return bool(found)
 
     def _exchange(self, both: _Partners, regions: tuple[Region, Region]) -> Optional[tuple[walk.Link, walk.Link]]:
-        """The first pair of tensors for which the reference's, put in, makes the result or the next ops agree."""
+        """Puts the reference's tensors in, one by one, until the result or the next ops agree.
+
+        It returns that pair of tensors.
+        """
         for mine, theirs in itertools.islice(walk.exchanges(*regions), _MOST_EXCHANGES):
             ports = regions[0].repeats_of(mine), regions[1].repeats_of(theirs)
             exchanged = dict(zip(*ports)) if len(ports[0]) == len(ports[1]) else {ports[0][0]: ports[1][0]}

@@ -45,7 +45,7 @@ class Mark(NamedTuple):
 
 
 def mark_of(array: np.ndarray, shape: Optional[tuple[int, ...]] = None) -> Mark:
-    """`shape` is that of the whole tensor, where the array holds only its first rows."""
+    """Makes the mark of an array. `shape` is that of the whole tensor, where the array holds only its first rows."""
     flat = array.reshape(1, -1)
     if array.dtype.kind in "OSU":
         flat = np.array([[hash(item) % 2**31 for item in flat[0].tolist()]], np.int64)
@@ -70,7 +70,7 @@ def mark_of(array: np.ndarray, shape: Optional[tuple[int, ...]] = None) -> Mark:
 
 
 def ratio_of(own: Iterable[Mark], other: Iterable[Mark], tolerance: float) -> Optional[float]:
-    """The one number that turns the other tensors into these, if there is one."""
+    """Returns the one number that turns the other tensors into these, if there is one."""
     mine, theirs = (np.concatenate([np.zeros(1), *(mark.sketch for mark in marks)]) for marks in (own, other))
     if mine.shape != theirs.shape or not theirs.any() or not mine.any():
         return None

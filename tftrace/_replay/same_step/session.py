@@ -48,7 +48,10 @@ class LiveExperiment:
 def run_saved(
     logs: tuple[Path, Path], saved: tuple[SavedCall, SavedCall], pair: StepPair, seconds: float
 ) -> StepComparison:
-    """For a process of tftrace's own. Raises LogError for a file that is missing or damaged."""
+    """Compares two saved steps, in a process of tftrace's own.
+
+    It raises LogError for a file that is missing or damaged.
+    """
     try:
         own, other = (loading.load_step(*each) for each in zip(logs, saved))
     except ForbiddenOp as error:

@@ -141,12 +141,12 @@ class StepRun:
         return Counter(op.id[0] for op in self.ops)
 
     def in_next_pass(self, port: Port) -> Port:
-        """Where a further pass would have this output, if it took the same turns."""
+        """Returns where a further pass would have this output, if it took the same turns."""
         (path, earlier), index = port
         return (path, earlier + self._times_run[path]), index
 
     def behind(self, *sorts: Sort) -> set[StepOp]:
-        """The ops that results of these sorts are computed from, as far back as the variables."""
+        """Returns the ops that results of these sorts are computed from, as far back as the variables."""
         keys = [key for at, result in self.results.items() if at.sort in sorts for key in result.keys]
         return set(self.flow.ancestors(keys, lambda op: not op.writes))
 
@@ -156,14 +156,14 @@ class StepRun:
 
     @property
     def takes_turns(self) -> bool:
-        """Whether a loss reads what an update of the same step wrote, as a GAN's second loss does."""
+        """Says whether a loss reads what an update of the same step wrote, as a GAN's second loss does."""
         makers = [self.flow.producers.get(key) for op in self.forward for key in op.inputs]
         writes = [maker for maker in makers if maker and maker.writes]
         return any(self.lineage(key).data for write in writes for key in write.inputs)
 
     @functools.cached_property
     def model(self) -> set[StepOp]:
-        """The forward pass up to the last op in which data meets a weight."""
+        """Returns the forward pass up to the last op in which data meets a weight."""
         return set(self.flow.ancestors(self._after_weights, lambda op: not op.writes and dataflow.carries_values(op)))
 
     @functools.cached_property
@@ -172,7 +172,7 @@ class StepRun:
 
     @functools.cached_property
     def model_inputs(self) -> frozenset[TensorKey]:
-        """The tensors of the batch that reach a weight. The others are labels, or weights of the rows."""
+        """Returns the tensors of the batch that reach a weight. The others are labels, or weights of the rows."""
         return frozenset().union(*(self.lineage(key).data for key in self._after_weights))
 
     def _meets_a_weight(self, op: StepOp) -> bool:
@@ -209,7 +209,10 @@ class RunnableStep:
         return tensors.read(self.handles[handle], tensors.variable_dtype(self.handles[handle]))
 
     def run(self, setup: Setup, noise: Optional[Noise] = None, only: Optional[Collection[Port]] = None) -> StepRun:
-        """With `only`, it marks nothing, and ends once it has kept those tensors. Raises Stop."""
+        """Runs the step, and raises Stop if it cannot.
+
+        With `only`, it marks nothing, and ends once it has kept those tensors.
+        """
         run = StepRun()
         scope = Scope(self.sandbox, self.witness.batches, self.witness.python_calls, self._draws)
         # What a Python call once answered holds only for the inputs that it had.
@@ -225,7 +228,7 @@ class RunnableStep:
         return run
 
     def values_after(self, handles: Collection[TensorKey]) -> dict[TensorKey, np.ndarray]:
-        """The whole values that the step leaves in those of these variables that it writes."""
+        """Returns the whole values that the step leaves in those of these variables that it writes."""
         return self.run(Setup(wanted_variables=handles)).values_after
 
     def fetch(self, setup: Setup, ports: Collection[Port]) -> dict[Port, Tensor]:
@@ -287,7 +290,10 @@ class _Runner:
         return self._finish(op, origin, outputs, is_batch)
 
     def _draw(self, op: OpCall, origin: OpOrigin) -> list[Tensor]:
-        """Both steps get the same bits for their nth draw of one sort and size, however each is seeded."""
+        """Runs a random op.
+
+        Both steps get the same bits for their nth draw of one sort and size, however each is seeded.
+        """
         names = [argument.name for argument in internals.op_def(op.type).input_arg]
         self._run.has_new_draws |= op_traits.keeps_random_state(op.type)
         if set(names) <= {"shape", "alg", "algorithm", "resource", *_SEEDS}:
@@ -418,12 +424,12 @@ def _has_rows(tensor: Tensor) -> bool:
 
 
 def _value_inputs(op: OpCall) -> Collection[int]:
-    """The places of the inputs that are no shapes or axes."""
+    """Returns the places of the inputs that are no shapes or axes."""
     return [index for index in range(len(op.inputs)) if index not in op_traits.shape_inputs(op.type)]
 
 
 def _fitted(value: Tensor, like: Tensor, may_change_rows: bool) -> Tensor:
-    """The value with the other's type and shape. Rows are repeated or left out where their number must stay."""
+    """Returns the value with the other's type and shape. Rows are repeated or left out where their number must stay."""
     array = tensors.exact_values(value)
     if may_change_rows and like.shape.rank:
         array = array.reshape(len(array), *like.shape[1:])

@@ -1,4 +1,4 @@
-"""Walks back from a result that differs, through the values that only one of the two steps has."""
+"""Walks back from a result that differs through the values that only one step has, and describes that place."""
 
 import difflib
 import functools
@@ -58,12 +58,12 @@ class View:
         return self.run.lineage(key).is_learned
 
     def shares(self, key: TensorKey, other: "View") -> bool:
-        """Whether the other step has this value. One on the way to the loss must be on that way there too."""
+        """Says whether the other step has this value. One on the way to the loss must be on that way there too."""
         values = other._forward_values if self._is_forward(key) and self._is_learned(key) else other._all_values
         return key in self.run.marks and values.has(self.run.marks[key], self.noise_of(key))
 
     def computes(self, op: StepOp) -> bool:
-        """False for an op that only hands values on, or works out a shape."""
+        """Says whether an op does more than hand values on or work out a shape."""
         marks = [(self.run.marks[key], self.run.lineage(key)) for key in op.outputs if key in self.run.marks]
         has_values = any(mark.is_float or mark.size > _SMALL or lineage.data for mark, lineage in marks)
         is_plumbing = op.type in REFORMING or op.type.startswith(("TensorList", "Optional", "Iterator"))
@@ -79,17 +79,18 @@ class View:
         return StepPhase.BACKWARD if op in run.behind(Sort.GRADIENT) else StepPhase.UPDATE
 
     def text_of(self, op: StepOp) -> str:
-        """Its type, its small operands that do not come from the data, and the attributes that were set."""
+        """Describes an op by its type, its small constant operands, and the attributes that were set."""
         small = [key for key in op.inputs if key in self.run.marks and not self.run.lineage(key).data]
         marks = [] if op_traits.always_draws(op.type) else [self.run.marks[key] for key in small]
-        parts = [
-            excerpt(mark.first_values.reshape(mark.shape), digits=6)
-            for mark in marks
-            if 0 < mark.size <= (1 if mark.is_float else len(mark.first_values))
-        ]
+        parts = []
+        for mark in marks:
+            most = 1 if mark.is_float else len(mark.first_values)
+            if 0 < mark.size <= most:
+                parts.append(excerpt(mark.first_values.reshape(mark.shape), digits=6))
         node, declared = op.origin.node, internals.op_def(op.type)
         settings = dict(zip(op.attrs[::2], op.attrs[1::2]))
-        for attr in declared.attr if declared else ():
+        attrs = declared.attr if declared else ()
+        for attr in attrs:
             is_set = node is not None and attr.name in settings and node.attr[attr.name] != attr.default_value
             if is_set and "type" not in attr.type and attr.name not in _IDLE_ATTRS and "seed" not in attr.name:
                 value = settings[attr.name]
@@ -126,7 +127,7 @@ class Region:
         self._members = set(self.ops)
 
     def behind(self, end: StepOp) -> list[StepOp]:
-        """This op and those of the region that it is computed from, in order."""
+        """Returns this op and those of the region that it is computed from, in order."""
         found, pending, producers = {end}, [end], self.view.run.flow.producers
         while pending:
             for key in pending.pop().inputs:
@@ -139,7 +140,7 @@ class Region:
         return sorted(found, key=lambda op: op.position)
 
     def trail_to(self, end: Optional[StepOp]) -> list[StepOp]:
-        """The ops between the values that both steps have and this op, with it."""
+        """Returns the ops between the values that both steps have and this op, with it."""
         if end is None or end not in self._members:
             return []
         if end is self.last and not end.writes and self.view.shares(end.outputs[0], self.other):
@@ -147,7 +148,7 @@ class Region:
         return [op for op in self.behind(end) if self.view.computes(op)] or [end]
 
     def next_ops(self, op: StepOp) -> list[StepOp]:
-        """The nearest ops of the region that compute with this one's results."""
+        """Returns the nearest ops of the region that compute with this one's results."""
         found: list[StepOp] = []
         pending = [op]
         while pending:
@@ -158,14 +159,14 @@ class Region:
         return found
 
     def is_followed_alike(self, link: "Link", trial: View) -> bool:
-        """Whether a run of the other step that was given this tensor makes what this step makes of it."""
+        """Says whether a run of the other step that was given this tensor makes what this step makes of it."""
         marks = self.view.run.marks
         made = [key for op in self.next_ops(link.op) for key in op.outputs[:1] if key in marks]
         new = [key for key in made if not marks[key].matches(marks[link.key]) and not self.view.shares(key, self.other)]
         return any(self.view.shares(key, trial) for key in new)
 
     def first_values(self) -> list["Link"]:
-        """The tensors at which the difference may have begun, those nearest to shared values first."""
+        """Returns the tensors at which the difference may have begun, those nearest to shared values first."""
         depths: dict[TensorKey, int] = {}
         found = []
         for op in self.ops:
@@ -177,7 +178,10 @@ class Region:
         return sorted(found, key=lambda value: value.depth)[:_NEAREST_OPS]
 
     def given_values(self) -> list["Link"]:
-        """The shared tensors that the region starts from. Where this step leaves an op out, one takes its place."""
+        """Returns the shared tensors that the region starts from.
+
+        Where this step leaves an op out, one takes its place.
+        """
         run = self.view.run
         keys = dict.fromkeys(key for op in self.ops for key in op.inputs if key in run.marks and any(run.lineage(key)))
         given = [Link(run.flow.producers[key], key, 0) for key in keys if key in run.flow.producers]
@@ -188,7 +192,7 @@ class Region:
         return op is self.last or (not self._members.isdisjoint(takers) and not self.view.shares(key, self.other))
 
     def repeats_of(self, value: "Link") -> list[Port]:
-        """The same output of each like op of the region, as a loop or a shared function makes them."""
+        """Returns the same output of each like op of the region, as a loop or a shared function makes them."""
         run, index = self.view.run, value.op.outputs.index(value.key)
         if not value.depth:
             return [run.ports[value.key]]
@@ -211,17 +215,18 @@ class Link(NamedTuple):
 
 
 def exchanges(own: Region, other: Region) -> Iterator[tuple[Link, Link]]:
-    """Pairs of tensors that may stand for each other, the likeliest first. Like ops take both of a likely pair."""
+    """Returns pairs of tensors that may stand for each other, the likeliest first.
+
+    Like ops take both of a likely pair.
+    """
     values = [[*region.given_values(), *region.first_values()] for region in (own, other)]
-    takers = [
-        {value: {op.type for op in region.next_ops(value.op)} for value in found}
-        for region, found in zip((own, other), values)
-    ]
+    own_takers = {value: _types_after(own, value) for value in values[0]}
+    other_takers = {value: _types_after(other, value) for value in values[1]}
     ranked = []
     for (rank, mine), (other_rank, theirs) in itertools.product(*map(enumerate, values)):
         if own.view.run.marks[mine.key].size != other.view.run.marks[theirs.key].size:
             continue
-        are_taken_alike = bool(takers[0][mine] & takers[1][theirs])
+        are_taken_alike = bool(own_takers[mine] & other_takers[theirs])
         if not (mine.depth and theirs.depth):
             # A given tensor stands for an op that only the other step runs, and runs once.
             depth = mine.depth + theirs.depth
@@ -231,8 +236,12 @@ def exchanges(own: Region, other: Region) -> Iterator[tuple[Link, Link]]:
     return ((mine, theirs) for _, mine, theirs in sorted(ranked, key=lambda each: each[0]))
 
 
+def _types_after(region: Region, value: Link) -> set[str]:
+    return {op.type for op in region.next_ops(value.op)}
+
+
 def unlike_ops(views: tuple[View, View], ops: tuple[list[StepOp], list[StepOp]]) -> tuple[list[StepOp], list[StepOp]]:
-    """The ops of each trail that the other lacks, or that take other tensors there."""
+    """Returns the ops of each trail that the other lacks, or that take other tensors there."""
     texts = [[view.text_of(op) for op in each] for view, each in zip(views, ops)]
     unlike: tuple[list[StepOp], list[StepOp]] = [], []
     for tag, start, stop, first, last in difflib.SequenceMatcher(
@@ -248,7 +257,10 @@ def unlike_ops(views: tuple[View, View], ops: tuple[list[StepOp], list[StepOp]])
 
 
 def _take_other_tensors(views: tuple[View, View], own: StepOp, other: StepOp) -> bool:
-    """An input that neither step shares with the other is passed over, unless no op that is shown has made it."""
+    """Says whether two like ops take different inputs.
+
+    An input that neither step shares with the other is passed over, unless no op that is shown has made it.
+    """
     for mine, theirs in zip(own.inputs, other.inputs):
         own_mark, other_mark = views[0].run.marks.get(mine), views[1].run.marks.get(theirs)
         noise = views[0].noise_of(mine) + views[1].noise_of(theirs)
@@ -264,7 +276,7 @@ def _is_given(view: View, key: TensorKey, other: View) -> bool:
 
 
 def _maker_of(run: StepRun, key: TensorKey) -> Optional[StepOp]:
-    """The op that computed the values, whichever ops have handed them on since."""
+    """Returns the op that computed the values, whichever ops have handed them on since."""
     maker = run.flow.producers.get(key)
     while maker is not None and maker.type in REFORMING and maker.inputs:
         maker = run.flow.producers.get(maker.inputs[0])
@@ -274,14 +286,22 @@ def _maker_of(run: StepRun, key: TensorKey) -> Optional[StepOp]:
 def trail_of(
     region: Region, ops: list[StepOp], unlike: list[StepOp], end: Optional[StepOp], values: np.ndarray
 ) -> Trail:
+    """Describes one step's side of a difference: its ops, those before them, and their neighbours."""
     view = region.view
-    given = (unlike or ops)[0].inputs if ops else end.outputs if end else ()
+    given: tuple[TensorKey, ...] = ()
+    if ops:
+        given = (unlike or ops)[0].inputs
+    elif end:
+        given = end.outputs
     earlier = [op for op in view.run.flow.ancestors(given, dataflow.carries_values) if view.computes(op)]
     on_the_way = [op for op in earlier if op not in ops and view.run.lineage(op.outputs[0]).data]
     on_the_way = [op for op in on_the_way[-_NEAREST_OPS:] if view.shares(op.outputs[0], region.other)]
-    taken = [*given, *(key for op in ops for key in op.inputs)]
+    taken = list(given)
+    for op in ops:
+        taken += op.inputs
     makers = [_maker_of(view.run, key) for key in taken if any(view.run.lineage(key))]
-    neighbours = [*(region.next_ops(end) if end else []), *(op for op in makers if op and op not in ops)]
+    neighbours = region.next_ops(end) if end else []
+    neighbours += [op for op in makers if op and op not in ops]
     groups = ops[:_MOST_SHOWN], unlike[:_MOST_SHOWN], on_the_way[-_SHOWN_BEFORE:], neighbours[:_MOST_SHOWN]
     shown = [tuple(map(view.shown, group)) for group in groups]
     return Trail(shown[0], shown[1], shown[2], shown[3], excerpt(values))
@@ -293,7 +313,10 @@ def describe(
     exchanged: Optional[tuple[Link, Link]],
     lone_inputs: list[set[Port]],
 ) -> Optional[OpDifference]:
-    """None where like ops take equal inputs, and so differ only by rounding."""
+    """Describes a place at which two steps part.
+
+    It returns None where like ops take equal inputs, and so differ only by rounding.
+    """
     views = regions[0].view, regions[1].view
     ends = [region.last for region in regions]
     marks = [region.result.mark for region in regions]
@@ -332,12 +355,15 @@ def describe(
 
 
 def is_another_cause(later: OpDifference) -> bool:
-    """Like ops of an update take other tensors wherever an earlier difference has reached the optimizer's state."""
+    """Says whether a later difference is a cause of its own.
+
+    Like ops of an update take other tensors wherever an earlier difference has reached the optimizer's state.
+    """
     return later.is_located and not (later.phase is StepPhase.UPDATE and later.has_like_ops)
 
 
 def is_same_place(earlier: OpDifference, later: OpDifference) -> bool:
-    """A line that runs several times is one cause."""
+    """Says whether two differences are at one place. A line that runs several times is one cause."""
     for known, new in zip(earlier.trails, later.trails):
         if not {(op.location, op.text) for op in new.unlike} <= {(op.location, op.text) for op in known.unlike}:
             return False
@@ -345,7 +371,8 @@ def is_same_place(earlier: OpDifference, later: OpDifference) -> bool:
 
 
 def _reads(run: StepRun, ops: list[StepOp], inputs: set[Port]) -> bool:
-    return any(run.ports[key] in inputs for op in ops for output in op.outputs for key in run.lineage(output).data)
+    lineages = [run.lineage(output) for op in ops for output in op.outputs]
+    return any(run.ports[key] in inputs for lineage in lineages for key in lineage.data)
 
 
 def _cuts_of_one(view: View, other: View) -> Iterator[StepOp]:

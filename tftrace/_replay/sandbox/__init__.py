@@ -1,0 +1,1 @@
+"""Keeps replayed Python from leaving a trace: patches TensorFlow, screens each statement, and undoes its writes."""

@@ -90,7 +90,10 @@ class PythonFollower:
         self._last_error: Optional[BaseException] = None
 
     def follow(self, work: Callable[[], T]) -> T:
-        """One frame swaps the trace function in and out, so that coverage sees as many returns as calls."""
+        """Runs the work under the trace function.
+
+        One frame swaps the trace function in and out, so that coverage sees as many returns as calls.
+        """
         outer, self._base = self._base, sys._getframe()
         if outer is not None:
             try:
@@ -133,7 +136,7 @@ class PythonFollower:
         self.observer.scopes.forget_insides()
 
     def screen_call(self, function: object) -> None:
-        """For a callable that TensorFlow is about to call. What it may change is watched until the scope ends."""
+        """Screens a callable that TensorFlow is about to call. What it may change is watched until the scope ends."""
         self.observer.scopes.mark_lasting(function)
         reach = Reach(self.observer.scopes, {"function": function}, {})
         try:
@@ -170,13 +173,16 @@ class PythonFollower:
         return self._interests[id(code)]
 
     def _is_of_no_interest(self, code: CodeType) -> bool:
-        """Whether the same holds for every function of its module, unless screened code calls it."""
+        """Says whether no function of the code's module needs a look, unless screened code calls it."""
         file = code.co_filename
         is_noted = file in _STAGING_FILES or (self._in_detail and file == replaying.STATIC_SHAPE_CODE.co_filename)
         return trust.trust_of(file) is Trust.UNSCREENED and not is_noted
 
     def _raise_in(self, frame: FrameType, error: BaseException, local: Optional[TraceFunction]) -> NoReturn:
-        """Python drops a trace function that raises. The `finally` blocks that run next must be screened too."""
+        """Raises an error in a frame, and keeps the trace function in place.
+
+        Python drops a trace function that raises. The `finally` blocks that run next must be screened too.
+        """
         frame.f_trace = cast(TraceFunction, _Reinstalling(frame, self._on_call, local))
         # Python 3.9 would go on to report the instruction, and lose the error.
         frame.f_trace_opcodes = False
@@ -226,7 +232,10 @@ class PythonFollower:
         return None if frame in self._comprehensions else self._screened.get(frame)
 
     def _enter_comprehension(self, frame: FrameType, caller: Optional[ScreenedFrame]) -> TraceFunction:
-        """Its accesses were checked with the statement that it is in, and what its callees return goes there too."""
+        """Makes a comprehension's frame a part of its statement.
+
+        Its accesses were checked with the statement that it is in, and what its callees return goes there too.
+        """
         maker = frame.f_back
         while caller is None and maker is not None:
             caller, maker = self._own_screen(maker), maker.f_back
@@ -246,7 +255,10 @@ class PythonFollower:
         return self._line_noter(code.co_filename) if is_noted else self._await_result(frame)
 
     def _line_noter(self, file: str) -> TraceFunction:
-        """For a frame of Keras that changes nothing. Most lines of a step are such, and need only be listed."""
+        """Makes the trace function for a frame of Keras that changes nothing.
+
+        Most lines of a step are such, and need only be listed.
+        """
 
         def on_event(frame: FrameType, event: str, argument: object) -> Optional[TraceFunction]:
             if event == "line":
@@ -271,7 +283,7 @@ class PythonFollower:
         return self._await_result(frame)
 
     def _await_result(self, frame: FrameType) -> Optional[TraceFunction]:
-        """For a frame whose lines are not screened."""
+        """Asks for the return of a frame whose lines are not screened, if its caller needs the result."""
         caller = self._caller_of(frame)
         if caller is None or caller.running is None:
             return None
@@ -429,7 +441,10 @@ def _may_write(code: CodeType) -> bool:
 
 
 def _is_at_a_jump(frame: FrameType) -> bool:
-    """Python 3.13 passes by the handlers of an exception that a trace function raises at a jump back."""
+    """Says whether the frame is about to jump.
+
+    Python 3.13 passes by the handlers of an exception that a trace function raises at a jump back.
+    """
     return frame.f_code.co_code[frame.f_lasti] in dis.hasjrel
 
 

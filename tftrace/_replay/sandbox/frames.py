@@ -55,7 +55,10 @@ class RunningStatement:
         self._check_all(self._accesses)
 
     def note_result(self, returned: object, matters: bool) -> None:
-        """A write by the callee may have changed where any path leads."""
+        """Checks the accesses again that a callee's result may bear on.
+
+        A write by the callee may have changed where any path leads.
+        """
         if matters and not any(returned is earlier for earlier in self._results):
             self._results.append(returned)
         if self._screen.journal.changes != self._changes_seen:
@@ -89,7 +92,7 @@ class RunningStatement:
 
 
 class ScreenedFrame:
-    """Lives from the start of a frame until it returns or yields."""
+    """Screens one frame, from its start until it returns or yields."""
 
     def __init__(
         self, screen: Screen, frame: FrameType, code: CodeType, depth: Depth, source: Optional[FunctionType] = None
@@ -114,13 +117,19 @@ class ScreenedFrame:
         return self.running is not None and bool(self.running.awaited)
 
     def resume(self) -> None:
-        """A generator goes on in the middle of the statement that yielded, for which Python reports no line."""
+        """Screens the statement in which a generator goes on.
+
+        A generator goes on in the middle of the statement that yielded, for which Python reports no line.
+        """
         statement = self._statements.get(self._line)
         if statement is not None and statement.changing and not statement.block:
             self.on_line(self._line)
 
     def is_leaving_a_block(self, line: int) -> bool:
-        """Python reports the head of a `with` again on the way out. A stop there would skip its `__exit__`."""
+        """Says whether the frame is on its way out of a `with`.
+
+        Python reports the head of a `with` again on the way out. A stop there would skip its `__exit__`.
+        """
         if sys.version_info < (3, 10) and self._has_unwound_into(line):
             return True
         statement = self._statements.get(line)
@@ -130,7 +139,10 @@ class ScreenedFrame:
         return has_entered and self._entries.get(statement.lines.start) != self._frame.f_lasti
 
     def _has_unwound_into(self, line: int) -> bool:
-        """Python 3.9 counts the way out for an exception as the middle of the block's last line."""
+        """Says whether an exception is leaving a block at this line.
+
+        Python 3.9 counts the way out for an exception as the middle of the block's last line.
+        """
         is_in_the_middle = self.is_unwinding and self._frame.f_lasti not in _line_starts(self._code)
         return is_in_the_middle and not syntax.begins_a_finally(self._code.co_filename, line)
 
@@ -154,7 +166,7 @@ class ScreenedFrame:
             self.running.begin()
 
     def on_instruction(self) -> None:
-        """Is called only while the running statement awaits a name."""
+        """Stops the run if the next instruction loads a name that the running statement awaits."""
         awaited = self.running.awaited if self.running else {}
         for name in statements.names_by_offset(self._code).get(self._frame.f_lasti, ()):
             if name in awaited:
@@ -179,13 +191,16 @@ class ScreenedFrame:
         return Reach(self._screen.scopes, variables, self._frame.f_globals, results)
 
     def _mark_own_containers(self, variables: Mapping[str, object]) -> None:
-        """Reads are not followed here, and one may have put a container of the object's into a local."""
+        """Marks what `self` holds as lasting.
+
+        Reads are not followed here, and one may have put a container of the object's into a local.
+        """
         owner, scopes = variables.get("self"), self._screen.scopes
         if scopes.is_lasting(owner) and (attributes := attributes_of(owner)):
             scopes.inside(attributes, True)
 
     def variable_slot(self, name: str) -> Optional[Slot]:
-        """None for a variable that ends with the frame."""
+        """Returns the slot of a global or a closure variable, and None for a variable that ends with the frame."""
         code = self._code
         if name in code.co_freevars:
             cell = self._cells.get(name)
@@ -195,7 +210,10 @@ class ScreenedFrame:
 
     @functools.cached_property
     def _cells(self) -> Mapping[str, object]:
-        """Finding them can take a search of the heap, which the closures inside frameworks are not worth."""
+        """Finds the frame's closure cells.
+
+        Finding them can take a search of the heap, which the closures inside frameworks are not worth.
+        """
         if self.depth not in (Depth.FULL, Depth.REPEAT):
             return {}
         return self._screen.scopes.cells(self._code, dict(self._frame.f_locals), self._source)

@@ -53,7 +53,10 @@ class ValueParting(NamedTuple):
 
 
 class ValueLog:
-    """Lives for one run. The follower tells it of each line of the user's, and of the end of each frame."""
+    """Notes the values that the user's statements give in one run.
+
+    The follower tells it of each line of the user's, and of the end of each frame.
+    """
 
     def __init__(self) -> None:
         # In the order in which the places first gave a value.
@@ -77,7 +80,7 @@ class ValueLog:
             self._running[frame] = line[0], statement
 
     def on_end(self, frame: FrameType, returned: object) -> None:
-        """The statement that the frame was running is done."""
+        """Notes what the statement gave that the frame has just finished."""
         file, statement = self._running.pop(frame, ("", None))
         if statement is None:
             return
@@ -98,7 +101,10 @@ class ValueLog:
 
 
 def partings(eager: ValueLog, traced: ValueLog) -> Iterator[ValueParting]:
-    """In the order of the eager run. A place in a tensor loop runs once while tracing, and so is not compared."""
+    """Yields the places whose values differ, in the order of the eager run.
+
+    A place in a tensor loop runs once while tracing, and so is not compared.
+    """
     for place, own in eager.by_place.items():
         other = traced.by_place.get(place, [])
         differing = [(one, two) for one, two in zip(own, other) if _differ(one, two)]
@@ -107,6 +113,7 @@ def partings(eager: ValueLog, traced: ValueLog) -> Iterator[ValueParting]:
 
 
 def statement_at(line: Line) -> Optional[Giving]:
+    """Returns the assignment or the `return` on a line, if there is one."""
     return _giving_statements(syntax.source_file(line[0])).get(line[1])
 
 
@@ -123,6 +130,7 @@ def _value_of(target: ast.expr, names: Mapping[str, object]) -> object:
 
 
 def glimpse_of(value: object, depth: int = _DEEPEST) -> Glimpse:
+    """Copies the plain parts of a value, and keeps only the sort of the others."""
     if is_scalar(value) or type(value) is tf.TensorShape:
         return value
     if isinstance(value, (list, tuple, dict)) and type(value) in (list, tuple, dict):
@@ -139,6 +147,7 @@ def glimpse_of(value: object, depth: int = _DEEPEST) -> Glimpse:
 
 
 def in_words(glimpse: Glimpse) -> str:
+    """Describes a noted value for a report."""
     if isinstance(glimpse, UnreadValue):
         return glimpse.sort
     if isinstance(glimpse, dict):
@@ -150,7 +159,7 @@ def in_words(glimpse: Glimpse) -> str:
 
 
 def lacks_a_size(eager: Glimpse, traced: Glimpse) -> bool:
-    """Whether tracing has None where eager code has a whole number."""
+    """Says whether tracing has None where eager code has a whole number."""
     if isinstance(traced, tf.TensorShape):
         return isinstance(eager, tf.TensorShape) and eager.is_fully_defined() and not traced.is_fully_defined()
     if pairs := _paired_items(eager, traced):
@@ -159,7 +168,7 @@ def lacks_a_size(eager: Glimpse, traced: Glimpse) -> bool:
 
 
 def overlaid(value: object, glimpse: Glimpse) -> object:
-    """The value, with its plain parts replaced by the glimpse's."""
+    """Returns the value, with its plain parts replaced by the glimpse's."""
     if isinstance(glimpse, UnreadValue):
         return value
     if isinstance(glimpse, dict) and isinstance(value, dict):
@@ -180,7 +189,10 @@ def _paired_items(one: Glimpse, other: Glimpse) -> list[tuple[Glimpse, Glimpse]]
 
 
 def _differ(one: Glimpse, other: Glimpse) -> bool:
-    """A number or an array that is a tensor while tracing is usual, and no difference."""
+    """Says whether two noted values differ.
+
+    A number or an array that is a tensor while tracing is usual, and no difference.
+    """
     if isinstance(one, UnreadValue) or isinstance(other, UnreadValue):
         return False
     if pairs := _paired_items(one, other):
@@ -189,7 +201,7 @@ def _differ(one: Glimpse, other: Glimpse) -> bool:
 
 
 def texts_of_change_in_place(line: Line) -> tuple[str, str]:
-    """The name in a statement such as `x *= 2`, and that statement as it makes a new array."""
+    """Returns the name in a statement such as `x *= 2`, and that statement as it makes a new array."""
     statement = statement_at(line)
     assert isinstance(statement, ast.AugAssign)
     name = syntax.text_of(statement.target)

@@ -17,6 +17,8 @@ IsQuiet = Callable[[], bool]
 
 @contextlib.contextmanager
 def quiet(is_quiet: IsQuiet) -> Iterator[None]:
+    """Silences `print`, logging, warnings and the standard streams for the threads that are to be quiet."""
+
     def muffled(original: Callable[..., object]) -> Callable[..., object]:
         def call(*args: object, **kwargs: object) -> object:
             return None if is_quiet() else original(*args, **kwargs)
@@ -30,12 +32,12 @@ def quiet(is_quiet: IsQuiet) -> Iterator[None]:
         patches.replace(builtins, "print", muffled)
         patches.replace(logging.Handler, "handle", muffled)
         undo.enter_context(_without_warnings(is_quiet))
-        for stream in {
-            id(stream): stream for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
-        }.values():
+        standard = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+        for stream in standard:
+            if getattr(stream, "__dict__", None) is None:
+                continue
             # Code may hold the stream itself. An attribute of the object hides the method of its class.
-            attributes = getattr(stream, "__dict__", None)
-            for name in ("write", "writelines") if attributes is not None else ():
+            for name in ("write", "writelines"):
                 if name not in vars(stream) and hasattr(stream, name):
                     vars(stream)[name] = muffled(getattr(stream, name))
                     undo.callback(vars(stream).pop, name, None)
@@ -71,7 +73,10 @@ NOWHERE = io.TextIOWrapper(io.BufferedWriter(_Discarding()), encoding="utf-8", e
 
 @contextlib.contextmanager
 def _without_warnings(is_quiet: IsQuiet) -> Iterator[None]:
-    """`catch_warnings` acts on every thread, and would make Python forget which warnings it has shown once."""
+    """Ignores the warnings of quiet threads.
+
+    `catch_warnings` acts on every thread, and would make Python forget which warnings it has shown once.
+    """
 
     class WhenQuiet(type):
         """A filter matches a warning through `issubclass`."""

@@ -59,7 +59,10 @@ class Guest(Protocol):
 
 
 class Sandbox:
-    """Lives for one explanation. Its patches act only on the replaying thread, and only while it hosts a run."""
+    """Keeps the runs of one explanation from touching anything outside themselves.
+
+    Its patches act only on the replaying thread, and only while it hosts a run.
+    """
 
     def __init__(self, seconds: float, memory_bytes: int) -> None:
         self._hosted: Optional[Guest] = None
@@ -84,7 +87,10 @@ class Sandbox:
         return kernels.multiplies_coarsely()
 
     def functions_in(self, file: str) -> list[FunctionType]:
-        """Finding them walks the whole heap. What a run makes ends with its scope, so once is enough."""
+        """Returns the functions that a file has defined.
+
+        Finding them walks the whole heap. What a run makes ends with its scope, so once is enough.
+        """
         if file not in self._functions_by_file:
             self._functions_by_file[file] = [each for each in every_function() if each.__code__.co_filename == file]
         return self._functions_by_file[file]
@@ -101,7 +107,10 @@ class Sandbox:
         return self._guest() is not None
 
     def _guest(self) -> Optional[Guest]:
-        """Other threads, such as those that feed tf.data, go on as if nothing were happening."""
+        """Returns the run in progress, if this thread is replaying.
+
+        Other threads, such as those that feed tf.data, go on as if nothing were happening.
+        """
         thread = threading.get_ident()
         is_replaying = (thread == self._thread or is_replica_thread()) and thread != self._collector.thread
         return self._hosted if is_replaying else None
@@ -126,7 +135,7 @@ class Sandbox:
 
     @contextlib.contextmanager
     def aloud(self) -> Iterator[None]:
-        """For what the replaying thread does between runs that is meant to be seen."""
+        """Lets what the replaying thread prints between runs be seen."""
         self._is_aloud = True
         try:
             yield
@@ -135,7 +144,10 @@ class Sandbox:
 
     @contextlib.contextmanager
     def state_changed(self) -> Iterator[None]:
-        """What a signal handler did in here would be undone with the replay's own writes, so it waits for the end."""
+        """Holds signals back while the user's state is changed.
+
+        What a signal handler did in here would be undone with the replay's own writes, so it waits for the end.
+        """
         self._open_scopes += 1
         try:
             yield
@@ -167,7 +179,10 @@ class Sandbox:
 
     @contextlib.contextmanager
     def clock_moved(self, seconds: float) -> Iterator[None]:
-        """The user's code, and no other, sees a later time: a float32 cannot tell one `time.time()` from the next."""
+        """Makes the user's code, and no other, see a later time.
+
+        A float32 cannot tell one `time.time()` from the next.
+        """
 
         def later(clock: Callable[[], float]) -> Callable[[], float]:
             def read() -> float:
@@ -203,7 +218,10 @@ class Sandbox:
         return hooked
 
     def _join(self, original: Original) -> Original:
-        """Collective ops wait for each other, and one that fails breaks all later ones. Plain sums do the same work."""
+        """Makes a strategy join its replicas' values on one device.
+
+        Collective ops wait for each other, and one that fails breaks all later ones. Plain sums do the same work.
+        """
 
         def join(joiner: object, *args: Nest, **kwargs: Nest) -> Nest:
             return original(tf.distribute.ReductionToOneDevice() if self._guest() else joiner, *args, **kwargs)
@@ -211,7 +229,10 @@ class Sandbox:
         return join
 
     def _container_check(self, original: Original) -> Original:
-        """A replay puts old items into the container. Noticing that would raise, or mark it as unfit to be saved."""
+        """Keeps a tracked container from checking itself during a replay.
+
+        A replay puts old items into the container. Noticing that would raise, or mark it as unfit to be saved.
+        """
 
         def check(container: object) -> None:
             if not self._guest():

@@ -49,7 +49,10 @@ class Screen:
             self.passed_by.add(module)
 
     def expect(self, procedure: FunctionType) -> None:
-        """It is called through decorators, which are not followed."""
+        """Has a procedure of TensorFlow's screened when it starts.
+
+        It is called through decorators, which are not followed.
+        """
         module = self._procedures[procedure.__code__] = procedure.__globals__.get("__name__")
         self.passed_by.discard(module)
 
@@ -81,12 +84,15 @@ class AccessCheck:
             for found in reach.possible(path, with_containers=changes):
                 if found.member or callable(found.value):
                     self.call(reach, reach.callee(found, access.arguments), path)
-        elif access.use in (Use.WRITE, Use.MUTATE):
+        elif access.use is Use.WRITE:
             self._store(reach, path)
-            for found in reach.possible(path, with_containers=True) if access.use is Use.MUTATE else ():
+        elif access.use is Use.MUTATE:
+            self._store(reach, path)
+            for found in reach.possible(path, with_containers=True):
                 self._change(found, path)
         else:
-            for found in reach.possible(path) if access.use is Use.ITERATE else reach.sure(path):
+            follow = reach.possible if access.use is Use.ITERATE else reach.sure
+            for found in follow(path):
                 if found.is_lasting and not found.member:
                     # The line may hand a part of it to a local, which a later line then changes.
                     self._scopes.inside(found.value, True)
@@ -115,7 +121,7 @@ class AccessCheck:
                     self._change(holder, path.parent)
 
     def _set_attribute(self, holder: Found, name: object, path: Path) -> None:
-        """`name` is MISSING where it is not known."""
+        """Watches an attribute that may be set. `name` is MISSING where it is not known."""
         value, own = holder.value, attributes_of(holder.value)
         if not holder.is_lasting:
             return
@@ -137,7 +143,7 @@ class AccessCheck:
             self._change(holder, path)
 
     def _change(self, found: Found, path: Path) -> None:
-        """For an object that may be changed in place."""
+        """Watches an object that may be changed in place."""
         value = unwrapped(found.value)
         if not is_a(value, (*slots.HOLDING, *slots.DRAWING)):
             if trust.is_unknown(type(value)) and slots.native_member(value, "__setitem__"):
@@ -247,9 +253,13 @@ class AccessCheck:
     def _hand_over(
         self, reach: Reach, arguments: tuple[Argument, ...], is_followed: bool = False, even_candidates: bool = False
     ) -> None:
-        """Code that is not screened may advance an iterator that it is given, write to a file, or call a function."""
+        """Checks the arguments of a call whose code is not screened.
+
+        Code that is not screened may advance an iterator that it is given, write to a file, or call a function.
+        """
+        follow = reach.possible if even_candidates else reach.sure
         for argument in arguments:
-            for found in reach.possible(argument.path) if even_candidates else reach.sure(argument.path):
+            for found in follow(argument.path):
                 if not found.member:
                     self._refuse_iterator(found, argument.path)
                     self._refuse_outlet(found, argument.path)
@@ -260,7 +270,10 @@ class AccessCheck:
                         self.call(reach, callee, argument.path)
 
     def _may_be_called(self, found: Found) -> bool:
-        """The body of a `py_function` is not called where its answer is played back."""
+        """Says whether a callee could call this argument.
+
+        The body of a `py_function` is not called where its answer is played back.
+        """
         playback = self._screen.playback
         if found.member:
             is_method = callable(slots.native_member(found.value, found.member)) and found.member != "__getitem__"
@@ -299,7 +312,7 @@ def _is_kept_natively(value: object, name: str) -> bool:
 
 
 def _is_own_iterator(value: object) -> bool:
-    """Its `__next__` is the user's Python, whose state the journal can put back."""
+    """Says whether the iterator's `__next__` is the user's Python, whose state the journal can put back."""
     code = getattr(class_member(value, "__next__"), "__code__", None)
     return code is not None and places.owner_of(code.co_filename) is Owner.USER
 
@@ -315,7 +328,10 @@ def _is_muffled(stream: object) -> bool:
 
 
 def _is_harmless_on_file(file: Found, method: str) -> bool:
-    """The run may use a file that it has opened for reading, or made in memory."""
+    """Says whether a method may be called on a file.
+
+    The run may use a file that it has opened for reading, or made in memory.
+    """
     value = file.value
     if _is_muffled(value):
         return True
@@ -324,13 +340,16 @@ def _is_harmless_on_file(file: Found, method: str) -> bool:
 
 
 class HeldLocks:
-    """Lives for one run. A `with` block releases its own lock when the run is stopped, and `acquire` does not."""
+    """Keeps one run from waiting for a lock without end, and from leaving one held.
+
+    A `with` block releases its own lock when the run is stopped, and `acquire` does not.
+    """
 
     def __init__(self) -> None:
         self._acquired: list[Any] = []
 
     def before_use(self, lock: Any, method: str) -> None:
-        """Raises Stop."""
+        """Notes a use of a lock, and raises Stop if it would block or release another's lock."""
         if method in ("acquire", "__enter__"):
             if not lock.acquire(timeout=_SECONDS_TO_WAIT):
                 raise Stop("it would wait for a lock that is held")

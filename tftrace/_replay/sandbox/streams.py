@@ -20,7 +20,10 @@ _NUMPY_FUNCTIONS = {"seed": "seed", "ranf": "random_sample", "sample": "random_s
 
 
 class PrivateStreams:
-    """Lives for one explanation. A scope's journal rewinds the copies."""
+    """Holds the private copies of the global random streams, for one explanation.
+
+    A scope's journal rewinds the copies.
+    """
 
     def __init__(self, is_replaying: Callable[[], bool]) -> None:
         self._is_replaying = is_replaying
@@ -35,7 +38,10 @@ class PrivateStreams:
             self._op_seeds.setstate(self._start.generator_state)
 
     def set_seed(self, seed: Optional[int]) -> None:
-        """Unlike `tf.random.set_seed`, leaves the cached kernels, and so the user's random ops, as they are."""
+        """Sets the private global seed.
+
+        Unlike `tf.random.set_seed`, it leaves the cached kernels, and so the user's random ops, as they are.
+        """
         self._seed, self._op_seeds = seed, random.Random(seed)
 
     def patch(self, patches: Patches) -> None:
@@ -48,7 +54,10 @@ class PrivateStreams:
         patches.replace(target.owner, target.name, lambda real: lambda: private() if self._is_replaying() else real())
 
     def _patch_module(self, patches: Patches, module: ModuleType) -> None:
-        """The module's functions are the methods of one hidden generator."""
+        """Points a module's random functions at a private generator.
+
+        The module's functions are the methods of one hidden generator.
+        """
         shared = getattr(module.random, "__self__", None)
         private = copy.deepcopy(shared)
         self.generators.append(private)
@@ -59,7 +68,7 @@ class PrivateStreams:
                 patches.replace(module, name, functools.partial(self._method, private, _NUMPY_FUNCTIONS[name]))
 
     def _method(self, private: object, name: str, real: Callable[..., object]) -> MethodType:
-        """Bound to the private generator, so that a replay knows what the call draws from."""
+        """Makes a method of the private generator, so that screening knows what the call draws from."""
 
         def draw(generator: object, *args: object, **kwargs: object) -> object:
             return (getattr(generator, name) if self._is_replaying() else real)(*args, **kwargs)

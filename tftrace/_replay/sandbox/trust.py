@@ -1,4 +1,4 @@
-"""Which code a replay may run. Whatever is not named here as harmless is refused."""
+"""Decides which code a replay may run. Whatever is not named here as harmless is refused."""
 
 import dis
 import enum
@@ -94,6 +94,7 @@ class Trust(enum.Enum):
 
 @functools.cache
 def trust_of(file: str) -> Trust:
+    """Decides how a replay treats the Python of a file."""
     owner = places.owner_of(file)
     if owner is Owner.GENERATED:
         origin = places.generated_from(file)
@@ -113,7 +114,7 @@ def trust_of(file: str) -> Trust:
 
 
 def module_of(file: str) -> str:
-    """The top-level module or package that a file of TensorFlow, the standard library or a library belongs to."""
+    """Returns the top-level module or package of a file that is not the user's."""
     if file.startswith(places.PACKAGE_DIR):
         return "tftrace"
     if file.startswith("<frozen "):
@@ -123,6 +124,7 @@ def module_of(file: str) -> str:
 
 
 def only_looks(function: str) -> bool:
+    """Says whether a function of a refused module is known to change nothing."""
     return function in _LOOKING
 
 
@@ -133,7 +135,7 @@ def _lies_in(name: str, modules: frozenset[str]) -> bool:
 
 @functools.cache
 def only_computes(full_name: str) -> bool:
-    """For a native function, class or method, by its module and its name."""
+    """Says whether a native function, class or method is trusted, by its module and its name."""
     top, name = full_name.lstrip("_").partition(".")[0], full_name.rpartition(".")[2]
     # `os.path` takes more of these from the system with each version of Python, most of all on Windows.
     asks_about_a_path = top in ("posix", "nt") and name.startswith("_path_")
@@ -142,11 +144,13 @@ def only_computes(full_name: str) -> bool:
 
 
 def is_function(kind: type) -> bool:
+    """Says whether this is a type of native functions."""
     is_builtin = kind in (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
     return is_builtin or slots.is_cython_function(kind)
 
 
 def module_of_function(function: Any) -> str:
+    """Returns the name of the module that defines a native function."""
     if slots.is_cython_function(type(function)):
         # Its `__module__` may have been changed to the one under which it is published.
         return function.__globals__.get("__name__", "")
@@ -156,7 +160,7 @@ def module_of_function(function: Any) -> str:
 
 @once_for_each
 def is_unknown(kind: type) -> bool:
-    """Whether its native methods may do anything."""
+    """Says whether a class's native methods may do anything."""
     return not all(map(_is_known, slots.native_bases(kind))) or issubclass(kind, io.IOBase)
 
 
@@ -168,7 +172,7 @@ def _is_known(base: type) -> bool:
 
 
 def may_call_method(value: object, name: str, is_lasting: bool) -> bool:
-    """For a native method of an object that no journal can put back."""
+    """Says whether a native method may be called on an object that no journal can put back."""
     bases = slots.native_bases(type(value))
     if is_unknown(type(value)):
         return all(_is_known(base) or only_computes(f"{base.__module__}.{name}") for base in bases)
@@ -176,12 +180,16 @@ def may_call_method(value: object, name: str, is_lasting: bool) -> bool:
 
 
 def may_act_when_made(kind: type) -> bool:
+    """Says whether making an instance of a native class may have an effect."""
     is_harmless = issubclass(kind, (BaseException, io.IOBase, type(threading.RLock()), type(threading.Lock())))
     return kind in slots.native_bases(kind) and is_unknown(kind) and not is_harmless
 
 
 def first_output_among_arrays(callee: Callee, full_name: str) -> Optional[int]:
-    """The position from which an array that is given to a trusted native call may be written to. None if none is."""
+    """Returns the position from which an array that is given to a trusted native call may be written to.
+
+    It returns None if there is none.
+    """
     if is_a(callee.function, np.ufunc):
         return callee.function.nin
     if _lies_in(full_name, _OVERWRITING) or full_name == "fortran":
@@ -197,6 +205,7 @@ def first_output_among_arrays(callee: Callee, full_name: str) -> Optional[int]:
 
 
 def undecorated(function: FunctionType) -> FunctionType:
+    """Returns the function inside any decorators."""
     while type(inner := (attributes_of(function) or {}).get("__wrapped__")) is FunctionType and inner is not function:
         function = inner
     return function
@@ -204,7 +213,7 @@ def undecorated(function: FunctionType) -> FunctionType:
 
 @once_for_each
 def is_procedure(code: CodeType) -> bool:
-    """Whether it is a function of TensorFlow's that returns nothing.
+    """Says whether the code is a function of TensorFlow's that returns nothing.
 
     Such a function is called for its effect alone, as those of `tf.config` are, and that effect need not be an op.
     """

@@ -34,11 +34,11 @@ class Change(Protocol):
         """Notes what has changed since then. False if nothing has."""
 
     def undo(self) -> bool:
-        """False where a later write, which is left as it is, stands in the way."""
+        """Takes the change back. It returns False where a later write, which is left as it is, stands in the way."""
 
 
 def change_to(value: Any) -> Change:
-    """For a container, a buffer or a random generator."""
+    """Begins to watch a container, a buffer or a random generator."""
     if is_a(value, memoryview):
         return change_to(value.obj)
     if is_a(value, np.ndarray):
@@ -55,11 +55,12 @@ def change_to(value: Any) -> Change:
 
 
 def differing_keys(first: dict[object, object], second: dict[object, object]) -> list[object]:
+    """Returns the keys under which two dicts hold different objects."""
     return [key for key in {**first, **second} if dict.get(first, key, MISSING) is not dict.get(second, key, MISSING)]
 
 
 class SlotChange:
-    """To one attribute, item, global or closure cell."""
+    """Measures and undoes a change to one attribute, item, global or closure cell."""
 
     def __init__(self, slot: Slot) -> None:
         self._slot = slot
@@ -76,7 +77,10 @@ class SlotChange:
 
 
 class _DictChange:
-    """Key by key. The dict is never emptied on the way, since it may be a module's globals."""
+    """Measures and undoes a change to a dict, key by key.
+
+    The dict is never emptied on the way, since it may be a module's globals.
+    """
 
     def __init__(self, mapping: dict[object, object]) -> None:
         # An OrderedDict keeps its order apart from its items.
@@ -127,7 +131,10 @@ class _SetChange:
 
 
 class _SequenceChange:
-    """One stretch of a list or a deque was replaced. What others do before and after that stretch stays."""
+    """Measures and undoes the replacement of one slice of a list or a deque.
+
+    What others do before and after that slice stays.
+    """
 
     def __init__(self, sequence: Any) -> None:
         self._sequence, self._removed = sequence, list(entries(sequence))
@@ -142,20 +149,20 @@ class _SequenceChange:
         return bool(self._removed or self._inserted)
 
     def undo(self) -> bool:
-        now, stretch = list(entries(self._sequence)), slice(self._start, self._start + len(self._inserted))
-        if not _are_same(now[stretch], self._inserted):
+        now, replaced = list(entries(self._sequence)), slice(self._start, self._start + len(self._inserted))
+        if not _are_same(now[replaced], self._inserted):
             return False
         if is_a(self._sequence, list):
-            list.__setitem__(self._sequence, stretch, self._removed)
+            list.__setitem__(self._sequence, replaced, self._removed)
         else:
-            now[stretch] = self._removed
+            now[replaced] = self._removed
             deque.clear(self._sequence)
             deque.extend(self._sequence, now)
         return True
 
 
 class _ArrayChange:
-    """Element by element."""
+    """Measures and undoes a change to an array, element by element."""
 
     def __init__(self, values: np.ndarray) -> None:
         self._array = np.ndarray.view(values, np.ndarray)
@@ -177,7 +184,7 @@ class _ArrayChange:
 
 
 class _StateChange:
-    """To an object whose state can be read and set only as a whole."""
+    """Measures and undoes a change to an object whose state can be read and set only as a whole."""
 
     def __init__(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
         self._read, self._write = read, write
@@ -188,7 +195,10 @@ class _StateChange:
         return self._after != pickle.dumps(self._before)
 
     def undo(self) -> bool:
-        """A generator from which another thread has drawn since is left, or that thread would get its draws again."""
+        """Sets the earlier state again.
+
+        A generator from which another thread has drawn since is left, or that thread would get its draws again.
+        """
         if pickle.dumps(self._read()) != self._after:
             return False
         self._write(self._before)
@@ -217,7 +227,7 @@ def _draws_from(generator: Any) -> Change:
 
 
 def _reset_seeds(seeds: Any, state: dict[str, Any]) -> None:
-    """Its count of children can be set in no other way."""
+    """Initialises a SeedSequence again. Its count of children can be set in no other way."""
     np.random.SeedSequence.__init__(seeds, **state)
 
 
@@ -231,7 +241,7 @@ def _are_same(first: Sequence[object], second: Sequence[object]) -> bool:
 
 
 def _differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """By their bits, so that a NaN equals itself."""
+    """Compares two arrays by their bits, so that a NaN equals itself."""
     if first.dtype.hasobject:
         return np.asarray(np.frompyfunc(operator.is_not, 2, 1)(first, second), bool)
     size = first.dtype.itemsize
@@ -252,7 +262,10 @@ class Watch:
 
 
 class Journal:
-    """Lives for one scope. Its methods raise `Stop` for a write that could not be undone, or would be noticed."""
+    """Keeps the watches of one scope, and undoes their changes.
+
+    Its methods raise `Stop` for a write that could not be undone, or would be noticed.
+    """
 
     def __init__(self, most_array_bytes: int, other_threads: OtherThreads) -> None:
         self._most_array_bytes, self._other_threads = most_array_bytes, other_threads
@@ -264,13 +277,13 @@ class Journal:
         self.changes = 0
 
     def watch_slot(self, slot: Slot, name: str) -> list[Watch]:
-        """Empty where an earlier watch is still open, and covers this write too."""
+        """Begins to watch a slot. The list is empty where an earlier watch is still open, and covers this write too."""
         if self._other_threads.use_slot(slot):
             raise _shared(name)
         return self._begin(slot.identity, slot.holder, name, lambda: SlotChange(slot))
 
     def watch(self, value: Any, name: str) -> list[Watch]:
-        """Likewise, for a container, a buffer or a random generator."""
+        """Begins to watch a container, a buffer or a random generator, unless an earlier watch is still open."""
         value = unwrapped(value)
         if id(value) not in self._open and self._other_threads.use(value):
             raise _shared(name)
@@ -279,7 +292,7 @@ class Journal:
         return self.watch_unshared(value, name)
 
     def watch_unshared(self, value: object, name: str) -> list[Watch]:
-        """For an object that is known to be safe from other threads."""
+        """Begins to watch an object that is known to be safe from other threads."""
         return self._begin(id(value), value, name, lambda: change_to(value))
 
     def _begin(self, key: Hashable, holder: object, name: str, make: Callable[[], Change]) -> list[Watch]:
@@ -323,7 +336,10 @@ class Journal:
         return frozenset(self._watches)
 
     def undo(self, sparing: frozenset[Watch] = frozenset(), with_draws: bool = True) -> list[str]:
-        """Latest first. Returns the names of what is not as it was, because something else has written to it since."""
+        """Undoes the changes, the latest first.
+
+        It returns the names of what is not as it was, because something else has written to it since.
+        """
         chosen = [
             watch
             for watch in reversed(self._watches)

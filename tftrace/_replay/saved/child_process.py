@@ -17,7 +17,10 @@ _GRACE_SECONDS = 120
 
 
 def replay(log: Path, events: list[Event], seconds: float) -> SavedReplay:
-    """After a crash it begins again, and refuses the file that was running."""
+    """Replays the calls that were saved beside a log.
+
+    After a crash it begins again, and refuses the file that was running.
+    """
     deadline = time.monotonic() + seconds
     latest = Event(order=max(event.order for event in events), step=max(event.step for event in events))
     needed = [*(event for event in events if isinstance(event, (Trace, SavedCall))), latest]
@@ -43,7 +46,7 @@ class SavedExperiment:
         self.kept = frozenset(self._saved[0]), frozenset(self._saved[1])
 
     def run(self, pair: StepPair) -> StepComparison:
-        """Raises LogError for a file that is missing or damaged."""
+        """Compares one pair of steps. It raises LogError for a file that is missing or damaged."""
         saved = self._saved[0][pair.ids[0]], self._saved[1][pair.ids[1]]
         left = self._deadline - time.monotonic()
         try:

@@ -32,12 +32,12 @@ class ForbiddenOp(Exception):
 
 
 def saved_token(token: str) -> str:
-    """No Python function of this process is registered under such a token."""
+    """Renames a token so that no Python function of this process is registered under it."""
     return f"saved {token}"
 
 
 def read_graph(saved: call_file.Graph, blobs: Sequence[bytes], lines: Sequence[Location]) -> SavedGraph:
-    """Raises ValueError or LookupError for a graph that is malformed."""
+    """Makes a graph from a file's bytes. It raises ValueError or LookupError for a graph that is malformed."""
     definitions = [internals.parse_function_def(blobs[function.blob]) for function in saved.functions]
     # The file's own names could be those of ops, or of functions that this process has.
     names = {definition.signature.name: f"saved_{at}" for at, definition in enumerate(definitions)}
@@ -98,7 +98,7 @@ def _check_op(node: NodeDef) -> None:
 
 
 def _check_edges(definition: FunctionDef, gradients: Sequence[GraphGradient]) -> None:
-    """Every tensor that is used is made, and no node depends on itself."""
+    """Raises ValueError unless every tensor that is used is made, and no node depends on itself."""
     nodes = {node.name: node for node in definition.node_def}
     made = {argument.name for argument in definition.signature.input_arg}
     for node in nodes.values():
@@ -111,7 +111,7 @@ def _check_edges(definition: FunctionDef, gradients: Sequence[GraphGradient]) ->
         made.update(library.output_names(node))
     used = [given for node in nodes.values() for given in node.input if not given.startswith("^")]
     used += [definition.ret.get(output.name, "") for output in definition.signature.output_arg]
-    used += [ref for gradient in gradients for group in gradient.tensors for ref in group]
+    used += tf.nest.flatten([gradient.tensors for gradient in gradients])
     if len(nodes) < len(definition.node_def) or not made.issuperset(used):
         raise ValueError("a function of its graph uses a tensor that nothing makes")
     graphlib.TopologicalSorter({name: map(library.producer_name, node.input) for name, node in nodes.items()}).prepare()

@@ -1,4 +1,4 @@
-"""Turns a file of saved calls into the input of a replay."""
+"""Turns a file of saved calls into the input of a replay, with its tensors, variables and tables."""
 
 import contextlib
 import dataclasses
@@ -38,22 +38,30 @@ class Loaded(NamedTuple):
 
 
 def load(log: Path, saved: SavedCall, traces: Mapping[int, Trace]) -> Loaded:
-    """Raises LogError for a file that is missing or damaged, and ForbiddenOp."""
+    """Reads the calls of one file. It raises LogError for a file that is missing or damaged, and ForbiddenOp."""
     with _opened(log, saved) as (contents, blobs):
         return Loaded(_recorded(contents, blobs, traces), contents.compilers)
 
 
 def load_step(log: Path, saved: SavedCall) -> StepWitness:
-    """Raises as `load` does."""
+    """Reads the whole step that one file holds. It raises as `load` does."""
     with _opened(log, saved) as (contents, blobs):
         (graph,), (call,) = contents.graphs, contents.calls
         program, values = read_graph(graph, blobs, contents.lines), _Values(contents.values, blobs)
         whole = _witness(call, contents.form, program, values)
         gradients = {name: program.gradients(name) for name in program.source.names()}
-        given = whole.inputs, tuple(values.starts), whole.batches or (), whole.python_calls
-        outputs = whole.result.returned if whole.result else {}
-        traits = graph.takes_any_rows, graph.is_as_it_was
-        return StepWitness(program.source, gradients, *given, outputs, *traits, values.log_keys)
+        return StepWitness(
+            program.source,
+            gradients,
+            whole.inputs,
+            tuple(values.starts),
+            whole.batches or (),
+            whole.python_calls,
+            whole.result.returned if whole.result else {},
+            graph.takes_any_rows,
+            graph.is_as_it_was,
+            values.log_keys,
+        )
 
 
 @contextlib.contextmanager
@@ -67,7 +75,10 @@ def _opened(log: Path, saved: SavedCall) -> Iterator[tuple[call_file.Contents, l
 
 
 class _Values:
-    """Lives as long as the calls of one file. Its methods raise ValueError or LookupError where that is malformed."""
+    """Makes tensors, variables and tables from one file's bytes.
+
+    Its methods raise ValueError or LookupError where the file is malformed.
+    """
 
     def __init__(self, saved: Sequence[call_file.Value], blobs: Sequence[bytes]) -> None:
         self._unread = dict(enumerate(blobs))
@@ -79,7 +90,7 @@ class _Values:
         self.tensors = [self._tensor(value) for value in saved]
 
     def _take(self, blob: int) -> bytes:
-        """Each blob serves once, so that a small file cannot ask for much memory."""
+        """Takes the bytes of a blob. Each blob serves once, so that a small file cannot ask for much memory."""
         return self._unread.pop(blob)
 
     def array(self, saved: call_file.Dense) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""One `tftrace replay`: opens each file beside a log in turn, and runs what needs no Python."""
+"""Does one `tftrace replay`: opens each file beside a log in turn, and runs the experiments that need no Python."""
 
 import functools
 import time
@@ -62,13 +62,16 @@ class _Collector:
 
 
 def saved_calls(events: list[Event]) -> list[SavedCall]:
-    """Those that matter most come first."""
+    """Lists the saved calls of a log, those that matter most first."""
     saved = saved_calls_in(events)
     return sorted(saved, key=lambda event: list(Occasion).index(event.occasion))
 
 
 def replay(log: Path, events: list[Event], seconds: float, crashes: Optional[Crashes] = None) -> SavedReplay:
-    """For a process of tftrace's own: it takes on the compiler settings of the recorded one."""
+    """Replays the saved calls in this process.
+
+    That must be one of tftrace's own, since it takes on the compiler settings of the recorded one.
+    """
     return _Session(log, events, seconds, crashes).run()
 
 
@@ -109,7 +112,10 @@ class _Session:
         self._leave_out(saved, "the process died while it ran a file of its saved calls")
 
     def _allow_for_device(self, saved: SavedCall, settings: Compilers) -> None:
-        """What the call really returned is as coarse as the device that computed it."""
+        """Allows for the device on which the call was recorded.
+
+        What the call really returned is as coarse as the device that computed it.
+        """
         allowed = settings.tensor_float_32
         if allowed not in self._is_coarse_here:
             self._is_coarse_here[allowed] = kernels.multiplies_coarsely()

@@ -28,6 +28,7 @@ _WORD = re.compile(r"\w+")
 
 
 def instructions_by_line(code: CodeType) -> dict[int, list[dis.Instruction]]:
+    """Groups the instructions of the code by their line."""
     grouped: defaultdict[int, list[dis.Instruction]] = defaultdict(list)
     starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
     for instruction in dis.get_instructions(code):
@@ -37,13 +38,13 @@ def instructions_by_line(code: CodeType) -> dict[int, list[dis.Instruction]]:
 
 
 def global_or_attribute(instruction: dis.Instruction) -> str:
-    """Empty for an instruction that names neither."""
+    """Returns the global or the attribute that an instruction names, or an empty string."""
     return instruction.argval if instruction.opcode in _NAMED else ""
 
 
 @once_for_each
 def names_by_offset(code: CodeType) -> dict[int, tuple[str, ...]]:
-    """The names that each instruction uses. One with a large argument begins at the prefix before it."""
+    """Returns the names that each instruction uses. One with a large argument begins at the prefix before it."""
     found, start = {}, None
     for instruction in dis.get_instructions(code):
         start = instruction.offset if start is None else start
@@ -59,7 +60,7 @@ def _names_of(instruction: dis.Instruction) -> tuple[str, ...]:
 
 
 def likely_accesses(code: CodeType) -> tuple[Access, ...]:
-    """For guards: what the code reads, calls and assigns to."""
+    """Lists what code without source reads, calls and assigns to, for its guards."""
     found = []
     for line, instructions in instructions_by_line(code).items():
         loaded, stored = _paths_in(instructions)
@@ -69,7 +70,10 @@ def likely_accesses(code: CodeType) -> tuple[Access, ...]:
 
 
 def possible_accesses(line: int, instructions: list[dis.Instruction]) -> tuple[Access, ...]:
-    """For a replay: anything that the line names may be called, iterated over or changed in place."""
+    """Lists the accesses of a line without source, for a replay.
+
+    Anything that the line names may be called, iterated over or changed in place.
+    """
     loaded, stored = _paths_in(instructions)
     arguments = tuple(Argument(path, is_spread=True) for path in loaded)
     found = [Access(path, Use.CALL, line, arguments) for path in loaded]
@@ -79,7 +83,7 @@ def possible_accesses(line: int, instructions: list[dis.Instruction]) -> tuple[A
 
 
 def _paths_in(instructions: list[dis.Instruction]) -> tuple[list[Path], list[Path]]:
-    """The paths that may be loaded, and those that may be assigned to."""
+    """Returns the paths that may be loaded, and those that may be assigned to."""
     loaded: list[Path] = []
     stored: list[Path] = []
     # What the latest value on the stack may be.
@@ -132,7 +136,10 @@ class _Piece(NamedTuple):
 
 @once_for_each
 def statements_of(code: CodeType) -> dict[int, Statement]:
-    """By line. Where the source does not show what the code names on a line, all that it names is suspected."""
+    """Returns the statements of the code, by line.
+
+    Where the source does not show what the code names on a line, all that it names is suspected.
+    """
     file = _source_path(code.co_filename)
     is_generated = places.owner_of(code.co_filename) is Owner.GENERATED
     definitions = _source_around(file, code).definitions(code.co_name, code.co_firstlineno)
@@ -157,7 +164,7 @@ def statements_of(code: CodeType) -> dict[int, Statement]:
 
 @once_for_each
 def changes_anything(code: CodeType) -> bool:
-    """Whether a statement of the code may write to something outside its frame."""
+    """Says whether a statement of the code may write to something outside its frame."""
     if code.co_name == "<lambda>" and not _names_a_change(code):
         # A lambda assigns to nothing, and its source can be found only by parsing its whole file.
         return False
@@ -165,7 +172,7 @@ def changes_anything(code: CodeType) -> bool:
 
 
 def _names_a_change(code: CodeType) -> bool:
-    """Whether the code, or code inside it, has the name of a call that changes something, or the keyword `out`."""
+    """Says whether the code, or code inside it, has the name of a call that changes something, or the keyword `out`."""
     names: list[object] = [*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars]
     for constant in code.co_consts:
         if type(constant) is CodeType and _names_a_change(constant):
@@ -183,7 +190,10 @@ def _source_path(file: str) -> str:
 
 
 def _source_around(file: str, code: CodeType) -> syntax.SourceFile:
-    """A replay runs a few functions from each of many long files of Keras, so it parses a function alone if it can."""
+    """Parses the source around a function.
+
+    A replay runs a few functions from each of many long files of Keras, so it parses a function alone if it can.
+    """
     lines, first = linecache.getlines(file), code.co_firstlineno
     if 1 < first <= len(lines) and code.co_name != "<lambda>":
         indent = lines[first - 1].removesuffix(lines[first - 1].lstrip())
@@ -276,7 +286,7 @@ class _AsWritten(ast.NodeTransformer):
 
 
 def _listed(positional: ast.expr) -> list[ast.expr]:
-    """AutoGraph writes `f(a, *rest)` as `(a,) + tuple(rest)`."""
+    """Returns the positional arguments of a converted call. AutoGraph writes `f(a, *rest)` as `(a,) + tuple(rest)`."""
     if isinstance(positional, ast.BinOp):
         return [*_listed(positional.left), *_listed(positional.right)]
     if isinstance(positional, ast.Call):
