@@ -72,9 +72,9 @@ class CompilerCheck:
 
     def _check(self, call: PreparedCall, graph: Outcome) -> Checked:
         replayer, runs, trace = self._replayer, self._runs, self._replayer.trace
-        if not has_the_traces_constants(replayer, call):
+        if not _has_the_traces_constants(replayer, call):
             return self._unfaithful()
-        real = real_outcome(replayer, call, graph)
+        real = _real_outcome(replayer, call, graph)
         call = with_bounded_loops(call, graph)
         pruned_op.skipped_python(runs, self._reporter, call, graph)
         interpreted = runs.pinned(call, graph)
@@ -119,7 +119,7 @@ class CompilerCheck:
 
     def _explain_real(self, call: PreparedCall, reference: Reference, real: Outcome) -> Checked:
         """Looks for a cause where the copy agrees with the interpreter, and the real call with neither."""
-        if not is_swappable(self._replayer, call):
+        if not _is_swappable(self._replayer, call):
             # A further copy could match the real call only by the same accident of timing.
             return self._unfaithful()
         swappable = self._runs.run(call, reference.outcome, swappable=True)
@@ -141,7 +141,7 @@ class CompilerCheck:
         return Checked(differs=True)
 
 
-def real_outcome(replayer: Replayer, call: PreparedCall, interpreted: Outcome) -> Optional[Outcome]:
+def _real_outcome(replayer: Replayer, call: PreparedCall, interpreted: Outcome) -> Optional[Outcome]:
     """Returns what the recorded call gave, if the witness holds that and everything that it depended on."""
     witness = call.witness
     if witness.result is None or witness.variables is None or call.is_made_up or call.outer_tape is not None:
@@ -152,18 +152,18 @@ def real_outcome(replayer: Replayer, call: PreparedCall, interpreted: Outcome) -
     if ops.randomness & {Randomness.KERNEL, Randomness.DATASET} or not all(map(_repeats, ops.types)):
         return None
     # XLA, or another implementation that Grappler swaps in, makes other numbers from the same seed.
-    if Randomness.INPUT in ops.randomness and (is_swappable(replayer, call) or replayer.uses_xla(call)):
+    if Randomness.INPUT in ops.randomness and (_is_swappable(replayer, call) or replayer.uses_xla(call)):
         return None
     return replayer.run(call, RecordedCall(witness.result))
 
 
-def is_swappable(replayer: Replayer, call: PreparedCall) -> bool:
+def _is_swappable(replayer: Replayer, call: PreparedCall) -> bool:
     """Says whether Grappler may put another implementation in place of one of the graph's functions."""
     source = replayer.graph_of(call).program.source
     return any(replaying.implements_api(source.definition(name)) for name in source.names())
 
 
-def has_the_traces_constants(replayer: Replayer, call: PreparedCall) -> bool:
+def _has_the_traces_constants(replayer: Replayer, call: PreparedCall) -> bool:
     """Says whether the replayed graph has the real one's float constants.
 
     Where a new trace stands in for the real one, it may have read Python state that changed unseen.

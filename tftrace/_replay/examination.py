@@ -98,8 +98,10 @@ class Examination:
         One cause that is found does not end the search for another.
         """
         call, eager = self._replayer.first_eager_run(self._first)
-        self._examine_first(call, eager)
-        self._replayer.release(call)
+        try:
+            self._examine_first(call, eager)
+        finally:
+            self._replayer.release(call)
 
     def _examine_first(self, call: PreparedCall, eager: Outcome) -> None:
         replayer, reporter = self._replayer, self._reporter
@@ -149,7 +151,7 @@ class Examination:
         replayer = self._replayer.for_a_new_trace(call)
         if replayer is None:
             return
-        call = replayer.prepare(replayer.trace.witnesses[0])
+        call = replayer.prepare(replayer.trace.witnesses[0], keeps_runs=True)
         eager, graph = replayer.known_eager(call), replayer.known_interpreted(call)
         reference = replayer.reference(call, graph)
         if not eager.stop and not graph.stop and (found := reference.mismatches(eager)):
@@ -174,9 +176,11 @@ class Examination:
             has_had_enough = self._replayer.ops_run - self._ops_before > _SAMPLE_OPS or time.monotonic() > deadline
             if witness.reason is Reason.SAMPLE and has_had_enough:
                 continue
-            call = self._replayer.prepare(witness)
-            agrees = self._examine_later(call)
-            self._replayer.release(call)
+            call = self._replayer.prepare(witness, keeps_runs=True)
+            try:
+                agrees = self._examine_later(call)
+            finally:
+                self._replayer.release(call)
             if not agrees:
                 break
         self._compilers.release()

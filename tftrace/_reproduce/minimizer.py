@@ -82,12 +82,12 @@ class Minimizer:
             return self._try(case.symptom, snippet) == mark
 
         if case.keeps_steps:
-            snippet = with_smaller_inputs(with_constants_folded(case.snippet, still_fails), still_fails)
+            snippet = _with_smaller_inputs(_with_constants_folded(case.snippet, still_fails), still_fails)
         else:
-            snippet = with_smaller_inputs(with_fewer_ops(case.snippet, still_fails), still_fails)
-            snippet = with_fewer_ops(snippet, still_fails)
+            snippet = _with_smaller_inputs(_with_fewer_ops(case.snippet, still_fails), still_fails)
+            snippet = _with_fewer_ops(snippet, still_fails)
         # Simpler values often need fewer of them.
-        return with_smaller_inputs(with_made_up_inputs(snippet, still_fails), still_fails)
+        return _with_smaller_inputs(_with_made_up_inputs(snippet, still_fails), still_fails)
 
     def _try(self, symptom: FaultSign, snippet: Snippet) -> object:
         self._trials += 1
@@ -129,7 +129,7 @@ def minimize(task: Task, crashes: Crashes) -> ScriptBody:
     return Minimizer(task, crashes).body()
 
 
-def with_fewer_ops(snippet: Snippet, still_fails: Test) -> Snippet:
+def _with_fewer_ops(snippet: Snippet, still_fails: Test) -> Snippet:
     """Tries to end it earlier, or to begin it later, by ever shorter runs of steps."""
     length = max(1, len(snippet.steps) // 2)
     while True:
@@ -173,14 +173,14 @@ def _as_leaves(snippet: Snippet) -> dict[TensorKey, Leaf]:
     return leaves
 
 
-def with_constants_folded(snippet: Snippet, still_fails: Test) -> Snippet:
+def _with_constants_folded(snippet: Snippet, still_fails: Test) -> Snippet:
     """Takes out only the steps that work out shapes and constants."""
     folded = {key: leaf for key, leaf in _as_leaves(snippet).items() if leaf.is_constant and key != snippet.result}
     shorter = snippet.with_leaves(folded)
     return shorter if len(shorter.steps) < len(snippet.steps) and still_fails(shorter) else snippet
 
 
-def with_smaller_inputs(snippet: Snippet, still_fails: Test) -> Snippet:
+def _with_smaller_inputs(snippet: Snippet, still_fails: Test) -> Snippet:
     """Cuts the leaves down while the fault stays.
 
     Nothing says which axes belong together, so wider and narrower guesses are tried in turn.
@@ -246,7 +246,7 @@ def _resized(leaf: Leaf, old: int, new: int) -> Leaf:
     return leaf._replace(array=np.where(leaf.array == old, new, leaf.array).astype(leaf.array.dtype))
 
 
-def with_made_up_inputs(snippet: Snippet, still_fails: Test) -> Snippet:
+def _with_made_up_inputs(snippet: Snippet, still_fails: Test) -> Snippet:
     """Puts made-up values in place of the user's data, wherever the fault stays.
 
     All leaves at once come first, for a fault that needs two of them to be equal.

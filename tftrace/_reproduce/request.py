@@ -71,7 +71,7 @@ def _script(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> st
     try:
         body, settings = fixed_form(evidence.cause), Compilers()
         if body is None:
-            task = task_for(sources, evidence, seconds)
+            task = _task_for(sources, evidence, seconds)
             body, settings = _minimized(task), task.settings
         text = script.text_of(body, evidence.location, settings)
         script.check_in_fresh_process(text, body.needs_a_graph)
@@ -80,7 +80,7 @@ def _script(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> st
     return text
 
 
-def task_for(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> Task:
+def _task_for(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> Task:
     """Replays the finding's call, and returns the cases that the minimizer is to try."""
     deadline = time.time() + seconds
     for recorded, settings in sources:

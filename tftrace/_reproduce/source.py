@@ -51,7 +51,7 @@ def definition(snippet: Snippet, dtypes: Mapping[TensorKey, DType]) -> str:
     lines = [f"def compute({', '.join(names[key] for key in snippet.parameters)}):"]
     for key, leaf in snippet.leaves.items():
         if leaf.is_constant and key in names:
-            lines.append(f"    {names[key]} = {tensor_literal(leaf, '    ')}")
+            lines.append(f"    {names[key]} = {_tensor_literal(leaf, '    ')}")
     for step in snippet.steps:
         targets = [names[key] for key in step.outputs]
         expression = _Spelling(snippet, names, dtypes).of(step)
@@ -63,7 +63,7 @@ def definition(snippet: Snippet, dtypes: Mapping[TensorKey, DType]) -> str:
             lines.append(f"    {', '.join(targets)} = {expression}")
     if snippet.result is not None and snippet.steps[-1].outputs != (snippet.result,):
         lines.append(f"    return {names[snippet.result]}")
-    lines += ["", "", *(f"{names[key]} = {tensor_literal(snippet.leaves[key])}" for key in snippet.parameters)]
+    lines += ["", "", *(f"{names[key]} = {_tensor_literal(snippet.leaves[key])}" for key in snippet.parameters)]
     return "\n".join([*lines, f"inputs = [{', '.join(names[key] for key in snippet.parameters)}]"])
 
 
@@ -95,7 +95,7 @@ class _Spelling:
             return self._names[key]
         leaf: Leaf = self._leaves[key]
         is_bare = leaf.array.size and (leaf.dtype in _DEFAULT_TYPES or (has_type and not leaf.array.ndim))
-        return literal(leaf.array) if is_bare else tensor_literal(leaf)
+        return literal(leaf.array) if is_bare else _tensor_literal(leaf)
 
 
 def _gives_a_list(op_type: str) -> bool:
@@ -158,7 +158,7 @@ def _float(item: object) -> str:
     return repr(float(str(number)))
 
 
-def tensor_literal(leaf: Leaf, indent: str = "") -> str:
+def _tensor_literal(leaf: Leaf, indent: str = "") -> str:
     """Writes a leaf as Python source. It may take several lines, of which the later ones are indented."""
     dtype, array = literal(leaf.dtype), leaf.array
     if leaf.recipe is not None:

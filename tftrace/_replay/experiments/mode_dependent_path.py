@@ -169,7 +169,7 @@ def _report(
         cause,
         eager_op=mismatch.eager_op.type if mismatch.eager_op else None,
         graph_op=mismatch.graph_op.type if mismatch.graph_op else None,
-        dispute=settle_dispute(mismatch),
+        dispute=_settle_dispute(mismatch),
     )
     mismatch.report(whole, basis, location, related)
 
@@ -221,7 +221,7 @@ def _mode_test(mismatch: PythonMismatch, parting: ValueParting) -> Optional[Mode
     return mode_test_in(branches.statements_behind([spot_of(*parting.place.line)], eager.lines), eager, tracing)
 
 
-def settle_dispute(mismatch: PythonMismatch) -> Optional[causes.GradientDispute]:
+def _settle_dispute(mismatch: PythonMismatch) -> Optional[causes.GradientDispute]:
     """Finds out which gradient fits the loss, where both modes give the same loss and different gradients."""
     loss, roles = mismatch.eager.loss, {found.role for found in mismatch.mismatches}
     if loss is None or ResultRole.LOSS in roles or ResultRole.GRADIENT not in roles:

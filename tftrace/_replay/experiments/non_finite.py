@@ -133,11 +133,11 @@ def _in_outcome(logged: Outcome, names: Mapping[TensorKey, str], step: int) -> O
             losses.append(result.key)
         if not_finite([result.array]):
             reached = "the loss" if result.role is ResultRole.LOSS else f"the gradient of {result.of}"
-            origin = trace_back(logged.flow, result.key, reached, result.role, losses[-1:])
+            origin = _trace_back(logged.flow, result.key, reached, result.role, losses[-1:])
             return origin and FoundOrigin(origin, step + (max(0, len(losses) - 1) if takes_steps else 0), logged.flow)
     for handle, written in logged.written.items():
         if written.key is not None and not_finite([written.after.array]):
-            origin = trace_back(
+            origin = _trace_back(
                 logged.flow, written.key, names.get(handle, "a variable"), ResultRole.VARIABLE, losses[-1:]
             )
             return origin and FoundOrigin(origin, step, logged.flow)
@@ -206,7 +206,7 @@ def _with_other_draws(found: FoundOrigin, run_up: RunUp) -> FoundOrigin:
 def _in_eager_step(sandbox: Sandbox, step: EagerStep) -> Optional[FoundOrigin]:
     losses = list(map(tensors.key_of, step.targets))
     if not_finite(step.targets):
-        origin = trace_back(step.program, losses[0], "the loss", ResultRole.LOSS, losses)
+        origin = _trace_back(step.program, losses[0], "the loss", ResultRole.LOSS, losses)
         return origin and FoundOrigin(origin, step.step, step.program)
     found = _in_outcome(_differentiated_again(sandbox, step, losses), {}, step.step)
     if found is None:
@@ -250,7 +250,9 @@ def _differentiated_again(sandbox: Sandbox, step: EagerStep, losses: list[Tensor
     return outcome
 
 
-def trace_back(flow: Flow, key: TensorKey, reached: str, role: ResultRole, losses: list[TensorKey]) -> Optional[Origin]:
+def _trace_back(
+    flow: Flow, key: TensorKey, reached: str, role: ResultRole, losses: list[TensorKey]
+) -> Optional[Origin]:
     """Walks back from a value that is not finite to the op that made it so.
 
     `key` is the spoiled result, which has this `role` and is called `reached`.

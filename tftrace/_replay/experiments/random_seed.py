@@ -190,7 +190,7 @@ class _Search:
             if restarts == self._equal_eagerly(first, second):
                 continue
             cause = _cause(SeedPattern.EVERY_PASS if restarts else SeedPattern.SEED_INSIDE, draw)
-            run = functools.partial(in_two_passes if for_dataset else in_two_calls, draw)
+            run = functools.partial(_in_two_passes if for_dataset else _in_two_calls, draw)
             yield _Candidate(cause, draw, self._schedule, (first, second), run, None if restarts else self._reseeded_at)
 
     def _within_a_call(self) -> Iterator[_Candidate]:
@@ -200,9 +200,9 @@ class _Search:
             equal_eagerly = self._equal_eagerly(eager_one, eager_other)
             if equal_eagerly == (graph_places[one] == graph_places[other]):
                 continue
-            run = functools.partial(in_two_nodes, one, other)
+            run = functools.partial(_in_two_nodes, one, other)
             if one.kernel == other.kernel:
-                run = functools.partial(in_two_calls, one)
+                run = functools.partial(_in_two_calls, one)
             eager = eager_one, eager_other
             if equal_eagerly:
                 cause = _cause(SeedPattern.SEED_INSIDE, other)
@@ -225,7 +225,7 @@ class _Search:
         alike = sum(self._random_nodes(trace) == own for trace in siblings)
         if alike >= _FEWEST_RESTARTS:
             cause = causes.RepeatedDraws(SeedPattern.EVERY_TRACE, _name(draw), draw.seeds, traces=alike)
-            yield _Candidate(cause, draw, self._schedule, eager, functools.partial(in_two_graphs, draw))
+            yield _Candidate(cause, draw, self._schedule, eager, functools.partial(_in_two_graphs, draw))
 
     def _random_nodes(self, trace: TraceFacts) -> list[tuple[int, int, str]]:
         """Returns the seeds and the output shape of each random node of the trace."""
@@ -257,7 +257,7 @@ class _Search:
             if len(_draws(first)) == len(_draws(second)) == len(self._drawn):
                 cause = causes.RepeatedDraws(pattern, _name(draw), draw.seeds, later_seed=seeds[-1])
                 eager = _draws(first)[index], _draws(second)[index]
-                run = functools.partial(in_two_graphs, draw, self._uses_xla)
+                run = functools.partial(_in_two_graphs, draw, self._uses_xla)
                 yield _Candidate(cause, draw, [*first, *second], eager, run, reseedings[-1].location)
                 return
 
@@ -311,7 +311,7 @@ def _run_eagerly(schedule: Schedule, draw: KernelDraw) -> list[np.ndarray]:
             earlier.clear()
         elif (item.op.type, item.op.attrs) == (draw.op.type, draw.op.attrs):
             earlier.append(item)
-    return draws_after(earlier, draw)
+    return _draws_after(earlier, draw)
 
 
 def _seeds_before_calls(events: list[Event], trace: int) -> list[Seeded]:
@@ -326,10 +326,10 @@ def _seeds_before_calls(events: list[Event], trace: int) -> list[Seeded]:
     return found
 
 
-def draws_after(earlier: Sequence[KernelDraw], draw: KernelDraw) -> list[np.ndarray]:
+def _draws_after(earlier: Sequence[KernelDraw], draw: KernelDraw) -> list[np.ndarray]:
     """Draws from one kernel that has first made the `earlier` draws, which may have other sizes."""
     if draw.is_dataset:
-        return in_two_graphs(draw).first
+        return _in_two_graphs(draw).first
     signature = [tf.TensorSpec(None, tensor.dtype) for tensor in draw.op.inputs]
     kernel = tf.function(lambda *inputs: _add_op(draw, inputs), input_signature=signature, autograph=False)
     for other in earlier:
@@ -337,27 +337,27 @@ def draws_after(earlier: Sequence[KernelDraw], draw: KernelDraw) -> list[np.ndar
     return [tensors.host_view(kernel(*draw.op.inputs)) for _ in range(_DRAWS)]
 
 
-def in_two_calls(draw: KernelDraw) -> DrawPair:
+def _in_two_calls(draw: KernelDraw) -> DrawPair:
     """Draws in successive calls of one graph."""
     graph = tf.function(lambda: _add_op(draw), autograph=False)
     numbers = [tensors.host_view(graph()) for _ in range(_DRAWS + 1)]
     return DrawPair(numbers[:-1], numbers[1:])
 
 
-def in_two_nodes(first: KernelDraw, second: KernelDraw) -> DrawPair:
+def _in_two_nodes(first: KernelDraw, second: KernelDraw) -> DrawPair:
     """Draws from two nodes of one graph."""
     graph = tf.function(lambda: (_add_op(first), _add_op(second)), autograph=False)
     calls = [graph() for _ in range(_DRAWS)]
     return DrawPair([tensors.host_view(one) for one, _ in calls], [tensors.host_view(other) for _, other in calls])
 
 
-def in_two_graphs(draw: KernelDraw, xla: bool = False) -> DrawPair:
+def _in_two_graphs(draw: KernelDraw, xla: bool = False) -> DrawPair:
     """Draws in two graphs, as two traces do, or as one does before and after `set_seed` has dropped its kernels."""
     graphs = [tf.function(lambda: _add_op(draw), autograph=False, jit_compile=xla) for _ in range(2)]
     return DrawPair(*([tensors.host_view(graph()) for _ in range(_DRAWS)] for graph in graphs))
 
 
-def in_two_passes(draw: KernelDraw) -> DrawPair:
+def _in_two_passes(draw: KernelDraw) -> DrawPair:
     """Draws in the function of a dataset, in two passes over it."""
     dataset = tf.data.Dataset.range(_DRAWS).map(tf.autograph.experimental.do_not_convert(lambda _: _add_op(draw)))
     return DrawPair(*([tensors.host_view(element) for element in dataset] for _ in range(2)))

@@ -105,7 +105,7 @@ def _lost_shape(failure: Failure, tracing: PythonFollower) -> Optional[_Explaine
     lines = [piece.spot[:2] for piece in _statements_behind(failure, tracing)[1:] if _reads_shape(piece)]
     lines.append((failure.location.file, failure.location.line))
     tensor = next((tracing.vague_tensors[line] for line in lines if line in tracing.vague_tensors), None)
-    op = None if tensor is None else op_that_lost_shape(tensor)
+    op = None if tensor is None else _op_that_lost_shape(tensor)
     if tensor is None or op is None:
         return None
     is_rank = tensor.shape.rank is None
@@ -213,7 +213,7 @@ def _needed_store(failure: Failure, stores: list[TensorStore]) -> TensorStore:
     return stores[0]
 
 
-def op_that_lost_shape(tensor: Tensor) -> Optional[Operation]:
+def _op_that_lost_shape(tensor: Tensor) -> Optional[Operation]:
     """Walks back to the op at which a tensor's rank or a size became unknown.
 
     It returns None where the tensor came into the graph like that, as a batch of any size does.

@@ -44,6 +44,19 @@ class WrongGradient(NamedTuple):
     related: tuple[Location, ...] = ()
 
 
+class Precision(NamedTuple):
+    """How finely a slope can be measured in one dtype."""
+
+    # Relative to the size of the input.
+    step: float
+    # The disagreement that counts.
+    tolerance: float
+
+
+PRECISIONS = {"float64": Precision(1e-6, 1e-3), "float32": Precision(3e-3, 3e-2)}
+_TENSOR_FLOAT = Precision(5e-2, 6e-2)
+
+
 class Slopes(NamedTuple):
     """Holds what the tape says and what finite differences measure, along one direction."""
 
@@ -243,19 +256,6 @@ def _label_sums(op: EagerOp) -> Optional[causes.LabelSums]:
         return None
     sums = widened(tensors.host_view(op.input_values[1])).sum(axis=-1)
     return None if np.allclose(sums, 1, atol=1e-3) else causes.LabelSums(op.type, float(sums.min()), float(sums.max()))
-
-
-class Precision(NamedTuple):
-    """How finely a slope can be measured in one dtype."""
-
-    # Relative to the size of the input.
-    step: float
-    # The disagreement that counts.
-    tolerance: float
-
-
-PRECISIONS = {"float64": Precision(1e-6, 1e-3), "float32": Precision(3e-3, 3e-2)}
-_TENSOR_FLOAT = Precision(5e-2, 6e-2)
 
 
 def slope_mismatch(

@@ -25,7 +25,7 @@ from tftrace._replay.limits import Deadline, Room, Stop, TooLong
 from tftrace._replay.ops import datasets, kernels
 from tftrace._replay.ops.draws import KernelDraw, Reseeding, SharedDraws, form_of
 from tftrace._replay.ops.kernels import Noise
-from tftrace._replay.ops.stand_ins import Feed, PrivateVariables, StandIns
+from tftrace._replay.ops.stand_ins import Feed, PrivateVariables, ZeroVariables
 from tftrace._state.places import Spot, user_spot
 from tftrace._witness.calls import Batch
 
@@ -155,7 +155,7 @@ class OpRunner:
         self.feed = feed
         self._shared_draws, self._noise = shared_draws, options.noise
         self._deadline = deadline
-        self._stand_ins = StandIns() if options.stands_in_for_variables else None
+        self._zeros = ZeroVariables() if options.stands_in_for_variables else None
         self.variables = variables
         self._logged_values = LoggedValues(room)
         self.log: Optional[list[RanOp]] = [] if options.log else None
@@ -188,8 +188,8 @@ class OpRunner:
         self.count += 1
         self.lasting_ops += _has_lasting_effect(op.type)
         self.types.add(op.type)
-        if self._stand_ins is not None:
-            op = op._replace(inputs=[self._stand_ins.initialised(tensor) for tensor in op.inputs])
+        if self._zeros is not None:
+            op = op._replace(inputs=[self._zeros.initialised(tensor) for tensor in op.inputs])
         handles = [self._aliases.get(tensors.key_of(handle), handle) for handle in replaying.handles_in(op.inputs)]
         try:
             if handles or not _goes_straight_to_kernel(op.type):

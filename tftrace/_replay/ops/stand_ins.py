@@ -143,7 +143,7 @@ class PrivateVariables:
         self._copies.clear()
 
 
-class StandIns:
+class ZeroVariables:
     """Provides zeros for the variables that a failed trace created, which never got their values.
 
     A half-built Keras object is put back to its unbuilt state instead, and builds itself again. These are for the

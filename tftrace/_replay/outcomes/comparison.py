@@ -182,7 +182,7 @@ def stop_for(words: str, error: Optional[BaseException]) -> Stop:
     return Stop(f"{words} raises {type(error).__name__}", detail="" if error is None else _message_of(error))
 
 
-def error_text(error: BaseException) -> str:
+def _error_text(error: BaseException) -> str:
     """Describes an error in one line."""
     return f"raises {type(error).__name__}: {_message_of(error)}".rstrip(": ")
 
@@ -197,7 +197,7 @@ def _message_of(error: BaseException) -> str:
 
 
 def _ending(outcome: Outcome) -> str:
-    return error_text(outcome.error) if outcome.error else "returns"
+    return _error_text(outcome.error) if outcome.error else "returns"
 
 
 def _may_be_rounding(mismatch: Mismatch, in_additions: bool) -> bool:

@@ -70,7 +70,7 @@ class CompiledCopy:
         most_passes: Mapping[NodeId, int] = MappingProxyType({}),
         large_constants: Mapping[NodeId, Tensor] = MappingProxyType({}),
     ) -> None:
-        copies = copies_taking(source, large_constants)
+        copies = _copies_taking(source, large_constants)
         self._large_constants = list(large_constants.values())
         for name, definition in copies.items():
             _replace_datasets(name, definition, elements)
@@ -206,7 +206,7 @@ def _make_no_op(node: NodeDef) -> None:
     node.ClearField("experimental_type")
 
 
-def copies_taking(source: Library, constants: Mapping[NodeId, Tensor]) -> dict[str, FunctionDef]:
+def _copies_taking(source: Library, constants: Mapping[NodeId, Tensor]) -> dict[str, FunctionDef]:
     """Copies each function so that it takes the large constants as arguments, after its own inputs.
 
     TensorFlow would copy each constant a dozen times to compile it. The copies go by their old names.

@@ -78,9 +78,13 @@ class Replayer:
         # Holds each trace, so that its id is not given to another.
         self._programs: dict[int, tuple[ConcreteFunction, PreparedGraph]] = {}
 
-    def prepare(self, witness: Witness) -> PreparedCall:
+    def prepare(self, witness: Witness, keeps_runs: bool = False) -> PreparedCall:
+        """Makes a witness ready to run, which can take runs of it.
+
+        With `keeps_runs`, their outcomes wait for `known_eager` and `known_interpreted`, until the call is released.
+        """
         if witness not in self._calls:
-            self._spare_eager, self._spare_interpreted = {}, {}
+            self._drop_spare_runs()
             call = prepare(self.trace, witness, self.variable_names)
             if self.trace.concrete is not None and self._trace_holds(lambda op: op in (*library.LOOPS, "ScanDataset")):
                 call = self._length.within_reach(call, self._probe)
@@ -91,12 +95,17 @@ class Replayer:
                 else:
                     self._spare_eager = {call: eager}
             self._calls[witness] = call
+            if not keeps_runs:
+                self._drop_spare_runs()
         return self._calls[witness]
 
     def release(self, call: PreparedCall) -> None:
         """Frees what the runs of one call have shared. Later runs of it get other random bits."""
         call.draws.clear()
         self._unsteady.pop(call, None)
+        self._drop_spare_runs()
+
+    def _drop_spare_runs(self) -> None:
         self._spare_eager, self._spare_interpreted = {}, {}
 
     def first_eager_run(self, witness: Witness) -> tuple[PreparedCall, Outcome]:
@@ -104,7 +113,7 @@ class Replayer:
 
         Some libraries run much Python for each op. A run that shows this is given up, and its loops shortened.
         """
-        call = self.prepare(witness)
+        call = self.prepare(witness, keeps_runs=True)
         if not self._length.has_long_loops:
             return call, self.known_eager(call)
         outcome = self.run(call, EagerPython(call, most_seconds=self._length.seconds_for_one_run))
@@ -112,7 +121,7 @@ class Replayer:
             return call, outcome
         self._length.allow_only(outcome.ops.count)
         del self._calls[witness]
-        call = self.prepare(witness)
+        call = self.prepare(witness, keeps_runs=True)
         return call, self.known_eager(call)
 
     def _probe(self, call: PreparedCall, most_ops: float) -> Outcome:
@@ -140,7 +149,7 @@ class Replayer:
         held = dict(trace.models)
         if trace.concrete is not None:
             left = ((route, route.save()) for route in self._tensor_stores)
-            held.update((route, saved) for route, saved in left if holds_leftover(saved))
+            held.update((route, saved) for route, saved in left if _holds_leftover(saved))
         models = {route for route, _ in trace.models}
         held.update(call.witness.state)
         held.update((read.route, read.traced) for read in trace.reads if read.can_be_put_back)
@@ -150,7 +159,7 @@ class Replayer:
         # The changes come last, so that a container which is put back does not undo a change to its item.
         state = [*((route, saved) for route, saved in held.items() if route not in changed), *changed.items()]
         if trace.concrete is not None:
-            state = [(at, saved if at in models else with_real_tensors(saved)) for at, saved in state]
+            state = [(at, saved if at in models else _with_real_tensors(saved)) for at, saved in state]
         roots = [call.function, getattr(call.function, "python_function", None), trace.instance]
         if trace.stage:
             roots.append(pipelines.user_function(trace.stage.function))
@@ -177,11 +186,18 @@ class Replayer:
 
         A run with a forced statement or a moved clock must use `eager`.
         """
-        return self._spare_eager.pop(call, None) or self.eager(call)
+        return self._reused(self._spare_eager, call) or self.eager(call)
 
     def known_interpreted(self, call: PreparedCall) -> Outcome:
         """Returns the interpreted run that preparing the call has made, or else a new one."""
-        return self._spare_interpreted.pop(call, None) or self.interpreted(call)
+        return self._reused(self._spare_interpreted, call) or self.interpreted(call)
+
+    def _reused(self, spare: dict[PreparedCall, Outcome], call: PreparedCall) -> Optional[Outcome]:
+        outcome = spare.pop(call, None)
+        if outcome is not None:
+            # It counts as the run that it stands for, or what is saved would be spent on further samples.
+            self.ops_run += outcome.ops.count
+        return outcome
 
     def reference(
         self,
@@ -349,17 +365,17 @@ class CallLength:
         return dataclasses.replace(shorter, short_loops=ShortLoops(passes, spots))
 
 
-def holds_leftover(saved: SavedValue) -> bool:
+def _holds_leftover(saved: SavedValue) -> bool:
     """Says whether tracing has left a symbolic tensor in this piece of Python state."""
     return any(map(tensors.is_symbolic, saved.leaves()))
 
 
-def with_real_tensors(saved: SavedValue) -> SavedValue:
+def _with_real_tensors(saved: SavedValue) -> SavedValue:
     """Puts real tensors in place of the symbolic ones that tracing left, as an eager program would have them.
 
     Zeros will do: a trace that had computed with a leftover would have failed.
     """
-    if not holds_leftover(saved):
+    if not _holds_leftover(saved):
         return saved
     with saved.contents_put_back():
         return SavedValue(tf.nest.map_structure(_as_real_tensor, saved.value))

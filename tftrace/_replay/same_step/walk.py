@@ -240,7 +240,7 @@ def _types_after(region: Region, value: Link) -> set[str]:
     return {op.type for op in region.next_ops(value.op)}
 
 
-def unlike_ops(views: tuple[View, View], ops: tuple[list[StepOp], list[StepOp]]) -> tuple[list[StepOp], list[StepOp]]:
+def _unlike_ops(views: tuple[View, View], ops: tuple[list[StepOp], list[StepOp]]) -> tuple[list[StepOp], list[StepOp]]:
     """Returns the ops of each trail that the other lacks, or that take other tensors there."""
     texts = [[view.text_of(op) for op in each] for view, each in zip(views, ops)]
     unlike: tuple[list[StepOp], list[StepOp]] = [], []
@@ -283,7 +283,7 @@ def _maker_of(run: StepRun, key: TensorKey) -> Optional[StepOp]:
     return maker
 
 
-def trail_of(
+def _trail_of(
     region: Region, ops: list[StepOp], unlike: list[StepOp], end: Optional[StepOp], values: np.ndarray
 ) -> Trail:
     """Describes one step's side of a difference: its ops, those before them, and their neighbours."""
@@ -325,7 +325,7 @@ def describe(
         ends = [value.op for value in exchanged]
         marks = [view.run.marks[value.key] for view, value in zip(views, exchanged)]
     ops = regions[0].trail_to(ends[0]), regions[1].trail_to(ends[1])
-    unlike = unlike_ops(views, ops)
+    unlike = _unlike_ops(views, ops)
     if not any(unlike) and marks[0].share_apart(marks[1]) < _KINK:
         return None
     if not any(ops):
@@ -338,7 +338,7 @@ def describe(
         cuts = list(_cuts_of_one(views[0], views[1])), list(_cuts_of_one(views[1], views[0]))
         if any(cuts):
             ops = unlike = cuts
-    own, other = (trail_of(regions[at], ops[at], unlike[at], ends[at], _few(marks[at])) for at in (0, 1))
+    own, other = (_trail_of(regions[at], ops[at], unlike[at], ends[at], _few(marks[at])) for at in (0, 1))
     lines = {tuple(op.stack()[:1]) for op in unlike[0] or unlike[1]}
     return OpDifference(
         phase=phase,

@@ -54,7 +54,7 @@ def change_to(value: Any) -> Change:
     return _draws_from(value)
 
 
-def differing_keys(first: dict[object, object], second: dict[object, object]) -> list[object]:
+def _differing_keys(first: dict[object, object], second: dict[object, object]) -> list[object]:
     """Returns the keys under which two dicts hold different objects."""
     return [key for key in {**first, **second} if dict.get(first, key, MISSING) is not dict.get(second, key, MISSING)]
 
@@ -90,7 +90,7 @@ class _DictChange:
 
     def close(self) -> bool:
         before, now = self._before, dict(self._base.items(self._mapping))
-        keys = differing_keys(before, now)
+        keys = _differing_keys(before, now)
         self._after = {key: now.get(key, MISSING) for key in keys}
         return bool(keys) or not _are_same(list(before), list(now))
 
@@ -330,7 +330,7 @@ class Journal:
         held = part.container
         if not is_a(held, dict):
             return self._other_threads.use(held)
-        return any(self._other_threads.use_slot(Slot(held, key)) for key in differing_keys(held, part.copy))
+        return any(self._other_threads.use_slot(Slot(held, key)) for key in _differing_keys(held, part.copy))
 
     def so_far(self) -> frozenset[Watch]:
         return frozenset(self._watches)

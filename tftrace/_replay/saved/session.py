@@ -148,13 +148,13 @@ class _Session:
 
         emit = self._runner.emit
         calls = [(replayer_for(trace), witness) for trace in recorded.traces for witness in trace.witnesses]
-        spoiling = [witness for replayer, witness in calls if examine(replayer, witness, emit)]
+        spoiling = [witness for replayer, witness in calls if _examine(replayer, witness, emit)]
         non_finite.first_origins(self._sandbox, recorded, spoiling, replayer_for, emit)
 
 
-def examine(replayer: Replayer, witness: Witness, emit: Callable[[Event], None]) -> bool:
+def _examine(replayer: Replayer, witness: Witness, emit: Callable[[Event], None]) -> bool:
     """Returns whether the call turns a weight into NaN."""
-    trace, call = replayer.trace, replayer.prepare(witness)
+    trace, call = replayer.trace, replayer.prepare(witness, keeps_runs=True)
     reporter = Reporter(trace, emit)
     graph = replayer.known_interpreted(call)
     if graph.stop:
