@@ -161,13 +161,17 @@ class Noise:
         if tensor.dtype == tf.float32:
             size = max(size, least)
         start = self._generator.integers(_POOL)
-        factors = self._pool[start : start + array.size]
+        factors = self._pool[start : start + array.size] * np.float32(size)
         if factors.size < array.size:
-            factors = np.resize(np.roll(self._pool, start), array.size)
+            factors = np.resize(np.roll(self._pool, start) * np.float32(size), array.size)
         wide = array.astype(np.float32) if array.itemsize == 2 else array
+        # Each temporary is as large as the tensor, and they are most of what a disturbed run of a large model costs.
         with np.errstate(all="ignore"):
-            shaken = (wide + wide * (factors.reshape(array.shape) * np.float32(size))).astype(array.dtype)
-            return tf.constant(np.where(np.isfinite(shaken), shaken, array), tensor.dtype)
+            shaken = wide * factors.reshape(array.shape)
+            shaken += wide
+            shaken = shaken.astype(array.dtype, copy=False)
+            is_finite = np.isfinite(shaken)
+        return tf.constant(shaken if is_finite.all() else np.where(is_finite, shaken, array), tensor.dtype)
 
 
 @functools.cache
