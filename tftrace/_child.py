@@ -5,13 +5,15 @@ Both ends of the pickles here are tftrace's own, within one call. Nothing that i
 """
 
 import contextlib
+import math
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
 import threading
-from typing import IO, Callable, Optional, TypeVar
+from pathlib import Path
+from typing import IO, Callable, NamedTuple, Optional, TypeVar
 
 T = TypeVar("T")
 # `-c` puts the working folder first on the path, where a file of the user's could hide a module.
@@ -92,18 +94,50 @@ class Child:
         return last_line(self._printed.read())
 
 
+class Crashes(NamedTuple):
+    """Tells a child which pieces of its work have killed earlier processes, and lets it say which one it is at."""
+
+    fatal: frozenset[str]
+    note: Path
+
+    def begin(self, piece: str) -> None:
+        self.note.write_text(piece, encoding="utf-8")
+
+
+def past_crashes(attempt: Callable[[Crashes], T], most: float = math.inf) -> T:
+    """Repeats an attempt whose child has died, which is then to leave out the piece that it had begun.
+
+    ChildDied passes through if the child had begun no piece, or `most` pieces have been left out already.
+    """
+    with tempfile.TemporaryDirectory(prefix="tftrace-") as folder:
+        crashes = Crashes(frozenset(), Path(folder, "running"))
+        while True:
+            crashes.begin("")
+            try:
+                return attempt(crashes)
+            except ChildDied:
+                piece = crashes.note.read_text(encoding="utf-8")
+                if not piece or len(crashes.fatal) >= most:
+                    raise
+                crashes = crashes._replace(fatal=crashes.fatal | {piece})
+
+
 def environment() -> dict[str, str]:
-    """For a new process that finds the same packages as this one, and takes only the GPU memory that it needs."""
+    """Returns the environment for a new process.
+
+    That process finds the same packages as this one, and takes only the GPU memory that it needs.
+    """
     folders = [os.path.abspath(folder) for folder in sys.path]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(folders), "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 
 
 def last_line(output: bytes) -> str:
+    """Returns the last line that a process wrote."""
     return output.decode(errors="replace").strip().rpartition("\n")[2][:_LONGEST_LAST_WORDS]
 
 
 def serve() -> None:
-    """The child's side: answers each request until the parent has gone."""
+    """Answers each request in the child, until the parent has gone."""
     # Whatever is printed from here on, by native code too, must not end up among the answers.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

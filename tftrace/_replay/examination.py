@@ -9,12 +9,6 @@ from tftrace._compat import replaying
 from tftrace._log.events import Event
 from tftrace._log.evidence import Agreement, Obstacle, Replayed
 from tftrace._replay.compiler_check import CompilerCheck
-from tftrace._replay.engine import comparison
-from tftrace._replay.engine.comparison import Mismatch, stop_for
-from tftrace._replay.engine.outcome import Outcome
-from tftrace._replay.engine.prepared_call import PreparedCall
-from tftrace._replay.engine.replayer import TOO_LARGE_TO_RETRACE, Replayer
-from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments import (
     control_flow,
     frozen_value,
@@ -22,16 +16,20 @@ from tftrace._replay.experiments import (
     mode_dependent_path,
     non_finite,
     pruned_op,
-    python_value,
+    python_mismatch,
     random_seed,
     stale_state,
-    unexplained,
     wrong_gradient,
     xla,
 )
-from tftrace._replay.experiments.new_traces import NewTraces
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter
+from tftrace._replay.experiments.stale_state import NewTraces
+from tftrace._replay.limits import Stop
+from tftrace._replay.outcomes.comparison import Mismatch, stop_for
+from tftrace._replay.outcomes.outcome import Outcome
+from tftrace._replay.running.prepared_call import PreparedCall
+from tftrace._replay.running.replayer import TOO_LARGE_TO_RETRACE, Replayer
 from tftrace._state import impure, places
 from tftrace._state.places import Owner
 from tftrace._state.source import syntax
@@ -48,20 +46,20 @@ _WHY_PYTHON_DIFFERS: tuple[Callable[[PythonMismatch], bool], ...] = (
     mode_dependent_path.uncaught_in_graph,
     control_flow.unstaged_statement,
     mode_dependent_path.forced_branch,
-    python_value.first_other_value,
-    python_value.array_changed_in_place,
+    mode_dependent_path.first_other_value,
+    mode_dependent_path.array_changed_in_place,
     control_flow.nearest_statement,
     mode_dependent_path.nearest_branch,
     random_seed.different_random_ops,
     mode_dependent_path.other_value,
-    unexplained.in_python,
+    python_mismatch.unexplained,
 )
 # Those that can be tried on a new trace, beside a cause that keeps eager code from agreeing with the graph that ran.
 _WHY_A_NEW_TRACE_DIFFERS: tuple[Callable[[PythonMismatch], bool], ...] = (
     mode_dependent_path.lost_attribute,
     pruned_op.discarded_write,
     mode_dependent_path.forced_branch,
-    python_value.first_other_value,
+    mode_dependent_path.first_other_value,
 )
 # Calls that were only sampled are replayed for this many ops of the trace, or this share of the time budget.
 _SAMPLE_OPS = 12_000
@@ -71,7 +69,10 @@ _NOT_EAGERLY = "it cannot run eagerly: it"
 
 
 class Examination:
-    """Lives for one explanation. Every trace gets its `begin` before any gets its `go_on`."""
+    """Takes one trace through every experiment, for one explanation.
+
+    Every trace gets its `begin` before any gets its `go_on`.
+    """
 
     def __init__(
         self, replayer: Replayer, recorded: Recorded, events: list[Event], emit: Callable[[Event], None]
@@ -92,10 +93,15 @@ class Examination:
         self.spoiling: list[Witness] = []
 
     def begin(self) -> None:
-        """The first call, and every suspect. One cause that is found does not end the search for another."""
+        """Examines the first call, and tests every suspect.
+
+        One cause that is found does not end the search for another.
+        """
         call, eager = self._replayer.first_eager_run(self._first)
-        self._examine_first(call, eager)
-        self._replayer.release(call)
+        try:
+            self._examine_first(call, eager)
+        finally:
+            self._replayer.release(call)
 
     def _examine_first(self, call: PreparedCall, eager: Outcome) -> None:
         replayer, reporter = self._replayer, self._reporter
@@ -126,11 +132,14 @@ class Examination:
         self._first_call_agreed = self._compare(call, eager, graph)
         if self._first_call_agreed:
             random_seed.repeated_draws(replayer, reporter, call, graph, self._recorded, self._events)
-            wrong_gradient.in_call(replayer, reporter, call, eager)
+            wrong_gradient.in_call(replayer, reporter, call, eager, graph)
             xla.weights_drawn_in_graph(replayer, reporter, call, eager, graph)
 
     def _compare_with_a_new_trace(self, call: PreparedCall) -> None:
-        """A trace that is made now gets the draws and the state that an eager run gets, so any other cause shows."""
+        """Holds eager code against a new trace.
+
+        A trace that is made now gets the draws and the state that an eager run gets, so any other cause shows.
+        """
         trace = self._trace
         # No trace gets the time that an eager run gets, or a draw for each pass of a tensor loop.
         is_unshared = any(each.source == impure.CLOCK or each.spot[:2] in trace.loops for each in trace.impurities)
@@ -142,31 +151,36 @@ class Examination:
         replayer = self._replayer.for_a_new_trace(call)
         if replayer is None:
             return
-        call = replayer.prepare(replayer.trace.witnesses[0])
-        eager, graph = replayer.eager(call), replayer.interpreted(call)
+        call = replayer.prepare(replayer.trace.witnesses[0], keeps_runs=True)
+        eager, graph = replayer.known_eager(call), replayer.known_interpreted(call)
         reference = replayer.reference(call, graph)
         if not eager.stop and not graph.stop and (found := reference.mismatches(eager)):
             mismatch = PythonMismatch(replayer, self._reporter, call, reference, found)
             any(experiment(mismatch) for experiment in _WHY_A_NEW_TRACE_DIFFERS)
 
     def _calls_for_writes(self, eager: Outcome) -> list[Witness]:
-        """A write may depend on the input, so it is tried on further calls, unless that is both dear and unlikely."""
+        """Picks the further calls on which a write is tried.
+
+        A write may depend on the input, so it is tried on further calls, unless that is both dear and unlikely.
+        """
         writes = self._trace.writes
         is_worth_it = any(write.access.under for write in writes) or eager.ops.count <= _OPS_OF_A_CHEAP_CALL
         return [*self._later[:6], *self._later[-1:]] if writes and is_worth_it else []
 
     def go_on(self) -> None:
-        """Later calls: a fault may need a particular input."""
+        """Examines the later calls, since a fault may need a particular input."""
         if not self._first_call_agreed:
             return
-        deadline = time.monotonic() + self._replayer.sandbox.seconds * _SAMPLE_SHARE_OF_TIME
+        deadline = time.monotonic() + self._replayer.sandbox.deadline.seconds * _SAMPLE_SHARE_OF_TIME
         for witness in self._later:
             has_had_enough = self._replayer.ops_run - self._ops_before > _SAMPLE_OPS or time.monotonic() > deadline
             if witness.reason is Reason.SAMPLE and has_had_enough:
                 continue
-            call = self._replayer.prepare(witness)
-            agrees = self._examine_later(call)
-            self._replayer.release(call)
+            call = self._replayer.prepare(witness, keeps_runs=True)
+            try:
+                agrees = self._examine_later(call)
+            finally:
+                self._replayer.release(call)
             if not agrees:
                 break
         self._compilers.release()
@@ -174,13 +188,16 @@ class Examination:
             stale_state.unseen_constant(self._replayer, self._new_traces, self._reporter)
 
     def _examine_later(self, call: PreparedCall) -> bool:
-        eager = None if self._needs_a_graph else self._replayer.eager(call)
+        eager = None if self._needs_a_graph else self._replayer.known_eager(call)
         if eager is not None and self._was_stopped(call, eager):
             return False
         return self._compare(call, eager, self._interpreted(call))
 
     def _was_stopped(self, call: PreparedCall, eager: Outcome) -> bool:
-        """What a stopped run was about to do may itself be the divergence."""
+        """Reports an eager run that was stopped, and says whether it was.
+
+        What a stopped run was about to do may itself be the divergence.
+        """
         stop = eager.stop
         if stop is None:
             return False
@@ -193,7 +210,7 @@ class Examination:
         if call.witness.variables is None:
             reason = "its variables did not fit the memory budget, so both modes ran from today's values"
             self._reporter.leave_out(Obstacle.SAMPLED, reason)
-        graph = self._replayer.interpreted(call)
+        graph = self._replayer.known_interpreted(call)
         if graph.stop:
             raise graph.stop
         if graph.error and not isinstance(graph.error, tf.errors.OpError):
@@ -212,7 +229,10 @@ class Examination:
         self._reporter.leave_out(Obstacle.SAMPLED, reason, places.user_spot(loops.spots) if loops else None)
 
     def _leave_out_eager(self, eager: Outcome) -> None:
-        """Code that uses `tf.gradients` has no eager mode to differ from. Any other error may be the replay's own."""
+        """Reports why the function was not compared with eager code.
+
+        Code that uses `tf.gradients` has no eager mode to differ from. Any other error may be the replay's own.
+        """
         assert eager.error is not None
         spot = places.user_spot(places.traceback_spots(eager.error.__traceback__))
         if replaying.raised_for_graph_gradients(eager.error):
@@ -227,7 +247,7 @@ class Examination:
             self._reporter.leave_out(Obstacle.STOPPED, stop.reason, spot, stop.detail)
 
     def _compare(self, call: PreparedCall, eager: Optional[Outcome], graph: Outcome) -> bool:
-        """Whether eager code, if it can run, and the compiled graph agree with the interpreted one."""
+        """Says whether eager code, if it can run, and the compiled graph agree with the interpreted one."""
         replayer, rounding = self._replayer, []
         if eager is not None:
             _require_comparable(call, eager, graph)
@@ -239,7 +259,7 @@ class Examination:
                     self._compilers.check(call, graph)
                 self._note(call, Agreement.DIFFERS)
                 return False
-            rounding = comparison.mismatches(eager, graph, replayer.variable_names)
+            rounding = reference.inexact(eager)
         if call.witness.reason is Reason.EXHAUSTED:
             self._note(call, Agreement.SAME, graph)
             return True
@@ -288,7 +308,10 @@ def _require_comparable(call: PreparedCall, eager: Outcome, graph: Outcome) -> N
 
 
 def _needs_a_graph(error: BaseException) -> bool:
-    """Neither a failed op nor a check of the user's own: code such as `tf.gradients` or `tensor.op`."""
+    """Says whether the error comes from code such as `tf.gradients` or `tensor.op`.
+
+    A failed op does not count, nor does a check of the user's own.
+    """
     file, line, _ = places.traceback_spots(error.__traceback__)[0]
     is_own_check = places.owner_of(file) is Owner.USER and syntax.raises(file, line)
     return not isinstance(error, tf.errors.OpError) and not is_own_check

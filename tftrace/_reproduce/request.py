@@ -1,28 +1,26 @@
 """Takes a finding to a script that has been run: from a live recording, or from the calls saved with a log."""
 
 import math
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Optional
 
-from tftrace._child import Child, ChildDied, ChildTimedOut
+from tftrace._child import Child, ChildDied, ChildTimedOut, Crashes, past_crashes
 from tftrace._compat import devices
 from tftrace._log.disk.call_file import Compilers
 from tftrace._log.events import Event, Occasion, SavedCall, Trace
 from tftrace._log.evidence import Evidence
-from tftrace._replay.engine.sandbox import Sandbox
-from tftrace._replay.engine.stops import OutOfTime, Stop
+from tftrace._replay.limits import OutOfTime, Stop
+from tftrace._replay.sandbox.sandbox import Sandbox
 from tftrace._replay.saved import loading
 from tftrace._replay.saved.graphs import ForbiddenOp
 from tftrace._replay.saved.loading import Loaded
 from tftrace._replay.saved.session import saved_calls
 from tftrace._reproduce import minimizer, script
 from tftrace._reproduce.cases import cases_for
-from tftrace._reproduce.fixed_forms import fixed_form
 from tftrace._reproduce.minimizer import Task
-from tftrace._reproduce.script import Body, NoScript
+from tftrace._reproduce.script import NoScript, ScriptBody, fixed_form
 from tftrace._witness.recorded import Recorded
 
 # A third of this is for the log of the call's ops, which must hold their tensors whole.
@@ -33,6 +31,7 @@ _GRACE_SECONDS = 60
 
 
 def from_recording(recorded: Recorded, evidence: Evidence, seconds: float) -> str:
+    """Returns a script for a finding of a live recording."""
     return _script([Loaded(recorded, Compilers(*devices.settings()))], evidence, seconds)
 
 
@@ -68,11 +67,11 @@ def _files_for(log: Optional[Path], events: list[Event], evidence: Evidence) -> 
 
 
 def _script(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> str:
-    """Raises ValueError."""
+    """Makes a script and checks it, or raises ValueError."""
     try:
         body, settings = fixed_form(evidence.cause), Compilers()
         if body is None:
-            task = task_for(sources, evidence, seconds)
+            task = _task_for(sources, evidence, seconds)
             body, settings = _minimized(task), task.settings
         text = script.text_of(body, evidence.location, settings)
         script.check_in_fresh_process(text, body.needs_a_graph)
@@ -81,7 +80,8 @@ def _script(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> st
     return text
 
 
-def task_for(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> Task:
+def _task_for(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> Task:
+    """Replays the finding's call, and returns the cases that the minimizer is to try."""
     deadline = time.time() + seconds
     for recorded, settings in sources:
         sandbox = Sandbox(deadline - time.time(), max(recorded.memory_bytes, _LEAST_MEMORY_BYTES))
@@ -97,15 +97,15 @@ def task_for(sources: Iterable[Loaded], evidence: Evidence, seconds: float) -> T
     raise NoScript("its call is no longer kept, or its op works on a variable or a table and cannot stand alone")
 
 
-def _minimized(task: Task) -> Body:
-    with tempfile.TemporaryDirectory(prefix="tftrace-") as folder, Child() as child:
-        trial = Path(folder, "trial")
-        while True:
-            try:
-                return child.call(max(0, task.deadline - time.time()) + _GRACE_SECONDS, minimizer.minimize, task, trial)
-            except ChildTimedOut:
-                raise NoScript("the time budget ran out") from None
-            except ChildDied as death:
-                if not trial.exists() or len(task.fatal_trials) >= _MOST_CRASHES:
-                    raise NoScript(f"the process that cuts it down failed: {death}") from None
-                task = task._replace(fatal_trials=task.fatal_trials | {int(trial.read_text())})
+def _minimized(task: Task) -> ScriptBody:
+    def attempt(crashes: Crashes) -> ScriptBody:
+        try:
+            return child.call(max(0, task.deadline - time.time()) + _GRACE_SECONDS, minimizer.minimize, task, crashes)
+        except ChildTimedOut:
+            raise NoScript("the time budget ran out") from None
+
+    try:
+        with Child() as child:
+            return past_crashes(attempt, _MOST_CRASHES)
+    except ChildDied as death:
+        raise NoScript(f"the process that cuts it down failed: {death}") from None

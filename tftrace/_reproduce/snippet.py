@@ -1,4 +1,4 @@
-"""A few ops in a straight line, with the values that they start from."""
+"""Holds a few ops in a straight line with the values that they start from, and runs them as a script would."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import NamedTuple, Optional, Union
 import numpy as np
 import tensorflow as tf
 
+from tftrace._compat import replaying
 from tftrace._compat.aliases import DType, Tensor, TensorKey
 
 # One tensor, or a list of them.
@@ -15,7 +16,7 @@ Operand = Union[TensorKey, tuple[TensorKey, ...]]
 _LONGEST_SHAPE = 8
 
 
-class Step(NamedTuple):
+class SnippetStep(NamedTuple):
     """A call of `tf.raw_ops`."""
 
     op: str
@@ -48,7 +49,7 @@ class Leaf(NamedTuple):
 
     @property
     def is_part_of_the_code(self) -> bool:
-        """Such as an axis, or an epsilon."""
+        """Says whether the value is a setting, such as an axis or an epsilon."""
         return self.is_constant and (self.array.ndim == 0 or self.may_be_a_shape)
 
     @property
@@ -63,13 +64,13 @@ class Leaf(NamedTuple):
 class Snippet:
     """A function of its leaves that are not constant."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[SnippetStep, ...]
     leaves: Mapping[TensorKey, Leaf]
     # None where the function runs the anchor and returns nothing.
     result: Optional[TensorKey]
 
     @property
-    def anchor(self) -> Optional[Step]:
+    def anchor(self) -> Optional[SnippetStep]:
         return next((step for step in self.steps if step.is_anchor), None)
 
     @property
@@ -93,15 +94,14 @@ class Snippet:
         values.update((key, leaf.tensor()) for key, leaf in self.leaves.items() if leaf.is_constant)
         for step in self.steps:
             given = tf.nest.map_structure(values.__getitem__, dict(step.operands))
-            made = getattr(tf.raw_ops, step.op)(**given, **step.attrs)
-            values.update(zip(step.outputs, tf.nest.flatten(made)))
+            values.update(zip(step.outputs, replaying.call_raw_op(step.op, {**given, **step.attrs})))
 
     def with_leaves(self, leaves: Mapping[TensorKey, Leaf]) -> "Snippet":
-        """A leaf takes the place of the step that made its value."""
+        """Returns the snippet with these leaves in place of the steps that made their values."""
         return dataclasses.replace(self, leaves={**self.leaves, **leaves}).pruned()
 
     def pruned(self) -> "Snippet":
-        """Without the steps and the leaves that the result does not need."""
+        """Returns the snippet without the steps and the leaves that the result does not need."""
         needed: set[TensorKey] = set() if self.result is None else {self.result}
         kept = []
         for step in reversed(self.steps):
@@ -113,10 +113,10 @@ class Snippet:
         return Snippet(tuple(reversed(kept)), leaves, self.result)
 
 
-def _makes_any(step: Step, keys: Iterable[TensorKey]) -> bool:
+def _makes_any(step: SnippetStep, keys: Iterable[TensorKey]) -> bool:
     return not set(step.outputs).isdisjoint(keys)
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Only such a tensor can be a leaf."""
+    """Says whether a tensor is neither a handle nor a variant. Only such a tensor can be a leaf."""
     return tensor.dtype not in (tf.resource, tf.variant)

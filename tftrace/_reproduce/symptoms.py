@@ -1,4 +1,4 @@
-"""What a snippet must go on doing while it is cut down, and the lines with which a script shows that."""
+"""Tests whether a snippet still shows its fault, and writes the lines with which a script shows it."""
 
 import contextlib
 from collections.abc import Hashable
@@ -10,12 +10,12 @@ import tensorflow as tf
 
 from tftrace._compat import tensors
 from tftrace._compat.aliases import Tensor, TensorKey
-from tftrace._replay.engine.arrays import EPSILON, distance, not_finite, widened
-from tftrace._replay.engine.slopes import slope_mismatch
+from tftrace._replay.arrays import EPSILON, distance, not_finite, widened
+from tftrace._replay.experiments.wrong_gradient import slope_mismatch
 from tftrace._reproduce.snippet import Snippet
 
 
-class Symptom(Protocol):
+class FaultSign(Protocol):
     """One way of going wrong."""
 
     # The first line of the script.
@@ -27,14 +27,17 @@ class Symptom(Protocol):
     def needs_a_graph(self) -> bool: ...
 
     def seen_in(self, snippet: Snippet) -> Hashable:
-        """None if the snippet behaves. Otherwise a mark, which another fault in the same ops would seldom have."""
+        """Returns None if the snippet behaves.
+
+        Otherwise it returns a mark, which another fault in the same ops would seldom have.
+        """
 
     def check(self, snippet: Snippet) -> str:
-        """The end of the script. It uses `compute` and `inputs`, and exits."""
+        """Returns the end of the script. It uses `compute` and `inputs`, and exits."""
 
 
 def eager_values(snippet: Snippet) -> dict[TensorKey, Tensor]:
-    """As far as the steps get without an error."""
+    """Runs the snippet eagerly, and returns its values as far as the steps get without an error."""
     values: dict[TensorKey, Tensor] = {}
     with contextlib.suppress(tf.errors.OpError):
         snippet.run(snippet.arguments(), values)
@@ -64,7 +67,7 @@ class Compiled(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OtherValue:
+class DifferentValue:
     """The graph returns another value than eager code does."""
 
     compiled: Compiled
@@ -112,6 +115,7 @@ class OtherValue:
 
 
 def ending_check(compiled: Compiled) -> str:
+    """Returns the end of a script that compares whether each mode raises."""
     return f"""
 def ending(function):
     try:
@@ -130,7 +134,7 @@ raise SystemExit(0 if eager == graph else 1)"""
 
 
 @dataclass(frozen=True)
-class OtherEnding:
+class DifferentEnding:
     """The anchor raises in one mode only."""
 
     compiled: Compiled
@@ -225,7 +229,7 @@ raise SystemExit(0 if all(np.isfinite(g).all() for g in gradients) else 1)"""
 
 
 @dataclass(frozen=True)
-class WrongSlope:
+class GradientOffSlope:
     """The gradient that an op gives for its first input is not the slope of its value."""
 
     title = "For these inputs, the gradient of this op is not the slope of its value."

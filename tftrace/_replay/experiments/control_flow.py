@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 from tftrace._log import causes
 from tftrace._log.evidence import Basis, Rule
-from tftrace._replay.engine import branches
-from tftrace._replay.engine.outcome import Role
-from tftrace._replay.engine.unstaging import Unstaging, own_spot
-from tftrace._replay.experiments.candidates import one_by_one_then_together
-from tftrace._replay.experiments.python_mismatch import PythonMismatch
+from tftrace._replay.experiments.python_mismatch import PythonMismatch, one_by_one_then_together
+from tftrace._replay.outcomes import branches
+from tftrace._replay.outcomes.outcome import ResultRole
+from tftrace._replay.running.unstaging import Unstaging, own_spot
 from tftrace._state import places
 from tftrace._state.places import Spot
 from tftrace._state.source import syntax
 
 
 def unstaged_statement(mismatch: PythonMismatch) -> bool:
+    """Traces again with each tensor loop or branch left to Python, and reports the one that ends the difference."""
     if not mismatch.is_reproduced:
         return False
     replayer, turns = mismatch.replayer, mismatch.graph.graph_path.turns
@@ -47,9 +47,9 @@ def nearest_statement(mismatch: PythonMismatch) -> bool:
 
 
 def _nearest_first(mismatch: PythonMismatch) -> list[Spot]:
-    """First those at or above the first op that differs, going up."""
+    """Lists the tensor loops and branches, beginning at the first op that differs and going up."""
     at = mismatch.op_location
-    above = [spot for spot in mismatch.staged if at and spot[0] == at.file and spot[1] <= at.line]
+    above = [(file, line, name) for file, line, name in mismatch.staged if at and file == at.file and line <= at.line]
     return list(dict.fromkeys([*sorted(above, reverse=True), *mismatch.staged]))
 
 
@@ -71,11 +71,11 @@ def _loses_gradients_in_a_dataset_loop(mismatch: PythonMismatch, statement: Spot
     loops = [own_spot(turn.stack()) for turn in mismatch.graph.graph_path.turns if turn.elements is not None]
     roles = {each.role for each in mismatch.mismatches}
     is_over_a_dataset = any(spot is not None and spot[:2] == statement[:2] for spot in loops)
-    return is_over_a_dataset and Role.GRADIENT in roles and Role.LOSS not in roles
+    return is_over_a_dataset and ResultRole.GRADIENT in roles and ResultRole.LOSS not in roles
 
 
 def _zeros_for_none(mismatch: PythonMismatch) -> tuple[str, ...]:
-    """The sources whose gradient is None eagerly and a tensor in the graph."""
+    """Returns the sources whose gradient is None eagerly and a tensor in the graph."""
     in_graph = mismatch.graph.results
     missing = {name: result for name, result in mismatch.eager.results.items() if result.array is None}
     return tuple(result.of for name, result in missing.items() if name in in_graph and in_graph[name].array is not None)

@@ -9,14 +9,14 @@ from tftrace._log.causes import Cause
 from tftrace._log.events import Location
 from tftrace._log.evidence import Difference, Observation, Obstacle
 from tftrace._log.kinds import Kind
-from tftrace._replay.engine.comparison import Mismatch
-from tftrace._replay.engine.executors import EagerPython
-from tftrace._replay.engine.outcome import Outcome
-from tftrace._replay.engine.prepared_call import PreparedCall
-from tftrace._replay.engine.replayer import Replayer
-from tftrace._replay.engine.stops import Stop
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter, shown
+from tftrace._replay.limits import Stop
+from tftrace._replay.outcomes.comparison import Mismatch
+from tftrace._replay.outcomes.outcome import Outcome
+from tftrace._replay.running.executors import EagerPython
+from tftrace._replay.running.prepared_call import PreparedCall
+from tftrace._replay.running.replayer import Replayer
 from tftrace._state import impure, places
 from tftrace._state.observer import ImpureCall
 from tftrace._state.places import Spot
@@ -27,7 +27,10 @@ _LATER_SECONDS = 4321.7
 
 
 def impure_calls(replayer: Replayer, reporter: Reporter, call: PreparedCall, first: Outcome) -> bool:
-    """Whether eager runs differ among themselves, so that none of them can be compared with the graph."""
+    """Reports a call that makes eager runs differ among themselves, and says whether they do.
+
+    None of them can then be compared with the graph.
+    """
     trace = replayer.trace
     candidates = {(item.text, item.spot): item for item in trace.impurities}
     candidates.update(first.python.observer.impurities)
@@ -82,7 +85,7 @@ def _in_further_runs(replayer: Replayer, call: PreparedCall, first: Outcome, ite
 
 
 def advanced_iterator(replayer: Replayer, reporter: Reporter, call: PreparedCall, stop: Stop) -> None:
-    """Eager code was stopped before it advanced an iterator. If the graph runs without, that is the divergence."""
+    """Reports an iterator that eager code was about to advance when it was stopped, if the graph runs without it."""
     trace = replayer.trace
     if stop.source != impure.ITERATOR or stop.spot is None:
         return
@@ -91,7 +94,7 @@ def advanced_iterator(replayer: Replayer, reporter: Reporter, call: PreparedCall
 
 
 def unseen_impurity(mismatch: PythonMismatch) -> bool:
-    """A new trace differs from the old one, and so does each eager run from the last."""
+    """Reports a frozen value where a new trace differs from the old one, and each eager run from the last."""
     replayer, call = mismatch.replayer, mismatch.call
     if mismatch.retraced is None or mismatch.is_reproduced:
         return False

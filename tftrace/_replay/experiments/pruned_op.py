@@ -4,14 +4,13 @@ from tftrace._compat import python_calls
 from tftrace._graphs import library
 from tftrace._log import causes
 from tftrace._log.evidence import Basis, Observation, Rule
-from tftrace._replay.engine.outcome import Outcome
-from tftrace._replay.engine.prepared_call import PreparedCall
-from tftrace._replay.engine.stops import Stop
-from tftrace._replay.engine.unstaging import array_writes_left_out, own_spot
-from tftrace._replay.experiments.candidates import one_by_one_then_together
 from tftrace._replay.experiments.compiler_mismatch import CompiledRuns, CompilerMismatch
-from tftrace._replay.experiments.python_mismatch import PythonMismatch
+from tftrace._replay.experiments.python_mismatch import PythonMismatch, one_by_one_then_together
 from tftrace._replay.experiments.reporter import Reporter
+from tftrace._replay.limits import Stop
+from tftrace._replay.outcomes.outcome import Outcome
+from tftrace._replay.running.prepared_call import PreparedCall
+from tftrace._replay.running.unstaging import array_writes_left_out, own_spot
 from tftrace._state import places
 from tftrace._state.source import syntax
 
@@ -19,6 +18,7 @@ _ARRAY_WRITES = ("TensorListSetItem", "TensorListScatter")
 
 
 def skipped_error(mismatch: CompilerMismatch) -> bool:
+    """Reports an op that raises in the interpreter, and that the real graph leaves out."""
     failed = mismatch.failed_op
     if not mismatch.is_error or failed is None:
         return False
@@ -27,7 +27,10 @@ def skipped_error(mismatch: CompilerMismatch) -> bool:
 
 
 def discarded_write(mismatch: PythonMismatch) -> bool:
-    """An eager TensorArray is changed in place. In a graph, `write` only returns a changed one."""
+    """Reports a write to a TensorArray whose result is thrown away.
+
+    An eager TensorArray is changed in place. In a graph, `write` only returns a changed one.
+    """
     replayer, call = mismatch.replayer, mismatch.call
     source = replayer.graph_of(call).program.source
     unused = [
@@ -48,7 +51,10 @@ def discarded_write(mismatch: PythonMismatch) -> bool:
 
 
 def skipped_python(runs: CompiledRuns, reporter: Reporter, call: PreparedCall, interpreted: Outcome) -> None:
-    """A Python call whose result nothing uses was there for its effect, so no result can show that it is gone."""
+    """Reports the Python calls that the real graph leaves out.
+
+    A Python call whose result nothing uses was there for its effect, so no result can show that it is gone.
+    """
     source = runs.replayer.graph_of(call).program.source
     for function, name in interpreted.graph_path.unrepeatable:
         definition = source.definition(function)

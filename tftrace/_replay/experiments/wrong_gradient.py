@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple, Optional
+from typing import Callable, NamedTuple, Optional, Union
 
 import numpy as np
 import tensorflow as tf
@@ -15,17 +15,16 @@ from tftrace._graphs.eager_program import EagerOp
 from tftrace._log import causes
 from tftrace._log.events import Location
 from tftrace._log.evidence import Observation
-from tftrace._replay.engine.arrays import distance, widened
-from tftrace._replay.engine.draws import Reseeding
-from tftrace._replay.engine.op_log import rerunnable
-from tftrace._replay.engine.op_runner import RunOptions
-from tftrace._replay.engine.outcome import Outcome
-from tftrace._replay.engine.prepared_call import PreparedCall
-from tftrace._replay.engine.replayer import Replayer
-from tftrace._replay.engine.sandbox import Sandbox
-from tftrace._replay.engine.scope import Scope
-from tftrace._replay.engine.slopes import PRECISIONS, Slopes, slope_mismatch
+from tftrace._replay.arrays import distance, widened
 from tftrace._replay.experiments.reporter import Reporter, on_real_input
+from tftrace._replay.ops.draws import Reseeding
+from tftrace._replay.ops.kernels import TENSOR_FLOAT_EPSILON
+from tftrace._replay.ops.runner import RunOptions, rerunnable
+from tftrace._replay.outcomes.outcome import Outcome
+from tftrace._replay.running.prepared_call import PreparedCall
+from tftrace._replay.running.replayer import Replayer
+from tftrace._replay.running.scope import Scope
+from tftrace._replay.sandbox.sandbox import Sandbox
 from tftrace._state import places
 from tftrace._witness.gradients import CustomGradient
 from tftrace._witness.recorded import Recorded
@@ -45,18 +44,64 @@ class WrongGradient(NamedTuple):
     related: tuple[Location, ...] = ()
 
 
-def in_call(replayer: Replayer, reporter: Reporter, call: PreparedCall, eager: Outcome) -> None:
+class Precision(NamedTuple):
+    """How finely a slope can be measured in one dtype."""
+
+    # Relative to the size of the input.
+    step: float
+    # The disagreement that counts.
+    tolerance: float
+
+
+PRECISIONS = {"float64": Precision(1e-6, 1e-3), "float32": Precision(3e-3, 3e-2)}
+_TENSOR_FLOAT = Precision(5e-2, 6e-2)
+
+
+class Slopes(NamedTuple):
+    """Holds what the tape says and what finite differences measure, along one direction."""
+
+    stated: float
+    measured: float
+
+
+def in_call(replayer: Replayer, reporter: Reporter, call: PreparedCall, eager: Outcome, graph: Outcome) -> None:
+    """Checks the custom gradients and the fused ops of a call in which eager code agrees with the graph."""
     if eager.loss is None:
         return
-    with replayer.scope(call) as scope:
-        found = _custom_gradients(replayer.sandbox, scope, eager.custom_gradients.values())
-    if any(map(_computes_own_gradient, eager.ops.types)):
+    found = []
+    if eager.custom_gradients:
+        with replayer.scope(call) as scope:
+            found = _custom_gradients(replayer.sandbox, scope, eager.custom_gradients.values())
+    if _may_misuse_a_fused_op(replayer, call, eager, graph):
         found += fused_ops_in(replayer.eager(call, log=True))
     _report(reporter, call, found)
 
 
+def _may_misuse_a_fused_op(replayer: Replayer, call: PreparedCall, eager: Outcome, graph: Outcome) -> bool:
+    """Says whether the fused ops need a logged eager run.
+
+    Where the graph has the same fused ops, they are tried there first, since it runs without any Python.
+    """
+    fused = set(filter(_computes_own_gradient, eager.ops.types))
+    if not fused:
+        return False
+    if graph.loss is None or not fused <= graph.ops.types:
+        return True
+    logged = replayer.interpreted(call, log=True)
+    losses = [] if logged.loss is None or logged.loss.key is None else [logged.loss.key]
+    by_line = {(op.type, op.location): op for op in logged.flow.ancestors(losses) if op.type in fused}
+    if {op_type for op_type, _ in by_line} != fused:
+        return True
+    for op in map(rerunnable, by_line.values()):
+        # A graph may hand the op's value on in a way that a tape cannot follow, as through a variable.
+        weights = None if op is None else _upstream(logged.flow, op, losses)
+        if op is None or weights is None or _check_op(op, weights):
+            return True
+    return False
+
+
 def in_graph(replayer: Replayer, reporter: Reporter, call: PreparedCall, graph: Outcome) -> None:
-    """For a call without its Python, and so without its custom gradients."""
+    """Checks the fused ops of a call that has no Python, and so no custom gradients."""
     if graph.loss is not None and any(map(_computes_own_gradient, graph.ops.types)):
         _report(reporter, call, fused_ops_in(replayer.interpreted(call, log=True)))
 
@@ -68,6 +113,7 @@ def _report(reporter: Reporter, call: PreparedCall, found: list[WrongGradient]) 
 
 
 def in_eager_code(sandbox: Sandbox, reporter: Reporter, recorded: Recorded) -> None:
+    """Checks the custom gradients and the fused ops of the first eager steps."""
     with Scope(sandbox).entered() as scope:
         found = _custom_gradients(sandbox, scope, recorded.custom_gradients)
     for step in recorded.first_eager_steps:
@@ -84,7 +130,10 @@ def _custom_gradients(sandbox: Sandbox, scope: Scope, customs: Collection[Custom
 
 
 def _check_recomputed(scope: Scope, custom: CustomGradient) -> Optional[WrongGradient]:
-    """The backward pass runs the block again, and takes it for granted that this gives the same."""
+    """Reports a recomputed block that gives another result each time.
+
+    The backward pass runs the block again, and takes it for granted that this gives the same.
+    """
 
     def run_twice() -> list[np.ndarray]:
         return [tensors.host_view(_as_one(custom.function(*custom.args, **custom.kwargs))) for _ in range(2)]
@@ -136,7 +185,7 @@ def _widened(value: Nest) -> Nest:
 
 
 def _check_variables(custom: CustomGradient, coarse: bool) -> Iterator[Optional[Slopes]]:
-    """A custom gradient also answers for the variables that its function reads."""
+    """Checks a custom gradient for the variables that its function reads."""
     function = tf.custom_gradient(custom.function)
 
     def value(variable: Variable, point: Tensor) -> Tensor:
@@ -156,7 +205,9 @@ def _check_variables(custom: CustomGradient, coarse: bool) -> Iterator[Optional[
 def _as_one(outputs: Nest) -> Tensor:
     first, *rest = tf.nest.flatten(outputs)
     alike = [output for output in rest if output.dtype == first.dtype]
-    return tf.concat([tf.reshape(output, [-1]) for output in (first, *alike)], 0) if alike else first
+    if not alike:
+        return first
+    return tf.concat([tf.reshape(output, [-1]) for output in (first, *alike)], 0)
 
 
 def _computes_own_gradient(op_type: str) -> bool:
@@ -165,11 +216,12 @@ def _computes_own_gradient(op_type: str) -> bool:
 
 
 def fused_ops_in(logged: Outcome) -> list[WrongGradient]:
+    """Checks the fused ops behind the loss of a logged run."""
     return [] if logged.loss is None or logged.loss.key is None else _fused_ops(logged.flow, [logged.loss.key])
 
 
 def _fused_ops(flow: Flow, losses: list[TensorKey]) -> list[WrongGradient]:
-    """Ops that compute their own gradient may assume things about their inputs."""
+    """Checks the ops that compute their own gradient, since they may assume things about their inputs."""
     fused = filter(None, (rerunnable(op) for op in flow.ancestors(losses) if _computes_own_gradient(op.type)))
     found = []
     for op in {(op.type, op.location): op for op in fused}.values():
@@ -186,7 +238,7 @@ def _check_op(op: EagerOp, weights: np.ndarray) -> Optional[Slopes]:
 
 
 def _upstream(flow: Flow, op: EagerOp, losses: list[TensorKey]) -> Optional[np.ndarray]:
-    """How much the loss depends on each element of the op's value: a row that is masked out does no harm."""
+    """Returns how much the loss depends on each element of the op's value. A row that is masked out does no harm."""
     on_the_way = set(flow.ancestors(losses))
     values = {op.outputs[0]: op.output_values[0]}
     with tf.GradientTape() as tape:
@@ -199,8 +251,57 @@ def _upstream(flow: Flow, op: EagerOp, losses: list[TensorKey]) -> Optional[np.n
 
 
 def _label_sums(op: EagerOp) -> Optional[causes.LabelSums]:
-    """None unless the op needs rows that sum to 1, and got others."""
+    """Returns the sums of the labels, if the op needs rows that sum to 1 and got others."""
     if op.type != "SoftmaxCrossEntropyWithLogits":
         return None
     sums = widened(tensors.host_view(op.input_values[1])).sum(axis=-1)
     return None if np.allclose(sums, 1, atol=1e-3) else causes.LabelSums(op.type, float(sums.min()), float(sums.max()))
+
+
+def slope_mismatch(
+    function: Callable[[Tensor], Tensor],
+    point: Tensor,
+    weights: Optional[np.ndarray] = None,
+    source: Union[Tensor, Variable, None] = None,
+    coarse_products: bool = False,
+) -> Optional[Slopes]:
+    """Returns both slopes if the function is smooth at the point and its gradient is not its measured slope.
+
+    `weights` say how much each element of the value counts. `source` is what to differentiate by, if not the point.
+    """
+    is_coarse = coarse_products and point.dtype == tf.float32
+    step, tolerance = _TENSOR_FLOAT if is_coarse else PRECISIONS[point.dtype.name]
+    generator = np.random.default_rng(0)
+    with tf.GradientTape() as tape:
+        tape.watch(point)
+        value = function(point)
+    if weights is None:
+        # Small, so that a gradient which clips what it is given is not mistaken for a wrong one.
+        weights = 1e-3 * generator.uniform(0.5, 1.5, value.shape)
+        # Passing a gradient on where the value is flat, as through a clip, is a straight-through estimator.
+        uneven = tf.cast(np.random.default_rng(1).uniform(0.5, 1, point.shape), point.dtype)
+        weights = weights * (function(point + step * (tf.abs(point) + 1) * uneven) != value).numpy()
+    gradient = tape.gradient(value, point if source is None else source, output_gradients=tf.cast(weights, value.dtype))
+    if gradient is None or np.array_equal(value, point):
+        # A gradient that is withheld, reversed or scaled around an identity is meant.
+        return None
+    stated = tensors.host_view(tf.convert_to_tensor(gradient)).astype(float)
+    at, middle = tensors.host_view(point).astype(float), tensors.host_view(value).astype(float)
+    size = step * np.maximum(np.abs(at), 1e-2 * np.abs(at).max(initial=0) or 1e-2)
+    for signs in (np.where(stated < 0, -1, 1), generator.choice([-1, 1], at.shape)):
+        direction = size * signs * generator.uniform(0.5, 1, at.shape)
+        below = tensors.host_view(function(tf.cast(at - direction, point.dtype)))
+        above = tensors.host_view(function(tf.cast(at + direction, point.dtype)))
+        left, right = np.sum((middle - below) * weights), np.sum((above - middle) * weights)
+        measured, claimed = (left + right) / 2, np.sum(stated * direction)
+        scale = max(np.sum(np.abs(stated * direction)), abs(measured))
+        rounding = 8 * np.finfo(below.dtype).eps * np.sum(np.abs(middle * weights))
+        if is_coarse:
+            # These errors are independent, and so mostly cancel in the sum.
+            rounding += 8 * TENSOR_FLOAT_EPSILON * np.linalg.norm(middle * weights)
+        # Unequal sides mean a kink.
+        kink = 2 * abs(left - right)
+        if measured and abs(measured - claimed) > tolerance * scale + kink + rounding:
+            length = np.linalg.norm(direction) * np.abs(weights).mean()
+            return Slopes(float(claimed / length), float(measured / length))
+    return None

@@ -1,4 +1,4 @@
-"""The whole steps that were kept of one training, ready to be run again."""
+"""Runs the whole steps that were kept of one training again, from their own state or from a changed one."""
 
 import functools
 import math
@@ -13,10 +13,10 @@ from tftrace._graphs.dataflow import carries_values
 from tftrace._log.comparison import KeptStep
 from tftrace._log.events import Event, Gradient
 from tftrace._log.health import Training
-from tftrace._replay.engine.draws import SharedDraws
-from tftrace._replay.engine.sandbox import Sandbox
-from tftrace._replay.engine.stops import Stop
+from tftrace._replay.limits import Stop
+from tftrace._replay.ops.draws import SharedDraws
 from tftrace._replay.same_step.step_run import RunnableStep, Setup, Sort, StepOp, StepResult, StepRun
+from tftrace._replay.sandbox.sandbox import Sandbox
 from tftrace._witness.calls import VariableValue
 from tftrace._witness.recorded import Steps
 
@@ -27,7 +27,10 @@ _FAITHFUL = 0.05
 
 
 class KeptSteps:
-    """Lives for one explanation. A step goes by the place of its gradient in the training."""
+    """Runs the kept steps of one training, for one explanation.
+
+    A step goes by the place of its gradient in the training.
+    """
 
     def __init__(self, sandbox: Sandbox, witnesses: Steps, events: list[Event], training: Training) -> None:
         self._sandbox, self._witnesses, self._events, self.training = sandbox, witnesses, events, training
@@ -49,7 +52,15 @@ class KeptSteps:
             raise Stop("no whole step of this training was kept")
         return sorted(self._ids)
 
+    @functools.cached_property
+    def last(self) -> "TrainingStep":
+        """Runs the last step once for all the checks that look at it."""
+        return self._run(self.indices[-1])
+
     def open(self, index: int) -> "TrainingStep":
+        return self.last if index == self.indices[-1] else self._run(index)
+
+    def _run(self, index: int) -> "TrainingStep":
         replicas = 1 + max(event.site.replica or 0 for event in self._events if isinstance(event, Gradient))
         step = RunnableStep(self._sandbox, self._witnesses[self._ids[index]](), None, replicas, SharedDraws())
         return TrainingStep(step, self.training, index)
@@ -74,17 +85,17 @@ class TrainingStep:
 
     @property
     def number(self) -> int:
-        """The step of the log's events."""
+        """Returns the number of the step in the log's events."""
         return self.training.gradients[self.index].step
 
     @property
     def site_and_step(self) -> tuple[int, int]:
-        """What a cause says of where it was seen."""
+        """Returns what a cause says of where it was seen."""
         return self.training.gradients[self.index].site.id, self.training.step_of(self.index)
 
     @property
     def is_faithful(self) -> bool:
-        """Whether the replay gives the step's real loss, where random numbers allow that."""
+        """Says whether the replay gives the step's real loss, where random numbers allow that."""
         real = self.training.gradients[self.index].target
         may_differ = real is None or self.run.has_new_draws or any(each.is_drawn for each in self.run.lineages.values())
         is_close = math.isclose(self.loss, (real or 0.0) * self.step.replicas, rel_tol=_FAITHFUL)
@@ -100,7 +111,7 @@ class TrainingStep:
         return float(self._loss_result(run).mark.first_values[0])
 
     def run_from(self, values: Mapping[TensorKey, np.ndarray]) -> StepRun:
-        """The step on its own batch and random numbers, with these variables changed."""
+        """Runs the step on its own batch and random numbers, with these variables changed."""
         starts = {}
         for key, array in values.items():
             dtype = self.step.value_of(key).dtype
@@ -108,7 +119,7 @@ class TrainingStep:
         return self.step.run(Setup(starts))
 
     def fetch(self, *keys: TensorKey) -> list[np.ndarray]:
-        """The whole values of tensors that ops of the run made."""
+        """Returns the whole values of tensors that ops of the run made."""
         ports = [self.run.ports[key] for key in keys]
         fetched = self.step.fetch(Setup(), ports)
         return [fetched[port].numpy() for port in ports]

@@ -7,10 +7,10 @@ from tftrace._log import causes
 from tftrace._log.events import Location
 from tftrace._log.evidence import Observation
 from tftrace._log.health import Climb
-from tftrace._replay.engine.arrays import widened
-from tftrace._replay.engine.stops import Stop
+from tftrace._replay.arrays import widened
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._replay.health.kept_steps import KeptSteps, TrainingStep
+from tftrace._replay.limits import Stop
 from tftrace._replay.same_step.step_run import ResultId, Sort
 
 _SHARES = (0.1, 0.01, 1e-3, 1e-4, 1e-6, 1e-9)
@@ -18,7 +18,7 @@ _STEPS_IN_THE_CLIMB = 2
 
 
 def overshoot(reporter: Reporter, steps: KeptSteps, climb: Climb) -> None:
-    """Is the update so large that it raises the loss of its own batch, which a part of it lowers?"""
+    """Reports an update so large that it raises the loss of its own batch, while a part of it lowers that loss."""
     first = climb.onset - 1
     inside = [index for index in steps.indices if first <= index < len(climb.losses)][:_STEPS_IN_THE_CLIMB]
     before = [index for index in steps.indices if index < first]
@@ -60,7 +60,7 @@ def _overshoot_in(step: TrainingStep, climb: Climb) -> Optional[causes.Overshoot
 
 def lost_update(reporter: Reporter, steps: KeptSteps) -> None:
     """Does the step write its weights, and leave them as they were? One that only gathers gradients writes none."""
-    step = steps.open(steps.indices[-1])
+    step = steps.last
     changes = [step.run.results.get(ResultId(Sort.CHANGE, key)) for key in step.training.names]
     written = [change for change in changes if change is not None]
     if written and not any(change.mark.length for change in written):
@@ -69,7 +69,7 @@ def lost_update(reporter: Reporter, steps: KeptSteps) -> None:
 
 
 def _line_of_rate(step: TrainingStep) -> Optional[Location]:
-    """Where the optimizer was made, or else where the program writes a weight."""
+    """Returns where the optimizer was made, or else where the program writes a weight."""
     update = step.training.update_after(step.index)
     if update is not None:
         return update.optimizer.created_at or update.optimizer.location

@@ -7,11 +7,11 @@ import numpy as np
 
 from tftrace._log.events import SavedCall
 from tftrace._log.same_step import SAME_START, StepComparison, StepPair
-from tftrace._replay.engine.sandbox import Sandbox
-from tftrace._replay.engine.stops import OutOfTime, Stop
-from tftrace._replay.progress import ProgressLine
+from tftrace._replay.jobs import ProgressLine
+from tftrace._replay.limits import OutOfTime, Stop
 from tftrace._replay.same_step.common_state import Unpairable
 from tftrace._replay.same_step.comparison import compare_steps
+from tftrace._replay.sandbox.sandbox import Sandbox
 from tftrace._replay.saved import loading
 from tftrace._replay.saved.graphs import ForbiddenOp
 from tftrace._witness.recorded import Steps
@@ -31,7 +31,7 @@ class LiveExperiment:
         try:
             self._progress.show("tftrace: running a step of each run from the same state")
             with sandbox.entered(), np.errstate(all="ignore"):
-                sandbox.check()
+                sandbox.deadline.check()
                 own, other = (steps[number]() for steps, number in zip(self._steps, pair.ids))
                 return compare_steps(sandbox, pair, (own, other))
         except Unpairable as stop:
@@ -48,7 +48,10 @@ class LiveExperiment:
 def run_saved(
     logs: tuple[Path, Path], saved: tuple[SavedCall, SavedCall], pair: StepPair, seconds: float
 ) -> StepComparison:
-    """For a process of tftrace's own. Raises LogError for a file that is missing or damaged."""
+    """Compares two saved steps, in a process of tftrace's own.
+
+    It raises LogError for a file that is missing or damaged.
+    """
     try:
         own, other = (loading.load_step(*each) for each in zip(logs, saved))
     except ForbiddenOp as error:

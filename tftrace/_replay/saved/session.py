@@ -1,4 +1,4 @@
-"""One `tftrace replay`: opens each file beside a log in turn, and runs what needs no Python."""
+"""Does one `tftrace replay`: opens each file beside a log in turn, and runs the experiments that need no Python."""
 
 import functools
 import time
@@ -6,21 +6,27 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Callable, NamedTuple, Optional, TypeVar
 
+import tensorflow as tf
+
+from tftrace._child import Crashes
 from tftrace._compat import devices
 from tftrace._errors import LogError
 from tftrace._log.disk import call_file
 from tftrace._log.disk.call_file import Compilers
 from tftrace._log.events import Event, InternalError, Occasion, SavedCall, Trace, saved_calls_in
-from tftrace._log.evidence import NotReplayed, Obstacle, ReplayStarted
-from tftrace._replay.engine import kernels
-from tftrace._replay.engine.replayer import Replayer
-from tftrace._replay.engine.sandbox import Sandbox
-from tftrace._replay.experiments import non_finite
+from tftrace._log.evidence import Agreement, NotReplayed, Obstacle, Replayed, ReplayStarted
+from tftrace._replay.compiler_check import CompilerCheck
+from tftrace._replay.experiments import non_finite, wrong_gradient
+from tftrace._replay.experiments.reporter import Reporter
 from tftrace._replay.jobs import Job, JobRunner
+from tftrace._replay.ops import kernels
+from tftrace._replay.outcomes.comparison import stop_for
+from tftrace._replay.running.replayer import Replayer
+from tftrace._replay.sandbox.sandbox import Sandbox
 from tftrace._replay.saved import loading
-from tftrace._replay.saved.examination import examine
 from tftrace._replay.saved.graphs import ForbiddenOp
 from tftrace._state import places
+from tftrace._witness.calls import Witness
 from tftrace._witness.traces import TraceFacts
 
 T = TypeVar("T")
@@ -31,13 +37,6 @@ class SavedReplay(NamedTuple):
 
     events: list[Event]
     refusals: list[LogError]
-
-
-class Crashes(NamedTuple):
-    """The files on which earlier processes died, and where this one writes the name of the file that it is running."""
-
-    files: set[str]
-    running: Path
 
 
 class _Collector:
@@ -63,13 +62,16 @@ class _Collector:
 
 
 def saved_calls(events: list[Event]) -> list[SavedCall]:
-    """Those that matter most come first."""
+    """Lists the saved calls of a log, those that matter most first."""
     saved = saved_calls_in(events)
     return sorted(saved, key=lambda event: list(Occasion).index(event.occasion))
 
 
 def replay(log: Path, events: list[Event], seconds: float, crashes: Optional[Crashes] = None) -> SavedReplay:
-    """For a process of tftrace's own: it takes on the compiler settings of the recorded one."""
+    """Replays the saved calls in this process.
+
+    That must be one of tftrace's own, since it takes on the compiler settings of the recorded one.
+    """
     return _Session(log, events, seconds, crashes).run()
 
 
@@ -92,7 +94,7 @@ class _Session:
 
     def _jobs(self) -> Iterator[Job]:
         for saved in self._saved:
-            if self._crashes and saved.file in self._crashes.files:
+            if self._crashes and saved.file in self._crashes.fatal:
                 self._refuse_fatal(saved)
             elif saved.file:
                 yield Job(saved.function, functools.partial(self._replay_file, saved), saved.trace)
@@ -110,7 +112,10 @@ class _Session:
         self._leave_out(saved, "the process died while it ran a file of its saved calls")
 
     def _allow_for_device(self, saved: SavedCall, settings: Compilers) -> None:
-        """What the call really returned is as coarse as the device that computed it."""
+        """Allows for the device on which the call was recorded.
+
+        What the call really returned is as coarse as the device that computed it.
+        """
         allowed = settings.tensor_float_32
         if allowed not in self._is_coarse_here:
             self._is_coarse_here[allowed] = kernels.multiplies_coarsely()
@@ -124,7 +129,7 @@ class _Session:
 
     def _replay_file(self, saved: SavedCall) -> None:
         if self._crashes:
-            self._crashes.running.write_text(saved.file, encoding="utf-8")
+            self._crashes.begin(saved.file)
         try:
             recorded, settings = loading.load(self._log, saved, self._traces)
         except ForbiddenOp as error:
@@ -143,5 +148,34 @@ class _Session:
 
         emit = self._runner.emit
         calls = [(replayer_for(trace), witness) for trace in recorded.traces for witness in trace.witnesses]
-        spoiling = [witness for replayer, witness in calls if examine(replayer, witness, emit)]
+        spoiling = [witness for replayer, witness in calls if _examine(replayer, witness, emit)]
         non_finite.first_origins(self._sandbox, recorded, spoiling, replayer_for, emit)
+
+
+def _examine(replayer: Replayer, witness: Witness, emit: Callable[[Event], None]) -> bool:
+    """Returns whether the call turns a weight into NaN."""
+    trace, call = replayer.trace, replayer.prepare(witness, keeps_runs=True)
+    reporter = Reporter(trace, emit)
+    graph = replayer.known_interpreted(call)
+    if graph.stop:
+        raise graph.stop
+    if graph.error and not isinstance(graph.error, tf.errors.OpError):
+        raise stop_for("its saved graph", graph.error)
+    if call.short_loops:
+        reason = f"its loops are long, so each was ended after {call.short_loops.passes} passes"
+        reporter.leave_out(Obstacle.SAMPLED, reason)
+    checked = CompilerCheck(replayer, reporter).check(call, graph)
+    if not checked.differs and graph.error is None:
+        wrong_gradient.in_graph(replayer, reporter, call, graph)
+    emit(
+        Replayed(
+            trace=trace.event.id,
+            function=trace.event.function,
+            outcome=Agreement.DIFFERS if checked.differs else Agreement.SAME,
+            compiled=checked.was_compiled,
+            eager=False,
+            raised=graph.error is not None,
+            made_up_input=call.is_made_up,
+        )
+    )
+    return non_finite.spoils_a_weight(trace, graph)
