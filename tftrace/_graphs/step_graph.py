@@ -6,7 +6,7 @@ from typing import NamedTuple, Optional, Union
 import numpy as np
 import tensorflow as tf
 
-from tftrace._compat import functions, internals, op_calls, tensors
+from tftrace._compat import functions, internals, tensors
 from tftrace._compat.aliases import AtomicFunction, Attrs, DType, FuncGraph, Handle, NodeDef, Tensor, TensorKey
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
@@ -63,7 +63,8 @@ class EagerCall(NamedTuple):
     function: Optional[AtomicFunction] = None
 
     def operands(self) -> list[Operand]:
-        return op_calls.flat_inputs(self.inputs)
+        # Only lists are opened: `Made` and `HiddenRead` are tuples, and must stay whole.
+        return [item for given in self.inputs for item in (given if type(given) is list else [given])]
 
 
 class StepGraph(Library):
