@@ -6,7 +6,7 @@ import pytest
 
 from tftrace import LogError
 from tftrace._log.disk import codec, reader, writer
-from tftrace._log.events import Call, Unchecked
+from tftrace._log.events import Call, Trace, Unchecked
 
 HEADER = b'{"format":"tftrace","version":1}\n'
 END = b'{"end":true}\n'
@@ -107,3 +107,10 @@ def test_windows_line_endings_and_a_byte_order_mark_change_nothing(path):
 def test_a_field_from_a_later_release_is_passed_over(path):
     path.write_bytes(HEADER + b'{"event":"Call","function":"f","colour":[1]}\n' + END)
     assert reader.read(path) == [Call("f")]
+
+
+@pytest.mark.parametrize(("version", "methods"), [(1, ["fit", ""]), (2, ["fit", ""]), (3, ["", ""])])
+def test_only_an_older_log_takes_the_keras_method_from_the_name_of_a_trace(path, version, methods):
+    traces = [{"event": "Trace", "id": 0, "function": name, "function_id": 0} for name in ("fit/one_step", "fit")]
+    path.write_text("".join(json.dumps(each) + "\n" for each in [{"format": "tftrace", "version": version}, *traces]))
+    assert [event.keras_method for event in reader.read(path) if isinstance(event, Trace)] == methods

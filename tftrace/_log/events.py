@@ -158,6 +158,8 @@ class Trace(Event):
     weights: tuple[int, ...] = ()
     unrolled: Optional[UnrolledLoop] = None
     constants: tuple[LargeConstant, ...] = ()
+    # For one of Keras's own functions: the method that traced it, such as "fit".
+    keras_method: Name = ""
 
     @property
     def is_keras_stage(self) -> bool:

@@ -197,9 +197,9 @@ class TraceRecorder:
         spots = list(places.stack(sys._getframe()))
         if code and stage:
             name = code.co_name
-        entry = _keras_entry_point(spots)
-        if entry and owner is Owner.KERAS:
-            name = f"{entry}/{name}"
+        keras_method = _keras_entry_point(spots) if owner is Owner.KERAS else ""
+        if keras_method:
+            name = f"{keras_method}/{name}"
         trace_id = next(self._ids)
         lineage = _Lineage(trace_id)
         if function is not None:
@@ -214,6 +214,7 @@ class TraceRecorder:
             user_defined=owner in (Owner.USER, Owner.LIBRARY),
             for_user=owner in (Owner.USER, Owner.LIBRARY) or (owner is Owner.KERAS and stage is None) or wraps_an_op,
             in_users_reach=Owner.USER in (owner, _direct_caller(spots)),
+            keras_method=keras_method,
         )
         _describe_signature(event, function, signature, lineage)
         return TraceStart(event, function, instance, stage, event.for_user, signature)
@@ -304,12 +305,12 @@ def _direct_caller(spots: list[Spot]) -> Optional[Owner]:
     return next((owner for owner in owners if owner not in (Owner.PLUMBING, Owner.GENERATED)), None)
 
 
-def _keras_entry_point(spots: list[Spot]) -> Optional[str]:
-    """The innermost of `fit`, `evaluate` and the like on the stack."""
+def _keras_entry_point(spots: list[Spot]) -> str:
+    """The innermost of `fit`, `evaluate` and the like on the stack. It is empty if there is none."""
     for file, _, name in spots:
         if name in keras.ENTRY_POINTS and places.owner_of(file) is Owner.KERAS:
             return name
-    return None
+    return ""
 
 
 def _describe_signature(

@@ -11,7 +11,7 @@ import msgspec
 
 from tftrace._errors import LogError
 from tftrace._log import marks
-from tftrace._log.disk import codec, format_1
+from tftrace._log.disk import codec, format_1, format_2
 from tftrace._log.events import Event, Unchecked
 
 _END_OF_LOG = "the end of the log"
@@ -88,6 +88,8 @@ def _read_records(file: BinaryIO, path: Path, version: int) -> tuple[list[Event]
         try:
             if upgrade is not None:
                 upgrade.rewrite(record)
+            if version <= 2:
+                format_2.rewrite(record)
             event = decoder.decode(record)
         except ValueError as error:
             raise LogError(f"{path} is damaged at line {number}, or is from a newer tftrace: {error}") from None

@@ -51,7 +51,7 @@ def retracing_findings(run: Run) -> Iterator[Finding]:
             continue
         if trace.in_users_reach:
             by_function[trace.function_id].append(trace)
-        elif trace.weights and trace.call_site in fits and trace.function.startswith("fit/"):
+        elif trace.weights and trace.call_site in fits and trace.keras_method == "fit":
             by_model[trace.function, trace.call_site, trace.weights].append(trace)
     for traces in by_function.values():
         if len(traces) >= _FEW:
