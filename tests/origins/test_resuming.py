@@ -10,6 +10,8 @@ import tftrace
 
 X = np.random.default_rng(0).normal(size=(28, 4)).astype("float32")
 Y = X[:, :1] * X[:, 1:2]
+# Two runs that draw a few of these have none in common.
+MANY = np.random.default_rng(1).normal(size=(5000, 4)).astype("float32")
 # Steps 14 and 21 are on no schedule of samples.
 EPOCHS, STEPS = 3, 14
 SLOTS, COUNT, RATE = "the optimizer's slots", "the step count", "the learning rate"
@@ -402,6 +404,53 @@ def test_a_generator_of_numpy(tmp_path):
     finding = check(AugmentedSteps.report(tmp_path), {STREAMS}, Steps.STOP)
     mended = (AugmentedSteps.report(tmp_path, way) for way in ("state", "seed"))
     assert_mended(finding, "Save each generator's state", *mended)
+
+
+def draw_rows(source):
+    rows = source.choice(len(MANY), 4)
+    return MANY[rows], MANY[rows, :1]
+
+
+def batches_from(source):
+    def next_batch():
+        rows = source.choice(len(MANY), 4)
+        return MANY[rows], MANY[rows, :1]
+
+    return next_batch
+
+
+class DrawnSteps(Steps):
+    """Draws its rows in a helper. A restore seeds the generator anew, unless `way` is "state"."""
+
+    def __init__(self, way):
+        super().__init__(way)
+        self.source = np.random.default_rng(0)
+        self.next_batch = batches_from(self.source)
+
+    def by_closure(self, index):
+        return self.next_batch()
+
+    def by_argument(self, index):
+        return draw_rows(self.source)
+
+    def by_attribute(self, index):
+        rows = self.source.choice(len(MANY), 4)
+        return MANY[rows], MANY[rows, :1]
+
+    def save(self, folder):
+        return super().save(folder), self.source.bit_generator.state
+
+    def restore(self, saved):
+        super().restore(saved[0])
+        self.source.bit_generator.state = saved[1] if self.way == "state" else np.random.PCG64(1).state
+
+
+@pytest.mark.parametrize("helper", ["by_closure", "by_argument", "by_attribute"])
+def test_a_generator_that_draws_the_rows_in_a_helper(helper, tmp_path):
+    steps = type("Drawn", (DrawnSteps,), {"batch": getattr(DrawnSteps, helper)})
+    finding = check(steps.report(tmp_path), {STREAMS}, Steps.STOP)
+    assert any("source.choice" in line.source for line in finding.related)
+    assert_mended(finding, "Save each generator's state", steps.report(tmp_path, "state"))
 
 
 class SlowingSteps(Steps):

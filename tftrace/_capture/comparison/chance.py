@@ -10,7 +10,7 @@ from typing import Callable, Optional
 
 import numpy as np
 
-from tftrace._capture.comparison.data_lines import SourceStatement, statements_behind
+from tftrace._capture.comparison.data_lines import SourceStatement, statements_behind, with_helpers
 from tftrace._capture.comparison.origins import Origins
 from tftrace._capture.timeline import Timeline
 from tftrace._compat import chance, op_traits, training
@@ -105,7 +105,7 @@ class ChanceRecorder:
 
         No hook sees a set, a clock, or a draw from a generator.
         """
-        for statement in statements:
+        for statement in with_helpers(statements):
             for node in statement.expressions():
                 found = _source_in(node, statement)
                 if found is not None:

@@ -5,11 +5,12 @@ No hook sees NumPy shuffle or scale an array, so this is all that can be known o
 
 import ast
 import builtins
+import contextlib
 import functools
 import inspect
 import linecache
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import NamedTuple, Optional
 
 import numpy as np
@@ -73,13 +74,62 @@ def statements_behind(
     callee = None
     for current in frames[:_MOST_FRAMES]:
         code = current.f_code
-        search = _Slice(_parsed("".join(linecache.getlines(code.co_filename))), current, takes_numbers)
+        search = _Slice(code.co_filename, {**current.f_globals, **local_values(current)}, takes_numbers)
         nodes = search.behind(current.f_lineno, callee, takes_data=not is_at_a_gradient or callee is not None)
         found += [SourceStatement(code.co_filename, node, search.values) for node in nodes]
         callee = _Callee(code, frozenset(search.names.intersection(_parameters_of(code))))
         if nodes and not callee.parameters:
             break
     return found
+
+
+def with_helpers(statements: list[SourceStatement]) -> list[SourceStatement]:
+    """Adds the statements behind the result of each function of the user's that these call, with its own values."""
+    found = list(statements)
+    entered: set[CodeType] = set()
+    # The list grows on the way, since a helper may call another.
+    for statement in found:
+        for call in statement.expressions():
+            if not isinstance(call, ast.Call):
+                continue
+            function, bound = _function_called(statement, call.func)
+            if function is None or function.__code__ in entered:
+                continue
+            code = function.__code__
+            entered.add(code)
+            arguments = dict(zip(_parameters_of(code), [*bound, *map(statement.value_of, call.args)]))
+            arguments.update((each.arg, statement.value_of(each.value)) for each in call.keywords if each.arg)
+            values = _values_in(function, arguments)
+            nodes = _Slice(code.co_filename, values, takes_numbers=False).behind_the_result(code)
+            found += [SourceStatement(code.co_filename, node, values) for node in nodes]
+    return found
+
+
+def _function_called(statement: SourceStatement, node: ast.expr) -> tuple[Optional[FunctionType], list[object]]:
+    """Returns the function of the user's that an expression names, if any, and the object that it is bound to."""
+    callee = statement.value_of(node)
+    bound: list[object] = []
+    if type(callee) is MethodType:
+        bound, callee = [callee.__self__], callee.__func__
+    elif isinstance(node, ast.Attribute):
+        owner = statement.value_of(node.value)
+        if inspect.getattr_static(type(owner), node.attr, None) is callee:
+            bound = [owner]
+    if type(callee) is FunctionType and places.owner_of(callee.__code__.co_filename) is Owner.USER:
+        return callee, bound
+    return None, []
+
+
+def _values_in(function: FunctionType, arguments: dict[str, object]) -> dict[str, object]:
+    """Returns the values that a function's names have as a call of it begins."""
+    code = function.__code__
+    values = {name: value for name, value in function.__globals__.items() if name not in code.co_varnames}
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        # A cell is empty until its variable is set.
+        with contextlib.suppress(ValueError):
+            values[name] = cell.cell_contents
+    defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()))
+    return {**values, **dict(defaults), **(function.__kwdefaults__ or {}), **arguments}
 
 
 def _parameters_of(code: CodeType) -> tuple[str, ...]:
@@ -117,11 +167,11 @@ def _parsed(text: str) -> ast.Module:
 
 
 class _Slice:
-    """One search through the file of one frame."""
+    """One search through a file, with the values that one function sees."""
 
-    def __init__(self, module: ast.Module, frame: FrameType, takes_numbers: bool) -> None:
+    def __init__(self, file: str, values: dict[str, object], takes_numbers: bool) -> None:
         self._takes_numbers = takes_numbers
-        self._module, self.values = module, {**frame.f_globals, **local_values(frame)}
+        self._module, self.values = _parsed("".join(linecache.getlines(file))), values
         self._found: list[ast.stmt] = []
         self._seen: set[tuple[ast.AST, str]] = set()
         # All that were followed.
@@ -146,6 +196,15 @@ class _Slice:
         nearest_first = sorted(self._found, key=lambda statement: abs(statement.lineno - line))
         # A call that only hands on what it was given made nothing.
         return nearest_first + around[-1:] * any(not isinstance(argument, ast.Name) for argument in data)
+
+    def behind_the_result(self, code: CodeType) -> list[ast.stmt]:
+        """Finds the statements of a function that make what it returns or yields."""
+        for node in ast.walk(self._module):
+            if not isinstance(node, ast.FunctionDef):
+                continue
+            if min([node.lineno, *(each.lineno for each in node.decorator_list)]) == code.co_firstlineno:
+                self._take(node, [])
+        return self._found
 
     def _holds_data(self, name: str) -> bool:
         value = self.values.get(name)
