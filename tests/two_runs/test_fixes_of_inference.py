@@ -4,7 +4,7 @@ import pair_kit as kit
 import pytest
 from mending import assert_mended
 from pair_kit import assert_cause, compared, layers, mlp, table
-from stack import keras, np, tf
+from stack import KERAS_3, keras, np, tf
 from test_pairs_of_exports import serve
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated")
@@ -177,3 +177,21 @@ def test_a_range_that_rare_activations_make_wide():
     (finding,) = lite_report(model, usual, **calibrated).findings
     wider = [tf.lite.OpsSet.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8]
     assert_mended(finding, "use 16-bit activations", lite_report(model, usual, supported_ops=wider, **calibrated))
+
+
+@pytest.mark.parametrize("is_adapted", [True, False])
+def test_another_vocabulary_in_a_graph_is_the_only_finding(is_adapted):
+    ids = np.array([[3], [3], [3], [5], [5], [7]], "int64")
+
+    def predicting(rows):
+        lookup = layers.IntegerLookup(vocabulary=None if is_adapted else rows[[0, 3, 5], 0].tolist(), name="lookup")
+        if is_adapted:
+            lookup.adapt(rows)
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((1,), dtype="int64"), lookup, layers.Embedding(4, 2)])
+        return lambda: model.predict(ids, verbose=0)
+
+    faulty, same = against(predicting(ids), predicting(10 - ids), predicting(ids))
+    # Keras 2 keeps a vocabulary that it was given as a setting.
+    assert_cause(faulty, "layer-state" if is_adapted or KERAS_3 else "layer-config", "lookup")
+    kit.assert_same(same)

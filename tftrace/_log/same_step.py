@@ -102,7 +102,11 @@ class OpDifference(NamedTuple):
     @property
     def is_in_a_layers_constants(self) -> bool:
         """Tells whether one Keras layer runs the same ops in both, as one does whose state is built into its graph."""
-        own, other = ([(op.type, bool(op.layer)) for op in trail.unlike] for trail in self.trails)
+        differing = [trail.unlike for trail in self.trails]
+        if not any(differing):
+            # What differs is no argument of the ops, as the contents of a table are not.
+            differing = [trail.ops for trail in self.trails]
+        own, other = ([(op.type, bool(op.layer)) for op in ops] for ops in differing)
         return own == other and bool(own) and all(is_in_a_layer for _, is_in_a_layer in own)
 
 

@@ -21,7 +21,7 @@ from tftrace._explain.two_runs.logs.variables import distance, size
 from tftrace._explain.wording import count, few_names, percent, sentences
 from tftrace._log.inference import Inference, Role
 from tftrace._log.kinds import Kind
-from tftrace._log.same_step import Experiment, StepPair, StepPhase
+from tftrace._log.same_step import Experiment, OpDifference, StepPair, StepPhase
 
 _SUBJECT = "evaluation and prediction"
 # Beyond this, training has parted the weights so far that their outputs say nothing.
@@ -206,9 +206,8 @@ def _with_replay(
     variables = {mine.info.key: theirs.info.key for mine, theirs in weights.matched_weights(pair)}
     rows = pair.own.batch_sizes[0], pair.other.batch_sizes[0]
     comparison = experiment.run(StepPair((own, other), variables, not weights.differing_weights(pair), rows))
-    if Kind.LAYER_STATE in kinds:
-        differences = tuple(each for each in comparison.differences if not each.is_in_a_layers_constants)
-        comparison = comparison._replace(differences=differences)
+    differences = tuple(each for each in comparison.differences if not _is_accounted_for(each, seen))
+    comparison = comparison._replace(differences=differences)
     found = replayed.in_inference(pair.model_layers, comparison)
     if not found:
         return seen
@@ -229,6 +228,15 @@ def _with_replay(
     calls = pair.calling_lines()
     found = [with_lines(each, [each.location, *each.related[:2], *calls, *each.related]) for each in found]
     return found + given
+
+
+def _is_accounted_for(difference: OpDifference, seen: list[Finding]) -> bool:
+    """Tells whether a replay only met what is built into a layer, of which the logs have said more."""
+    if not difference.is_in_a_layers_constants:
+        return False
+    if any(finding.kind == Kind.LAYER_STATE for finding in seen):
+        return True
+    return not difference.is_located and any(each.kind == Kind.LAYER_CONFIG and each.confirmed for each in seen)
 
 
 def _causes_in(pair: ModelPair) -> list[Finding]:
