@@ -191,6 +191,44 @@ def test_an_inner_layer_that_saturates():
     assert_cause(report, "quantization", "first", "saturates")
 
 
+def two_branches(gap, join, gain=1.0):
+    """Takes the difference of two layers whose kernels are about `gap` apart, with a layer or inside a kernel."""
+    keras.utils.set_random_seed(3)
+    given, left, right = keras.Input((6,)), layers.Dense(8), layers.Dense(8)
+    branches = [left(given), right(given)]
+    right.kernel.assign(left.kernel + gap * np.random.default_rng(1).normal(size=(6, 8)).astype("float32"))
+    if join == "layer":
+        difference = layers.Subtract()(branches)
+    else:
+        signs = keras.initializers.Constant(np.concatenate([np.eye(8), -np.eye(8)]))
+        difference = layers.Dense(8, kernel_initializer=signs)(layers.Concatenate()(branches))
+    last = layers.Dense(3, name="last")
+    model = keras.Model(given, last(difference))
+    last.kernel.assign(last.kernel * gain)
+    return model
+
+
+@pytest.mark.parametrize("join", ["layer", "kernel"])
+def test_a_small_difference_of_large_values_keeps_their_rounding(join):
+    def report(gap, gain=1.0):
+        content, model = converted(two_branches(gap, join, gain), X), two_branches(gap, join)
+        return compared(lambda: serve(content), lambda: model.predict(X, verbose=0))
+
+    assert_same(report(0.05))
+    assert_same(report(0.002), "nowhere by more than the steps explain")
+    assert_cause(report(0.05, gain=2.0), "initial-weights", "last")
+
+
+def test_a_fault_after_a_sum_is_not_put_down_to_the_term_that_tflite_writes_over():
+    def joined(join):
+        keras.utils.set_random_seed(3)
+        given = keras.Input((6,))
+        return keras.Model(given, join(name="join")([layers.Dense(8)(given), layers.Dense(8)(given)]))
+
+    content, model = converted(joined(layers.Add), X), joined(layers.Subtract)
+    assert_cause(compared(lambda: serve(content), lambda: model.predict(X, verbose=0)), "layer-config", "join")
+
+
 def test_integer_inputs_must_be_scaled():
     scale, zero = tf.lite.Interpreter(model_content=integer_model()).get_input_details()[0]["quantization"]
     scaled = np.clip(np.round(X / scale + zero), -128, 127).astype("int8")

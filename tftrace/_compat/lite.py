@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import struct
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +30,8 @@ _TARGETS = (
     ("compiled", "CompiledModel", "run_by_name"),
 )
 _SCHEMAS = {MODULES[0]: "tensorflow.lite.python.schema_py_generated", MODULES[1]: "ai_edge_litert.schema_py_generated"}
+# Where the table of a subgraph notes its list of outputs, and how far a flatbuffer can point.
+_OUTPUTS_FIELD, _LONGEST_FLATBUFFER = 8, 2**31 - 1
 _MAPPED_FILES = Path("/proc/self/maps")
 
 
@@ -183,7 +186,26 @@ def open_for_inspection(module_name: str, model: Model) -> Optional[Interpreter]
     if any(parsed.OperatorCodes(index).CustomCode() for index in range(parsed.OperatorCodesLength())):
         return None
     return module.Interpreter(
-        model_content=content,
+        model_content=_with_every_result_as_an_output(content, parsed.Subgraphs(0)),
         experimental_op_resolver_type=module.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
         experimental_preserve_all_tensors=True,
     )
+
+
+def _with_every_result_as_an_output(content: bytes, graph: Any) -> bytes:
+    """Gives a model's main graph a new list of outputs, at the end of its bytes.
+
+    Even if told to preserve all tensors, TensorFlow 2.15 lets an op like ADD write over any input but an output.
+    """
+    results = [graph.Outputs(index) for index in range(graph.OutputsLength())]
+    for op in map(graph.Operators, range(graph.OperatorsLength())):
+        results += map(op.Outputs, range(op.OutputsLength()))
+    results = list(dict.fromkeys(results))
+    padding = bytes(-len(content) % 4)
+    listed = struct.pack(f"<I{len(results)}i", len(results), *results)
+    start = len(content) + len(padding)
+    if not graph.OutputsLength() or start + len(listed) > _LONGEST_FLATBUFFER:
+        return content
+    field = graph._tab.Pos + graph._tab.Offset(_OUTPUTS_FIELD)
+    whole = memoryview(content)
+    return b"".join([whole[:field], struct.pack("<I", start - field), whole[field + 4 :], padding, listed])

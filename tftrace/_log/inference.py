@@ -107,6 +107,8 @@ class Activation(Struct, frozen=True):
     # For batch normalization: how far the moving statistics put its output from where the batch's own would, in
     # standard deviations.
     statistics_gap: Annotated[Optional[float], DATA, WEIGHTS] = None
+    # For a quantized op with a kernel: the absolute error of its result over that of its input.
+    kernel_gain: Annotated[float, WEIGHTS] = 0.0
 
 
 class InferenceBatch(Event):

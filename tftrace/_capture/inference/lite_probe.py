@@ -106,7 +106,7 @@ def _read_all(private: Interpreter, request: Request) -> LiteTensors:
     reader = _Reader(private, request)
     for details in private.get_input_details():
         reader.add(details["index"], None, Role.INPUT)
-    outputs = {details["index"] for details in private.get_output_details()}
+    outputs = {each.tensor.number for each in request.outputs}
     for op in lite.ops_of(private):
         if op.type in _SHAPE_OPS:
             continue
@@ -116,6 +116,18 @@ def _read_all(private: Interpreter, request: Request) -> LiteTensors:
         for number in op.outputs:
             reader.add(number, op, Role.OUTPUT if number in outputs else Role.INNER)
     return LiteTensors(tuple(reader.activations), frozenset(reader.dtypes))
+
+
+def _kernel_gain(result: np.ndarray, weights: list[Optional[Filled]]) -> float:
+    """Returns the factor by which an op's kernel enlarges independent errors of its inputs, or 0 if it has none.
+
+    A constant that broadcasts to the result is applied element by element, and is no kernel.
+    """
+    for tensor, stored, _ in filter(None, weights):
+        sizes = zip(reversed(stored.shape), reversed(result.shape))
+        if stored.ndim > 1 and any(own not in (1, wanted) for own, wanted in sizes):
+            return float(np.linalg.norm(tensor.real_values(stored))) / math.sqrt(result.shape[-1])
+    return 0.0
 
 
 class _Reader:
@@ -169,6 +181,7 @@ class _Reader:
             is_bounded=op is not None and op.type in _BOUNDED_OPS,
             constants=constants,
             weight_noise=noise,
+            kernel_gain=_kernel_gain(stored, weights) if grid else 0.0,
             rounding_noise=self._rounding_noise(filled, sources, weights) if noise and not tensor.step else 0.0,
         )
         self.marks[number] = {len(self.activations)}

@@ -20,6 +20,10 @@ from tftrace._log.inference import Activation, Role, Way
 _GAIN, _MOST_ROUNDING = 8.0, 1e-2
 # The same for the error of a quantized model, of which the second number limits the growth.
 _QUANTIZED_GAIN, _LARGEST_GROWTH = 4.0, 0.25
+# The margin on an absolute error that was followed through the ops, which is known more closely.
+_ABSOLUTE_MARGIN = 2.0
+# The terms of an op cancel if they are this many times its result. The margin on a relative error covers less.
+_CANCELLING = 3.0
 # With a larger allowance, unrelated tensors would match.
 _MEANINGFUL = 0.6
 _MOST_UPSTREAM_NOISE = 0.1
@@ -64,7 +68,8 @@ class LayerErrors:
         }
         # The index of the follower's layer for each of the lead's.
         self.partners = self._match_layers()
-        self._matched: set[int] = set()
+        # The absolute error of each of the follower's tensors that has a match.
+        self._matched: dict[int, float] = {}
         self.errors: list[LayerError] = []
         if self.row_count:
             self._walk()
@@ -104,14 +109,24 @@ class LayerErrors:
             inherited = max((carried[earlier] for earlier in activation.after), default=0.0)
             # A layer that was fused away resembles the result of the fused op, which belongs to a later layer.
             own = [(distance, at) for distance, at in options[index] if distance <= nearest[at] + self._tolerance]
+            if self.follower.is_quantized and all(distance >= _MEANINGFUL for distance, _ in own):
+                own = self._drowned_in_noise(index, options[index]) or own
             error, closest = min(own or options[index], default=(math.inf, None))
             allowed = self._allowance(index, inherited, closest)
             agrees = allowed >= _MEANINGFUL or (bool(own) and error <= allowed)
             is_blank = not _root_mean_square(self._values[self.lead][index])
             if agrees and closest is not None:
-                self._matched.update(at for distance, at in own if distance <= max(2 * error, self._tolerance))
+                for distance, at in own:
+                    if distance <= max(2 * error, self._tolerance):
+                        self._matched[at] = distance * self._size(at)
             carried.append(min(error, 1.0) if agrees and own and not is_blank else inherited)
             self.errors.append(LayerError(activation, closest, error, allowed, agrees, is_blank))
+
+    def _drowned_in_noise(self, index: int, options: list[tuple[float, int]]) -> list[tuple[float, int]]:
+        """Returns the option that is nearest in absolute terms, if rounding explains why it has no likeness left."""
+        size = _root_mean_square(self._values[self.lead][index])
+        nearest = sorted(options, key=lambda option: option[0] * max(size, self._size(option[1])))[:1]
+        return [(distance, at) for distance, at in nearest if self._absolute_allowance(size, at) >= _MEANINGFUL]
 
     def _candidates(self, activation: Activation) -> list[int]:
         tensors = self.follower.activations
@@ -131,7 +146,55 @@ class LayerErrors:
         given = gain * math.hypot(inherited, min(upstream, _MOST_UPSTREAM_NOISE))
         size = _root_mean_square(self._values[self.lead][index])
         expected = math.hypot(given, self._quantization_noise(closest, size))
-        return max(self._tolerance, min(_QUANTIZED_GAIN * expected, expected + _LARGEST_GROWTH))
+        relative = min(_QUANTIZED_GAIN * expected, expected + _LARGEST_GROWTH)
+        return max(self._tolerance, relative, self._absolute_allowance(size, closest))
+
+    def _absolute_allowance(self, size: float, index: int) -> float:
+        """Returns the distance from a layer of this size that the absolute errors behind a follower's tensor explain.
+
+        Where large values cancel, the result is small and keeps all of their error.
+        """
+        errors = dict(self._matched)
+        for at in (*sorted(self._since_last_match(index)), index):
+            tensor = self.follower.activations[at]
+            terms = [tensor.grid.step / math.sqrt(12) if tensor.grid else 0.0]
+            for earlier, gain in zip(tensor.after, self._gains[at]):
+                terms += [gain * errors[earlier], gain * tensor.weight_noise * self._size(earlier)]
+            errors[at] = math.hypot(*terms)
+        expected = errors[index] / (max(size, self._size(index)) or math.inf)
+        return min(_ABSOLUTE_MARGIN * expected, expected + _LARGEST_GROWTH)
+
+    @cached_property
+    def _gains(self) -> list[list[float]]:
+        """Returns the factor by which each of the follower's ops passes on the absolute error of each input.
+
+        A slope overstates it, as it ignores a fused ReLU, and that would add up over many ops. So an op passes on the
+        relative error unless its terms cancel.
+        """
+        found = []
+        for index, tensor in enumerate(self.follower.activations):
+            gains = {at: self._size(index) / (self._size(at) or math.inf) for at in tensor.after}
+            gains.update((at, slope) for at, slope in self._slopes(index) if slope > _CANCELLING * gains[at])
+            found.append([gains[at] for at in tensor.after])
+        return found
+
+    def _slopes(self, index: int) -> list[tuple[int, float]]:
+        """Returns the inputs of a follower's op for which it is known how fast its result moves with them.
+
+        Without a kernel, the result is fitted to the inputs of its own width. Sketches are linear, so they will do.
+        """
+        tensors, values = self.follower.activations, self._values[self.follower]
+        tensor = tensors[index]
+        if tensor.kernel_gain:
+            # Indices that look rows up in a kernel are exact, and have no grid.
+            return [(at, tensor.kernel_gain) for at in tensor.after if tensors[at].grid]
+        form = tensor.width, values[index].shape
+        alike = [at for at in tensor.after if (tensors[at].width, values[at].shape) == form]
+        if not alike:
+            return []
+        inputs = np.column_stack([values[at][:, 2:].ravel() for at in alike])
+        slopes = np.linalg.lstsq(inputs, values[index][:, 2:].ravel(), rcond=None)[0]
+        return list(zip(alike, np.abs(slopes).tolist()))
 
     def _since_last_match(self, index: int) -> set[int]:
         """Returns the follower's unmatched tensors that this one is computed from."""
@@ -203,7 +266,7 @@ class LayerErrors:
         if self.follower.is_quantized and self._unmatched_in_lead:
             trusted = self._unmatched_in_lead[0]
         confirmed = {each.closest for each in self.errors[:trusted] if each.is_conclusive and each.closest is not None}
-        cleared = _with_ancestors(self.follower, confirmed) | self._matched
+        cleared = _with_ancestors(self.follower, confirmed).union(self._matched)
         tensors = enumerate(self.follower.activations if self.errors else ())
         return [at for at, each in tensors if at not in cleared and self.follower.can_be_blamed(each)]
 
