@@ -9,7 +9,8 @@ from stack import loud
 
 import tftrace
 from tftrace._cli.main import main
-from tftrace._replay.saved import child_process, session
+from tftrace._replay import child_process
+from tftrace._replay.saved import session
 
 FOLDER = Path(__file__).with_name("format_2")
 

@@ -15,7 +15,8 @@ import tftrace
 from tftrace._cli.main import main
 from tftrace._compat import devices, internals
 from tftrace._log.events import SavedCall
-from tftrace._replay.saved import child_process, session
+from tftrace._replay import child_process
+from tftrace._replay.saved import session
 
 IN_A_CHILD = child_process.replay
 

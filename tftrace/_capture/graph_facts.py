@@ -60,10 +60,9 @@ def read_graph(concrete: ConcreteFunction, source: Library) -> GraphFacts:
     counted_by = None
     if op_types & _CONTROL_FLOW or len(called) > len(set(called)):
         counted_by = next((site for site in sites if site.counter), None)
-    is_compiled = any(library.is_compiled(source.definition(name)) for name in source.names())
     arguments = functions.without_captures(concrete, concrete.inputs)
     return GraphFacts(
-        compiles_for_each_shape=is_compiled and not all(each.shape.is_fully_defined() for each in arguments),
+        compiles_for_each_shape=source.uses_xla and not all(each.shape.is_fully_defined() for each in arguments),
         python_tokens=python_tokens_in(concrete),
         taps=placed,
         takes_gradients=any(isinstance(tap.receiver, GradientTap) for tap in placed),

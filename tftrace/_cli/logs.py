@@ -92,7 +92,7 @@ def replay(arguments: Namespace) -> int:
 def _replay(path: Path, events: list[Event], seconds: float) -> "SavedReplay":
     _require_saved_calls(path, events)
     _require_tensorflow()
-    from tftrace._replay.saved import child_process
+    from tftrace._replay import child_process
 
     replayed = child_process.replay(path, events, seconds)
     for refusal in replayed.refusals:
@@ -122,7 +122,7 @@ def diff(arguments: Namespace) -> int:
     if not arguments.replay:
         return conclude(candidate.explain_divergence(reference, ignore=arguments.ignore), arguments)
     _require_tensorflow()
-    from tftrace._replay.saved.child_process import SavedExperiment
+    from tftrace._replay.child_process import SavedExperiment
 
     paths, events = (Path(arguments.candidate), Path(arguments.reference)), (candidate.events, reference.events)
     with Child() as child:

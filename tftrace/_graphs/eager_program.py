@@ -1,12 +1,11 @@
 """Ops that ran eagerly, kept whole so that they can be read and run again."""
 
-import inspect
 from dataclasses import dataclass
 from typing import Optional, Union
 
 import tensorflow as tf
 
-from tftrace._compat import internals, op_calls, tensors
+from tftrace._compat import internals, op_calls, replaying, tensors
 from tftrace._compat.aliases import Attrs, Nest, OpDef, Tensor, TensorKey
 from tftrace._compat.patching import Args, Kwargs
 from tftrace._graphs import dataflow
@@ -39,13 +38,7 @@ class EagerOp(Node):
                 return type(value)(map(replace, value)) if any(map(tensors.is_eager, value)) else value
             return replacements.get(tensors.key_of(value), value) if tensors.is_eager(value) else value
 
-        function = getattr(tf.raw_ops, self.type)
-        accepted = inspect.signature(function).parameters
-        # The Python function takes the op's inputs first and in order, though some under other names.
-        renamed = dict(zip((arg.name for arg in internals.op_def(self.type).input_arg), accepted))
-        given = {renamed.get(name, name): replace(value) for name, value in self.arguments.items()}
-        result = function(**{name: value for name, value in given.items() if name in accepted})
-        return [value for value in tf.nest.flatten(result) if tf.is_tensor(value)]
+        return replaying.call_raw_op(self.type, {name: replace(value) for name, value in self.arguments.items()})
 
 
 class EagerProgram(Flow):

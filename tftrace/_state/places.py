@@ -12,7 +12,7 @@ import sys
 import sysconfig
 from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, FrameType, TracebackType
-from typing import Optional
+from typing import Callable, Optional, TypeVar
 
 from tftrace._log.events import Failure, Location
 from tftrace._log.trace_problems import problem_of
@@ -24,6 +24,7 @@ _FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
 Spot = tuple[str, int, str]
 # A file and a line number.
 Line = tuple[str, int]
+Function = TypeVar("Function", bound=Callable[..., object])
 
 PACKAGE_DIR = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STDLIB_DIR = os.path.dirname(os.__file__) + os.sep
@@ -38,6 +39,8 @@ _PLUMBING = {
 }
 # The file name of code that was given as text: to `exec`, or to `python -c`.
 _FROM_TEXT = "<string>"
+# The file and the name of each function that `entry_of_a_replay` marks.
+_ENTRIES_OF_A_REPLAY: set[tuple[str, str]] = set()
 _LONGEST_LINE = 300
 _LONGEST_MESSAGE = 4000
 
@@ -239,9 +242,15 @@ def is_called_directly(frame: Optional[FrameType], through: Collection[str]) -> 
     return frame is not None and owner_of(frame.f_code.co_filename) not in (Owner.PLUMBING, Owner.KERAS)
 
 
+def entry_of_a_replay(function: Function) -> Function:
+    """Marks a function in whose frame a replay begins, so that stacks are cut off there."""
+    _ENTRIES_OF_A_REPLAY.add((function.__code__.co_filename, function.__code__.co_name))
+    return function
+
+
 def begins_a_replay(spot: Spot) -> bool:
     """Whether a replay began in this frame. Beyond it lies only the code that asked for an explanation."""
-    return spot[2] in ("follow", "_run_until_stopped") and spot[0].startswith(PACKAGE_DIR)
+    return (spot[0], spot[2]) in _ENTRIES_OF_A_REPLAY
 
 
 def _may_be_made_method(spot: Spot) -> bool:

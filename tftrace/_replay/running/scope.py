@@ -358,6 +358,7 @@ class Scope:
         return outcome, values[0] if values else None
 
 
+@places.entry_of_a_replay
 def _run_until_stopped(work: Callable[[RunInProgress], None], run: RunInProgress) -> None:
     # `decimal` keeps a mutable object in its context variable, and NumPy 1 keeps its settings with the thread.
     decimal.setcontext(decimal.getcontext().copy())

@@ -89,6 +89,7 @@ class PythonFollower:
         self._importing: Optional[FrameType] = None
         self._last_error: Optional[BaseException] = None
 
+    @places.entry_of_a_replay
     def follow(self, work: Callable[[], T]) -> T:
         """Runs the work under the trace function.
 
