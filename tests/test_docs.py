@@ -88,3 +88,11 @@ def test_links_between_pages_lead_somewhere():
         links
         and [link for path, link in links if not link.startswith("http") and not (path.parent / link).exists()] == []
     )
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", page("docs/architecture.md")))
+    paths = [path.as_posix() for folder in ("tftrace", "tests") for path in (ROOT / folder).rglob("*")]
+    paths.append(f"{ROOT.as_posix()}/tftrace")
+    assert len(named) > 50
+    assert [name for name in named if not any(path.endswith(f"/{name.rstrip('/')}") for path in paths)] == []
