@@ -18,6 +18,7 @@ NOT_APPLIED = {
     "Record both runs with log.section": "names no edit, and asks for a recording that shows more",
     "Record both again on a few rows": "names no edit, and asks for a recording that shows more",
     "Record both again with that row first": "names no edit, and asks for a recording that shows more",
+    "Convert the same model without quantization": "names no edit, and asks for a recording that shows more",
     "install tf-keras": "needs Keras 3 and Keras 2 side by side, and its edit is to the installation",
     "'s result, install {}": "needs two versions of TensorFlow, and its edit is to the installation",
 }

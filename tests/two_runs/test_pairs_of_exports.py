@@ -229,6 +229,36 @@ def test_a_fault_after_a_sum_is_not_put_down_to_the_term_that_tflite_writes_over
     assert_cause(compared(lambda: serve(content), lambda: model.predict(X, verbose=0)), "layer-config", "join")
 
 
+def residual_net(images, last_gain=1.0):
+    def normalized(layer, rows):
+        return layers.BatchNormalization(momentum=0.0)(layer(rows))
+
+    keras.utils.set_random_seed(0)
+    given = keras.Input(images.shape[1:])
+    rows = layers.ReLU(6.0)(normalized(layers.Conv2D(16, 3, padding="same"), given))
+    for block in range(6):
+        inner = layers.ReLU(6.0)(normalized(layers.Conv2D(32, 1), rows))
+        inner = layers.ReLU(6.0)(normalized(layers.DepthwiseConv2D(3, padding="same"), inner))
+        narrow = layers.Conv2D(16, 1, name=f"narrow{block}")
+        rows = layers.Add(name=f"sum{block}")([rows, normalized(narrow, inner)])
+    model = keras.Model(given, layers.Dense(10)(layers.GlobalAveragePooling2D()(rows)))
+    model(images, training=True)
+    narrow.kernel.assign(narrow.kernel * last_gain)
+    return model
+
+
+def test_a_layer_that_only_enlarges_an_earlier_error_is_not_blamed_for_it():
+    images = np.random.default_rng(0).uniform(0, 1, (32, 16, 16, 3)).astype("float32")
+    exported, changed = residual_net(images), residual_net(images, last_gain=1.4)
+
+    def report(content):
+        return compared(lambda: serve(content, images), lambda: changed(images))
+
+    finding = assert_cause(report(converted(exported, images)), "unexplained", "grows most at sum5", confirmed=False)
+    assert "without quantization" in finding.fix
+    assert "narrow5" in report(converted(exported)).findings[0].subject
+
+
 def test_integer_inputs_must_be_scaled():
     scale, zero = tf.lite.Interpreter(model_content=integer_model()).get_input_details()[0]["quantization"]
     scaled = np.clip(np.round(X / scale + zero), -128, 127).astype("int8")

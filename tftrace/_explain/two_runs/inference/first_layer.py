@@ -15,12 +15,13 @@ from tftrace._explain.two_runs.logs.layers import (
     prepares_data,
     settings_that_differ,
 )
-from tftrace._explain.wording import few_names, sentences
+from tftrace._explain.wording import few_names, percent, sentences
 from tftrace._log.comparison import LayerCall
 from tftrace._log.inference import Role, Way
 from tftrace._log.kinds import Kind
 
 _EXPORT_FIX = Fix("Export or convert the model again, from the one that you use now.")
+_UNQUANTIZED_FIX = Fix("Convert the same model without quantization, and compare that: its rounding hides nothing.")
 
 
 def other_layer(pair: ModelPair) -> Optional[Finding]:
@@ -135,6 +136,13 @@ def other_computation(pair: ModelPair) -> Optional[Finding]:
     if calls and calls[0].has_table:
         kind, fix = Kind.LAYER_STATE, Fix("Save the vocabulary with the model, or adapt both on the same data.")
         message = f"{opening} It looks its inputs up in a table, which is no weight and is not saved with the weights."
+    elif same_weights and follower.is_quantized and (first := layers.errors[group[0]]).may_be_inherited:
+        kind, fix, proof = Kind.UNEXPLAINED, _UNQUANTIZED_FIX, SUSPECT
+        message = (
+            f"The output of {names} is {percent(first.error)} off in the {follower.name}, which is more than rounding "
+            f"explains. Its input is {percent(first.inherited)} off already, so the cause may lie before it. "
+            f"Up to there the error grows most at {lead.tensor_name(layers.steepest_before(group[0]))}."
+        )
     elif same_weights and calls and _may_have_lost_mask(pair, calls[0]):
         kind, fix, proof = Kind.MASK, MASK_FIX, SUSPECT
         where, lost_at = lost_mask(lead.layers, calls[0])

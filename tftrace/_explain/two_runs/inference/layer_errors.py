@@ -42,6 +42,13 @@ class LayerError:
     allowed: float
     agrees: bool
     is_blank: bool
+    # How far its inputs were already.
+    inherited: float
+
+    @property
+    def may_be_inherited(self) -> bool:
+        """Tells whether a correct layer could have made this error out of that of its inputs."""
+        return self.error <= _GAIN * self.inherited
 
     @property
     def is_conclusive(self) -> bool:
@@ -120,7 +127,7 @@ class LayerErrors:
                     if distance <= max(2 * error, self._tolerance):
                         self._matched[at] = distance * self._size(at)
             carried.append(min(error, 1.0) if agrees and own and not is_blank else inherited)
-            self.errors.append(LayerError(activation, closest, error, allowed, agrees, is_blank))
+            self.errors.append(LayerError(activation, closest, error, allowed, agrees, is_blank, inherited))
 
     def _drowned_in_noise(self, index: int, options: list[tuple[float, int]]) -> list[tuple[float, int]]:
         """Returns the option that is nearest in absolute terms, if rounding explains why it has no likeness left."""
@@ -218,6 +225,12 @@ class LayerErrors:
         tensor, size = self.follower.activations[index], max(self._size(index), least_size)
         step = tensor.grid.step / math.sqrt(12) if tensor.grid else 0.0
         return math.hypot(step / max(size, step) if step > 0 else 0.0, tensor.weight_noise)
+
+    def steepest_before(self, index: int) -> Activation:
+        """Returns the activation behind this one that adds most to the error of its inputs, and still agrees."""
+        behind = [self.errors[at] for at in sorted(_with_ancestors(self.lead, {index}))]
+        matched = [each for each in behind if each.agrees and each.error <= each.allowed]
+        return max(matched or behind, key=lambda each: each.error - each.inherited).activation
 
     def differing(self) -> list[int]:
         """Returns the lead's activations that have no match, and from which nothing with a match is computed."""
