@@ -37,6 +37,8 @@ def test_weights_that_were_never_loaded_or_are_older(tmp_path):
 
 
 def test_a_checkpoint_that_is_restored_under_another_name(tmp_path):
+    # Not the seed of the recorded runs, which an earlier test may have left: their new weights would equal these.
+    keras.utils.set_random_seed(6)
     source = mlp()
     path = tf.train.Checkpoint(body=source.layers[0], head=source.layers[1]).save(f"{tmp_path}/parts")
 
