@@ -74,6 +74,7 @@ class _Handover:
         # The outermost trace has the last word on a line's loop, and on a model's state.
         inside_out = family[::-1]
         loops = {line: loop for member in inside_out for line, loop in member.python.loops.items() if loop}
+        impurities = [item for member in family for item in member.python.impurities]
         variables = traced.variables.parts if traced.usage.calls else ()
         return TraceFacts(
             event=traced.event,
@@ -87,7 +88,8 @@ class _Handover:
             writes=tuple(traced.all_writes()),
             tensor_stores=tuple(_tensor_stores(traced)),
             context_caches=tuple(route for member in family for route in member.python.context_caches),
-            impurities=tuple(traced.all_impurities()),
+            impurities=tuple(item for item in impurities if item.is_users),
+            library_impurities=tuple(item for item in impurities if not item.is_users),
             loops=MappingProxyType(loops),
             models=tuple(held for member in inside_out for held in member.python.models),
             unbuilt=tuple(held for member in family for held in member.python.unbuilt),

@@ -170,6 +170,3 @@ class Traced:
 
     def all_writes(self) -> list[Write]:
         return [write for member in self.family() for write in member.python.writes]
-
-    def all_impurities(self) -> list[ImpureCall]:
-        return [impurity for member in self.family() for impurity in member.python.impurities]

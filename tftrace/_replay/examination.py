@@ -8,7 +8,7 @@ import tensorflow as tf
 from tftrace._compat import replaying
 from tftrace._log.events import Event
 from tftrace._log.evidence import Agreement, Obstacle, Replayed
-from tftrace._replay.compiler_check import CompilerCheck
+from tftrace._replay.compiler_check import Checked, CompilerCheck
 from tftrace._replay.experiments import (
     control_flow,
     frozen_value,
@@ -25,6 +25,7 @@ from tftrace._replay.experiments import (
 from tftrace._replay.experiments.python_mismatch import PythonMismatch
 from tftrace._replay.experiments.reporter import Reporter
 from tftrace._replay.experiments.stale_state import NewTraces
+from tftrace._replay.later_calls import LaterCalls
 from tftrace._replay.limits import Stop
 from tftrace._replay.outcomes.comparison import Mismatch, stop_for
 from tftrace._replay.outcomes.outcome import Outcome
@@ -84,6 +85,7 @@ class Examination:
         self._new_traces = NewTraces(replayer)
         self._first, *later = self._trace.witnesses
         self._later = sorted(later, key=lambda witness: (witness.reason is Reason.SAMPLE, witness.call))
+        self._later_calls = LaterCalls(self._trace.witnesses)
         self._first_call_agreed = False
         # Its Python cannot run eagerly; and that is not known to be its nature.
         self._needs_a_graph = False
@@ -151,7 +153,7 @@ class Examination:
         replayer = self._replayer.for_a_new_trace(call)
         if replayer is None:
             return
-        call = replayer.prepare(replayer.trace.witnesses[0], keeps_runs=True)
+        call = replayer.prepare(replayer.trace.witnesses[0])
         eager, graph = replayer.known_eager(call), replayer.known_interpreted(call)
         reference = replayer.reference(call, graph)
         if not eager.stop and not graph.stop and (found := reference.mismatches(eager)):
@@ -176,7 +178,7 @@ class Examination:
             has_had_enough = self._replayer.ops_run - self._ops_before > _SAMPLE_OPS or time.monotonic() > deadline
             if witness.reason is Reason.SAMPLE and has_had_enough:
                 continue
-            call = self._replayer.prepare(witness, keeps_runs=True)
+            call = self._replayer.prepare_graph(witness)
             try:
                 agrees = self._examine_later(call)
             finally:
@@ -188,10 +190,14 @@ class Examination:
             stale_state.unseen_constant(self._replayer, self._new_traces, self._reporter)
 
     def _examine_later(self, call: PreparedCall) -> bool:
-        eager = None if self._needs_a_graph else self._replayer.known_eager(call)
-        if eager is not None and self._was_stopped(call, eager):
-            return False
-        return self._compare(call, eager, self._interpreted(call))
+        graph = self._interpreted(call)
+        if self._needs_a_graph:
+            return self._compare(call, None, graph)
+        if not self._later_calls.deserves_a_run(call.witness, graph):
+            return self._check_compilers(call, graph) is not None
+        call = self._replayer.prepare(call.witness)
+        eager = self._replayer.known_eager(call)
+        return not self._was_stopped(call, eager) and self._compare(call, eager, graph)
 
     def _was_stopped(self, call: PreparedCall, eager: Outcome) -> bool:
         """Reports an eager run that was stopped, and says whether it was.
@@ -251,6 +257,7 @@ class Examination:
         replayer, rounding = self._replayer, []
         if eager is not None:
             _require_comparable(call, eager, graph)
+            self._later_calls.note_run(call.witness, eager, graph)
             reference = replayer.reference(call, graph)
             if found := reference.mismatches(eager):
                 mismatch = PythonMismatch(replayer, self._reporter, call, reference, found)
@@ -263,17 +270,24 @@ class Examination:
         if call.witness.reason is Reason.EXHAUSTED:
             self._note(call, Agreement.SAME, graph)
             return True
-        checked = self._compilers.check(call, graph)
-        if checked.differs:
-            self._note(call, Agreement.DIFFERS, compiled=True)
+        checked = self._check_compilers(call, graph)
+        if checked is None:
             return False
-        if non_finite.spoils_a_weight(self._trace, graph):
-            self.spoiling.append(call.witness)
         sized = [mismatch for mismatch in (*rounding, *checked.rounding) if mismatch.scale]
         largest = max(sized, key=lambda mismatch: mismatch.size, default=None)
         if not self._has_eager_gap:
             self._note(call, Agreement.ROUNDING if largest else Agreement.SAME, graph, checked.was_compiled, largest)
         return True
+
+    def _check_compilers(self, call: PreparedCall, graph: Outcome) -> Optional[Checked]:
+        """Holds the compiled graph against the interpreted one. It returns None if they differ."""
+        checked = self._compilers.check(call, graph)
+        if checked.differs:
+            self._note(call, Agreement.DIFFERS, compiled=True)
+            return None
+        if non_finite.spoils_a_weight(self._trace, graph):
+            self.spoiling.append(call.witness)
+        return checked
 
     def _note(
         self,

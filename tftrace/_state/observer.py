@@ -66,6 +66,10 @@ class ImpureCall:
     # The generator, iterator or file that the call uses.
     receiver: object
 
+    @property
+    def is_users(self) -> bool:
+        return places.owner_of(self.spot[0]) is Owner.USER
+
 
 class _Source(NamedTuple):
     """What a function's source says, whichever frame runs it."""
@@ -117,7 +121,10 @@ class Observer:
         self._converted = converted
         self.touched: dict[object, Touched] = {}
         self.impurities: dict[tuple[str, Spot], ImpureCall] = {}
-        self.functions: dict[tuple[str, str], Location] = {}
+        # The file and the name of each function that has run.
+        self.functions: set[tuple[str, str]] = set()
+        # The code whose accesses have been followed, by its id.
+        self._followed: dict[int, CodeType] = {}
         self._open: dict[int, _OpenFrame] = {}
         # The frames of libraries that were passed by as they started, each with the code that it stands for.
         self._repeats: dict[int, CodeType] = {}
@@ -131,11 +138,10 @@ class Observer:
 
     def enter(self, frame: FrameType) -> None:
         code = frame.f_code
-        first_argument = code.co_varnames[0] if code.co_argcount else None
-        if code.co_name == "__init__" and first_argument:
-            self.scopes.mark_created(frame.f_locals.get(first_argument))
+        self.scopes.note_constructor(frame)
         if places.owner_of(code.co_filename) is Owner.KERAS:
-            if self._for_guards and first_argument == "self" and code.co_name != "__init__":
+            is_method = code.co_argcount and code.co_varnames[0] == "self"
+            if self._for_guards and is_method and code.co_name != "__init__":
                 self._read_keras_settings(code, frame.f_locals.get("self"), frame)
             return
         function = self._converted.get(code)
@@ -153,10 +159,14 @@ class Observer:
 
     def _follow_accesses(self, frame: FrameType, original: CodeType, source: _Source) -> None:
         code, file, accesses = frame.f_code, source.file, source.accesses
-        if (file, original.co_name) not in self.functions:
-            self.functions[file, original.co_name] = places.locate_code(original)
+        self.functions.add((file, original.co_name))
+        local_names = _local_names(code) | _local_names(original)
+        if source.is_library and id(original) in self._followed:
+            # A fixed path from a global leads where it led in the first frame.
+            accesses = tuple(each for each in accesses if each.path.root in local_names or not each.path.is_fixed)
+        self._followed[id(original)] = original
         cells = self.scopes.cells(code, frame.f_locals, self._converted.get(code))
-        resolver = Resolver(frame, cells, _local_names(code) | _local_names(original), self.scopes)
+        resolver = Resolver(frame, cells, local_names, self.scopes)
         opened = self._open[id(frame)] = _OpenFrame(resolver, accesses, file, original)
         if not source.is_library:
             self._traced_scopes.globals[file] = frame.f_globals
@@ -200,13 +210,15 @@ class Observer:
 
     def _resolve(self, opened: _OpenFrame, access: Access, found: Iterable[Reached]) -> None:
         spot = (opened.file, access.line, opened.code.co_name)
-        use = Use.PRINT if opened.is_printed(access) else access.use
         for reached in found:
             if reached.sequel:
                 opened.waiting.append((reached.sequel, access))
             if reached.rest and reached.rest[0] is Hop.RESULT:
                 # The call is an access of its own.
                 continue
+            if reached.foreign and access.use is Use.READ:
+                continue
+            use = Use.PRINT if opened.is_printed(access) else access.use
             if use is Use.CALL:
                 self._check_call(opened.resolver, access, reached, spot)
             elif use is Use.ITERATE and reached.rest is None:

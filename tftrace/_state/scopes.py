@@ -33,8 +33,8 @@ from tftrace._state.slots import (
 
 # Python gives no sign when one of these is created, so one counts as lasting only if lasting state leads to it.
 _SILENTLY_MADE = (*CONTAINERS, tuple, np.ndarray, SimpleNamespace, FunctionType, MethodType, functools.partial)
-# A search walks the whole heap, so what it found serves later traces too.
-_searched: "weakref.WeakKeyDictionary[CodeType, weakref.WeakSet[FunctionType]]" = weakref.WeakKeyDictionary()
+# The closures that the latest walk of the heap found, by the id of their code. One slow walk serves many frames.
+_closures: dict[int, list["weakref.ref[FunctionType]"]] = {}
 # Native objects that hold others, and show them to the garbage collector.
 _DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _SHOWING: tuple[type, ...] = (functools.partial, slots.CACHED_FUNCTION, *_DICT_VIEWS)
@@ -54,6 +54,18 @@ def every_function() -> list[FunctionType]:
 def young_functions() -> list[FunctionType]:
     """Returns the functions that no full collection has met yet. They are few, and so quickly found."""
     return _functions_among([*gc.get_objects(0), *gc.get_objects(1)])
+
+
+def _known_closures(code: CodeType) -> list[FunctionType]:
+    return [function for reference in _closures.get(id(code), ()) if (function := reference()) is not None]
+
+
+def _closures_after_a_walk(code: CodeType) -> list[FunctionType]:
+    _closures.clear()
+    for function in every_function():
+        if function.__closure__:
+            _closures.setdefault(id(function.__code__), []).append(weakref.ref(function))
+    return _known_closures(code)
 
 
 class _FrozenHeap:
@@ -110,9 +122,20 @@ class Scopes:
         self._insides: dict[tuple[int, int], Inside] = {}
         self._inherited_cells: dict[CodeType, dict[str, CellType]] = {}
 
-    def mark_created(self, value: object) -> None:
-        if id(value) not in self._lasting:
-            self._created[id(value)] = value
+    def note_constructor(self, frame: FrameType) -> None:
+        """Marks the object that a starting frame initialises, if it is an `__init__`, as made by the run."""
+        code = frame.f_code
+        if code.co_name == "__init__" and code.co_argcount:
+            made = frame.f_locals.get(code.co_varnames[0])
+            if id(made) not in self._lasting:
+                self._created[id(made)] = made
+
+    def note_closure(self, frame: FrameType, function: Optional[FunctionType]) -> None:
+        """Marks what a starting frame finds in lasting closure cells as lasting too."""
+        for cell in self.cells(frame.f_code, frame.f_locals, function).values():
+            value = Slot(cell, None).get()
+            if not self.was_created(value):
+                self.mark_lasting(value)
 
     def was_created(self, value: object) -> bool:
         return id(value) in self._created
@@ -175,15 +198,14 @@ class Scopes:
             if found is None and code in self._inherited_cells:
                 found = {name: cell for name, cell in self._inherited_cells[code].items() if name in names}
             elif found is None:
-                found = self._matching(_searched.get(code, ()), local_values) or self._search(code, local_values)
+                found = self._search(code, local_values)
             cells = found or {}
         self._hand_down(code, cells)
         return cells
 
     def _search(self, code: CodeType, local_values: dict[str, object]) -> Optional[dict[str, CellType]]:
-        for search in (young_functions, every_function):
-            _searched.setdefault(code, weakref.WeakSet()).update(other for other in search() if other.__code__ is code)
-            if found := self._matching(_searched[code], local_values):
+        for search in (_known_closures, lambda _: young_functions(), _closures_after_a_walk):
+            if found := self._matching((other for other in search(code) if other.__code__ is code), local_values):
                 return found
         return None
 
@@ -255,9 +277,8 @@ class Visits:
         self._seen: dict[Hashable, list[object]] = {}
 
     def is_repeat(self, frame: FrameType) -> bool:
+        self._scopes.note_constructor(frame)
         code = frame.f_code
-        if code.co_name == "__init__" and code.co_argcount:
-            self._scopes.mark_created(frame.f_locals.get(code.co_varnames[0]))
         held: list[object] = [code]
         marks: list[Hashable] = [id(code)]
         for value in frame.f_locals.values():

@@ -37,6 +37,7 @@ CONTAINERS = (list, dict, set, deque, bytearray)
 HOLDING = (*CONTAINERS, np.ndarray, array.array, memoryview)
 DRAWING = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, np.random.SeedSequence)
 CACHED_FUNCTION = type(functools.cache(len))
+_mro_of = vars(type)["__mro__"].__get__
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -65,19 +66,29 @@ def unwrapped(value: Any) -> Any:
 
 
 def attributes_of(value: Any) -> Optional[dict[str, Any]]:
-    if is_a(value, threading.local):
+    """The object's own `__dict__`. None if it has none, or if code would have to run to get it."""
+    kind = type(value)
+    if issubclass(kind, threading.local):
         return threading.local.__getattribute__(value, "__dict__")
-    for base in type.__dict__["__mro__"].__get__(type(value)):
+    position = _position_of_native_dict(kind)
+    if position is None:
+        return None
+    try:
+        found = vars(_mro_of(kind)[position])["__dict__"].__get__(value)
+    except TypeError:
+        # TensorFlow copies one class's namespace into another, whose instances that descriptor then refuses. So does
+        # the class of a proxy for a dict.
+        return None
+    return found if is_a(found, dict) else None
+
+
+@once_for_each
+def _position_of_native_dict(kind: type) -> Optional[int]:
+    """Which of a class's bases gives its instances their `__dict__`. Keeping the descriptor would keep the class."""
+    for position, base in enumerate(_mro_of(kind)):
         descriptor = vars(base).get("__dict__")
         if descriptor is not None:
-            native = is_a(descriptor, (GetSetDescriptorType, MemberDescriptorType))
-            # TensorFlow copies one class's namespace into another, whose instances that descriptor then refuses.
-            try:
-                found = descriptor.__get__(value) if native else None
-            except TypeError:
-                # So does the class of a proxy for a dict.
-                return None
-            return found if is_a(found, dict) else None
+            return position if is_a(descriptor, (GetSetDescriptorType, MemberDescriptorType)) else None
     return None
 
 
@@ -94,6 +105,8 @@ class Slot(NamedTuple):
     def get(self) -> Any:
         holder, key = self
         try:
+            if type(holder) is tuple:
+                return holder[key]
             if type(holder) is CellType:
                 return holder.cell_contents
             if is_a(holder, dict):
@@ -102,7 +115,7 @@ class Slot(NamedTuple):
                 return key.__get__(holder)
             if is_a(holder, type):
                 return vars(holder).get(key, MISSING)
-            return next(base for base in (list, tuple, deque) if is_a(holder, base)).__getitem__(holder, key)
+            return base_type(holder).__getitem__(holder, key)
         except (ValueError, AttributeError, IndexError):
             return MISSING
 
@@ -137,8 +150,10 @@ class Slot(NamedTuple):
 
 
 def _class_slot(value: Any, name: str) -> Optional[Slot]:
-    bases = value.__mro__ if is_a(value, type) else type(value).__mro__
-    return next((Slot(base, name) for base in bases if name in vars(base)), None)
+    for base in _mro_of(value if is_a(value, type) else type(value)):
+        if name in vars(base):
+            return Slot(base, name)
+    return None
 
 
 def class_member(value: object, name: str) -> Any:

@@ -89,6 +89,8 @@ class TraceFacts:
     # The dicts in which Keras 2 objects keep one value for eager code and one for each graph.
     context_caches: tuple[Route, ...] = ()
     impurities: tuple[ImpureCall, ...] = ()
+    # Libraries name clocks and generators in many branches that never run, so these count only once a run shows them.
+    library_impurities: tuple[ImpureCall, ...] = ()
     # For each (file, line) that was traced inside a loop of the graph, that loop.
     loops: Mapping[tuple[str, int], Location] = field(default_factory=dict)
     # The Keras models that it used, as they were compiled then.

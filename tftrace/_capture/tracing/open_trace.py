@@ -92,15 +92,11 @@ class OpenTrace:
         return PythonFacts(
             guards=tuple(guards),
             writes=tuple(writes),
-            impurities=tuple(item for item in observer.impurities.values() if _is_users(item.spot[0])),
+            impurities=tuple(observer.impurities.values()),
             loops=self._loops,
-            user_files=frozenset(file for file, _ in observer.functions if _is_users(file)),
+            user_files=frozenset(file for file, _ in observer.functions if places.owner_of(file) is Owner.USER),
             models=tuple(observer.keras.compiled_models()),
             kept_by_keras=tuple(observer.keras.kept_tensors(tensors.is_symbolic)),
             context_caches=tuple(observer.keras.context_caches()),
             unbuilt=tuple(observer.keras.unbuilt.values()) if failed else (),
         )
-
-
-def _is_users(file: str) -> bool:
-    return places.owner_of(file) is Owner.USER

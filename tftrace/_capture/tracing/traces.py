@@ -227,7 +227,7 @@ class TraceRecorder:
         _list_reads(event, python)
         event.writes = tuple(write.access for write in python.writes)
         event.impure_calls = tuple(
-            StateAccess(item.text, item.source, places.locate(item.spot)) for item in python.impurities
+            StateAccess(item.text, item.source, places.locate(item.spot)) for item in python.impurities if item.is_users
         )
         return python
 

@@ -68,7 +68,7 @@ def _report(mismatch: PythonMismatch, statements: Sequence[Spot], basis: Basis) 
 
 
 def _loses_gradients_in_a_dataset_loop(mismatch: PythonMismatch, statement: Spot) -> bool:
-    loops = [own_spot(turn.stack()) for turn in mismatch.graph.graph_path.turns if turn.elements is not None]
+    loops = [own_spot(turn.step.stack()) for turn in mismatch.graph.graph_path.turns if turn.elements is not None]
     roles = {each.role for each in mismatch.mismatches}
     is_over_a_dataset = any(spot is not None and spot[:2] == statement[:2] for spot in loops)
     return is_over_a_dataset and ResultRole.GRADIENT in roles and ResultRole.LOSS not in roles

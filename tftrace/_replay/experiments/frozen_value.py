@@ -32,7 +32,7 @@ def impure_calls(replayer: Replayer, reporter: Reporter, call: PreparedCall, fir
     None of them can then be compared with the graph.
     """
     trace = replayer.trace
-    candidates = {(item.text, item.spot): item for item in trace.impurities}
+    candidates = {(item.text, item.spot): item for item in (*trace.impurities, *trace.library_impurities)}
     candidates.update(first.python.observer.impurities)
     ran = [item for item in candidates.values() if item.spot[:2] in first.python.lines]
     if ran and replayer.holds_any(call, python_calls.OPS):

@@ -87,7 +87,7 @@ class PythonMismatch:
     def staged(self) -> list[Spot]:
         """Returns the user's loops and branches that depend on a tensor."""
         by_autograph = [spot for spot in self.retrace.tracing.python.staged if places.owner_of(spot[0]) is Owner.USER]
-        in_graph = [own_spot(turn.stack()) for turn in self.graph.graph_path.turns]
+        in_graph = [own_spot(turn.step.stack()) for turn in self.graph.graph_path.turns]
         return list({spot[:2]: spot for spot in (*by_autograph, *filter(None, in_graph))}.values())
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from functools import cached_property
 from typing import NamedTuple, Optional
 
@@ -19,8 +19,10 @@ from tftrace._replay.running.executors import EagerPython, InterpretedGraph
 from tftrace._replay.running.prepared_call import BoundGraph, PreparedCall
 from tftrace._replay.running.replayer import TOO_LARGE_TO_RETRACE, Replayer
 from tftrace._state import places
-from tftrace._state.guards import Moment
+from tftrace._state.guards import MOST_LINES, Moment
+from tftrace._state.places import Line
 from tftrace._state.saved import described_apart
+from tftrace._state.source import syntax
 from tftrace._witness.calls import Held, Witness
 from tftrace._witness.traces import Read
 
@@ -40,6 +42,8 @@ class NewGraph(NamedTuple):
     differs: bool
     # The first op that computes something else. None where the new graph only lacks ops.
     op: Optional[GraphOp] = None
+    # For an equal graph, the lines of Python that tracing ran.
+    lines: Optional[Container[Line]] = None
 
 
 class NewTraces:
@@ -66,13 +70,13 @@ class NewTraces:
 
         It returns None if the new one fails, is too large, or gives another graph each time.
         """
-        graph = self._replayer.retrace(self._call, changes).graph
+        tracing, graph = self._replayer.retrace(self._call, changes)
         if graph is None:
             return None
         new = _structure_of(graph)
         if new.whole == self._running.whole:
             self._was_reproduced = True
-            return NewGraph(differs=False)
+            return NewGraph(differs=False, lines=tracing.python.lines)
         unchanged = self._running if self._was_reproduced else self._without_changes
         if unchanged is None:
             return None
@@ -249,6 +253,15 @@ def _calls_with_a_change(groups: list[Group]) -> list[int]:
     return sorted({moment.call for read in _reads_in(groups) for moment in read.history})
 
 
+def _are_unread(groups: list[Group], new: Optional[NewGraph]) -> bool:
+    """Says whether a new trace ran none of the lines that name these values, as in a branch that is switched off."""
+    reads = _reads_in(groups)
+    if new is None or new.lines is None or not all(0 < len(read.lines) < MOST_LINES for read in reads):
+        return False
+    spots = [spot for read in reads for spot in read.lines]
+    return not any((file, each) in new.lines for file, line, _ in spots for each in syntax.statement_lines(file, line))
+
+
 class _Search:
     """Tries the values that state took against those that the trace read."""
 
@@ -274,7 +287,10 @@ class _Search:
         while not self._matters_at(groups, calls, index):
             if index == len(calls) - 1 or self.gave_up:
                 return None
-            if self._has_used(_SHARE_FOR_EVERY_VALUE):
+            if index == 0 and _are_unread(groups, self.new_graph(groups, calls[0])):
+                # No value can matter then. The last is still tried, in case a line that is not known reads it.
+                stride = len(calls)
+            elif self._has_used(_SHARE_FOR_EVERY_VALUE):
                 stride, self.traced_all = stride * 2, False
             clean, index = index, min(index + stride, len(calls) - 1)
         while index - clean > 1 and not self._has_used(_SHARE_FOR_THE_ONSET):

@@ -127,7 +127,7 @@ def is_unrepeatable(op_type: str) -> bool:
 class Turn:
     """One run of a branch or a loop of a graph."""
 
-    stack: Callable[[], list[Spot]]
+    step: NodeStep
     is_loop: bool
     # The index of the branch that was taken, or the number of passes.
     taken: int = 0
@@ -257,7 +257,7 @@ class Interpreter(GraphWalk[Tensor]):
         return outputs
 
     def _begin_turn(self, step: NodeStep) -> Turn:
-        self._graph_path.turns.append(Turn(step.stack, is_loop=step.node.op not in library.BRANCHES))
+        self._graph_path.turns.append(Turn(step, is_loop=step.node.op not in library.BRANCHES))
         return self._graph_path.turns[-1]
 
     def _run_dataset_loop(self, function: str, step: NodeStep, stages: list[_Stage], path: NodePath) -> list[Tensor]:

@@ -260,7 +260,7 @@ def _sharing_zeros(is_replaying: Callable[[], bool], original: _ItemOf) -> _Item
 def spots_of(turns: Iterable[Turn]) -> tuple[Spot, ...]:
     """Returns where the loops were made, the longest first."""
     loops = sorted((turn for turn in turns if turn.is_loop), key=lambda turn: -turn.taken)
-    stacks = dict.fromkeys(turn.stack for turn in loops)
+    stacks = dict.fromkeys(turn.step.stack for turn in loops)
     outside = (places.caller_spot(stack()) for stack in stacks)
     return tuple(dict.fromkeys(filter(None, outside)))
 

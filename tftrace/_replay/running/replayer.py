@@ -67,68 +67,69 @@ class Replayer:
         self.ops_run = 0
         self._length = CallLength(sandbox.deadline.seconds)
         self._calls: dict[Witness, PreparedCall] = {}
+        self._graph_calls: dict[Witness, PreparedCall] = {}
         self._graphs: dict[Witness, BoundGraph] = {}
         self._without_collectives: dict[Hashable, ConcreteFunction] = {}
         self._unsteady: dict[PreparedCall, Optional[Reference]] = {}
         # What the runs gave by which the latest call was prepared, until they are asked for.
-        self._spare_eager: dict[PreparedCall, Outcome] = {}
-        self._spare_interpreted: dict[PreparedCall, Outcome] = {}
+        self._spare_runs: dict[tuple[Witness, type], Outcome] = {}
         # How far rounding moves the results of each outcome that has been a reference.
         self._spreads: weakref.WeakKeyDictionary[Outcome, Spreads] = weakref.WeakKeyDictionary()
         # Holds each trace, so that its id is not given to another.
         self._programs: dict[int, tuple[ConcreteFunction, PreparedGraph]] = {}
 
-    def prepare(self, witness: Witness, keeps_runs: bool = False) -> PreparedCall:
-        """Makes a witness ready to run, which can take runs of it.
-
-        With `keeps_runs`, their outcomes wait for `known_eager` and `known_interpreted`, until the call is released.
-        """
+    def prepare(self, witness: Witness) -> PreparedCall:
+        """Makes a witness ready for any executor. That can take runs of it, which `known_eager` may still use."""
         if witness not in self._calls:
-            self._drop_spare_runs()
+            self._calls[witness] = self._with_usable_arguments(self.prepare_graph(witness))
+        return self._calls[witness]
+
+    def prepare_graph(self, witness: Witness) -> PreparedCall:
+        """Makes a witness ready for the executors that run none of its Python."""
+        if witness not in self._graph_calls:
             call = prepare(self.trace, witness, self.variable_names)
             if self.trace.concrete is not None and self._trace_holds(lambda op: op in (*library.LOOPS, "ScanDataset")):
                 call = self._length.within_reach(call, self._probe)
-            if call.has_loose_arguments and self.trace.concrete is not None:
-                eager = self.eager(call)
-                if isinstance(eager.error, (TypeError, AttributeError)):
-                    call, self._spare_interpreted = call.with_tensor_arguments(), {}
-                else:
-                    self._spare_eager = {call: eager}
-            self._calls[witness] = call
-            if not keeps_runs:
-                self._drop_spare_runs()
-        return self._calls[witness]
+            self._graph_calls[witness] = call
+        return self._graph_calls[witness]
+
+    def _with_usable_arguments(self, call: PreparedCall) -> PreparedCall:
+        """Turns a call's arrays into tensors, as tf.function does, if its Python fails on arrays."""
+        if not call.has_loose_arguments or self.trace.concrete is None:
+            return call
+        eager = self.eager(call)
+        if isinstance(eager.error, (TypeError, AttributeError)):
+            return call.with_tensor_arguments()
+        self._spare_runs[call.witness, EagerPython] = eager
+        return call
 
     def release(self, call: PreparedCall) -> None:
         """Frees what the runs of one call have shared. Later runs of it get other random bits."""
         call.draws.clear()
         self._unsteady.pop(call, None)
-        self._drop_spare_runs()
-
-    def _drop_spare_runs(self) -> None:
-        self._spare_eager, self._spare_interpreted = {}, {}
+        self._spare_runs.clear()
 
     def first_eager_run(self, witness: Witness) -> tuple[PreparedCall, Outcome]:
         """Prepares a witness, and runs it eagerly.
 
         Some libraries run much Python for each op. A run that shows this is given up, and its loops shortened.
         """
-        call = self.prepare(witness, keeps_runs=True)
+        call = self.prepare(witness)
         if not self._length.has_long_loops:
             return call, self.known_eager(call)
         outcome = self.run(call, EagerPython(call, most_seconds=self._length.seconds_for_one_run))
         if not isinstance(outcome.stop, TooLong):
             return call, outcome
         self._length.allow_only(outcome.ops.count)
-        del self._calls[witness]
-        call = self.prepare(witness, keeps_runs=True)
+        del self._calls[witness], self._graph_calls[witness]
+        call = self.prepare(witness)
         return call, self.known_eager(call)
 
     def _probe(self, call: PreparedCall, most_ops: float) -> Outcome:
-        self._spare_interpreted = {}
+        self._spare_runs.clear()
         outcome = self.run(call, InterpretedGraph(self.graph_of(call), most_repeated_ops=most_ops))
         if outcome.stop is None:
-            self._spare_interpreted = {call: outcome}
+            self._spare_runs[call.witness, InterpretedGraph] = outcome
         return outcome
 
     def _trace_holds(self, is_wanted: Callable[[str], bool]) -> bool:
@@ -170,6 +171,8 @@ class Replayer:
             yield scope
 
     def run(self, call: PreparedCall, executor: Executor, changes: Iterable[Held] = ()) -> Outcome:
+        if any(witness is not call.witness for witness, _ in self._spare_runs):
+            self._spare_runs.clear()
         with self.scope(call, changes) as scope:
             outcome = executor.run(scope)
         self.ops_run += outcome.ops.count
@@ -186,14 +189,14 @@ class Replayer:
 
         A run with a forced statement or a moved clock must use `eager`.
         """
-        return self._reused(self._spare_eager, call) or self.eager(call)
+        return self._reused(call, EagerPython) or self.eager(call)
 
     def known_interpreted(self, call: PreparedCall) -> Outcome:
         """Returns the interpreted run that preparing the call has made, or else a new one."""
-        return self._reused(self._spare_interpreted, call) or self.interpreted(call)
+        return self._reused(call, InterpretedGraph) or self.interpreted(call)
 
-    def _reused(self, spare: dict[PreparedCall, Outcome], call: PreparedCall) -> Optional[Outcome]:
-        outcome = spare.pop(call, None)
+    def _reused(self, call: PreparedCall, executor: type) -> Optional[Outcome]:
+        outcome = self._spare_runs.pop((call.witness, executor), None)
         if outcome is not None:
             # It counts as the run that it stands for, or what is saved would be spent on further samples.
             self.ops_run += outcome.ops.count
@@ -345,16 +348,19 @@ class CallLength:
         self._most_ops = budget_seconds * _REPEATED_OPS_PER_SECOND
         # A call has been seen whose loops could be shorter.
         self.has_long_loops = False
+        self._has_shortened = False
 
     def allow_only(self, ops: int) -> None:
         self._most_ops = min(self._most_ops, ops)
 
     def within_reach(self, call: PreparedCall, probe: Probe) -> PreparedCall:
         """Returns the call itself, or with its loops shortened."""
-        outcome = probe(call, self._most_ops)
+        # After one call that was too long, the others are likely to be so too, and less is spent on finding out.
+        outcome = probe(call, self._most_ops * (_SHARE_WHEN_SHORTENED if self._has_shortened else 1))
         self.has_long_loops |= any(turn.is_loop and turn.taken > FEWEST_PASSES for turn in outcome.graph_path.turns)
         if not isinstance(outcome.stop, TooLong):
             return call
+        self._has_shortened = True
         for passes in _PASSES_TRIED:
             batches = forcing.first_batches(call.batches, passes)
             shorter = dataclasses.replace(call, batches=batches, short_loops=ShortLoops(passes))

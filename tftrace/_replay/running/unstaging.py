@@ -39,7 +39,7 @@ class Unstaging:
 
     def __init__(self, lines: Collection[Line], turns: Iterable[Turn], is_replaying: Callable[[], bool]) -> None:
         self._is_replaying = is_replaying
-        placed = ((own_spot(turn.stack()), turn) for turn in turns)
+        placed = ((own_spot(turn.step.stack()), turn) for turn in turns)
         self._all_turns = [(spot[:2], turn) for spot, turn in placed if spot and spot[:2] in lines]
         self._graph: Optional[FuncGraph] = None
         self._start_again()

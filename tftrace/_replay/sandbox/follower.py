@@ -54,8 +54,9 @@ class PythonFollower:
         self._sandbox, self._in_detail = sandbox, in_detail
         self._deadline = sandbox.deadline
         self.observer = Observer(list(roots), sandbox.converted, sandbox.room.python_arrays, for_guards=False)
-        self._visits = Visits(self.observer.scopes, trust.is_unknown)
-        self._screen = Screen(journal, self.observer.scopes, playback)
+        self._scopes = self.observer.scopes
+        self._visits = Visits(self._scopes, trust.is_unknown)
+        self._screen = Screen(journal, self._scopes, playback)
         self._passed_by = self._screen.passed_by
         # The frames that are screened. That of a comprehension goes with the frame whose statement it is a part of.
         self._screened: dict[FrameType, ScreenedFrame] = {}
@@ -85,6 +86,7 @@ class PythonFollower:
         # The tensor-dependent statements that were being traced when the user's code last raised.
         self.staged_at_raise: list[Spot] = []
         self.stop: Optional[Stop] = None
+        self.frames_screened = 0
         self._awaits_line: Optional[FrameType] = None
         self._importing: Optional[FrameType] = None
         self._last_error: Optional[BaseException] = None
@@ -134,12 +136,12 @@ class PythonFollower:
         self._interests.clear()
         self._seen_code.clear()
         # An outcome keeps this object, and must not keep alive all that the run has reached.
-        self.observer.scopes.forget_insides()
+        self._scopes.forget_insides()
 
     def screen_call(self, function: object) -> None:
         """Screens a callable that TensorFlow is about to call. What it may change is watched until the scope ends."""
-        self.observer.scopes.mark_lasting(function)
-        reach = Reach(self.observer.scopes, {"function": function}, {})
+        self._scopes.mark_lasting(function)
+        reach = Reach(self._scopes, {"function": function}, {})
         try:
             AccessCheck(self._screen, lambda _: None).check(Access(Path("function"), Use.CALL, 0), reach)
         except Stop as stop:
@@ -246,8 +248,7 @@ class PythonFollower:
         return self._on_event
 
     def _enter_keras(self, frame: FrameType, code: CodeType) -> Optional[TraceFunction]:
-        if code.co_name == "__init__" and code.co_argcount:
-            self.observer.scopes.mark_created(frame.f_locals.get(code.co_varnames[0]))
+        self._scopes.note_constructor(frame)
         is_noted = self._in_detail and places.owner_of(code.co_filename) is Owner.KERAS
         if is_noted:
             self.namespaces.setdefault(code.co_filename, frame.f_globals)
@@ -297,18 +298,23 @@ class PythonFollower:
             # It only fills a new object, and its lines are none of the user's.
             self.observer.enter(frame)
             return None
-        is_repeat = owner in (Owner.LIBRARY, Owner.PLUMBING) and self._visits.is_repeat(frame)
-        if self._in_detail and owner is not Owner.PLUMBING:
-            self.namespaces.setdefault(code.co_filename, frame.f_globals)
         if owner is Owner.PLUMBING:
+            self._scopes.note_constructor(frame)
             return self._screen_frame(frame, code, Depth.HELPER)
-        if not is_repeat:
+        if self._in_detail:
+            self.namespaces.setdefault(code.co_filename, frame.f_globals)
+        if owner is not Owner.LIBRARY:
             self.observer.enter(frame)
-        return self._screen_frame(frame, code, Depth.REPEAT if is_repeat else Depth.FULL)
+        elif self._visits.is_repeat(frame):
+            return self._screen_frame(frame, code, Depth.REPEAT)
+        else:
+            self._scopes.note_closure(frame, self._sandbox.converted.get(code))
+        return self._screen_frame(frame, code, Depth.FULL)
 
     def _screen_frame(self, frame: FrameType, code: CodeType, depth: Depth) -> TraceFunction:
         screened = ScreenedFrame(self._screen, frame, code, depth, self._sandbox.converted.get(code))
         self._screened[frame] = screened
+        self.frames_screened += 1
         if code.co_flags & inspect.CO_GENERATOR:
             screened.resume()
         return self._on_event
@@ -382,7 +388,7 @@ class PythonFollower:
             return
         if not is_followed and is_a(returned, slots.HOLDING) and caller.depth is not Depth.WRITES:
             # Nothing tells whether TensorFlow or Keras has made what it returns, or holds on to it.
-            self.observer.scopes.inside(returned, True)
+            self._scopes.inside(returned, True)
         caller.running.note_result(returned, matters=not is_inert(type(returned)))
 
     def _note_line(self, frame: FrameType, number: int) -> None:
@@ -408,7 +414,7 @@ class PythonFollower:
         was_raised_here = traceback is not None and traceback.tb_next is None
         if was_raised_here and error is not self._last_error:
             self._last_error = error
-            self.staged_at_raise = _staged_around(frame)
+            self.staged_at_raise = _staged_around(frame) if self.staged else []
 
     def halt(self, stop: Stop) -> NoReturn:
         self.stop = self.stop or stop

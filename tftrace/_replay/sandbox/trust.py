@@ -225,5 +225,5 @@ def is_procedure(code: CodeType) -> bool:
 
 
 def _has_unknown_native_code(package: str) -> bool:
-    inside = [module for name, module in list(sys.modules.items()) if name.startswith(f"{package}.")]
+    inside = (module for name, module in list(sys.modules.items()) if name.startswith(f"{package}."))
     return package not in _COMPUTING and any(map(slots.is_native_module, inside))

@@ -154,7 +154,7 @@ class _Session:
 
 def _examine(replayer: Replayer, witness: Witness, emit: Callable[[Event], None]) -> bool:
     """Returns whether the call turns a weight into NaN."""
-    trace, call = replayer.trace, replayer.prepare(witness, keeps_runs=True)
+    trace, call = replayer.trace, replayer.prepare(witness)
     reporter = Reporter(trace, emit)
     graph = replayer.known_interpreted(call)
     if graph.stop:

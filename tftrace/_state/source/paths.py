@@ -1,6 +1,7 @@
 """The words in which tftrace speaks of Python state: a path such as `self.config["warmup"]`, and a use of it."""
 
 import enum
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple, Optional
 
@@ -58,6 +59,11 @@ class Path:
     def is_plain(self) -> bool:
         """Whether it can be followed without running a call."""
         return self.root != NO_ROOT and all(hop is not Hop.RESULT for hop, _ in self.hops)
+
+    @functools.cached_property
+    def is_fixed(self) -> bool:
+        """Whether all of its attributes and keys are written out."""
+        return all(hop is Hop.ATTRIBUTE or hop is Hop.ITEM for hop, _ in self.hops)
 
     def __str__(self) -> str:
         """Writes the path without its keys and arguments, since they may be the user's data."""

@@ -212,10 +212,14 @@ def numpy_calls(file: str, first: int, last: int) -> list[int]:
     return sorted(call.lineno for call in from_numpy if first <= call.lineno <= last)
 
 
+def _own_lines(node: ast.stmt) -> range:
+    body = getattr(node, "body", None)
+    return range(node.lineno, body[0].lineno if body else (node.end_lineno or 0) + 1)
+
+
 def statement_lines(file: str, line: int) -> range:
-    """The lines of the simple statement that holds this one; AutoGraph maps all of them to the first."""
+    """The lines of the simple statement, or of a block's head, that hold this one. AutoGraph maps all to the first."""
     is_library = owner_of(file) is Owner.LIBRARY
     nodes = (source_around(file, line) if is_library else source_file(file)).nodes
-    simple = [node for node in nodes if isinstance(node, ast.stmt) and not hasattr(node, "body")]
-    spans = (range(node.lineno, (node.end_lineno or 0) + 1) for node in simple)
+    spans = (_own_lines(node) for node in nodes if isinstance(node, ast.stmt))
     return next((span for span in spans if line in span), range(line, line + 1))
