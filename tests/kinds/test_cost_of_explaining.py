@@ -6,6 +6,7 @@ import pytest
 from programs import X, assert_found, assert_quiet, explained
 from stack import keras, np, tf
 
+from tftrace._replay import later_calls
 from tftrace._replay.ops.runner import OpRunner
 from tftrace._replay.outcomes import comparison
 from tftrace._replay.running.executors import EagerPython, InterpretedGraph
@@ -129,3 +130,77 @@ def test_a_fault_that_needs_one_input_in_the_middle_of_the_range_is_found(odd_ca
         return x
 
     assert_found(explained(lambda: [step(tf.fill([2], float(call))) for call in range(16)]), "mode-dependent-path")
+
+
+def dear(x):
+    """Takes so many ops that two eager runs use up `little_work`."""
+    for _ in range(40):
+        x = tf.identity(x)
+    return x
+
+
+@pytest.fixture
+def little_work(monkeypatch):
+    monkeypatch.setattr(later_calls, "_CHEAP_WORK", 60)
+
+
+@pytest.mark.usefixtures("little_work")
+def test_dear_python_is_run_again_only_for_calls_that_differ(runs):
+    step = tf.function(dear)
+    assert_quiet(lambda: [step(X) for _ in range(12)])
+    assert runs == {"eager": 3, "interpreted": 12}
+
+
+@pytest.mark.usefixtures("little_work")
+@pytest.mark.parametrize("faulty", [True, False])
+@pytest.mark.parametrize("odd", ["value", "branch", "shape", "latest"])
+def test_a_fault_in_a_call_that_differs_is_found_in_dear_python(odd, faulty):
+    count = tf.Variable(0.0)
+
+    @tf.function(input_signature=[tf.TensorSpec([None])])
+    def step(x):
+        count.assign_add(1.0)
+        sign = {"value": x[0] > 50, "branch": count == 7, "shape": tf.size(x) == 2, "latest": count == 12}[odd]
+        shift = tf.cond(sign, lambda: 1.0, lambda: 0.0) if odd == "branch" else tf.cast(sign, tf.float32)
+        if faulty and tf.executing_eagerly():  # here
+            x += shift
+        return dear(x)
+
+    seventh = {"value": 100 * X, "shape": X[1:]}.get(odd, X)
+
+    def program():
+        for call in range(12):
+            step(seventh if call == 6 else X)
+
+    if faulty:
+        assert_found(explained(program), "mode-dependent-path")
+    else:
+        assert_quiet(program)
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_changing_value_that_no_trace_reads_is_cleared_by_two_traces(monkeypatch, is_read):
+    settings, traces = {"round": 0}, calls_of(monkeypatch, Replayer, "retrace")
+
+    @tf.function
+    def step(x):
+        if (
+            is_read and settings["round"] == 5  # here
+        ):
+            return -x
+        return x
+
+    @tf.function
+    def switched_off(x):
+        if is_read:
+            return x * settings["round"]
+        return x
+
+    def program():
+        for settings["round"] in range(10):
+            (step if is_read else switched_off)(X)
+
+    if is_read:
+        assert_found(explained(program), "stale-state", "call 5")
+    else:
+        assert not assert_quiet(program).unchecked and len(traces) == 2

@@ -441,3 +441,14 @@ def test_the_gradients_of_tf_gradients_are_recorded():
 
     log = recorded(lambda: [step(X) for _ in range(2)])
     assert [(each.target, *each.norms.values()) for each in log.gradients] == [(4.0, 2.0), pytest.approx((3.6, 2.0))]
+
+
+def test_a_derivative_inside_the_loss_of_tf_gradients_is_no_gradient_of_the_step():
+    weight = tf.Variable(2.0)
+
+    @tf.function
+    def step(x):
+        (slope,) = tf.gradients(weight * x * x, x)
+        return tf.gradients(tf.reduce_sum(slope), weight)
+
+    assert [each.target for each in recorded(step, X).gradients] == [8.0]

@@ -7,12 +7,14 @@ import importlib
 import textwrap
 
 import pytest
-from programs import X, assert_found, assert_quiet, explained
-from stack import np, tf
+from programs import X, assert_found, assert_quiet, explained, recorded
+from stack import loud, np, tf
 
 from tftrace._state.source import syntax
 
 LIBRARY = '''
+import random
+
 import tensorflow as tf
 
 
@@ -43,6 +45,23 @@ def scale_by_last(x, holders):
 
 def scale(x, holder):
     return x * holder.gain
+
+
+def _counter():
+    seen = []
+
+    def note(x):
+        seen.append(None)
+        return x
+
+    return note, seen
+
+
+noted, noted_calls = _counter()
+
+
+def jitter(x, is_on):
+    return x * (random.random() if is_on else 1.0)
 
 
 def call(name, x):
@@ -98,6 +117,23 @@ def test_seeds_that_tensorflow_repeats_inside_a_library_are_a_note(library):
     finally:
         tf.random.set_seed(None)
     assert [finding.confirmed for finding in report.findings if finding.kind == "random-seed"] == [True], str(report)
+
+
+def test_a_write_to_a_closure_of_a_library_is_undone(library):
+    log = recorded(tf.function(lambda x: library.noted(library.noted(x)), autograph=False), X)
+    before = len(library.noted_calls)
+    assert log.explain_divergence().verdict == "agree"
+    assert len(library.noted_calls) == before
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_draw_inside_a_library_is_found_at_its_line(library, is_on):
+    step = tf.function(lambda x: library.jitter(x, is_on), autograph=False)
+    report = explained(lambda: [step(X) for _ in range(2)])
+    found = [
+        (finding.kind, finding.confirmed, "random.random()" in finding.location.source) for finding in loud(report)
+    ]
+    assert found == [("frozen-value", True, True)] * is_on, str(report)
 
 
 class Holder:

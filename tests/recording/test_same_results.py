@@ -15,7 +15,9 @@ from stack import KERAS_3, keras, np, tf
 
 import tftrace
 from tftrace._capture.recorder import patch_points
-from tftrace._compat import internals
+from tftrace._compat import functions, internals
+from tftrace._graphs.library import Library
+from tftrace._graphs.twin.building import TwinBuilder
 
 
 def noisy_model():
@@ -119,6 +121,32 @@ def test_a_lookup_that_only_the_recorded_loss_needs_does_not_raise(axis, index, 
     with tftrace.record() as log:
         assert step(tf.constant(index)).numpy().tolist() == [2, -4, 6]
     assert log.gradients[0].target == loss
+
+
+SUMS = {
+    "two terms": (lambda a, b, c: (a + b) * c, False),
+    "add_n": (lambda a, b, c: tf.add_n([a, b, c]), True),
+    "a chain": (lambda a, b, c: tf.identity(a + b) + c, True),
+    "through a call": (lambda a, b, c: tf.function(tf.add)(a, b) + c, True),
+    "into a call": (lambda a, b, c: tf.function(tf.add)(a + b, c), True),
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_taps_wait_for_a_graph_whose_rounding_could_depend_on_timing(name):
+    (combine, has_three_terms), weights = SUMS[name], [tf.Variable(X) for _ in range(3)]
+
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(combine(*map(tf.sin, weights)))
+        return tape.gradient(loss, weights)
+
+    with tftrace.record():
+        source = Library(functions.atomic_of(step.get_concrete_function()))
+    twin = TwinBuilder(source, loop_bytes=0).build()
+    norms = [node for definition in twin.definitions for node in definition.node_def if node.op == "L2Loss"]
+    assert [len(node.input) > 1 for node in norms] == [has_three_terms] * 3
 
 
 def _patch_points():

@@ -30,7 +30,9 @@ def bytes_of(refs: Iterable[Ref]) -> int:
 class Editor:
     """Holds a private copy of one FunctionDef while it is changed. `nodes` has only the original nodes."""
 
-    def __init__(self, definition: FunctionDef, unused_outputs: Container[int] = ()) -> None:
+    def __init__(self, definition: FunctionDef, unused_outputs: Container[int] = (), runs_last: bool = True) -> None:
+        """With `runs_last`, a new node that reads an original one waits until all of those are done."""
+        self._runs_last = runs_last
         self.definition = library.copy_of(definition)
         self.nodes = {node.name: node for node in self.definition.node_def}
         self._constants: dict[tuple[str, DType], Ref] = {}
@@ -53,10 +55,7 @@ class Editor:
 
     @functools.cached_property
     def _gate(self) -> str:
-        """Adds the node that new nodes wait for.
-
-        New nodes wait for the original ones. In what order AddN adds depends on which ops have finished.
-        """
+        """Adds the node that new nodes wait for."""
         definition = self.definition
         last = {*map(library.producer_name, self._returned), *definition.control_ret.values()}
         waits = [f"^{name}" for name in self.nodes if name in last]
@@ -83,7 +82,8 @@ class Editor:
         node = self.definition.node_def.add(name=f"tftrace/{op}_{len(self.definition.node_def)}", op=op)
         self._place_beside(node, inputs)
         if after is None:
-            after = [self._gate] if any(library.producer_name(ref.name) in self.nodes for ref in inputs) else []
+            reads_an_original = any(library.producer_name(ref.name) in self.nodes for ref in inputs)
+            after = [self._gate] if self._runs_last and reads_an_original else []
         node.input.extend(ref.name for ref in inputs)
         node.input.extend(f"^{name}" for name in after)
         for attr in internals.op_def(op).attr:

@@ -4,7 +4,7 @@ import enum
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Optional, Union, cast
+from typing import Callable, NamedTuple, Optional, Union, cast
 
 import numpy as np
 import tensorflow as tf
@@ -109,6 +109,11 @@ def place_tap(
     named = [number._replace(operands=tuple(map(_named, number.operands))) for number in numbers]
     position = functions.last_position(graph) if after is None else functions.op_position(after)
     _taps.setdefault(graph, []).append(Tap(receiver, position, named, list(map(_named, kept)), channel))
+
+
+def remove_taps(graph: FuncGraph, is_unwanted: Callable[[object], bool]) -> None:
+    """Takes back the taps with such receivers, while the graph is still being traced."""
+    _taps[graph] = [tap for tap in taps_of(graph) if not is_unwanted(tap.receiver)]
 
 
 def _named(item: Tappable) -> Tappable:

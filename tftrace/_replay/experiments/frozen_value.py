@@ -71,14 +71,16 @@ def _in_further_runs(replayer: Replayer, call: PreparedCall, first: Outcome, ite
     only_draws = all(item.source == impure.RANDOM for item in items)
     runs = min(_MOST_RUNS, max(_FEWEST_RUNS, _MOST_OPS // (first.ops.count + 1)))
     with replayer.scope(call) as scope:
-        before = [impure.generator_state(item.receiver) for item in items]
+        # A replay draws from private streams in place of the global ones.
+        generators = [*(item.receiver for item in items), *replayer.sandbox.streams.generators]
+        before = list(map(impure.generator_state, generators))
         for _ in range(runs):
             outcome = EagerPython(call).run(scope)
             if only_draws:
                 scope.undo_writes()
             if found := replayer.apart(call, outcome, first):
                 return found
-            if None not in before and before == [impure.generator_state(item.receiver) for item in items]:
+            if None not in before and before == list(map(impure.generator_state, generators)):
                 # Their lines ran and the draws did not, as in `draw() if noisy else 0`.
                 break
     return []

@@ -36,7 +36,7 @@ TOO_LARGE_TO_RETRACE = "its constants are too large for memory_mb to trace it ag
 _REPEATED_OPS_PER_SECOND = 250
 # A call whose loops are shortened gets a part of that, so that a search can afford many runs of it.
 _SHARE_WHEN_SHORTENED = 1 / 8
-_SHARE_OF_TIME_FOR_ONE_RUN = 1 / 10
+_SHARE_OF_TIME_FOR_ONE_RUN = 1 / 24
 _PASSES_TRIED = (64, 16, 4, FEWEST_PASSES)
 
 # Interprets a call, and stops it once its loops have repeated so many ops.
