@@ -7,6 +7,10 @@ from stack import keras, np, tf
 
 import tftrace
 
+# After each eager `run`, TensorFlow sleeps for a second if a replica's thread has not quite ended.
+wait_for_stop = tf.train.Coordinator.wait_for_stop
+tf.train.Coordinator.wait_for_stop = lambda coordinator, timeout: wait_for_stop(coordinator, timeout / 1000)
+
 tf.config.set_visible_devices([], "GPU")
 (cpu,) = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)

@@ -1,5 +1,6 @@
 """The ways to save against what each can leave out. Whether a resume is faithful is also read off its weights."""
 
+import functools
 from typing import Callable, NamedTuple
 
 import pytest
@@ -419,6 +420,15 @@ def batches_from(source):
     return next_batch
 
 
+class Sampler:
+    def __init__(self, source):
+        self.source = source
+
+    def __call__(self):
+        rows = self.source.choice(len(MANY), 4)
+        return MANY[rows], MANY[rows, :1]
+
+
 class DrawnSteps(Steps):
     """Draws its rows in a helper. A restore seeds the generator anew, unless `way` is "state"."""
 
@@ -426,9 +436,20 @@ class DrawnSteps(Steps):
         super().__init__(way)
         self.source = np.random.default_rng(0)
         self.next_batch = batches_from(self.source)
+        self.sampler, self.bound = Sampler(self.source), functools.partial(draw_rows, self.source)
+        self.drawing = lambda: draw_rows(self.source)
 
     def by_closure(self, index):
         return self.next_batch()
+
+    def by_object(self, index):
+        return self.sampler()
+
+    def by_partial(self, index):
+        return self.bound()
+
+    def by_lambda(self, index):
+        return self.drawing()
 
     def by_argument(self, index):
         return draw_rows(self.source)
@@ -445,9 +466,9 @@ class DrawnSteps(Steps):
         self.source.bit_generator.state = saved[1] if self.way == "state" else np.random.PCG64(1).state
 
 
-@pytest.mark.parametrize("helper", ["by_closure", "by_argument", "by_attribute"])
+@pytest.mark.parametrize("helper", ["closure", "object", "partial", "lambda", "argument", "attribute"])
 def test_a_generator_that_draws_the_rows_in_a_helper(helper, tmp_path):
-    steps = type("Drawn", (DrawnSteps,), {"batch": getattr(DrawnSteps, helper)})
+    steps = type("Drawn", (DrawnSteps,), {"batch": getattr(DrawnSteps, f"by_{helper}")})
     finding = check(steps.report(tmp_path), {STREAMS}, Steps.STOP)
     assert any("source.choice" in line.source for line in finding.related)
     assert_mended(finding, "Save each generator's state", steps.report(tmp_path, "state"))

@@ -109,8 +109,12 @@ def _function_called(statement: SourceStatement, node: ast.expr) -> tuple[Option
     """Returns the function of the user's that an expression names, if any, and the object that it is bound to."""
     callee = statement.value_of(node)
     bound: list[object] = []
+    if type(callee) is functools.partial:
+        bound, callee = list(callee.args), callee.func
     if type(callee) is MethodType:
-        bound, callee = [callee.__self__], callee.__func__
+        bound, callee = [callee.__self__, *bound], callee.__func__
+    elif type(method := inspect.getattr_static(type(callee), "__call__", None)) is FunctionType:
+        bound, callee = [callee, *bound], method
     elif isinstance(node, ast.Attribute):
         owner = statement.value_of(node.value)
         if inspect.getattr_static(type(owner), node.attr, None) is callee:
@@ -200,6 +204,8 @@ class _Slice:
     def behind_the_result(self, code: CodeType) -> list[ast.stmt]:
         """Finds the statements of a function that make what it returns or yields."""
         for node in ast.walk(self._module):
+            if isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == ("<lambda>", node.lineno):
+                self._found.append(ast.copy_location(ast.Return(node.body), node.body))
             if not isinstance(node, ast.FunctionDef):
                 continue
             if min([node.lineno, *(each.lineno for each in node.decorator_list)]) == code.co_firstlineno:
