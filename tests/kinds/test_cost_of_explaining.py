@@ -6,7 +6,7 @@ import pytest
 from programs import X, assert_found, assert_quiet, explained
 from stack import keras, np, tf
 
-from tftrace._replay import later_calls
+from tftrace._replay import examination, later_calls
 from tftrace._replay.ops.runner import OpRunner
 from tftrace._replay.outcomes import comparison
 from tftrace._replay.running.executors import EagerPython, InterpretedGraph
@@ -176,6 +176,18 @@ def test_a_fault_in_a_call_that_differs_is_found_in_dear_python(odd, faulty):
         assert_found(explained(program), "mode-dependent-path")
     else:
         assert_quiet(program)
+
+
+def test_an_outlier_is_replayed_where_there_are_too_many_ops_for_all_calls(monkeypatch):
+    monkeypatch.setattr(examination, "_SAMPLE_OPS", 100)
+
+    @tf.function
+    def step(x):
+        if tf.executing_eagerly():  # here
+            x = tf.minimum(x, 50.0)
+        return dear(x)
+
+    assert_found(explained(lambda: [step(100 * X if call == 9 else X) for call in range(12)]), "mode-dependent-path")
 
 
 @pytest.mark.parametrize("is_read", [False, True])

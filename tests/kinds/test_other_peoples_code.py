@@ -47,7 +47,7 @@ def scale(x, holder):
     return x * holder.gain
 
 
-def _counter():
+def counter():
     seen = []
 
     def note(x):
@@ -57,7 +57,8 @@ def _counter():
     return note, seen
 
 
-noted, noted_calls = _counter()
+def scaler(gains):
+    return lambda x: x * gains[0]
 
 
 def jitter(x, is_on):
@@ -119,11 +120,25 @@ def test_seeds_that_tensorflow_repeats_inside_a_library_are_a_note(library):
     assert [finding.confirmed for finding in report.findings if finding.kind == "random-seed"] == [True], str(report)
 
 
-def test_a_write_to_a_closure_of_a_library_is_undone(library):
-    log = recorded(tf.function(lambda x: library.noted(library.noted(x)), autograph=False), X)
-    before = len(library.noted_calls)
+def test_writes_to_each_closure_of_a_library_are_undone(library):
+    (first, seen_first), (second, seen_second) = library.counter(), library.counter()
+    log = recorded(tf.function(lambda x: second(first(first(x))), autograph=False), X)
     assert log.explain_divergence().verdict == "agree"
-    assert len(library.noted_calls) == before
+    assert (len(seen_first), len(seen_second)) == (2, 1)
+
+
+@pytest.mark.parametrize("autograph", [False, True])
+def test_each_closure_of_a_library_is_guarded(library, autograph):
+    gains = [1.0]
+    first, second = library.scaler([1.0]), library.scaler(gains)
+    step = tf.function(lambda x: second(first(first(x))), autograph=autograph)
+
+    def program():
+        for gains[0] in (1.0, 2.0):
+            step(X)
+
+    report = explained(program)
+    assert [(finding.kind, finding.confirmed) for finding in report.findings] == [("stale-state", True)], str(report)
 
 
 @pytest.mark.parametrize("is_on", [True, False])

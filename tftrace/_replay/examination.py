@@ -174,7 +174,7 @@ class Examination:
         if not self._first_call_agreed:
             return
         deadline = time.monotonic() + self._replayer.sandbox.deadline.seconds * _SAMPLE_SHARE_OF_TIME
-        for witness in self._later:
+        for witness in self._later_by_worth():
             has_had_enough = self._replayer.ops_run - self._ops_before > _SAMPLE_OPS or time.monotonic() > deadline
             if witness.reason is Reason.SAMPLE and has_had_enough:
                 continue
@@ -188,6 +188,13 @@ class Examination:
         self._compilers.release()
         if not self._reporter.causes_found:
             stale_state.unseen_constant(self._replayer, self._new_traces, self._reporter)
+
+    def _later_by_worth(self) -> list[Witness]:
+        """Puts the unusual samples before the others, where there are too many to examine them all."""
+        if self._trace.event.ops * len(self._later) <= _SAMPLE_OPS:
+            return self._later
+        unusual = self._later_calls.unusual
+        return sorted(self._later, key=lambda witness: witness.reason is Reason.SAMPLE and witness not in unusual)
 
     def _examine_later(self, call: PreparedCall) -> bool:
         graph = self._interpreted(call)

@@ -38,10 +38,10 @@ class LaterCalls:
         """Says whether to run a call's Python, given what its interpreted graph did."""
         if witness.reason is not Reason.SAMPLE or self._work < _CHEAP_WORK:
             return True
-        return _path_of(witness, graph) not in self._paths or witness in self._unusual
+        return _path_of(witness, graph) not in self._paths or witness in self.unusual
 
     @functools.cached_property
-    def _unusual(self) -> set[Witness]:
+    def unusual(self) -> set[Witness]:
         """The latest call, whose variables have moved furthest, and those whose inputs lie furthest out."""
         return {max(self._witnesses, key=lambda witness: witness.call), *_outliers(self._witnesses)}
 
@@ -50,10 +50,8 @@ def _path_of(witness: Witness, graph: Outcome) -> Hashable:
     """Describes a call by the shapes of its inputs, the branches that it took, and whether it raised."""
     shapes = tuple(tensors.static_shape(tensor) for tensor in _inputs_of(witness))
     # A loop counts only by whether it ran at all, since its passes may differ in every call.
-    turns = frozenset(
-        (turn.step, min(turn.taken, 1) if turn.is_loop else turn.taken) for turn in graph.graph_path.turns
-    )
-    return shapes, turns, graph.error is None
+    turns = {(turn.step, min(turn.taken, 1) if turn.is_loop else turn.taken) for turn in graph.graph_path.turns}
+    return shapes, frozenset(turns), graph.error is None
 
 
 def _inputs_of(witness: Witness) -> Iterator[Tensor]:

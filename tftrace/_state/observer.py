@@ -152,7 +152,7 @@ class Observer:
         source = _source_of(original)
         if source is None:
             return
-        if source.is_library and self._for_guards and self._visits.is_repeat(frame):
+        if source.is_library and self._visits.is_repeat(frame, function):
             self._repeats[id(frame)] = original
         else:
             self._follow_accesses(frame, original, source)
@@ -183,7 +183,7 @@ class Observer:
     def leave(self, frame: FrameType, returned: object) -> None:
         """Follows the locals that the frame has set, and what it returns. Both may lead to more lasting state."""
         original = self._repeats.pop(id(frame), None)
-        if original is not None and not self._visits.is_repeat(frame):
+        if original is not None and not self._visits.is_repeat(frame, self._converted.get(frame.f_code)):
             self._follow_accesses(frame, original, cast(_Source, _source_of(original)))
         opened = self._open.pop(id(frame), None)
         if opened is not None:

@@ -9,7 +9,7 @@ import os
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Callable, NamedTuple, Optional, cast
 
@@ -32,8 +32,9 @@ from tftrace._state.slots import (
 )
 
 # Python gives no sign when one of these is created, so one counts as lasting only if lasting state leads to it.
-_SILENTLY_MADE = (*CONTAINERS, tuple, np.ndarray, SimpleNamespace, FunctionType, MethodType, functools.partial)
-# The closures that the latest walk of the heap found, by the id of their code. One slow walk serves many frames.
+_SILENT_DATA = (*CONTAINERS, tuple, np.ndarray, SimpleNamespace, *RANDOM_GENERATORS)
+_SILENTLY_MADE = (*_SILENT_DATA, FunctionType, MethodType, functools.partial)
+# The closures that have been found, by the id of their code, so that one slow walk of the heap serves many frames.
 _closures: dict[int, list["weakref.ref[FunctionType]"]] = {}
 # Native objects that hold others, and show them to the garbage collector.
 _DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
@@ -56,16 +57,18 @@ def young_functions() -> list[FunctionType]:
     return _functions_among([*gc.get_objects(0), *gc.get_objects(1)])
 
 
-def _known_closures(code: CodeType) -> list[FunctionType]:
-    return [function for reference in _closures.get(id(code), ()) if (function := reference()) is not None]
-
-
-def _closures_after_a_walk(code: CodeType) -> list[FunctionType]:
+def _closures_of(code: CodeType) -> Iterator[FunctionType]:
+    """Yields the functions with this code: those that are known, then the young ones, and then all in the process."""
+    known = [function for reference in _closures.get(id(code), ()) if (function := reference()) is not None]
+    yield from (function for function in known if function.__code__ is code)
+    young = [function for function in young_functions() if function.__code__ is code]
+    _closures[id(code)] = list(map(weakref.ref, {*known, *young}))
+    yield from young
+    functions = [function for function in every_function() if function.__closure__]
     _closures.clear()
-    for function in every_function():
-        if function.__closure__:
-            _closures.setdefault(id(function.__code__), []).append(weakref.ref(function))
-    return _known_closures(code)
+    for function in functions:
+        _closures.setdefault(id(function.__code__), []).append(weakref.ref(function))
+    yield from (function for function in functions if function.__code__ is code)
 
 
 class _FrozenHeap:
@@ -162,7 +165,7 @@ class Scopes:
     def is_lasting(self, value: object) -> bool:
         if id(value) in self._lasting:
             return True
-        if id(value) in self._created or is_scalar(value) or is_a(value, (*_SILENTLY_MADE, *RANDOM_GENERATORS)):
+        if id(value) in self._created or is_scalar(value) or is_a(value, _SILENTLY_MADE):
             return False
         return is_a(value, (type, ModuleType)) or slots.is_open_class(type(value))
 
@@ -198,16 +201,10 @@ class Scopes:
             if found is None and code in self._inherited_cells:
                 found = {name: cell for name, cell in self._inherited_cells[code].items() if name in names}
             elif found is None:
-                found = self._search(code, local_values)
+                found = self._matching(_closures_of(code), local_values)
             cells = found or {}
         self._hand_down(code, cells)
         return cells
-
-    def _search(self, code: CodeType, local_values: dict[str, object]) -> Optional[dict[str, CellType]]:
-        for search in (_known_closures, lambda _: young_functions(), _closures_after_a_walk):
-            if found := self._matching((other for other in search(code) if other.__code__ is code), local_values):
-                return found
-        return None
 
     def _hand_down(self, code: CodeType, cells: dict[str, CellType]) -> None:
         for inner in code.co_consts:
@@ -276,12 +273,17 @@ class Visits:
         # Each holds its objects, so that their ids are not given to others.
         self._seen: dict[Hashable, list[object]] = {}
 
-    def is_repeat(self, frame: FrameType) -> bool:
+    def is_repeat(self, frame: FrameType, function: Optional[FunctionType] = None) -> bool:
+        """`function` is the one that AutoGraph made the frame's code from."""
         self._scopes.note_constructor(frame)
-        code = frame.f_code
+        code, values = frame.f_code, frame.f_locals
+        enclosed = (values.get(name) for name in code.co_freevars)
+        if any(is_a(value, _SILENT_DATA) and not self._scopes.is_lasting(value) for value in enclosed):
+            # Two closures with the same code can each have a lasting list of their own.
+            self._scopes.note_closure(frame, function)
         held: list[object] = [code]
         marks: list[Hashable] = [id(code)]
-        for value in frame.f_locals.values():
+        for value in values.values():
             kind: type = type(value)
             if kind in _KEYS:
                 # It may pick an item or an attribute.

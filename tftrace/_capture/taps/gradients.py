@@ -139,7 +139,7 @@ class GradientRecorder:
             for listener in self._listeners:
                 self._timeline.safely(listener, call)
         if tape is None and any(source.is_variable for source in call.site.sources):
-            # Those were parts of the model. This gradient shows any NaN in them, and their taps would stop fusions.
+            # Derivatives by the inputs are parts of the model then. Any NaN in them shows here, and taps stop fusions.
             remove_taps(internals.default_graph(), _is_derivative_by_inputs)
         before = self._non_finite
         self._tap(call)

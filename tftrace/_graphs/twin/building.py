@@ -87,11 +87,8 @@ class TwinBuilder:
         weights: Optional[tuple[list[Ref], ...]] = None
         if context.in_loop and not context.compiled:
             weights = tuple([] for _ in CHANNELS)
-        draft = Draft(
-            Editor(definition, context.unused_outputs, self._depends_on_timing),
-            Layout(context.compiled),
-            weights=weights,
-        )
+        editor = Editor(definition, context.unused_outputs, runs_last=self._depends_on_timing)
+        draft = Draft(editor, Layout(context.compiled), weights=weights)
         if element is not None:
             refs = [Ref(arg.name, tf.as_dtype(arg.type)) for arg in definition.signature.input_arg[element]]
             draft.add_batch(BatchRead(tuple(ref.dtype for ref in refs), False), refs)
