@@ -274,7 +274,7 @@ class Visits:
         self._seen: dict[Hashable, list[object]] = {}
 
     def is_repeat(self, frame: FrameType, function: Optional[FunctionType] = None) -> bool:
-        """`function` is the one that AutoGraph made the frame's code from."""
+        """Says whether a like frame has been seen. `function` is the one that AutoGraph made its code from, if any."""
         self._scopes.note_constructor(frame)
         code, values = frame.f_code, frame.f_locals
         enclosed = (values.get(name) for name in code.co_freevars)
