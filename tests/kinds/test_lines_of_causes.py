@@ -1,3 +1,5 @@
+import runpy
+
 import pytest
 from programs import X, assert_quiet, explained
 from stack import keras, line_of, loud, tf
@@ -47,3 +49,23 @@ def test_state_that_is_carried_in_a_local_and_stored_back():
                 memory["level"].assign(result)
 
     assert_at(program, "lost-side-effect", 'memory["level"] = level')
+
+
+CELL = """
+def count(x):
+    marks = []
+    for _ in tf.range(4):
+        marks.append(1.0)
+    return x * len(marks)
+"""
+
+
+def test_a_cell_that_is_run_again_gets_its_own_lines(tmp_path):
+    """AutoGraph reuses the conversion of an equal function, whose ops then name the earlier file."""
+    functions = []
+    for path in (tmp_path / "first.py", tmp_path / "second.py"):
+        path.write_text(CELL)
+        functions.append(runpy.run_path(str(path), {"tf": tf})["count"])
+        (finding,) = explained(tf.function(functions[-1]), X).findings
+        assert (finding.kind, finding.confirmed) == ("control-flow", True)
+        assert {line.file for line in (finding.location, *finding.related)} == {str(path)}

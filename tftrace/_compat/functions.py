@@ -132,7 +132,7 @@ def traces_for_xla(options: TracingOptions) -> bool:
 def error_stack(error: BaseException) -> list[Spot]:
     """Where a tracing error came from, innermost first. AutoGraph keeps this apart from the traceback."""
     frames = getattr(getattr(error, "ag_error_metadata", None), "translated_stack", ())
-    translated = [(frame.filename, frame.lineno, frame.function_name or "<lambda>") for frame in frames]
+    translated = [_spot(frame.filename, frame.lineno, frame.function_name or "<lambda>") for frame in frames]
     return translated + traceback_spots(error.__traceback__)
 
 
@@ -243,6 +243,15 @@ def enclosing_loop(graph: FuncGraph) -> Optional[FuncGraph]:
     return None
 
 
+# For each line that AutoGraph has converted, the file of the latest function that its output has stood for.
+_latest_files: dict[tuple[str, int], str] = {}
+
+
+def _spot(file: str, line: int, function: str) -> Spot:
+    """A line that TensorFlow has named, in the file that is in use now."""
+    return _latest_files.get((file, line), file), line, function
+
+
 def register_conversion(original: FunctionType, converted: Any, by_code: dict[CodeType, FunctionType]) -> None:
     """Notes which function, and which lines, a piece of AutoGraph's output stands for."""
     by_code[converted.__code__] = getattr(original, "__func__", original)
@@ -254,6 +263,7 @@ def register_conversion(original: FunctionType, converted: Any, by_code: dict[Co
         origins = {at.lineno: (origin.loc, origin.function_name) for at, origin in converted.ag_source_map.items()}
         lines = {line: (home or loc.filename, loc.lineno, name or "") for line, (loc, name) in origins.items()}
         register_generated(file, lines)
+        _latest_files.update(((loc.filename, loc.lineno), home or loc.filename) for loc, _ in origins.values())
 
 
 def is_in_cluster(node: NodeDef) -> bool:
@@ -275,7 +285,7 @@ def variables_of(concrete: ConcreteFunction) -> list[Variable]:
 
 def op_stack(op: Operation) -> list[Spot]:
     """Where a graph op was made, innermost first."""
-    return [(frame.filename, frame.lineno, frame.name) for frame in reversed(list(op.traceback or ()))]
+    return [_spot(frame.filename, frame.lineno, frame.name) for frame in reversed(list(op.traceback or ()))]
 
 
 def op_stack_key(op: Operation) -> int:
