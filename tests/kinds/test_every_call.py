@@ -443,12 +443,18 @@ def test_the_gradients_of_tf_gradients_are_recorded():
     assert [(each.target, *each.norms.values()) for each in log.gradients] == [(4.0, 2.0), pytest.approx((3.6, 2.0))]
 
 
-def test_a_derivative_inside_the_loss_of_tf_gradients_is_no_gradient_of_the_step():
+def test_a_derivative_inside_the_loss_is_no_gradient_of_the_step():
     weight = tf.Variable(2.0)
 
     @tf.function
-    def step(x):
-        (slope,) = tf.gradients(weight * x * x, x)
-        return tf.gradients(tf.reduce_sum(slope), weight)
+    def slopes(x):
+        return tf.gradients(weight * x * x, x)[0]
 
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(slopes(x))
+        return tape.gradient(loss, weight)
+
+    assert [each.target for each in recorded(slopes, 2 * X).gradients] == [112.0]
     assert [each.target for each in recorded(step, X).gradients] == [8.0]

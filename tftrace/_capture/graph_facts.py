@@ -7,7 +7,7 @@ from tftrace._compat import functions, op_traits, python_calls
 from tftrace._compat.aliases import ConcreteFunction, Variable
 from tftrace._graphs import library
 from tftrace._graphs.library import Library
-from tftrace._graphs.twin.taps import Tap, taps_of
+from tftrace._graphs.twin.taps import Tap, remove_taps, taps_of
 from tftrace._graphs.twin.tripwires import Tripwire
 from tftrace._witness.gradients import GradientTap
 
@@ -43,6 +43,23 @@ class GraphFacts(NamedTuple):
 def taps_in(source: Library) -> tuple[Tap, ...]:
     """The taps that were placed while a graph was traced."""
     return tuple(tap for graph in source.graphs() for tap in taps_of(graph) if type(tap.receiver) is not Tripwire)
+
+
+def drop_inner_derivatives(source: Library) -> None:
+    """Takes the taps off what `tf.gradients` gives for inputs, in a call that also differentiates by variables.
+
+    Such derivatives are parts of the model. A NaN in them shows later anyway, and their taps would stop fusions.
+    """
+    sites = [tap.receiver.site for tap in taps_in(source) if isinstance(tap.receiver, GradientTap)]
+    if any(each.is_variable for site in sites for each in site.sources):
+        for graph in source.graphs():
+            remove_taps(graph, _is_derivative_by_inputs)
+
+
+def _is_derivative_by_inputs(receiver: object) -> bool:
+    if not isinstance(receiver, GradientTap) or receiver.site.tape is not None:
+        return False
+    return not any(each.is_variable or each.missing for each in receiver.site.sources)
 
 
 def python_tokens_in(concrete: ConcreteFunction) -> tuple[str, ...]:

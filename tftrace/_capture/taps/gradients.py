@@ -26,7 +26,7 @@ from tftrace._graphs.dataflow import Flow, Node
 from tftrace._graphs.eager_program import EagerProgram
 from tftrace._graphs.gradients import densify, gradient_parts, source_names
 from tftrace._graphs.twin.layout import Opener
-from tftrace._graphs.twin.taps import GRADIENTS, WITHHELD, Number, Reduction, remove_taps
+from tftrace._graphs.twin.taps import GRADIENTS, WITHHELD, Number, Reduction
 from tftrace._log.events import Gradient, GradientSite, Location, PathCut, Shape, Source
 from tftrace._state import frames, places
 from tftrace._state.places import Owner
@@ -138,9 +138,6 @@ class GradientRecorder:
         if not is_inner:
             for listener in self._listeners:
                 self._timeline.safely(listener, call)
-        if tape is None and any(source.is_variable for source in call.site.sources):
-            # Derivatives by the inputs are parts of the model then. Any NaN in them shows here, and taps stop fusions.
-            remove_taps(internals.default_graph(), _is_derivative_by_inputs)
         before = self._non_finite
         self._tap(call)
         if any(source.missing for source in call.site.sources) and call.site.id not in self._cut_sites:
@@ -301,13 +298,6 @@ class GradientRecorder:
                 self.first_eager_steps[call.site.location] = step
             if non_finite:
                 self.non_finite_steps.append(step)
-
-
-def _is_derivative_by_inputs(receiver: object) -> bool:
-    """Whether a tap is on a call of `tf.gradients` that has no variable among its sources, and misses no gradient."""
-    if not isinstance(receiver, GradientTap) or receiver.site.tape is not None:
-        return False
-    return not any(source.is_variable or source.missing for source in receiver.site.sources)
 
 
 def _norm_of(parts: list[Tensor], source: Source) -> Number:

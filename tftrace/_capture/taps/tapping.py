@@ -106,6 +106,7 @@ class Tapping:
     def prepare(self, traced: Traced) -> None:
         atomic = functions.atomic_of(traced.concrete)
         source = Library(atomic)
+        graph_facts.drop_inner_derivatives(source)
         facts = graph_facts.read_graph(traced.concrete, source)
         if traced.replayable and self._timeline.options.taps:
             facts = facts._replace(has_tripwires=tripwires.place_in(source))

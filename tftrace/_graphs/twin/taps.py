@@ -112,7 +112,7 @@ def place_tap(
 
 
 def remove_taps(graph: FuncGraph, is_unwanted: Callable[[object], bool]) -> None:
-    """Takes back the taps with such receivers, while the graph is still being traced."""
+    """Takes back the taps with such receivers. A twin that has been built keeps them."""
     _taps[graph] = [tap for tap in taps_of(graph) if not is_unwanted(tap.receiver)]
 
 
