@@ -277,7 +277,7 @@ def _may_add_three_terms(source: Library) -> bool:
     """Says whether an AddN of the graph could have more than two terms, also after Grappler has joined additions.
 
     Such an op starts with a term that no other op still needs, so taps that ran beside it could change its rounding.
-    Elsewhere they may run at once, which costs far less than waiting for the end of the step.
+    Elsewhere they may run at once, and need not wait for the end of the step.
     """
     for name in source.names():
         nodes = {node.name: node for node in source.definition(name).node_def}
