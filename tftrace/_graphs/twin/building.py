@@ -294,5 +294,5 @@ def _may_be_a_sum(nodes: dict[str, NodeDef], reference: str, is_root: bool) -> b
         # An argument, which is whatever the caller made once the function is inlined.
         return not is_root
     if node.op in _PASSING_ON:
-        return any(_may_be_a_sum(nodes, given, is_root) for given in node.input[:1] if not given.startswith("^"))
+        return _may_be_a_sum(nodes, node.input[0], is_root)
     return node.op in (*_ADDS, "IdentityN") or bool(library.callee_refs(node))

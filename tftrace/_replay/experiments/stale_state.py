@@ -258,8 +258,7 @@ def _are_unread(groups: list[Group], new: Optional[NewGraph]) -> bool:
     reads = _reads_in(groups)
     if new is None or new.lines is None or not all(0 < len(read.lines) < MOST_LINES for read in reads):
         return False
-    spots = [spot for read in reads for spot in read.lines]
-    return not any((file, each) in new.lines for file, line, _ in spots for each in syntax.statement_lines(file, line))
+    return not any(syntax.has_statement(new.lines, spot[:2]) for read in reads for spot in read.lines)
 
 
 class _Search:

@@ -128,7 +128,7 @@ class PythonFollower:
         return lambda: [places.original(spot) for spot in raw]
 
     def ran_statement_at(self, line: Line) -> bool:
-        return any((line[0], number) in self.lines for number in syntax.statement_lines(*line))
+        return syntax.has_statement(self.lines, line)
 
     def close(self) -> None:
         self._screen.locks.release_all()
@@ -308,7 +308,7 @@ class PythonFollower:
         elif self._visits.is_repeat(frame):
             return self._screen_frame(frame, code, Depth.REPEAT)
         else:
-            self._scopes.note_closure(frame, self._sandbox.converted.get(code))
+            self._scopes.note_closure(frame, function=None)
         return self._screen_frame(frame, code, Depth.FULL)
 
     def _screen_frame(self, frame: FrameType, code: CodeType, depth: Depth) -> TraceFunction:

@@ -4,10 +4,10 @@ import ast
 import functools
 import linecache
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Optional, Union
 
-from tftrace._state.places import Owner, Spot, owner_of
+from tftrace._state.places import Line, Owner, Spot, owner_of
 
 Definition = Union[ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda]
 # A function, or the top level of a file.
@@ -223,3 +223,8 @@ def statement_lines(file: str, line: int) -> range:
     nodes = (source_around(file, line) if is_library else source_file(file)).nodes
     spans = (_own_lines(node) for node in nodes if isinstance(node, ast.stmt))
     return next((span for span in spans if line in span), range(line, line + 1))
+
+
+def has_statement(lines: Container[Line], line: Line) -> bool:
+    """Whether any line of the statement that holds this one is among the lines."""
+    return any((line[0], number) in lines for number in statement_lines(*line))
