@@ -123,30 +123,20 @@ def test_a_lookup_that_only_the_recorded_loss_needs_does_not_raise(axis, index, 
     assert log.gradients[0].target == loss
 
 
-SUMS = {
-    "two terms": (lambda a, b, c: (a + b) * c, False),
-    "add_n": (lambda a, b, c: tf.add_n([a, b, c]), True),
-    "a chain": (lambda a, b, c: tf.identity(a + b) + c, True),
-    "through a call": (lambda a, b, c: tf.function(tf.add)(a, b) + c, True),
-    "into a call": (lambda a, b, c: tf.function(tf.add)(a + b, c), True),
-}
-
-
-@pytest.mark.parametrize("name", SUMS)
-def test_taps_wait_for_a_graph_whose_rounding_could_depend_on_timing(name):
-    (combine, has_three_terms), weights = SUMS[name], [tf.Variable(X) for _ in range(3)]
+def test_taps_wait_for_the_graph_whose_rounding_could_depend_on_timing():
+    weights = [tf.Variable(X) for _ in range(3)]
 
     @tf.function
     def step():
         with tf.GradientTape() as tape:
-            loss = tf.reduce_sum(combine(*map(tf.sin, weights)))
+            loss = tf.reduce_sum(tf.add_n(list(map(tf.sin, weights))))
         return tape.gradient(loss, weights)
 
     with tftrace.record():
         source = Library(functions.atomic_of(step.get_concrete_function()))
     twin = TwinBuilder(source, loop_bytes=0).build()
     norms = [node for definition in twin.definitions for node in definition.node_def if node.op == "L2Loss"]
-    assert [len(node.input) > 1 for node in norms] == [has_three_terms] * 3
+    assert [node.input[1:] for node in norms] == [["^tftrace/gate"]] * 3
 
 
 def _patch_points():

@@ -30,9 +30,7 @@ def bytes_of(refs: Iterable[Ref]) -> int:
 class Editor:
     """Holds a private copy of one FunctionDef while it is changed. `nodes` has only the original nodes."""
 
-    def __init__(self, definition: FunctionDef, unused_outputs: Container[int] = (), runs_last: bool = True) -> None:
-        """With `runs_last`, a new node that reads an original one waits until all of those are done."""
-        self._runs_last = runs_last
+    def __init__(self, definition: FunctionDef, unused_outputs: Container[int] = ()) -> None:
         self.definition = library.copy_of(definition)
         self.nodes = {node.name: node for node in self.definition.node_def}
         self._constants: dict[tuple[str, DType], Ref] = {}
@@ -55,7 +53,10 @@ class Editor:
 
     @functools.cached_property
     def _gate(self) -> str:
-        """Adds the node that new nodes wait for."""
+        """Adds a node that runs after all the original ones, for new nodes to wait for.
+
+        An AddN starts with a term that no other op still needs, so a node that ran beside it could change its rounding.
+        """
         definition = self.definition
         last = {*map(library.producer_name, self._returned), *definition.control_ret.values()}
         waits = [f"^{name}" for name in self.nodes if name in last]
@@ -83,7 +84,7 @@ class Editor:
         self._place_beside(node, inputs)
         if after is None:
             reads_an_original = any(library.producer_name(ref.name) in self.nodes for ref in inputs)
-            after = [self._gate] if self._runs_last and reads_an_original else []
+            after = [self._gate] if reads_an_original else []
         node.input.extend(ref.name for ref in inputs)
         node.input.extend(f"^{name}" for name in after)
         for attr in internals.op_def(op).attr:

@@ -16,9 +16,6 @@ from tftrace._graphs.twin.layout import Layout, Nesting
 from tftrace._graphs.twin.taps import BATCHES, CHANNELS, GRADIENTS, WATCHED, Reduction, Tap
 
 _MAY_RAISE = "the graph leaves out the ops that make some of them, and running those could raise"
-_ADDS = ("Add", "AddV2", "AddN")
-# Grappler takes these out where they change nothing.
-_PASSING_ON = ("Identity", "Cast", "Reshape", "BroadcastTo", "Sum", "StopGradient")
 
 
 class Twin(NamedTuple):
@@ -49,7 +46,6 @@ class TwinBuilder:
     def __init__(self, source: Library, loop_bytes: int) -> None:
         """A loop keeps the tensors of its first rounds, up to `loop_bytes`, and those of its last."""
         self._source = source
-        self._depends_on_timing = _may_add_three_terms(source)
         self._channel_bytes = loop_bytes // len(CHANNELS)
         self._definitions: list[FunctionDef] = []
         self._withheld: list[str] = []
@@ -87,7 +83,7 @@ class TwinBuilder:
         weights: Optional[tuple[list[Ref], ...]] = None
         if context.in_loop and not context.compiled:
             weights = tuple([] for _ in CHANNELS)
-        editor = Editor(definition, context.unused_outputs, runs_last=self._depends_on_timing)
+        editor = Editor(definition, context.unused_outputs)
         draft = Draft(editor, Layout(context.compiled), weights=weights)
         if element is not None:
             refs = [Ref(arg.name, tf.as_dtype(arg.type)) for arg in definition.signature.input_arg[element]]
@@ -271,28 +267,3 @@ class TwinBuilder:
         self._definitions += [editor.definition for editor in editors]
         self._adopt_loop(draft, body, final)
         draft.add_batch(END_OF_DATA, [])
-
-
-def _may_add_three_terms(source: Library) -> bool:
-    """Says whether an AddN of the graph could have more than two terms, also after Grappler has joined additions.
-
-    Such an op starts with a term that no other op still needs, so taps that ran beside it could change its rounding.
-    Elsewhere they may run at once, and need not wait for the end of the step.
-    """
-    for name in source.names():
-        nodes = {node.name: node for node in source.definition(name).node_def}
-        for node in (node for node in nodes.values() if node.op in _ADDS):
-            terms = [given for given in node.input if not given.startswith("^")]
-            if len(terms) > 2 or any(_may_be_a_sum(nodes, term, name == source.root) for term in terms):
-                return True
-    return False
-
-
-def _may_be_a_sum(nodes: dict[str, NodeDef], reference: str, is_root: bool) -> bool:
-    node = nodes.get(library.producer_name(reference))
-    if node is None:
-        # An argument, which is whatever the caller made once the function is inlined.
-        return not is_root
-    if node.op in _PASSING_ON:
-        return _may_be_a_sum(nodes, node.input[0], is_root)
-    return node.op in (*_ADDS, "IdentityN") or bool(library.callee_refs(node))
