@@ -194,6 +194,23 @@ def test_loops_are_shortened_in_a_program_that_has_frozen_its_heap(make_step, fa
         gc.unfreeze()
 
 
+def test_after_one_long_call_less_is_spent_on_finding_out_that_the_next_is_long(monkeypatch):
+    limits, within_reach = [], replayer.CallLength.within_reach
+
+    def noting_the_first_limit(length, call, probe):
+        tried = []
+        shortened = within_reach(length, call, lambda call, ops: tried.append(ops) or probe(call, ops))
+        limits.append(tried[0])
+        return shortened
+
+    monkeypatch.setattr(replayer.CallLength, "within_reach", noting_the_first_limit)
+    with tftrace.record() as log:
+        step = tf.function(while_on_a_tensor({"gain": 0.5}))
+        step(), step()
+    assert log.explain_divergence().verdict == "agree"
+    assert len(limits) == 2 and limits[1] < limits[0]
+
+
 def test_a_changed_length_is_not_cleared_by_a_shortened_loop():
     def make_step(settings):
         def step():

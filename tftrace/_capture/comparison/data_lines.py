@@ -8,7 +8,6 @@ import builtins
 import contextlib
 import functools
 import inspect
-import linecache
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import NamedTuple, Optional
@@ -20,11 +19,11 @@ from tftrace._log.events import Location
 from tftrace._state import places
 from tftrace._state.places import Owner
 from tftrace._state.slots import is_a
+from tftrace._state.source import syntax
 from tftrace._state.source.bindings import local_values
 
 _MOST_LINES = 24
 _MOST_FRAMES = 6
-_LONGEST_FILE = 5000
 _DATA = (np.ndarray, np.generic, tf.Tensor, tf.data.Dataset, slice, range, int, float, list, tuple, dict)
 
 
@@ -162,28 +161,20 @@ def _outwards(frame: Optional[FrameType]) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-@functools.lru_cache(maxsize=8)
-def _parsed(text: str) -> ast.Module:
-    try:
-        return ast.parse(text if text.count("\n") <= _LONGEST_FILE else "")
-    except (SyntaxError, ValueError):
-        return ast.parse("")
-
-
 class _Slice:
     """One search through a file, with the values that one function sees."""
 
     def __init__(self, file: str, values: dict[str, object], takes_numbers: bool) -> None:
         self._takes_numbers = takes_numbers
-        self._module, self.values = _parsed("".join(linecache.getlines(file))), values
+        self._source, self.values = syntax.source_file(file), values
         self._found: list[ast.stmt] = []
         self._seen: set[tuple[ast.AST, str]] = set()
         # All that were followed.
         self.names: set[str] = set()
 
     def behind(self, line: int, callee: Optional[_Callee], takes_data: bool) -> list[ast.stmt]:
-        around = [node for node in ast.walk(self._module) if isinstance(node, ast.stmt) and line in _span(node)]
-        scopes = [self._module, *(node for node in around if isinstance(node, ast.FunctionDef))]
+        around = [node for node in self._source.nodes if isinstance(node, ast.stmt) and line in _span(node)]
+        scopes = [self._source.tree, *(node for node in around if isinstance(node, ast.FunctionDef))]
         loops = [node for node in reversed(around[:-1]) if isinstance(node, ast.For) and _is_in(node, scopes[-1])]
         data = list(filter(self._is_data, _arguments_in(around[-1], callee))) if around and takes_data else []
         if any(isinstance(node, (ast.BinOp, ast.Subscript)) for argument in data for node in ast.walk(argument)):
@@ -203,12 +194,10 @@ class _Slice:
 
     def behind_the_result(self, code: CodeType) -> list[ast.stmt]:
         """Finds the statements of a function that make what it returns or yields."""
-        for node in ast.walk(self._module):
-            if isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == ("<lambda>", node.lineno):
+        for node in self._source.definitions(code.co_name, code.co_firstlineno):
+            if isinstance(node, ast.Lambda):
                 self._found.append(ast.copy_location(ast.Return(node.body), node.body))
-            if not isinstance(node, ast.FunctionDef):
-                continue
-            if min([node.lineno, *(each.lineno for each in node.decorator_list)]) == code.co_firstlineno:
+            elif isinstance(node, ast.FunctionDef):
                 self._take(node, [])
         return self._found
 
