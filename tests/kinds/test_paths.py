@@ -38,6 +38,46 @@ def numpy_argument_becomes_a_tensor(faulty):
     prepare(np.full(3, 51.0, "float32") if faulty else X)
 
 
+def numpy_argument_in_a_conditional_expression(faulty):
+    @tf.function
+    def prepare(image):
+        shifted = image + 1.0 if faulty is not None else image
+        scaled = shifted / 255.0 if isinstance(image, np.ndarray) else shifted  # here
+        return tf.reduce_sum(scaled)
+
+    prepare(np.full(3, 51.0, "float32") if faulty else X)
+
+
+def condition_inside_a_long_statement(faulty):
+    @tf.function
+    def total(*parts):
+        return tf.add_n(  # here
+            [
+                parts[0] * 2.0 if hasattr(parts[0], "numpy" if faulty else "shape") else parts[0],
+                parts[1],
+            ]
+        )
+
+    total(X, X)
+
+
+def if_statement_of_one_line(faulty):
+    @tf.function
+    def prepare(image):
+        if isinstance(image, np.ndarray): image = image / 255.0  # here # noqa: E701 # fmt: skip
+        return tf.reduce_sum(image)
+
+    prepare(np.full(3, 51.0, "float32") if faulty else X)
+
+
+def flag_that_is_the_same_in_both_modes(faulty):
+    @tf.function
+    def shift(x):
+        return x + len(type(x).__name__) % 7 if faulty else x  # here
+
+    shift(X)
+
+
 def unknown_batch_size_in_one_line(faulty):
     @tf.function(input_signature=[tf.TensorSpec([None])])
     def mean(x):
@@ -118,6 +158,10 @@ test_mode_dependent_path = cases(
         own_attribute_on_a_tensor: ["valid_length"],
         keras_mask_lost_at_the_boundary: ["_keras_mask"],
         numpy_argument_becomes_a_tensor: ["isinstance"],
+        numpy_argument_in_a_conditional_expression: ["`isinstance(image, np.ndarray)` is true eagerly"],
+        condition_inside_a_long_statement: ["is true eagerly and false"],
+        if_statement_of_one_line: ["`isinstance(image, np.ndarray)` is true eagerly"],
+        flag_that_is_the_same_in_both_modes: ["computes something else"],
         result_equal_to_another_value_of_the_run: ["count is 2 eagerly, and 1"],
         end_of_data_caught_inside: ["handler"],
         unknown_batch_size_in_one_line: ["x.shape[0]"],
@@ -127,6 +171,40 @@ test_mode_dependent_path = cases(
         unknown_rank: ["rank"],
     },
     differs_from_eager,
+)
+
+
+def function_picked_by_type(faulty):
+    @functools.singledispatch
+    def scaled(image):
+        return image
+
+    @scaled.register(np.ndarray)
+    def _(image):
+        return image / 255.0  # here
+
+    @tf.function
+    def prepare(image):
+        image = scaled(image)
+        return tf.reduce_sum(image)  # also
+
+    prepare(np.full(3, 51.0, "float32") if faulty else X)
+
+
+def choice_that_autograph_never_sees(faulty):
+    @tf.function(autograph=False)
+    def prepare(image):
+        image = image / 255.0 if isinstance(image, np.ndarray) else image  # here
+        return tf.reduce_sum(image)  # also
+
+    prepare(np.full(3, 51.0, "float32") if faulty else X)
+
+
+test_a_choice_that_cannot_be_forced_is_the_suspect_and_the_op_after_it_is_not = cases(
+    "mode-dependent-path",
+    {function_picked_by_type: ["most likely"], choice_that_autograph_never_sees: ["most likely"]},
+    differs_from_eager,
+    confirmed=False,
 )
 
 

@@ -218,3 +218,48 @@ def test_stale_value_in_one_graph_is_the_root():
     report = kit.explain(lambda: train(tf.function), lambda: train(lambda step: step), replay=True)
     assert report.findings[0].kind == "stale-state"
     assert "In the candidate" in report.findings[0].message
+
+
+ROW_WEIGHTS = np.linspace(0.2, 2, kit.ROWS, dtype="float32")
+
+
+def classifier():
+    return keras.Sequential([keras.Input((5,)), keras.layers.Dense(3)])
+
+
+def fit_on_weighted_one_hot_rows():
+    loss = keras.losses.CategoricalCrossentropy(from_logits=True)
+    kit.fit(
+        classifier(), (table()[0], np.eye(3, dtype="float32")[kit.images()[1]]), loss=loss, sample_weight=ROW_WEIGHTS
+    )
+
+
+def loop_on_class_numbers(reduce=lambda rows, weights: tf.reduce_mean(rows * weights), order=slice(None)):
+    def weighted(given, logits):
+        classes, weights = given
+        return reduce(-tf.reduce_sum(tf.one_hot(classes, 3) * tf.nn.log_softmax(logits), -1), weights)
+
+    data = table()[0][order], (kit.images()[1][order], ROW_WEIGHTS[order])
+    loop(classifier(), batches(data), loss=weighted, wrap=tf.function)
+
+
+def test_class_numbers_are_not_taken_for_the_weights_of_the_rows():
+    assert_agree(loop_on_class_numbers, fit_on_weighted_one_hot_rows)
+    report = kit.explain(lambda: loop_on_class_numbers(order=slice(None, None, -1)), fit_on_weighted_one_hot_rows)
+    kit.assert_cause(report, "data-order")
+
+
+def test_weights_and_logits_that_both_losses_take_are_not_blamed():
+    def squared(rows, weights):
+        return tf.reduce_mean(tf.square(rows) * weights)
+
+    report = kit.explain(lambda: loop_on_class_numbers(squared), fit_on_weighted_one_hot_rows)
+    finding = kit.assert_cause(report, "loss-definition", line="tf.square(rows)")
+    assert not any(word in finding.message + finding.fix for word in ("sample_weight", "from_logits"))
+
+
+def test_weights_that_are_left_out_are_blamed_beside_labels_of_another_form():
+    report = kit.explain(
+        lambda: loop_on_class_numbers(lambda rows, _: tf.reduce_mean(rows)), fit_on_weighted_one_hot_rows
+    )
+    kit.assert_cause(report, "loss-definition", "sample_weight")

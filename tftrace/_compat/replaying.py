@@ -66,6 +66,8 @@ STAGING_CODE: frozenset[CodeType] = frozenset(
         *_FOR_STATEMENTS,
     )
 )
+# The code that AutoGraph runs for each `if` and each conditional expression. Its first argument is the condition.
+CHOOSING_CODE: tuple[CodeType, ...] = (control_flow.if_stmt.__code__, conditional_expressions.if_exp.__code__)
 # The code of a symbolic tensor's `shape`, whose first argument is the tensor.
 STATIC_SHAPE_CODE: CodeType = tf.Tensor.shape.fget.__code__
 # The function that is on the stack of every op which a tape made for a gradient.

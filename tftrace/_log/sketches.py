@@ -42,11 +42,6 @@ def of_values(table: np.ndarray, buckets: int) -> np.ndarray:
     return fold(table, buckets) / math.sqrt(max(table.shape[1] / buckets, 1))
 
 
-def of_weights(array: np.ndarray) -> np.ndarray:
-    """Summarises a variable. The summary is linear, so that changes of a variable can be compared too."""
-    return of_values(array.reshape(1, -1), BUCKETS)[0]
-
-
 def of_rows(table: np.ndarray) -> np.ndarray:
     """Gives two numbers for each row, by which it is looked up. For rows of one value, both are that value."""
     values = of_values(table, ROW_BUCKETS)

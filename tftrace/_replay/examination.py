@@ -48,6 +48,7 @@ _WHY_PYTHON_DIFFERS: tuple[Callable[[PythonMismatch], bool], ...] = (
     control_flow.unstaged_statement,
     mode_dependent_path.forced_branch,
     mode_dependent_path.first_other_value,
+    mode_dependent_path.forced_inline_branch,
     mode_dependent_path.array_changed_in_place,
     control_flow.nearest_statement,
     mode_dependent_path.nearest_branch,
@@ -61,6 +62,7 @@ _WHY_A_NEW_TRACE_DIFFERS: tuple[Callable[[PythonMismatch], bool], ...] = (
     pruned_op.discarded_write,
     mode_dependent_path.forced_branch,
     mode_dependent_path.first_other_value,
+    mode_dependent_path.forced_inline_branch,
 )
 # Calls that were only sampled are replayed for this many ops of the trace, or this share of the time budget.
 _SAMPLE_OPS = 12_000

@@ -105,7 +105,9 @@ def _named_causes(
     if difference.reads_lone_input and (difference.has_like_ops or labels.only_one_has_labels(pair, index)):
         return [labels.lone_label_words(pair, index)]
     # An op after the last weight can also be the model's last activation.
-    plain = None if _layers_of(models, difference) else loss.definition_words(pair, index, "", [])
+    plain = None
+    if not _layers_of(models, difference):
+        plain = loss.definition_words(pair, index, "", [], may_be_row_weights=difference.reads_lone_input)
     return _in_the_loss(pair, index, comparison, difference) or [plain]
 
 
@@ -217,7 +219,8 @@ def _finding(
     ordered = [*op_lines[:ahead], *words.lines, *op_lines[ahead:]]
     words = words._replace(message=sentences(words.message, found), lines=ordered)
     own, other = (f"{name} {each.values}" for name, each in zip(names, difference.trails))
-    numbers = [("values there", own, other)]
+    # Only the first few values are kept, and the difference may lie in others.
+    numbers = [("values there", own, other)] if len({each.values for each in difference.trails}) > 1 else []
     finding = words.finding(index, _proof(names, index, difference), numbers)
     owners = []
     for line in (finding.location, *finding.related):

@@ -99,6 +99,21 @@ def forced_branch(mismatch: PythonMismatch) -> bool:
     return False
 
 
+def forced_inline_branch(mismatch: PythonMismatch) -> bool:
+    """Does what `forced_branch` does, for the conditions that share a line with their branches."""
+    if not mismatch.is_reproduced:
+        return False
+    for branch in branches.inline_branches(mismatch.eager.python, mismatch.retrace.tracing.python)[:_MOST_TRIED]:
+        file, line, _ = branch.spot
+        forced = Forced(file, line, condition=not branch.first_took, column=branch.head.node.col_offset)
+        with forcing([forced], mismatch.replayer.sandbox):
+            changed = mismatch.replayer.eager(mismatch.call)
+        if removed := mismatch.removed_in_eager(changed):
+            _report_branches(mismatch, [branch], removed)
+            return True
+    return False
+
+
 def nearest_branch(mismatch: PythonMismatch) -> bool:
     """Names a branch that could not be forced."""
     untested = [branch for branch in mismatch.branches if branch.spot[:2] not in mismatch.ruled_out]
@@ -110,7 +125,7 @@ def nearest_branch(mismatch: PythonMismatch) -> bool:
 def other_value(mismatch: PythonMismatch) -> bool:
     """Reports the line of the first op that differs, once the branches are ruled out.
 
-    That line must have got another Python value.
+    That line must have got another Python value. Where another line seems to have chosen it, that one is the suspect.
     """
     location = mismatch.op_location
     if location is None or not mismatch.is_reproduced:
@@ -118,10 +133,15 @@ def other_value(mismatch: PythonMismatch) -> bool:
     eager, tracing = mismatch.eager.python, mismatch.retrace.tracing.python
     behind = branches.statements_behind(mismatch.op_stacks, eager.lines)
     choosing = [piece for piece in behind if _has_inline_choice(piece) or mode_test_in([piece], eager, tracing)][:2]
+    choosing = choosing or branches.eager_only_statements(eager, tracing)[:1]
     origins = [piece for piece in choosing if piece.spot[:2] != (location.file, location.line)]
     test = mode_test_in(choosing, eager, tracing)
     cause = causes.OtherValue(location.source, tuple(piece.text for piece in origins), test)
-    _report(mismatch, cause, Observation(), location, [places.locate(piece.spot) for piece in origins])
+    lines = [places.locate(piece.spot) for piece in origins]
+    if origins and origins == choosing:
+        _report(mismatch, cause, Rule(), lines[0], lines[1:])
+    else:
+        _report(mismatch, cause, Observation(), location, lines)
     return True
 
 

@@ -76,6 +76,30 @@ def differing_branches(first: Collection[Line], second: Collection[Line]) -> lis
     return sorted(found, key=lambda branch: (order.get(branch.spot[:2], len(order)), branch.spot))
 
 
+def inline_branches(eager: PythonFollower, tracing: PythonFollower) -> list[Branch]:
+    """Lists the user's conditions at which eager code may have gone another way than tracing, the likeliest first.
+
+    These are the conditional expressions and the `if` statements of one line, of which the lines that ran tell nothing.
+    """
+    found = []
+    for (file, line), traced in sorted(tracing.conditions):
+        if places.owner_of(file) is not Owner.USER:
+            continue
+        ran, statement = _numbers_in(file, eager.lines), {line, *syntax.statement_lines(file, line)}
+        for test in _inline_conditions(file):
+            if test.lineno in statement and test.lineno in ran:
+                origins = _origins(file, test, ran, test.lineno)
+                found.append(Branch(Piece(test, spot_of(file, test.lineno)), not traced, origins=origins))
+    distinct = dict.fromkeys(found)
+    return sorted(distinct, key=lambda branch: mode_test_in([branch.head, *branch.origins], eager, tracing) is None)
+
+
+def _inline_conditions(file: str) -> Iterator[ast.expr]:
+    for node in syntax.source_file(file).nodes:
+        if isinstance(node, ast.IfExp) or (isinstance(node, ast.If) and node.body[0].lineno == node.test.end_lineno):
+            yield node.test
+
+
 def statements_behind(stack: Sequence[Spot], lines: Collection[Line]) -> list[Piece]:
     """Returns the user's simple statements on the way to an op, each followed by the assignments that it uses."""
     found = []
@@ -88,6 +112,12 @@ def statements_behind(stack: Sequence[Spot], lines: Collection[Line]) -> list[Pi
                 if isinstance(node, _SIMPLE_STATEMENTS):
                     found += [Piece(node, spot_of(file, node.lineno)), *_origins(file, node, ran, start)]
     return list(dict.fromkeys(found))
+
+
+def eager_only_statements(eager: PythonFollower, tracing: PythonFollower) -> list[Piece]:
+    """Returns the user's simple statements that tracing did not run, in the order in which eager code ran them."""
+    own = [line for line in eager.lines if places.owner_of(line[0]) is Owner.USER and line not in tracing.lines]
+    return statements_behind([spot_of(*line) for line in own if not tracing.ran_statement_at(line)], eager.lines)
 
 
 def contains(statement: Spot, inner: Spot) -> bool:

@@ -42,6 +42,8 @@ class Forced:
     error: Optional[BaseException] = None
     most_passes: Optional[int] = None
     values: Optional[Replacements] = None
+    # Set where `condition` is for the expression that begins here, and not for the head of the statement.
+    column: Optional[int] = None
 
 
 class Switch:
@@ -164,6 +166,8 @@ class _Editor(ast.NodeTransformer):
         self.generic_visit(node)
         if forced is None:
             return node
+        if isinstance(node, ast.expr) and forced.column is not None:
+            return _call(forced, "test", node, node)
         if forced.values is not None:
             return _with_other_values(forced, forced.values.closed_over, node)
         if forced.error is not None:
@@ -180,10 +184,13 @@ class _Editor(ast.NodeTransformer):
         forced = self._by_line.get(getattr(node, "lineno", 0))
         if forced is None:
             return None
-        is_for_a_lambda = forced.values is not None and bool(forced.values.closed_over)
-        if not isinstance(node, ast.Lambda if is_for_a_lambda else ast.stmt):
-            return None
-        return self._by_line.pop(forced.line)
+        if forced.column is not None:
+            fits = isinstance(node, ast.expr) and node.col_offset == forced.column
+        elif forced.values is not None and forced.values.closed_over:
+            fits = isinstance(node, ast.Lambda)
+        else:
+            fits = isinstance(node, ast.stmt)
+        return self._by_line.pop(forced.line) if fits else None
 
 
 def _with_other_values(forced: Forced, name: str, node: ast.AST) -> ast.AST:

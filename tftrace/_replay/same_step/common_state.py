@@ -139,10 +139,15 @@ def batch_from(host: OwnRun, guest: OwnRun) -> SharedBatch:
     """Pairs the tensors of the two batches: equal ones first, and then by role, width and the order of their use."""
     free, left = _inputs_of(host.run), _inputs_of(guest.run)
     pairs: list[tuple[_Input, _Input]] = []
+    reshaped = {*_reshaped_in_the_step(guest, left, host, free), *_reshaped_in_the_step(host, free, guest, left)}
+
+    def may_be_one(own: _Input, other: _Input) -> bool:
+        return own.fits(other) and own.feeds_model == other.feeds_model and reshaped.isdisjoint(own.keys + other.keys)
+
     for is_partner in (
         lambda own, other: own.equals(other) and own.feeds_model == other.feeds_model,
-        lambda own, other: own.fits(other) and own.feeds_model == other.feeds_model and _both_vary(own, other),
-        lambda own, other: own.fits(other) and own.feeds_model == other.feeds_model and not _are_constants(own, other),
+        lambda own, other: may_be_one(own, other) and _both_vary(own, other),
+        lambda own, other: may_be_one(own, other) and not _are_constants(own, other),
         _Input.equals,
     ):
         for own in list(left):
@@ -171,6 +176,20 @@ def batch_from(host: OwnRun, guest: OwnRun) -> SharedBatch:
         raise Unpairable(reason, detail="Feed both runs the same batches, or give both their inputs in one form.")
     lone = _ports_of(host.run, free), _ports_of(guest.run, left)
     return SharedBatch(pins, lone, is_same_batch and not pins)
+
+
+def _reshaped_in_the_step(
+    own: OwnRun, own_inputs: list[_Input], other: OwnRun, other_inputs: list[_Input]
+) -> Iterator[TensorKey]:
+    """Yields the labels from which a step makes what the other is given, such as one-hot rows from class numbers.
+
+    By their width alone, those would be paired with another tensor, such as the weights of the rows.
+    """
+    labels = [each for each in own_inputs if not each.feeds_model]
+    lacking = [each for each in other_inputs if not each.feeds_model and not any(map(each.fits, labels))]
+    for label, given in itertools.product(labels, lacking):
+        if any(_are_alike(own, stage, other, given.keys[0]) for stage in _stages(own, label, feeds_model=False)):
+            yield from label.keys
 
 
 def _ports_of(run: StepRun, inputs: list[_Input]) -> set[Port]:

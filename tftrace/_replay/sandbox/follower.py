@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from types import CodeType, FrameType, TracebackType
 from typing import Any, Callable, NoReturn, Optional, TypeVar, cast
 
+import numpy as np
+
 from tftrace._compat import replaying, tensors
 from tftrace._compat.aliases import Tensor
 from tftrace._compat.replaying import UNCONVERTED_CALL_CODE
@@ -85,6 +87,8 @@ class PythonFollower:
         self.staged: dict[Spot, None] = {}
         # The tensor-dependent statements that were being traced when the user's code last raised.
         self.staged_at_raise: list[Spot] = []
+        # What the Python conditions on each line came to, where AutoGraph has converted them.
+        self.conditions: set[tuple[Line, bool]] = set()
         self.stop: Optional[Stop] = None
         self.frames_screened = 0
         self._awaits_line: Optional[FrameType] = None
@@ -275,6 +279,8 @@ class PythonFollower:
     def _enter_tensorflow(
         self, frame: FrameType, code: CodeType, caller: Optional[ScreenedFrame]
     ) -> Optional[TraceFunction]:
+        if self._in_detail and code in replaying.CHOOSING_CODE:
+            self._note_condition(frame)
         is_in_procedure = caller is not None and caller.is_procedure
         if self._screen.expects(code) or (is_in_procedure and trust.is_procedure(code)):
             return self._screen_frame(frame, code, Depth.PROCEDURE)
@@ -327,6 +333,13 @@ class PythonFollower:
                 self.vague_tensors[spot[:2]] = tensor
             file, line, _ = next(places.stack(frame.f_back))
             self.unknown_shapes.add((file, line))
+
+    def _note_condition(self, frame: FrameType) -> None:
+        condition = frame.f_locals[frame.f_code.co_varnames[0]]
+        # Asking any other object for its truth could run the user's code.
+        if condition is None or type(condition) in (bool, int, np.bool_):
+            file, line, _ = next(places.stack(frame.f_back))
+            self.conditions.add(((file, line), bool(condition)))
 
     def _in_import(self, frame: FrameType, event: str, _: object) -> Optional[TraceFunction]:
         if event == "return":

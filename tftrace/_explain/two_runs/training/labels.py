@@ -25,7 +25,7 @@ def only_one_has_labels(pair: RunPair, index: int) -> bool:
 
 def lone_label_words(pair: RunPair, index: int) -> FindingText:
     """Words a loss that reads labels in one run, and another tensor in the other."""
-    message = "One run's loss takes labels of their own where the other's takes another tensor, such as the inputs."
+    message = "The losses take other tensors here: other labels or weights, or the inputs in place of the labels."
     return FindingText(Kind.DATA_VALUES, "labels", message, _FIX, lines.data_lines(pair, index, "Map"))
 
 
@@ -44,6 +44,9 @@ def other_labels(pair: RunPair, index: int, own: list[RowTable], other: list[Row
     if not rows.label_count(other):
         other_left = other
     unmatched = [(a, b) for a, b in _pairs_of_one_width(own_left, other_left) if not (a.is_input and b.is_input)]
+    if {table.width for table in own_left} != {table.width for table in other_left}:
+        # Class numbers may stand for the other run's one-hot rows, and are then no partner for the weights of its rows.
+        unmatched = [(a, b) for a, b in unmatched if a.is_exact == b.is_exact]
     if not unmatched:
         return None
     is_weighted = any(map(row_weights_given, pair.sides(index)))

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from typing import Optional
 
 from tftrace._explain.finding import SUSPECT, Finding, FindingText, Fix, alternate
@@ -18,6 +19,7 @@ from tftrace._log.kinds import Kind
 
 _ELEMENTWISE = {"Add", "AddV2", "Sub", "Mul", "RealDiv", "DivNoNan", "SquaredDifference", "Maximum", "Minimum", "Pow"}
 _ELEMENTWISE |= {"SelectV2", "Xlogy", "Xdivy", "MulNoNan"}
+_EXPONENTIAL = re.compile("Softmax|Sigmoid|Softplus|Exp$")
 REDUCING_OPS = {"Sum", "Mean", "RealDiv", "DivNoNan", "L2Loss"}
 
 
@@ -170,28 +172,37 @@ def other_loss(point: SearchPoint) -> Optional[Finding]:
     return point.finding(definition_words(pair, point.index, opening, list(shown)), SUSPECT)
 
 
-def definition_words(pair: RunPair, index: int, opening: str, shown: list[Optional[Location]]) -> FindingText:
-    """Words losses that are different functions, with what the logs know of their weights and logits."""
+def definition_words(
+    pair: RunPair, index: int, opening: str, shown: list[Optional[Location]], may_be_row_weights: bool = True
+) -> FindingText:
+    """Words losses that are different functions, with what the logs know of their weights and logits.
+
+    A replay rules the weights of rows out, where the ops that differ read nothing that the other run lacks.
+    """
     told = [opening]
     fix = Fix("Compute the loss with the same function and arguments in both runs.")
     for side in pair.sides(index):
         given = row_weights_given(side)
         reads_more = _label_count(side) > _label_count(side.opposite) > 0
-        if reads_more or (given and not row_weights_given(side.opposite)):
+        other_may_weigh = bool(row_weights_given(side.opposite)) or _label_count(side.opposite) > 1
+        if may_be_row_weights and (reads_more or (given and not other_may_weigh)):
             told.append(f"Only the {side.run.name}'s loss applies {few_names(given) or 'a weight'} to each row.")
             fix = Fix("Weight the rows alike in both runs. A train_step must pass sample_weight on to compute_loss.")
             shown = [*shown[:2], lines.training_line(side), *shown[2:]]
         term_weights = side.fit_argument("loss_weights")
         if term_weights and term_weights != side.opposite.fit_argument("loss_weights"):
             told.append(f"The {side.run.name} is compiled with loss_weights={term_weights}.")
-    own, other = map(_takes_logits, pair.steps(index))
-    if own != other:
+    if set(map(_takes_logits, pair.steps(index))) == {True, False}:
         told.append("One run takes the outputs as logits and the other does not: check from_logits.")
     return FindingText(Kind.LOSS_DEFINITION, "loss", sentences(*told), fix, shown)
 
 
-def _takes_logits(step: LoggedStep) -> bool:
-    return any("Logits" in op.type or op.type == "Log1p" for op in step.loss_ops)
+def _takes_logits(step: LoggedStep) -> Optional[bool]:
+    """Tells a loss that takes logits from one that takes the logarithm of its outputs. It is None for any other."""
+    types = {op.type for op in step.loss_ops}
+    if any(map(_EXPONENTIAL.search, types)):
+        return True
+    return False if "Log" in types else None
 
 
 def scaled_loss(point: SearchPoint) -> Optional[Finding]:
