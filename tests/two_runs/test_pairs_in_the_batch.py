@@ -231,3 +231,48 @@ def test_other_activation_names_the_layer():
         loop(model, batches(table()))
 
     only_cause(candidate, kit.fit_mlp, "layer-config", "hidden", "activation=relu", line='"relu"')
+
+
+def test_towers_that_run_in_another_order_are_paired_behind_another_order():
+    rng = np.random.default_rng(4)
+    data = (rng.integers(0, 9, 32), rng.integers(0, 9, 32)), table()[1][:, 0]
+
+    class Towers(keras.Model):
+        def __init__(self, order):
+            super().__init__()
+            self.users, self.items = (keras.layers.Embedding(9, 3, name=name) for name in ("users", "items"))
+            self.users.build(None), self.items.build(None)
+            self.order = order
+
+        def call(self, ids):
+            first, second = ((self.users, self.items)[at](ids[at]) for at in self.order)
+            return tf.reduce_sum(first * second, -1)
+
+    backwards = tf.nest.map_structure(lambda array: array[::-1], data)
+    report = kit.compared(
+        lambda: loop(Towers((1, 0)), batches(backwards), wrap=tf.function), lambda: kit.fit(Towers((0, 1)), data)
+    )
+    kit.assert_cause(report, "data-order")
+
+
+def test_labels_that_the_step_cuts_out_first_are_not_taken_for_its_inputs():
+    tokens = np.random.default_rng(5).integers(0, 9, (32, 6))
+    next_token = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+    def model():
+        return keras.Sequential([keras.Input((5,), dtype="int64"), keras.layers.Embedding(9, 4), keras.layers.Dense(9)])
+
+    def candidate():
+        net, optimizer = model(), kit.sgd()
+
+        @tf.function
+        def step(rows):
+            with tf.GradientTape() as tape:
+                loss = next_token(rows[:, 1:], net(rows[:, :-1]))
+            optimizer.apply_gradients(zip(tape.gradient(loss, net.trainable_variables), net.trainable_variables))
+
+        for rows in batches(tokens[::-1]):
+            step(rows)
+
+    report = kit.compared(candidate, lambda: kit.fit(model(), (tokens[:, :-1], tokens[:, 1:]), loss=next_token))
+    kit.assert_cause(report, "data-order")

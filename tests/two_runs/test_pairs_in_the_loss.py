@@ -4,7 +4,7 @@ import pair_kit as kit
 import pytest
 from mending import assert_mended
 from pair_kit import assert_agree, batches, loop, mlp, only_cause, table
-from stack import keras, np, tf
+from stack import keras, loud, np, tf
 
 
 def test_sum_reduction_in_compile():
@@ -220,6 +220,7 @@ def test_stale_value_in_one_graph_is_the_root():
     assert "In the candidate" in report.findings[0].message
 
 
+BACKWARDS = slice(None, None, -1)
 ROW_WEIGHTS = np.linspace(0.2, 2, kit.ROWS, dtype="float32")
 
 
@@ -245,7 +246,7 @@ def loop_on_class_numbers(reduce=lambda rows, weights: tf.reduce_mean(rows * wei
 
 def test_class_numbers_are_not_taken_for_the_weights_of_the_rows():
     assert_agree(loop_on_class_numbers, fit_on_weighted_one_hot_rows)
-    report = kit.explain(lambda: loop_on_class_numbers(order=slice(None, None, -1)), fit_on_weighted_one_hot_rows)
+    report = kit.explain(lambda: loop_on_class_numbers(order=BACKWARDS), fit_on_weighted_one_hot_rows)
     kit.assert_cause(report, "data-order")
 
 
@@ -263,3 +264,42 @@ def test_weights_that_are_left_out_are_blamed_beside_labels_of_another_form():
         lambda: loop_on_class_numbers(lambda rows, _: tf.reduce_mean(rows)), fit_on_weighted_one_hot_rows
     )
     kit.assert_cause(report, "loss-definition", "sample_weight")
+
+
+def fit_on_weighted_rows():
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    kit.fit(classifier(), (table()[0], kit.images()[1]), loss=loss, sample_weight=ROW_WEIGHTS)
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+@pytest.mark.parametrize("wrap", [tf.function, lambda step: step], ids=["graph", "eager"])
+def test_weights_that_are_used_before_the_labels_are_paired_behind_another_order(wrap, faulty):
+    def weighted(given, logits):
+        classes, weights = given
+        weights = tf.maximum(weights, 0.0)
+        if faulty:
+            weights = tf.sqrt(weights)
+        return tf.reduce_mean(weights * tf.nn.sparse_softmax_cross_entropy_with_logits(classes, logits))
+
+    data = table()[0][BACKWARDS], (kit.images()[1][BACKWARDS], ROW_WEIGHTS[BACKWARDS])
+    report = kit.explain(lambda: loop(classifier(), batches(data), loss=weighted, wrap=wrap), fit_on_weighted_rows)
+    assert [each.kind for each in loud(report)] == ["loss-definition"] * faulty + ["data-order"]
+    assert not faulty or "Sqrt" in report.findings[0].message
+
+
+def test_heads_whose_losses_are_added_in_another_order_are_paired_behind_another_order():
+    x = table()[0]
+    labels = tuple(np.sin(x[:, at : at + 1]) for at in range(3))
+
+    def heads():
+        given = keras.Input((5,))
+        return keras.Model(given, [keras.layers.Dense(1, name=name)(given) for name in "abc"])
+
+    def last_first(y, predicted):
+        return sum(kit.mse(y[at], predicted[at]) for at in (2, 0, 1))
+
+    data = tf.nest.map_structure(lambda array: array[BACKWARDS], (x, labels))
+    report = kit.compared(
+        lambda: loop(heads(), batches(data), loss=last_first), lambda: kit.fit(heads(), (x, labels), loss=["mse"] * 3)
+    )
+    kit.assert_cause(report, "data-order")

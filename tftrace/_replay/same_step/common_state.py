@@ -13,6 +13,7 @@ from tftrace._compat import op_traits, tensors
 from tftrace._compat.aliases import Tensor, TensorKey
 from tftrace._graphs import dataflow
 from tftrace._replay.limits import Stop
+from tftrace._replay.same_step.marks import MarkIndex
 from tftrace._replay.same_step.step_run import Port, RunnableStep, Setup, StepOp, StepRun
 from tftrace._witness.calls import VariableValue
 
@@ -20,6 +21,9 @@ from tftrace._witness.calls import VariableValue
 REFORMING = dataflow.PASSING | {"Reshape", "Squeeze", "ExpandDims", "Cast", "EnsureShape", "(input)"}
 # Inputs whose sizes are further apart than this were prepared in other ways before the step.
 _OTHER_SCALE = 8
+# Each order of the tensors that could be confused costs a run of the step.
+_MOST_RIVALS = 4
+_SAME_LOSS = 1e-5
 
 
 class Unpairable(Stop):
@@ -47,6 +51,9 @@ class _Input(NamedTuple):
     def fits(self, other: "_Input") -> bool:
         is_text = [each.values.dtype.kind in "OSU" for each in (self, other)]
         return self.values[0:1].size == other.values[0:1].size and is_text[0] == is_text[1]
+
+    def has_role_of(self, other: "_Input") -> bool:
+        return self.fits(other) and self.feeds_model == other.feeds_model
 
     def equals(self, other: "_Input") -> bool:
         if not self.fits(other) or len(self.values) != len(other.values):
@@ -135,14 +142,55 @@ class SharedBatch(NamedTuple):
     is_same: bool
 
 
-def batch_from(host: OwnRun, guest: OwnRun) -> SharedBatch:
-    """Pairs the tensors of the two batches: equal ones first, and then by role, width and the order of their use."""
-    free, left = _inputs_of(host.run), _inputs_of(guest.run)
+def batch_from(host: OwnRun, guest: OwnRun, setup: Setup) -> SharedBatch:
+    """Gives the guest the host's batch. `setup` has the rest of the host's state.
+
+    Tensors of one width may be used in any order, as labels and weights are. So each way to pair them is run, and the
+    one with which the guest computes most of the host's values is taken.
+    """
+    by_use, *other_orders = _orders(_inputs_of(host.run), _inputs_of(guest.run))
+    best, most = _paired(host, guest, *by_use), 0
+    if not other_orders:
+        return best
+    known = MarkIndex((mark, 0.0) for mark in host.run.marks.values())
+    for batch in itertools.chain([best], (_paired(host, guest, *order) for order in other_orders)):
+        try:
+            run = guest.step.run(setup.with_pins(batch.pins))
+        except Stop:
+            # A wrong pairing can give an op a class that is out of range.
+            continue
+        if math.isclose(run.total_loss, host.run.total_loss, rel_tol=_SAME_LOSS):
+            return batch
+        shared = sum(known.has(run.marks[key], 0.0) for op in run.forward for key in op.outputs if key in run.marks)
+        if shared > most:
+            best, most = batch, shared
+    return best
+
+
+def _orders(given: list[_Input], taken: list[_Input]) -> Iterator[tuple[list[_Input], list[_Input]]]:
+    """Yields both batches in the order of their use, and then with the tensors that could be confused exchanged."""
+    rivals = max(_rivals_in(given, taken), _rivals_in(taken, given), key=len)
+    if len(rivals) > _MOST_RIVALS:
+        rivals = [each for each in rivals if not each.feeds_model][:_MOST_RIVALS]
+    for order in itertools.permutations(rivals):
+        if all(map(_Input.has_role_of, rivals, order)):
+            stand_ins = dict(zip(map(id, rivals), order))
+            yield [stand_ins.get(id(each), each) for each in given], [stand_ins.get(id(each), each) for each in taken]
+
+
+def _rivals_in(inputs: list[_Input], others: list[_Input]) -> list[_Input]:
+    """Returns the tensors that have no equal in the other batch, and share their role with another such."""
+    unsure = [each for each in inputs if not each.is_uniform and not any(map(each.equals, others))]
+    return [each for each in unsure if sum(map(each.has_role_of, unsure)) > 1]
+
+
+def _paired(host: OwnRun, guest: OwnRun, free: list[_Input], left: list[_Input]) -> SharedBatch:
+    """Pairs the host's tensors with the guest's: equal ones first, and then by role, width and order."""
     pairs: list[tuple[_Input, _Input]] = []
     reshaped = {*_reshaped_in_the_step(guest, left, host, free), *_reshaped_in_the_step(host, free, guest, left)}
 
     def may_be_one(own: _Input, other: _Input) -> bool:
-        return own.fits(other) and own.feeds_model == other.feeds_model and reshaped.isdisjoint(own.keys + other.keys)
+        return own.has_role_of(other) and reshaped.isdisjoint(own.keys + other.keys)
 
     for is_partner in (
         lambda own, other: own.equals(other) and own.feeds_model == other.feeds_model,
@@ -258,9 +306,8 @@ def _stages(replayed: OwnRun, given: _Input, feeds_model: bool) -> list[TensorKe
     made = [(key, run.lineage(key)) for op in ops for key in op.outputs if key in run.marks]
     pure = [key for key, lineage in made if lineage.data and lineage.data <= own and not any(lineage[1:])]
     pure = [key for key in pure if run.marks[key].shape[:1] == (replayed.step.rows,)]
-    if given.feeds_model == feeds_model:
-        return [given.keys[0], *pure]
-    return [key for key in pure if run.flow.producers[key] not in run.model]
+    pure = [key for key in pure if (run.flow.producers[key] in run.model) == feeds_model]
+    return [given.keys[0], *pure] if given.feeds_model == feeds_model else pure
 
 
 def _are_alike(host: OwnRun, given: TensorKey, guest: OwnRun, taken: TensorKey) -> bool:

@@ -125,10 +125,11 @@ class _Comparison:
         partners = self._partners if host else {theirs: mine for mine, theirs in self._partners.items()}
         if self._repeats_rows(steps[host], steps[guest]):
             self._setups[guest] = Setup(marked_rows=steps[host].rows)
-        batch = common_state.batch_from(runs[host], runs[guest])
-        (self._lone[host], self._lone[guest]), self._had_one_batch = batch.lone, batch.is_same
         starts = common_state.starts_from(steps[host], steps[guest], partners)
-        self._setups[guest] = self._setups[guest]._replace(starts=starts, pins=batch.pins, draws=runs[host].run.draws)
+        setup = self._setups[guest]._replace(starts=starts, draws=runs[host].run.draws)
+        batch = common_state.batch_from(runs[host], runs[guest], setup)
+        (self._lone[host], self._lone[guest]), self._had_one_batch = batch.lone, batch.is_same
+        self._setups[guest] = setup.with_pins(batch.pins)
         self._runs = [replayed.run for replayed in runs]
         if any(run.takes_turns for run in self._runs):
             self._setups = self._with_empty_slots(passes=1)
