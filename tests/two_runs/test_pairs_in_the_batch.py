@@ -1,9 +1,10 @@
 """Runs that part in their data or their forward pass."""
 
 import pair_kit as kit
+import pytest
 from mending import assert_mended
 from pair_kit import assert_agree, batches, layers, loop, mlp, only_cause, table
-from stack import keras, np, tf
+from stack import keras, loud, np, tf
 
 
 def test_rows_sorted_by_label():
@@ -276,3 +277,83 @@ def test_labels_that_the_step_cuts_out_first_are_not_taken_for_its_inputs():
 
     report = kit.compared(candidate, lambda: kit.fit(model(), (tokens[:, :-1], tokens[:, 1:]), loss=next_token))
     kit.assert_cause(report, "data-order")
+
+
+@pytest.mark.parametrize("wrap", [tf.function, lambda step: step], ids=["graph", "eager"])
+@pytest.mark.parametrize("scaled_before", [True, False])
+def test_inputs_that_one_run_scales_inside_its_step_count_only_if_the_other_does_not_scale_them(scaled_before, wrap):
+    x, y = table()
+
+    def candidate():
+        model, optimizer = mlp(), kit.sgd()
+
+        @wrap
+        def step(rows, labels):
+            with tf.GradientTape() as tape:
+                loss = kit.mse(labels, model(rows / 2 - 1))
+            optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables))
+
+        for rows, labels in batches((x[::-1], y[::-1])):
+            step(tf.constant(rows), labels)
+
+    report = kit.compared(candidate, lambda: kit.fit(mlp(), (x / 2 - 1 if scaled_before else x, y)))
+    kit.assert_cause(report, "data-order" if scaled_before else "data-values")
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_a_mask_that_one_run_is_given_and_the_other_computes_is_paired_behind_another_order(faulty):
+    tokens = np.random.default_rng(6).integers(0, 4, (32, 6))
+
+    def train(mask_of, labels, rows):
+        def masked(given, predicted):
+            return tf.reduce_mean(tf.square(predicted[..., 0] - 1) * mask_of(given))
+
+        model = keras.Sequential([keras.Input((6,), dtype="int64"), layers.Embedding(4, 3), layers.Dense(1)])
+        loop(model, batches((rows, labels)), loss=masked, wrap=tf.function)
+
+    given_mask = (tokens[::-1] > faulty).astype("float32")
+    report = kit.compared(
+        lambda: train(lambda mask: mask, given_mask, tokens[::-1]),
+        lambda: train(lambda ids: tf.cast(ids > 0, tf.float32), tokens, tokens),
+    )
+    assert [each.kind for each in loud(report)] == ["data-values"] * faulty + ["data-order"]
+
+
+@pytest.mark.parametrize("rate", [0.3, 0.5], ids=["correct", "faulty"])
+def test_dropouts_that_the_runs_reach_in_another_order_get_the_same_bits(rate):
+    class Branches(keras.Model):
+        def __init__(self, order, last_rate):
+            super().__init__()
+            self.order, self.first = order, [layers.Dense(4, name=f"first_{at}") for at in (0, 1)]
+            self.dropouts = [layers.Dropout(each) for each in (0.3, 0.3, 0.3, last_rate)]
+            for layer in self.first:
+                layer.build((None, 5))
+
+        def call(self, x, training=False):
+            total = 0.0
+            for at in self.order:
+                hidden = self.dropouts[at](self.first[at](x), training=training)
+                total += self.dropouts[2 + at](tf.tanh(hidden + 1), training=training)
+            return tf.reduce_sum(total, -1, keepdims=True)
+
+    def train(*arguments):
+        return lambda: loop(Branches(*arguments), batches(table()), wrap=tf.function)
+
+    report = kit.compared(train((1, 0), rate), train((0, 1), 0.3))
+    causes = [each for each in loud(report) if each.kind != "random-draws"]
+    assert [each.kind for each in causes] == ([] if rate == 0.3 else ["layer-config"])
+
+
+def test_two_dropouts_of_one_tensor_do_not_pass_for_one():
+    class Averaged(keras.Model):
+        def __init__(self, times):
+            super().__init__()
+            self.times, self.dense, self.dropout = times, layers.Dense(4), layers.Dropout(0.5)
+
+        def call(self, x, training=False):
+            hidden = self.dense(x)
+            dropped = [self.dropout(hidden, training=training) for _ in range(self.times)]
+            return tf.reduce_sum(sum(dropped) / self.times, -1, keepdims=True)
+
+    report = kit.compared(lambda: loop(Averaged(2), batches(table())), lambda: loop(Averaged(1), batches(table())))
+    assert loud(report)[0].kind != "random-draws" and "themselves agree" not in " ".join(str(report).split())

@@ -25,6 +25,8 @@ class StepPair(NamedTuple):
     replicas: tuple[int, int] = (1, 1)
     # The sum of the losses that each run really had. A replay that gives another proves nothing.
     losses: tuple[Optional[float], Optional[float]] = (None, None)
+    # The logs show that both models get the same rows, in another order. It is then no matter where each prepares them.
+    have_same_rows: bool = False
 
 
 class StepPhase(enum.Enum):

@@ -1,29 +1,23 @@
-"""Gives one step the state of the other: its weights, its batch and its random bits."""
+"""Gives one step the state of the other: its variables, the slots of its optimizer, and its random bits."""
 
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple, Optional
 
-import numpy as np
 import tensorflow as tf
 
 from tftrace._compat import op_traits, tensors
 from tftrace._compat.aliases import Tensor, TensorKey
 from tftrace._graphs import dataflow
 from tftrace._replay.limits import Stop
-from tftrace._replay.same_step.marks import MarkIndex
-from tftrace._replay.same_step.step_run import Port, RunnableStep, Setup, StepOp, StepRun
+from tftrace._replay.same_step.marks import Mark
+from tftrace._replay.same_step.step_run import Draw, RunnableStep, StepRun
 from tftrace._witness.calls import VariableValue
 
 # These hand on the same values in another form.
 REFORMING = dataflow.PASSING | {"Reshape", "Squeeze", "ExpandDims", "Cast", "EnsureShape", "(input)"}
-# Inputs whose sizes are further apart than this were prepared in other ways before the step.
-_OTHER_SCALE = 8
-# Each order of the tensors that could be confused costs a run of the step.
-_MOST_RIVALS = 4
-_SAME_LOSS = 1e-5
 
 
 class Unpairable(Stop):
@@ -35,31 +29,6 @@ class OwnRun(NamedTuple):
 
     step: RunnableStep
     run: StepRun
-
-
-class _Input(NamedTuple):
-    """One tensor of the batch. An eager step may hold it several times."""
-
-    keys: list[TensorKey]
-    values: np.ndarray
-    feeds_model: bool
-
-    @property
-    def is_uniform(self) -> bool:
-        return bool((self.values == self.values.flat[0]).all())
-
-    def fits(self, other: "_Input") -> bool:
-        is_text = [each.values.dtype.kind in "OSU" for each in (self, other)]
-        return self.values[0:1].size == other.values[0:1].size and is_text[0] == is_text[1]
-
-    def has_role_of(self, other: "_Input") -> bool:
-        return self.fits(other) and self.feeds_model == other.feeds_model
-
-    def equals(self, other: "_Input") -> bool:
-        if not self.fits(other) or len(self.values) != len(other.values):
-            return False
-        own, theirs = self.values.ravel(), other.values.ravel()
-        return bool(np.allclose(own, theirs, 1e-6, 0, True) if own.dtype.kind == "f" else (own == theirs).all())
 
 
 def variables_by_use(own: OwnRun, other: OwnRun, known: dict[int, int]) -> dict[int, int]:
@@ -78,14 +47,14 @@ def variables_by_use(own: OwnRun, other: OwnRun, known: dict[int, int]) -> dict[
 def _arrays_read(replayed: OwnRun) -> Iterator[tuple[int, tuple[int, ...]]]:
     step, run = replayed
     # A graph may read all its variables first, so what counts is when the value is used.
-    uses = [(_first_use(run, op.outputs), key) for op in run.ops if op in run.forward for key in op.variables]
+    uses = [(first_use(run, op.outputs), key) for op in run.ops if op in run.forward for key in op.variables]
     for key in dict.fromkeys(key for _, key in sorted(uses)):
         handle = step.handles[key]
         if tensors.holds_floats(handle) and tensors.variable_shape(handle):
             yield step.log_key(key), tuple(size for size in tensors.variable_shape(handle) if size != 1)
 
 
-def _first_use(run: StepRun, keys: "tuple[TensorKey, ...] | list[TensorKey]") -> tuple[float, int]:
+def first_use(run: StepRun, keys: "tuple[TensorKey, ...] | list[TensorKey]") -> tuple[float, int]:
     """Finds the first op of the forward pass that computes with one of the tensors.
 
     It returns the op's position, and the tensor's place among its inputs.
@@ -95,9 +64,7 @@ def _first_use(run: StepRun, keys: "tuple[TensorKey, ...] | list[TensorKey]") ->
         for op in run.flow.consumers.get(key, ()):
             is_value = dataflow.carries_values(op) and op.inputs.index(key) not in op_traits.shape_inputs(op.type)
             if op in run.forward and is_value:
-                uses.append(
-                    _first_use(run, op.outputs) if op.type in REFORMING else (op.position, op.inputs.index(key))
-                )
+                uses.append(first_use(run, op.outputs) if op.type in REFORMING else (op.position, op.inputs.index(key)))
     return min(uses)
 
 
@@ -132,186 +99,31 @@ def emptied_slots(replayed: OwnRun, paired: set[int]) -> dict[TensorKey, Variabl
     return starts
 
 
-class SharedBatch(NamedTuple):
-    """The host's batch, as the guest takes it."""
+def exchanged_draws(host: StepRun, guest: StepRun) -> dict[Hashable, list[Tensor]]:
+    """Returns other random bits for the draws that the guest reaches in another order than the host.
 
-    pins: dict[Port, Tensor]
-    # The host's and the guest's tensors for which the other step has no counterpart.
-    lone: tuple[set[Port], set[Port]]
-    # Both steps had one batch to begin with.
-    is_same: bool
-
-
-def batch_from(host: OwnRun, guest: OwnRun, setup: Setup) -> SharedBatch:
-    """Gives the guest the host's batch. `setup` has the rest of the host's state.
-
-    Tensors of one width may be used in any order, as labels and weights are. So each way to pair them is run, and the
-    one with which the guest computes most of the host's values is taken.
+    A draw is known by the value that it is first combined with, such as the input of a dropout.
     """
-    by_use, *other_orders = _orders(_inputs_of(host.run), _inputs_of(guest.run))
-    best, most = _paired(host, guest, *by_use), 0
-    if not other_orders:
-        return best
-    known = MarkIndex((mark, 0.0) for mark in host.run.marks.values())
-    for batch in itertools.chain([best], (_paired(host, guest, *order) for order in other_orders)):
-        try:
-            run = guest.step.run(setup.with_pins(batch.pins))
-        except Stop:
-            # A wrong pairing can give an op a class that is out of range.
-            continue
-        if math.isclose(run.total_loss, host.run.total_loss, rel_tol=_SAME_LOSS):
-            return batch
-        shared = sum(known.has(run.marks[key], 0.0) for op in run.forward for key in op.outputs if key in run.marks)
-        if shared > most:
-            best, most = batch, shared
-    return best
+    met_by_host, met_by_guest = ({draw: _value_met(run, draw) for draw in run.draw_positions} for run in (host, guest))
+
+    def fits(given: Draw, taker: Draw) -> bool:
+        theirs, own = met_by_host[given], met_by_guest[taker]
+        return given[0] == taker[0] and own is not None and theirs is not None and own.matches(theirs)
+
+    pairs = [both for both in itertools.product(met_by_host, met_by_guest) if fits(*both)]
+    right = [(given, taker) for given, taker in pairs if host.draws[given] is guest.draws[taker]]
+    # No bits are given twice: two draws are not the same as one.
+    used, served = {given for given, _ in right}, {taker for _, taker in right}
+    exchanged: dict[Hashable, list[Tensor]] = {}
+    for given, taker in pairs:
+        if given not in used and taker not in served:
+            exchanged[taker] = host.draws[given]
+            used.add(given)
+            served.add(taker)
+    return exchanged
 
 
-def _orders(given: list[_Input], taken: list[_Input]) -> Iterator[tuple[list[_Input], list[_Input]]]:
-    """Yields both batches in the order of their use, and then with the tensors that could be confused exchanged."""
-    rivals = max(_rivals_in(given, taken), _rivals_in(taken, given), key=len)
-    if len(rivals) > _MOST_RIVALS:
-        rivals = [each for each in rivals if not each.feeds_model][:_MOST_RIVALS]
-    for order in itertools.permutations(rivals):
-        if all(map(_Input.has_role_of, rivals, order)):
-            stand_ins = dict(zip(map(id, rivals), order))
-            yield [stand_ins.get(id(each), each) for each in given], [stand_ins.get(id(each), each) for each in taken]
-
-
-def _rivals_in(inputs: list[_Input], others: list[_Input]) -> list[_Input]:
-    """Returns the tensors that have no equal in the other batch, and share their role with another such."""
-    unsure = [each for each in inputs if not each.is_uniform and not any(map(each.equals, others))]
-    return [each for each in unsure if sum(map(each.has_role_of, unsure)) > 1]
-
-
-def _paired(host: OwnRun, guest: OwnRun, free: list[_Input], left: list[_Input]) -> SharedBatch:
-    """Pairs the host's tensors with the guest's: equal ones first, and then by role, width and order."""
-    pairs: list[tuple[_Input, _Input]] = []
-    reshaped = {*_reshaped_in_the_step(guest, left, host, free), *_reshaped_in_the_step(host, free, guest, left)}
-
-    def may_be_one(own: _Input, other: _Input) -> bool:
-        return own.has_role_of(other) and reshaped.isdisjoint(own.keys + other.keys)
-
-    for is_partner in (
-        lambda own, other: own.equals(other) and own.feeds_model == other.feeds_model,
-        lambda own, other: may_be_one(own, other) and _both_vary(own, other),
-        lambda own, other: may_be_one(own, other) and not _are_constants(own, other),
-        _Input.equals,
-    ):
-        for own in list(left):
-            partner = next((other for other in free if is_partner(own, other)), None)
-            if partner is not None:
-                pairs.append((own, partner))
-                left, free = _without(left, own), _without(free, partner)
-    pins: dict[Port, Tensor] = {}
-    is_same_batch = all(own.equals(other) for own, other in pairs if own.feeds_model) and bool(pairs)
-    for own, other in pairs:
-        if not own.equals(other):
-            pins.update(_at_one_stage(host, guest, other, own) or _whole(host.run, guest.run, other, own))
-    # One tensor can stand for several, as the numbers of the rows do for the inputs and labels that they pick.
-    for own, other in sorted(
-        itertools.product(left, free), key=lambda both: both[0].feeds_model != both[1].feeds_model
-    ):
-        is_left = any(own is each for each in left), any(other is each for each in free)
-        if any(is_left) and (own.feeds_model == other.feeds_model or not all(is_left)):
-            found = _at_one_stage(host, guest, other, own)
-            if found and pins.keys().isdisjoint(found):
-                pins.update(found)
-                left, free = _without(left, own), _without(free, other)
-    left, free = ([each for each in inputs if not each.is_uniform] for inputs in (left, free))
-    if left and not is_same_batch and (free or host.step.rows != guest.step.rows or left[0].feeds_model):
-        reason = f"one step takes a tensor of shape {left[0].values.shape}, and the other has no counterpart for it"
-        raise Unpairable(reason, detail="Feed both runs the same batches, or give both their inputs in one form.")
-    lone = _ports_of(host.run, free), _ports_of(guest.run, left)
-    return SharedBatch(pins, lone, is_same_batch and not pins)
-
-
-def _reshaped_in_the_step(
-    own: OwnRun, own_inputs: list[_Input], other: OwnRun, other_inputs: list[_Input]
-) -> Iterator[TensorKey]:
-    """Yields the labels from which a step makes what the other is given, such as one-hot rows from class numbers.
-
-    By their width alone, those would be paired with another tensor, such as the weights of the rows.
-    """
-    labels = [each for each in own_inputs if not each.feeds_model]
-    lacking = [each for each in other_inputs if not each.feeds_model and not any(map(each.fits, labels))]
-    for label, given in itertools.product(labels, lacking):
-        if any(_are_alike(own, stage, other, given.keys[0]) for stage in _stages(own, label, feeds_model=False)):
-            yield from label.keys
-
-
-def _ports_of(run: StepRun, inputs: list[_Input]) -> set[Port]:
-    return {run.ports[key] for each in inputs for key in each.keys}
-
-
-def other_arrays(replayed: OwnRun) -> list[TensorKey]:
-    """Returns the constants, and the data with no row for each example, that the forward pass takes."""
-    step, run = replayed
-    given = [key for key in map(tensors.key_of, step.witness.inputs) if key in run.marks and run.marks[key].shape]
-    return [key for key in given if _first_use(run, [key])[0] < math.inf and run.marks[key].shape[0] != step.rows]
-
-
-def _without(inputs: list[_Input], one: _Input) -> list[_Input]:
-    return [each for each in inputs if each is not one]
-
-
-def _both_vary(own: _Input, other: _Input) -> bool:
-    return not own.is_uniform and not other.is_uniform
-
-
-def _are_constants(own: _Input, other: _Input) -> bool:
-    """Says whether both are constants, such as the ones and zeros of a GAN's loss.
-
-    A batch of one class has uniform labels too.
-    """
-    return own.is_uniform and other.is_uniform and own.values.dtype.kind == "f"
-
-
-def _inputs_of(run: StepRun) -> list[_Input]:
-    uses = {key: _first_use(run, [key]) for key in run.batch}
-    found: list[_Input] = []
-    for key in sorted(run.batch, key=uses.__getitem__):
-        new = _Input([key], tensors.exact_values(run.kept[run.ports[key]]), key in run.model_inputs)
-        same = next((at for at, each in enumerate(found) if each.equals(new)), None)
-        if same is not None:
-            found[same] = _Input([*found[same].keys, key], new.values, found[same].feeds_model or new.feeds_model)
-        elif uses[key][0] < math.inf and new.values.size:
-            found.append(new)
-    return found
-
-
-def _whole(host: StepRun, guest: StepRun, given: _Input, taker: _Input) -> dict[Port, Tensor]:
-    return {guest.ports[key]: host.kept[host.ports[given.keys[0]]] for key in taker.keys}
-
-
-def _at_one_stage(host: OwnRun, guest: OwnRun, given: _Input, taker: _Input) -> Optional[dict[Port, Tensor]]:
-    """Pairs inputs that one run prepares inside its step and the other before it.
-
-    It returns None where they are alike already.
-    """
-    feeds_model = given.feeds_model and taker.feeds_model
-    stages = [_stages(host, given, feeds_model), _stages(guest, taker, feeds_model)]
-    options = [(one, other) for one in stages[0] for other in stages[1] if _are_alike(host, one, guest, other)]
-    if not options or options[0] == (given.keys[0], taker.keys[0]):
-        return None
-    source, target = min(options, key=lambda both: stages[0].index(both[0]) + stages[1].index(both[1]))
-    (value,) = host.step.fetch(Setup(), [host.run.ports[source]]).values()
-    return {guest.run.ports[target]: value}
-
-
-def _stages(replayed: OwnRun, given: _Input, feeds_model: bool) -> list[TensorKey]:
-    """Returns the input, and what is computed from it alone, on the way to the model or else to the loss."""
-    run, own = replayed.run, set(given.keys)
-    ops: list[StepOp] = run.flow.descendants(own, lambda op: op in run.forward)
-    made = [(key, run.lineage(key)) for op in ops for key in op.outputs if key in run.marks]
-    pure = [key for key, lineage in made if lineage.data and lineage.data <= own and not any(lineage[1:])]
-    pure = [key for key in pure if run.marks[key].shape[:1] == (replayed.step.rows,)]
-    pure = [key for key in pure if (run.flow.producers[key] in run.model) == feeds_model]
-    return [given.keys[0], *pure] if given.feeds_model == feeds_model else pure
-
-
-def _are_alike(host: OwnRun, given: TensorKey, guest: OwnRun, taken: TensorKey) -> bool:
-    one, other = host.run.marks[given], guest.run.marks[taken]
-    sizes = sorted(mark.length / math.sqrt(mark.size or 1) for mark in (one, other))
-    is_one_width = math.prod(one.shape[1:]) == math.prod(other.shape[1:])
-    return is_one_width and (not sizes[0] or sizes[1] < _OTHER_SCALE * sizes[0])
+def _value_met(run: StepRun, draw: Draw) -> Optional[Mark]:
+    after = run.flow.descendants(run.ops[run.draw_positions[draw]].outputs, lambda op: op in run.forward)
+    given = (key for op in after for key in op.inputs if key in run.marks and run.lineage(key).data)
+    return next(map(run.marks.get, given), None)

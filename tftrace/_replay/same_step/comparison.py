@@ -16,7 +16,7 @@ from tftrace._log.same_step import OpDifference, ShownOp, StepComparison, StepPa
 from tftrace._replay.arrays import EPSILON
 from tftrace._replay.ops.draws import SharedDraws
 from tftrace._replay.ops.kernels import Noise
-from tftrace._replay.same_step import common_state, walk
+from tftrace._replay.same_step import common_batch, common_state, walk
 from tftrace._replay.same_step.common_state import OwnRun, Unpairable
 from tftrace._replay.same_step.marks import mark_of, ratio_of
 from tftrace._replay.same_step.step_run import Port, ResultId, RunnableStep, Setup, Sort, StepOp, StepResult, StepRun
@@ -47,11 +47,11 @@ def compare_steps(sandbox: Sandbox, pair: StepPair, witnesses: tuple[StepWitness
     for replayed, loss in zip((own, other), pair.losses):
         _check_against_real(replayed, loss)
     by_name = common_state.variables_by_use(own, other, pair.variables)
-    found = _Comparison(own, other, by_name).run()
+    found = _Comparison(own, other, by_name, pair.have_same_rows).run()
     by_use = {**by_name, **common_state.variables_by_use(own, other, {})}
     if found.differences and by_use != by_name and not pair.is_paired_by_value:
         # Variables of one shape can have been paired wrongly. No wrong pairing makes two steps agree.
-        second = _Comparison(own, other, by_use).run()
+        second = _Comparison(own, other, by_use, pair.have_same_rows).run()
         if len(second.differences) < len(found.differences):
             return second
     return found
@@ -99,7 +99,7 @@ class _Partners(NamedTuple):
 class _Comparison:
     """Compares one pair of steps. The candidate comes first in every pair, and only its run ever changes."""
 
-    def __init__(self, own: OwnRun, other: OwnRun, partners: dict[int, int]) -> None:
+    def __init__(self, own: OwnRun, other: OwnRun, partners: dict[int, int], have_same_rows: bool) -> None:
         self._steps, self._first_runs, self._partners = (own.step, other.step), (own, other), partners
         self._paired_keys = set(partners), set(partners.values())
         self._setups = [Setup(), Setup()]
@@ -108,11 +108,11 @@ class _Comparison:
         self._result_noise: dict[ResultId, float] = {}
         self._is_measured = False
         self._found: list[OpDifference] = []
-        self._share_state()
+        self._share_state(have_same_rows)
 
     # The common state.
 
-    def _share_state(self) -> None:
+    def _share_state(self, have_same_rows: bool) -> None:
         """Gives one step, the guest, the state of the other, the host.
 
         The step that can take any batch is the guest. An eager step knows only the batch that it had.
@@ -127,7 +127,7 @@ class _Comparison:
             self._setups[guest] = Setup(marked_rows=steps[host].rows)
         starts = common_state.starts_from(steps[host], steps[guest], partners)
         setup = self._setups[guest]._replace(starts=starts, draws=runs[host].run.draws)
-        batch = common_state.batch_from(runs[host], runs[guest], setup)
+        batch = common_batch.batch_from(runs[host], runs[guest], setup, have_same_rows)
         (self._lone[host], self._lone[guest]), self._had_one_batch = batch.lone, batch.is_same
         self._setups[guest] = setup.with_pins(batch.pins)
         self._runs = [replayed.run for replayed in runs]
@@ -135,6 +135,16 @@ class _Comparison:
             self._setups = self._with_empty_slots(passes=1)
             self._runs[host] = steps[host].run(self._setups[host])
         self._runs[guest] = steps[guest].run(self._setups[guest])
+        self._share_draws_by_value(runs[host].run, guest)
+
+    def _share_draws_by_value(self, host: StepRun, guest: int) -> None:
+        """Mends the order of the guest's random bits. A draw behind a wrong one is known only in a later round."""
+        for _ in range(_MOST_ROUNDS):
+            run, setup = self._runs[guest], self._setups[guest]
+            if run.total_loss == host.total_loss or not (exchanged := common_state.exchanged_draws(host, run)):
+                return
+            self._setups[guest] = setup._replace(draws={**setup.draws, **exchanged})
+            self._runs[guest] = self._steps[guest].run(self._setups[guest])
 
     def _repeats_rows(self, host: RunnableStep, guest: RunnableStep) -> bool:
         """Says whether the guest takes the host's rows over and over, to fill a batch of its own size.
@@ -262,7 +272,7 @@ class _Comparison:
         """
         views = [View(step, run, {}) for step, run in self._first_runs]
         for first, view, other in zip(self._first_runs, views, views[::-1]):
-            if all(view.shares(key, other) for key in common_state.other_arrays(first)):
+            if all(view.shares(key, other) for key in common_batch.other_arrays(first)):
                 return
         reason = "each takes arrays that have no row for each example, and these differ"
         raise Unpairable(reason, detail="Feed both runs the same batches.")

@@ -35,6 +35,8 @@ from tftrace._witness.recorded import StepWitness
 OpId = tuple[tuple[str, ...], int]
 # One output of an op.
 Port = tuple[OpId, int]
+# The sort and size of a random draw, and how many such came before it.
+Draw = tuple[Hashable, int]
 INPUT = "(input)"
 _CHANGE = "the change of a variable"
 _MOST_OPS = 200_000
@@ -124,6 +126,8 @@ class StepRun:
     kept: dict[Port, Tensor] = field(default_factory=dict)
     batch: list[TensorKey] = field(default_factory=list)
     draws: dict[Hashable, list[Tensor]] = field(default_factory=dict)
+    # The place among `ops` of each draw whose bits are shared.
+    draw_positions: dict[Draw, int] = field(default_factory=dict)
     values_after: dict[TensorKey, np.ndarray] = field(default_factory=dict)
     total_loss: float = 0.0
     # It drew from a kernel's own stream, whose real numbers were not kept.
@@ -202,6 +206,10 @@ class RunnableStep:
 
     def log_key(self, handle: TensorKey) -> int:
         return self.witness.log_keys.get(handle, handle)
+
+    def layer_of(self, op: StepOp) -> str:
+        """Returns the name of the innermost Keras layer that ran an op, if any did."""
+        return self.witness.source.layer(op.origin.function, op.origin.node.name) if op.origin.node else ""
 
     def value_of(self, handle: TensorKey) -> Tensor:
         if handle in self._starts:
@@ -303,6 +311,7 @@ class _Runner:
             if self._setup.marked_rows and shape[:1] == (self._step.rows,):
                 shape = (self._setup.marked_rows, *shape[1:])
             key = self._numbered((family, shape, outputs[0].dtype.is_floating))
+            self._run.draw_positions[key] = len(self._run.ops)
             shared = self._run.draws[key] = self._setup.draws.get(key, outputs)
             return [_fitted(shared[0], outputs[0], may_change_rows=False)]
         seeds = [index for index, name in enumerate(names) if name in _SEEDS and len(names) == len(op.inputs)]

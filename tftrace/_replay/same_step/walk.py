@@ -102,7 +102,7 @@ class View:
         shapes = [run.marks[key].shape for key in op.inputs if key in run.marks]
         made = next((run.marks[key].shape for key in op.outputs if key in run.marks), ())
         lines = [*map(places.locate, op.stack()[:2]), None, None]
-        layer = self.step.witness.source.layer(op.origin.function, op.origin.node.name) if op.origin.node else ""
+        layer = self.step.layer_of(op)
         lineage = run.lineage(op.outputs[0]) if op.outputs else Lineage()
         reads = bool(lineage.data), bool(lineage.data - run.model_inputs), lineage.is_learned
         return ShownOp(op.type, self.text_of(op), made, tuple(shapes), lines[0], layer, lines[1], *reads)

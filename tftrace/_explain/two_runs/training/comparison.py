@@ -113,9 +113,10 @@ def _replay(pair: RunPair, experiment: Experiment, training: TrainingComparison)
     common = [index for index in pair.indices if index in own_ids and index in other_ids]
     parted = [finding.step for finding in training.findings if finding.step and finding.kind not in OF_A_SEED]
     after_parting = [index for index in common if parted and index >= parted[0]]
+    have_same_rows = any(each.kind == Kind.DATA_ORDER and each.confirmed for each in training.findings)
     latest = _NONE_KEPT
     for index in sorted({*common[:1], *after_parting[:1], *common[-1:]}):
-        latest = _compare_steps(pair, experiment, index, (own_ids[index], other_ids[index]))
+        latest = _compare_steps(pair, experiment, index, (own_ids[index], other_ids[index]), have_same_rows)
         if not latest.obstacle:
             training.comparisons[index] = latest
         elif training.comparisons:
@@ -159,7 +160,9 @@ def _put_state_in(pair: RunPair, experiment: Experiment, resumed_at: int, held: 
     )
 
 
-def _compare_steps(pair: RunPair, experiment: Experiment, index: int, ids: tuple[int, int]) -> StepComparison:
+def _compare_steps(
+    pair: RunPair, experiment: Experiment, index: int, ids: tuple[int, int], have_same_rows: bool
+) -> StepComparison:
     """Runs one step of both runs from one state, unless the logs show that they cannot be compared."""
     own, other = pair.steps(index)
     have_as_many_parts = len(own.parts) // own.replicas == len(other.parts) // other.replicas
@@ -171,7 +174,7 @@ def _compare_steps(pair: RunPair, experiment: Experiment, index: int, ids: tuple
         remedy = "Give both models the same layers and sizes."
         return StepComparison(obstacle="one trains variables that the other lacks", remedy=remedy)
     question = _question(own, other, ids, pair.matched_in_steps(index, index))
-    question = question._replace(is_paired_by_value=pair.start_alike)
+    question = question._replace(is_paired_by_value=pair.start_alike, have_same_rows=have_same_rows)
     if accumulates or not have_as_many_parts:
         question = question._replace(losses=(None, None))
     return experiment.run(question)
