@@ -57,7 +57,7 @@ def test_histograms_take_constant_non_finite_and_text_arrays(tmp_path):
 def test_weights_get_a_histogram_only_where_the_log_holds_their_values(tmp_path):
     pytest.importorskip("tensorboard")
     forward = ForwardPass(1, (VariableInfo(0, "bias", (3,)), VariableInfo(1, "kernel", (1000,))), (0, 1))
-    weights = Weights({0: sketches.of_weights(np.arange(3.0)), 1: sketches.of_weights(np.ones(1000))})
+    weights = Weights({0: np.arange(3.0), 1: sketches.of_values(np.ones((1, 1000)), sketches.BUCKETS)[0]})
     tftrace.Log([forward, weights]).export_tensorboard(tmp_path)
     board = read_back(tmp_path)
     assert board.Tags()["histograms"] == ["weights/bias"]
