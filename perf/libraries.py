@@ -5,6 +5,7 @@ A driver in `drivers/` has `train(mistake)`, which returns what it learned. With
 """
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -24,6 +25,8 @@ def seeded(train, mistake):
 
 
 def timed(work, *arguments):
+    # Otherwise a run would pay for freeing the graphs of the one before.
+    gc.collect()
     started = time.perf_counter()
     return work(*arguments), time.perf_counter() - started
 
@@ -34,13 +37,18 @@ def recorded_run(train, mistake):
     return learned, log
 
 
-def measure(name):
+def measure(name, rounds):
     """A row of the table, and the reports that fell short."""
     train = importlib.import_module(f"drivers.{name}").train
     # The first run in a process also imports modules and fills AutoGraph's cache.
     seeded(train, False)
-    plain, plain_seconds = timed(seeded, train, False)
-    (recorded, log), recorded_seconds = timed(recorded_run, train, False)
+    noise, costs = [], []
+    for _ in range(rounds):
+        plain, before = timed(seeded, train, False)
+        (recorded, log), recorded_seconds = timed(recorded_run, train, False)
+        _, after = timed(seeded, train, False)
+        noise.append(after / before)
+        costs.append(2 * recorded_seconds / (before + after))
     is_same = len(plain) == len(recorded) and all(map(np.array_equal, plain, recorded))
     correct, seconds = timed(log.explain_divergence)
     is_quiet = correct.verdict == "agree" and all(finding.severity == "note" for finding in correct.findings)
@@ -53,7 +61,8 @@ def measure(name):
     cells = [
         name,
         "same" if is_same else "DIFFER",
-        f"{recorded_seconds / plain_seconds:.1f}",
+        f"{np.median(noise):.2f}",
+        f"{np.median(costs):.2f}",
         correct.verdict,
         f"{seconds:.0f}",
         first.kind if is_found else "MISSED",
@@ -65,10 +74,11 @@ def measure(name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", help="modules of perf/drivers")
-    failed = False
-    print("| driver | weights | recorded over plain | correct program | seconds to explain | planted mistake |")
-    for name in parser.parse_args().names:
-        row, failures = measure(name)
+    parser.add_argument("--rounds", type=int, default=3, help="how often to time a recorded run between two plain ones")
+    args, failed = parser.parse_args(), False
+    print("| driver | weights | plain again | recorded | correct program | seconds to explain | planted mistake |")
+    for name in args.names:
+        row, failures = measure(name, args.rounds)
         print(row, *failures, sep="\n", flush=True)
         failed |= bool(failures)
     return int(failed)
