@@ -309,3 +309,30 @@ def test_a_proxy_whose_class_has_no_module_name_is_followed():
     proxy = Proxy()
     scale = tf.function(lambda x: x * proxy.factor * len([proxy]))
     assert_quiet(lambda: [scale(X), scale(X)])
+
+
+def test_state_is_still_followed_after_a_class_has_got_other_bases():
+    class Root:
+        pass
+
+    class Near(Root):
+        pass
+
+    class Far(Near):
+        pass
+
+    class Settings(Near):
+        gain = 1.0
+
+    settings = Settings()
+
+    def program():
+        scaled = tf.function(lambda x: x * settings.gain)  # here
+        scaled(tf.ones(2))
+        settings.gain *= 2
+        scaled(tf.ones(2))
+
+    assert_found(explained(program), "stale-state")
+    # Keras 2 does this to a layer's class whenever one is made in the other mode.
+    Settings.__bases__ = (Far,)
+    assert_found(explained(program), "stale-state")

@@ -67,29 +67,22 @@ def unwrapped(value: Any) -> Any:
 
 def attributes_of(value: Any) -> Optional[dict[str, Any]]:
     """The object's own `__dict__`. None if it has none, or if code would have to run to get it."""
-    kind = type(value)
-    if issubclass(kind, threading.local):
+    if is_a(value, threading.local):
         return threading.local.__getattribute__(value, "__dict__")
-    position = _position_of_native_dict(kind)
-    if position is None:
+    # This is not remembered by class, since Keras 2 exchanges the bases of a layer's class as it makes one.
+    descriptor: Any = None
+    for base in _mro_of(type(value)):
+        if (descriptor := vars(base).get("__dict__")) is not None:
+            break
+    if not is_a(descriptor, (GetSetDescriptorType, MemberDescriptorType)):
         return None
     try:
-        found = vars(_mro_of(kind)[position])["__dict__"].__get__(value)
+        found = descriptor.__get__(value)
     except TypeError:
         # TensorFlow copies one class's namespace into another, whose instances that descriptor then refuses. So does
         # the class of a proxy for a dict.
         return None
     return found if is_a(found, dict) else None
-
-
-@once_for_each
-def _position_of_native_dict(kind: type) -> Optional[int]:
-    """Which of a class's bases gives its instances their `__dict__`. Keeping the descriptor would keep the class."""
-    for position, base in enumerate(_mro_of(kind)):
-        descriptor = vars(base).get("__dict__")
-        if descriptor is not None:
-            return position if is_a(descriptor, (GetSetDescriptorType, MemberDescriptorType)) else None
-    return None
 
 
 class Slot(NamedTuple):
