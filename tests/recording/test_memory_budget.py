@@ -17,7 +17,7 @@ from tftrace._graphs.twin.building import TwinBuilder
 from tftrace._log.events import Section
 from tftrace._replay.arrays import distance
 from tftrace._replay.limits import Room
-from tftrace._replay.outcomes.outcome import Extremes, Keeper, Rows, aligned
+from tftrace._replay.outcomes.outcome import Extremes, Keeper, Outcome, Rows, aligned
 
 MIB = 1 << 20
 
@@ -308,3 +308,29 @@ def test_the_copies_of_python_arrays_fit_the_budget_and_a_change_is_still_seen(c
     copies = {id(part): part.bytes for guard in traced.all_guards() for part in guard.current.contents}
     assert 0 < sum(copies.values()) < 1 << 20
     assert (log.explain_divergence().verdict == "agree") is not changes
+
+
+def in_a_step():
+    step = tf.function(training_step(tf.Variable(1.0)))
+    for call in range(20):
+        step(tf.fill([4], float(call)))
+
+
+def in_a_pipeline():
+    for _ in tf.data.Dataset.range(20).map(lambda index: tf.fill([4], index)):
+        pass
+
+
+@pytest.mark.parametrize("program", [in_a_step, in_a_pipeline, lambda: fit(small_model())])
+def test_the_runs_of_a_replay_are_freed_without_the_garbage_collector(program):
+    """The collector counts objects and not bytes, so it lets dozens of large batches pile up."""
+    with tftrace.record() as log:
+        program()
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(type(each) is Outcome for each in gc.get_objects())
+        assert log.explain_divergence().verdict == "agree"
+        assert sum(type(each) is Outcome for each in gc.get_objects()) == before
+    finally:
+        gc.enable()

@@ -112,7 +112,7 @@ class Observer:
         for_guards: bool = True,
         is_keras_own: bool = False,
     ) -> None:
-        """`room` is for the copies of the arrays that the code uses."""
+        """`room` is for the copies of the arrays that the code uses. `leave` is needed only `for_guards`."""
         self._room, self._for_guards = room, for_guards
         self.scopes = Scopes()
         for root in roots:
@@ -167,7 +167,10 @@ class Observer:
         self._followed[id(original)] = original
         cells = self.scopes.cells(code, frame.f_locals, self._converted.get(code))
         resolver = Resolver(frame, cells, local_names, self.scopes)
-        opened = self._open[id(frame)] = _OpenFrame(resolver, accesses, file, original)
+        opened = _OpenFrame(resolver, accesses, file, original)
+        if self._for_guards:
+            # Nothing but `leave` lets the frame go, and with it the tensors of all its callers.
+            self._open[id(frame)] = opened
         if not source.is_library:
             self._traced_scopes.globals[file] = frame.f_globals
             self._traced_scopes.cells.update((NameScope(file, definition), cells) for definition in source.definitions)
