@@ -357,3 +357,54 @@ def test_two_dropouts_of_one_tensor_do_not_pass_for_one():
 
     report = kit.compared(lambda: loop(Averaged(2), batches(table())), lambda: loop(Averaged(1), batches(table())))
     assert loud(report)[0].kind != "random-draws" and "themselves agree" not in " ".join(str(report).split())
+
+
+def with_labels_made_in_the_step(rows, make, is_under_the_tape, wrap):
+    model, optimizer = mlp(), kit.sgd()
+
+    @wrap
+    def step(x, given):
+        made = given if is_under_the_tape else make(given)
+        with tf.GradientTape() as tape:
+            loss = kit.mse(make(given) if is_under_the_tape else made, model(x))
+        optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables))
+
+    for x, given in batches(rows):
+        step(tf.constant(x), tf.constant(given))
+
+
+@pytest.mark.parametrize("wrap", [tf.function, lambda step: step], ids=["graph", "eager"])
+@pytest.mark.parametrize("is_under_the_tape", [False, True])
+@pytest.mark.parametrize("is_right", [True, False])
+def test_labels_that_one_step_makes_count_only_if_they_are_not_the_other_runs(is_right, is_under_the_tape, wrap):
+    x, y = table()
+    stored = np.sinh(y) if is_right else y
+
+    def candidate():
+        with_labels_made_in_the_step((x[::-1], stored[::-1]), tf.asinh, is_under_the_tape, wrap)
+
+    own, other = kit.recorded(candidate), kit.reference_log(kit.fit_mlp)
+    for report in own.explain_divergence(other), other.explain_divergence(own):
+        causes = [each for each in loud(report) if each.kind != "data-order"]
+        assert report.verdict == "diverge" and bool(causes) != is_right, str(report)
+
+
+def test_labels_that_a_step_makes_from_those_of_other_rows_are_found():
+    x, y = table()
+    report = kit.compared(
+        lambda: with_labels_made_in_the_step((x[::-1], np.sinh(y)), tf.asinh, True, tf.function), kit.fit_mlp
+    )
+    assert "data-values" in [each.kind for each in loud(report)]
+
+
+def test_a_fault_beside_labels_that_the_step_makes_is_found_alone():
+    x, y = table()
+
+    def absolute_error(given, predicted):
+        return tf.reduce_mean(tf.abs((given - 1) / 2 - predicted))
+
+    report = kit.compared(
+        lambda: loop(mlp(), batches((x[::-1], 2 * y[::-1] + 1)), loss=absolute_error, wrap=tf.function), kit.fit_mlp
+    )
+    assert [each.kind for each in loud(report)] == ["loss-definition", "data-order"]
+    assert "Abs" in loud(report)[0].message and "RealDiv" not in loud(report)[0].message

@@ -6,9 +6,26 @@ The answer belongs to neither log, so these are not events. Whatever comes in tw
 import enum
 from typing import NamedTuple, Optional, Protocol
 
+import numpy as np
+
 from tftrace._log.events import Location
 
 SAME_START = "Give both runs the same weights, order and seeds, so that their logs can be compared as they are."
+
+
+class LoggedColumn(NamedTuple):
+    """Says what one run's log has, in one tensor of its batches, for the rows of both steps.
+
+    The rows are looked up by their inputs. A tensor of either step with these values is that column, wherever the step
+    makes it.
+    """
+
+    # Whose log it is: 0 for the candidate's.
+    side: int
+    is_input: bool
+    # For each step, the fingerprints of its rows. They are NaN for a row that the log does not have.
+    rows: tuple[np.ndarray, ...]
+    tolerance: float
 
 
 class StepPair(NamedTuple):
@@ -25,8 +42,7 @@ class StepPair(NamedTuple):
     replicas: tuple[int, int] = (1, 1)
     # The sum of the losses that each run really had. A replay that gives another proves nothing.
     losses: tuple[Optional[float], Optional[float]] = (None, None)
-    # The logs show that both models get the same rows, in another order. It is then no matter where each prepares them.
-    have_same_rows: bool = False
+    columns: tuple[LoggedColumn, ...] = ()
 
 
 class StepPhase(enum.Enum):
@@ -124,6 +140,10 @@ class StepComparison(NamedTuple):
     cancels: bool = False
     # The first op of the candidate that, from its own state, drew other numbers than the reference's.
     other_draws: Optional[ShownOp] = None
+    # One step prepares what the other is given, and the logs' columns have shown where the two meet.
+    meets_inside: bool = False
+    # The logs have other labels only because one step makes the other run's labels from its own.
+    makes_the_same_labels: bool = False
     # Why the steps could not be compared, and what the user can do about it.
     obstacle: str = ""
     remedy: str = ""

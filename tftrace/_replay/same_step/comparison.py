@@ -6,17 +6,20 @@ in there. If the ops that follow now agree, that is the place, and the search go
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, Optional
 
 import numpy as np
 
 from tftrace._compat import op_traits, tensors
 from tftrace._compat.aliases import Tensor
-from tftrace._log.same_step import OpDifference, ShownOp, StepComparison, StepPair, StepPhase
+from tftrace._log.same_step import LoggedColumn, OpDifference, ShownOp, StepComparison, StepPair, StepPhase
 from tftrace._replay.arrays import EPSILON
 from tftrace._replay.ops.draws import SharedDraws
 from tftrace._replay.ops.kernels import Noise
-from tftrace._replay.same_step import common_batch, common_state, walk
+from tftrace._replay.same_step import common_state, walk
+from tftrace._replay.same_step.batch import StepBatch, other_arrays
+from tftrace._replay.same_step.common_batch import BatchPairing
 from tftrace._replay.same_step.common_state import OwnRun, Unpairable
 from tftrace._replay.same_step.marks import mark_of, ratio_of
 from tftrace._replay.same_step.step_run import Port, ResultId, RunnableStep, Setup, Sort, StepOp, StepResult, StepRun
@@ -47,11 +50,11 @@ def compare_steps(sandbox: Sandbox, pair: StepPair, witnesses: tuple[StepWitness
     for replayed, loss in zip((own, other), pair.losses):
         _check_against_real(replayed, loss)
     by_name = common_state.variables_by_use(own, other, pair.variables)
-    found = _Comparison(own, other, by_name, pair.have_same_rows).run()
+    found = _Comparison(own, other, by_name, pair.columns).run()
     by_use = {**by_name, **common_state.variables_by_use(own, other, {})}
     if found.differences and by_use != by_name and not pair.is_paired_by_value:
         # Variables of one shape can have been paired wrongly. No wrong pairing makes two steps agree.
-        second = _Comparison(own, other, by_use, pair.have_same_rows).run()
+        second = _Comparison(own, other, by_use, pair.columns).run()
         if len(second.differences) < len(found.differences):
             return second
     return found
@@ -99,7 +102,7 @@ class _Partners(NamedTuple):
 class _Comparison:
     """Compares one pair of steps. The candidate comes first in every pair, and only its run ever changes."""
 
-    def __init__(self, own: OwnRun, other: OwnRun, partners: dict[int, int], have_same_rows: bool) -> None:
+    def __init__(self, own: OwnRun, other: OwnRun, partners: dict[int, int], columns: Sequence[LoggedColumn]) -> None:
         self._steps, self._first_runs, self._partners = (own.step, other.step), (own, other), partners
         self._paired_keys = set(partners), set(partners.values())
         self._setups = [Setup(), Setup()]
@@ -108,11 +111,11 @@ class _Comparison:
         self._result_noise: dict[ResultId, float] = {}
         self._is_measured = False
         self._found: list[OpDifference] = []
-        self._share_state(have_same_rows)
+        self._share_state(columns)
 
     # The common state.
 
-    def _share_state(self, have_same_rows: bool) -> None:
+    def _share_state(self, columns: Sequence[LoggedColumn]) -> None:
         """Gives one step, the guest, the state of the other, the host.
 
         The step that can take any batch is the guest. An eager step knows only the batch that it had.
@@ -127,9 +130,10 @@ class _Comparison:
             self._setups[guest] = Setup(marked_rows=steps[host].rows)
         starts = common_state.starts_from(steps[host], steps[guest], partners)
         setup = self._setups[guest]._replace(starts=starts, draws=runs[host].run.draws)
-        batch = common_batch.batch_from(runs[host], runs[guest], setup, have_same_rows)
-        (self._lone[host], self._lone[guest]), self._had_one_batch = batch.lone, batch.is_same
-        self._setups[guest] = setup.with_pins(batch.pins)
+        columns = [each._replace(rows=(each.rows[host], each.rows[guest])) for each in columns]
+        self._batch = BatchPairing(StepBatch(runs[host]), StepBatch(runs[guest]), columns).shared(setup)
+        self._lone[host], self._lone[guest] = self._batch.lone
+        self._setups[guest] = setup.with_pins(self._batch.pins)
         self._runs = [replayed.run for replayed in runs]
         if any(run.takes_turns for run in self._runs):
             self._setups = self._with_empty_slots(passes=1)
@@ -257,13 +261,21 @@ class _Comparison:
         is_mended = gradients_agree or not cancels
         if changes and is_mended and self._search_update():
             cancels = False
-        if self._found and not self._had_one_batch:
+        if self._found and not self._batch.is_same:
             self._check_other_arrays()
         noise = math.hypot(*(self._result_noise.get(both.own, 0.0) for both in gradients))
         if not self._found and noise > _MOST_NOISE * math.hypot(*(mark.length for mark in marks[1])):
             raise Unpairable(_TOO_NOISY, detail="Compare the runs in a higher precision.")
         tally = counts[Sort.OUTPUT], counts[Sort.LOSS], len(gradients), len(changes)
-        return StepComparison(tuple(self._found), tally, ratio, cancels and bool(self._found), self._other_draws())
+        return StepComparison(
+            differences=tuple(self._found),
+            tally=tally,
+            gradient_ratio=ratio,
+            cancels=cancels and bool(self._found),
+            other_draws=self._other_draws(),
+            meets_inside=self._batch.meets_inside,
+            makes_the_same_labels=self._batch.makes_the_same_labels,
+        )
 
     def _check_other_arrays(self) -> None:
         """Raises Unpairable if the steps still take different data.
@@ -272,7 +284,7 @@ class _Comparison:
         """
         views = [View(step, run, {}) for step, run in self._first_runs]
         for first, view, other in zip(self._first_runs, views, views[::-1]):
-            if all(view.shares(key, other) for key in common_batch.other_arrays(first)):
+            if all(view.shares(key, other) for key in other_arrays(first)):
                 return
         reason = "each takes arrays that have no row for each example, and these differ"
         raise Unpairable(reason, detail="Feed both runs the same batches.")

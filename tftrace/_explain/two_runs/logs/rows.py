@@ -15,9 +15,12 @@ from tftrace._explain.two_runs.logs.steps import LoggedStep, TrainingRun
 from tftrace._explain.wording import few_names, plural, times
 from tftrace._log import sketches
 from tftrace._log.comparison import Column
+from tftrace._log.same_step import LoggedColumn
 
 _CLOSE = 3e-6
 _NEIGHBOURS = 4
+# Fewer rows could match another tensor by chance.
+_FEWEST_LOOKED_UP = 4
 _DETAILS = ("values", "units", "top", "channels")
 # Rounding to a grid moves a fingerprint by about 0.3 steps.
 STEPS = 1.5
@@ -205,6 +208,22 @@ def tables_of_all(run: TrainingRun, like: list[RowTable]) -> list[RowTable]:
         rows = np.vstack([table.rows for table in column])
         joined.append(RowTable(first.is_input, first.shape, rows, low, high, first.scale))
     return joined
+
+
+def logged_columns(logs: Sequence[list[RowTable]], steps: Sequence[LoggedStep]) -> tuple[LoggedColumn, ...]:
+    """Looks the rows of two steps up in both runs. `logs` has each run's `tables_of_all`."""
+    batches = list(map(tables_of, steps))
+    if not all(batches) or not all(logs):
+        return ()
+    found = []
+    for side, tables in enumerate(logs):
+        places = [places_in(inputs_of(batch), inputs_of(tables), scale_of(tables)) for batch in batches]
+        if min(np.count_nonzero(each >= 0) for each in places) < _FEWEST_LOOKED_UP:
+            continue
+        for table in tables:
+            rows = tuple(np.where(each[:, None] >= 0, table.rows[each], np.nan) for each in places)
+            found.append(LoggedColumn(side, table.is_input, rows, _CLOSE * table.scale))
+    return tuple(found)
 
 
 def _widths(tables: list[RowTable]) -> list[int]:

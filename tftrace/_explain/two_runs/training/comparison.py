@@ -8,12 +8,12 @@ from typing import Optional
 from tftrace._explain.explanation import Gap, OpChart
 from tftrace._explain.finding import DIVERGENCE, NOTE, WARNING, Finding, Fix, divergences_in, make_finding, with_lines
 from tftrace._explain.two_runs import replayed
-from tftrace._explain.two_runs.logs import lines
+from tftrace._explain.two_runs.logs import lines, rows
 from tftrace._explain.two_runs.logs.pair import RunPair
 from tftrace._explain.two_runs.logs.steps import LoggedStep
 from tftrace._explain.two_runs.origins import resume
 from tftrace._explain.two_runs.origins.own_faults import with_one_run_causes
-from tftrace._explain.two_runs.training import forward, loss_scaling
+from tftrace._explain.two_runs.training import forward, labels, loss_scaling
 from tftrace._explain.two_runs.training.checks import (
     IN_THE_STEP,
     NEGLIGIBLE,
@@ -26,12 +26,24 @@ from tftrace._explain.two_runs.training.search import Parting, SearchPoint, When
 from tftrace._explain.two_runs.training.variables import are_unrelated, unmatched_variables
 from tftrace._explain.wording import listed, plural, sentences
 from tftrace._log.kinds import OF_A_SEED, Kind
-from tftrace._log.same_step import SAME_START, Experiment, OpDifference, StepComparison, StepPair, StepPhase
+from tftrace._log.same_step import (
+    SAME_START,
+    Experiment,
+    LoggedColumn,
+    OpDifference,
+    StepComparison,
+    StepPair,
+    StepPhase,
+)
 
 _REPLAY = "Compare them with a replay: explain_divergence on the live logs, or tftrace diff --replay."
 _NONE_KEPT = StepComparison(
     obstacle="no step that both runs have was kept whole",
     remedy=f"Record both with a larger memory_mb. Or: {SAME_START}",
+)
+_ROWS_NOT_KEPT = StepComparison(
+    obstacle="one step prepares what the other is given, and the logs lack the rows that would show where they meet",
+    remedy=_NONE_KEPT.remedy,
 )
 
 
@@ -113,10 +125,14 @@ def _replay(pair: RunPair, experiment: Experiment, training: TrainingComparison)
     common = [index for index in pair.indices if index in own_ids and index in other_ids]
     parted = [finding.step for finding in training.findings if finding.step and finding.kind not in OF_A_SEED]
     after_parting = [index for index in common if parted and index >= parted[0]]
-    have_same_rows = any(each.kind == Kind.DATA_ORDER and each.confirmed for each in training.findings)
+    logs = [rows.tables_of_all(run, rows.tables_of(step)) for run, step in zip(pair.runs, pair.steps(pair.indices[0]))]
     latest = _NONE_KEPT
     for index in sorted({*common[:1], *after_parting[:1], *common[-1:]}):
-        latest = _compare_steps(pair, experiment, index, (own_ids[index], other_ids[index]), have_same_rows)
+        columns = rows.logged_columns(logs, pair.steps(index))
+        if not columns and any(each.meets_inside for each in training.comparisons.values()):
+            latest = _ROWS_NOT_KEPT
+        else:
+            latest = _compare_steps(pair, experiment, index, (own_ids[index], other_ids[index]), columns)
         if not latest.obstacle:
             training.comparisons[index] = latest
         elif training.comparisons:
@@ -161,7 +177,7 @@ def _put_state_in(pair: RunPair, experiment: Experiment, resumed_at: int, held: 
 
 
 def _compare_steps(
-    pair: RunPair, experiment: Experiment, index: int, ids: tuple[int, int], have_same_rows: bool
+    pair: RunPair, experiment: Experiment, index: int, ids: tuple[int, int], columns: tuple[LoggedColumn, ...]
 ) -> StepComparison:
     """Runs one step of both runs from one state, unless the logs show that they cannot be compared."""
     own, other = pair.steps(index)
@@ -174,7 +190,7 @@ def _compare_steps(
         remedy = "Give both models the same layers and sizes."
         return StepComparison(obstacle="one trains variables that the other lacks", remedy=remedy)
     question = _question(own, other, ids, pair.matched_in_steps(index, index))
-    question = question._replace(is_paired_by_value=pair.start_alike, have_same_rows=have_same_rows)
+    question = question._replace(is_paired_by_value=pair.start_alike, columns=columns)
     if accumulates or not have_as_many_parts:
         question = question._replace(losses=(None, None))
     return experiment.run(question)
@@ -197,6 +213,8 @@ def _merge_with_replay(pair: RunPair, parting: Parting, training: TrainingCompar
         return
     seen, found = training.findings, _found_by_replay(pair, parting, training)
     steps_differ = any(finding.severity == DIVERGENCE for finding in found)
+    if all(each.makes_the_same_labels for each in training.comparisons.values()):
+        seen = [each for each in seen if not labels.is_about_labels(each)]
     kept = []
     for finding in seen:
         same_kind = next((at for at, each in enumerate(found) if each.kind == finding.kind), None)

@@ -15,7 +15,12 @@ from tftrace._explain.wording import sentences
 from tftrace._log.kinds import Kind
 
 _FEWEST_KNOWN_ROWS = 8
+_SUBJECT = "labels"
 _FIX = Fix("Prepare the labels with the same code in both runs, and keep each with its row.")
+
+
+def is_about_labels(finding: Finding) -> bool:
+    return finding.kind == Kind.DATA_VALUES and finding.subject == _SUBJECT
 
 
 def only_one_has_labels(pair: RunPair, index: int) -> bool:
@@ -26,7 +31,7 @@ def only_one_has_labels(pair: RunPair, index: int) -> bool:
 def lone_label_words(pair: RunPair, index: int) -> FindingText:
     """Words a loss that reads labels in one run, and another tensor in the other."""
     message = "The losses take other tensors here: other labels or weights, or the inputs in place of the labels."
-    return FindingText(Kind.DATA_VALUES, "labels", message, _FIX, lines.data_lines(pair, index, "Map"))
+    return FindingText(Kind.DATA_VALUES, _SUBJECT, message, _FIX, lines.data_lines(pair, index, "Map"))
 
 
 def row_weights_given(side: Side) -> list[str]:
@@ -69,7 +74,7 @@ def other_labels(pair: RunPair, index: int, own: list[RowTable], other: list[Row
     )
     proof = sentences(seen, effect_on_gradients(pair, index))
     numbers = [extents_row(pair.names, "labels", mine, theirs)]
-    return make_finding(Kind.DATA_VALUES, "labels", message, _FIX, shown, index, proof=proof, numbers=numbers)
+    return make_finding(Kind.DATA_VALUES, _SUBJECT, message, _FIX, shown, index, proof=proof, numbers=numbers)
 
 
 def _without_partner(tables: list[RowTable], others: list[RowTable], by_row: bool) -> list[RowTable]:
@@ -124,7 +129,7 @@ def behind_another_order(point: SearchPoint) -> Optional[Finding]:
         how = describe_change(pair.names, "labels", label, partner)
     proof = f"{len(known):,} rows were found in both runs by their inputs, and the summaries of their labels differ."
     message, shown = f"The same inputs come with other labels. {how}", lines.data_lines(pair, point.index, "Map")
-    return make_finding(Kind.DATA_VALUES, "labels", message, _FIX, shown, point.index, proof=proof)
+    return make_finding(Kind.DATA_VALUES, _SUBJECT, message, _FIX, shown, point.index, proof=proof)
 
 
 def _fixed_labels(tables: list[RowTable]) -> list[RowTable]:
