@@ -87,16 +87,8 @@ def uncaught_in_graph(mismatch: PythonMismatch) -> bool:
 def forced_branch(mismatch: PythonMismatch) -> bool:
     """Makes eager code take each branch as tracing did, and reports the one that ends the difference."""
     forcible = {branch: forced for branch in mismatch.branches if (forced := _as_traced(mismatch, branch))}
-    for group in one_by_one_then_together(list(forcible)):
-        with forcing([forcible[branch] for branch in group], mismatch.replayer.sandbox) as switches:
-            changed = mismatch.replayer.eager(mismatch.call)
-        used = [branch for branch, switch in zip(group, switches) if switch.uses]
-        if used and (removed := mismatch.removed_in_eager(changed)):
-            _report_branches(mismatch, used, removed)
-            return True
-        if not changed.error and not changed.stop:
-            mismatch.ruled_out.update(branch.spot[:2] for branch in used)
-    return False
+    groups = one_by_one_then_together(list(forcible))
+    return any(_is_ended_by(mismatch, {branch: forcible[branch] for branch in group}) for group in groups)
 
 
 def forced_inline_branch(mismatch: PythonMismatch) -> bool:
@@ -104,13 +96,23 @@ def forced_inline_branch(mismatch: PythonMismatch) -> bool:
     if not mismatch.is_reproduced:
         return False
     for branch in branches.inline_branches(mismatch.eager.python, mismatch.retrace.tracing.python)[:_MOST_TRIED]:
-        file, line, _ = branch.spot
-        forced = Forced(file, line, condition=not branch.first_took, column=branch.head.node.col_offset)
-        with forcing([forced], mismatch.replayer.sandbox):
-            changed = mismatch.replayer.eager(mismatch.call)
-        if removed := mismatch.removed_in_eager(changed):
-            _report_branches(mismatch, [branch], removed)
+        forced = Forced(*branch.spot[:2], condition=not branch.first_took, column=branch.head.node.col_offset)
+        if _is_ended_by(mismatch, {branch: forced}):
             return True
+    return False
+
+
+def _is_ended_by(mismatch: PythonMismatch, group: dict[Branch, Forced]) -> bool:
+    """Runs eager code with these branches forced. It reports them if that ends the difference, or rules them out."""
+    with forcing(list(group.values()), mismatch.replayer.sandbox) as switches:
+        changed = mismatch.replayer.eager(mismatch.call)
+    used = [branch for branch, switch in zip(group, switches) if switch.uses]
+    if used and (removed := mismatch.removed_in_eager(changed)):
+        _report_branches(mismatch, used, removed)
+        return True
+    if not changed.error and not changed.stop:
+        # One condition inside a line does not clear the whole line.
+        mismatch.ruled_out.update(branch.spot[:2] for branch in used if group[branch].column is None)
     return False
 
 
