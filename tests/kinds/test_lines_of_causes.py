@@ -1,4 +1,5 @@
 import runpy
+from types import SimpleNamespace
 
 import pytest
 from programs import X, assert_quiet, explained
@@ -69,3 +70,29 @@ def test_a_cell_that_is_run_again_gets_its_own_lines(tmp_path):
         (finding,) = explained(tf.function(functions[-1]), X).findings
         assert (finding.kind, finding.confirmed) == ("control-flow", True)
         assert {line.file for line in (finding.location, *finding.related)} == {str(path)}
+
+
+NESTED_CELL = """
+def scale(x):
+    def inner(y):
+        return y * config.gain
+    return inner(x)
+
+def train(step, x):
+    gain = 0
+    step(x)
+    config.gain = 2.0
+    step(x)
+"""
+
+
+def test_a_nested_function_of_a_cell_that_is_run_again_gets_its_own_lines(tmp_path):
+    """The local variable that shares the attribute's name is not taken for the write either."""
+    cells = []
+    for path in tmp_path / "first.py", tmp_path / "second.py":
+        path.write_text(NESTED_CELL)
+        cells.append({"config": SimpleNamespace(gain=1.0)})
+        exec(compile(NESTED_CELL, str(path), "exec"), cells[-1])
+        (finding,) = explained(cells[-1]["train"], tf.function(cells[-1]["scale"]), X).findings
+        assert (finding.kind, finding.location.file) == ("stale-state", str(path))
+        assert [line.source for line in finding.related if "gain =" in line.source] == ["config.gain = 2.0"]

@@ -4,6 +4,7 @@ import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Optional
 
 from tftrace._log.events import StateAccess
@@ -38,6 +39,11 @@ class Route:
                 return [*slots, Slot({}, None)]
             slots += step
         return slots
+
+    @property
+    def ends_at_a_variable(self) -> bool:
+        """Whether some code knows the value by a plain name, as a module knows each of its attributes."""
+        return not self.hops or is_a(Route(self.start, self.hops[:-1]).slots()[-1].get(), ModuleType)
 
     def save(self, room: Optional[Account] = None) -> SavedValue:
         return SavedValue(self.slots()[-1].get(), room=room)

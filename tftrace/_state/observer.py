@@ -333,9 +333,21 @@ def is_boilerplate(code: CodeType) -> bool:
     return code.co_filename == "<string>" and (code.co_name.startswith("__") or code.co_varnames[:1] == ("_cls",))
 
 
-@once_for_each
 def _source_of(code: CodeType) -> Optional[_Source]:
     """Reads a function's accesses. None for code that is neither the user's nor a library's."""
+    known, origin = _sources_of(code), places.generated_from(code.co_filename)
+    if origin not in known:
+        known[origin] = _read_source(code)
+    return known[origin]
+
+
+@once_for_each
+def _sources_of(_: CodeType) -> dict[Optional[str], Optional[_Source]]:
+    """Holds a source for each file that the code has stood for. AutoGraph gives equal functions the same output."""
+    return {}
+
+
+def _read_source(code: CodeType) -> Optional[_Source]:
     file, line = places.line_inside(code)
     if places.owner_of(file) not in (Owner.USER, Owner.LIBRARY):
         return None

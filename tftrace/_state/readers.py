@@ -86,7 +86,7 @@ class _Search:
     def candidates(self) -> Iterator[tuple[NameScope, int, Path]]:
         """The reads, outside the trace, whose path has the written name."""
         name = self._written.name
-        for file, line, function in dict.fromkeys(syntax.mentions(sorted(self._globals), name, writing=False)):
+        for file, line, function in dict.fromkeys(syntax.lines_that_read(sorted(self._globals), name)):
             scope = NameScope.at(file, line)
             if self._was_traced(scope, line) or function == "__init__":
                 continue
@@ -181,7 +181,7 @@ class _Search:
     def _arguments(self, function: NameScope, position: int) -> Iterator[tuple[NameScope, int, Path]]:
         """What each call of the function passes at that position, where that is a plain path."""
         name = getattr(function.definition, "name", "")
-        for file, line, _ in dict.fromkeys(syntax.mentions(sorted(self._globals), name, writing=False)):
+        for file, line, _ in dict.fromkeys(syntax.lines_that_read(sorted(self._globals), name)):
             caller = NameScope.at(file, line)
             for access in accesses_in(caller.node):
                 if access.line == line and access.path.last_name == name and position < len(access.arguments):

@@ -121,7 +121,7 @@ def _search_for_write(traced: Traced, guard: Guard) -> Optional[Location]:
     stack = places.stack(sys._getframe())
     running = {(file, function) for file, _, function in stack if places.owner_of(file) is Owner.USER}
     files = {file for file, _ in running}.union(*(member.python.user_files for member in traced.family()))
-    writes = set(syntax.mentions(sorted(files), guard.name, writing=True))
+    writes = set(syntax.lines_that_write(sorted(files), guard.name, guard.route.ends_at_a_variable))
     lines = sorted((file, line, function) for file, line, function in writes if function != "__init__")
     if len(lines) > 1 and not guard.route.hops and guard.owner is None:
         # A variable's first assignment is its definition.

@@ -5,7 +5,7 @@ import functools
 import linecache
 import warnings
 from collections.abc import Container, Iterable, Iterator
-from typing import Optional, Union
+from typing import Callable, Optional, Union
 
 from tftrace._state.places import Line, Owner, Spot, owner_of
 
@@ -104,12 +104,20 @@ def text_of(node: ast.AST, limit: int = 120) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-def mentions(files: Iterable[str], name: str, *, writing: bool) -> Iterator[Spot]:
-    """Lines that write, or read, a variable, attribute or key of this name."""
+def lines_that_read(files: Iterable[str], name: str) -> Iterator[Spot]:
+    """Yields the lines that read a variable, attribute or key of this name."""
+    return _lines_with(files, lambda node: _reads(node, name))
+
+
+def lines_that_write(files: Iterable[str], name: str, is_variable: bool) -> Iterator[Spot]:
+    """Yields the lines that set or change something of this name. A plain assignment can only set a variable."""
+    return _lines_with(files, lambda node: _writes(node, name) and (is_variable or not isinstance(node, ast.Name)))
+
+
+def _lines_with(files: Iterable[str], is_wanted: Callable[[ast.AST], bool]) -> Iterator[Spot]:
     for file in files:
-        for node in source_file(file).nodes:
-            if _writes(node, name) if writing else _reads(node, name):
-                yield spot_of(file, getattr(node, "lineno", 0))
+        for node in filter(is_wanted, source_file(file).nodes):
+            yield spot_of(file, getattr(node, "lineno", 0))
 
 
 def words(text: str) -> frozenset[str]:
