@@ -408,3 +408,20 @@ def test_a_fault_beside_labels_that_the_step_makes_is_found_alone():
     )
     assert [each.kind for each in loud(report)] == ["loss-definition", "data-order"]
     assert "Abs" in loud(report)[0].message and "RealDiv" not in loud(report)[0].message
+
+
+@pytest.mark.parametrize("power", [1, 2], ids=["correct", "faulty"])
+def test_other_weights_of_rows_are_found_behind_another_order(power):
+    x, y = table()
+    weights = np.linspace(0.5, 2, len(x), dtype="float32")
+
+    def weighted(given, predicted):
+        return tf.reduce_mean(tf.square(given[0] - predicted)[:, 0] * given[1])
+
+    rows = x[::-1], (y[::-1], weights[::-1] ** power)
+    report = kit.compared(
+        lambda: loop(mlp(), batches(rows), loss=weighted, wrap=tf.function),
+        lambda: kit.fit(mlp(), (x, y), sample_weight=weights),
+    )
+    assert [each.kind for each in loud(report)] == ["data-values"] * (power - 1) + ["data-order"]
+    assert ("weights of rows" in loud(report)[0].message) == (power == 2)

@@ -206,7 +206,7 @@ def tables_of_all(run: TrainingRun, like: list[RowTable]) -> list[RowTable]:
     for first, column in zip(like, zip(*alike)):
         low, high = min(table.low for table in column), max(table.high for table in column)
         rows = np.vstack([table.rows for table in column])
-        joined.append(RowTable(first.is_input, first.shape, rows, low, high, first.scale))
+        joined.append(RowTable(first.is_input, first.shape, rows, low, high, first.scale, is_exact=first.is_exact))
     return joined
 
 

@@ -1,7 +1,6 @@
 """Checks whether the same inputs come with the same labels in two runs: `data-values`."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Optional
 
 import numpy as np
@@ -48,10 +47,7 @@ def other_labels(pair: RunPair, index: int, own: list[RowTable], other: list[Row
         own_left = own
     if not rows.label_count(other):
         other_left = other
-    unmatched = [(a, b) for a, b in _pairs_of_one_width(own_left, other_left) if not (a.is_input and b.is_input)]
-    if {table.width for table in own_left} != {table.width for table in other_left}:
-        # Class numbers may stand for the other run's one-hot rows, and are then no partner for the weights of its rows.
-        unmatched = [(a, b) for a, b in unmatched if a.is_exact == b.is_exact]
+    unmatched = [(a, b) for a, b in _pairs_of_one_form(own_left, other_left) if not (a.is_input and b.is_input)]
     if not unmatched:
         return None
     is_weighted = any(map(row_weights_given, pair.sides(index)))
@@ -92,8 +88,12 @@ def _without_partner(tables: list[RowTable], others: list[RowTable], by_row: boo
     return unmatched
 
 
-def _pairs_of_one_width(own: list[RowTable], other: list[RowTable]) -> Iterator[tuple[RowTable, RowTable]]:
-    return ((mine, theirs) for mine, theirs in itertools.product(own, other) if mine.width == theirs.width)
+def _pairs_of_one_form(own: list[RowTable], other: list[RowTable]) -> list[tuple[RowTable, RowTable]]:
+    pairs = [(mine, theirs) for mine, theirs in itertools.product(own, other) if mine.width == theirs.width]
+    if {table.width for table in own} == {table.width for table in other}:
+        return pairs
+    # Class numbers may stand for the other run's one-hot rows, and are then no partner for the weights of its rows.
+    return [(mine, theirs) for mine, theirs in pairs if mine.is_exact == theirs.is_exact]
 
 
 def _same_over_all_steps(pair: RunPair, *columns: int) -> bool:
@@ -108,7 +108,7 @@ def _same_over_all_steps(pair: RunPair, *columns: int) -> bool:
 def behind_another_order(point: SearchPoint) -> Optional[Finding]:
     """Finds other labels where the batches hold other rows, by looking each input up in the other run."""
     pair, batches = point.pair, [rows.tables_of(step) for step in point.steps]
-    if not all(map(rows.label_count, batches)) or any(map(row_weights_given, point.sides)):
+    if not all(map(rows.label_count, batches)):
         return None
     own, other = (rows.tables_of_all(run, batch) for run, batch in zip(pair.runs, batches))
     places = rows.places_in(rows.inputs_of(own), rows.inputs_of(other), rows.scale_of(other))
@@ -119,17 +119,21 @@ def behind_another_order(point: SearchPoint) -> Optional[Finding]:
     theirs = [table.take(places[known]) for table in _fixed_labels(other)]
     own_left = [a for a in mine if not any(rows.same_in_order(a, b) for b in theirs)]
     other_left = [b for b in theirs if not any(rows.same_in_order(a, b) for a in mine)]
-    both = next(_pairs_of_one_width(own_left, other_left), None)
-    if both is None:
+    unmatched = _pairs_of_one_form(own_left, other_left)
+    if not unmatched:
         return None
-    label, partner = both
-    if rows.found_in(label.rows, partner.rows, partner.scale).all() and not rows.linear_relation(label, partner):
-        how = "One run may reorder its labels but not its inputs."
-    else:
-        how = describe_change(pair.names, "labels", label, partner)
-    proof = f"{len(known):,} rows were found in both runs by their inputs, and the summaries of their labels differ."
-    message, shown = f"The same inputs come with other labels. {how}", lines.data_lines(pair, point.index, "Map")
+    noun = "labels or weights of rows" if any(map(row_weights_given, point.sides)) else "labels"
+    how = _how_they_differ(pair, noun, *unmatched[0]) if len(unmatched) == 1 else ""
+    proof = f"{len(known):,} rows were found in both runs by their inputs, and the summaries of their {noun} differ."
+    message = sentences(f"The same inputs come with other {noun}.", how)
+    shown = lines.data_lines(pair, point.index, "Map")
     return make_finding(Kind.DATA_VALUES, _SUBJECT, message, _FIX, shown, point.index, proof=proof)
+
+
+def _how_they_differ(pair: RunPair, noun: str, own: RowTable, other: RowTable) -> str:
+    if rows.found_in(own.rows, other.rows, other.scale).all() and not rows.linear_relation(own, other):
+        return f"One run may reorder its {noun} but not its inputs."
+    return describe_change(pair.names, noun, own, other)
 
 
 def _fixed_labels(tables: list[RowTable]) -> list[RowTable]:
