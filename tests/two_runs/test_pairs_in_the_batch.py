@@ -425,3 +425,14 @@ def test_other_weights_of_rows_are_found_behind_another_order(power):
     )
     assert [each.kind for each in loud(report)] == ["data-values"] * (power - 1) + ["data-order"]
     assert ("weights of rows" in loud(report)[0].message) == (power == 2)
+
+
+def test_a_later_step_that_makes_its_labels_is_a_gap_where_the_runs_share_none_of_its_rows():
+    x, y = table()
+    rows = np.concatenate([x[::-1], x + 1]), np.sinh(np.concatenate([y[::-1], y]))
+    report = kit.compared(
+        lambda: with_labels_made_in_the_step(rows, tf.asinh, False, tf.function),
+        lambda: kit.fit(mlp(), (np.concatenate([x, x + 2]), np.concatenate([y, y]))),
+    )
+    assert "loss-definition" not in [each.kind for each in loud(report)]
+    assert any("where they meet" in gap.reason for gap in report.unchecked)
