@@ -47,7 +47,7 @@ def are_close(own: np.ndarray, other: np.ndarray) -> bool:
     return np.array_equal(own, other)
 
 
-class Stage(NamedTuple):
+class PartStage(NamedTuple):
     """A part of the batch, or a tensor that the step computes from that part alone."""
 
     part: BatchPart
@@ -102,7 +102,7 @@ class StepBatch:
     def ports_of(self, parts: list[BatchPart]) -> set[Port]:
         return {self.run.ports[key] for part in parts for key in part.keys}
 
-    def stage_with(self, logged: np.ndarray, tolerance: float) -> Optional[Stage]:
+    def stage_with(self, logged: np.ndarray, tolerance: float) -> Optional[PartStage]:
         """Finds the first stage whose rows have these fingerprints. A row of NaN fits any."""
         for stage, rows in self._fingerprints:
             if rows.shape == logged.shape and np.nanmax(np.abs(rows - logged)) <= tolerance:
@@ -110,9 +110,9 @@ class StepBatch:
         return None
 
     @functools.cached_property
-    def _fingerprints(self) -> list[tuple[Stage, np.ndarray]]:
-        stages = [Stage(part, part.keys[0]) for part in self.parts]
-        stages += [Stage(part, key) for part in self.parts for key in self.made_from(part)]
+    def _fingerprints(self) -> list[tuple[PartStage, np.ndarray]]:
+        stages = [PartStage(part, part.keys[0]) for part in self.parts]
+        stages += [PartStage(part, key) for part in self.parts for key in self.made_from(part)]
         values = self.step.fetch(Setup(), {self.run.ports[stage.key] for stage in stages})
         found = []
         for stage in stages:

@@ -11,7 +11,7 @@ from tftrace._compat import tensors
 from tftrace._compat.aliases import Tensor, TensorKey
 from tftrace._log.same_step import LoggedColumn
 from tftrace._replay.limits import Stop
-from tftrace._replay.same_step.batch import BatchPart, Stage, StepBatch, are_close
+from tftrace._replay.same_step.batch import BatchPart, PartStage, StepBatch, are_close
 from tftrace._replay.same_step.common_state import Unpairable
 from tftrace._replay.same_step.marks import Mark, MarkIndex
 from tftrace._replay.same_step.step_run import Port, Setup, StepRun
@@ -39,8 +39,8 @@ class SharedBatch(NamedTuple):
 class _Meeting(NamedTuple):
     """The stage of each step that holds what a log has in one column."""
 
-    source: Stage
-    target: Stage
+    source: PartStage
+    target: PartStage
 
     @property
     def is_at_the_start(self) -> bool:
